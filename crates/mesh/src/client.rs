@@ -1,0 +1,196 @@
+//! The stack under every outgoing call: trace context, a deadline, keepalive, and reconnection.
+
+use std::{
+    error::Error,
+    io,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures_util::future::BoxFuture;
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    time::Instant,
+};
+use tonic::{Status, body::Body, transport::Endpoint};
+use tower::{BoxError, Service, ServiceExt};
+
+use crate::{Backoff, KEEPALIVE, Usage, WINDOW_BYTES, telemetry};
+
+const DEFAULT_DEADLINE: Duration = Duration::from_secs(10);
+const CONNECT_WAIT: Duration = Duration::from_secs(5);
+
+/// Makes channels.
+#[derive(Clone, Debug, Default)]
+pub struct Dialer {
+    /// Allows plaintext beyond loopback.
+    pub insecure: bool,
+    /// An HTTP CONNECT proxy, and the header lines to send it.
+    pub proxy: Option<(String, String)>,
+}
+
+/// A lazy connection for generated clients. Its server need not be up yet.
+#[derive(Clone, Debug)]
+pub struct Channel {
+    transport: tonic::transport::Channel,
+    deadline: Duration,
+    streaming: bool,
+}
+
+impl Dialer {
+    /// `address` is `HOST:PORT`, with or without `http://`.
+    pub fn channel(&self, address: &str) -> Result<Channel, Usage> {
+        let authority = address.strip_prefix("http://").unwrap_or(address).trim_end_matches('/').to_owned();
+        let endpoint = Endpoint::from_shared(format!("http://{authority}"))
+            .ok()
+            .filter(|endpoint| endpoint.uri().port().is_some() && endpoint.uri().path() == "/")
+            .ok_or_else(|| Usage(format!("`{address}` is not an address; write it as HOST:PORT")))?
+            .http2_keep_alive_interval(KEEPALIVE)
+            .keep_alive_timeout(KEEPALIVE)
+            .initial_stream_window_size(WINDOW_BYTES)
+            .initial_connection_window_size(WINDOW_BYTES);
+        let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
+        let local = host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback());
+        if !local && !self.insecure {
+            return Err(Usage(format!(
+                "{address} is beyond loopback, and the call would be plaintext; pass --insecure to allow that"
+            )));
+        }
+        let connector = Arc::new(Connector {
+            authority,
+            proxy: self.proxy.clone(),
+            schedule: Mutex::new((Backoff::default(), Instant::now())),
+        });
+        let transport =
+            endpoint.connect_with_connector_lazy(tower::service_fn(move |_| connector.clone().connect()));
+        Ok(Channel { transport, deadline: DEFAULT_DEADLINE, streaming: false })
+    }
+}
+
+struct Connector {
+    authority: String,
+    proxy: Option<(String, String)>,
+    /// With the earliest time of the next attempt.
+    schedule: Mutex<(Backoff, Instant)>,
+}
+
+impl Connector {
+    async fn connect(self: Arc<Self>) -> io::Result<TokioIo<TcpStream>> {
+        let not_before = self.schedule.lock().1;
+        tokio::time::sleep_until(not_before).await;
+        let outcome =
+            tokio::time::timeout(CONNECT_WAIT, self.open()).await.unwrap_or_else(|late| Err(late.into()));
+        let (backoff, not_before) = &mut *self.schedule.lock();
+        match &outcome {
+            Ok(_) => backoff.reset(),
+            Err(_) => *not_before = Instant::now() + backoff.next_wait(),
+        }
+        outcome.map(TokioIo::new)
+    }
+
+    async fn open(&self) -> io::Result<TcpStream> {
+        let mut stream =
+            TcpStream::connect(self.proxy.as_ref().map_or(&self.authority, |(proxy, _)| proxy)).await?;
+        stream.set_nodelay(true)?;
+        if let Some((_, headers)) = &self.proxy {
+            let target = &self.authority;
+            stream
+                .write_all(format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{headers}\r\n").as_bytes())
+                .await?;
+            // Byte by byte, since what follows the reply belongs to HTTP/2.
+            let mut reply = Vec::new();
+            while !reply.ends_with(b"\r\n\r\n") && reply.len() < 4096 {
+                reply.push(stream.read_u8().await?);
+            }
+            if reply.get(9..12) != Some(b"200") {
+                return Err(io::Error::other(format!(
+                    "the proxy said {}",
+                    String::from_utf8_lossy(&reply).trim()
+                )));
+            }
+        }
+        Ok(stream)
+    }
+}
+
+impl Channel {
+    /// The same connection, with another deadline on each call.
+    pub fn with_deadline(&self, deadline: Duration) -> Channel {
+        Channel { deadline, ..self.clone() }
+    }
+
+    /// The same connection, for calls that stay open: the deadline bounds only their opening.
+    pub fn for_streams(&self) -> Channel {
+        Channel { streaming: true, ..self.clone() }
+    }
+}
+
+impl Service<http::Request<Body>> for Channel {
+    type Response = http::Response<Body>;
+    type Error = BoxError;
+    type Future = BoxFuture<'static, Result<Self::Response, BoxError>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        // The wait for the transport happens inside the call, where the deadline covers it.
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
+        let Channel { transport, deadline, streaming } = self.clone();
+        let span = telemetry::rpc_span("client", request.uri().path());
+        telemetry::inject(&span, request.headers_mut());
+        // The header takes eight digits at most.
+        if !streaming && let Ok(value) = format!("{}m", deadline.as_millis().min(99_999_999)).parse() {
+            request.headers_mut().insert("grpc-timeout", value);
+        }
+        Box::pin(async move {
+            let late = || Status::deadline_exceeded(format!("no answer within {deadline:?}"));
+            let expires = Instant::now() + deadline;
+            let outcome = match tokio::time::timeout_at(expires, transport.oneshot(request)).await {
+                Ok(Ok(response)) => Ok(response),
+                Ok(Err(error)) if Instant::now() < expires => Err(Status::unavailable(root_cause(&error))),
+                _ => Err(late()),
+            };
+            telemetry::record_outcome(&span, &outcome);
+            outcome.map_err(BoxError::from)
+        })
+    }
+}
+
+fn root_cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string()
+}
+
+/// A status as a person should read it.
+pub fn describe(status: &Status) -> &str {
+    if status.message().is_empty() { status.code().description() } else { status.message() }
+}
+
+#[cfg(test)]
+mod tests {
+    use weir_proto::v1::{TuneRequest, tuner_service_client::TunerServiceClient};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_server_that_never_answers_meets_the_deadline() {
+        let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let channel = Dialer::default().channel(&silent.local_addr().unwrap().to_string()).unwrap();
+        let mut client = TunerServiceClient::new(channel.with_deadline(Duration::from_millis(50)));
+        let status = client.tune(TuneRequest::default()).await.unwrap_err();
+        assert_eq!(status.code(), tonic::Code::DeadlineExceeded, "{status}");
+    }
+
+    #[tokio::test]
+    async fn plaintext_stays_on_loopback_unless_allowed() {
+        // Channels are lazy, so nothing is dialled here.
+        assert!(Dialer::default().channel("gateway.invalid:7700").unwrap_err().0.contains("--insecure"));
+        assert!(Dialer { insecure: true, proxy: None }.channel("gateway.invalid:7700").is_ok());
+        assert!(Dialer::default().channel("http://[::1]:7700").is_ok());
+        assert!(Dialer::default().channel("localhost").unwrap_err().0.contains("HOST:PORT"));
+    }
+}

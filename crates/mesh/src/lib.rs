@@ -1,0 +1,31 @@
+//! What every Weir program shares: the gRPC stacks, telemetry, and how it starts and stops.
+
+mod backoff;
+mod client;
+mod data_dir;
+mod lifecycle;
+mod server;
+pub mod telemetry;
+
+pub use backoff::Backoff;
+pub use client::{Channel, Dialer, describe};
+pub use data_dir::DataDir;
+pub use lifecycle::{Shutdown, Usage, on_signal, run};
+pub use server::{Listener, READY_PREFIX, ServeArgs};
+
+/// The largest message on any connection: several times a scenario of 5,000 nodes.
+pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
+
+/// Where the programs listen unless told otherwise.
+pub mod default_address {
+    pub const ANALYZER: &str = "127.0.0.1:7700";
+    pub const MONITOR: &str = "127.0.0.1:7701";
+    pub const PLANNER: &str = "127.0.0.1:7702";
+    pub const TUNER: &str = "127.0.0.1:7703";
+    pub const AGENT: &str = "127.0.0.1:7704";
+}
+
+/// Silence on a connection is probed after this long, and ends it after as long again.
+const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(5);
+/// Enough in flight for 400 Mbit/s over a round trip of 150 ms.
+const WINDOW_BYTES: u32 = 8 << 20;

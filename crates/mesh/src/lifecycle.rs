@@ -1,0 +1,72 @@
+//! How a program starts and stops.
+
+use std::{io::Read, process::ExitCode, time::Duration};
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::{ServeArgs, telemetry::Telemetry};
+
+/// Cancelled when the program should drain and stop.
+pub type Shutdown = CancellationToken;
+
+/// Runs a long-lived program, with telemetry under `service`, until `body` returns.
+pub fn run<F>(service: &'static str, args: &ServeArgs, body: impl FnOnce(Shutdown) -> F) -> ExitCode
+where
+    F: Future<Output = anyhow::Result<()>>,
+{
+    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        let _entered = runtime.enter();
+        let telemetry = Telemetry::start(service);
+        let shutdown = on_signal()?;
+        if args.supervised {
+            on_closed_input(shutdown.clone());
+        }
+        let outcome = runtime.block_on(body(shutdown));
+        // The exporter sends its last spans on this runtime, so it stops first.
+        telemetry.flush();
+        drop(_entered);
+        runtime.shutdown_timeout(Duration::from_secs(1));
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{service}: {error:#}");
+            ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+        }
+    }
+}
+
+/// A fault in what the user asked for, as against a failure to do it. It exits with status 2.
+#[derive(Debug)]
+pub struct Usage(pub String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+/// A shutdown that SIGTERM, SIGINT and SIGHUP trigger.
+pub fn on_signal() -> std::io::Result<Shutdown> {
+    let shutdown = Shutdown::new();
+    for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
+        let (mut signals, shutdown) = (signal(kind)?, shutdown.clone());
+        tokio::spawn(async move {
+            signals.recv().await;
+            shutdown.cancel();
+        });
+    }
+    Ok(shutdown)
+}
+
+/// A pipe closes however its holder dies, so nothing outlives a supervisor that was killed.
+fn on_closed_input(shutdown: Shutdown) {
+    std::thread::spawn(move || {
+        while std::io::stdin().read(&mut [0; 64]).is_ok_and(|read| read > 0) {}
+        shutdown.cancel();
+    });
+}

@@ -1,0 +1,145 @@
+//! The keys of scenario, fleet and pipeline files.
+
+use weir_proto::v1 as pb;
+
+use super::reader::Fields;
+use crate::units::{BANDWIDTH, CORES, DURATION, NUMBER, SIZE};
+
+pub(super) fn scenario(fields: &Fields) -> pb::Scenario {
+    version(fields);
+    let queueing = [("shared", pb::Queueing::Shared), ("isolated", pb::Queueing::Isolated)];
+    pb::Scenario {
+        sites: fields.mappings("sites", site),
+        links: fields.mappings("links", link),
+        nodes: fields.mappings("nodes", node),
+        operators: fields.mappings("operators", operator),
+        streams: fields.mappings("streams", stream),
+        placement: fields.texts("placement"),
+        objective: fields.mapping("objective", objective),
+        pause_budget_seconds: fields.quantity("pause_budget", &DURATION),
+        max_utilisation: fields.quantity("max_utilisation", &NUMBER),
+        prices: fields.mapping("prices", prices),
+        queueing: choice(fields, "queueing", &queueing),
+    }
+}
+
+pub(super) fn pipeline(fields: &Fields) -> pb::Pipeline {
+    version(fields);
+    let slo = |fields: &Fields| pb::Slo {
+        p95_seconds: fields
+            .require("p95", "200ms")
+            .and_then(|p95| p95.quantity(&DURATION))
+            .unwrap_or_default(),
+    };
+    pb::Pipeline {
+        name: fields.text("name"),
+        slo: fields.mapping("slo", slo),
+        mode: choice(fields, "mode", &[("auto", pb::Mode::Auto), ("advise", pb::Mode::Advise)]),
+        operators: fields.mappings("operators", operator),
+        streams: fields.mappings("streams", stream),
+        placement: fields.texts("placement"),
+        objective: fields.mapping("objective", objective),
+        prices: fields.mapping("prices", prices),
+        pause_budget_seconds: fields.quantity("pause_budget", &DURATION),
+        cpu_limit: fields.mapping("cpu_limit", cpu_limit),
+    }
+}
+
+fn version(fields: &Fields) {
+    let Some(field) = fields.get("version") else { return };
+    if let Some(version) = field.quantity(&NUMBER).filter(|version| *version != 1.0) {
+        field.fail::<()>(
+            format!("this release reads version 1, not {version}"),
+            "upgrade Weir, or use `version: 1`",
+        );
+    }
+}
+
+fn choice<T: Copy + Into<i32>>(fields: &Fields, key: &'static str, choices: &[(&str, T)]) -> i32 {
+    fields.get(key).and_then(|field| field.choice(choices)).map_or(0, Into::into)
+}
+
+fn site(fields: &Fields) -> pb::Site {
+    pb::Site {
+        name: fields.text("name"),
+        kind: choice(fields, "kind", &[("edge", pb::SiteKind::Edge), ("cloud", pb::SiteKind::Cloud)]),
+        lan: fields.mapping("lan", lan),
+        labels: fields.texts("labels"),
+    }
+}
+
+fn lan(fields: &Fields) -> pb::Lan {
+    pb::Lan {
+        latency_seconds: fields.quantity("latency", &DURATION),
+        bandwidth_bps: fields.quantity("bandwidth", &BANDWIDTH),
+    }
+}
+
+fn link(fields: &Fields) -> pb::Link {
+    let required = |key, example, unit| fields.require(key, example).and_then(|field| field.quantity(unit));
+    pb::Link {
+        between: fields.get("between").and_then(|field| field.names()).unwrap_or_default(),
+        latency_seconds: required("latency", "75ms", &DURATION).unwrap_or_default(),
+        bandwidth_bps: required("bandwidth", "1Gbps", &BANDWIDTH).unwrap_or_default(),
+    }
+}
+
+fn node(fields: &Fields) -> pb::Node {
+    pb::Node {
+        name: fields.text("name"),
+        site: fields.text("site"),
+        cores: fields.quantity("cores", &CORES),
+        speed: fields.quantity("speed", &NUMBER),
+        memory_bytes: fields.quantity("memory", &SIZE),
+        lan: fields.mapping("lan", lan),
+        schedulable: fields.get("schedulable").and_then(|field| field.flag()),
+        labels: fields.texts("labels"),
+    }
+}
+
+fn operator(fields: &Fields) -> pb::Operator {
+    let config = fields.get("config").and_then(|field| field.table(|value| Some(value.tree.to_protobuf())));
+    pb::Operator {
+        name: fields.text("name"),
+        kind: fields.text("kind"),
+        config: config.map(|fields| prost_types::Struct { fields }),
+        pin: fields.text("pin"),
+        allow: fields.get("allow").and_then(|field| field.names()).unwrap_or_default(),
+        rate: fields.quantity("rate", &NUMBER),
+        event_size_bytes: fields.quantity("event_size", &SIZE),
+        cpu_seconds: fields.quantity("cpu", &DURATION).unwrap_or_default(),
+        memory_bytes: fields.quantity("memory", &SIZE).unwrap_or_default(),
+        window: fields.quantity("window", &NUMBER).unwrap_or_default(),
+        state_bytes: fields.quantity("state", &SIZE),
+        selectivity: fields.quantity("selectivity", &NUMBER),
+        size_ratio: fields.quantity("size_ratio", &NUMBER),
+    }
+}
+
+fn stream(fields: &Fields) -> pb::Stream {
+    pb::Stream {
+        from: fields.text("from"),
+        to: fields.text("to"),
+        share: fields.quantity("share", &NUMBER),
+        buffer_bytes: fields.quantity("buffer", &SIZE),
+    }
+}
+
+fn objective(fields: &Fields) -> pb::Objective {
+    let [latency, wan, money, downtime] =
+        ["latency", "wan", "money", "downtime"].map(|key| fields.quantity(key, &NUMBER).unwrap_or_default());
+    pb::Objective { latency, wan, money, downtime }
+}
+
+fn prices(fields: &Fields) -> pb::Prices {
+    pb::Prices {
+        million_messages: fields.quantity("million_messages", &NUMBER),
+        million_connection_minutes: fields.quantity("million_connection_minutes", &NUMBER),
+        message_size_bytes: fields.quantity("message_size", &SIZE),
+    }
+}
+
+fn cpu_limit(fields: &Fields) -> pb::CpuLimit {
+    let millicores = |key| fields.quantity(key, &CORES).map(|cores| (cores * 1000.0).round() as u32);
+    pb::CpuLimit { min_millicores: millicores("min"), max_millicores: millicores("max") }
+}

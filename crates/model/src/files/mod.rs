@@ -1,0 +1,186 @@
+//! Reads scenario, fleet and pipeline files, in YAML or JSON.
+
+mod layout;
+pub(crate) mod reader;
+pub(crate) mod tree;
+
+use std::{fmt, fs::File, io::Read, path::Path};
+
+use weir_proto::v1 as pb;
+
+use crate::{Problem, Problems, fleet::Fleet, pipeline, scenario::Scenario};
+use reader::Fields;
+use tree::{Position, Tree};
+
+/// Twenty times a scenario of 5,000 nodes.
+const LARGEST_FILE: u64 = 16 << 20;
+
+/// A parsed file.
+pub struct Document {
+    name: String,
+    text: String,
+    root: Tree,
+}
+
+/// Everything found wrong with a file.
+#[derive(Debug)]
+pub struct FileError {
+    pub file: String,
+    pub faults: Vec<Fault>,
+}
+
+#[derive(Debug)]
+pub struct Fault {
+    /// From 1; 0 when the fault is with the whole file.
+    pub line: usize,
+    pub column: usize,
+    pub problem: Problem,
+    excerpt: String,
+}
+
+impl Document {
+    pub fn open(path: &Path) -> Result<Document, FileError> {
+        let name = path.display().to_string();
+        let whole = |message: String, fix| FileError::one(&name, "", (0, 0), message, fix);
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+            .map_err(|error| whole(format!("cannot read it: {error}"), "check the path"))?;
+        if bytes.len() as u64 > LARGEST_FILE {
+            return Err(whole("it is larger than 16 MiB".to_owned(), "check that it is the right file"));
+        }
+        match decode(&bytes) {
+            Ok(text) => Document::parse(&name, &text),
+            Err(line) => {
+                Err(FileError::one(&name, "", (line, 1), "this is not UTF-8".into(), "save it as UTF-8"))
+            }
+        }
+    }
+
+    pub fn parse(name: &str, text: &str) -> Result<Document, FileError> {
+        let text = text.trim_start_matches('\u{feff}');
+        let options = serde_saphyr::options! {
+            strict_booleans: true,
+            leading_zero_numbers_as_strings: true,
+            with_snippet: false,
+            non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough,
+            budget: serde_saphyr::budget! {
+                max_nodes: 4_000_000,
+                max_events: 8_000_000,
+                enforce_alias_anchor_ratio: false,
+            },
+        };
+        let root = serde_saphyr::from_str_with_options(text, options).map_err(|error| {
+            let at = error.location().map_or((0, 0), |at| (at.line() as usize, at.column() as usize));
+            let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+            let fix = "correct the YAML or JSON here: check brackets, quotes, repeated keys, and indent with spaces";
+            FileError::one(name, text, at, message, fix)
+        })?;
+        Ok(Document { name: name.to_owned(), text: text.to_owned(), root })
+    }
+
+    pub fn scenario(&self) -> Result<Scenario, FileError> {
+        self.read(layout::scenario, |message| Scenario::new(&message))
+    }
+
+    /// The fleet of a fleet file, or of a whole scenario.
+    pub fn fleet(&self) -> Result<Fleet, FileError> {
+        self.read(layout::scenario, |message| Fleet::new(&message))
+    }
+
+    /// Whether its nodes exist is for the analyzer to say.
+    pub fn pipeline(&self) -> Result<pb::Pipeline, FileError> {
+        self.read(layout::pipeline, |message| pipeline::validate(&message).map(|_| message))
+    }
+
+    fn read<M: Default, T>(
+        &self,
+        layout: fn(&Fields) -> M,
+        validate: impl FnOnce(M) -> Result<T, Problems>,
+    ) -> Result<T, FileError> {
+        let (message, mut problems) = reader::read(&self.root, "", layout);
+        match validate(message) {
+            Ok(value) if problems.is_empty() => return Ok(value),
+            Ok(_) => {}
+            Err(invalid) => {
+                // A value that could not be read is also missing or zero: say the first thing only.
+                let item = |problem: &Problem| problem.path.split('.').next().unwrap_or_default().to_owned();
+                let unread: std::collections::HashSet<String> = problems.0.iter().map(item).collect();
+                let is_new = |problem: &Problem| !unread.contains("") && !unread.contains(&item(problem));
+                problems.0.extend(invalid.0.into_iter().filter(is_new));
+            }
+        }
+        Err(self.explain(problems))
+    }
+
+    /// Finds the lines of problems in what this file was read as.
+    pub fn explain(&self, problems: Problems) -> FileError {
+        let lines: Vec<&str> = self.text.lines().collect();
+        let fault = |problem: Problem| Fault::new(&lines, self.root.locate(&problem.path), problem);
+        let mut faults: Vec<Fault> = problems.0.into_iter().map(fault).collect();
+        faults.sort_by_key(|fault| (fault.line, fault.column));
+        FileError { file: self.name.clone(), faults }
+    }
+}
+
+/// UTF-8, or the UTF-16 that Windows tools write. The error is the first line that is neither.
+fn decode(bytes: &[u8]) -> Result<String, usize> {
+    let unit: fn([u8; 2]) -> u16 = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => {
+            let line_at = |offset: usize| 1 + bytes[..offset].iter().filter(|byte| **byte == b'\n').count();
+            return std::str::from_utf8(bytes)
+                .map(str::to_owned)
+                .map_err(|error| line_at(error.valid_up_to()));
+        }
+    };
+    let units: Vec<u16> = bytes.as_chunks::<2>().0.iter().map(|pair| unit(*pair)).collect();
+    String::from_utf16(&units).map_err(|_| 1)
+}
+
+impl Fault {
+    fn new(lines: &[&str], (line, column): Position, problem: Problem) -> Fault {
+        const SHOWN: usize = 120;
+        let text = line.checked_sub(1).and_then(|index| lines.get(index)).copied().unwrap_or_default();
+        let skipped = if column > SHOWN - 20 { column - 20 } else { 0 };
+        let excerpt = text.chars().skip(skipped).take(SHOWN).filter(|c| !c.is_control()).collect();
+        Fault { line, column, problem, excerpt }
+    }
+}
+
+impl FileError {
+    fn one(file: &str, text: &str, at: Position, message: String, fix: &str) -> FileError {
+        let problem = Problem { path: String::new(), message, fix: fix.to_owned() };
+        let lines: Vec<&str> = text.lines().collect();
+        FileError { file: file.to_owned(), faults: vec![Fault::new(&lines, at, problem)] }
+    }
+}
+
+impl fmt::Display for FileError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const MOST_SHOWN: usize = 50;
+        for (index, Fault { line, column, problem, excerpt }) in
+            self.faults.iter().take(MOST_SHOWN).enumerate()
+        {
+            let gap = if index == 0 { "" } else { "\n" };
+            match line {
+                0 => writeln!(f, "{gap}{}: {}", self.file, problem.message)?,
+                _ => writeln!(f, "{gap}{}:{line}:{column}: {}", self.file, problem.message)?,
+            }
+            if !excerpt.trim().is_empty() {
+                writeln!(f, "    | {}", excerpt.trim())?;
+            }
+            write!(f, "    fix: {}", problem.fix)?;
+        }
+        match self.faults.len().saturating_sub(MOST_SHOWN) {
+            0 => Ok(()),
+            more => write!(f, "\nand {more} more"),
+        }
+    }
+}
+
+impl std::error::Error for FileError {}
+
+#[cfg(test)]
+mod tests;

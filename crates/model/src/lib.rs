@@ -1,0 +1,19 @@
+//! Weir's vocabulary: its files, their validation, and the cost model.
+//!
+//! A file is read into the same `weir.v1` message that a gRPC caller would send, and one
+//! validation serves both. It reports [`Problem`]s by field path, which a [`files::Document`]
+//! turns into lines.
+
+pub mod catalog;
+pub mod cost;
+pub mod files;
+pub mod fleet;
+pub mod graph;
+pub mod latency;
+pub mod network;
+pub mod pipeline;
+mod problem;
+pub mod scenario;
+pub mod units;
+
+pub use problem::{Problem, Problems, suggest};

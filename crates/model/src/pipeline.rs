@@ -1,0 +1,161 @@
+//! Checks a pipeline, as far as that can be done without a fleet.
+
+use std::ops::RangeInclusive;
+
+use weir_proto::v1 as pb;
+
+use crate::{
+    Problems,
+    catalog::{Config, Role},
+    graph::Graph,
+    scenario,
+};
+
+pub const DEFAULT_MILLICORES: RangeInclusive<u32> = 150..=4000;
+/// The kernel refuses a quota under 1 ms in a period of 100 ms.
+pub const LEAST_MILLICORES: u32 = 10;
+const MOST_MILLICORES: u32 = 1_000_000;
+pub const DEFAULT_BUFFER_BYTES: f64 = (2 << 20) as f64;
+const LARGEST_BUFFER_BYTES: f64 = (16 << 20) as f64;
+/// Each operator has a thread.
+const MOST_OPERATORS: usize = 512;
+
+/// The structure of a valid pipeline.
+#[derive(Debug)]
+pub struct Shape {
+    pub graph: Graph,
+    pub configs: Vec<Config>,
+}
+
+pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
+    let mut problems = Problems::default();
+    check_name("name", &pipeline.name, &mut problems);
+    if let Some(slo) = pipeline.slo {
+        problems.positive("slo", "p95_seconds", slo.p95_seconds);
+    }
+    if pb::Mode::try_from(pipeline.mode).is_err() {
+        problems.add("mode", "unknown mode", "use auto or advise");
+    }
+    scenario::check_weights(pipeline.objective, &mut problems);
+    scenario::check_prices(pipeline.prices, &mut problems);
+    problems.non_negative("", "pause_budget_seconds", pipeline.pause_budget_seconds.unwrap_or_default());
+    let limit = pipeline.cpu_limit.unwrap_or_default();
+    check_millicores("cpu_limit", limit.min_millicores, limit.max_millicores, &mut problems);
+    if pipeline.operators.len() > MOST_OPERATORS {
+        problems.add(
+            "operators",
+            format!("there are more than {MOST_OPERATORS} operators"),
+            "split the pipeline",
+        );
+        return Err(problems);
+    }
+    for (index, stream) in pipeline.streams.iter().enumerate() {
+        check_stream(&format!("streams[{index}]"), stream, &mut problems);
+    }
+
+    let graph = Graph::check(&pipeline.operators, &pipeline.streams, &mut problems);
+    let mut configs = Vec::new();
+    for (index, operator) in pipeline.operators.iter().enumerate() {
+        let at = format!("operators[{index}]");
+        if !operator.name.is_empty() {
+            check_name(&format!("{at}.name"), &operator.name, &mut problems);
+        }
+        scenario::check_figures(&at, operator, &mut problems);
+        match Config::new(&at, operator) {
+            Ok(config) => {
+                graph.iter().for_each(|graph| check_role(graph, index, config.role(), &mut problems));
+                configs.push(config);
+            }
+            Err(found) => problems.0.extend(found.0),
+        }
+    }
+    let Some(graph) = graph else { return Err(problems) };
+    for name in pipeline.placement.keys() {
+        graph.require(format!("placement.{name}"), name, &mut problems);
+    }
+    problems.or(Shape { graph, configs })
+}
+
+/// The bounds on a worker's limit. A default gives way to a bound that was set.
+pub fn millicore_bounds(min: Option<u32>, max: Option<u32>) -> RangeInclusive<u32> {
+    let min = min.unwrap_or((*DEFAULT_MILLICORES.start()).min(max.unwrap_or(u32::MAX)));
+    min..=max.unwrap_or((*DEFAULT_MILLICORES.end()).max(min))
+}
+
+pub fn check_millicores(path: &str, min: Option<u32>, max: Option<u32>, problems: &mut Problems) {
+    let bounds = millicore_bounds(min, max);
+    if *bounds.start() < LEAST_MILLICORES || *bounds.end() > MOST_MILLICORES {
+        problems.add(
+            path,
+            "a CPU limit must be from 10 millicores to 1,000 cores",
+            "write it like 1.5 or 500m",
+        );
+    } else if bounds.is_empty() {
+        problems.add(path, "the least CPU limit is above the greatest", "swap them");
+    }
+}
+
+/// Names of pipelines, operators and running nodes end up in paths and on command lines.
+pub fn check_name(path: &str, name: &str, problems: &mut Problems) {
+    let valid = name.len() <= 63
+        && name.starts_with(char::is_alphanumeric)
+        && name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
+    if name.is_empty() {
+        problems.add(path, "`name` is missing", "add a name");
+    } else if !valid {
+        let fix = "use at most 63 letters, digits, `-`, `_` and `.`, and start with a letter or digit";
+        problems.add(path, format!("`{name}` cannot be a name"), fix);
+    }
+}
+
+fn check_stream(at: &str, stream: &pb::Stream, problems: &mut Problems) {
+    if stream.share.is_some_and(|share| share != 1.0) {
+        problems.add(
+            format!("{at}.share"),
+            "every stream of a pipeline takes all of the output",
+            "remove `share`",
+        );
+    }
+    if stream.buffer_bytes.is_some_and(|bytes| !(1.0..=LARGEST_BUFFER_BYTES).contains(&bytes)) {
+        problems.add(
+            format!("{at}.buffer_bytes"),
+            "a buffer must be from 1 byte to 16 MiB",
+            "write it like 2MiB",
+        );
+    }
+}
+
+fn check_role(graph: &Graph, index: usize, role: Role, problems: &mut Problems) {
+    let name = &graph.names[index];
+    match (role == Role::Source, graph.inputs[index].first()) {
+        (true, Some(stream)) => {
+            problems.add(
+                format!("streams[{stream}].to"),
+                format!("`{name}` is a source and takes no input"),
+                "remove this stream",
+            );
+        }
+        (false, None) => {
+            problems.add(
+                format!("operators[{index}]"),
+                format!("nothing feeds `{name}`"),
+                format!("add a stream with `to: {name}`"),
+            );
+        }
+        _ => {}
+    }
+    match (role == Role::Sink, graph.outputs[index].first()) {
+        (true, Some(stream)) => {
+            problems.add(
+                format!("streams[{stream}].from"),
+                format!("`{name}` is a sink and has no output"),
+                "remove this stream",
+            );
+        }
+        (false, None) => {
+            let message = format!("the output of `{name}` goes nowhere");
+            problems.add(format!("operators[{index}]"), message, format!("add a stream with `from: {name}`"));
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,297 @@
+//! A validated scenario, with everything worked out that no placement changes.
+
+use weir_proto::v1 as pb;
+
+use crate::{
+    Problems,
+    fleet::{Fleet, NodeIndex, Place},
+    graph::{Graph, OperatorIndex},
+};
+
+const SECONDS_PER_MONTH: f64 = 2_592_000.0;
+const MINUTES_PER_MONTH: f64 = 43_200.0;
+/// The scale of downtime where there is no pause budget.
+const DEFAULT_DOWNTIME_SCALE: f64 = 10.0;
+
+/// Each operator's node; `None` where it is not deployed.
+pub type Placement = Vec<Option<NodeIndex>>;
+
+#[derive(Debug)]
+pub struct Scenario {
+    pub fleet: Fleet,
+    pub graph: Graph,
+    pub operators: Vec<Operator>,
+    pub streams: Vec<Stream>,
+    pub current: Placement,
+    /// They add up to 1.
+    pub weights: Terms,
+    pub scales: Terms,
+    pub pause_budget_seconds: Option<f64>,
+    pub max_utilisation: f64,
+    /// Whether neighbours on a node or link slow each other.
+    pub shared: bool,
+    /// Summed over all paths. It is the same in every placement.
+    pub window_wait_seconds: f64,
+}
+
+/// A figure for each of the four metrics.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Terms {
+    pub latency: f64,
+    pub wan: f64,
+    pub money: f64,
+    pub downtime: f64,
+}
+
+#[derive(Debug, Default)]
+pub struct Operator {
+    /// Events per second that reach it.
+    pub rate: f64,
+    pub cpu_seconds: f64,
+    /// Code and state.
+    pub bytes: f64,
+    /// The number of source-to-sink paths through it.
+    pub paths: f64,
+    pub pin: Option<NodeIndex>,
+    /// Empty: anywhere.
+    pub allow: Vec<Place>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Stream {
+    pub rate: f64,
+    pub size_bytes: f64,
+    pub paths: f64,
+    /// What it costs if it is billed.
+    pub usd_per_month: f64,
+}
+
+pub(crate) struct Prices {
+    million_messages: f64,
+    million_connection_minutes: f64,
+    message_size_bytes: f64,
+}
+
+impl Scenario {
+    pub fn new(message: &pb::Scenario) -> Result<Scenario, Problems> {
+        let mut problems = Problems::default();
+        let fleet = Fleet::check(message, &mut problems);
+        let graph = Graph::check(&message.operators, &message.streams, &mut problems);
+        let operators = message.operators.iter().enumerate().map(|(index, operator)| {
+            let at = format!("operators[{index}]");
+            check_figures(&at, operator, &mut problems);
+            if let Some(graph) = &graph {
+                check_source_figures(&at, operator, graph.inputs[index].is_empty(), &mut problems);
+            }
+            constraints(&at, operator, &fleet, &mut problems)
+        });
+        let operators: Vec<Operator> = operators.collect();
+        for (index, stream) in message.streams.iter().enumerate() {
+            check_share(&format!("streams[{index}]"), "share", stream.share.unwrap_or(1.0), &mut problems);
+        }
+        let weights = check_weights(message.objective, &mut problems);
+        let prices = check_prices(message.prices, &mut problems);
+        let budget = message
+            .pause_budget_seconds
+            .map(|value| problems.non_negative("", "pause_budget_seconds", value));
+        let max_utilisation = message.max_utilisation.unwrap_or(0.9);
+        if max_utilisation == 0.0 {
+            problems.positive("", "max_utilisation", max_utilisation);
+        }
+        check_share("", "max_utilisation", max_utilisation, &mut problems);
+        let Some(graph) = graph else { return Err(problems) };
+
+        let mut current: Placement = operators.iter().map(|operator| operator.pin).collect();
+        for (name, node) in &message.placement {
+            let node = fleet.require_node(format!("placement.{name}"), node, &mut problems);
+            if let Some(operator) = graph.require(format!("placement.{name}"), name, &mut problems) {
+                current[operator] = node;
+            }
+        }
+        let mut scenario = problems.or(Scenario {
+            streams: vec![Stream::default(); graph.streams.len()],
+            fleet,
+            graph,
+            operators,
+            current,
+            weights,
+            scales: Terms::default(),
+            pause_budget_seconds: budget,
+            max_utilisation,
+            shared: message.queueing() != pb::Queueing::Isolated,
+            window_wait_seconds: 0.0,
+        })?;
+        scenario.count_paths();
+        scenario.follow_flows(message, &prices);
+        scenario.set_scales()?;
+        Ok(scenario)
+    }
+
+    /// Whether `pin`, `allow` and `schedulable` let an operator be on a node.
+    pub fn permits(&self, operator: OperatorIndex, node: NodeIndex) -> bool {
+        let Operator { pin, allow, .. } = &self.operators[operator];
+        let host = &self.fleet.nodes[node];
+        pin.map_or(host.schedulable, |pin| pin == node)
+            && (allow.is_empty()
+                || allow.contains(&Place::Node(node))
+                || allow.contains(&Place::Site(host.site)))
+    }
+
+    fn count_paths(&mut self) {
+        let graph = &self.graph;
+        let mut from_sources = vec![0.0; self.operators.len()];
+        for &operator in &graph.order {
+            from_sources[operator] =
+                graph.upstream(operator).map(|up| from_sources[up]).sum::<f64>().max(1.0);
+        }
+        let mut to_sinks = vec![0.0; self.operators.len()];
+        for &operator in graph.order.iter().rev() {
+            to_sinks[operator] = graph.downstream(operator).map(|down| to_sinks[down]).sum::<f64>().max(1.0);
+            self.operators[operator].paths = from_sources[operator] * to_sinks[operator];
+        }
+        for (stream, &(from, to)) in self.streams.iter_mut().zip(&graph.streams) {
+            stream.paths = from_sources[from] * to_sinks[to];
+        }
+    }
+
+    fn follow_flows(&mut self, message: &pb::Scenario, prices: &Prices) {
+        for &index in &self.graph.order {
+            let given = &message.operators[index];
+            let inputs = self.graph.inputs[index].iter().map(|&stream| &self.streams[stream]);
+            let rate = given.rate.unwrap_or_else(|| inputs.clone().map(|stream| stream.rate).sum());
+            let mean_size = || inputs.map(|stream| stream.rate * stream.size_bytes).sum::<f64>() / rate;
+            let size = given.event_size_bytes.unwrap_or_else(|| if rate > 0.0 { mean_size() } else { 0.0 });
+
+            let operator = &mut self.operators[index];
+            operator.rate = rate;
+            operator.cpu_seconds = given.cpu_seconds;
+            operator.bytes = given.memory_bytes + given.state_bytes.unwrap_or(given.window * size);
+            if rate > 0.0 {
+                self.window_wait_seconds += operator.paths * given.window / rate;
+            }
+            for &output in &self.graph.outputs[index] {
+                let stream = &mut self.streams[output];
+                stream.rate =
+                    rate * given.selectivity.unwrap_or(1.0) * message.streams[output].share.unwrap_or(1.0);
+                stream.size_bytes = size * given.size_ratio.unwrap_or(1.0);
+                stream.usd_per_month = prices.monthly(stream.rate, stream.size_bytes);
+            }
+        }
+    }
+
+    fn set_scales(&mut self) -> Result<(), Problems> {
+        let sources = self.operators.iter().zip(&self.graph.inputs).filter(|(_, inputs)| inputs.is_empty());
+        let paths: f64 = sources.map(|(source, _)| source.paths).sum();
+        let work: f64 = self.operators.iter().map(|operator| operator.paths * operator.cpu_seconds).sum();
+        self.scales = Terms {
+            latency: 2.0 * self.fleet.network.span_seconds() * paths + work,
+            wan: self.streams.iter().map(|stream| stream.rate * stream.size_bytes).sum(),
+            money: self.streams.iter().map(|stream| stream.usd_per_month).sum(),
+            downtime: self.pause_budget_seconds.unwrap_or(DEFAULT_DOWNTIME_SCALE),
+        };
+        let mut problems = Problems::default();
+        if !(self.scales.latency + self.scales.wan + self.scales.money + self.window_wait_seconds).is_finite()
+        {
+            let message = "the graph's paths or flows are too large to count";
+            problems.add("streams", message, "check its selectivities and size ratios, or split it");
+        }
+        problems.or(())
+    }
+}
+
+impl Prices {
+    fn monthly(&self, rate: f64, size_bytes: f64) -> f64 {
+        let messages_per_event = (size_bytes / self.message_size_bytes - 1e-9).ceil().max(1.0);
+        let messages = rate * messages_per_event * SECONDS_PER_MONTH * self.million_messages;
+        (messages + MINUTES_PER_MONTH * self.million_connection_minutes) / 1e6
+    }
+}
+
+fn constraints(at: &str, operator: &pb::Operator, fleet: &Fleet, problems: &mut Problems) -> Operator {
+    let pin = Some(&operator.pin).filter(|pin| !pin.is_empty());
+    let pin = pin.and_then(|pin| fleet.require_node(format!("{at}.pin"), pin, problems));
+    let allowed = operator.allow.iter().enumerate();
+    let allow = allowed
+        .filter_map(|(index, name)| fleet.require_place(format!("{at}.allow[{index}]"), name, problems));
+    Operator { pin, allow: allow.collect(), ..Operator::default() }
+}
+
+pub(crate) fn check_figures(at: &str, operator: &pb::Operator, problems: &mut Problems) {
+    let figures = [
+        ("rate", operator.rate),
+        ("event_size_bytes", operator.event_size_bytes),
+        ("cpu_seconds", Some(operator.cpu_seconds)),
+        ("memory_bytes", Some(operator.memory_bytes)),
+        ("window", Some(operator.window)),
+        ("state_bytes", operator.state_bytes),
+        ("selectivity", operator.selectivity),
+        ("size_ratio", operator.size_ratio),
+    ];
+    for (field, value) in figures {
+        problems.non_negative(at, field, value.unwrap_or_default());
+    }
+}
+
+fn check_source_figures(at: &str, operator: &pb::Operator, is_source: bool, problems: &mut Problems) {
+    let name = &operator.name;
+    for (field, key, example, value) in [
+        ("rate", "rate", "2000", operator.rate),
+        ("event_size_bytes", "event_size", "400B", operator.event_size_bytes),
+    ] {
+        let (message, fix) = match (is_source, value) {
+            (true, None) => (
+                format!("`{name}` has no input, so it is a source and needs `{key}`"),
+                format!("add `{key}: {example}`, or a stream to it"),
+            ),
+            (false, Some(_)) => {
+                (format!("only a source takes `{key}`, and `{name}` has an input"), format!("remove `{key}`"))
+            }
+            _ => continue,
+        };
+        problems.add(format!("{at}.{field}"), message, fix);
+    }
+}
+
+fn check_share(parent: &str, field: &str, share: f64, problems: &mut Problems) {
+    if !(0.0..=1.0).contains(&share) {
+        problems.add(
+            crate::problem::join(parent, field),
+            format!("{share} is not a share"),
+            "use a number from 0 to 1",
+        );
+    }
+}
+
+pub(crate) fn check_weights(objective: Option<pb::Objective>, problems: &mut Problems) -> Terms {
+    let given = objective.unwrap_or(pb::Objective { latency: 0.4, wan: 0.2, money: 0.2, downtime: 0.2 });
+    let weights = [
+        ("latency", given.latency),
+        ("wan", given.wan),
+        ("money", given.money),
+        ("downtime", given.downtime),
+    ]
+    .map(|(field, weight)| problems.non_negative("objective", field, weight));
+    if weights == [0.0; 4] {
+        problems.add("objective", "all weights are 0", "give latency, wan, money or downtime a weight");
+    }
+    let [latency, wan, money, downtime] = weights.map(|weight| weight / weights.iter().sum::<f64>());
+    Terms { latency, wan, money, downtime }
+}
+
+pub(crate) fn check_prices(prices: Option<pb::Prices>, problems: &mut Problems) -> Prices {
+    let given = prices.unwrap_or_default();
+    let connection = given.million_connection_minutes.unwrap_or(0.08);
+    Prices {
+        million_messages: problems.non_negative(
+            "prices",
+            "million_messages",
+            given.million_messages.unwrap_or(1.0),
+        ),
+        million_connection_minutes: problems.non_negative("prices", "million_connection_minutes", connection),
+        message_size_bytes: problems.positive(
+            "prices",
+            "message_size_bytes",
+            given.message_size_bytes.unwrap_or(5120.0),
+        ),
+    }
+}

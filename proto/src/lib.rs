@@ -1,0 +1,16 @@
+//! Weir's gRPC contracts, generated from the `.proto` files beside this crate.
+
+/// The public API.
+#[allow(clippy::large_enum_variant)]
+pub mod v1 {
+    tonic::include_proto!("weir.v1");
+}
+
+/// What an agent and its own workers say to each other. Not a public API.
+#[allow(clippy::large_enum_variant)]
+pub mod worker {
+    tonic::include_proto!("weir.worker.v1");
+}
+
+/// The public API's descriptors, for gRPC reflection.
+pub const FILE_DESCRIPTOR_SET: &[u8] = tonic::include_file_descriptor_set!("descriptors");
