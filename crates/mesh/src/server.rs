@@ -68,15 +68,25 @@ pub struct Listener {
 }
 
 impl Listener {
+    /// Serves one service. See [`Listener::serve_routes`].
+    pub async fn serve<S>(self, service: S, shutdown: Shutdown) -> anyhow::Result<()>
+    where
+        S: Service<http::Request<Body>, Response = http::Response<Body>, Error = Infallible>,
+        S: NamedService + Clone + Send + Sync + 'static,
+        S::Future: Send + 'static,
+    {
+        self.serve_routes(Routes::new(service), &[S::NAME], shutdown).await
+    }
+
     /// Serves until `shutdown`, then lets the calls in flight finish. Calls that stay open must
-    /// watch `shutdown` themselves. `also` names the services in `routes` beside `S`.
-    pub async fn serve<S: NamedService>(
+    /// watch `shutdown` themselves.
+    pub async fn serve_routes(
         self,
         routes: Routes,
-        also: &[&str],
+        names: &[&str],
         shutdown: Shutdown,
     ) -> anyhow::Result<()> {
-        let names = [&[S::NAME, "grpc.health.v1.Health"], also].concat();
+        let names = [names, &["grpc.health.v1.Health"]].concat();
         let (health, health_service) = tonic_health::server::health_reporter();
         for name in &names {
             health.set_service_status(name, ServingStatus::Serving).await;

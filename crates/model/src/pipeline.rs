@@ -159,3 +159,16 @@ fn check_role(graph: &Graph, index: usize, role: Role, problems: &mut Problems) 
         _ => {}
     }
 }
+
+/// Shares a node out. Limits below an equal share are kept whole, so a greedy worker cannot starve
+/// a modest one; the others get equal parts of the rest.
+pub fn fit_to_capacity(wanted: &[u32], capacity: u32) -> Vec<u32> {
+    let mut smallest_first: Vec<usize> = (0..wanted.len()).collect();
+    smallest_first.sort_by_key(|&index| wanted[index]);
+    let (mut granted, mut left) = (wanted.to_vec(), capacity);
+    for (served, index) in smallest_first.into_iter().enumerate() {
+        granted[index] = wanted[index].min(left / (wanted.len() - served) as u32);
+        left -= granted[index];
+    }
+    granted
+}

@@ -1,1 +1,32 @@
+//! The planner: decides where each operator runs.
+//!
+//! [`plan`] is a pure function of a scenario, a seed and a number of iterations.
 
+mod mcts;
+mod plan;
+mod service;
+
+use std::process::ExitCode;
+
+pub use plan::{Options, plan};
+use weir_mesh::{MAX_MESSAGE_BYTES, ServeArgs, default_address};
+use weir_proto::v1::planner_service_server::PlannerServiceServer;
+
+/// Decide where operators run
+#[derive(clap::Parser, Debug)]
+#[command(name = "weir-planner", version)]
+pub struct Args {
+    /// The address to serve on
+    #[arg(long, value_name = "ADDR", default_value = default_address::PLANNER)]
+    listen: String,
+    #[command(flatten)]
+    serve: ServeArgs,
+}
+
+pub fn main(args: Args) -> ExitCode {
+    weir_mesh::run("weir-planner", &args.serve, async |shutdown| {
+        let service = PlannerServiceServer::new(service::Planner::new(shutdown.clone()));
+        let listener = args.serve.bind(&args.listen).await?;
+        listener.serve(service.max_decoding_message_size(MAX_MESSAGE_BYTES), shutdown).await
+    })
+}

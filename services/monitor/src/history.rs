@@ -1,0 +1,170 @@
+//! Each node's recent reports, timed by their arrival so that gateways' clocks play no part.
+
+use std::collections::VecDeque;
+
+use dashmap::DashMap;
+use weir_model::Problems;
+use weir_proto::v1 as pb;
+
+use crate::summary::Summary;
+
+const KEPT_SECONDS: f64 = 600.0;
+const MOST_REPORTS: usize = 1200;
+const DEFAULT_WINDOW_SECONDS: f64 = 10.0;
+/// A node is silent once this many of its reports are missing, and a second more.
+const MISSED_REPORTS: f64 = 3.0;
+
+#[derive(Default)]
+pub struct History {
+    nodes: DashMap<String, VecDeque<(f64, pb::ReportRequest)>>,
+}
+
+impl History {
+    /// `now` is in seconds, on any steady clock.
+    pub fn record(&self, now: f64, report: pb::ReportRequest) -> Result<(), Problems> {
+        validate(&report)?;
+        let mut reports = self.nodes.entry(report.node.clone()).or_default();
+        while reports.len() >= MOST_REPORTS || reports.front().is_some_and(|(at, _)| now - at > KEPT_SECONDS)
+        {
+            reports.pop_front();
+        }
+        reports.push_back((now, report));
+        Ok(())
+    }
+
+    pub fn snapshot(&self, now: f64, window_seconds: f64) -> Result<pb::Snapshot, Problems> {
+        let mut problems = Problems::default();
+        problems.non_negative("", "window_seconds", window_seconds);
+        problems.or(())?;
+        let window =
+            if window_seconds == 0.0 { DEFAULT_WINDOW_SECONDS } else { window_seconds.min(KEPT_SECONDS) };
+        let silent = |(at, report): &(f64, pb::ReportRequest)| {
+            now - at > MISSED_REPORTS * report.interval_seconds + 1.0
+        };
+        self.nodes.retain(|_, reports| !reports.back().is_none_or(silent));
+
+        let mut summary = Summary::default();
+        for reports in &self.nodes {
+            let in_window = reports.iter().rev().take_while(|(at, _)| now - at <= window).count();
+            summary.add_node(reports.iter().rev().take(in_window.max(1)).map(|(_, report)| report));
+        }
+        Ok(summary.finish(window))
+    }
+}
+
+fn validate(report: &pb::ReportRequest) -> Result<(), Problems> {
+    let mut problems = Problems::default();
+    if report.node.is_empty() {
+        problems.add("node", "the name is missing", "add one");
+    }
+    problems.positive("", "interval_seconds", report.interval_seconds);
+    problems.positive("capacity", "speed", report.capacity.unwrap_or_default().speed);
+    for (index, link) in report.links.iter().enumerate() {
+        problems.non_negative(&format!("links[{index}]"), "latency_seconds", link.latency_seconds);
+    }
+    for (index, worker) in report.workers.iter().enumerate() {
+        let at = format!("workers[{index}]");
+        problems.positive(&at, "seconds", worker.seconds);
+        problems.non_negative(&at, "cpu_seconds", worker.cpu_seconds);
+        problems.non_negative(&at, "throttled_seconds", worker.throttled_seconds);
+        for (index, operator) in worker.operators.iter().enumerate() {
+            let at = format!("{at}.operators[{index}]");
+            problems.non_negative(&at, "seconds", operator.seconds);
+            problems.non_negative(&at, "cpu_seconds", operator.cpu_seconds);
+            problems.non_negative(&at, "offered_events", operator.offered_events());
+        }
+    }
+    problems.or(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn operator(name: &str, output: &str, events_in: u64, events_out: u64) -> pb::OperatorSample {
+        pb::OperatorSample {
+            name: name.into(),
+            seconds: 1.0,
+            events_in,
+            bytes_in: events_in * 400,
+            events_out,
+            bytes_out: events_out * 100,
+            cpu_seconds: events_in as f64 * 1e-4,
+            outputs: output.split_terminator(',').map(Into::into).collect(),
+            ..Default::default()
+        }
+    }
+
+    fn source(offered: f64, read: u64) -> pb::OperatorSample {
+        pb::OperatorSample { offered_events: Some(offered), ..operator("in", "filter", read, read) }
+    }
+
+    fn report(node: &str, operators: Vec<pb::OperatorSample>) -> pb::ReportRequest {
+        let worker = pb::WorkerSample {
+            pipeline: "p".into(),
+            seconds: 1.0,
+            cpu_seconds: 0.25,
+            operators,
+            ..Default::default()
+        };
+        let capacity = Some(pb::Capacity { speed: 2.0, ..Default::default() });
+        pb::ReportRequest {
+            node: node.into(),
+            capacity,
+            workers: vec![worker],
+            interval_seconds: 1.0,
+            links: vec![],
+        }
+    }
+
+    fn metrics(history: &History, now: f64, name: &str) -> Option<pb::OperatorMetrics> {
+        let pipeline = history.snapshot(now, 10.0).unwrap().pipelines.pop()?;
+        pipeline.operators.into_iter().find(|operator| operator.name == name)
+    }
+
+    #[test]
+    fn offered_load_passes_through_a_starved_operator() {
+        let history = History::default();
+        history
+            .record(0.0, report("edge", vec![source(1000.0, 300), operator("filter", "out", 300, 150)]))
+            .unwrap();
+        history.record(0.0, report("cloud", vec![operator("out", "", 150, 0)])).unwrap();
+        let filter = metrics(&history, 0.5, "filter").unwrap();
+        assert_eq!((filter.offered_per_second, filter.processed_per_second), (Some(1000.0), 300.0));
+        assert_eq!(
+            (filter.selectivity, filter.input_size_bytes, filter.output_size_bytes),
+            (Some(0.5), Some(400.0), Some(100.0))
+        );
+        assert!(
+            (filter.cpu_seconds_per_event() - 2e-4).abs() < 1e-12,
+            "a core of speed 2 does twice the work"
+        );
+        assert_eq!(metrics(&history, 0.5, "out").unwrap().offered_per_second, Some(500.0));
+    }
+
+    #[test]
+    fn what_was_not_measured_is_absent() {
+        let history = History::default();
+        history.record(0.0, report("edge", vec![source(10.0, 10), operator("filter", "out", 0, 0)])).unwrap();
+        history.record(4.0, report("cloud", vec![operator("out", "", 0, 0)])).unwrap();
+        assert_eq!(metrics(&history, 4.0, "filter").unwrap().selectivity, None);
+        assert_eq!(metrics(&history, 4.0, "out").unwrap().offered_per_second, None);
+        // The edge has now missed three reports.
+        assert_eq!(metrics(&history, 4.5, "filter"), None);
+        assert_eq!(metrics(&history, 4.5, "out").unwrap().offered_per_second, None);
+    }
+
+    #[test]
+    fn a_moved_operator_keeps_its_rate_and_is_on_its_newest_node() {
+        let history = History::default();
+        history.record(0.0, report("old", vec![operator("filter", "", 100, 0)])).unwrap();
+        history
+            .record(
+                1.0,
+                report("new", vec![pb::OperatorSample { epoch: 2, ..operator("filter", "", 100, 0) }]),
+            )
+            .unwrap();
+        let filter = metrics(&history, 1.0, "filter").unwrap();
+        assert_eq!((filter.node.as_str(), filter.processed_per_second), ("new", 100.0));
+    }
+}

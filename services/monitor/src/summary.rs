@@ -1,0 +1,202 @@
+//! Adds reports up into a snapshot.
+
+use std::collections::BTreeMap;
+
+use weir_model::latency::LatencyHistogram;
+use weir_proto::v1 as pb;
+
+#[derive(Default)]
+pub(crate) struct Summary {
+    nodes: BTreeMap<String, pb::NodeMetrics>,
+    links: Vec<pb::LinkLatency>,
+    /// By name and uid.
+    pipelines: BTreeMap<(String, String), PipelineSums>,
+}
+
+#[derive(Default)]
+struct PipelineSums {
+    workers: BTreeMap<String, WorkerSums>,
+    operators: BTreeMap<String, OperatorSums>,
+}
+
+#[derive(Default)]
+struct WorkerSums {
+    seconds: f64,
+    cpu_seconds: f64,
+    throttled_seconds: f64,
+    limit_millicores: u32,
+    backlog_events: u64,
+}
+
+#[derive(Default)]
+struct OperatorSums {
+    /// These four are from the newest sample of the newest owner.
+    epoch: Option<u64>,
+    node: String,
+    outputs: Vec<String>,
+    levels: Option<pb::OperatorLevels>,
+    seconds: f64,
+    events_in: f64,
+    bytes_in: f64,
+    events_out: f64,
+    bytes_out: f64,
+    reference_cpu_seconds: f64,
+    offered_events: Option<f64>,
+    latencies: BTreeMap<i32, LatencyHistogram>,
+}
+
+fn ratio(amount: f64, per: f64) -> Option<f64> {
+    (per > 0.0).then(|| amount / per)
+}
+
+impl Summary {
+    pub fn add_node<'a>(&mut self, newest_first: impl Iterator<Item = &'a pb::ReportRequest>) {
+        for report in newest_first {
+            self.nodes.entry(report.node.clone()).or_insert_with(|| {
+                self.links.extend(report.links.iter().cloned());
+                pb::NodeMetrics { name: report.node.clone(), capacity: report.capacity }
+            });
+            for worker in &report.workers {
+                let pipeline =
+                    self.pipelines.entry((worker.pipeline.clone(), worker.uid.clone())).or_default();
+                pipeline.add(&report.node, report.capacity.unwrap_or_default().speed, worker);
+            }
+        }
+    }
+
+    pub fn finish(mut self, window_seconds: f64) -> pb::Snapshot {
+        self.links.sort_by(|a, b| (&a.from, &a.to).cmp(&(&b.from, &b.to)));
+        pb::Snapshot {
+            window_seconds,
+            nodes: self.nodes.into_values().collect(),
+            links: self.links,
+            pipelines: self.pipelines.into_iter().map(|((name, uid), sums)| sums.finish(name, uid)).collect(),
+        }
+    }
+}
+
+impl PipelineSums {
+    fn add(&mut self, node: &str, speed: f64, sample: &pb::WorkerSample) {
+        let backlogs =
+            sample.operators.iter().filter_map(|operator| Some(operator.levels.as_ref()?.backlog_events));
+        let worker = self.workers.entry(node.to_owned()).or_insert_with(|| WorkerSums {
+            limit_millicores: sample.limit_millicores,
+            backlog_events: backlogs.fold(0, u64::saturating_add),
+            ..WorkerSums::default()
+        });
+        worker.seconds += sample.seconds;
+        worker.cpu_seconds += sample.cpu_seconds;
+        worker.throttled_seconds += sample.throttled_seconds;
+        for operator in &sample.operators {
+            self.operators.entry(operator.name.clone()).or_default().add(node, speed, operator);
+        }
+    }
+
+    /// Carries the sources' offered load down the graph, by each operator's selectivity.
+    fn offered_rates(&self) -> BTreeMap<&str, Option<f64>> {
+        let mut waiting_for: BTreeMap<&str, usize> = BTreeMap::new();
+        for output in self.operators.values().flat_map(|operator| &operator.outputs) {
+            *waiting_for.entry(output).or_default() += 1;
+        }
+        let sources = self.operators.iter().filter(|(name, _)| !waiting_for.contains_key(name.as_str()));
+        let own_load = |sums: &OperatorSums| ratio(sums.offered_events?, sums.seconds);
+        let mut known: Vec<_> = sources.map(|(name, sums)| (name.as_str(), own_load(sums))).collect();
+        let (mut partial, mut rates) = (BTreeMap::new(), BTreeMap::new());
+        while let Some((name, offered)) = known.pop() {
+            rates.insert(name, offered);
+            let Some(sums) = self.operators.get(name) else { continue };
+            let passed = offered
+                .and_then(|rate| if rate == 0.0 { Some(0.0) } else { Some(rate * sums.selectivity()?) });
+            for output in &sums.outputs {
+                let total = partial.entry(output).or_insert(Some(0.0));
+                *total = total.zip(passed).map(|(total, passed)| total + passed);
+                if *waiting_for.entry(output).and_modify(|inputs| *inputs -= 1).or_default() == 0 {
+                    known.push((output, *total));
+                }
+            }
+        }
+        rates
+    }
+
+    fn finish(self, name: String, uid: String) -> pb::PipelineMetrics {
+        let offered = self.offered_rates();
+        let operators = self
+            .operators
+            .iter()
+            .map(|(name, sums)| sums.metrics(name, offered.get(name.as_str()).copied().flatten()));
+        let operators: Vec<pb::OperatorMetrics> = operators.collect();
+        let mut latency = LatencyHistogram::default();
+        for histogram in
+            operators.iter().flat_map(|operator| &operator.latencies).flat_map(|lane| &lane.histogram)
+        {
+            latency.merge(histogram);
+        }
+        let at_sources = |count: fn(&OperatorSums) -> f64| {
+            let sources = self.operators.values().filter(|sums| sums.offered_events.is_some());
+            sources.filter_map(|sums| ratio(count(sums), sums.seconds)).fold(0.0, |total, rate| total + rate)
+        };
+        let worker = |(node, sums): (&String, &WorkerSums)| pb::WorkerMetrics {
+            node: node.clone(),
+            limit_millicores: sums.limit_millicores,
+            used_millicores: 1000.0 * sums.cpu_seconds / sums.seconds,
+            throttled_share: sums.throttled_seconds / sums.seconds,
+            backlog_events: sums.backlog_events,
+        };
+        pb::PipelineMetrics {
+            name,
+            uid,
+            offered_per_second: at_sources(|sums| sums.offered_events.unwrap_or_default()),
+            processed_per_second: at_sources(|sums| sums.events_in),
+            p95_seconds: latency.quantile_seconds(0.95),
+            latency: Some(latency.to_message()),
+            workers: self.workers.iter().map(worker).collect(),
+            operators,
+        }
+    }
+}
+
+impl OperatorSums {
+    fn add(&mut self, node: &str, speed: f64, sample: &pb::OperatorSample) {
+        if self.epoch < Some(sample.epoch) {
+            (self.epoch, self.node) = (Some(sample.epoch), node.to_owned());
+            (self.outputs, self.levels) = (sample.outputs.clone(), sample.levels.clone());
+        }
+        self.seconds += sample.seconds;
+        self.events_in += sample.events_in as f64;
+        self.bytes_in += sample.bytes_in as f64;
+        self.events_out += sample.events_out as f64;
+        self.bytes_out += sample.bytes_out as f64;
+        self.reference_cpu_seconds += sample.cpu_seconds * speed;
+        if let Some(offered) = sample.offered_events {
+            *self.offered_events.get_or_insert(0.0) += offered;
+        }
+        for pb::PriorityLatency { priority, histogram } in &sample.latencies {
+            histogram
+                .iter()
+                .for_each(|histogram| self.latencies.entry(*priority).or_default().merge(histogram));
+        }
+    }
+
+    fn selectivity(&self) -> Option<f64> {
+        ratio(self.events_out, self.events_in)
+    }
+
+    fn metrics(&self, name: &str, offered_per_second: Option<f64>) -> pb::OperatorMetrics {
+        let lane = |(&priority, histogram): (&i32, &LatencyHistogram)| pb::PriorityLatency {
+            priority,
+            histogram: Some(histogram.to_message()),
+        };
+        pb::OperatorMetrics {
+            name: name.to_owned(),
+            node: self.node.clone(),
+            offered_per_second,
+            processed_per_second: ratio(self.events_in, self.seconds).unwrap_or_default(),
+            input_size_bytes: ratio(self.bytes_in, self.events_in),
+            output_size_bytes: ratio(self.bytes_out, self.events_out),
+            selectivity: self.selectivity(),
+            cpu_seconds_per_event: ratio(self.reference_cpu_seconds, self.events_in),
+            levels: self.levels.clone(),
+            latencies: self.latencies.iter().map(lane).collect(),
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Checks a request, so that the optimiser meets only sound figures.
+
+use std::collections::HashSet;
+
+use weir_model::{Problems, pipeline::check_millicores, suggest};
+use weir_proto::v1 as pb;
+
+pub(crate) fn validate(request: &pb::TuneRequest) -> Result<(), Problems> {
+    let mut problems = Problems::default();
+    problems.positive("", "interval_seconds", request.interval_seconds);
+    let mut nodes = HashSet::new();
+    for (index, node) in request.nodes.iter().enumerate() {
+        let at = format!("nodes[{index}]");
+        claim(&mut nodes, format!("{at}.name"), &node.name, &mut problems);
+        problems.positive(&at, "capacity_millicores", node.capacity_millicores.into());
+    }
+    let mut pipelines = HashSet::new();
+    for (index, pipeline) in request.pipelines.iter().enumerate() {
+        let at = format!("pipelines[{index}]");
+        claim(&mut pipelines, format!("{at}.name"), &pipeline.name, &mut problems);
+        problems.positive(&at, "slo_p95_ms", pipeline.slo_p95_ms);
+        problems.non_negative(&at, "p95_ms", pipeline.p95_ms());
+        problems.non_negative(&at, "events_per_second", pipeline.events_per_second);
+        problems.non_negative(&at, "processed_per_second", pipeline.processed_per_second());
+        let bounds = format!("{at}.min_millicores");
+        check_millicores(&bounds, pipeline.min_millicores, pipeline.max_millicores, &mut problems);
+        let mut hosts = HashSet::new();
+        for (index, worker) in pipeline.workers.iter().enumerate() {
+            let at = format!("{at}.workers[{index}]");
+            claim(&mut hosts, format!("{at}.node"), &worker.node, &mut problems);
+            if !nodes.contains(worker.node.as_str()) {
+                let fix = suggest(&worker.node, nodes.iter().copied());
+                problems.add(format!("{at}.node"), format!("`{}` is not among the nodes", worker.node), fix);
+            }
+            problems.non_negative(&at, "used_millicores", worker.used_millicores);
+            problems.non_negative(&at, "backlog_events", worker.backlog_events);
+        }
+    }
+    problems.or(())
+}
+
+fn claim<'a>(names: &mut HashSet<&'a str>, path: String, name: &'a str, problems: &mut Problems) {
+    if name.is_empty() {
+        problems.add(path, "the name is missing", "add one");
+    } else if !names.insert(name) {
+        problems.add(path, format!("`{name}` is listed twice"), "list it once");
+    }
+}
