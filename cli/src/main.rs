@@ -1,1 +1,102 @@
-fn main() {}
+//! `weir`: the client, the offline planner, the local cluster, and every role in one binary.
+
+mod client;
+mod decisions;
+mod demo;
+mod local;
+mod manage;
+mod offline;
+mod output;
+mod status;
+mod up;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::output::{Failure, Outcome};
+
+/// Keeps stream pipelines on edge gateways and cloud machines within their latency objectives
+#[derive(Parser)]
+#[command(name = "weir", version)]
+struct Cli {
+    /// Print one JSON document, and all else to standard error
+    #[arg(long, global = true)]
+    json: bool,
+    /// The analyzer's address
+    #[arg(long, global = true, value_name = "ADDR", env = "WEIR_SERVER", default_value = weir_mesh::default_address::ANALYZER)]
+    server: String,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the whole system on this machine, and narrate what it decides
+    Demo(demo::Args),
+    /// Run the four services and an agent for each node on this machine, until stopped
+    Up(up::Args),
+    /// Create or update a pipeline, and wait until it runs
+    Apply(manage::Apply),
+    /// Stop a pipeline and forget its state
+    Delete(manage::Delete),
+    /// Show the fleet and its pipelines
+    Status(client::Args),
+    /// List recent decisions and their reasons
+    Decisions(decisions::Args),
+    /// Move a running operator, and hold it there
+    Migrate(manage::Migrate),
+    /// Let the control loop move a held operator again
+    Release(manage::Release),
+    /// Move operators off a node, and keep new ones away
+    Drain(manage::Drain),
+    /// Price a scenario's current placement
+    Evaluate(offline::Evaluate),
+    /// Find a better placement for a scenario
+    Plan(offline::Plan),
+    Monitor(weir_monitor::Args),
+    Analyzer(weir_analyzer::Args),
+    Planner(weir_planner::Args),
+    Tuner(weir_tuner::Args),
+    Agent(weir_agent::Args),
+}
+
+fn main() -> ExitCode {
+    if let Some(status) = weir_agent::run_worker_if_asked() {
+        return status;
+    }
+    let Cli { json, server, command } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") => {
+            let message = error.to_string();
+            return output::finish(
+                true,
+                Err(Failure::BadInput(message.trim_start_matches("error: ").trim_end().to_owned())),
+            );
+        }
+        Err(error) => error.exit(),
+    };
+    let outcome = match command {
+        Command::Monitor(args) => return weir_monitor::main(args),
+        Command::Analyzer(args) => return weir_analyzer::main(args),
+        Command::Planner(args) => return weir_planner::main(args),
+        Command::Tuner(args) => return weir_tuner::main(args),
+        Command::Agent(args) => return weir_agent::main(args),
+        Command::Evaluate(args) => args.run(),
+        Command::Plan(args) => args.run(),
+        Command::Demo(args) => block_on(args.run(json)),
+        Command::Up(args) => block_on(args.run(json)),
+        Command::Apply(args) => block_on(args.run(&server)),
+        Command::Delete(args) => block_on(args.run(&server)),
+        Command::Status(args) => block_on(status::run(&args, &server)),
+        Command::Decisions(args) => block_on(args.run(&server)),
+        Command::Migrate(args) => block_on(args.run(&server)),
+        Command::Release(args) => block_on(args.run(&server)),
+        Command::Drain(args) => block_on(args.run(&server)),
+    };
+    output::finish(json, outcome)
+}
+
+fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+    tokio::runtime::Runtime::new().map_err(anyhow::Error::from)?.block_on(command)
+}

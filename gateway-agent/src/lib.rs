@@ -1,1 +1,168 @@
+//! The agent: runs pipelines on a node, enforces their CPU limits and migrates their operators.
 
+mod capacity;
+mod clock;
+mod control;
+pub mod cpu;
+mod disk;
+mod formats;
+mod move_spans;
+mod node;
+mod operators;
+mod paths;
+mod peers;
+mod queue;
+mod record;
+pub mod rehearsal;
+mod report;
+mod supervisor;
+mod worker;
+
+use std::{path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use weir_mesh::{Dialer, MAX_MESSAGE_BYTES, ServeArgs, Shutdown, Usage, default_address};
+use weir_model::{
+    Problems,
+    pipeline::check_name,
+    units::{CORES, SIZE, Unit, parse_duration},
+};
+use weir_proto::v1::{self as pb, peer_service_server::PeerServiceServer};
+pub use worker::run_if_asked as run_worker_if_asked;
+
+use crate::{cpu::Enforcer, disk::Disk, node::Node, paths::PathPolicy};
+
+/// Run pipelines on this machine
+#[derive(clap::Parser, Debug)]
+#[command(name = "weir-agent", version)]
+pub struct Args {
+    /// The node's name [default: the host name]
+    #[arg(long, env = "WEIR_NODE")]
+    name: Option<String>,
+    /// The site that the node is at
+    #[arg(long, default_value = "default")]
+    site: String,
+    /// What the site is, unless the analyzer's fleet file says
+    #[arg(long, value_parser = ["edge", "cloud"], default_value = "edge")]
+    site_kind: String,
+    /// The address that other agents connect to
+    #[arg(long, value_name = "ADDR", default_value = default_address::AGENT)]
+    listen: String,
+    /// How other agents reach that address [default: the address itself]
+    #[arg(long, value_name = "ADDR")]
+    advertise: Option<String>,
+    /// The analyzer's address
+    #[arg(long, value_name = "ADDR", env = "WEIR_SERVER", default_value = default_address::ANALYZER)]
+    analyzer: String,
+    /// The monitor's address
+    #[arg(long, value_name = "ADDR", default_value = default_address::MONITOR)]
+    monitor: String,
+    /// An HTTP CONNECT proxy to reach other agents through
+    #[arg(long, value_name = "ADDR")]
+    peer_proxy: Option<String>,
+    /// Where the agent keeps its identity, its assignment and its snapshots
+    #[arg(long, value_name = "DIR", default_value = "weir-data/agent")]
+    data_dir: PathBuf,
+    /// A directory whose files pipelines may use; relative paths start at the first [default: none]
+    #[arg(long, value_name = "DIR")]
+    allow_path: Vec<PathBuf>,
+    /// A directory that pipelines may not use, even inside an allowed one
+    #[arg(long, value_name = "DIR")]
+    deny_path: Vec<PathBuf>,
+    /// The CPU to offer, such as 1.5 or 500m [default: all that the agent may use]
+    #[arg(long, value_parser = |text: &str| positive(&CORES, text))]
+    cores: Option<f64>,
+    /// The memory to offer, such as 512MiB [default: all that the agent may use]
+    #[arg(long, value_parser = |text: &str| positive(&SIZE, text))]
+    memory: Option<f64>,
+    /// How to enforce CPU limits; `auto` takes a cgroup if there is one to be had
+    #[arg(long, env = "WEIR_ENFORCEMENT", value_enum, default_value = "auto")]
+    enforcement: cpu::Wanted,
+    /// The cgroup to make workers' cgroups in [default: the agent's own]
+    #[arg(long, value_name = "DIR")]
+    cgroup_root: Option<PathBuf>,
+    /// How often to report to the monitor and probe links
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "5s")]
+    report_interval: Duration,
+    #[command(flatten)]
+    serve: ServeArgs,
+}
+
+fn positive(unit: &Unit, text: &str) -> Result<f64, String> {
+    let value = unit.parse(text).map_err(|error| format!("{error}; {}", unit.fix()))?;
+    if value > 0.0 && value.is_finite() { Ok(value) } else { Err("it must be above 0".to_owned()) }
+}
+
+pub fn main(args: Args) -> ExitCode {
+    weir_mesh::run("weir-agent", &args.serve, |shutdown| serve(&args, shutdown))
+}
+
+async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
+    let name = args.name.clone().or_else(sysinfo::System::host_name).unwrap_or_default();
+    let mut problems = Problems::default();
+    check_name("--name", &name, &mut problems);
+    check_name("--site", &args.site, &mut problems);
+    problems.or(()).map_err(|problems| Usage(problems.to_string()))?;
+    let dialer = args.serve.dialer();
+    let (analyzer, monitor) = (dialer.channel(&args.analyzer)?, dialer.channel(&args.monitor)?);
+    let listener = args.serve.bind(&args.listen).await?;
+    if args.advertise.is_none() && listener.address.ip().is_unspecified() {
+        return Err(Usage(format!(
+            "other agents cannot dial {}; add --advertise HOST:PORT",
+            listener.address
+        ))
+        .into());
+    }
+    let disk = Disk::open(&args.data_dir)?;
+    let paths = path_policy(args, &disk)?;
+
+    let enforcer =
+        Enforcer::new(args.enforcement, args.cgroup_root.as_deref(), &cpu::group_name(&name, disk.path()))?;
+    let capacity = capacity::measure(args.cores, args.memory, enforcer.ceiling_millicores);
+    let site_kind = if args.site_kind == "cloud" { pb::SiteKind::Cloud } else { pb::SiteKind::Edge };
+    let hello = pb::AgentHello {
+        id: disk.id.clone(),
+        name: name.clone(),
+        site: args.site.clone(),
+        site_kind: site_kind.into(),
+        address: args.advertise.clone().unwrap_or_else(|| listener.address.to_string()),
+        capacity_millicores: capacity.millicores,
+        enforcement: enforcer.kind.into(),
+        enforcement_note: enforcer.note.clone(),
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+    };
+    let interval = args.report_interval.max(Duration::from_millis(50));
+    let peer_dialer = Dialer { proxy: args.peer_proxy.clone().map(|proxy| (proxy, String::new())), ..dialer };
+    let program = std::env::current_exe().context("cannot find this program, to start workers with")?;
+    let node =
+        Arc::new(Node::new(name, program, disk, paths, enforcer, peers::Peers::new(peer_dialer, interval)));
+    node.resume();
+
+    let peer_service =
+        PeerServiceServer::new(peers::Service(node.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let steer = async {
+        tokio::select! {
+            () = shutdown.cancelled() => {}
+            () = control::follow(&node, analyzer, hello) => {}
+            () = report::keep_reporting(&node, monitor, capacity, interval) => {}
+        }
+        node.stop().await;
+    };
+    let serve = async {
+        let _stop_with_the_server = shutdown.clone().drop_guard();
+        listener.serve(peer_service, shutdown.clone()).await
+    };
+    tokio::join!(serve, steer).0
+}
+
+fn path_policy(args: &Args, disk: &Disk) -> Result<PathPolicy, Usage> {
+    let resolve = |paths: &[PathBuf]| -> Result<Vec<PathBuf>, Usage> {
+        let one = |path: &PathBuf| {
+            path.canonicalize().map_err(|error| Usage(format!("cannot use {}: {error}", path.display())))
+        };
+        paths.iter().map(one).collect()
+    };
+    let mut denied = resolve(&args.deny_path)?;
+    denied.push(disk.path().to_owned());
+    Ok(PathPolicy { allowed: resolve(&args.allow_path)?, denied })
+}

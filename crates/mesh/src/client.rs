@@ -17,7 +17,7 @@ use tokio::{
     time::Instant,
 };
 use tonic::{Status, body::Body, transport::Endpoint};
-use tower::{BoxError, Service, ServiceExt};
+use tower::{Service, ServiceExt};
 
 use crate::{Backoff, KEEPALIVE, Usage, WINDOW_BYTES, telemetry};
 
@@ -131,10 +131,10 @@ impl Channel {
 
 impl Service<http::Request<Body>> for Channel {
     type Response = http::Response<Body>;
-    type Error = BoxError;
-    type Future = BoxFuture<'static, Result<Self::Response, BoxError>>;
+    type Error = Status;
+    type Future = BoxFuture<'static, Result<Self::Response, Status>>;
 
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Status>> {
         // The wait for the transport happens inside the call, where the deadline covers it.
         Poll::Ready(Ok(()))
     }
@@ -156,7 +156,7 @@ impl Service<http::Request<Body>> for Channel {
                 _ => Err(late()),
             };
             telemetry::record_outcome(&span, &outcome);
-            outcome.map_err(BoxError::from)
+            outcome
         })
     }
 }

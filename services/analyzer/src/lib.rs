@@ -1,1 +1,99 @@
+//! The analyzer: runs the control loop (monitor, analyze, plan, execute) and keeps the record.
+//!
+//! [`decide`] is pure. `act` carries decisions out by storing desired state, which agents follow.
 
+mod act;
+mod agents;
+mod api;
+mod cluster;
+mod control_loop;
+pub mod decide;
+pub mod state;
+mod status;
+mod store;
+
+use std::{path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+
+use tonic::service::Routes;
+use weir_mesh::{DataDir, MAX_MESSAGE_BYTES, ServeArgs, Shutdown, Usage, default_address};
+use weir_model::{files::Document, units::parse_duration};
+use weir_proto::v1::{
+    analyzer_service_server::{self, AnalyzerServiceServer},
+    control_service_server::{self, ControlServiceServer},
+};
+
+use crate::{cluster::Cluster, control_loop::Services, store::Store};
+
+/// How long changes in progress get to finish, or be undone, after a signal.
+const SETTLE_WAIT: Duration = Duration::from_secs(6);
+
+/// Run the control loop and keep the record
+#[derive(clap::Parser, Debug)]
+#[command(name = "weir-analyzer", version)]
+pub struct Args {
+    /// The address that clients and agents connect to
+    #[arg(long, value_name = "ADDR", default_value = default_address::ANALYZER)]
+    listen: String,
+    /// Where pipelines, assignments and decisions are stored
+    #[arg(long, value_name = "DIR", default_value = "weir-data/analyzer")]
+    data_dir: PathBuf,
+    /// A fleet file, for what cannot be measured: bandwidths, and which sites are clouds
+    #[arg(long, value_name = "FILE")]
+    fleet: Option<PathBuf>,
+    /// The monitor's address
+    #[arg(long, value_name = "ADDR", default_value = default_address::MONITOR)]
+    monitor: String,
+    /// The planner's address
+    #[arg(long, value_name = "ADDR", default_value = default_address::PLANNER)]
+    planner: String,
+    /// The tuner's address
+    #[arg(long, value_name = "ADDR", default_value = default_address::TUNER)]
+    tuner: String,
+    /// How often to decide; keep it at twice the agents' report interval or more
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "15s")]
+    interval: Duration,
+    #[command(flatten)]
+    serve: ServeArgs,
+}
+
+pub fn main(args: Args) -> ExitCode {
+    weir_mesh::run("weir-analyzer", &args.serve, |shutdown| serve(&args, shutdown))
+}
+
+async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
+    let fleet = args.fleet.as_deref().map(|path| Document::open(path)?.fleet()).transpose();
+    let fleet = fleet.map_err(|error| Usage(error.to_string()))?;
+    let dialer = args.serve.dialer();
+    let services = Services {
+        monitor: dialer.channel(&args.monitor)?,
+        planner: dialer.channel(&args.planner)?,
+        tuner: dialer.channel(&args.tuner)?,
+        interval: args.interval.max(Duration::from_millis(100)),
+    };
+    let directory = DataDir::claim(&args.data_dir, "analyzer")?;
+    let listener = args.serve.bind(&args.listen).await?;
+    let cluster =
+        Arc::new(Cluster::new(Store::open(&directory.path().join("weir.db"))?, fleet, shutdown.clone())?);
+    act::migrate::recover(&cluster)?;
+
+    let api = AnalyzerServiceServer::new(api::Api { cluster: cluster.clone(), services: services.clone() });
+    // Agents stay attached through the drain, to hear of the moves that it undoes.
+    let detach_agents = Shutdown::new();
+    let control = ControlServiceServer::new(agents::Control {
+        cluster: cluster.clone(),
+        detach: detach_agents.clone(),
+    });
+    let routes = Routes::new(api).add_service(control.max_decoding_message_size(MAX_MESSAGE_BYTES));
+    let names = [analyzer_service_server::SERVICE_NAME, control_service_server::SERVICE_NAME];
+    let steer = async {
+        shutdown.run_until_cancelled(control_loop::run(&cluster, services)).await;
+        cluster.changes.close();
+        let _ = tokio::time::timeout(SETTLE_WAIT, cluster.changes.wait()).await;
+        detach_agents.cancel();
+    };
+    let serve = async {
+        let _stop_with_the_server = shutdown.clone().drop_guard();
+        listener.serve_routes(routes, &names, shutdown.clone()).await
+    };
+    tokio::join!(serve, steer).0
+}

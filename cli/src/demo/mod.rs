@@ -1,0 +1,146 @@
+//! `demo`: the whole system on this machine, narrated.
+
+mod check;
+mod figures;
+mod input;
+mod story;
+
+use std::{
+    io::{BufRead, BufReader},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::Context;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+use weir_model::units::parse_duration;
+use weir_proto::v1 as pb;
+
+use crate::{
+    client,
+    decisions::decision_json,
+    local::{self, LocalCluster},
+    output::{self, Failure, Outcome, Report},
+    status::{describe_enforcement, enforcement},
+};
+use figures::Figures;
+use input::{Input, OUTPUT_FILE, WINDOW};
+use story::{Ending, INTERVALS, Story};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A SenML, JSON lines or CSV file to loop [default: generated sensor readings]
+    #[arg(long, value_name = "FILE")]
+    input: Option<PathBuf>,
+    /// How long the story takes, from 40s to 1h
+    #[arg(long, value_parser = story_length, default_value = "60s")]
+    duration: Duration,
+}
+
+/// An interval under a second would hold too few of a quota's periods to measure by.
+fn story_length(text: &str) -> Result<Duration, String> {
+    let duration = parse_duration(text)?;
+    if (40..=3600).contains(&duration.as_secs()) {
+        Ok(duration)
+    } else {
+        Err("the story takes from 40s to 1h".to_owned())
+    }
+}
+
+impl Args {
+    pub async fn run(self, as_json: bool) -> Outcome {
+        let interrupted = weir_mesh::on_signal().map_err(anyhow::Error::from)?;
+        let say = if as_json { output::note } else { output::print };
+        let directory = tempfile::Builder::new()
+            .prefix("weir-demo-")
+            .tempdir()
+            .context("cannot make a temporary directory")?;
+        let input = Input::prepare(self.input.as_deref(), directory.path())?;
+        let seconds_per_row = input.seconds_per_row(directory.path())?;
+
+        let (started, interval) = (Instant::now(), self.duration / INTERVALS);
+        let cluster = LocalCluster::start(local::Options {
+            fleet: local::FleetFile::Text(local::DEFAULT_FLEET),
+            data_dir: directory.path().to_owned(),
+            listen: "127.0.0.1:0".to_owned(),
+            allow_path: Vec::new(),
+            interval,
+            insecure: false,
+            quiet: true,
+        })
+        .await?;
+        let agent = cluster.nodes.first().and_then(|node| node.agent.clone()).unwrap_or_default();
+        say(&format!(
+            "Four services and three agents run on this machine; the links between the agents are emulated.\n\
+             CPU limits: {}. Look around with `weir status --server {}`.\n\
+             The pipeline drops outliers of `{}`, counts by `{}`, and stores the average of every {WINDOW}.\n",
+            describe_enforcement(&agent),
+            cluster.server,
+            input.field,
+            input.key
+        ));
+        let story = async {
+            let client = client::Args::default().connect(&cluster.server).await?;
+            Story { cluster: &cluster, client, say: &say, interval, started, told: Default::default() }
+                .tell(&input, seconds_per_row)
+                .await
+        };
+        let ending = interrupted.run_until_cancelled(story).await;
+        cluster.stop().await;
+        let ending = ending.unwrap_or(Err(Failure::Failed("the demo was interrupted".to_owned())))?;
+
+        let report = summarise(&input, &ending, directory.path(), &agent)?;
+        if as_json {
+            say(&report.text);
+        }
+        Ok(report)
+    }
+}
+
+fn summarise(input: &Input, ending: &Ending, directory: &Path, agent: &pb::AgentHello) -> Outcome {
+    let written = std::fs::File::open(directory.join(OUTPUT_FILE)).context("the pipeline wrote no output")?;
+    let check::Verdict { lost, duplicated, reordered, windows } = check::check(
+        input,
+        ending.rows,
+        BufReader::new(written).lines().map_while(Result::ok),
+        ending.averaged,
+    );
+    let acted = || {
+        ending
+            .decisions
+            .iter()
+            .filter(|decision| matches!(decision.outcome(), pb::Outcome::Done | pb::Outcome::Failed))
+    };
+    let migrations = acted()
+        .flat_map(|decision| &decision.migrations)
+        .filter(|migration| migration.error.is_empty())
+        .count();
+    let limit_changes = acted()
+        .filter(|decision| decision.outcome() == pb::Outcome::Done)
+        .map(|decision| decision.limits.len())
+        .sum::<usize>();
+    let figures = ending.stretches.each_ref().map(|samples| Figures::at_end_of(samples));
+    let text = format!(
+        "\n{}\n{} events in and {windows} averages out: {lost} lost, {duplicated} duplicated, {reordered} out of order.\n\
+         The loop moved {migrations} operators and changed {limit_changes} CPU limits.",
+        figures::compare(&figures),
+        ending.rows
+    );
+    let json = json!({
+        "events_in": ending.rows,
+        "events_out": windows,
+        "lost": lost,
+        "duplicated": duplicated,
+        "reordered": reordered,
+        "migrations": migrations,
+        "limit_changes": limit_changes,
+        "enforcement": enforcement(agent),
+        "links": "emulated",
+        "before": figures[0].json(),
+        "after": figures[1].json(),
+        "surge": figures[2].json(),
+        "decisions": acted().map(decision_json).collect::<Value>(),
+    });
+    Ok(Report { text, json, succeeded: lost + duplicated + reordered == 0 })
+}

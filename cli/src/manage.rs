@@ -1,0 +1,170 @@
+//! The commands that change what runs.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+use weir_model::{Problems, files::Document};
+use weir_proto::v1 as pb;
+
+use crate::{
+    client,
+    decisions::{describe_migration, migration_json},
+    output::{Failure, Outcome, Report, table, word},
+};
+
+#[derive(clap::Args)]
+pub struct Apply {
+    /// A pipeline file, in YAML or JSON
+    file: PathBuf,
+    /// Check the file against the fleet, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    client: client::Args,
+}
+
+impl Apply {
+    pub async fn run(self, server: &str) -> Outcome {
+        let document = Document::open(&self.file)?;
+        let pipeline = document.pipeline()?;
+        let name = pipeline.name.clone();
+        let request = pb::ApplyPipelineRequest { pipeline: Some(pipeline), dry_run: self.dry_run };
+        let response = self.client.connect(server).await?.apply_pipeline(request).await;
+        let in_file = |status| {
+            Problems::from_status(&status)
+                .map_or(Failure::from(status), |problems| document.explain(problems).into())
+        };
+        let response = response.map_err(in_file)?.into_inner();
+
+        let (result, revision) = (word(response.result().as_str_name(), "APPLY_RESULT_"), response.revision);
+        let placement = table(
+            "  ",
+            response.placement.iter().map(|(operator, node)| vec![operator.clone(), node.clone()]),
+        );
+        Report::done(
+            format!(
+                "{name} {} {result} (revision {revision})\n{placement}",
+                if self.dry_run { "would be" } else { "is" }
+            ),
+            json!({"name": name, "result": result, "revision": revision, "dry_run": self.dry_run, "placement": response.placement}),
+        )
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Delete {
+    pipeline: String,
+    #[command(flatten)]
+    client: client::Args,
+}
+
+impl Delete {
+    pub async fn run(self, server: &str) -> Outcome {
+        let request = pb::DeletePipelineRequest { name: self.pipeline.clone() };
+        let pending =
+            self.client.connect(server).await?.delete_pipeline(request).await?.into_inner().pending_nodes;
+        let waits: String = pending
+            .iter()
+            .map(|node| format!("\n{node} will stop its worker when it next connects"))
+            .collect();
+        Report::done(
+            format!("{} is deleted{waits}", self.pipeline),
+            json!({"name": self.pipeline, "pending_nodes": pending}),
+        )
+    }
+}
+
+fn operator_path(text: &str) -> Result<(String, String), String> {
+    let parts =
+        text.split_once('/').filter(|(pipeline, operator)| !pipeline.is_empty() && !operator.is_empty());
+    parts
+        .map(|(pipeline, operator)| (pipeline.to_owned(), operator.to_owned()))
+        .ok_or("write it as PIPELINE/OPERATOR".to_owned())
+}
+
+#[derive(clap::Args)]
+pub struct Migrate {
+    #[arg(value_name = "PIPELINE/OPERATOR", value_parser = operator_path)]
+    operator: (String, String),
+    /// The node to move it to
+    #[arg(long, value_name = "NODE")]
+    to: String,
+    #[command(flatten)]
+    client: client::Args,
+}
+
+impl Migrate {
+    pub async fn run(self, server: &str) -> Outcome {
+        let (pipeline, operator) = self.operator;
+        let request = pb::MigrateOperatorRequest { pipeline, operator, to: self.to };
+        let migration = self
+            .client
+            .connect(server)
+            .await?
+            .migrate_operator(request)
+            .await?
+            .into_inner()
+            .migration
+            .unwrap_or_default();
+        Report::done(describe_migration(&migration), migration_json(&migration))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Release {
+    #[arg(value_name = "PIPELINE/OPERATOR", value_parser = operator_path)]
+    operator: (String, String),
+    #[command(flatten)]
+    client: client::Args,
+}
+
+impl Release {
+    pub async fn run(self, server: &str) -> Outcome {
+        let (pipeline, operator) = self.operator;
+        let report = Report::done(
+            format!("{pipeline}/{operator} is released"),
+            json!({"pipeline": pipeline, "operator": operator}),
+        );
+        self.client
+            .connect(server)
+            .await?
+            .release_operator(pb::ReleaseOperatorRequest { pipeline, operator })
+            .await?;
+        report
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Drain {
+    node: String,
+    /// Open the node to operators again
+    #[arg(long)]
+    undo: bool,
+    #[command(flatten)]
+    client: client::Args,
+}
+
+impl Drain {
+    pub async fn run(self, server: &str) -> Outcome {
+        let request = pb::DrainNodeRequest { node: self.node.clone(), undo: self.undo };
+        let pb::DrainNodeResponse { migrations, staying } =
+            self.client.connect(server).await?.drain_node(request).await?.into_inner();
+        let succeeded = migrations.iter().all(|migration| migration.error.is_empty());
+        let verdict = match (self.undo, succeeded) {
+            (true, _) => "is open again",
+            (false, true) => "is drained",
+            (false, false) => "takes no new operators, but some could not leave",
+        };
+        let stays = staying.iter().map(|(operator, reason)| format!("{operator} stays: {reason}"));
+        let lines: Vec<String> = migrations
+            .iter()
+            .map(describe_migration)
+            .chain(stays)
+            .chain([format!("{} {verdict}", self.node)])
+            .collect();
+        let migrations: Value = migrations.iter().map(migration_json).collect();
+        let json =
+            json!({"node": self.node, "drained": !self.undo, "migrations": migrations, "staying": staying});
+        Ok(Report { text: lines.join("\n"), json, succeeded })
+    }
+}

@@ -1,0 +1,126 @@
+//! What a command prints, and its exit status.
+
+use std::{io::Write, process::ExitCode};
+
+use serde_json::{Value, json};
+use tonic::{Code, Status};
+use weir_model::files::FileError;
+
+pub type Outcome = Result<Report, Failure>;
+
+pub struct Report {
+    pub text: String,
+    /// Null when the command has printed its own.
+    pub json: Value,
+    /// False for an answer such as "infeasible", which exits with status 1.
+    pub succeeded: bool,
+}
+
+#[derive(Debug)]
+pub enum Failure {
+    Failed(String),
+    BadInput(String),
+    BadFile(FileError),
+}
+
+impl Report {
+    pub fn done(text: String, json: Value) -> Outcome {
+        Ok(Report { text, json, succeeded: true })
+    }
+}
+
+impl From<FileError> for Failure {
+    fn from(error: FileError) -> Failure {
+        Failure::BadFile(error)
+    }
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Failure {
+        if error.is::<weir_mesh::Usage>() {
+            Failure::BadInput(format!("{error:#}"))
+        } else {
+            Failure::Failed(format!("{error:#}"))
+        }
+    }
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Failure {
+        let message = weir_mesh::describe(&status).to_owned();
+        if matches!(status.code(), Code::InvalidArgument | Code::NotFound) {
+            Failure::BadInput(message)
+        } else {
+            Failure::Failed(message)
+        }
+    }
+}
+
+/// A reader that has gone, as after `| head`, is not an error.
+pub fn print(text: &str) {
+    let _ = writeln!(std::io::stdout(), "{text}");
+}
+
+pub fn note(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+pub fn finish(as_json: bool, outcome: Outcome) -> ExitCode {
+    let (json, status) = match outcome {
+        Ok(Report { text, json, succeeded }) => {
+            if !as_json && !text.is_empty() {
+                print(text.trim_end());
+            }
+            (json, u8::from(!succeeded))
+        }
+        Err(Failure::BadFile(error)) => {
+            note(&error.to_string());
+            let problems = error.faults.iter().map(|fault| {
+                let weir_model::Problem { message, fix, .. } = &fault.problem;
+                json!({"file": error.file, "line": fault.line, "column": fault.column, "message": message, "fix": fix})
+            });
+            (json!({"error": error.to_string(), "problems": problems.collect::<Value>()}), 2)
+        }
+        Err(ref failure @ (Failure::Failed(ref message) | Failure::BadInput(ref message))) => {
+            note(&format!("weir: {message}"));
+            (json!({"error": message}), if matches!(failure, Failure::Failed(_)) { 1 } else { 2 })
+        }
+    };
+    if as_json && !json.is_null() {
+        print(&format!("{json:#}"));
+    }
+    ExitCode::from(status)
+}
+
+/// Columns padded to their widest cell, each line starting with `indent`.
+pub fn table(indent: &str, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let rows: Vec<Vec<String>> = rows.into_iter().collect();
+    let width = |column: usize| {
+        rows.iter()
+            .filter_map(|row| row.get(column))
+            .map(|cell| cell.chars().count())
+            .max()
+            .unwrap_or_default()
+    };
+    let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or_default()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells: Vec<String> =
+            row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        format!("{indent}{}\n", cells.join("  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+pub fn header(names: &[&str]) -> Vec<String> {
+    names.iter().map(|name| (*name).to_owned()).collect()
+}
+
+/// What is unknown shows as a dash.
+pub fn shown(value: Option<f64>, show: impl Fn(f64) -> String) -> String {
+    value.map_or("-".to_owned(), show)
+}
+
+/// A protobuf enum's value as users read it: `ENFORCEMENT_CGROUP_V1` less its prefix is `cgroup-v1`.
+pub fn word(name: &str, prefix: &str) -> String {
+    name.trim_start_matches(prefix).to_lowercase().replace('_', "-")
+}

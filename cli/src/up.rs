@@ -1,0 +1,73 @@
+//! `up`.
+
+use std::{path::PathBuf, time::Duration};
+
+use serde_json::{Value, json};
+use weir_model::units::parse_duration;
+
+use crate::{
+    client,
+    local::{self, LocalCluster},
+    output::{self, Outcome, Report},
+    status::{describe_enforcement, enforcement},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A fleet file, whose links are emulated [default: edge-1 and edge-2, 20 ms from cloud-1]
+    fleet: Option<PathBuf>,
+    /// Where pipelines' relative paths start, and where Weir keeps its own files, under .weir
+    #[arg(long, value_name = "DIR", default_value = "weir-data")]
+    data_dir: PathBuf,
+    /// The analyzer's address; all other ports are picked by the system
+    #[arg(long, value_name = "ADDR", default_value = weir_mesh::default_address::ANALYZER)]
+    listen: String,
+    /// Another directory whose files pipelines may use
+    #[arg(long, value_name = "DIR")]
+    allow_path: Vec<PathBuf>,
+    /// How often the control loop decides
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "5s")]
+    interval: Duration,
+    #[command(flatten)]
+    client: client::Args,
+}
+
+impl Args {
+    pub async fn run(self, as_json: bool) -> Outcome {
+        let stop = weir_mesh::on_signal().map_err(anyhow::Error::from)?;
+        let Args { fleet, data_dir, listen, allow_path, interval, client } = self;
+        let fleet = fleet.map_or(local::FleetFile::Text(local::DEFAULT_FLEET), local::FleetFile::Path);
+        let options = local::Options {
+            fleet,
+            data_dir,
+            listen,
+            allow_path,
+            interval,
+            insecure: client.insecure,
+            quiet: false,
+        };
+        let cluster = LocalCluster::start(options).await?;
+
+        let agents = || cluster.nodes.iter().flat_map(|node| &node.agent);
+        if as_json {
+            let nodes: Value = agents()
+                .map(|agent| json!({"name": agent.name, "enforcement": enforcement(agent)}))
+                .collect();
+            let processes: Value = cluster.processes().map(|process| json!({"name": process.name, "pid": process.first_pid, "address": process.address})).collect();
+            output::print(
+                &json!({"server": cluster.server, "nodes": nodes, "processes": processes}).to_string(),
+            );
+        } else {
+            let nodes = agents()
+                .map(|agent| vec![agent.name.clone(), agent.site.clone(), describe_enforcement(agent)]);
+            output::print(&format!(
+                "Weir is up at {}, with emulated links between:\n{}Stop it with Ctrl-C.",
+                cluster.server,
+                output::table("  ", nodes)
+            ));
+        }
+        stop.cancelled().await;
+        cluster.stop().await;
+        Report::done(String::new(), Value::Null)
+    }
+}

@@ -1,0 +1,69 @@
+//! The agent's call to the analyzer: assignments come in, and status goes out.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::{ReceiverStream, WatchStream};
+use tonic::Status;
+use weir_mesh::{Backoff, Channel, MAX_MESSAGE_BYTES};
+use weir_proto::v1::{
+    self as pb, attach_request, attach_response, control_service_client::ControlServiceClient,
+};
+
+use crate::node::Node;
+
+/// Never returns. While the analyzer is away, the assignment in force stays so.
+pub async fn follow(node: &Arc<Node>, analyzer: Channel, hello: pb::AgentHello) {
+    let (mut backoff, mut last_failure) = (Backoff::default(), String::new());
+    loop {
+        let attached = || {
+            backoff.reset();
+            if !std::mem::take(&mut last_failure).is_empty() {
+                tracing::info!("attached to the analyzer");
+            }
+        };
+        let ended = attach(node, &analyzer, hello.clone(), attached).await.err();
+        let failure = ended.as_ref().map_or("it closed the call", weir_mesh::describe);
+        if failure != last_failure {
+            tracing::warn!("not attached to the analyzer, and trying again: {failure}");
+            last_failure = failure.to_owned();
+        }
+        tokio::time::sleep(backoff.next_wait()).await;
+    }
+}
+
+async fn attach(
+    node: &Arc<Node>,
+    analyzer: &Channel,
+    hello: pb::AgentHello,
+    attached: impl FnOnce(),
+) -> Result<(), Status> {
+    let (results, outgoing_results) = mpsc::channel(16);
+    // The transport may hold on to the request stream, so it is ended from here.
+    let ended = weir_mesh::Shutdown::new();
+    let _end_on_return = ended.clone().drop_guard();
+    let statuses = WatchStream::new(node.status.subscribe()).map(attach_request::Message::Status);
+    let outgoing = stream::iter([attach_request::Message::Hello(hello)])
+        .chain(stream::select(statuses, ReceiverStream::new(outgoing_results)))
+        .map(|message| pb::AttachRequest { message: Some(message) })
+        .take_until(ended.cancelled_owned());
+    let mut client =
+        ControlServiceClient::new(analyzer.for_streams()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let mut incoming = client.attach(outgoing).await?.into_inner();
+    attached();
+    while let Some(response) = incoming.message().await? {
+        match response.message {
+            Some(attach_response::Message::Assignment(assignment)) => node.assign(assignment),
+            Some(attach_response::Message::Check(check)) => {
+                let (paths, results) = (node.paths.clone(), results.clone());
+                tokio::task::spawn_blocking(move || {
+                    let result = pb::CheckResult { id: check.id, problems: paths.check(&check.operators) };
+                    let _ = results.blocking_send(attach_request::Message::CheckResult(result));
+                });
+            }
+            None => {}
+        }
+    }
+    Ok(())
+}

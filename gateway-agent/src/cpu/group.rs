@@ -1,0 +1,122 @@
+//! One cgroup, and the kernel's files in it.
+
+use std::{
+    fs,
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
+use weir_model::pipeline::LEAST_MILLICORES;
+
+/// With a burst of one quota, this gives better tail latency than a shorter period.
+const PERIOD_MICROS: u64 = 100_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    V1,
+    V2,
+}
+
+/// A cgroup that Weir made. Dropping it removes it.
+#[derive(Debug)]
+pub struct Group {
+    version: Version,
+    path: PathBuf,
+}
+
+/// Never creates the file: a directory without it is no cgroup.
+pub(super) fn write(directory: &Path, file: &str, value: impl ToString) -> anyhow::Result<()> {
+    let (path, value) = (directory.join(file), value.to_string());
+    let written =
+        fs::File::options().write(true).open(&path).and_then(|mut file| file.write_all(value.as_bytes()));
+    written.with_context(|| format!("cannot write `{value}` to {}", path.display()))
+}
+
+pub(super) fn read(directory: &Path, file: &str) -> anyhow::Result<String> {
+    let path = directory.join(file);
+    fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// `None` without a quota.
+pub(super) fn quota_millicores(version: Version, directory: &Path) -> Option<u32> {
+    let text = match version {
+        Version::V1 => {
+            read(directory, "cpu.cfs_quota_us").ok()? + &read(directory, "cpu.cfs_period_us").ok()?
+        }
+        Version::V2 => read(directory, "cpu.max").ok()?,
+    };
+    let mut numbers = text.split_whitespace().map(|word| word.parse::<u64>().ok());
+    let (quota, period) = (numbers.next()??, numbers.next()??);
+    (quota * 1000).checked_div(period)?.try_into().ok()
+}
+
+/// The kernel removes only groups without processes, so this harms nothing that runs.
+pub(super) fn remove_tree(path: &Path) {
+    let entries = fs::read_dir(path).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .for_each(|child| remove_tree(&child.path()));
+    let _ = fs::remove_dir(path);
+}
+
+impl Group {
+    pub(super) fn create(version: Version, path: PathBuf) -> anyhow::Result<Group> {
+        remove_tree(&path);
+        match fs::create_dir(&path) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                Err(error).with_context(|| format!("cannot create {}", path.display()))
+            }
+            _ => Ok(Group { version, path }),
+        }
+    }
+
+    pub(super) fn child(&self, name: &str) -> anyhow::Result<Group> {
+        Group::create(self.version, self.path.join(name))
+    }
+
+    pub(super) fn delegate_cpu(&self) -> anyhow::Result<()> {
+        if self.version == Version::V2 { write(&self.path, "cgroup.subtree_control", "+cpu") } else { Ok(()) }
+    }
+
+    pub(super) fn attach(&self, pid: u32) -> anyhow::Result<()> {
+        write(&self.path, "cgroup.procs", pid)
+    }
+
+    /// Sets the quota, or lifts it, and returns what the kernel then says that it is.
+    pub fn limit(&self, millicores: Option<u32>) -> anyhow::Result<Option<u32>> {
+        let quota =
+            millicores.map(|millicores| u64::from(millicores.max(LEAST_MILLICORES)) * PERIOD_MICROS / 1000);
+        let burst = if self.version == Version::V1 { "cpu.cfs_burst_us" } else { "cpu.max.burst" };
+        // The kernel refuses a quota below the burst. Before 5.14 there is no burst.
+        let has_burst = write(&self.path, burst, 0).is_ok();
+        match self.version {
+            Version::V1 => {
+                write(&self.path, "cpu.cfs_period_us", PERIOD_MICROS)?;
+                write(&self.path, "cpu.cfs_quota_us", quota.map_or(-1, |quota| quota as i64))?;
+            }
+            Version::V2 => {
+                let quota = quota.map_or("max".to_owned(), |quota| quota.to_string());
+                write(&self.path, "cpu.max", format!("{quota} {PERIOD_MICROS}"))?;
+            }
+        }
+        if let Some(quota) = quota.filter(|_| has_burst) {
+            write(&self.path, burst, quota)?;
+        }
+        Ok(quota_millicores(self.version, &self.path))
+    }
+
+    /// Since the group was made.
+    pub fn throttled_seconds(&self) -> Option<f64> {
+        let (key, per_second) =
+            if self.version == Version::V1 { ("throttled_time ", 1e9) } else { ("throttled_usec ", 1e6) };
+        let statistics = read(&self.path, "cpu.stat").ok()?;
+        Some(statistics.lines().find_map(|line| line.strip_prefix(key))?.parse::<f64>().ok()? / per_second)
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        remove_tree(&self.path);
+    }
+}

@@ -1,0 +1,168 @@
+//! Finds a cgroup in which this process may make others with CPU quotas.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail, ensure};
+use rustix::fs::{Access, access};
+
+use super::group::{Group, Version, quota_millicores, read, remove_tree, write};
+
+/// Where this process stands in the hierarchy that has the `cpu` controller.
+#[derive(Debug, PartialEq)]
+struct Position {
+    version: Version,
+    mount: PathBuf,
+    own: PathBuf,
+}
+
+/// A cgroup to make groups in. Dropping it undoes whatever claiming it took.
+#[derive(Debug)]
+pub struct Base {
+    pub(super) version: Version,
+    pub(super) ceiling_millicores: u32,
+    path: PathBuf,
+    /// Where this process moved to, to leave the base free of processes.
+    refuge: Option<Group>,
+}
+
+/// From the text of `/proc/self/mountinfo` and `/proc/self/cgroup`. A controller is in one
+/// hierarchy only, so where version 1 has `cpu`, version 2 does not.
+fn locate(mountinfo: &str, membership: &str) -> Option<Position> {
+    let has_cpu = |list: &str| list.split(',').any(|name| name == "cpu");
+    let find = |version: Version| {
+        let own = membership.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            (if version == Version::V1 { has_cpu(controllers) } else { controllers.is_empty() })
+                .then_some(Path::new(path))
+        })?;
+        mountinfo.lines().find_map(|line| {
+            let (before, after) = line.split_once(" - ")?;
+            let (before, after): (Vec<&str>, Vec<&str>) =
+                (before.split(' ').collect(), after.split(' ').collect());
+            let wanted = match version {
+                Version::V1 => after[0] == "cgroup" && has_cpu(after.last()?),
+                Version::V2 => after[0] == "cgroup2",
+            };
+            let (root, mount) =
+                (before.get(3).filter(|_| wanted)?, PathBuf::from(before.get(4)?.replace("\\040", " ")));
+            Some(Position {
+                version,
+                own: mount.components().chain(own.strip_prefix(root).ok()?.components()).collect(),
+                mount,
+            })
+        })
+    };
+    find(Version::V1).or_else(|| find(Version::V2))
+}
+
+fn lists_cpu(directory: &Path, file: &str) -> bool {
+    read(directory, file).is_ok_and(|list| list.split_whitespace().any(|name| name == "cpu"))
+}
+
+fn writable(directory: &Path) -> bool {
+    [directory, &directory.join("cgroup.procs")].iter().all(|path| access(*path, Access::WRITE_OK).is_ok())
+}
+
+impl Base {
+    /// `root`, or else this process's own cgroup, or else the nearest above it that was delegated.
+    pub fn claim(root: Option<&Path>) -> anyhow::Result<Base> {
+        let proc = |file: &str| {
+            fs::read_to_string(Path::new("/proc/self").join(file)).context("this system has no cgroups")
+        };
+        let Position { version, mount, own } = locate(&proc("mountinfo")?, &proc("cgroup")?)
+            .context("no cgroup hierarchy with the cpu controller is mounted")?;
+        let first_choice = root.unwrap_or(&own);
+        let above = first_choice.ancestors().take_while(|directory| directory.starts_with(&mount));
+        let ceiling_millicores = above
+            .clone()
+            .filter_map(|directory| quota_millicores(version, directory))
+            .min()
+            .unwrap_or(u32::MAX);
+        let at = |path: &Path| Base { version, ceiling_millicores, path: path.to_owned(), refuge: None };
+
+        let mut base = at(first_choice);
+        let Err(obstacle) = base.prepare() else { return Ok(base) };
+        let mut delegated = above.skip(1).filter(|_| root.is_none() && version == Version::V2);
+        // Its children already have quotas of their own, so nothing there has to change.
+        let ready = |directory: &&Path| writable(directory) && lists_cpu(directory, "cgroup.subtree_control");
+        delegated.find(ready).map(at).ok_or(obstacle)
+    }
+
+    fn prepare(&mut self) -> anyhow::Result<()> {
+        let shown = self.path.display();
+        ensure!(writable(&self.path), "{shown} is not a cgroup that this user may write to");
+        if self.version == Version::V1 || lists_cpu(&self.path, "cgroup.subtree_control") {
+            return Ok(());
+        }
+        ensure!(lists_cpu(&self.path, "cgroup.controllers"), "{shown} was not given the cpu controller");
+        // Below the root, a group that hands out CPU may hold no process: its children could take none.
+        let is_root = !self.path.join("cgroup.type").exists();
+        let (members, me) = (read(&self.path, "cgroup.procs")?, std::process::id());
+        match members.trim() {
+            members if is_root || members.is_empty() => {}
+            members if members == me.to_string() => {
+                self.refuge
+                    .insert(Group::create(self.version, self.path.join("weir-control"))?)
+                    .attach(me)?;
+            }
+            _ => bail!("{shown} holds other processes"),
+        }
+        write(&self.path, "cgroup.subtree_control", "+cpu")
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Makes a group for workers' groups, and tries a quota in it.
+    pub(super) fn create(&self, name: &str) -> anyhow::Result<Group> {
+        let group = Group::create(self.version, self.path.join(name))?;
+        group.delegate_cpu()?;
+        group.child("trial")?.limit(Some(0))?;
+        Ok(group)
+    }
+
+    /// Removes what an agent that was killed left under `name`.
+    pub fn sweep(&self, name: &str) {
+        remove_tree(&self.path.join(name));
+    }
+}
+
+impl Drop for Base {
+    fn drop(&mut self) {
+        if self.refuge.is_some() {
+            let _ = write(&self.path, "cgroup.subtree_control", "-cpu");
+            let _ = write(&self.path, "cgroup.procs", std::process::id());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const V2: &str = "30 25 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n";
+
+    #[test]
+    fn the_hierarchy_with_the_cpu_controller_is_found() {
+        let own =
+            |mounts: &str, membership| locate(mounts, membership).map(|found| (found.version, found.own));
+        assert_eq!(
+            own(V2, "0::/user.slice/a.scope\n"),
+            Some((Version::V2, "/sys/fs/cgroup/user.slice/a.scope".into()))
+        );
+
+        // A container on a hybrid host: its own group is the root of the mount.
+        let hybrid = format!(
+            "{V2}31 25 0:27 /box/1 /cg/cpuset rw - cgroup cgroup rw,cpuset\n32 25 0:28 /box/1 /cg/cpu rw - cgroup cgroup rw,cpu,cpuacct\n"
+        );
+        assert_eq!(
+            own(&hybrid, "3:cpuset:/box/1\n2:cpu,cpuacct:/box/1/in\n0::/\n"),
+            Some((Version::V1, "/cg/cpu/in".into()))
+        );
+        assert_eq!(own("22 1 8:1 / / rw - ext4 /dev/sda1 rw\n", "0::/\n"), None);
+    }
+}

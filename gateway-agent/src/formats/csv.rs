@@ -1,0 +1,223 @@
+//! CSV as spreadsheets save it: any of four separators, decimal commas, a title above the header.
+
+use std::io::{self, Read, Seek};
+
+use csv_core::ReadRecordResult;
+
+use super::lines::{LONGEST_ROW, Lines, NOT_UTF8, Position};
+use crate::record::{Record, RecordBuilder, Value};
+
+/// On a tie the first wins: a comma is the likeliest to be part of a value.
+const SEPARATORS: [u8; 4] = *b"\t;|,";
+const ROWS_SNIFFED: usize = 40;
+
+pub struct Table {
+    splitter: Splitter,
+    columns: Vec<String>,
+}
+
+struct Splitter {
+    separator: u8,
+    parser: Box<csv_core::Reader>,
+    row: Vec<u8>,
+    text: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+/// `None` at the end of the file.
+type Row<T> = io::Result<Option<Result<T, String>>>;
+
+impl Splitter {
+    fn new(separator: u8) -> Splitter {
+        let parser = Box::new(csv_core::ReaderBuilder::new().delimiter(separator).build());
+        Splitter { separator, parser, row: Vec::new(), text: Vec::new(), ends: Vec::new() }
+    }
+
+    /// The next row's cells, trimmed. A quoted cell may span lines.
+    fn next<R: Read + Seek>(&mut self, lines: &mut Lines<R>) -> Row<Vec<&str>> {
+        self.row.clear();
+        self.parser.reset();
+        if !lines.read(&mut self.row)? {
+            return Ok(None);
+        }
+        let after_first_line = lines.position;
+        let (mut read, mut written, mut cells) = (0, 0, 0);
+        while self.row != b"\n" {
+            self.text.resize(self.row.len() + 1, 0);
+            self.ends.resize(self.row.len() + 1, 0);
+            let step = self.parser.read_record(
+                &self.row[read..],
+                &mut self.text[written..],
+                &mut self.ends[cells..],
+            );
+            (read, written, cells) = (read + step.1, written + step.2, cells + step.3);
+            if step.0 == ReadRecordResult::Record && self.row.len() <= LONGEST_ROW {
+                break;
+            }
+            if self.row.len() > LONGEST_ROW || !lines.read(&mut self.row)? {
+                // Only this line is bad. Those that the open quote swallowed get their own turn.
+                lines.seek(after_first_line)?;
+                return Ok(Some(Err("a quote is never closed, or the row is longer than 1 MiB".into())));
+            }
+        }
+        let starts = std::iter::once(&0).chain(&self.ends);
+        let cell =
+            |(&start, &end): (&usize, &usize)| std::str::from_utf8(&self.text[start..end]).map(str::trim);
+        let cells: Result<Vec<&str>, _> = starts.zip(&self.ends[..cells]).map(cell).collect();
+        Ok(Some(cells.map_err(|_| NOT_UTF8.into())))
+    }
+}
+
+/// How many cells there are up to the last that has something in it.
+fn width(cells: &[impl AsRef<str>]) -> usize {
+    cells.iter().rposition(|cell| !cell.as_ref().is_empty()).map_or(0, |last| last + 1)
+}
+
+/// What the top of a file looks like under one separator.
+struct Sniff {
+    separator: u8,
+    /// Those that are not empty, each with the position after it.
+    rows: Vec<(Vec<String>, Position)>,
+    /// The commonest width, and how many rows have it.
+    width: usize,
+    agreeing: usize,
+}
+
+impl Sniff {
+    fn new<R: Read + Seek>(lines: &mut Lines<R>, start: Position, separator: u8) -> io::Result<Sniff> {
+        lines.seek(start)?;
+        let (mut splitter, mut rows) = (Splitter::new(separator), Vec::new());
+        for _ in 0..ROWS_SNIFFED {
+            match splitter.next(lines)? {
+                Some(Ok(cells)) if width(&cells) > 0 && !cells[0].starts_with("sep=") => {
+                    rows.push((cells.into_iter().map(str::to_owned).collect::<Vec<_>>(), lines.position));
+                }
+                // A header that cannot be read must not be passed over for the row below it.
+                Some(Err(reason)) if rows.is_empty() && reason == NOT_UTF8 => {
+                    return Err(invalid(format!(
+                        "line {} is not UTF-8; save the file as UTF-8",
+                        lines.position.line
+                    )));
+                }
+                _ => {}
+            }
+        }
+        let count = |wanted: usize| rows.iter().filter(|(cells, _)| cells.len() == wanted).count();
+        let (agreeing, cell_count) =
+            rows.iter().map(|(cells, _)| (count(cells.len()), cells.len())).max().unwrap_or_default();
+        let mut widths: Vec<usize> =
+            rows.iter().filter(|row| row.0.len() == cell_count).map(|row| width(&row.0)).collect();
+        widths.sort_unstable();
+        let width = widths.get(widths.len() / 2).copied().unwrap_or_default();
+        Ok(Sniff { separator, rows, width, agreeing: if cell_count > 1 { agreeing } else { 0 } })
+    }
+}
+
+fn invalid(cause: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, cause)
+}
+
+impl Table {
+    /// Finds the separator and the header, and leaves `lines` at the first row of data.
+    pub fn open<R: Read + Seek>(lines: &mut Lines<R>) -> io::Result<Table> {
+        let start = lines.position;
+        let sniffs = SEPARATORS.into_iter().rev().map(|separator| Sniff::new(lines, start, separator));
+        let best = sniffs.collect::<io::Result<Vec<_>>>()?.into_iter().max_by_key(|sniff| sniff.agreeing);
+        let Some(Sniff { separator, rows, width: usual_width, .. }) = best else {
+            return Err(invalid("no separator".into()));
+        };
+        let Some((header, after)) = rows.iter().find(|(cells, _)| width(cells) >= usual_width) else {
+            return Ok(Table { splitter: Splitter::new(separator), columns: Vec::new() });
+        };
+        let name = |(index, name): (usize, &String)| {
+            if name.is_empty() { format!("column_{}", index + 1) } else { name.clone() }
+        };
+        let columns: Vec<String> = header[..width(header)].iter().enumerate().map(name).collect();
+        let line = after.line;
+        if let Some(number) = columns.iter().find(|name| value(name, separator).number().is_some()) {
+            return Err(invalid(format!(
+                "line {line} should be the header, but has the number {number}; add a header that names every column"
+            )));
+        }
+        if let Some(name) = super::repeated_name(columns.iter().map(String::as_str)) {
+            return Err(invalid(format!("line {line} names two columns `{name}`; rename one")));
+        }
+        lines.seek(*after)?;
+        Ok(Table { splitter: Splitter::new(separator), columns })
+    }
+
+    /// An empty row gives no record.
+    pub fn next<R: Read + Seek>(&mut self, lines: &mut Lines<R>) -> Row<Option<Record>> {
+        let (separator, columns) = (self.splitter.separator, &self.columns);
+        let record = |cells: Vec<&str>| {
+            if width(&cells) == 0 {
+                return Ok(None);
+            }
+            if cells.len() < columns.len() || width(&cells) > columns.len() {
+                return Err(format!("the row has {} cells and the header {}", cells.len(), columns.len()));
+            }
+            let mut record = RecordBuilder::new(160);
+            columns.iter().zip(cells).for_each(|(name, cell)| record.push(name, value(cell, separator)));
+            Ok(Some(record.finish()))
+        };
+        Ok(self.splitter.next(lines)?.map(|cells| cells.and_then(record)))
+    }
+}
+
+fn value(cell: &str, separator: u8) -> Value<'_> {
+    // `007` and `+4930` are identifiers, which would lose digits as numbers.
+    let is_identifier = matches!(cell.as_bytes(), [b'0', b'0'..=b'9', ..] | [b'+', ..]);
+    let decimal_comma = || (separator == b';').then(|| Value::parse_number(&cell.replacen(',', ".", 1)))?;
+    match cell {
+        "" => Value::Null,
+        "true" | "True" | "TRUE" => Value::Bool(true),
+        "false" | "False" | "FALSE" => Value::Bool(false),
+        _ if is_identifier => Value::Text(cell),
+        _ => Value::parse_number(cell).or_else(decimal_comma).unwrap_or(Value::Text(cell)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> io::Result<Vec<String>> {
+        let mut lines = Lines::new(io::Cursor::new(text))?;
+        let mut table = Table::open(&mut lines)?;
+        let rows = std::iter::from_fn(|| table.next(&mut lines).unwrap());
+        Ok(rows
+            .filter_map(|row| row.map_or_else(Some, |record| record.map(|record| record.json())))
+            .collect())
+    }
+
+    #[test]
+    fn every_way_of_saving_a_table_gives_the_same_records() {
+        let expected = [r#"{"id":"007","t":1.5,"note":"a, b"}"#, r#"{"id":"x","t":-2,"note":null}"#];
+        for text in [
+            "id,t,note\n007,1.5,\"a, b\"\nx,-2,\n",
+            "\u{feff}id,t,note\r\n007,1.5,\"a, b\"\r\n\r\n,,\r\nx,-2,",
+            "id;t;note\r007;1,5;a, b\rx;-2;\r",
+            "sep=;\nid;t;note;\n007;1,5;a, b;\nx;-2;;\n",
+            "Readings,,\n\nid , t , note\n007, 1.5 ,\"a, b\"\nx,-2,\n",
+            "Plant 4, week 9\nid\tt\tnote\n007\t1.5\ta, b\nx\t-2\t\n",
+        ] {
+            assert_eq!(read(text).unwrap(), expected, "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_bad_row_costs_only_itself() {
+        let rows = read("a,b\n1,\"two\nlines\"\n1,2,3\n4,5\n\"open,6\n7,8\n").unwrap();
+        assert_eq!(
+            [&rows[0], &rows[2], &rows[4]],
+            [r#"{"a":1,"b":"two\nlines"}"#, r#"{"a":4,"b":5}"#, r#"{"a":7,"b":8}"#]
+        );
+        assert!(rows[1].contains("3 cells") && rows[3].contains("never closed"));
+    }
+
+    #[test]
+    fn a_missing_or_ambiguous_header_is_refused() {
+        assert!(read("a,1\nb,2\n").unwrap_err().to_string().contains("add a header"));
+        assert!(read("a,a\n1,2\n").unwrap_err().to_string().contains("two columns"));
+    }
+}

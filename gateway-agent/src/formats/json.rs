@@ -1,0 +1,82 @@
+//! One JSON object a line. Fields keep their order, and nested values their text.
+
+use std::{borrow::Cow, fmt};
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{MapAccess, Visitor},
+};
+use serde_json::value::RawValue;
+
+use crate::record::{Record, RecordBuilder, Value};
+
+/// Borrowed unless it has escapes.
+#[derive(Deserialize)]
+pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+struct Object<'a>(Vec<(Text<'a>, &'a RawValue)>);
+
+impl<'de> Deserialize<'de> for Object<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Object(Vec::with_capacity(8)))
+    }
+}
+
+impl<'de> Visitor<'de> for Object<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut access: A) -> Result<Self, A::Error> {
+        while let Some(entry) = access.next_entry()? {
+            self.0.push(entry);
+        }
+        Ok(self)
+    }
+}
+
+/// A row is one line, so the parser's own line number would only mislead.
+pub(super) fn describe(error: &serde_json::Error) -> String {
+    error.to_string().replace(" at line 1 column ", " at column ")
+}
+
+pub fn parse(line: &str) -> Result<Record, String> {
+    let not_json = |error| format!("not a JSON object: {}", describe(&error));
+    let Object(entries) = serde_json::from_str(line).map_err(not_json)?;
+    if let Some(name) = super::repeated_name(entries.iter().map(|(name, _)| name.0.as_ref())) {
+        return Err(format!("the field `{name}` appears twice"));
+    }
+    let mut record = RecordBuilder::new(line.len() + 16);
+    for (Text(name), raw) in &entries {
+        match raw.get() {
+            "null" => record.push(name, Value::Null),
+            "true" => record.push(name, Value::Bool(true)),
+            "false" => record.push(name, Value::Bool(false)),
+            text if text.starts_with('"') => {
+                record.push(name, Value::Text(&serde_json::from_str::<Text>(text).map_err(not_json)?.0));
+            }
+            text => record.push(name, Value::parse_number(text).unwrap_or(Value::Json(text))),
+        }
+    }
+    Ok(record.finish())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_comes_out_as_it_went_in() {
+        let line = r#"{"z":1,"a":-0.25,"id":89014103211118510720,"s":"é\n\"","n":null,"t":true,"o":{"k":[1,2]},"big":1e999}"#;
+        assert_eq!(parse(line).unwrap().json(), line);
+    }
+
+    #[test]
+    fn what_is_not_one_object_is_rejected() {
+        for line in ["[1]", "{\"a\":1", "{} {}", "{\"a\":1,\"a\":2}", "{\"a\":NaN}"] {
+            assert!(parse(line).is_err(), "{line}");
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Which files pipelines may use on this node.
+
+use std::{
+    collections::BTreeMap,
+    path::{Component, Path, PathBuf},
+};
+
+use anyhow::{Context, bail, ensure};
+use rustix::fs::{Access, access};
+use weir_model::catalog::{Config, Role};
+use weir_proto::v1 as pb;
+
+use crate::operators::file_source::FileSource;
+
+/// All its directories are absolute and free of symbolic links.
+#[derive(Clone, Debug, Default)]
+pub struct PathPolicy {
+    /// Relative paths start at the first.
+    pub allowed: Vec<PathBuf>,
+    pub denied: Vec<PathBuf>,
+}
+
+impl PathPolicy {
+    /// Where `path` leads, once links are followed, if pipelines may use that. It need not exist.
+    pub fn resolve(&self, path: &str) -> anyhow::Result<PathBuf> {
+        let Some(base) = self.allowed.first() else {
+            bail!("the agent allows no files; start it with --allow-path DIR")
+        };
+        let full = base.join(path);
+        let existing =
+            full.ancestors().find(|ancestor| ancestor.symlink_metadata().is_ok()).unwrap_or(Path::new("/"));
+        let to_create = full.strip_prefix(existing)?;
+        ensure!(
+            !to_create.components().any(|part| part == Component::ParentDir),
+            "{path} has `..` after a directory that does not exist"
+        );
+        let mut resolved =
+            existing.canonicalize().with_context(|| format!("cannot follow {}", existing.display()))?;
+        resolved.extend(to_create);
+        let inside =
+            |directories: &[PathBuf]| directories.iter().any(|directory| resolved.starts_with(directory));
+        ensure!(
+            inside(&self.allowed),
+            "{} is outside the paths that the agent allows, such as {}",
+            resolved.display(),
+            base.display()
+        );
+        ensure!(!inside(&self.denied), "{} is among Weir's own files", resolved.display());
+        Ok(resolved)
+    }
+
+    /// Why operators could not run here, by name. It creates and changes nothing.
+    pub fn check(&self, operators: &[pb::Operator]) -> BTreeMap<String, String> {
+        let configs: Vec<_> = operators.iter().map(|operator| Config::new("", operator)).collect();
+        let sources = configs.iter().flatten().filter(|config| config.role() == Role::Source);
+        let read: Vec<PathBuf> = sources.filter_map(|config| self.resolve(config.path()?).ok()).collect();
+        let check = |config: Result<Config, _>| match config? {
+            Config::FileSource(source) => {
+                FileSource::open(&source, &self.resolve(&source.path)?, &[], 0).map(drop)
+            }
+            Config::FileSink { path } => check_writable(&self.resolve(&path)?, &read),
+            _ => Ok(()),
+        };
+        let problem = |(operator, config): (&pb::Operator, _)| {
+            Some((operator.name.clone(), format!("{:#}", check(config).err()?)))
+        };
+        operators.iter().zip(configs).filter_map(problem).collect()
+    }
+}
+
+fn check_writable(path: &Path, read: &[PathBuf]) -> anyhow::Result<()> {
+    let shown = path.display();
+    ensure!(!read.iter().any(|source| source == path), "{shown} is also read by this pipeline");
+    let existing = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(path);
+    if existing == path {
+        ensure!(path.is_file(), "cannot write {shown}: it is not a regular file");
+    } else {
+        ensure!(existing.is_dir(), "cannot write {shown}: {} is not a directory", existing.display());
+    }
+    access(existing, Access::WRITE_OK).with_context(|| format!("cannot write {shown}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn no_spelling_leads_out_of_the_allowed_directory() {
+        let directory = tempfile::tempdir().unwrap();
+        let root = directory.path().canonicalize().unwrap();
+        let data = root.join("data");
+        std::fs::create_dir_all(data.join("own")).unwrap();
+        symlink(&root, data.join("link")).unwrap();
+        symlink(root.join("missing"), data.join("dangling")).unwrap();
+        let policy = PathPolicy { allowed: vec![data.clone()], denied: vec![data.join("own")] };
+        assert_eq!(policy.resolve("new/out.jsonl").unwrap(), data.join("new/out.jsonl"));
+        assert_eq!(policy.resolve("link/data/a").unwrap(), data.join("a"));
+        for path in
+            ["../x", "link/x", "dangling", "new/../../x", "own/store", root.join("data2").to_str().unwrap()]
+        {
+            assert!(policy.resolve(path).is_err(), "{path}");
+        }
+        assert!(PathPolicy::default().resolve("a").unwrap_err().to_string().contains("--allow-path"));
+    }
+}

@@ -1,0 +1,204 @@
+//! One link between two agents, from either end.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, StreamExt, stream, stream::BoxStream};
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status, Streaming};
+use weir_mesh::{Backoff, Channel, MAX_MESSAGE_BYTES};
+use weir_proto::v1::{
+    self as pb, peer_message::Message, peer_service_client::PeerServiceClient,
+    peer_service_server::PeerService,
+};
+
+use super::{Peer, probe::Probe};
+use crate::{clock, node::Node};
+
+/// The agent whose name sorts first dials. The other does too, if it has heard nothing for this long.
+const SECOND_DIALLER_WAIT: Duration = Duration::from_secs(2);
+const HELLO_WAIT: Duration = Duration::from_secs(10);
+/// A new link is probed quickly at first, so that ages are right from its start.
+const FIRST_PROBE_GAP: Duration = Duration::from_millis(50);
+
+fn wrap(message: Message) -> pb::PeerMessage {
+    pb::PeerMessage { message: Some(message) }
+}
+
+/// The link to a peer, for as long as this lives.
+struct Link {
+    node: Arc<Node>,
+    name: String,
+    peer: Arc<Peer>,
+    closed: Arc<CancellationToken>,
+}
+
+impl Link {
+    fn new(node: &Arc<Node>, name: &str, peer: &Arc<Peer>) -> Link {
+        Link {
+            node: node.clone(),
+            name: name.to_owned(),
+            peer: peer.clone(),
+            closed: Arc::new(node.stopping.child_token()),
+        }
+    }
+
+    fn is_current(&self) -> bool {
+        self.peer.link.borrow().as_ref().is_some_and(|current| Arc::ptr_eq(current, &self.closed))
+    }
+
+    /// It takes from the queue only once the link is in use, so a failed attempt loses nothing.
+    fn outgoing(&self) -> BoxStream<'static, pb::PeerMessage> {
+        let (peer, closed) = (self.peer.clone(), self.closed.clone());
+        let in_use = async move {
+            let is_this = |link: &Option<_>| link.as_ref().is_some_and(|link| Arc::ptr_eq(link, &closed));
+            let _ = peer.link.subscribe().wait_for(is_this).await;
+            stream::unfold(peer, async |peer| Some((peer.queue.pop().await, peer)))
+        };
+        stream::once(in_use)
+            .flatten()
+            .take_until(CancellationToken::clone(&self.closed).cancelled_owned())
+            .boxed()
+    }
+
+    fn publish(&self, linked: bool) {
+        self.node.status.send_modify(|status| {
+            status.linked.retain(|name| *name != self.name);
+            status.linked.extend(linked.then(|| self.name.clone()));
+        });
+    }
+
+    async fn run(self, mut incoming: BoxStream<'static, Result<Option<pb::PeerMessage>, Status>>) {
+        // The peer may have rebooted, and its clock with it.
+        *self.peer.probe.lock() = Probe::default();
+        self.peer.link.send_replace(Some(self.closed.clone())).inspect(|older| older.cancel());
+        let receive = async {
+            while let Some(Ok(message)) = incoming.next().await {
+                message
+                    .and_then(|message| message.message)
+                    .into_iter()
+                    .for_each(|message| self.on_message(message));
+            }
+        };
+        tokio::select! {
+            () = self.closed.cancelled() => {}
+            () = receive => {}
+            () = self.keep_probing() => {}
+        }
+    }
+
+    async fn keep_probing(&self) {
+        let mut gap = FIRST_PROBE_GAP;
+        loop {
+            self.peer.queue.push_urgent(wrap(Message::Ping(pb::Ping { sent_at: clock::now() })));
+            tokio::time::sleep(gap).await;
+            gap = (gap * 2).min(self.node.peers.probe_interval);
+        }
+    }
+
+    fn on_message(&self, message: Message) {
+        let now = clock::now();
+        match message {
+            Message::Packet(packet) => {
+                let sent_at = self.peer.probe.lock().to_local(packet.sent_at, now);
+                self.node.deliver(&self.name, pb::Packet { sent_at, ..packet });
+            }
+            Message::Ping(ping) => {
+                self.peer
+                    .queue
+                    .push_urgent(wrap(Message::Pong(pb::Pong { ping_sent_at: ping.sent_at, sent_at: now })));
+            }
+            Message::Pong(pong) => {
+                let mut probe = self.peer.probe.lock();
+                let first = probe.latency().is_none();
+                probe.observe(pong.ping_sent_at, pong.sent_at, now);
+                // It counts as a link once it has worked both ways.
+                if first {
+                    self.publish(true);
+                }
+            }
+            Message::Hello(_) => {}
+        }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.closed.cancel();
+        if self.is_current() {
+            *self.peer.probe.lock() = Probe::default();
+            self.publish(false);
+            self.peer.link.send_replace(None);
+        }
+    }
+}
+
+/// Dials whenever there is no link. It ends only for an address that cannot be used.
+pub(super) async fn keep_dialling(node: Arc<Node>, name: String, address: String, peer: Arc<Peer>) {
+    let mut dialer = node.peers.dialer.clone();
+    // For a proxy that treats pairs of nodes differently, as the link emulator does.
+    dialer
+        .proxy
+        .iter_mut()
+        .for_each(|(_, headers)| *headers = format!("Weir-From: {}\r\nWeir-To: {name}\r\n", node.name));
+    let channel = match dialer.channel(&address) {
+        Ok(channel) => channel.for_streams(),
+        Err(error) => return tracing::warn!("cannot dial {name}: {error}"),
+    };
+    let (mut link, mut backoff, mut failures) = (peer.link.subscribe(), Backoff::default(), 0);
+    loop {
+        let _ = link.wait_for(Option::is_none).await;
+        if node.name > name && tokio::time::timeout(SECOND_DIALLER_WAIT, link.changed()).await.is_ok() {
+            continue;
+        }
+        match dial(Link::new(&node, &name, &peer), &channel).await {
+            Ok(()) => (failures, _) = (0, backoff.reset()),
+            Err(status) => {
+                failures += 1;
+                // A peer that is only restarting is not worth a line.
+                if failures == 6 {
+                    tracing::warn!("cannot reach {name} at {address}: {}", weir_mesh::describe(&status));
+                }
+            }
+        }
+        tokio::time::sleep(backoff.next_wait()).await;
+    }
+}
+
+async fn dial(link: Link, channel: &Channel) -> Result<(), Status> {
+    let hello = wrap(Message::Hello(pb::PeerHello { from: link.node.name.clone(), to: link.name.clone() }));
+    let outgoing = stream::iter([hello])
+        .chain(link.outgoing())
+        .map(|message| pb::ExchangeRequest { message: Some(message) }).boxed();
+    let mut client = PeerServiceClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    // Boxed, since the compiler cannot otherwise prove that a call with a boxed stream is `Send`.
+    let incoming = client.exchange(outgoing).boxed().await?.into_inner();
+    link.run(incoming.map(|response| Ok(response?.message)).boxed()).await;
+    Ok(())
+}
+
+pub struct Service(pub Arc<Node>);
+
+#[tonic::async_trait]
+impl PeerService for Service {
+    type ExchangeStream = BoxStream<'static, Result<pb::ExchangeResponse, Status>>;
+
+    async fn exchange(
+        &self,
+        request: Request<Streaming<pb::ExchangeRequest>>,
+    ) -> Result<Response<Self::ExchangeStream>, Status> {
+        let (node, mut incoming) = (&self.0, request.into_inner());
+        let first = tokio::time::timeout(HELLO_WAIT, incoming.message()).await.unwrap_or(Ok(None))?;
+        let Some(Message::Hello(hello)) = first.and_then(|request| request.message?.message) else {
+            return Err(Status::invalid_argument("the first message must be a hello"));
+        };
+        if hello.to != node.name {
+            return Err(Status::failed_precondition(format!("this is {}, not {}", node.name, hello.to)));
+        }
+        let peer =
+            node.peers.accept(&hello.from).ok_or_else(|| Status::resource_exhausted("too many peers"))?;
+        let link = Link::new(node, &hello.from, &peer);
+        let outgoing = link.outgoing().map(|message| Ok(pb::ExchangeResponse { message: Some(message) }));
+        node.tasks.spawn(link.run(incoming.map(|request| Ok(request?.message)).boxed()));
+        Ok(Response::new(outgoing.boxed()))
+    }
+}

@@ -1,0 +1,91 @@
+//! Links to other agents. One link to each carries all pipelines' frames, both ways.
+
+mod link;
+mod probe;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+pub use link::Service;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use weir_mesh::Dialer;
+use weir_proto::v1::{self as pb, peer_message::Message};
+
+use crate::{clock, node::Node, queue::Queue};
+use probe::Probe;
+
+const MOST_PEERS: usize = 4096;
+
+pub struct Peers {
+    dialer: Dialer,
+    probe_interval: Duration,
+    known: Mutex<HashMap<String, Entry>>,
+}
+
+#[derive(Default)]
+struct Entry {
+    peer: Arc<Peer>,
+    /// For a peer in the assignment: its address, and what stops the dialling when dropped.
+    dialling: Option<(String, DropGuard)>,
+}
+
+#[derive(Default)]
+struct Peer {
+    queue: Queue<pb::PeerMessage>,
+    probe: Mutex<Probe>,
+    /// Cancelling it closes the link.
+    link: watch::Sender<Option<Arc<CancellationToken>>>,
+}
+
+impl Peers {
+    pub fn new(dialer: Dialer, probe_interval: Duration) -> Peers {
+        Peers { dialer, probe_interval, known: Mutex::default() }
+    }
+
+    /// It waits in a queue while the link is down.
+    pub fn send(&self, to: &str, packet: pb::Packet) {
+        if let Some(entry) = self.known.lock().get(to) {
+            entry.peer.queue.push(pb::PeerMessage { message: Some(Message::Packet(packet)) });
+        }
+    }
+
+    pub fn latencies(&self, from: &str) -> Vec<pb::LinkLatency> {
+        let latency = |(name, entry): (&String, &Entry)| {
+            let latency_seconds = clock::seconds(entry.peer.probe.lock().latency()?);
+            Some(pb::LinkLatency { from: from.to_owned(), to: name.clone(), latency_seconds })
+        };
+        self.known.lock().iter().filter_map(latency).collect()
+    }
+
+    /// A caller may have its assignment before this node has its own, so any name is taken.
+    fn accept(&self, name: &str) -> Option<Arc<Peer>> {
+        let mut known = self.known.lock();
+        (known.len() < MOST_PEERS || known.contains_key(name))
+            .then(|| known.entry(name.to_owned()).or_default().peer.clone())
+    }
+}
+
+/// Keeps links to exactly the peers of an assignment, and to those who call.
+pub fn connect(node: &Arc<Node>, addresses: BTreeMap<String, String>) {
+    let mut known = node.peers.known.lock();
+    known.retain(|name, entry| {
+        let link = entry.peer.link.borrow().clone();
+        let keep = addresses.contains_key(name) || (entry.dialling.is_none() && link.is_some());
+        link.filter(|_| !keep).inspect(|link| link.cancel());
+        keep
+    });
+    for (name, address) in addresses {
+        let entry = known.entry(name.clone()).or_default();
+        if entry.dialling.as_ref().is_none_or(|(dialled, _)| *dialled != address) {
+            let stop = node.stopping.child_token();
+            entry.dialling = Some((address.clone(), stop.clone().drop_guard()));
+            let dialling = link::keep_dialling(node.clone(), name, address, entry.peer.clone());
+            node.tasks.spawn(async move { stop.run_until_cancelled(dialling).await });
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! Keeps one pipeline's worker process running, in its cgroup and under its limit.
+
+use std::{
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+    process::Stdio,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::Context;
+use futures_util::{FutureExt, StreamExt};
+use parking_lot::Mutex;
+use prost::Message;
+use tokio::{
+    io::{AsyncWriteExt, BufWriter},
+    net::{
+        UnixStream,
+        unix::{OwnedReadHalf, OwnedWriteHalf},
+    },
+    process::{Child, Command},
+    sync::watch,
+    time::{Instant, timeout},
+};
+use tokio_util::codec::LengthDelimitedCodec;
+use weir_mesh::{Backoff, telemetry};
+use weir_model::pipeline::LEAST_MILLICORES;
+use weir_proto::{
+    v1 as pb,
+    worker::{self as wire, from_worker, to_worker},
+};
+
+use crate::{cpu::Group, move_spans::MoveSpans, node::Node, queue::Queue, worker};
+
+/// Time enough to write large snapshots.
+const STOP_WAIT: Duration = Duration::from_secs(20);
+/// A worker that lived this long was not in a crash loop.
+const HEALTHY_AFTER: Duration = Duration::from_secs(30);
+
+type Desired = watch::Receiver<Option<Arc<pb::Deployment>>>;
+
+pub struct Supervisor {
+    node: Arc<Node>,
+    uid: String,
+    desired: Desired,
+    queue: Arc<Queue<wire::ToWorker>>,
+}
+
+/// One run of the worker process.
+struct Run<'a> {
+    supervisor: &'a Supervisor,
+    pipeline: &'a str,
+    group: Option<Group>,
+    spans: Mutex<MoveSpans>,
+}
+
+impl Supervisor {
+    pub fn new(
+        node: Arc<Node>,
+        uid: String,
+        desired: Desired,
+        queue: Arc<Queue<wire::ToWorker>>,
+    ) -> Supervisor {
+        Supervisor { node, uid, desired, queue }
+    }
+
+    pub async fn run(self) {
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+        while !self.node.stopping.is_cancelled() && !self.node.retire(&self.uid) {
+            let name = self
+                .desired
+                .borrow()
+                .as_ref()
+                .and_then(|deployment| Some(deployment.pipeline.as_ref()?.name.clone()));
+            let (name, started) = (name.unwrap_or_default(), Instant::now());
+            let outcome = self.run_process(&name).await;
+            self.update(|status| {
+                *status = pb::WorkerStatus { restarts: status.restarts, ..Default::default() }
+            });
+            let Err(error) = outcome else { continue };
+            tracing::error!(pipeline = name, "the worker failed and will start again: {error:#}");
+            self.update(|status| {
+                (status.restarts, status.error) = (status.restarts + 1, format!("{error:#}"))
+            });
+            if started.elapsed() > HEALTHY_AFTER {
+                backoff.reset();
+            }
+            let _ = timeout(backoff.next_wait(), self.stop_wanted()).await;
+        }
+    }
+
+    async fn stop_wanted(&self) {
+        let mut desired = self.desired.clone();
+        tokio::select! {
+            _ = desired.wait_for(Option::is_none) => {}
+            () = self.node.stopping.cancelled() => {}
+        }
+    }
+
+    fn update(&self, change: impl FnOnce(&mut pb::WorkerStatus)) {
+        self.node.status.send_modify(|status| change(status.workers.entry(self.uid.clone()).or_default()));
+    }
+
+    async fn run_process(&self, pipeline: &str) -> anyhow::Result<()> {
+        let (mut child, socket) = spawn(&self.node.program, pipeline).context("cannot start it")?;
+        let pid = child.id().unwrap_or_default();
+        // The worker waits for its setup, so it does nothing outside its cgroup.
+        let group = tokio::task::block_in_place(|| {
+            self.node.enforcer.confine(&format!("{pipeline}-{}", self.uid), pid)
+        });
+        let error =
+            group.as_ref().err().map(|error| format!("it throttles itself: {error:#}")).unwrap_or_default();
+        self.update(|status| (status.pid, status.error) = (pid, error));
+        let run = Run { supervisor: self, pipeline, group: group.ok().flatten(), spans: Mutex::default() };
+
+        let (input, output) = socket.into_split();
+        let told_to_stop = AtomicBool::new(false);
+        let talk = async {
+            // Reading goes on after the stop, so that the worker does not block on its last words.
+            let write = async {
+                let _ = run.write(output, &told_to_stop).await;
+                std::future::pending().await
+            };
+            tokio::select! {
+                () = run.read(input) => {}
+                () = write => {}
+            }
+            let _ = timeout(Duration::from_secs(1), child.wait()).await;
+        };
+        let overdue = async {
+            loop {
+                self.stop_wanted().await;
+                if self.node.stopping.is_cancelled() {
+                    // A starved worker would be slow to save.
+                    run.group.iter().for_each(|group| drop(group.limit(None)));
+                }
+                tokio::time::sleep(STOP_WAIT).await;
+                // It may have been wanted again before it was told to stop.
+                if told_to_stop.load(Ordering::Relaxed) || self.stop_wanted().now_or_never().is_some() {
+                    break;
+                }
+            }
+        };
+        tokio::select! {
+            () = talk => {}
+            () = overdue => {}
+        }
+        let _ = child.start_kill();
+        let status = child.wait().await?;
+        if told_to_stop.into_inner() {
+            Ok(())
+        } else {
+            Err(anyhow::anyhow!("it ended with {status}, and its operators lost their state"))
+        }
+    }
+}
+
+fn spawn(program: &Path, pipeline: &str) -> std::io::Result<(Child, UnixStream)> {
+    let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    let mut command = Command::new(program);
+    // In a group of its own, so that a terminal's Ctrl-C reaches it only as an orderly stop.
+    command.args([worker::SUBCOMMAND, pipeline]).process_group(0).kill_on_drop(true);
+    Ok((command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?, UnixStream::from_std(ours)?))
+}
+
+async fn send(output: &mut BufWriter<OwnedWriteHalf>, message: wire::ToWorker) -> std::io::Result<()> {
+    output.write_u32(message.encoded_len() as u32).await?;
+    output.write_all(&message.encode_to_vec()).await
+}
+
+impl Run<'_> {
+    async fn write(&self, output: OwnedWriteHalf, told_to_stop: &AtomicBool) -> std::io::Result<()> {
+        let Supervisor { node, uid, queue, .. } = self.supervisor;
+        let (mut output, mut desired) = (BufWriter::new(output), self.supervisor.desired.clone());
+        let texts = |paths: &[PathBuf]| paths.iter().map(|path| path.display().to_string()).collect();
+        let mut next = Some(to_worker::Message::Setup(wire::Setup {
+            node: node.name.clone(),
+            snapshot_directory: node.disk.snapshots(uid).display().to_string(),
+            allowed_paths: texts(&node.paths.allowed),
+            denied_paths: texts(&node.paths.denied),
+        }));
+        let mut limit = None;
+        desired.mark_changed();
+        loop {
+            let last = matches!(next, Some(to_worker::Message::Stop(_)));
+            told_to_stop.store(last, Ordering::Relaxed);
+            send(&mut output, wire::ToWorker { message: next }).await?;
+            output.flush().await?;
+            if last {
+                return Ok(());
+            }
+            next = tokio::select! {
+                biased;
+                Ok(()) = desired.changed() => Some(match desired.borrow_and_update().clone() {
+                    Some(deployment) => to_worker::Message::Desired(self.converge(&deployment, &mut limit)),
+                    None => to_worker::Message::Stop(wire::Stop { save: false }),
+                }),
+                () = node.stopping.cancelled() => Some(to_worker::Message::Stop(wire::Stop { save: true })),
+                queued = queue.pop() => queued.message,
+            };
+        }
+    }
+
+    /// `limit` is the one last asked for, and whether a cgroup enforces it.
+    fn converge(&self, deployment: &pb::Deployment, limit: &mut Option<(u32, bool)>) -> wire::Desired {
+        let node = &self.supervisor.node;
+        let span = tracing::info_span!("agent.converge", node = node.name, pipeline = self.pipeline);
+        let _entered = telemetry::child_of(span, &deployment.traceparent).entered();
+        let wanted = deployment.limits_millicores.get(&node.name).copied().unwrap_or(u32::MAX);
+        let wanted = wanted.min(node.enforcer.ceiling_millicores).max(LEAST_MILLICORES);
+        if limit.is_none_or(|(millicores, _)| millicores != wanted) {
+            *limit = Some((wanted, self.set_limit(wanted)));
+        }
+        self.spans.lock().on_deployment(deployment, &node.name);
+        self.supervisor.update(|status| {
+            let has_duty = |ownership| worker::plan::Duty::of(ownership, &node.name).is_some();
+            status.operators.retain(|name, _| deployment.operators.get(name).is_some_and(has_duty));
+        });
+        let throttle_millicores = limit.filter(|(_, enforced)| !enforced).map(|(millicores, _)| millicores);
+        wire::Desired { deployment: Some(deployment.clone()), throttle_millicores }
+    }
+
+    /// False if the worker has to keep the limit by itself.
+    #[tracing::instrument(name = "agent.set_limit", skip(self))]
+    fn set_limit(&self, millicores: u32) -> bool {
+        let outcome = self.group.as_ref().map(|group| group.limit(Some(millicores)));
+        let read_back = outcome.as_ref().and_then(|outcome| *outcome.as_ref().ok()?);
+        self.supervisor.update(|status| {
+            status.limit_millicores = read_back.unwrap_or(millicores);
+            if let Some(outcome) = outcome {
+                status.error =
+                    outcome.err().map(|error| format!("it throttles itself: {error:#}")).unwrap_or_default();
+            }
+        });
+        read_back.is_some()
+    }
+
+    /// Ends when the worker does.
+    async fn read(&self, input: OwnedReadHalf) {
+        let Supervisor { node, uid, .. } = self.supervisor;
+        let mut frames =
+            LengthDelimitedCodec::builder().max_frame_length(worker::LARGEST_MESSAGE).new_read(input);
+        let mut throttled_before = 0.0;
+        while let Some(Ok(frame)) = frames.next().await {
+            match wire::FromWorker::decode(frame.freeze()).ok().and_then(|message| message.message) {
+                Some(from_worker::Message::Routed(wire::Routed { node: to, packet })) => {
+                    node.peers.send(&to, pb::Packet { uid: uid.clone(), ..packet.unwrap_or_default() });
+                }
+                Some(from_worker::Message::Update(wire::OperatorUpdate { operator, status })) => {
+                    let status = status.unwrap_or_default();
+                    self.spans.lock().on_status(&operator, &status);
+                    self.supervisor.update(|worker| drop(worker.operators.insert(operator, status)));
+                }
+                Some(from_worker::Message::Sample(mut sample)) => {
+                    if let Some(throttled) = self.group.as_ref().and_then(Group::throttled_seconds) {
+                        sample.throttled_seconds +=
+                            (throttled - std::mem::replace(&mut throttled_before, throttled)).max(0.0);
+                    }
+                    let limit_millicores =
+                        node.status.borrow().workers.get(uid).map_or(0, |worker| worker.limit_millicores);
+                    node.add_sample(pb::WorkerSample {
+                        pipeline: self.pipeline.to_owned(),
+                        uid: uid.clone(),
+                        limit_millicores,
+                        ..sample
+                    });
+                }
+                None => return,
+            }
+        }
+    }
+}

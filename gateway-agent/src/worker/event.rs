@@ -1,0 +1,58 @@
+//! An event inside a worker.
+
+use weir_proto::v1 as pb;
+
+use crate::{
+    clock::{self, Nanos},
+    record::Record,
+};
+
+/// Lanes by index, most urgent first.
+pub const LANES: [pb::Priority; 3] = [pb::Priority::High, pb::Priority::Medium, pb::Priority::Low];
+pub const DEFAULT_LANE: usize = 1;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    pub origin: u64,
+    pub offset: u64,
+    /// When the event that triggered it was due at its source, on this machine's clock.
+    pub born: Nanos,
+    pub record: Record,
+}
+
+impl Event {
+    /// What it takes of a buffer: its record, and about what the rest needs in memory.
+    pub fn weight(&self) -> u64 {
+        self.record.0.len() as u64 + 64
+    }
+
+    /// About what it takes on a link.
+    pub fn wire_bytes(&self) -> u64 {
+        self.record.0.len() as u64 + 24
+    }
+
+    pub fn to_message(&self, now: Nanos) -> pb::Event {
+        pb::Event {
+            origin: self.origin,
+            offset: self.offset,
+            age_nanos: clock::age(self.born, now),
+            record: self.record.0.clone(),
+        }
+    }
+
+    /// `aged_at` is the moment at which the message's age held.
+    pub fn from_message(message: pb::Event, aged_at: Nanos) -> Event {
+        let born = clock::birth(message.age_nanos, aged_at);
+        Event { origin: message.origin, offset: message.offset, born, record: Record(message.record) }
+    }
+}
+
+/// Mixes `part` into an origin. Ids are stored and compared across releases, so this never changes.
+pub fn derive_origin(origin: u64, part: u64) -> u64 {
+    let mixed = (origin ^ part).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    mixed ^ (mixed >> 29)
+}
+
+pub fn origin_of(name: &str) -> u64 {
+    name.bytes().fold(0, |origin, byte| derive_origin(origin, byte.into()))
+}

@@ -1,0 +1,82 @@
+//! Counts what an operator does between samples.
+
+use weir_model::latency::LatencyHistogram;
+use weir_proto::v1 as pb;
+
+use super::event::LANES;
+use crate::clock::{self, Nanos};
+
+/// What happened in one turn of an operator's loop.
+#[derive(Default)]
+pub struct Activity {
+    pub events_in: u64,
+    pub bytes_in: u64,
+    pub events_out: u64,
+    pub bytes_out: u64,
+    /// For each event that reached a sink: its lane, and its age in nanoseconds.
+    pub latencies: Vec<(usize, u64)>,
+}
+
+/// Shared between an operator's thread and the one that takes samples.
+#[derive(Default)]
+pub struct Meter {
+    sample: pb::OperatorSample,
+    latencies: [Option<LatencyHistogram>; LANES.len()],
+    running_since: Option<Nanos>,
+    /// Sources only: rows that are due and unread, now and at the last sample.
+    overdue: Option<u64>,
+    overdue_before: u64,
+}
+
+impl Meter {
+    pub fn describe(&mut self, name: &str, epoch: u64, outputs: Vec<String>) {
+        (self.sample.name, self.sample.epoch, self.sample.outputs) = (name.to_owned(), epoch, outputs);
+    }
+
+    /// `levels` is `None` while the operator does not run here.
+    pub fn record(
+        &mut self,
+        now: Nanos,
+        activity: Activity,
+        cpu: Nanos,
+        levels: Option<(pb::OperatorLevels, Option<u64>)>,
+    ) {
+        self.count_time(now);
+        self.running_since = levels.is_some().then_some(now);
+        let Some((levels, overdue)) = levels else { return };
+        (self.sample.levels, self.overdue) = (Some(levels), overdue);
+        self.sample.events_in += activity.events_in;
+        self.sample.bytes_in += activity.bytes_in;
+        self.sample.events_out += activity.events_out;
+        self.sample.bytes_out += activity.bytes_out;
+        self.sample.cpu_seconds += clock::seconds(cpu);
+        for (lane, nanos) in activity.latencies {
+            self.latencies[lane].get_or_insert_default().record(nanos.div_ceil(1000), 1);
+        }
+    }
+
+    fn count_time(&mut self, now: Nanos) {
+        if let Some(since) = self.running_since.as_mut().filter(|since| **since < now) {
+            self.sample.seconds += clock::seconds(now - std::mem::replace(since, now));
+        }
+    }
+
+    /// `None` if the operator has not run here since the last sample.
+    pub fn take(&mut self, now: Nanos) -> Option<pb::OperatorSample> {
+        self.count_time(now);
+        let pb::OperatorSample { name, epoch, outputs, levels, .. } = self.sample.clone();
+        let next = pb::OperatorSample { name, epoch, outputs, levels, ..Default::default() };
+        let mut sample = std::mem::replace(&mut self.sample, next);
+        sample.offered_events = self.overdue.map(|overdue| {
+            (sample.events_in + overdue).saturating_sub(std::mem::replace(&mut self.overdue_before, overdue))
+                as f64
+        });
+        for (histogram, priority) in self.latencies.iter_mut().zip(LANES) {
+            let histogram = histogram.take().map(|histogram| histogram.to_message());
+            sample.latencies.extend(
+                histogram.is_some().then(|| pb::PriorityLatency { priority: priority.into(), histogram }),
+            );
+        }
+        (sample.seconds > 0.0).then_some(sample)
+    }
+}

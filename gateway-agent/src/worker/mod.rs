@@ -1,0 +1,211 @@
+//! The worker process: one pipeline's operators on one node.
+//!
+//! It opens no network connection. Frames for other nodes go through its agent, on the socket
+//! that is its standard input.
+
+mod engine;
+mod event;
+mod inbox;
+mod instance;
+mod meter;
+mod outbox;
+pub(crate) mod plan;
+mod runner;
+mod saved;
+mod task;
+mod throttle;
+mod transfer;
+
+use std::{
+    collections::HashMap,
+    io::{self, BufReader, Read, Write},
+    os::{fd::AsFd, unix::net::UnixStream},
+    path::PathBuf,
+    process::ExitCode,
+    sync::Arc,
+};
+
+use anyhow::Context;
+use parking_lot::{Mutex, RwLock};
+use prost::Message;
+use weir_proto::{
+    v1 as pb,
+    worker::{self as wire, from_worker, to_worker},
+};
+
+use crate::{
+    clock::{self, Nanos},
+    paths::PathPolicy,
+};
+use runner::{Mailbox, Runner};
+use saved::Saved;
+use task::Addressed;
+use throttle::Throttle;
+
+/// The first argument that makes a Weir binary a worker. The pipeline's name follows, for `ps`.
+pub const SUBCOMMAND: &str = "worker";
+/// A batch or a deployment, with room to spare.
+pub(crate) const LARGEST_MESSAGE: usize = 32 << 20;
+
+/// What all operators' threads use.
+struct Shared {
+    node: String,
+    paths: Arc<PathPolicy>,
+    saved: Saved,
+    throttle: Mutex<Throttle>,
+    mailboxes: RwLock<HashMap<String, Mailbox>>,
+    agent: Mutex<UnixStream>,
+}
+
+impl Shared {
+    fn send(&self, addressed: Addressed) {
+        if addressed.node == self.node {
+            return self.deliver(addressed);
+        }
+        let packet = pb::Packet {
+            uid: String::new(),
+            sent_at: addressed.sent_at,
+            frame: addressed.frame.encode_to_vec().into(),
+        };
+        self.tell_agent(from_worker::Message::Routed(wire::Routed {
+            node: addressed.node,
+            packet: Some(packet),
+        }));
+    }
+
+    fn deliver(&self, addressed: Addressed) {
+        if let Some(mailbox) = self.mailboxes.read().get(&addressed.frame.to) {
+            let _ = mailbox.try_send(Some(Box::new(addressed)));
+        }
+    }
+
+    fn report(&self, operator: &str, status: pb::OperatorStatus) {
+        self.tell_agent(from_worker::Message::Update(wire::OperatorUpdate {
+            operator: operator.to_owned(),
+            status: Some(status),
+        }));
+    }
+
+    fn tell_agent(&self, message: from_worker::Message) {
+        let message = wire::FromWorker { message: Some(message) };
+        let mut bytes = (message.encoded_len() as u32).to_be_bytes().to_vec();
+        // A vector has room; and if the agent is gone, the reading side stops the worker.
+        let _ = message.encode(&mut bytes);
+        let _ = self.agent.lock().write_all(&bytes);
+    }
+}
+
+struct Worker {
+    shared: Arc<Shared>,
+    runners: HashMap<String, Runner>,
+    /// The clock and the CPU time at the last sample.
+    sampled: (Nanos, Nanos),
+}
+
+/// Runs as a worker if this process was started as one.
+pub fn run_if_asked() -> Option<ExitCode> {
+    std::env::args_os().nth(1).filter(|argument| argument == SUBCOMMAND)?;
+    weir_mesh::telemetry::start_logs_only();
+    // One dead thread would stall the pipeline unseen. A dead worker is reported and restarted.
+    let report_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report_panic(panic);
+        std::process::exit(101);
+    }));
+    Some(run().map_or_else(
+        |error| {
+            eprintln!("weir worker: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    ))
+}
+
+fn run() -> anyhow::Result<()> {
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    socket.local_addr().context("only an agent starts a worker")?;
+    let mut input = BufReader::with_capacity(256 << 10, socket.try_clone()?);
+    let to_worker::Message::Setup(setup) = receive(&mut input)? else {
+        anyhow::bail!("the agent sent no setup")
+    };
+    let paths = |paths: Vec<String>| paths.into_iter().map(PathBuf::from).collect();
+    let shared = Arc::new(Shared {
+        node: setup.node,
+        paths: Arc::new(PathPolicy {
+            allowed: paths(setup.allowed_paths),
+            denied: paths(setup.denied_paths),
+        }),
+        saved: Saved::open(setup.snapshot_directory.into())?,
+        throttle: Mutex::default(),
+        mailboxes: RwLock::default(),
+        agent: Mutex::new(socket),
+    });
+    let mut worker =
+        Worker { shared, runners: HashMap::new(), sampled: (clock::now(), clock::process_cpu()) };
+    let outcome = worker.serve(&mut input);
+    // Without word from the agent, state is saved for the next one.
+    let save = *outcome.as_ref().unwrap_or(&true);
+    let stopping: Vec<_> = worker.runners.into_values().map(|runner| runner.stop(save)).collect();
+    stopping.into_iter().for_each(|thread| drop(thread.join()));
+    outcome.map(drop)
+}
+
+fn receive(input: &mut impl Read) -> anyhow::Result<to_worker::Message> {
+    let mut length = [0; 4];
+    input.read_exact(&mut length).context("the agent is gone")?;
+    let mut bytes = vec![0; (u32::from_be_bytes(length) as usize).min(LARGEST_MESSAGE)];
+    input.read_exact(&mut bytes).context("the agent is gone")?;
+    wire::ToWorker::decode(bytes::Bytes::from(bytes))?.message.context("the agent sent an empty message")
+}
+
+impl Worker {
+    /// Returns whether to save.
+    fn serve(&mut self, input: &mut impl Read) -> anyhow::Result<bool> {
+        loop {
+            match receive(input)? {
+                to_worker::Message::Routed(wire::Routed { node, packet }) => {
+                    let pb::Packet { sent_at, frame, .. } = packet.unwrap_or_default();
+                    match pb::Frame::decode(frame) {
+                        Ok(frame) => self.shared.deliver(Addressed { node, frame, sent_at }),
+                        Err(error) => tracing::warn!("{node} sent a frame that cannot be read: {error}"),
+                    }
+                }
+                to_worker::Message::Desired(desired) => self.converge(&desired)?,
+                to_worker::Message::TakeSample(_) => self.sample(),
+                to_worker::Message::Stop(stop) => return Ok(stop.save),
+                to_worker::Message::Setup(_) => anyhow::bail!("the agent sent a second setup"),
+            }
+        }
+    }
+
+    fn converge(&mut self, desired: &wire::Desired) -> anyhow::Result<()> {
+        self.shared.throttle.lock().set(desired.throttle_millicores, clock::now(), clock::process_cpu());
+        let plans = plan::plans(desired.deployment.as_ref().context("no deployment")?, &self.shared.node)?;
+        let retired = |name: &String, runner: &mut Runner| {
+            plans.get(name).is_none_or(|plan| plan.instance != runner.instance)
+        };
+        self.runners.extract_if(retired).for_each(|(_, runner)| drop(runner.stop(false)));
+        for (name, plan) in &plans {
+            if !self.runners.contains_key(name) {
+                self.runners.insert(name.clone(), Runner::spawn(name, plan.instance, self.shared.clone())?);
+            }
+        }
+        *self.shared.mailboxes.write() =
+            self.runners.iter().map(|(name, runner)| (name.clone(), runner.mailbox.clone())).collect();
+        plans.into_iter().for_each(|(name, plan)| self.runners[&name].converge(plan));
+        Ok(())
+    }
+
+    fn sample(&mut self) {
+        let (now, cpu) = (clock::now(), clock::process_cpu());
+        let (then, cpu_then) = std::mem::replace(&mut self.sampled, (now, cpu));
+        let throttled = self.shared.throttle.lock().take_held_back();
+        self.shared.tell_agent(from_worker::Message::Sample(pb::WorkerSample {
+            seconds: clock::seconds((now - then).max(1)),
+            cpu_seconds: clock::seconds(cpu - cpu_then),
+            throttled_seconds: clock::seconds(throttled),
+            operators: self.runners.values().filter_map(|runner| runner.meter.lock().take(now)).collect(),
+            ..Default::default()
+        }));
+    }
+}

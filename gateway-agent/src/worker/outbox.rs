@@ -1,0 +1,172 @@
+//! The sending end of a stream. It keeps each event until the receiver releases it.
+
+use std::collections::VecDeque;
+
+use weir_proto::v1::{self as pb, frame::Body};
+
+use super::{
+    event::{Event, LANES},
+    plan::Neighbour,
+};
+use crate::clock::{MILLISECOND, Nanos};
+
+/// Silence this long, with events waiting, may mean a lost frame.
+const SYNC_DELAY: Nanos = 500 * MILLISECOND;
+/// Keeps one stream from holding a shared link for long.
+const LARGEST_BATCH_BYTES: u64 = 128 << 10;
+
+pub struct Outbox {
+    pub receiver: Neighbour,
+    series: u64,
+    lanes: [Lane; LANES.len()],
+    paused: bool,
+    sync_at: Option<Nanos>,
+}
+
+#[derive(Default)]
+struct Lane {
+    /// Each with the weight of all events before it.
+    retained: VecDeque<(u64, Event)>,
+    total_weight: u64,
+    /// The sequence number of the first retained event, and of the first not sent.
+    first: u64,
+    sent: u64,
+    receiver: pb::ReceiverPosition,
+}
+
+impl Lane {
+    fn end(&self) -> u64 {
+        self.first + self.retained.len() as u64
+    }
+
+    fn weight_before(&self, sequence: u64) -> u64 {
+        self.retained
+            .get(sequence.saturating_sub(self.first) as usize)
+            .map_or(self.total_weight, |(before, _)| *before)
+    }
+
+    fn push(&mut self, event: Event) {
+        let weight = event.weight();
+        self.retained.push_back((self.total_weight, event));
+        self.total_weight += weight;
+        // After an undone move, the receiver may already have what is made again here.
+        self.drop_released();
+    }
+
+    fn drop_released(&mut self) {
+        while self.first < self.receiver.released && self.retained.pop_front().is_some() {
+            self.first += 1;
+        }
+    }
+
+    fn rewind(&mut self) {
+        self.sent = self.receiver.received.max(self.first);
+    }
+
+    /// An event goes while any credit is left, so one larger than the buffer still gets through.
+    fn next_batch(&mut self, now: Nanos) -> Option<(u64, Vec<pb::Event>)> {
+        let first = self.sent.max(self.first);
+        let credit_end = self.weight_before(self.receiver.received).saturating_add(self.receiver.free_bytes);
+        let end = credit_end.min(self.weight_before(first) + LARGEST_BATCH_BYTES);
+        let unsent = self.retained.range(((first - self.first) as usize).min(self.retained.len())..);
+        let events: Vec<_> =
+            unsent.take_while(|(before, _)| *before < end).map(|(_, event)| event.to_message(now)).collect();
+        self.sent = first + events.len() as u64;
+        (!events.is_empty()).then_some((first, events))
+    }
+}
+
+impl Outbox {
+    pub fn new(receiver: Neighbour, snapshot: pb::StreamSnapshot, cut_at: Nanos) -> Outbox {
+        let mut lanes: [Lane; LANES.len()] = Default::default();
+        for (lane, saved) in lanes.iter_mut().zip(snapshot.lanes) {
+            (lane.first, lane.receiver) = (saved.first_sequence, saved.receiver.unwrap_or_default());
+            saved.events.into_iter().for_each(|event| lane.push(Event::from_message(event, cut_at)));
+            lane.rewind();
+        }
+        let series = if snapshot.series == 0 { rand::random_range(1..=u64::MAX) } else { snapshot.series };
+        Outbox { receiver, series, lanes, paused: false, sync_at: Some(Nanos::MIN) }
+    }
+
+    pub fn snapshot(&self, now: Nanos) -> pb::StreamSnapshot {
+        let lane = |lane: &Lane| pb::LaneSnapshot {
+            first_sequence: lane.first,
+            events: lane.retained.iter().map(|(_, event)| event.to_message(now)).collect(),
+            receiver: Some(lane.receiver),
+        };
+        pb::StreamSnapshot { series: self.series, lanes: self.lanes.iter().map(lane).collect() }
+    }
+
+    pub fn push(&mut self, lane: usize, event: Event) {
+        self.lanes[lane].push(event);
+    }
+
+    /// One buffer's worth may be in flight, and one more may wait.
+    pub fn has_room(&self) -> bool {
+        self.lanes
+            .iter()
+            .all(|lane| lane.total_weight - lane.weight_before(lane.first) < 2 * self.receiver.buffer_bytes)
+    }
+
+    pub fn unsent_events(&self) -> u64 {
+        self.lanes.iter().map(|lane| lane.end().saturating_sub(lane.sent.max(lane.first))).sum()
+    }
+
+    /// Sends to a newer owner what the old one may not have had. Its credit came with the snapshot.
+    pub fn follow(&mut self, node: &str, epoch: u64) {
+        if self.receiver.follow(node, epoch) {
+            self.lanes.iter_mut().for_each(Lane::rewind);
+            self.paused = false;
+            self.resync();
+        }
+    }
+
+    /// Asks the receiver where it stands, at the next chance.
+    pub fn resync(&mut self) {
+        self.sync_at = Some(Nanos::MIN);
+    }
+
+    pub fn on_pause(&mut self) {
+        self.paused = true;
+    }
+
+    pub fn on_credit(&mut self, credit: &pb::Credit) {
+        if credit.series != self.series {
+            return self.resync();
+        }
+        self.paused = false;
+        self.sync_at.take_if(|at| *at != Nanos::MIN);
+        for (lane, position) in self.lanes.iter_mut().zip(&credit.lanes) {
+            lane.receiver = *position;
+            lane.drop_released();
+            if credit.rewind || lane.sent < position.received {
+                lane.rewind();
+            }
+        }
+    }
+
+    /// Sends all that credit allows. A batch is whatever has gathered, so nothing waits for one to fill.
+    pub fn flush(&mut self, now: Nanos, mut send: impl FnMut(&Neighbour, Body)) {
+        if self.sync_at.take_if(|at| *at <= now).is_some() {
+            let lanes = self
+                .lanes
+                .iter()
+                .map(|lane| pb::SenderPosition { retained: lane.first, sent: lane.sent })
+                .collect();
+            send(&self.receiver, Body::Sync(pb::Sync { series: self.series, lanes }));
+        }
+        for (lane, priority) in self.lanes.iter_mut().zip(LANES).filter(|_| !self.paused) {
+            while let Some((first_sequence, events)) = lane.next_batch(now) {
+                let batch = pb::Batch { series: self.series, lane: priority.into(), first_sequence, events };
+                send(&self.receiver, Body::Batch(batch));
+            }
+        }
+        if self.lanes.iter().any(|lane| !lane.retained.is_empty()) {
+            self.sync_at.get_or_insert(now + SYNC_DELAY);
+        }
+    }
+
+    pub fn wake_at(&self) -> Option<Nanos> {
+        self.sync_at
+    }
+}

@@ -1,0 +1,105 @@
+//! What a deployment asks of each operator on one node.
+
+use std::collections::BTreeMap;
+
+use weir_model::{
+    Problems,
+    catalog::Config,
+    pipeline::{self, DEFAULT_BUFFER_BYTES},
+};
+use weir_proto::v1::{self as pb, MovePhase};
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub generation: u64,
+    pub instance: u64,
+    pub epoch: u64,
+    pub config: Config,
+    /// By the operator at the other end.
+    pub inputs: BTreeMap<String, Neighbour>,
+    pub outputs: BTreeMap<String, Neighbour>,
+    pub duty: Duty,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Neighbour {
+    pub node: String,
+    pub epoch: u64,
+    pub buffer_bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Duty {
+    Run,
+    /// Stop, and send a snapshot.
+    Send {
+        move_id: u64,
+        to: String,
+    },
+    /// Stay stopped: the move is committed, but could still have to be undone.
+    Keep,
+    Receive {
+        move_id: u64,
+        from: String,
+    },
+    /// Run from the snapshot. Input is not released, so that the old owner could take over again.
+    TakeOver,
+}
+
+impl Duty {
+    pub fn of(ownership: &pb::Ownership, node: &str) -> Option<Duty> {
+        let Some(pending) = &ownership.r#move else { return (ownership.node == node).then_some(Duty::Run) };
+        let move_id = pending.id;
+        Some(match pending.phase() {
+            MovePhase::Committed if pending.to == node => Duty::TakeOver,
+            _ if pending.to == node => Duty::Receive { move_id, from: pending.from.clone() },
+            _ if pending.from != node => return None,
+            MovePhase::Committed => Duty::Keep,
+            MovePhase::Transfer => Duty::Send { move_id, to: pending.to.clone() },
+            MovePhase::Prepare | MovePhase::Unspecified => Duty::Run,
+        })
+    }
+}
+
+impl Neighbour {
+    /// Follows the operator to a newer owner. True if that is news.
+    pub fn follow(&mut self, node: &str, epoch: u64) -> bool {
+        let newer = epoch > self.epoch;
+        if newer {
+            (self.node, self.epoch) = (node.to_owned(), epoch);
+        }
+        newer
+    }
+}
+
+/// A plan for each operator that has a duty on `node`.
+pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<BTreeMap<String, Plan>, Problems> {
+    let pipeline = deployment.pipeline.clone().unwrap_or_default();
+    let shape = pipeline::validate(&pipeline)?;
+    let neighbour = |stream: &pb::Stream, name: &String| {
+        let pb::Ownership { node, epoch, .. } = deployment.operators.get(name)?;
+        let buffer_bytes = stream.buffer_bytes.unwrap_or(DEFAULT_BUFFER_BYTES) as u64;
+        Some((name.clone(), Neighbour { node: node.clone(), epoch: *epoch, buffer_bytes }))
+    };
+    let plan = |(name, config): (String, Config)| {
+        let ownership = deployment.operators.get(&name)?;
+        let streams = || pipeline.streams.iter();
+        let plan = Plan {
+            duty: Duty::of(ownership, node)?,
+            generation: deployment.generation,
+            instance: ownership.instance,
+            epoch: ownership.epoch,
+            config,
+            inputs: streams()
+                .filter(|stream| stream.to == name)
+                .filter_map(|stream| neighbour(stream, &stream.from))
+                .collect(),
+            outputs: streams()
+                .filter(|stream| stream.from == name)
+                .filter_map(|stream| neighbour(stream, &stream.to))
+                .collect(),
+        };
+        Some((name, plan))
+    };
+    Ok(shape.graph.names.into_iter().zip(shape.configs).filter_map(plan).collect())
+}

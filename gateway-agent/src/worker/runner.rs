@@ -1,0 +1,162 @@
+//! The thread that drives one task. A thread each keeps CPU time apart, and lets operators block on files.
+
+use std::{
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, SyncSender},
+    },
+    thread::JoinHandle,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use weir_proto::v1 as pb;
+
+use super::{
+    Shared,
+    meter::{Activity, Meter},
+    plan::Plan,
+    task::{Addressed, Task},
+};
+use crate::clock::{self, MILLISECOND, Nanos};
+
+/// A frame that finds the mailbox full is dropped, and sent again like any lost one.
+const MAILBOX_FRAMES: usize = 4096;
+const PROGRESS_REPORTS: Nanos = 200 * MILLISECOND;
+
+/// `None` only wakes the thread.
+pub type Mailbox = SyncSender<Option<Box<Addressed>>>;
+
+/// Kept apart from the mailbox, so that it is never dropped and never waits.
+#[derive(Default)]
+struct Orders {
+    plan: Option<Plan>,
+    /// Whether to save.
+    stop: Option<bool>,
+}
+
+pub struct Runner {
+    pub instance: u64,
+    pub mailbox: Mailbox,
+    pub meter: Arc<Mutex<Meter>>,
+    orders: Arc<Mutex<Orders>>,
+    thread: JoinHandle<()>,
+}
+
+impl Runner {
+    /// The thread waits for its first plan, so that its mailbox can be made known before it sends.
+    pub fn spawn(name: &str, instance: u64, shared: Arc<Shared>) -> std::io::Result<Runner> {
+        let (mailbox, mail) = mpsc::sync_channel(MAILBOX_FRAMES);
+        let (meter, orders) = (Arc::default(), Arc::default());
+        let driver = Driver {
+            name: name.to_owned(),
+            instance,
+            shared,
+            mail,
+            meter: Arc::clone(&meter),
+            orders: Arc::clone(&orders),
+        };
+        let thread = std::thread::Builder::new().name(name.to_owned()).spawn(move || driver.run())?;
+        Ok(Runner { instance, mailbox, meter, orders, thread })
+    }
+
+    pub fn converge(&self, plan: Plan) {
+        self.orders.lock().plan = Some(plan);
+        let _ = self.mailbox.try_send(None);
+    }
+
+    pub fn stop(self, save: bool) -> JoinHandle<()> {
+        self.orders.lock().stop = Some(save);
+        let _ = self.mailbox.try_send(None);
+        self.thread
+    }
+}
+
+struct Driver {
+    name: String,
+    instance: u64,
+    shared: Arc<Shared>,
+    mail: Receiver<Option<Box<Addressed>>>,
+    meter: Arc<Mutex<Meter>>,
+    orders: Arc<Mutex<Orders>>,
+}
+
+impl Driver {
+    fn run(self) {
+        let mut task: Option<Task> = None;
+        let mut reported = (pb::OperatorStatus::default(), Nanos::MIN);
+        let (mut wake_at, mut cpu_before, mut frames) = (None, clock::thread_cpu(), Vec::new());
+        loop {
+            let wait = wake_at
+                .map_or(Duration::from_secs(3600), |at| Duration::from_nanos(clock::age(clock::now(), at)));
+            let first = self.mail.recv_timeout(wait).ok();
+            let mail: Vec<_> =
+                first.into_iter().chain(self.mail.try_iter().take(MAILBOX_FRAMES)).flatten().collect();
+            let Orders { plan, stop } = std::mem::take(&mut *self.orders.lock());
+            if let Some(plan) = plan {
+                self.converge(&mut task, plan);
+            }
+            if let Some(save) = stop {
+                return task.iter().filter(|_| save).for_each(|task| self.save(task));
+            }
+            let Some(task) = &mut task else { continue };
+            mail.into_iter().for_each(|frame| task.on_frame(*frame));
+
+            let (now, mut activity) = (clock::now(), Activity::default());
+            let throttled_until = self.shared.throttle.lock().wait_until(now, clock::process_cpu);
+            wake_at = task.step(now, throttled_until.is_none(), &mut activity, &mut frames);
+            wake_at = throttled_until.or(wake_at);
+            frames.drain(..).for_each(|frame| self.shared.send(frame));
+
+            self.report(task.status(), &mut reported, now);
+            let cpu = clock::thread_cpu();
+            self.meter.lock().record(
+                now,
+                activity,
+                cpu - std::mem::replace(&mut cpu_before, cpu),
+                task.levels(now),
+            );
+        }
+    }
+
+    fn converge(&self, task: &mut Option<Task>, plan: Plan) {
+        self.meter.lock().describe(&self.name, plan.epoch, plan.outputs.keys().cloned().collect());
+        if let Some(task) = task {
+            return task.converge(plan, clock::now());
+        }
+        let saved = self.shared.saved.read(&self.name, self.instance);
+        let from_disk = saved.is_some();
+        let task = task.insert(Task::new(&self.name, plan, saved, self.shared.paths.clone(), clock::now()));
+        if from_disk
+            && task.has_state()
+            && let Err(error) = self.shared.saved.remove(&self.name, self.instance)
+        {
+            tracing::warn!(operator = self.name, "cannot remove its used snapshot: {error}");
+        }
+    }
+
+    fn save(&self, task: &Task) {
+        let written = task
+            .snapshot(clock::now())
+            .map(|snapshot| self.shared.saved.write(&self.name, self.instance, &snapshot));
+        if let Some(Err(error)) = written {
+            tracing::error!(
+                operator = self.name,
+                "its state is lost, since its snapshot cannot be written: {error}"
+            );
+        }
+    }
+
+    /// A change of state goes at once; the progress of a transfer, now and then.
+    fn report(&self, status: pb::OperatorStatus, (last, at): &mut (pb::OperatorStatus, Nanos), now: Nanos) {
+        let changed =
+            (status.state, status.generation, &status.error) != (last.state, last.generation, &last.error);
+        if changed || (status != *last && now >= *at + PROGRESS_REPORTS) {
+            if !status.error.is_empty() && status.error != last.error {
+                tracing::warn!(operator = self.name, "{}", status.error);
+            }
+            self.shared.report(&self.name, status.clone());
+            (*last, *at) = (status, now);
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! One operator's life on one node: it runs, or it is on its way in or out.
+//!
+//! A task has no thread, socket or clock of its own, so tests can drive many through any order
+//! of assignments and any loss of frames.
+
+use std::sync::Arc;
+
+use prost::Message;
+use weir_proto::v1::{self as pb, OperatorState, frame::Body};
+
+use super::{
+    instance::{Instance, SNAPSHOT_FORMAT},
+    meter::Activity,
+    plan::{Duty, Plan},
+    transfer::{Download, Upload},
+};
+use crate::{
+    clock::{self, Nanos},
+    paths::PathPolicy,
+};
+
+/// A frame, and the node that it goes to or came from.
+pub struct Addressed {
+    pub node: String,
+    pub frame: pb::Frame,
+    /// When the ages in the frame held.
+    pub sent_at: Nanos,
+}
+
+pub struct Task {
+    name: String,
+    paths: Arc<PathPolicy>,
+    plan: Plan,
+    /// Absent until a snapshot has arrived.
+    instance: Option<Instance>,
+    upload: Option<Upload>,
+    download: Option<Download>,
+    /// Why a snapshot could not be used.
+    refusal: Option<String>,
+    pause: Option<Nanos>,
+    pause_inputs: bool,
+}
+
+impl Task {
+    /// `saved` is a snapshot from disk, or why the one there cannot be read.
+    pub fn new(
+        name: &str,
+        plan: Plan,
+        saved: Option<Result<bytes::Bytes, String>>,
+        paths: Arc<PathPolicy>,
+        now: Nanos,
+    ) -> Task {
+        let mut task = Task {
+            name: name.to_owned(),
+            paths,
+            plan: plan.clone(),
+            instance: None,
+            upload: None,
+            download: None,
+            refusal: None,
+            pause: None,
+            pause_inputs: false,
+        };
+        if let Some(saved) = saved {
+            task.restore(saved, now);
+        }
+        task.converge(plan, now);
+        task
+    }
+
+    pub fn converge(&mut self, plan: Plan, now: Nanos) {
+        let was_running = self.runs();
+        self.plan = plan;
+        if let Duty::Receive { move_id, .. } = self.plan.duty {
+            if self.download.as_ref().is_none_or(|download| download.move_id != move_id) {
+                (self.instance, self.refusal, self.pause) = (None, None, None);
+                self.download = Some(Download::new(move_id));
+            }
+        } else if self.instance.is_none()
+            && self.refusal.is_none()
+            && matches!(self.plan.duty, Duty::Run | Duty::Send { .. })
+        {
+            self.instance = Some(Instance::new(&self.name, &self.plan, Default::default(), now, &self.paths));
+        }
+        let Some(instance) = &mut self.instance else { return };
+        instance.reconfigure(&self.plan, &self.paths, now);
+        match &self.plan.duty {
+            Duty::Send { move_id, .. }
+                if self.upload.as_ref().is_some_and(|upload| upload.move_id == *move_id) => {}
+            Duty::Send { move_id, .. } => {
+                let snapshot = instance.snapshot(self.plan.instance, now).encode_to_vec();
+                (self.upload, self.pause_inputs) = (Some(Upload::new(*move_id, snapshot.into(), now)), true);
+            }
+            Duty::TakeOver if !was_running => {
+                self.pause =
+                    self.download.as_ref().map(|download| clock::age(download.stopped_at, now) as Nanos);
+            }
+            Duty::Run => {
+                if !was_running {
+                    instance.thaw();
+                }
+                (self.upload, self.download) = (None, None);
+            }
+            Duty::Keep => self.upload = None,
+            Duty::TakeOver | Duty::Receive { .. } => {}
+        }
+    }
+
+    fn runs(&self) -> bool {
+        self.instance.is_some() && matches!(self.plan.duty, Duty::Run | Duty::TakeOver)
+    }
+
+    fn restore(&mut self, encoded: Result<bytes::Bytes, String>, cut_at: Nanos) {
+        let decode = |bytes| {
+            pb::OperatorSnapshot::decode(bytes)
+                .map_err(|error| format!("its snapshot cannot be read: {error}"))
+        };
+        match encoded.and_then(decode) {
+            Ok(snapshot) if snapshot.format_version > SNAPSHOT_FORMAT => {
+                self.refusal =
+                    Some(format!("its snapshot has format {}; upgrade this agent", snapshot.format_version));
+            }
+            Ok(snapshot) if snapshot.instance != self.plan.instance => {
+                self.refusal = Some("the snapshot is of another operator".to_owned());
+            }
+            Ok(snapshot) => {
+                self.instance = Some(Instance::new(&self.name, &self.plan, snapshot, cut_at, &self.paths))
+            }
+            Err(reason) => self.refusal = Some(reason),
+        }
+    }
+
+    pub fn on_frame(&mut self, Addressed { node, frame, sent_at }: Addressed) {
+        match (&frame.body, &self.plan.duty) {
+            (Some(Body::Chunk(chunk)), Duty::Receive { .. }) => {
+                let Some(download) = &mut self.download else { return };
+                if let Some(snapshot) = download.on_chunk(chunk, sent_at).transpose() {
+                    let stopped_at = download.stopped_at;
+                    self.restore(snapshot, stopped_at);
+                }
+            }
+            (Some(Body::ChunkAck(ack)), _) => self.upload.iter_mut().for_each(|upload| upload.on_ack(ack)),
+            // Its state must stay what the snapshot says.
+            (_, Duty::Send { .. } | Duty::Keep) => {}
+            // A restored target queues what neighbours send who heard of the commit first.
+            _ => self
+                .instance
+                .iter_mut()
+                .zip([frame])
+                .for_each(|(instance, frame)| instance.on_frame(&node, frame, sent_at)),
+        }
+    }
+
+    /// Does a slice of work, if `may_work`, and appends the frames that are due. Returns when it
+    /// next has something to do, frames aside.
+    pub fn step(
+        &mut self,
+        now: Nanos,
+        may_work: bool,
+        activity: &mut Activity,
+        out: &mut Vec<Addressed>,
+    ) -> Option<Nanos> {
+        let Task { name, plan, .. } = self;
+        let mut send = |to: &str, node: &str, body: Body| {
+            let frame =
+                pb::Frame { from: name.clone(), to: to.to_owned(), epoch: plan.epoch, body: Some(body) };
+            out.push(Addressed { node: node.to_owned(), frame, sent_at: now });
+        };
+        match (&plan.duty, &mut self.instance) {
+            (Duty::Run | Duty::TakeOver, Some(instance)) => {
+                let more = may_work && instance.work(&self.paths, now, activity);
+                instance.flush(now, plan.duty == Duty::Run, |to, neighbour, body| {
+                    send(to, &neighbour.node, body)
+                });
+                if more { Some(now) } else { instance.wake_at(now) }
+            }
+            (Duty::Send { to, .. }, Some(instance)) => {
+                if std::mem::take(&mut self.pause_inputs) {
+                    instance.pause_inputs(|to, neighbour, body| send(to, &neighbour.node, body));
+                }
+                let upload = self.upload.as_mut()?;
+                upload.flush(now, |chunk| send(name, to, Body::Chunk(chunk)));
+                upload.wake_at()
+            }
+            (Duty::Receive { from, .. }, _) => {
+                send(name, from, Body::ChunkAck(self.download.as_mut()?.take_ack()?));
+                None
+            }
+            _ => None,
+        }
+    }
+
+    pub fn status(&self) -> pb::OperatorStatus {
+        let failure = self.instance.as_ref().and_then(|instance| instance.engine.failure.as_ref());
+        let error = self.refusal.as_ref().or(failure.map(|(error, _)| error));
+        let state = match (&self.plan.duty, self.instance.is_some()) {
+            _ if error.is_some() => OperatorState::Failed,
+            (Duty::Receive { .. }, false) => OperatorState::Prepared,
+            (Duty::Receive { .. }, true) => OperatorState::Restored,
+            (Duty::Run | Duty::TakeOver, true) => OperatorState::Running,
+            (Duty::Send { .. } | Duty::Keep, true) => OperatorState::Paused,
+            (_, false) => OperatorState::Empty,
+        };
+        let received = self.download.as_ref().map(|download| download.received);
+        pb::OperatorStatus {
+            state: state.into(),
+            generation: self.plan.generation,
+            error: error.cloned().unwrap_or_default(),
+            transferred_bytes: received
+                .or(self.upload.as_ref().map(|upload| upload.acknowledged))
+                .unwrap_or_default(),
+            pause_seconds: self.pause.map(clock::seconds),
+        }
+    }
+
+    /// `None` while it does not run.
+    pub fn levels(&self, now: Nanos) -> Option<(pb::OperatorLevels, Option<u64>)> {
+        self.instance.as_ref().filter(|_| self.runs()).map(|instance| instance.levels(now))
+    }
+
+    /// What to write to disk. A snapshot that is still on its way in is the sender's to keep.
+    pub fn snapshot(&self, now: Nanos) -> Option<Vec<u8>> {
+        let owned = self.instance.as_ref().filter(|_| !matches!(self.plan.duty, Duty::Receive { .. }));
+        owned.map(|instance| instance.snapshot(self.plan.instance, now).encode_to_vec())
+    }
+
+    pub fn has_state(&self) -> bool {
+        self.instance.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests;

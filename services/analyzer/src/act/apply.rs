@@ -1,0 +1,205 @@
+//! Creates, updates and deletes pipelines. All that can be checked is, before anything is stored.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::try_join_all;
+use tonic::Status;
+use weir_model::{Problems, pipeline::validate};
+use weir_proto::v1::{self as pb, ApplyResult, OperatorState};
+
+use super::migrate;
+use crate::{
+    cluster::{Claim, Cluster, Statuses, operator_status},
+    decide::placement::{check_names, deploy, place},
+    state::{self, State, hosts},
+};
+
+const MOVES_WAIT: Duration = Duration::from_secs(30);
+/// Agents that have only just started, or lost the analyzer, are back within this.
+const AGENTS_WAIT: Duration = Duration::from_secs(5);
+const START_WAIT: Duration = Duration::from_secs(30);
+const STOP_WAIT: Duration = Duration::from_secs(10);
+
+type Placement = BTreeMap<String, String>;
+
+/// A claim on a pipeline in which no move is in progress.
+pub async fn claim_at_rest<'a>(cluster: &'a Cluster, name: &str) -> Result<Claim<'a>, Status> {
+    let claim = cluster.claim(name).await?;
+    let at_rest = |state: &State, _: &Statuses| {
+        state
+            .deployments
+            .get(name)
+            .is_none_or(|deployment| state::moves(deployment).next().is_none())
+            .then_some(())
+    };
+    let moving = || {
+        Status::failed_precondition(format!(
+            "`{name}` is in the middle of a move; try again when it has ended"
+        ))
+    };
+    cluster.until(MOVES_WAIT, at_rest).await.map(|()| claim).ok_or_else(moving)
+}
+
+pub async fn apply(
+    cluster: Arc<Cluster>,
+    request: pb::ApplyPipelineRequest,
+) -> Result<pb::ApplyPipelineResponse, Status> {
+    let pipeline = request.pipeline.unwrap_or_default();
+    let shape = validate(&pipeline)?;
+    let claim = claim_at_rest(&cluster, &pipeline.name).await?;
+    check_names(&cluster.state(), &pipeline)?;
+    cluster.until(AGENTS_WAIT, |state, _| place(state, &pipeline, &shape).ok()).await;
+    let state = cluster.state();
+    let placement = place(&state, &pipeline, &shape)
+        .map_err(|why| Status::failed_precondition(format!("{why}; nothing was changed")))?;
+    let old = state.deployments.get(&pipeline.name);
+    let (result, revision) = match old {
+        None => (ApplyResult::Created, 1),
+        Some(old) if *state::pipeline(old) == pipeline => (ApplyResult::Unchanged, old.revision),
+        Some(old) => (ApplyResult::Updated, old.revision + 1),
+    };
+    check_on_nodes(&cluster, &pipeline, &placement).await?;
+    let response =
+        pb::ApplyPipelineResponse { result: result.into(), revision, placement: placement.clone() };
+    if request.dry_run {
+        return Ok(response);
+    }
+
+    let deployment = match old.filter(|_| result == ApplyResult::Unchanged) {
+        Some(unchanged) => unchanged.clone(),
+        None => store(&cluster, &pipeline, &placement)?,
+    };
+    if let Err(cause) = until_running(&cluster, &deployment).await {
+        match old {
+            Some(_) if result == ApplyResult::Unchanged => return Err(Status::failed_precondition(cause)),
+            Some(old) => drop(store(&cluster, state::pipeline(old), &state::placement(old))?),
+            None => drop(remove(&cluster, &deployment).await?),
+        }
+        return Err(Status::aborted(format!("{cause}; the change was rolled back")));
+    }
+    relocate(&cluster, claim, &deployment, &placement).await.map(|()| response)
+}
+
+async fn check_on_nodes(
+    cluster: &Cluster,
+    pipeline: &pb::Pipeline,
+    placement: &Placement,
+) -> Result<(), Status> {
+    let nodes: BTreeSet<&String> = placement.values().collect();
+    let ask = |node: &&String| {
+        let hosted = pipeline.operators.iter().filter(|operator| placement.get(&operator.name) == Some(node));
+        let (node, operators) = (String::clone(node), hosted.cloned().collect());
+        async move { cluster.checks.ask(&node, operators).await }
+    };
+    let found: BTreeMap<String, String> =
+        try_join_all(nodes.iter().map(ask).collect::<Vec<_>>()).await?.into_iter().flatten().collect();
+    let mut problems = Problems::default();
+    for (index, operator) in pipeline.operators.iter().enumerate() {
+        if let Some((problem, node)) = found.get(&operator.name).zip(placement.get(&operator.name)) {
+            let fix = format!("correct the path, or the file on {node}");
+            problems.add(format!("operators[{index}].config.path"), format!("on {node}: {problem}"), fix);
+        }
+    }
+    Ok(problems.or(())?)
+}
+
+fn store(
+    cluster: &Cluster,
+    pipeline: &pb::Pipeline,
+    placement: &Placement,
+) -> Result<Arc<pb::Deployment>, Status> {
+    let shape = validate(pipeline)?;
+    cluster.commit(|state| {
+        let deployment =
+            deploy(state, pipeline, &shape, placement, format!("{:012x}", rand::random::<u64>() >> 16));
+        state.deployments.insert(pipeline.name.clone(), Arc::new(deployment));
+        Ok(())
+    })?;
+    cluster.deployment(&pipeline.name)
+}
+
+/// Until every operator runs and every stream between two nodes has a link.
+async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result<(), String> {
+    // The error says what is still missing, and whether that is final.
+    let check = |statuses: &Statuses| {
+        let mut missing = None;
+        for (name, pb::Ownership { node, .. }) in &deployment.operators {
+            let status = operator_status(statuses, node, &deployment.uid, name)
+                .filter(|status| status.generation >= deployment.generation);
+            match status.map(|status| (status.state(), &status.error)) {
+                Some((OperatorState::Running, _)) => {}
+                Some((OperatorState::Failed, error)) => {
+                    return Err((format!("`{name}` failed on {node}: {error}"), true));
+                }
+                _ => missing = Some(format!("`{name}` did not start on {node}")),
+            }
+        }
+        for stream in &state::pipeline(deployment).streams {
+            let [from, to] = [&stream.from, &stream.to]
+                .map(|name| deployment.operators.get(name).map(|owner| &owner.node));
+            let Some((from, to)) = from.zip(to).filter(|(from, to)| from != to) else { continue };
+            if statuses.get(from).is_none_or(|status| !status.linked.contains(to)) {
+                missing.get_or_insert_with(|| format!("{from} cannot reach {to}"));
+            }
+        }
+        missing.map_or(Ok(()), |missing| Err((missing, false)))
+    };
+    cluster
+        .until(START_WAIT, |_, statuses| check(statuses).err().is_none_or(|(_, last)| last).then_some(()))
+        .await;
+    check(&cluster.statuses.borrow()).map_err(|(cause, _)| cause)
+}
+
+/// Moves the operators whose new `pin` or `allow` rules out where they run.
+async fn relocate(
+    cluster: &Cluster,
+    claim: Claim<'_>,
+    deployment: &pb::Deployment,
+    placement: &Placement,
+) -> Result<(), Status> {
+    let (state, name) = (cluster.state(), &state::pipeline(deployment).name);
+    let applied_but = |why: &str| {
+        Status::unavailable(format!("the pipeline was updated, but {why}; apply it again to retry"))
+    };
+    let misplaced = placement.iter().filter(|(operator, node)| {
+        deployment.operators.get(*operator).is_some_and(|owner| owner.node != **node)
+    });
+    let migrations: Result<Vec<_>, _> =
+        misplaced.map(|(operator, node)| migrate::propose(&state, name, operator, node)).collect();
+    let migrations = migrations.map_err(|status| applied_but(status.message()))?;
+    if migrations.is_empty() {
+        return Ok(());
+    }
+    let (trigger, reason) =
+        (pb::Trigger::Apply.into(), format!("revision {} rules out the old placement", deployment.revision));
+    let decision = pb::Decision { pipeline: name.clone(), trigger, reason, migrations, ..Default::default() };
+    let decision = migrate::carry_out(cluster, claim, decision).await?;
+    decision
+        .migrations
+        .iter()
+        .find(|migration| !migration.error.is_empty())
+        .map_or(Ok(()), |failed| Err(applied_but(&failed.error)))
+}
+
+pub async fn delete(cluster: Arc<Cluster>, name: String) -> Result<pb::DeletePipelineResponse, Status> {
+    let _claim = cluster.claim(&name).await?;
+    let deployment = cluster.deployment(&name)?;
+    Ok(pb::DeletePipelineResponse { pending_nodes: remove(&cluster, &deployment).await? })
+}
+
+/// Returns the nodes that have not stopped their worker.
+async fn remove(cluster: &Cluster, deployment: &pb::Deployment) -> Result<Vec<String>, Status> {
+    cluster.commit(|state| Ok(state.deployments.remove(&state::pipeline(deployment).name)))?;
+    let runs_it = |status: &pb::AgentStatus| status.workers.contains_key(&deployment.uid);
+    cluster.until(STOP_WAIT, |_, statuses| (!statuses.values().any(runs_it)).then_some(())).await;
+    let statuses = cluster.statuses.borrow();
+    Ok(hosts(deployment)
+        .into_iter()
+        .filter(|node| statuses.get(*node).is_none_or(runs_it))
+        .map(str::to_owned)
+        .collect())
+}

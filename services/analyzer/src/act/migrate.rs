@@ -1,0 +1,193 @@
+//! Carries out the moves of a decision, side by side, and records how they went.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use tonic::Status;
+use tracing::{Instrument, info_span};
+use weir_proto::v1::{self as pb, MovePhase};
+
+use super::transfer::Transfer;
+use crate::{
+    cluster::{Claim, Cluster, no_such},
+    decide::placement::{anchor, permits},
+    state::{self, State},
+};
+
+/// A move of an operator from wherever it is now. The error says why it may not be made.
+pub fn propose(state: &State, pipeline: &str, operator: &str, to: &str) -> Result<pb::Migration, Status> {
+    let deployment = state
+        .deployments
+        .get(pipeline)
+        .ok_or_else(|| no_such("pipeline", pipeline, state.deployments.keys()))?;
+    let written = state::pipeline(deployment).operators.iter().find(|written| written.name == operator);
+    let Some((written, ownership)) = written.zip(deployment.operators.get(operator)) else {
+        return Err(no_such(&format!("operator of `{pipeline}`"), operator, deployment.operators.keys()));
+    };
+    let target = state.nodes.get(to).ok_or_else(|| no_such("node", to, state.nodes.keys()))?;
+    let from = &ownership.node;
+    let refusal = match anchor(written) {
+        _ if ownership.r#move.is_some() => Some("it is moving already".to_owned()),
+        _ if from == to => None,
+        Some(reason) if written.pin != to => Some(reason),
+        _ if !permits(written, target) => Some(format!("its `allow` is {}", written.allow.join(", "))),
+        _ if !target.is_open() && written.pin != to => Some(format!("{to} is drained or not schedulable")),
+        _ => [to, from]
+            .into_iter()
+            .find(|node| !state.is_connected(node))
+            .map(|node| format!("{node} is disconnected")),
+    };
+    if let Some(reason) = refusal {
+        return Err(Status::failed_precondition(format!(
+            "{pipeline}/{operator} cannot move to {to}: {reason}"
+        )));
+    }
+    Ok(pb::Migration {
+        pipeline: pipeline.into(),
+        operator: operator.into(),
+        from: from.clone(),
+        to: to.into(),
+        ..Default::default()
+    })
+}
+
+/// Records the decision, makes its moves, and returns it with their outcomes. The claim on its
+/// pipeline is given up once they are stored, so that others can start beside them.
+pub async fn carry_out(
+    cluster: &Cluster,
+    claim: Claim<'_>,
+    mut decision: pb::Decision,
+) -> Result<pb::Decision, Status> {
+    let deployment = cluster.deployment(&decision.pipeline)?;
+    decision.set_outcome(pb::Outcome::InProgress);
+    cluster.record(&mut decision)?;
+    let hold = decision.trigger() == pb::Trigger::Manual;
+    let begin = |migration: &pb::Migration| {
+        let pb::Migration { pipeline, operator, from, to, .. } = migration.clone();
+        let span = info_span!("migration", pipeline, operator, from, to);
+        let transfer = Transfer { pipeline, uid: deployment.uid.clone(), operator, from, to };
+        let begun = span.in_scope(|| {
+            cluster.commit(|state| {
+                if propose(state, &transfer.pipeline, &transfer.operator, &transfer.to)?.from != transfer.from
+                {
+                    return Err(Status::aborted("it was moved by someone else meanwhile"));
+                }
+                transfer.begin(state);
+                Ok(state.generation)
+            })
+        });
+        let steps = async move {
+            let committed =
+                transfer.run(cluster, begun.map_err(|status| status.message().to_owned())?, hold).await?;
+            transfer.finish(cluster, committed).await
+        };
+        steps.instrument(span)
+    };
+    let transfers: Vec<_> = decision.migrations.iter().map(begin).collect();
+    drop(claim);
+
+    let budget = state::pipeline(&deployment).pause_budget_seconds;
+    for (migration, outcome) in decision.migrations.iter_mut().zip(join_all(transfers).await) {
+        let name = format!("{}/{}", migration.pipeline, migration.operator);
+        match outcome {
+            Ok(arrival) => {
+                (migration.pause_seconds, migration.transferred_bytes) =
+                    (arrival.pause_seconds, arrival.transferred_bytes);
+                migration.over_budget = budget.is_some_and(|budget| arrival.pause_seconds() > budget);
+                tracing::info!(
+                    "moved {name} to {} with a pause of {:.1} ms",
+                    migration.to,
+                    arrival.pause_seconds() * 1e3
+                );
+            }
+            Err(error) => {
+                tracing::warn!("could not move {name} to {}: {error}", migration.to);
+                migration.error = error;
+            }
+        }
+    }
+    let failed = decision.migrations.iter().any(|migration| !migration.error.is_empty());
+    decision.set_outcome(if failed { pb::Outcome::Failed } else { pb::Outcome::Done });
+    cluster.record(&mut decision)?;
+    Ok(decision)
+}
+
+pub async fn by_hand(
+    cluster: Arc<Cluster>,
+    request: pb::MigrateOperatorRequest,
+) -> Result<pb::Migration, Status> {
+    let claim = cluster.claim(&request.pipeline).await?;
+    let migration = propose(&cluster.state(), &request.pipeline, &request.operator, &request.to)?;
+    if migration.from == migration.to {
+        set_held(&cluster, &request.pipeline, &request.operator, true)?;
+        return Ok(pb::Migration { pause_seconds: Some(0.0), ..migration });
+    }
+    let decision = pb::Decision {
+        pipeline: request.pipeline,
+        trigger: pb::Trigger::Manual.into(),
+        reason: "a user asked for it".to_owned(),
+        migrations: vec![migration],
+        ..Default::default()
+    };
+    let migration = carry_out(&cluster, claim, decision).await?.migrations.pop().unwrap_or_default();
+    if migration.error.is_empty() { Ok(migration) } else { Err(Status::aborted(migration.error)) }
+}
+
+pub fn set_held(cluster: &Cluster, pipeline: &str, operator: &str, held: bool) -> Result<(), Status> {
+    let known = cluster.deployment(pipeline)?;
+    cluster.commit(|state| {
+        let ownership =
+            state.deployment_mut(pipeline).and_then(|deployment| deployment.operators.get_mut(operator));
+        ownership
+            .ok_or_else(|| no_such(&format!("operator of `{pipeline}`"), operator, known.operators.keys()))?
+            .held = held;
+        Ok(())
+    })
+}
+
+/// At start: undoes the moves that an earlier run had not committed, and finishes those that it had.
+pub fn recover(cluster: &Arc<Cluster>) -> Result<(), Status> {
+    cluster.commit(|state| {
+        for ownership in state
+            .deployments
+            .values_mut()
+            .flat_map(|deployment| Arc::make_mut(deployment).operators.values_mut())
+        {
+            ownership.r#move.take_if(|pending| pending.phase() != MovePhase::Committed);
+        }
+        Ok(())
+    })?;
+    let state = cluster.state();
+    for (pipeline, deployment) in &state.deployments {
+        for (operator, pb::Move { from, to, .. }) in state::moves(deployment) {
+            let (uid, committed) = (deployment.uid.clone(), deployment.operators[operator].epoch);
+            let transfer = Transfer {
+                pipeline: pipeline.clone(),
+                uid,
+                operator: operator.clone(),
+                from: from.clone(),
+                to: to.clone(),
+            };
+            let shared = cluster.clone();
+            cluster.changes.spawn(async move { transfer.finish(&shared, committed).await });
+        }
+    }
+    for mut decision in cluster.with_store(|store| store.decisions_in_progress())? {
+        let owners = state
+            .deployments
+            .get(&decision.pipeline)
+            .map(|deployment| state::placement(deployment))
+            .unwrap_or_default();
+        decision.outcome = pb::Outcome::Done.into();
+        for migration in decision
+            .migrations
+            .iter_mut()
+            .filter(|migration| owners.get(&migration.operator) != Some(&migration.to))
+        {
+            migration.error = "the analyzer restarted; the move was undone".to_owned();
+            decision.outcome = pb::Outcome::Failed.into();
+        }
+        cluster.record(&mut decision)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,6 @@
+//! Carries changes out: it stores what should be, and waits for agents to say that it is.
+
+pub mod apply;
+pub mod drain;
+pub mod migrate;
+mod transfer;

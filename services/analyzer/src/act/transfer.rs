@@ -1,0 +1,225 @@
+//! Takes one move through its phases. The commit at the start of the last one transfers ownership.
+
+use std::time::Duration;
+
+use tonic::Status;
+use tracing::{Instrument, info_span};
+use weir_mesh::telemetry;
+use weir_proto::v1::{self as pb, MovePhase, OperatorState};
+
+use crate::{
+    cluster::{Cluster, Statuses, operator_status},
+    decide,
+    state::{self, State, hosts},
+};
+
+/// A phase that shows no progress for this long has failed.
+const STALL: Duration = Duration::from_secs(10);
+const THAW_WAIT: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Transfer {
+    pub pipeline: String,
+    pub uid: String,
+    pub operator: String,
+    pub from: String,
+    pub to: String,
+}
+
+/// What the target reports once it runs.
+pub type Arrival = pb::OperatorStatus;
+
+impl Transfer {
+    /// Changes the operator's ownership, given the new generation, and returns that generation.
+    fn commit(&self, cluster: &Cluster, change: impl FnOnce(&mut pb::Ownership, u64)) -> Result<u64, String> {
+        let commit = cluster.commit(|state| {
+            let generation = state.generation;
+            let deployment =
+                state.deployment_mut(&self.pipeline).filter(|deployment| deployment.uid == self.uid);
+            let ownership = deployment.and_then(|deployment| deployment.operators.get_mut(&self.operator));
+            change(ownership.ok_or_else(|| Status::aborted("the pipeline was deleted"))?, generation);
+            Ok(generation)
+        });
+        commit.map_err(|status| status.message().to_owned())
+    }
+
+    /// Stores the move. The caller has checked that it may be made, and calls [`Transfer::run`] next.
+    pub fn begin(&self, state: &mut State) {
+        decide::limits::make_room(state, &self.pipeline, &self.from, &self.to);
+        let pending = pb::Move {
+            id: state.generation,
+            from: self.from.clone(),
+            to: self.to.clone(),
+            phase: MovePhase::Prepare.into(),
+            traceparent: telemetry::traceparent(),
+        };
+        let ownership = state
+            .deployment_mut(&self.pipeline)
+            .and_then(|deployment| deployment.operators.get_mut(&self.operator));
+        ownership
+            .into_iter()
+            .zip([pending])
+            .for_each(|(ownership, pending)| ownership.r#move = Some(pending));
+    }
+
+    /// Returns the generation of the commit. If it fails, the move has been undone.
+    pub async fn run(&self, cluster: &Cluster, begun: u64, hold: bool) -> Result<u64, String> {
+        let steps = async {
+            self.wait_for(cluster, begun, OperatorState::Prepared)
+                .instrument(info_span!("migration.prepare"))
+                .await?;
+            let transfer = async {
+                let generation =
+                    self.commit(cluster, |ownership, _| enter(ownership, MovePhase::Transfer))?;
+                self.wait_for(cluster, generation, OperatorState::Restored).await
+            };
+            transfer.instrument(info_span!("migration.transfer")).await?;
+            info_span!("migration.commit").in_scope(|| {
+                self.commit(cluster, |ownership, generation| {
+                    (ownership.node, ownership.epoch, ownership.held) = (self.to.clone(), generation, hold);
+                    enter(ownership, MovePhase::Committed);
+                })
+            })
+        };
+        let outcome = cluster
+            .shutdown
+            .run_until_cancelled(steps)
+            .await
+            .unwrap_or(Err("the analyzer is stopping".to_owned()));
+        match outcome {
+            Ok(generation) => Ok(generation),
+            Err(cause) => Err(self.undo(cluster, cause).await),
+        }
+    }
+
+    async fn wait_for(
+        &self,
+        cluster: &Cluster,
+        generation: u64,
+        wanted: OperatorState,
+    ) -> Result<(), String> {
+        let mut transferred = 0;
+        loop {
+            // `Some` of the bytes so far means progress.
+            let look = |state: &State, statuses: &Statuses| {
+                let deployment =
+                    state.deployments.get(&self.pipeline).filter(|deployment| deployment.uid == self.uid);
+                let Some(deployment) = deployment else {
+                    return Some(Err("the pipeline was deleted".to_owned()));
+                };
+                if let Some(node) = [&self.from, &self.to].into_iter().find(|node| !state.is_connected(node))
+                {
+                    return Some(Err(format!("{node} is disconnected")));
+                }
+                let target = self.status(statuses, &self.to, generation)?;
+                match target.state() {
+                    OperatorState::Failed => Some(Err(format!("on {}, {}", self.to, target.error))),
+                    reached if reached == wanted && self.unlinked(deployment, statuses).is_none() => {
+                        Some(Ok(None))
+                    }
+                    _ => {
+                        (target.transferred_bytes > transferred).then_some(Ok(Some(target.transferred_bytes)))
+                    }
+                }
+            };
+            match cluster.until(STALL, look).await.ok_or_else(|| self.explain_stall(cluster))?? {
+                Some(bytes) => transferred = bytes,
+                None => return Ok(()),
+            }
+        }
+    }
+
+    fn status<'a>(
+        &self,
+        statuses: &'a Statuses,
+        node: &str,
+        generation: u64,
+    ) -> Option<&'a pb::OperatorStatus> {
+        operator_status(statuses, node, &self.uid, &self.operator)
+            .filter(|status| status.generation >= generation)
+    }
+
+    /// A node that the target needs a link to and has none to.
+    fn unlinked(&self, deployment: &pb::Deployment, statuses: &Statuses) -> Option<String> {
+        let placement = state::placement(deployment);
+        let neighbours =
+            decide::placement::neighbours(state::pipeline(deployment), &self.operator, &placement);
+        let linked = |node: &str| {
+            node == self.to
+                || statuses.get(&self.to).is_some_and(|status| status.linked.iter().any(|peer| peer == node))
+        };
+        // A neighbour that is down holds events up wherever this operator is.
+        let needed =
+            std::iter::once(self.from.as_str()).chain(neighbours.filter(|node| statuses.contains_key(*node)));
+        needed.filter(|node| hosts(deployment).contains(node)).find(|node| !linked(node)).map(str::to_owned)
+    }
+
+    fn explain_stall(&self, cluster: &Cluster) -> String {
+        let (deployment, statuses) = (cluster.deployment(&self.pipeline).ok(), cluster.statuses.borrow());
+        let worker_error = statuses
+            .get(&self.to)
+            .and_then(|status| status.workers.get(&self.uid))
+            .map(|worker| &worker.error);
+        match (deployment.and_then(|deployment| self.unlinked(&deployment, &statuses)), worker_error) {
+            (_, Some(error)) if !error.is_empty() => format!("the worker on {} failed: {error}", self.to),
+            (Some(node), _) => format!("{} cannot reach {node}", self.to),
+            _ => format!("nothing arrived at {} for {STALL:?}", self.to),
+        }
+    }
+
+    /// Gives the operator back to its old owner, which still has its state. Returns what to report.
+    async fn undo(&self, cluster: &Cluster, cause: String) -> String {
+        let undo = async {
+            let generation = self.commit(cluster, |ownership, generation| {
+                if ownership.r#move.take().is_some_and(|pending| pending.phase() == MovePhase::Committed) {
+                    (ownership.node, ownership.epoch) = (self.from.clone(), generation);
+                }
+            })?;
+            let thawed = |state: &State, statuses: &Statuses| {
+                (!state.is_connected(&self.from) || self.status(statuses, &self.from, generation).is_some())
+                    .then_some(())
+            };
+            cluster.until(THAW_WAIT, thawed).await;
+            Ok::<(), String>(())
+        };
+        match undo.instrument(info_span!("migration.undo")).await {
+            Ok(()) => format!("{cause}; the move was undone, and `{}` stays on {}", self.operator, self.from),
+            Err(failure) if failure == cause => cause,
+            Err(failure) => format!("{cause}; it could not be undone: {failure}"),
+        }
+    }
+
+    /// Sees a committed move to its end. Only the target's own word that it has lost the snapshot
+    /// undoes it: one that is merely silent may be running, so it is waited for.
+    #[tracing::instrument(name = "migration.resume", skip_all)]
+    pub async fn finish(&self, cluster: &Cluster, committed: u64) -> Result<Arrival, String> {
+        let look = |state: &State, statuses: &Statuses| match state.deployments.get(&self.pipeline) {
+            Some(deployment) if deployment.uid == self.uid => {
+                self.status(statuses, &self.to, committed).cloned().map(Ok)
+            }
+            _ => Some(Err("the pipeline was deleted".to_owned())),
+        };
+        let arrival = loop {
+            match cluster.until(Duration::from_secs(1), look).await {
+                Some(arrival) => break arrival?,
+                None if cluster.shutdown.is_cancelled() => {
+                    return Err("the analyzer stopped; it finishes the move when it starts again".to_owned());
+                }
+                None => {}
+            }
+        };
+        if arrival.state() == OperatorState::Empty {
+            return Err(self
+                .undo(cluster, format!("the worker on {} restarted and lost the snapshot", self.to))
+                .await);
+        }
+        self.commit(cluster, |ownership, _| ownership.r#move = None)?;
+        Ok(arrival)
+    }
+}
+
+fn enter(ownership: &mut pb::Ownership, phase: MovePhase) {
+    if let Some(pending) = &mut ownership.r#move {
+        (pending.phase, pending.traceparent) = (phase.into(), telemetry::traceparent());
+    }
+}

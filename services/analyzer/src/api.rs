@@ -1,0 +1,95 @@
+//! The analyzer's gRPC face.
+
+use std::{sync::Arc, time::Duration};
+
+use tonic::{Request, Response, Status};
+use weir_proto::v1::{self as pb, analyzer_service_server::AnalyzerService};
+
+use crate::{
+    act::{apply, drain, migrate},
+    cluster::Cluster,
+    control_loop::Services,
+    status,
+};
+
+/// Status must not hang on a monitor that does.
+const MONITOR_WAIT: Duration = Duration::from_secs(1);
+const DEFAULT_PAGE: u32 = 50;
+const LARGEST_PAGE: u32 = 500;
+
+pub struct Api {
+    pub cluster: Arc<Cluster>,
+    pub services: Services,
+}
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl AnalyzerService for Api {
+    async fn apply_pipeline(
+        &self,
+        request: Request<pb::ApplyPipelineRequest>,
+    ) -> Reply<pb::ApplyPipelineResponse> {
+        self.cluster.begin(apply::apply(self.cluster.clone(), request.into_inner())).await.map(Response::new)
+    }
+
+    async fn delete_pipeline(
+        &self,
+        request: Request<pb::DeletePipelineRequest>,
+    ) -> Reply<pb::DeletePipelineResponse> {
+        self.cluster
+            .begin(apply::delete(self.cluster.clone(), request.into_inner().name))
+            .await
+            .map(Response::new)
+    }
+
+    async fn get_status(&self, _: Request<pb::GetStatusRequest>) -> Reply<pb::GetStatusResponse> {
+        let snapshot = self.services.snapshot(&self.cluster, MONITOR_WAIT).await.unwrap_or_default();
+        let warnings = self.cluster.warnings.lock().values().cloned().collect();
+        Ok(Response::new(status::describe(
+            &self.cluster.state(),
+            &self.cluster.statuses.borrow(),
+            snapshot,
+            warnings,
+        )))
+    }
+
+    async fn migrate_operator(
+        &self,
+        request: Request<pb::MigrateOperatorRequest>,
+    ) -> Reply<pb::MigrateOperatorResponse> {
+        let migration =
+            self.cluster.begin(migrate::by_hand(self.cluster.clone(), request.into_inner())).await?;
+        Ok(Response::new(pb::MigrateOperatorResponse { migration: Some(migration) }))
+    }
+
+    async fn release_operator(
+        &self,
+        request: Request<pb::ReleaseOperatorRequest>,
+    ) -> Reply<pb::ReleaseOperatorResponse> {
+        migrate::set_held(&self.cluster, &request.get_ref().pipeline, &request.get_ref().operator, false)?;
+        Ok(Response::new(pb::ReleaseOperatorResponse {}))
+    }
+
+    async fn drain_node(&self, request: Request<pb::DrainNodeRequest>) -> Reply<pb::DrainNodeResponse> {
+        self.cluster.begin(drain::drain(self.cluster.clone(), request.into_inner())).await.map(Response::new)
+    }
+
+    async fn list_decisions(
+        &self,
+        request: Request<pb::ListDecisionsRequest>,
+    ) -> Reply<pb::ListDecisionsResponse> {
+        let pb::ListDecisionsRequest { pipeline, page_size, page_token } = request.into_inner();
+        let before = if page_token.is_empty() { Ok(i64::MAX) } else { page_token.parse() };
+        let before = before
+            .map_err(|_| Status::invalid_argument("page_token is not one that this service gave out"))?;
+        let size = if page_size == 0 { DEFAULT_PAGE } else { page_size.min(LARGEST_PAGE) };
+        let mut decisions = self.cluster.with_store(|store| store.decisions(&pipeline, before, size + 1))?;
+        let more = decisions.len() > size as usize;
+        decisions.truncate(size as usize);
+        decisions.iter_mut().flat_map(|decision| &mut decision.plan).for_each(|plan| plan.scenario = None);
+        let next_page_token =
+            decisions.last().filter(|_| more).map(|last| last.id.to_string()).unwrap_or_default();
+        Ok(Response::new(pb::ListDecisionsResponse { decisions, next_page_token }))
+    }
+}

@@ -1,0 +1,205 @@
+//! The analyzer's shared state: what should be, which is stored, and what agents say is.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use parking_lot::Mutex;
+use tokio::{sync::watch, task::block_in_place};
+use tokio_util::task::TaskTracker;
+use tonic::Status;
+use tracing::Instrument;
+use weir_mesh::{Shutdown, telemetry};
+use weir_model::{fleet::Fleet, suggest};
+use weir_proto::v1 as pb;
+
+use crate::{agents::Checks, decide, state::State, store::Store};
+
+const CLAIM_WAIT: Duration = Duration::from_secs(60);
+
+/// By node. A node that is not connected is absent.
+pub type Statuses = HashMap<String, pb::AgentStatus>;
+
+pub struct Cluster {
+    pub fleet: Option<Fleet>,
+    pub statuses: watch::Sender<Statuses>,
+    pub checks: Checks,
+    /// By the service that they are about.
+    pub warnings: Mutex<BTreeMap<&'static str, String>>,
+    pub shutdown: Shutdown,
+    pub changes: TaskTracker,
+    state: watch::Sender<Arc<State>>,
+    /// Its lock also puts commits in order.
+    store: Mutex<Store>,
+    claimed: watch::Sender<HashSet<String>>,
+}
+
+/// The right to apply or delete a pipeline, or to begin moves in it.
+pub struct Claim<'a>(&'a Cluster, String);
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        self.0.claimed.send_modify(|claimed| _ = claimed.remove(&self.1));
+    }
+}
+
+fn store_failure(error: anyhow::Error) -> Status {
+    tracing::error!("the store failed: {error:#}");
+    Status::internal(format!("the analyzer's store failed: {error:#}"))
+}
+
+pub fn no_such(what: &str, name: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> Status {
+    let known: Vec<_> = known.into_iter().collect();
+    Status::not_found(format!(
+        "no {what} is called `{name}`; {}",
+        suggest(name, known.iter().map(AsRef::as_ref))
+    ))
+}
+
+pub fn operator_status<'a>(
+    statuses: &'a Statuses,
+    node: &str,
+    uid: &str,
+    operator: &str,
+) -> Option<&'a pb::OperatorStatus> {
+    statuses.get(node)?.workers.get(uid)?.operators.get(operator)
+}
+
+impl Cluster {
+    pub fn new(store: Store, fleet: Option<Fleet>, shutdown: Shutdown) -> anyhow::Result<Cluster> {
+        let mut state = store.load()?;
+        // A node of the fleet file is known, as disconnected, before its agent first calls.
+        for (fleet, declared) in
+            fleet.iter().flat_map(|fleet| fleet.nodes.iter().map(move |node| (fleet, node)))
+        {
+            let node = state.nodes.entry(declared.name.clone()).or_default();
+            (node.agent.name, node.agent.site) =
+                (declared.name.clone(), fleet.sites[declared.site].name.clone());
+            node.unschedulable = !declared.schedulable;
+        }
+        Ok(Cluster {
+            fleet,
+            statuses: watch::Sender::default(),
+            checks: Checks::default(),
+            warnings: Mutex::default(),
+            shutdown,
+            changes: TaskTracker::new(),
+            state: watch::Sender::new(Arc::new(state)),
+            store: Mutex::new(store),
+            claimed: watch::Sender::default(),
+        })
+    }
+
+    pub fn state(&self) -> Arc<State> {
+        self.state.borrow().clone()
+    }
+
+    pub fn watch_state(&self) -> watch::Receiver<Arc<State>> {
+        self.state.subscribe()
+    }
+
+    pub fn deployment(&self, name: &str) -> Result<Arc<pb::Deployment>, Status> {
+        let state = self.state();
+        state
+            .deployments
+            .get(name)
+            .cloned()
+            .ok_or_else(|| no_such("pipeline", name, state.deployments.keys()))
+    }
+
+    /// Stores a change and only then lets agents see it. `change` finds the new generation in the
+    /// state. If it fails, or the store does, nothing changes.
+    pub fn commit<T>(&self, change: impl FnOnce(&mut State) -> Result<T, Status>) -> Result<T, Status> {
+        block_in_place(|| {
+            let mut store = self.store.lock();
+            let old = self.state();
+            let mut new = State { generation: old.generation + 1, ..State::clone(&old) };
+            let value = change(&mut new)?;
+            decide::limits::settle(&mut new);
+            for (name, deployment) in &mut new.deployments {
+                if old
+                    .deployments
+                    .get(name)
+                    .is_none_or(|old| !Arc::ptr_eq(old, deployment) && old != deployment)
+                {
+                    let deployment = Arc::make_mut(deployment);
+                    (deployment.generation, deployment.traceparent) =
+                        (new.generation, telemetry::traceparent());
+                }
+            }
+            store.save(&old, &new).map_err(store_failure)?;
+            self.state.send_replace(Arc::new(new));
+            Ok(value)
+        })
+    }
+
+    /// Connections are not stored, so a store that fails cannot keep a node connected.
+    pub fn disconnect(&self, name: &str) {
+        block_in_place(|| {
+            let _in_order = self.store.lock();
+            self.statuses.send_modify(|statuses| drop(statuses.remove(name)));
+            self.state.send_modify(|state| {
+                Arc::make_mut(state).nodes.get_mut(name).into_iter().for_each(|node| node.connected = false)
+            });
+        });
+    }
+
+    pub fn with_store<T>(&self, work: impl FnOnce(&mut Store) -> anyhow::Result<T>) -> Result<T, Status> {
+        block_in_place(|| work(&mut self.store.lock())).map_err(store_failure)
+    }
+
+    /// Stores a decision. A new one is stamped with the time and the current trace.
+    pub fn record(&self, decision: &mut pb::Decision) -> Result<(), Status> {
+        if decision.id == 0 {
+            (decision.time, decision.trace_id) = (Some(SystemTime::now().into()), telemetry::trace_id());
+        }
+        self.with_store(|store| store.record(decision))
+    }
+
+    /// The first answer that `look` gives within `wait`. It looks again at every change.
+    pub async fn until<T>(
+        &self,
+        wait: Duration,
+        mut look: impl FnMut(&State, &Statuses) -> Option<T>,
+    ) -> Option<T> {
+        let (mut state, mut statuses) = (self.state.subscribe(), self.statuses.subscribe());
+        let watch = async {
+            loop {
+                let current = state.borrow_and_update().clone();
+                if let Some(answer) = look(&current, &statuses.borrow_and_update()) {
+                    return answer;
+                }
+                tokio::select! {
+                    _ = state.changed() => {}
+                    _ = statuses.changed() => {}
+                }
+            }
+        };
+        tokio::time::timeout(wait, watch).await.ok()
+    }
+
+    pub async fn claim(&self, pipeline: &str) -> Result<Claim<'_>, Status> {
+        let mut released = self.claimed.subscribe();
+        let take = async {
+            while !self.claimed.send_if_modified(|claimed| claimed.insert(pipeline.to_owned())) {
+                let _ = released.changed().await;
+            }
+            Claim(self, pipeline.to_owned())
+        };
+        let busy =
+            |_| Status::unavailable(format!("another change to `{pipeline}` is still going on; try again"));
+        tokio::time::timeout(CLAIM_WAIT, take).await.map_err(busy)
+    }
+
+    /// Starts a change that is finished or undone whether or not anyone waits for it.
+    pub fn begin<T, F>(&self, change: F) -> impl Future<Output = Result<T, Status>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, Status>> + Send + 'static,
+    {
+        let task = self.changes.spawn(change.in_current_span());
+        async { task.await.map_err(|error| Status::internal(error.to_string()))? }
+    }
+}

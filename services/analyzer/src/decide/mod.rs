@@ -1,0 +1,11 @@
+//! Everything that the analyzer decides, as functions of values. Nothing here waits, reads a
+//! clock or draws a random number, so a test or a simulator runs the code that production runs.
+
+pub mod health;
+pub mod limits;
+pub mod placement;
+pub mod policy;
+pub mod scenario;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,203 @@
+//! When to act on what the tuner and the planner propose: the cheapest remedy first, and only
+//! for a cause that lasts.
+
+use std::collections::BTreeMap;
+
+use weir_model::units::{show_bytes, show_duration};
+use weir_proto::v1 as pb;
+
+use super::{health::Health, placement::anchor};
+use crate::state;
+
+/// More CPU is given at once. A cut or a move must be wanted in this many intervals in a row.
+const PATIENCE: u32 = 3;
+/// A limit is cut only to this share of itself or less, so noise does not move it.
+const LARGEST_CUT: f64 = 0.85;
+/// Intervals after a move, or an attempt at one, in which no other is planned.
+const COOLDOWN: u32 = 6;
+/// A move must save this share of the cost, and this much of it, with its pause priced in.
+const LEAST_GAIN: (f64, f64) = (0.05, 0.002);
+/// A saving may use latency up to this share of the objective.
+const LATENCY_HEADROOM: f64 = 0.8;
+
+/// Why nothing was done.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Hold {
+    Unknown(String),
+    Unavailable(String),
+    Moving,
+    Idle,
+    NothingMovable,
+    MoreCpuFirst,
+    Draining,
+    Cooldown,
+    NoBetterPlacement,
+    NothingFits(String),
+    WouldBeLate,
+    Watching,
+}
+
+impl Hold {
+    pub fn explain(&self) -> String {
+        match self {
+            Hold::Unknown(what) => return format!("its state is unknown, so nothing changes: {what}"),
+            Hold::Unavailable(why) => return format!("it stays where it is: {why}"),
+            Hold::NothingFits(why) => return format!("no placement was found that carries the load: {why}"),
+            Hold::Moving => "a move is under way, or has only just ended",
+            Hold::Idle => "no load is offered, so there is nothing to place by",
+            Hold::NothingMovable => "every operator is pinned, held or tied to a file",
+            Hold::MoreCpuFirst => "more CPU is being tried before any move",
+            Hold::Draining => "nothing is moved or cut while its backlog shrinks",
+            Hold::Cooldown => "the last move was too recent for another",
+            Hold::NoBetterPlacement => "no other placement saves enough to be worth a pause",
+            Hold::WouldBeLate => "a cheaper placement would endanger the latency objective",
+            Hold::Watching => "a better placement was found, and is taken if it stays better",
+        }
+        .to_owned()
+    }
+}
+
+/// What the policy remembers of one pipeline. Time is counted in intervals.
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    /// The newest epoch in the deployment: it rises with every move, whoever asked for it.
+    epoch: Option<u64>,
+    cooldown: u32,
+    gainful_intervals: u32,
+    /// By node: for how many intervals a cut has been wanted, and the mildest of those cuts.
+    cuts: BTreeMap<String, (u32, u32)>,
+    backlog_events: u64,
+    draining: bool,
+    raised: bool,
+    last_hold: Option<std::mem::Discriminant<Hold>>,
+    last_advice: Vec<pb::LimitChange>,
+}
+
+impl Policy {
+    /// Opens an interval. Only with the health that it returns may the other steps be taken.
+    pub fn observe<'a>(
+        &mut self,
+        deployment: &pb::Deployment,
+        health: Result<Health<'a>, String>,
+    ) -> Result<Health<'a>, Hold> {
+        let epoch = deployment.operators.values().map(|ownership| ownership.epoch).max();
+        let before = std::mem::replace(&mut self.epoch, epoch);
+        // The interval in which a move ended was measured partly under the old placement.
+        let moved = state::moves(deployment).next().is_some() || (before.is_some() && before != epoch);
+        self.cooldown = if moved { COOLDOWN } else { self.cooldown.saturating_sub(1) };
+        self.raised = false;
+        let health = if moved { Err(Hold::Moving) } else { health.map_err(Hold::Unknown) };
+        match &health {
+            Ok(health) => {
+                let before = std::mem::replace(&mut self.backlog_events, health.backlog_events);
+                self.draining = health.behind && health.backlog_events < before;
+            }
+            Err(_) => {
+                (self.gainful_intervals, self.cuts, self.backlog_events) = (0, BTreeMap::new(), u64::MAX)
+            }
+        }
+        health
+    }
+
+    /// The changes to make, each with the tuner's reason.
+    pub fn limits<'a>(
+        &mut self,
+        deployment: &pb::Deployment,
+        health: &Health,
+        tuned: impl Iterator<Item = &'a pb::TunedLimit>,
+    ) -> Vec<(pb::LimitChange, &'a str)> {
+        let mut cuts = std::mem::take(&mut self.cuts);
+        let change = |tuned: &'a pb::TunedLimit| {
+            let (from_millicores, mut to_millicores) =
+                (*deployment.limits_millicores.get(&tuned.node)?, tuned.millicores);
+            if to_millicores > from_millicores {
+                self.raised = true;
+            } else if health.behind || f64::from(to_millicores) > LARGEST_CUT * f64::from(from_millicores) {
+                return None;
+            } else {
+                let (intervals, mildest) = cuts.remove(&tuned.node).unwrap_or_default();
+                to_millicores = to_millicores.max(mildest);
+                if intervals + 1 < PATIENCE {
+                    self.cuts.insert(tuned.node.clone(), (intervals + 1, to_millicores));
+                    return None;
+                }
+            }
+            Some((
+                pb::LimitChange { node: tuned.node.clone(), from_millicores, to_millicores },
+                tuned.reason.as_str(),
+            ))
+        };
+        tuned.filter_map(change).collect()
+    }
+
+    /// Whether to ask the planner in this interval.
+    pub fn may_plan(&mut self, deployment: &pb::Deployment, health: &Health) -> Result<(), Hold> {
+        let pipeline = state::pipeline(deployment);
+        let free = |operator: &pb::Operator| {
+            anchor(operator).is_none()
+                && deployment.operators.get(&operator.name).is_some_and(|owner| !owner.held)
+        };
+        let hold = match () {
+            () if !pipeline.operators.iter().any(free) => Hold::NothingMovable,
+            () if health.metrics.offered_per_second == 0.0 => Hold::Idle,
+            () if self.draining => Hold::Draining,
+            () if health.late && self.raised && pipeline.mode() != pb::Mode::Advise => Hold::MoreCpuFirst,
+            () if self.cooldown > 0 => Hold::Cooldown,
+            () => return Ok(()),
+        };
+        self.gainful_intervals = 0;
+        Err(hold)
+    }
+
+    /// The reason to carry the plan out, or why not to.
+    pub fn judge(&mut self, health: &Health, plan: Result<&pb::PlanResponse, Hold>) -> Result<String, Hold> {
+        let reason = plan.and_then(|plan| worth_it(health, plan));
+        self.gainful_intervals = if reason.is_ok() { self.gainful_intervals + 1 } else { 0 };
+        if self.gainful_intervals < PATIENCE {
+            return reason.and(Err(Hold::Watching));
+        }
+        (self.gainful_intervals, self.cooldown) = (0, COOLDOWN);
+        reason
+    }
+
+    /// Advice that is not followed would otherwise be recorded again and again.
+    pub fn is_new_advice(&mut self, limits: &[pb::LimitChange]) -> bool {
+        std::mem::replace(&mut self.last_advice, limits.to_vec()) != limits
+    }
+
+    /// Whether this is another kind of reason than the last, and so worth recording. `None` is an action.
+    pub fn is_news(&mut self, hold: Option<&Hold>) -> bool {
+        let kind = hold.map(std::mem::discriminant);
+        std::mem::replace(&mut self.last_hold, kind) != kind
+    }
+}
+
+fn worth_it(health: &Health, plan: &pb::PlanResponse) -> Result<String, Hold> {
+    let [before, after] =
+        [&plan.before, &plan.after].map(|evaluation| evaluation.clone().unwrap_or_default());
+    let fault = |evaluation: &pb::Evaluation| {
+        evaluation.violations.first().map(|first| first.message.clone()).unwrap_or_default()
+    };
+    let (cost_before, cost_after) = match (before.cost, after.cost) {
+        (_, None) => return Err(Hold::NothingFits(fault(&after))),
+        _ if plan.migrations.is_empty() => return Err(Hold::NoBetterPlacement),
+        (None, Some(_)) => return Ok(format!("where it runs now, {}", fault(&before))),
+        (Some(before), Some(after)) => (before, after),
+    };
+    if cost_before - cost_after < (LEAST_GAIN.0 * cost_before).max(LEAST_GAIN.1) {
+        return Err(Hold::NoBetterPlacement);
+    }
+    let [old, new] = [before, after].map(|evaluation| evaluation.metrics.unwrap_or_default());
+    // The model sums over all paths, so no single path gains more latency than this.
+    let (added, p95) =
+        (new.latency_s() - old.latency_s(), health.metrics.p95_seconds.unwrap_or(old.latency_s()));
+    if added > (LATENCY_HEADROOM * health.slo_seconds - p95).max(LEAST_GAIN.0 * p95) {
+        return Err(Hold::WouldBeLate);
+    }
+    let [wan_old, wan_new] = [old, new].map(|metrics| show_bytes(metrics.wan_bytes_per_s()));
+    let [latency_old, latency_new] = [old, new].map(|metrics| show_duration(metrics.latency_s()));
+    Ok(format!(
+        "the plan is {:.0}% cheaper: WAN traffic {wan_old}/s -> {wan_new}/s, path latency {latency_old} -> {latency_new}",
+        100.0 * (1.0 - cost_after / cost_before)
+    ))
+}

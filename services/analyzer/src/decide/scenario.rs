@@ -1,0 +1,154 @@
+//! Writes a running pipeline and its fleet down as a scenario, from what was measured.
+
+use std::collections::BTreeMap;
+
+use weir_model::fleet::Fleet;
+use weir_proto::v1 as pb;
+
+use super::placement::anchor;
+use crate::state::{self, State};
+
+/// Bandwidth is not probed. These stand in where the fleet file is silent.
+const DEFAULT_LAN_BPS: f64 = 1e9;
+const DEFAULT_WAN_BPS: f64 = 1e8;
+/// A node that others have filled is still a node.
+const LEAST_CORES: f64 = 0.01;
+
+/// The error says what has not been measured.
+pub fn build(
+    state: &State,
+    declared: Option<&Fleet>,
+    snapshot: &pb::Snapshot,
+    deployment: &pb::Deployment,
+    metrics: &pb::PipelineMetrics,
+) -> Result<pb::Scenario, String> {
+    let pipeline = state::pipeline(deployment);
+    let nodes: Vec<pb::Node> = snapshot
+        .nodes
+        .iter()
+        .filter_map(|measured| node(state, declared, snapshot, deployment, measured))
+        .collect();
+    let placement = state::placement(deployment);
+    if let Some(silent) = placement.values().find(|host| nodes.iter().all(|node| node.name != **host)) {
+        return Err(format!("{silent} is not connected"));
+    }
+    let (sites, links) = network(state, declared, snapshot, &nodes);
+    let exists = |place: &String| nodes.iter().any(|node| node.name == *place || node.site == *place);
+    let operators = pipeline.operators.iter().map(|written| {
+        let measured = metrics.operators.iter().find(|measured| measured.name == written.name);
+        let is_source = pipeline.streams.iter().all(|stream| stream.to != written.name);
+        let mut operator = measured
+            .and_then(|measured| operator(written, measured, is_source))
+            .ok_or(format!("the load on `{}` is not known", written.name))?;
+        let owner =
+            deployment.operators.get(&written.name).filter(|owner| owner.held || anchor(written).is_some());
+        operator.pin = owner.map(|owner| owner.node.clone()).unwrap_or_default();
+        operator.allow.retain(exists);
+        Ok(operator)
+    });
+    Ok(pb::Scenario {
+        operators: operators.collect::<Result<_, String>>()?,
+        streams: pipeline.streams.clone(),
+        sites,
+        links,
+        nodes,
+        placement,
+        objective: pipeline.objective,
+        prices: pipeline.prices,
+        pause_budget_seconds: pipeline.pause_budget_seconds,
+        ..Default::default()
+    })
+}
+
+/// A figure in the pipeline's file stands in only for what has had no events to be measured by.
+fn operator(written: &pb::Operator, measured: &pb::OperatorMetrics, is_source: bool) -> Option<pb::Operator> {
+    let offered = measured.offered_per_second?;
+    let levels = measured.levels.clone().unwrap_or_default();
+    let size = measured.input_size_bytes.or(written.event_size_bytes).unwrap_or_default();
+    let size_ratio = measured.output_size_bytes.filter(|_| size > 0.0).map(|output| output / size);
+    Some(pb::Operator {
+        rate: is_source.then_some(offered),
+        event_size_bytes: is_source.then_some(size),
+        cpu_seconds: measured.cpu_seconds_per_event.unwrap_or(written.cpu_seconds),
+        selectivity: measured.selectivity.or(written.selectivity),
+        size_ratio: size_ratio.or(written.size_ratio),
+        // A move carries the queue too. A source's backlog is still in its file.
+        state_bytes: Some(
+            levels.state_bytes as f64 + if is_source { 0.0 } else { levels.backlog_events as f64 * size },
+        ),
+        config: None,
+        ..written.clone()
+    })
+}
+
+/// With what other pipelines use taken off.
+fn node(
+    state: &State,
+    declared: Option<&Fleet>,
+    snapshot: &pb::Snapshot,
+    deployment: &pb::Deployment,
+    measured: &pb::NodeMetrics,
+) -> Option<pb::Node> {
+    let (name, capacity) = (&measured.name, measured.capacity?);
+    let known = state.nodes.get(name).filter(|node| node.connected)?;
+    let others = || snapshot.pipelines.iter().filter(|other| other.uid != deployment.uid);
+    let used: f64 = others()
+        .flat_map(|other| &other.workers)
+        .filter(|worker| worker.node == *name)
+        .map(|worker| worker.used_millicores)
+        .sum();
+    let hosted = others().flat_map(|other| &other.operators).filter(|operator| operator.node == *name);
+    let stored: f64 = hosted.filter_map(|operator| Some(operator.levels.as_ref()?.state_bytes as f64)).sum();
+    let bandwidth_bps = declared.and_then(|fleet| Some(fleet.nodes[fleet.node(name)?].lan.bandwidth_bps));
+    Some(pb::Node {
+        name: name.clone(),
+        site: known.agent.site.clone(),
+        cores: Some(((f64::from(capacity.millicores) - used) / 1000.0).max(LEAST_CORES)),
+        speed: Some(capacity.speed),
+        memory_bytes: Some((capacity.memory_bytes as f64 - stored).max(0.0)),
+        lan: Some(pb::Lan { latency_seconds: None, bandwidth_bps }),
+        schedulable: Some(known.is_open()),
+        labels: BTreeMap::new(),
+    })
+}
+
+/// Two sites have a link only if a probe has crossed it.
+fn network(
+    state: &State,
+    declared: Option<&Fleet>,
+    snapshot: &pb::Snapshot,
+    nodes: &[pb::Node],
+) -> (Vec<pb::Site>, Vec<pb::Link>) {
+    let site_of: BTreeMap<&str, &str> =
+        nodes.iter().map(|node| (node.name.as_str(), node.site.as_str())).collect();
+    let mut latencies: BTreeMap<(&str, &str), f64> = BTreeMap::new();
+    for link in &snapshot.links {
+        if let (Some(&a), Some(&b)) = (site_of.get(link.from.as_str()), site_of.get(link.to.as_str())) {
+            let least = latencies.entry((a.min(b), a.max(b))).or_insert(f64::INFINITY);
+            *least = least.min(link.latency_seconds);
+        }
+    }
+    // A probe crosses two access links, and between sites the WAN as well.
+    let access = |site: &str| latencies.get(&(site, site)).map_or(0.0, |latency| latency / 2.0);
+    let site = |(&node, &name): (&&str, &&str)| {
+        let written = declared.and_then(|fleet| Some(&fleet.sites[fleet.site(name)?]));
+        let reported = state
+            .nodes
+            .get(node)
+            .map(|node| node.agent.site_kind())
+            .filter(|kind| *kind != pb::SiteKind::Unspecified);
+        let kind = written.map(|site| site.kind).or(reported).unwrap_or(pb::SiteKind::Edge);
+        let bandwidth_bps = Some(written.map_or(DEFAULT_LAN_BPS, |site| site.lan.bandwidth_bps));
+        let lan = Some(pb::Lan { latency_seconds: Some(access(name)), bandwidth_bps });
+        (name.to_owned(), pb::Site { name: name.to_owned(), kind: kind.into(), lan, labels: BTreeMap::new() })
+    };
+    let link = |(&(a, b), latency): (&(&str, &str), &f64)| pb::Link {
+        between: vec![a.to_owned(), b.to_owned()],
+        latency_seconds: (latency - access(a) - access(b)).max(0.0),
+        bandwidth_bps: declared
+            .and_then(|fleet| fleet.network.between(fleet.site(a)?, fleet.site(b)?))
+            .map_or(DEFAULT_WAN_BPS, |route| route.bandwidth_bps),
+    };
+    let sites: BTreeMap<String, pb::Site> = site_of.iter().map(site).collect();
+    (sites.into_values().collect(), latencies.iter().filter(|((a, b), _)| a != b).map(link).collect())
+}

@@ -1,0 +1,5 @@
+use clap::Parser;
+
+fn main() -> std::process::ExitCode {
+    weir_analyzer::main(weir_analyzer::Args::parse())
+}

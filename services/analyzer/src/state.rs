@@ -1,0 +1,103 @@
+//! The desired state of the fleet, and each node's part of it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use weir_proto::v1 as pb;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct State {
+    pub store_id: String,
+    /// Rises with every change. Epochs, instances and move ids are drawn from it.
+    pub generation: u64,
+    /// By pipeline name. Shared, so that a copy of the state is cheap.
+    pub deployments: BTreeMap<String, Arc<pb::Deployment>>,
+    pub nodes: BTreeMap<String, Node>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Node {
+    pub agent: pb::AgentHello,
+    pub drained: bool,
+    /// These two are not stored. This one comes from the fleet file.
+    pub unschedulable: bool,
+    pub connected: bool,
+}
+
+impl Node {
+    /// Whether operators that are not pinned to it may arrive.
+    pub fn is_open(&self) -> bool {
+        !self.drained && !self.unschedulable
+    }
+}
+
+/// The nodes that have a worker for a deployment.
+pub fn hosts(deployment: &pb::Deployment) -> BTreeSet<&str> {
+    let owners = deployment.operators.values().map(|ownership| &ownership.node);
+    owners
+        .chain(moves(deployment).flat_map(|(_, pending)| [&pending.from, &pending.to]))
+        .map(String::as_str)
+        .collect()
+}
+
+/// The moves in progress, by operator.
+pub fn moves(deployment: &pb::Deployment) -> impl Iterator<Item = (&String, &pb::Move)> {
+    deployment.operators.iter().filter_map(|(name, ownership)| Some((name, ownership.r#move.as_ref()?)))
+}
+
+pub fn placement(deployment: &pb::Deployment) -> BTreeMap<String, String> {
+    deployment.operators.iter().map(|(name, ownership)| (name.clone(), ownership.node.clone())).collect()
+}
+
+pub fn pipeline(deployment: &pb::Deployment) -> &pb::Pipeline {
+    static EMPTY: std::sync::LazyLock<pb::Pipeline> = std::sync::LazyLock::new(pb::Pipeline::default);
+    deployment.pipeline.as_ref().unwrap_or(&EMPTY)
+}
+
+impl State {
+    pub fn deployment_mut(&mut self, name: &str) -> Option<&mut pb::Deployment> {
+        self.deployments.get_mut(name).map(Arc::make_mut)
+    }
+
+    pub fn is_connected(&self, node: &str) -> bool {
+        self.nodes.get(node).is_some_and(|node| node.connected)
+    }
+
+    pub fn assignment(&self, node: &str) -> pb::Assignment {
+        let own = self.deployments.values().filter(|deployment| hosts(deployment).contains(node));
+        let deployments: Vec<pb::Deployment> =
+            own.map(|deployment| pb::Deployment::clone(deployment)).collect();
+        let peers =
+            deployments.iter().flat_map(hosts).chain(self.probed_by(node)).filter(|peer| *peer != node);
+        let peers = peers
+            .filter_map(|peer| Some((peer.to_owned(), self.nodes.get(peer)?.agent.address.clone())))
+            .collect();
+        pb::Assignment { store_id: self.store_id.clone(), generation: self.generation, deployments, peers }
+    }
+
+    /// One node speaks for each site: it probes the others there, and the other sites' speakers.
+    fn probed_by(&self, node: &str) -> Vec<&str> {
+        let connected = || {
+            self.nodes
+                .iter()
+                .filter(|(_, node)| node.connected)
+                .map(|(name, node)| (&node.agent.site, name.as_str()))
+        };
+        let speakers: BTreeMap<&String, &str> =
+            connected().rev().fold(BTreeMap::new(), |mut speakers, (site, name)| {
+                speakers.insert(site, name);
+                speakers
+            });
+        let Some(site) = self.nodes.get(node).map(|node| &node.agent.site) else { return Vec::new() };
+        match speakers.get(site) {
+            Some(&speaker) if speaker == node => connected()
+                .filter(|(other, _)| *other == site)
+                .map(|(_, name)| name)
+                .chain(speakers.into_values())
+                .collect(),
+            speaker => speaker.copied().into_iter().collect(),
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! The analyzer's SQLite database. Rows hold `weir.v1` messages, beside the columns to find them by.
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::Context;
+use prost::Message;
+use rusqlite::{Connection, params};
+use weir_proto::v1 as pb;
+
+use crate::state::{Node, State};
+
+/// Each entry takes the schema to the next version. Add to the end; never change one.
+const MIGRATIONS: [&str; 1] = ["
+    CREATE TABLE store (id TEXT NOT NULL, generation INTEGER NOT NULL) STRICT;
+    INSERT INTO store VALUES (lower(hex(randomblob(16))), 0);
+    CREATE TABLE nodes (name TEXT PRIMARY KEY, agent BLOB NOT NULL, drained INTEGER NOT NULL) STRICT;
+    CREATE TABLE deployments (name TEXT PRIMARY KEY, deployment BLOB NOT NULL) STRICT;
+    CREATE TABLE decisions (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        pipeline TEXT NOT NULL,
+        outcome INTEGER NOT NULL,
+        decision BLOB NOT NULL
+    ) STRICT;
+    CREATE INDEX decisions_by_pipeline ON decisions (pipeline, id);
+"];
+const DECISIONS_KEPT: i64 = 100_000;
+
+pub struct Store(Connection);
+
+impl Store {
+    pub fn open(path: &Path) -> anyhow::Result<Store> {
+        let open = || -> anyhow::Result<Store> {
+            let mut connection = Connection::open(path)?;
+            let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+            let known = MIGRATIONS.len() as u32;
+            anyhow::ensure!(
+                version <= known,
+                "it has schema version {version} and this release knows {known}; upgrade Weir"
+            );
+            connection.pragma_update(None, "journal_mode", "WAL")?;
+            // A commit transfers ownership of an operator, so it must survive a power cut.
+            connection.pragma_update(None, "synchronous", "FULL")?;
+            let transaction = connection.transaction()?;
+            MIGRATIONS[version as usize..]
+                .iter()
+                .try_for_each(|migration| transaction.execute_batch(migration))?;
+            transaction.pragma_update(None, "user_version", known)?;
+            transaction.commit()?;
+            Ok(Store(connection))
+        };
+        open().with_context(|| format!("cannot open {}", path.display()))
+    }
+
+    fn rows<T>(
+        &self,
+        query: &str,
+        parameters: impl rusqlite::Params,
+        read: impl Fn(&rusqlite::Row) -> anyhow::Result<T>,
+    ) -> anyhow::Result<Vec<T>> {
+        self.0.prepare_cached(query)?.query_and_then(parameters, read)?.collect()
+    }
+
+    pub fn load(&self) -> anyhow::Result<State> {
+        let (store_id, generation): (String, i64) =
+            self.0.query_row("SELECT id, generation FROM store", [], |row| row.try_into())?;
+        let nodes = self.rows("SELECT name, agent, drained FROM nodes", [], |row| {
+            Ok((row.get(0)?, Node { agent: decode(row, 1)?, drained: row.get(2)?, ..Node::default() }))
+        })?;
+        let deployments = self.rows("SELECT name, deployment FROM deployments", [], |row| {
+            Ok((row.get(0)?, Arc::new(decode(row, 1)?)))
+        })?;
+        Ok(State {
+            store_id,
+            generation: generation as u64,
+            deployments: deployments.into_iter().collect(),
+            nodes: nodes.into_iter().collect(),
+        })
+    }
+
+    /// Writes what differs, all or nothing.
+    pub fn save(&mut self, old: &State, new: &State) -> anyhow::Result<()> {
+        let transaction = self.0.transaction()?;
+        transaction.execute("UPDATE store SET generation = ?1", [new.generation as i64])?;
+        for (name, node) in new.nodes.iter().filter(|(name, node)| old.nodes.get(*name) != Some(node)) {
+            transaction.execute(
+                "REPLACE INTO nodes VALUES (?1, ?2, ?3)",
+                params![name, node.agent.encode_to_vec(), node.drained],
+            )?;
+        }
+        for (name, deployment) in
+            new.deployments.iter().filter(|(_, deployment)| deployment.generation == new.generation)
+        {
+            transaction.execute(
+                "REPLACE INTO deployments VALUES (?1, ?2)",
+                params![name, deployment.encode_to_vec()],
+            )?;
+        }
+        for name in old.deployments.keys().filter(|name| !new.deployments.contains_key(*name)) {
+            transaction.execute("DELETE FROM deployments WHERE name = ?1", [name])?;
+        }
+        Ok(transaction.commit()?)
+    }
+
+    /// Adds a decision and gives it its id, or rewrites the one that has its id.
+    pub fn record(&mut self, decision: &mut pb::Decision) -> anyhow::Result<()> {
+        let transaction = self.0.transaction()?;
+        let id = (decision.id > 0).then_some(decision.id as i64);
+        let row = params![id, decision.pipeline, decision.outcome, decision.encode_to_vec()];
+        transaction.execute("REPLACE INTO decisions VALUES (?1, ?2, ?3, ?4)", row)?;
+        let id = transaction.last_insert_rowid();
+        transaction.execute("DELETE FROM decisions WHERE id <= ?1", [id - DECISIONS_KEPT])?;
+        transaction.commit()?;
+        decision.id = id as u64;
+        Ok(())
+    }
+
+    /// Newest first, from below the id `before`. An empty `pipeline` means all.
+    pub fn decisions(&self, pipeline: &str, before: i64, count: u32) -> anyhow::Result<Vec<pb::Decision>> {
+        let query = "SELECT id, decision FROM decisions WHERE id < ?1 AND (?2 = '' OR pipeline = ?2) ORDER BY id DESC LIMIT ?3";
+        self.rows(query, params![before, pipeline, count], decision)
+    }
+
+    pub fn decisions_in_progress(&self) -> anyhow::Result<Vec<pb::Decision>> {
+        self.rows(
+            "SELECT id, decision FROM decisions WHERE outcome = ?1",
+            [pb::Outcome::InProgress as i32],
+            decision,
+        )
+    }
+}
+
+fn decode<M: Message + Default>(row: &rusqlite::Row, column: usize) -> anyhow::Result<M> {
+    M::decode(row.get_ref(column)?.as_blob()?).context("a stored row is damaged")
+}
+
+fn decision(row: &rusqlite::Row) -> anyhow::Result<pb::Decision> {
+    Ok(pb::Decision { id: row.get::<_, i64>(0)? as u64, ..decode(row, 1)? })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_saved_is_loaded_again() {
+        let directory = tempfile::tempdir().unwrap();
+        let open = || Store::open(&directory.path().join("db")).unwrap();
+        let empty = open().load().unwrap();
+        let mut state = State { generation: 7, ..empty.clone() };
+        state.nodes.insert("gw".into(), Node { drained: true, ..Node::default() });
+        state.deployments.insert(
+            "p".into(),
+            Arc::new(pb::Deployment { generation: 7, revision: 2, ..Default::default() }),
+        );
+        open().save(&empty, &state).unwrap();
+        assert_eq!(open().load().unwrap(), state);
+
+        let mut decisions =
+            ["p", "q", "p"].map(|name| pb::Decision { pipeline: name.into(), ..Default::default() });
+        decisions.iter_mut().for_each(|decision| open().record(decision).unwrap());
+        decisions[0].reason = "rewritten".into();
+        open().record(&mut decisions[0]).unwrap();
+        assert_eq!(open().decisions("p", i64::MAX, 9).unwrap(), [decisions[2].clone(), decisions[0].clone()]);
+        assert_eq!(open().decisions("", 3, 1).unwrap(), [decisions[1].clone()]);
+    }
+
+    #[test]
+    fn a_newer_schema_is_refused_untouched() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("db");
+        Connection::open(&path).unwrap().pragma_update(None, "user_version", 99).unwrap();
+        let before = std::fs::read(&path).unwrap();
+        assert!(format!("{:#}", Store::open(&path).err().unwrap()).contains("schema version 99"));
+        assert_eq!(std::fs::read(&path).unwrap(), before);
+    }
+}
