@@ -64,21 +64,21 @@ mod tests {
 
     #[test]
     fn every_kind_of_fault_is_noticed() {
-        let input = Input::of("id,v\na,1\na,2\n");
+        let input = Input::of("id,v\na,1\na,2\na,1\na,2\na,1.5\n");
         let verdict = |windows: &[(u64, f64)], averaged| {
             let lines = windows
                 .iter()
                 .map(|(count, mean)| format!(r#"{{"id":"a","v":{mean},"{COUNT_FIELD}":{count}}}"#));
-            let Verdict { lost, duplicated, reordered, .. } = check(&input, 23, lines, averaged);
+            let Verdict { lost, duplicated, reordered, .. } = check(&input, 13, lines, averaged);
             (lost, duplicated, reordered)
         };
-        assert_eq!(verdict(&[(10, 1.5), (20, 1.5)], 23), (0, 0, 0));
-        assert_eq!(verdict(&[(10, 1.5)], 23), (10, 0, 0));
-        assert_eq!(verdict(&[(10, 1.5), (20, 1.6)], 23), (10, 0, 0));
-        assert_eq!(verdict(&[(10, 1.5), (10, 1.5), (20, 1.5)], 23), (0, 10, 0));
-        assert_eq!(verdict(&[(10, 1.5), (20, 1.5), (30, 1.5)], 23), (0, 10, 0));
-        assert_eq!(verdict(&[(20, 1.5), (10, 1.5)], 23), (0, 0, 1));
-        assert_eq!(verdict(&[(10, 1.5), (20, 1.5)], 22), (1, 0, 0));
-        assert_eq!(verdict(&[(10, 1.5), (20, 1.5)], 24), (0, 1, 0));
+        assert_eq!(verdict(&[(5, 1.5), (10, 1.5)], 13), (0, 0, 0));
+        assert_eq!(verdict(&[(5, 1.5)], 13), (5, 0, 0));
+        assert_eq!(verdict(&[(5, 1.5), (10, 1.6)], 13), (5, 0, 0));
+        assert_eq!(verdict(&[(5, 1.5), (5, 1.5), (10, 1.5)], 13), (0, 5, 0));
+        assert_eq!(verdict(&[(5, 1.5), (10, 1.5), (15, 1.5)], 13), (0, 5, 0));
+        assert_eq!(verdict(&[(10, 1.5), (5, 1.5)], 13), (0, 0, 1));
+        assert_eq!(verdict(&[(5, 1.5), (10, 1.5)], 12), (1, 0, 0));
+        assert_eq!(verdict(&[(5, 1.5), (10, 1.5)], 14), (0, 1, 0));
     }
 }

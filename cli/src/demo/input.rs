@@ -22,7 +22,7 @@ use weir_proto::v1 as pb;
 pub const PIPELINE: &str = "sensors";
 pub const OUTPUT_FILE: &str = "averages.jsonl";
 pub const COUNT_FIELD: &str = "reading_number";
-pub const WINDOW: u64 = 10;
+pub const WINDOW: u64 = 5;
 const INPUT_FILE: &str = "readings";
 /// The check holds every row in memory.
 const MOST_ROWS: u64 = 2_000_000;

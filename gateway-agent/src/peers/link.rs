@@ -168,7 +168,8 @@ async fn dial(link: Link, channel: &Channel) -> Result<(), Status> {
     let hello = wrap(Message::Hello(pb::PeerHello { from: link.node.name.clone(), to: link.name.clone() }));
     let outgoing = stream::iter([hello])
         .chain(link.outgoing())
-        .map(|message| pb::ExchangeRequest { message: Some(message) }).boxed();
+        .map(|message| pb::ExchangeRequest { message: Some(message) })
+        .boxed();
     let mut client = PeerServiceClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
     // Boxed, since the compiler cannot otherwise prove that a call with a boxed stream is `Send`.
     let incoming = client.exchange(outgoing).boxed().await?.into_inner();

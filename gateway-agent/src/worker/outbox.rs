@@ -135,8 +135,9 @@ impl Outbox {
             return self.resync();
         }
         self.paused = false;
-        self.sync_at.take_if(|at| *at != Nanos::MIN);
         for (lane, position) in self.lanes.iter_mut().zip(&credit.lanes) {
+            // Only progress puts the next sync off: credit alone does not show that nothing was lost.
+            self.sync_at.take_if(|at| *at != Nanos::MIN && position.received > lane.receiver.received);
             lane.receiver = *position;
             lane.drop_released();
             if credit.rewind || lane.sent < position.received {

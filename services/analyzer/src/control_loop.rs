@@ -1,7 +1,11 @@
 //! The control loop: each interval it fetches measurements, asks the tuner and the planner, lets
 //! the policy decide, and records and carries out the result, all in one trace.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::time::MissedTickBehavior;
 use tonic::{Response, Status};
@@ -154,8 +158,12 @@ impl Interval<'_> {
         let pipeline = state::pipeline(deployment);
         let changes =
             policy.limits(deployment, health, tuned.iter().filter(|limit| limit.pipeline == pipeline.name));
-        let reasons: Vec<String> =
-            changes.iter().map(|(change, reason)| format!("on {} {reason}", change.node)).collect();
+        // The workers of a pipeline share most of their reason, which is said once.
+        let reasons = changes.iter().map(|(change, reason)| format!("on {} {reason}", change.node));
+        let mut said = HashSet::new();
+        let reasons: Vec<String> = reasons.collect();
+        let reasons: Vec<&str> =
+            reasons.iter().flat_map(|reason| reason.split("; ")).filter(|part| said.insert(*part)).collect();
         let mut decision = decision(deployment, Some(health), pb::Outcome::Advised, &reasons.join("; "));
         decision.limits = changes.into_iter().map(|(change, _)| change).collect();
         if decision.limits.is_empty()

@@ -2,6 +2,7 @@
 //!
 //! [`plan`] is a pure function of a scenario, a seed and a number of iterations.
 
+mod climb;
 mod mcts;
 mod plan;
 mod service;

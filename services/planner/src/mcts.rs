@@ -1,7 +1,8 @@
 //! MCTS-UCT over the decision process of Veith et al. (ICPP 2019).
 //!
 //! A step gives the next operator, in breadth-first order, a node. Those after it stay where they
-//! are, so every state is a whole placement, and the answer is the best one seen.
+//! are, so every state is a whole placement, and the answer is the best one seen. Under `auto`,
+//! each new best is first climbed from until nothing near it is better.
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -12,7 +13,9 @@ use weir_model::{
     scenario::{Placement, Scenario},
 };
 
-use crate::Options;
+use weir_proto::v1::Algorithm;
+
+use crate::{Options, climb::Climber};
 
 /// Rewards are differences of costs near 1, so little exploration goes a long way.
 const EXPLORATION: f64 = 0.005;
@@ -45,10 +48,10 @@ struct State {
     children: Vec<usize>,
 }
 
-struct Step {
-    operator: OperatorIndex,
+pub(crate) struct Step {
+    pub operator: OperatorIndex,
     /// Staying comes first.
-    actions: Vec<NodeIndex>,
+    pub actions: Vec<NodeIndex>,
 }
 
 /// The best placement seen, and the iterations done.
@@ -59,9 +62,13 @@ pub(crate) fn search(scenario: &Scenario, options: &Options, stop: &dyn Fn() -> 
     let start_score = Score::of(&mut evaluator, &start);
     let mut best = (start_score, start.clone());
     let mut tree = vec![State::default()];
+    let mut climber = (options.algorithm != Algorithm::MctsUct).then(|| Climber::new(scenario, &steps));
     let mut iterations = 0;
     while iterations < options.iterations && !steps.is_empty() && !stop() {
         iterations += 1;
+        if climber.as_mut().is_some_and(|climber| climber.step(&mut evaluator, &mut best)) {
+            continue;
+        }
         let (mut placement, mut score, mut path) = (start.clone(), start_score, vec![0]);
         let mut state = Some(0);
         for Step { operator, actions } in &steps {

@@ -17,6 +17,7 @@ const LONGEST_TIME_LIMIT: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
+    pub algorithm: pb::Algorithm,
     pub iterations: u64,
     /// For the caller to enforce, through `stop`.
     pub time_limit: Duration,
@@ -45,6 +46,7 @@ impl Options {
                 }
             });
         problems.or(Options {
+            algorithm: request.algorithm(),
             iterations: request.iterations.unwrap_or(time_limit.map_or(DEFAULT_ITERATIONS, |_| u64::MAX)),
             time_limit: time_limit
                 .unwrap_or(request.iterations.map_or(DEFAULT_TIME_LIMIT, |_| LONGEST_TIME_LIMIT)),

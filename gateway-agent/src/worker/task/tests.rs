@@ -175,14 +175,16 @@ streams:
     }
 
     fn run(&mut self, moving: bool) {
-        for tick in 0..200_000 {
+        for tick in 0..100_000 {
             self.tick();
             ["count", "mean"].into_iter().for_each(|name| self.steer(name, moving && tick < 2000));
             if self.written("counts") >= ROWS && self.written("means") >= ROWS / 21 * 7 {
                 return;
             }
         }
-        panic!("the pipeline stalled");
+        let describe =
+            |(key, task): (_, &Task)| format!("{key:?}: {:?}, {:?}\n", task.status(), task.levels(self.now));
+        panic!("the pipeline stalled:\n{}", self.tasks.iter().map(describe).collect::<String>());
     }
 }
 

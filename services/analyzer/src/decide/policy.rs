@@ -15,6 +15,8 @@ const PATIENCE: u32 = 3;
 const LARGEST_CUT: f64 = 0.85;
 /// Intervals after a move, or an attempt at one, in which no other is planned.
 const COOLDOWN: u32 = 6;
+/// A new pipeline's first intervals, with cold caches and empty windows, are no guide to its costs.
+const WARM_UP: u32 = 3;
 /// A move must save this share of the cost, and this much of it, with its pause priced in.
 const LEAST_GAIN: (f64, f64) = (0.05, 0.002);
 /// A saving may use latency up to this share of the objective.
@@ -48,7 +50,7 @@ impl Hold {
             Hold::NothingMovable => "every operator is pinned, held or tied to a file",
             Hold::MoreCpuFirst => "more CPU is being tried before any move",
             Hold::Draining => "nothing is moved or cut while its backlog shrinks",
-            Hold::Cooldown => "the last move was too recent for another",
+            Hold::Cooldown => "it has not run long enough where it is to be judged",
             Hold::NoBetterPlacement => "no other placement saves enough to be worth a pause",
             Hold::WouldBeLate => "a cheaper placement would endanger the latency objective",
             Hold::Watching => "a better placement was found, and is taken if it stays better",
@@ -84,7 +86,11 @@ impl Policy {
         let before = std::mem::replace(&mut self.epoch, epoch);
         // The interval in which a move ended was measured partly under the old placement.
         let moved = state::moves(deployment).next().is_some() || (before.is_some() && before != epoch);
-        self.cooldown = if moved { COOLDOWN } else { self.cooldown.saturating_sub(1) };
+        self.cooldown = match before {
+            _ if moved => COOLDOWN,
+            None => WARM_UP,
+            Some(_) => self.cooldown.saturating_sub(1),
+        };
         self.raised = false;
         let health = if moved { Err(Hold::Moving) } else { health.map_err(Hold::Unknown) };
         match &health {

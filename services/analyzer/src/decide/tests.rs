@@ -88,8 +88,14 @@ fn plan(cost_after: f64, added_latency: f64) -> pb::PlanResponse {
 struct Loop(Policy, pb::Deployment);
 
 impl Loop {
+    /// Past its warm-up.
     fn new() -> Loop {
-        Loop(Policy::default(), pb::Deployment::clone(&apply(&mut fleet(), PIPELINE)))
+        let mut run = Loop(Policy::default(), pb::Deployment::clone(&apply(&mut fleet(), PIPELINE)));
+        for _ in 0..3 {
+            let calm = snapshot(&run.1, 0.05, 0);
+            assert_eq!(run.interval(&calm, 1000, &plan(0.1, 0.0)), (None, Err(Hold::Cooldown)));
+        }
+        run
     }
 
     /// One interval in which the tuner wants `millicores` on the edge. Returns the limit set, and the verdict on `plan`.
