@@ -16,6 +16,7 @@ const CHANGE_WAIT: Duration = Duration::from_secs(900);
 pub type Client = AnalyzerServiceClient<Channel>;
 
 #[derive(clap::Args, Default)]
+#[group(skip)]
 pub struct Args {
     /// Allow a plaintext connection beyond loopback
     #[arg(long, env = "WEIR_INSECURE")]

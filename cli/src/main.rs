@@ -100,3 +100,11 @@ fn main() -> ExitCode {
 fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
     tokio::runtime::Runtime::new().map_err(anyhow::Error::from)?.block_on(command)
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_flags_of_all_commands_are_consistent() {
+        <super::Cli as clap::CommandFactory>::command().debug_assert();
+    }
+}

@@ -79,6 +79,7 @@ struct Pipeline<'a> {
 struct Operator<'a> {
     name: String,
     ownership: pb::Ownership,
+    state: Option<pb::OperatorState>,
     metrics: Option<&'a pb::OperatorMetrics>,
     levels: Option<&'a pb::OperatorLevels>,
     totals: Option<&'a pb::OperatorTotals>,
@@ -96,14 +97,13 @@ impl<'a> Pipeline<'a> {
                 .flat_map(|metrics| &metrics.operators)
                 .find(|metrics| metrics.name == *name);
             let levels = metrics.and_then(|metrics| metrics.levels.as_ref());
+            let ownership = operators.remove(name).unwrap_or_default();
+            let state = status
+                .workers
+                .get(&ownership.node)
+                .and_then(|worker| Some(worker.operators.get(name)?.state()));
             let totals = levels.and_then(|levels| levels.totals.as_ref());
-            Operator {
-                name: name.clone(),
-                ownership: operators.remove(name).unwrap_or_default(),
-                metrics,
-                levels,
-                totals,
-            }
+            Operator { name: name.clone(), ownership, state, metrics, levels, totals }
         };
         Pipeline { status, operators: written.operators.iter().map(operator).collect(), written, revision }
     }
@@ -137,7 +137,8 @@ impl<'a> Pipeline<'a> {
             self.revision,
             self.mode()
         );
-        let columns = header(&["OPERATOR", "NODE", "OFFERED/S", "PROCESSED/S", "TOTAL", "BACKLOG", "STATE"]);
+        let columns =
+            header(&["OPERATOR", "NODE", "OFFERED/S", "PROCESSED/S", "TOTAL", "BACKLOG", "STATE SIZE"]);
         text += &table("  ", [columns].into_iter().chain(self.operators.iter().map(Operator::row)));
         for (node, worker) in &self.status.workers {
             let used =
@@ -211,10 +212,11 @@ impl Operator<'_> {
     }
 
     fn json(&self) -> Value {
-        let Operator { name, ownership, metrics, levels, totals } = self;
+        let Operator { name, ownership, state, metrics, levels, totals } = self;
         json!({
             "name": name,
             "node": ownership.node,
+            "state": state.map(|state| word(state.as_str_name(), "OPERATOR_STATE_")),
             "held": ownership.held,
             "moving_to": ownership.r#move.as_ref().map(|pending| &pending.to),
             "offered_per_second": metrics.and_then(|metrics| metrics.offered_per_second),
