@@ -1,0 +1,177 @@
+//! A cluster under `weir up`, and the files that its pipelines use.
+
+use std::{
+    io::{BufRead, BufReader},
+    ops::Deref,
+    path::PathBuf,
+    process::Command,
+    sync::Arc,
+};
+
+use serde_json::Value;
+
+use super::{Answer, Process, eventually, program};
+
+/// A data directory, and the analyzer whose agents use it.
+#[derive(Clone)]
+pub struct Workspace {
+    pub directory: Arc<tempfile::TempDir>,
+    pub server: String,
+}
+
+pub struct Cluster {
+    pub up: Process,
+    /// What `weir up --json` printed.
+    pub started: Value,
+    pub workspace: Workspace,
+}
+
+/// JSON lines with this many distinct sensors.
+pub fn readings(rows: usize, sensors: usize) -> String {
+    (0..rows)
+        .map(|row| {
+            format!(
+                "{{\"row\":{row},\"sensor\":\"s{}\",\"value\":{}}}\n",
+                row * 7919 % sensors,
+                row * 31 % 997
+            )
+        })
+        .collect()
+}
+
+/// Reads `in.jsonl` on edge-1 and writes `NAME.jsonl` on cloud-1. Only users move its operators.
+pub fn counts_pipeline(name: &str, source_settings: &str) -> String {
+    format!(
+        "name: {name}
+mode: advise
+operators:
+  - {{name: in, kind: file-source, pin: edge-1, config: {{path: in.jsonl, format: jsonl, {source_settings}}}}}
+  - {{name: count, kind: running-count, config: {{key: sensor, into: n}}}}
+  - {{name: out, kind: file-sink, pin: cloud-1, config: {{path: {name}.jsonl}}}}
+streams:
+  - {{from: in, to: count}}
+  - {{from: count, to: out}}
+"
+    )
+}
+
+impl Workspace {
+    pub fn new() -> Workspace {
+        Workspace { directory: Arc::new(tempfile::tempdir().unwrap()), server: String::new() }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, text: &str) -> String {
+        std::fs::write(self.path(name), text).unwrap();
+        self.path(name).display().to_string()
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    pub fn weir(&self, arguments: &[&str]) -> Answer {
+        Answer::of(program("weir").args(arguments).env("WEIR_SERVER", &self.server))
+    }
+
+    pub fn apply(&self, pipeline: &str) -> Answer {
+        self.weir(&["apply", &self.write("pipeline.yaml", pipeline)])
+    }
+
+    pub fn pipeline(&self, name: &str) -> Value {
+        let status = self.weir(&["status"]).ok();
+        status["pipelines"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|pipeline| pipeline["name"] == name)
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    pub fn decisions(&self) -> Vec<Value> {
+        self.weir(&["decisions", "--last", "1000"]).ok()["decisions"].as_array().unwrap().clone()
+    }
+
+    pub fn lines_of(&self, name: &str) -> usize {
+        self.read(name).matches('\n').count()
+    }
+
+    #[track_caller]
+    pub fn wait_for_lines(&self, name: &str, lines: usize) {
+        eventually(&format!("{name} has {lines} lines"), || (self.lines_of(name) >= lines).then_some(()));
+    }
+
+    /// That the output of a counts pipeline is its first `rows` rows, once each, in order, rightly counted.
+    #[track_caller]
+    pub fn assert_counted(&self, name: &str, rows: usize) {
+        let (input, mut counts) = (self.read("in.jsonl"), std::collections::HashMap::new());
+        let expected = input.lines().cycle().take(rows).map(|line| {
+            let count =
+                counts.entry(line.split('"').nth(5).unwrap()).and_modify(|count| *count += 1).or_insert(1);
+            format!("{},\"n\":{count}}}", line.trim_end_matches('}'))
+        });
+        self.wait_for_lines(&format!("{name}.jsonl"), rows);
+        let output = self.read(&format!("{name}.jsonl"));
+        output.lines().zip(expected).for_each(|(actual, expected)| assert_eq!(actual, expected));
+        assert_eq!(output.lines().count(), rows);
+    }
+}
+
+impl Cluster {
+    pub fn start() -> Cluster {
+        Cluster::start_in(Workspace::new(), |_| {})
+    }
+
+    /// The default fleet's names, with another link between the edge and the cloud.
+    pub fn with_link(link: &str) -> Cluster {
+        let workspace = Workspace::new();
+        let fleet = format!(
+            "sites:
+  - {{name: edge, kind: edge, lan: {{latency: 0ms, bandwidth: 10Gbps}}}}
+  - {{name: cloud, kind: cloud, lan: {{latency: 0ms, bandwidth: 10Gbps}}}}
+links: [{{between: [edge, cloud], {link}}}]
+nodes:
+  - {{name: edge-1, site: edge, cores: 2, memory: 1GiB}}
+  - {{name: edge-2, site: edge, cores: 2, memory: 1GiB}}
+  - {{name: cloud-1, site: cloud, cores: 2, memory: 1GiB}}
+  - {{name: cloud-2, site: cloud, cores: 2, memory: 1GiB}}"
+        );
+        let fleet = workspace.write("fleet.yaml", &fleet);
+        Cluster::start_in(workspace, |up| _ = up.arg(fleet))
+    }
+
+    pub fn start_in(workspace: Workspace, adjust: impl FnOnce(&mut Command)) -> Cluster {
+        let mut command = program("weir");
+        command
+            .args(["up", "--json", "--listen", "127.0.0.1:0", "--interval", "1s", "--data-dir"])
+            .arg(workspace.directory.path());
+        adjust(command.env("WEIR_LOG", "error"));
+        let mut up = Process::spawn(&mut command);
+        let line = BufReader::new(up.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let started: Value = serde_json::from_str(&line).unwrap();
+        let server = started["server"].as_str().unwrap().to_owned();
+        Cluster { up, started, workspace: Workspace { server, ..workspace } }
+    }
+
+    /// Of a service or an agent, as first started.
+    pub fn pid(&self, name: &str) -> u64 {
+        let processes = self.started["processes"].as_array().unwrap();
+        processes.iter().find(|process| process["name"] == name).unwrap()["pid"].as_u64().unwrap()
+    }
+
+    pub fn has_cgroups(&self) -> bool {
+        self.started["nodes"][0]["enforcement"] != "cooperative"
+    }
+}
+
+impl Deref for Cluster {
+    type Target = Workspace;
+
+    fn deref(&self) -> &Workspace {
+        &self.workspace
+    }
+}
