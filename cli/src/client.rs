@@ -19,7 +19,7 @@ pub type Client = AnalyzerServiceClient<Channel>;
 #[group(skip)]
 pub struct Args {
     /// Allow a plaintext connection beyond loopback
-    #[arg(long, env = "WEIR_INSECURE")]
+    #[arg(long, env = "WEIR_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
     pub insecure: bool,
 }
 

@@ -150,7 +150,7 @@ impl<'a> Pipeline<'a> {
         {
             if totals.rejected > 0 {
                 text += &format!(
-                    "  warning: `{name}` has rejected {} records; the last: {}\n",
+                    "  warning: `{name}` has rejected records ({}); the last: {}\n",
                     totals.rejected, totals.last_rejection
                 );
             }

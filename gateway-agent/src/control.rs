@@ -23,7 +23,8 @@ pub async fn follow(node: &Arc<Node>, analyzer: Channel, hello: pb::AgentHello) 
                 tracing::info!("attached to the analyzer");
             }
         };
-        let ended = attach(node, &analyzer, hello.clone(), attached).await.err();
+        let hello = pb::AgentHello { store_id: node.store_in_use(), ..hello.clone() };
+        let ended = attach(node, &analyzer, hello, attached).await.err();
         let failure = ended.as_ref().map_or("it closed the call", weir_mesh::describe);
         if failure != last_failure {
             tracing::warn!("not attached to the analyzer, and trying again: {failure}");

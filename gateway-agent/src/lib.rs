@@ -130,6 +130,7 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         enforcement: enforcer.kind.into(),
         enforcement_note: enforcer.note.clone(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
+        store_id: String::new(),
     };
     let interval = args.report_interval.max(Duration::from_millis(50));
     let peer_dialer = Dialer { proxy: args.peer_proxy.clone().map(|proxy| (proxy, String::new())), ..dialer };

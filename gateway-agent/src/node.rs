@@ -76,6 +76,11 @@ impl Node {
         self.disk.assignment.iter().for_each(|assignment| self.converge(assignment.clone()));
     }
 
+    /// Empty when nothing runs, so that any analyzer may have the node.
+    pub fn store_in_use(&self) -> String {
+        if self.workers.lock().is_empty() { String::new() } else { self.in_force.lock().0.clone() }
+    }
+
     pub fn assign(self: &Arc<Self>, assignment: pb::Assignment) {
         let (store_id, generation) = self.in_force.lock().clone();
         if assignment.store_id == store_id && assignment.generation < generation {
@@ -83,9 +88,6 @@ impl Node {
                 "refused assignment {}, since {generation} is in force",
                 assignment.generation
             );
-        }
-        if assignment.store_id != store_id && !store_id.is_empty() {
-            tracing::warn!("the analyzer has a new store; what it does not know of will stop");
         }
         if let Err(error) = self.disk.save(&assignment) {
             tracing::warn!("cannot save the assignment, so a restart would wait for the analyzer: {error}");

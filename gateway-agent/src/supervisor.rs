@@ -128,7 +128,7 @@ impl Supervisor {
                 () = run.read(input) => {}
                 () = write => {}
             }
-            let _ = timeout(Duration::from_secs(1), child.wait()).await;
+            let _ = timeout(STOP_WAIT, child.wait()).await;
         };
         let overdue = async {
             loop {
@@ -150,7 +150,8 @@ impl Supervisor {
         }
         let _ = child.start_kill();
         let status = child.wait().await?;
-        if told_to_stop.into_inner() {
+        // A worker that ends well has saved its state, whoever asked it to.
+        if told_to_stop.into_inner() || status.success() {
             Ok(())
         } else {
             Err(anyhow::anyhow!("it ended with {status}, and its operators lost their state"))

@@ -33,7 +33,7 @@ const DRAIN_WAIT: Duration = Duration::from_secs(10);
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct ServeArgs {
     /// Allow plaintext connections beyond loopback, to and from anyone who can reach them
-    #[arg(long, env = "WEIR_INSECURE")]
+    #[arg(long, env = "WEIR_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
     pub insecure: bool,
     /// Stop when standard input closes
     #[arg(long, hide = true)]

@@ -9,7 +9,12 @@ use opentelemetry::{
 use opentelemetry_sdk::{Resource, propagation::TraceContextPropagator, trace::SdkTracerProvider};
 use tracing::{Level, Span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
-use tracing_subscriber::{EnvFilter, Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing_subscriber::{
+    EnvFilter, Layer,
+    filter::{FilterExt, Targets, filter_fn},
+    layer::SubscriberExt,
+    util::SubscriberInitExt,
+};
 
 const CONTEXT_HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 /// A dead collector delays an exit by no more than this.
@@ -35,8 +40,13 @@ where
     S: tracing::Subscriber + for<'a> tracing_subscriber::registry::LookupSpan<'a>,
 {
     let filter = EnvFilter::try_from_env("WEIR_LOG").unwrap_or_else(|_| EnvFilter::new("warn,weir=info"));
+    // Spans are for traces. As a prefix on every line they would bury the message.
+    let events_only = filter_fn(|metadata| metadata.is_event());
     let layer = tracing_subscriber::fmt::layer().log_internal_errors(false);
-    layer.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).with_filter(filter)
+    layer
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_filter(filter.and(events_only))
 }
 
 /// For a process that has no runtime and makes no spans.

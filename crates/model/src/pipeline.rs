@@ -6,7 +6,7 @@ use weir_proto::v1 as pb;
 
 use crate::{
     Problems,
-    catalog::{Config, Role},
+    catalog::{Config, FileSource, Role},
     graph::Graph,
     scenario,
 };
@@ -63,6 +63,15 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
         scenario::check_figures(&at, operator, &mut problems);
         match Config::new(&at, operator) {
             Ok(config) => {
+                if operator.rate.is_some()
+                    && matches!(config, Config::FileSource(FileSource { rate: None, .. }))
+                {
+                    problems.add(
+                        format!("{at}.rate"),
+                        "`rate` here would not pace the source",
+                        "move it into `config`",
+                    );
+                }
                 graph.iter().for_each(|graph| check_role(graph, index, config.role(), &mut problems));
                 configs.push(config);
             }

@@ -28,6 +28,10 @@ use std::{
 use anyhow::Context;
 use parking_lot::{Mutex, RwLock};
 use prost::Message;
+use signal_hook::{
+    consts::{SIGINT, SIGTERM},
+    iterator::Signals,
+};
 use weir_proto::{
     v1 as pb,
     worker::{self as wire, from_worker, to_worker},
@@ -124,6 +128,7 @@ pub fn run_if_asked() -> Option<ExitCode> {
 fn run() -> anyhow::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket.local_addr().context("only an agent starts a worker")?;
+    stop_on_signal(socket.try_clone()?)?;
     let mut input = BufReader::with_capacity(256 << 10, socket.try_clone()?);
     let to_worker::Message::Setup(setup) = receive(&mut input)? else {
         anyhow::bail!("the agent sent no setup")
@@ -143,18 +148,35 @@ fn run() -> anyhow::Result<()> {
     let mut worker =
         Worker { shared, runners: HashMap::new(), sampled: (clock::now(), clock::process_cpu()) };
     let outcome = worker.serve(&mut input);
-    // Without word from the agent, state is saved for the next one.
+    // Without word from the agent, state is saved for the next worker.
     let save = *outcome.as_ref().unwrap_or(&true);
     let stopping: Vec<_> = worker.runners.into_values().map(|runner| runner.stop(save)).collect();
     stopping.into_iter().for_each(|thread| drop(thread.join()));
-    outcome.map(drop)
+    let closed = |error: &anyhow::Error| error.is::<AgentGone>();
+    outcome.map(drop).or_else(|error| if closed(&error) { Ok(()) } else { Err(error) })
+}
+
+/// A service manager may signal every process of the agent at once. That must lose nothing.
+fn stop_on_signal(socket: UnixStream) -> io::Result<()> {
+    let mut signals = Signals::new([SIGTERM, SIGINT])?;
+    std::thread::spawn(move || signals.forever().next().map(|_| socket.shutdown(std::net::Shutdown::Read)));
+    Ok(())
+}
+
+#[derive(Debug)]
+struct AgentGone;
+
+impl std::fmt::Display for AgentGone {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the agent is gone")
+    }
 }
 
 fn receive(input: &mut impl Read) -> anyhow::Result<to_worker::Message> {
     let mut length = [0; 4];
-    input.read_exact(&mut length).context("the agent is gone")?;
+    input.read_exact(&mut length).context(AgentGone)?;
     let mut bytes = vec![0; (u32::from_be_bytes(length) as usize).min(LARGEST_MESSAGE)];
-    input.read_exact(&mut bytes).context("the agent is gone")?;
+    input.read_exact(&mut bytes).context(AgentGone)?;
     wire::ToWorker::decode(bytes::Bytes::from(bytes))?.message.context("the agent sent an empty message")
 }
 

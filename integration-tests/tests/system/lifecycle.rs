@@ -3,7 +3,9 @@
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, counts_pipeline, cpu_cgroup, eventually, is_running, machine, readings};
+use crate::harness::{
+    Cluster, counts_pipeline, cpu_cgroup, eventually, is_running, machine, readings, signal,
+};
 
 #[test]
 fn a_refused_apply_names_the_line_and_changes_nothing() {
@@ -138,4 +140,22 @@ fn the_monitor_measures_and_advice_changes_nothing() {
         .find(|link| link["from"] == "edge-1" && link["to"] == "cloud-1")
         .unwrap();
     assert!(across["latency_ms"].as_f64().unwrap() > 19.0);
+}
+
+#[test]
+fn a_signalled_worker_and_an_analyzer_without_its_store_cost_no_event() {
+    let _machine = machine();
+    let cluster = Cluster::start();
+    cluster.write("in.jsonl", &readings(8000, 10));
+    cluster.apply(&counts_pipeline("p", "rate: 1000")).ok();
+    for worker in cluster.pipeline("p")["workers"].as_array().unwrap() {
+        signal(worker["pid"].as_u64().unwrap(), Signal::TERM);
+    }
+    std::fs::remove_dir_all(cluster.path(".weir/analyzer")).unwrap();
+    signal(cluster.pid("analyzer"), Signal::KILL);
+    eventually("the idle agent has joined the new store", || {
+        let nodes = cluster.weir(&["status"]).json["nodes"].clone();
+        (nodes[1]["state"] == "disconnected" && nodes[2]["state"] == "ready").then_some(())
+    });
+    cluster.assert_counted("p", 8000);
 }

@@ -102,6 +102,15 @@ fn admit(state: &mut State, hello: pb::AgentHello) -> Result<(), Status> {
         problems.add("name", "a node and a site would have the same name", "change --name or --site");
     }
     problems.or(())?;
+    // An analyzer started on the wrong directory would otherwise stop every pipeline in the fleet.
+    if !hello.store_id.is_empty() && hello.store_id != state.store_id {
+        let fix =
+            "start the analyzer with its old --data-dir, or stop the agent and remove its `agent.state`";
+        tracing::warn!("{name} is refused, since it runs pipelines that this store does not know; {fix}");
+        return Err(Status::failed_precondition(format!(
+            "this agent runs pipelines of another store; {fix}"
+        )));
+    }
     let node = state.nodes.entry(name.clone()).or_default();
     match (node.connected, node.agent.id == hello.id) {
         (true, true) => return Err(Status::unavailable("this agent's last call has not timed out yet")),

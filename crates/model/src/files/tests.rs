@@ -51,6 +51,7 @@ fn pipeline_faults_name_their_line_and_fix() {
         ("running-count", "runing-count", 5, "did you mean `running-count`"),
         ("key: sensor, ", "", 5, "`key` is missing"),
         ("rate: 2000", "rate: -1", 4, "not a rate"),
+        (", rate: 2000}", "}, rate: 2000", 4, "move it into `config`"),
         ("to: out", "to: otu", 9, "did you mean `out`"),
         ("name: counts", "name: ../x", 1, "cannot be a name"),
         ("name: counts", "name: a\nname: b", 2, "name"),

@@ -79,7 +79,12 @@ pub async fn apply(
             Some(old) => drop(store(&cluster, state::pipeline(old), &state::placement(old))?),
             None => drop(remove(&cluster, &deployment).await?),
         }
-        return Err(Status::aborted(format!("{cause}; the change was rolled back")));
+        let undone = if old.is_some() {
+            "the previous revision was applied again"
+        } else {
+            "the pipeline was removed"
+        };
+        return Err(Status::aborted(format!("{cause}; {undone}")));
     }
     relocate(&cluster, claim, &deployment, &placement).await.map(|()| response)
 }
