@@ -41,12 +41,17 @@ impl Apply {
             "  ",
             response.placement.iter().map(|(operator, node)| vec![operator.clone(), node.clone()]),
         );
+        let reset: String = response
+            .reset_operators
+            .iter()
+            .map(|name| format!("the state of `{name}` is not kept\n"))
+            .collect();
         Report::done(
             format!(
-                "{name} {} {result} (revision {revision})\n{placement}",
+                "{name} {} {result} (revision {revision})\n{placement}{reset}",
                 if self.dry_run { "would be" } else { "is" }
             ),
-            json!({"name": name, "result": result, "revision": revision, "dry_run": self.dry_run, "placement": response.placement}),
+            json!({"name": name, "result": result, "revision": revision, "dry_run": self.dry_run, "placement": response.placement, "reset_operators": response.reset_operators}),
         )
     }
 }

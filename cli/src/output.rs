@@ -48,10 +48,12 @@ impl From<anyhow::Error> for Failure {
 impl From<Status> for Failure {
     fn from(status: Status) -> Failure {
         let message = weir_mesh::describe(&status).to_owned();
-        if matches!(status.code(), Code::InvalidArgument | Code::NotFound) {
-            Failure::BadInput(message)
-        } else {
-            Failure::Failed(message)
+        match status.code() {
+            Code::InvalidArgument | Code::NotFound => Failure::BadInput(message),
+            Code::Unavailable | Code::DeadlineExceeded | Code::Unknown => Failure::Failed(format!(
+                "{message}; `weir status` and `weir decisions` show where things stand"
+            )),
+            _ => Failure::Failed(message),
         }
     }
 }

@@ -59,7 +59,7 @@ async fn attach(
             Some(attach_response::Message::Check(check)) => {
                 let (paths, results) = (node.paths.clone(), results.clone());
                 tokio::task::spawn_blocking(move || {
-                    let result = pb::CheckResult { id: check.id, problems: paths.check(&check.operators) };
+                    let result = paths.check(&check);
                     let _ = results.blocking_send(attach_request::Message::CheckResult(result));
                 });
             }

@@ -1,13 +1,13 @@
 //! Which files pipelines may use on this node.
 
 use std::{
-    collections::BTreeMap,
+    os::unix::fs::MetadataExt,
     path::{Component, Path, PathBuf},
 };
 
 use anyhow::{Context, bail, ensure};
 use rustix::fs::{Access, access};
-use weir_model::catalog::{Config, Role};
+use weir_model::catalog::Config;
 use weir_proto::v1 as pb;
 
 use crate::operators::file_source::FileSource;
@@ -49,28 +49,37 @@ impl PathPolicy {
         Ok(resolved)
     }
 
-    /// Why operators could not run here, by name. It creates and changes nothing.
-    pub fn check(&self, operators: &[pb::Operator]) -> BTreeMap<String, String> {
-        let configs: Vec<_> = operators.iter().map(|operator| Config::new("", operator)).collect();
-        let sources = configs.iter().flatten().filter(|config| config.role() == Role::Source);
-        let read: Vec<PathBuf> = sources.filter_map(|config| self.resolve(config.path()?).ok()).collect();
-        let check = |config: Result<Config, _>| match config? {
-            Config::FileSource(source) => {
-                FileSource::open(&source, &self.resolve(&source.path)?, &[], 0).map(drop)
+    /// Whether operators could run here. It creates and changes nothing.
+    pub fn check(&self, check: &pb::Check) -> pb::CheckResult {
+        let mut result = pb::CheckResult { id: check.id, ..Default::default() };
+        for operator in &check.operators {
+            match self.check_one(operator) {
+                Ok(file) => result.files.extend(file.map(|file| (operator.name.clone(), file))),
+                Err(error) => drop(result.problems.insert(operator.name.clone(), format!("{error:#}"))),
             }
-            Config::FileSink { path } => check_writable(&self.resolve(&path)?, &read),
-            _ => Ok(()),
+        }
+        result
+    }
+
+    /// Returns what identifies its file, if it has one that exists.
+    fn check_one(&self, operator: &pb::Operator) -> anyhow::Result<Option<String>> {
+        let config = Config::new("", operator)?;
+        let Some(path) = config.path().map(|path| self.resolve(path)).transpose()? else { return Ok(None) };
+        match &config {
+            Config::FileSource(source) => drop(FileSource::open(source, &path, &[], 0)?),
+            _ => check_writable(&path)?,
+        }
+        // Gateways made from one image can agree on all of this but the time of the last change.
+        let host = sysinfo::System::host_name().unwrap_or_default();
+        let identity = |file: std::fs::Metadata| {
+            format!("{host}:{}:{}:{}.{}", file.dev(), file.ino(), file.ctime(), file.ctime_nsec())
         };
-        let problem = |(operator, config): (&pb::Operator, _)| {
-            Some((operator.name.clone(), format!("{:#}", check(config).err()?)))
-        };
-        operators.iter().zip(configs).filter_map(problem).collect()
+        Ok(path.metadata().ok().map(identity))
     }
 }
 
-fn check_writable(path: &Path, read: &[PathBuf]) -> anyhow::Result<()> {
+fn check_writable(path: &Path) -> anyhow::Result<()> {
     let shown = path.display();
-    ensure!(!read.iter().any(|source| source == path), "{shown} is also read by this pipeline");
     let existing = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(path);
     if existing == path {
         ensure!(path.is_file(), "cannot write {shown}: it is not a regular file");

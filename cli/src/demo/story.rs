@@ -22,9 +22,9 @@ pub const INTERVALS: u32 = 40;
 const CALM_INTERVALS: u32 = 18;
 /// The surge ends this early, so that the pipeline is empty in time.
 const CLOSING_INTERVALS: u32 = 3;
-/// The operators' own work under the surge. It is twice the least limit, and with all that goes
-/// with it still fits two cores.
-const SURGE_CORES: f64 = 0.3;
+/// The operators' own work under the surge. It is above the least limit, and with the queues and
+/// threads around it still fits the gateway's one core.
+const SURGE_CORES: f64 = 0.2;
 const HIGHEST_CALM_RATE: f64 = 4000.0;
 /// A pipeline that has not moved an event for this long will not finish.
 const STALL: Duration = Duration::from_secs(15);

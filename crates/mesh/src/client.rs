@@ -152,7 +152,9 @@ impl Service<http::Request<Body>> for Channel {
             let expires = Instant::now() + deadline;
             let outcome = match tokio::time::timeout_at(expires, transport.oneshot(request)).await {
                 Ok(Ok(response)) => Ok(response),
-                Ok(Err(error)) if Instant::now() < expires => Err(Status::unavailable(root_cause(&error))),
+                Ok(Err(error)) if Instant::now() < expires => {
+                    Err(Status::unavailable(format!("the connection failed: {}", root_cause(&error))))
+                }
                 _ => Err(late()),
             };
             telemetry::record_outcome(&span, &outcome);

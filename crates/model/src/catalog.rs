@@ -120,6 +120,10 @@ impl Config {
         }
     }
 
+    pub fn has_state(&self) -> bool {
+        matches!(self, Config::FileSource(_) | Config::RunningCount(_) | Config::WindowAverage(_))
+    }
+
     /// Whether state built up under `old` means the same under this.
     pub fn continues(&self, old: &Config) -> bool {
         match (self, old) {

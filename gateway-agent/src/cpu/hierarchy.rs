@@ -18,7 +18,8 @@ struct Position {
     own: PathBuf,
 }
 
-/// A cgroup to make groups in. Dropping it undoes whatever claiming it took.
+/// A cgroup to make groups in. Dropping it moves this process back, if it had to leave. Otherwise
+/// `cpu` stays handed out, since other groups may have come to rely on it.
 #[derive(Debug)]
 pub struct Base {
     pub(super) version: Version,
@@ -94,16 +95,21 @@ impl Base {
     fn prepare(&mut self) -> anyhow::Result<()> {
         let shown = self.path.display();
         ensure!(writable(&self.path), "{shown} is not a cgroup that this user may write to");
-        if self.version == Version::V1 || lists_cpu(&self.path, "cgroup.subtree_control") {
+        // Below the root, a group that hands out CPU may hold no process. If it does, the kernel
+        // makes it threaded, and its children can take no process.
+        let kind = read(&self.path, "cgroup.type").ok();
+        let (is_root, threaded) = (kind.is_none(), kind.is_some_and(|kind| kind.contains("threaded")));
+        if self.version == Version::V1 || (lists_cpu(&self.path, "cgroup.subtree_control") && !threaded) {
             return Ok(());
         }
         ensure!(lists_cpu(&self.path, "cgroup.controllers"), "{shown} was not given the cpu controller");
-        // Below the root, a group that hands out CPU may hold no process: its children could take none.
-        let is_root = !self.path.join("cgroup.type").exists();
         let (members, me) = (read(&self.path, "cgroup.procs")?, std::process::id());
         match members.trim() {
             members if is_root || members.is_empty() => {}
             members if members == me.to_string() => {
+                if threaded {
+                    self.clear_after_a_crash()?;
+                }
                 self.refuge
                     .insert(Group::create(self.version, self.path.join("weir-control"))?)
                     .attach(me)?;
@@ -111,6 +117,15 @@ impl Base {
             _ => bail!("{shown} holds other processes"),
         }
         write(&self.path, "cgroup.subtree_control", "+cpu")
+    }
+
+    /// An earlier run that was killed left `cpu` handed out. Its groups go first, or the kernel refuses.
+    fn clear_after_a_crash(&self) -> anyhow::Result<()> {
+        let children = fs::read_dir(&self.path)?.flatten();
+        children
+            .filter(|child| child.file_name().to_string_lossy().starts_with("weir-"))
+            .for_each(|stale| remove_tree(&stale.path()));
+        write(&self.path, "cgroup.subtree_control", "-cpu")
     }
 
     pub fn path(&self) -> &Path {

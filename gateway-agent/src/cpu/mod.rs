@@ -75,7 +75,7 @@ impl Enforcer {
         Ok(Some(child))
     }
 
-    /// Leaves the hierarchy as it was found.
+    /// Removes the groups that the agent made.
     pub fn release(&self) {
         self.claimed.lock().take();
     }

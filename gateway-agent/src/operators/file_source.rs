@@ -149,6 +149,22 @@ impl FileSource {
         Ok(None)
     }
 
+    /// Reads on while the line in the buffer leaves a SenML pack open. Unless that gives a sound
+    /// pack, it goes back, so that one broken line costs no other.
+    fn read_open_pack(&mut self, out: &mut Vec<Record>) -> io::Result<bool> {
+        let is_open = |row: &[u8]| row.trim_ascii().starts_with(b"[") && !row.trim_ascii().ends_with(b"]");
+        if !is_open(&self.buffer) {
+            return Ok(false);
+        }
+        let (mut pack, after_first_line) = (self.buffer.clone(), self.lines.position);
+        while is_open(&pack) && pack.len() <= LONGEST_ROW && self.lines.read(&mut pack)? {}
+        let sound = std::str::from_utf8(&pack).is_ok_and(|pack| senml::parse(pack, out).is_ok());
+        if !sound {
+            self.lines.seek(after_first_line)?;
+        }
+        Ok(sound)
+    }
+
     /// `None` at the end of the file. An empty row appends nothing.
     fn read(&mut self, out: &mut Vec<Record>) -> io::Result<Option<Result<(), String>>> {
         if let Some(table) = &mut self.table {
@@ -157,6 +173,9 @@ impl FileSource {
         self.buffer.clear();
         if !self.lines.read(&mut self.buffer)? {
             return Ok(None);
+        }
+        if self.config.format == Format::Senml && self.read_open_pack(out)? {
+            return Ok(Some(Ok(())));
         }
         if self.buffer.len() > LONGEST_ROW {
             return Ok(Some(Err("the row is longer than 1 MiB".into())));

@@ -99,3 +99,22 @@ fn looping_an_empty_file_ends() {
     let mut source = source("\n\n", None, None)(&[], 0);
     assert!(source.next(0, &mut Vec::new()).unwrap().is_none() && source.finished());
 }
+
+#[test]
+fn a_senml_pack_may_span_lines_and_a_broken_one_costs_only_itself() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "[{\"n\":\"cut\"\n[{\"n\":\"a\",\"v\":1}]\n[\n  {\"n\":\"b\",\n   \"v\":2}\n]\n")
+        .unwrap();
+    let config = catalog::FileSource {
+        path: "in".into(),
+        format: Format::Senml,
+        rate: None,
+        looped: false,
+        limit: None,
+    };
+    let (mut source, mut out) = (FileSource::open(&config, file.path(), &[], 0).unwrap(), Vec::new());
+    let rejected: Vec<bool> =
+        std::iter::from_fn(|| Some(source.next(0, &mut out).unwrap()?.rejection.is_some())).collect();
+    assert_eq!(rejected, [true, false, false]);
+    assert_eq!(out.iter().map(Record::json).collect::<Vec<_>>(), [r#"{"a":1}"#, r#"{"b":2}"#]);
+}

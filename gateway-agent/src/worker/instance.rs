@@ -158,6 +158,12 @@ impl Instance {
         }
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.engine.failure.is_none()
+            && self.inputs.values().all(|inbox| inbox.queued_events() == 0)
+            && self.outputs.streams.values().all(Outbox::is_empty)
+    }
+
     pub fn pause_inputs(&self, mut send: impl FnMut(&str, &Neighbour, Body)) {
         self.inputs.iter().for_each(|(name, inbox)| send(name, &inbox.sender, Body::Pause(pb::Pause {})));
     }

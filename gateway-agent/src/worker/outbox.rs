@@ -108,6 +108,10 @@ impl Outbox {
             .all(|lane| lane.total_weight - lane.weight_before(lane.first) < 2 * self.receiver.buffer_bytes)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.lanes.iter().all(|lane| lane.retained.is_empty())
+    }
+
     pub fn unsent_events(&self) -> u64 {
         self.lanes.iter().map(|lane| lane.end().saturating_sub(lane.sent.max(lane.first))).sum()
     }
@@ -162,7 +166,7 @@ impl Outbox {
                 send(&self.receiver, Body::Batch(batch));
             }
         }
-        if self.lanes.iter().any(|lane| !lane.retained.is_empty()) {
+        if !self.is_empty() {
             self.sync_at.get_or_insert(now + SYNC_DELAY);
         }
     }

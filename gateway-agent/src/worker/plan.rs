@@ -19,6 +19,8 @@ pub struct Plan {
     pub inputs: BTreeMap<String, Neighbour>,
     pub outputs: BTreeMap<String, Neighbour>,
     pub duty: Duty,
+    /// Sources read nothing.
+    pub quiesced: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -87,6 +89,7 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<BTreeMap<String,
         let plan = Plan {
             duty: Duty::of(ownership, node)?,
             generation: deployment.generation,
+            quiesced: deployment.quiesce_round > 0,
             instance: ownership.instance,
             epoch: ownership.epoch,
             config,

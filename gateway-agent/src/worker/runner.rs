@@ -150,7 +150,7 @@ impl Driver {
     /// A change of state goes at once; the progress of a transfer, now and then.
     fn report(&self, status: pb::OperatorStatus, (last, at): &mut (pb::OperatorStatus, Nanos), now: Nanos) {
         let changed =
-            (status.state, status.generation, &status.error) != (last.state, last.generation, &last.error);
+            pb::OperatorStatus { transferred_bytes: last.transferred_bytes, ..status.clone() } != *last;
         if changed || (status != *last && now >= *at + PROGRESS_REPORTS) {
             if !status.error.is_empty() && status.error != last.error {
                 tracing::warn!(operator = self.name, "{}", status.error);

@@ -25,6 +25,7 @@ fn a_refused_apply_names_the_line_and_changes_nothing() {
         ("in.jsonl", "absent.jsonl", "pipeline.yaml:4:57: on edge-1: cannot read"),
         ("p.jsonl", "../outside.jsonl", "outside the paths that the agent allows"),
         ("p.jsonl", ".weir/analyzer/weir.db", "Weir's own files"),
+        ("p.jsonl", "in.jsonl", "would feed on itself"),
         ("running-count", "counter", "pipeline.yaml:5:19: unknown kind"),
     ] {
         cluster.apply(&good.replace(from, to).replace("p.jsonl", "other.jsonl")).fails(2, words);
@@ -158,4 +159,26 @@ fn a_signalled_worker_and_an_analyzer_without_its_store_cost_no_event() {
         (nodes[1]["state"] == "disconnected" && nodes[2]["state"] == "ready").then_some(())
     });
     cluster.assert_counted("p", 8000);
+}
+
+#[test]
+fn rewiring_a_pipeline_with_full_queues_loses_nothing() {
+    let _machine = machine();
+    let cluster = Cluster::start();
+    cluster.write("in.jsonl", &readings(1000, 10));
+    let plain = counts_pipeline("p", "loop: true") + "cpu_limit: {max: 200m}\n";
+    let pass = "  - {name: pass, kind: range-filter, pin: edge-2, config: {ranges: {row: {min: 0}}}}\nstreams:\n  - {from: pass, to: count}";
+    let longer = plain.replace("to: count}", "to: pass}").replace("streams:", pass);
+    let repinned = plain.replace("pin: cloud-1", "pin: edge-2");
+    for pipeline in [&plain, &longer, &plain, &repinned] {
+        assert_eq!(cluster.apply(pipeline).ok()["reset_operators"], json!([]));
+        cluster.wait_for_lines("p.jsonl", cluster.lines_of("p.jsonl") + 1000);
+    }
+    let rekeyed = cluster.write("rekeyed.yaml", &repinned.replace("key: sensor", "key: row"));
+    assert_eq!(cluster.weir(&["apply", "--dry-run", &rekeyed]).ok()["reset_operators"], json!(["count"]));
+
+    // More than all queues hold, so that the source has not passed it.
+    let rows = cluster.lines_of("p.jsonl") + 150_000;
+    cluster.apply(&counts_pipeline("p", &format!("loop: true, limit: {rows}"))).ok();
+    cluster.assert_counted("p", rows);
 }

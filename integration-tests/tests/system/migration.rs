@@ -35,24 +35,31 @@ fn neighbours_move_at_once_with_open_windows_and_full_queues() {
     cluster.write("in.jsonl", &readings(60_000, 50));
     let pipeline = |name| {
         let mean = "  - {name: mean, kind: window-average, config: {key: sensor, fields: [value], size: 100}}\nstreams:\n  - {from: mean, to: out}";
-        // A starved worker, and a source that fills every queue.
-        counts_pipeline(name, "").replace("to: out}", "to: mean}").replace("streams:", mean)
-            + "cpu_limit: {max: 100m}\n"
+        let pipeline = counts_pipeline(name, "").replace("to: out}", "to: mean}").replace("streams:", mean);
+        pipeline.replace("to: out}", "to: out, buffer: 1}") + "cpu_limit: {max: 100m}\n"
+    };
+    let move_both = |targets: [&str; 2]| {
+        thread::scope(|scope| {
+            let moves =
+                [("moved/count", targets[0]), ("moved/mean", targets[1])].map(|(operator, target)| {
+                    let workspace = &cluster.workspace;
+                    scope.spawn(move || workspace.weir(&["migrate", operator, "--to", target]).ok())
+                });
+            moves.map(|moved| moved.join().unwrap()["transferred_bytes"].as_u64().unwrap())
+        })
     };
     cluster.apply(&pipeline("moved")).ok();
-    for targets in [["cloud-1", "edge-2"], ["edge-2", "cloud-1"], ["edge-1", "edge-1"]] {
-        thread::scope(|scope| {
-            for (operator, target) in ["moved/count", "moved/mean"].into_iter().zip(targets) {
-                let workspace = &cluster.workspace;
-                scope.spawn(move || workspace.weir(&["migrate", operator, "--to", target]).ok());
-            }
-        });
-    }
-    let carried = |decision: &serde_json::Value| decision["migrations"][0]["transferred_bytes"].as_u64();
-    assert!(
-        cluster.decisions().iter().filter_map(carried).max().unwrap() > 100_000,
-        "no move carried a queue"
-    );
+    // While the sink stands still, the queues before it fill.
+    let sink = cluster.pipeline("moved")["workers"][0]["pid"].as_u64().unwrap();
+    signal(sink, Signal::STOP);
+    eventually("there is a queue", || {
+        (cluster.pipeline("moved")["operators"][3]["backlog_events"].as_u64() > Some(5000)).then_some(())
+    });
+    let [_, carried] = move_both(["edge-2", "edge-2"]);
+    signal(sink, Signal::CONT);
+    assert!(carried > 200_000, "{carried} bytes is no queue");
+    move_both(["cloud-1", "edge-1"]);
+    move_both(["edge-1", "cloud-1"]);
     for name in ["moved", "unmoved"] {
         cluster.apply(&pipeline(name).replace("{max: 100m}", "{min: 500m}")).ok();
         cluster.wait_for_lines(&format!("{name}.jsonl"), 600);

@@ -1,10 +1,6 @@
 //! Serves the calls that agents keep open.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -28,16 +24,11 @@ type Outgoing = mpsc::Sender<Result<pb::AttachResponse, Status>>;
 pub struct Checks {
     /// By node.
     calls: Mutex<HashMap<String, Outgoing>>,
-    waiting: Mutex<HashMap<u64, oneshot::Sender<BTreeMap<String, String>>>>,
+    waiting: Mutex<HashMap<u64, oneshot::Sender<pb::CheckResult>>>,
 }
 
 impl Checks {
-    /// The problems, by operator.
-    pub async fn ask(
-        &self,
-        node: &str,
-        operators: Vec<pb::Operator>,
-    ) -> Result<BTreeMap<String, String>, Status> {
+    pub async fn ask(&self, node: &str, operators: Vec<pb::Operator>) -> Result<pb::CheckResult, Status> {
         let (id, (answer, answered)) = (rand::random(), oneshot::channel());
         self.waiting.lock().insert(id, answer);
         let call = self.calls.lock().get(node).cloned();
@@ -46,9 +37,9 @@ impl Checks {
             call?.send(Ok(pb::AttachResponse { message })).await.ok()?;
             answered.await.ok()
         };
-        let problems = timeout(ANSWER_WAIT, exchange).await.ok().flatten();
+        let result = timeout(ANSWER_WAIT, exchange).await.ok().flatten();
         self.waiting.lock().remove(&id);
-        problems.ok_or_else(|| {
+        result.ok_or_else(|| {
             Status::failed_precondition(format!("the agent on {node} does not answer; nothing was changed"))
         })
     }
@@ -153,12 +144,7 @@ async fn receive(cluster: &Cluster, node: &str, mut incoming: Streaming<pb::Atta
                 cluster.statuses.send_modify(|statuses| drop(statuses.insert(node.to_owned(), status)));
             }
             Some(attach_request::Message::CheckResult(result)) => {
-                let _ = cluster
-                    .checks
-                    .waiting
-                    .lock()
-                    .remove(&result.id)
-                    .map(|answer| answer.send(result.problems));
+                let _ = cluster.checks.waiting.lock().remove(&result.id).map(|answer| answer.send(result));
             }
             Some(attach_request::Message::Hello(_)) | None => {}
         }

@@ -178,7 +178,7 @@ impl Interval<'_> {
                 let limits = decision.limits.iter().map(|change| (change.node.clone(), change.to_millicores));
                 current
                     .ok_or_else(|| Status::aborted("the pipeline was deleted"))?
-                    .limits_millicores
+                    .wanted_millicores
                     .extend(limits);
                 Ok(())
             });

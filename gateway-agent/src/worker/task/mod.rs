@@ -168,7 +168,8 @@ impl Task {
         };
         match (&plan.duty, &mut self.instance) {
             (Duty::Run | Duty::TakeOver, Some(instance)) => {
-                let more = may_work && instance.work(&self.paths, now, activity);
+                let paused_source = plan.quiesced && plan.inputs.is_empty();
+                let more = may_work && !paused_source && instance.work(&self.paths, now, activity);
                 instance.flush(now, plan.duty == Duty::Run, |to, neighbour, body| {
                     send(to, &neighbour.node, body)
                 });
@@ -209,6 +210,7 @@ impl Task {
             transferred_bytes: received
                 .or(self.upload.as_ref().map(|upload| upload.acknowledged))
                 .unwrap_or_default(),
+            idle: self.plan.quiesced && self.instance.as_ref().is_some_and(Instance::is_idle),
             pause_seconds: self.pause.map(clock::seconds),
         }
     }

@@ -11,10 +11,13 @@ use tonic::Status;
 use weir_model::{Problems, pipeline::validate};
 use weir_proto::v1::{self as pb, ApplyResult, OperatorState};
 
-use super::migrate;
+use super::{migrate, quiesce};
 use crate::{
     cluster::{Claim, Cluster, Statuses, operator_status},
-    decide::placement::{check_names, deploy, place},
+    decide::{
+        placement::{check_names, deploy, place},
+        update::Update,
+    },
     state::{self, State, hosts},
 };
 
@@ -63,30 +66,74 @@ pub async fn apply(
         Some(old) => (ApplyResult::Updated, old.revision + 1),
     };
     check_on_nodes(&cluster, &pipeline, &placement).await?;
-    let response =
-        pb::ApplyPipelineResponse { result: result.into(), revision, placement: placement.clone() };
+    let new = deploy(
+        &State { generation: u64::MAX, ..State::clone(&state) },
+        &pipeline,
+        &shape,
+        &placement,
+        String::new(),
+    );
+    let update = old.map(|old| Update::between(old, &new)).unwrap_or_default();
+    let mut needed = old
+        .iter()
+        .flat_map(|old| hosts(old))
+        .filter(|node| update.removes_streams || hosts(&new).contains(node));
+    if let Some(node) = needed.find(|node| !state.is_connected(node)) {
+        let fix = "wait for it, or delete the pipeline and lose what is there";
+        return Err(Status::failed_precondition(format!(
+            "`{}` runs on {node}, whose agent is not connected; {fix}",
+            pipeline.name
+        )));
+    }
+    let (placement_now, reset_operators) = (placement.clone(), update.reset_operators);
+    let response = pb::ApplyPipelineResponse {
+        result: result.into(),
+        revision,
+        placement: placement_now,
+        reset_operators,
+    };
     if request.dry_run {
         return Ok(response);
     }
 
-    let deployment = match old.filter(|_| result == ApplyResult::Unchanged) {
-        Some(unchanged) => unchanged.clone(),
-        None => store(&cluster, &pipeline, &placement)?,
-    };
-    if let Err(cause) = until_running(&cluster, &deployment).await {
-        match old {
-            Some(_) if result == ApplyResult::Unchanged => return Err(Status::failed_precondition(cause)),
-            Some(old) => drop(store(&cluster, state::pipeline(old), &state::placement(old))?),
-            None => drop(remove(&cluster, &deployment).await?),
+    let deployment = match old {
+        Some(unchanged) if result == ApplyResult::Unchanged => {
+            until_running(&cluster, unchanged).await.map_err(Status::failed_precondition)?;
+            unchanged.clone()
         }
-        let undone = if old.is_some() {
-            "the previous revision was applied again"
-        } else {
-            "the pipeline was removed"
-        };
-        return Err(Status::aborted(format!("{cause}; {undone}")));
-    }
+        Some(old) if update.removes_streams => {
+            let replace = async {
+                quiesce::empty(&cluster, old).await?;
+                start(&cluster, Some(old), &pipeline, &placement).await
+            };
+            let outcome = replace.await;
+            quiesce::resume(&cluster, &pipeline.name)?;
+            outcome?
+        }
+        _ => start(&cluster, old.map(Arc::as_ref), &pipeline, &placement).await?,
+    };
     relocate(&cluster, claim, &deployment, &placement).await.map(|()| response)
+}
+
+/// Stores a revision and waits until it runs. If it does not, what was there before is put back.
+async fn start(
+    cluster: &Cluster,
+    old: Option<&pb::Deployment>,
+    pipeline: &pb::Pipeline,
+    placement: &Placement,
+) -> Result<Arc<pb::Deployment>, Status> {
+    let deployment = store(cluster, pipeline, placement)?;
+    let Err(cause) = until_running(cluster, &deployment).await else { return Ok(deployment) };
+    let Some(old) = old else {
+        remove(cluster, &deployment).await?;
+        return Err(Status::aborted(format!("{cause}; the pipeline was removed")));
+    };
+    let restored = store(cluster, state::pipeline(old), &state::placement(old))?;
+    let _ = until_running(cluster, &restored).await;
+    let reset = Update::between(old, &deployment).reset_operators;
+    let but =
+        if reset.is_empty() { String::new() } else { format!(", without the state of {}", reset.join(", ")) };
+    Err(Status::aborted(format!("{cause}; the previous revision was applied again{but}")))
 }
 
 async fn check_on_nodes(
@@ -100,11 +147,24 @@ async fn check_on_nodes(
         let (node, operators) = (String::clone(node), hosted.cloned().collect());
         async move { cluster.checks.ask(&node, operators).await }
     };
-    let found: BTreeMap<String, String> =
-        try_join_all(nodes.iter().map(ask).collect::<Vec<_>>()).await?.into_iter().flatten().collect();
+    let mut found = pb::CheckResult::default();
+    for result in try_join_all(nodes.iter().map(ask).collect::<Vec<_>>()).await? {
+        found.problems.extend(result.problems);
+        found.files.extend(result.files);
+    }
+    let is_source = |name: &String| pipeline.streams.iter().all(|stream| stream.to != *name);
+    for (sink, file) in found.files.iter().filter(|(name, _)| !is_source(name)) {
+        if let Some((source, _)) = found.files.iter().find(|(name, other)| is_source(name) && *other == file)
+        {
+            found.problems.insert(
+                sink.clone(),
+                format!("`{source}` reads this file, so the pipeline would feed on itself"),
+            );
+        }
+    }
     let mut problems = Problems::default();
     for (index, operator) in pipeline.operators.iter().enumerate() {
-        if let Some((problem, node)) = found.get(&operator.name).zip(placement.get(&operator.name)) {
+        if let Some((problem, node)) = found.problems.get(&operator.name).zip(placement.get(&operator.name)) {
             let fix = format!("correct the path, or the file on {node}");
             problems.add(format!("operators[{index}].config.path"), format!("on {node}: {problem}"), fix);
         }

@@ -145,15 +145,15 @@ pub fn set_held(cluster: &Cluster, pipeline: &str, operator: &str, held: bool) -
     })
 }
 
-/// At start: undoes the moves that an earlier run had not committed, and finishes those that it had.
+/// At start: lets paused sources go on, undoes the moves that an earlier run had not committed,
+/// and finishes those that it had.
 pub fn recover(cluster: &Arc<Cluster>) -> Result<(), Status> {
     cluster.commit(|state| {
-        for ownership in state
-            .deployments
-            .values_mut()
-            .flat_map(|deployment| Arc::make_mut(deployment).operators.values_mut())
-        {
-            ownership.r#move.take_if(|pending| pending.phase() != MovePhase::Committed);
+        for deployment in state.deployments.values_mut().map(Arc::make_mut) {
+            deployment.quiesce_round = 0;
+            for ownership in deployment.operators.values_mut() {
+                ownership.r#move.take_if(|pending| pending.phase() != MovePhase::Committed);
+            }
         }
         Ok(())
     })?;

@@ -3,4 +3,5 @@
 pub mod apply;
 pub mod drain;
 pub mod migrate;
+mod quiesce;
 mod transfer;

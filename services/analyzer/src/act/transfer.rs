@@ -15,6 +15,7 @@ use crate::{
 
 /// A phase that shows no progress for this long has failed.
 const STALL: Duration = Duration::from_secs(10);
+const LONGEST_STALL: Duration = Duration::from_secs(60);
 const THAW_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
@@ -36,8 +37,13 @@ impl Transfer {
             let generation = state.generation;
             let deployment =
                 state.deployment_mut(&self.pipeline).filter(|deployment| deployment.uid == self.uid);
-            let ownership = deployment.and_then(|deployment| deployment.operators.get_mut(&self.operator));
-            change(ownership.ok_or_else(|| Status::aborted("the pipeline was deleted"))?, generation);
+            let deleted = || Status::aborted("the pipeline was deleted");
+            let deployment = deployment.ok_or_else(deleted)?;
+            let ownership = deployment.operators.get_mut(&self.operator).ok_or_else(deleted)?;
+            change(ownership, generation);
+            if ownership.epoch == generation && ownership.node == self.to {
+                decide::limits::make_room(deployment, &self.from, &self.to);
+            }
             Ok(generation)
         });
         commit.map_err(|status| status.message().to_owned())
@@ -45,7 +51,6 @@ impl Transfer {
 
     /// Stores the move. The caller has checked that it may be made, and calls [`Transfer::run`] next.
     pub fn begin(&self, state: &mut State) {
-        decide::limits::make_room(state, &self.pipeline, &self.from, &self.to);
         let pending = pb::Move {
             id: state.generation,
             from: self.from.clone(),
@@ -98,7 +103,7 @@ impl Transfer {
         generation: u64,
         wanted: OperatorState,
     ) -> Result<(), String> {
-        let mut transferred = 0;
+        let (mut transferred, mut stalled) = (0, Duration::ZERO);
         loop {
             // `Some` of the bytes so far means progress.
             let look = |state: &State, statuses: &Statuses| {
@@ -122,9 +127,20 @@ impl Transfer {
                     }
                 }
             };
-            match cluster.until(STALL, look).await.ok_or_else(|| self.explain_stall(cluster))?? {
-                Some(bytes) => transferred = bytes,
-                None => return Ok(()),
+            let outcome = cluster.until(STALL, look).await.transpose()?;
+            // Making and reading a snapshot show no progress, and are slow on a starved worker.
+            let encoding = wanted == OperatorState::Restored
+                && self.status(&cluster.statuses.borrow(), &self.from, generation).is_none();
+            let patience = if encoding {
+                LONGEST_STALL
+            } else {
+                LONGEST_STALL.min(Duration::from_micros(transferred.saturating_mul(4)))
+            };
+            match outcome {
+                Some(Some(bytes)) => (transferred, stalled) = (bytes, Duration::ZERO),
+                Some(None) => return Ok(()),
+                None if stalled + STALL < patience => stalled += STALL,
+                None => return Err(self.explain_stall(cluster, stalled + STALL)),
             }
         }
     }
@@ -154,7 +170,7 @@ impl Transfer {
         needed.filter(|node| hosts(deployment).contains(node)).find(|node| !linked(node)).map(str::to_owned)
     }
 
-    fn explain_stall(&self, cluster: &Cluster) -> String {
+    fn explain_stall(&self, cluster: &Cluster, stalled: Duration) -> String {
         let (deployment, statuses) = (cluster.deployment(&self.pipeline).ok(), cluster.statuses.borrow());
         let worker_error = statuses
             .get(&self.to)
@@ -163,7 +179,7 @@ impl Transfer {
         match (deployment.and_then(|deployment| self.unlinked(&deployment, &statuses)), worker_error) {
             (_, Some(error)) if !error.is_empty() => format!("the worker on {} failed: {error}", self.to),
             (Some(node), _) => format!("{} cannot reach {node}", self.to),
-            _ => format!("nothing arrived at {} for {STALL:?}", self.to),
+            _ => format!("the move to {} made no progress for {stalled:?}", self.to),
         }
     }
 

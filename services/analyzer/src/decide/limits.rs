@@ -12,6 +12,8 @@ use crate::state::{self, State, hosts};
 const STARTING_MILLICORES: u32 = 1000;
 /// On a full node it starts with this, at the cost of its neighbours.
 const CROWDED_STARTING_MILLICORES: u32 = 500;
+/// A snapshot is made and read by one thread.
+const MOVE_LIFT_MILLICORES: u32 = 1000;
 
 fn bounds(deployment: &pb::Deployment) -> RangeInclusive<u32> {
     let limit = state::pipeline(deployment).cpu_limit.unwrap_or_default();
@@ -27,44 +29,55 @@ fn unassigned(state: &State, node: &str) -> u32 {
     limits.fold(capacity(state, node), |left, limit| left.saturating_sub(*limit))
 }
 
-/// Gives every worker a limit within its pipeline's bounds, then fits each node's limits to its capacity.
+/// Works out the limits in force from the wanted ones: within each pipeline's bounds, fitted to
+/// each node's capacity, and lifted at both ends of a move, whose pause is mostly CPU time.
 pub fn settle(state: &mut State) {
-    let mut wanted: BTreeMap<String, Vec<(String, u32)>> = BTreeMap::new();
+    let mut by_node: BTreeMap<&str, Vec<(&String, u32)>> = BTreeMap::new();
     for (name, deployment) in &state.deployments {
-        let bounds = bounds(deployment);
         for node in hosts(deployment) {
             let starting = || unassigned(state, node).clamp(CROWDED_STARTING_MILLICORES, STARTING_MILLICORES);
-            let limit = deployment.limits_millicores.get(node).copied().unwrap_or_else(starting);
-            wanted
-                .entry(node.to_owned())
-                .or_default()
-                .push((name.clone(), limit.clamp(*bounds.start(), *bounds.end())));
+            let wanted = deployment.wanted_millicores.get(node).copied().unwrap_or_else(starting);
+            by_node.entry(node).or_default().push((name, wanted));
         }
     }
-    let mut settled: BTreeMap<String, BTreeMap<String, u32>> = BTreeMap::new();
-    for (node, workers) in wanted {
-        let (names, limits): (Vec<String>, Vec<u32>) = workers.into_iter().unzip();
-        for (name, limit) in names.into_iter().zip(fit_to_capacity(&limits, capacity(state, &node))) {
-            settled.entry(name).or_default().insert(node.clone(), limit.max(LEAST_MILLICORES));
+    // By pipeline: the wanted limits, and those in force.
+    let mut settled: BTreeMap<String, [BTreeMap<String, u32>; 2]> = BTreeMap::new();
+    for (node, workers) in by_node {
+        let bounds = |name: &String| bounds(&state.deployments[name]);
+        let bounded =
+            workers.iter().map(|(name, wanted)| *wanted.clamp(bounds(name).start(), bounds(name).end()));
+        let fitted = fit_to_capacity(&bounded.collect::<Vec<_>>(), capacity(state, node));
+        let mut spare = capacity(state, node) - fitted.iter().sum::<u32>();
+        for ((name, wanted), limit) in workers.into_iter().zip(fitted) {
+            let moving = state::moves(&state.deployments[name])
+                .any(|(_, pending)| pending.from == node || pending.to == node);
+            let lift =
+                if moving { spare.min(MOVE_LIFT_MILLICORES).min(bounds(name).end() - limit) } else { 0 };
+            spare -= lift;
+            let [all_wanted, in_force] = settled.entry(name.clone()).or_default();
+            all_wanted.insert(node.to_owned(), wanted);
+            in_force.insert(node.to_owned(), (limit + lift).max(LEAST_MILLICORES));
         }
     }
-    for (name, limits) in settled {
-        if state.deployments[&name].limits_millicores != limits
+    for (name, [wanted, in_force]) in settled {
+        let old = &state.deployments[&name];
+        if (&old.wanted_millicores, &old.limits_millicores) != (&wanted, &in_force)
             && let Some(deployment) = state.deployment_mut(&name)
         {
-            deployment.limits_millicores = limits;
+            (deployment.wanted_millicores, deployment.limits_millicores) = (wanted, in_force);
         }
     }
 }
 
-/// A worker that is tuned for less work than is about to arrive gets the sender's limit on top,
-/// as far as its node has CPU to spare.
-pub fn make_room(state: &mut State, pipeline: &str, from: &str, to: &str) {
-    let spare = unassigned(state, to);
-    let Some(deployment) = state.deployment_mut(pipeline) else { return };
-    let arriving = deployment.limits_millicores.get(from).copied().unwrap_or_default();
-    if state::pipeline(deployment).mode() != pb::Mode::Advise {
-        deployment.limits_millicores.entry(to.to_owned()).and_modify(|limit| *limit += arriving.min(spare));
+/// At a move's commit. The target was tuned for less work than has arrived, so it keeps as much
+/// of its lift as the sender had.
+pub fn make_room(deployment: &mut pb::Deployment, from: &str, to: &str) {
+    let arriving = deployment.wanted_millicores.get(from).copied().unwrap_or_default();
+    let lifted = deployment.limits_millicores.get(to).copied().unwrap_or_default();
+    if state::pipeline(deployment).mode() != pb::Mode::Advise
+        && let Some(wanted) = deployment.wanted_millicores.get_mut(to)
+    {
+        *wanted = lifted.clamp(*wanted, wanted.saturating_add(arriving));
     }
 }
 

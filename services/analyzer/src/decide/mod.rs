@@ -6,6 +6,7 @@ pub mod limits;
 pub mod placement;
 pub mod policy;
 pub mod scenario;
+pub mod update;
 
 #[cfg(test)]
 mod tests;

@@ -219,3 +219,26 @@ fn an_update_keeps_operators_where_they_are_unless_it_forbids_that() {
             && second.operators["out"].instance > first.operators["out"].instance
     );
 }
+
+#[test]
+fn a_limit_that_was_held_down_or_lifted_comes_back() {
+    let mut state = fleet();
+    let limit = |state: &mut State| {
+        limits::settle(state);
+        state.deployments["p"].limits_millicores["edge"]
+    };
+    apply(&mut state, PIPELINE);
+    apply(&mut state, &PIPELINE.replace("name: p", "name: neighbour"));
+    assert_eq!(limit(&mut state), 500);
+    state.deployments.remove("neighbour");
+    assert_eq!(limit(&mut state), 1000);
+
+    state.deployment_mut("p").unwrap().wanted_millicores.insert("edge".into(), 150);
+    for (pending, expected) in [
+        (Some(pb::Move { from: "edge".into(), to: "cloud".into(), ..Default::default() }), 1000),
+        (None, 150),
+    ] {
+        state.deployment_mut("p").unwrap().operators.get_mut("count").unwrap().r#move = pending;
+        assert_eq!(limit(&mut state), expected);
+    }
+}
