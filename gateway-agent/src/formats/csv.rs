@@ -14,10 +14,10 @@ const ROWS_SNIFFED: usize = 40;
 pub struct Table {
     splitter: Splitter,
     columns: Vec<String>,
+    numbers: Numbers,
 }
 
 struct Splitter {
-    separator: u8,
     parser: Box<csv_core::Reader>,
     row: Vec<u8>,
     text: Vec<u8>,
@@ -30,7 +30,7 @@ type Row<T> = io::Result<Option<Result<T, String>>>;
 impl Splitter {
     fn new(separator: u8) -> Splitter {
         let parser = Box::new(csv_core::ReaderBuilder::new().delimiter(separator).build());
-        Splitter { separator, parser, row: Vec::new(), text: Vec::new(), ends: Vec::new() }
+        Splitter { parser, row: Vec::new(), text: Vec::new(), ends: Vec::new() }
     }
 
     /// The next row's cells, trimmed. A quoted cell may span lines.
@@ -126,15 +126,16 @@ impl Table {
         let Some(Sniff { separator, rows, width: usual_width, .. }) = best else {
             return Err(invalid("no separator".into()));
         };
+        let numbers = Numbers::sniff(separator, rows.iter().flat_map(|(cells, _)| cells));
         let Some((header, after)) = rows.iter().find(|(cells, _)| width(cells) >= usual_width) else {
-            return Ok(Table { splitter: Splitter::new(separator), columns: Vec::new() });
+            return Ok(Table { splitter: Splitter::new(separator), columns: Vec::new(), numbers });
         };
         let name = |(index, name): (usize, &String)| {
             if name.is_empty() { format!("column_{}", index + 1) } else { name.clone() }
         };
         let columns: Vec<String> = header[..width(header)].iter().enumerate().map(name).collect();
         let line = after.line;
-        if let Some(number) = columns.iter().find(|name| value(name, separator).number().is_some()) {
+        if let Some(number) = columns.iter().find(|name| value(name, numbers).number().is_some()) {
             return Err(invalid(format!(
                 "line {line} should be the header, but has the number {number}; add a header that names every column"
             )));
@@ -143,12 +144,12 @@ impl Table {
             return Err(invalid(format!("line {line} names two columns `{name}`; rename one")));
         }
         lines.seek(*after)?;
-        Ok(Table { splitter: Splitter::new(separator), columns })
+        Ok(Table { splitter: Splitter::new(separator), columns, numbers })
     }
 
     /// An empty row gives no record.
     pub fn next<R: Read + Seek>(&mut self, lines: &mut Lines<R>) -> Row<Option<Record>> {
-        let (separator, columns) = (self.splitter.separator, &self.columns);
+        let (numbers, columns) = (self.numbers, &self.columns);
         let record = |cells: Vec<&str>| {
             if width(&cells) == 0 {
                 return Ok(None);
@@ -157,23 +158,72 @@ impl Table {
                 return Err(format!("the row has {} cells and the header {}", cells.len(), columns.len()));
             }
             let mut record = RecordBuilder::new(160);
-            columns.iter().zip(cells).for_each(|(name, cell)| record.push(name, value(cell, separator)));
+            columns.iter().zip(cells).for_each(|(name, cell)| record.push(name, value(cell, numbers)));
             Ok(Some(record.finish()))
         };
         Ok(self.splitter.next(lines)?.map(|cells| cells.and_then(record)))
     }
 }
 
-fn value(cell: &str, separator: u8) -> Value<'_> {
+/// How a file writes its numbers.
+#[derive(Clone, Copy)]
+enum Numbers {
+    DecimalPoint,
+    /// Points and spaces then group thousands.
+    DecimalComma,
+    /// Either mark is decimal: semicolons allow commas, but the first rows do not settle it.
+    Either,
+}
+
+impl Numbers {
+    fn sniff<'a>(separator: u8, cells: impl Iterator<Item = &'a String> + Clone) -> Numbers {
+        let has_comma = |cell: &String| cell.contains(',') && Numbers::DecimalComma.parse(cell).is_some();
+        let has_point = |cell: &String| {
+            Value::parse_number(cell).is_some() && cell.contains('.') && parse_grouped(cell).is_none()
+        };
+        match separator {
+            b';' if cells.clone().any(has_comma) && !cells.clone().any(has_point) => Numbers::DecimalComma,
+            b';' => Numbers::Either,
+            _ => Numbers::DecimalPoint,
+        }
+    }
+
+    fn parse(self, cell: &str) -> Option<Value<'static>> {
+        if let Some(magnitude) = cell.strip_prefix('\u{2212}') {
+            return self.parse(&format!("-{magnitude}"));
+        }
+        match self {
+            Numbers::DecimalPoint => Value::parse_number(cell),
+            Numbers::DecimalComma => parse_grouped(cell).or_else(|| Value::parse_number(cell)),
+            Numbers::Either => {
+                Value::parse_number(cell).or_else(|| Value::parse_number(&cell.replacen(',', ".", 1)))
+            }
+        }
+    }
+}
+
+/// A number with a decimal comma, whose thousands may be grouped: `1.019,75`.
+fn parse_grouped(cell: &str) -> Option<Value<'static>> {
+    let (whole, fraction) =
+        cell.split_once(',').map_or((cell, None), |(whole, fraction)| (whole, Some(fraction)));
+    let groups: Vec<&str> = whole.split(['.', ' ', '\u{a0}', '\u{202f}']).collect();
+    let lead = groups[0].trim_start_matches('-');
+    let grouped = (1..=3).contains(&lead.len())
+        && !lead.starts_with('0')
+        && groups[1..].iter().all(|group| group.len() == 3);
+    let digits = (groups.len() == 1 || grouped).then(|| groups.concat())?;
+    Value::parse_number(&fraction.map_or(digits.clone(), |fraction| format!("{digits}.{fraction}")))
+}
+
+fn value(cell: &str, numbers: Numbers) -> Value<'_> {
     // `007` and `+4930` are identifiers, which would lose digits as numbers.
     let is_identifier = matches!(cell.as_bytes(), [b'0', b'0'..=b'9', ..] | [b'+', ..]);
-    let decimal_comma = || (separator == b';').then(|| Value::parse_number(&cell.replacen(',', ".", 1)))?;
     match cell {
         "" => Value::Null,
         "true" | "True" | "TRUE" => Value::Bool(true),
         "false" | "False" | "FALSE" => Value::Bool(false),
         _ if is_identifier => Value::Text(cell),
-        _ => Value::parse_number(cell).or_else(decimal_comma).unwrap_or(Value::Text(cell)),
+        _ => numbers.parse(cell).unwrap_or(Value::Text(cell)),
     }
 }
 
@@ -203,6 +253,15 @@ mod tests {
         ] {
             assert_eq!(read(text).unwrap(), expected, "{text:?}");
         }
+    }
+
+    #[test]
+    fn a_point_groups_thousands_only_where_commas_are_decimal() {
+        assert_eq!(
+            read("a;b;c\n1.200;−1.019,75;1\u{a0}200\n").unwrap(),
+            [r#"{"a":1200,"b":-1019.75,"c":1200}"#]
+        );
+        assert_eq!(read("a;b;c\n1.200;2,5;0.125\n").unwrap(), [r#"{"a":1.2,"b":2.5,"c":0.125}"#]);
     }
 
     #[test]

@@ -59,6 +59,15 @@ impl Document {
 
     pub fn parse(name: &str, text: &str) -> Result<Document, FileError> {
         let text = text.trim_start_matches('\u{feff}');
+        if text.trim().is_empty() {
+            return Err(FileError::one(
+                name,
+                text,
+                (0, 0),
+                "it is empty".into(),
+                "check that it is the right file",
+            ));
+        }
         let options = serde_saphyr::options! {
             strict_booleans: true,
             leading_zero_numbers_as_strings: true,
@@ -73,7 +82,11 @@ impl Document {
         let root = serde_saphyr::from_str_with_options(text, options).map_err(|error| {
             let at = error.location().map_or((0, 0), |at| (at.line() as usize, at.column() as usize));
             let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-            let fix = "correct the YAML or JSON here: check brackets, quotes, repeated keys, and indent with spaces";
+            let fix = match () {
+                () if text.contains('\u{a0}') => "replace the file's non-breaking spaces with plain ones",
+                () if text.trim_start().starts_with("```") => "remove the ``` lines around it",
+                () => "correct the YAML or JSON here: check brackets, quotes, repeated keys, and indent with spaces",
+            };
             FileError::one(name, text, at, message, fix)
         })?;
         Ok(Document { name: name.to_owned(), text: text.to_owned(), root })
