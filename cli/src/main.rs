@@ -3,10 +3,11 @@
 mod client;
 mod decisions;
 mod demo;
+mod evaluate;
 mod local;
 mod manage;
-mod offline;
 mod output;
+mod plan;
 mod status;
 mod up;
 
@@ -51,9 +52,9 @@ enum Command {
     /// Move operators off a node, and keep new ones away
     Drain(manage::Drain),
     /// Price a scenario's current placement
-    Evaluate(offline::Evaluate),
+    Evaluate(evaluate::Evaluate),
     /// Find a better placement for a scenario
-    Plan(offline::Plan),
+    Plan(plan::Args),
     Monitor(weir_monitor::Args),
     Analyzer(weir_analyzer::Args),
     Planner(weir_planner::Args),

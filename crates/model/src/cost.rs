@@ -1,47 +1,18 @@
 //! Prices a placement. The equations are in `docs/scenarios.md`.
 
+mod breach;
+
 use std::ops::Range;
 
-use weir_proto::v1::{self as pb, ViolationKind};
+pub use breach::Breach;
+use weir_proto::v1 as pb;
 
 use crate::{
     fleet::NodeIndex,
-    graph::{OperatorIndex, StreamIndex},
-    network::{HopEnds, HopIndex},
+    graph::OperatorIndex,
+    network::HopIndex,
     scenario::{Scenario, Terms},
-    units::{show_bytes, show_duration},
 };
-
-/// A constraint that a placement breaks.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Breach {
-    Undeployed(OperatorIndex),
-    Forbidden(OperatorIndex, NodeIndex),
-    /// An operator runs on one core, however many its node has.
-    OperatorCpu {
-        operator: OperatorIndex,
-        node: NodeIndex,
-        utilisation: f64,
-    },
-    NodeCpu {
-        node: NodeIndex,
-        utilisation: f64,
-    },
-    Memory {
-        node: NodeIndex,
-        bytes: f64,
-    },
-    Bandwidth {
-        hop: HopIndex,
-        utilisation: f64,
-    },
-    NoStreamRoute(StreamIndex),
-    NoMoveRoute(OperatorIndex),
-    Downtime {
-        operator: OperatorIndex,
-        seconds: f64,
-    },
-}
 
 /// Prices placements of one scenario, and reuses its memory between them.
 pub struct Evaluator<'a> {
@@ -52,6 +23,9 @@ pub struct Evaluator<'a> {
     /// The hops of all streams, and each stream's part of them.
     hops: Vec<HopIndex>,
     routes: Vec<Range<usize>>,
+    /// Of each operator (in the end, of the slowest path through it), and of each stream.
+    operator_seconds: Vec<f64>,
+    stream_seconds: Vec<f64>,
     /// Window waits are left out of latency here. A metric that has no value is infinite.
     pub metrics: Terms,
     pub breaches: Vec<Breach>,
@@ -71,7 +45,7 @@ impl Scenario {
         let feasible = evaluator.breaches.is_empty();
         pb::Evaluation {
             feasible,
-            violations: evaluator.breaches.iter().map(|breach| breach.describe(self)).collect(),
+            violations: evaluator.breaches.iter().map(|breach| breach.describe(self, placement)).collect(),
             cost: finite(cost).filter(|_| feasible),
             metrics: Some(pb::Metrics {
                 latency_s: finite(latency + self.window_wait_seconds),
@@ -95,9 +69,15 @@ impl Scenario {
 
     /// How long an operator is paused on its way from its current node; infinite with no route.
     pub fn pause_seconds(&self, operator: OperatorIndex, to: NodeIndex) -> f64 {
+        self.pause_with(operator, to, &mut Vec::new())
+    }
+
+    /// The same, in memory that the caller reuses.
+    pub fn pause_with(&self, operator: OperatorIndex, to: NodeIndex, route: &mut Vec<HopIndex>) -> f64 {
+        route.clear();
         let Some(from) = self.current[operator] else { return 0.0 };
-        let (network, mut route) = (&self.fleet.network, Vec::new());
-        if !network.route(from, to, &mut route) {
+        let network = &self.fleet.network;
+        if !network.route(from, to, route) {
             return f64::INFINITY;
         }
         let bytes = self.operators[operator].bytes;
@@ -120,6 +100,8 @@ impl<'a> Evaluator<'a> {
             load: vec![0.0; scenario.fleet.network.hops.len()],
             hops: Vec::new(),
             routes: Vec::new(),
+            operator_seconds: vec![0.0; scenario.operators.len()],
+            stream_seconds: vec![0.0; scenario.streams.len()],
             metrics: Terms::default(),
             breaches: Vec::new(),
         }
@@ -129,10 +111,13 @@ impl<'a> Evaluator<'a> {
     pub fn cost(&mut self, placement: &[Option<NodeIndex>]) -> f64 {
         self.metrics = Terms::default();
         self.breaches.clear();
+        self.operator_seconds.fill(0.0);
+        self.stream_seconds.fill(0.0);
         self.price_operators(placement);
         self.route_streams(placement);
         self.price_hops();
         self.price_moves(placement);
+        self.check_ceilings();
         let (units, metrics) = (self.scenario.unit_costs(), self.metrics);
         let term = |unit: f64, metric: f64| if unit > 0.0 { unit * metric } else { 0.0 };
         term(units.latency, metrics.latency)
@@ -165,8 +150,8 @@ impl<'a> Evaluator<'a> {
             }
             let service = operator.cpu_seconds / (host.speed * host.cores.min(1.0));
             let neighbours = if *shared { self.busy[node] } else { 0.0 };
-            self.metrics.latency +=
-                operator.paths * queued_seconds(service, neighbours.max(operator.rate * service));
+            self.operator_seconds[index] = queued_seconds(service, neighbours.max(operator.rate * service));
+            self.metrics.latency += operator.paths * self.operator_seconds[index];
         }
         // Taking each total checks a node once, and leaves it clear for the next placement.
         for &node in placement.iter().flatten() {
@@ -203,6 +188,7 @@ impl<'a> Evaluator<'a> {
                 (self.metrics.wan, self.metrics.money) = (f64::INFINITY, f64::INFINITY);
             }
             for &hop in &self.hops[start..] {
+                self.metrics.money += fleet.network.hops[hop].usd_per_month(stream.rate * stream.size_bytes);
                 self.load[hop] +=
                     stream.rate * fleet.network.hops[hop].transmission_seconds(stream.size_bytes);
             }
@@ -212,19 +198,34 @@ impl<'a> Evaluator<'a> {
 
     fn price_hops(&mut self) {
         let Scenario { streams, fleet, shared, max_utilisation, .. } = self.scenario;
-        for (stream, route) in streams.iter().zip(&self.routes) {
+        for ((stream, route), seconds) in streams.iter().zip(&self.routes).zip(&mut self.stream_seconds) {
             for &index in &self.hops[route.clone()] {
                 let hop = fleet.network.hops[index];
                 let service = hop.transmission_seconds(stream.size_bytes);
                 let utilisation = if *shared { self.load[index] } else { stream.rate * service };
-                self.metrics.latency +=
-                    stream.paths * (queued_seconds(service, utilisation) + hop.latency_seconds);
+                *seconds += queued_seconds(service, utilisation) + hop.latency_seconds;
             }
+            self.metrics.latency += stream.paths * *seconds;
         }
         for &hop in &self.hops {
             let utilisation = std::mem::take(&mut self.load[hop]);
             if utilisation >= *max_utilisation {
                 self.breaches.push(Breach::Bandwidth { hop, utilisation });
+            }
+        }
+    }
+
+    fn check_ceilings(&mut self) {
+        let Scenario { operators, graph, .. } = self.scenario;
+        for &operator in &graph.order {
+            let arrival = |&stream: &usize| {
+                self.operator_seconds[graph.streams[stream].0] + self.stream_seconds[stream]
+            };
+            let seconds = graph.inputs[operator].iter().map(arrival).fold(0.0, f64::max)
+                + self.operator_seconds[operator];
+            self.operator_seconds[operator] = seconds;
+            if operators[operator].max_latency_seconds.is_some_and(|ceiling| seconds > ceiling) {
+                self.breaches.push(Breach::Latency { operator, seconds });
             }
         }
     }
@@ -240,67 +241,6 @@ impl<'a> Evaluator<'a> {
                 self.breaches.push(Breach::Downtime { operator, seconds });
             }
         }
-    }
-}
-
-impl Breach {
-    pub fn describe(&self, scenario: &Scenario) -> pb::Violation {
-        let Scenario { fleet, graph, .. } = scenario;
-        let name = |operator: OperatorIndex| graph.names[operator].clone();
-        let host = |node: NodeIndex| fleet.nodes[node].name.clone();
-        let overloaded = |what: &str, utilisation: f64| {
-            let (needed, limit) = (utilisation * 100.0, scenario.max_utilisation * 100.0);
-            format!("needs {needed:.1}% of {what}, and must stay under {limit:.0}%")
-        };
-        let (kind, subject, fault) = match *self {
-            Breach::Undeployed(operator) => {
-                (ViolationKind::Placement, name(operator), "is not deployed".into())
-            }
-            Breach::Forbidden(operator, node) => {
-                let fault =
-                    format!("may not run on {}, by its pin, its allow or the node's schedulable", host(node));
-                (ViolationKind::Placement, name(operator), fault)
-            }
-            Breach::OperatorCpu { operator, node, utilisation } => (
-                ViolationKind::Cpu,
-                name(operator),
-                overloaded(&format!("one core of {}", host(node)), utilisation),
-            ),
-            Breach::NodeCpu { node, utilisation } => {
-                (ViolationKind::Cpu, host(node), overloaded("its CPU", utilisation))
-            }
-            Breach::Memory { node, bytes } => {
-                let has = show_bytes(fleet.nodes[node].memory_bytes);
-                (
-                    ViolationKind::Memory,
-                    host(node),
-                    format!("needs {} of memory and has {has}", show_bytes(bytes)),
-                )
-            }
-            Breach::Bandwidth { hop, utilisation } => {
-                let subject = match fleet.network.ends(hop) {
-                    HopEnds::Up(node) => format!("{} uplink", host(node)),
-                    HopEnds::Down(node) => format!("{} downlink", host(node)),
-                    HopEnds::Wan { from, to } => {
-                        format!("{} -> {}", fleet.sites[from].name, fleet.sites[to].name)
-                    }
-                };
-                (ViolationKind::Bandwidth, subject, overloaded("its bandwidth", utilisation))
-            }
-            Breach::NoStreamRoute(stream) => {
-                let (from, to) = graph.streams[stream];
-                (ViolationKind::Route, format!("{} -> {}", name(from), name(to)), "has no route".into())
-            }
-            Breach::NoMoveRoute(operator) => {
-                (ViolationKind::Route, name(operator), "has no route to move by".into())
-            }
-            Breach::Downtime { operator, seconds } => {
-                let budget = show_duration(scenario.pause_budget_seconds.unwrap_or_default());
-                let fault = format!("would pause for {}, and the budget is {budget}", show_duration(seconds));
-                (ViolationKind::Downtime, name(operator), fault)
-            }
-        };
-        pb::Violation { kind: kind.into(), message: format!("{subject} {fault}"), subject }
     }
 }
 

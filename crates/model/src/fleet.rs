@@ -185,6 +185,7 @@ impl Fleet {
             let hop = Hop {
                 latency_seconds: problems.non_negative(&at, "latency_seconds", link.latency_seconds),
                 bandwidth_bps: problems.positive(&at, "bandwidth_bps", link.bandwidth_bps),
+                price_per_gb: problems.non_negative(&at, "price_per_gb", link.price_per_gb),
             };
             let path = format!("{at}.between");
             let [first, second] = link.between.as_slice() else {
@@ -212,6 +213,7 @@ impl Fleet {
 fn access_link(at: &str, lan: Option<pb::Lan>, inherited: Hop, problems: &mut Problems) -> Hop {
     let pb::Lan { latency_seconds, bandwidth_bps } = lan.unwrap_or_default();
     Hop {
+        price_per_gb: 0.0,
         latency_seconds: latency_seconds.map_or(inherited.latency_seconds, |value| {
             problems.non_negative(at, "lan.latency_seconds", value)
         }),

@@ -11,9 +11,14 @@ pub type HopIndex = usize;
 pub struct Hop {
     pub latency_seconds: f64,
     pub bandwidth_bps: f64,
+    pub price_per_gb: f64,
 }
 
 impl Hop {
+    pub fn usd_per_month(&self, bytes_per_second: f64) -> f64 {
+        bytes_per_second * self.price_per_gb * (crate::scenario::SECONDS_PER_MONTH / 1e9)
+    }
+
     /// How long the hop is busy with this many bytes.
     pub fn transmission_seconds(&self, bytes: f64) -> f64 {
         8.0 * bytes / self.bandwidth_bps
@@ -50,6 +55,7 @@ struct Arrival {
     /// Whole nanoseconds, so that equal routes tie exactly.
     nanos: u64,
     narrowest_bps: f64,
+    price_per_gb: f64,
     last_hop: Option<HopIndex>,
 }
 
@@ -111,10 +117,19 @@ impl Network {
         true
     }
 
+    /// The sites that one link joins to this one.
+    pub fn adjacent(&self, site: SiteIndex) -> impl ExactSizeIterator<Item = SiteIndex> {
+        self.leaving[site].iter().map(|&hop| self.wan_ends_of(hop)[1])
+    }
+
     /// The WAN route between two sites, seen as one hop.
     pub fn between(&self, from: SiteIndex, to: SiteIndex) -> Option<Hop> {
         let arrival = self.tree(from)[to]?;
-        Some(Hop { latency_seconds: arrival.nanos as f64 / 1e9, bandwidth_bps: arrival.narrowest_bps })
+        Some(Hop {
+            latency_seconds: arrival.nanos as f64 / 1e9,
+            bandwidth_bps: arrival.narrowest_bps,
+            price_per_gb: arrival.price_per_gb,
+        })
     }
 
     /// The longest route between two connected sites, with the longest access link at each end.
@@ -134,17 +149,18 @@ impl Network {
     fn search(&self, origin: SiteIndex) -> Vec<Option<Arrival>> {
         // Positive floats sort as their bits do.
         let rank = |arrival: &Arrival| (Reverse(arrival.nanos), arrival.narrowest_bps.to_bits());
-        let start = Arrival { nanos: 0, narrowest_bps: f64::INFINITY, last_hop: None };
+        let start = Arrival { nanos: 0, narrowest_bps: f64::INFINITY, price_per_gb: 0.0, last_hop: None };
         let mut best = vec![None; self.leaving.len()];
         best[origin] = Some(start);
         let mut frontier = BinaryHeap::from([(rank(&start), Reverse(origin))]);
         while let Some((queued_rank, Reverse(site))) = frontier.pop() {
             let Some(here) = best[site].filter(|here| rank(here) == queued_rank) else { continue };
             for &hop in &self.leaving[site] {
-                let Hop { latency_seconds, bandwidth_bps } = self.hops[hop];
+                let Hop { latency_seconds, bandwidth_bps, price_per_gb } = self.hops[hop];
                 let next = Arrival {
                     nanos: here.nanos.saturating_add((latency_seconds * 1e9).round() as u64),
                     narrowest_bps: here.narrowest_bps.min(bandwidth_bps),
+                    price_per_gb: here.price_per_gb + price_per_gb,
                     last_hop: Some(hop),
                 };
                 let to = self.wan_ends_of(hop)[1];
@@ -166,7 +182,7 @@ mod tests {
     fn of_two_equally_fast_routes_the_wider_wins() {
         let link = |a, b, latency_seconds, bandwidth_bps| WanLink {
             ends: [a, b],
-            hop: Hop { latency_seconds, bandwidth_bps },
+            hop: Hop { latency_seconds, bandwidth_bps, price_per_gb: 0.0 },
         };
         // As floats 0.1 + 0.2 is more than 0.3; as nanoseconds it is the same.
         let links = [link(0, 2, 0.3, 1e6), link(0, 1, 0.1, 1e9), link(1, 2, 0.2, 1e8)];
@@ -174,7 +190,10 @@ mod tests {
         let mut hops = Vec::new();
         assert!(network.route(0, 1, &mut hops));
         assert_eq!(hops, [0, 8, 10, 3]);
-        assert_eq!(network.between(0, 2), Some(Hop { latency_seconds: 0.3, bandwidth_bps: 1e8 }));
+        assert_eq!(
+            network.between(0, 2),
+            Some(Hop { latency_seconds: 0.3, bandwidth_bps: 1e8, price_per_gb: 0.0 })
+        );
         assert!(!network.route(0, 2, &mut hops));
     }
 }

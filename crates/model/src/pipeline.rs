@@ -73,6 +73,7 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
                     );
                 }
                 graph.iter().for_each(|graph| check_role(graph, index, config.role(), &mut problems));
+                scenario::check_ceiling(&at, operator, config.role() == Role::Sink, &mut problems);
                 configs.push(config);
             }
             Err(found) => problems.0.extend(found.0),

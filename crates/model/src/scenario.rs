@@ -8,7 +8,7 @@ use crate::{
     graph::{Graph, OperatorIndex},
 };
 
-const SECONDS_PER_MONTH: f64 = 2_592_000.0;
+pub(crate) const SECONDS_PER_MONTH: f64 = 2_592_000.0;
 const MINUTES_PER_MONTH: f64 = 43_200.0;
 /// The scale of downtime where there is no pause budget.
 const DEFAULT_DOWNTIME_SCALE: f64 = 10.0;
@@ -52,6 +52,7 @@ pub struct Operator {
     pub bytes: f64,
     /// The number of source-to-sink paths through it.
     pub paths: f64,
+    pub max_latency_seconds: Option<f64>,
     pub pin: Option<NodeIndex>,
     /// Empty: anywhere.
     pub allow: Vec<Place>,
@@ -82,6 +83,7 @@ impl Scenario {
             check_figures(&at, operator, &mut problems);
             if let Some(graph) = &graph {
                 check_source_figures(&at, operator, graph.inputs[index].is_empty(), &mut problems);
+                check_ceiling(&at, operator, graph.outputs[index].is_empty(), &mut problems);
             }
             constraints(&at, operator, &fleet, &mut problems)
         });
@@ -125,6 +127,13 @@ impl Scenario {
         scenario.follow_flows(message, &prices);
         scenario.set_scales()?;
         Ok(scenario)
+    }
+
+    pub fn set_objective(&mut self, objective: pb::Objective) -> Result<(), Problems> {
+        let mut problems = Problems::default();
+        let weights = check_weights(Some(objective), &mut problems);
+        self.weights = problems.or(weights)?;
+        Ok(())
     }
 
     /// Whether `pin`, `allow` and `schedulable` let an operator be on a node.
@@ -189,6 +198,9 @@ impl Scenario {
             money: self.streams.iter().map(|stream| stream.usd_per_month).sum(),
             downtime: self.pause_budget_seconds.unwrap_or(DEFAULT_DOWNTIME_SCALE),
         };
+        // As if every stream also took the dearest link.
+        let metered = self.fleet.network.hops.iter().map(|hop| hop.usd_per_month(self.scales.wan));
+        self.scales.money += metered.fold(0.0, f64::max);
         let mut problems = Problems::default();
         if !(self.scales.latency + self.scales.wan + self.scales.money + self.window_wait_seconds).is_finite()
         {
@@ -213,7 +225,12 @@ fn constraints(at: &str, operator: &pb::Operator, fleet: &Fleet, problems: &mut 
     let allowed = operator.allow.iter().enumerate();
     let allow = allowed
         .filter_map(|(index, name)| fleet.require_place(format!("{at}.allow[{index}]"), name, problems));
-    Operator { pin, allow: allow.collect(), ..Operator::default() }
+    Operator {
+        pin,
+        allow: allow.collect(),
+        max_latency_seconds: operator.max_latency_seconds,
+        ..Operator::default()
+    }
 }
 
 pub(crate) fn check_figures(at: &str, operator: &pb::Operator, problems: &mut Problems) {
@@ -226,6 +243,7 @@ pub(crate) fn check_figures(at: &str, operator: &pb::Operator, problems: &mut Pr
         ("state_bytes", operator.state_bytes),
         ("selectivity", operator.selectivity),
         ("size_ratio", operator.size_ratio),
+        ("max_latency_seconds", operator.max_latency_seconds),
     ];
     for (field, value) in figures {
         problems.non_negative(at, field, value.unwrap_or_default());
@@ -249,6 +267,13 @@ fn check_source_figures(at: &str, operator: &pb::Operator, is_source: bool, prob
             _ => continue,
         };
         problems.add(format!("{at}.{field}"), message, fix);
+    }
+}
+
+pub(crate) fn check_ceiling(at: &str, operator: &pb::Operator, is_sink: bool, problems: &mut Problems) {
+    if operator.max_latency_seconds.is_some() && !is_sink {
+        let message = format!("only a sink takes `max_latency`, and `{}` has an output", operator.name);
+        problems.add(format!("{at}.max_latency_seconds"), message, "move it to the sink");
     }
 }
 

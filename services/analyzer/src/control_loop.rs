@@ -29,7 +29,7 @@ use crate::{
 };
 
 const LONGEST_CALL: Duration = Duration::from_secs(10);
-const PLANNER_ITERATIONS: u64 = 2000;
+const ITERATIONS_PER_OPERATOR: u64 = 20;
 
 #[derive(Clone)]
 pub struct Services {
@@ -247,11 +247,11 @@ impl Interval<'_> {
     ) -> Result<pb::PlanResponse, Hold> {
         let deadline = self.services.deadline();
         let request = pb::PlanRequest {
+            iterations: Some(ITERATIONS_PER_OPERATOR * scenario.operators.len() as u64),
             scenario: Some(scenario),
-            algorithm: pb::Algorithm::Auto.into(),
-            iterations: Some(PLANNER_ITERATIONS),
             time_limit_seconds: Some(deadline.as_secs_f64() / 4.0),
             seed: self.seed,
+            ..Default::default()
         };
         match PlannerServiceClient::new(self.services.planner.with_deadline(deadline)).plan(request).await {
             Err(refusal) if refusal.code() == tonic::Code::InvalidArgument => {

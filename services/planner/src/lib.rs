@@ -2,14 +2,22 @@
 //!
 //! [`plan`] is a pure function of a scenario, a seed and a number of iterations.
 
-mod climb;
+mod auto;
+mod baselines;
+mod choices;
 mod mcts;
+mod options;
+mod pareto;
 mod plan;
+mod proof;
 mod service;
+#[cfg(test)]
+mod tests;
 
 use std::process::ExitCode;
 
-pub use plan::{Options, plan};
+pub use options::{Options, Watcher};
+pub use plan::plan;
 use weir_mesh::{MAX_MESSAGE_BYTES, ServeArgs, default_address};
 use weir_proto::v1::planner_service_server::PlannerServiceServer;
 

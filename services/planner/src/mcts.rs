@@ -1,8 +1,7 @@
-//! MCTS-UCT over the decision process of Veith et al. (ICPP 2019).
+//! The tree searches of Veith et al. (ICPP 2019): MCTS, MCTS-UCT and TDTS-Sarsa(λ).
 //!
 //! A step gives the next operator, in breadth-first order, a node. Those after it stay where they
-//! are, so every state is a whole placement, and the answer is the best one seen. Under `auto`,
-//! each new best is first climbed from until nothing near it is better.
+//! are, so every state is a whole placement, and the answer is the best one seen.
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -12,144 +11,151 @@ use weir_model::{
     graph::OperatorIndex,
     scenario::{Placement, Scenario},
 };
-
 use weir_proto::v1::Algorithm;
 
-use crate::{Options, climb::Climber};
+use crate::{
+    Options, Watcher,
+    choices::{self, Score},
+};
 
-/// Rewards are differences of costs near 1, so little exploration goes a long way.
-const EXPLORATION: f64 = 0.005;
 /// Bounds the memory of a long search. Rollouts go on from a full tree.
 const MOST_STATES: usize = 2_000_000;
-
-/// Fewer broken constraints beat any cost.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub(crate) struct Score {
-    breaches: usize,
-    cost: f64,
-}
-
-impl Score {
-    pub fn of(evaluator: &mut Evaluator, placement: &Placement) -> Score {
-        let cost = evaluator.cost(placement);
-        Score { breaches: evaluator.breaches.len(), cost }
-    }
-
-    fn penalty(self) -> f64 {
-        self.breaches as f64 + self.cost.min(2.0)
-    }
-}
 
 #[derive(Default)]
 struct State {
     visits: f64,
-    reward: f64,
+    /// Q of the action that leads here.
+    value: f64,
     /// One for each action tried, in the step's order.
     children: Vec<usize>,
 }
 
-pub(crate) struct Step {
-    pub operator: OperatorIndex,
-    /// Staying comes first.
-    pub actions: Vec<NodeIndex>,
+struct Tree<'a> {
+    states: Vec<State>,
+    options: &'a Options,
 }
 
 /// The best placement seen, and the iterations done.
-pub(crate) fn search(scenario: &Scenario, options: &Options, stop: &dyn Fn() -> bool) -> (Placement, u64) {
-    let (start, steps) = decision_process(scenario);
+pub(crate) fn search(scenario: &Scenario, options: &Options, watcher: &dyn Watcher) -> (Placement, u64) {
+    let start = choices::deployed(&choices::start(scenario));
+    let steps = steps(scenario, &start, watcher);
     let mut evaluator = Evaluator::new(scenario);
     let mut random = ChaCha8Rng::seed_from_u64(options.seed);
     let start_score = Score::of(&mut evaluator, &start);
-    let mut best = (start_score, start.clone());
-    let mut tree = vec![State::default()];
-    let mut climber = (options.algorithm != Algorithm::MctsUct).then(|| Climber::new(scenario, &steps));
-    let mut iterations = 0;
-    while iterations < options.iterations && !steps.is_empty() && !stop() {
+    let penalty = |score: Score| score.breaches as f64 + score.cost.min(2.0);
+    let (mut best, mut iterations) = ((start_score, start.clone()), 0);
+    let mut tree = Tree { states: vec![State::default()], options };
+    while iterations < options.iterations && !steps.is_empty() && !watcher.stopped() {
         iterations += 1;
-        if climber.as_mut().is_some_and(|climber| climber.step(&mut evaluator, &mut best)) {
-            continue;
-        }
-        let (mut placement, mut score, mut path) = (start.clone(), start_score, vec![0]);
-        let mut state = Some(0);
-        for Step { operator, actions } in &steps {
-            let action = match state {
-                Some(parent) => descend(&mut tree, parent, actions.len(), &mut path, &mut state),
-                None => random.random_range(0..actions.len()),
+        let (mut placement, mut score) = (start.clone(), start_score);
+        let (mut path, mut in_tree, mut length) = (vec![0], true, 0);
+        for (operator, actions) in &steps {
+            let action;
+            (action, in_tree) = if in_tree {
+                tree.descend(&mut path, actions.len())
+            } else {
+                (random.random_range(0..actions.len()), false)
             };
+            length += 1;
             if placement[*operator].replace(actions[action]) != Some(actions[action]) {
                 score = Score::of(&mut evaluator, &placement);
             }
             if score < best.0 {
                 best = (score, placement.clone());
+                if score.breaches == 0 {
+                    watcher.improved(score.cost);
+                }
             }
             if score.breaches > start_score.breaches {
                 break;
             }
         }
-        for &visited in &path {
-            tree[visited].visits += 1.0;
-            tree[visited].reward += start_score.penalty() - score.penalty();
-        }
+        tree.back_up(&path, length, penalty(start_score) - penalty(score));
     }
     (best.1, iterations)
 }
 
-/// Takes an untried action and leaves the tree, or else the action with the highest UCB1 bound.
-fn descend(
-    tree: &mut Vec<State>,
-    parent: usize,
-    actions: usize,
-    path: &mut Vec<usize>,
-    state: &mut Option<usize>,
-) -> usize {
-    let tried = tree[parent].children.len();
-    if tried < actions {
-        if tree.len() < MOST_STATES {
-            let child = tree.len();
-            tree.push(State::default());
-            tree[parent].children.push(child);
-            path.push(child);
-        }
-        *state = None;
-        return tried;
-    }
-    let confidence = 2.0 * tree[parent].visits.ln();
-    let bound = |action: &usize| {
-        let State { visits, reward, .. } = tree[tree[parent].children[*action]];
-        reward / visits + EXPLORATION * (confidence / visits).sqrt()
+/// Each operator that has a choice, with its actions. Staying comes first.
+fn steps(
+    scenario: &Scenario,
+    start: &Placement,
+    watcher: &dyn Watcher,
+) -> Vec<(OperatorIndex, Vec<NodeIndex>)> {
+    let step = |&operator: &OperatorIndex| {
+        let mut actions: Vec<NodeIndex> = choices::candidates(scenario, operator).collect();
+        actions.sort_by_key(|&node| Some(node) != start[operator]);
+        (actions.len() > 1).then_some((operator, actions))
     };
-    let action = (0..actions).max_by(|a, b| bound(a).total_cmp(&bound(b))).unwrap_or_default();
-    path.push(tree[parent].children[action]);
-    *state = path.last().copied();
-    action
+    scenario.graph.order.iter().take_while(|_| !watcher.stopped()).filter_map(step).collect()
 }
 
-/// The first state, in which every operator has a node, and a step for each that has a choice.
-fn decision_process(scenario: &Scenario) -> (Placement, Vec<Step>) {
-    let mut start = scenario.current.clone();
-    let mut steps = Vec::new();
-    for &operator in &scenario.graph.order {
-        let can_take = |&node: &NodeIndex| {
-            let reachable = || {
-                let pause = scenario.pause_seconds(operator, node);
-                pause.is_finite() && scenario.within_budget(pause)
-            };
-            scenario.permits(operator, node)
-                && scenario.operators[operator].bytes <= scenario.fleet.nodes[node].memory_bytes
-                && (scenario.current[operator].is_none_or(|home| home == node) || reachable())
-        };
-        let mut actions: Vec<NodeIndex> = (0..scenario.fleet.nodes.len()).filter(can_take).collect();
-        let nearby = scenario.graph.upstream(operator).map(|upstream| start[upstream]);
-        let mut preferred = std::iter::once(start[operator]).chain(nearby);
-        if let Some(first) =
-            preferred.find_map(|node| actions.iter().position(|action| Some(*action) == node))
-        {
-            actions.swap(0, first);
+impl Tree<'_> {
+    /// The action to take at the end of `path`, and whether its state was in the tree already.
+    fn descend(&mut self, path: &mut Vec<usize>, actions: usize) -> (usize, bool) {
+        let parent = path.last().copied().unwrap_or_default();
+        let State { visits, children, .. } = &self.states[parent];
+        let greedy = self.options.algorithm == Algorithm::Mcts;
+        let bonus = if greedy { 0.0 } else { self.options.exploration * (2.0 * visits.ln()).sqrt() };
+        let bound = |&child: &usize| self.states[child].value + bonus / self.states[child].visits.sqrt();
+        let best = children.iter().map(bound).enumerate().max_by(|a, b| a.1.total_cmp(&b.1));
+        // An untried action is worth 0 to the greedy policy, and more than any other to UCB1.
+        let tried = children.len();
+        if let Some((action, _)) = best.filter(|(_, value)| tried == actions || (greedy && *value > 0.0)) {
+            path.push(children[action]);
+            return (action, true);
         }
-        start[operator] = actions.first().copied().or(start[operator]).or(Some(0));
-        if actions.len() > 1 {
-            steps.push(Step { operator, actions });
+        let child = self.states.len();
+        if child < MOST_STATES {
+            self.states.push(State::default());
+            self.states[parent].children.push(child);
+            path.push(child);
         }
+        (tried, false)
     }
-    (start, steps)
+
+    /// An episode of `length` steps has its whole reward in the last. With γ and λ at 1, this
+    /// temporal-difference backup is the plain average of rewards that the other two use.
+    fn back_up(&mut self, path: &[usize], length: usize, reward: f64) {
+        let sarsa = self.options.algorithm == Algorithm::TdtsSarsa;
+        let (gamma, lambda) = if sarsa { (self.options.gamma, self.options.lambda) } else { (1.0, 1.0) };
+        let (mut error_sum, mut next_value) = (0.0, 0.0);
+        for step in (1..=length).rev() {
+            let value = path.get(step).map_or(0.0, |&state| self.states[state].value);
+            let gained = if step == length { reward } else { 0.0 };
+            error_sum = lambda * gamma * error_sum + gained + gamma * next_value - value;
+            next_value = value;
+            if let Some(&state) = path.get(step) {
+                self.states[state].visits += 1.0;
+                self.states[state].value += error_sum / self.states[state].visits;
+            }
+        }
+        self.states[0].visits += 1.0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weir_proto::v1 as pb;
+
+    use super::*;
+
+    #[test]
+    fn backups_match_a_calculation_on_paper() {
+        let values = |algorithm: Algorithm| {
+            let request = pb::PlanRequest {
+                algorithm: algorithm.into(),
+                gamma: Some(0.5),
+                lambda: Some(0.5),
+                ..Default::default()
+            };
+            let options = Options::new(&request, 0).unwrap();
+            let mut tree = Tree { states: (0..3).map(|_| State::default()).collect(), options: &options };
+            tree.back_up(&[0, 1, 2], 2, 8.0);
+            tree.back_up(&[0, 1, 2], 2, 4.0);
+            [tree.states[1].value, tree.states[2].value]
+        };
+        assert_eq!(values(Algorithm::MctsUct), [6.0, 6.0]);
+        // The first step's λ-returns are 0.25 × 8, and 0.5 × (0.5 × 8 + 0.5 × 4).
+        assert_eq!(values(Algorithm::TdtsSarsa), [2.5, 6.0]);
+    }
 }

@@ -1,66 +1,69 @@
 //! From a scenario to a plan.
 
-use std::time::Duration;
-
 use weir_model::{
-    Problems,
     cost::Evaluator,
     scenario::{Placement, Scenario},
 };
-use weir_proto::v1 as pb;
+use weir_proto::v1::{self as pb, Algorithm, Verdict};
 
-use crate::mcts::{self, Score};
+use crate::{
+    Options, Watcher, auto, baselines,
+    choices::Score,
+    mcts, pareto,
+    proof::{self, Finding},
+};
 
-const DEFAULT_ITERATIONS: u64 = 10_000;
-const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(60);
-const LONGEST_TIME_LIMIT: Duration = Duration::from_secs(3600);
-
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    pub algorithm: pb::Algorithm,
-    pub iterations: u64,
-    /// For the caller to enforce, through `stop`.
-    pub time_limit: Duration,
-    pub seed: u64,
-}
-
-impl Options {
-    pub fn new(request: &pb::PlanRequest) -> Result<Options, Problems> {
-        let mut problems = Problems::default();
-        if pb::Algorithm::try_from(request.algorithm).is_err() {
-            problems.add("algorithm", "this release does not have that algorithm", "leave it out");
+/// Searches until the iterations are done or the watcher's time is up. Baselines aside, the plan
+/// is never worse than the current placement. The scenario is left as it was.
+pub fn plan(scenario: &mut Scenario, options: &Options, watcher: &dyn Watcher) -> pb::PlanResponse {
+    let (front, mut placement, iterations) = if options.pareto {
+        let (front, own_answer, iterations) = pareto::front(scenario, options, watcher);
+        let cheapest = front.first().cloned().unwrap_or(own_answer);
+        (front, cheapest, iterations)
+    } else {
+        let (placement, iterations) = search(scenario, options, watcher);
+        (Vec::new(), placement, iterations)
+    };
+    let attempt = scenario.evaluate(&placement);
+    let (verdict, blockers) = match (!attempt.feasible).then(|| proof::examine(scenario, &placement)) {
+        None => (Verdict::Feasible, Vec::new()),
+        Some(Finding::Impossible(blockers)) => (Verdict::Impossible, blockers),
+        Some(Finding::Feasible(found)) if options.algorithm == Algorithm::Auto => {
+            placement = found;
+            undo_idle_moves(scenario, &mut placement);
+            (Verdict::Feasible, Vec::new())
         }
-        if request.iterations == Some(0) {
-            problems.add("iterations", "the value is 0", "use a number above 0");
-        }
-        let time_limit =
-            request.time_limit_seconds.map(|seconds| match Duration::try_from_secs_f64(seconds) {
-                Ok(limit) if !limit.is_zero() && limit <= LONGEST_TIME_LIMIT => limit,
-                _ => {
-                    problems.add(
-                        "time_limit_seconds",
-                        "it must be above 0 and at most an hour",
-                        "shorten it",
-                    );
-                    Duration::ZERO
-                }
-            });
-        problems.or(Options {
-            algorithm: request.algorithm(),
-            iterations: request.iterations.unwrap_or(time_limit.map_or(DEFAULT_ITERATIONS, |_| u64::MAX)),
-            time_limit: time_limit
-                .unwrap_or(request.iterations.map_or(DEFAULT_TIME_LIMIT, |_| LONGEST_TIME_LIMIT)),
-            seed: request.seed,
-        })
+        Some(_) => (Verdict::NotFound, attempt.violations),
+    };
+    let pb::Alternative { evaluation, placement, migrations } = describe(scenario, &placement);
+    pb::PlanResponse {
+        before: Some(scenario.evaluate(&scenario.current)),
+        after: evaluation,
+        placement,
+        migrations,
+        iterations,
+        verdict: verdict.into(),
+        blockers,
+        pareto: front.iter().map(|placement| describe(scenario, placement)).collect(),
     }
 }
 
-/// Searches until the iterations are done or `stop` says so. The plan is never worse than the
-/// current placement.
-pub fn plan(scenario: &Scenario, options: &Options, stop: &dyn Fn() -> bool) -> pb::PlanResponse {
-    let (mut placement, iterations) = mcts::search(scenario, options, stop);
+/// With the iterations done.
+pub(crate) fn search(scenario: &Scenario, options: &Options, watcher: &dyn Watcher) -> (Placement, u64) {
+    let (mut placement, iterations) = match options.algorithm {
+        Algorithm::Auto | Algorithm::Unspecified => auto::search(scenario, options, watcher),
+        Algorithm::Mcts | Algorithm::MctsUct | Algorithm::TdtsSarsa => {
+            mcts::search(scenario, options, watcher)
+        }
+        baseline @ (Algorithm::CloudOnly | Algorithm::Tcep) => {
+            return (baselines::deploy(scenario, baseline == Algorithm::Tcep, watcher), 0);
+        }
+    };
     undo_idle_moves(scenario, &mut placement);
+    (placement, iterations)
+}
 
+fn describe(scenario: &Scenario, placement: &Placement) -> pb::Alternative {
     let node = |node: usize| scenario.fleet.nodes[node].name.clone();
     let placed = || placement.iter().enumerate().filter_map(|(operator, node)| Some((operator, (*node)?)));
     let migration = |(operator, to): (usize, usize)| {
@@ -71,76 +74,47 @@ pub fn plan(scenario: &Scenario, options: &Options, stop: &dyn Fn() -> bool) -> 
             pause_seconds: Some(scenario.pause_seconds(operator, to)).filter(|seconds| seconds.is_finite()),
         })
     };
-    pb::PlanResponse {
-        before: Some(scenario.evaluate(&scenario.current)),
-        after: Some(scenario.evaluate(&placement)),
+    pb::Alternative {
+        evaluation: Some(scenario.evaluate(placement)),
         placement: placed()
             .map(|(operator, to)| (scenario.graph.names[operator].clone(), node(to)))
             .collect(),
         migrations: placed().filter_map(migration).collect(),
-        iterations,
     }
 }
 
-/// Downtime is a maximum, so a random rollout can add moves that cost nothing and gain nothing.
+/// Downtime is a maximum, so a search can make moves that cost nothing and gain nothing. Operators
+/// go back one at a time, and together where they went from one node to another together.
 fn undo_idle_moves(scenario: &Scenario, placement: &mut Placement) {
+    /// A gain below this is rounding.
+    const NOISE: f64 = 1e-12;
     let mut evaluator = Evaluator::new(scenario);
     let mut best = Score::of(&mut evaluator, placement);
+    let mut filter = auto::Sieve::new(scenario, placement);
     let mut undone = true;
     while std::mem::take(&mut undone) {
-        for (operator, &home) in scenario.current.iter().enumerate() {
-            if home.is_none() || home == placement[operator] {
+        let moved: Vec<usize> = (0..placement.len())
+            .filter(|&at| scenario.current[at].is_some_and(|home| Some(home) != placement[at]))
+            .collect();
+        let mut groups = std::collections::BTreeMap::<_, Vec<usize>>::new();
+        moved.iter().for_each(|&operator| groups.entry(placement[operator]).or_default().push(operator));
+        for group in [moved.clone()]
+            .into_iter()
+            .chain(groups.into_values())
+            .chain(moved.iter().map(|&operator| vec![operator]))
+        {
+            if group.iter().all(|&operator| placement[operator] == scenario.current[operator])
+                || !filter.may_go_home(&group)
+            {
                 continue;
             }
-            let planned = std::mem::replace(&mut placement[operator], home);
-            match Score::of(&mut evaluator, placement) {
-                score if score <= best => (best, undone) = (score, true),
-                _ => placement[operator] = planned,
+            let mut trial = placement.clone();
+            group.iter().for_each(|&operator| trial[operator] = scenario.current[operator]);
+            let score = Score::of(&mut evaluator, &trial);
+            if score <= (Score { cost: best.cost + NOISE, ..best }) {
+                filter.send_home(&group);
+                (*placement, best, undone) = (trial, score, true);
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use weir_model::files::Document;
-
-    use super::*;
-
-    const EXAMPLE: &str = include_str!("../../../examples/scenario.yaml");
-
-    fn planned(text: &str) -> pb::PlanResponse {
-        let scenario = Document::parse("test", text).unwrap().scenario().unwrap();
-        plan(&scenario, &Options::new(&pb::PlanRequest::default()).unwrap(), &|| false)
-    }
-
-    #[test]
-    fn work_that_shrinks_the_data_moves_to_the_edge() {
-        let plan = planned(EXAMPLE);
-        assert_eq!((plan.placement["clean"].as_str(), plan.placement["average"].as_str()), ("gw-1", "gw-1"));
-        assert!(plan.after.unwrap().cost < plan.before.unwrap().cost);
-    }
-
-    #[test]
-    fn a_good_placement_is_left_alone() {
-        assert_eq!(
-            planned(&EXAMPLE.replace("clean: vm-1, average: vm-1", "clean: gw-1, average: gw-1")).migrations,
-            []
-        );
-        assert_eq!(planned(&EXAMPLE.replace("pause_budget: 2s", "pause_budget: 0s")).migrations, []);
-    }
-
-    #[test]
-    fn undeployed_operators_are_placed_without_a_move() {
-        let plan = planned(&EXAMPLE.replace("clean: vm-1, average: vm-1", ""));
-        assert_eq!((plan.placement.len(), plan.migrations.len()), (4, 0));
-        assert!(plan.after.unwrap().feasible && !plan.before.unwrap().feasible);
-    }
-
-    #[test]
-    fn an_overloaded_node_is_relieved() {
-        let plan = planned(&EXAMPLE.replace("clean: vm-1", "clean: gw-1").replace("cpu: 40us", "cpu: 400us"));
-        assert!(plan.after.unwrap().feasible && !plan.before.unwrap().feasible);
-        assert_eq!(plan.placement["clean"], "vm-1");
     }
 }

@@ -27,13 +27,13 @@ impl Planner {
     async fn compute<T: Send + 'static>(
         &self,
         scenario: Option<pb::Scenario>,
-        work: impl FnOnce(&Scenario) -> T + Send + 'static,
+        work: impl FnOnce(&mut Scenario) -> T + Send + 'static,
     ) -> Result<Response<T>, Status> {
         let slot = self.slots.clone().try_acquire_owned();
         let slot = slot.map_err(|_| Status::resource_exhausted("the planner is busy; try again shortly"))?;
         let task = tokio::task::spawn_blocking(move || {
             let _slot = slot;
-            Ok(Response::new(work(&Scenario::new(&scenario.unwrap_or_default())?)))
+            Ok(Response::new(work(&mut Scenario::new(&scenario.unwrap_or_default())?)))
         });
         task.await.map_err(|error| Status::internal(error.to_string()))?
     }
@@ -45,7 +45,7 @@ impl PlannerService for Planner {
         &self,
         request: Request<pb::EvaluateRequest>,
     ) -> Result<Response<pb::EvaluateResponse>, Status> {
-        let evaluate = |scenario: &Scenario| pb::EvaluateResponse {
+        let evaluate = |scenario: &mut Scenario| pb::EvaluateResponse {
             evaluation: Some(scenario.evaluate(&scenario.current)),
         };
         self.compute(request.into_inner().scenario, evaluate).await
@@ -53,12 +53,19 @@ impl PlannerService for Planner {
 
     async fn plan(&self, request: Request<pb::PlanRequest>) -> Result<Response<pb::PlanResponse>, Status> {
         let request = request.into_inner();
-        let options = Options::new(&request)?;
+        let options =
+            Options::new(&request, request.scenario.as_ref().map_or(0, |scenario| scenario.operators.len()))?;
         // A caller that leaves drops this future. At shutdown the best plan so far is the answer.
         let stopped = self.shutdown.child_token();
         let _stop_when_dropped = stopped.clone().drop_guard();
-        let deadline = Instant::now() + options.time_limit;
-        let stop = move || stopped.is_cancelled() || Instant::now() >= deadline;
+        let started = Instant::now();
+        let stop = move || {
+            if stopped.is_cancelled() {
+                f64::INFINITY
+            } else {
+                started.elapsed().div_duration_f64(options.time_limit)
+            }
+        };
         self.compute(request.scenario, move |scenario| crate::plan(scenario, &options, &stop)).await
     }
 }

@@ -1,3 +1,5 @@
+use weir_proto::v1::ViolationKind;
+
 use super::*;
 use crate::files::Document;
 
@@ -57,11 +59,23 @@ fn each_constraint_is_reported_by_its_kind() {
     assert_eq!(kinds("rate: 500", "rate: 950", Some(1)), [Bandwidth]);
     assert_eq!(kinds("window: 10", "window: 1001", Some(0)), [Memory]);
     assert_eq!(kinds("avg", "avg", Some(2)), [Route]);
+    // The path takes 58.7 ms, and the window's 20 ms do not count.
+    assert_eq!(kinds("pin: vm", "pin: vm, max_latency: 59ms", Some(1)), []);
+    assert_eq!(kinds("pin: vm", "pin: vm, max_latency: 58ms", Some(1)), [Latency]);
     assert_eq!(kinds("avg", "avg", None), [Placement]);
     assert_eq!(kinds("cpu: 1ms", "allow: [cloud]", Some(0)), [Placement]);
     assert_eq!(kinds("speed: 2", "schedulable: false", Some(1)), [Placement]);
     assert_eq!(kinds("placement:", "pause_budget: 80ms\nplacement:", Some(0)), [Downtime]);
     assert_eq!(kinds("placement:", "pause_budget: 0s\nplacement:", Some(1)), []);
+}
+
+#[test]
+fn a_metered_link_is_billed_by_the_gigabyte() {
+    let scenario = scenario(&LINE.replace("latency: 50ms", "price_per_gb: 2, latency: 50ms"));
+    assert_close(
+        scenario.evaluate(&scenario.current).metrics.unwrap().usd_per_month,
+        1296.003456 + 2.0 * 1296.0,
+    );
 }
 
 #[test]

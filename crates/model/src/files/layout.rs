@@ -81,6 +81,7 @@ fn link(fields: &Fields) -> pb::Link {
         between: fields.get("between").and_then(|field| field.names()).unwrap_or_default(),
         latency_seconds: required("latency", "75ms", &DURATION).unwrap_or_default(),
         bandwidth_bps: required("bandwidth", "1Gbps", &BANDWIDTH).unwrap_or_default(),
+        price_per_gb: fields.quantity("price_per_gb", &NUMBER).unwrap_or_default(),
     }
 }
 
@@ -112,6 +113,7 @@ fn operator(fields: &Fields) -> pb::Operator {
         window: fields.quantity("window", &NUMBER).unwrap_or_default(),
         state_bytes: fields.quantity("state", &SIZE),
         selectivity: fields.quantity("selectivity", &NUMBER),
+        max_latency_seconds: fields.quantity("max_latency", &DURATION),
         size_ratio: fields.quantity("size_ratio", &NUMBER),
     }
 }

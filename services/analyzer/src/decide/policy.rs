@@ -185,7 +185,10 @@ fn worth_it(health: &Health, plan: &pb::PlanResponse) -> Result<String, Hold> {
         evaluation.violations.first().map(|first| first.message.clone()).unwrap_or_default()
     };
     let (cost_before, cost_after) = match (before.cost, after.cost) {
-        (_, None) => return Err(Hold::NothingFits(fault(&after))),
+        (_, None) => {
+            let blocker = plan.blockers.first().map(|first| first.message.clone());
+            return Err(Hold::NothingFits(blocker.unwrap_or_default()));
+        }
         _ if plan.migrations.is_empty() => return Err(Hold::NoBetterPlacement),
         (None, Some(_)) => return Ok(format!("where it runs now, {}", fault(&before))),
         (Some(before), Some(after)) => (before, after),

@@ -44,6 +44,10 @@ pub fn build(
             deployment.operators.get(&written.name).filter(|owner| owner.held || anchor(written).is_some());
         operator.pin = owner.map(|owner| owner.node.clone()).unwrap_or_default();
         operator.allow.retain(exists);
+        if pipeline.streams.iter().all(|stream| stream.from != written.name) {
+            operator.max_latency_seconds =
+                written.max_latency_seconds.or(pipeline.slo.map(|slo| slo.p95_seconds));
+        }
         Ok(operator)
     });
     Ok(pb::Scenario {
@@ -142,12 +146,14 @@ fn network(
         let lan = Some(pb::Lan { latency_seconds: Some(access(name)), bandwidth_bps });
         (name.to_owned(), pb::Site { name: name.to_owned(), kind: kind.into(), lan, labels: BTreeMap::new() })
     };
-    let link = |(&(a, b), latency): (&(&str, &str), &f64)| pb::Link {
-        between: vec![a.to_owned(), b.to_owned()],
-        latency_seconds: (latency - access(a) - access(b)).max(0.0),
-        bandwidth_bps: declared
-            .and_then(|fleet| fleet.network.between(fleet.site(a)?, fleet.site(b)?))
-            .map_or(DEFAULT_WAN_BPS, |route| route.bandwidth_bps),
+    let link = |(&(a, b), latency): (&(&str, &str), &f64)| {
+        let route = declared.and_then(|fleet| fleet.network.between(fleet.site(a)?, fleet.site(b)?));
+        pb::Link {
+            between: vec![a.to_owned(), b.to_owned()],
+            latency_seconds: (latency - access(a) - access(b)).max(0.0),
+            bandwidth_bps: route.map_or(DEFAULT_WAN_BPS, |route| route.bandwidth_bps),
+            price_per_gb: route.map_or(0.0, |route| route.price_per_gb),
+        }
     };
     let sites: BTreeMap<String, pb::Site> = site_of.iter().map(site).collect();
     (sites.into_values().collect(), latencies.iter().filter(|((a, b), _)| a != b).map(link).collect())

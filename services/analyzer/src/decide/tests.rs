@@ -188,7 +188,7 @@ fn the_scenario_is_made_of_measurements() {
         (built.nodes[0].cores(), built.nodes[0].speed(), built.links[0].latency_seconds),
         (0.6, 3.0, 0.04)
     );
-    assert_eq!(built.operators[1].cpu_seconds, 1e-5);
+    assert_eq!((built.operators[1].cpu_seconds, built.operators[2].max_latency_seconds), (1e-5, Some(0.2)));
     let scenario = Scenario::new(&built).unwrap();
     assert_eq!(scenario.evaluate(&scenario.current).metrics.unwrap().wan_bytes_per_s, Some(50_000.0));
 }

@@ -1,0 +1,232 @@
+//! The default search: UCT over how much downtime to allow, with annealing as its rollouts.
+//!
+//! Rollouts run in rounds, each with a random stream of its own, and are backed up in order. So
+//! the answer depends on the seed and the iterations, and not on the cores or their timing.
+
+mod ladder;
+mod ledger;
+mod rollout;
+mod terrain;
+
+use std::sync::{
+    OnceLock,
+    atomic::{AtomicUsize, Ordering},
+};
+
+use rand::SeedableRng;
+use weir_model::{
+    cost::Evaluator,
+    scenario::{Placement, Scenario},
+};
+
+use crate::{
+    Options, Watcher,
+    choices::{self, Score},
+};
+use ladder::Ladder;
+use ledger::Ledger;
+use rollout::Rollout;
+use terrain::{Region, Terrain};
+
+type Random = rand_chacha::ChaCha8Rng;
+
+/// About the work of one episode of the published searches.
+const PROPOSALS_PER_ITERATION: u64 = 100;
+/// Early rounds are few and short, for a quick first answer. Later ones can use more cores.
+const FIRST_EFFORT: u64 = 16;
+const MOST_EFFORT: u64 = 256;
+const MOST_ROLLOUTS_PER_ROUND: usize = 64;
+/// A gain below this is rounding.
+const NOISE: f64 = 1e-10;
+/// Far above any cost, so that feasibility comes first.
+const STRAIN_PENALTY: f64 = 1e3;
+
+/// How good a placement is, before its downtime is priced.
+#[derive(Clone, Copy)]
+struct Standing {
+    cost: f64,
+    strain: f64,
+    downtime: f64,
+}
+
+impl Standing {
+    fn of(ledger: &mut Ledger, terrain: &Terrain) -> Standing {
+        let downtime = ledger.longest_pause(0..ledger.placement.len());
+        Standing {
+            cost: ledger.total.cost,
+            strain: ledger.total.strain + ledger.ceiling_strain(&terrain.watched),
+            downtime,
+        }
+    }
+
+    /// With only the region's own pauses and ceilings.
+    fn of_region(ledger: &mut Ledger, region: &Region) -> Standing {
+        let downtime = if ledger.units.downtime > 0.0 {
+            ledger.longest_pause(region.operators.iter().copied())
+        } else {
+            0.0
+        };
+        Standing {
+            cost: ledger.total.cost,
+            strain: ledger.total.strain + ledger.ceiling_strain(&region.watched),
+            downtime,
+        }
+    }
+
+    fn energy(self, allowance: f64, downtime_unit: f64) -> f64 {
+        // Any real strain is at least 1. The rest is rounding.
+        let strain = if self.strain < 0.5 { 0.0 } else { self.strain };
+        self.cost + downtime_unit * self.downtime.max(allowance) + STRAIN_PENALTY * strain
+    }
+}
+
+/// The best placement found, and the iterations done.
+pub(crate) fn search(scenario: &Scenario, options: &Options, watcher: &dyn Watcher) -> (Placement, u64) {
+    let (terrain, start) = (Terrain::new(scenario), choices::start(scenario));
+    let mut evaluator = Evaluator::new(scenario);
+    let mut best = (Score { breaches: usize::MAX, cost: 0.0 }, Vec::new());
+    // The full model has the last word on every answer.
+    let mut offer = |nodes: &[usize]| {
+        let placement = choices::deployed(nodes);
+        let score = Score::of(&mut evaluator, &placement);
+        if score < best.0 {
+            best = (score, placement);
+            if score.breaches == 0 {
+                watcher.improved(score.cost);
+            }
+        }
+    };
+    offer(&start);
+    let mut ladder = Ladder::new(&terrain, &start);
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let (mut iterations, mut rollouts) = (0, 0);
+    for round in (0..).take_while(|_| !terrain.movable.is_empty()) {
+        let effort = (FIRST_EFFORT << (round / 2).min(8)).min(MOST_EFFORT);
+        let each = (effort * terrain.movable.len() as u64).div_ceil(PROPOSALS_PER_ITERATION);
+        let wanted = (4 + round / 4 * 4).min(MOST_ROLLOUTS_PER_ROUND);
+        let affordable = (options.iterations.saturating_sub(iterations) / each).max(u64::from(round == 0));
+        let leaves: Vec<usize> = (0..affordable.min(wanted as u64)).map(|_| ladder.select()).collect();
+        let roll_out = |index: usize| {
+            let (leaf, mut random) = (&ladder.leaves[leaves[index]], Random::seed_from_u64(options.seed));
+            random.set_stream(rollouts + index as u64);
+            let ledger = Ledger::new(scenario, &leaf.placement);
+            Rollout {
+                terrain: &terrain,
+                ledger,
+                random,
+                allowance: leaf.allowance,
+                proposals_per_operator: effort,
+            }
+            .run(watcher)
+        };
+        let finished = in_parallel(leaves.len(), cores, roll_out);
+        for ((placement, regions), &leaf) in finished.iter().zip(&leaves) {
+            ladder.back_up(placement, regions, leaf);
+        }
+        offer(&ladder.best().placement);
+        (iterations, rollouts) =
+            (iterations + each * finished.len() as u64, rollouts + finished.len() as u64);
+        if finished.len() < wanted {
+            break;
+        }
+    }
+    (best.1, iterations)
+}
+
+/// The results of the jobs, in order, up to the first that was stopped.
+fn in_parallel<T: Send + Sync>(jobs: usize, cores: usize, job: impl Fn(usize) -> Option<T> + Sync) -> Vec<T> {
+    let (results, next): (Vec<OnceLock<T>>, _) =
+        ((0..jobs).map(|_| OnceLock::new()).collect(), AtomicUsize::new(0));
+    let work = || {
+        let claims =
+            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&index| index < jobs);
+        claims
+            .map_while(|index| Some((index, job(index)?)))
+            .for_each(|(index, result)| _ = results[index].set(result));
+    };
+    std::thread::scope(|scope| {
+        // With fewer threads than asked for, the others do more.
+        (1..cores.min(jobs)).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, work)));
+        work();
+    });
+    results.into_iter().map_while(OnceLock::into_inner).collect()
+}
+
+/// Tells cheaply which moves are plainly worth keeping, so that only the others need the full model.
+pub(crate) struct Sieve<'a>(Ledger<'a>);
+
+impl<'a> Sieve<'a> {
+    pub fn new(scenario: &'a Scenario, placement: &Placement) -> Self {
+        Sieve(Ledger::new(
+            scenario,
+            &placement.iter().map(|node| node.unwrap_or_default()).collect::<Vec<_>>(),
+        ))
+    }
+
+    /// False if sending the group home would surely be worse.
+    pub fn may_go_home(&mut self, group: &[usize]) -> bool {
+        let cost = |ledger: &Ledger| {
+            ledger.total.cost + ledger.units.downtime * ledger.longest_pause(0..ledger.placement.len())
+        };
+        let (before, strained) = (cost(&self.0), self.0.total.strain > 0.5);
+        let mut undo = self.send_home(group);
+        let after = cost(&self.0);
+        self.0.swap_in(&mut undo);
+        strained || after <= before + NOISE
+    }
+
+    /// Returns the changes that undo it.
+    pub fn send_home(&mut self, group: &[usize]) -> Vec<ledger::Change> {
+        let mut changes: Vec<_> = group
+            .iter()
+            .filter_map(|&operator| Some((operator, self.0.scenario.current[operator]?)))
+            .collect();
+        self.0.swap_in(&mut changes);
+        changes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::RngExt;
+
+    use super::*;
+    use crate::tests::random_scenario;
+
+    #[test]
+    fn incremental_and_full_evaluation_agree() {
+        let mut feasible = 0;
+        for seed in 0..200 {
+            let (scenario, mut random) =
+                (Scenario::new(&random_scenario(seed, 9, 6)).unwrap(), Random::seed_from_u64(seed));
+            let (terrain, mut ledger) =
+                (Terrain::new(&scenario), Ledger::new(&scenario, &choices::start(&scenario)));
+            for _ in 0..200 {
+                let first = random.random_range(0..8);
+                let mut changes = [first, first + 1].map(|operator| (operator, random.random_range(0..6)));
+                ledger.swap_in(&mut changes[..random.random_range(1..=2)]);
+                let (standing, full) = (
+                    Standing::of(&mut ledger, &terrain),
+                    scenario.evaluate(&choices::deployed(&ledger.placement)),
+                );
+                assert_eq!(standing.strain < 0.5, full.feasible, "seed {seed}");
+                match full.cost {
+                    Some(cost) => assert!(
+                        (standing.energy(0.0, ledger.units.downtime) - cost).abs() < 1e-9,
+                        "seed {seed}"
+                    ),
+                    None => ledger = Ledger::new(&scenario, &choices::start(&scenario)),
+                }
+                feasible += usize::from(full.feasible);
+            }
+        }
+        assert!(feasible > 2000, "{feasible}");
+    }
+
+    #[test]
+    fn results_do_not_depend_on_the_number_of_cores() {
+        for cores in [1, 2, 7] {
+            assert_eq!(in_parallel(9, cores, |index| (index != 5).then_some(index)), [0, 1, 2, 3, 4]);
+        }
+    }
+}

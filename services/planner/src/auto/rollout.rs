@@ -1,0 +1,185 @@
+//! A rollout: anneals each region in turn, and keeps the best that it saw there.
+
+use rand::{RngExt, seq::IndexedRandom};
+use weir_model::{fleet::NodeIndex, graph::OperatorIndex, network::HopEnds};
+
+use super::{
+    Random, Standing,
+    ledger::{Change, Ledger},
+    terrain::{Region, Terrain},
+};
+use crate::Watcher;
+
+/// Temperatures, as powers of ten of a region's share of the cost. Crossing a WAN link changes
+/// the cost by a tenth, and a better node in the same site by a ten-thousandth.
+const FIRST_TEMPERATURES: std::ops::Range<f64> = -3.5..-1.0;
+const LAST_TEMPERATURE: f64 = -5.0;
+
+pub(super) struct Rollout<'a> {
+    pub terrain: &'a Terrain<'a>,
+    pub ledger: Ledger<'a>,
+    pub random: Random,
+    /// Downtime up to this counts as paid for.
+    pub allowance: f64,
+    pub proposals_per_operator: u64,
+}
+
+/// Which of an operator's neighbours go with it.
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    Both,
+    Upstream,
+    Downstream,
+}
+
+impl Rollout<'_> {
+    /// `None` if it was stopped.
+    pub fn run(mut self, watcher: &dyn Watcher) -> Option<(Vec<NodeIndex>, Vec<Region>)> {
+        let regions = self.terrain.regions(&mut self.random);
+        let mut inside = vec![false; self.ledger.placement.len()];
+        for region in &regions {
+            region.operators.iter().for_each(|&operator| inside[operator] = true);
+            self.anneal(region, &inside, watcher)?;
+            region.operators.iter().for_each(|&operator| inside[operator] = false);
+        }
+        Some((self.ledger.placement, regions))
+    }
+
+    fn anneal(&mut self, region: &Region, inside: &[bool], watcher: &dyn Watcher) -> Option<()> {
+        let paid = self
+            .allowance
+            .max(self.ledger.longest_pause((0..inside.len()).filter(|&operator| !inside[operator])));
+        let energy =
+            |ledger: &mut Ledger| Standing::of_region(ledger, region).energy(paid, ledger.units.downtime);
+        let snapshot = |ledger: &Ledger| -> Vec<Change> {
+            region.operators.iter().map(|&operator| (operator, ledger.placement[operator])).collect()
+        };
+        let proposals = self.proposals_per_operator * region.operators.len() as u64;
+        let first = self.random.random_range(FIRST_TEMPERATURES);
+        let mut temperature =
+            10f64.powf(first) * region.operators.len() as f64 / self.terrain.movable.len() as f64;
+        let cooling = 10f64.powf((LAST_TEMPERATURE - first) / proposals as f64);
+
+        let mut now = energy(&mut self.ledger);
+        let (mut best, mut changes) = ((now, snapshot(&self.ledger)), Vec::new());
+        for proposal in 0..proposals {
+            if proposal % 256 == 0 && watcher.stopped() {
+                return None;
+            }
+            temperature *= cooling;
+            changes.clear();
+            if self.propose(region, inside, &mut changes).is_none() || changes.is_empty() {
+                continue;
+            }
+            self.ledger.swap_in(&mut changes);
+            let then = energy(&mut self.ledger);
+            if then > now && then - now > -temperature * self.random.random::<f64>().ln() {
+                self.ledger.swap_in(&mut changes);
+                continue;
+            }
+            now = then;
+            if now < best.0 - super::NOISE {
+                best = (now, snapshot(&self.ledger));
+            }
+        }
+        self.ledger.swap_in(&mut best.1);
+        Some(())
+    }
+
+    /// One operator, a connected group, or an exchange between two nodes.
+    fn propose(&mut self, region: &Region, inside: &[bool], changes: &mut Vec<Change>) -> Option<()> {
+        let operator = *region.operators.choose(&mut self.random)?;
+        let (from, shape) = (self.ledger.placement[operator], self.random.random_range(0..100));
+        changes.push((operator, from));
+        let reach = [Reach::Both, Reach::Upstream, Reach::Downstream][shape % 3];
+        let site = |node: NodeIndex| self.terrain.scenario.fleet.nodes[node].site;
+        match shape {
+            0..45 | 88.. => {}
+            45..72 => self.gather(changes, reach, |other, node| inside[other] && node == from),
+            72..82 => self.gather(changes, reach, |other, node| inside[other] && site(node) == site(from)),
+            82..88 => self.gather(changes, reach, |other, _| inside[other]),
+        }
+        let guide = changes.choose(&mut self.random)?.0;
+        let to = self.target(guide)?;
+        changes.iter_mut().for_each(|change| change.1 = to);
+        let on = |node: NodeIndex| {
+            let placement = &self.ledger.placement;
+            region.operators.iter().copied().filter(move |&other| placement[other] == node && from != to)
+        };
+        match shape {
+            88..96 => changes.push((on(to).nth(self.random.random_range(0..on(to).count().max(1)))?, from)),
+            96.. => {
+                changes.clear();
+                changes.extend(on(from).map(|other| (other, to)).chain(on(to).map(|other| (other, from))));
+            }
+            _ => {}
+        }
+        changes.retain(|&(operator, node)| {
+            self.ledger.placement[operator] != node && self.terrain.scenario.permits(operator, node)
+        });
+        Some(())
+    }
+
+    fn gather(
+        &self,
+        group: &mut Vec<Change>,
+        reach: Reach,
+        joins: impl Fn(OperatorIndex, NodeIndex) -> bool,
+    ) {
+        let mut visited = 0;
+        while let Some(&(member, _)) = group.get(visited) {
+            visited += 1;
+            let neighbours = &self.terrain.neighbours[member];
+            let (upstream, downstream) =
+                neighbours.split_at(self.terrain.scenario.graph.inputs[member].len());
+            let next = match reach {
+                Reach::Both => neighbours,
+                Reach::Upstream => upstream,
+                Reach::Downstream => downstream,
+            };
+            for &other in next {
+                let node = self.ledger.placement[other];
+                if joins(other, node) && !group.contains(&(other, node)) {
+                    group.push((other, node));
+                }
+            }
+        }
+    }
+
+    /// Of thousands of nodes, the few that can help are near the operator's neighbours, its home,
+    /// or the route between them. Any node keeps a small chance.
+    fn target(&mut self, operator: OperatorIndex) -> Option<NodeIndex> {
+        let (Terrain { scenario, neighbours, nodes_at, allowed, .. }, random) =
+            (self.terrain, &mut self.random);
+        let (fleet, here) = (&scenario.fleet, self.ledger.placement[operator]);
+        let beside = neighbours[operator].choose(random).map_or(here, |&other| self.ledger.placement[other]);
+        let home = scenario.current[operator].unwrap_or(here);
+        let site = match random.random_range(0..100) {
+            0..34 => return Some(beside),
+            34..39 => return Some(home),
+            39..58 => fleet.nodes[here].site,
+            58..70 => fleet.nodes[beside].site,
+            70..76 => fleet.nodes[home].site,
+            76..86 => {
+                let mut route = Vec::new();
+                fleet.network.route(if random.random() { here } else { home }, beside, &mut route);
+                let HopEnds::Wan { to, .. } = fleet.network.ends(*route.choose(random)?) else {
+                    return Some(beside);
+                };
+                to
+            }
+            86..93 => {
+                let mut adjacent = fleet.network.adjacent(fleet.nodes[beside].site);
+                adjacent.nth(random.random_range(0..adjacent.len().max(1)))?
+            }
+            _ => {
+                return allowed[operator]
+                    .as_ref()
+                    .map_or(Some(random.random_range(0..fleet.nodes.len())), |nodes| {
+                        nodes.choose(random).copied()
+                    });
+            }
+        };
+        nodes_at[site].choose(random).copied()
+    }
+}
