@@ -7,17 +7,20 @@
 use weir_model::fleet::NodeIndex;
 
 use super::{
-    NOISE, Standing,
+    NOISE, Standing, in_parallel,
     ledger::Ledger,
+    rollout::Outcome,
     terrain::{Region, Terrain},
 };
 
 /// A power of two. With the ratio, the allowances span a hundredfold, and the last is 0.
 const LEAVES: usize = 64;
 const RATIO: f64 = 0.93;
+const MIXING_REACH: usize = 4;
 /// As a share of the gain found so far.
 const EXPLORATION: f64 = 0.08;
 
+#[derive(Clone)]
 pub(super) struct Leaf {
     pub allowance: f64,
     pub placement: Vec<NodeIndex>,
@@ -92,24 +95,29 @@ impl<'a> Ladder<'a> {
         range.start
     }
 
-    /// Each leaf takes the whole placement if that is better, or else the regions that are.
-    pub fn back_up(&mut self, placement: &[NodeIndex], regions: &[Region], from: usize) {
+    /// Each leaf takes from each rollout its whole placement, or the regions that help it.
+    pub fn back_up(&mut self, finished: &[(usize, Outcome)], cores: usize) {
         let (terrain, unit) = (self.terrain, self.downtime_unit);
-        let standing = Standing::of(&mut Ledger::new(terrain.scenario, placement), terrain);
-        for (index, leaf) in self.leaves.iter_mut().enumerate() {
-            // Mixing costs as much as a short rollout, and far leaves have little to learn from this one.
-            let mixed = (regions.len() > 1 && index.abs_diff(from) <= 3)
-                .then(|| mix(terrain, leaf, placement, regions));
-            let offers = [(placement, standing)]
-                .into_iter()
-                .chain(mixed.iter().map(|(placement, standing)| (&placement[..], *standing)));
-            for (placement, standing) in offers {
-                if standing.energy(leaf.allowance, unit) < leaf.standing.energy(leaf.allowance, unit) - NOISE
+        let improve = |index: usize| {
+            let mut leaf = self.leaves[index].clone();
+            for (from, Outcome { placement, standing, regions }) in finished {
+                // Mixing is not free, and far leaves have little to learn from this one.
+                let mixed = (regions.len() > 1 && index.abs_diff(*from) <= MIXING_REACH)
+                    .then(|| mix(terrain, &leaf, placement, regions));
+                for (placement, standing) in mixed
+                    .iter()
+                    .map(|(placement, standing)| (placement, standing))
+                    .chain([(placement, standing)])
                 {
-                    (leaf.placement, leaf.standing) = (placement.to_vec(), standing);
+                    if standing.energy(leaf.allowance, unit) < self.energy(&leaf) - NOISE {
+                        (leaf.placement, leaf.standing) = (placement.clone(), *standing);
+                    }
                 }
             }
-        }
+            Some(leaf)
+        };
+        let mixing = finished.iter().any(|(_, outcome)| outcome.regions.len() > 1);
+        self.leaves = in_parallel(self.leaves.len(), if mixing { cores } else { 1 }, improve);
     }
 
     /// By the true cost, in which no downtime is paid for.
@@ -129,14 +137,14 @@ fn mix(
     for region in regions {
         let differing =
             region.operators.iter().filter(|&&operator| ledger.placement[operator] != other[operator]);
-        let mut changes: Vec<_> = differing.map(|&operator| (operator, other[operator])).collect();
+        let changes: Vec<_> = differing.map(|&operator| (operator, other[operator])).collect();
         let energy = |ledger: &mut Ledger| {
             Standing::of_region(ledger, region).energy(leaf.allowance, ledger.units.downtime)
         };
         let before = energy(&mut ledger);
-        ledger.swap_in(&mut changes);
+        ledger.apply(&changes);
         if energy(&mut ledger) >= before - NOISE {
-            ledger.swap_in(&mut changes);
+            ledger.undo();
         }
     }
     let standing = Standing::of(&mut ledger, terrain);

@@ -46,11 +46,21 @@ pub(super) struct Ledger<'a> {
     nodes: Vec<NodeLoad>,
     hops: Vec<HopLoad>,
     ceiling: f64,
+    journal: Journal,
     /// Reused between calls.
     route: Vec<HopIndex>,
     streams: Vec<StreamIndex>,
     touched: Vec<NodeIndex>,
     path_seconds: Vec<f64>,
+}
+
+/// What the last change overwrote. Most changes are taken back, and copying beats pricing again.
+#[derive(Default)]
+struct Journal {
+    total: Account,
+    operators: Vec<(OperatorIndex, NodeIndex, f64)>,
+    nodes: Vec<(NodeIndex, f64, Account)>,
+    hops: Vec<(HopIndex, HopLoad)>,
 }
 
 impl Account {
@@ -77,6 +87,7 @@ impl<'a> Ledger<'a> {
             nodes: vec![NodeLoad::default(); scenario.fleet.nodes.len()],
             hops: vec![HopLoad::default(); scenario.fleet.network.hops.len()],
             ceiling: scenario.max_utilisation.min(HIGHEST_UTILISATION),
+            journal: Journal::default(),
             route: Vec::new(),
             streams: Vec::new(),
             touched: Vec::new(),
@@ -91,8 +102,12 @@ impl<'a> Ledger<'a> {
         ledger
     }
 
-    /// Makes the changes, and leaves in their place those that undo them. No operator may be listed twice.
-    pub fn swap_in(&mut self, changes: &mut [Change]) {
+    /// No operator may be listed twice.
+    pub fn apply(&mut self, changes: &[Change]) {
+        self.journal.total = self.total;
+        self.journal.operators.clear();
+        self.journal.nodes.clear();
+        self.journal.hops.clear();
         let graph = &self.scenario.graph;
         let (mut streams, mut touched) =
             (std::mem::take(&mut self.streams), std::mem::take(&mut self.touched));
@@ -104,21 +119,39 @@ impl<'a> Ledger<'a> {
             streams.dedup();
         }
         streams.iter().for_each(|&stream| self.book_stream(stream, -1.0));
-        for (operator, node) in changes {
-            self.book_move(*operator, -1.0);
-            self.nodes[*node].guests.push(*operator);
-            touched.push(*node);
-            std::mem::swap(&mut self.placement[*operator], node);
-            let guests = &mut self.nodes[*node].guests;
-            guests.iter().position(|guest| guest == operator).map(|place| guests.swap_remove(place));
-            touched.push(*node);
-            self.book_move(*operator, 1.0);
+        for &(operator, node) in changes {
+            self.journal.operators.push((operator, self.placement[operator], self.pauses[operator]));
+            touched.extend([node, self.placement[operator]]);
+            self.book_move(operator, -1.0);
+            self.rehouse(operator, node);
+            self.book_move(operator, 1.0);
         }
         streams.drain(..).for_each(|stream| self.book_stream(stream, 1.0));
         touched.sort_unstable();
         touched.dedup();
         touched.drain(..).for_each(|node| self.price_node(node));
         (self.streams, self.touched) = (streams, touched);
+    }
+
+    /// Takes back the last [`Ledger::apply`].
+    pub fn undo(&mut self) {
+        self.total = self.journal.total;
+        while let Some((operator, node, pause)) = self.journal.operators.pop() {
+            self.rehouse(operator, node);
+            self.pauses[operator] = pause;
+        }
+        for (node, busy, account) in self.journal.nodes.drain(..) {
+            (self.nodes[node].busy, self.nodes[node].account) = (busy, account);
+        }
+        self.journal.hops.drain(..).rev().for_each(|(hop, load)| self.hops[hop] = load);
+    }
+
+    fn rehouse(&mut self, operator: OperatorIndex, node: NodeIndex) {
+        let guests = &mut self.nodes[std::mem::replace(&mut self.placement[operator], node)].guests;
+        if let Some(place) = guests.iter().position(|guest| *guest == operator) {
+            guests.swap_remove(place);
+        }
+        self.nodes[node].guests.push(operator);
     }
 
     fn book_move(&mut self, operator: OperatorIndex, sign: f64) {
@@ -144,22 +177,30 @@ impl<'a> Ledger<'a> {
     fn price_node(&mut self, node: NodeIndex) {
         let (Scenario { operators, max_utilisation: limit, .. }, host) =
             (self.scenario, &self.scenario.fleet.nodes[node]);
-        let (mut demand, mut bytes, mut new) = (0.0, 0.0, Account::default());
+        self.journal.nodes.push((node, self.nodes[node].busy, self.nodes[node].account));
+        let (mut demand, mut heaviest, mut bytes, mut work) = (0.0, 0f64, 0.0, 0.0);
         for guest in self.nodes[node].guests.iter().map(|&guest| &operators[guest]) {
-            let one_core = guest.rate * guest.cpu_seconds / host.speed;
-            (demand, bytes) = (demand + one_core, bytes + guest.bytes);
-            new.strain += strain(one_core >= *limit, one_core, *limit);
+            let own = guest.rate * guest.cpu_seconds;
+            (demand, heaviest) = (demand + own, heaviest.max(own));
+            (bytes, work) = (bytes + guest.bytes, work + guest.paths * guest.cpu_seconds);
         }
-        let busy = demand / host.cores;
+        let (busy, one_core, pace) =
+            (demand / (host.speed * host.cores), heaviest / host.speed, host.speed * host.cores.min(1.0));
         self.nodes[node].busy = busy;
-        new.strain += strain(busy >= *limit, busy, *limit)
+        let latency = if self.scenario.shared && heaviest <= busy * pace {
+            // All wait alike, so one division serves.
+            work / (pace * (1.0 - busy.min(self.ceiling)))
+        } else {
+            self.nodes[node]
+                .guests
+                .iter()
+                .map(|&guest| operators[guest].paths * self.operator_seconds(guest))
+                .sum()
+        };
+        let strain = strain(one_core >= *limit, one_core, *limit)
+            + strain(busy >= *limit, busy, *limit)
             + strain(bytes > host.memory_bytes, bytes, host.memory_bytes);
-        let latency: f64 = self.nodes[node]
-            .guests
-            .iter()
-            .map(|&guest| operators[guest].paths * self.operator_seconds(guest))
-            .sum();
-        new.cost = self.units.latency * latency;
+        let new = Account { cost: self.units.latency * latency, strain };
         self.total.replace(&mut self.nodes[node].account, new);
     }
 
@@ -181,6 +222,7 @@ impl<'a> Ledger<'a> {
         }
         for &index in &self.route {
             let (hop, booked) = (&fleet.network.hops[index], &mut self.hops[index]);
+            self.journal.hops.push((index, *booked));
             let service = hop.transmission_seconds(stream.size_bytes);
             booked.load += sign * stream.rate * service;
             money += hop.usd_per_month(traffic);

@@ -34,7 +34,7 @@ type Random = rand_chacha::ChaCha8Rng;
 const PROPOSALS_PER_ITERATION: u64 = 100;
 /// Early rounds are few and short, for a quick first answer. Later ones can use more cores.
 const FIRST_EFFORT: u64 = 16;
-const MOST_EFFORT: u64 = 256;
+const MOST_EFFORT: u64 = 128;
 const MOST_ROLLOUTS_PER_ROUND: usize = 64;
 /// A gain below this is rounding.
 const NOISE: f64 = 1e-10;
@@ -119,10 +119,9 @@ pub(crate) fn search(scenario: &Scenario, options: &Options, watcher: &dyn Watch
             }
             .run(watcher)
         };
-        let finished = in_parallel(leaves.len(), cores, roll_out);
-        for ((placement, regions), &leaf) in finished.iter().zip(&leaves) {
-            ladder.back_up(placement, regions, leaf);
-        }
+        let finished: Vec<_> =
+            leaves.iter().copied().zip(in_parallel(leaves.len(), cores, roll_out)).collect();
+        ladder.back_up(&finished, cores);
         offer(&ladder.best().placement);
         (iterations, rollouts) =
             (iterations + each * finished.len() as u64, rollouts + finished.len() as u64);
@@ -169,20 +168,15 @@ impl<'a> Sieve<'a> {
             ledger.total.cost + ledger.units.downtime * ledger.longest_pause(0..ledger.placement.len())
         };
         let (before, strained) = (cost(&self.0), self.0.total.strain > 0.5);
-        let mut undo = self.send_home(group);
+        self.send_home(group);
         let after = cost(&self.0);
-        self.0.swap_in(&mut undo);
+        self.0.undo();
         strained || after <= before + NOISE
     }
 
-    /// Returns the changes that undo it.
-    pub fn send_home(&mut self, group: &[usize]) -> Vec<ledger::Change> {
-        let mut changes: Vec<_> = group
-            .iter()
-            .filter_map(|&operator| Some((operator, self.0.scenario.current[operator]?)))
-            .collect();
-        self.0.swap_in(&mut changes);
-        changes
+    pub fn send_home(&mut self, group: &[usize]) {
+        let home = |&operator: &usize| Some((operator, self.0.scenario.current[operator]?));
+        self.0.apply(&group.iter().filter_map(home).collect::<Vec<_>>());
     }
 }
 
@@ -203,8 +197,11 @@ mod tests {
                 (Terrain::new(&scenario), Ledger::new(&scenario, &choices::start(&scenario)));
             for _ in 0..200 {
                 let first = random.random_range(0..8);
-                let mut changes = [first, first + 1].map(|operator| (operator, random.random_range(0..6)));
-                ledger.swap_in(&mut changes[..random.random_range(1..=2)]);
+                let changes = [first, first + 1].map(|operator| (operator, random.random_range(0..6)));
+                ledger.apply(&changes[..random.random_range(1..=2)]);
+                if random.random_bool(0.3) {
+                    ledger.undo();
+                }
                 let (standing, full) = (
                     Standing::of(&mut ledger, &terrain),
                     scenario.evaluate(&choices::deployed(&ledger.placement)),

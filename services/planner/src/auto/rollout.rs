@@ -24,6 +24,12 @@ pub(super) struct Rollout<'a> {
     pub proposals_per_operator: u64,
 }
 
+pub(super) struct Outcome {
+    pub placement: Vec<NodeIndex>,
+    pub standing: Standing,
+    pub regions: Vec<Region>,
+}
+
 /// Which of an operator's neighbours go with it.
 #[derive(Clone, Copy, PartialEq)]
 enum Reach {
@@ -34,7 +40,7 @@ enum Reach {
 
 impl Rollout<'_> {
     /// `None` if it was stopped.
-    pub fn run(mut self, watcher: &dyn Watcher) -> Option<(Vec<NodeIndex>, Vec<Region>)> {
+    pub fn run(mut self, watcher: &dyn Watcher) -> Option<Outcome> {
         let regions = self.terrain.regions(&mut self.random);
         let mut inside = vec![false; self.ledger.placement.len()];
         for region in &regions {
@@ -42,15 +48,16 @@ impl Rollout<'_> {
             self.anneal(region, &inside, watcher)?;
             region.operators.iter().for_each(|&operator| inside[operator] = false);
         }
-        Some((self.ledger.placement, regions))
+        let standing = Standing::of(&mut self.ledger, self.terrain);
+        Some(Outcome { placement: self.ledger.placement, standing, regions })
     }
 
     fn anneal(&mut self, region: &Region, inside: &[bool], watcher: &dyn Watcher) -> Option<()> {
-        let paid = self
-            .allowance
-            .max(self.ledger.longest_pause((0..inside.len()).filter(|&operator| !inside[operator])));
-        let energy =
-            |ledger: &mut Ledger| Standing::of_region(ledger, region).energy(paid, ledger.units.downtime);
+        let allowance = self.allowance;
+        // Pauses elsewhere are not taken as paid for, or the longest could never come down.
+        let energy = |ledger: &mut Ledger| {
+            Standing::of_region(ledger, region).energy(allowance, ledger.units.downtime)
+        };
         let snapshot = |ledger: &Ledger| -> Vec<Change> {
             region.operators.iter().map(|&operator| (operator, ledger.placement[operator])).collect()
         };
@@ -71,10 +78,10 @@ impl Rollout<'_> {
             if self.propose(region, inside, &mut changes).is_none() || changes.is_empty() {
                 continue;
             }
-            self.ledger.swap_in(&mut changes);
+            self.ledger.apply(&changes);
             let then = energy(&mut self.ledger);
             if then > now && then - now > -temperature * self.random.random::<f64>().ln() {
-                self.ledger.swap_in(&mut changes);
+                self.ledger.undo();
                 continue;
             }
             now = then;
@@ -82,7 +89,7 @@ impl Rollout<'_> {
                 best = (now, snapshot(&self.ledger));
             }
         }
-        self.ledger.swap_in(&mut best.1);
+        self.ledger.apply(&best.1);
         Some(())
     }
 
@@ -93,21 +100,35 @@ impl Rollout<'_> {
         changes.push((operator, from));
         let reach = [Reach::Both, Reach::Upstream, Reach::Downstream][shape % 3];
         let site = |node: NodeIndex| self.terrain.scenario.fleet.nodes[node].site;
+        // A ragged group finds the cuts that no whole branch has.
+        let ragged = if self.random.random_bool(0.4) {
+            self.random.random::<u64>() | self.random.random::<u64>()
+        } else {
+            u64::MAX
+        };
+        let free = |other: OperatorIndex| inside[other] && ragged >> (other % 64) & 1 == 1;
         match shape {
-            0..45 | 88.. => {}
-            45..72 => self.gather(changes, reach, |other, node| inside[other] && node == from),
-            72..82 => self.gather(changes, reach, |other, node| inside[other] && site(node) == site(from)),
-            82..88 => self.gather(changes, reach, |other, _| inside[other]),
+            0..40 | 90.. => {}
+            40..72 => self.gather(changes, reach, |other, node| free(other) && node == from),
+            72..84 => self.gather(changes, reach, |other, node| free(other) && site(node) == site(from)),
+            84..90 => self.gather(changes, reach, |other, _| free(other)),
         }
         let guide = changes.choose(&mut self.random)?.0;
         let to = self.target(guide)?;
-        changes.iter_mut().for_each(|change| change.1 = to);
+        // A group that is too much for one small node can still gain by spreading over its site.
+        let (spread, mut node) = (changes.len() > 1 && self.random.random_bool(0.3), to);
+        for change in changes.iter_mut() {
+            change.1 = node;
+            if spread && self.random.random_bool(0.6) {
+                node = *self.terrain.nodes_at[site(to)].choose(&mut self.random)?;
+            }
+        }
         let on = |node: NodeIndex| {
             let placement = &self.ledger.placement;
             region.operators.iter().copied().filter(move |&other| placement[other] == node && from != to)
         };
         match shape {
-            88..96 => changes.push((on(to).nth(self.random.random_range(0..on(to).count().max(1)))?, from)),
+            90..96 => changes.push((on(to).nth(self.random.random_range(0..on(to).count().max(1)))?, from)),
             96.. => {
                 changes.clear();
                 changes.extend(on(from).map(|other| (other, to)).chain(on(to).map(|other| (other, from))));
