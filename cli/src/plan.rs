@@ -211,7 +211,7 @@ fn text(scenario: &Scenario, plan: &pb::PlanResponse, chosen: &pb::Alternative) 
             format!("No placement is feasible; that is proved.{}", violations(&plan.blockers))
         }
         Verdict::NotFound => format!(
-            "No feasible placement was found in time, though one may exist. The best attempt breaks:{}",
+            "No feasible placement was found by this search in its time, though one may exist. Its best breaks:{}",
             violations(&plan.blockers)
         ),
         _ if plan.pareto.is_empty() => {

@@ -117,9 +117,9 @@ impl Network {
         true
     }
 
-    /// The sites that one link joins to this one.
-    pub fn adjacent(&self, site: SiteIndex) -> impl ExactSizeIterator<Item = SiteIndex> {
-        self.leaving[site].iter().map(|&hop| self.wan_ends_of(hop)[1])
+    /// The sites that one link joins to this one, each with that link.
+    pub fn adjacent(&self, site: SiteIndex) -> impl Iterator<Item = (SiteIndex, Hop)> {
+        self.leaving[site].iter().map(|&hop| (self.wan_ends_of(hop)[1], self.hops[hop]))
     }
 
     /// The WAN route between two sites, seen as one hop.

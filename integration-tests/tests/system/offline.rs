@@ -46,9 +46,10 @@ fn evaluate_and_plan_match_worked_answers() {
     for (scenario, expected) in worked_answers(&repository().join("integration-tests/scenarios")) {
         assert_priced_as(&scenario, &expected["current"]);
         let [now, best] = ["current", "best"].map(|which| expected[which]["cost"].as_f64().unwrap());
-        for algorithm in ["auto", "mcts-uct"] {
+        for algorithm in ["auto", "mcts", "mcts-uct", "tdts-sarsa"] {
             let plan = weir(&["plan", &scenario, "--algorithm", algorithm, "--iterations", "1000"]).ok();
             let cost = plan["cost"].as_f64().unwrap();
+            assert!(algorithm != "auto" || cost <= best * 1.001, "{scenario}: {cost} is far from {best}");
             assert!(
                 cost <= now + 1e-9 && (cost >= best - 1e-6 || expected["best"]["proven_optimal"] != true),
                 "{scenario}: {cost}"
@@ -95,4 +96,37 @@ fn infeasible_and_bad_scenarios_have_their_own_exit_status() {
     weir(&["evaluate", &bad]).fails(2, "bad.yaml:6:");
     weir(&["evaluate", "missing.yaml"]).fails(2, "missing.yaml: cannot read it");
     weir(&["plan", &bad, "--time-limit", "5"]).fails(2, "needs a unit");
+}
+
+#[test]
+fn weights_baselines_the_pareto_front_and_verdicts_reach_the_command_line() {
+    let (workspace, example) =
+        (Workspace::new(), std::fs::read_to_string(repository().join("examples/scenario.yaml")).unwrap());
+    let plan = |text: &str, flags: &str| {
+        let file = workspace.write("scenario.yaml", text);
+        weir(
+            &["plan", &file, "--iterations", "200"]
+                .into_iter()
+                .chain(flags.split_whitespace())
+                .collect::<Vec<_>>(),
+        )
+    };
+    for (flags, node) in [
+        ("", "gw-1"),
+        ("--weights downtime=1", "vm-1"),
+        ("--weights 0,1,0,0", "gw-1"),
+        ("--algorithm cloud-only", "vm-1"),
+    ] {
+        assert_eq!(plan(&example, flags).ok()["placement"]["clean"], node, "{flags}");
+    }
+    assert!(plan(&example, "--pareto").ok()["pareto"].as_array().unwrap().len() >= 2);
+    plan(&example, "--weights wna=1").fails(2, "did you mean `wan`");
+    plan(&example, "--algorithm tdts-sarsa --lambda 2").fails(2, "from 0 to 1");
+
+    let late = plan(&example.replace("pin: vm-1", "pin: vm-1, max_latency: 50ms"), "");
+    assert_eq!(
+        (late.code, &late.json["verdict"], &late.json["blockers"][0]["kind"]),
+        (1, &json!("impossible"), &json!("latency"))
+    );
+    assert!((0.010..0.012).contains(&late.json["blockers"][0]["short_by"].as_f64().unwrap()));
 }

@@ -162,6 +162,42 @@ fn the_tuner_and_the_planner_serve_on_their_own() {
             refusal.code() == tonic::Code::InvalidArgument && refusal.message().contains("no nodes"),
             "{refusal}"
         );
+
+        // More callers than the planner has room for ask for an hour's search, and leave.
+        let lan = Some(pb::Lan { latency_seconds: Some(0.001), bandwidth_bps: Some(1e9) });
+        let node = |name: &str| pb::Node {
+            name: name.into(),
+            site: "s".into(),
+            memory_bytes: Some(1e9),
+            ..Default::default()
+        };
+        let scenario = Some(pb::Scenario {
+            sites: vec![pb::Site {
+                name: "s".into(),
+                kind: pb::SiteKind::Edge.into(),
+                lan,
+                ..Default::default()
+            }],
+            nodes: vec![node("a"), node("b")],
+            operators: vec![pb::Operator {
+                name: "o".into(),
+                rate: Some(1.0),
+                event_size_bytes: Some(1.0),
+                ..Default::default()
+            }],
+            ..Default::default()
+        });
+        let endless = pb::PlanRequest { scenario, time_limit_seconds: Some(3600.0), ..Default::default() };
+        let mut hasty =
+            PlannerServiceClient::new(channel(&planner).with_deadline(std::time::Duration::from_millis(100)));
+        for _ in 0..20 {
+            assert_ne!(hasty.plan(endless.clone()).await.unwrap_err().code(), tonic::Code::ResourceExhausted);
+        }
+        for algorithm in 1..=6 {
+            let request = pb::PlanRequest { algorithm, iterations: Some(10), ..endless.clone() };
+            let plan = PlannerServiceClient::new(channel(&planner)).plan(request).await.unwrap();
+            assert_eq!(plan.get_ref().verdict(), pb::Verdict::Feasible);
+        }
     });
 }
 

@@ -168,20 +168,21 @@ impl Rollout<'_> {
     }
 
     /// Of thousands of nodes, the few that can help are near the operator's neighbours, its home,
-    /// or the route between them. Any node keeps a small chance.
+    /// or the route between them, or have proved good for others. Any node keeps a small chance.
     fn target(&mut self, operator: OperatorIndex) -> Option<NodeIndex> {
-        let (Terrain { scenario, neighbours, nodes_at, allowed, .. }, random) =
+        let (Terrain { scenario, neighbours, adjacent, nodes_at, allowed, movable, .. }, random) =
             (self.terrain, &mut self.random);
         let (fleet, here) = (&scenario.fleet, self.ledger.placement[operator]);
         let beside = neighbours[operator].choose(random).map_or(here, |&other| self.ledger.placement[other]);
         let home = scenario.current[operator].unwrap_or(here);
         let site = match random.random_range(0..100) {
-            0..34 => return Some(beside),
-            34..39 => return Some(home),
-            39..58 => fleet.nodes[here].site,
-            58..70 => fleet.nodes[beside].site,
-            70..76 => fleet.nodes[home].site,
-            76..86 => {
+            0..26 => return Some(beside),
+            26..30 => return Some(home),
+            30..36 => return Some(self.ledger.placement[*movable.choose(random)?]),
+            36..52 => fleet.nodes[here].site,
+            52..62 => fleet.nodes[beside].site,
+            62..66 => fleet.nodes[home].site,
+            66..74 => {
                 let mut route = Vec::new();
                 fleet.network.route(if random.random() { here } else { home }, beside, &mut route);
                 let HopEnds::Wan { to, .. } = fleet.network.ends(*route.choose(random)?) else {
@@ -189,9 +190,10 @@ impl Rollout<'_> {
                 };
                 to
             }
-            86..93 => {
-                let mut adjacent = fleet.network.adjacent(fleet.nodes[beside].site);
-                adjacent.nth(random.random_range(0..adjacent.len().max(1)))?
+            74..96 => {
+                let first = fleet.nodes[*[here, beside, home].choose(random)?].site;
+                (0..random.random_range(1..=3))
+                    .try_fold(first, |site, _| favouring_the_first(&adjacent[site], random))?
             }
             _ => {
                 return allowed[operator]
@@ -201,6 +203,11 @@ impl Rollout<'_> {
                     });
             }
         };
-        nodes_at[site].choose(random).copied()
+        favouring_the_first(&nodes_at[site], random)
     }
+}
+
+/// The first tenth of a list gets about a third of the picks.
+fn favouring_the_first(ranked: &[usize], random: &mut Random) -> Option<usize> {
+    ranked.get((random.random::<f64>().powi(2) * ranked.len() as f64) as usize).copied()
 }

@@ -1,7 +1,13 @@
 //! What rollouts need to know of a scenario, worked out once.
 
+use std::cmp::Ordering;
+
 use rand::RngExt;
-use weir_model::{fleet::NodeIndex, graph::OperatorIndex, scenario::Scenario};
+use weir_model::{
+    fleet::{NodeIndex, SiteIndex},
+    graph::OperatorIndex,
+    scenario::Scenario,
+};
 
 use super::Random;
 
@@ -13,6 +19,8 @@ const SMALL_GRAPH: usize = 100;
 pub(super) struct Terrain<'a> {
     pub scenario: &'a Scenario,
     pub neighbours: Vec<Vec<OperatorIndex>>,
+    /// By site: the sites a link away, nearest first; and its nodes, strongest first.
+    pub adjacent: Vec<Vec<SiteIndex>>,
     pub nodes_at: Vec<Vec<NodeIndex>>,
     /// For an operator with an `allow`, its nodes.
     pub allowed: Vec<Option<Vec<NodeIndex>>>,
@@ -36,6 +44,17 @@ impl<'a> Terrain<'a> {
         let all = || 0..operators.len();
         let mut nodes_at = vec![Vec::new(); fleet.sites.len()];
         fleet.nodes.iter().enumerate().for_each(|(index, node)| nodes_at[node.site].push(index));
+        let strength = |&node: &NodeIndex| {
+            (fleet.nodes[node].speed, fleet.nodes[node].cores, -fleet.nodes[node].lan.latency_seconds)
+        };
+        nodes_at.iter_mut().for_each(|nodes| {
+            nodes.sort_by(|a, b| strength(b).partial_cmp(&strength(a)).unwrap_or(Ordering::Equal))
+        });
+        let adjacent = |site| {
+            let mut links: Vec<_> = fleet.network.adjacent(site).collect();
+            links.sort_by(|a, b| a.1.latency_seconds.total_cmp(&b.1.latency_seconds));
+            links.into_iter().map(|(other, _)| other).collect()
+        };
         let permitted =
             |operator| (0..fleet.nodes.len()).filter(|&node| scenario.permits(operator, node)).collect();
         let mut leads_to_ceiling = vec![false; operators.len()];
@@ -48,6 +67,7 @@ impl<'a> Terrain<'a> {
             neighbours: all()
                 .map(|operator| graph.upstream(operator).chain(graph.downstream(operator)).collect())
                 .collect(),
+            adjacent: (0..fleet.sites.len()).map(adjacent).collect(),
             nodes_at,
             allowed: all()
                 .map(|operator| (!operators[operator].allow.is_empty()).then(|| permitted(operator)))
