@@ -10,7 +10,7 @@ use weir_proto::v1::SiteKind;
 use crate::{Watcher, choices};
 
 /// Everything in the cloud; or, for TCEP, on the node in the middle of the ranking by spare CPU,
-/// and in the cloud if that breaks a constraint.
+/// and in the cloud if that breaks a constraint. Operators that time runs out for stay where they are.
 pub(crate) fn deploy(scenario: &Scenario, tcep: bool, watcher: &dyn Watcher) -> Placement {
     let Scenario { fleet, operators, graph, .. } = scenario;
     let mut placement: Placement = operators.iter().map(|operator| operator.pin).collect();
@@ -39,7 +39,9 @@ pub(crate) fn deploy(scenario: &Scenario, tcep: bool, watcher: &dyn Watcher) -> 
                     placement[operator] = Some(node);
                     breaches(&placement) <= before
                 });
-            placement[operator] = fitting.or_else(|| cloud().next()).or(Some(fallback[operator]));
+            placement[operator] = fitting
+                .or_else(|| cloud().next().filter(|_| !watcher.stopped()))
+                .or(Some(fallback[operator]));
         }
         placement[operator]
             .into_iter()

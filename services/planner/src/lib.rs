@@ -5,6 +5,7 @@
 mod auto;
 mod baselines;
 mod choices;
+mod idle;
 mod mcts;
 mod options;
 mod pareto;

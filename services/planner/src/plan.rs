@@ -1,14 +1,11 @@
 //! From a scenario to a plan.
 
-use weir_model::{
-    cost::Evaluator,
-    scenario::{Placement, Scenario},
-};
+use weir_model::scenario::{Placement, Scenario};
 use weir_proto::v1::{self as pb, Algorithm, Verdict};
 
 use crate::{
     Options, Watcher, auto, baselines,
-    choices::Score,
+    idle::undo_idle_moves,
     mcts, pareto,
     proof::{self, Finding},
 };
@@ -80,41 +77,5 @@ fn describe(scenario: &Scenario, placement: &Placement) -> pb::Alternative {
             .map(|(operator, to)| (scenario.graph.names[operator].clone(), node(to)))
             .collect(),
         migrations: placed().filter_map(migration).collect(),
-    }
-}
-
-/// Downtime is a maximum, so a search can make moves that cost nothing and gain nothing. Operators
-/// go back one at a time, and together where they went from one node to another together.
-fn undo_idle_moves(scenario: &Scenario, placement: &mut Placement) {
-    /// A gain below this is rounding.
-    const NOISE: f64 = 1e-12;
-    let mut evaluator = Evaluator::new(scenario);
-    let mut best = Score::of(&mut evaluator, placement);
-    let mut filter = auto::Sieve::new(scenario, placement);
-    let mut undone = true;
-    while std::mem::take(&mut undone) {
-        let moved: Vec<usize> = (0..placement.len())
-            .filter(|&at| scenario.current[at].is_some_and(|home| Some(home) != placement[at]))
-            .collect();
-        let mut groups = std::collections::BTreeMap::<_, Vec<usize>>::new();
-        moved.iter().for_each(|&operator| groups.entry(placement[operator]).or_default().push(operator));
-        for group in [moved.clone()]
-            .into_iter()
-            .chain(groups.into_values())
-            .chain(moved.iter().map(|&operator| vec![operator]))
-        {
-            if group.iter().all(|&operator| placement[operator] == scenario.current[operator])
-                || !filter.may_go_home(&group)
-            {
-                continue;
-            }
-            let mut trial = placement.clone();
-            group.iter().for_each(|&operator| trial[operator] = scenario.current[operator]);
-            let score = Score::of(&mut evaluator, &trial);
-            if score <= (Score { cost: best.cost + NOISE, ..best }) {
-                filter.send_home(&group);
-                (*placement, best, undone) = (trial, score, true);
-            }
-        }
     }
 }

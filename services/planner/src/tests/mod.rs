@@ -294,3 +294,26 @@ fn the_pareto_front_has_the_trade_and_nothing_dominated() {
         assert!(points[a].iter().zip(points[b]).any(|(a, b)| *a < b));
     }
 }
+
+#[test]
+fn a_pair_that_gains_nothing_together_stays_beside_a_move_that_gains() {
+    // Apart, `a` and `b` would double the traffic. Together they are as good on either node.
+    let operators = "  - {name: s, rate: 100, event_size: 100, pin: gw-1}
+  - {name: a, size_ratio: 2}
+  - {name: b, size_ratio: 0.5}
+  - {name: t, pin: vm-1}
+streams:
+  - {from: s, to: a}
+  - {from: a, to: b}
+  - {from: b, to: t}
+";
+    let edits =
+        [("streams:\n", operators), ("placement: {", "objective: {wan: 1}\nplacement: {a: vm-1, b: vm-1, ")];
+    for seed in 0..8 {
+        let plan = planned(&mut example(&edits), &pb::PlanRequest { seed, ..request(Algorithm::Auto, 50) });
+        assert_eq!(
+            plan.migrations.iter().map(|step| step.operator.as_str()).collect::<Vec<_>>(),
+            ["clean", "average"]
+        );
+    }
+}
