@@ -76,7 +76,14 @@ pub fn actions(decision: &pb::Decision) -> Vec<String> {
     let limit = |change: &pb::LimitChange| {
         format!("CPU limit on {}: {}m -> {}m", change.node, change.from_millicores, change.to_millicores)
     };
-    decision.limits.iter().map(limit).chain(decision.migrations.iter().map(describe_migration)).collect()
+    let shedding = decision.shedding.map(|on| format!("shedding: {}", if on { "on" } else { "off" }));
+    decision
+        .limits
+        .iter()
+        .map(limit)
+        .chain(decision.migrations.iter().map(describe_migration))
+        .chain(shedding)
+        .collect()
 }
 
 pub fn describe_migration(migration: &pb::Migration) -> String {
@@ -120,5 +127,11 @@ pub fn decision_json(decision: &pb::Decision) -> Value {
         "trace_id": decision.trace_id,
         "limits": decision.limits.iter().map(limit).collect::<Value>(),
         "migrations": decision.migrations.iter().map(migration_json).collect::<Value>(),
+        "shedding": decision.shedding,
+        "finding": decision.finding.as_ref().map(finding_json),
     })
+}
+
+pub fn finding_json(finding: &pb::Finding) -> Value {
+    json!({"kind": word(finding.kind().as_str_name(), "FINDING_KIND_"), "message": finding.message})
 }

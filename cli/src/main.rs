@@ -4,10 +4,12 @@ mod client;
 mod decisions;
 mod demo;
 mod evaluate;
+mod latencies;
 mod local;
 mod manage;
 mod output;
 mod plan;
+mod simulate;
 mod status;
 mod up;
 
@@ -55,6 +57,8 @@ enum Command {
     Evaluate(evaluate::Evaluate),
     /// Find a better placement for a scenario
     Plan(plan::Args),
+    /// Run the control loop over a scenario and a load trace, a day in seconds
+    Simulate(simulate::Args),
     Monitor(weir_monitor::Args),
     Analyzer(weir_analyzer::Args),
     Planner(weir_planner::Args),
@@ -85,6 +89,7 @@ fn main() -> ExitCode {
         Command::Agent(args) => return weir_agent::main(args),
         Command::Evaluate(args) => args.run(),
         Command::Plan(args) => args.run(),
+        Command::Simulate(args) => args.run(),
         Command::Demo(args) => block_on(args.run(json)),
         Command::Up(args) => block_on(args.run(json)),
         Command::Apply(args) => block_on(args.run(&server)),

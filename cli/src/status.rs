@@ -1,11 +1,16 @@
 //! `status`.
 
 use serde_json::{Map, Value, json};
-use weir_model::units::{show_bytes, show_duration, show_number};
+use weir_model::{
+    priority::NAMES,
+    units::{show_bytes, show_duration, show_number},
+};
 use weir_proto::v1 as pb;
 
 use crate::{
     client,
+    decisions::finding_json,
+    latencies::Latencies,
     output::{Outcome, Report, header, shown, table, word},
 };
 
@@ -120,6 +125,10 @@ impl<'a> Pipeline<'a> {
         self.status.metrics.as_ref()?.p95_seconds
     }
 
+    fn latencies(&self) -> Option<Latencies<'a>> {
+        Some(Latencies::new(&self.written, self.status.metrics.as_ref()?))
+    }
+
     fn measured(&self, node: &str) -> Option<&pb::WorkerMetrics> {
         self.status.metrics.as_ref()?.workers.iter().find(|worker| worker.node == node)
     }
@@ -128,7 +137,7 @@ impl<'a> Pipeline<'a> {
         let objective = self
             .written
             .slo
-            .map(|slo| format!(" (objective {})", show_duration(slo.p95_seconds)))
+            .and_then(|slo| Some(format!(" (objective {})", show_duration(slo.p95_seconds?))))
             .unwrap_or_default();
         let (name, p95) = (&self.written.name, shown(self.p95_seconds(), show_duration));
         let mut text = format!(
@@ -140,10 +149,16 @@ impl<'a> Pipeline<'a> {
         let columns =
             header(&["OPERATOR", "NODE", "OFFERED/S", "PROCESSED/S", "TOTAL", "BACKLOG", "STATE SIZE"]);
         text += &table("  ", [columns].into_iter().chain(self.operators.iter().map(Operator::row)));
+        text.extend(self.latencies().map(|latencies| latencies.text()));
         for (node, worker) in &self.status.workers {
             let used =
                 shown(self.measured(node).map(|worker| worker.used_millicores), |used| format!("{used:.0}m"));
-            text += &format!("  worker on {node}: limit {}m, using {used}\n", worker.limit_millicores);
+            let loan = if worker.lent_millicores > 0 {
+                format!(" ({}m of it lent)", worker.lent_millicores)
+            } else {
+                String::new()
+            };
+            text += &format!("  worker on {node}: limit {}m{loan}, using {used}\n", worker.limit_millicores);
         }
         for (name, totals) in
             self.operators.iter().filter_map(|operator| Some((&operator.name, operator.totals?)))
@@ -154,7 +169,17 @@ impl<'a> Pipeline<'a> {
                     totals.rejected, totals.last_rejection
                 );
             }
+            if totals.unclassified > 0 {
+                text += &format!(
+                    "  warning: the priority rule of `{name}` has failed on records ({}); the last: {}\n",
+                    totals.unclassified, totals.last_unclassified
+                );
+            }
+            for (count, priority) in totals.shed.iter().zip(NAMES).filter(|(count, _)| **count > 0) {
+                text += &format!("  warning: `{name}` has shed events of {priority} priority ({count})\n");
+            }
         }
+        text.extend(self.status.finding.iter().map(|finding| format!("  finding: {}\n", finding.message)));
         text.extend(self.status.problems.iter().map(|problem| format!("  problem: {problem}\n")));
         text
     }
@@ -167,6 +192,9 @@ impl<'a> Pipeline<'a> {
                 "pid": worker.pid,
                 "restarts": worker.restarts,
                 "limit_millicores": worker.limit_millicores,
+                "lent_millicores": worker.lent_millicores,
+                "loans": worker.loans,
+                "mean_limit_millicores": measured.map(|worker| worker.mean_limit_millicores),
                 "used_millicores": measured.map(|worker| worker.used_millicores),
                 "throttled_share": measured.map(|worker| worker.throttled_share),
                 "backlog_events": measured.map(|worker| worker.backlog_events),
@@ -180,8 +208,12 @@ impl<'a> Pipeline<'a> {
             "revision": self.revision,
             "mode": self.mode(),
             "placement": self.operators.iter().map(placed).collect::<Map<_, _>>(),
-            "slo_p95_ms": self.written.slo.map(|slo| slo.p95_seconds * 1e3),
+            "slo_p95_ms": self.written.slo.and_then(|slo| Some(slo.p95_seconds? * 1e3)),
             "p95_ms": self.p95_seconds().map(|seconds| seconds * 1e3),
+            "latency": self.latencies().map(|latencies| latencies.json()),
+            "shedding": self.status.deployment.as_ref().map(|deployment| deployment.shedding),
+            "shed_per_second": metrics.map(|metrics| metrics.shed_per_second),
+            "finding": self.status.finding.as_ref().map(finding_json),
             "offered_per_second": metrics.map(|metrics| metrics.offered_per_second),
             "processed_per_second": metrics.map(|metrics| metrics.processed_per_second),
             "workers": self.status.workers.iter().map(worker).collect::<Value>(),
@@ -231,6 +263,11 @@ impl Operator<'_> {
             "events_in": totals.map(|totals| totals.events_in),
             "events_out": totals.map(|totals| totals.events_out),
             "rejected": totals.map(|totals| totals.rejected),
+            "shed": totals.map(|totals| {
+                let count = |(rank, name): (usize, &str)| (name.to_owned(), totals.shed.get(rank).copied().unwrap_or_default().into());
+                NAMES.into_iter().enumerate().map(count).collect::<Map<_, _>>()
+            }),
+            "unclassified": totals.map(|totals| totals.unclassified),
             "last_rejection": totals.map(|totals| &totals.last_rejection).filter(|reason| !reason.is_empty()),
         })
     }

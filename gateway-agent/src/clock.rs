@@ -29,6 +29,11 @@ pub fn seconds(nanos: Nanos) -> f64 {
     nanos as f64 / SECOND as f64
 }
 
+/// At most a century, so that it can be added to a moment.
+pub fn nanos(seconds: f64) -> Nanos {
+    (seconds.min(3e9) * SECOND as f64) as Nanos
+}
+
 /// Zero if `then` is still to come.
 pub fn age(then: Nanos, now: Nanos) -> u64 {
     now.saturating_sub(then).max(0) as u64

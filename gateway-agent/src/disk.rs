@@ -1,14 +1,13 @@
 //! What an agent keeps in its data directory.
 
 use std::{
-    fs::{self, File},
-    io,
+    fs, io,
     path::{Path, PathBuf},
 };
 
 use anyhow::Context;
 use prost::Message;
-use weir_mesh::DataDir;
+use weir_mesh::{DataDir, sealed};
 use weir_proto::v1 as pb;
 
 const FORMAT: u32 = 1;
@@ -29,13 +28,6 @@ struct State {
     assignment: Option<pb::Assignment>,
 }
 
-fn replace(path: &Path, contents: &[u8]) -> io::Result<File> {
-    let partial = path.with_extension("partial");
-    fs::write(&partial, contents)?;
-    fs::rename(partial, path)?;
-    File::open(path)
-}
-
 impl Disk {
     pub fn open(path: &Path) -> anyhow::Result<Disk> {
         let directory = DataDir::claim(path, "agent")?;
@@ -44,24 +36,19 @@ impl Disk {
             Ok(id) if !id.trim().is_empty() => id.trim().to_owned(),
             _ => {
                 let id = format!("{:032x}", rand::random::<u128>());
-                let written = replace(&id_path, id.as_bytes()).and_then(|file| file.sync_all());
+                let written = fs::write(&id_path, &id).and_then(|()| sealed::sync(&id_path));
                 written.with_context(|| format!("cannot write {}", id_path.display()))?;
                 id
             }
         };
         let state_path = directory.path().join("agent.state");
-        let state = fs::read(&state_path).ok().and_then(|file| {
-            let intact = file
-                .split_first_chunk()
-                .filter(|(crc32, state)| **crc32 == crc32fast::hash(state).to_le_bytes());
-            let state = intact.and_then(|(_, state)| State::decode(state).ok());
-            if state.is_none() {
-                tracing::warn!(
-                    "{} is damaged, so nothing runs until the analyzer answers",
-                    state_path.display()
-                );
-            }
-            state
+        let state =
+            sealed::read(&state_path).and_then(|state| Ok(State::decode(&*state.unwrap_or_default())?));
+        let state = state.inspect_err(|error| {
+            tracing::warn!(
+                "nothing runs until the analyzer answers, since {} cannot be used: {error}",
+                state_path.display()
+            )
         });
         let State { format_version, assignment } = state.unwrap_or_default();
         anyhow::ensure!(
@@ -80,12 +67,9 @@ impl Disk {
     /// since a paused operator may be waiting on this.
     pub fn save(&self, assignment: &pb::Assignment) -> io::Result<()> {
         let state = State { format_version: FORMAT, assignment: Some(assignment.clone()) }.encode_to_vec();
-        let file = replace(
-            &self.path().join("agent.state"),
-            &[&crc32fast::hash(&state).to_le_bytes()[..], &state].concat(),
-        )?;
-        let directory = File::open(self.path())?;
-        tokio::task::spawn_blocking(move || file.sync_all().and_then(|()| directory.sync_all()));
+        let path = self.path().join("agent.state");
+        sealed::write_unsynced(&path, &state)?;
+        tokio::task::spawn_blocking(move || sealed::sync(&path));
         Ok(())
     }
 

@@ -5,7 +5,9 @@ mod clock;
 mod control;
 pub mod cpu;
 mod disk;
+mod expression;
 mod formats;
+mod limiter;
 mod move_spans;
 mod node;
 mod operators;
@@ -21,6 +23,7 @@ mod worker;
 use std::{path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::Context;
+pub use formats::trace::read as read_trace;
 use weir_mesh::{Dialer, MAX_MESSAGE_BYTES, ServeArgs, Shutdown, Usage, default_address};
 use weir_model::{
     Problems,
@@ -81,6 +84,9 @@ pub struct Args {
     /// The cgroup to make workers' cgroups in [default: the agent's own]
     #[arg(long, value_name = "DIR")]
     cgroup_root: Option<PathBuf>,
+    /// Never lend a worker spare CPU between the tuner's intervals
+    #[arg(long)]
+    no_lending: bool,
     /// How often to report to the monitor and probe links
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "5s")]
     report_interval: Duration,
@@ -135,8 +141,9 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let interval = args.report_interval.max(Duration::from_millis(50));
     let peer_dialer = Dialer { proxy: args.peer_proxy.clone().map(|proxy| (proxy, String::new())), ..dialer };
     let program = std::env::current_exe().context("cannot find this program, to start workers with")?;
-    let node =
-        Arc::new(Node::new(name, program, disk, paths, enforcer, peers::Peers::new(peer_dialer, interval)));
+    let (peers, lendable) =
+        (peers::Peers::new(peer_dialer, interval), if args.no_lending { 0 } else { capacity.millicores });
+    let node = Arc::new(Node::new(name, program, disk, paths, enforcer, peers, lendable));
     node.resume();
 
     let peer_service =

@@ -1,11 +1,16 @@
 //! Makes this node match its assignment.
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc};
+use std::{
+    collections::HashMap,
+    path::PathBuf,
+    sync::{Arc, atomic::Ordering},
+};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 use weir_mesh::Shutdown;
+use weir_model::{lending::Lender, priority};
 use weir_proto::{
     v1 as pb,
     worker::{self as wire, to_worker},
@@ -31,6 +36,9 @@ pub struct Node {
     pub enforcer: Enforcer,
     pub peers: Peers,
     pub status: watch::Sender<pb::AgentStatus>,
+    pub lender: watch::Sender<Lender>,
+    /// What limits and loans may add up to; 0 turns lending off.
+    lendable_millicores: u32,
     pub stopping: Shutdown,
     pub tasks: TaskTracker,
     /// The store and generation of the assignment in force.
@@ -54,6 +62,7 @@ impl Node {
         paths: PathPolicy,
         enforcer: Enforcer,
         peers: Peers,
+        lendable_millicores: u32,
     ) -> Node {
         Node {
             name,
@@ -63,6 +72,8 @@ impl Node {
             enforcer,
             peers,
             status: watch::Sender::default(),
+            lender: watch::Sender::default(),
+            lendable_millicores,
             stopping: Shutdown::new(),
             tasks: TaskTracker::new(),
             in_force: Mutex::default(),
@@ -98,6 +109,11 @@ impl Node {
     fn converge(self: &Arc<Self>, assignment: pb::Assignment) {
         *self.in_force.lock() = (assignment.store_id, assignment.generation);
         peers::connect(self, assignment.peers);
+        let mut pipelines = assignment.deployments.iter().flat_map(|deployment| &deployment.pipeline);
+        self.peers.paced.store(pipelines.any(priority::uses_lanes), Ordering::Relaxed);
+        self.lender.send_modify(|lender| {
+            lender.assign(&self.name, self.lendable_millicores, assignment.deployments.iter())
+        });
         // A uid names a directory and a cgroup.
         let usable = |uid: &str| !uid.is_empty() && uid.chars().all(|c| c.is_ascii_alphanumeric());
         let deployments = assignment.deployments.into_iter().filter(|deployment| usable(&deployment.uid));
@@ -139,14 +155,15 @@ impl Node {
 
     pub fn deliver(&self, from: &str, packet: pb::Packet) {
         if let Some(handle) = self.workers.lock().get(&packet.uid) {
+            let lane = priority::rank(packet.lane());
             let routed = wire::Routed { node: from.to_owned(), packet: Some(packet) };
-            handle.queue.push(wire::ToWorker { message: Some(to_worker::Message::Routed(routed)) });
+            handle.queue.push(lane, wire::ToWorker { message: Some(to_worker::Message::Routed(routed)) });
         }
     }
 
     pub fn ask_for_samples(&self) {
         let request = wire::ToWorker { message: Some(to_worker::Message::TakeSample(wire::TakeSample {})) };
-        self.workers.lock().values().for_each(|handle| handle.queue.push_urgent(request.clone()));
+        self.workers.lock().values().for_each(|handle| handle.queue.push_control(request.clone()));
     }
 
     pub fn add_sample(&self, sample: pb::WorkerSample) {

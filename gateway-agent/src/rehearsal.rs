@@ -2,7 +2,7 @@
 
 use std::{path::Path, time::Duration};
 
-use weir_model::catalog::Config;
+use weir_model::{catalog::Config, priority::MEDIUM};
 
 use crate::{clock, operators::Logic, paths::PathPolicy, record::Record};
 
@@ -23,7 +23,7 @@ fn run(
     while let Some(row) = source.next(clock::Nanos::MAX, &mut records)? {
         for logic in operators.iter_mut() {
             let Logic::Operator(operator) = logic else { continue };
-            records.drain(..).for_each(|record| drop(operator.process(&record, &mut next)));
+            records.drain(..).for_each(|record| drop(operator.process(&record, &mut { MEDIUM }, &mut next)));
             std::mem::swap(&mut records, &mut next);
         }
         each(&records, row.rejection);

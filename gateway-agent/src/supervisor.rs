@@ -27,13 +27,13 @@ use tokio::{
 };
 use tokio_util::codec::LengthDelimitedCodec;
 use weir_mesh::{Backoff, telemetry};
-use weir_model::pipeline::LEAST_MILLICORES;
+use weir_model::priority::Ration;
 use weir_proto::{
     v1 as pb,
     worker::{self as wire, from_worker, to_worker},
 };
 
-use crate::{cpu::Group, move_spans::MoveSpans, node::Node, queue::Queue, worker};
+use crate::{clock, limiter::Limiter, move_spans::MoveSpans, node::Node, queue::Queue, worker};
 
 /// Time enough to write large snapshots.
 const STOP_WAIT: Duration = Duration::from_secs(20);
@@ -53,7 +53,7 @@ pub struct Supervisor {
 struct Run<'a> {
     supervisor: &'a Supervisor,
     pipeline: &'a str,
-    group: Option<Group>,
+    limiter: Mutex<Limiter>,
     spans: Mutex<MoveSpans>,
 }
 
@@ -114,7 +114,12 @@ impl Supervisor {
         let error =
             group.as_ref().err().map(|error| format!("it throttles itself: {error:#}")).unwrap_or_default();
         self.update(|status| (status.pid, status.error) = (pid, error));
-        let run = Run { supervisor: self, pipeline, group: group.ok().flatten(), spans: Mutex::default() };
+        let run = Run {
+            supervisor: self,
+            pipeline,
+            limiter: Mutex::new(Limiter::new(group.ok().flatten())),
+            spans: Mutex::default(),
+        };
 
         let (input, output) = socket.into_split();
         let told_to_stop = AtomicBool::new(false);
@@ -135,7 +140,7 @@ impl Supervisor {
                 self.stop_wanted().await;
                 if self.node.stopping.is_cancelled() {
                     // A starved worker would be slow to save.
-                    run.group.iter().for_each(|group| drop(group.limit(None)));
+                    run.limiter.lock().lift();
                 }
                 tokio::time::sleep(STOP_WAIT).await;
                 // It may have been wanted again before it was told to stop.
@@ -184,60 +189,66 @@ impl Run<'_> {
             allowed_paths: texts(&node.paths.allowed),
             denied_paths: texts(&node.paths.denied),
         }));
-        let mut limit = None;
+        let (mut lender, mut assigned, mut limit) = (node.lender.subscribe(), None, None);
         desired.mark_changed();
         loop {
             let last = matches!(next, Some(to_worker::Message::Stop(_)));
             told_to_stop.store(last, Ordering::Relaxed);
-            send(&mut output, wire::ToWorker { message: next }).await?;
+            for message in
+                [limit.take().map(to_worker::Message::Limit), next].into_iter().filter(Option::is_some)
+            {
+                send(&mut output, wire::ToWorker { message }).await?;
+            }
             output.flush().await?;
             if last {
                 return Ok(());
             }
-            next = tokio::select! {
+            let loan_ends = async {
+                let ends_at = node.lender.borrow().loan(uid)?.1;
+                tokio::time::sleep(Duration::from_nanos(clock::age(clock::now(), clock::nanos(ends_at))))
+                    .await;
+                Some(node.lender.send_if_modified(|lender| lender.end_loans(clock::seconds(clock::now()))))
+            };
+            (limit, next) = tokio::select! {
                 biased;
-                Ok(()) = desired.changed() => Some(match desired.borrow_and_update().clone() {
-                    Some(deployment) => to_worker::Message::Desired(self.converge(&deployment, &mut limit)),
-                    None => to_worker::Message::Stop(wire::Stop { save: false }),
-                }),
-                () = node.stopping.cancelled() => Some(to_worker::Message::Stop(wire::Stop { save: true })),
-                queued = queue.pop() => queued.message,
+                Ok(()) = desired.changed() => match desired.borrow_and_update().clone() {
+                    Some(deployment) => {
+                        let desired = wire::Desired { deployment: Some(pb::Deployment::clone(&deployment)) };
+                        (self.converge(&deployment, &mut assigned), Some(to_worker::Message::Desired(desired)))
+                    }
+                    None => (None, Some(to_worker::Message::Stop(wire::Stop { save: false }))),
+                },
+                () = node.stopping.cancelled() => (None, Some(to_worker::Message::Stop(wire::Stop { save: true }))),
+                Ok(()) = lender.changed() => (assigned.and_then(|assigned| self.set_limit(assigned)), None),
+                Some(_) = loan_ends => (None, None),
+                queued = queue.pop(|| Ration::All) => (None, queued.message),
             };
         }
     }
 
-    /// `limit` is the one last asked for, and whether a cgroup enforces it.
-    fn converge(&self, deployment: &pb::Deployment, limit: &mut Option<(u32, bool)>) -> wire::Desired {
+    /// This and the next return the limit if it has changed.
+    fn converge(&self, deployment: &pb::Deployment, assigned: &mut Option<u32>) -> Option<wire::Limit> {
         let node = &self.supervisor.node;
         let span = tracing::info_span!("agent.converge", node = node.name, pipeline = self.pipeline);
         let _entered = telemetry::child_of(span, &deployment.traceparent).entered();
         let wanted = deployment.limits_millicores.get(&node.name).copied().unwrap_or(u32::MAX);
-        let wanted = wanted.min(node.enforcer.ceiling_millicores).max(LEAST_MILLICORES);
-        if limit.is_none_or(|(millicores, _)| millicores != wanted) {
-            *limit = Some((wanted, self.set_limit(wanted)));
-        }
+        let limit = self.set_limit(*assigned.insert(wanted.min(node.enforcer.ceiling_millicores)));
         self.spans.lock().on_deployment(deployment, &node.name);
         self.supervisor.update(|status| {
             let has_duty = |ownership| worker::plan::Duty::of(ownership, &node.name).is_some();
             status.operators.retain(|name, _| deployment.operators.get(name).is_some_and(has_duty));
         });
-        let throttle_millicores = limit.filter(|(_, enforced)| !enforced).map(|(millicores, _)| millicores);
-        wire::Desired { deployment: Some(deployment.clone()), throttle_millicores }
+        limit
     }
 
-    /// False if the worker has to keep the limit by itself.
-    #[tracing::instrument(name = "agent.set_limit", skip(self))]
-    fn set_limit(&self, millicores: u32) -> bool {
-        let outcome = self.group.as_ref().map(|group| group.limit(Some(millicores)));
-        let read_back = outcome.as_ref().and_then(|outcome| *outcome.as_ref().ok()?);
-        self.supervisor.update(|status| {
-            status.limit_millicores = read_back.unwrap_or(millicores);
-            if let Some(outcome) = outcome {
-                status.error =
-                    outcome.err().map(|error| format!("it throttles itself: {error:#}")).unwrap_or_default();
-            }
-        });
-        read_back.is_some()
+    fn set_limit(&self, assigned: u32) -> Option<wire::Limit> {
+        let Supervisor { node, uid, .. } = self.supervisor;
+        let lent = node.lender.borrow().loan(uid).map_or(0, |(lent, _)| lent);
+        let (mut limiter, mut limit) = (self.limiter.lock(), None);
+        if !limiter.is_at(assigned, lent) {
+            self.supervisor.update(|status| limit = Some(limiter.set(assigned, lent, status)));
+        }
+        limit
     }
 
     /// Ends when the worker does.
@@ -245,7 +256,6 @@ impl Run<'_> {
         let Supervisor { node, uid, .. } = self.supervisor;
         let mut frames =
             LengthDelimitedCodec::builder().max_frame_length(worker::LARGEST_MESSAGE).new_read(input);
-        let mut throttled_before = 0.0;
         while let Some(Ok(frame)) = frames.next().await {
             match wire::FromWorker::decode(frame.freeze()).ok().and_then(|message| message.message) {
                 Some(from_worker::Message::Routed(wire::Routed { node: to, packet })) => {
@@ -257,17 +267,17 @@ impl Run<'_> {
                     self.supervisor.update(|worker| drop(worker.operators.insert(operator, status)));
                 }
                 Some(from_worker::Message::Sample(mut sample)) => {
-                    if let Some(throttled) = self.group.as_ref().and_then(Group::throttled_seconds) {
-                        sample.throttled_seconds +=
-                            (throttled - std::mem::replace(&mut throttled_before, throttled)).max(0.0);
-                    }
-                    let limit_millicores =
-                        node.status.borrow().workers.get(uid).map_or(0, |worker| worker.limit_millicores);
+                    self.limiter.lock().complete(&mut sample);
                     node.add_sample(pb::WorkerSample {
                         pipeline: self.pipeline.to_owned(),
                         uid: uid.clone(),
-                        limit_millicores,
                         ..sample
+                    });
+                }
+                Some(from_worker::Message::Strain(wire::Strain { endangered, held_back })) => {
+                    let starved = (self.limiter.lock().was_throttled() || held_back) && endangered;
+                    node.lender.send_if_modified(|lender| {
+                        lender.on_strain(uid, starved, clock::seconds(clock::now()))
                     });
                 }
                 None => return,

@@ -125,7 +125,11 @@ impl LocalCluster {
             arguments([&"analyzer", &"--data-dir", &data_dir, &"--fleet", &fleet, &"--interval", &interval]);
         analyzer.extend(options.insecure.then(|| "--insecure".into()));
         for role in ["monitor", "planner", "tuner"] {
-            let process = Process::start(role, arguments([&role]), ANY_PORT, options.quiet).await?;
+            let mut own = arguments([&role]);
+            if role == "tuner" {
+                own.extend(arguments([&"--data-dir", &self.own_files.path().join(role)]));
+            }
+            let process = Process::start(role, own, ANY_PORT, options.quiet).await?;
             analyzer.extend(arguments([&format!("--{role}"), &process.address]));
             self.stages[2].push(process);
         }

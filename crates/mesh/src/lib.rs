@@ -4,6 +4,7 @@ mod backoff;
 mod client;
 mod data_dir;
 mod lifecycle;
+pub mod sealed;
 mod server;
 pub mod telemetry;
 

@@ -72,7 +72,7 @@ impl Graph {
         self.outputs[operator].iter().map(|&stream| self.streams[stream].1)
     }
 
-    pub(crate) fn require(&self, path: String, name: &str, problems: &mut Problems) -> Option<OperatorIndex> {
+    pub fn require(&self, path: String, name: &str, problems: &mut Problems) -> Option<OperatorIndex> {
         self.find(name).or_else(|| {
             let message = match name {
                 "" => "a stream needs both `from` and `to`".to_owned(),

@@ -31,6 +31,10 @@ impl LatencyHistogram {
         (!self.0.is_empty()).then(|| self.0.value_at_quantile(quantile) as f64 / 1e6)
     }
 
+    pub fn events(&self) -> u64 {
+        self.0.len()
+    }
+
     pub fn to_message(&self) -> pb::Histogram {
         let buckets =
             self.0.iter_recorded().map(|bucket| (bucket.value_iterated_to(), bucket.count_at_value()));

@@ -6,14 +6,21 @@
 
 pub mod catalog;
 pub mod cost;
+pub mod expression;
 pub mod files;
 pub mod fleet;
 pub mod graph;
 pub mod latency;
+pub mod lending;
 pub mod network;
 pub mod pipeline;
+pub mod priority;
 mod problem;
 pub mod scenario;
+pub mod shedding;
+pub mod slo;
+pub mod trace;
+pub mod tuning;
 pub mod units;
 
 pub use problem::{Problem, Problems, suggest};

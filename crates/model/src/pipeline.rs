@@ -8,7 +8,8 @@ use crate::{
     Problems,
     catalog::{Config, FileSource, Role},
     graph::Graph,
-    scenario,
+    priority::{self, Classifier},
+    scenario, shedding, slo, tuning,
 };
 
 pub const DEFAULT_MILLICORES: RangeInclusive<u32> = 150..=4000;
@@ -25,14 +26,16 @@ const MOST_OPERATORS: usize = 512;
 pub struct Shape {
     pub graph: Graph,
     pub configs: Vec<Config>,
+    pub classifiers: Vec<Option<Classifier>>,
 }
 
 pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
     let mut problems = Problems::default();
     check_name("name", &pipeline.name, &mut problems);
-    if let Some(slo) = pipeline.slo {
-        problems.positive("slo", "p95_seconds", slo.p95_seconds);
-    }
+    pipeline.slo.iter().for_each(|slo| slo::check("slo", slo, &mut problems));
+    tuning::check("tuning", &pipeline.tuning.unwrap_or_default(), &mut problems);
+    priority::check_scheduling(pipeline.scheduling.unwrap_or_default(), &mut problems);
+    shedding::check(pipeline, &mut problems);
     if pb::Mode::try_from(pipeline.mode).is_err() {
         problems.add("mode", "unknown mode", "use auto or advise");
     }
@@ -54,7 +57,7 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
     }
 
     let graph = Graph::check(&pipeline.operators, &pipeline.streams, &mut problems);
-    let mut configs = Vec::new();
+    let (mut configs, mut classifiers) = (Vec::new(), Vec::new());
     for (index, operator) in pipeline.operators.iter().enumerate() {
         let at = format!("operators[{index}]");
         if !operator.name.is_empty() {
@@ -74,6 +77,7 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
                 }
                 graph.iter().for_each(|graph| check_role(graph, index, config.role(), &mut problems));
                 scenario::check_ceiling(&at, operator, config.role() == Role::Sink, &mut problems);
+                classifiers.push(check_service_level(&at, operator, config.role(), &mut problems));
                 configs.push(config);
             }
             Err(found) => problems.0.extend(found.0),
@@ -83,7 +87,36 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
     for name in pipeline.placement.keys() {
         graph.require(format!("placement.{name}"), name, &mut problems);
     }
-    problems.or(Shape { graph, configs })
+    problems.or(Shape { graph, configs, classifiers })
+}
+
+fn check_service_level(
+    at: &str,
+    operator: &pb::Operator,
+    role: Role,
+    problems: &mut Problems,
+) -> Option<Classifier> {
+    let (slo_at, priority_at) = (format!("{at}.slo"), format!("{at}.priority"));
+    match &operator.slo {
+        Some(slo) if role == Role::Sink => slo::check(&slo_at, slo, problems),
+        Some(_) => problems.add(slo_at, "latency is measured at sinks only", "move `slo` to a sink"),
+        None => {}
+    }
+    let rule = operator.priority.as_ref()?;
+    if role == Role::Sink {
+        problems.add(&priority_at, "a sink has no output to give a priority", "move `priority` to a source");
+    }
+    Classifier::check(&priority_at, rule, problems)
+}
+
+/// Whether agents may lend its workers spare CPU.
+pub fn may_borrow(pipeline: &pb::Pipeline) -> bool {
+    pipeline.cpu_limit.and_then(|limit| limit.lend).unwrap_or(pipeline.mode() != pb::Mode::Advise)
+}
+
+pub fn bounds(pipeline: &pb::Pipeline) -> RangeInclusive<u32> {
+    let limit = pipeline.cpu_limit.unwrap_or_default();
+    millicore_bounds(limit.min_millicores, limit.max_millicores)
 }
 
 /// The bounds on a worker's limit. A default gives way to a bound that was set.

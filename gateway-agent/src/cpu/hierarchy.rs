@@ -180,4 +180,33 @@ mod tests {
         );
         assert_eq!(own("22 1 8:1 / / rw - ext4 /dev/sda1 rw\n", "0::/\n"), None);
     }
+
+    /// The kernel's files are imitated by plain ones.
+    #[test]
+    fn a_version_2_group_that_cannot_be_used_says_why() {
+        let prepare = |controllers: &str, members: &str| {
+            let directory = tempfile::tempdir().unwrap();
+            let files = [
+                ("type", "domain"),
+                ("subtree_control", ""),
+                ("controllers", controllers),
+                ("procs", members),
+            ];
+            files.iter().for_each(|(name, text)| {
+                fs::write(directory.path().join(format!("cgroup.{name}")), text).unwrap()
+            });
+            let mut base = Base {
+                version: Version::V2,
+                ceiling_millicores: 0,
+                path: directory.path().into(),
+                refuge: None,
+            };
+            base.prepare()
+                .and_then(|()| read(directory.path(), "cgroup.subtree_control"))
+                .unwrap_or_else(|error| error.to_string())
+        };
+        assert_eq!(prepare("cpu memory", ""), "+cpu");
+        assert!(prepare("cpuset memory", "").ends_with("was not given the cpu controller"));
+        assert!(prepare("cpu memory", "1\n2\n").ends_with("holds other processes"));
+    }
 }

@@ -4,6 +4,7 @@ pub mod csv;
 pub mod json;
 pub mod lines;
 pub mod senml;
+pub mod trace;
 
 /// Records are small, so a scan beats a set until they are not.
 fn repeated_name<'a>(names: impl ExactSizeIterator<Item = &'a str> + Clone) -> Option<&'a str> {

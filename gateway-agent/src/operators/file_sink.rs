@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::Context;
+use weir_model::priority::Rank;
 
 use super::Operator;
 use crate::record::Record;
@@ -39,7 +40,7 @@ impl FileSink {
 }
 
 impl Operator for FileSink {
-    fn process(&mut self, record: &Record, _: &mut Vec<Record>) -> Result<(), String> {
+    fn process(&mut self, record: &Record, _: &mut Rank, _: &mut Vec<Record>) -> Result<(), String> {
         record.write_json(&mut self.unwritten);
         self.unwritten.push(b'\n');
         Ok(())

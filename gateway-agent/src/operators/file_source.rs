@@ -98,6 +98,23 @@ impl FileSource {
         State { byte, line, rows: self.rows, overdue_rows: self.overdue_rows(now) }.encode_to_vec()
     }
 
+    /// A second reader at the same row, on the same schedule.
+    pub fn fork(&self, now: Nanos) -> anyhow::Result<FileSource> {
+        Ok(FileSource {
+            schedule: self.schedule,
+            ..FileSource::open(&self.config, &self.path, &self.state(now), now)?
+        })
+    }
+
+    /// How many it has read.
+    pub fn rows(&self) -> u64 {
+        self.rows
+    }
+
+    pub fn is_paced(&self) -> bool {
+        self.config.rate.is_some()
+    }
+
     pub fn finished(&self) -> bool {
         self.at_end || self.config.limit.is_some_and(|limit| self.rows >= limit)
     }

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 
 use prost::Message;
+use weir_model::priority::{LOW, Rank};
 
-#[derive(Default)]
 pub struct Tally {
     pub count: u64,
+    pub priority: Rank,
     pub sums: Vec<f64>,
 }
 
@@ -26,26 +27,34 @@ struct State {
     counts: Vec<u64>,
     #[prost(double, repeated, tag = "3")]
     sums: Vec<f64>,
+    #[prost(bytes = "vec", tag = "4")]
+    priorities: Vec<u8>,
 }
 
 impl Keyed {
     pub fn new(max_keys: u64, sums_per_key: usize, state: &[u8]) -> anyhow::Result<Keyed> {
-        let State { keys, counts, sums } = State::decode(state)?;
+        let State { keys, counts, sums, priorities } = State::decode(state)?;
         anyhow::ensure!(
-            counts.len() == keys.len() && sums.len() == keys.len() * sums_per_key,
+            [counts.len(), priorities.len()] == [keys.len(); 2] && sums.len() == keys.len() * sums_per_key,
             "its columns differ in length"
         );
         let key_bytes = keys.iter().map(String::len).sum();
         let mut sums = sums.into_iter();
-        let tallies =
-            counts.into_iter().map(|count| Tally { count, sums: sums.by_ref().take(sums_per_key).collect() });
+        let tallies = counts.into_iter().zip(priorities).map(|(count, priority)| Tally {
+            count,
+            priority: LOW.min(priority.into()),
+            sums: sums.by_ref().take(sums_per_key).collect(),
+        });
         Ok(Keyed { tallies: keys.into_iter().zip(tallies).collect(), max_keys, sums_per_key, key_bytes })
     }
 
     /// Forgetting a key would give wrong results silently, so a key beyond the bound is an error.
     pub fn tally(&mut self, key: &str) -> Result<&mut Tally, String> {
         if !self.tallies.contains_key(key) && (self.tallies.len() as u64) < self.max_keys {
-            self.tallies.insert(key.to_owned(), Tally { count: 0, sums: vec![0.0; self.sums_per_key] });
+            self.tallies.insert(
+                key.to_owned(),
+                Tally { count: 0, priority: LOW, sums: vec![0.0; self.sums_per_key] },
+            );
             self.key_bytes += key.len();
         }
         self.tallies
@@ -62,12 +71,13 @@ impl Keyed {
         for (key, tally) in &self.tallies {
             state.keys.push(key.clone());
             state.counts.push(tally.count);
+            state.priorities.push(tally.priority as u8);
             state.sums.extend(&tally.sums);
         }
         state.encode_to_vec()
     }
 
     pub fn state_bytes(&self) -> u64 {
-        (self.key_bytes + self.tallies.len() * (4 + 8 * self.sums_per_key)) as u64
+        (self.key_bytes + self.tallies.len() * (5 + 8 * self.sums_per_key)) as u64
     }
 }

@@ -4,19 +4,21 @@ mod file_sink;
 pub mod file_source;
 mod keyed;
 mod running_count;
+mod source;
 mod stateless;
 mod window_average;
 
 use anyhow::Context;
-use weir_model::catalog::Config;
+use weir_model::{catalog::Config, priority::Rank};
 
 use crate::{clock::Nanos, paths::PathPolicy, record::Record};
-use file_source::FileSource;
+pub use source::Source;
 
 /// An operator that takes input.
 pub trait Operator: Send {
-    /// The error is the reason for rejecting the record, which then changes no state.
-    fn process(&mut self, record: &Record, out: &mut Vec<Record>) -> Result<(), String>;
+    /// `priority` is the record's, and on return that of the output. The error is the reason for
+    /// rejecting the record, which then changes no state.
+    fn process(&mut self, record: &Record, priority: &mut Rank, out: &mut Vec<Record>) -> Result<(), String>;
 
     /// Finishes the records processed so far. While it fails, it is tried again and no more come.
     fn flush(&mut self) -> anyhow::Result<()> {
@@ -35,7 +37,7 @@ pub trait Operator: Send {
 }
 
 pub enum Logic {
-    Source(Box<FileSource>),
+    Source(Box<Source>),
     Operator(Box<dyn Operator>),
 }
 
@@ -45,7 +47,7 @@ impl Logic {
         let unreadable = "its state cannot be read";
         Ok(Logic::Operator(match config {
             Config::FileSource(config) => {
-                let source = FileSource::open(config, &paths.resolve(&config.path)?, state, now)?;
+                let source = Source::open(config, &paths.resolve(&config.path)?, state, now)?;
                 return Ok(Logic::Source(Box::new(source)));
             }
             Config::FileSink { path } => Box::new(file_sink::FileSink::open(paths.resolve(path)?, state)?),

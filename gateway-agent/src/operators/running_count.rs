@@ -1,6 +1,6 @@
 //! Adds to each record how many with its key there have been, itself included.
 
-use weir_model::catalog;
+use weir_model::{catalog, priority::Rank};
 
 use super::{Operator, keyed::Keyed};
 use crate::record::{Record, Value};
@@ -17,7 +17,7 @@ impl RunningCount {
 }
 
 impl Operator for RunningCount {
-    fn process(&mut self, record: &Record, out: &mut Vec<Record>) -> Result<(), String> {
+    fn process(&mut self, record: &Record, _: &mut Rank, out: &mut Vec<Record>) -> Result<(), String> {
         let tally = self.counts.tally(&record.require(&self.config.key)?.key())?;
         tally.count += 1;
         out.push(record.with(&[(&self.config.into, Value::Integer(tally.count as i64))]));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use weir_model::catalog::Range;
+use weir_model::{catalog::Range, priority::Rank};
 
 use super::Operator;
 use crate::{
@@ -15,7 +15,7 @@ pub struct SenmlParse {
 }
 
 impl Operator for SenmlParse {
-    fn process(&mut self, record: &Record, out: &mut Vec<Record>) -> Result<(), String> {
+    fn process(&mut self, record: &Record, _: &mut Rank, out: &mut Vec<Record>) -> Result<(), String> {
         match record.require(&self.field)? {
             Value::Text(row) | Value::Json(row) => senml::parse(row, out),
             _ => Err(format!("the field `{}` is not text", self.field)),
@@ -28,7 +28,7 @@ pub struct RangeFilter {
 }
 
 impl Operator for RangeFilter {
-    fn process(&mut self, record: &Record, out: &mut Vec<Record>) -> Result<(), String> {
+    fn process(&mut self, record: &Record, _: &mut Rank, out: &mut Vec<Record>) -> Result<(), String> {
         let mut inside = true;
         for (field, Range { min, max }) in &self.ranges {
             inside &= (*min..=*max).contains(&record.number(field)?);

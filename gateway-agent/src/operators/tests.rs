@@ -1,6 +1,6 @@
 use weir_model::catalog::{self, Format, Range};
 
-use super::*;
+use super::{file_source::FileSource, *};
 use crate::{clock::SECOND, formats::json};
 
 /// Rebuilds the operator from its state before every record, as if it moved each time.
@@ -12,7 +12,7 @@ fn run(config: &Config, lines: &[&str]) -> Vec<String> {
             panic!()
         };
         let mut out = Vec::new();
-        results.extend(operator.process(&json::parse(line).unwrap(), &mut out).err());
+        results.extend(operator.process(&json::parse(line).unwrap(), &mut 1, &mut out).err());
         results.extend(out.iter().map(Record::json));
         state = operator.state();
     }

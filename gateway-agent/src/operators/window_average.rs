@@ -1,6 +1,6 @@
 //! A tumbling window by count for each key. It emits its last record, with means in place of readings.
 
-use weir_model::catalog;
+use weir_model::{catalog, priority::Rank};
 
 use super::{Operator, keyed::Keyed};
 use crate::record::{Record, Value};
@@ -20,7 +20,7 @@ impl WindowAverage {
 }
 
 impl Operator for WindowAverage {
-    fn process(&mut self, record: &Record, out: &mut Vec<Record>) -> Result<(), String> {
+    fn process(&mut self, record: &Record, priority: &mut Rank, out: &mut Vec<Record>) -> Result<(), String> {
         let catalog::WindowAverage { key, fields, size, .. } = &self.config;
         let key = record.require(key)?.key();
         let readings = fields.iter().map(|field| record.number(field)).collect::<Result<Vec<_>, _>>()?;
@@ -29,6 +29,9 @@ impl Operator for WindowAverage {
             return Err("a reading is too large to add up".to_owned());
         }
         window.count += 1;
+        // An urgent reading makes its window urgent.
+        window.priority = window.priority.min(*priority);
+        *priority = window.priority;
         window.sums.iter_mut().zip(readings).for_each(|(sum, reading)| *sum += reading);
         if window.count >= *size
             && let Some(full) = self.open.remove(&key)

@@ -1,17 +1,21 @@
 //! One link between two agents, from either end.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use futures_util::{FutureExt, StreamExt, stream, stream::BoxStream};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming};
 use weir_mesh::{Backoff, Channel, MAX_MESSAGE_BYTES};
+use weir_model::priority::Ration;
 use weir_proto::v1::{
     self as pb, peer_message::Message, peer_service_client::PeerServiceClient,
     peer_service_server::PeerService,
 };
 
-use super::{Peer, probe::Probe};
+use super::{Peer, pacer::Pacer, pieces::Joiner, probe::Probe};
 use crate::{clock, node::Node};
 
 /// The agent whose name sorts first dials. The other does too, if it has heard nothing for this long.
@@ -22,6 +26,18 @@ const FIRST_PROBE_GAP: Duration = Duration::from_millis(50);
 
 fn wrap(message: Message) -> pb::PeerMessage {
     pb::PeerMessage { message: Some(message) }
+}
+
+async fn next_message(node: &Node, peer: &Peer) -> pb::PeerMessage {
+    let paced = || node.peers.paced.load(Ordering::Relaxed);
+    let message = peer.queue.pop(|| if paced() { peer.pacer.lock().ration() } else { Ration::All }).await;
+    if let Some(Message::Packet(packet)) = &message.message
+        && paced()
+        && let Some(number) = peer.pacer.lock().on_sent(prost::Message::encoded_len(packet), clock::now())
+    {
+        peer.queue.push_control(wrap(Message::Mark(pb::Mark { number })));
+    }
+    message
 }
 
 /// The link to a peer, for as long as this lives.
@@ -48,11 +64,13 @@ impl Link {
 
     /// It takes from the queue only once the link is in use, so a failed attempt loses nothing.
     fn outgoing(&self) -> BoxStream<'static, pb::PeerMessage> {
-        let (peer, closed) = (self.peer.clone(), self.closed.clone());
+        let (node, peer, closed) = (self.node.clone(), self.peer.clone(), self.closed.clone());
         let in_use = async move {
             let is_this = |link: &Option<_>| link.as_ref().is_some_and(|link| Arc::ptr_eq(link, &closed));
             let _ = peer.link.subscribe().wait_for(is_this).await;
-            stream::unfold(peer, async |peer| Some((peer.queue.pop().await, peer)))
+            stream::unfold((node, peer), async |(node, peer)| {
+                Some((next_message(&node, &peer).await, (node, peer)))
+            })
         };
         stream::once(in_use)
             .flatten()
@@ -70,13 +88,15 @@ impl Link {
     async fn run(self, mut incoming: BoxStream<'static, Result<Option<pb::PeerMessage>, Status>>) {
         // The peer may have rebooted, and its clock with it.
         *self.peer.probe.lock() = Probe::default();
+        *self.peer.pacer.lock() = Pacer::default();
         self.peer.link.send_replace(Some(self.closed.clone())).inspect(|older| older.cancel());
         let receive = async {
+            let mut joiner = Joiner::default();
             while let Some(Ok(message)) = incoming.next().await {
                 message
                     .and_then(|message| message.message)
                     .into_iter()
-                    .for_each(|message| self.on_message(message));
+                    .for_each(|message| self.on_message(message, &mut joiner));
             }
         };
         tokio::select! {
@@ -89,23 +109,24 @@ impl Link {
     async fn keep_probing(&self) {
         let mut gap = FIRST_PROBE_GAP;
         loop {
-            self.peer.queue.push_urgent(wrap(Message::Ping(pb::Ping { sent_at: clock::now() })));
+            self.peer.queue.push_control(wrap(Message::Ping(pb::Ping { sent_at: clock::now() })));
             tokio::time::sleep(gap).await;
             gap = (gap * 2).min(self.node.peers.probe_interval);
         }
     }
 
-    fn on_message(&self, message: Message) {
+    fn on_message(&self, message: Message, joiner: &mut Joiner) {
         let now = clock::now();
         match message {
-            Message::Packet(packet) => {
+            Message::Packet(piece) => {
+                let Some(packet) = joiner.add(piece) else { return };
                 let sent_at = self.peer.probe.lock().to_local(packet.sent_at, now);
                 self.node.deliver(&self.name, pb::Packet { sent_at, ..packet });
             }
             Message::Ping(ping) => {
                 self.peer
                     .queue
-                    .push_urgent(wrap(Message::Pong(pb::Pong { ping_sent_at: ping.sent_at, sent_at: now })));
+                    .push_control(wrap(Message::Pong(pb::Pong { ping_sent_at: ping.sent_at, sent_at: now })));
             }
             Message::Pong(pong) => {
                 let mut probe = self.peer.probe.lock();
@@ -115,6 +136,13 @@ impl Link {
                 if first {
                     self.publish(true);
                 }
+            }
+            Message::Mark(pb::Mark { number }) => {
+                self.peer.queue.push_control(wrap(Message::MarkAck(pb::MarkAck { number })))
+            }
+            Message::MarkAck(pb::MarkAck { number }) => {
+                self.peer.pacer.lock().on_answer(number, now);
+                self.peer.queue.wake();
             }
             Message::Hello(_) => {}
         }

@@ -1,11 +1,16 @@
 //! Links to other agents. One link to each carries all pipelines' frames, both ways.
 
 mod link;
+mod pacer;
+mod pieces;
 mod probe;
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -14,9 +19,11 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use weir_mesh::Dialer;
+use weir_model::priority;
 use weir_proto::v1::{self as pb, peer_message::Message};
 
 use crate::{clock, node::Node, queue::Queue};
+use pacer::Pacer;
 use probe::Probe;
 
 const MOST_PEERS: usize = 4096;
@@ -25,6 +32,8 @@ pub struct Peers {
     dialer: Dialer,
     probe_interval: Duration,
     known: Mutex<HashMap<String, Entry>>,
+    /// Pacing costs some CPU and speed, so it is on only while a pipeline here has priorities.
+    pub paced: AtomicBool,
 }
 
 #[derive(Default)]
@@ -38,20 +47,22 @@ struct Entry {
 struct Peer {
     queue: Queue<pb::PeerMessage>,
     probe: Mutex<Probe>,
+    pacer: Mutex<Pacer>,
     /// Cancelling it closes the link.
     link: watch::Sender<Option<Arc<CancellationToken>>>,
 }
 
 impl Peers {
     pub fn new(dialer: Dialer, probe_interval: Duration) -> Peers {
-        Peers { dialer, probe_interval, known: Mutex::default() }
+        Peers { dialer, probe_interval, known: Mutex::default(), paced: AtomicBool::default() }
     }
 
     /// It waits in a queue while the link is down.
     pub fn send(&self, to: &str, packet: pb::Packet) {
-        if let Some(entry) = self.known.lock().get(to) {
-            entry.peer.queue.push(pb::PeerMessage { message: Some(Message::Packet(packet)) });
-        }
+        let Some(peer) = self.known.lock().get(to).map(|entry| entry.peer.clone()) else { return };
+        let lane = priority::rank(packet.lane());
+        let push = |packet| peer.queue.push(lane, pb::PeerMessage { message: Some(Message::Packet(packet)) });
+        if self.paced.load(Ordering::Relaxed) { pieces::cut(packet).for_each(push) } else { push(packet) }
     }
 
     pub fn latencies(&self, from: &str) -> Vec<pb::LinkLatency> {

@@ -71,8 +71,17 @@ impl Engine {
     }
 }
 
-pub fn count_rejection(totals: &mut pb::OperatorTotals, operator: &str, mut reason: String) {
+fn shortened(mut reason: String) -> String {
     reason.truncate(reason.floor_char_boundary(300));
+    reason
+}
+
+pub fn count_unclassified(totals: &mut pb::OperatorTotals, reason: String) {
+    (totals.unclassified, totals.last_unclassified) = (totals.unclassified + 1, shortened(reason));
+}
+
+pub fn count_rejection(totals: &mut pb::OperatorTotals, operator: &str, reason: String) {
+    let reason = shortened(reason);
     totals.rejected += 1;
     if totals.rejected <= REJECTIONS_LOGGED || totals.rejected.is_power_of_two() {
         tracing::warn!(operator, rejected = totals.rejected, "rejected a record: {reason}");

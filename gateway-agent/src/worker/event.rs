@@ -1,5 +1,6 @@
 //! An event inside a worker.
 
+use weir_model::priority::{self, MEDIUM, PRIORITIES, Rank};
 use weir_proto::v1 as pb;
 
 use crate::{
@@ -7,16 +8,13 @@ use crate::{
     record::Record,
 };
 
-/// Lanes by index, most urgent first.
-pub const LANES: [pb::Priority; 3] = [pb::Priority::High, pb::Priority::Medium, pb::Priority::Low];
-pub const DEFAULT_LANE: usize = 1;
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct Event {
     pub origin: u64,
     pub offset: u64,
     /// When the event that triggered it was due at its source, on this machine's clock.
     pub born: Nanos,
+    pub priority: Rank,
     pub record: Record,
 }
 
@@ -37,13 +35,22 @@ impl Event {
             offset: self.offset,
             age_nanos: clock::age(self.born, now),
             record: self.record.0.clone(),
+            // The default takes no bytes.
+            priority: if self.priority == MEDIUM { 0 } else { PRIORITIES[self.priority].into() },
         }
     }
 
     /// `aged_at` is the moment at which the message's age held.
     pub fn from_message(message: pb::Event, aged_at: Nanos) -> Event {
         let born = clock::birth(message.age_nanos, aged_at);
-        Event { origin: message.origin, offset: message.offset, born, record: Record(message.record) }
+        let priority = priority::rank(message.priority());
+        Event {
+            origin: message.origin,
+            offset: message.offset,
+            born,
+            priority,
+            record: Record(message.record),
+        }
     }
 }
 

@@ -2,12 +2,10 @@
 
 use std::collections::VecDeque;
 
+use weir_model::priority::{PRIORITIES, RANKS, Rank};
 use weir_proto::v1::{self as pb, frame::Body};
 
-use super::{
-    event::{Event, LANES},
-    plan::Neighbour,
-};
+use super::{event::Event, plan::Neighbour};
 use crate::clock::{MILLISECOND, Nanos};
 
 /// Credit for a trickle of events waits this long, so that one message answers many.
@@ -19,7 +17,7 @@ pub struct Inbox {
     pub sender: Neighbour,
     /// 0 until the sender names one.
     series: u64,
-    lanes: [Lane; LANES.len()],
+    lanes: [Lane; RANKS],
     /// Bytes taken in or handed on since the last credit.
     untold_bytes: u64,
     credit_at: Option<Nanos>,
@@ -34,6 +32,8 @@ struct Lane {
     released: u64,
     /// The gap that has been asked for. Every batch behind it would otherwise ask again.
     asked_from: Option<u64>,
+    /// While shedding: since when the operator has not got to the end of the queue.
+    behind_since: Option<Nanos>,
 }
 
 impl Lane {
@@ -46,7 +46,7 @@ impl Lane {
 
 impl Inbox {
     pub fn new(sender: Neighbour, snapshot: pb::StreamSnapshot, cut_at: Nanos) -> Inbox {
-        let mut lanes: [Lane; LANES.len()] = Default::default();
+        let mut lanes: [Lane; RANKS] = Default::default();
         for (lane, saved) in lanes.iter_mut().zip(snapshot.lanes) {
             lane.received = saved.first_sequence;
             saved.events.into_iter().for_each(|event| lane.push(Event::from_message(event, cut_at)));
@@ -76,7 +76,7 @@ impl Inbox {
         if batch.series != self.series {
             return self.announce(false);
         }
-        let Some(index) = LANES.iter().position(|priority| *priority == batch.lane()) else { return };
+        let Some(index) = PRIORITIES.iter().position(|priority| *priority == batch.lane()) else { return };
         let lane = &mut self.lanes[index];
         match lane.received.checked_sub(batch.first_sequence) {
             Some(repeats) if lane.bytes < MOST_QUEUED_BYTES => {
@@ -108,11 +108,34 @@ impl Inbox {
         self.rewind |= rewind;
     }
 
-    pub fn pop(&mut self, lane: usize) -> Option<Event> {
-        let event = self.lanes[lane].queue.pop_front()?;
-        self.lanes[lane].bytes -= event.weight();
+    pub fn has(&self, lane: Rank) -> bool {
+        !self.lanes[lane].queue.is_empty()
+    }
+
+    pub fn pop(&mut self, lane: Rank) -> Option<Event> {
+        let lane = &mut self.lanes[lane];
+        let event = lane.queue.pop_front()?;
+        lane.bytes -= event.weight();
         self.untold_bytes += event.weight();
+        if lane.queue.is_empty() {
+            lane.behind_since = None;
+        }
         Some(event)
+    }
+
+    /// Drops a lane's stale events, and counts them. Those that only came a long way are spared,
+    /// since an operator that keeps up gains nothing by it.
+    pub fn shed(&mut self, index: Rank, stale_after: Nanos, now: Nanos) -> u64 {
+        let lane = &mut self.lanes[index];
+        let Some(since) = lane.queue.front().map(|_| *lane.behind_since.get_or_insert(now)) else { return 0 };
+        if now - since < stale_after / 2 {
+            return 0;
+        }
+        let stale =
+            lane.queue.iter().take_while(|event| now.saturating_sub(event.born) > stale_after).count();
+        (0..stale).for_each(|_| drop(self.pop(index)));
+        self.lanes[index].behind_since = Some(since);
+        stale as u64
     }
 
     pub fn queued_events(&self) -> u64 {

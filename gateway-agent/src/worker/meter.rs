@@ -1,9 +1,9 @@
 //! Counts what an operator does between samples.
 
 use weir_model::latency::LatencyHistogram;
+use weir_model::priority::{PRIORITIES, RANKS, Rank};
 use weir_proto::v1 as pb;
 
-use super::event::LANES;
 use crate::clock::{self, Nanos};
 
 /// What happened in one turn of an operator's loop.
@@ -13,15 +13,18 @@ pub struct Activity {
     pub bytes_in: u64,
     pub events_out: u64,
     pub bytes_out: u64,
-    /// For each event that reached a sink: its lane, and its age in nanoseconds.
-    pub latencies: Vec<(usize, u64)>,
+    pub shed_events: u64,
+    /// For each event that reached a sink: its priority, and its age in nanoseconds.
+    pub latencies: Vec<(Rank, u64)>,
+    /// Some event had used much of its objective by the time that its turn came.
+    pub endangered: bool,
 }
 
 /// Shared between an operator's thread and the one that takes samples.
 #[derive(Default)]
 pub struct Meter {
     sample: pb::OperatorSample,
-    latencies: [Option<LatencyHistogram>; LANES.len()],
+    latencies: [Option<LatencyHistogram>; RANKS],
     running_since: Option<Nanos>,
     /// Sources only: rows that are due and unread, now and at the last sample.
     overdue: Option<u64>,
@@ -49,6 +52,7 @@ impl Meter {
         self.sample.bytes_in += activity.bytes_in;
         self.sample.events_out += activity.events_out;
         self.sample.bytes_out += activity.bytes_out;
+        self.sample.shed_events += activity.shed_events;
         self.sample.cpu_seconds += clock::seconds(cpu);
         for (lane, nanos) in activity.latencies {
             self.latencies[lane].get_or_insert_default().record(nanos.div_ceil(1000), 1);
@@ -71,7 +75,7 @@ impl Meter {
             (sample.events_in + overdue).saturating_sub(std::mem::replace(&mut self.overdue_before, overdue))
                 as f64
         });
-        for (histogram, priority) in self.latencies.iter_mut().zip(LANES) {
+        for (histogram, priority) in self.latencies.iter_mut().zip(PRIORITIES) {
             let histogram = histogram.take().map(|histogram| histogram.to_message());
             sample.latencies.extend(
                 histogram.is_some().then(|| pb::PriorityLatency { priority: priority.into(), histogram }),

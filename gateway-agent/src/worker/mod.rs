@@ -9,9 +9,11 @@ mod inbox;
 mod instance;
 mod meter;
 mod outbox;
+mod outputs;
 pub(crate) mod plan;
 mod runner;
 mod saved;
+mod slice;
 mod task;
 mod throttle;
 mod transfer;
@@ -32,8 +34,9 @@ use signal_hook::{
     consts::{SIGINT, SIGTERM},
     iterator::Signals,
 };
+use weir_model::priority::{self, HIGH, MEDIUM, PRIORITIES, Rank};
 use weir_proto::{
-    v1 as pb,
+    v1::{self as pb, frame::Body},
     worker::{self as wire, from_worker, to_worker},
 };
 
@@ -67,9 +70,10 @@ impl Shared {
             return self.deliver(addressed);
         }
         let packet = pb::Packet {
-            uid: String::new(),
+            lane: PRIORITIES[lane_of(&addressed.frame)].into(),
             sent_at: addressed.sent_at,
             frame: addressed.frame.encode_to_vec().into(),
+            ..Default::default()
         };
         self.tell_agent(from_worker::Message::Routed(wire::Routed {
             node: addressed.node,
@@ -90,12 +94,29 @@ impl Shared {
         }));
     }
 
+    fn report_strain(&self, now: Nanos, endangered: bool) {
+        let strain = self.throttle.lock().strain(now, endangered);
+        strain.into_iter().for_each(|strain| self.tell_agent(from_worker::Message::Strain(strain)));
+    }
+
     fn tell_agent(&self, message: from_worker::Message) {
         let message = wire::FromWorker { message: Some(message) };
         let mut bytes = (message.encoded_len() as u32).to_be_bytes().to_vec();
         // A vector has room; and if the agent is gone, the reading side stops the worker.
         let _ = message.encode(&mut bytes);
         let _ = self.agent.lock().write_all(&bytes);
+    }
+}
+
+fn lane_of(frame: &pb::Frame) -> Rank {
+    match &frame.body {
+        Some(Body::Batch(batch)) => priority::rank(batch.lane()),
+        // If it overtook the batches that it speaks of, they would seem lost.
+        Some(Body::Sync(sync)) => {
+            sync.lanes.iter().rposition(|lane| lane.sent > lane.retained).unwrap_or(HIGH)
+        }
+        Some(Body::Chunk(_)) => MEDIUM,
+        _ => HIGH,
     }
 }
 
@@ -193,6 +214,9 @@ impl Worker {
                     }
                 }
                 to_worker::Message::Desired(desired) => self.converge(&desired)?,
+                to_worker::Message::Limit(limit) => {
+                    self.shared.throttle.lock().set(limit, clock::now(), clock::process_cpu())
+                }
                 to_worker::Message::TakeSample(_) => self.sample(),
                 to_worker::Message::Stop(stop) => return Ok(stop.save),
                 to_worker::Message::Setup(_) => anyhow::bail!("the agent sent a second setup"),
@@ -201,8 +225,10 @@ impl Worker {
     }
 
     fn converge(&mut self, desired: &wire::Desired) -> anyhow::Result<()> {
-        self.shared.throttle.lock().set(desired.throttle_millicores, clock::now(), clock::process_cpu());
-        let plans = plan::plans(desired.deployment.as_ref().context("no deployment")?, &self.shared.node)?;
+        let deployment = desired.deployment.as_ref().context("no deployment")?;
+        let reserves = deployment.pipeline.as_ref().is_some_and(priority::uses_lanes);
+        self.shared.throttle.lock().reserve(reserves, clock::now(), clock::process_cpu());
+        let plans = plan::plans(deployment, &self.shared.node)?;
         let retired = |name: &String, runner: &mut Runner| {
             plans.get(name).is_none_or(|plan| plan.instance != runner.instance)
         };

@@ -2,23 +2,23 @@
 
 use std::collections::VecDeque;
 
+use weir_model::priority::{PRIORITIES, RANKS, Rank};
 use weir_proto::v1::{self as pb, frame::Body};
 
-use super::{
-    event::{Event, LANES},
-    plan::Neighbour,
-};
+use super::{event::Event, plan::Neighbour};
 use crate::clock::{MILLISECOND, Nanos};
 
 /// Silence this long, with events waiting, may mean a lost frame.
 const SYNC_DELAY: Nanos = 500 * MILLISECOND;
 /// Keeps one stream from holding a shared link for long.
 const LARGEST_BATCH_BYTES: u64 = 128 << 10;
+/// How far an operator may overfill one lane with what it makes from the input of another.
+const OVERFLOW_BYTES: u64 = 2 << 20;
 
 pub struct Outbox {
     pub receiver: Neighbour,
     series: u64,
-    lanes: [Lane; LANES.len()],
+    lanes: [Lane; RANKS],
     paused: bool,
     sync_at: Option<Nanos>,
 }
@@ -31,6 +31,8 @@ struct Lane {
     /// The sequence number of the first retained event, and of the first not sent.
     first: u64,
     sent: u64,
+    /// The first that has never left, whatever was rewound since.
+    never_sent: u64,
     receiver: pb::ReceiverPosition,
 }
 
@@ -72,16 +74,18 @@ impl Lane {
         let events: Vec<_> =
             unsent.take_while(|(before, _)| *before < end).map(|(_, event)| event.to_message(now)).collect();
         self.sent = first + events.len() as u64;
+        self.never_sent = self.never_sent.max(self.sent);
         (!events.is_empty()).then_some((first, events))
     }
 }
 
 impl Outbox {
     pub fn new(receiver: Neighbour, snapshot: pb::StreamSnapshot, cut_at: Nanos) -> Outbox {
-        let mut lanes: [Lane; LANES.len()] = Default::default();
+        let mut lanes: [Lane; RANKS] = Default::default();
         for (lane, saved) in lanes.iter_mut().zip(snapshot.lanes) {
             (lane.first, lane.receiver) = (saved.first_sequence, saved.receiver.unwrap_or_default());
             saved.events.into_iter().for_each(|event| lane.push(Event::from_message(event, cut_at)));
+            lane.never_sent = lane.end();
             lane.rewind();
         }
         let series = if snapshot.series == 0 { rand::random_range(1..=u64::MAX) } else { snapshot.series };
@@ -97,15 +101,35 @@ impl Outbox {
         pb::StreamSnapshot { series: self.series, lanes: self.lanes.iter().map(lane).collect() }
     }
 
-    pub fn push(&mut self, lane: usize, event: Event) {
+    pub fn push(&mut self, lane: Rank, event: Event) {
         self.lanes[lane].push(event);
     }
 
-    /// One buffer's worth may be in flight, and one more may wait.
-    pub fn has_room(&self) -> bool {
-        self.lanes
-            .iter()
-            .all(|lane| lane.total_weight - lane.weight_before(lane.first) < 2 * self.receiver.buffer_bytes)
+    /// By lane. One buffer's worth may be in flight, and one more may wait.
+    pub fn room(&self) -> [bool; RANKS] {
+        let held = self.lanes.each_ref().map(|lane| lane.total_weight - lane.weight_before(lane.first));
+        let full = 2 * self.receiver.buffer_bytes;
+        if held.iter().any(|held| *held >= full + OVERFLOW_BYTES) {
+            [false; RANKS]
+        } else {
+            held.map(|held| held < full)
+        }
+    }
+
+    /// Drops a lane's stale events that have never been sent, and counts them. Later ones take their numbers.
+    pub fn shed(&mut self, lane: Rank, stale_after: Nanos, now: Nanos) -> u64 {
+        let lane = &mut self.lanes[lane];
+        let start =
+            (lane.never_sent.max(lane.sent).saturating_sub(lane.first) as usize).min(lane.retained.len());
+        let ages = || lane.retained.range(start..).map(|(_, event)| now.saturating_sub(event.born));
+        // Closing the gap takes time, so it is done for many at once.
+        if ages().next().is_none_or(|oldest| oldest <= stale_after + stale_after / 10) {
+            return 0;
+        }
+        let stale = ages().take_while(|age| *age > stale_after).count();
+        let weight: u64 = lane.retained.drain(start..start + stale).map(|(_, event)| event.weight()).sum();
+        lane.retained.range_mut(..start).for_each(|(before, _)| *before += weight);
+        stale as u64
     }
 
     pub fn is_empty(&self) -> bool {
@@ -160,7 +184,7 @@ impl Outbox {
                 .collect();
             send(&self.receiver, Body::Sync(pb::Sync { series: self.series, lanes }));
         }
-        for (lane, priority) in self.lanes.iter_mut().zip(LANES).filter(|_| !self.paused) {
+        for (lane, priority) in self.lanes.iter_mut().zip(PRIORITIES).filter(|_| !self.paused) {
             while let Some((first_sequence, events)) = lane.next_batch(now) {
                 let batch = pb::Batch { series: self.series, lane: priority.into(), first_sequence, events };
                 send(&self.receiver, Body::Batch(batch));

@@ -5,9 +5,14 @@ use std::collections::BTreeMap;
 use weir_model::{
     Problems,
     catalog::Config,
+    lending,
     pipeline::{self, DEFAULT_BUFFER_BYTES},
+    priority::{Classifier, RANKS, Scheduler},
+    shedding, slo,
 };
 use weir_proto::v1::{self as pb, MovePhase};
+
+use crate::clock::{self, Nanos};
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -21,6 +26,16 @@ pub struct Plan {
     pub duty: Duty,
     /// Sources read nothing.
     pub quiesced: bool,
+    pub service: ServiceLevel,
+}
+
+#[derive(Clone, Debug)]
+pub struct ServiceLevel {
+    pub scheduler: Scheduler,
+    pub classifier: Option<Classifier>,
+    /// By priority: the age from which an event's objective is in danger, and from which it is shed.
+    pub endangered_after: [Nanos; RANKS],
+    pub stale_after: [Option<Nanos>; RANKS],
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -83,7 +98,16 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<BTreeMap<String,
         let buffer_bytes = stream.buffer_bytes.unwrap_or(DEFAULT_BUFFER_BYTES) as u64;
         Some((name.clone(), Neighbour { node: node.clone(), epoch: *epoch, buffer_bytes }))
     };
-    let plan = |(name, config): (String, Config)| {
+    let objectives = slo::objectives(&pipeline);
+    let tightest = |priority| slo::range(&objectives, |_, rank| rank == priority).0;
+    let service = ServiceLevel {
+        scheduler: Scheduler::of(&pipeline),
+        classifier: None,
+        endangered_after: std::array::from_fn(|priority| clock::nanos(lending::DANGER * tightest(priority))),
+        stale_after: shedding::stale_after(&pipeline)
+            .map(|seconds| seconds.filter(|_| deployment.shedding).map(clock::nanos)),
+    };
+    let plan = |((name, config), classifier): ((String, Config), Option<Classifier>)| {
         let ownership = deployment.operators.get(&name)?;
         let streams = || pipeline.streams.iter();
         let plan = Plan {
@@ -93,6 +117,7 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<BTreeMap<String,
             instance: ownership.instance,
             epoch: ownership.epoch,
             config,
+            service: ServiceLevel { classifier, ..service.clone() },
             inputs: streams()
                 .filter(|stream| stream.to == name)
                 .filter_map(|stream| neighbour(stream, &stream.from))
@@ -104,5 +129,5 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<BTreeMap<String,
         };
         Some((name, plan))
     };
-    Ok(shape.graph.names.into_iter().zip(shape.configs).filter_map(plan).collect())
+    Ok(shape.graph.names.into_iter().zip(shape.configs).zip(shape.classifiers).filter_map(plan).collect())
 }

@@ -10,12 +10,14 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use weir_model::priority::Ration;
 use weir_proto::v1 as pb;
 
 use super::{
     Shared,
     meter::{Activity, Meter},
     plan::Plan,
+    slice::Allowance,
     task::{Addressed, Task},
 };
 use crate::clock::{self, MILLISECOND, Nanos};
@@ -23,6 +25,12 @@ use crate::clock::{self, MILLISECOND, Nanos};
 /// A frame that finds the mailbox full is dropped, and sent again like any lost one.
 const MAILBOX_FRAMES: usize = 4096;
 const PROGRESS_REPORTS: Nanos = 200 * MILLISECOND;
+/// A slice bounds how long an urgent event, or a move, waits for the operator to look up.
+const SLICE_CPU: Nanos = MILLISECOND;
+const FEWEST_EVENTS: usize = 16;
+const MOST_EVENTS: usize = 1024;
+/// While urgent events take all of a worker's CPU, each operator still gets a slice this often.
+const LONGEST_FAST: Nanos = 100 * MILLISECOND;
 
 /// `None` only wakes the thread.
 pub type Mailbox = SyncSender<Option<Box<Addressed>>>;
@@ -72,6 +80,32 @@ impl Runner {
     }
 }
 
+struct Pace {
+    events: usize,
+    served_at: Nanos,
+}
+
+impl Pace {
+    fn allowance(&mut self, now: Nanos, ration: Ration) -> Allowance {
+        let ration = if ration == Ration::Urgent && now - self.served_at > LONGEST_FAST {
+            Ration::All
+        } else {
+            ration
+        };
+        if ration == Ration::All {
+            self.served_at = now;
+        }
+        Allowance { ration, events: self.events }
+    }
+
+    fn learn(&mut self, events: u64, cpu: Nanos) {
+        if events >= FEWEST_EVENTS as u64 {
+            self.events =
+                ((events as Nanos * SLICE_CPU / cpu.max(1)) as usize).clamp(FEWEST_EVENTS, MOST_EVENTS);
+        }
+    }
+}
+
 struct Driver {
     name: String,
     instance: u64,
@@ -83,7 +117,7 @@ struct Driver {
 
 impl Driver {
     fn run(self) {
-        let mut task: Option<Task> = None;
+        let (mut task, mut pace): (Option<Task>, _) = (None, Pace { events: FEWEST_EVENTS, served_at: 0 });
         let mut reported = (pb::OperatorStatus::default(), Nanos::MIN);
         let (mut wake_at, mut cpu_before, mut frames) = (None, clock::thread_cpu(), Vec::new());
         loop {
@@ -103,19 +137,18 @@ impl Driver {
             mail.into_iter().for_each(|frame| task.on_frame(*frame));
 
             let (now, mut activity) = (clock::now(), Activity::default());
-            let throttled_until = self.shared.throttle.lock().wait_until(now, clock::process_cpu);
-            wake_at = task.step(now, throttled_until.is_none(), &mut activity, &mut frames);
-            wake_at = throttled_until.or(wake_at);
+            let (ration, throttled_until) = self.shared.throttle.lock().ration(now, clock::process_cpu);
+            let allowance = pace.allowance(now, ration);
+            wake_at = task.step(now, allowance, &mut activity, &mut frames);
+            wake_at = throttled_until.into_iter().chain(wake_at.filter(|_| ration != Ration::Nothing)).min();
             frames.drain(..).for_each(|frame| self.shared.send(frame));
 
             self.report(task.status(), &mut reported, now);
+            self.shared.report_strain(now, activity.endangered);
             let cpu = clock::thread_cpu();
-            self.meter.lock().record(
-                now,
-                activity,
-                cpu - std::mem::replace(&mut cpu_before, cpu),
-                task.levels(now),
-            );
+            let used = cpu - std::mem::replace(&mut cpu_before, cpu);
+            pace.learn(activity.events_in, used);
+            self.meter.lock().record(now, activity, used, task.levels(now));
         }
     }
 

@@ -2,13 +2,14 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io,
     path::PathBuf,
     time::Duration,
 };
 
 use anyhow::Context;
 use bytes::Bytes;
+use weir_mesh::sealed;
 
 /// The worker of an agent that was killed may still be writing.
 const LOCK_ATTEMPTS: u32 = 300;
@@ -38,19 +39,10 @@ impl Saved {
 
     pub fn read(&self, operator: &str, instance: u64) -> Option<Result<Bytes, String>> {
         let path = self.path(operator, instance);
-        let unusable = |cause: &dyn std::fmt::Display| {
+        let unusable = |cause| {
             format!("cannot use {}: {cause}; remove it and restart the agent to start afresh", path.display())
         };
-        Some(match fs::read(&path).map(Bytes::from) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return None,
-            Err(error) => Err(unusable(&error)),
-            Ok(file) => match file.split_first_chunk() {
-                Some((crc32, snapshot)) if *crc32 == crc32fast::hash(snapshot).to_le_bytes() => {
-                    Ok(file.slice(4..))
-                }
-                _ => Err(unusable(&"it is damaged")),
-            },
-        })
+        sealed::read(&path).map_err(unusable).map(|snapshot| snapshot.map(Bytes::from)).transpose()
     }
 
     /// Once the operator runs on, its snapshot is out of date.
@@ -59,13 +51,6 @@ impl Saved {
     }
 
     pub fn write(&self, operator: &str, instance: u64, snapshot: &[u8]) -> io::Result<()> {
-        let path = self.path(operator, instance);
-        let partial = path.with_extension("partial");
-        let mut file = File::create(&partial)?;
-        file.write_all(&crc32fast::hash(snapshot).to_le_bytes())?;
-        file.write_all(snapshot)?;
-        file.sync_all()?;
-        fs::rename(partial, path)?;
-        self.lock.sync_all()
+        sealed::write(&self.path(operator, instance), snapshot)
     }
 }

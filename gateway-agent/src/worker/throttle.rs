@@ -1,43 +1,137 @@
-//! A CPU limit that a worker keeps by itself, where no cgroup can: a token bucket, like the kernel's.
+//! A worker's own account of its CPU limit: a token bucket, like the kernel's.
+//!
+//! Where no cgroup enforces the limit, this does. Where one does, it stops a worker for the rest of
+//! a period, urgent events and all; so with priorities, other work stops here just short of that.
+
+use weir_model::priority::Ration;
+use weir_proto::worker::{Limit, Strain};
 
 use crate::clock::{MILLISECOND, Nanos};
 
-/// The bucket holds the CPU time that the limit grants in this long.
+/// A bucket holds the CPU time that its limit grants in this long.
 const PERIOD: Nanos = 100 * MILLISECOND;
+/// The share of an enforced limit that may be used while only urgent events have more to come.
+const SHORT_OF_THE_QUOTA: f64 = 0.97;
+/// Waking costs CPU too, so it is not done for scraps.
+const SHORTEST_WAIT: Nanos = 5 * MILLISECOND;
+const STRAIN_REPORTS: Nanos = 50 * MILLISECOND;
 
 #[derive(Default)]
 pub struct Throttle {
-    /// `None` while a cgroup enforces the limit.
-    cores: Option<f64>,
+    limit: Limit,
+    reserves: bool,
+    /// Nanoseconds of CPU that are left: of the limit, and of the limit without its loan.
     balance: f64,
-    /// The clock and the process's CPU time when the balance was last worked out.
+    own_balance: f64,
+    /// The clock and the process's CPU time when the balances were last worked out.
     settled: (Nanos, Nanos),
     held_back: Nanos,
+    /// What has not been told yet, and the earliest time to tell it.
+    strain: Option<Strain>,
+    tell_at: Nanos,
+    overdrawn: bool,
 }
 
 impl Throttle {
-    pub fn set(&mut self, millicores: Option<u32>, now: Nanos, cpu: Nanos) {
+    pub fn set(&mut self, limit: Limit, now: Nanos, cpu: Nanos) {
         self.settle(now, cpu);
-        self.cores = millicores.map(|millicores| f64::from(millicores.max(1)) / 1000.0);
+        self.limit = limit;
+    }
+
+    /// Whether to keep CPU in hand for urgent events.
+    pub fn reserve(&mut self, reserves: bool, now: Nanos, cpu: Nanos) {
+        self.settle(now, cpu);
+        self.reserves = reserves;
+    }
+
+    fn paces(&self) -> bool {
+        self.limit.millicores > 0 && (self.reserves || !self.limit.enforced)
+    }
+
+    fn cores(&self) -> f64 {
+        f64::from(self.limit.millicores) / 1000.0 * if self.limit.enforced { SHORT_OF_THE_QUOTA } else { 1.0 }
     }
 
     fn settle(&mut self, now: Nanos, cpu: Nanos) {
         let (elapsed, used) = ((now - self.settled.0).max(0), cpu - self.settled.1);
         self.settled = (now.max(self.settled.0), cpu);
-        let Some(cores) = self.cores else { return self.balance = 0.0 };
-        self.held_back += elapsed.min((-self.balance / cores).max(0.0) as Nanos);
-        self.balance = (self.balance + elapsed as f64 * cores - used as f64).min(PERIOD as f64 * cores);
+        // Urgent work may overdraw, and a debt that only the kernel collects is soon forgotten.
+        let refill = |balance: f64, cores: f64, forgives: bool| {
+            let depth = PERIOD as f64 * cores;
+            (balance + elapsed as f64 * cores - used as f64)
+                .clamp(if forgives { -depth } else { f64::MIN }, depth)
+        };
+        let own_cores = f64::from(self.limit.millicores - self.limit.lent_millicores) / 1000.0;
+        self.own_balance =
+            if self.limit.lent_millicores > 0 { refill(self.own_balance, own_cores, true) } else { 0.0 };
+        if self.paces() {
+            self.held_back += elapsed.min((-self.balance / self.cores()).max(0.0) as Nanos);
+            self.balance = refill(self.balance, self.cores(), self.limit.enforced);
+            self.overdrawn |= self.balance < 0.0;
+        }
     }
 
-    /// When work may go on, if not now.
-    pub fn wait_until(&mut self, now: Nanos, cpu: impl FnOnce() -> Nanos) -> Option<Nanos> {
-        let cores = self.cores?;
-        self.settle(now, cpu());
-        // Waking costs CPU too, so it is not done for scraps; and a raised limit is seen soon.
-        (self.balance < 0.0).then(|| now + ((-self.balance / cores) as Nanos).clamp(5 * MILLISECOND, PERIOD))
+    /// What may be done now, and if not all, when to ask again.
+    pub fn ration(&mut self, now: Nanos, cpu: impl FnOnce() -> Nanos) -> (Ration, Option<Nanos>) {
+        if self.paces() || self.limit.lent_millicores > 0 {
+            self.settle(now, cpu());
+        }
+        if !self.paces() || self.balance >= 0.0 {
+            return (Ration::All, None);
+        }
+        let debt = (-self.balance / self.cores()) as Nanos;
+        let urgent = self.reserves && (self.limit.enforced || debt < PERIOD);
+        let wait = if self.reserves && !urgent { debt - PERIOD } else { debt };
+        (if urgent { Ration::Urgent } else { Ration::Nothing }, Some(now + wait.clamp(SHORTEST_WAIT, PERIOD)))
+    }
+
+    /// What to tell the agent now, if anything.
+    pub fn strain(&mut self, now: Nanos, endangered: bool) -> Option<Strain> {
+        if endangered || self.own_balance < 0.0 {
+            self.strain.get_or_insert_default().endangered |= endangered;
+        }
+        if now < self.tell_at {
+            return None;
+        }
+        let (strain, held_back) = (self.strain.take(), std::mem::take(&mut self.overdrawn));
+        self.tell_at = now + STRAIN_REPORTS;
+        strain.map(|strain| Strain { held_back, ..strain })
     }
 
     pub fn take_held_back(&mut self) -> Nanos {
         std::mem::take(&mut self.held_back)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_empty_bucket_stops_all_work_or_all_but_the_urgent() {
+        let after = |enforced, reserves, used_millis: Nanos| {
+            let mut throttle = Throttle::default();
+            throttle.reserve(reserves, 0, 0);
+            throttle.set(Limit { millicores: 100, lent_millicores: 0, enforced }, 0, 0);
+            throttle.ration(PERIOD, || used_millis * MILLISECOND).0
+        };
+        let rations = |enforced, reserves| [5, 15, 25].map(|used| after(enforced, reserves, used));
+        assert_eq!(rations(true, false), [Ration::All; 3]);
+        assert_eq!(rations(true, true), [Ration::All, Ration::Urgent, Ration::Urgent]);
+        assert_eq!(rations(false, false), [Ration::All, Ration::Nothing, Ration::Nothing]);
+        assert_eq!(rations(false, true), [Ration::All, Ration::Urgent, Ration::Nothing]);
+    }
+
+    #[test]
+    fn a_loan_is_asked_to_stay_only_while_it_is_used() {
+        let mut throttle = Throttle::default();
+        throttle.set(Limit { millicores: 500, lent_millicores: 400, enforced: true }, 0, 0);
+        let mut cpu = 0;
+        let told = [(1, 30), (2, 30), (3, 1), (4, 1)].map(|(period, used)| {
+            cpu += used * MILLISECOND;
+            throttle.ration(period * PERIOD, || cpu);
+            throttle.strain(period * PERIOD, false).is_some()
+        });
+        assert_eq!(told, [true, true, true, false]);
     }
 }

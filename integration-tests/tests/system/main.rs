@@ -7,4 +7,7 @@ mod harness;
 mod lifecycle;
 mod migration;
 mod offline;
+mod priorities;
 mod services;
+mod simulate;
+mod tuning;

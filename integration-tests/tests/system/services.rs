@@ -16,7 +16,8 @@ use weir_proto::v1::{
 };
 
 use crate::harness::{
-    Process, Workspace, collector::Collector, counts_pipeline, eventually, machine, program, readings,
+    Cluster, Process, Workspace, collector::Collector, counts_pipeline, eventually, machine, program,
+    readings, skip,
 };
 
 /// Ports that were free a moment ago. A start order needs them known beforehand.
@@ -140,6 +141,7 @@ fn the_tuner_and_the_planner_serve_on_their_own() {
             limit_millicores: 300,
             used_millicores: 300.0,
             backlog_events: 7000.0,
+            ..Default::default()
         };
         let starved = pb::TunePipeline {
             name: "p".into(),
@@ -207,4 +209,63 @@ fn plaintext_beyond_loopback_has_to_be_asked_for() {
     assert!(
         output.status.code() == Some(2) && String::from_utf8_lossy(&output.stderr).contains("--insecure")
     );
+}
+
+#[test]
+fn a_gateway_whose_clock_is_ahead_or_behind_or_steps_reports_true_latencies() {
+    let _machine = machine();
+    // Wall clocks are never read, so it is the monotonic one that is shifted.
+    let shifted = |seconds: i32| {
+        let mut unshare = std::process::Command::new("unshare");
+        unshare.args(["--time", &format!("--monotonic={seconds}")]);
+        unshare
+    };
+    if !shifted(5).arg("true").output().is_ok_and(|output| output.status.success()) {
+        return skip("it needs root, and `unshare` with time namespaces");
+    }
+    let cluster = Cluster::start();
+    cluster.write("in.jsonl", &readings(100, 10));
+    let [address] = free_addresses();
+    for seconds in [5, -5, 60] {
+        let mut agent = shifted(seconds);
+        agent.arg(program("weir-agent").get_program()).args([
+            "--name",
+            "a-skewed",
+            "--site",
+            "edge",
+            "--report-interval",
+            "500ms",
+        ]);
+        agent.args([
+            "--listen",
+            &address,
+            "--analyzer",
+            &cluster.server,
+            "--monitor",
+            cluster.address("monitor"),
+        ]);
+        let _agent = Process::spawn(
+            agent
+                .args(["--data-dir", "skewed", "--allow-path", "."])
+                .current_dir(cluster.path(""))
+                .env("WEIR_LOG", "error"),
+        );
+        let is_ready = |node: &serde_json::Value| node["name"] == "a-skewed" && node["state"] == "ready";
+        eventually("it has attached", || {
+            cluster.weir(&["status"]).ok()["nodes"].as_array()?.iter().any(is_ready).then_some(())
+        });
+        for (name, from, to) in [("from", "a-skewed", "edge-2"), ("to", "edge-2", "a-skewed")] {
+            cluster
+                .apply(
+                    &counts_pipeline(name, "loop: true, rate: 100")
+                        .replace("edge-1", from)
+                        .replace("cloud-1", to),
+                )
+                .ok();
+            cluster
+                .wait_for_lines(&format!("{name}.jsonl"), cluster.lines_of(&format!("{name}.jsonl")) + 300);
+            let p95_ms = eventually("it has reported", || cluster.pipeline(name)["p95_ms"].as_f64());
+            assert!(p95_ms > 0.05 && p95_ms < 1000.0, "{p95_ms} ms {name} a clock that is {seconds} s off");
+        }
+    }
 }

@@ -51,6 +51,7 @@ impl AnalyzerService for Api {
             &self.cluster.statuses.borrow(),
             snapshot,
             warnings,
+            &self.cluster.findings.lock(),
         )))
     }
 

@@ -28,6 +28,8 @@ pub struct Cluster {
     pub checks: Checks,
     /// By the service that they are about.
     pub warnings: Mutex<BTreeMap<&'static str, String>>,
+    /// By deployment uid.
+    pub findings: Mutex<HashMap<String, pb::Finding>>,
     pub shutdown: Shutdown,
     pub changes: TaskTracker,
     state: watch::Sender<Arc<State>>,
@@ -84,6 +86,7 @@ impl Cluster {
             statuses: watch::Sender::default(),
             checks: Checks::default(),
             warnings: Mutex::default(),
+            findings: Mutex::default(),
             shutdown,
             changes: TaskTracker::new(),
             state: watch::Sender::new(Arc::new(state)),

@@ -1,5 +1,7 @@
 //! Puts desired state, agents' statuses and measurements together for a reader.
 
+use std::collections::HashMap;
+
 use weir_proto::v1::{self as pb, NodeState, OperatorState, PipelineState};
 
 use crate::{
@@ -12,6 +14,7 @@ pub fn describe(
     statuses: &Statuses,
     snapshot: pb::Snapshot,
     warnings: Vec<String>,
+    findings: &HashMap<String, pb::Finding>,
 ) -> pb::GetStatusResponse {
     let node = |(name, node): (&String, &Node)| pb::NodeStatus {
         name: name.clone(),
@@ -33,7 +36,10 @@ pub fn describe(
         pipelines: state
             .deployments
             .values()
-            .map(|deployment| pipeline(state, statuses, &snapshot, deployment))
+            .map(|deployment| pb::PipelineStatus {
+                finding: findings.get(&deployment.uid).cloned(),
+                ..pipeline(state, statuses, &snapshot, deployment)
+            })
             .collect(),
         links: snapshot.links,
         warnings,

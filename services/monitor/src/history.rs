@@ -67,11 +67,17 @@ fn validate(report: &pb::ReportRequest) -> Result<(), Problems> {
         problems.positive(&at, "seconds", worker.seconds);
         problems.non_negative(&at, "cpu_seconds", worker.cpu_seconds);
         problems.non_negative(&at, "throttled_seconds", worker.throttled_seconds);
+        problems.non_negative(&at, "granted_cpu_seconds", worker.granted_cpu_seconds);
+        problems.non_negative(&at, "lent_cpu_seconds", worker.lent_cpu_seconds);
         for (index, operator) in worker.operators.iter().enumerate() {
             let at = format!("{at}.operators[{index}]");
             problems.non_negative(&at, "seconds", operator.seconds);
             problems.non_negative(&at, "cpu_seconds", operator.cpu_seconds);
             problems.non_negative(&at, "offered_events", operator.offered_events());
+            operator
+                .output_shares
+                .iter()
+                .for_each(|share| _ = problems.non_negative(&at, "output_shares", *share));
         }
     }
     problems.or(())

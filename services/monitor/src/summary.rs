@@ -24,22 +24,26 @@ struct WorkerSums {
     seconds: f64,
     cpu_seconds: f64,
     throttled_seconds: f64,
+    granted_cpu_seconds: f64,
+    lent_cpu_seconds: f64,
     limit_millicores: u32,
     backlog_events: u64,
 }
 
 #[derive(Default)]
 struct OperatorSums {
-    /// These four are from the newest sample of the newest owner.
+    /// These five are from the newest sample of the newest owner.
     epoch: Option<u64>,
     node: String,
     outputs: Vec<String>,
+    output_shares: Vec<f64>,
     levels: Option<pb::OperatorLevels>,
     seconds: f64,
     events_in: f64,
     bytes_in: f64,
     events_out: f64,
     bytes_out: f64,
+    shed_events: f64,
     reference_cpu_seconds: f64,
     offered_events: Option<f64>,
     latencies: BTreeMap<i32, LatencyHistogram>,
@@ -87,6 +91,8 @@ impl PipelineSums {
         worker.seconds += sample.seconds;
         worker.cpu_seconds += sample.cpu_seconds;
         worker.throttled_seconds += sample.throttled_seconds;
+        worker.granted_cpu_seconds += sample.granted_cpu_seconds;
+        worker.lent_cpu_seconds += sample.lent_cpu_seconds;
         for operator in &sample.operators {
             self.operators.entry(operator.name.clone()).or_default().add(node, speed, operator);
         }
@@ -107,9 +113,10 @@ impl PipelineSums {
             let Some(sums) = self.operators.get(name) else { continue };
             let passed = offered
                 .and_then(|rate| if rate == 0.0 { Some(0.0) } else { Some(rate * sums.selectivity()?) });
-            for output in &sums.outputs {
+            for (index, output) in sums.outputs.iter().enumerate() {
+                let share = sums.output_shares.get(index).unwrap_or(&1.0);
                 let total = partial.entry(output).or_insert(Some(0.0));
-                *total = total.zip(passed).map(|(total, passed)| total + passed);
+                *total = total.zip(passed).map(|(total, passed)| total + passed * share);
                 if *waiting_for.entry(output).and_modify(|inputs| *inputs -= 1).or_default() == 0 {
                     known.push((output, *total));
                 }
@@ -141,12 +148,19 @@ impl PipelineSums {
             used_millicores: 1000.0 * sums.cpu_seconds / sums.seconds,
             throttled_share: sums.throttled_seconds / sums.seconds,
             backlog_events: sums.backlog_events,
+            mean_limit_millicores: 1000.0 * sums.granted_cpu_seconds / sums.seconds,
+            lent_millicores: 1000.0 * sums.lent_cpu_seconds / sums.seconds,
         };
         pb::PipelineMetrics {
             name,
             uid,
             offered_per_second: at_sources(|sums| sums.offered_events.unwrap_or_default()),
             processed_per_second: at_sources(|sums| sums.events_in),
+            shed_per_second: self
+                .operators
+                .values()
+                .filter_map(|sums| ratio(sums.shed_events, sums.seconds))
+                .fold(0.0, |total, rate| total + rate),
             p95_seconds: latency.quantile_seconds(0.95),
             latency: Some(latency.to_message()),
             workers: self.workers.iter().map(worker).collect(),
@@ -160,12 +174,14 @@ impl OperatorSums {
         if self.epoch < Some(sample.epoch) {
             (self.epoch, self.node) = (Some(sample.epoch), node.to_owned());
             (self.outputs, self.levels) = (sample.outputs.clone(), sample.levels.clone());
+            self.output_shares = sample.output_shares.clone();
         }
         self.seconds += sample.seconds;
         self.events_in += sample.events_in as f64;
         self.bytes_in += sample.bytes_in as f64;
         self.events_out += sample.events_out as f64;
         self.bytes_out += sample.bytes_out as f64;
+        self.shed_events += sample.shed_events as f64;
         self.reference_cpu_seconds += sample.cpu_seconds * speed;
         if let Some(offered) = sample.offered_events {
             *self.offered_events.get_or_insert(0.0) += offered;

@@ -1,24 +1,53 @@
 //! Keeps a node's limits within its capacity.
 
-use std::collections::HashMap;
+use weir_model::pipeline::{LEAST_MILLICORES, fit_to_capacity};
 
-use weir_model::pipeline::fit_to_capacity;
-use weir_proto::v1 as pb;
+/// What a worker asks for, in rising totals. Everyone's lower tier is served before anyone's higher.
+#[derive(Clone, Debug)]
+pub(crate) struct Claim {
+    /// What it cannot do without.
+    pub essential: u32,
+    pub prudent: u32,
+    pub wanted: u32,
+    pub reason: String,
+}
 
-pub(crate) fn share_out(nodes: &[pb::TuneNode], limits: &mut [pb::TunedLimit]) {
-    let mut by_node: HashMap<String, Vec<&mut pb::TunedLimit>> = HashMap::new();
-    for limit in limits {
-        by_node.entry(limit.node.clone()).or_default().push(limit);
+impl Claim {
+    pub fn whole(millicores: u32, reason: String) -> Claim {
+        Claim { essential: millicores, prudent: millicores, wanted: millicores, reason }
     }
-    for node in nodes {
-        let Some(limits) = by_node.remove(&node.name) else { continue };
-        let wanted: Vec<u32> = limits.iter().map(|limit| limit.millicores).collect();
-        for (limit, granted) in limits.into_iter().zip(fit_to_capacity(&wanted, node.capacity_millicores)) {
-            if granted < limit.millicores {
-                limit.reason +=
-                    &format!("; {} is full, so it gets less than {}m", node.name, limit.millicores);
-                limit.millicores = granted;
-            }
-        }
+
+    /// Served only after the others.
+    pub fn yielding(millicores: u32, reason: String) -> Claim {
+        Claim { essential: LEAST_MILLICORES, prudent: LEAST_MILLICORES, ..Claim::whole(millicores, reason) }
     }
+}
+
+/// The lower tiers are shared so that a greedy worker cannot starve a modest one, and the last in proportion.
+pub(crate) fn share_out(claims: &[&Claim], capacity: u32) -> Vec<u32> {
+    type Tier = (fn(&Claim) -> u32, fn(&[u32], u32) -> Vec<u32>);
+    let tiers: [Tier; 3] = [
+        (|claim| claim.essential, fit_to_capacity),
+        (|claim| claim.prudent, fit_to_capacity),
+        (|claim| claim.wanted, in_proportion),
+    ];
+    let mut granted = vec![0; claims.len()];
+    for (total, share) in tiers {
+        let lacking: Vec<u32> = claims
+            .iter()
+            .zip(&granted)
+            .map(|(claim, granted)| total(claim).saturating_sub(*granted))
+            .collect();
+        let more = share(&lacking, capacity - granted.iter().sum::<u32>());
+        granted.iter_mut().zip(more).for_each(|(granted, more)| *granted += more);
+    }
+    granted
+}
+
+fn in_proportion(wanted: &[u32], capacity: u32) -> Vec<u32> {
+    let total: u64 = wanted.iter().copied().map(u64::from).sum();
+    wanted
+        .iter()
+        .map(|wanted| (u64::from(*wanted) * total.min(capacity.into()) / total.max(1)) as u32)
+        .collect()
 }

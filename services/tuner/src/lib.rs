@@ -1,22 +1,27 @@
 //! The tuner: decides how much CPU each worker gets.
 //!
-//! [`Tuner::tune`] reads no clock and draws no random number: the same requests give the same limits.
+//! [`Tuner::tune`] reads no clock and takes no seed: the same requests give the same limits.
 
+mod baselines;
 mod capacity;
 mod gaussian_process;
-mod optimiser;
 mod request;
+mod safe;
+mod service;
+mod store;
+mod strategy;
+#[cfg(test)]
+mod tests;
 mod tuner;
+mod vrebalance;
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode, sync::Arc};
 
-use tonic::{Request, Response, Status};
 pub use tuner::Tuner;
-use weir_mesh::{MAX_MESSAGE_BYTES, ServeArgs, default_address};
-use weir_proto::v1::{
-    self as pb,
-    tuner_service_server::{TunerService, TunerServiceServer},
-};
+use weir_mesh::{MAX_MESSAGE_BYTES, ServeArgs, Shutdown, default_address};
+use weir_proto::v1::{self as pb, tuner_service_server::TunerServiceServer};
+
+use crate::{service::Service, store::Store};
 
 /// Decide how much CPU each worker gets
 #[derive(clap::Parser, Debug)]
@@ -25,20 +30,31 @@ pub struct Args {
     /// The address to serve on
     #[arg(long, value_name = "ADDR", default_value = default_address::TUNER)]
     listen: String,
+    /// Where to keep what it learns [default: in memory only]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// For pipelines that name none: safe-bo, queueing, vrebalance[:ei|pi|lcb], static[:MILLICORES],
+    /// hill-climb[:MILLICORES] or usage-percentile
+    #[arg(long, value_parser = weir_model::tuning::parse, default_value = "safe-bo")]
+    strategy: pb::Tuning,
     #[command(flatten)]
     serve: ServeArgs,
 }
 
 pub fn main(args: Args) -> ExitCode {
-    weir_mesh::run("weir-tuner", &args.serve, async |shutdown| {
-        let service = TunerServiceServer::new(Tuner::default()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        args.serve.bind(&args.listen).await?.serve(service, shutdown).await
-    })
+    weir_mesh::run("weir-tuner", &args.serve, |shutdown| serve(&args, shutdown))
 }
 
-#[tonic::async_trait]
-impl TunerService for Tuner {
-    async fn tune(&self, request: Request<pb::TuneRequest>) -> Result<Response<pb::TuneResponse>, Status> {
-        Ok(Response::new(tokio::task::block_in_place(|| Tuner::tune(self, request.get_ref()))?))
-    }
+async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
+    let opened = args.data_dir.as_ref().map(|directory| Store::open(directory, args.strategy)).transpose()?;
+    let (store, tuner) = opened.unzip();
+    let service = Arc::new(Service::new(tuner.unwrap_or_else(|| Tuner::new(args.strategy)), store));
+    let server = TunerServiceServer::from_arc(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let listener = args.serve.bind(&args.listen).await?;
+    let outcome = tokio::select! {
+        outcome = listener.serve(server, shutdown) => outcome,
+        () = service.keep_saving() => Ok(()),
+    };
+    service.save();
+    outcome
 }

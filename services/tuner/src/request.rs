@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use weir_model::{Problems, pipeline::check_millicores, suggest};
+use weir_model::{Problems, pipeline::check_millicores, suggest, tuning};
 use weir_proto::v1 as pb;
 
 pub(crate) fn validate(request: &pb::TuneRequest) -> Result<(), Problems> {
@@ -24,6 +24,7 @@ pub(crate) fn validate(request: &pb::TuneRequest) -> Result<(), Problems> {
         problems.non_negative(&at, "processed_per_second", pipeline.processed_per_second());
         let bounds = format!("{at}.min_millicores");
         check_millicores(&bounds, pipeline.min_millicores, pipeline.max_millicores, &mut problems);
+        tuning::check(&format!("{at}.tuning"), &pipeline.tuning.unwrap_or_default(), &mut problems);
         let mut hosts = HashSet::new();
         for (index, worker) in pipeline.workers.iter().enumerate() {
             let at = format!("{at}.workers[{index}]");
@@ -34,6 +35,9 @@ pub(crate) fn validate(request: &pb::TuneRequest) -> Result<(), Problems> {
             }
             problems.non_negative(&at, "used_millicores", worker.used_millicores);
             problems.non_negative(&at, "backlog_events", worker.backlog_events);
+            problems.non_negative(&at, "lent_millicores", worker.lent_millicores());
+            problems.non_negative(&at, "demand_millicores", worker.demand_millicores());
+            problems.non_negative(&at, "throttled_share", worker.throttled_share());
         }
     }
     problems.or(())

@@ -1,169 +1,149 @@
-//! Remembers an optimiser for each pipeline, and shares nodes out among them.
+//! Remembers each pipeline, and shares nodes out among them.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::{
+    collections::HashMap,
+    sync::atomic::{AtomicU64, Ordering},
+};
 
 use dashmap::DashMap;
 use weir_model::Problems;
-use weir_proto::v1 as pb;
+use weir_proto::v1::{self as pb, Obstacle, Strategy};
 
-use crate::{capacity, optimiser::Optimiser, request};
+use crate::{
+    capacity::{self, Claim},
+    request,
+    strategy::{Measured, Memory, Proposal, saturated},
+};
 
 /// Beyond this, the pipelines that were tuned longest ago are forgotten.
 const MOST_PIPELINES: usize = 20_000;
+/// After saved models were lost: for how many calls that is said, and for how many intervals a
+/// pipeline that turns up meanwhile keeps its limits.
+const CALLS_AFTER_DAMAGE: u64 = 20;
+const INTERVALS_HELD: u32 = 10;
 
 #[derive(Default)]
 pub struct Tuner {
-    /// With the number of the call that last used each.
-    optimisers: DashMap<String, (u64, Optimiser)>,
-    calls: AtomicU64,
+    default: pb::Tuning,
+    pub(crate) memories: DashMap<String, Memory>,
+    pub(crate) calls: AtomicU64,
+    pub(crate) damage: Option<String>,
 }
 
 impl Tuner {
+    /// `default` is for the pipelines that name no strategy.
+    pub fn new(default: pb::Tuning) -> Tuner {
+        Tuner { default, ..Tuner::default() }
+    }
+
     pub fn tune(&self, request: &pb::TuneRequest) -> Result<pb::TuneResponse, Problems> {
         request::validate(request)?;
         let call = self.calls.fetch_add(1, Ordering::Relaxed);
-        let mut limits = Vec::new();
-        for pipeline in &request.pipelines {
-            let mut entry = self.optimisers.entry(pipeline.name.clone()).or_default();
-            entry.0 = call;
-            let proposal = entry.1.propose(pipeline, request.interval_seconds);
-            for ((worker, millicores), reason) in
-                pipeline.workers.iter().zip(proposal.millicores).zip(proposal.reasons)
+        let damage = self.damage.as_ref().filter(|_| call < CALLS_AFTER_DAMAGE);
+        let measured = |pipeline| Measured { pipeline, seconds: request.interval_seconds };
+        let propose = |pipeline: &pb::TunePipeline| {
+            let tuning = self.tuning_of(pipeline);
+            let fresh = || Memory::new(tuning, if damage.is_some() { INTERVALS_HELD } else { 0 });
+            let mut memory = self.memories.entry(pipeline.name.clone()).or_insert_with(fresh);
+            if memory.tuning != tuning {
+                *memory = fresh();
+            }
+            memory.call = call;
+            memory.propose(&Measured { pipeline, seconds: request.interval_seconds })
+        };
+        let proposals: Vec<Proposal> = request.pipelines.iter().map(propose).collect();
+        self.forget_oldest();
+
+        let mut response =
+            pb::TuneResponse { warnings: damage.cloned().into_iter().collect(), ..Default::default() };
+        let grants = grant(request, &proposals);
+        for ((pipeline, proposal), granted) in request.pipelines.iter().zip(&proposals).zip(grants) {
+            let (obstacle, message) = diagnose(&measured(pipeline), proposal, &granted).unwrap_or_default();
+            let (name, strategy) = (&pipeline.name, self.tuning_of(pipeline).strategy);
+            response.diagnoses.push(pb::Diagnosis {
+                pipeline: name.clone(),
+                strategy,
+                obstacle: obstacle.into(),
+                message,
+            });
+            for ((pb::TuneWorker { node, .. }, claim), millicores) in
+                pipeline.workers.iter().zip(&proposal.claims).zip(granted)
             {
-                limits.push(pb::TunedLimit {
-                    pipeline: pipeline.name.clone(),
-                    node: worker.node.clone(),
+                let mut reason = claim.reason.clone();
+                if millicores < claim.wanted {
+                    reason += &format!("; {node} is full, so it gets less than {}m", claim.wanted);
+                }
+                response.limits.push(pb::TunedLimit {
+                    pipeline: name.clone(),
+                    node: node.clone(),
                     millicores,
                     reason,
                 });
             }
         }
-        capacity::share_out(&request.nodes, &mut limits);
-        self.forget_oldest();
-        Ok(pb::TuneResponse { limits })
+        Ok(response)
+    }
+
+    fn tuning_of(&self, pipeline: &pb::TunePipeline) -> pb::Tuning {
+        let named = [pipeline.tuning, Some(self.default)]
+            .into_iter()
+            .flatten()
+            .find(|tuning| tuning.strategy() != Strategy::Unspecified);
+        named.unwrap_or(pb::Tuning { strategy: Strategy::SafeBo.into(), ..Default::default() })
     }
 
     fn forget_oldest(&self) {
-        if self.optimisers.len() > MOST_PIPELINES {
-            let mut used: Vec<u64> = self.optimisers.iter().map(|entry| entry.0).collect();
+        if self.memories.len() > MOST_PIPELINES {
+            let mut used: Vec<u64> = self.memories.iter().map(|memory| memory.call).collect();
             used.sort_unstable();
             let Some(&newest_forgotten) = used.iter().rev().nth(MOST_PIPELINES) else { return };
-            self.optimisers.retain(|_, (call, _)| *call > newest_forgotten);
+            self.memories.retain(|_, memory| memory.call > newest_forgotten);
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// A simulated worker: one queue, at a millisecond of CPU for each event.
-    struct Worker {
-        tuner: Tuner,
-        limit: u32,
-        backlog: f64,
-        latency_ms: fn(f64) -> f64,
+/// By pipeline and worker.
+fn grant(request: &pb::TuneRequest, proposals: &[Proposal]) -> Vec<Vec<u32>> {
+    let mut by_node: HashMap<&str, Vec<(usize, usize)>> = HashMap::new();
+    for (pipeline, pb::TunePipeline { workers, .. }) in request.pipelines.iter().enumerate() {
+        for (index, worker) in workers.iter().enumerate() {
+            by_node.entry(&worker.node).or_default().push((pipeline, index));
+        }
     }
-
-    fn request(capacity_millicores: u32, pipelines: Vec<pb::TunePipeline>) -> pb::TuneRequest {
-        let nodes = vec![pb::TuneNode { name: "gw".into(), capacity_millicores }];
-        pb::TuneRequest { interval_seconds: 10.0, nodes, pipelines }
+    let mut grants: Vec<Vec<u32>> = proposals.iter().map(|proposal| vec![0; proposal.claims.len()]).collect();
+    for node in &request.nodes {
+        let workers = by_node.remove(node.name.as_str()).unwrap_or_default();
+        let claims: Vec<&Claim> =
+            workers.iter().map(|&(pipeline, index)| &proposals[pipeline].claims[index]).collect();
+        for ((pipeline, index), granted) in
+            workers.into_iter().zip(capacity::share_out(&claims, node.capacity_millicores))
+        {
+            grants[pipeline][index] = granted;
+        }
     }
+    grants
+}
 
-    fn pipeline(
-        name: &str,
-        offered: f64,
-        p95_ms: f64,
-        (limit, used, backlog): (u32, f64, f64),
-    ) -> pb::TunePipeline {
-        let worker = pb::TuneWorker {
-            node: "gw".into(),
-            limit_millicores: limit,
-            used_millicores: used,
-            backlog_events: backlog,
+/// A shortage is a worker that is full, in a pipeline that is behind, and that gets hardly more.
+fn diagnose(measured: &Measured, proposal: &Proposal, granted: &[u32]) -> Option<(Obstacle, String)> {
+    if let Some(evidence) = &proposal.not_cpu {
+        return Some((Obstacle::NotCpu, evidence.clone()));
+    }
+    let behind = measured.late() || measured.excess_events(measured.backlog_events()) > 0.0;
+    let shortage = |((worker, claim), &granted): ((&pb::TuneWorker, &Claim), &u32)| {
+        let needed = worker.demand_millicores.filter(|demand| *demand > f64::from(granted));
+        let stuck = saturated(worker)
+            && (needed.is_some() || (behind && f64::from(granted) < 1.1 * worker.used_millicores));
+        let needs = needed.map_or("more".to_owned(), |demand| format!("{demand:.0}m"));
+        let (obstacle, bound) = match () {
+            () if !stuck => return None,
+            () if granted < claim.wanted => (Obstacle::NodeFull, "the node has only"),
+            () if granted == *measured.bounds().end() => {
+                (Obstacle::MaxMillicores, "its limit may be at most")
+            }
+            () => return None,
         };
-        pb::TunePipeline {
-            name: name.into(),
-            slo_p95_ms: 200.0,
-            p95_ms: Some(p95_ms),
-            events_per_second: offered,
-            workers: vec![worker],
-            ..Default::default()
-        }
-    }
-
-    impl Worker {
-        fn new(limit: u32, latency_ms: fn(f64) -> f64) -> Worker {
-            Worker { tuner: Tuner::default(), limit, backlog: 0.0, latency_ms }
-        }
-
-        /// Runs for some intervals, and counts the late ones.
-        fn run(&mut self, intervals: usize, offered: f64) -> usize {
-            let mut interval = || {
-                let limit = f64::from(self.limit);
-                let served = limit.min(offered + self.backlog / 10.0);
-                let waiting = self.backlog;
-                self.backlog += (offered - served) * 10.0;
-                let p95_ms =
-                    (self.latency_ms)((offered / limit).min(0.99)) + waiting.max(self.backlog) / limit * 1e3;
-                let measured = pipeline("p", offered, p95_ms, (self.limit, served, self.backlog));
-                self.limit = self.tuner.tune(&request(4000, vec![measured])).unwrap().limits[0].millicores;
-                p95_ms > 200.0
-            };
-            (0..intervals).filter(|_| interval()).count()
-        }
-    }
-
-    #[test]
-    fn it_learns_how_busy_each_workload_can_be() {
-        let mut tolerant = Worker::new(4000, |busy| 5.0 / (1.0 - busy));
-        let mut sensitive = Worker::new(4000, |busy| 70.0 / (1.0 - busy));
-        assert_eq!(tolerant.run(40, 1000.0), 0);
-        assert!(sensitive.run(40, 1000.0) <= 1);
-        assert!(tolerant.limit <= 1250, "{}", tolerant.limit);
-        // It needs more than 1,538 to be on time.
-        assert!((1550..=2000).contains(&sensitive.limit), "{}", sensitive.limit);
-    }
-
-    #[test]
-    fn offered_load_decides_and_not_what_was_served() {
-        let mut starved = Worker::new(300, |_| 20.0);
-        starved.run(1, 1000.0);
-        assert!(starved.limit > 1000, "{}", starved.limit);
-        assert!(starved.run(20, 1000.0) <= 1 && starved.backlog == 0.0);
-
-        let mut content = Worker::new(400, |_| 20.0);
-        content.run(1, 300.0);
-        assert!(content.limit <= 400, "{}", content.limit);
-    }
-
-    #[test]
-    fn a_slow_link_gets_no_more_cpu() {
-        let mut worker = Worker::new(1000, |_| 500.0);
-        worker.run(30, 300.0);
-        assert!(worker.limit <= 500, "{}", worker.limit);
-    }
-
-    #[test]
-    fn capacity_beats_demand_and_the_floor() {
-        let limits = |capacity| {
-            let pipelines = vec![
-                pipeline("big", 900.0, 900.0, (500, 500.0, 4000.0)),
-                pipeline("small", 10.0, 5.0, (150, 10.0, 0.0)),
-            ];
-            let response = Tuner::default().tune(&request(capacity, pipelines)).unwrap();
-            response.limits.iter().map(|limit| limit.millicores).collect::<Vec<_>>()
-        };
-        assert_eq!(limits(1000), [850, 150]);
-        assert_eq!(limits(200), [100, 100]);
-    }
-
-    #[test]
-    fn unsound_figures_are_refused_by_field() {
-        let problems = Tuner::default()
-            .tune(&request(1000, vec![pipeline("p", f64::NAN, 1.0, (1, -1.0, 0.0))]))
-            .unwrap_err();
-        let paths: Vec<&str> = problems.0.iter().map(|problem| problem.path.as_str()).collect();
-        assert_eq!(paths, ["pipelines[0].events_per_second", "pipelines[0].workers[0].used_millicores"]);
-    }
+        Some((obstacle, format!("the load needs {needs} on {}, where {bound} {granted}m", worker.node)))
+    };
+    measured.pipeline.workers.iter().zip(&proposal.claims).zip(granted).find_map(shortage)
 }

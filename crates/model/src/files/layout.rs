@@ -1,9 +1,16 @@
 //! The keys of scenario, fleet and pipeline files.
 
-use weir_proto::v1 as pb;
+use weir_proto::v1::{self as pb, priority_rule::Rule};
 
-use super::reader::Fields;
-use crate::units::{BANDWIDTH, CORES, DURATION, NUMBER, SIZE};
+use super::{
+    reader::{Field, Fields},
+    tree::Value,
+};
+use crate::{
+    priority::{self, NAMES, PRIORITIES},
+    tuning,
+    units::{BANDWIDTH, CORES, DURATION, NUMBER, SIZE},
+};
 
 pub(super) fn scenario(fields: &Fields) -> pb::Scenario {
     version(fields);
@@ -25,12 +32,6 @@ pub(super) fn scenario(fields: &Fields) -> pb::Scenario {
 
 pub(super) fn pipeline(fields: &Fields) -> pb::Pipeline {
     version(fields);
-    let slo = |fields: &Fields| pb::Slo {
-        p95_seconds: fields
-            .require("p95", "200ms")
-            .and_then(|p95| p95.quantity(&DURATION))
-            .unwrap_or_default(),
-    };
     pb::Pipeline {
         name: fields.text("name"),
         slo: fields.mapping("slo", slo),
@@ -42,6 +43,49 @@ pub(super) fn pipeline(fields: &Fields) -> pb::Pipeline {
         prices: fields.mapping("prices", prices),
         pause_budget_seconds: fields.quantity("pause_budget", &DURATION),
         cpu_limit: fields.mapping("cpu_limit", cpu_limit),
+        tuning: parsed(fields, "tuner", tuning::parse),
+        scheduling: parsed(fields, "scheduler", priority::parse_scheduling),
+        shedding: fields.get("shedding").and_then(|field| shedding(&field)),
+    }
+}
+
+/// For a parser whose errors have their fix after a semicolon.
+fn parsed<T>(fields: &Fields, key: &'static str, parse: fn(&str) -> Result<T, String>) -> Option<T> {
+    let field = fields.get(key)?;
+    parse(&field.text()?).map(Some).unwrap_or_else(|error| {
+        let (message, fix) = error.rsplit_once("; ").unwrap_or((&error, "remove it"));
+        field.fail(message, fix)
+    })
+}
+
+fn slo(fields: &Fields) -> pb::Slo {
+    let [p95_seconds, high_p95_seconds, medium_p95_seconds, low_p95_seconds] =
+        ["p95", "high", "medium", "low"].map(|key| fields.quantity(key, &DURATION));
+    pb::Slo { p95_seconds, high_p95_seconds, medium_p95_seconds, low_p95_seconds }
+}
+
+fn priorities() -> [(&'static str, pb::Priority); 3] {
+    std::array::from_fn(|rank| (NAMES[rank], PRIORITIES[rank]))
+}
+
+fn shedding(field: &Field) -> Option<pb::Shedding> {
+    if !matches!(field.tree.value, Value::Map(_)) {
+        return field.flag()?.then(pb::Shedding::default);
+    }
+    field.mapping(|fields| pb::Shedding {
+        up_to: choice(fields, "up_to", &priorities()),
+        older_than_seconds: fields.quantity("older_than", &DURATION),
+    })
+}
+
+fn priority_rule(field: &Field) -> Option<Rule> {
+    if !matches!(field.tree.value, Value::Map(_)) {
+        return field.choice(&priorities()).map(|priority| Rule::Fixed(priority.into()));
+    }
+    match field.mapping(|fields| ["field", "expression"].map(|key| fields.get(key)?.text()))? {
+        [Some(name), None] => Some(Rule::Field(name)),
+        [None, Some(text)] => Some(Rule::Expression(text)),
+        _ => field.fail("a priority comes from one field or one expression", "give `field` or `expression`"),
     }
 }
 
@@ -115,6 +159,8 @@ fn operator(fields: &Fields) -> pb::Operator {
         selectivity: fields.quantity("selectivity", &NUMBER),
         max_latency_seconds: fields.quantity("max_latency", &DURATION),
         size_ratio: fields.quantity("size_ratio", &NUMBER),
+        priority: fields.get("priority").map(|field| pb::PriorityRule { rule: priority_rule(&field) }),
+        slo: fields.mapping("slo", slo),
     }
 }
 
@@ -143,5 +189,6 @@ fn prices(fields: &Fields) -> pb::Prices {
 
 fn cpu_limit(fields: &Fields) -> pb::CpuLimit {
     let millicores = |key| fields.quantity(key, &CORES).map(|cores| (cores * 1000.0).round() as u32);
-    pb::CpuLimit { min_millicores: millicores("min"), max_millicores: millicores("max") }
+    let lend = fields.get("lend").and_then(|field| field.flag());
+    pb::CpuLimit { min_millicores: millicores("min"), max_millicores: millicores("max"), lend }
 }

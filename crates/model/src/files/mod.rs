@@ -96,6 +96,11 @@ impl Document {
         self.read(layout::scenario, |message| Scenario::new(&message))
     }
 
+    /// A valid scenario, as it was written.
+    pub fn scenario_message(&self) -> Result<pb::Scenario, FileError> {
+        self.read(layout::scenario, |message| Scenario::new(&message).map(|_| message))
+    }
+
     /// The fleet of a fleet file, or of a whole scenario.
     pub fn fleet(&self) -> Result<Fleet, FileError> {
         self.read(layout::scenario, |message| Fleet::new(&message))

@@ -12,6 +12,7 @@ use super::{
     instance::{Instance, SNAPSHOT_FORMAT},
     meter::Activity,
     plan::{Duty, Plan},
+    slice::Allowance,
     transfer::{Download, Upload},
 };
 use crate::{
@@ -151,12 +152,12 @@ impl Task {
         }
     }
 
-    /// Does a slice of work, if `may_work`, and appends the frames that are due. Returns when it
+    /// Does a slice of work, and appends the frames that are due. Returns when it
     /// next has something to do, frames aside.
     pub fn step(
         &mut self,
         now: Nanos,
-        may_work: bool,
+        allowance: Allowance,
         activity: &mut Activity,
         out: &mut Vec<Addressed>,
     ) -> Option<Nanos> {
@@ -169,7 +170,11 @@ impl Task {
         match (&plan.duty, &mut self.instance) {
             (Duty::Run | Duty::TakeOver, Some(instance)) => {
                 let paused_source = plan.quiesced && plan.inputs.is_empty();
-                let more = may_work && !paused_source && instance.work(&self.paths, now, activity);
+                // Not before the move is final: the old owner would not drop the same events.
+                if plan.duty == Duty::Run {
+                    instance.shed(now, activity);
+                }
+                let more = !paused_source && instance.work(&self.paths, now, allowance, activity);
                 instance.flush(now, plan.duty == Duty::Run, |to, neighbour, body| {
                     send(to, &neighbour.node, body)
                 });

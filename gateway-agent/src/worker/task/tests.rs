@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use weir_model::files::Document;
+use weir_model::{
+    files::Document,
+    priority::{NAMES, Ration},
+};
 use weir_proto::v1::MovePhase;
 
 use super::*;
@@ -146,7 +149,9 @@ streams:
         }
         for ((node, _), task) in &mut self.tasks {
             let mut out = Vec::new();
-            task.step(self.now, self.random.random_bool(0.7), &mut Activity::default(), &mut out);
+            let ration = [Ration::Nothing, Ration::Urgent, Ration::All, Ration::All, Ration::All]
+                [self.random.random_range(0..5)];
+            task.step(self.now, Allowance { ration, events: 256 }, &mut Activity::default(), &mut out);
             for Addressed { node: to, frame, sent_at } in out {
                 let link = self.links.entry((node.clone(), to)).or_default();
                 let copies =
@@ -207,6 +212,71 @@ fn no_order_of_moves_and_faults_changes_the_output() {
         (moves, undone) = (moves + cluster.moves, undone + cluster.undone);
     }
     assert!(moves > 500 && undone > 100, "{moves} moves and {undone} undone");
+}
+
+#[test]
+fn with_priorities_moves_and_faults_keep_each_lane_whole_and_in_order() {
+    let directory = tempfile::tempdir().unwrap();
+    for seed in 1..=12 {
+        let mut cluster = Cluster::new(directory.path(), seed, ["2KB", "1"][seed as usize % 2], 0.02);
+        let rule = Some(pb::priority_rule::Rule::Field("p".into()));
+        cluster.deployment.pipeline.as_mut().unwrap().operators[0].priority = Some(pb::PriorityRule { rule });
+        // A key has one priority, so its counts do not depend on how lanes interleave.
+        let row =
+            |i: usize| format!("{{\"i\":{i},\"k\":{},\"v\":1,\"p\":\"{}\"}}", i % 7, NAMES[(i % 7).min(2)]);
+        std::fs::write(
+            directory.path().join("in.jsonl"),
+            (0..ROWS).map(|i| row(i) + "\n").collect::<String>(),
+        )
+        .unwrap();
+        cluster.run(true);
+        let output = std::fs::read_to_string(directory.path().join(format!("counts-{seed}"))).unwrap();
+        let expected: Vec<String> =
+            (0..ROWS).map(|i| row(i).replace('}', &format!(",\"count\":{}}}", i / 7 + 1))).collect();
+        for name in NAMES {
+            assert!(
+                output
+                    .lines()
+                    .filter(|line| line.contains(name))
+                    .eq(expected.iter().filter(|line| line.contains(name))),
+                "seed {seed}, {name}"
+            );
+        }
+        assert!(cluster.moves > 5 && !output.lines().eq(&expected), "seed {seed} tested nothing");
+    }
+}
+
+#[test]
+fn what_is_not_delivered_under_shedding_is_counted_whatever_moves() {
+    let directory = tempfile::tempdir().unwrap();
+    for seed in 1..=12 {
+        let mut cluster = Cluster::new(directory.path(), seed, ["2KB", "1"][seed as usize % 2], 0.02);
+        let pipeline = cluster.deployment.pipeline.as_mut().unwrap();
+        pipeline.shedding =
+            Some(pb::Shedding { up_to: pb::Priority::Medium.into(), older_than_seconds: Some(0.1) });
+        pipeline.operators.retain(|operator| !operator.name.starts_with("mean"));
+        pipeline.streams.retain(|stream| !stream.to.starts_with("mean"));
+        cluster.deployment.shedding = true;
+        let is_empty = |cluster: &Cluster| {
+            let levels: Vec<_> = cluster.tasks.values().filter_map(|task| task.levels(cluster.now)).collect();
+            levels.iter().any(|(levels, _)| levels.finished)
+                && cluster.tasks.values().all(|task| task.instance.as_ref().is_some_and(Instance::is_idle))
+        };
+        for tick in 0..100_000 {
+            cluster.tick();
+            cluster.steer("count", tick < 2000);
+            if tick > 3000 && is_empty(&cluster) {
+                break;
+            }
+        }
+        let totals = cluster.tasks.values().filter_map(|task| task.levels(cluster.now)?.0.totals);
+        let shed = totals.flat_map(|totals| totals.shed).sum::<u64>() as usize;
+        assert!(
+            shed > 0 && shed + cluster.written("counts") == ROWS,
+            "seed {seed}: {shed} and {}",
+            cluster.written("counts")
+        );
+    }
 }
 
 #[test]

@@ -157,10 +157,17 @@ nodes:
         Cluster { up, started, workspace: Workspace { server, ..workspace } }
     }
 
+    fn process(&self, name: &str) -> &Value {
+        self.started["processes"].as_array().unwrap().iter().find(|process| process["name"] == name).unwrap()
+    }
+
     /// Of a service or an agent, as first started.
     pub fn pid(&self, name: &str) -> u64 {
-        let processes = self.started["processes"].as_array().unwrap();
-        processes.iter().find(|process| process["name"] == name).unwrap()["pid"].as_u64().unwrap()
+        self.process(name)["pid"].as_u64().unwrap()
+    }
+
+    pub fn address(&self, name: &str) -> &str {
+        self.process(name)["address"].as_str().unwrap()
     }
 
     pub fn has_cgroups(&self) -> bool {

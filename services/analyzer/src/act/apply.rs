@@ -77,7 +77,7 @@ pub async fn apply(
     let mut needed = old
         .iter()
         .flat_map(|old| hosts(old))
-        .filter(|node| update.removes_streams || hosts(&new).contains(node));
+        .filter(|node| update.needs_emptying || hosts(&new).contains(node));
     if let Some(node) = needed.find(|node| !state.is_connected(node)) {
         let fix = "wait for it, or delete the pipeline and lose what is there";
         return Err(Status::failed_precondition(format!(
@@ -101,7 +101,7 @@ pub async fn apply(
             until_running(&cluster, unchanged).await.map_err(Status::failed_precondition)?;
             unchanged.clone()
         }
-        Some(old) if update.removes_streams => {
+        Some(old) if update.needs_emptying => {
             let replace = async {
                 quiesce::empty(&cluster, old).await?;
                 start(&cluster, Some(old), &pipeline, &placement).await

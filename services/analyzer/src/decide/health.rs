@@ -1,20 +1,23 @@
 //! How a pipeline is doing, by one interval's measurements.
 
-use weir_model::units::{show_duration, show_number};
+use weir_model::{
+    slo::{self, Objective},
+    units::{show_duration, show_number},
+};
 use weir_proto::v1 as pb;
 
 use crate::state::{self, hosts};
 
-/// A pipeline without an objective is only kept from falling behind.
-const DEFAULT_SLO_SECONDS: f64 = 1.0;
-
 #[derive(Clone, Debug)]
 pub struct Health<'a> {
     pub metrics: &'a pb::PipelineMetrics,
-    pub slo_seconds: f64,
+    /// The objective that is nearest to being missed, or furthest beyond, with its p95.
+    pub worst: Option<(Objective, f64)>,
+    pub loosest_seconds: f64,
     pub backlog_events: u64,
-    /// More is waiting than arrives within the objective.
+    /// More is waiting than arrives within the loosest objective.
     pub behind: bool,
+    /// It is behind, misses an objective, or meets them only by shedding.
     pub late: bool,
 }
 
@@ -31,12 +34,18 @@ pub fn assess<'a>(deployment: &pb::Deployment, snapshot: &'a pb::Snapshot) -> Re
             return Err(format!("{} has not reported on `{name}`", ownership.node));
         }
     }
-    let slo_seconds = state::pipeline(deployment).slo.map_or(DEFAULT_SLO_SECONDS, |slo| slo.p95_seconds);
+    let objectives = slo::objectives(state::pipeline(deployment));
+    let loosest_seconds = slo::range(&objectives, |_, _| true).1;
+    let measured = objectives
+        .into_iter()
+        .filter_map(|objective| objective.p95_seconds(metrics).map(|p95| (objective, p95)));
+    let worst = measured.max_by(|a, b| (a.1 / a.0.seconds).total_cmp(&(b.1 / b.0.seconds)));
     let backlog_events =
         workers(deployment, metrics).map(|worker| worker.backlog_events).fold(0, u64::saturating_add);
-    let behind = backlog_events as f64 > (metrics.offered_per_second * slo_seconds).max(1.0);
-    let late = behind || metrics.p95_seconds.is_some_and(|p95| p95 > slo_seconds);
-    Ok(Health { metrics, slo_seconds, backlog_events, behind, late })
+    let behind = backlog_events as f64 > (metrics.offered_per_second * loosest_seconds).max(1.0);
+    let missed = worst.as_ref().is_some_and(|(objective, p95)| *p95 > objective.seconds);
+    let late = behind || missed || metrics.shed_per_second > 0.0;
+    Ok(Health { metrics, worst, loosest_seconds, backlog_events, behind, late })
 }
 
 /// Without those that have stopped since they reported.
@@ -53,15 +62,31 @@ impl Health<'_> {
         if self.late { pb::Trigger::Late } else { pb::Trigger::OnTime }
     }
 
+    /// It cannot do all that is offered.
+    pub fn overloaded(&self) -> bool {
+        self.behind || self.metrics.shed_per_second > 0.0
+    }
+
     pub fn summary(&self) -> String {
-        let (load, objective) =
-            (show_number(self.metrics.offered_per_second), show_duration(self.slo_seconds));
-        let latency = self.metrics.p95_seconds.map_or("unknown".to_owned(), show_duration);
-        let backlog = if self.behind {
-            format!(", with {} events waiting", self.backlog_events)
-        } else {
-            String::new()
-        };
-        format!("p95 is {latency} against {objective} at {load} events/s{backlog}")
+        let latency = self.worst.as_ref().map_or("p95 is unknown".to_owned(), |(objective, p95)| {
+            format!(
+                "{} is {} against {}",
+                objective.name(),
+                show_duration(*p95),
+                show_duration(objective.seconds)
+            )
+        });
+        let mut summary = format!("{latency} at {} events/s", show_number(self.metrics.offered_per_second));
+        let lent: f64 = self.metrics.workers.iter().map(|worker| worker.lent_millicores).sum();
+        let notes = [
+            self.behind.then(|| format!("{} events waiting", self.backlog_events)),
+            (self.metrics.shed_per_second > 0.0)
+                .then(|| format!("{} events/s shed", show_number(self.metrics.shed_per_second))),
+            (lent > 0.0).then(|| format!("{}m of CPU on loan", lent.ceil())),
+        ];
+        for (note, joint) in notes.into_iter().flatten().zip([", with ", " and ", " and "]) {
+            summary.extend([joint, &note]);
+        }
+        summary
     }
 }

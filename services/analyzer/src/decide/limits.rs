@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
-use weir_model::pipeline::{LEAST_MILLICORES, fit_to_capacity, millicore_bounds};
+use weir_model::pipeline::{self, LEAST_MILLICORES, fit_to_capacity};
 use weir_proto::v1 as pb;
 
 use super::health::{Health, workers};
@@ -14,10 +14,11 @@ const STARTING_MILLICORES: u32 = 1000;
 const CROWDED_STARTING_MILLICORES: u32 = 500;
 /// A snapshot is made and read by one thread.
 const MOVE_LIFT_MILLICORES: u32 = 1000;
+/// The cost of an event at one rate is a poor guide to a far higher one.
+const LARGEST_GROWTH: f64 = 8.0;
 
 fn bounds(deployment: &pb::Deployment) -> RangeInclusive<u32> {
-    let limit = state::pipeline(deployment).cpu_limit.unwrap_or_default();
-    millicore_bounds(limit.min_millicores, limit.max_millicores)
+    pipeline::bounds(state::pipeline(deployment))
 }
 
 fn capacity(state: &State, node: &str) -> u32 {
@@ -81,6 +82,18 @@ pub fn make_room(deployment: &mut pb::Deployment, from: &str, to: &str) {
     }
 }
 
+/// Scales a worker's use by the work offered to its operators over the work that they did. `None`
+/// when too little got through to tell.
+fn demand(metrics: &pb::PipelineMetrics, worker: &pb::WorkerMetrics) -> Option<f64> {
+    let (mut offered, mut done) = (0.0, 0.0);
+    for operator in metrics.operators.iter().filter(|operator| operator.node == worker.node) {
+        let load = operator.offered_per_second?;
+        let cost = operator.cpu_seconds_per_event.or((load == 0.0).then_some(0.0))?;
+        (offered, done) = (offered + load * cost, done + operator.processed_per_second * cost);
+    }
+    Some(worker.used_millicores * if done > 0.0 { (offered / done).min(LARGEST_GROWTH) } else { 1.0 })
+}
+
 /// Limits of pipelines that are not being tuned stay as they are, so they are not the tuner's to give.
 pub fn tune_request(
     state: &State,
@@ -94,14 +107,25 @@ pub fn tune_request(
     let pipeline = |(deployment, health): &(&pb::Deployment, &Health)| {
         let worker = |worker: &pb::WorkerMetrics| pb::TuneWorker {
             node: worker.node.clone(),
-            limit_millicores: worker.limit_millicores,
+            limit_millicores: Some(worker.mean_limit_millicores.round() as u32)
+                .filter(|mean| *mean > 0)
+                .unwrap_or(worker.limit_millicores),
+            assigned_millicores: deployment.limits_millicores.get(&worker.node).copied(),
+            lent_millicores: Some(worker.lent_millicores),
+            throttled_share: Some(worker.throttled_share),
+            demand_millicores: demand(health.metrics, worker),
             used_millicores: worker.used_millicores,
             backlog_events: worker.backlog_events as f64,
         };
         pb::TunePipeline {
             name: state::pipeline(deployment).name.clone(),
-            slo_p95_ms: health.slo_seconds * 1e3,
-            p95_ms: health.metrics.p95_seconds.map(|seconds| seconds * 1e3),
+            // The tuner knows one objective, so the worst is scaled to the loosest.
+            slo_p95_ms: health.loosest_seconds * 1e3,
+            p95_ms: health
+                .worst
+                .as_ref()
+                .map(|(objective, p95)| p95 / objective.seconds * health.loosest_seconds * 1e3),
+            tuning: state::pipeline(deployment).tuning,
             events_per_second: health.metrics.offered_per_second,
             processed_per_second: Some(health.metrics.processed_per_second),
             min_millicores: Some(*bounds(deployment).start()),

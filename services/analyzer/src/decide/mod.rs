@@ -2,9 +2,11 @@
 //! clock or draws a random number, so a test or a simulator runs the code that production runs.
 
 pub mod health;
+pub mod last_resort;
 pub mod limits;
 pub mod placement;
 pub mod policy;
+pub mod round;
 pub mod scenario;
 pub mod update;
 

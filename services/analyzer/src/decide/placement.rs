@@ -148,5 +148,11 @@ pub fn deploy(
         Some((name.clone(), kept.unwrap_or(fresh)))
     };
     let operators = shape.graph.names.iter().zip(&shape.configs).filter_map(ownership).collect();
-    pb::Deployment { pipeline: Some(pipeline.clone()), revision: old.revision + 1, operators, ..old }
+    pb::Deployment {
+        pipeline: Some(pipeline.clone()),
+        revision: old.revision + 1,
+        operators,
+        shedding: old.shedding && pipeline.shedding.is_some() && pipeline.mode() != pb::Mode::Advise,
+        ..old
+    }
 }

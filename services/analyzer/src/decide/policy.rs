@@ -10,9 +10,9 @@ use super::{health::Health, placement::anchor};
 use crate::state;
 
 /// More CPU is given at once. A cut or a move must be wanted in this many intervals in a row.
-const PATIENCE: u32 = 3;
+pub(super) const PATIENCE: u32 = 3;
 /// A limit is cut only to this share of itself or less, so noise does not move it.
-const LARGEST_CUT: f64 = 0.85;
+const LARGEST_CUT: f64 = 0.9;
 /// Intervals after a move, or an attempt at one, in which no other is planned.
 const COOLDOWN: u32 = 6;
 /// A new pipeline's first intervals, with cold caches and empty windows, are no guide to its costs.
@@ -70,6 +70,7 @@ pub struct Policy {
     cuts: BTreeMap<String, (u32, u32)>,
     backlog_events: u64,
     draining: bool,
+    /// It has just been given more CPU, which may well be enough.
     raised: bool,
     last_hold: Option<std::mem::Discriminant<Hold>>,
     last_advice: Vec<pb::LimitChange>,
@@ -105,22 +106,31 @@ impl Policy {
         health
     }
 
-    /// The changes to make, each with the tuner's reason.
+    /// The changes to make, each with the tuner's reason. The strategies that exist to be compared
+    /// with are followed to the letter.
     pub fn limits<'a>(
         &mut self,
         deployment: &pb::Deployment,
         health: &Health,
         tuned: impl Iterator<Item = &'a pb::TunedLimit>,
+        diagnosis: &pb::Diagnosis,
     ) -> Vec<(pb::LimitChange, &'a str)> {
         let mut cuts = std::mem::take(&mut self.cuts);
+        let damped = matches!(
+            diagnosis.strategy(),
+            pb::Strategy::Unspecified | pb::Strategy::SafeBo | pb::Strategy::Queueing
+        );
         let change = |tuned: &'a pb::TunedLimit| {
             let (from_millicores, mut to_millicores) =
                 (*deployment.limits_millicores.get(&tuned.node)?, tuned.millicores);
             if to_millicores > from_millicores {
-                self.raised = true;
-            } else if health.behind || f64::from(to_millicores) > LARGEST_CUT * f64::from(from_millicores) {
+                self.raised |= diagnosis.obstacle() == pb::Obstacle::Unspecified;
+            } else if to_millicores == from_millicores {
                 return None;
-            } else {
+            } else if damped {
+                if health.behind || f64::from(to_millicores) > LARGEST_CUT * f64::from(from_millicores) {
+                    return None;
+                }
                 let (intervals, mildest) = cuts.remove(&tuned.node).unwrap_or_default();
                 to_millicores = to_millicores.max(mildest);
                 if intervals + 1 < PATIENCE {
@@ -166,6 +176,11 @@ impl Policy {
         reason
     }
 
+    /// Whether CPU that was just given, or a backlog that is shrinking, may yet put it right.
+    pub fn is_recovering(&self) -> bool {
+        self.raised || self.draining
+    }
+
     /// Advice that is not followed would otherwise be recorded again and again.
     pub fn is_new_advice(&mut self, limits: &[pb::LimitChange]) -> bool {
         std::mem::replace(&mut self.last_advice, limits.to_vec()) != limits
@@ -198,9 +213,12 @@ fn worth_it(health: &Health, plan: &pb::PlanResponse) -> Result<String, Hold> {
     }
     let [old, new] = [before, after].map(|evaluation| evaluation.metrics.unwrap_or_default());
     // The model sums over all paths, so no single path gains more latency than this.
-    let (added, p95) =
-        (new.latency_s() - old.latency_s(), health.metrics.p95_seconds.unwrap_or(old.latency_s()));
-    if added > (LATENCY_HEADROOM * health.slo_seconds - p95).max(LEAST_GAIN.0 * p95) {
+    let added = new.latency_s() - old.latency_s();
+    let (objective, p95) = health
+        .worst
+        .as_ref()
+        .map_or((health.loosest_seconds, old.latency_s()), |(objective, p95)| (objective.seconds, *p95));
+    if added > (LATENCY_HEADROOM * objective - p95).max(LEAST_GAIN.0 * p95.min(objective)) {
         return Err(Hold::WouldBeLate);
     }
     let [wan_old, wan_new] = [old, new].map(|metrics| show_bytes(metrics.wan_bytes_per_s()));

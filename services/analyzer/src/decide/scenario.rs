@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use weir_model::fleet::Fleet;
+use weir_model::{fleet::Fleet, pipeline::bounds, slo};
 use weir_proto::v1 as pb;
 
 use super::placement::anchor;
@@ -33,6 +33,7 @@ pub fn build(
         return Err(format!("{silent} is not connected"));
     }
     let (sites, links) = network(state, declared, snapshot, &nodes);
+    let objectives = slo::objectives(pipeline);
     let exists = |place: &String| nodes.iter().any(|node| node.name == *place || node.site == *place);
     let operators = pipeline.operators.iter().map(|written| {
         let measured = metrics.operators.iter().find(|measured| measured.name == written.name);
@@ -45,8 +46,12 @@ pub fn build(
         operator.pin = owner.map(|owner| owner.node.clone()).unwrap_or_default();
         operator.allow.retain(exists);
         if pipeline.streams.iter().all(|stream| stream.from != written.name) {
-            operator.max_latency_seconds =
-                written.max_latency_seconds.or(pipeline.slo.map(|slo| slo.p95_seconds));
+            // All priorities take the same path, so it has to do for the most demanding.
+            let tightest = written
+                .slo
+                .or(pipeline.slo)
+                .map(|_| slo::range(&objectives, |sink, _| sink == written.name).0);
+            operator.max_latency_seconds = written.max_latency_seconds.or(tightest);
         }
         Ok(operator)
     });
@@ -85,7 +90,7 @@ fn operator(written: &pb::Operator, measured: &pb::OperatorMetrics, is_source: b
     })
 }
 
-/// With what other pipelines use taken off.
+/// With what other pipelines use taken off, and no more CPU than a worker may be given.
 fn node(
     state: &State,
     declared: Option<&Fleet>,
@@ -103,11 +108,12 @@ fn node(
         .sum();
     let hosted = others().flat_map(|other| &other.operators).filter(|operator| operator.node == *name);
     let stored: f64 = hosted.filter_map(|operator| Some(operator.levels.as_ref()?.state_bytes as f64)).sum();
+    let most = *bounds(state::pipeline(deployment)).end();
     let bandwidth_bps = declared.and_then(|fleet| Some(fleet.nodes[fleet.node(name)?].lan.bandwidth_bps));
     Some(pb::Node {
         name: name.clone(),
         site: known.agent.site.clone(),
-        cores: Some(((f64::from(capacity.millicores) - used) / 1000.0).max(LEAST_CORES)),
+        cores: Some(((f64::from(capacity.millicores) - used).min(most.into()) / 1000.0).max(LEAST_CORES)),
         speed: Some(capacity.speed),
         memory_bytes: Some((capacity.memory_bytes as f64 - stored).max(0.0)),
         lan: Some(pb::Lan { latency_seconds: None, bandwidth_bps }),

@@ -53,6 +53,13 @@ fn snapshot(deployment: &pb::Deployment, p95_seconds: f64, backlog_events: u64) 
         output_size_bytes: Some(100.0),
         selectivity: Some(1.0),
         cpu_seconds_per_event: Some(1e-5),
+        latencies: Vec::from_iter((name == "out").then(|| pb::PriorityLatency {
+            histogram: Some(pb::Histogram {
+                upper_bounds_micros: vec![(p95_seconds * 1e6) as u64],
+                counts: vec![1],
+            }),
+            ..Default::default()
+        })),
         ..Default::default()
     };
     let capacity = Some(pb::Capacity { millicores: 1000, memory_bytes: 1 << 30, speed: 3.0 });
@@ -112,7 +119,7 @@ impl Loop {
         };
         let tuned = pb::TunedLimit { node: "edge".into(), millicores, ..Default::default() };
         let limit = policy
-            .limits(deployment, &health, [&tuned].into_iter())
+            .limits(deployment, &health, [&tuned].into_iter(), &Default::default())
             .pop()
             .map(|(change, _)| change.to_millicores);
         deployment.limits_millicores.extend(limit.map(|limit| ("edge".to_owned(), limit)));

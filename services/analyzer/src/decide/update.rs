@@ -1,14 +1,14 @@
 //! What replacing one revision with another does to what is running.
 
-use weir_model::catalog::Config;
+use weir_model::{catalog::Config, priority::Scheduler};
 use weir_proto::v1 as pb;
 
 use crate::state;
 
 #[derive(Debug, Default)]
 pub struct Update {
-    /// Events on those streams would be lost, so the pipeline has to be emptied first.
-    pub removes_streams: bool,
+    /// Events would be lost with a stream that goes, or overtaken under another scheduler.
+    pub needs_emptying: bool,
     /// The operators whose state is not kept.
     pub reset_operators: Vec<String>,
 }
@@ -35,7 +35,8 @@ impl Update {
         };
         let pb::Pipeline { operators, streams, .. } = state::pipeline(old);
         Update {
-            removes_streams: !streams.iter().all(stream_survives),
+            needs_emptying: !streams.iter().all(stream_survives)
+                || Scheduler::of(state::pipeline(old)) != Scheduler::of(state::pipeline(new)),
             reset_operators: operators
                 .iter()
                 .filter(loses_state)

@@ -1,0 +1,48 @@
+//! Files that are replaced whole, and that show damage: a CRC-32, then the contents.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::Path,
+};
+
+/// `None` if there is no such file. Damage is [`io::ErrorKind::InvalidData`].
+pub fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    let mut file = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        file => file?,
+    };
+    match file.split_first_chunk() {
+        // The CRC of nothing is 0, as are the bytes that a power cut can leave.
+        Some((crc32, contents))
+            if !contents.is_empty() && *crc32 == crc32fast::hash(contents).to_le_bytes() =>
+        {
+            file.drain(..size_of::<u32>());
+            Ok(Some(file))
+        }
+        _ => Err(io::Error::new(io::ErrorKind::InvalidData, "it is damaged")),
+    }
+}
+
+/// On return the old file or the new one survives a power cut.
+pub fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
+    replace(path, contents, File::sync_all).and_then(|()| sync(path))
+}
+
+/// On return the new file survives this process, and after [`sync`] a power cut.
+pub fn write_unsynced(path: &Path, contents: &[u8]) -> io::Result<()> {
+    replace(path, contents, |_| Ok(()))
+}
+
+pub fn sync(path: &Path) -> io::Result<()> {
+    path.ancestors().take(2).try_for_each(|path| File::open(path)?.sync_all())
+}
+
+fn replace(path: &Path, contents: &[u8], before_renaming: fn(&File) -> io::Result<()>) -> io::Result<()> {
+    let partial = path.with_extension("partial");
+    let mut file = File::create(&partial)?;
+    file.write_all(&crc32fast::hash(contents).to_le_bytes())?;
+    file.write_all(contents)?;
+    before_renaming(&file)?;
+    fs::rename(partial, path)
+}

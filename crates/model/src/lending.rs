@@ -1,0 +1,128 @@
+//! The agent's reflex: between the tuner's intervals, it lends a node's unassigned CPU to workers
+//! whose limits endanger their objectives.
+
+use std::collections::BTreeMap;
+
+use weir_proto::v1 as pb;
+
+use crate::pipeline::{bounds, fit_to_capacity, may_borrow};
+
+/// An event that has used this share of its objective before it is handled is in danger.
+pub const DANGER: f64 = 0.4;
+/// A loan ends when its worker has not needed it for this long.
+const TERM_SECONDS: f64 = 1.0;
+/// Each call for help doubles a worker's limit, and raises it by this much at least.
+const LEAST_RAISE_MILLICORES: u32 = 250;
+
+/// One node's loans. Times are seconds on any steady clock.
+#[derive(Clone, Debug, Default)]
+pub struct Lender {
+    spare_millicores: u32,
+    /// By deployment uid.
+    accounts: BTreeMap<String, Account>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Account {
+    assigned: u32,
+    most_lent: u32,
+    asked: u32,
+    lent: u32,
+    ends_at: f64,
+}
+
+impl Lender {
+    /// Limits come before loans, which shrink to what is left.
+    pub fn assign<'a>(
+        &mut self,
+        node: &str,
+        capacity: u32,
+        deployments: impl Iterator<Item = &'a pb::Deployment>,
+    ) {
+        let mut before = std::mem::take(&mut self.accounts);
+        self.spare_millicores = capacity;
+        for deployment in deployments {
+            let Some(&assigned) = deployment.limits_millicores.get(node) else { continue };
+            let borrower = deployment.pipeline.as_ref().filter(|pipeline| may_borrow(pipeline));
+            let most_lent = borrower.map_or(0, |pipeline| bounds(pipeline).end().saturating_sub(assigned));
+            let old = before.remove(&deployment.uid).unwrap_or_default();
+            // A raised limit takes the place of that much of a loan.
+            let asked = old.asked.saturating_sub(assigned.saturating_sub(old.assigned)).min(most_lent);
+            self.accounts.insert(deployment.uid.clone(), Account { assigned, most_lent, asked, ..old });
+            self.spare_millicores = self.spare_millicores.saturating_sub(assigned);
+        }
+        self.share_out();
+    }
+
+    /// A worker needs its loan still; or, if `starved`, more than it has. True if any loan changed.
+    pub fn on_strain(&mut self, uid: &str, starved: bool, now: f64) -> bool {
+        let Some(account) = self.accounts.get_mut(uid) else { return false };
+        account.ends_at = now + TERM_SECONDS;
+        if starved {
+            let raise = account.assigned.saturating_add(account.lent).max(LEAST_RAISE_MILLICORES);
+            account.asked = account.lent.saturating_add(raise).min(account.most_lent);
+        }
+        starved && self.share_out()
+    }
+
+    /// True if any loan changed.
+    pub fn end_loans(&mut self, now: f64) -> bool {
+        self.accounts
+            .values_mut()
+            .filter(|account| account.ends_at <= now)
+            .for_each(|account| account.asked = 0);
+        self.share_out()
+    }
+
+    /// With the time at which it ends unless it is needed again.
+    pub fn loan(&self, uid: &str) -> Option<(u32, f64)> {
+        self.accounts
+            .get(uid)
+            .filter(|account| account.lent > 0)
+            .map(|account| (account.lent, account.ends_at))
+    }
+
+    fn share_out(&mut self) -> bool {
+        let asked: Vec<u32> = self.accounts.values().map(|account| account.asked).collect();
+        let loans = self.accounts.values_mut().zip(fit_to_capacity(&asked, self.spare_millicores));
+        loans.fold(false, |changed, (account, lent)| {
+            (std::mem::replace(&mut account.lent, lent) != lent) | changed
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn deployment(uid: &str, limit: u32, lend: Option<bool>) -> pb::Deployment {
+        let cpu_limit = Some(pb::CpuLimit { lend, ..Default::default() });
+        pb::Deployment {
+            uid: uid.into(),
+            pipeline: Some(pb::Pipeline { cpu_limit, ..Default::default() }),
+            limits_millicores: [("gw".into(), limit)].into(),
+            ..Default::default()
+        }
+    }
+
+    #[test]
+    fn loans_grow_into_what_is_unassigned_and_give_way_and_end() {
+        let mut lender = Lender::default();
+        let mut all =
+            [deployment("a", 150, None), deployment("b", 300, None), deployment("c", 550, Some(false))];
+        lender.assign("gw", 2000, all.iter());
+        let lent = |lender: &Lender| ["a", "b", "c"].map(|uid| lender.loan(uid).map_or(0, |(lent, _)| lent));
+        let growth = [0.0, 0.1, 0.2].map(|now| (lender.on_strain("a", true, now), lent(&lender)[0]).1);
+        assert_eq!(growth, [250, 650, 1000]);
+        lender.on_strain("b", true, 0.5);
+        assert!(!lender.on_strain("c", true, 0.5));
+        assert_eq!(lent(&lender), [700, 300, 0]);
+
+        all[2] = deployment("c", 1150, Some(false));
+        lender.assign("gw", 2000, all.iter());
+        assert_eq!(lent(&lender), [200, 200, 0]);
+        lender.on_strain("b", false, 1.0);
+        assert!(lender.end_loans(1.9) && lent(&lender) == [0, 300, 0]);
+        assert!(lender.end_loans(2.0) && lent(&lender) == [0; 3]);
+    }
+}

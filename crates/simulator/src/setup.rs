@@ -1,0 +1,196 @@
+//! Turns a scenario into the pipelines and the desired state that an analyzer would hold.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use weir_analyzer::{
+    decide::limits,
+    state::{Node, State},
+};
+use weir_model::{Problems, graph::OperatorIndex, priority::MEDIUM, scenario::Scenario, suggest};
+use weir_planner::Options;
+use weir_proto::v1::{self as pb, priority_rule::Rule};
+
+use crate::{Settings, load};
+
+const MOST_INTERVALS: f64 = 200_000.0;
+/// Each path can carry a parcel of its own.
+const MOST_PATHS: f64 = 10_000.0;
+/// With moves, every pair of sites is measured and every pipeline planned, in every interval.
+const MOST_NODES_WITH_MOVES: usize = 256;
+const FIRST_PLAN_ITERATIONS: u64 = 2000;
+
+/// A scenario and settings that have been checked. Operators that streams join are one pipeline,
+/// named after the first of them.
+pub struct Simulation {
+    pub(crate) written: pb::Scenario,
+    pub(crate) scenario: Scenario,
+    pub settings: Settings,
+    /// The operators of each pipeline, and the pipeline of each operator.
+    pub(crate) members: Vec<Vec<OperatorIndex>>,
+    pub(crate) pipeline_of: Vec<usize>,
+    pub(crate) state: State,
+}
+
+impl Simulation {
+    /// Problems with the settings have paths that start with `--`.
+    pub fn new(mut written: pb::Scenario, settings: Settings) -> Result<Simulation, Problems> {
+        let mut scenario = Scenario::new(&written)?;
+        if scenario.current.contains(&None) {
+            let request = pb::PlanRequest { iterations: Some(FIRST_PLAN_ITERATIONS), ..Default::default() };
+            let options = Options::new(&request, scenario.operators.len())?;
+            written.placement = weir_planner::plan(&mut scenario, &options, &|| 0.0)
+                .placement
+                .into_iter()
+                .chain(written.placement)
+                .collect();
+            scenario = Scenario::new(&written)?;
+        }
+        check(&scenario, &settings)?;
+        let (members, pipeline_of) = components(&scenario);
+        let mut simulation =
+            Simulation { written, scenario, settings, members, pipeline_of, state: State::default() };
+        simulation.state = simulation.first_state();
+        Ok(simulation)
+    }
+
+    pub(crate) fn intervals(&self) -> u64 {
+        (self.settings.duration / self.settings.interval).floor() as u64
+    }
+
+    /// Which is also its deployment's uid.
+    pub(crate) fn pipeline_name(&self, pipeline: usize) -> &String {
+        &self.scenario.graph.names[self.members[pipeline][0]]
+    }
+
+    fn first_state(&self) -> State {
+        let fleet = &self.scenario.fleet;
+        let node = |node: &weir_model::fleet::Node| {
+            let agent = pb::AgentHello {
+                name: node.name.clone(),
+                site: fleet.sites[node.site].name.clone(),
+                capacity_millicores: ((node.cores * 1000.0).round() as u32).max(1),
+                ..Default::default()
+            };
+            (
+                node.name.clone(),
+                Node { agent, unschedulable: !node.schedulable, connected: true, drained: false },
+            )
+        };
+        let deployments = (0..self.members.len())
+            .map(|pipeline| (self.pipeline_name(pipeline).clone(), Arc::new(self.deployment(pipeline))));
+        let mut state = State {
+            nodes: fleet.nodes.iter().map(node).collect(),
+            deployments: deployments.collect(),
+            ..State::default()
+        };
+        limits::settle(&mut state);
+        state
+    }
+
+    fn deployment(&self, pipeline: usize) -> pb::Deployment {
+        let Simulation { written, scenario, settings, .. } = self;
+        let operator = |&index: &OperatorIndex| {
+            let operator = written.operators[index].clone();
+            let sorts = scenario.graph.inputs[index].is_empty() && settings.mix[MEDIUM] < 1.0;
+            pb::Operator {
+                priority: sorts.then(|| pb::PriorityRule { rule: Some(Rule::Field("priority".to_owned())) }),
+                slo: operator.slo.or(operator
+                    .max_latency_seconds
+                    .map(|seconds| pb::Slo { p95_seconds: Some(seconds), ..Default::default() })),
+                ..operator
+            }
+        };
+        let streams = written
+            .streams
+            .iter()
+            .zip(&scenario.graph.streams)
+            .filter(|(_, (from, _))| self.pipeline_of[*from] == pipeline);
+        let owner = |&index: &OperatorIndex| {
+            let node = scenario.fleet.nodes[scenario.current[index]?].name.clone();
+            Some((
+                scenario.graph.names[index].clone(),
+                pb::Ownership { node, held: !settings.moves, ..Default::default() },
+            ))
+        };
+        let name = self.pipeline_name(pipeline).clone();
+        let definition = pb::Pipeline {
+            name: name.clone(),
+            slo: Some(pb::Slo { p95_seconds: Some(settings.slo), ..Default::default() }),
+            operators: self.members[pipeline].iter().map(operator).collect(),
+            streams: streams.map(|(stream, _)| stream.clone()).collect(),
+            objective: written.objective,
+            prices: written.prices,
+            pause_budget_seconds: written.pause_budget_seconds,
+            cpu_limit: Some(pb::CpuLimit { lend: Some(settings.reflex), ..Default::default() }),
+            scheduling: Some(settings.scheduling),
+            shedding: settings.shedding.then(pb::Shedding::default),
+            ..Default::default()
+        };
+        let operators: BTreeMap<_, _> = self.members[pipeline].iter().filter_map(owner).collect();
+        pb::Deployment { uid: name, pipeline: Some(definition), operators, ..Default::default() }
+    }
+}
+
+fn components(scenario: &Scenario) -> (Vec<Vec<OperatorIndex>>, Vec<usize>) {
+    let graph = &scenario.graph;
+    let (mut members, mut pipeline_of) = (Vec::new(), vec![usize::MAX; graph.names.len()]);
+    for first in 0..graph.names.len() {
+        let (mut found, mut frontier) = (Vec::new(), vec![first]);
+        while let Some(operator) = frontier.pop() {
+            if pipeline_of[operator] == usize::MAX {
+                pipeline_of[operator] = members.len();
+                found.push(operator);
+                frontier.extend(graph.upstream(operator).chain(graph.downstream(operator)));
+            }
+        }
+        found.sort_unstable();
+        members.extend(Some(found).filter(|found| !found.is_empty()));
+    }
+    (members, pipeline_of)
+}
+
+fn check(scenario: &Scenario, settings: &Settings) -> Result<(), Problems> {
+    let (mut problems, graph) = (Problems::default(), &scenario.graph);
+    if settings.interval < 1.0 || settings.interval.fract() != 0.0 {
+        problems.add("--interval", "an interval is a whole number of seconds", "write it like 15s");
+    } else if !(1.0..=MOST_INTERVALS).contains(&(settings.duration / settings.interval)) {
+        problems.add("--duration", "a run has from 1 to 200,000 intervals", "change it, or --interval");
+    }
+    let sources = || (0..graph.names.len()).filter(|&operator| graph.inputs[operator].is_empty());
+    let source_names = || sources().map(|source| graph.names[source].as_str());
+    for (name, trace) in &settings.traces {
+        if !name.is_empty() && source_names().all(|source| source != name) {
+            problems.add("--trace", format!("no source is called `{name}`"), suggest(name, source_names()));
+        } else if load::mean(trace, settings) == 0.0 {
+            problems.add(
+                "--trace",
+                "a trace has no load in the time that is simulated",
+                "change --skip or --duration",
+            );
+        }
+    }
+    for (name, factor) in &settings.drifts {
+        graph.require("--drift".to_owned(), name, &mut problems);
+        problems.positive("", "--drift", *factor);
+    }
+    if sources().map(|source| scenario.operators[source].paths).sum::<f64>() > MOST_PATHS {
+        problems.add(
+            "streams",
+            "there are more than 10,000 paths from sources to sinks",
+            "simulate a part of it",
+        );
+    }
+    if settings.moves && scenario.fleet.nodes.len() > MOST_NODES_WITH_MOVES {
+        problems.add("nodes", "moves are simulated on at most 256 nodes", "add --no-moves");
+    }
+    let stuck = [pb::ViolationKind::Route, pb::ViolationKind::Placement];
+    for violation in scenario
+        .evaluate(&scenario.current)
+        .violations
+        .iter()
+        .filter(|violation| stuck.contains(&violation.kind()))
+    {
+        problems.add("placement", &violation.message, "start from a placement in which events can flow");
+    }
+    problems.or(())
+}

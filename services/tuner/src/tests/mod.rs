@@ -1,0 +1,101 @@
+mod gateway;
+mod published;
+mod safe;
+
+use gateway::{Worker, pipeline, request, tuner};
+use proptest::prelude::*;
+use weir_proto::v1 as pb;
+
+use crate::store::Store;
+
+const STRATEGIES: [&str; 6] =
+    ["safe-bo", "queueing", "vrebalance", "static:4000", "hill-climb:200", "usage-percentile"];
+
+#[test]
+fn capacity_beats_demand_and_the_floor() {
+    let limits = |capacity| {
+        let pipelines = vec![
+            pipeline("big", 900.0, 900.0, (500, 500.0, 4000.0)),
+            pipeline("small", 10.0, 5.0, (150, 10.0, 0.0)),
+        ];
+        let response = tuner("safe-bo").tune(&request(capacity, pipelines)).unwrap();
+        response.limits.iter().map(|limit| limit.millicores).collect::<Vec<_>>()
+    };
+    assert_eq!(limits(600), [450, 150]);
+    assert_eq!(limits(200), [100, 100]);
+}
+
+#[test]
+fn unsound_figures_are_refused_by_field() {
+    let problems = tuner("safe-bo")
+        .tune(&request(1000, vec![pipeline("p", f64::NAN, 1.0, (1, -1.0, 0.0))]))
+        .unwrap_err();
+    let paths: Vec<&str> = problems.0.iter().map(|problem| problem.path.as_str()).collect();
+    assert_eq!(paths, ["pipelines[0].events_per_second", "pipelines[0].workers[0].used_millicores"]);
+}
+
+fn figure() -> impl Strategy<Value = f64> {
+    prop_oneof![Just(0.0), Just(1e-300), Just(1e18), 0.0..10.0, 0.0..5000.0, 0.0..5000.0]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 40, rng_seed: proptest::test_runner::RngSeed::Fixed(4), ..Default::default() })]
+
+    #[test]
+    fn no_figures_break_a_node_s_capacity_or_the_model(
+        capacity in 1..6000u32,
+        intervals in prop::collection::vec((prop::array::uniform6(figure()), 0..5000u32), 1..12),
+    ) {
+        for strategy in STRATEGIES {
+            let mut worker = Worker::new(strategy, 1000, |_| 20.0);
+            for ([offered, p95_ms, used, backlog, slo, seconds], limit) in intervals.clone() {
+                let mut wild = pipeline("p", offered, p95_ms, (limit, used, backlog));
+                wild.slo_p95_ms = slo.max(1e-300);
+                let others = [pipeline("q", 900.0, 900.0, (500, 500.0, 4000.0)), pipeline("r", 1.0, 1.0, (150, 1.0, 0.0))];
+                let request = pb::TuneRequest { interval_seconds: seconds.max(1e-300), ..request(capacity, [&[wild][..], &others].concat()) };
+                let limits = worker.tuner.tune(&request).unwrap().limits;
+                prop_assert!(limits.iter().map(|limit| limit.millicores).sum::<u32>() <= capacity);
+            }
+            if strategy == "safe-bo" {
+                worker.run(150, 500.0);
+                prop_assert!(worker.run(10, 500.0) == 0 && worker.limit < 1000, "{:?}", worker.answer);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_restart_changes_nothing_and_after_damage_limits_hold() {
+    for strategy in STRATEGIES {
+        let directory = tempfile::tempdir().unwrap();
+        let open = || Store::open(directory.path(), weir_model::tuning::parse(strategy).unwrap()).unwrap();
+        let [mut unbroken, mut restarted] =
+            [(); 2].map(|()| Worker::new(strategy, 1000, |busy| 9.0 / (1.0 - busy)));
+        (unbroken.noise, restarted.noise) = (0.05, 0.05);
+        for _ in 0..10 {
+            let store;
+            (store, restarted.tuner) = open();
+            assert_eq!(restarted.limits(3, 500.0), unbroken.limits(3, 500.0), "{strategy}");
+            store.save(&restarted.tuner).unwrap();
+        }
+
+        let path = directory.path().join("tuner.state");
+        let whole = std::fs::read(&path).unwrap();
+        for kept in [0, 4, whole.len() / 2] {
+            std::fs::write(&path, &whole[..kept]).unwrap();
+            (restarted.tuner, restarted.limit, restarted.backlog) = (open().1, 900, 0.0);
+            assert_eq!(restarted.limits(10, 500.0), [900; 10], "{strategy}");
+            assert!(restarted.answer.warnings[0].contains("damaged"));
+            assert_eq!(std::fs::read(path.with_extension("damaged")).unwrap(), whole[..kept]);
+        }
+    }
+}
+
+#[test]
+fn a_newer_format_is_refused_and_left_alone() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("tuner.state");
+    weir_mesh::sealed::write(&path, &[0x08, 2, 0x10, 7]).unwrap();
+    let refusal = Store::open(directory.path(), pb::Tuning::default()).err().unwrap();
+    assert!(refusal.to_string().contains("newer release") && path.exists());
+}
