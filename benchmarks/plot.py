@@ -17,6 +17,8 @@ _METRICS = {
 # Shades of one hue for the published algorithms, so that the default stands apart.
 _COLOURS = "#b3cde3", "#6b9ecb", "#23578c", "#e08214"
 _WIDTH = 0.2
+# A bar that goes lower is cut off and labelled, so that the others stay readable.
+_LOWEST = -50.0
 
 
 def draw(outcomes: dict[str, Outcome], path: Path) -> None:
@@ -57,7 +59,12 @@ def _bars(axes: Axes, outcome: Outcome, metric: str) -> None:
         offset = (index - (len(ALGORITHMS) - 1) / 2) * _WIDTH
         heights = [getattr(outcome.medians[weights, algorithm], metric) for weights in WEIGHTS]
         positions = [group + offset for group in range(len(WEIGHTS))]
-        axes.bar(positions, heights, _WIDTH, color=colour, label=algorithm)
+        axes.bar(
+            positions, [max(h, _LOWEST) for h in heights], _WIDTH, color=colour, label=algorithm
+        )
+        for position, height in zip(positions, heights, strict=True):
+            if height < _LOWEST:
+                axes.text(position + _WIDTH, _LOWEST, f"{height:,.0f}", va="bottom")
     axes.axhline(0, color="#444444", linewidth=0.8)
     axes.grid(axis="y", color="#e4e4e4")
     axes.set_axisbelow(True)

@@ -29,6 +29,9 @@ class Weir:
     def evaluate(self, scenario: Path) -> Run:
         return self._run("evaluate", str(scenario))
 
+    def json(self, *arguments: str) -> dict[str, Any]:
+        return self._run(*arguments).report
+
     def _run(self, *arguments: str) -> Run:
         command = [str(self.binary.absolute()), *arguments, "--json"]
         with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
@@ -45,10 +48,11 @@ class Weir:
         return Run(json.loads(text), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, scenarios: bool = True) -> argparse.ArgumentParser:
     """The arguments that every benchmark takes."""
     result = argparse.ArgumentParser(description=description)
-    result.add_argument("scenarios", type=Path, metavar="SCENARIO_DIR")
+    if scenarios:
+        result.add_argument("scenarios", type=Path, metavar="SCENARIO_DIR")
     result.add_argument(
         "--weir",
         type=_binary,
