@@ -274,10 +274,10 @@ impl Run<'_> {
                         ..sample
                     });
                 }
-                Some(from_worker::Message::Strain(wire::Strain { endangered, held_back })) => {
+                Some(from_worker::Message::Strain(wire::Strain { endangered, held_back, borrowing })) => {
                     let starved = (self.limiter.lock().was_throttled() || held_back) && endangered;
                     node.lender.send_if_modified(|lender| {
-                        lender.on_strain(uid, starved, clock::seconds(clock::now()))
+                        (starved || borrowing) && lender.on_strain(uid, starved, clock::seconds(clock::now()))
                     });
                 }
                 None => return,

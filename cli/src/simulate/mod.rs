@@ -16,7 +16,7 @@ use weir_model::{
     suggest,
     trace::Trace,
     tuning,
-    units::parse_duration,
+    units::{DURATION, parse_duration},
 };
 use weir_proto::v1 as pb;
 use weir_simulator::{Settings, Simulation, Strategy};
@@ -38,7 +38,7 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     duration: Option<Duration>,
     /// How far into the traces to start
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = duration_or_zero)]
     skip: Option<Duration>,
     /// Hold each load until the next, in place of ramping between them
     #[arg(long)]
@@ -85,6 +85,14 @@ pub struct Args {
     /// Add every interval and every decision to the JSON
     #[arg(long)]
     series: bool,
+}
+
+fn duration_or_zero(text: &str) -> Result<Duration, String> {
+    if DURATION.parse(text).is_ok_and(|seconds| seconds == 0.0) {
+        Ok(Duration::ZERO)
+    } else {
+        parse_duration(text)
+    }
 }
 
 fn named_number(text: &str) -> Result<(String, f64), String> {

@@ -3,7 +3,11 @@
 use std::sync::{Arc, LazyLock};
 
 pub use cel::Value;
-use cel::{Context, IdedExpr, parser::Parser};
+use cel::{
+    Context, IdedExpr,
+    common::ast::{EntryExpr, Expr},
+    parser::Parser,
+};
 
 /// The variable for `has(record.x)`, and for fields whose names are not identifiers.
 pub const WHOLE_RECORD: &str = "record";
@@ -41,6 +45,11 @@ impl Expression {
                 thread.map_err(|error| format!("the expression cannot be parsed now: {error}"))?.join();
             outcome.unwrap_or_else(|_| Err("the expression cannot be read".to_owned()))
         })?;
+        if loop_depth(&tree) > 1 {
+            return Err(
+                "the expression nests or chains macros that loop, such as `map` and `exists`".to_owned()
+            );
+        }
         let variables = tree.references().variables().into_iter().map(str::to_owned).collect();
         Ok(Expression { tree: Arc::new(tree), variables })
     }
@@ -60,6 +69,34 @@ impl Expression {
     }
 }
 
+/// The evaluator has no budget, and loops within or over loops can take exponential time and memory.
+fn loop_depth(tree: &IdedExpr) -> u32 {
+    let (mut deepest, mut pending) = (0, vec![(tree, 0)]);
+    while let Some((node, depth)) = pending.pop() {
+        let depth = depth + u32::from(matches!(node.expr, Expr::Comprehension(_)));
+        deepest = deepest.max(depth);
+        pending.extend(children(&node.expr).into_iter().map(|child| (child, depth)));
+    }
+    deepest
+}
+
+fn children(node: &Expr) -> Vec<&IdedExpr> {
+    let entries = match node {
+        Expr::Unspecified | Expr::Ident(_) | Expr::Literal(_) => return Vec::new(),
+        Expr::Call(call) => return call.target.as_deref().into_iter().chain(&call.args).collect(),
+        Expr::Comprehension(each) => return vec![&each.iter_range, &each.loop_cond, &each.loop_step],
+        Expr::List(list) => return list.elements.iter().collect(),
+        Expr::Select(select) => return vec![&select.operand],
+        Expr::Map(map) => &map.entries,
+        Expr::Struct(message) => &message.entries,
+    };
+    let parts = entries.iter().flat_map(|entry| match &entry.expr {
+        EntryExpr::StructField(field) => vec![&field.value],
+        EntryExpr::MapEntry(entry) => vec![&entry.key, &entry.value],
+    });
+    parts.collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -73,6 +110,18 @@ mod tests {
         assert_eq!(with_heat("heat > 80 ? 'high' : 'low'"), Ok("high".into()));
         assert_eq!(with_heat("cold > 80"), Err("there is no field or function `cold`".to_owned()));
         assert!(with_heat("heat >").unwrap_err().contains("column 7"));
+    }
+
+    #[test]
+    fn loops_may_stand_side_by_side_but_not_multiply() {
+        assert_eq!(with_heat("[1, 90].exists(x, x > heat) && [1].all(x, x < heat)"), Ok(true.into()));
+        for text in [
+            "[1].all(x, [1].all(y, true))",
+            "['a'].map(x, x + x).map(x, x + x)",
+            "[{1: [1].map(x, x)}].all(x, true)",
+        ] {
+            assert!(with_heat(text).unwrap_err().contains("nests or chains"), "{text}");
+        }
     }
 
     #[test]

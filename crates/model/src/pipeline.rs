@@ -76,8 +76,8 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
                     );
                 }
                 graph.iter().for_each(|graph| check_role(graph, index, config.role(), &mut problems));
-                scenario::check_ceiling(&at, operator, config.role() == Role::Sink, &mut problems);
-                classifiers.push(check_service_level(&at, operator, config.role(), &mut problems));
+                scenario::check_latency_bounds(&at, operator, config.role() == Role::Sink, &mut problems);
+                classifiers.push(check_priority(&at, operator, config.role(), &mut problems));
                 configs.push(config);
             }
             Err(found) => problems.0.extend(found.0),
@@ -90,18 +90,13 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
     problems.or(Shape { graph, configs, classifiers })
 }
 
-fn check_service_level(
+fn check_priority(
     at: &str,
     operator: &pb::Operator,
     role: Role,
     problems: &mut Problems,
 ) -> Option<Classifier> {
-    let (slo_at, priority_at) = (format!("{at}.slo"), format!("{at}.priority"));
-    match &operator.slo {
-        Some(slo) if role == Role::Sink => slo::check(&slo_at, slo, problems),
-        Some(_) => problems.add(slo_at, "latency is measured at sinks only", "move `slo` to a sink"),
-        None => {}
-    }
+    let priority_at = format!("{at}.priority");
     let rule = operator.priority.as_ref()?;
     if role == Role::Sink {
         problems.add(&priority_at, "a sink has no output to give a priority", "move `priority` to a source");

@@ -83,7 +83,7 @@ impl Scenario {
             check_figures(&at, operator, &mut problems);
             if let Some(graph) = &graph {
                 check_source_figures(&at, operator, graph.inputs[index].is_empty(), &mut problems);
-                check_ceiling(&at, operator, graph.outputs[index].is_empty(), &mut problems);
+                check_latency_bounds(&at, operator, graph.outputs[index].is_empty(), &mut problems);
             }
             constraints(&at, operator, &fleet, &mut problems)
         });
@@ -270,10 +270,22 @@ fn check_source_figures(at: &str, operator: &pb::Operator, is_source: bool, prob
     }
 }
 
-pub(crate) fn check_ceiling(at: &str, operator: &pb::Operator, is_sink: bool, problems: &mut Problems) {
+pub(crate) fn check_latency_bounds(
+    at: &str,
+    operator: &pb::Operator,
+    is_sink: bool,
+    problems: &mut Problems,
+) {
     if operator.max_latency_seconds.is_some() && !is_sink {
         let message = format!("only a sink takes `max_latency`, and `{}` has an output", operator.name);
         problems.add(format!("{at}.max_latency_seconds"), message, "move it to the sink");
+    }
+    match &operator.slo {
+        Some(slo) if is_sink => crate::slo::check(&format!("{at}.slo"), slo, problems),
+        Some(_) => {
+            problems.add(format!("{at}.slo"), "latency is measured at sinks only", "move `slo` to a sink")
+        }
+        None => {}
     }
 }
 

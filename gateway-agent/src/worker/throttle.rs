@@ -87,8 +87,11 @@ impl Throttle {
 
     /// What to tell the agent now, if anything.
     pub fn strain(&mut self, now: Nanos, endangered: bool) -> Option<Strain> {
-        if endangered || self.own_balance < 0.0 {
-            self.strain.get_or_insert_default().endangered |= endangered;
+        let borrowing = self.own_balance < 0.0;
+        if endangered || borrowing {
+            let strain = self.strain.get_or_insert_default();
+            strain.endangered |= endangered;
+            strain.borrowing |= borrowing;
         }
         if now < self.tell_at {
             return None;
@@ -130,7 +133,8 @@ mod tests {
         let told = [(1, 30), (2, 30), (3, 1), (4, 1)].map(|(period, used)| {
             cpu += used * MILLISECOND;
             throttle.ration(period * PERIOD, || cpu);
-            throttle.strain(period * PERIOD, false).is_some()
+            // Behind a slow link, events are endangered whatever the CPU.
+            throttle.strain(period * PERIOD, true).is_some_and(|strain| strain.borrowing)
         });
         assert_eq!(told, [true, true, true, false]);
     }

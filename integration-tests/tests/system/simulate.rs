@@ -19,6 +19,7 @@ fn it_compares_strategies_over_a_trace_and_draws_them() {
         "20s",
         "--strategy",
         "safe-bo,static:400,hindsight",
+        "--no-reflex",
         "--series",
         "--plot",
         &plot,

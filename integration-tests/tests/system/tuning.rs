@@ -51,15 +51,8 @@ fn a_tuner_that_restarts_keeps_its_models_and_reports_damage_while_limits_hold()
     let cluster = Cluster::start();
     cluster.write("in.jsonl", &readings(100, 10));
     cluster.apply(&local("tuner: vrebalance\ncpu_limit: {max: 1}", "rate: 128")).ok();
-    let settled = || {
-        cluster
-            .decisions()
-            .iter()
-            .any(|decision| decision["reason"].as_str().unwrap().contains("of 5 trials"))
-    };
-    eventually("it has settled", || settled().then_some(()));
     let changes = || cluster.decisions().iter().filter(|decision| decision["limits"][0].is_object()).count();
-    let (before, state) = (changes(), cluster.path(".weir/tuner/tuner.state"));
+    let state = cluster.path(".weir/tuner/tuner.state");
     let wait_for_saves = || {
         for _ in 0..3 {
             let saved = std::fs::read(&state).ok();
@@ -68,6 +61,11 @@ fn a_tuner_that_restarts_keeps_its_models_and_reports_damage_while_limits_hold()
             });
         }
     };
+    let before = eventually("it has settled", || {
+        let before = changes();
+        wait_for_saves();
+        (before >= 4 && changes() == before).then_some(before)
+    });
     signal(cluster.pid("tuner"), Signal::KILL);
     wait_for_saves();
     assert_eq!(changes(), before, "it would explore again if it had forgotten");

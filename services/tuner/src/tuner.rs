@@ -52,17 +52,18 @@ impl Tuner {
             memory.propose(&Measured { pipeline, seconds: request.interval_seconds })
         };
         let proposals: Vec<Proposal> = request.pipelines.iter().map(propose).collect();
-        self.forget_oldest();
+        self.forget_oldest(call);
 
         let mut response =
             pb::TuneResponse { warnings: damage.cloned().into_iter().collect(), ..Default::default() };
         let grants = grant(request, &proposals);
         for ((pipeline, proposal), granted) in request.pipelines.iter().zip(&proposals).zip(grants) {
-            let (obstacle, message) = diagnose(&measured(pipeline), proposal, &granted).unwrap_or_default();
-            let (name, strategy) = (&pipeline.name, self.tuning_of(pipeline).strategy);
+            let (name, strategy) = (&pipeline.name, self.tuning_of(pipeline).strategy());
+            let (obstacle, message) =
+                diagnose(&measured(pipeline), strategy, proposal, &granted).unwrap_or_default();
             response.diagnoses.push(pb::Diagnosis {
                 pipeline: name.clone(),
-                strategy,
+                strategy: strategy.into(),
                 obstacle: obstacle.into(),
                 message,
             });
@@ -92,12 +93,12 @@ impl Tuner {
         named.unwrap_or(pb::Tuning { strategy: Strategy::SafeBo.into(), ..Default::default() })
     }
 
-    fn forget_oldest(&self) {
+    fn forget_oldest(&self, call: u64) {
         if self.memories.len() > MOST_PIPELINES {
             let mut used: Vec<u64> = self.memories.iter().map(|memory| memory.call).collect();
             used.sort_unstable();
             let Some(&newest_forgotten) = used.iter().rev().nth(MOST_PIPELINES) else { return };
-            self.memories.retain(|_, memory| memory.call > newest_forgotten);
+            self.memories.retain(|_, memory| memory.call > newest_forgotten || memory.call == call);
         }
     }
 }
@@ -125,7 +126,12 @@ fn grant(request: &pb::TuneRequest, proposals: &[Proposal]) -> Vec<Vec<u32>> {
 }
 
 /// A shortage is a worker that is full, in a pipeline that is behind, and that gets hardly more.
-fn diagnose(measured: &Measured, proposal: &Proposal, granted: &[u32]) -> Option<(Obstacle, String)> {
+fn diagnose(
+    measured: &Measured,
+    strategy: Strategy,
+    proposal: &Proposal,
+    granted: &[u32],
+) -> Option<(Obstacle, String)> {
     if let Some(evidence) = &proposal.not_cpu {
         return Some((Obstacle::NotCpu, evidence.clone()));
     }
@@ -141,6 +147,7 @@ fn diagnose(measured: &Measured, proposal: &Proposal, granted: &[u32]) -> Option
             () if granted == *measured.bounds().end() => {
                 (Obstacle::MaxMillicores, "its limit may be at most")
             }
+            () if strategy == Strategy::Static => (Obstacle::MaxMillicores, "`static` holds it at"),
             () => return None,
         };
         Some((obstacle, format!("the load needs {needs} on {}, where {bound} {granted}m", worker.node)))

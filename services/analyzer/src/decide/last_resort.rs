@@ -75,7 +75,7 @@ impl LastResort {
         let cause = self
             .finding
             .as_ref()
-            .map_or("more CPU has not helped, and no move can be made", |finding| &finding.message);
+            .map_or("it stays late, and neither more CPU nor a move is on offer", |finding| &finding.message);
         (is_new || sheds).then(|| Step { shedding: sheds.then_some(true), reason: cause.to_owned() })
     }
 }
@@ -89,7 +89,9 @@ fn find(health: &Health, diagnosis: &pb::Diagnosis, hold: &Hold) -> Option<pb::F
         ),
         Obstacle::MaxMillicores => (
             FindingKind::LimitTooLow,
-            format!("its `cpu_limit` is too low: {cpu}, and {moves}; raise `max` or lower the load"),
+            format!(
+                "its CPU limit is too low: {cpu}, and {moves}; raise `cpu_limit` or the static limit, or lower the load"
+            ),
         ),
         Obstacle::NotCpu if health.overloaded() => (
             FindingKind::FleetTooSmall,

@@ -11,8 +11,9 @@ use crate::state;
 
 /// More CPU is given at once. A cut or a move must be wanted in this many intervals in a row.
 pub(super) const PATIENCE: u32 = 3;
-/// A limit is cut only to this share of itself or less, so noise does not move it.
-const LARGEST_CUT: f64 = 0.9;
+/// A limit is cut once so many intervals in a row have asked for this share of it or less. Noise
+/// often asks for a slight cut a few times over, so that takes longer.
+const CUTS: [(usize, f64); 2] = [(PATIENCE as usize, 0.75), (12, 0.9)];
 /// Intervals after a move, or an attempt at one, in which no other is planned.
 const COOLDOWN: u32 = 6;
 /// A new pipeline's first intervals, with cold caches and empty windows, are no guide to its costs.
@@ -66,8 +67,8 @@ pub struct Policy {
     epoch: Option<u64>,
     cooldown: u32,
     gainful_intervals: u32,
-    /// By node: for how many intervals a cut has been wanted, and the mildest of those cuts.
-    cuts: BTreeMap<String, (u32, u32)>,
+    /// By node: the cuts that have been wanted in a row, oldest first.
+    cuts: BTreeMap<String, Vec<u32>>,
     backlog_events: u64,
     draining: bool,
     /// It has just been given more CPU, which may well be enough.
@@ -128,15 +129,17 @@ impl Policy {
             } else if to_millicores == from_millicores {
                 return None;
             } else if damped {
-                if health.behind || f64::from(to_millicores) > LARGEST_CUT * f64::from(from_millicores) {
+                if health.behind {
                     return None;
                 }
-                let (intervals, mildest) = cuts.remove(&tuned.node).unwrap_or_default();
-                to_millicores = to_millicores.max(mildest);
-                if intervals + 1 < PATIENCE {
-                    self.cuts.insert(tuned.node.clone(), (intervals + 1, to_millicores));
+                let mut wanted = cuts.remove(&tuned.node).unwrap_or_default();
+                wanted.drain(..wanted.len().saturating_sub(CUTS[1].0));
+                wanted.push(to_millicores);
+                let Some(mildest) = lasting_cut(&wanted, from_millicores) else {
+                    self.cuts.insert(tuned.node.clone(), wanted);
                     return None;
-                }
+                };
+                to_millicores = mildest;
             }
             Some((
                 pb::LimitChange { node: tuned.node.clone(), from_millicores, to_millicores },
@@ -191,6 +194,13 @@ impl Policy {
         let kind = hold.map(std::mem::discriminant);
         std::mem::replace(&mut self.last_hold, kind) != kind
     }
+}
+
+fn lasting_cut(wanted: &[u32], limit: u32) -> Option<u32> {
+    CUTS.iter().find_map(|&(intervals, share)| {
+        let mildest = *wanted[wanted.len().checked_sub(intervals)?..].iter().max()?;
+        (f64::from(mildest) <= share * f64::from(limit)).then_some(mildest)
+    })
 }
 
 fn worth_it(health: &Health, plan: &pb::PlanResponse) -> Result<String, Hold> {

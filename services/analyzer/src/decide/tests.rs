@@ -138,6 +138,15 @@ fn cuts_and_moves_wait_for_a_cause_that_lasts_and_raises_do_not() {
 }
 
 #[test]
+fn a_slight_cut_waits_longer() {
+    let mut run = Loop::new();
+    run.1.limits_millicores.insert("edge".into(), 1000);
+    let calm = snapshot(&run.1, 0.05, 0);
+    let cuts: Vec<_> = (0..12).map(|_| run.interval(&calm, 850, &plan(0.5, 0.0)).0).collect();
+    assert_eq!(cuts, [&[None; 11][..], &[Some(850)]].concat());
+}
+
+#[test]
 fn noise_moves_nothing_and_limits_settle() {
     let mut run = Loop::new();
     let calm = snapshot(&run.1, 0.05, 0);

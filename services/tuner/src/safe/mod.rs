@@ -65,7 +65,9 @@ impl Safe {
         let demands = self.demand.measure(measured);
         let verdict = self.suspicion.observe(measured, excess < inherited / 2.0);
         if matches!(verdict, Verdict::NotCpu(_)) {
-            self.latency.forget();
+            if self.suspicion.has_lasted() {
+                self.latency.forget();
+            }
         } else if inherited == 0.0 && excess <= 0.01 * measured.pipeline.events_per_second * measured.seconds
         {
             self.sample_latency(measured, &demands, learns);

@@ -34,6 +34,11 @@ pub(super) enum Verdict {
 }
 
 impl Suspicion {
+    /// Whether it has been late for too long to be a hiccup.
+    pub fn has_lasted(&self) -> bool {
+        self.late > LATE_BEFORE_A_TRIAL
+    }
+
     /// `recovering`: the interval worked off a backlog, which explains its latency.
     pub fn observe(&mut self, measured: &Measured, recovering: bool) -> Verdict {
         let workers = &measured.pipeline.workers;

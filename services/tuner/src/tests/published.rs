@@ -76,3 +76,23 @@ fn baselines_follow_their_rules() {
     assert_eq!(worker.limits(9, 1140.0), [usual; 9], "under a tenth of the time does not count");
     assert!(worker.limits(5, 1140.0)[4] > 1300);
 }
+
+#[test]
+fn vrebalance_does_not_settle_on_a_limit_that_lived_on_loans() {
+    let (tuner, mut assigned) = (tuner("vrebalance"), 150);
+    for _ in 0..20 {
+        let lent = 1000u32.saturating_sub(assigned);
+        let mut measured = pipeline("p", 100.0, 50.0, (assigned + lent, 900.0, 0.0));
+        let worker = &mut measured.workers[0];
+        (worker.assigned_millicores, worker.lent_millicores) = (Some(assigned), Some(lent.into()));
+        assigned = tuner.tune(&request(4000, vec![measured])).unwrap().limits[0].millicores;
+    }
+    assert!(assigned >= 1000 && assigned % 50 == 0, "{assigned}");
+}
+
+#[test]
+fn a_static_limit_that_is_too_low_is_named_as_the_obstacle() {
+    let mut worker = Worker::new("static:400", 400, needs_1000);
+    worker.run(2, 500.0);
+    assert_eq!(worker.obstacle(), weir_proto::v1::Obstacle::MaxMillicores);
+}

@@ -99,6 +99,18 @@ fn a_slow_link_is_told_from_a_want_of_cpu() {
 }
 
 #[test]
+fn a_hiccup_of_the_link_costs_nothing_that_was_learned() {
+    let mut worker = Worker::new("safe-bo", 1000, |busy| 3.0 / (1.0 - busy));
+    let learned = *worker.limits(100, 300.0).last().unwrap();
+    let mut hiccup = pipeline("p", 300.0, 900.0, (600, 300.0, 0.0));
+    hiccup.workers[0].throttled_share = Some(0.0);
+    let answer = worker.tuner.tune(&request(4000, vec![hiccup])).unwrap();
+    assert_eq!(answer.diagnoses[0].obstacle(), Obstacle::NotCpu);
+    worker.limit = answer.limits[0].millicores;
+    assert!(worker.limits(1, 300.0)[0].abs_diff(learned) < 10, "{learned}: {:?}", worker.answer);
+}
+
+#[test]
 fn a_trial_that_the_node_had_no_room_for_proves_nothing() {
     let tuner = tuner("safe-bo");
     for _ in 0..10 {

@@ -5,7 +5,10 @@ mod surrogate;
 
 use weir_proto::v1 as pb;
 
-use crate::{capacity::Claim, strategy::Measured};
+use crate::{
+    capacity::Claim,
+    strategy::{Measured, assigned},
+};
 
 const LEAST_TRIALS: usize = 5;
 const MOST_TRIALS: usize = 16;
@@ -66,17 +69,20 @@ impl VRebalance {
         if nodes != self.nodes {
             *self = VRebalance { nodes, ..VRebalance::default() };
         }
-        self.misses = if measured.late() { self.misses.saturating_add(1) } else { 0 };
+        // A loan hides that the limits did not do.
+        let borrowed = workers.iter().any(|worker| worker.lent_millicores() > 0.0);
+        self.misses = if measured.late() || borrowed { self.misses.saturating_add(1) } else { 0 };
         let mut level = self.take_level(events_per_second.max(1e-3).log(LEVEL_WIDTH).round() as i32);
         let explores = |level: &Level| {
             level.trials.len() < LEAST_TRIALS
                 || (level.trials.len() < MOST_TRIALS && self.misses >= MISSES_TO_EXPLORE_AGAIN)
         };
 
-        let millicores: Vec<u32> = sorted.iter().map(|worker| worker.limit_millicores).collect();
+        let millicores: Vec<u32> = sorted.iter().map(|worker| assigned(worker)).collect();
         // If nothing finished, events have waited for the whole interval, or there were none.
         let unfinished = if measured.late() { slo_p95_ms + measured.seconds * 1e3 } else { 0.0 };
-        let mut worst_p95_ms = measured.p95_ms().unwrap_or(unfinished);
+        let mut worst_p95_ms =
+            measured.p95_ms().unwrap_or(unfinished).max(if borrowed { slo_p95_ms.next_up() } else { 0.0 });
         for repeat in level.trials.iter_mut().filter(|trial| trial.millicores == millicores) {
             worst_p95_ms = worst_p95_ms.max(repeat.worst_p95_ms);
             repeat.worst_p95_ms = worst_p95_ms;
@@ -96,7 +102,7 @@ impl VRebalance {
         self.levels.push(level);
         let limit_of = |worker: &pb::TuneWorker| {
             let limit = self.nodes.binary_search(&worker.node).ok().and_then(|index| limits.get(index));
-            measured.limit(limit.copied().unwrap_or(worker.limit_millicores).into())
+            measured.limit(limit.copied().unwrap_or(assigned(worker)).into())
         };
         workers.iter().map(|worker| claim(limit_of(worker), reason.clone())).collect()
     }
