@@ -5,13 +5,18 @@ use std::collections::VecDeque;
 use weir_model::priority::{PRIORITIES, RANKS, Rank};
 use weir_proto::v1::{self as pb, frame::Body};
 
-use super::{event::Event, plan::Neighbour};
+use super::{
+    event::Event,
+    plan::{Neighbour, Staleness},
+};
 use crate::clock::{MILLISECOND, Nanos};
 
 /// Credit for a trickle of events waits this long, so that one message answers many.
 const CREDIT_DELAY: Nanos = 100 * MILLISECOND;
 /// Beyond the largest buffer and a batch: only a sender that ignores its credit gets here.
 const MOST_QUEUED_BYTES: u64 = 48 << 20;
+/// An operator that only waits for its next CPU quota or two is not behind.
+const LONGEST_LULL: Nanos = 200 * MILLISECOND;
 
 pub struct Inbox {
     pub sender: Neighbour,
@@ -34,6 +39,8 @@ struct Lane {
     asked_from: Option<u64>,
     /// While shedding: since when the operator has not got to the end of the queue.
     behind_since: Option<Nanos>,
+    /// When it last looked for stale events, and what it had received by then.
+    looked: (Nanos, u64),
 }
 
 impl Lane {
@@ -123,18 +130,19 @@ impl Inbox {
         Some(event)
     }
 
-    /// Drops a lane's stale events, and counts them. Those that only came a long way are spared,
-    /// since an operator that keeps up gains nothing by it.
-    pub fn shed(&mut self, index: Rank, stale_after: Nanos, now: Nanos) -> u64 {
+    /// Drops a lane's stale events, and counts them. Those that only came a long way are spared:
+    /// behind an operator that sheds all events are nearly stale, and none would ever arrive.
+    pub fn shed(&mut self, index: Rank, Staleness { age, wait }: Staleness, now: Nanos) -> u64 {
         let lane = &mut self.lanes[index];
         let Some(since) = lane.queue.front().map(|_| *lane.behind_since.get_or_insert(now)) else { return 0 };
-        if now - since < stale_after / 2 {
+        if now - since < LONGEST_LULL.min(age / 2) || now < lane.looked.0.saturating_add(wait) {
             return 0;
         }
-        let stale =
-            lane.queue.iter().take_while(|event| now.saturating_sub(event.born) > stale_after).count();
+        let (_, received_then) = std::mem::replace(&mut lane.looked, (now, lane.received));
+        let newcomers = if wait > 0 { lane.received.wrapping_sub(received_then) } else { 0 };
+        let waited = lane.queue.iter().take(lane.queue.len().saturating_sub(newcomers as usize));
+        let stale = waited.take_while(|event| now.saturating_sub(event.born) > age).count();
         (0..stale).for_each(|_| drop(self.pop(index)));
-        self.lanes[index].behind_since = Some(since);
         stale as u64
     }
 
@@ -166,5 +174,27 @@ impl Inbox {
 
     pub fn wake_at(&self) -> Option<Nanos> {
         self.credit_at
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weir_model::priority::LOW;
+
+    use super::*;
+
+    #[test]
+    fn an_overloaded_operator_stays_busy_though_all_events_arrive_stale() {
+        let sender = Neighbour { node: "a".into(), epoch: 1, buffer_bytes: 1 << 20 };
+        let mut inbox = Inbox::new(sender, Default::default(), 0);
+        let staleness = Staleness { age: 100 * MILLISECOND, wait: 10 * MILLISECOND };
+        let (mut served, mut shed) = (0, 0);
+        for now in (1000..2000).map(|tick| tick * MILLISECOND) {
+            (0..2).for_each(|_| inbox.lanes[LOW].push(Event::from_message(Default::default(), 0)));
+            shed += inbox.shed(LOW, staleness, now);
+            served += u64::from(inbox.pop(LOW).is_some());
+        }
+        assert_eq!((served, shed + inbox.queued_events()), (1000, 1000));
+        assert!(inbox.queued_events() <= 40);
     }
 }

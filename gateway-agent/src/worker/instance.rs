@@ -173,10 +173,14 @@ impl Instance {
     /// Drops the waiting events that are stale, if the plan says to, and with them all that are less urgent.
     pub fn shed(&mut self, now: Nanos, activity: &mut Activity) {
         let mut gives_way = false;
-        for (lane, stale_after) in self.outputs.service.stale_after.into_iter().enumerate() {
-            let Some(stale_after) = stale_after.map(|age| if gives_way { 0 } else { age }) else { continue };
-            let queued = self.inputs.streams.values_mut().map(|inbox| inbox.shed(lane, stale_after, now));
-            let unsent = self.outputs.streams.values_mut().map(|outbox| outbox.shed(lane, stale_after, now));
+        for (lane, staleness) in self.outputs.service.staleness.into_iter().enumerate() {
+            let Some(staleness) = staleness.map(|own| if gives_way { Default::default() } else { own })
+            else {
+                continue;
+            };
+            let queued = self.inputs.streams.values_mut().map(|inbox| inbox.shed(lane, staleness, now));
+            let unsent =
+                self.outputs.streams.values_mut().map(|outbox| outbox.shed(lane, staleness.age, now));
             let shed: u64 = queued.chain(unsent).sum();
             self.totals.shed.resize(RANKS, 0);
             self.totals.shed[lane] += shed;

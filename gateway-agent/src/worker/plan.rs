@@ -35,7 +35,14 @@ pub struct ServiceLevel {
     pub classifier: Option<Classifier>,
     /// By priority: the age from which an event's objective is in danger, and from which it is shed.
     pub endangered_after: [Nanos; RANKS],
-    pub stale_after: [Option<Nanos>; RANKS],
+    pub staleness: [Option<Staleness>; RANKS],
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Staleness {
+    pub age: Nanos,
+    /// How much of that it must have spent in an operator's input, to be shed there.
+    pub wait: Nanos,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -104,8 +111,11 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<BTreeMap<String,
         scheduler: Scheduler::of(&pipeline),
         classifier: None,
         endangered_after: std::array::from_fn(|priority| clock::nanos(lending::DANGER * tightest(priority))),
-        stale_after: shedding::stale_after(&pipeline)
-            .map(|seconds| seconds.filter(|_| deployment.shedding).map(clock::nanos)),
+        staleness: shedding::stale_after(&pipeline).map(|seconds| {
+            let age = clock::nanos(seconds.filter(|_| deployment.shedding)?);
+            // Up to twice this passes at each input, so all of them together add about `age`.
+            Some(Staleness { age, wait: age / (2 * pipeline.operators.len().max(1)) as Nanos })
+        }),
     };
     let plan = |((name, config), classifier): ((String, Config), Option<Classifier>)| {
         let ownership = deployment.operators.get(&name)?;

@@ -117,10 +117,11 @@ fn under_half_the_cpu_it_needs_a_pipeline_serves_urgent_first_and_then_sheds_and
     assert!(cluster.decisions().iter().all(|decision| decision["shedding"].is_null()));
 
     apply(limit, "shedding: true", "rate: 4000");
-    let read = eventually("it sheds and is on time", || {
+    let read = eventually("it sheds, and still serves more than the urgent events", || {
         let status = cluster.pipeline("p");
         let relieved = status["shed_per_second"].as_f64() > Some(0.0)
-            && status["latency"]["p95_ms_by_priority"]["low"].as_f64()? < 2000.0;
+            && status["latency"]["p95_ms_by_priority"]["low"].as_f64()? < 3000.0
+            && status["operators"][13]["processed_per_second"].as_f64()? > 600.0;
         status["operators"][0]["events_in"].as_u64().filter(|_| relieved)
     });
     let total = (read / 1000 + 20) * 1000;
