@@ -70,12 +70,12 @@ fn urgent_events_pass_a_full_link_and_a_held_source_unless_the_scheduler_is_fifo
     let _machine = machine();
     let cluster = Cluster::with_link("latency: 5ms, bandwidth: 400Kbps");
     write_input(&cluster);
-    let source = ("priority: {expression: \"heat > 80 ? 'high' : 'low'\"}", "rate: 1500, limit: 11000");
+    let source = ("priority: {expression: \"heat > 80 ? 'high' : 'low'\"}", "rate: 1500, limit: 20000");
     cluster.apply(&pipeline("lanes", "mode: advise", source, 1)).ok();
     assert!(urgent_ms_once_far_behind(&cluster, "lanes") < 2000.0);
-    cluster.wait_for_lines("lanes.jsonl", 11_000);
+    cluster.wait_for_lines("lanes.jsonl", 20_000);
     let due = |urgent: bool| {
-        (0..11_000).filter(|row| (row % 20 == 7) == urgent).map(|row| row % ROWS as u64).collect::<Vec<_>>()
+        (0..20_000).filter(|row| (row % 20 == 7) == urgent).map(|row| row % ROWS as u64).collect::<Vec<_>>()
     };
     assert!(
         rows(&cluster, "lanes") == [("high".to_owned(), due(true)), ("low".to_owned(), due(false))].into()
