@@ -8,8 +8,8 @@ use crate::{
     slo,
 };
 
-/// Leaves the events that are kept the other half of their objective to finish in.
-const DEFAULT_SHARE_OF_OBJECTIVE: f64 = 0.5;
+/// The events that are kept take as long again to finish, or a little more.
+const DEFAULT_SHARE_OF_OBJECTIVE: f64 = 1.0 / 3.0;
 
 fn most_urgent(shedding: &pb::Shedding) -> Rank {
     if shedding.up_to() == pb::Priority::Unspecified { LOW } else { rank(shedding.up_to()) }

@@ -137,6 +137,12 @@ impl Instance {
             && self.outputs.streams.values().all(Outbox::is_empty)
     }
 
+    /// The senders from which events wait that are not urgent.
+    pub fn behind(&self) -> impl Iterator<Item = &str> {
+        let waiting = |inbox: &Inbox| (HIGH + 1..RANKS).any(|lane| inbox.has(lane));
+        self.inputs.streams.iter().filter(move |(_, inbox)| waiting(inbox)).map(|(name, _)| name.as_str())
+    }
+
     pub fn pause_inputs(&self, mut send: impl FnMut(&str, &Neighbour, Body)) {
         self.inputs
             .streams

@@ -131,16 +131,19 @@ impl Driver {
                 self.converge(&mut task, plan);
             }
             if let Some(save) = stop {
+                self.shared.throttle.lock().set_behind(&self.name, std::iter::empty());
                 return task.iter().filter(|_| save).for_each(|task| self.save(task));
             }
             let Some(task) = &mut task else { continue };
             mail.into_iter().for_each(|frame| task.on_frame(*frame));
 
             let (now, mut activity) = (clock::now(), Activity::default());
-            let (ration, throttled_until) = self.shared.throttle.lock().ration(now, clock::process_cpu);
+            let (ration, throttled_until) =
+                self.shared.throttle.lock().ration(&self.name, now, clock::process_cpu);
             let allowance = pace.allowance(now, ration);
             wake_at = task.step(now, allowance, &mut activity, &mut frames);
             wake_at = throttled_until.into_iter().chain(wake_at.filter(|_| ration != Ration::Nothing)).min();
+            self.shared.throttle.lock().set_behind(&self.name, task.behind());
             frames.drain(..).for_each(|frame| self.shared.send(frame));
 
             self.report(task.status(), &mut reported, now);

@@ -3,6 +3,8 @@
 //! Where no cgroup enforces the limit, this does. Where one does, it stops a worker for the rest of
 //! a period, urgent events and all; so with priorities, other work stops here just short of that.
 
+use std::collections::BTreeMap;
+
 use weir_model::priority::Ration;
 use weir_proto::worker::{Limit, Strain};
 
@@ -30,6 +32,8 @@ pub struct Throttle {
     strain: Option<Strain>,
     tell_at: Nanos,
     overdrawn: bool,
+    /// By operator: the senders whose less urgent events it has yet to handle.
+    behind: BTreeMap<String, Vec<String>>,
 }
 
 impl Throttle {
@@ -71,12 +75,33 @@ impl Throttle {
         }
     }
 
-    /// What may be done now, and if not all, when to ask again.
-    pub fn ration(&mut self, now: Nanos, cpu: impl FnOnce() -> Nanos) -> (Ration, Option<Nanos>) {
+    pub fn set_behind<'a>(&mut self, operator: &str, senders: impl Iterator<Item = &'a str>) {
+        let senders: Vec<String> = senders.take_while(|_| self.reserves).map(str::to_owned).collect();
+        if senders.is_empty() {
+            self.behind.remove(operator);
+        } else {
+            self.behind.insert(operator.to_owned(), senders);
+        }
+    }
+
+    /// Scarce CPU goes to finishing events. The first operators wake most often, and would
+    /// otherwise spend it on events that then wait, or are shed.
+    fn gives_way(&self, operator: &str) -> bool {
+        self.balance < PERIOD as f64 * self.cores() / 2.0
+            && self.behind.values().flatten().any(|sender| sender == operator)
+    }
+
+    /// What an operator may do now, and if not all, when to ask again.
+    pub fn ration(
+        &mut self,
+        operator: &str,
+        now: Nanos,
+        cpu: impl FnOnce() -> Nanos,
+    ) -> (Ration, Option<Nanos>) {
         if self.paces() || self.limit.lent_millicores > 0 {
             self.settle(now, cpu());
         }
-        if !self.paces() || self.balance >= 0.0 {
+        if !self.paces() || (self.balance >= 0.0 && !self.gives_way(operator)) {
             return (Ration::All, None);
         }
         let debt = (-self.balance / self.cores()) as Nanos;
@@ -116,7 +141,7 @@ mod tests {
             let mut throttle = Throttle::default();
             throttle.reserve(reserves, 0, 0);
             throttle.set(Limit { millicores: 100, lent_millicores: 0, enforced }, 0, 0);
-            throttle.ration(PERIOD, || used_millis * MILLISECOND).0
+            throttle.ration("a", PERIOD, || used_millis * MILLISECOND).0
         };
         let rations = |enforced, reserves| [5, 15, 25].map(|used| after(enforced, reserves, used));
         assert_eq!(rations(true, false), [Ration::All; 3]);
@@ -126,13 +151,24 @@ mod tests {
     }
 
     #[test]
+    fn scarce_cpu_goes_downstream_first_and_is_never_left_unused() {
+        let mut throttle = Throttle::default();
+        throttle.reserve(true, 0, 0);
+        throttle.set(Limit { millicores: 100, lent_millicores: 0, enforced: true }, 0, 0);
+        throttle.set_behind("b", ["a"].into_iter());
+        let mut rations = |now| ["a", "b"].map(|operator| throttle.ration(operator, now, || 0).0);
+        assert_eq!(rations(PERIOD / 10), [Ration::Urgent, Ration::All]);
+        assert_eq!(rations(PERIOD), [Ration::All; 2]);
+    }
+
+    #[test]
     fn a_loan_is_asked_to_stay_only_while_it_is_used() {
         let mut throttle = Throttle::default();
         throttle.set(Limit { millicores: 500, lent_millicores: 400, enforced: true }, 0, 0);
         let mut cpu = 0;
         let told = [(1, 30), (2, 30), (3, 1), (4, 1)].map(|(period, used)| {
             cpu += used * MILLISECOND;
-            throttle.ration(period * PERIOD, || cpu);
+            throttle.ration("a", period * PERIOD, || cpu);
             // Behind a slow link, events are endangered whatever the CPU.
             throttle.strain(period * PERIOD, true).is_some_and(|strain| strain.borrowing)
         });

@@ -225,6 +225,10 @@ impl Task {
         self.instance.as_ref().filter(|_| self.runs()).map(|instance| instance.levels(now))
     }
 
+    pub fn behind(&self) -> impl Iterator<Item = &str> {
+        self.instance.iter().filter(|_| self.runs()).flat_map(Instance::behind)
+    }
+
     /// What to write to disk. A snapshot that is still on its way in is the sender's to keep.
     pub fn snapshot(&self, now: Nanos) -> Option<Vec<u8>> {
         let owned = self.instance.as_ref().filter(|_| !matches!(self.plan.duty, Duty::Receive { .. }));
