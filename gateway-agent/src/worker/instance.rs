@@ -20,8 +20,6 @@ use crate::{
 };
 
 pub const SNAPSHOT_FORMAT: u32 = 1;
-/// A fast source wakes no more often than this, and sends what has fallen due together.
-const SOURCE_TICK: Nanos = 2 * MILLISECOND;
 /// A source that is held back still wakes, to count the load that it is not taking.
 const BLOCKED_SOURCE_TICK: Nanos = 50 * MILLISECOND;
 
@@ -209,7 +207,7 @@ impl Instance {
     pub fn wake_at(&self, now: Nanos) -> Option<Nanos> {
         let room = self.outputs.room();
         let reads = room == [true; RANKS] || (room[HIGH] && self.outputs.only_lane().is_none());
-        let tick = if reads { SOURCE_TICK } else { BLOCKED_SOURCE_TICK };
+        let tick = if reads { self.outputs.service.source_tick } else { BLOCKED_SOURCE_TICK };
         let next_row = match self.engine.logic() {
             Some(Logic::Source(source)) => source.reader().next_due(now).map(|due| due.max(now + tick)),
             _ => None,

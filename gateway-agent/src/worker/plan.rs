@@ -14,6 +14,11 @@ use weir_proto::v1::{self as pb, MovePhase};
 
 use crate::clock::{self, Nanos};
 
+/// Waking every operator costs more than most events do, so a source spends this share of the
+/// tightest objective, within these bounds, on letting rows gather.
+const TICK_SHARE: f64 = 0.04;
+const TICK_SECONDS: (f64, f64) = (0.002, 0.008);
+
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub generation: u64,
@@ -36,6 +41,8 @@ pub struct ServiceLevel {
     /// By priority: the age from which an event's objective is in danger, and from which it is shed.
     pub endangered_after: [Nanos; RANKS],
     pub staleness: [Option<Staleness>; RANKS],
+    /// A fast source wakes no more often than this, and sends what has fallen due together.
+    pub source_tick: Nanos,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -110,6 +117,9 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<BTreeMap<String,
     let service = ServiceLevel {
         scheduler: Scheduler::of(&pipeline),
         classifier: None,
+        source_tick: clock::nanos(
+            (TICK_SHARE * slo::range(&objectives, |_, _| true).0).clamp(TICK_SECONDS.0, TICK_SECONDS.1),
+        ),
         endangered_after: std::array::from_fn(|priority| clock::nanos(lending::DANGER * tightest(priority))),
         staleness: shedding::stale_after(&pipeline).map(|seconds| {
             let age = clock::nanos(seconds.filter(|_| deployment.shedding)?);
