@@ -14,38 +14,39 @@ from cluster import INTERVAL, Json, as_scenario, cluster, fixed_at, is_late, pip
 from weir import Weir
 
 LOCAL = "gw-1", "gw-1", "gw-1"
-STEPS, STEP_INTERVALS = 5, 12
-# What each of the two pipelines needs in a step, in turn, in millicores.
-LEVELS = 150, 250, 400
+STEPS, STEP_INTERVALS = 6, 10
+# About what each of the two pipelines needs, in millicores, step by step. They peak in turn.
+LEVELS = 100, 250, 550
 BASELINES = (
     "vrebalance",
     "hill-climb:50",
     "hill-climb:200",
     "usage-percentile",
-    "static:300",
+    "static:350",
     "static:500",
 )
 URGENT_LIMIT, URGENT_INTERVALS = 300, 20
 
 
-def calibrate(binary: Weir, nodes: tuple[str, str, str], millicores: float) -> Json:
+def calibrate(binary: Weir, nodes: tuple[str, str, str], millicores: int) -> Json:
     """The status of a pipeline, with room to spare, at a rate that needs about this much CPU."""
     with cluster(binary, 0) as live:
         rate = 10_000.0
-        for _ in range(3):
+        for _ in range(4):
             live.apply(pipeline("a", round(rate), nodes, cpu_limit=fixed_at(1000)))
-            *_, status = (statuses["a"] for statuses in live.watch(4))
-            rate *= millicores / max(worker["used_millicores"] for worker in status["workers"])
-        return status
+            seen = [statuses["a"] for statuses in live.watch(7)][2:]
+            typical = sorted(seen, key=lambda status: summed(status, "used_millicores"))[2]
+            rate *= millicores / max(worker["used_millicores"] for worker in typical["workers"])
+        return typical
 
 
 def competing(binary: Weir, seeds: int) -> list[str]:
-    measured = calibrate(binary, LOCAL, LEVELS[1])
+    measured = calibrate(binary, LOCAL, max(LEVELS))
     per_millicore = measured["offered_per_second"] / summed(measured, "used_millicores")
 
     def run(strategy: str, lend: bool, seed: int) -> list[float]:
-        rng = random.Random(seed)
-        orders = {name: rng.sample(LEVELS, 3) for name in "ab"}
+        order = random.Random(seed).sample(LEVELS, 3)
+        orders = {"a": order, "b": order[1:] + order[:1]}
         loads = {
             n: [o[step % 3] * per_millicore for step in range(STEPS)] for n, o in orders.items()
         }
