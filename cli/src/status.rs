@@ -140,8 +140,10 @@ impl<'a> Pipeline<'a> {
             .and_then(|slo| Some(format!(" (objective {})", show_duration(slo.p95_seconds?))))
             .unwrap_or_default();
         let (name, p95) = (&self.written.name, shown(self.p95_seconds(), show_duration));
+        let sheds = self.status.deployment.as_ref().is_some_and(|deployment| deployment.shedding);
+        let shedding = if sheds { ", shedding" } else { "" };
         let mut text = format!(
-            "\n{name}: {}, revision {}, mode {}, p95 {p95}{objective}\n",
+            "\n{name}: {}, revision {}, mode {}, p95 {p95}{objective}{shedding}\n",
             self.state(),
             self.revision,
             self.mode()

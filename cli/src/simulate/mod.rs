@@ -176,6 +176,19 @@ impl Args {
         if self.shedding && scheduler != Scheduler::Priority {
             return Err(Failure::BadInput("--shedding needs the priority scheduler".to_owned()));
         }
+        if self.shedding && self.priorities.is_some_and(|shares| shares[priority::LOW] == 0.0) {
+            return Err(Failure::BadInput(
+                "--shedding drops `low` events, and --priorities has none".to_owned(),
+            ));
+        }
+        if self
+            .plot
+            .as_ref()
+            .and_then(|path| path.extension())
+            .is_some_and(|ending| !ending.eq_ignore_ascii_case("svg"))
+        {
+            return Err(Failure::BadInput("--plot draws SVG, so its file must end in .svg".to_owned()));
+        }
         let longest = traces
             .values()
             .map(Trace::seconds)

@@ -69,8 +69,8 @@ pub fn text(settings: &Settings, runs: &[(String, Outcome)]) -> String {
     };
     let more = [least.and(Some("OVER HINDSIGHT")), Some("LIMIT CHANGES"), Some("MOVES"), Some("WAN")];
     let mut text = format!(
-        "Simulated {} hours in intervals of {}. LATE is the share of intervals that missed an objective; CPU is the mean.\n\n",
-        clock(settings.duration),
+        "Simulated {} (h:mm) in intervals of {}. LATE is the share of intervals that missed an objective; CPU is the mean.\n\n",
+        clock(simulated_seconds(settings)),
         show_duration(settings.interval)
     );
     text += &table("", [head("STRATEGY", &more)].into_iter().chain(runs.iter().map(strategy_row)));
@@ -146,9 +146,14 @@ pub fn json(settings: &Settings, runs: &[(String, Outcome)], series: bool) -> Va
     };
     json!({
         "simulated": true,
-        "duration_s": settings.duration,
+        "duration_s": simulated_seconds(settings),
         "interval_s": settings.interval,
         "seed": settings.seed,
         "runs": runs.iter().map(run).collect::<Value>(),
     })
+}
+
+/// Only whole intervals are run.
+fn simulated_seconds(settings: &Settings) -> f64 {
+    (settings.duration / settings.interval).floor() * settings.interval
 }

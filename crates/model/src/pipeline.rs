@@ -126,7 +126,7 @@ pub fn check_millicores(path: &str, min: Option<u32>, max: Option<u32>, problems
         problems.add(
             path,
             "a CPU limit must be from 10 millicores to 1,000 cores",
-            "write it like 1.5 or 500m",
+            "use a limit in that range",
         );
     } else if bounds.is_empty() {
         problems.add(path, "the least CPU limit is above the greatest", "swap them");

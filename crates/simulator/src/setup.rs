@@ -154,7 +154,13 @@ fn check(scenario: &Scenario, settings: &Settings) -> Result<(), Problems> {
     if settings.interval < 1.0 || settings.interval.fract() != 0.0 {
         problems.add("--interval", "an interval is a whole number of seconds", "write it like 15s");
     } else if !(1.0..=MOST_INTERVALS).contains(&(settings.duration / settings.interval)) {
-        problems.add("--duration", "a run has from 1 to 200,000 intervals", "change it, or --interval");
+        let length = weir_model::units::show_duration(settings.duration);
+        let message = format!("a run has from 1 to 200,000 intervals, and this one lasts {length}");
+        problems.add(
+            "--duration",
+            message,
+            "set it, or --interval; by default a run is as long as its trace",
+        );
     }
     let sources = || (0..graph.names.len()).filter(|&operator| graph.inputs[operator].is_empty());
     let source_names = || sources().map(|source| graph.names[source].as_str());

@@ -1,6 +1,6 @@
 //! Load traces: CSV with a column of times and a column of loads.
 
-use std::{fs::File, path::Path};
+use std::{fs::File, ops::Range, path::Path};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use weir_model::trace::Trace;
@@ -11,18 +11,28 @@ use crate::record::{Record, Value};
 const MOST_POINTS: usize = 5_000_000;
 /// As seconds this is beyond the year 5000, so such a number is milliseconds.
 const LEAST_EPOCH_MILLIS: f64 = 1e11;
+/// 1982 to 2119, as a spreadsheet counts days.
+const SERIAL_DAYS: Range<f64> = 30_000.0..80_000.0;
 
 pub fn read(path: &Path) -> anyhow::Result<Trace> {
     let read = || {
         ensure!(path.metadata()?.is_file(), "it is not a regular file");
         let mut lines = Lines::new(File::open(path)?)?;
         let (mut table, mut points) = (Table::open(&mut lines)?, Vec::new());
+        let mut in_seconds = false;
         while let Some(row) = table.next(&mut lines)? {
             let at = || format!("line {}", lines.position.line);
             let record = row.map_err(|reason| anyhow!(reason)).with_context(at)?;
+            in_seconds |= record.as_ref().is_some_and(|record| record.get("seconds").is_some());
             points.extend(record.as_ref().map(point).transpose().with_context(at)?.flatten());
             ensure!(points.len() <= MOST_POINTS, "it has more than {MOST_POINTS} rows");
         }
+        let serial = points.iter().all(|(time, _)| SERIAL_DAYS.contains(time))
+            && points.windows(2).any(|pair| (1e-9..1.0).contains(&(pair[1].0 - pair[0].0).abs()));
+        ensure!(
+            in_seconds || !serial,
+            "its times look like a spreadsheet's count of days; save them as dates, or call the column `seconds` if they are that"
+        );
         Trace::new(points).map_err(|reason| anyhow!(reason))
     };
     read().with_context(|| format!("cannot use {} as a trace", path.display()))
@@ -96,6 +106,8 @@ mod tests {
                 .contains("line 2: `01/02/2014 00:00` is not a time")
         );
         assert!(of("timestamp,value\n0,1\n60,-4\n").unwrap_err().contains("line 3: `-4` is not a load"));
+        assert!(of("timestamp,value\n46083,1\n46083.0417,2\n").unwrap_err().contains("count of days"));
+        assert!(of("seconds,value\n46083,1\n46083.5,2\n").is_ok());
         assert!(of("a,b,c\n0,1,2\n").unwrap_err().contains("which columns"));
         assert!(of("").unwrap_err().contains("two different times"));
     }

@@ -27,6 +27,7 @@ pub struct FileSource {
     lines: Lines<File>,
     table: Option<Table>,
     first_row: Position,
+    file_bytes: u64,
     buffer: Vec<u8>,
     rows: u64,
     /// A file with no rows must not be looped for ever.
@@ -83,6 +84,7 @@ impl FileSource {
                 lines,
                 table,
                 first_row,
+                file_bytes: path.metadata()?.len(),
                 buffer: Vec::new(),
                 rows: state.rows,
                 rows_at_last_loop: None,
@@ -95,7 +97,7 @@ impl FileSource {
 
     pub fn state(&self, now: Nanos) -> Vec<u8> {
         let Position { byte, line } = self.lines.position;
-        State { byte, line, rows: self.rows, overdue_rows: self.overdue_rows(now) }.encode_to_vec()
+        State { byte, line, rows: self.rows, overdue_rows: self.behind_schedule(now) }.encode_to_vec()
     }
 
     /// A second reader at the same row, on the same schedule.
@@ -128,7 +130,17 @@ impl FileSource {
         (!self.finished()).then(|| self.config.rate.map_or(now, scheduled))
     }
 
+    /// How many of the rows that are due are left in the file is estimated from its size.
     pub fn overdue_rows(&self, now: Nanos) -> u64 {
+        let (at, behind) = (self.lines.position.byte, self.behind_schedule(now));
+        if self.config.looped || self.rows == 0 {
+            return behind;
+        }
+        let bytes_per_row = at.saturating_sub(self.first_row.byte) as f64 / self.rows as f64;
+        behind.min((self.file_bytes.saturating_sub(at) as f64 / bytes_per_row).ceil() as u64)
+    }
+
+    fn behind_schedule(&self, now: Nanos) -> u64 {
         let Some((rate, due)) = self.config.rate.zip(self.next_due(now)) else { return 0 };
         let overdue = (now.saturating_sub(due) as f64 / SECOND as f64 * rate) as u64;
         overdue.min(self.config.limit.map_or(u64::MAX, |limit| limit - self.rows))

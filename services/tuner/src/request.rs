@@ -1,6 +1,6 @@
 //! Checks a request, so that the optimiser meets only sound figures.
 
-use std::collections::HashSet;
+use std::{borrow::Cow, collections::HashSet};
 
 use weir_model::{Problems, pipeline::check_millicores, suggest, tuning};
 use weir_proto::v1 as pb;
@@ -22,7 +22,8 @@ pub(crate) fn validate(request: &pb::TuneRequest) -> Result<(), Problems> {
         problems.non_negative(&at, "p95_ms", pipeline.p95_ms());
         problems.non_negative(&at, "events_per_second", pipeline.events_per_second);
         problems.non_negative(&at, "processed_per_second", pipeline.processed_per_second());
-        let bounds = format!("{at}.min_millicores");
+        let bound = if pipeline.min_millicores.is_some() { "min" } else { "max" };
+        let bounds = format!("{at}.{bound}_millicores");
         check_millicores(&bounds, pipeline.min_millicores, pipeline.max_millicores, &mut problems);
         tuning::check(&format!("{at}.tuning"), &pipeline.tuning.unwrap_or_default(), &mut problems);
         let mut hosts = HashSet::new();
@@ -41,6 +42,20 @@ pub(crate) fn validate(request: &pb::TuneRequest) -> Result<(), Problems> {
         }
     }
     problems.or(())
+}
+
+/// A worker that used CPU under a limit of 0 had no limit but its node.
+pub(crate) fn with_limits(request: &pb::TuneRequest) -> Cow<'_, pb::TuneRequest> {
+    let unlimited = |worker: &pb::TuneWorker| worker.limit_millicores == 0 && worker.used_millicores > 0.0;
+    if !request.pipelines.iter().flat_map(|pipeline| &pipeline.workers).any(unlimited) {
+        return Cow::Borrowed(request);
+    }
+    let mut limited = request.clone();
+    for worker in limited.pipelines.iter_mut().flat_map(|pipeline| &mut pipeline.workers) {
+        let node = request.nodes.iter().find(|node| unlimited(worker) && node.name == worker.node);
+        worker.limit_millicores = node.map_or(worker.limit_millicores, |node| node.capacity_millicores);
+    }
+    Cow::Owned(limited)
 }
 
 fn claim<'a>(names: &mut HashSet<&'a str>, path: String, name: &'a str, problems: &mut Problems) {

@@ -7,6 +7,9 @@ use weir_proto::v1::{self as pb, Strategy};
 
 use crate::{baselines, capacity::Claim, safe::Safe, vrebalance::VRebalance};
 
+/// With no event to judge by, a pipeline is kept ready for this many a second.
+const IDLE_RATE: f64 = 100.0;
+
 /// One pipeline in one interval.
 pub(crate) struct Measured<'a> {
     pub pipeline: &'a pb::TunePipeline,
@@ -16,6 +19,17 @@ pub(crate) struct Measured<'a> {
 impl Measured<'_> {
     pub fn p95_ms(&self) -> Option<f64> {
         self.pipeline.p95_ms.filter(|p95| *p95 > 0.0)
+    }
+
+    /// The rate by which to reckon queueing. Where events are few, most CPU is overhead and not
+    /// their cost, which cannot be more than their latency.
+    pub fn queueing_rate(&self, demand_millicores: f64) -> f64 {
+        let offered = self.pipeline.events_per_second;
+        match self.p95_ms() {
+            Some(p95_ms) => offered.max(demand_millicores / p95_ms),
+            None if self.late() => offered,
+            None => offered.max(IDLE_RATE),
+        }
     }
 
     pub fn backlog_events(&self) -> f64 {

@@ -38,6 +38,7 @@ impl Tuner {
 
     pub fn tune(&self, request: &pb::TuneRequest) -> Result<pb::TuneResponse, Problems> {
         request::validate(request)?;
+        let request = &*request::with_limits(request);
         let call = self.calls.fetch_add(1, Ordering::Relaxed);
         let damage = self.damage.as_ref().filter(|_| call < CALLS_AFTER_DAMAGE);
         let measured = |pipeline| Measured { pipeline, seconds: request.interval_seconds };

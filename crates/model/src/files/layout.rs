@@ -80,6 +80,9 @@ fn shedding(field: &Field) -> Option<pb::Shedding> {
 
 fn priority_rule(field: &Field) -> Option<Rule> {
     if !matches!(field.tree.value, Value::Map(_)) {
+        if field.text()?.contains(['<', '>', '=', '(', '?']) {
+            return field.fail("this is not high, medium or low", "write it as {expression: \"...\"}");
+        }
         return field.choice(&priorities()).map(|priority| Rule::Fixed(priority.into()));
     }
     match field.mapping(|fields| ["field", "expression"].map(|key| fields.get(key)?.text()))? {

@@ -175,6 +175,10 @@ impl Task {
                     instance.shed(now, activity);
                 }
                 let more = !paused_source && instance.work(&self.paths, now, allowance, activity);
+                // A source that is behind reads rows that are stale already.
+                if plan.duty == Duty::Run && plan.inputs.is_empty() {
+                    instance.shed(now, activity);
+                }
                 instance.flush(now, plan.duty == Duty::Run, |to, neighbour, body| {
                     send(to, &neighbour.node, body)
                 });

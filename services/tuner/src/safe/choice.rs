@@ -47,7 +47,7 @@ impl<'a> Chooser<'a> {
         let condition = |busy: f64| {
             // A smaller worker may be held above its share by the least limit.
             let of_worker = |demand: &f64| if *demand == busiest { busy } else { busy.min(demand / least) };
-            Condition::new(demands.iter().map(of_worker), measured.pipeline.events_per_second, total)
+            Condition::new(demands.iter().map(of_worker), measured.queueing_rate(total), total)
         };
         let ask = |busy: f64| (busy, chance_late(&condition(busy)));
         let mut curve: Vec<(f64, f64)> =

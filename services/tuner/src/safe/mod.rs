@@ -95,18 +95,17 @@ impl Safe {
     }
 
     fn sample_latency(&mut self, measured: &Measured, demands: &[f64], learns: bool) {
-        let pb::TunePipeline { workers, slo_p95_ms, events_per_second, .. } = measured.pipeline;
+        let pb::TunePipeline { workers, slo_p95_ms, .. } = measured.pipeline;
         // Latency that a loan kept down, or that overload drove up, says nothing of a utilisation.
         let typical = |worker: &pb::TuneWorker| {
             worker.lent_millicores() == 0.0 && (utilisation(worker) < 0.99 || !measured.late())
         };
-        let Some(p95_ms) =
-            measured.p95_ms().filter(|_| workers.iter().all(typical) && *events_per_second > 0.0)
-        else {
+        let Some(p95_ms) = measured.p95_ms().filter(|_| workers.iter().all(typical)) else {
             return;
         };
+        let demand = demands.iter().sum();
         let condition =
-            Condition::new(workers.iter().map(utilisation), *events_per_second, demands.iter().sum());
+            Condition::new(workers.iter().map(utilisation), measured.queueing_rate(demand), demand);
         if learns {
             self.latency.learn(condition, p95_ms, *slo_p95_ms, self.forecast.intervals);
         } else {

@@ -111,6 +111,24 @@ fn a_hiccup_of_the_link_costs_nothing_that_was_learned() {
 }
 
 #[test]
+fn idle_rare_and_uncounted_loads_are_cut_too_and_no_limit_means_the_node() {
+    for (offered, p95_ms, used, first, expected) in [
+        (0.0, 0.0, 10.0, 1000, 150..=150),
+        (0.1, 1.0, 10.0, 1000, 150..=150),
+        (0.0, 40.0, 300.0, 1000, 301..=600),
+        (500.0, 40.0, 300.0, 0, 301..=600),
+    ] {
+        let (tuner, mut limit) = (tuner("safe-bo"), first);
+        for _ in 0..30 {
+            let measured = pipeline("p", offered, p95_ms, (limit, used, 0.0));
+            limit = tuner.tune(&request(4000, vec![measured])).unwrap().limits[0].millicores;
+            assert!(f64::from(limit) > used);
+        }
+        assert!(expected.contains(&limit), "{limit}m at {offered} events/s");
+    }
+}
+
+#[test]
 fn a_trial_that_the_node_had_no_room_for_proves_nothing() {
     let tuner = tuner("safe-bo");
     for _ in 0..10 {
