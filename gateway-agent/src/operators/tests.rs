@@ -95,6 +95,22 @@ fn rows_fall_due_whether_or_not_they_are_read() {
 }
 
 #[test]
+fn no_more_rows_are_overdue_than_a_file_has_left() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "{}\n".repeat(10)).unwrap();
+    let config = catalog::FileSource {
+        path: "in".into(),
+        format: Format::Jsonl,
+        rate: Some(1e3),
+        looped: false,
+        limit: None,
+    };
+    let mut source = FileSource::open(&config, file.path(), &[], 0).unwrap();
+    source.next(0, &mut Vec::new()).unwrap();
+    assert_eq!(source.overdue_rows(60 * SECOND), 9);
+}
+
+#[test]
 fn looping_an_empty_file_ends() {
     let mut source = source("\n\n", None, None)(&[], 0);
     assert!(source.next(0, &mut Vec::new()).unwrap().is_none() && source.finished());
