@@ -176,6 +176,21 @@ fn noise_and_a_slow_warm_up_move_nothing_there_and_back_and_limits_settle() {
 }
 
 #[test]
+fn on_a_full_node_a_raise_does_not_wait_for_a_neighbours_cut() {
+    let neighbour =
+        ("operators:", "operators:\n  - {name: other, rate: 400, event_size: 1B, cpu: 1ms, pin: gw}");
+    let outcome = simulate(&[neighbour, ("rate: 500", "rate: 400")], "safe-bo", |settings| {
+        let trace = |loads: &[f64]| steps(loads).into_values().next().unwrap();
+        settings.traces = [("other".into(), trace(&[7.0, 1.0])), ("in".into(), trace(&[1.0, 7.0]))].into();
+        (settings.duration, settings.moves) = (200.0, false);
+    });
+    let second_interval_after_the_swap =
+        outcome.pipelines.iter().map(|pipeline| pipeline.points[11].limit_millicores);
+    assert!(second_interval_after_the_swap.fold(0.0, f64::max) > 700.0, "{:?}", outcome.decisions);
+    assert!(outcome.pipelines.iter().all(|pipeline| pipeline.points[11].limit_millicores != 500.0));
+}
+
+#[test]
 fn the_reflex_saves_the_interval_in_which_the_load_jumps() {
     let late = |reflex| {
         let outcome = simulate(&[], "safe-bo", |settings| {

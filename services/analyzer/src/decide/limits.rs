@@ -1,6 +1,9 @@
 //! CPU limits: what the tuner is asked, and the rules that every stored limit obeys.
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::RangeInclusive,
+};
 
 use weir_model::pipeline::{self, LEAST_MILLICORES, fit_to_capacity};
 use weir_proto::v1 as pb;
@@ -28,6 +31,22 @@ fn capacity(state: &State, node: &str) -> u32 {
 fn unassigned(state: &State, node: &str) -> u32 {
     let limits = state.deployments.values().filter_map(|deployment| deployment.limits_millicores.get(node));
     limits.fold(capacity(state, node), |left, limit| left.saturating_sub(*limit))
+}
+
+/// The nodes on which the tuner's raises fit only together with its cuts.
+pub fn crowded(state: &State, tuned: &pb::TuneResponse) -> BTreeSet<String> {
+    let mut raises: BTreeMap<&str, u32> = BTreeMap::new();
+    for pb::TunedLimit { pipeline, node, millicores, .. } in &tuned.limits {
+        let in_force =
+            state.deployments.get(pipeline).and_then(|deployment| deployment.limits_millicores.get(node));
+        let total = raises.entry(node).or_default();
+        *total = total.saturating_add(in_force.map_or(0, |limit| millicores.saturating_sub(*limit)));
+    }
+    raises
+        .into_iter()
+        .filter(|(node, raise)| *raise > unassigned(state, node))
+        .map(|(node, _)| node.to_owned())
+        .collect()
 }
 
 /// Works out the limits in force from the wanted ones: within each pipeline's bounds, fitted to

@@ -1,7 +1,7 @@
 //! When to act on what the tuner and the planner propose: the cheapest remedy first, and only
 //! for a cause that lasts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use weir_model::units::{show_bytes, show_duration};
 use weir_proto::v1 as pb;
@@ -108,13 +108,14 @@ impl Policy {
     }
 
     /// The changes to make, each with the tuner's reason. The strategies that exist to be compared
-    /// with are followed to the letter.
+    /// with are followed to the letter, and so is a cut on a `crowded` node, where a neighbour waits for it.
     pub fn limits<'a>(
         &mut self,
         deployment: &pb::Deployment,
         health: &Health,
         tuned: impl Iterator<Item = &'a pb::TunedLimit>,
         diagnosis: &pb::Diagnosis,
+        crowded: &BTreeSet<String>,
     ) -> Vec<(pb::LimitChange, &'a str)> {
         let mut cuts = std::mem::take(&mut self.cuts);
         let damped = matches!(
@@ -126,12 +127,9 @@ impl Policy {
                 (*deployment.limits_millicores.get(&tuned.node)?, tuned.millicores);
             if to_millicores > from_millicores {
                 self.raised |= diagnosis.obstacle() == pb::Obstacle::Unspecified;
-            } else if to_millicores == from_millicores {
+            } else if to_millicores == from_millicores || (damped && health.behind) {
                 return None;
-            } else if damped {
-                if health.behind {
-                    return None;
-                }
+            } else if damped && !crowded.contains(&tuned.node) {
                 let mut wanted = cuts.remove(&tuned.node).unwrap_or_default();
                 wanted.drain(..wanted.len().saturating_sub(CUTS[1].0));
                 wanted.push(to_millicores);

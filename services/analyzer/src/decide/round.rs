@@ -1,7 +1,7 @@
 //! One interval of the control loop, as questions for the tuner and the planner and decisions
 //! from their answers. Whoever drives it does the asking and the acting.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use weir_model::fleet::Fleet;
 use weir_proto::v1 as pb;
@@ -26,6 +26,8 @@ pub struct Round<'a> {
     fleet: Option<&'a Fleet>,
     snapshot: Option<&'a pb::Snapshot>,
     seed: u64,
+    /// Worked out once, from the tuner's answer.
+    crowded: Option<BTreeSet<String>>,
     pub cases: Vec<Case<'a>>,
 }
 
@@ -71,7 +73,7 @@ impl Memory {
         };
         let mut cases: Vec<Case> = self.0.iter_mut().filter_map(case).collect();
         cases.sort_by_key(|case| &state::pipeline(case.deployment).name);
-        Round { state, fleet, snapshot: snapshot.ok(), seed, cases }
+        Round { state, fleet, snapshot: snapshot.ok(), seed, crowded: None, cases }
     }
 }
 
@@ -97,7 +99,8 @@ impl Round<'_> {
             .cloned()
             .unwrap_or_default();
         let own = tuned.limits.iter().filter(|limit| limit.pipeline == pipeline.name);
-        let changes = case.policy.limits(case.deployment, health, own, &case.diagnosis);
+        let crowded = self.crowded.get_or_insert_with(|| limits::crowded(self.state, tuned));
+        let changes = case.policy.limits(case.deployment, health, own, &case.diagnosis, crowded);
         // The workers of a pipeline share most of their reason, which is said once.
         let reasons: Vec<String> =
             changes.iter().map(|(change, reason)| format!("on {} {reason}", change.node)).collect();

@@ -119,7 +119,7 @@ impl Loop {
         };
         let tuned = pb::TunedLimit { node: "edge".into(), millicores, ..Default::default() };
         let limit = policy
-            .limits(deployment, &health, [&tuned].into_iter(), &Default::default())
+            .limits(deployment, &health, [&tuned].into_iter(), &Default::default(), &Default::default())
             .pop()
             .map(|(change, _)| change.to_millicores);
         deployment.limits_millicores.extend(limit.map(|limit| ("edge".to_owned(), limit)));
