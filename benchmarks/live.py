@@ -14,7 +14,7 @@ from cluster import INTERVAL, Json, as_scenario, cluster, fixed_at, is_late, pip
 from weir import Weir
 
 LOCAL = "gw-1", "gw-1", "gw-1"
-STEPS, STEP_INTERVALS = 6, 10
+STEPS, STEP_INTERVALS = 4, 10
 # About what each of the two pipelines needs, in millicores, step by step. They peak in turn.
 LEVELS = 100, 250, 550
 BASELINES = (
