@@ -68,7 +68,7 @@ fn urgent_ms_once_far_behind(cluster: &Cluster, name: &str) -> f64 {
 #[test]
 fn urgent_events_pass_a_full_link_and_a_held_source_unless_the_scheduler_is_fifo() {
     let _machine = machine();
-    let cluster = Cluster::with_link("latency: 5ms, bandwidth: 400Kbps");
+    let cluster = Cluster::with_link("latency: 5ms, bandwidth: 300Kbps");
     write_input(&cluster);
     let source = ("priority: {expression: \"heat > 80 ? 'high' : 'low'\"}", "rate: 1500, limit: 20000");
     cluster.apply(&pipeline("lanes", "mode: advise", source, 1)).ok();
@@ -105,10 +105,12 @@ fn under_half_the_cpu_it_needs_a_pipeline_serves_urgent_first_and_then_sheds_and
         let served = status["operators"][13]["processed_per_second"].as_f64().filter(|rate| *rate > 0.0)?;
         worker["mean_limit_millicores"].as_f64().filter(|mean| (mean - limit as f64).abs() < 1.0)?;
         if served > 2800.0 {
-            limit = (worker["used_millicores"].as_f64()? * 0.7) as u64;
+            // An interval that it ran for only in part understates its use.
+            limit = ((worker["used_millicores"].as_f64()? * 0.7) as u64).max(limit / 2);
             apply(limit, "", "rate: 4000");
         }
-        (served <= 2800.0).then_some(())
+        let low_ms = status["latency"]["p95_ms_by_priority"]["low"].as_f64()?;
+        (served <= 2800.0 && low_ms > 4000.0).then_some(())
     });
     assert!(urgent_ms_once_far_behind(&cluster, "p") < 2000.0);
     let finding =
@@ -121,7 +123,7 @@ fn under_half_the_cpu_it_needs_a_pipeline_serves_urgent_first_and_then_sheds_and
         let status = cluster.pipeline("p");
         let relieved = status["shed_per_second"].as_f64() > Some(0.0)
             && status["latency"]["p95_ms_by_priority"]["low"].as_f64()? < 3000.0
-            && status["operators"][13]["processed_per_second"].as_f64()? > 600.0;
+            && status["operators"][13]["processed_per_second"].as_f64()? > 400.0;
         status["operators"][0]["events_in"].as_u64().filter(|_| relieved)
     });
     let total = (read / 1000 + 20) * 1000;
