@@ -1,0 +1,84 @@
+"""A running operator: its function, settings and state, with no transport."""
+
+import inspect
+import io
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from weir._operator import Operator
+from weir._records import decode_input, encode_output
+
+_PIECE_BYTES = 1 << 20
+# To Weir, no bytes mean no state, yet a codec may well encode some state as no bytes.
+_SNAPSHOT_PREFIX = b"\x01"
+_IMMUTABLE = (type(None), int, float, complex, str, bytes, frozenset)
+
+
+class Instance:
+    def __init__(self, operator: Operator[..., Any], settings: Mapping[str, Any]) -> None:
+        self._operator = operator
+        self._settings = operator.make_settings(**settings)
+        self._stateful = "state" in operator.parameters
+        self._wants_sender = "sender" in operator.parameters
+        self._arguments: dict[str, object] = {}
+        if "settings" in operator.parameters:
+            self._arguments["settings"] = self._settings
+        self.restore([])
+        # State that the codec cannot carry should fail now, rather than at the first move.
+        self.restore(self.snapshot())
+
+    @property
+    def state(self) -> object:
+        return self._arguments.get("state")
+
+    def process(self, record: str, sender: str, room: int) -> tuple[list[str], int]:
+        """The output as JSON, and how many of the `room` bytes it leaves."""
+        if self._wants_sender:
+            self._arguments["sender"] = sender
+        output = self._operator.function(decode_input(record), **self._arguments)
+        return encode_output(output, room)
+
+    def snapshot(self) -> Iterator[bytes]:
+        if not self._stateful:
+            return
+        data = memoryview(self._operator.codec.encode(self.state))
+        yield _SNAPSHOT_PREFIX
+        for start in range(0, len(data), _PIECE_BYTES):
+            yield bytes(data[start : start + _PIECE_BYTES])
+
+    def restore(self, pieces: Iterable[bytes]) -> None:
+        data = _join_snapshot(pieces)
+        if self._stateful:
+            codec = self._operator.codec
+            self._arguments["state"] = self._initial() if data is None else codec.decode(data)
+
+    def _initial(self) -> object:
+        make_state = self._operator.make_state
+        state = make_state(settings=self._settings) if _takes_settings(make_state) else make_state()
+        if isinstance(state, _IMMUTABLE):
+            raise TypeError(
+                f"state is changed in place, which {type(state).__name__} does not allow:"
+                " keep it in a dict or a dataclass"
+            )
+        return state
+
+
+def _join_snapshot(pieces: Iterable[bytes]) -> bytes | None:
+    """The codec's bytes, if there is a snapshot. Unlike `join`, it holds one copy of them."""
+    pieces = filter(None, pieces)
+    first = next(pieces, None)
+    if first is None:
+        return None
+    if not first.startswith(_SNAPSHOT_PREFIX):
+        raise ValueError("the snapshot was taken by another kind of program")
+    data = io.BytesIO()
+    data.write(first.removeprefix(_SNAPSHOT_PREFIX))
+    data.writelines(pieces)
+    return data.getvalue()
+
+
+def _takes_settings(function: Callable[..., object]) -> bool:
+    try:
+        return "settings" in inspect.signature(function).parameters
+    except ValueError:  # Built-in types such as dict have no signature.
+        return False
