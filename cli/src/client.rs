@@ -15,6 +15,10 @@ const CHANGE_WAIT: Duration = Duration::from_secs(900);
 
 pub type Client = AnalyzerServiceClient<Channel>;
 
+pub fn client(channel: Channel) -> Client {
+    Client::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
+}
+
 #[derive(clap::Args, Default)]
 #[group(skip)]
 pub struct Args {
@@ -24,8 +28,12 @@ pub struct Args {
 }
 
 impl Args {
-    /// Makes a harmless call first. That one can be repeated until the analyzer answers; a change cannot.
     pub async fn connect(&self, server: &str) -> Result<Client, Failure> {
+        Ok(client(self.channel(server).await?))
+    }
+
+    /// Makes a harmless call first. That one can be repeated until the analyzer answers; a change cannot.
+    pub async fn channel(&self, server: &str) -> Result<Channel, Failure> {
         let channel =
             Dialer { insecure: self.insecure, proxy: None }.channel(server).map_err(anyhow::Error::from)?;
         let give_up = Instant::now() + START_WAIT;
@@ -40,6 +48,6 @@ impl Args {
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
-        Ok(Client::new(channel.with_deadline(CHANGE_WAIT)).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        Ok(channel.with_deadline(CHANGE_WAIT))
     }
 }

@@ -1,5 +1,6 @@
 //! `weir`: the client, the offline planner, the local cluster, and every role in one binary.
 
+mod carried;
 mod client;
 mod decisions;
 mod demo;
@@ -12,6 +13,8 @@ mod plan;
 mod simulate;
 mod status;
 mod up;
+mod validate;
+mod watch;
 
 use std::process::ExitCode;
 
@@ -41,10 +44,18 @@ enum Command {
     Up(up::Args),
     /// Create or update a pipeline, and wait until it runs
     Apply(manage::Apply),
+    /// Check files without a fleet, and report all that is wrong with them
+    Validate(validate::Validate),
+    /// Print JSON Schema for editors
+    Schema(validate::Schema),
     /// Stop a pipeline and forget its state
     Delete(manage::Delete),
     /// Show the fleet and its pipelines
     Status(client::Args),
+    /// Show events as they leave an operator
+    Tail(watch::Tail),
+    /// Show what a pipeline's workers and programs have printed
+    Logs(watch::Logs),
     /// List recent decisions and their reasons
     Decisions(decisions::Args),
     /// Move a running operator, and hold it there
@@ -88,6 +99,8 @@ fn main() -> ExitCode {
         Command::Tuner(args) => return weir_tuner::main(args),
         Command::Agent(args) => return weir_agent::main(args),
         Command::Evaluate(args) => args.run(),
+        Command::Validate(args) => args.run(),
+        Command::Schema(args) => args.run(),
         Command::Plan(args) => args.run(),
         Command::Simulate(args) => args.run(),
         Command::Demo(args) => block_on(args.run(json)),
@@ -95,6 +108,8 @@ fn main() -> ExitCode {
         Command::Apply(args) => block_on(args.run(&server)),
         Command::Delete(args) => block_on(args.run(&server)),
         Command::Status(args) => block_on(status::run(&args, &server)),
+        Command::Tail(args) => block_on(args.run(&server, json)),
+        Command::Logs(args) => block_on(args.run(&server, json)),
         Command::Decisions(args) => block_on(args.run(&server)),
         Command::Migrate(args) => block_on(args.run(&server)),
         Command::Release(args) => block_on(args.run(&server)),

@@ -7,7 +7,7 @@ use weir_model::{Problems, files::Document};
 use weir_proto::v1 as pb;
 
 use crate::{
-    client,
+    carried, client,
     decisions::{describe_migration, migration_json},
     output::{Failure, Outcome, Report, table, word},
 };
@@ -26,10 +26,14 @@ pub struct Apply {
 impl Apply {
     pub async fn run(self, server: &str) -> Outcome {
         let document = Document::open(&self.file)?;
-        let pipeline = document.pipeline()?;
+        let (pipeline, carried) = carried::read_pipeline(&document, &self.file)?;
         let name = pipeline.name.clone();
         let request = pb::ApplyPipelineRequest { pipeline: Some(pipeline), dry_run: self.dry_run };
-        let response = self.client.connect(server).await?.apply_pipeline(request).await;
+        let channel = self.client.channel(server).await?;
+        if !self.dry_run {
+            carried.upload(channel.clone()).await?;
+        }
+        let response = client::client(channel).apply_pipeline(request).await;
         let in_file = |status| {
             Problems::from_status(&status)
                 .map_or(Failure::from(status), |problems| document.explain(problems).into())
@@ -37,21 +41,23 @@ impl Apply {
         let response = response.map_err(in_file)?.into_inner();
 
         let (result, revision) = (word(response.result().as_str_name(), "APPLY_RESULT_"), response.revision);
-        let placement = table(
-            "  ",
-            response.placement.iter().map(|(operator, node)| vec![operator.clone(), node.clone()]),
-        );
+        let row = |(operator, node): (&String, &String)| {
+            let address = response.addresses.get(operator).map(|address| format!("listening on {address}"));
+            vec![operator.clone(), node.clone(), address.unwrap_or_default()]
+        };
+        let placement = table("  ", response.placement.iter().map(row));
         let reset: String = response
             .reset_operators
             .iter()
             .map(|name| format!("the state of `{name}` is not kept\n"))
+            .chain(response.warnings.iter().map(|warning| format!("warning: {warning}\n")))
             .collect();
         Report::done(
             format!(
                 "{name} {} {result} (revision {revision})\n{placement}{reset}",
                 if self.dry_run { "would be" } else { "is" }
             ),
-            json!({"name": name, "result": result, "revision": revision, "dry_run": self.dry_run, "placement": response.placement, "reset_operators": response.reset_operators}),
+            json!({"name": name, "result": result, "revision": revision, "dry_run": self.dry_run, "placement": response.placement, "reset_operators": response.reset_operators, "addresses": response.addresses, "warnings": response.warnings}),
         )
     }
 }

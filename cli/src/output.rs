@@ -20,7 +20,7 @@ pub struct Report {
 pub enum Failure {
     Failed(String),
     BadInput(String),
-    BadFile(FileError),
+    BadFiles(Vec<FileError>),
 }
 
 impl Report {
@@ -31,7 +31,7 @@ impl Report {
 
 impl From<FileError> for Failure {
     fn from(error: FileError) -> Failure {
-        Failure::BadFile(error)
+        Failure::BadFiles(vec![error])
     }
 }
 
@@ -75,13 +75,15 @@ pub fn finish(as_json: bool, outcome: Outcome) -> ExitCode {
             }
             (json, u8::from(!succeeded))
         }
-        Err(Failure::BadFile(error)) => {
-            note(&error.to_string());
-            let problems = error.faults.iter().map(|fault| {
+        Err(Failure::BadFiles(errors)) => {
+            let text = errors.iter().map(FileError::to_string).collect::<Vec<_>>().join("\n");
+            note(&text);
+            let faults = errors.iter().flat_map(|error| error.faults.iter().map(move |fault| (error, fault)));
+            let problems = faults.map(|(error, fault)| {
                 let weir_model::Problem { message, fix, .. } = &fault.problem;
                 json!({"file": error.file, "line": fault.line, "column": fault.column, "message": message, "fix": fix})
             });
-            (json!({"error": error.to_string(), "problems": problems.collect::<Value>()}), 2)
+            (json!({"error": text, "problems": problems.collect::<Value>()}), 2)
         }
         Err(ref failure @ (Failure::Failed(ref message) | Failure::BadInput(ref message))) => {
             note(&format!("weir: {message}"));

@@ -84,7 +84,7 @@ struct Pipeline<'a> {
 struct Operator<'a> {
     name: String,
     ownership: pb::Ownership,
-    state: Option<pb::OperatorState>,
+    status: Option<&'a pb::OperatorStatus>,
     metrics: Option<&'a pb::OperatorMetrics>,
     levels: Option<&'a pb::OperatorLevels>,
     totals: Option<&'a pb::OperatorTotals>,
@@ -103,12 +103,9 @@ impl<'a> Pipeline<'a> {
                 .find(|metrics| metrics.name == *name);
             let levels = metrics.and_then(|metrics| metrics.levels.as_ref());
             let ownership = operators.remove(name).unwrap_or_default();
-            let state = status
-                .workers
-                .get(&ownership.node)
-                .and_then(|worker| Some(worker.operators.get(name)?.state()));
+            let status = status.workers.get(&ownership.node).and_then(|worker| worker.operators.get(name));
             let totals = levels.and_then(|levels| levels.totals.as_ref());
-            Operator { name: name.clone(), ownership, state, metrics, levels, totals }
+            Operator { name: name.clone(), ownership, status, metrics, levels, totals }
         };
         Pipeline { status, operators: written.operators.iter().map(operator).collect(), written, revision }
     }
@@ -162,6 +159,9 @@ impl<'a> Pipeline<'a> {
             };
             text += &format!("  worker on {node}: limit {}m{loan}, using {used}\n", worker.limit_millicores);
         }
+        let address =
+            |operator: &Operator| Some(format!("  `{}` listens on {}\n", operator.name, operator.address()?));
+        text.extend(self.operators.iter().filter_map(address));
         for (name, totals) in
             self.operators.iter().filter_map(|operator| Some((&operator.name, operator.totals?)))
         {
@@ -226,6 +226,10 @@ impl<'a> Pipeline<'a> {
 }
 
 impl Operator<'_> {
+    fn address(&self) -> Option<&String> {
+        self.status.map(|status| &status.address).filter(|address| !address.is_empty())
+    }
+
     fn row(&self) -> Vec<String> {
         let node = match &self.ownership {
             pb::Ownership { r#move: Some(pending), .. } => format!("{} -> {}", pending.from, pending.to),
@@ -246,11 +250,12 @@ impl Operator<'_> {
     }
 
     fn json(&self) -> Value {
-        let Operator { name, ownership, state, metrics, levels, totals } = self;
+        let Operator { name, ownership, status, metrics, levels, totals } = self;
         json!({
             "name": name,
             "node": ownership.node,
-            "state": state.map(|state| word(state.as_str_name(), "OPERATOR_STATE_")),
+            "state": status.map(|status| word(status.state().as_str_name(), "OPERATOR_STATE_")),
+            "address": self.address(),
             "held": ownership.held,
             "moving_to": ownership.r#move.as_ref().map(|pending| &pending.to),
             "offered_per_second": metrics.and_then(|metrics| metrics.offered_per_second),

@@ -25,6 +25,12 @@ pub struct Args {
     /// Another directory whose files pipelines may use
     #[arg(long, value_name = "DIR")]
     allow_path: Vec<PathBuf>,
+    /// A directory of passwords, tokens and keys that pipelines may name but not read as data
+    #[arg(long, value_name = "DIR")]
+    secret_path: Vec<PathBuf>,
+    /// A program that external operators may run, as their `command` names it; `*` allows any [default: none]
+    #[arg(long, value_name = "PROGRAM")]
+    allow_program: Vec<String>,
     /// How often the control loop decides
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "5s")]
     interval: Duration,
@@ -35,13 +41,15 @@ pub struct Args {
 impl Args {
     pub async fn run(self, as_json: bool) -> Outcome {
         let stop = weir_mesh::on_signal().map_err(anyhow::Error::from)?;
-        let Args { fleet, data_dir, listen, allow_path, interval, client } = self;
+        let Args { fleet, data_dir, listen, allow_path, secret_path, allow_program, interval, client } = self;
         let fleet = fleet.map_or(local::FleetFile::Text(local::DEFAULT_FLEET), local::FleetFile::Path);
         let options = local::Options {
             fleet,
             data_dir,
             listen,
             allow_path,
+            secret_path,
+            allow_program,
             interval,
             insecure: client.insecure,
             quiet: false,

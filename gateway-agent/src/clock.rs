@@ -1,5 +1,10 @@
 //! Clocks. The monotonic one is the machine's, so an agent and its workers read the same time.
 
+use std::{
+    cell::Cell,
+    sync::atomic::{AtomicI64, Ordering},
+};
+
 use rustix::time::{ClockId, clock_gettime};
 
 /// A moment on the monotonic clock, or a length of time.
@@ -7,6 +12,9 @@ pub type Nanos = i64;
 
 pub const MILLISECOND: Nanos = 1_000_000;
 pub const SECOND: Nanos = 1_000_000_000;
+
+static CHARGED_TO_PROCESS: AtomicI64 = AtomicI64::new(0);
+thread_local!(static CHARGED_TO_THREAD: Cell<Nanos> = const { Cell::new(0) });
 
 fn read(clock: ClockId) -> Nanos {
     let time = clock_gettime(clock);
@@ -18,11 +26,17 @@ pub fn now() -> Nanos {
 }
 
 pub fn thread_cpu() -> Nanos {
-    read(ClockId::ThreadCPUTime)
+    read(ClockId::ThreadCPUTime) + CHARGED_TO_THREAD.get()
 }
 
 pub fn process_cpu() -> Nanos {
-    read(ClockId::ProcessCPUTime)
+    read(ClockId::ProcessCPUTime) + CHARGED_TO_PROCESS.load(Ordering::Relaxed)
+}
+
+/// Counts CPU time that another process spent for this thread as the thread's own.
+pub fn charge(cpu: Nanos) {
+    CHARGED_TO_THREAD.set(CHARGED_TO_THREAD.get() + cpu);
+    CHARGED_TO_PROCESS.fetch_add(cpu, Ordering::Relaxed);
 }
 
 pub fn seconds(nanos: Nanos) -> f64 {

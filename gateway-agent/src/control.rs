@@ -1,8 +1,8 @@
 //! The agent's call to the analyzer: assignments come in, and status goes out.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::{ReceiverStream, WatchStream};
 use tonic::Status;
@@ -12,6 +12,11 @@ use weir_proto::v1::{
 };
 
 use crate::node::Node;
+
+/// A watch can come just before the assignment that it is about.
+const WORKER_WAIT: Duration = Duration::from_secs(2);
+/// The analyzer asks again after this.
+const LONGEST_SHOW: Duration = Duration::from_secs(3600);
 
 /// Never returns. While the analyzer is away, the assignment in force stays so.
 pub async fn follow(node: &Arc<Node>, analyzer: Channel, hello: pb::AgentHello) {
@@ -57,14 +62,44 @@ async fn attach(
         match response.message {
             Some(attach_response::Message::Assignment(assignment)) => node.assign(assignment),
             Some(attach_response::Message::Check(check)) => {
-                let (paths, results) = (node.paths.clone(), results.clone());
+                let (node, results) = (node.clone(), results.clone());
                 tokio::task::spawn_blocking(move || {
-                    let result = paths.check(&check);
+                    let result = node.host.check(&check);
                     let _ = results.blocking_send(attach_request::Message::CheckResult(result));
                 });
+            }
+            Some(attach_response::Message::Watch(watch)) => {
+                drop(tokio::spawn(show(node.clone(), analyzer.clone(), watch)))
             }
             None => {}
         }
     }
     Ok(())
+}
+
+async fn show(node: Arc<Node>, analyzer: Channel, pb::Watch { id, uid, subject }: pb::Watch) -> Option<()> {
+    let mut status = node.status.subscribe();
+    tokio::time::timeout(WORKER_WAIT, status.wait_for(|status| status.workers.contains_key(&uid)))
+        .await
+        .ok()?
+        .ok()?;
+    let feed = node.feed(&uid)?;
+    let (mut watched, (sender, outgoing)) = (feed.watch(id, subject?)?, mpsc::channel(1));
+    let mut client = ControlServiceClient::new(analyzer.for_streams().with_deadline(LONGEST_SHOW));
+    // The transport may hold on to its stream, so the watcher itself stays here.
+    let forward = async {
+        while let Some(message) = watched.recv().await
+            && sender.send(message).await.is_ok()
+        {}
+        drop(sender);
+        std::future::pending::<()>().await
+    };
+    tokio::select! {
+        _ = client.show(ReceiverStream::new(outgoing)).boxed() => {}
+        () = forward => {}
+        () = node.stopping.cancelled() => {}
+    }
+    drop(watched);
+    feed.tidy();
+    Some(())
 }

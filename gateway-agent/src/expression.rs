@@ -1,11 +1,14 @@
 //! Evaluates CEL over a record.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 pub use weir_model::expression::Value;
 use weir_model::expression::{Expression, WHOLE_RECORD};
 
-use crate::record::{self, Record};
+use crate::record::{self, Record, RecordBuilder};
 
 pub fn evaluate(expression: &Expression, record: &Record) -> Result<Value, String> {
     let whole =
@@ -39,4 +42,45 @@ fn from_json(value: serde_json::Value) -> Value {
             fields.into_iter().map(|(name, value)| (name, from_json(value))).collect::<HashMap<_, _>>().into()
         }
     }
+}
+
+pub fn holds(expression: &Expression, record: &Record) -> Result<bool, String> {
+    match evaluate(expression, record)? {
+        Value::Bool(holds) => Ok(holds),
+        other => Err(format!("the expression gave {}, not true or false", other.type_of())),
+    }
+}
+
+pub fn push(record: &mut RecordBuilder, name: &str, value: &Value) -> Result<(), String> {
+    match value {
+        Value::Null => record.push(name, record::Value::Null),
+        Value::Bool(value) => record.push(name, record::Value::Bool(*value)),
+        Value::Int(number) => record.push(name, record::Value::Integer(*number)),
+        Value::Float(number) if number.is_finite() => record.push(name, record::Value::Float(*number)),
+        Value::String(text) => record.push(name, record::Value::Text(text)),
+        other => {
+            let text = to_json(other)?.to_string();
+            record.push(name, record::Value::parse_number(&text).unwrap_or(record::Value::Json(&text)))
+        }
+    }
+    Ok(())
+}
+
+fn to_json(value: &Value) -> Result<serde_json::Value, String> {
+    Ok(match value {
+        Value::Null => ().into(),
+        Value::Bool(value) => (*value).into(),
+        Value::Int(number) => (*number).into(),
+        Value::UInt(number) => (*number).into(),
+        Value::Float(number) if number.is_finite() => (*number).into(),
+        Value::Float(number) => return Err(format!("the expression gave {number}")),
+        Value::String(text) => text.as_str().into(),
+        Value::List(items) => items.iter().map(to_json).collect::<Result<_, _>>()?,
+        // Sorted, so that the same input gives the same text.
+        Value::Map(map) => {
+            let entries = map.map.iter().map(|(key, value)| Ok((key.to_string(), to_json(value)?)));
+            entries.collect::<Result<BTreeMap<_, _>, String>>()?.into_iter().collect()
+        }
+        other => return Err(format!("the expression gave {}, which a record cannot hold", other.type_of())),
+    })
 }

@@ -1,13 +1,19 @@
 //! The agent: runs pipelines on a node, enforces their CPU limits and migrates their operators.
 
+mod background;
 mod capacity;
 mod clock;
+mod connectors;
 mod control;
 pub mod cpu;
 mod disk;
 mod expression;
+mod feed;
+mod fetch;
 mod formats;
+mod host;
 mod limiter;
+mod logic;
 mod move_spans;
 mod node;
 mod operators;
@@ -24,16 +30,23 @@ use std::{path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::Context;
 pub use formats::trace::read as read_trace;
-use weir_mesh::{Dialer, MAX_MESSAGE_BYTES, ServeArgs, Shutdown, Usage, default_address};
+use tonic::service::Routes;
+use weir_mesh::{
+    Dialer, MAX_MESSAGE_BYTES, ServeArgs, Shutdown, Usage, default_address, file_store::FileStore,
+};
 use weir_model::{
     Problems,
     pipeline::check_name,
     units::{CORES, SIZE, Unit, parse_duration},
 };
-use weir_proto::v1::{self as pb, peer_service_server::PeerServiceServer};
+use weir_proto::v1::{
+    self as pb,
+    file_service_server::{self, FileServiceServer},
+    peer_service_server::{self, PeerServiceServer},
+};
 pub use worker::run_if_asked as run_worker_if_asked;
 
-use crate::{cpu::Enforcer, disk::Disk, node::Node, paths::PathPolicy};
+use crate::{cpu::Enforcer, disk::Disk, host::Host, node::Node, paths::PathPolicy};
 
 /// Run pipelines on this machine
 #[derive(clap::Parser, Debug)]
@@ -72,6 +85,12 @@ pub struct Args {
     /// A directory that pipelines may not use, even inside an allowed one
     #[arg(long, value_name = "DIR")]
     deny_path: Vec<PathBuf>,
+    /// A directory of passwords, tokens and keys that pipelines may name but not read as data
+    #[arg(long, value_name = "DIR")]
+    secret_path: Vec<PathBuf>,
+    /// A program that external operators may run, as their `command` names it; `*` allows any [default: none]
+    #[arg(long, value_name = "PROGRAM")]
+    allow_program: Vec<String>,
     /// The CPU to offer, such as 1.5 or 500m [default: all that the agent may use]
     #[arg(long, value_parser = |text: &str| positive(&CORES, text))]
     cores: Option<f64>,
@@ -120,7 +139,7 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         .into());
     }
     let disk = Disk::open(&args.data_dir)?;
-    let paths = path_policy(args, &disk)?;
+    let host = host(args, &disk)?;
 
     let enforcer =
         Enforcer::new(args.enforcement, args.cgroup_root.as_deref(), &cpu::group_name(&name, disk.path()))?;
@@ -143,14 +162,17 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let program = std::env::current_exe().context("cannot find this program, to start workers with")?;
     let (peers, lendable) =
         (peers::Peers::new(peer_dialer, interval), if args.no_lending { 0 } else { capacity.millicores });
-    let node = Arc::new(Node::new(name, program, disk, paths, enforcer, peers, lendable));
+    let node = Arc::new(Node::new(name, program, disk, host, enforcer, peers, lendable));
     node.resume();
 
     let peer_service =
         PeerServiceServer::new(peers::Service(node.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let routes = Routes::new(peer_service).add_service(FileServiceServer::new(node.host.files.clone()));
+    let names = [peer_service_server::SERVICE_NAME, file_service_server::SERVICE_NAME];
     let steer = async {
         tokio::select! {
             () = shutdown.cancelled() => {}
+            () = fetch::keep_fetching(&node, analyzer.clone()) => {}
             () = control::follow(&node, analyzer, hello) => {}
             () = report::keep_reporting(&node, monitor, capacity, interval) => {}
         }
@@ -158,19 +180,26 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     };
     let serve = async {
         let _stop_with_the_server = shutdown.clone().drop_guard();
-        listener.serve(peer_service, shutdown.clone()).await
+        listener.serve_routes(routes, &names, shutdown.clone()).await
     };
     tokio::join!(serve, steer).0
 }
 
-fn path_policy(args: &Args, disk: &Disk) -> Result<PathPolicy, Usage> {
+fn host(args: &Args, disk: &Disk) -> Result<Host, Usage> {
     let resolve = |paths: &[PathBuf]| -> Result<Vec<PathBuf>, Usage> {
         let one = |path: &PathBuf| {
             path.canonicalize().map_err(|error| Usage(format!("cannot use {}: {error}", path.display())))
         };
         paths.iter().map(one).collect()
     };
-    let mut denied = resolve(&args.deny_path)?;
-    denied.push(disk.path().to_owned());
-    Ok(PathPolicy { allowed: resolve(&args.allow_path)?, denied })
+    let secret_paths = resolve(&args.secret_path)?;
+    let denied = [resolve(&args.deny_path)?, vec![disk.path().to_owned()], secret_paths.clone()].concat();
+    Ok(Host {
+        paths: PathPolicy { allowed: resolve(&args.allow_path)?, denied },
+        secret_paths,
+        programs: args.allow_program.clone(),
+        insecure: args.serve.insecure,
+        files: FileStore { directory: disk.path().join("files"), takes_files: false },
+        ..Host::default()
+    })
 }

@@ -1,7 +1,7 @@
 //! Makes this node match its assignment.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     path::PathBuf,
     sync::{Arc, atomic::Ordering},
 };
@@ -19,7 +19,9 @@ use weir_proto::{
 use crate::{
     cpu::Enforcer,
     disk::Disk,
-    paths::PathPolicy,
+    feed::Feed,
+    fetch::{self, Wanted},
+    host::Host,
     peers::{self, Peers},
     queue::Queue,
     supervisor::Supervisor,
@@ -32,7 +34,8 @@ pub struct Node {
     pub name: String,
     pub program: PathBuf,
     pub disk: Disk,
-    pub paths: PathPolicy,
+    pub host: Host,
+    pub wanted_files: watch::Sender<BTreeMap<String, Wanted>>,
     pub enforcer: Enforcer,
     pub peers: Peers,
     pub status: watch::Sender<pb::AgentStatus>,
@@ -52,6 +55,7 @@ struct WorkerHandle {
     /// `None` once the node has no part in the deployment.
     desired: watch::Sender<Option<Arc<pb::Deployment>>>,
     queue: Arc<Queue<wire::ToWorker>>,
+    feed: Arc<Feed>,
 }
 
 impl Node {
@@ -59,7 +63,7 @@ impl Node {
         name: String,
         program: PathBuf,
         disk: Disk,
-        paths: PathPolicy,
+        host: Host,
         enforcer: Enforcer,
         peers: Peers,
         lendable_millicores: u32,
@@ -68,7 +72,8 @@ impl Node {
             name,
             program,
             disk,
-            paths,
+            host,
+            wanted_files: watch::Sender::default(),
             enforcer,
             peers,
             status: watch::Sender::default(),
@@ -107,6 +112,10 @@ impl Node {
     }
 
     fn converge(self: &Arc<Self>, assignment: pb::Assignment) {
+        let files = fetch::wanted(&assignment, &self.name);
+        if self.wanted_files.send_if_modified(|wanted| std::mem::replace(wanted, files.clone()) != files) {
+            self.host.files.sweep(assignment.deployments.iter());
+        }
         *self.in_force.lock() = (assignment.store_id, assignment.generation);
         peers::connect(self, assignment.peers);
         let mut pipelines = assignment.deployments.iter().flat_map(|deployment| &deployment.pipeline);
@@ -128,10 +137,18 @@ impl Node {
                 .send_if_modified(|desired| std::mem::replace(desired, deployment.clone()) != deployment);
         }
         for (uid, deployment) in wanted {
-            let handle =
-                WorkerHandle { desired: watch::Sender::new(Some(deployment)), queue: Arc::default() };
-            let supervisor =
-                Supervisor::new(self.clone(), uid.clone(), handle.desired.subscribe(), handle.queue.clone());
+            let handle = WorkerHandle {
+                desired: watch::Sender::new(Some(deployment)),
+                queue: Arc::default(),
+                feed: Arc::default(),
+            };
+            let supervisor = Supervisor::new(
+                self.clone(),
+                uid.clone(),
+                handle.desired.subscribe(),
+                handle.queue.clone(),
+                handle.feed.clone(),
+            );
             self.tasks.spawn(supervisor.run());
             workers.insert(uid, handle);
         }
@@ -146,11 +163,15 @@ impl Node {
         let mut workers = self.workers.lock();
         let unwanted = workers.get(uid).is_none_or(|handle| handle.desired.borrow().is_none());
         if unwanted {
-            workers.remove(uid);
+            workers.remove(uid).inspect(|handle| handle.feed.close());
             let _ = std::fs::remove_dir_all(self.disk.snapshots(uid));
             self.status.send_modify(|status| drop(status.workers.remove(uid)));
         }
         unwanted
+    }
+
+    pub fn feed(&self, uid: &str) -> Option<Arc<Feed>> {
+        Some(self.workers.lock().get(uid)?.feed.clone())
     }
 
     pub fn deliver(&self, from: &str, packet: pb::Packet) {

@@ -1,16 +1,8 @@
 //! Which files pipelines may use on this node.
 
-use std::{
-    os::unix::fs::MetadataExt,
-    path::{Component, Path, PathBuf},
-};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use rustix::fs::{Access, access};
-use weir_model::catalog::Config;
-use weir_proto::v1 as pb;
-
-use crate::operators::file_source::FileSource;
 
 /// All its directories are absolute and free of symbolic links.
 #[derive(Clone, Debug, Default)]
@@ -45,48 +37,9 @@ impl PathPolicy {
             resolved.display(),
             base.display()
         );
-        ensure!(!inside(&self.denied), "{} is among Weir's own files", resolved.display());
+        ensure!(!inside(&self.denied), "{} is among Weir's own files, or its secrets", resolved.display());
         Ok(resolved)
     }
-
-    /// Whether operators could run here. It creates and changes nothing.
-    pub fn check(&self, check: &pb::Check) -> pb::CheckResult {
-        let mut result = pb::CheckResult { id: check.id, ..Default::default() };
-        for operator in &check.operators {
-            match self.check_one(operator) {
-                Ok(file) => result.files.extend(file.map(|file| (operator.name.clone(), file))),
-                Err(error) => drop(result.problems.insert(operator.name.clone(), format!("{error:#}"))),
-            }
-        }
-        result
-    }
-
-    /// Returns what identifies its file, if it has one that exists.
-    fn check_one(&self, operator: &pb::Operator) -> anyhow::Result<Option<String>> {
-        let config = Config::new("", operator)?;
-        let Some(path) = config.path().map(|path| self.resolve(path)).transpose()? else { return Ok(None) };
-        match &config {
-            Config::FileSource(source) => drop(FileSource::open(source, &path, &[], 0)?),
-            _ => check_writable(&path)?,
-        }
-        // Gateways made from one image can agree on all of this but the time of the last change.
-        let host = sysinfo::System::host_name().unwrap_or_default();
-        let identity = |file: std::fs::Metadata| {
-            format!("{host}:{}:{}:{}.{}", file.dev(), file.ino(), file.ctime(), file.ctime_nsec())
-        };
-        Ok(path.metadata().ok().map(identity))
-    }
-}
-
-fn check_writable(path: &Path) -> anyhow::Result<()> {
-    let shown = path.display();
-    let existing = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(path);
-    if existing == path {
-        ensure!(path.is_file(), "cannot write {shown}: it is not a regular file");
-    } else {
-        ensure!(existing.is_dir(), "cannot write {shown}: {} is not a directory", existing.display());
-    }
-    access(existing, Access::WRITE_OK).with_context(|| format!("cannot write {shown}"))
 }
 
 #[cfg(test)]

@@ -29,17 +29,92 @@ pub enum Value<'a> {
 
 pub struct RecordBuilder(Encoder<Vec<u8>>);
 
+/// A field as it lies in a record. Passing over one, or copying it, decodes nothing.
+#[derive(Clone, Copy)]
+pub struct RawField<'a> {
+    pub name: &'a [u8],
+    pub value: &'a [u8],
+    whole: &'a [u8],
+}
+
+/// Where the content of the CBOR item at the start of `bytes` begins, and where it ends.
+#[inline(always)]
+fn extent(bytes: &[u8]) -> Option<(usize, usize)> {
+    let head = match bytes {
+        [short @ 0x60..=0x77, ..] => return Some((1, usize::from(short - 0x5f))),
+        [0xfb, ..] => return Some((1, 9)),
+        [0xd9, ..] => 3,
+        _ => 0,
+    };
+    let first = *bytes.get(head)?;
+    let width = match first & 0x1f {
+        0..=23 => 0,
+        size @ 24..=27 => 1 << (size - 24),
+        _ => return None,
+    };
+    let start = head + 1 + width;
+    if !matches!(first >> 5, 2 | 3) {
+        return Some((start, start));
+    }
+    let digits = bytes.get(head + 1..start)?;
+    let length = digits.iter().fold(0, |length, digit| length << 8 | usize::from(*digit));
+    Some((start, start.checked_add(if width == 0 { (first & 0x1f).into() } else { length })?))
+}
+
+impl RawField<'_> {
+    pub fn is(&self, name: &str) -> bool {
+        // Names mostly differ in length or at once, and calling `memcmp` costs more than seeing that.
+        self.name.len() == name.len()
+            && self.name.first() == name.as_bytes().first()
+            && self.name == name.as_bytes()
+    }
+
+    pub fn is_among(&self, names: &[String]) -> bool {
+        names.iter().any(|name| self.is(name))
+    }
+}
+
 impl Record {
-    pub fn fields(&self) -> impl Iterator<Item = (&str, Value<'_>)> {
-        let mut decoder = Decoder::new(&self.0);
-        let is_map = decoder.map().is_ok();
+    pub fn raw_fields(&self) -> impl Iterator<Item = RawField<'_>> {
+        let mut rest = self.0.get(1..).unwrap_or_default();
         std::iter::from_fn(move || {
-            if is_map { Some((decoder.str().ok()?, Value::decode(&mut decoder)?)) } else { None }
+            let (name_start, name_end) = extent(rest)?;
+            let end = name_end.checked_add(extent(rest.get(name_end..)?)?.1)?;
+            let whole;
+            (whole, rest) = rest.split_at_checked(end)?;
+            Some(RawField { name: &whole[name_start..name_end], value: &whole[name_end..], whole })
         })
     }
 
+    pub fn fields(&self) -> impl Iterator<Item = (&str, Value<'_>)> {
+        self.raw_fields()
+            .map_while(|field| Some((std::str::from_utf8(field.name).ok()?, Value::decode(field.value)?)))
+    }
+
+    pub fn raw(&self, name: &str) -> Option<RawField<'_>> {
+        self.raw_fields().find(|field| field.is(name))
+    }
+
+    /// The [`RawField::value`]s of several fields, in one pass.
+    pub fn raw_values<const N: usize>(&self, names: [&str; N]) -> [Option<&[u8]>; N] {
+        let mut values = [None; N];
+        for field in self.raw_fields() {
+            names
+                .iter()
+                .position(|name| field.is(name))
+                .into_iter()
+                .for_each(|index| values[index] = Some(field.value));
+        }
+        values
+    }
+
     pub fn get(&self, name: &str) -> Option<Value<'_>> {
-        self.fields().find(|(field, _)| *field == name).map(|(_, value)| value)
+        Value::decode(self.raw(name)?.value)
+    }
+
+    /// A copy that does not keep alive the batch that the record came in.
+    pub fn detached(&self) -> Bytes {
+        Bytes::copy_from_slice(&self.0)
     }
 
     /// The error says why the record is rejected.
@@ -51,19 +126,39 @@ impl Record {
         self.require(name)?.number().ok_or_else(|| format!("the field `{name}` is not a number"))
     }
 
+    /// Null is a gap, and anything else that is not a number an error.
+    pub fn reading(&self, name: &str) -> Result<Option<f64>, String> {
+        self.require(name)?.reading(name)
+    }
+
     /// A copy in which these fields replace those of the same name, or come last.
     pub fn with(&self, changes: &[(&str, Value)]) -> Record {
-        let mut builder = RecordBuilder::new(self.0.len() + 32);
+        let mut builder = RecordBuilder::new(self.0.len() + 32 * changes.len());
         let mut replaced = 0;
-        for (name, value) in self.fields() {
-            let change = changes.iter().find(|(changed, _)| *changed == name);
-            replaced += usize::from(change.is_some());
-            builder.push(name, change.map_or(value, |(_, value)| *value));
+        for field in self.raw_fields() {
+            match changes.iter().find(|(name, _)| field.is(name)) {
+                Some((name, value)) => (replaced, ()) = (replaced + 1, builder.push(name, *value)),
+                None => builder.copy(field),
+            }
         }
-        for (name, value) in changes.iter().filter(|(name, _)| replaced == 0 || self.get(name).is_none()) {
-            builder.push(name, *value);
-        }
+        let is_new = |name: &str| replaced == 0 || (replaced < changes.len() && self.raw(name).is_none());
+        changes.iter().filter(|(name, _)| is_new(name)).for_each(|(name, value)| builder.push(name, *value));
         builder.finish()
+    }
+
+    /// Its own fields, then those of `other` that it lacks.
+    pub fn completed_by(&self, other: &Record) -> Record {
+        let mut builder = RecordBuilder::new(self.0.len() + other.0.len());
+        self.raw_fields().for_each(|field| builder.copy(field));
+        let is_new = |field: &RawField| self.raw_fields().all(|own| own.name != field.name);
+        other.raw_fields().filter(is_new).for_each(|field| builder.copy(field));
+        builder.finish()
+    }
+
+    pub fn json(&self) -> String {
+        let mut text = Vec::with_capacity(2 * self.0.len());
+        self.write_json(&mut text);
+        String::from_utf8(text).unwrap_or_default()
     }
 
     pub fn write_json(&self, out: &mut Vec<u8>) {
@@ -111,7 +206,22 @@ impl<'a> Value<'a> {
         }
     }
 
-    fn decode(decoder: &mut Decoder<'a>) -> Option<Value<'a>> {
+    /// As the reading called `name`.
+    pub fn reading(self, name: &str) -> Result<Option<f64>, String> {
+        match self.number() {
+            None if self != Value::Null => Err(format!("the field `{name}` is not a number")),
+            reading => Ok(reading),
+        }
+    }
+
+    /// Null for what is not finite.
+    pub fn float(number: f64) -> Value<'static> {
+        if number.is_finite() { Value::Float(number) } else { Value::Null }
+    }
+
+    /// From [`RawField::value`].
+    pub fn decode(raw: &'a [u8]) -> Option<Value<'a>> {
+        let mut decoder = Decoder::new(raw);
         match decoder.datatype().ok()? {
             Type::Null => decoder.null().ok().map(|()| Value::Null),
             Type::Bool => decoder.bool().ok().map(Value::Bool),
@@ -125,7 +235,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    fn write_json(self, out: &mut Vec<u8>) {
+    pub fn write_json(self, out: &mut Vec<u8>) {
         // Writing to a vector cannot fail.
         let _ = match self {
             Value::Null => serde_json::to_writer(out, &()),
@@ -158,6 +268,27 @@ impl RecordBuilder {
         });
     }
 
+    pub fn len(&self) -> usize {
+        self.0.writer().len()
+    }
+
+    /// Another with the same fields so far, and room for `more` bytes.
+    pub fn fork(&self, more: usize) -> RecordBuilder {
+        let mut bytes = Vec::with_capacity(self.len() + more);
+        bytes.extend_from_slice(self.0.writer());
+        RecordBuilder(Encoder::new(bytes))
+    }
+
+    pub fn copy(&mut self, field: RawField) {
+        self.0.writer_mut().extend_from_slice(field.whole);
+    }
+
+    /// `value` is a [`RawField::value`].
+    pub fn push_raw(&mut self, name: &str, value: &[u8]) {
+        let _ = self.0.str(name);
+        self.0.writer_mut().extend_from_slice(value);
+    }
+
     pub fn finish(mut self) -> Record {
         let _ = self.0.end();
         Record(self.0.into_writer().into())
@@ -173,10 +304,26 @@ impl<'a> FromIterator<(&'a str, Value<'a>)> for Record {
 }
 
 #[cfg(test)]
-impl Record {
-    pub fn json(&self) -> String {
-        let mut text = Vec::new();
-        self.write_json(&mut text);
-        String::from_utf8(text).unwrap()
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn fields_come_back_whatever_their_length(
+            name in ".{0,300}", text in ".{0,30}", repeats in 0..3000usize, integer: i64, shift in 0..64u32, float in -1e300..1e300
+        ) {
+            let (text, flag) = (text.repeat(repeats), Value::Bool(integer > 0));
+            let values = [Value::Text(&text), Value::Json(&text), Value::Integer(integer >> shift), Value::Float(float), flag, Value::Null];
+            let fields: Vec<_> = values.into_iter().map(|value| (name.as_str(), value)).collect();
+            let record: Record = fields.iter().copied().collect();
+            prop_assert_eq!(record.fields().collect::<Vec<_>>(), fields);
+        }
+
+        #[test]
+        fn damaged_bytes_give_no_more_fields_than_they_could_hold(bytes: Vec<u8>) {
+            prop_assert!(Record(bytes.clone().into()).raw_fields().count() <= bytes.len() / 2);
+        }
     }
 }

@@ -2,9 +2,16 @@
 
 use std::{path::Path, time::Duration};
 
-use weir_model::{catalog::Config, priority::MEDIUM};
+use weir_model::catalog::Config;
 
-use crate::{clock, operators::Logic, paths::PathPolicy, record::Record};
+use crate::{
+    clock, connectors,
+    host::Host,
+    logic::{Blueprint, Input, Logic, Made, Out, Surroundings},
+    operators,
+    paths::PathPolicy,
+    record::Record,
+};
 
 /// Passes the rows of the source that starts `chain` through the rest of it. For each row, `each`
 /// gets what came out. Returns the CPU time that it took.
@@ -14,19 +21,24 @@ fn run(
     mut each: impl FnMut(&[Record], Option<String>),
 ) -> anyhow::Result<Duration> {
     let paths = PathPolicy { allowed: vec![directory.canonicalize()?], denied: Vec::new() };
-    let mut chain =
-        chain.iter().map(|config| Logic::new(config, &[], &paths, 0)).collect::<Result<Vec<_>, _>>()?;
+    let (around, mut out) = (Surroundings::alone(Host { paths, ..Host::default() }), Out::default());
+    let build = |config: &Config| Logic::new(&Blueprint::of(config.clone()), &[], &around, 0);
+    let mut chain = chain.iter().map(build).collect::<Result<Vec<_>, _>>()?;
     let Some((Logic::Source(source), operators)) = chain.split_first_mut() else {
         anyhow::bail!("a chain starts with a source")
     };
-    let (start, mut records, mut next) = (clock::thread_cpu(), Vec::new(), Vec::new());
+    let (start, mut records) = (clock::thread_cpu(), Vec::new());
     while let Some(row) = source.next(clock::Nanos::MAX, &mut records)? {
         for logic in operators.iter_mut() {
             let Logic::Operator(operator) = logic else { continue };
-            records.drain(..).for_each(|record| drop(operator.process(&record, &mut { MEDIUM }, &mut next)));
-            std::mem::swap(&mut records, &mut next);
+            records.drain(..).for_each(|record| {
+                drop(operator.process(&Input { record: &record, sender: "", time: 0 }, &mut out))
+            });
+            records.extend(out.items.drain(..).filter_map(|item| {
+                if let Made::Record(_, record) = item.made { Some(record) } else { None }
+            }));
         }
-        each(&records, row.rejection);
+        each(&records, row.rejection.map(|bad| bad.reason));
         records.clear();
     }
     Ok(Duration::from_nanos(clock::age(start, clock::thread_cpu())))
@@ -43,13 +55,22 @@ pub fn read(
     directory: &Path,
     mut each: impl FnMut(Result<Vec<serde_json::Value>, String>),
 ) -> anyhow::Result<()> {
-    let to_json = |record: &Record| {
-        let mut text = Vec::new();
-        record.write_json(&mut text);
-        serde_json::from_slice(&text).map_err(|error| error.to_string())
-    };
+    let to_json = |record: &Record| serde_json::from_str(&record.json()).map_err(|error| error.to_string());
     let row = |records: &[Record], rejection: Option<String>| {
         each(rejection.map_or_else(|| records.iter().map(to_json).collect(), Err))
     };
     run(std::slice::from_ref(source), directory, row).map(drop)
+}
+
+/// Reads an operator's carried files as it would itself. Their names start at `directory`.
+pub fn check_carried_files(config: &Config, directory: &Path) -> anyhow::Result<()> {
+    let around = Surroundings::alone(Host { unpacked_files: Some(directory.to_owned()), ..Host::default() });
+    match config {
+        Config::FileSource(source) => {
+            connectors::file::schedule(source, |name| Ok(directory.join(name))).map(drop)
+        }
+        Config::External(_) => Ok(()),
+        _ if config.carried_files().is_empty() => Ok(()),
+        _ => operators::build(&Blueprint::of(config.clone()), &around).map(drop),
+    }
 }

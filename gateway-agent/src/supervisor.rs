@@ -1,9 +1,9 @@
 //! Keeps one pipeline's worker process running, in its cgroup and under its limit.
 
 use std::{
+    io::Write,
     os::fd::OwnedFd,
-    path::{Path, PathBuf},
-    process::Stdio,
+    path::Path,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -15,11 +15,12 @@ use anyhow::Context;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use prost::Message;
+use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::{
-    io::{AsyncWriteExt, BufWriter},
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter},
     net::{
         UnixStream,
-        unix::{OwnedReadHalf, OwnedWriteHalf},
+        unix::{OwnedReadHalf, OwnedWriteHalf, pipe},
     },
     process::{Child, Command},
     sync::watch,
@@ -33,12 +34,13 @@ use weir_proto::{
     worker::{self as wire, from_worker, to_worker},
 };
 
-use crate::{clock, limiter::Limiter, move_spans::MoveSpans, node::Node, queue::Queue, worker};
+use crate::{clock, feed::Feed, limiter::Limiter, move_spans::MoveSpans, node::Node, queue::Queue, worker};
 
 /// Time enough to write large snapshots.
 const STOP_WAIT: Duration = Duration::from_secs(20);
 /// A worker that lived this long was not in a crash loop.
 const HEALTHY_AFTER: Duration = Duration::from_secs(30);
+const LONGEST_LINE: u64 = 8192;
 
 type Desired = watch::Receiver<Option<Arc<pb::Deployment>>>;
 
@@ -47,6 +49,7 @@ pub struct Supervisor {
     uid: String,
     desired: Desired,
     queue: Arc<Queue<wire::ToWorker>>,
+    feed: Arc<Feed>,
 }
 
 /// One run of the worker process.
@@ -63,8 +66,9 @@ impl Supervisor {
         uid: String,
         desired: Desired,
         queue: Arc<Queue<wire::ToWorker>>,
+        feed: Arc<Feed>,
     ) -> Supervisor {
-        Supervisor { node, uid, desired, queue }
+        Supervisor { node, uid, desired, queue, feed }
     }
 
     pub async fn run(self) {
@@ -82,6 +86,7 @@ impl Supervisor {
             });
             let Err(error) = outcome else { continue };
             tracing::error!(pipeline = name, "the worker failed and will start again: {error:#}");
+            self.feed.add_line(&self.node.name, format!("the worker failed and will start again: {error:#}"));
             self.update(|status| {
                 (status.restarts, status.error) = (status.restarts + 1, format!("{error:#}"))
             });
@@ -105,8 +110,9 @@ impl Supervisor {
     }
 
     async fn run_process(&self, pipeline: &str) -> anyhow::Result<()> {
-        let (mut child, socket) = spawn(&self.node.program, pipeline).context("cannot start it")?;
+        let (mut child, socket, printed) = spawn(&self.node.program, pipeline).context("cannot start it")?;
         let pid = child.id().unwrap_or_default();
+        let relay = tokio::spawn(relay(printed, self.node.name.clone(), self.feed.clone()));
         // The worker waits for its setup, so it does nothing outside its cgroup.
         let group = tokio::task::block_in_place(|| {
             self.node.enforcer.confine(&format!("{pipeline}-{}", self.uid), pid)
@@ -155,6 +161,9 @@ impl Supervisor {
         }
         let _ = child.start_kill();
         let status = child.wait().await?;
+        // Its programs, and whatever they started, are in its group.
+        let _ = Pid::from_raw(pid as i32).map(|group| kill_process_group(group, Signal::KILL));
+        let _ = timeout(Duration::from_millis(200), relay).await;
         // A worker that ends well has saved its state, whoever asked it to.
         if told_to_stop.into_inner() || status.success() {
             Ok(())
@@ -164,13 +173,26 @@ impl Supervisor {
     }
 }
 
-fn spawn(program: &Path, pipeline: &str) -> std::io::Result<(Child, UnixStream)> {
+fn spawn(program: &Path, pipeline: &str) -> std::io::Result<(Child, UnixStream, pipe::Receiver)> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     ours.set_nonblocking(true)?;
     let mut command = Command::new(program);
     // In a group of its own, so that a terminal's Ctrl-C reaches it only as an orderly stop.
     command.args([worker::SUBCOMMAND, pipeline]).process_group(0).kill_on_drop(true);
-    Ok((command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?, UnixStream::from_std(ours)?))
+    let (printed, output) = std::io::pipe()?;
+    let child = command.stdin(OwnedFd::from(theirs)).stdout(output.try_clone()?).stderr(output).spawn()?;
+    Ok((child, UnixStream::from_std(ours)?, pipe::Receiver::from_owned_fd(printed.into())?))
+}
+
+/// What a worker prints goes to the agent's own log, and to those who ask for it.
+async fn relay(printed: pipe::Receiver, node: String, feed: Arc<Feed>) {
+    let (mut printed, mut line) = (BufReader::new(printed), Vec::new());
+    while (&mut printed).take(LONGEST_LINE).read_until(b'\n', &mut line).await.is_ok_and(|read| read > 0) {
+        let text = String::from_utf8_lossy(line.trim_ascii_end()).into_owned();
+        let _ = std::io::stderr().write_all(format!("{text}\n").as_bytes());
+        feed.add_line(&node, text);
+        line.clear();
+    }
 }
 
 async fn send(output: &mut BufWriter<OwnedWriteHalf>, message: wire::ToWorker) -> std::io::Result<()> {
@@ -180,17 +202,14 @@ async fn send(output: &mut BufWriter<OwnedWriteHalf>, message: wire::ToWorker) -
 
 impl Run<'_> {
     async fn write(&self, output: OwnedWriteHalf, told_to_stop: &AtomicBool) -> std::io::Result<()> {
-        let Supervisor { node, uid, queue, .. } = self.supervisor;
+        let Supervisor { node, uid, queue, feed, .. } = self.supervisor;
         let (mut output, mut desired) = (BufWriter::new(output), self.supervisor.desired.clone());
-        let texts = |paths: &[PathBuf]| paths.iter().map(|path| path.display().to_string()).collect();
-        let mut next = Some(to_worker::Message::Setup(wire::Setup {
-            node: node.name.clone(),
-            snapshot_directory: node.disk.snapshots(uid).display().to_string(),
-            allowed_paths: texts(&node.paths.allowed),
-            denied_paths: texts(&node.paths.denied),
-        }));
+        let mut next =
+            Some(to_worker::Message::Setup(node.host.to_setup(&node.name, node.disk.snapshots(uid))));
         let (mut lender, mut assigned, mut limit) = (node.lender.subscribe(), None, None);
+        let mut taps = feed.taps.subscribe();
         desired.mark_changed();
+        taps.mark_changed();
         loop {
             let last = matches!(next, Some(to_worker::Message::Stop(_)));
             told_to_stop.store(last, Ordering::Relaxed);
@@ -220,6 +239,9 @@ impl Run<'_> {
                 },
                 () = node.stopping.cancelled() => (None, Some(to_worker::Message::Stop(wire::Stop { save: true }))),
                 Ok(()) = lender.changed() => (assigned.and_then(|assigned| self.set_limit(assigned)), None),
+                Ok(()) = taps.changed() => {
+                    (None, Some(to_worker::Message::Taps(wire::Taps { taps: taps.borrow_and_update().clone() })))
+                }
                 Some(_) = loan_ends => (None, None),
                 queued = queue.pop(|| Ration::All) => (None, queued.message),
             };
@@ -280,6 +302,7 @@ impl Run<'_> {
                         (starved || borrowing) && lender.on_strain(uid, starved, clock::seconds(clock::now()))
                     });
                 }
+                Some(from_worker::Message::Tapped(tapped)) => self.supervisor.feed.add_events(tapped),
                 None => return,
             }
         }

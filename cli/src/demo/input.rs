@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use weir_agent::rehearsal;
 use weir_mesh::Usage;
 use weir_model::{
-    catalog::{Config, FileSource, Format},
+    catalog::{Config, Decoding, FileSource, Format},
     files::Document,
     pipeline::validate,
 };
@@ -128,10 +128,9 @@ impl Input {
         let format = detect_format(&directory.join(INPUT_FILE))?;
         let source = Config::FileSource(FileSource {
             path: INPUT_FILE.into(),
-            format,
-            rate: None,
-            looped: false,
+            decoding: Decoding { format, ..Default::default() },
             limit: Some(MOST_ROWS + 1),
+            ..Default::default()
         });
         let (mut fields, mut first_rejection) = (None, None);
         rehearsal::read(&source, directory, |row| match row {
@@ -171,7 +170,7 @@ impl Input {
         let format = match self.format {
             Format::Jsonl => "jsonl",
             Format::Csv => "csv",
-            Format::Senml | Format::Lines => "lines",
+            Format::Senml | Format::Lines | Format::Value => "lines",
         };
         let source =
             json!({"path": INPUT_FILE, "format": format, "loop": true, "rate": rate, "limit": limit});

@@ -65,6 +65,8 @@ impl Args {
             data_dir: directory.path().to_owned(),
             listen: "127.0.0.1:0".to_owned(),
             allow_path: Vec::new(),
+            secret_path: Vec::new(),
+            allow_program: Vec::new(),
             interval,
             insecure: false,
             quiet: true,

@@ -31,6 +31,8 @@ pub struct Options {
     pub data_dir: PathBuf,
     pub listen: String,
     pub allow_path: Vec<PathBuf>,
+    pub secret_path: Vec<PathBuf>,
+    pub allow_program: Vec<String>,
     pub interval: Duration,
     pub insecure: bool,
     /// Log only errors, unless `WEIR_LOG` says otherwise.
@@ -161,11 +163,16 @@ impl LocalCluster {
             &"--deny-path",
             &self.own_files.path(),
         ]));
-        for path in [&options.data_dir].into_iter().chain(&options.allow_path) {
+        shared.extend(
+            options.allow_program.iter().flat_map(|program| arguments([&"--allow-program", program])),
+        );
+        let allowed =
+            [&options.data_dir].into_iter().chain(&options.allow_path).map(|path| ("--allow-path", path));
+        for (flag, path) in allowed.chain(options.secret_path.iter().map(|path| ("--secret-path", path))) {
             let path = path
                 .canonicalize()
                 .map_err(|error| Usage(format!("cannot use {}: {error}", path.display())))?;
-            shared.extend(arguments([&"--allow-path", &path]));
+            shared.extend(arguments([&flag, &path]));
         }
         shared.extend(self.cgroup.iter().flat_map(|(base, _)| arguments([&"--cgroup-root", &base.path()])));
         shared.extend(options.insecure.then(|| "--insecure".into()));

@@ -3,6 +3,7 @@
 mod backoff;
 mod client;
 mod data_dir;
+pub mod file_store;
 mod lifecycle;
 pub mod sealed;
 mod server;
@@ -12,7 +13,7 @@ pub use backoff::Backoff;
 pub use client::{Channel, Dialer, describe};
 pub use data_dir::DataDir;
 pub use lifecycle::{Shutdown, Usage, on_signal, run};
-pub use server::{Listener, READY_PREFIX, ServeArgs};
+pub use server::{Listener, READY_PREFIX, ServeArgs, with_health_and_reflection};
 
 /// The largest message on any connection: several times a scenario of 5,000 nodes.
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
@@ -27,6 +28,6 @@ pub mod default_address {
 }
 
 /// Silence on a connection is probed after this long, and ends it after as long again.
-const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(5);
+pub const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(5);
 /// Enough in flight for 400 Mbit/s over a round trip of 150 ms.
 const WINDOW_BYTES: u32 = 8 << 20;

@@ -16,7 +16,7 @@ use tonic::{
     service::Routes,
     transport::{Server, server::TcpIncoming},
 };
-use tonic_health::ServingStatus;
+use tonic_health::{ServingStatus, server::HealthReporter};
 use tower::Service;
 use tracing::Instrument;
 
@@ -24,6 +24,7 @@ use crate::{Dialer, KEEPALIVE, Shutdown, Usage, WINDOW_BYTES, telemetry};
 
 /// Starts the one line that a program prints to standard output. Its address follows.
 pub const READY_PREFIX: &str = "listening on ";
+const HEALTH: &str = "grpc.health.v1.Health";
 /// For callers that set no deadline.
 const LONGEST_CALL: Duration = Duration::from_secs(3600);
 /// How long calls in flight may take to finish after a signal.
@@ -86,25 +87,10 @@ impl Listener {
         names: &[&str],
         shutdown: Shutdown,
     ) -> anyhow::Result<()> {
-        let names = [names, &["grpc.health.v1.Health"]].concat();
-        let (health, health_service) = tonic_health::server::health_reporter();
-        for name in &names {
-            health.set_service_status(name, ServingStatus::Serving).await;
-        }
-        let reflection = || {
-            let builder = tonic_reflection::server::Builder::configure()
-                .register_encoded_file_descriptor_set(weir_proto::FILE_DESCRIPTOR_SET)
-                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
-            names.iter().fold(builder, |builder, name| builder.with_service_name(*name))
-        };
-        let routes = routes
-            .add_service(health_service)
-            .add_service(reflection().build_v1()?)
-            .add_service(reflection().build_v1alpha()?);
-
+        let (routes, health) = with_health_and_reflection(routes, names).await?;
         let draining = async {
             shutdown.cancelled().await;
-            for name in names.iter().chain(&[""]) {
+            for name in names.iter().chain(&[HEALTH, ""]) {
                 health.set_service_status(name, ServingStatus::NotServing).await;
             }
         };
@@ -127,6 +113,26 @@ impl Listener {
             }
         }
     }
+}
+
+/// `names` are those of the services in `routes`.
+pub async fn with_health_and_reflection(
+    routes: Routes,
+    names: &[&str],
+) -> anyhow::Result<(Routes, HealthReporter)> {
+    let names = [names, &[HEALTH]].concat();
+    let (health, health_service) = tonic_health::server::health_reporter();
+    for name in &names {
+        health.set_service_status(name, ServingStatus::Serving).await;
+    }
+    let reflection = || {
+        let builder = tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(weir_proto::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
+        names.iter().fold(builder, |builder, name| builder.with_service_name(*name))
+    };
+    let routes = routes.add_service(health_service).add_service(reflection().build_v1()?);
+    Ok((routes.add_service(reflection().build_v1alpha()?), health))
 }
 
 /// Runs each call in a span that continues the caller's trace.

@@ -1,10 +1,15 @@
 //! CEL expressions over a record. Each field is a variable, and `record` is a map of them all.
 
-use std::sync::{Arc, LazyLock};
+mod arithmetic;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock, Mutex},
+};
 
 pub use cel::Value;
 use cel::{
-    Context, IdedExpr,
+    Context, Env, IdedExpr,
     common::ast::{EntryExpr, Expr},
     parser::Parser,
 };
@@ -17,22 +22,57 @@ const DEEPEST_NESTING: u16 = 32;
 /// The generated parser's frames are large.
 const PARSER_STACK_BYTES: usize = 64 << 20;
 
-static STANDARD_LIBRARY: LazyLock<Context<'static, 'static>> = LazyLock::new(Context::default);
+const MOST_REMEMBERED: usize = 1024;
+
+static STANDARD_LIBRARY: LazyLock<Context<'static, 'static>> = LazyLock::new(|| {
+    let mut environment = Env::stdlib();
+    // These fail only for names that are taken, which the tests would show.
+    let _ = environment.add_extension(cel::extensions::strings);
+    let _ = environment.add_extension(cel::extensions::math);
+    let mut library = Context::with_env(Arc::new(environment));
+    arithmetic::declare(&mut library);
+    library
+});
+
+/// A pipeline is checked again at each step of a move, and parsing is slow.
+static COMPILED: LazyLock<Mutex<HashMap<String, Expression>>> = LazyLock::new(Mutex::default);
 
 #[derive(Clone, Debug)]
 pub struct Expression {
+    text: String,
     tree: Arc<IdedExpr>,
     variables: Vec<String>,
+}
+
+impl PartialEq for Expression {
+    fn eq(&self, other: &Expression) -> bool {
+        self.text == other.text
+    }
 }
 
 impl Expression {
     /// The error says what is wrong with the text.
     pub fn compile(text: &str) -> Result<Expression, String> {
+        if let Some(known) = COMPILED.lock().ok().and_then(|compiled| compiled.get(text).cloned()) {
+            return Ok(known);
+        }
+        let expression = Expression::parse(text)?;
+        if let Ok(mut compiled) = COMPILED.lock() {
+            if compiled.len() >= MOST_REMEMBERED {
+                compiled.clear();
+            }
+            compiled.insert(text.to_owned(), expression.clone());
+        }
+        Ok(expression)
+    }
+
+    fn parse(text: &str) -> Result<Expression, String> {
         if text.len() > LONGEST_TEXT {
             return Err(format!("the expression is longer than {LONGEST_TEXT} bytes"));
         }
         let parse = || {
-            Parser::new().max_recursion_depth(DEEPEST_NESTING).parse(text).map_err(|faults| {
+            let parsed = Parser::new().max_recursion_depth(DEEPEST_NESTING).parse(text);
+            parsed.map(arithmetic::loosen).map_err(|faults| {
                 let first =
                     faults.errors.first().map(|first| format!(" at column {}: {}", first.pos.1, first.msg));
                 format!("the expression cannot be read{}", first.unwrap_or_default())
@@ -51,7 +91,7 @@ impl Expression {
             );
         }
         let variables = tree.references().variables().into_iter().map(str::to_owned).collect();
-        Ok(Expression { tree: Arc::new(tree), variables })
+        Ok(Expression { text: text.to_owned(), tree: Arc::new(tree), variables })
     }
 
     /// `lookup` is asked only for the variables that the expression uses.
@@ -110,6 +150,21 @@ mod tests {
         assert_eq!(with_heat("heat > 80 ? 'high' : 'low'"), Ok("high".into()));
         assert_eq!(with_heat("cold > 80"), Err("there is no field or function `cold`".to_owned()));
         assert!(with_heat("heat >").unwrap_err().contains("column 7"));
+    }
+
+    #[test]
+    fn arithmetic_on_a_field_does_not_depend_on_how_its_number_was_written() {
+        let of = |text: &str, n: &Value| Expression::compile(text)?.evaluate(|_| Some(n.clone()));
+        for n in [Value::Int(7), Value::Float(7.0)] {
+            assert_eq!(of("n * 1.5 + 1", &n), Ok(Value::Float(11.5)));
+            assert_eq!(of("(n - 2) / 2", &n), Ok(Value::Float(2.5)));
+            assert_eq!(of("n % 2 == 1 && [n].all(x, x * 0.5 == 3.5)", &n), Ok(true.into()));
+            assert_eq!(of("[int(n) / 2, 7 / 2]", &n), Ok(vec![3, 3].into()));
+            assert!(of("n / 0", &n).is_err());
+        }
+        assert!(matches!(of("n + 1", &Value::Int(1 << 60)), Ok(Value::Int(sum)) if sum == (1 << 60) + 1));
+        assert_eq!(of("n + '/' + n.split('-')[1].upperAscii()", &"a-b".into()), Ok("a-b/B".into()));
+        assert_eq!(with_heat("math.floor(math.abs(-heat))"), Ok(Value::Float(80.0)));
     }
 
     #[test]

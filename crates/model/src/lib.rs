@@ -19,6 +19,7 @@ mod problem;
 pub mod scenario;
 pub mod shedding;
 pub mod slo;
+pub mod streams;
 pub mod trace;
 pub mod tuning;
 pub mod units;

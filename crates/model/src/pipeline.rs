@@ -1,15 +1,15 @@
 //! Checks a pipeline, as far as that can be done without a fleet.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, path::Path};
 
 use weir_proto::v1 as pb;
 
 use crate::{
     Problems,
-    catalog::{Config, FileSource, Role},
+    catalog::{self, Config, FileSource, Role},
     graph::Graph,
     priority::{self, Classifier},
-    scenario, shedding, slo, tuning,
+    scenario, shedding, slo, streams, tuning,
 };
 
 pub const DEFAULT_MILLICORES: RangeInclusive<u32> = 150..=4000;
@@ -67,7 +67,7 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
         match Config::new(&at, operator) {
             Ok(config) => {
                 if operator.rate.is_some()
-                    && matches!(config, Config::FileSource(FileSource { rate: None, .. }))
+                    && matches!(config, Config::FileSource(FileSource { pace: None, .. }))
                 {
                     problems.add(
                         format!("{at}.rate"),
@@ -75,7 +75,7 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
                         "move it into `config`",
                     );
                 }
-                graph.iter().for_each(|graph| check_role(graph, index, config.role(), &mut problems));
+                graph.iter().for_each(|graph| streams::check(pipeline, graph, index, &config, &mut problems));
                 scenario::check_latency_bounds(&at, operator, config.role() == Role::Sink, &mut problems);
                 classifiers.push(check_priority(&at, operator, config.role(), &mut problems));
                 configs.push(config);
@@ -150,8 +150,8 @@ fn check_stream(at: &str, stream: &pb::Stream, problems: &mut Problems) {
     if stream.share.is_some_and(|share| share != 1.0) {
         problems.add(
             format!("{at}.share"),
-            "every stream of a pipeline takes all of the output",
-            "remove `share`",
+            "a stream of a pipeline takes all of an output",
+            "remove `share`, and divide events with a `route`",
         );
     }
     if stream.buffer_bytes.is_some_and(|bytes| !(1.0..=LARGEST_BUFFER_BYTES).contains(&bytes)) {
@@ -163,39 +163,35 @@ fn check_stream(at: &str, stream: &pb::Stream, problems: &mut Problems) {
     }
 }
 
-fn check_role(graph: &Graph, index: usize, role: Role, problems: &mut Problems) {
-    let name = &graph.names[index];
-    match (role == Role::Source, graph.inputs[index].first()) {
-        (true, Some(stream)) => {
-            problems.add(
-                format!("streams[{stream}].to"),
-                format!("`{name}` is a source and takes no input"),
-                "remove this stream",
-            );
+/// Checks that each operator has the files that it names. A file's reader adds them after `validate`.
+pub fn check_files(
+    pipeline: &pb::Pipeline,
+    shape: &Shape,
+    is_stored: impl Fn(&pb::CarriedFile) -> bool,
+) -> Result<(), Problems> {
+    let mut problems = Problems::default();
+    for (index, (operator, config)) in pipeline.operators.iter().zip(&shape.configs).enumerate() {
+        let (at, is_program) = (format!("operators[{index}]"), matches!(config, Config::External(_)));
+        for (setting, name) in config.carried_files() {
+            let below = |file: &String| is_program && Path::new(file).starts_with(name);
+            if !operator.files.contains_key(name) && !operator.files.keys().any(below) {
+                problems.add(
+                    format!("{at}.config.{setting}"),
+                    format!("`{name}` is not in `files`"),
+                    "add it there",
+                );
+            }
         }
-        (false, None) => {
-            problems.add(
-                format!("operators[{index}]"),
-                format!("nothing feeds `{name}`"),
-                format!("add a stream with `to: {name}`"),
-            );
+        for (name, file) in &operator.files {
+            if !is_stored(file) {
+                let fix = "give it to FileService first, and check its hash and size";
+                problems.add(format!("{at}.files"), format!("the analyzer does not have `{name}`"), fix);
+            } else if is_program && !catalog::stays_inside(name) {
+                problems.add(format!("{at}.files"), format!("`{name}` is not a relative path"), "rename it");
+            }
         }
-        _ => {}
     }
-    match (role == Role::Sink, graph.outputs[index].first()) {
-        (true, Some(stream)) => {
-            problems.add(
-                format!("streams[{stream}].from"),
-                format!("`{name}` is a sink and has no output"),
-                "remove this stream",
-            );
-        }
-        (false, None) => {
-            let message = format!("the output of `{name}` goes nowhere");
-            problems.add(format!("operators[{index}]"), message, format!("add a stream with `from: {name}`"));
-        }
-        _ => {}
-    }
+    problems.or(())
 }
 
 /// Shares a node out. Limits below an equal share are kept whole, so a greedy worker cannot starve

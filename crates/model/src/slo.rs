@@ -29,8 +29,7 @@ fn by_priority(slo: &pb::Slo) -> [Option<f64>; RANKS] {
 /// the sink's `p95`, the pipeline's for the priority, and the pipeline's `p95`.
 pub fn objectives(pipeline: &pb::Pipeline) -> Vec<Objective> {
     let mut objectives: Vec<Objective> = Vec::new();
-    let is_sink =
-        |operator: &&pb::Operator| pipeline.streams.iter().all(|stream| stream.from != operator.name);
+    let is_sink = |operator: &&pb::Operator| crate::streams::is_sink(pipeline, &operator.name);
     for operator in pipeline.operators.iter().filter(is_sink) {
         for rank in 0..RANKS {
             let written = |sink: Option<&String>, slo: Option<pb::Slo>| {

@@ -40,9 +40,84 @@ impl Trace {
     }
 }
 
+/// When each row is due, under a load in rows per second that ramps between points and repeats.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Schedule(Vec<Milestone>);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Milestone {
+    seconds: f64,
+    rate: f64,
+    rows: f64,
+}
+
+impl Schedule {
+    pub fn steady(rate: f64) -> Schedule {
+        Schedule::through([(0.0, rate), (1.0, rate)].into_iter())
+    }
+
+    /// The trace at `speed` times its own, with its highest load at `peak`.
+    pub fn new(trace: &Trace, speed: f64, peak: Option<f64>) -> Result<Schedule, String> {
+        let highest = trace.0.iter().map(|(_, load)| *load).fold(0.0, f64::max);
+        if highest == 0.0 {
+            return Err("all of its loads are 0".to_owned());
+        }
+        let scale = peak.map_or(1.0, |peak| peak / highest);
+        let end = trace.0.last().map(|(_, load)| (trace.seconds(), *load));
+        Ok(Schedule::through(trace.0.iter().copied().chain(end).map(|(at, load)| (at / speed, load * scale))))
+    }
+
+    fn through(points: impl Iterator<Item = (f64, f64)>) -> Schedule {
+        let start = Milestone { seconds: 0.0, rate: 0.0, rows: 0.0 };
+        let next = |last: &mut Milestone, (seconds, rate): (f64, f64)| {
+            let rows = last.rows + (seconds - last.seconds) * (rate + last.rate) / 2.0;
+            *last = Milestone { seconds, rate, rows };
+            Some(*last)
+        };
+        Schedule(points.scan(start, next).collect())
+    }
+
+    /// The start of the stretch in which `measure` reaches `value`, the rate's rise per second there, and
+    /// what is left of `value`.
+    fn locate(&self, value: f64, measure: fn(&Milestone) -> f64) -> (Milestone, f64, f64) {
+        let end = self.0[self.0.len() - 1];
+        let laps = (value / measure(&end)).floor();
+        let within = (value - laps * measure(&end)).max(0.0);
+        let next = self.0.partition_point(|at| measure(at) <= within).clamp(1, self.0.len() - 1);
+        let (from, to) = (self.0[next - 1], self.0[next]);
+        let (seconds, rows) = (from.seconds + laps * end.seconds, from.rows + laps * end.rows);
+        let slope = (to.rate - from.rate) / (to.seconds - from.seconds);
+        (Milestone { seconds, rows, ..from }, slope, within - measure(&from))
+    }
+
+    pub fn seconds_until(&self, row: f64) -> f64 {
+        let (from, slope, rows) = self.locate(row, |at| at.rows);
+        let final_rate = (from.rate * from.rate + 2.0 * slope * rows).max(0.0).sqrt();
+        from.seconds + if from.rate + final_rate > 0.0 { 2.0 * rows / (from.rate + final_rate) } else { 0.0 }
+    }
+
+    pub fn rows_within(&self, seconds: f64) -> f64 {
+        let (from, slope, seconds) = self.locate(seconds, |at| at.seconds);
+        from.rows + seconds * (from.rate + slope * seconds / 2.0)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_schedule_follows_ramps_waits_out_silence_and_repeats() {
+        let trace = Trace::new(vec![(0.0, 0.0), (20.0, 4.0), (40.0, 0.0), (60.0, 0.0)]).unwrap();
+        let schedule = Schedule::new(&trace, 2.0, Some(20.0)).unwrap();
+        assert_eq!([5.0, 10.0, 35.0, 45.0].map(|at| schedule.rows_within(at)), [25.0, 100.0, 200.0, 225.0]);
+        assert_eq!(
+            [25.0, 175.0, 200.0, 225.0].map(|row| schedule.seconds_until(row)),
+            [5.0, 15.0, 40.0, 45.0]
+        );
+        assert_eq!(Schedule::steady(4.0).seconds_until(10.0), 2.5);
+        assert!(Schedule::new(&Trace::new(vec![(0.0, 0.0), (1.0, 0.0)]).unwrap(), 1.0, None).is_err());
+    }
 
     #[test]
     fn it_ramps_or_steps_between_sorted_points_and_repeats() {

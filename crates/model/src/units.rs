@@ -10,7 +10,7 @@ pub struct Unit {
 
 /// In seconds.
 pub const DURATION: Unit =
-    Unit { what: "a duration", example: "75ms (ns, us, ms, s, min or h)", factor: seconds };
+    Unit { what: "a duration", example: "75ms (ns, us, ms, s, min, h or d)", factor: seconds };
 /// In bits per second.
 pub const BANDWIDTH: Unit =
     Unit { what: "a bandwidth", example: "100Mbps (bps, Kbps, Mbps or Gbps)", factor: bits_per_second };
@@ -29,6 +29,7 @@ fn seconds(suffix: &str) -> Option<f64> {
         "s" | "sec" => 1.0,
         "m" | "min" => 60.0,
         "h" => 3600.0,
+        "d" => 86_400.0,
         _ => return None,
     })
 }

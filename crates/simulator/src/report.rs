@@ -147,6 +147,7 @@ impl World<'_> {
         };
         let offered = std::mem::take(&mut self.counts.offered[operator]);
         pb::OperatorSample {
+            output_events: Vec::new(),
             name: given.name.clone(),
             epoch: 0,
             seconds: settings.interval,

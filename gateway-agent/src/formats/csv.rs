@@ -40,7 +40,7 @@ impl Splitter {
         if !lines.read(&mut self.row)? {
             return Ok(None);
         }
-        let after_first_line = lines.position;
+        let (after_first_line, first_line_bytes) = (lines.position, self.row.len());
         let (mut read, mut written, mut cells) = (0, 0, 0);
         while self.row != b"\n" {
             self.text.resize(self.row.len() + 1, 0);
@@ -57,6 +57,7 @@ impl Splitter {
             if self.row.len() > LONGEST_ROW || !lines.read(&mut self.row)? {
                 // Only this line is bad. Those that the open quote swallowed get their own turn.
                 lines.seek(after_first_line)?;
+                self.row.truncate(first_line_bytes);
                 return Ok(Some(Err("a quote is never closed, or the row is longer than 1 MiB".into())));
             }
         }
@@ -89,6 +90,7 @@ impl Sniff {
         let (mut splitter, mut rows) = (Splitter::new(separator), Vec::new());
         for _ in 0..ROWS_SNIFFED {
             match splitter.next(lines)? {
+                None => break,
                 Some(Ok(cells)) if width(&cells) > 0 && !cells[0].starts_with("sep=") => {
                     rows.push((cells.into_iter().map(str::to_owned).collect::<Vec<_>>(), lines.position));
                 }
@@ -118,15 +120,23 @@ fn invalid(cause: String) -> io::Error {
 }
 
 impl Table {
-    /// Finds the separator and the header, and leaves `lines` at the first row of data.
-    pub fn open<R: Read + Seek>(lines: &mut Lines<R>) -> io::Result<Table> {
+    /// Finds the separator and, unless `named` has the columns, the header. It leaves `lines` at the
+    /// first row of data.
+    pub fn open<R: Read + Seek>(lines: &mut Lines<R>, named: &[String]) -> io::Result<Table> {
         let start = lines.position;
         let sniffs = SEPARATORS.into_iter().rev().map(|separator| Sniff::new(lines, start, separator));
-        let best = sniffs.collect::<io::Result<Vec<_>>>()?.into_iter().max_by_key(|sniff| sniff.agreeing);
+        let best = sniffs.collect::<io::Result<Vec<_>>>()?.into_iter().max_by_key(|sniff| {
+            (sniff.rows.iter().filter(|(cells, _)| cells.len() == named.len()).count(), sniff.agreeing)
+        });
         let Some(Sniff { separator, rows, width: usual_width, .. }) = best else {
             return Err(invalid("no separator".into()));
         };
         let numbers = Numbers::sniff(separator, rows.iter().flat_map(|(cells, _)| cells));
+        if !named.is_empty() {
+            let header = rows.first().filter(|(cells, _)| cells == named);
+            lines.seek(header.map_or(start, |(_, after)| *after))?;
+            return Ok(Table { splitter: Splitter::new(separator), columns: named.to_vec(), numbers });
+        }
         let Some((header, after)) = rows.iter().find(|(cells, _)| width(cells) >= usual_width) else {
             return Ok(Table { splitter: Splitter::new(separator), columns: Vec::new(), numbers });
         };
@@ -137,7 +147,7 @@ impl Table {
         let line = after.line;
         if let Some(number) = columns.iter().find(|name| value(name, numbers).number().is_some()) {
             return Err(invalid(format!(
-                "line {line} should be the header, but has the number {number}; add a header that names every column"
+                "line {line} should be the header, but has the number {number}; add a header that names every column, or set `columns`"
             )));
         }
         if let Some(name) = super::repeated_name(columns.iter().map(String::as_str)) {
@@ -145,6 +155,11 @@ impl Table {
         }
         lines.seek(*after)?;
         Ok(Table { splitter: Splitter::new(separator), columns, numbers })
+    }
+
+    /// The row that was read last.
+    pub fn row(&self) -> &[u8] {
+        &self.splitter.row
     }
 
     /// An empty row gives no record.
@@ -215,6 +230,11 @@ fn parse_grouped(cell: &str) -> Option<Value<'static>> {
     Value::parse_number(&fraction.map_or(digits.clone(), |fraction| format!("{digits}.{fraction}")))
 }
 
+/// A value that stands alone, typed as a cell would be.
+pub fn lone_value(text: &str) -> Value<'_> {
+    value(text.trim(), Numbers::DecimalPoint)
+}
+
 fn value(cell: &str, numbers: Numbers) -> Value<'_> {
     // `007` and `+4930` are identifiers, which would lose digits as numbers.
     let is_identifier = matches!(cell.as_bytes(), [b'0', b'0'..=b'9', ..] | [b'+', ..]);
@@ -233,7 +253,7 @@ mod tests {
 
     fn read(text: &str) -> io::Result<Vec<String>> {
         let mut lines = Lines::new(io::Cursor::new(text))?;
-        let mut table = Table::open(&mut lines)?;
+        let mut table = Table::open(&mut lines, &[])?;
         let rows = std::iter::from_fn(|| table.next(&mut lines).unwrap());
         Ok(rows
             .filter_map(|row| row.map_or_else(Some, |record| record.map(|record| record.json())))

@@ -50,17 +50,26 @@ pub fn parse(line: &str) -> Result<Record, String> {
     }
     let mut record = RecordBuilder::new(line.len() + 16);
     for (Text(name), raw) in &entries {
-        match raw.get() {
-            "null" => record.push(name, Value::Null),
-            "true" => record.push(name, Value::Bool(true)),
-            "false" => record.push(name, Value::Bool(false)),
-            text if text.starts_with('"') => {
-                record.push(name, Value::Text(&serde_json::from_str::<Text>(text).map_err(not_json)?.0));
-            }
-            text => record.push(name, Value::parse_number(text).unwrap_or(Value::Json(text))),
-        }
+        push(&mut record, name, raw).map_err(not_json)?;
     }
     Ok(record.finish())
+}
+
+pub fn push(record: &mut RecordBuilder, name: &str, raw: &RawValue) -> serde_json::Result<()> {
+    match raw.get() {
+        "null" => record.push(name, Value::Null),
+        "true" => record.push(name, Value::Bool(true)),
+        "false" => record.push(name, Value::Bool(false)),
+        text if text.starts_with('"') => {
+            record.push(name, Value::Text(&serde_json::from_str::<Text>(text)?.0))
+        }
+        // JSON has line breaks only between its tokens, and sinks write a record a line.
+        text if text.contains(['\n', '\r']) => {
+            record.push(name, Value::Json(&text.split(['\n', '\r']).map(str::trim).collect::<String>()))
+        }
+        text => record.push(name, Value::parse_number(text).unwrap_or(Value::Json(text))),
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -71,6 +80,11 @@ mod tests {
     fn a_record_comes_out_as_it_went_in() {
         let line = r#"{"z":1,"a":-0.25,"id":89014103211118510720,"s":"é\n\"","n":null,"t":true,"o":{"k":[1,2]},"big":1e999}"#;
         assert_eq!(parse(line).unwrap().json(), line);
+    }
+
+    #[test]
+    fn an_indented_object_comes_out_on_one_line() {
+        assert_eq!(parse("{\r\n \"a\": [\r\n  1,\n  \" b \"\n ]\n}").unwrap().json(), r#"{"a":[1," b "]}"#);
     }
 
     #[test]

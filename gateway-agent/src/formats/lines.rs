@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 
 pub const LONGEST_ROW: usize = 1 << 20;
+pub const TOO_LONG: &str = "the row is longer than 1 MiB";
 pub const NOT_UTF8: &str = "the row is not UTF-8";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -20,8 +21,12 @@ pub struct Lines<R> {
 impl<R: Read + Seek> Lines<R> {
     /// Stands after the byte-order mark, if there is one.
     pub fn new(source: R) -> io::Result<Lines<R>> {
+        Lines::with_capacity(64 << 10, source)
+    }
+
+    pub fn with_capacity(capacity: usize, source: R) -> io::Result<Lines<R>> {
         let mut lines =
-            Lines { reader: BufReader::with_capacity(64 << 10, source), position: Position::default() };
+            Lines { reader: BufReader::with_capacity(capacity, source), position: Position::default() };
         let unreadable = |cause| Err(io::Error::new(io::ErrorKind::InvalidData, cause));
         match lines.reader.fill_buf()? {
             [0xef, 0xbb, 0xbf, ..] => lines.seek(Position { byte: 3, line: 0 })?,
@@ -32,6 +37,14 @@ impl<R: Read + Seek> Lines<R> {
             _ => {}
         }
         Ok(lines)
+    }
+
+    pub fn source(&self) -> &R {
+        self.reader.get_ref()
+    }
+
+    pub fn source_mut(&mut self) -> &mut R {
+        self.reader.get_mut()
     }
 
     pub fn seek(&mut self, position: Position) -> io::Result<()> {

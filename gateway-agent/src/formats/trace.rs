@@ -15,10 +15,15 @@ const LEAST_EPOCH_MILLIS: f64 = 1e11;
 const SERIAL_DAYS: Range<f64> = 30_000.0..80_000.0;
 
 pub fn read(path: &Path) -> anyhow::Result<Trace> {
+    read_as(&path.display().to_string(), path)
+}
+
+/// Errors call it `name`.
+pub fn read_as(name: &str, path: &Path) -> anyhow::Result<Trace> {
     let read = || {
         ensure!(path.metadata()?.is_file(), "it is not a regular file");
         let mut lines = Lines::new(File::open(path)?)?;
-        let (mut table, mut points) = (Table::open(&mut lines)?, Vec::new());
+        let (mut table, mut points) = (Table::open(&mut lines, &[])?, Vec::new());
         let mut in_seconds = false;
         while let Some(row) = table.next(&mut lines)? {
             let at = || format!("line {}", lines.position.line);
@@ -35,7 +40,7 @@ pub fn read(path: &Path) -> anyhow::Result<Trace> {
         );
         Trace::new(points).map_err(|reason| anyhow!(reason))
     };
-    read().with_context(|| format!("cannot use {} as a trace", path.display()))
+    read().with_context(|| format!("cannot use {name} as a trace"))
 }
 
 /// `None` for a time without a load, which is unknown and not zero.
@@ -69,6 +74,11 @@ fn seconds(time: Value) -> Option<f64> {
     let Value::Text(text) = time else {
         return time.number().map(|number| if number >= LEAST_EPOCH_MILLIS { number / 1e3 } else { number });
     };
+    seconds_of_date(text)
+}
+
+/// A date and time without an offset is in UTC.
+pub fn seconds_of_date(text: &str) -> Option<f64> {
     let text = text.trim_end_matches(" UTC").replace('/', "-");
     let without_offset = |_| jiff::tz::Offset::UTC.to_timestamp(text.parse()?);
     Some(text.parse::<jiff::Timestamp>().or_else(without_offset).ok()?.as_duration().as_secs_f64())

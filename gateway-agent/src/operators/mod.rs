@@ -1,73 +1,57 @@
-//! The built-in operators. They know nothing of streams, queues or moves.
+//! The operators between sources and sinks. They know nothing of streams, queues or moves.
 
-mod file_sink;
-pub mod file_source;
+mod annotate;
+mod bloom;
+mod by_expression;
+mod distinct;
+mod external;
+mod interpolate;
+mod join;
+mod kalman;
 mod keyed;
+mod per_key;
+mod range;
+mod regression;
 mod running_count;
-mod source;
-mod stateless;
+mod scoring;
+mod senml_parse;
+mod split;
+mod tallies;
+mod window;
 mod window_average;
 
-use anyhow::Context;
-use weir_model::{catalog::Config, priority::Rank};
+use weir_model::catalog::Config;
 
-use crate::{clock::Nanos, paths::PathPolicy, record::Record};
-pub use source::Source;
+use crate::logic::{Blueprint, Operator, Surroundings};
+pub use external::find_program;
+use per_key::PerKey;
 
-/// An operator that takes input.
-pub trait Operator: Send {
-    /// `priority` is the record's, and on return that of the output. The error is the reason for
-    /// rejecting the record, which then changes no state.
-    fn process(&mut self, record: &Record, priority: &mut Rank, out: &mut Vec<Record>) -> Result<(), String>;
-
-    /// Finishes the records processed so far. While it fails, it is tried again and no more come.
-    fn flush(&mut self) -> anyhow::Result<()> {
-        Ok(())
-    }
-
-    /// What its constructor takes to carry on from here. This is a stored format.
-    fn state(&self) -> Vec<u8> {
-        Vec::new()
-    }
-
-    /// About the length of [`Operator::state`], without making it.
-    fn state_bytes(&self) -> u64 {
-        0
-    }
-}
-
-pub enum Logic {
-    Source(Box<Source>),
-    Operator(Box<dyn Operator>),
-}
-
-impl Logic {
-    /// An empty `state` starts it afresh.
-    pub fn new(config: &Config, state: &[u8], paths: &PathPolicy, now: Nanos) -> anyhow::Result<Logic> {
-        let unreadable = "its state cannot be read";
-        Ok(Logic::Operator(match config {
-            Config::FileSource(config) => {
-                let source = Source::open(config, &paths.resolve(&config.path)?, state, now)?;
-                return Ok(Logic::Source(Box::new(source)));
-            }
-            Config::FileSink { path } => Box::new(file_sink::FileSink::open(paths.resolve(path)?, state)?),
-            Config::SenmlParse { field } => Box::new(stateless::SenmlParse { field: field.clone() }),
-            Config::RangeFilter { ranges } => Box::new(stateless::RangeFilter { ranges: ranges.clone() }),
-            Config::WindowAverage(config) => {
-                Box::new(window_average::WindowAverage::new(config, state).context(unreadable)?)
-            }
-            Config::RunningCount(config) => {
-                Box::new(running_count::RunningCount::new(config, state).context(unreadable)?)
-            }
-        }))
-    }
-
-    pub fn state(&self, now: Nanos) -> Vec<u8> {
-        match self {
-            Logic::Source(source) => source.state(now),
-            Logic::Operator(operator) => operator.state(),
-        }
-    }
+pub fn build(blueprint: &Blueprint, around: &Surroundings) -> anyhow::Result<Box<dyn Operator>> {
+    let file = |name: &str| blueprint.file(name, around);
+    Ok(match &blueprint.config {
+        Config::SenmlParse { field } => Box::new(senml_parse::SenmlParse { field: field.clone() }),
+        Config::Filter(filter) => Box::new(filter.clone()),
+        Config::Map(map) => Box::new(map.clone()),
+        Config::Route(route) => Box::new(route.clone()),
+        Config::Split(split) => Box::new(split.clone()),
+        Config::Rejoin(patience) => Box::new(split::Rejoin::new(patience)),
+        Config::Join(config) => Box::new(join::Join::new(config, &blueprint.senders)),
+        Config::CountWindow(config) => Box::new(window::ByCount::new(config)),
+        Config::TimeWindow(config) => Box::new(window::ByTime::new(config)),
+        Config::WindowAverage(config) => Box::new(window_average::WindowAverage::new(config)),
+        Config::RunningCount(config) => Box::new(running_count::RunningCount::new(config)),
+        Config::RangeFilter(config) => Box::new(range::RangeFilter::new(config)),
+        Config::BloomFilter(config) => Box::new(bloom::BloomFilter::load(config, &file(&config.members)?)?),
+        Config::Annotate(config) => Box::new(annotate::Annotate::load(config, &file(&config.table)?)?),
+        Config::Interpolate(config) => Box::new(PerKey::new(&config.keys, config.clone())),
+        Config::Kalman(config) => Box::new(PerKey::new(&config.series.keys, config.clone())),
+        Config::SlidingRegression(config) => Box::new(PerKey::new(&config.series.keys, config.clone())),
+        Config::DistinctCount(config) => Box::new(PerKey::new(&config.series.keys, config.clone())),
+        Config::DecisionTree(config) => Box::new(scoring::tree(config, &file(&config.model)?)?),
+        Config::LinearRegression(config) => Box::new(scoring::linear(config, &file(&config.model)?)?),
+        Config::External(config) => Box::new(external::External::start(config, blueprint, around)?),
+        _ => anyhow::bail!("it is a source or a sink"),
+    })
 }
 
 #[cfg(test)]

@@ -1,30 +1,37 @@
 //! Adds to each record how many with its key there have been, itself included.
 
-use weir_model::{catalog, priority::Rank};
+use weir_model::catalog;
 
-use super::{Operator, keyed::Keyed};
-use crate::record::{Record, Value};
+use super::tallies::Tallies;
+use crate::{
+    logic::{Input, Operator, Out},
+    record::Value,
+};
 
 pub struct RunningCount {
     config: catalog::RunningCount,
-    counts: Keyed,
+    counts: Tallies,
 }
 
 impl RunningCount {
-    pub fn new(config: &catalog::RunningCount, state: &[u8]) -> anyhow::Result<RunningCount> {
-        Ok(RunningCount { config: config.clone(), counts: Keyed::new(config.max_keys, 0, state)? })
+    pub fn new(config: &catalog::RunningCount) -> RunningCount {
+        RunningCount { config: config.clone(), counts: Tallies::new(config.max_keys, 0) }
     }
 }
 
 impl Operator for RunningCount {
-    fn process(&mut self, record: &Record, _: &mut Rank, out: &mut Vec<Record>) -> Result<(), String> {
+    fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
         let tally = self.counts.tally(&record.require(&self.config.key)?.key())?;
         tally.count += 1;
         out.push(record.with(&[(&self.config.into, Value::Integer(tally.count as i64))]));
         Ok(())
     }
 
-    fn state(&self) -> Vec<u8> {
+    fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
+        self.counts.restore(state)
+    }
+
+    fn state(&mut self) -> Vec<u8> {
         self.counts.state()
     }
 

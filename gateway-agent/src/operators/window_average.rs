@@ -1,26 +1,26 @@
 //! A tumbling window by count for each key. It emits its last record, with means in place of readings.
 
-use weir_model::{catalog, priority::Rank};
+use weir_model::catalog;
 
-use super::{Operator, keyed::Keyed};
-use crate::record::{Record, Value};
+use super::tallies::Tallies;
+use crate::{
+    logic::{Input, Operator, Out},
+    record::Value,
+};
 
 pub struct WindowAverage {
     config: catalog::WindowAverage,
-    open: Keyed,
+    open: Tallies,
 }
 
 impl WindowAverage {
-    pub fn new(config: &catalog::WindowAverage, state: &[u8]) -> anyhow::Result<WindowAverage> {
-        Ok(WindowAverage {
-            config: config.clone(),
-            open: Keyed::new(config.max_keys, config.fields.len(), state)?,
-        })
+    pub fn new(config: &catalog::WindowAverage) -> WindowAverage {
+        WindowAverage { config: config.clone(), open: Tallies::new(config.max_keys, config.fields.len()) }
     }
 }
 
 impl Operator for WindowAverage {
-    fn process(&mut self, record: &Record, priority: &mut Rank, out: &mut Vec<Record>) -> Result<(), String> {
+    fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
         let catalog::WindowAverage { key, fields, size, .. } = &self.config;
         let key = record.require(key)?.key();
         let readings = fields.iter().map(|field| record.number(field)).collect::<Result<Vec<_>, _>>()?;
@@ -30,19 +30,25 @@ impl Operator for WindowAverage {
         }
         window.count += 1;
         // An urgent reading makes its window urgent.
-        window.priority = window.priority.min(*priority);
-        *priority = window.priority;
+        window.priority = window.priority.min(out.cause.priority);
         window.sums.iter_mut().zip(readings).for_each(|(sum, reading)| *sum += reading);
         if window.count >= *size
             && let Some(full) = self.open.remove(&key)
         {
             let means = full.sums.iter().map(|sum| Value::Float(sum / full.count as f64));
-            out.push(record.with(&fields.iter().map(String::as_str).zip(means).collect::<Vec<_>>()));
+            out.push_as(
+                full.priority,
+                record.with(&fields.iter().map(String::as_str).zip(means).collect::<Vec<_>>()),
+            );
         }
         Ok(())
     }
 
-    fn state(&self) -> Vec<u8> {
+    fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
+        self.open.restore(state)
+    }
+
+    fn state(&mut self) -> Vec<u8> {
         self.open.state()
     }
 

@@ -162,13 +162,7 @@ impl Drop for Link {
 
 /// Dials whenever there is no link. It ends only for an address that cannot be used.
 pub(super) async fn keep_dialling(node: Arc<Node>, name: String, address: String, peer: Arc<Peer>) {
-    let mut dialer = node.peers.dialer.clone();
-    // For a proxy that treats pairs of nodes differently, as the link emulator does.
-    dialer
-        .proxy
-        .iter_mut()
-        .for_each(|(_, headers)| *headers = format!("Weir-From: {}\r\nWeir-To: {name}\r\n", node.name));
-    let channel = match dialer.channel(&address) {
+    let channel = match node.peers.channel(&node.name, &name, &address) {
         Ok(channel) => channel.for_streams(),
         Err(error) => return tracing::warn!("cannot dial {name}: {error}"),
     };

@@ -18,7 +18,7 @@ pub use link::Service;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
-use weir_mesh::Dialer;
+use weir_mesh::{Channel, Dialer, Usage};
 use weir_model::priority;
 use weir_proto::v1::{self as pb, peer_message::Message};
 
@@ -55,6 +55,16 @@ struct Peer {
 impl Peers {
     pub fn new(dialer: Dialer, probe_interval: Duration) -> Peers {
         Peers { dialer, probe_interval, known: Mutex::default(), paced: AtomicBool::default() }
+    }
+
+    pub fn channel(&self, from: &str, to: &str, address: &str) -> Result<Channel, Usage> {
+        let mut dialer = self.dialer.clone();
+        // For a proxy that treats pairs of nodes differently, as the link emulator does.
+        dialer
+            .proxy
+            .iter_mut()
+            .for_each(|(_, headers)| *headers = format!("Weir-From: {from}\r\nWeir-To: {to}\r\n"));
+        dialer.channel(address)
     }
 
     /// It waits in a queue while the link is down.

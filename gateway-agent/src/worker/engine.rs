@@ -1,63 +1,87 @@
 //! An operator's logic, kept alive through failures: it holds on to its state and tries again.
 
-use weir_model::catalog::Config;
-use weir_proto::v1 as pb;
-
 use crate::{
     clock::{Nanos, SECOND},
-    operators::Logic,
-    paths::PathPolicy,
+    logic::{Blueprint, Logic, Out, Surroundings},
 };
 
-const RETRY_DELAY: Nanos = SECOND;
-/// A file of bad rows must not become a log of bad rows.
-const REJECTIONS_LOGGED: u64 = 10;
+const FIRST_RETRY: Nanos = SECOND;
+const LONGEST_RETRY: Nanos = 8 * SECOND;
 
 pub struct Engine {
-    config: Config,
+    blueprint: Blueprint,
+    around: Surroundings,
     /// Or the state to build it from.
     logic: Result<Logic, Vec<u8>>,
     /// With the time of the next attempt.
     pub failure: Option<(String, Nanos)>,
+    retry_delay: Nanos,
 }
 
 impl Engine {
-    pub fn new(config: Config, state: Vec<u8>, paths: &PathPolicy, now: Nanos) -> Engine {
-        let mut engine = Engine { config, logic: Err(state), failure: None };
-        engine.build(paths, now);
+    pub fn new(blueprint: Blueprint, state: Vec<u8>, around: Surroundings, now: Nanos) -> Engine {
+        let mut engine =
+            Engine { blueprint, around, logic: Err(state), failure: None, retry_delay: FIRST_RETRY };
+        engine.build(now);
         engine
     }
 
+    /// For one that was built ahead of a move, without state.
+    pub fn restore(&mut self, state: &[u8], now: Nanos) {
+        match self.logic.as_mut().map(|logic| logic.restore(state)) {
+            Ok(Ok(())) => return,
+            Ok(Err(error)) => self.note_failure(&error, now),
+            Err(_) => {}
+        }
+        self.logic = Err(state.to_vec());
+    }
+
     /// State carries over where it means the same.
-    pub fn reconfigure(&mut self, config: &Config, paths: &PathPolicy, now: Nanos) {
-        if *config != self.config {
-            let state = if config.continues(&self.config) { self.state(now) } else { Vec::new() };
-            *self = Engine::new(config.clone(), state, paths, now);
+    pub fn reconfigure(&mut self, blueprint: &Blueprint, now: Nanos) {
+        if *blueprint != self.blueprint {
+            // The old logic goes first: it may hold a port that the new one needs.
+            self.close(now);
+            let state =
+                if blueprint.config.continues(&self.blueprint.config) { self.state(now) } else { Vec::new() };
+            *self = Engine::new(blueprint.clone(), state, self.around.clone(), now);
         }
     }
 
-    fn build(&mut self, paths: &PathPolicy, now: Nanos) {
+    fn build(&mut self, now: Nanos) {
         let Err(state) = &self.logic else { return };
-        match Logic::new(&self.config, state, paths, now) {
+        match Logic::new(&self.blueprint, state, &self.around, now) {
             Ok(logic) => (self.logic, self.failure) = (Ok(logic), None),
-            Err(error) => self.failure = Some((format!("{error:#}"), now + RETRY_DELAY)),
+            Err(error) => self.note_failure(&error, now),
         }
+    }
+
+    fn note_failure(&mut self, error: &anyhow::Error, now: Nanos) {
+        self.failure = Some((format!("{error:#}"), now + self.retry_delay));
+        self.retry_delay = (self.retry_delay * 2).min(LONGEST_RETRY);
+    }
+
+    /// Keeps only the state.
+    pub fn close(&mut self, now: Nanos) {
+        let logic = std::mem::replace(&mut self.logic, Err(Vec::new()));
+        self.logic = Err(logic.map_or_else(|state| state, |logic| logic.into_state(now)));
     }
 
     pub fn fail(&mut self, error: &anyhow::Error, now: Nanos) {
-        self.logic = Err(self.state(now));
-        self.failure = Some((format!("{error:#}"), now + RETRY_DELAY));
+        self.close(now);
+        self.note_failure(error, now);
     }
 
     /// The logic, if it works or can be made to.
-    pub fn ready(&mut self, paths: &PathPolicy, now: Nanos) -> Option<&mut Logic> {
+    pub fn ready(&mut self, now: Nanos, out: &mut Out) -> Option<&mut Logic> {
         if self.failure.as_ref().is_some_and(|(_, retry_at)| *retry_at <= now) {
-            self.build(paths, now);
+            self.build(now);
             if let Ok(Logic::Operator(operator)) = &mut self.logic
-                && let Err(error) = operator.flush()
+                && let Err(error) = operator.flush(out)
             {
                 self.fail(&error, now);
             }
+        } else if self.failure.is_none() {
+            self.retry_delay = FIRST_RETRY;
         }
         self.logic.as_mut().ok()
     }
@@ -66,25 +90,7 @@ impl Engine {
         self.logic.as_ref().ok()
     }
 
-    pub fn state(&self, now: Nanos) -> Vec<u8> {
-        self.logic.as_ref().map_or_else(Vec::clone, |logic| logic.state(now))
+    pub fn state(&mut self, now: Nanos) -> Vec<u8> {
+        self.logic.as_mut().map_or_else(|state| state.clone(), |logic| logic.state(now))
     }
-}
-
-fn shortened(mut reason: String) -> String {
-    reason.truncate(reason.floor_char_boundary(300));
-    reason
-}
-
-pub fn count_unclassified(totals: &mut pb::OperatorTotals, reason: String) {
-    (totals.unclassified, totals.last_unclassified) = (totals.unclassified + 1, shortened(reason));
-}
-
-pub fn count_rejection(totals: &mut pb::OperatorTotals, operator: &str, reason: String) {
-    let reason = shortened(reason);
-    totals.rejected += 1;
-    if totals.rejected <= REJECTIONS_LOGGED || totals.rejected.is_power_of_two() {
-        tracing::warn!(operator, rejected = totals.rejected, "rejected a record: {reason}");
-    }
-    totals.last_rejection = reason;
 }

@@ -5,6 +5,7 @@ use weir_proto::v1 as pb;
 
 use crate::{
     clock::{self, Nanos},
+    logic::Cause,
     record::Record,
 };
 
@@ -19,6 +20,10 @@ pub struct Event {
 }
 
 impl Event {
+    pub fn cause(&self) -> Cause {
+        Cause { origin: self.origin, offset: self.offset, born: self.born, priority: self.priority }
+    }
+
     /// What it takes of a buffer: its record, and about what the rest needs in memory.
     pub fn weight(&self) -> u64 {
         self.record.0.len() as u64 + 64
@@ -37,6 +42,7 @@ impl Event {
             record: self.record.0.clone(),
             // The default takes no bytes.
             priority: if self.priority == MEDIUM { 0 } else { PRIORITIES[self.priority].into() },
+            output: String::new(),
         }
     }
 

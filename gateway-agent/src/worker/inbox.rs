@@ -146,6 +146,11 @@ impl Inbox {
         stale as u64
     }
 
+    /// When the event was due that has waited longest.
+    pub fn oldest(&self) -> Option<Nanos> {
+        self.lanes.iter().filter_map(|lane| Some(lane.queue.front()?.born)).min()
+    }
+
     pub fn queued_events(&self) -> u64 {
         self.lanes.iter().map(|lane| lane.queue.len() as u64).sum()
     }

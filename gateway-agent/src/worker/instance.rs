@@ -1,27 +1,28 @@
 //! An operator with its streams: everything that moves when it does.
 
-use weir_model::priority::{HIGH, RANKS};
+use weir_model::{
+    catalog::Role,
+    priority::{HIGH, RANKS},
+};
 use weir_proto::v1::{self as pb, frame::Body};
 
 use super::{
     engine::Engine,
-    event::Event,
     inbox::Inbox,
     meter::Activity,
     outbox::Outbox,
     outputs::Outputs,
-    plan::{Neighbour, Plan},
+    plan::{Duty, Neighbour, Plan},
     slice::{Allowance, Inputs, Slice},
 };
 use crate::{
     clock::{MILLISECOND, Nanos},
-    operators::Logic,
-    paths::PathPolicy,
+    logic::{Logic, Out},
 };
 
 pub const SNAPSHOT_FORMAT: u32 = 1;
-/// A source that is held back still wakes, to count the load that it is not taking.
-const BLOCKED_SOURCE_TICK: Nanos = 50 * MILLISECOND;
+/// A source that is held back still wakes, to count the load that it is not taking. So does a timer.
+const BLOCKED_TICK: Nanos = 50 * MILLISECOND;
 
 pub struct Instance {
     name: String,
@@ -29,38 +30,30 @@ pub struct Instance {
     inputs: Inputs,
     outputs: Outputs,
     totals: pb::OperatorTotals,
+    /// Its own clock: how long it had run at its last pause, and since when it runs again.
+    ran: Nanos,
+    running_since: Option<Nanos>,
 }
 
 impl Instance {
-    /// `snapshot` was cut at `cut_at`. An empty one starts the operator afresh.
-    pub fn new(
-        name: &str,
-        plan: &Plan,
-        mut snapshot: pb::OperatorSnapshot,
-        cut_at: Nanos,
-        paths: &PathPolicy,
-    ) -> Instance {
-        let held =
-            std::mem::take(&mut snapshot.held).into_iter().map(|event| Event::from_message(event, cut_at));
+    /// `snapshot` was cut at `cut_at`, and `engine` has its state. An empty one starts the operator afresh.
+    pub fn new(plan: &Plan, engine: Engine, mut snapshot: pb::OperatorSnapshot, cut_at: Nanos) -> Instance {
         let mut instance = Instance {
-            name: name.to_owned(),
-            engine: Engine::new(
-                plan.config.clone(),
-                std::mem::take(&mut snapshot.state).into(),
-                paths,
-                cut_at,
-            ),
+            name: plan.blueprint.name.clone(),
+            engine,
             inputs: Inputs::default(),
-            outputs: Outputs::new(name, plan.service.clone(), held.collect()),
+            outputs: Outputs::new(plan, std::mem::take(&mut snapshot.held), cut_at),
             totals: snapshot.totals.take().unwrap_or_default(),
+            ran: snapshot.running_nanos.min(1 << 61) as Nanos,
+            running_since: None,
         };
         instance.connect(plan, snapshot, cut_at);
         instance
     }
 
-    pub fn reconfigure(&mut self, plan: &Plan, paths: &PathPolicy, now: Nanos) {
-        self.engine.reconfigure(&plan.config, paths, now);
-        self.outputs.service = plan.service.clone();
+    pub fn reconfigure(&mut self, plan: &Plan, now: Nanos) {
+        self.engine.reconfigure(&plan.blueprint, now);
+        self.outputs.reconfigure(plan);
         self.connect(plan, pb::OperatorSnapshot::default(), now);
     }
 
@@ -74,16 +67,23 @@ impl Instance {
             inbox.announce(false);
         }
         self.outputs.streams.retain(|name, _| plan.outputs.contains_key(name));
-        for (name, receiver) in &plan.outputs {
+        for (name, (receiver, ports)) in &plan.outputs {
             let open =
                 || Outbox::new(receiver.clone(), saved.outputs.remove(name).unwrap_or_default(), cut_at);
             let outbox = self.outputs.streams.entry(name.clone()).or_insert_with(open);
             outbox.receiver.buffer_bytes = receiver.buffer_bytes;
+            outbox.ports.clone_from(ports);
             outbox.follow(&receiver.node, receiver.epoch);
         }
     }
 
-    pub fn snapshot(&self, instance: u64, now: Nanos) -> pb::OperatorSnapshot {
+    fn time(&self, now: Nanos) -> Nanos {
+        self.ran + self.running_since.map_or(0, |since| now - since)
+    }
+
+    /// Its clock stands still until it works again.
+    pub fn snapshot(&mut self, instance: u64, now: Nanos) -> pb::OperatorSnapshot {
+        (self.ran, self.running_since) = (self.time(now), None);
         pb::OperatorSnapshot {
             format_version: SNAPSHOT_FORMAT,
             instance,
@@ -101,7 +101,8 @@ impl Instance {
                 .map(|(name, outbox)| (name.clone(), outbox.snapshot(now)))
                 .collect(),
             totals: Some(self.totals.clone()),
-            held: self.outputs.held.iter().map(|event| event.to_message(now)).collect(),
+            held: self.outputs.held_messages(now),
+            running_nanos: self.ran as u64,
         }
     }
 
@@ -129,7 +130,7 @@ impl Instance {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.engine.failure.is_none()
+        self.engine.logic().is_some_and(Logic::is_drained)
             && self.outputs.held.is_empty()
             && self.inputs.streams.values().all(|inbox| inbox.queued_events() == 0)
             && self.outputs.streams.values().all(Outbox::is_empty)
@@ -155,19 +156,21 @@ impl Instance {
     }
 
     /// Handles one slice of events. True if it was a full one.
-    pub fn work(
-        &mut self,
-        paths: &PathPolicy,
-        now: Nanos,
-        allowance: Allowance,
-        activity: &mut Activity,
-    ) -> bool {
-        let Instance { name, engine, inputs, outputs, totals } = self;
+    pub fn work(&mut self, plan: &Plan, now: Nanos, allowance: Allowance, activity: &mut Activity) -> bool {
+        self.running_since.get_or_insert(now);
+        let (time, is_sink) = (self.time(now), plan.blueprint.config.role() == Role::Sink);
+        // Not before a move is final: the old owner would not fire them between the same events.
+        let fires_timers = plan.duty == Duty::Run && !plan.quiesced;
+        let (Instance { name, engine, inputs, outputs, totals, .. }, mut out) = (self, Out::default());
         let emitted_before = activity.events_out;
-        let mut slice = Slice { name, now, allowance, outputs, totals, activity };
-        let outcome = match engine.ready(paths, now) {
-            Some(Logic::Source(source)) => slice.read(source),
-            Some(Logic::Operator(operator)) => slice.process(operator.as_mut(), inputs),
+        let mut slice =
+            Slice { name, now, time, is_sink, fires_timers, allowance, outputs, totals, activity };
+        let outcome = match engine.ready(now, &mut out) {
+            Some(Logic::Source(source)) => {
+                source.quiesce(plan.quiesced);
+                slice.read(source.as_mut())
+            }
+            Some(Logic::Operator(operator)) => slice.process(operator.as_mut(), inputs, &mut out),
             None => Ok(false),
         };
         totals.events_out += activity.events_out - emitted_before;
@@ -193,8 +196,14 @@ impl Instance {
         }
     }
 
-    pub fn flush(&mut self, now: Nanos, release: bool, mut send: impl FnMut(&str, &Neighbour, Body)) {
-        self.outputs.release_if_due(now);
+    pub fn flush(
+        &mut self,
+        now: Nanos,
+        release: bool,
+        activity: &mut Activity,
+        mut send: impl FnMut(&str, &Neighbour, Body),
+    ) {
+        self.outputs.release_if_due(now, activity);
         for (name, outbox) in &mut self.outputs.streams {
             outbox.flush(now, |receiver, body| send(name, receiver, body));
         }
@@ -207,10 +216,15 @@ impl Instance {
     pub fn wake_at(&self, now: Nanos) -> Option<Nanos> {
         let room = self.outputs.room();
         let reads = room == [true; RANKS] || (room[HIGH] && self.outputs.only_lane().is_none());
-        let tick = if reads { self.outputs.service.source_tick } else { BLOCKED_SOURCE_TICK };
-        let next_row = match self.engine.logic() {
-            Some(Logic::Source(source)) => source.reader().next_due(now).map(|due| due.max(now + tick)),
-            _ => None,
+        let tick = if reads { self.outputs.service.source_tick } else { BLOCKED_TICK };
+        let own = match self.engine.logic() {
+            Some(Logic::Source(source)) => source.next_due(now).map(|due| due.max(now + tick)),
+            Some(Logic::Operator(operator)) => {
+                let timer = operator.next_timer().map(|due| due - self.time(now));
+                let timer = timer.map(|wait| now + if wait > 0 { wait } else { BLOCKED_TICK });
+                timer.into_iter().chain(operator.flush_at()).min()
+            }
+            None => None,
         };
         let streams = self
             .inputs
@@ -219,15 +233,13 @@ impl Instance {
             .map(Inbox::wake_at)
             .chain(self.outputs.streams.values().map(Outbox::wake_at));
         let retry_at = self.engine.failure.as_ref().map(|(_, retry_at)| *retry_at);
-        streams.chain([next_row, retry_at, self.outputs.release_at]).flatten().min()
+        streams.chain([own, retry_at, self.outputs.release_at]).flatten().min()
     }
 
     /// With a source's overdue rows.
     pub fn levels(&self, now: Nanos) -> (pb::OperatorLevels, Option<u64>) {
         let (state_bytes, finished, overdue) = match self.engine.logic() {
-            Some(Logic::Source(source)) => {
-                (0, source.reader().finished(), Some(source.reader().overdue_rows(now)))
-            }
+            Some(Logic::Source(source)) => (0, source.finished(), Some(source.overdue_rows(now))),
             Some(Logic::Operator(operator)) => (operator.state_bytes(), false, None),
             None => (0, false, None),
         };

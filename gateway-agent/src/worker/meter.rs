@@ -1,9 +1,12 @@
 //! Counts what an operator does between samples.
 
+use std::sync::Arc;
+
 use weir_model::latency::LatencyHistogram;
 use weir_model::priority::{PRIORITIES, RANKS, Rank};
 use weir_proto::v1 as pb;
 
+use super::event::Event;
 use crate::clock::{self, Nanos};
 
 /// What happened in one turn of an operator's loop.
@@ -18,6 +21,11 @@ pub struct Activity {
     pub latencies: Vec<(Rank, u64)>,
     /// Some event had used much of its objective by the time that its turn came.
     pub endangered: bool,
+    /// By outgoing stream.
+    pub stream_events: Vec<u64>,
+    /// The outputs that someone is watching, and what left by those or as a dead letter.
+    pub watched: Vec<String>,
+    pub tapped: Vec<(Arc<str>, Event)>,
 }
 
 /// Shared between an operator's thread and the one that takes samples.
@@ -33,6 +41,9 @@ pub struct Meter {
 
 impl Meter {
     pub fn describe(&mut self, name: &str, epoch: u64, outputs: Vec<String>) {
+        if outputs != self.sample.outputs {
+            self.sample.output_events.clear();
+        }
         (self.sample.name, self.sample.epoch, self.sample.outputs) = (name.to_owned(), epoch, outputs);
     }
 
@@ -53,6 +64,12 @@ impl Meter {
         self.sample.events_out += activity.events_out;
         self.sample.bytes_out += activity.bytes_out;
         self.sample.shed_events += activity.shed_events;
+        self.sample.output_events.resize(self.sample.outputs.len(), 0);
+        self.sample
+            .output_events
+            .iter_mut()
+            .zip(activity.stream_events)
+            .for_each(|(sum, events)| *sum += events);
         self.sample.cpu_seconds += clock::seconds(cpu);
         for (lane, nanos) in activity.latencies {
             self.latencies[lane].get_or_insert_default().record(nanos.div_ceil(1000), 1);

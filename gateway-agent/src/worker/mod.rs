@@ -1,8 +1,9 @@
 //! The worker process: one pipeline's operators on one node.
 //!
-//! It opens no network connection. Frames for other nodes go through its agent, on the socket
+//! Frames for other nodes go through its agent, on the socket
 //! that is its standard input.
 
+mod dead_letter;
 mod engine;
 mod event;
 mod inbox;
@@ -14,6 +15,7 @@ pub(crate) mod plan;
 mod runner;
 mod saved;
 mod slice;
+mod tap;
 mod task;
 mod throttle;
 mod transfer;
@@ -22,7 +24,6 @@ use std::{
     collections::HashMap,
     io::{self, BufReader, Read, Write},
     os::{fd::AsFd, unix::net::UnixStream},
-    path::PathBuf,
     process::ExitCode,
     sync::Arc,
 };
@@ -42,7 +43,7 @@ use weir_proto::{
 
 use crate::{
     clock::{self, Nanos},
-    paths::PathPolicy,
+    host::Host,
 };
 use runner::{Mailbox, Runner};
 use saved::Saved;
@@ -57,7 +58,8 @@ pub(crate) const LARGEST_MESSAGE: usize = 32 << 20;
 /// What all operators' threads use.
 struct Shared {
     node: String,
-    paths: Arc<PathPolicy>,
+    host: Arc<Host>,
+    taps: RwLock<Vec<pb::Tap>>,
     saved: Saved,
     throttle: Mutex<Throttle>,
     mailboxes: RwLock<HashMap<String, Mailbox>>,
@@ -85,6 +87,11 @@ impl Shared {
         if let Some(mailbox) = self.mailboxes.read().get(&addressed.frame.to) {
             let _ = mailbox.try_send(Some(Box::new(addressed)));
         }
+    }
+
+    /// The outputs of an operator that someone is watching.
+    fn watched(&self, operator: &str) -> Vec<String> {
+        self.taps.read().iter().filter(|tap| tap.operator == operator).map(|tap| tap.output.clone()).collect()
     }
 
     fn report(&self, operator: &str, status: pb::OperatorStatus) {
@@ -123,6 +130,8 @@ fn lane_of(frame: &pb::Frame) -> Rank {
 struct Worker {
     shared: Arc<Shared>,
     runners: HashMap<String, Runner>,
+    /// They may still have a program to end, and its files to remove.
+    retiring: Vec<std::thread::JoinHandle<()>>,
     /// The clock and the CPU time at the last sample.
     sampled: (Nanos, Nanos),
 }
@@ -139,7 +148,7 @@ pub fn run_if_asked() -> Option<ExitCode> {
     }));
     Some(run().map_or_else(
         |error| {
-            eprintln!("weir worker: {error:#}");
+            let _ = writeln!(io::stderr(), "weir worker: {error:#}");
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
@@ -154,25 +163,26 @@ fn run() -> anyhow::Result<()> {
     let to_worker::Message::Setup(setup) = receive(&mut input)? else {
         anyhow::bail!("the agent sent no setup")
     };
-    let paths = |paths: Vec<String>| paths.into_iter().map(PathBuf::from).collect();
     let shared = Arc::new(Shared {
+        host: Arc::new(Host::from_setup(&setup)),
         node: setup.node,
-        paths: Arc::new(PathPolicy {
-            allowed: paths(setup.allowed_paths),
-            denied: paths(setup.denied_paths),
-        }),
+        taps: RwLock::default(),
         saved: Saved::open(setup.snapshot_directory.into())?,
         throttle: Mutex::default(),
         mailboxes: RwLock::default(),
         agent: Mutex::new(socket),
     });
-    let mut worker =
-        Worker { shared, runners: HashMap::new(), sampled: (clock::now(), clock::process_cpu()) };
+    let mut worker = Worker {
+        shared,
+        runners: HashMap::new(),
+        retiring: Vec::new(),
+        sampled: (clock::now(), clock::process_cpu()),
+    };
     let outcome = worker.serve(&mut input);
     // Without word from the agent, state is saved for the next worker.
     let save = *outcome.as_ref().unwrap_or(&true);
     let stopping: Vec<_> = worker.runners.into_values().map(|runner| runner.stop(save)).collect();
-    stopping.into_iter().for_each(|thread| drop(thread.join()));
+    stopping.into_iter().chain(worker.retiring).for_each(|thread| drop(thread.join()));
     let closed = |error: &anyhow::Error| error.is::<AgentGone>();
     outcome.map(drop).or_else(|error| if closed(&error) { Ok(()) } else { Err(error) })
 }
@@ -217,6 +227,7 @@ impl Worker {
                 to_worker::Message::Limit(limit) => {
                     self.shared.throttle.lock().set(limit, clock::now(), clock::process_cpu())
                 }
+                to_worker::Message::Taps(wire::Taps { taps }) => *self.shared.taps.write() = taps,
                 to_worker::Message::TakeSample(_) => self.sample(),
                 to_worker::Message::Stop(stop) => return Ok(stop.save),
                 to_worker::Message::Setup(_) => anyhow::bail!("the agent sent a second setup"),
@@ -232,7 +243,8 @@ impl Worker {
         let retired = |name: &String, runner: &mut Runner| {
             plans.get(name).is_none_or(|plan| plan.instance != runner.instance)
         };
-        self.runners.extract_if(retired).for_each(|(_, runner)| drop(runner.stop(false)));
+        self.retiring.retain(|thread| !thread.is_finished());
+        self.retiring.extend(self.runners.extract_if(retired).map(|(_, runner)| runner.stop(false)));
         for (name, plan) in &plans {
             if !self.runners.contains_key(name) {
                 self.runners.insert(name.clone(), Runner::spawn(name, plan.instance, self.shared.clone())?);

@@ -6,7 +6,10 @@ use weir_model::priority::{PRIORITIES, RANKS, Rank};
 use weir_proto::v1::{self as pb, frame::Body};
 
 use super::{event::Event, plan::Neighbour};
-use crate::clock::{MILLISECOND, Nanos};
+use crate::{
+    clock::{MILLISECOND, Nanos},
+    logic::Port,
+};
 
 /// Silence this long, with events waiting, may mean a lost frame.
 const SYNC_DELAY: Nanos = 500 * MILLISECOND;
@@ -17,6 +20,7 @@ const OVERFLOW_BYTES: u64 = 2 << 20;
 
 pub struct Outbox {
     pub receiver: Neighbour,
+    pub ports: Vec<Port>,
     series: u64,
     lanes: [Lane; RANKS],
     paused: bool,
@@ -89,7 +93,7 @@ impl Outbox {
             lane.rewind();
         }
         let series = if snapshot.series == 0 { rand::random_range(1..=u64::MAX) } else { snapshot.series };
-        Outbox { receiver, series, lanes, paused: false, sync_at: Some(Nanos::MIN) }
+        Outbox { receiver, ports: Vec::new(), series, lanes, paused: false, sync_at: Some(Nanos::MIN) }
     }
 
     pub fn snapshot(&self, now: Nanos) -> pb::StreamSnapshot {

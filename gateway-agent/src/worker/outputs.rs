@@ -1,18 +1,20 @@
 //! What an operator's records go through on their way out: they get a priority, and then a lane.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use weir_model::priority::{self, Classifier, HIGH, LONGEST_BATCH_WAIT_SECONDS, RANKS, Rank, Scheduler};
+use weir_proto::v1 as pb;
 
 use super::{
     event::{Event, derive_origin, origin_of},
     meter::Activity,
     outbox::Outbox,
-    plan::ServiceLevel,
+    plan::{Plan, ServiceLevel},
 };
 use crate::{
     clock::{self, Nanos},
     expression,
+    logic::{Cause, MAIN, Port, REJECTED},
     record::{Record, Value},
 };
 
@@ -20,22 +22,43 @@ pub struct Outputs {
     origin: u64,
     pub service: ServiceLevel,
     pub streams: BTreeMap<String, Outbox>,
+    port_names: Vec<Arc<str>>,
     /// The micro-batch that is filling, and when it goes even if it is not full.
-    pub held: Vec<Event>,
+    pub held: Vec<(Port, Event)>,
     pub release_at: Option<Nanos>,
 }
 
-/// What a record inherits from the event, or the row, that it was made from.
-#[derive(Clone, Copy)]
-pub struct Trigger {
-    pub origin: u64,
-    pub offset: u64,
-    pub born: Nanos,
-}
-
 impl Outputs {
-    pub fn new(name: &str, service: ServiceLevel, held: Vec<Event>) -> Outputs {
-        Outputs { origin: origin_of(name), service, streams: BTreeMap::new(), held, release_at: None }
+    /// The ages in `held` are as of `cut_at`.
+    pub fn new(plan: &Plan, held: Vec<pb::Event>, cut_at: Nanos) -> Outputs {
+        let port = |event: &pb::Event| {
+            plan.port_names.iter().position(|name| **name == event.output).unwrap_or(MAIN)
+        };
+        Outputs {
+            origin: origin_of(&plan.blueprint.name),
+            service: plan.service.clone(),
+            streams: BTreeMap::new(),
+            port_names: plan.port_names.clone(),
+            held: held.into_iter().map(|event| (port(&event), Event::from_message(event, cut_at))).collect(),
+            release_at: None,
+        }
+    }
+
+    /// Call it before the streams change.
+    pub fn reconfigure(&mut self, plan: &Plan) {
+        if self.port_names != plan.port_names {
+            self.release(&mut Activity::default());
+        }
+        (self.service, self.port_names) = (plan.service.clone(), plan.port_names.clone());
+    }
+
+    pub fn held_messages(&self, now: Nanos) -> Vec<pb::Event> {
+        let output =
+            |port: Port| if port == MAIN { String::new() } else { self.port_names[port].to_string() };
+        self.held
+            .iter()
+            .map(|(port, event)| pb::Event { output: output(*port), ..event.to_message(now) })
+            .collect()
     }
 
     /// By lane.
@@ -78,47 +101,66 @@ impl Outputs {
         }
     }
 
-    /// `index` tells the records of one trigger apart.
-    pub fn emit(
-        &mut self,
-        trigger: Trigger,
-        index: usize,
-        record: Record,
-        priority: Rank,
-        activity: &mut Activity,
-    ) {
-        let origin = derive_origin(derive_origin(trigger.origin, self.origin), index as u64);
-        let event = Event { origin, offset: trigger.offset, born: trigger.born, priority, record };
+    /// `index` tells the records of one cause apart.
+    pub fn emit(&mut self, cause: Cause, index: usize, port: Port, record: Record, activity: &mut Activity) {
+        let origin = derive_origin(derive_origin(cause.origin, self.origin), index as u64);
+        let event =
+            Event { origin, offset: cause.offset, born: cause.born, priority: cause.priority, record };
+        self.tap(port, &event, activity);
+        if port == REJECTED {
+            return self.push(port, event, activity);
+        }
         activity.events_out += 1;
         activity.bytes_out += event.wire_bytes();
         match self.service.scheduler {
             Scheduler::MicroBatch(size) if self.service.classifier.is_some() => {
-                self.held.push(event);
+                self.held.push((port, event));
                 if self.held.len() >= size {
-                    self.release();
+                    self.release(activity);
                 }
             }
-            _ => self.push(event),
+            _ => self.push(port, event, activity),
         }
     }
 
-    pub fn release_if_due(&mut self, now: Nanos) {
+    pub fn tap(&self, port: Port, event: &Event, activity: &mut Activity) {
+        let name = &self.port_names[port];
+        if port == REJECTED || activity.watched.iter().any(|watched| **watched == **name) {
+            activity.tapped.push((name.clone(), event.clone()));
+        }
+    }
+
+    pub fn release_if_due(&mut self, now: Nanos, activity: &mut Activity) {
         if !self.held.is_empty()
             && *self.release_at.get_or_insert(now + clock::nanos(LONGEST_BATCH_WAIT_SECONDS)) <= now
         {
-            self.release();
+            self.release(activity);
         }
     }
 
-    fn release(&mut self) {
+    fn release(&mut self, activity: &mut Activity) {
         let mut batch = std::mem::take(&mut self.held);
-        batch.sort_by_key(|event| event.priority);
-        batch.into_iter().for_each(|event| self.push(event));
+        batch.sort_by_key(|(_, event)| event.priority);
+        batch.into_iter().for_each(|(port, event)| self.push(port, event, activity));
         self.release_at = None;
     }
 
-    fn push(&mut self, event: Event) {
+    fn push(&mut self, port: Port, event: Event, activity: &mut Activity) {
         let lane = self.service.scheduler.lane(event.priority);
-        self.streams.values_mut().for_each(|outbox| outbox.push(lane, event.clone()));
+        activity.stream_events.resize(self.streams.len(), 0);
+        let takers = self
+            .streams
+            .values_mut()
+            .zip(&mut activity.stream_events)
+            .filter(|(outbox, _)| outbox.ports.contains(&port));
+        // The last gets the event itself.
+        let mut last: Option<&mut Outbox> = None;
+        for (outbox, events) in takers {
+            *events += 1;
+            last.replace(outbox).into_iter().for_each(|earlier| earlier.push(lane, event.clone()));
+        }
+        if let Some(last) = last {
+            last.push(lane, event);
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! What a deployment asks of each operator on one node.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use weir_model::{
     Problems,
@@ -8,11 +8,14 @@ use weir_model::{
     lending,
     pipeline::{self, DEFAULT_BUFFER_BYTES},
     priority::{Classifier, RANKS, Scheduler},
-    shedding, slo,
+    shedding, slo, streams,
 };
 use weir_proto::v1::{self as pb, MovePhase};
 
-use crate::clock::{self, Nanos};
+use crate::{
+    clock::{self, Nanos},
+    logic::{Blueprint, Port},
+};
 
 /// Waking every operator costs more than most events do, so a source spends this share of the
 /// tightest objective, within these bounds, on letting rows gather.
@@ -24,12 +27,14 @@ pub struct Plan {
     pub generation: u64,
     pub instance: u64,
     pub epoch: u64,
-    pub config: Config,
+    pub blueprint: Blueprint,
     /// By the operator at the other end.
     pub inputs: BTreeMap<String, Neighbour>,
-    pub outputs: BTreeMap<String, Neighbour>,
+    /// Each with the ports that it takes.
+    pub outputs: BTreeMap<String, (Neighbour, Vec<Port>)>,
+    pub port_names: Vec<Arc<str>>,
     pub duty: Duty,
-    /// Sources read nothing.
+    /// Sources read nothing, and timers wait.
     pub quiesced: bool,
     pub service: ServiceLevel,
 }
@@ -38,8 +43,9 @@ pub struct Plan {
 pub struct ServiceLevel {
     pub scheduler: Scheduler,
     pub classifier: Option<Classifier>,
-    /// By priority: the age from which an event's objective is in danger, and from which it is shed.
+    /// By priority: the age from which an event's objective is in danger.
     pub endangered_after: [Nanos; RANKS],
+    /// By priority, while it sheds.
     pub staleness: [Option<Staleness>; RANKS],
     /// A fast source wakes no more often than this, and sends what has fallen due together.
     pub source_tick: Nanos,
@@ -130,22 +136,35 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<BTreeMap<String,
     let plan = |((name, config), classifier): ((String, Config), Option<Classifier>)| {
         let ownership = deployment.operators.get(&name)?;
         let streams = || pipeline.streams.iter();
+        let port_names: Vec<Arc<str>> =
+            [streams::MAIN, streams::REJECTED].into_iter().chain(config.routes()).map(Arc::from).collect();
+        let output = |stream: &pb::Stream| {
+            let is_taken = |port: &Port| streams::outputs(stream).any(|output| *output == *port_names[*port]);
+            let (name, receiver) = neighbour(stream, &stream.to)?;
+            Some((name, (receiver, (0..port_names.len()).filter(is_taken).collect())))
+        };
+        let senders = streams().filter(|stream| stream.to == name && matches!(config, Config::Join(_)));
+        let blueprint = Blueprint {
+            name: name.clone(),
+            uid: deployment.uid.clone(),
+            files: pipeline.operators.iter().find(|operator| operator.name == name)?.files.clone(),
+            senders: senders.map(|stream| stream.from.clone()).collect(),
+            config,
+        };
         let plan = Plan {
             duty: Duty::of(ownership, node)?,
             generation: deployment.generation,
             quiesced: deployment.quiesce_round > 0,
             instance: ownership.instance,
             epoch: ownership.epoch,
-            config,
+            blueprint,
             service: ServiceLevel { classifier, ..service.clone() },
             inputs: streams()
                 .filter(|stream| stream.to == name)
                 .filter_map(|stream| neighbour(stream, &stream.from))
                 .collect(),
-            outputs: streams()
-                .filter(|stream| stream.from == name)
-                .filter_map(|stream| neighbour(stream, &stream.to))
-                .collect(),
+            outputs: streams().filter(|stream| stream.from == name).filter_map(output).collect(),
+            port_names,
         };
         Some((name, plan))
     };

@@ -3,6 +3,7 @@
 use std::{
     sync::{
         Arc,
+        atomic::{AtomicBool, Ordering},
         mpsc::{self, Receiver, SyncSender},
     },
     thread::JoinHandle,
@@ -10,21 +11,28 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use weir_mesh::Shutdown;
 use weir_model::priority::Ration;
-use weir_proto::v1 as pb;
+use weir_proto::{v1 as pb, worker::from_worker};
 
 use super::{
     Shared,
     meter::{Activity, Meter},
     plan::Plan,
     slice::Allowance,
+    tap::Taps,
     task::{Addressed, Task},
 };
-use crate::clock::{self, MILLISECOND, Nanos};
+use crate::{
+    clock::{self, MILLISECOND, Nanos},
+    logic::Surroundings,
+};
 
 /// A frame that finds the mailbox full is dropped, and sent again like any lost one.
 const MAILBOX_FRAMES: usize = 4096;
 const PROGRESS_REPORTS: Nanos = 200 * MILLISECOND;
+/// How often an operator looks whether its files have come.
+const FILE_POLL: Nanos = 10 * MILLISECOND;
 /// A slice bounds how long an urgent event, or a move, waits for the operator to look up.
 const SLICE_CPU: Nanos = MILLISECOND;
 const FEWEST_EVENTS: usize = 16;
@@ -48,6 +56,7 @@ pub struct Runner {
     pub mailbox: Mailbox,
     pub meter: Arc<Mutex<Meter>>,
     orders: Arc<Mutex<Orders>>,
+    stopping: Shutdown,
     thread: JoinHandle<()>,
 }
 
@@ -56,7 +65,17 @@ impl Runner {
     pub fn spawn(name: &str, instance: u64, shared: Arc<Shared>) -> std::io::Result<Runner> {
         let (mailbox, mail) = mpsc::sync_channel(MAILBOX_FRAMES);
         let (meter, orders) = (Arc::default(), Arc::default());
+        let (woken, waker, stopping) = (Arc::new(AtomicBool::new(false)), mailbox.clone(), Shutdown::new());
+        let is_woken = woken.clone();
+        // Once is enough, and more would crowd frames out of the mailbox.
+        let wake = move || _ = is_woken.swap(true, Ordering::AcqRel) || waker.try_send(None).is_ok();
         let driver = Driver {
+            around: Surroundings {
+                host: shared.host.clone(),
+                wake: Arc::new(wake),
+                stopping: stopping.clone(),
+            },
+            woken,
             name: name.to_owned(),
             instance,
             shared,
@@ -65,7 +84,7 @@ impl Runner {
             orders: Arc::clone(&orders),
         };
         let thread = std::thread::Builder::new().name(name.to_owned()).spawn(move || driver.run())?;
-        Ok(Runner { instance, mailbox, meter, orders, thread })
+        Ok(Runner { instance, mailbox, meter, orders, stopping, thread })
     }
 
     pub fn converge(&self, plan: Plan) {
@@ -75,6 +94,7 @@ impl Runner {
 
     pub fn stop(self, save: bool) -> JoinHandle<()> {
         self.orders.lock().stop = Some(save);
+        self.stopping.cancel();
         let _ = self.mailbox.try_send(None);
         self.thread
     }
@@ -110,6 +130,8 @@ struct Driver {
     name: String,
     instance: u64,
     shared: Arc<Shared>,
+    around: Surroundings,
+    woken: Arc<AtomicBool>,
     mail: Receiver<Option<Box<Addressed>>>,
     meter: Arc<Mutex<Meter>>,
     orders: Arc<Mutex<Orders>>,
@@ -120,6 +142,7 @@ impl Driver {
         let (mut task, mut pace): (Option<Task>, _) = (None, Pace { events: FEWEST_EVENTS, served_at: 0 });
         let mut reported = (pb::OperatorStatus::default(), Nanos::MIN);
         let (mut wake_at, mut cpu_before, mut frames) = (None, clock::thread_cpu(), Vec::new());
+        let (mut next_plan, mut taps) = (None, Taps::default());
         loop {
             let wait = wake_at
                 .map_or(Duration::from_secs(3600), |at| Duration::from_nanos(clock::age(clock::now(), at)));
@@ -127,32 +150,61 @@ impl Driver {
             let mail: Vec<_> =
                 first.into_iter().chain(self.mail.try_iter().take(MAILBOX_FRAMES)).flatten().collect();
             let Orders { plan, stop } = std::mem::take(&mut *self.orders.lock());
-            if let Some(plan) = plan {
+            self.woken.swap(false, Ordering::AcqRel);
+            // The plan before stays in force until the new one's files are here.
+            next_plan = plan.or(next_plan);
+            let fetching = next_plan.as_ref().and_then(|plan| self.fetching(plan));
+            if let Some(plan) = next_plan.take_if(|_| fetching.is_none()) {
                 self.converge(&mut task, plan);
             }
             if let Some(save) = stop {
                 self.shared.throttle.lock().set_behind(&self.name, std::iter::empty());
-                return task.iter().filter(|_| save).for_each(|task| self.save(task));
+                return task.into_iter().filter(|_| save).for_each(|task| self.save(task));
             }
-            let Some(task) = &mut task else { continue };
+            let poll_at = fetching.as_ref().map(|_| clock::now() + FILE_POLL);
+            let Some(task) = &mut task else {
+                fetching.into_iter().for_each(|status| self.report(status, &mut reported, clock::now()));
+                wake_at = poll_at;
+                continue;
+            };
             mail.into_iter().for_each(|frame| task.on_frame(*frame));
 
-            let (now, mut activity) = (clock::now(), Activity::default());
+            let (now, mut activity) =
+                (clock::now(), Activity { watched: self.shared.watched(&self.name), ..Activity::default() });
             let (ration, throttled_until) =
                 self.shared.throttle.lock().ration(&self.name, now, clock::process_cpu);
             let allowance = pace.allowance(now, ration);
             wake_at = task.step(now, allowance, &mut activity, &mut frames);
-            wake_at = throttled_until.into_iter().chain(wake_at.filter(|_| ration != Ration::Nothing)).min();
+            wake_at = throttled_until
+                .into_iter()
+                .chain(wake_at.filter(|_| ration != Ration::Nothing))
+                .chain(poll_at)
+                .min();
             self.shared.throttle.lock().set_behind(&self.name, task.behind());
             frames.drain(..).for_each(|frame| self.shared.send(frame));
 
-            self.report(task.status(), &mut reported, now);
+            for tapped in taps.show(&self.name, &self.shared.node, std::mem::take(&mut activity.tapped), now)
+            {
+                self.shared.tell_agent(from_worker::Message::Tapped(tapped));
+            }
+            self.report(fetching.unwrap_or_else(|| task.status()), &mut reported, now);
             self.shared.report_strain(now, activity.endangered);
             let cpu = clock::thread_cpu();
             let used = cpu - std::mem::replace(&mut cpu_before, cpu);
             pace.learn(activity.events_in, used);
             self.meter.lock().record(now, activity, used, task.levels(now));
         }
+    }
+
+    /// The status to report, while some of a plan's files are missing.
+    fn fetching(&self, plan: &Plan) -> Option<pb::OperatorStatus> {
+        let (store, files) = (&self.shared.host.files, || plan.blueprint.files.values());
+        files().any(|file| !store.has(file)).then(|| pb::OperatorStatus {
+            state: pb::OperatorState::Fetching.into(),
+            generation: plan.generation,
+            transferred_bytes: files().map(|file| store.bytes_of(file)).sum(),
+            ..Default::default()
+        })
     }
 
     fn converge(&self, task: &mut Option<Task>, plan: Plan) {
@@ -162,7 +214,7 @@ impl Driver {
         }
         let saved = self.shared.saved.read(&self.name, self.instance);
         let from_disk = saved.is_some();
-        let task = task.insert(Task::new(&self.name, plan, saved, self.shared.paths.clone(), clock::now()));
+        let task = task.insert(Task::new(plan, saved, self.around.clone(), clock::now()));
         if from_disk
             && task.has_state()
             && let Err(error) = self.shared.saved.remove(&self.name, self.instance)
@@ -171,9 +223,9 @@ impl Driver {
         }
     }
 
-    fn save(&self, task: &Task) {
+    fn save(&self, task: Task) {
         let written = task
-            .snapshot(clock::now())
+            .into_snapshot(clock::now())
             .map(|snapshot| self.shared.saved.write(&self.name, self.instance, &snapshot));
         if let Some(Err(error)) = written {
             tracing::error!(

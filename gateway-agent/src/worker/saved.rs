@@ -26,6 +26,13 @@ impl Saved {
         let lock = lock.with_context(|| format!("cannot use {}", directory.display()))?;
         for _ in 0..LOCK_ATTEMPTS {
             if lock.try_lock().is_ok() {
+                // The directories of programs whose worker was killed.
+                let left = fs::read_dir(&directory)
+                    .into_iter()
+                    .flatten()
+                    .flatten()
+                    .filter(|entry| entry.path().is_dir());
+                left.for_each(|entry| drop(fs::remove_dir_all(entry.path())));
                 return Ok(Saved { directory, lock });
             }
             std::thread::sleep(LOCK_RETRY);

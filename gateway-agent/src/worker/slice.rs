@@ -6,17 +6,20 @@ use weir_model::priority::{HIGH, MEDIUM, RANKS, Rank, Ration, Turns};
 use weir_proto::v1 as pb;
 
 use super::{
-    engine::{count_rejection, count_unclassified},
-    event::Event,
+    dead_letter,
+    event::{Event, derive_origin},
     inbox::Inbox,
     meter::Activity,
-    outputs::{Outputs, Trigger},
+    outputs::Outputs,
 };
 use crate::{
     clock::{self, Nanos},
-    operators::{Operator, Source},
-    record::Record,
+    logic::{Cause, Input, Item, MAIN, Made, Operator, Out, Port, REJECTED, Row, Source},
+    record::{Record, Value},
 };
+
+/// In place of a source's, for what a timer sets off.
+const TIMER_ORIGIN: u64 = 1;
 
 /// How much an operator may do before it reads its mail again.
 #[derive(Clone, Copy)]
@@ -36,6 +39,10 @@ pub struct Inputs {
 pub struct Slice<'a> {
     pub name: &'a str,
     pub now: Nanos,
+    /// The same moment on the operator's own clock.
+    pub time: Nanos,
+    pub is_sink: bool,
+    pub fires_timers: bool,
     pub allowance: Allowance,
     pub outputs: &'a mut Outputs,
     pub totals: &'a mut pb::OperatorTotals,
@@ -43,10 +50,15 @@ pub struct Slice<'a> {
 }
 
 impl Slice<'_> {
-    /// Both of these return whether there may be more to do at once.
-    pub fn process(&mut self, operator: &mut dyn Operator, inputs: &mut Inputs) -> anyhow::Result<bool> {
-        let (mut records, mut handled) = (Vec::new(), 0);
-        while handled < self.allowance.events {
+    /// This and `read` return whether there may be more to do at once.
+    pub fn process(
+        &mut self,
+        operator: &mut dyn Operator,
+        inputs: &mut Inputs,
+        out: &mut Out,
+    ) -> anyhow::Result<bool> {
+        let mut handled = 0;
+        while handled < self.allowance.events && operator.has_room() {
             let room = self.outputs.room();
             // What it is about to classify may need any lane.
             let fits = |lane: Rank| {
@@ -61,90 +73,143 @@ impl Slice<'_> {
             });
             let Some(lane) = inputs.lanes.pick(waiting, self.allowance.ration) else { break };
             inputs.lanes.served(lane, 1.0, waiting);
-            let Some(event) = inputs.pop(lane) else { break };
+            let Some((sender, event)) = inputs.pop(lane) else { break };
             handled += 1;
-            if self.outputs.streams.is_empty() {
-                self.activity.latencies.push((event.priority, clock::age(event.born, self.now)));
-            }
-            let mut priority = event.priority;
-            let rejection = operator.process(&event.record, &mut priority, &mut records).err();
-            self.count_input(event.wire_bytes(), rejection);
-            let trigger = Trigger { origin: event.origin, offset: event.offset, born: event.born };
-            self.notice(trigger, event.priority);
-            records
-                .drain(..)
-                .enumerate()
-                .for_each(|(index, record)| _ = self.emit(trigger, index, record, priority));
+            self.handle(operator, sender, event, out);
         }
-        operator.flush()?;
-        Ok(handled == self.allowance.events)
+        let was_full = !operator.has_room();
+        let timers_left = self.fire_timers(operator, inputs, out);
+        let flushed = operator.flush(out);
+        self.pass_on(out);
+        flushed.map(|()| handled == self.allowance.events || timers_left || (was_full && operator.has_room()))
     }
 
-    pub fn read(&mut self, source: &mut Source) -> anyhow::Result<bool> {
-        let (mut records, Allowance { ration, events }) = (Vec::new(), self.allowance);
-        let scouts = self.outputs.only_lane().is_none() && source.reader().is_paced();
-        let (mut scouted, mut read) = (0, 0);
-        // Urgent rows do not wait in the file behind those that have no room.
-        while scouts && ration != Ration::Nothing && scouted < events {
-            let room = self.outputs.room();
-            if !room[HIGH] || (room == [true; RANKS] && !source.is_scouting()) {
-                break;
+    fn handle(&mut self, operator: &mut dyn Operator, sender: &str, event: Event, out: &mut Out) {
+        if self.is_sink {
+            self.activity.latencies.push((event.priority, clock::age(event.born, self.now)));
+            self.outputs.tap(MAIN, &event, self.activity);
+        }
+        self.count_input(event.wire_bytes());
+        self.notice(event.cause());
+        out.caused_by(event.cause());
+        if let Err(reason) = operator.process(&Input { record: &event.record, sender, time: self.time }, out)
+        {
+            out.reject(reason, event.record);
+        }
+        self.pass_on(out);
+    }
+
+    /// Returns whether more are due.
+    fn fire_timers(&mut self, operator: &mut dyn Operator, inputs: &Inputs, out: &mut Out) -> bool {
+        // A key is not silent if its events are only waiting their turn.
+        let oldest = inputs.streams.values().filter_map(Inbox::oldest).min();
+        let time = self.time - oldest.map_or(0, |born| clock::age(born, self.now) as Nanos);
+        for _ in 0..self.allowance.events {
+            let may = self.fires_timers
+                && self.allowance.ration == Ration::All
+                && self.outputs.room() == [true; RANKS];
+            if !may || operator.next_timer().is_none_or(|due| due > time) {
+                return false;
             }
-            let Some(row) = source.scout(self.now, &mut records)? else { break };
-            scouted += 1;
-            let trigger = Trigger { origin: 0, offset: row.number, born: row.due };
-            for (index, record) in records.drain(..).enumerate() {
-                if self.outputs.classify(&record, MEDIUM) == Ok(HIGH) {
-                    source.take_early(row.number, index);
-                    self.outputs.emit(trigger, index, record, HIGH, self.activity);
+            let made = self.totals.events_out + self.activity.events_out;
+            let origin = derive_origin(TIMER_ORIGIN, self.totals.rejected);
+            out.caused_by(Cause { origin, offset: made, born: self.now, priority: MEDIUM });
+            operator.on_timer(time, out);
+            self.pass_on(out);
+        }
+        true
+    }
+
+    fn pass_on(&mut self, out: &mut Out) {
+        for Item { cause, index, made } in out.items.drain(..) {
+            match made {
+                Made::Record(port, record) => _ = self.emit(cause, index, port, record),
+                Made::Rejection(reason, record) => {
+                    self.reject(cause, index, reason, Value::Json(&record.json()))
                 }
             }
         }
-        let urgent = self.outputs.only_lane() == Some(HIGH) || (scouts && !source.is_scouting());
+    }
+
+    pub fn read(&mut self, source: &mut dyn Source) -> anyhow::Result<bool> {
+        let (mut records, Allowance { ration, events }) = (Vec::new(), self.allowance);
+        let cause = |row: &Row, priority| Cause { origin: 0, offset: row.number, born: row.due, priority };
+        let (mut scouted, mut read, mut urgent) = (0, 0, self.outputs.only_lane() == Some(HIGH));
+        // Urgent rows do not wait in the file behind those that have no room.
+        if let Some(file) =
+            source.lookahead().filter(|file| self.outputs.only_lane().is_none() && file.can_scout())
+        {
+            while ration != Ration::Nothing && scouted < events {
+                let room = self.outputs.room();
+                if !room[HIGH] || (room == [true; RANKS] && !file.is_scouting()) {
+                    break;
+                }
+                let Some(row) = file.scout(self.now, &mut records)? else { break };
+                scouted += 1;
+                for (index, record) in records.drain(..).enumerate() {
+                    if self.outputs.classify(&record, MEDIUM) == Ok(HIGH) {
+                        file.take_early(row.number, index);
+                        self.outputs.emit(cause(&row, HIGH), index, MAIN, record, self.activity);
+                    }
+                }
+            }
+            urgent = !file.is_scouting();
+        } else if source.lookahead().is_none() {
+            // Only by reading a message can it tell whether that is urgent.
+            urgent |= self.outputs.only_lane().is_none();
+        }
         let may_read = ration == Ration::All || (ration == Ration::Urgent && urgent);
         while may_read && read < events && self.outputs.room() == [true; RANKS] {
             let Some(row) = source.next(self.now, &mut records)? else { break };
+            let cause = cause(&row, MEDIUM);
             read += 1;
-            self.count_input(row.bytes, row.rejection);
-            let trigger = Trigger { origin: 0, offset: row.number, born: row.due };
+            self.count_input(row.bytes);
+            if let Some(bad) = row.rejection {
+                self.reject(cause, 0, bad.reason, Value::Text(&bad.text));
+            }
             for (index, record) in records.drain(..).enumerate() {
-                if !source.was_taken_early(row.number, index) {
-                    let priority = self.emit(trigger, index, record, MEDIUM);
-                    self.notice(trigger, priority);
+                if !source.lookahead().is_some_and(|file| file.was_taken_early(row.number, index)) {
+                    let priority = self.emit(cause, index, MAIN, record);
+                    self.notice(Cause { priority, ..cause });
                 }
             }
         }
         Ok(scouted == events || read == events)
     }
 
-    fn count_input(&mut self, bytes: u64, rejection: Option<String>) {
+    fn count_input(&mut self, bytes: u64) {
         self.totals.events_in += 1;
         self.activity.events_in += 1;
         self.activity.bytes_in += bytes;
-        rejection.into_iter().for_each(|reason| count_rejection(self.totals, self.name, reason));
     }
 
-    fn notice(&mut self, trigger: Trigger, priority: Rank) {
+    fn notice(&mut self, cause: Cause) {
         self.activity.endangered |=
-            self.now.saturating_sub(trigger.born) > self.outputs.service.endangered_after[priority];
+            self.now.saturating_sub(cause.born) > self.outputs.service.endangered_after[cause.priority];
+    }
+
+    fn reject(&mut self, cause: Cause, index: usize, reason: String, evidence: Value) {
+        let letter = dead_letter::write(self.totals, self.name, reason, evidence);
+        self.outputs.emit(cause, index, REJECTED, letter, self.activity);
     }
 
     /// Returns the priority that the record got.
-    fn emit(&mut self, trigger: Trigger, index: usize, record: Record, inherited: Rank) -> Rank {
-        let priority = self.outputs.classify(&record, inherited).unwrap_or_else(|reason| {
-            count_unclassified(self.totals, reason);
-            inherited
+    fn emit(&mut self, cause: Cause, index: usize, port: Port, record: Record) -> Rank {
+        let priority = self.outputs.classify(&record, cause.priority).unwrap_or_else(|reason| {
+            self.totals.unclassified += 1;
+            self.totals.last_unclassified = dead_letter::shortened(reason);
+            cause.priority
         });
-        self.outputs.emit(trigger, index, record, priority, self.activity);
+        self.outputs.emit(Cause { priority, ..cause }, index, port, record, self.activity);
         priority
     }
 }
 
 impl Inputs {
-    fn pop(&mut self, lane: Rank) -> Option<Event> {
-        let streams = self.streams.values_mut().enumerate().filter(|(_, inbox)| inbox.has(lane));
-        let (index, inbox) = streams.min_by_key(|(index, _)| *index < self.next_stream[lane])?;
+    fn pop(&mut self, lane: Rank) -> Option<(&str, Event)> {
+        let streams = self.streams.iter_mut().enumerate().filter(|(_, (_, inbox))| inbox.has(lane));
+        let (index, (sender, inbox)) = streams.min_by_key(|(index, _)| *index < self.next_stream[lane])?;
         self.next_stream[lane] = index + 1;
-        inbox.pop(lane)
+        Some((sender, inbox.pop(lane)?))
     }
 }

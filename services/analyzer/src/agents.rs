@@ -15,26 +15,31 @@ use weir_proto::v1::{self as pb, attach_request, attach_response, control_servic
 
 use crate::{cluster::Cluster, state::State};
 
-const ANSWER_WAIT: Duration = Duration::from_secs(10);
+pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
 
 type Outgoing = mpsc::Sender<Result<pb::AttachResponse, Status>>;
 
-/// Asks agents whether operators could run on their nodes.
+/// Puts questions to agents.
 #[derive(Default)]
-pub struct Checks {
+pub struct Calls {
     /// By node.
-    calls: Mutex<HashMap<String, Outgoing>>,
+    open: Mutex<HashMap<String, Outgoing>>,
     waiting: Mutex<HashMap<u64, oneshot::Sender<pb::CheckResult>>>,
 }
 
-impl Checks {
-    pub async fn ask(&self, node: &str, operators: Vec<pb::Operator>) -> Result<pb::CheckResult, Status> {
+impl Calls {
+    /// `None` if the agent is not connected.
+    pub async fn send(&self, node: &str, message: attach_response::Message) -> Option<()> {
+        let call = self.open.lock().get(node).cloned()?;
+        call.send(Ok(pb::AttachResponse { message: Some(message) })).await.ok()
+    }
+
+    /// Whether operators could run on its node.
+    pub async fn check(&self, node: &str, operators: Vec<pb::Operator>) -> Result<pb::CheckResult, Status> {
         let (id, (answer, answered)) = (rand::random(), oneshot::channel());
         self.waiting.lock().insert(id, answer);
-        let call = self.calls.lock().get(node).cloned();
         let exchange = async {
-            let message = Some(attach_response::Message::Check(pb::Check { id, operators }));
-            call?.send(Ok(pb::AttachResponse { message })).await.ok()?;
+            self.send(node, attach_response::Message::Check(pb::Check { id, operators })).await?;
             answered.await.ok()
         };
         let result = timeout(ANSWER_WAIT, exchange).await.ok().flatten();
@@ -66,7 +71,7 @@ impl ControlService for Control {
         let (cluster, detach, name) = (self.cluster.clone(), self.detach.clone(), hello.name.clone());
         cluster.commit(|state| admit(state, hello))?;
         let (outgoing, responses) = mpsc::channel(4);
-        cluster.checks.calls.lock().insert(name.clone(), outgoing.clone());
+        cluster.calls.open.lock().insert(name.clone(), outgoing.clone());
         tokio::spawn(async move {
             tracing::info!("{name} attached");
             tokio::select! {
@@ -74,10 +79,18 @@ impl ControlService for Control {
                 () = receive(&cluster, &name, incoming) => tracing::warn!("{name} is disconnected"),
                 () = detach.cancelled() => {}
             }
-            cluster.checks.calls.lock().remove(&name);
+            cluster.calls.open.lock().remove(&name);
             cluster.disconnect(&name);
         });
         Ok(Response::new(ReceiverStream::new(responses)))
+    }
+
+    async fn show(
+        &self,
+        request: Request<Streaming<pb::ShowRequest>>,
+    ) -> Result<Response<pb::ShowResponse>, Status> {
+        self.cluster.watches.answer(request.into_inner()).await;
+        Ok(Response::new(pb::ShowResponse {}))
     }
 }
 
@@ -144,7 +157,7 @@ async fn receive(cluster: &Cluster, node: &str, mut incoming: Streaming<pb::Atta
                 cluster.statuses.send_modify(|statuses| drop(statuses.insert(node.to_owned(), status)));
             }
             Some(attach_request::Message::CheckResult(result)) => {
-                let _ = cluster.checks.waiting.lock().remove(&result.id).map(|answer| answer.send(result));
+                let _ = cluster.calls.waiting.lock().remove(&result.id).map(|answer| answer.send(result));
             }
             Some(attach_request::Message::Hello(_)) | None => {}
         }

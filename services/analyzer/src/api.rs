@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::{StreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status};
 use weir_proto::v1::{self as pb, analyzer_service_server::AnalyzerService};
 
@@ -9,7 +10,7 @@ use crate::{
     act::{apply, drain, migrate},
     cluster::Cluster,
     control_loop::Services,
-    status,
+    status, watch,
 };
 
 /// Status must not hang on a monitor that does.
@@ -26,6 +27,9 @@ type Reply<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl AnalyzerService for Api {
+    type TailEventsStream = BoxStream<'static, Result<pb::TailEventsResponse, Status>>;
+    type GetLogsStream = BoxStream<'static, Result<pb::GetLogsResponse, Status>>;
+
     async fn apply_pipeline(
         &self,
         request: Request<pb::ApplyPipelineRequest>,
@@ -74,6 +78,16 @@ impl AnalyzerService for Api {
 
     async fn drain_node(&self, request: Request<pb::DrainNodeRequest>) -> Reply<pb::DrainNodeResponse> {
         self.cluster.begin(drain::drain(self.cluster.clone(), request.into_inner())).await.map(Response::new)
+    }
+
+    async fn tail_events(&self, request: Request<pb::TailEventsRequest>) -> Reply<Self::TailEventsStream> {
+        let shown = watch::tail(&self.cluster, request.into_inner())?;
+        Ok(Response::new(shown.map(|shown| Ok(pb::TailEventsResponse { events: shown?.events })).boxed()))
+    }
+
+    async fn get_logs(&self, request: Request<pb::GetLogsRequest>) -> Reply<Self::GetLogsStream> {
+        let shown = watch::logs(&self.cluster, request.into_inner())?;
+        Ok(Response::new(shown.map(|shown| Ok(pb::GetLogsResponse { lines: shown?.lines })).boxed()))
     }
 
     async fn list_decisions(

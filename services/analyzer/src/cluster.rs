@@ -11,11 +11,11 @@ use tokio::{sync::watch, task::block_in_place};
 use tokio_util::task::TaskTracker;
 use tonic::Status;
 use tracing::Instrument;
-use weir_mesh::{Shutdown, telemetry};
+use weir_mesh::{Shutdown, file_store::FileStore, telemetry};
 use weir_model::{fleet::Fleet, suggest};
 use weir_proto::v1 as pb;
 
-use crate::{agents::Checks, decide, state::State, store::Store};
+use crate::{agents::Calls, decide, state::State, store::Store, watch::Watches};
 
 const CLAIM_WAIT: Duration = Duration::from_secs(60);
 
@@ -25,7 +25,9 @@ pub type Statuses = HashMap<String, pb::AgentStatus>;
 pub struct Cluster {
     pub fleet: Option<Fleet>,
     pub statuses: watch::Sender<Statuses>,
-    pub checks: Checks,
+    pub calls: Calls,
+    pub watches: Watches,
+    pub files: FileStore,
     /// By the service that they are about.
     pub warnings: Mutex<BTreeMap<&'static str, String>>,
     /// By deployment uid.
@@ -70,7 +72,12 @@ pub fn operator_status<'a>(
 }
 
 impl Cluster {
-    pub fn new(store: Store, fleet: Option<Fleet>, shutdown: Shutdown) -> anyhow::Result<Cluster> {
+    pub fn new(
+        store: Store,
+        files: FileStore,
+        fleet: Option<Fleet>,
+        shutdown: Shutdown,
+    ) -> anyhow::Result<Cluster> {
         let mut state = store.load()?;
         // A node of the fleet file is known, as disconnected, before its agent first calls.
         for (fleet, declared) in
@@ -84,7 +91,9 @@ impl Cluster {
         Ok(Cluster {
             fleet,
             statuses: watch::Sender::default(),
-            checks: Checks::default(),
+            calls: Calls::default(),
+            watches: Watches::default(),
+            files,
             warnings: Mutex::default(),
             findings: Mutex::default(),
             shutdown,

@@ -11,15 +11,19 @@ pub mod decide;
 pub mod state;
 mod status;
 mod store;
+mod watch;
 
 use std::{path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use tonic::service::Routes;
-use weir_mesh::{DataDir, MAX_MESSAGE_BYTES, ServeArgs, Shutdown, Usage, default_address};
+use weir_mesh::{
+    DataDir, MAX_MESSAGE_BYTES, ServeArgs, Shutdown, Usage, default_address, file_store::FileStore,
+};
 use weir_model::{files::Document, units::parse_duration};
 use weir_proto::v1::{
     analyzer_service_server::{self, AnalyzerServiceServer},
     control_service_server::{self, ControlServiceServer},
+    file_service_server::{self, FileServiceServer},
 };
 
 use crate::{cluster::Cluster, control_loop::Services, store::Store};
@@ -72,8 +76,13 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     };
     let directory = DataDir::claim(&args.data_dir, "analyzer")?;
     let listener = args.serve.bind(&args.listen).await?;
-    let cluster =
-        Arc::new(Cluster::new(Store::open(&directory.path().join("weir.db"))?, fleet, shutdown.clone())?);
+    let files = FileStore { directory: directory.path().join("files"), takes_files: true };
+    let cluster = Arc::new(Cluster::new(
+        Store::open(&directory.path().join("weir.db"))?,
+        files.clone(),
+        fleet,
+        shutdown.clone(),
+    )?);
     act::migrate::recover(&cluster)?;
 
     let api = AnalyzerServiceServer::new(api::Api { cluster: cluster.clone(), services: services.clone() });
@@ -84,7 +93,12 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         detach: detach_agents.clone(),
     });
     let routes = Routes::new(api).add_service(control.max_decoding_message_size(MAX_MESSAGE_BYTES));
-    let names = [analyzer_service_server::SERVICE_NAME, control_service_server::SERVICE_NAME];
+    let routes = routes.add_service(FileServiceServer::new(files));
+    let names = [
+        analyzer_service_server::SERVICE_NAME,
+        control_service_server::SERVICE_NAME,
+        file_service_server::SERVICE_NAME,
+    ];
     let steer = async {
         shutdown.run_until_cancelled(control_loop::run(&cluster, services)).await;
         cluster.changes.close();

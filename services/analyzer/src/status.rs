@@ -60,10 +60,10 @@ fn pipeline(
     let mut starting = false;
     for (name, pb::Ownership { node, .. }) in &deployment.operators {
         match operator_status(statuses, node, &deployment.uid, name) {
-            Some(failed) if failed.state() == OperatorState::Failed => {
+            Some(failed) if !failed.error.is_empty() => {
                 status.problems.push(format!("`{name}` on {node}: {}", failed.error))
             }
-            found => starting |= found.is_none(),
+            found => starting |= found.is_none_or(|status| status.state() == OperatorState::Fetching),
         }
     }
     let silent = hosts(deployment).into_iter().filter(|node| !state.is_connected(node));

@@ -44,6 +44,8 @@ struct OperatorSums {
     events_out: f64,
     bytes_out: f64,
     shed_events: f64,
+    /// By the operator that it feeds, where workers count that.
+    output_events: BTreeMap<String, f64>,
     reference_cpu_seconds: f64,
     offered_events: Option<f64>,
     latencies: BTreeMap<i32, LatencyHistogram>,
@@ -115,8 +117,12 @@ impl PipelineSums {
                 .and_then(|rate| if rate == 0.0 { Some(0.0) } else { Some(rate * sums.selectivity()?) });
             for (index, output) in sums.outputs.iter().enumerate() {
                 let share = sums.output_shares.get(index).unwrap_or(&1.0);
+                let counted =
+                    sums.output_events.get(output).and_then(|events| ratio(*events, sums.events_in));
+                let passed =
+                    counted.map_or(passed.map(|passed| passed * share), |counted| Some(offered? * counted));
                 let total = partial.entry(output).or_insert(Some(0.0));
-                *total = total.zip(passed).map(|(total, passed)| total + passed * share);
+                *total = total.zip(passed).map(|(total, passed)| total + passed);
                 if *waiting_for.entry(output).and_modify(|inputs| *inputs -= 1).or_default() == 0 {
                     known.push((output, *total));
                 }
@@ -182,6 +188,9 @@ impl OperatorSums {
         self.events_out += sample.events_out as f64;
         self.bytes_out += sample.bytes_out as f64;
         self.shed_events += sample.shed_events as f64;
+        for (output, events) in sample.outputs.iter().zip(&sample.output_events) {
+            *self.output_events.entry(output.clone()).or_default() += *events as f64;
+        }
         self.reference_cpu_seconds += sample.cpu_seconds * speed;
         if let Some(offered) = sample.offered_events {
             *self.offered_events.get_or_insert(0.0) += offered;
@@ -202,7 +211,10 @@ impl OperatorSums {
             priority,
             histogram: Some(histogram.to_message()),
         };
+        let share =
+            |(output, events): (&String, &f64)| Some((output.clone(), ratio(*events, self.events_out)?));
         pb::OperatorMetrics {
+            output_shares: self.output_events.iter().filter_map(share).collect(),
             name: name.to_owned(),
             node: self.node.clone(),
             offered_per_second,

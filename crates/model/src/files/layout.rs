@@ -2,13 +2,10 @@
 
 use weir_proto::v1::{self as pb, priority_rule::Rule};
 
-use super::{
-    reader::{Field, Fields},
-    tree::Value,
-};
+use super::reader::{Field, Fields};
 use crate::{
     priority::{self, NAMES, PRIORITIES},
-    tuning,
+    streams, tuning,
     units::{BANDWIDTH, CORES, DURATION, NUMBER, SIZE},
 };
 
@@ -32,7 +29,7 @@ pub(super) fn scenario(fields: &Fields) -> pb::Scenario {
 
 pub(super) fn pipeline(fields: &Fields) -> pb::Pipeline {
     version(fields);
-    pb::Pipeline {
+    let mut pipeline = pb::Pipeline {
         name: fields.text("name"),
         slo: fields.mapping("slo", slo),
         mode: choice(fields, "mode", &[("auto", pb::Mode::Auto), ("advise", pb::Mode::Advise)]),
@@ -46,7 +43,14 @@ pub(super) fn pipeline(fields: &Fields) -> pb::Pipeline {
         tuning: parsed(fields, "tuner", tuning::parse),
         scheduling: parsed(fields, "scheduler", priority::parse_scheduling),
         shedding: fields.get("shedding").and_then(|field| shedding(&field)),
+    };
+    if let Some(field) = fields.get("dead_letters")
+        && let Some(name) = field.text()
+        && let Err((message, fix)) = streams::connect_dead_letters(&mut pipeline, &name)
+    {
+        field.fail::<()>(message, fix);
     }
+    pipeline
 }
 
 /// For a parser whose errors have their fix after a semicolon.
@@ -69,30 +73,30 @@ fn priorities() -> [(&'static str, pb::Priority); 3] {
 }
 
 fn shedding(field: &Field) -> Option<pb::Shedding> {
-    if !matches!(field.tree.value, Value::Map(_)) {
-        return field.flag()?.then(pb::Shedding::default);
-    }
-    field.mapping(|fields| pb::Shedding {
-        up_to: choice(fields, "up_to", &priorities()),
-        older_than_seconds: fields.quantity("older_than", &DURATION),
-    })
+    field.one_or_mapping(
+        |field| field.flag()?.then(pb::Shedding::default),
+        |fields| {
+            let up_to = choice(fields, "up_to", &priorities());
+            Some(pb::Shedding { up_to, older_than_seconds: fields.quantity("older_than", &DURATION) })
+        },
+    )
 }
 
 fn priority_rule(field: &Field) -> Option<Rule> {
-    if !matches!(field.tree.value, Value::Map(_)) {
-        if field.text()?.contains(['<', '>', '=', '(', '?']) {
+    let fixed = |field: &Field| {
+        if field.json().as_str().is_some_and(|text| text.contains(['<', '>', '=', '(', '?'])) {
             return field.fail("this is not high, medium or low", "write it as {expression: \"...\"}");
         }
-        return field.choice(&priorities()).map(|priority| Rule::Fixed(priority.into()));
-    }
-    match field.mapping(|fields| ["field", "expression"].map(|key| fields.get(key)?.text()))? {
+        field.choice(&priorities()).map(|priority| Rule::Fixed(priority.into()))
+    };
+    field.one_or_mapping(fixed, |fields| match ["field", "expression"].map(|key| fields.get(key)?.text()) {
         [Some(name), None] => Some(Rule::Field(name)),
         [None, Some(text)] => Some(Rule::Expression(text)),
-        _ => field.fail("a priority comes from one field or one expression", "give `field` or `expression`"),
-    }
+        _ => fields.fail("a priority comes from one field or one expression", "give `field` or `expression`"),
+    })
 }
 
-fn version(fields: &Fields) {
+pub(super) fn version(fields: &Fields) {
     let Some(field) = fields.get("version") else { return };
     if let Some(version) = field.quantity(&NUMBER).filter(|version| *version != 1.0) {
         field.fail::<()>(
@@ -164,6 +168,7 @@ fn operator(fields: &Fields) -> pb::Operator {
         size_ratio: fields.quantity("size_ratio", &NUMBER),
         priority: fields.get("priority").map(|field| pb::PriorityRule { rule: priority_rule(&field) }),
         slo: fields.mapping("slo", slo),
+        files: Default::default(),
     }
 }
 
@@ -173,6 +178,7 @@ fn stream(fields: &Fields) -> pb::Stream {
         to: fields.text("to"),
         share: fields.quantity("share", &NUMBER),
         buffer_bytes: fields.quantity("buffer", &SIZE),
+        outputs: fields.get("output").and_then(|field| field.names()).unwrap_or_default(),
     }
 }
 

@@ -1,14 +1,16 @@
-//! Reads scenario, fleet and pipeline files, in YAML or JSON.
+//! Reads scenario, fleet, pipeline and model files, in YAML or JSON.
 
 mod layout;
+pub mod models;
 pub(crate) mod reader;
+pub mod schema;
 pub(crate) mod tree;
 
 use std::{fmt, fs::File, io::Read, path::Path};
 
 use weir_proto::v1 as pb;
 
-use crate::{Problem, Problems, fleet::Fleet, pipeline, scenario::Scenario};
+use crate::{Problem, Problems, catalog, fleet::Fleet, pipeline, scenario::Scenario};
 use reader::Fields;
 use tree::{Position, Tree};
 
@@ -40,7 +42,11 @@ pub struct Fault {
 
 impl Document {
     pub fn open(path: &Path) -> Result<Document, FileError> {
-        let name = path.display().to_string();
+        Document::open_as(path.display().to_string(), path)
+    }
+
+    /// Errors call it `name`.
+    pub fn open_as(name: String, path: &Path) -> Result<Document, FileError> {
         let whole = |message: String, fix| FileError::one(&name, "", (0, 0), message, fix);
         let mut bytes = Vec::new();
         File::open(path)
@@ -108,7 +114,32 @@ impl Document {
 
     /// Whether its nodes exist is for the analyzer to say.
     pub fn pipeline(&self) -> Result<pb::Pipeline, FileError> {
-        self.read(layout::pipeline, |message| pipeline::validate(&message).map(|_| message))
+        self.pipeline_with(|_| Problems::default())
+    }
+
+    /// `complete` adds what the file only names. Its problems are reported with the rest.
+    pub fn pipeline_with(
+        &self,
+        complete: impl FnOnce(&mut pb::Pipeline) -> Problems,
+    ) -> Result<pb::Pipeline, FileError> {
+        self.read(layout::pipeline, |mut message| {
+            let mut problems = complete(&mut message);
+            problems.0.extend(pipeline::validate(&message).err().unwrap_or_default().0);
+            problems.or(message)
+        })
+    }
+
+    pub fn decision_tree(&self) -> Result<models::DecisionTree, FileError> {
+        self.read(models::decision_tree, |tree| tree.ok_or_else(Problems::default))
+    }
+
+    pub fn linear_model(&self) -> Result<models::LinearModel, FileError> {
+        self.read(models::linear_model, |model| model.ok_or_else(Problems::default))
+    }
+
+    /// Whether it has this key at its top.
+    pub fn has(&self, key: &str) -> bool {
+        matches!(&self.root.value, tree::Value::Map(entries) if entries.iter().any(|(name, _)| name == key))
     }
 
     fn read<M: Default, T>(
@@ -124,8 +155,16 @@ impl Document {
                 // A value that could not be read is also missing or zero: say the first thing only.
                 let item = |problem: &Problem| problem.path.split('.').next().unwrap_or_default().to_owned();
                 let unread: std::collections::HashSet<String> = problems.0.iter().map(item).collect();
-                let is_new = |problem: &Problem| !unread.contains("") && !unread.contains(&item(problem));
-                problems.0.extend(invalid.0.into_iter().filter(is_new));
+                let config_was_read = |item: &str| {
+                    let (config, kind) = (format!("{item}.config"), format!("{item}.kind"));
+                    problems.0.iter().all(|unread| ![item, &config, &kind].contains(&unread.path.as_str()))
+                };
+                let is_new = |problem: &Problem| {
+                    let in_config = problem.path.contains("].config.") && config_was_read(&item(problem));
+                    !unread.contains("") && (in_config || !unread.contains(&item(problem)))
+                };
+                let new: Vec<Problem> = invalid.0.into_iter().filter(is_new).collect();
+                problems.0.extend(new);
             }
         }
         Err(self.explain(problems))
@@ -134,6 +173,9 @@ impl Document {
     /// Finds the lines of problems in what this file was read as.
     pub fn explain(&self, problems: Problems) -> FileError {
         let lines: Vec<&str> = self.text.lines().collect();
+        // A line with a secret on it must not end up in a log, whatever is wrong with it.
+        let has_secret = problems.0.iter().any(|problem| problem.message.ends_with(catalog::WOULD_BE_STORED));
+        let lines = if has_secret { Vec::new() } else { lines };
         let fault = |problem: Problem| Fault::new(&lines, self.root.locate(&problem.path), problem);
         let mut faults: Vec<Fault> = problems.0.into_iter().map(fault).collect();
         faults.sort_by_key(|fault| (fault.line, fault.column));

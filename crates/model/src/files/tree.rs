@@ -78,6 +78,18 @@ impl Tree {
         prost_types::Value { kind: Some(kind) }
     }
 
+    pub fn to_json(&self) -> serde_json::Value {
+        match &self.value {
+            Value::Null => ().into(),
+            Value::Bool(value) => (*value).into(),
+            Value::Integer(value) => i64::try_from(*value).map_or((*value as f64).into(), Into::into),
+            Value::Float(value) => (*value).into(),
+            Value::Text(value) => value.as_str().into(),
+            Value::List(items) => items.iter().map(Tree::to_json).collect(),
+            Value::Map(entries) => entries.iter().map(|(key, child)| (key, child.to_json())).collect(),
+        }
+    }
+
     pub fn from_struct(source: &prost_types::Struct) -> Tree {
         let entries = source.fields.iter().map(|(key, child)| (key.clone(), Tree::from_protobuf(child)));
         Tree { value: Value::Map(entries.collect()), at: (0, 0) }

@@ -3,12 +3,11 @@
 //! A task has no thread, socket or clock of its own, so tests can drive many through any order
 //! of assignments and any loss of frames.
 
-use std::sync::Arc;
-
 use prost::Message;
 use weir_proto::v1::{self as pb, OperatorState, frame::Body};
 
 use super::{
+    engine::Engine,
     instance::{Instance, SNAPSHOT_FORMAT},
     meter::Activity,
     plan::{Duty, Plan},
@@ -17,7 +16,7 @@ use super::{
 };
 use crate::{
     clock::{self, Nanos},
-    paths::PathPolicy,
+    logic::{Condition, Logic, Surroundings},
 };
 
 /// A frame, and the node that it goes to or came from.
@@ -30,10 +29,12 @@ pub struct Addressed {
 
 pub struct Task {
     name: String,
-    paths: Arc<PathPolicy>,
+    around: Surroundings,
     plan: Plan,
     /// Absent until a snapshot has arrived.
     instance: Option<Instance>,
+    /// Built while it waits for one, so that loading its files and starting its program add nothing to the pause.
+    standby: Option<Engine>,
     upload: Option<Upload>,
     download: Option<Download>,
     /// Why a snapshot could not be used.
@@ -45,17 +46,17 @@ pub struct Task {
 impl Task {
     /// `saved` is a snapshot from disk, or why the one there cannot be read.
     pub fn new(
-        name: &str,
         plan: Plan,
         saved: Option<Result<bytes::Bytes, String>>,
-        paths: Arc<PathPolicy>,
+        around: Surroundings,
         now: Nanos,
     ) -> Task {
         let mut task = Task {
-            name: name.to_owned(),
-            paths,
+            name: plan.blueprint.name.clone(),
+            around,
             plan: plan.clone(),
             instance: None,
+            standby: None,
             upload: None,
             download: None,
             refusal: None,
@@ -75,16 +76,19 @@ impl Task {
         if let Duty::Receive { move_id, .. } = self.plan.duty {
             if self.download.as_ref().is_none_or(|download| download.move_id != move_id) {
                 (self.instance, self.refusal, self.pause) = (None, None, None);
-                self.download = Some(Download::new(move_id));
+                (self.download, self.standby) =
+                    (Some(Download::new(move_id)), Some(self.engine(Vec::new(), now)));
             }
         } else if self.instance.is_none()
             && self.refusal.is_none()
             && matches!(self.plan.duty, Duty::Run | Duty::Send { .. })
         {
-            self.instance = Some(Instance::new(&self.name, &self.plan, Default::default(), now, &self.paths));
+            self.instance =
+                Some(Instance::new(&self.plan, self.engine(Vec::new(), now), Default::default(), now));
+            self.standby = None;
         }
         let Some(instance) = &mut self.instance else { return };
-        instance.reconfigure(&self.plan, &self.paths, now);
+        instance.reconfigure(&self.plan, now);
         match &self.plan.duty {
             Duty::Send { move_id, .. }
                 if self.upload.as_ref().is_some_and(|upload| upload.move_id == *move_id) => {}
@@ -107,6 +111,10 @@ impl Task {
         }
     }
 
+    fn engine(&self, state: Vec<u8>, now: Nanos) -> Engine {
+        Engine::new(self.plan.blueprint.clone(), state, self.around.clone(), now)
+    }
+
     fn runs(&self) -> bool {
         self.instance.is_some() && matches!(self.plan.duty, Duty::Run | Duty::TakeOver)
     }
@@ -124,8 +132,13 @@ impl Task {
             Ok(snapshot) if snapshot.instance != self.plan.instance => {
                 self.refusal = Some("the snapshot is of another operator".to_owned());
             }
-            Ok(snapshot) => {
-                self.instance = Some(Instance::new(&self.name, &self.plan, snapshot, cut_at, &self.paths))
+            Ok(mut snapshot) => {
+                let state = std::mem::take(&mut snapshot.state);
+                let engine = match self.standby.take() {
+                    Some(mut engine) => (engine.restore(&state, cut_at), engine).1,
+                    None => self.engine(state.into(), cut_at),
+                };
+                self.instance = Some(Instance::new(&self.plan, engine, snapshot, cut_at))
             }
             Err(reason) => self.refusal = Some(reason),
         }
@@ -169,17 +182,16 @@ impl Task {
         };
         match (&plan.duty, &mut self.instance) {
             (Duty::Run | Duty::TakeOver, Some(instance)) => {
-                let paused_source = plan.quiesced && plan.inputs.is_empty();
                 // Not before the move is final: the old owner would not drop the same events.
                 if plan.duty == Duty::Run {
                     instance.shed(now, activity);
                 }
-                let more = !paused_source && instance.work(&self.paths, now, allowance, activity);
+                let more = instance.work(plan, now, allowance, activity);
                 // A source that is behind reads rows that are stale already.
                 if plan.duty == Duty::Run && plan.inputs.is_empty() {
                     instance.shed(now, activity);
                 }
-                instance.flush(now, plan.duty == Duty::Run, |to, neighbour, body| {
+                instance.flush(now, plan.duty == Duty::Run, activity, |to, neighbour, body| {
                     send(to, &neighbour.node, body)
                 });
                 if more { Some(now) } else { instance.wake_at(now) }
@@ -201,7 +213,10 @@ impl Task {
     }
 
     pub fn status(&self) -> pb::OperatorStatus {
-        let failure = self.instance.as_ref().and_then(|instance| instance.engine.failure.as_ref());
+        let engine = self.instance.as_ref().map(|instance| &instance.engine).or(self.standby.as_ref());
+        let failure = engine.and_then(|engine| engine.failure.as_ref());
+        let Condition { trouble, address } =
+            engine.and_then(Engine::logic).map(Logic::condition).unwrap_or_default();
         let error = self.refusal.as_ref().or(failure.map(|(error, _)| error));
         let state = match (&self.plan.duty, self.instance.is_some()) {
             _ if error.is_some() => OperatorState::Failed,
@@ -215,7 +230,8 @@ impl Task {
         pb::OperatorStatus {
             state: state.into(),
             generation: self.plan.generation,
-            error: error.cloned().unwrap_or_default(),
+            error: error.cloned().unwrap_or(trouble),
+            address,
             transferred_bytes: received
                 .or(self.upload.as_ref().map(|upload| upload.acknowledged))
                 .unwrap_or_default(),
@@ -234,9 +250,10 @@ impl Task {
     }
 
     /// What to write to disk. A snapshot that is still on its way in is the sender's to keep.
-    pub fn snapshot(&self, now: Nanos) -> Option<Vec<u8>> {
-        let owned = self.instance.as_ref().filter(|_| !matches!(self.plan.duty, Duty::Receive { .. }));
-        owned.map(|instance| instance.snapshot(self.plan.instance, now).encode_to_vec())
+    pub fn into_snapshot(self, now: Nanos) -> Option<Vec<u8>> {
+        let mut instance = self.instance.filter(|_| !matches!(self.plan.duty, Duty::Receive { .. }))?;
+        instance.engine.close(now);
+        Some(instance.snapshot(self.plan.instance, now).encode_to_vec())
     }
 
     pub fn has_state(&self) -> bool {

@@ -12,7 +12,7 @@ use weir_model::{
 use weir_proto::v1::MovePhase;
 
 use super::*;
-use crate::{clock::MILLISECOND, worker::plan::plans};
+use crate::{clock::MILLISECOND, host::Host, paths::PathPolicy, worker::plan::plans};
 
 const NODES: [&str; 3] = ["a", "b", "c"];
 const ROWS: usize = 2000;
@@ -20,7 +20,7 @@ const ROWS: usize = 2000;
 struct Cluster {
     random: ChaCha8Rng,
     now: Nanos,
-    paths: Arc<PathPolicy>,
+    around: Surroundings,
     deployment: pb::Deployment,
     /// By node and operator.
     tasks: BTreeMap<(String, String), Task>,
@@ -61,7 +61,10 @@ streams:
         Cluster {
             random: ChaCha8Rng::seed_from_u64(seed),
             now: 0,
-            paths: Arc::new(PathPolicy { allowed: vec![directory.canonicalize().unwrap()], denied: vec![] }),
+            around: Surroundings::alone(Host {
+                paths: PathPolicy { allowed: vec![directory.canonicalize().unwrap()], denied: vec![] },
+                ..Host::default()
+            }),
             deployment: pb::Deployment {
                 pipeline: Some(pipeline),
                 operators,
@@ -84,7 +87,7 @@ streams:
                 Some(task) => task.converge(plan, self.now),
                 None => drop(self.tasks.insert(
                     (node.into(), name.clone()),
-                    Task::new(&name, plan, None, self.paths.clone(), self.now),
+                    Task::new(plan, None, self.around.clone(), self.now),
                 )),
             }
         }

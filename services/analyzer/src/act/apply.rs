@@ -8,7 +8,10 @@ use std::{
 
 use futures_util::future::try_join_all;
 use tonic::Status;
-use weir_model::{Problems, pipeline::validate};
+use weir_model::{
+    Problems,
+    pipeline::{Shape, check_files, validate},
+};
 use weir_proto::v1::{self as pb, ApplyResult, OperatorState};
 
 use super::{migrate, quiesce};
@@ -25,6 +28,7 @@ const MOVES_WAIT: Duration = Duration::from_secs(30);
 /// Agents that have only just started, or lost the analyzer, are back within this.
 const AGENTS_WAIT: Duration = Duration::from_secs(5);
 const START_WAIT: Duration = Duration::from_secs(30);
+const MOST_START_WAITS: u32 = 25;
 const STOP_WAIT: Duration = Duration::from_secs(10);
 
 type Placement = BTreeMap<String, String>;
@@ -53,6 +57,8 @@ pub async fn apply(
 ) -> Result<pb::ApplyPipelineResponse, Status> {
     let pipeline = request.pipeline.unwrap_or_default();
     let shape = validate(&pipeline)?;
+    // A dry run changes nothing, so its files need not have been sent.
+    check_files(&pipeline, &shape, |file| request.dry_run || cluster.files.has(file))?;
     let claim = claim_at_rest(&cluster, &pipeline.name).await?;
     check_names(&cluster.state(), &pipeline)?;
     cluster.until(AGENTS_WAIT, |state, _| place(state, &pipeline, &shape).ok()).await;
@@ -65,7 +71,7 @@ pub async fn apply(
         Some(old) if *state::pipeline(old) == pipeline => (ApplyResult::Unchanged, old.revision),
         Some(old) => (ApplyResult::Updated, old.revision + 1),
     };
-    check_on_nodes(&cluster, &pipeline, &placement).await?;
+    check_on_nodes(&cluster, &pipeline, &shape, &placement).await?;
     let new = deploy(
         &State { generation: u64::MAX, ..State::clone(&state) },
         &pipeline,
@@ -86,16 +92,18 @@ pub async fn apply(
         )));
     }
     let (placement_now, reset_operators) = (placement.clone(), update.reset_operators);
-    let response = pb::ApplyPipelineResponse {
+    let mut response = pb::ApplyPipelineResponse {
         result: result.into(),
         revision,
         placement: placement_now,
         reset_operators,
+        ..Default::default()
     };
     if request.dry_run {
         return Ok(response);
     }
 
+    cluster.files.sweep(state.deployments.values().map(Arc::as_ref).chain([&new]));
     let deployment = match old {
         Some(unchanged) if result == ApplyResult::Unchanged => {
             until_running(&cluster, unchanged).await.map_err(Status::failed_precondition)?;
@@ -112,7 +120,14 @@ pub async fn apply(
         }
         _ => start(&cluster, old.map(Arc::as_ref), &pipeline, &placement).await?,
     };
-    relocate(&cluster, claim, &deployment, &placement).await.map(|()| response)
+    relocate(&cluster, claim, &deployment, &placement).await?;
+    for (name, node) in &placement {
+        let status = operator_status(&cluster.statuses.borrow(), node, &deployment.uid, name).cloned();
+        let pb::OperatorStatus { address, error, .. } = status.unwrap_or_default();
+        response.addresses.extend((!address.is_empty()).then(|| (name.clone(), address)));
+        response.warnings.extend((!error.is_empty()).then(|| format!("`{name}` on {node}: {error}")));
+    }
+    Ok(response)
 }
 
 /// Stores a revision and waits until it runs. If it does not, what was there before is put back.
@@ -139,13 +154,14 @@ async fn start(
 async fn check_on_nodes(
     cluster: &Cluster,
     pipeline: &pb::Pipeline,
+    shape: &Shape,
     placement: &Placement,
 ) -> Result<(), Status> {
     let nodes: BTreeSet<&String> = placement.values().collect();
     let ask = |node: &&String| {
         let hosted = pipeline.operators.iter().filter(|operator| placement.get(&operator.name) == Some(node));
         let (node, operators) = (String::clone(node), hosted.cloned().collect());
-        async move { cluster.checks.ask(&node, operators).await }
+        async move { cluster.calls.check(&node, operators).await }
     };
     let mut found = pb::CheckResult::default();
     for result in try_join_all(nodes.iter().map(ask).collect::<Vec<_>>()).await? {
@@ -165,8 +181,11 @@ async fn check_on_nodes(
     let mut problems = Problems::default();
     for (index, operator) in pipeline.operators.iter().enumerate() {
         if let Some((problem, node)) = found.problems.get(&operator.name).zip(placement.get(&operator.name)) {
-            let fix = format!("correct the path, or the file on {node}");
-            problems.add(format!("operators[{index}].config.path"), format!("on {node}: {problem}"), fix);
+            let (setting, fix) = match shape.configs[index].path() {
+                Some(_) => ("config.path", format!("correct the path, or the file on {node}")),
+                None => ("config", format!("correct the setting, or provide for it on {node}")),
+            };
+            problems.add(format!("operators[{index}].{setting}"), format!("on {node}: {problem}"), fix);
         }
     }
     Ok(problems.or(())?)
@@ -200,6 +219,9 @@ async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result
                 Some((OperatorState::Failed, error)) => {
                     return Err((format!("`{name}` failed on {node}: {error}"), true));
                 }
+                Some((OperatorState::Fetching, _)) => {
+                    missing = Some(format!("the files of `{name}` did not reach {node}"))
+                }
                 _ => missing = Some(format!("`{name}` did not start on {node}")),
             }
         }
@@ -213,9 +235,30 @@ async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result
         }
         missing.map_or(Ok(()), |missing| Err((missing, false)))
     };
-    cluster
-        .until(START_WAIT, |_, statuses| check(statuses).err().is_none_or(|(_, last)| last).then_some(()))
-        .await;
+    let fetched = || -> u64 {
+        let statuses = cluster.statuses.borrow();
+        let status = |(name, owner): (&String, &pb::Ownership)| {
+            operator_status(&statuses, &owner.node, &deployment.uid, name)
+        };
+        deployment
+            .operators
+            .iter()
+            .filter_map(status)
+            .filter(|status| status.state() == OperatorState::Fetching)
+            .map(|status| status.transferred_bytes)
+            .sum()
+    };
+    let settled =
+        |_: &State, statuses: &Statuses| check(statuses).err().is_none_or(|(_, last)| last).then_some(());
+    // Files take as long as they take, while they keep coming.
+    let mut before = 0;
+    for _ in 0..MOST_START_WAITS {
+        if cluster.until(START_WAIT, settled).await.is_some()
+            || std::mem::replace(&mut before, fetched()) == before
+        {
+            break;
+        }
+    }
     check(&cluster.statuses.borrow()).map_err(|(cause, _)| cause)
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use tonic::Status;
 use tracing::{Instrument, info_span};
 use weir_mesh::telemetry;
+use weir_model::catalog::Config;
 use weir_proto::v1::{self as pb, MovePhase, OperatorState};
 
 use crate::{
@@ -131,7 +132,12 @@ impl Transfer {
             // Making and reading a snapshot show no progress, and are slow on a starved worker.
             let encoding = wanted == OperatorState::Restored
                 && self.status(&cluster.statuses.borrow(), &self.from, generation).is_none();
-            let patience = if encoding {
+            // Nor does starting a program, or reading a large file.
+            let target =
+                self.status(&cluster.statuses.borrow(), &self.to, generation).map(|target| target.state());
+            let loading = matches!(target, None | Some(OperatorState::Fetching | OperatorState::Prepared))
+                && self.has_much_to_load(cluster);
+            let patience = if encoding || loading {
                 LONGEST_STALL
             } else {
                 LONGEST_STALL.min(Duration::from_micros(transferred.saturating_mul(4)))
@@ -143,6 +149,18 @@ impl Transfer {
                 None => return Err(self.explain_stall(cluster, stalled + STALL)),
             }
         }
+    }
+
+    fn has_much_to_load(&self, cluster: &Cluster) -> bool {
+        let is_heavy = |operator: &pb::Operator| {
+            !operator.files.is_empty() || matches!(Config::new("", operator), Ok(Config::External(_)))
+        };
+        cluster.deployment(&self.pipeline).is_ok_and(|deployment| {
+            state::pipeline(&deployment)
+                .operators
+                .iter()
+                .any(|operator| operator.name == self.operator && is_heavy(operator))
+        })
     }
 
     fn status<'a>(

@@ -12,7 +12,7 @@ pub fn anchor(operator: &pb::Operator) -> Option<String> {
     if !operator.pin.is_empty() {
         return Some(format!("it is pinned to {}", operator.pin));
     }
-    Some(format!("it uses the file {} on its node", Config::new("", operator).ok()?.path()?))
+    Config::new("", operator).ok()?.anchor()
 }
 
 /// By `pin` and `allow`.
@@ -138,7 +138,7 @@ pub fn deploy(
     let mut old = old.unwrap_or(pb::Deployment { uid: new_uid, ..Default::default() });
     let ownership = |(name, config): (&String, &Config)| {
         let node = placement.get(name)?;
-        let kept = old.operators.remove(name).filter(|kept| kept.node == *node || config.path().is_none());
+        let kept = old.operators.remove(name).filter(|kept| kept.node == *node || config.anchor().is_none());
         let fresh = pb::Ownership {
             node: node.clone(),
             epoch: state.generation,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use weir_model::{fleet::Fleet, pipeline::bounds, slo};
+use weir_model::{fleet::Fleet, pipeline::bounds, slo, streams};
 use weir_proto::v1 as pb;
 
 use super::placement::anchor;
@@ -28,36 +28,49 @@ pub fn build(
         .iter()
         .filter_map(|measured| node(state, declared, snapshot, deployment, measured))
         .collect();
-    let placement = state::placement(deployment);
+    // Dead letters are rare and in no hurry, so their paths must not pull at the others.
+    let (flow, mut placement) = (streams::main_flow(pipeline), state::placement(deployment));
+    placement.retain(|name, _| flow.contains(name.as_str()));
     if let Some(silent) = placement.values().find(|host| nodes.iter().all(|node| node.name != **host)) {
         return Err(format!("{silent} is not connected"));
     }
     let (sites, links) = network(state, declared, snapshot, &nodes);
     let objectives = slo::objectives(pipeline);
     let exists = |place: &String| nodes.iter().any(|node| node.name == *place || node.site == *place);
-    let operators = pipeline.operators.iter().map(|written| {
-        let measured = metrics.operators.iter().find(|measured| measured.name == written.name);
-        let is_source = pipeline.streams.iter().all(|stream| stream.to != written.name);
-        let mut operator = measured
-            .and_then(|measured| operator(written, measured, is_source))
-            .ok_or(format!("the load on `{}` is not known", written.name))?;
-        let owner =
-            deployment.operators.get(&written.name).filter(|owner| owner.held || anchor(written).is_some());
-        operator.pin = owner.map(|owner| owner.node.clone()).unwrap_or_default();
-        operator.allow.retain(exists);
-        if pipeline.streams.iter().all(|stream| stream.from != written.name) {
-            // All priorities take the same path, so it has to do for the most demanding.
-            let tightest = written
-                .slo
-                .or(pipeline.slo)
-                .map(|_| slo::range(&objectives, |sink, _| sink == written.name).0);
-            operator.max_latency_seconds = written.max_latency_seconds.or(tightest);
-        }
-        Ok(operator)
-    });
+    let measured = |name: &str| metrics.operators.iter().find(|measured| measured.name == name);
+    let stream = |written: &pb::Stream| {
+        let share = measured(&written.from).and_then(|from| from.output_shares.get(&written.to));
+        // Dead letters on the same stream can make it more than 1.
+        pb::Stream { share: share.map(|share| share.min(1.0)), ..written.clone() }
+    };
+    let in_flow =
+        |stream: &&pb::Stream| flow.contains(stream.from.as_str()) && streams::carries_results(stream);
+    let operators =
+        pipeline.operators.iter().filter(|written| flow.contains(written.name.as_str())).map(|written| {
+            let measured = measured(&written.name);
+            let is_source = pipeline.streams.iter().all(|stream| stream.to != written.name);
+            let mut operator = measured
+                .and_then(|measured| operator(written, measured, is_source))
+                .ok_or(format!("the load on `{}` is not known", written.name))?;
+            let owner = deployment
+                .operators
+                .get(&written.name)
+                .filter(|owner| owner.held || anchor(written).is_some());
+            operator.pin = owner.map(|owner| owner.node.clone()).unwrap_or_default();
+            operator.allow.retain(exists);
+            if streams::is_sink(pipeline, &written.name) {
+                // All priorities take the same path, so it has to do for the most demanding.
+                let tightest = written
+                    .slo
+                    .or(pipeline.slo)
+                    .map(|_| slo::range(&objectives, |sink, _| sink == written.name).0);
+                operator.max_latency_seconds = written.max_latency_seconds.or(tightest);
+            }
+            Ok(operator)
+        });
     Ok(pb::Scenario {
         operators: operators.collect::<Result<_, String>>()?,
-        streams: pipeline.streams.clone(),
+        streams: pipeline.streams.iter().filter(in_flow).map(stream).collect(),
         sites,
         links,
         nodes,
@@ -86,6 +99,7 @@ fn operator(written: &pb::Operator, measured: &pb::OperatorMetrics, is_source: b
             levels.state_bytes as f64 + if is_source { 0.0 } else { levels.backlog_events as f64 * size },
         ),
         config: None,
+        files: BTreeMap::new(),
         ..written.clone()
     })
 }

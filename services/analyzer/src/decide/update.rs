@@ -7,7 +7,7 @@ use crate::state;
 
 #[derive(Debug, Default)]
 pub struct Update {
-    /// Events would be lost with a stream that goes, or overtaken under another scheduler.
+    /// Events would be lost with a stream or an operator that goes, or overtaken under another scheduler.
     pub needs_emptying: bool,
     /// The operators whose state is not kept.
     pub reset_operators: Vec<String>,
@@ -33,9 +33,16 @@ impl Update {
                 config.has_state() && successor.is_none_or(|next| !next.continues(&config))
             })
         };
+        // What a source has accepted, a sink has taken or a program is handling is in its state.
+        let loses_events = |operator: &pb::Operator| {
+            let successor = state::pipeline(new).operators.iter().find(|other| other.name == operator.name);
+            let [old, new] = [Some(operator), successor].map(|operator| Config::new("", operator?).ok());
+            old.zip(new).is_some_and(|(old, new)| old.holds_events() && !new.continues(&old))
+        };
         let pb::Pipeline { operators, streams, .. } = state::pipeline(old);
         Update {
             needs_emptying: !streams.iter().all(stream_survives)
+                || operators.iter().any(loses_events)
                 || Scheduler::of(state::pipeline(old)) != Scheduler::of(state::pipeline(new)),
             reset_operators: operators
                 .iter()

@@ -1,21 +1,26 @@
 //! A source that can read ahead for urgent rows while the others wait in its file.
 
-use std::{collections::VecDeque, path::Path};
+use std::{collections::VecDeque, path::Path, sync::Arc};
 
 use anyhow::Context;
 use prost::Message;
-use weir_model::catalog;
+use weir_model::{catalog, trace::Schedule};
 
-use super::file_source::{FileSource, Row};
-use crate::{clock::Nanos, record::Record};
+use super::reader::Reader;
+use crate::{
+    clock::Nanos,
+    logic::{Condition, Row, Source},
+    record::Record,
+};
 
 /// Beyond this, urgent rows wait like the rest.
 const MOST_TAKEN_EARLY: usize = 1 << 20;
 
-pub struct Source {
-    reader: FileSource,
+pub struct Lookahead {
+    reader: Reader,
+    quiesced: bool,
     /// A second reader, further on in the same file.
-    scout: Option<FileSource>,
+    scout: Option<Reader>,
     /// The records that the scout has sent and the reader has yet to pass: a row's number, and an index in it.
     taken: VecDeque<(u64, u32)>,
 }
@@ -33,40 +38,30 @@ struct State {
     taken_indices: Vec<u32>,
 }
 
-impl Source {
+impl Lookahead {
     pub fn open(
         config: &catalog::FileSource,
         path: &Path,
+        schedule: Option<Arc<Schedule>>,
         state: &[u8],
         now: Nanos,
-    ) -> anyhow::Result<Source> {
+    ) -> anyhow::Result<Lookahead> {
         let state = State::decode(state).context("its state cannot be read")?;
-        Ok(Source {
-            reader: FileSource::open(config, path, &state.reader, now)?,
-            scout: state.scout.map(|scout| FileSource::open(config, path, &scout, now)).transpose()?,
+        let open = |state: &[u8]| Reader::open(config, path, schedule.clone(), state, now);
+        Ok(Lookahead {
+            reader: open(&state.reader)?,
+            quiesced: false,
+            scout: state.scout.as_deref().map(open).transpose()?,
             taken: state.taken_rows.into_iter().zip(state.taken_indices).collect(),
         })
     }
 
-    pub fn state(&self, now: Nanos) -> Vec<u8> {
-        let (taken_rows, taken_indices) = self.taken.iter().copied().unzip();
-        let scout = self.scout.as_ref().map(|scout| scout.state(now));
-        State { reader: self.reader.state(now), scout, taken_rows, taken_indices }.encode_to_vec()
-    }
-
-    /// Where it stands with all rows, urgent or not.
-    pub fn reader(&self) -> &FileSource {
-        &self.reader
+    pub fn can_scout(&self) -> bool {
+        self.reader.is_paced() && !self.quiesced
     }
 
     pub fn is_scouting(&self) -> bool {
         self.scout.is_some()
-    }
-
-    pub fn next(&mut self, now: Nanos, out: &mut Vec<Record>) -> anyhow::Result<Option<Row>> {
-        let row = self.reader.next(now, out)?;
-        self.scout.take_if(|scout| scout.rows() <= self.reader.rows());
-        Ok(row)
     }
 
     /// The next row that is due and that neither reader has seen. [`Source::next`] will give it again.
@@ -91,5 +86,44 @@ impl Source {
     pub fn was_taken_early(&mut self, row: u64, index: usize) -> bool {
         let record = (row, index as u32);
         std::iter::from_fn(|| self.taken.pop_front_if(|taken| *taken <= record)).last() == Some(record)
+    }
+}
+
+impl Source for Lookahead {
+    fn next(&mut self, now: Nanos, out: &mut Vec<Record>) -> anyhow::Result<Option<Row>> {
+        let row = if self.quiesced { None } else { self.reader.next(now, out)? };
+        self.scout.take_if(|scout| scout.rows() <= self.reader.rows());
+        Ok(row)
+    }
+
+    fn next_due(&self, now: Nanos) -> Option<Nanos> {
+        self.reader.next_due(now)
+    }
+
+    fn overdue_rows(&self, now: Nanos) -> u64 {
+        self.reader.overdue_rows(now)
+    }
+
+    fn finished(&self) -> bool {
+        self.reader.finished()
+    }
+
+    fn quiesce(&mut self, quiesced: bool) {
+        self.quiesced = quiesced;
+    }
+
+    fn lookahead(&mut self) -> Option<&mut Lookahead> {
+        Some(self)
+    }
+
+    fn condition(&self) -> Condition {
+        let trouble = self.reader.missing_file().map(|path| format!("{} does not exist yet", path.display()));
+        Condition { trouble: trouble.unwrap_or_default(), address: String::new() }
+    }
+
+    fn state(&self, now: Nanos) -> Vec<u8> {
+        let (taken_rows, taken_indices) = self.taken.iter().copied().unzip();
+        let scout = self.scout.as_ref().map(|scout| scout.state(now));
+        State { reader: self.reader.state(now), scout, taken_rows, taken_indices }.encode_to_vec()
     }
 }

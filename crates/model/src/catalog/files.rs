@@ -1,0 +1,76 @@
+//! Settings of the operators that read and write files.
+
+use super::{
+    Config, Decoding, Format,
+    formats::{decoding, encoding},
+    settings::{count, flag, number, required_text},
+};
+use crate::{
+    files::reader::{Field, Fields},
+    units::NUMBER,
+};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct FileSource {
+    pub path: String,
+    pub decoding: Decoding,
+    /// Without it, rows are read as fast as the pipeline takes them.
+    pub pace: Option<Pace>,
+    pub looped: bool,
+    /// Whether to wait for more at the end of the file.
+    pub follow: bool,
+    /// The most rows to read, over all loops.
+    pub limit: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Pace {
+    /// Rows per second.
+    Rate(f64),
+    Trace {
+        file: String,
+        /// Seconds of the trace in one second.
+        speed: f64,
+        /// The rate that its highest load stands for. Without it, loads are rows per second.
+        peak: Option<f64>,
+    },
+}
+
+pub(super) fn source(fields: &Fields) -> Option<Config> {
+    let path = required_text(fields, "path", "in.jsonl");
+    let decoding = decoding(fields, Format::of_file(path.as_deref().unwrap_or_default()));
+    let rate = fields.get("rate").and_then(|field| match field.quantity(&NUMBER)? {
+        rate if (1e-6..=1e9).contains(&rate) => Some(Pace::Rate(rate)),
+        rate => {
+            field.fail(format!("{rate} is not a rate"), "use rows per second, from 1e-6 to 1e9, or remove it")
+        }
+    });
+    let trace = fields.get("trace").and_then(|field| trace(&field));
+    let (looped, follow) = (flag(fields, "loop"), flag(fields, "follow"));
+    let limit = fields.get("limit").and_then(count);
+    if rate.is_some() {
+        fields.refuse("trace", "`rate` and `trace` both set the pace", "scale the trace with its `peak`");
+    }
+    let pace = rate.or(trace);
+    if follow && (looped || pace.is_some()) {
+        let fix = "remove `follow`, or else `loop`, `rate` and `trace`";
+        fields.refuse("follow", "a file that is followed is read as it grows", fix);
+    }
+    Some(Config::FileSource(FileSource { path: path?, decoding, pace, looped, follow, limit }))
+}
+
+fn trace(field: &Field) -> Option<Pace> {
+    field.one_or_mapping(
+        |field| Some(Pace::Trace { file: field.text()?, speed: 1.0, peak: None }),
+        |fields| {
+            let file = required_text(fields, "file", "load.csv");
+            let (speed, peak) = (number(fields, "speed", 1e-3..=1e9), number(fields, "peak", 1e-6..=1e9));
+            Some(Pace::Trace { file: file?, speed: speed.unwrap_or(1.0), peak })
+        },
+    )
+}
+
+pub(super) fn sink(fields: &Fields) -> Option<Config> {
+    let encoding = encoding(fields);
+    Some(Config::FileSink { path: required_text(fields, "path", "out.jsonl")?, encoding })
+}

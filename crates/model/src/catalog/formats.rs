@@ -1,0 +1,90 @@
+//! How sources read records, and how sinks write them.
+
+use super::settings::{flag, names, optional_text};
+use crate::files::reader::Fields;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Format {
+    #[default]
+    Jsonl,
+    Csv,
+    Senml,
+    /// Each line becomes the field `line`.
+    Lines,
+    /// Each line becomes the field `value`, typed like a CSV cell.
+    Value,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Decoding {
+    pub format: Format,
+    /// For CSV that has no header.
+    pub columns: Vec<String>,
+    /// Whether to keep SenML's units.
+    pub units: bool,
+    /// Messages only: where to put the time at which one arrived.
+    pub arrival_field: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Encoding {
+    Jsonl,
+    Csv(Vec<String>),
+    Senml,
+    RiotBench,
+}
+
+impl Format {
+    pub fn of_file(name: &str) -> Format {
+        match name.to_lowercase() {
+            name if name.contains(".senml") => Format::Senml,
+            name if name.ends_with(".csv") || name.ends_with(".tsv") => Format::Csv,
+            _ => Format::Jsonl,
+        }
+    }
+}
+
+pub(super) fn decoding(fields: &Fields, default: Format) -> Decoding {
+    use Format::*;
+    let formats = [
+        ("jsonl", Jsonl),
+        ("json", Jsonl),
+        ("csv", Csv),
+        ("senml", Senml),
+        ("lines", Lines),
+        ("value", Value),
+    ];
+    let format = fields.get("format").and_then(|field| field.choice(&formats));
+    let (columns, units) = (names(fields, "columns"), flag(fields, "units"));
+    let format = format.unwrap_or(if columns.is_empty() { default } else { Csv });
+    if format != Csv {
+        fields.refuse("columns", "only CSV has `columns`", "remove it, or use `format: csv`");
+    }
+    if format != Senml {
+        fields.refuse("units", "only SenML has `units`", "remove it, or use `format: senml`");
+    }
+    Decoding { format, columns, units, arrival_field: None }
+}
+
+pub(super) fn message_decoding(fields: &Fields) -> Decoding {
+    Decoding { arrival_field: optional_text(fields, "arrival_field"), ..decoding(fields, Format::Jsonl) }
+}
+
+pub(super) fn encoding(fields: &Fields) -> Encoding {
+    let formats = ["jsonl", "json", "csv", "senml", "riotbench"].map(|name| (name, name));
+    let format = fields.get("format").and_then(|field| field.choice(&formats));
+    let columns = names(fields, "columns");
+    let encoding = match format.unwrap_or(if columns.is_empty() { "jsonl" } else { "csv" }) {
+        "csv" => {
+            if columns.is_empty() {
+                fields.require("columns", "[sensor, temperature]");
+            }
+            return Encoding::Csv(columns);
+        }
+        "senml" => Encoding::Senml,
+        "riotbench" => Encoding::RiotBench,
+        _ => Encoding::Jsonl,
+    };
+    fields.refuse("columns", "only CSV has `columns`", "remove it, or use `format: csv`");
+    encoding
+}

@@ -1,0 +1,202 @@
+//! Settings of windows and counts.
+
+use super::{
+    Config, Keys,
+    settings::{
+        DEFAULT_MAX_KEYS, count, distinct_names, duration, keys, max_keys, names, required_text, text_or,
+    },
+};
+use crate::{
+    files::reader::{Field, Fields},
+    suggest,
+    units::DURATION,
+};
+
+/// These two kinds keep only a few numbers for a key.
+const DEFAULT_MAX_TALLIES: u64 = 1_000_000;
+/// Each output merges this many at most.
+const MOST_PANES: u64 = 10_000;
+const LEAST_DEFAULT_IDLE_SECONDS: f64 = 5.0;
+pub const WINDOW_BOUNDS: [&str; 2] = ["window_start", "window_end"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct WindowAverage {
+    pub key: String,
+    pub fields: Vec<String>,
+    pub size: u64,
+    pub max_keys: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RunningCount {
+    pub key: String,
+    pub into: String,
+    pub max_keys: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Function {
+    Count,
+    Sum,
+    Mean,
+    Min,
+    Max,
+    Variance,
+    Stddev,
+    First,
+    Last,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Aggregate {
+    pub into: String,
+    pub function: Function,
+    /// Only `count` can do without.
+    pub field: Option<String>,
+}
+
+/// `size` and `slide` are in records, or in milliseconds.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Window {
+    pub keys: Keys,
+    pub size: u64,
+    pub slide: u64,
+    pub aggregates: Vec<Aggregate>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CountWindow {
+    pub window: Window,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TimeWindow {
+    pub window: Window,
+    pub time: String,
+    /// Milliseconds in one unit of `time`, if the user said.
+    pub time_unit: Option<f64>,
+    pub lateness_millis: u64,
+    pub idle_seconds: f64,
+}
+
+impl Window {
+    /// The longest stretch of which every window is a whole number.
+    pub fn pane(&self) -> u64 {
+        let (mut a, mut b) = (self.size, self.slide);
+        while b > 0 {
+            (a, b) = (b, a % b);
+        }
+        a
+    }
+
+    /// The fields that are aggregated, in order, each with whether it must be a number.
+    pub fn inputs(&self) -> Vec<(&str, bool)> {
+        let mut inputs = std::collections::BTreeMap::new();
+        for Aggregate { function, field, .. } in &self.aggregates {
+            let numeric = !matches!(function, Function::Count | Function::First | Function::Last);
+            field.iter().for_each(|field| *inputs.entry(field.as_str()).or_default() |= numeric);
+        }
+        inputs.into_iter().collect()
+    }
+
+    pub(super) fn continues(&self, old: &Window) -> bool {
+        (&self.keys.fields, self.size, self.slide) == (&old.keys.fields, old.size, old.slide)
+            && self.inputs() == old.inputs()
+    }
+}
+
+fn aggregate(into: &str, field: &Field) -> Option<Aggregate> {
+    use Function::*;
+    let functions = [
+        ("count", Count),
+        ("sum", Sum),
+        ("mean", Mean),
+        ("avg", Mean),
+        ("min", Min),
+        ("max", Max),
+        ("variance", Variance),
+        ("stddev", Stddev),
+        ("first", First),
+        ("last", Last),
+    ];
+    let text = field.text()?;
+    let call = text.trim().strip_suffix(')').and_then(|call| call.split_once('('));
+    let (name, argument) = call.map_or((text.trim(), ""), |(name, argument)| (name.trim(), argument.trim()));
+    match (functions.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)), argument) {
+        (None, _) => {
+            field.fail(format!("`{name}` is not an aggregate"), suggest(name, functions.map(|f| f.0)))
+        }
+        (Some((_, Count)), "" | "*") => Some(Aggregate { into: into.into(), function: Count, field: None }),
+        (Some(_), "") => {
+            field.fail(format!("`{name}` of what?"), format!("write it like {name}(temperature)"))
+        }
+        (Some(&(_, function)), _) => {
+            Some(Aggregate { into: into.into(), function, field: Some(argument.into()) })
+        }
+    }
+}
+
+fn window(fields: &Fields, keys: Keys, example: &str, length: fn(Field) -> Option<u64>) -> Option<Window> {
+    let (size, slide) =
+        (fields.require("size", example).and_then(length), fields.get("slide").and_then(length));
+    let unless_taken = |into: &str, field: &Field| {
+        if keys.fields.iter().any(|key| key == into) || WINDOW_BOUNDS.contains(&into) {
+            return field.fail(format!("the output already has a field `{into}`"), "use another name");
+        }
+        aggregate(into, field)
+    };
+    let aggregates = fields.require("aggregates", "{n: count, heat: mean(temperature)}")?;
+    let aggregates = aggregates.named_table(unless_taken)?.into_values().collect();
+    let window = Window { size: size?, slide: slide.or(size)?, keys, aggregates };
+    if window.slide > window.size {
+        fields.refuse("slide", "records between two windows would be lost", "make it at most `size`");
+    } else if window.size / window.pane() > MOST_PANES {
+        let fix = format!("use a `slide` that goes into `size` evenly, at most {MOST_PANES} times");
+        fields.refuse("slide", "a window would be made of too many pieces", &fix);
+    }
+    Some(window)
+}
+
+pub(super) fn by_count(fields: &Fields) -> Option<Config> {
+    Some(Config::CountWindow(CountWindow {
+        window: window(fields, keys(fields, DEFAULT_MAX_KEYS), "10", count)?,
+    }))
+}
+
+fn millis(field: Field) -> Option<u64> {
+    duration(field).map(|seconds| (seconds * 1e3).round() as u64)
+}
+
+pub(super) fn by_time(fields: &Fields) -> Option<Config> {
+    let keys = Keys {
+        fields: names(fields, "key"),
+        max: max_keys(fields, DEFAULT_MAX_KEYS),
+        forget_after_seconds: None,
+    };
+    let (window, time) = (window(fields, keys, "1min", millis), text_or(fields, "time", "timestamp"));
+    let units = [("s", 1e3), ("ms", 1.0), ("us", 1e-3), ("ns", 1e-6)];
+    let time_unit = fields.get("time_unit").and_then(|field| field.choice(&units));
+    let lateness =
+        fields.get("allowed_lateness").filter(|field| field.quantity(&DURATION).is_some_and(|s| s != 0.0));
+    let (lateness_millis, idle) =
+        (lateness.and_then(millis).unwrap_or(0), fields.get("idle_timeout").and_then(duration));
+    let window = window?;
+    // With live data, this never cuts a window short.
+    let whole = ((window.size + lateness_millis) as f64 / 1e3).max(LEAST_DEFAULT_IDLE_SECONDS);
+    let idle_seconds = idle.unwrap_or(whole);
+    Some(Config::TimeWindow(TimeWindow { window, time, time_unit, lateness_millis, idle_seconds }))
+}
+
+pub(super) fn average(fields: &Fields) -> Option<Config> {
+    let key = required_text(fields, "key", "sensor");
+    let averaged = fields.require("fields", "[temperature]").and_then(distinct_names);
+    let size = fields.require("size", "10").and_then(count);
+    let max_keys = max_keys(fields, DEFAULT_MAX_TALLIES);
+    Some(Config::WindowAverage(WindowAverage { key: key?, fields: averaged?, size: size?, max_keys }))
+}
+
+pub(super) fn running_count(fields: &Fields) -> Option<Config> {
+    let (key, into) = (required_text(fields, "key", "sensor"), text_or(fields, "into", "count"));
+    let max_keys = max_keys(fields, DEFAULT_MAX_TALLIES);
+    Some(Config::RunningCount(RunningCount { key: key?, into, max_keys }))
+}

@@ -1,0 +1,104 @@
+//! A file that may still be written to. It then ends after its last whole line.
+
+use std::{
+    fs::File,
+    io::{self, Read, Seek, SeekFrom},
+    os::unix::fs::{FileExt, MetadataExt},
+    path::Path,
+};
+
+/// How much of a file's start is compared, to tell it from one that has taken its place.
+const HEAD_BYTES: u64 = 256;
+
+pub struct Growing {
+    file: File,
+    at: u64,
+    pub end: u64,
+    /// How long the file was at the last look.
+    seen: u64,
+    pub head: Vec<u8>,
+}
+
+#[derive(PartialEq)]
+pub enum Change {
+    None,
+    Grown,
+    /// It was emptied, or another file has its name, and all that it still had has been read.
+    Replaced,
+}
+
+impl Growing {
+    pub fn open(path: &Path, follow: bool) -> io::Result<Growing> {
+        // Opening a pipe would wait for a writer.
+        if !path.metadata()?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let mut file = Growing { file: File::open(path)?, at: 0, end: u64::MAX, seen: 0, head: Vec::new() };
+        if follow {
+            file.end = 0;
+            file.look(path)?;
+        }
+        Ok(file)
+    }
+
+    pub fn length(&self) -> io::Result<u64> {
+        Ok(self.file.metadata()?.len())
+    }
+
+    fn read_head(&self, length: u64) -> io::Result<Vec<u8>> {
+        let mut head = vec![0; length.min(HEAD_BYTES) as usize];
+        let read = self.file.read_at(&mut head, 0)?;
+        head.truncate(read);
+        Ok(head)
+    }
+
+    /// Call it only when all up to `end` has been read.
+    pub fn look(&mut self, path: &Path) -> io::Result<Change> {
+        // In this order, so that no line can be added between the last look and the switch.
+        let successor =
+            path.metadata().ok().filter(|named| named.len() > 0).map(|named| (named.dev(), named.ino()));
+        let own = self.file.metadata()?;
+        let (length, before) = (own.len(), self.end);
+        if length < self.end || self.read_head(self.head.len() as u64)? != self.head {
+            return Ok(Change::Replaced);
+        }
+        let abandoned = successor.is_some_and(|named| named != (own.dev(), own.ino()));
+        let from = std::mem::replace(&mut self.seen, length).min(length);
+        self.end = if abandoned { length } else { self.last_line_end(from, length)?.unwrap_or(self.end) };
+        if self.end > before {
+            self.head = self.read_head(self.end)?;
+            return Ok(Change::Grown);
+        }
+        Ok(if abandoned { Change::Replaced } else { Change::None })
+    }
+
+    fn last_line_end(&self, from: u64, mut to: u64) -> io::Result<Option<u64>> {
+        let mut block = [0; 4096];
+        while to > from {
+            let start = to.saturating_sub(block.len() as u64).max(from);
+            let read = self.file.read_at(&mut block[..(to - start) as usize], start)?;
+            if let Some(index) = memchr::memrchr(b'\n', &block[..read]) {
+                return Ok(Some(start + index as u64 + 1));
+            }
+            to = start;
+        }
+        Ok(None)
+    }
+}
+
+impl Read for Growing {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let most = self.end.saturating_sub(self.at).min(buffer.len() as u64) as usize;
+        let read = self.file.read_at(&mut buffer[..most], self.at)?;
+        self.at += read as u64;
+        Ok(read)
+    }
+}
+
+impl Seek for Growing {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let SeekFrom::Start(at) = to else { return Err(io::ErrorKind::Unsupported.into()) };
+        self.at = at;
+        Ok(at)
+    }
+}

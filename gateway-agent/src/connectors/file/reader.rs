@@ -1,0 +1,224 @@
+//! Reads the rows of a file: once, in a loop or as it grows, and on a schedule if it has one.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::Context;
+use prost::Message;
+use weir_model::{catalog::FileSource, trace::Schedule};
+
+use super::growing::{Change, Growing};
+use crate::{
+    clock::{self, MILLISECOND, Nanos},
+    formats::{
+        BadRow,
+        lines::{Lines, Position},
+        rows::Rows,
+    },
+    logic::Row,
+    record::Record,
+};
+
+const FOLLOW_INTERVAL: Nanos = 25 * MILLISECOND;
+
+pub struct Reader {
+    config: FileSource,
+    path: PathBuf,
+    /// `None` while a file that is followed does not exist.
+    file: Option<OpenFile>,
+    rows: u64,
+    /// A file with no rows must not be looped for ever.
+    rows_at_last_loop: Option<u64>,
+    at_end: bool,
+    /// When a file that is followed was last looked at.
+    looked_at: Nanos,
+    /// With the moment at which it began. Latency counts from when a row is due, not from when
+    /// backpressure lets it be read.
+    schedule: Option<(Arc<Schedule>, Nanos)>,
+}
+
+struct OpenFile {
+    rows: Rows<Growing>,
+    first_row: Position,
+    bytes: u64,
+}
+
+/// The stored form.
+#[derive(Message)]
+struct State {
+    #[prost(uint64, tag = "1")]
+    byte: u64,
+    #[prost(uint64, tag = "2")]
+    line: u64,
+    #[prost(uint64, tag = "3")]
+    rows: u64,
+    #[prost(uint64, tag = "4")]
+    overdue_rows: u64,
+    /// How a file that is followed starts.
+    #[prost(bytes = "vec", tag = "5")]
+    head: Vec<u8>,
+}
+
+impl OpenFile {
+    fn open(config: &FileSource, path: &Path, state: &State) -> io::Result<Option<OpenFile>> {
+        let file = match Growing::open(path, config.follow) {
+            Err(error) if config.follow && error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            file => file?,
+        };
+        let bytes = file.length()?;
+        let is_same = !config.follow || (file.head.starts_with(&state.head) && state.byte <= bytes);
+        let mut rows = Rows::new(Lines::new(file)?, &config.decoding, None)?;
+        let first_row = rows.lines.position;
+        if is_same && state.byte > first_row.byte {
+            rows.lines.seek(Position { byte: state.byte, line: state.line })?;
+        }
+        Ok(Some(OpenFile { rows, first_row, bytes }))
+    }
+}
+
+impl Reader {
+    pub fn open(
+        config: &FileSource,
+        path: &Path,
+        schedule: Option<Arc<Schedule>>,
+        state: &[u8],
+        now: Nanos,
+    ) -> anyhow::Result<Reader> {
+        let state = State::decode(state).context("its state cannot be read")?;
+        let due_now = state.rows as f64 + state.overdue_rows as f64;
+        // A trace may begin with silence.
+        let begun = |schedule: &Schedule| {
+            if due_now == 0.0 { now } else { now - clock::nanos(schedule.seconds_until(due_now)) }
+        };
+        Ok(Reader {
+            config: config.clone(),
+            path: path.to_owned(),
+            file: OpenFile::open(config, path, &state)
+                .with_context(|| format!("cannot read {}", path.display()))?,
+            rows: state.rows,
+            rows_at_last_loop: None,
+            at_end: false,
+            looked_at: now,
+            schedule: schedule.map(|schedule| (schedule.clone(), begun(&schedule))),
+        })
+    }
+
+    pub fn state(&self, now: Nanos) -> Vec<u8> {
+        let lines = self.file.as_ref().map(|file| &file.rows.lines);
+        let Position { byte, line } = lines.map(|lines| lines.position).unwrap_or_default();
+        let head = lines.map(|lines| lines.source().head.clone()).unwrap_or_default();
+        State { byte, line, rows: self.rows, overdue_rows: self.behind_schedule(now), head }.encode_to_vec()
+    }
+
+    /// A second reader at the same row, on the same schedule.
+    pub fn fork(&self, now: Nanos) -> anyhow::Result<Reader> {
+        Ok(Reader {
+            schedule: self.schedule.clone(),
+            ..Reader::open(&self.config, &self.path, None, &self.state(now), now)?
+        })
+    }
+
+    /// How many it has read.
+    pub fn rows(&self) -> u64 {
+        self.rows
+    }
+
+    pub fn is_paced(&self) -> bool {
+        self.schedule.is_some()
+    }
+
+    /// The file that it is waiting for, if it follows one that does not exist.
+    pub fn missing_file(&self) -> Option<&Path> {
+        self.file.is_none().then_some(&self.path)
+    }
+
+    pub fn finished(&self) -> bool {
+        (self.at_end && !self.config.follow) || self.config.limit.is_some_and(|limit| self.rows >= limit)
+    }
+
+    /// When the next row is due, or may be there; `None` when there are no more.
+    pub fn next_due(&self, now: Nanos) -> Option<Nanos> {
+        (!self.finished()).then(|| match &self.schedule {
+            Some((schedule, start)) => start + clock::nanos(schedule.seconds_until(self.rows as f64)),
+            None if self.at_end => self.looked_at + FOLLOW_INTERVAL,
+            None => now,
+        })
+    }
+
+    /// How many of the rows that are due are left in the file is estimated from its size.
+    pub fn overdue_rows(&self, now: Nanos) -> u64 {
+        let behind = self.behind_schedule(now);
+        let Some(file) = self.file.as_ref().filter(|_| !self.config.looped && self.rows > 0) else {
+            return behind;
+        };
+        let (at, lines) = (file.rows.lines.position, &file.rows.lines);
+        let bytes_per_line = (at.byte as f64 / at.line.max(1) as f64).max(1.0);
+        let left = |end: u64| (end.saturating_sub(at.byte) as f64 / bytes_per_line).ceil() as u64;
+        match self.config.follow {
+            true if self.at_end || self.finished() => 0,
+            true => left(lines.source().length().unwrap_or_default()),
+            false => behind.min(left(file.bytes)),
+        }
+    }
+
+    fn behind_schedule(&self, now: Nanos) -> u64 {
+        let Some((schedule, start)) = self.schedule.as_ref().filter(|_| !self.finished()) else { return 0 };
+        // The rounding of a moment must not make a row late that is only just due.
+        let due = schedule.rows_within(clock::seconds(now - start) + 1e-9) as u64;
+        due.min(self.config.limit.unwrap_or(u64::MAX)).saturating_sub(self.rows)
+    }
+
+    /// Reads a row if one is due, and appends its records.
+    pub fn next(&mut self, now: Nanos, out: &mut Vec<Record>) -> anyhow::Result<Option<Row>> {
+        while let Some(due) = self.next_due(now).filter(|due| *due <= now) {
+            let read = self.read(now, out).with_context(|| format!("cannot read {}", self.path.display()))?;
+            let Some((bytes, rejection)) = read else { continue };
+            self.rows += 1;
+            let due = if self.config.follow { self.looked_at } else { due };
+            return Ok(Some(Row { number: self.rows - 1, due, bytes, rejection }));
+        }
+        Ok(None)
+    }
+
+    /// A row's length, and what is wrong with it. `None` for an empty row, and at the end of the file.
+    fn read(&mut self, now: Nanos, out: &mut Vec<Record>) -> io::Result<Option<(u64, Option<BadRow>)>> {
+        if let Some(file) = self.file.as_mut().filter(|_| !self.at_end) {
+            let (start, records) = (file.rows.lines.position, out.len());
+            match file.rows.read(out)? {
+                Some(Ok(())) if out.len() == records => return Ok(None),
+                Some(row) => {
+                    let rejection =
+                        row.err().map(|bad| bad.at(format_args!("{}:{}", self.config.path, start.line + 1)));
+                    return Ok(Some((file.rows.lines.position.byte - start.byte, rejection)));
+                }
+                None if self.config.looped
+                    && self.rows_at_last_loop.replace(self.rows) != Some(self.rows) =>
+                {
+                    return file.rows.lines.seek(file.first_row).map(|()| None);
+                }
+                None => {}
+            }
+        }
+        self.at_end = !self.config.follow || !self.look_for_more()?;
+        self.looked_at = now;
+        Ok(None)
+    }
+
+    fn look_for_more(&mut self) -> io::Result<bool> {
+        if let Some(file) = &mut self.file {
+            match file.rows.lines.source_mut().look(&self.path)? {
+                Change::None => return Ok(false),
+                Change::Grown if file.rows.lines.position != file.first_row => return Ok(true),
+                // Until a row has come, what looked like the header may have been a title.
+                Change::Grown if self.path.exists() => {}
+                Change::Grown => return Ok(true),
+                Change::Replaced => {}
+            }
+        }
+        self.file = OpenFile::open(&self.config, &self.path, &State::default())?;
+        Ok(self.file.is_some())
+    }
+}

@@ -1,0 +1,161 @@
+use std::{fs, io::Write, path::Path};
+
+use weir_model::catalog::{Decoding, Format};
+
+use super::{reader::Reader, *};
+use crate::{
+    clock::{Nanos, SECOND},
+    record::Record,
+};
+
+fn config(format: Format) -> FileSource {
+    FileSource {
+        path: "in".into(),
+        decoding: Decoding { format, ..Default::default() },
+        ..Default::default()
+    }
+}
+
+fn source(text: &str, config: FileSource) -> impl Fn(&[u8], Nanos) -> Reader + use<> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, text).unwrap();
+    move |state, now| {
+        Reader::open(&config, file.path(), schedule(&config, |name| Ok(name.into())).unwrap(), state, now)
+            .unwrap()
+    }
+}
+
+fn looped(pace: Option<Pace>, limit: Option<u64>) -> FileSource {
+    FileSource { pace, looped: true, limit, ..config(Format::Jsonl) }
+}
+
+/// All that is due.
+fn read(reader: &mut Reader, now: Nanos) -> Vec<String> {
+    let (mut seen, mut out) = (Vec::new(), Vec::new());
+    while let Some(row) = reader.next(now, &mut out).unwrap() {
+        seen.extend(out.drain(..).map(|record| record.json()).chain(row.rejection.map(|bad| bad.text)));
+    }
+    seen
+}
+
+#[test]
+fn a_source_loops_to_its_limit_and_carries_on_from_its_state() {
+    let open = source("\u{feff}{\"a\":1}\r\n\r\nnope\r\n{\"a\":2}", looped(None, Some(4)));
+    let (mut state, mut seen) = (Vec::new(), Vec::new());
+    loop {
+        let (mut source, mut out) = (open(&state, 0), Vec::new());
+        let Some(row) = source.next(0, &mut out).unwrap() else { break };
+        seen.push(row.rejection.map_or_else(|| out[0].json(), |bad| bad.reason[..5].to_owned() + &bad.text));
+        state = source.state(0);
+    }
+    assert_eq!(seen, [r#"{"a":1}"#, "in:3:nope", r#"{"a":2}"#, r#"{"a":1}"#]);
+}
+
+#[test]
+fn rows_fall_due_whether_or_not_they_are_read() {
+    let open = source("{}\n", looped(Some(Pace::Rate(10.0)), None));
+    let mut source = open(&[], 0);
+    assert_eq!(source.next(0, &mut Vec::new()).unwrap().unwrap().due, 0);
+    assert!(source.next(SECOND / 20, &mut Vec::new()).unwrap().is_none());
+    assert_eq!(source.next(3 * SECOND, &mut Vec::new()).unwrap().unwrap().due, SECOND / 10);
+    assert_eq!(source.overdue_rows(3 * SECOND), 28);
+    assert_eq!(open(&source.state(3 * SECOND), 99 * SECOND).overdue_rows(99 * SECOND), 28);
+}
+
+#[test]
+fn a_trace_sets_the_pace_and_a_restart_keeps_its_place_in_it() {
+    let trace = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&trace, "seconds,load\n0,1\n60,1\n120,5\n180,5\n").unwrap();
+    let pace = Pace::Trace { file: trace.path().display().to_string(), speed: 60.0, peak: Some(500.0) };
+    let open = source("{}\n", looped(Some(pace), None));
+    let mut source = open(&[], 0);
+    assert_eq!([1, 2].map(|second| read(&mut source, second * SECOND - 1).len()), [100, 300]);
+    assert_eq!(read(&mut open(&source.state(2 * SECOND), 50 * SECOND), 51 * SECOND - 1).len(), 500);
+}
+
+#[test]
+fn no_more_rows_are_overdue_than_a_file_has_left() {
+    let mut source = source(
+        &"{}\n".repeat(10),
+        FileSource { pace: Some(Pace::Rate(1e3)), ..config(Format::Jsonl) },
+    )(&[], 0);
+    source.next(0, &mut Vec::new()).unwrap();
+    assert_eq!(source.overdue_rows(60 * SECOND), 9);
+}
+
+#[test]
+fn looping_an_empty_file_ends() {
+    let mut source = source("\n\n", looped(None, None))(&[], 0);
+    assert!(source.next(0, &mut Vec::new()).unwrap().is_none() && source.finished());
+}
+
+#[test]
+fn a_senml_pack_may_span_lines_and_a_broken_one_costs_only_itself() {
+    let text = "[{\"n\":\"cut\"\n[{\"n\":\"a\",\"v\":1}]\n[\n  {\"n\":\"b\",\n   \"v\":2}\n]\n";
+    assert_eq!(
+        read(&mut source(text, config(Format::Senml))(&[], 0), 0),
+        ["[{\"n\":\"cut\"", r#"{"a":1}"#, r#"{"b":2}"#]
+    );
+}
+
+fn append(path: &Path, text: &str) {
+    fs::File::options().create(true).append(true).open(path).unwrap().write_all(text.as_bytes()).unwrap();
+}
+
+#[test]
+fn a_followed_file_gives_each_whole_line_once_through_rotation_truncation_and_restarts() {
+    let directory = tempfile::tempdir().unwrap();
+    let (path, old) = (directory.path().join("in"), directory.path().join("in.1"));
+    let config = FileSource { follow: true, ..config(Format::Csv) };
+    let open = |state: &[u8]| Reader::open(&config, &path, None, state, 0).unwrap();
+    let (mut reader, mut now) = (open(&[]), 0);
+    let mut expect = |reader: &mut Reader, values: &[u32]| {
+        now += SECOND;
+        assert_eq!(
+            read(reader, now),
+            values.iter().map(|a| format!("{{\"a\":{a},\"b\":0}}")).collect::<Vec<_>>()
+        );
+    };
+    expect(&mut reader, &[]);
+    for (text, values) in [("Week 9\n", &[][..]), ("a;b\r\n1", &[]), ("1;0\r\n2;0\r", &[11]), ("\n3;", &[2])]
+    {
+        append(&path, text);
+        expect(&mut reader, values);
+    }
+    reader = open(&reader.state(0));
+    fs::rename(&path, &old).unwrap();
+    append(&path, "");
+    append(&old, "0\n4;0");
+    expect(&mut reader, &[3]);
+    append(&path, "a,b\n5,0\n");
+    expect(&mut reader, &[4, 5]);
+    fs::write(&path, "a,b\n6,0\n7,0\n").unwrap();
+    expect(&mut reader, &[6, 7]);
+    fs::write(&path, "a,b\n8,0\n9,0\n10,0\n").unwrap();
+    expect(&mut open(&reader.state(0)), &[8, 9, 10]);
+    assert!(!reader.finished());
+}
+
+#[test]
+fn a_csv_sink_writes_its_header_once_and_refuses_a_file_with_another() {
+    use weir_model::catalog::Encoding;
+
+    use crate::logic::{Input, Operator, Out};
+
+    let directory = tempfile::tempdir().unwrap();
+    let (path, encoding) = (directory.path().join("out.csv"), Encoding::Csv(vec!["b".into(), "a".into()]));
+    let record: Record = crate::formats::json::parse(r#"{"a":1,"b":"x,y"}"#).unwrap();
+    for _ in 0..2 {
+        check_writable(&path, &encoding).unwrap();
+        let (mut sink, mut out) = (FileSink::open(path.clone(), &encoding).unwrap(), Out::default());
+        sink.process(&Input { record: &record, sender: "", time: 0 }, &mut out).unwrap();
+        sink.flush(&mut out).unwrap();
+    }
+    assert_eq!(fs::read_to_string(&path).unwrap(), "b,a\n\"x,y\",1\n\"x,y\",1\n");
+    assert!(
+        check_writable(&path, &Encoding::Csv(vec!["a".into()]))
+            .unwrap_err()
+            .to_string()
+            .contains("other columns")
+    );
+}

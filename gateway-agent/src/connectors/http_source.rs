@@ -1,0 +1,60 @@
+//! Takes the body of any POST or PUT as one message.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Router,
+    extract::{Request, State},
+    response::{IntoResponse, Response},
+};
+use http::{Method, StatusCode, header};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use tokio::{sync::Semaphore, time::timeout};
+
+use super::intake::{Arrival, Intake, LARGEST_MESSAGE, ROOM_WAIT};
+
+/// Of all bodies that are being read, or that wait for room.
+const MOST_BYTES_IN_HAND: usize = 4 * LARGEST_MESSAGE;
+const BODY_WAIT: Duration = Duration::from_secs(30);
+
+pub fn routes(intake: Arc<Intake>) -> Router {
+    Router::new().fallback(receive).with_state((intake, Arc::new(Semaphore::new(MOST_BYTES_IN_HAND))))
+}
+
+async fn receive(
+    State((intake, in_hand)): State<(Arc<Intake>, Arc<Semaphore>)>,
+    request: Request,
+) -> Response {
+    let busy = || {
+        (
+            StatusCode::SERVICE_UNAVAILABLE,
+            [(header::RETRY_AFTER, "1")],
+            "the pipeline has no room; send it again\n",
+        )
+            .into_response()
+    };
+    let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, "a body may be at most 4 MiB\n").into_response();
+    if ![Method::POST, Method::PUT].contains(request.method()) {
+        return (StatusCode::METHOD_NOT_ALLOWED, [(header::ALLOW, "POST, PUT")], "send records with POST\n")
+            .into_response();
+    }
+    if request.headers().get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
+        return (StatusCode::UNSUPPORTED_MEDIA_TYPE, "send it uncompressed\n").into_response();
+    }
+    let length =
+        request.headers().get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+    let length = length.unwrap_or(LARGEST_MESSAGE);
+    if length > LARGEST_MESSAGE {
+        return too_large();
+    }
+    let Ok(Ok(_share)) = timeout(ROOM_WAIT, in_hand.acquire_many(length as u32)).await else { return busy() };
+    let arrival = match timeout(BODY_WAIT, Limited::new(request.into_body(), LARGEST_MESSAGE).collect()).await
+    {
+        Ok(Ok(body)) => Arrival::new(&body.to_bytes(), String::new()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => return too_large(),
+        _ => return (StatusCode::BAD_REQUEST, "the body did not arrive whole\n").into_response(),
+    };
+    timeout(ROOM_WAIT, intake.accept(vec![arrival]))
+        .await
+        .map_or_else(|_| busy(), |()| StatusCode::ACCEPTED.into_response())
+}

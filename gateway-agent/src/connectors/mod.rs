@@ -1,0 +1,95 @@
+//! Sources and sinks.
+
+pub mod file;
+mod grpc;
+mod http_sink;
+mod http_source;
+mod intake;
+mod listen;
+mod mqtt;
+mod outlet;
+mod tls;
+
+use weir_model::catalog::{Config, FileSource, MqttSink, MqttSource};
+
+use crate::{
+    clock::Nanos,
+    host::Host,
+    logic::{Blueprint, Operator, Source, Surroundings},
+};
+use intake::IntakeSource;
+use outlet::OutletSink;
+
+pub fn source(
+    blueprint: &Blueprint,
+    state: &[u8],
+    around: &Surroundings,
+    now: Nanos,
+) -> anyhow::Result<Box<dyn Source>> {
+    let host = &around.host;
+    Ok(Box::new(match &blueprint.config {
+        Config::FileSource(config) => {
+            let schedule = file::schedule(config, |name| blueprint.file(name, around))?;
+            return Ok(Box::new(file::Lookahead::open(
+                config,
+                &host.paths.resolve(&config.path)?,
+                schedule,
+                state,
+                now,
+            )?));
+        }
+        Config::MqttSource(config) => {
+            IntakeSource::start(&config.decoding, config.topic_field.clone(), state, around, |intake| {
+                mqtt::subscribe(config, mqtt::Dialer::new(&config.broker, blueprint, host), intake)
+            })?
+        }
+        Config::HttpSource(endpoint, decoding) => {
+            IntakeSource::start(decoding, None, state, around, |intake| {
+                listen::start(endpoint, host, &intake.notice, http_source::routes(intake.clone()))
+            })?
+        }
+        Config::GrpcSource(endpoint, decoding) => {
+            IntakeSource::start(decoding, None, state, around, |intake| {
+                listen::start(endpoint, host, &intake.notice, grpc::publish_routes(intake.clone())?)
+            })?
+        }
+        _ => anyhow::bail!("it is not a source"),
+    }))
+}
+
+pub fn sink(blueprint: &Blueprint, around: &Surroundings) -> anyhow::Result<Box<dyn Operator>> {
+    let host = &around.host;
+    Ok(Box::new(match &blueprint.config {
+        Config::FileSink { path, encoding } => {
+            return Ok(Box::new(file::FileSink::open(host.paths.resolve(path)?, encoding)?));
+        }
+        Config::MqttSink(config) => OutletSink::start(0, around, |outlet| {
+            mqtt::publish(config, mqtt::Dialer::new(&config.broker, blueprint, host), outlet)
+        })?,
+        Config::HttpSink(config) => {
+            OutletSink::start(0, around, |outlet| http_sink::start(config, host, outlet))?
+        }
+        Config::GrpcSink(endpoint) => OutletSink::start(grpc::KEPT_BYTES, around, |outlet| {
+            listen::start(endpoint, host, &outlet.notice, grpc::subscribe_routes(outlet.clone())?)
+        })?,
+        _ => anyhow::bail!("it is not a sink"),
+    }))
+}
+
+/// Whether a source or a sink could run on this node. It changes nothing, and dials nobody.
+pub fn check(config: &Config, host: &Host) -> anyhow::Result<()> {
+    match config {
+        Config::FileSource(source @ FileSource { path, .. }) => {
+            file::Lookahead::open(source, &host.paths.resolve(path)?, None, &[], 0).map(drop)
+        }
+        Config::FileSink { path, encoding } => file::check_writable(&host.paths.resolve(path)?, encoding),
+        Config::MqttSource(MqttSource { broker, .. }) | Config::MqttSink(MqttSink { broker, .. }) => {
+            mqtt::Credentials::read(broker, host).map(drop)
+        }
+        Config::HttpSink(sink) => http_sink::Poster::new(sink, host).map(drop),
+        Config::HttpSource(endpoint, _) | Config::GrpcSource(endpoint, _) | Config::GrpcSink(endpoint) => {
+            listen::Door::new(endpoint, host).map(drop)
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,238 @@
+//! What a worker asks of every source and every other operator, and what it gives them.
+
+mod out;
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+
+use anyhow::Context;
+use weir_mesh::Shutdown;
+use weir_model::catalog::{Config, Role};
+use weir_proto::v1 as pb;
+
+use crate::{
+    clock::Nanos,
+    connectors::{self, file::Lookahead},
+    formats::BadRow,
+    host::Host,
+    operators,
+    record::Record,
+};
+pub use out::*;
+
+/// All that an operator is built from.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Blueprint {
+    pub name: String,
+    /// The deployment's.
+    pub uid: String,
+    pub config: Config,
+    pub files: BTreeMap<String, pb::CarriedFile>,
+    /// Joins only: the operators that feed it, in the order of their streams.
+    pub senders: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Surroundings {
+    pub host: Arc<Host>,
+    /// Gives the operator a turn. Any thread may call it.
+    pub wake: Arc<dyn Fn() + Send + Sync>,
+    /// Cancelled when the operator is to stop, so that it need not wait for a program.
+    pub stopping: Shutdown,
+}
+
+/// What to tell users of an operator that runs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Condition {
+    /// What it is waiting for. Empty when all is well.
+    pub trouble: String,
+    pub address: String,
+}
+
+pub struct Input<'a> {
+    pub record: &'a Record,
+    pub sender: &'a str,
+    /// On the operator's own clock, which stands still while it moves or is stopped.
+    pub time: Nanos,
+}
+
+/// An operator that takes input.
+pub trait Operator: Send {
+    /// The error is the reason for rejecting the record, which then changes no state.
+    fn process(&mut self, input: &Input, out: &mut Out) -> Result<(), String>;
+
+    /// Called after every turn. While it fails, it is tried again and no more records come.
+    fn flush(&mut self, _: &mut Out) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    /// When it needs a turn on the machine's clock, whatever its input.
+    fn flush_at(&self) -> Option<Nanos> {
+        None
+    }
+
+    fn has_room(&self) -> bool {
+        true
+    }
+
+    /// Whether it has passed on all that it took and is not meant to keep.
+    fn is_drained(&self) -> bool {
+        true
+    }
+
+    /// On its own clock.
+    fn next_timer(&self) -> Option<Nanos> {
+        None
+    }
+
+    /// Does a small part of what is due by `time`.
+    fn on_timer(&mut self, _time: Nanos, _: &mut Out) {}
+
+    fn condition(&self) -> Condition {
+        Condition::default()
+    }
+
+    /// Ends what it does in the background, so that its state stays as it is.
+    fn close(&mut self) {}
+
+    /// What [`Operator::restore`] takes to carry on from here. This is a stored format.
+    fn state(&mut self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    /// Called at most once, before any input.
+    fn restore(&mut self, _state: &[u8]) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    /// About the length of [`Operator::state`], without making it.
+    fn state_bytes(&self) -> u64 {
+        0
+    }
+}
+
+pub struct Row {
+    /// Counts all that its source has read.
+    pub number: u64,
+    pub due: Nanos,
+    pub bytes: u64,
+    pub rejection: Option<BadRow>,
+}
+
+pub trait Source: Send {
+    /// Reads a row if one is due, and appends its records.
+    fn next(&mut self, now: Nanos, out: &mut Vec<Record>) -> anyhow::Result<Option<Row>>;
+
+    /// When to ask for a row again. `None` when there are no more, or it will wake the operator itself.
+    fn next_due(&self, now: Nanos) -> Option<Nanos>;
+
+    /// Those that are due and unread.
+    fn overdue_rows(&self, now: Nanos) -> u64;
+
+    fn finished(&self) -> bool {
+        false
+    }
+
+    /// While quiesced, it gives only what it has accepted and could not get again.
+    fn quiesce(&mut self, quiesced: bool);
+
+    fn is_drained(&self) -> bool {
+        true
+    }
+
+    /// If it can read ahead for urgent rows.
+    fn lookahead(&mut self) -> Option<&mut Lookahead> {
+        None
+    }
+
+    fn condition(&self) -> Condition {
+        Condition::default()
+    }
+
+    /// Accepts no more, so that its state stays as it is.
+    fn close(&mut self) {}
+
+    /// What its constructor takes to carry on from here. This is a stored format.
+    fn state(&self, now: Nanos) -> Vec<u8>;
+}
+
+pub enum Logic {
+    Source(Box<dyn Source>),
+    Operator(Box<dyn Operator>),
+}
+
+impl Blueprint {
+    pub fn of(config: Config) -> Blueprint {
+        let (name, uid) = Default::default();
+        Blueprint { name, uid, config, files: BTreeMap::new(), senders: Vec::new() }
+    }
+
+    /// Where one of its carried files lies.
+    pub fn file(&self, name: &str, around: &Surroundings) -> anyhow::Result<PathBuf> {
+        if let Some(directory) = &around.host.unpacked_files {
+            return Ok(directory.join(name));
+        }
+        let path = self.files.get(name).and_then(|file| around.host.files.path(&file.sha256));
+        path.with_context(|| format!("the pipeline does not carry {name}"))
+    }
+}
+
+impl Surroundings {
+    /// For an operator that no worker runs.
+    pub fn alone(host: Host) -> Surroundings {
+        Surroundings { host: Arc::new(host), wake: Arc::new(|| {}), stopping: Shutdown::new() }
+    }
+}
+
+impl Logic {
+    /// An empty `state` starts it afresh.
+    pub fn new(
+        blueprint: &Blueprint,
+        state: &[u8],
+        around: &Surroundings,
+        now: Nanos,
+    ) -> anyhow::Result<Logic> {
+        let mut logic = match blueprint.config.role() {
+            Role::Source => return connectors::source(blueprint, state, around, now).map(Logic::Source),
+            Role::Sink => Logic::Operator(connectors::sink(blueprint, around)?),
+            Role::Transform => Logic::Operator(operators::build(blueprint, around)?),
+        };
+        logic.restore(state).map(|()| logic)
+    }
+
+    pub fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
+        match self {
+            _ if state.is_empty() => Ok(()),
+            Logic::Source(_) => anyhow::bail!("a source cannot move"),
+            Logic::Operator(operator) => operator.restore(state).context("its state cannot be restored"),
+        }
+    }
+
+    pub fn state(&mut self, now: Nanos) -> Vec<u8> {
+        match self {
+            Logic::Source(source) => source.state(now),
+            Logic::Operator(operator) => operator.state(),
+        }
+    }
+
+    pub fn into_state(mut self, now: Nanos) -> Vec<u8> {
+        match &mut self {
+            Logic::Source(source) => source.close(),
+            Logic::Operator(operator) => operator.close(),
+        }
+        self.state(now)
+    }
+
+    pub fn condition(&self) -> Condition {
+        match self {
+            Logic::Source(source) => source.condition(),
+            Logic::Operator(operator) => operator.condition(),
+        }
+    }
+
+    pub fn is_drained(&self) -> bool {
+        match self {
+            Logic::Source(source) => source.is_drained(),
+            Logic::Operator(operator) => operator.is_drained(),
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! What an operator makes, and what that came from.
+
+use bytes::Bytes;
+use weir_model::priority::{LOW, MEDIUM, Rank};
+
+use crate::{
+    clock::{self, Nanos},
+    record::Record,
+};
+
+/// One of an operator's outputs.
+pub type Port = usize;
+pub const MAIN: Port = 0;
+pub const REJECTED: Port = 1;
+pub const FIRST_ROUTE: Port = 2;
+
+/// What a record inherits from the event, the row or the timer that it was made from.
+#[derive(Clone, Copy, Debug)]
+pub struct Cause {
+    pub origin: u64,
+    pub offset: u64,
+    pub born: Nanos,
+    pub priority: Rank,
+}
+
+pub enum Made {
+    Record(Port, Record),
+    Rejection(String, Record),
+}
+
+pub struct Item {
+    pub cause: Cause,
+    /// Tells the items of one cause apart.
+    pub index: usize,
+    pub made: Made,
+}
+
+pub struct Out {
+    pub items: Vec<Item>,
+    pub cause: Cause,
+    index: usize,
+}
+
+/// A record that an operator has taken and not yet finished, as it is stored.
+#[derive(Clone, prost::Message)]
+pub struct Taken {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub record: Bytes,
+    #[prost(fixed64, tag = "2")]
+    origin: u64,
+    #[prost(uint64, tag = "3")]
+    offset: u64,
+    #[prost(uint32, tag = "4")]
+    priority: u32,
+    #[prost(uint64, tag = "5")]
+    age_nanos: u64,
+}
+
+impl Taken {
+    pub fn new(record: &Record, cause: Cause) -> Taken {
+        let (Cause { origin, offset, .. }, age_nanos) = (cause, clock::age(cause.born, clock::now()));
+        Taken { record: record.0.clone(), origin, offset, priority: cause.priority as u32, age_nanos }
+    }
+
+    pub fn into_parts(self) -> (Record, Cause) {
+        let Taken { record, origin, offset, priority, age_nanos } = self;
+        let born = clock::birth(age_nanos, clock::now());
+        (Record(record), Cause { origin, offset, born, priority: stored_rank(priority) })
+    }
+}
+
+pub fn stored_rank(priority: u32) -> Rank {
+    LOW.min(priority as Rank)
+}
+
+impl Cause {
+    /// The event's id, as users see it.
+    pub fn id(&self) -> String {
+        format!("{:016x}-{}", self.origin, self.offset)
+    }
+}
+
+impl Default for Out {
+    fn default() -> Out {
+        Out { items: Vec::new(), cause: Cause { origin: 0, offset: 0, born: 0, priority: MEDIUM }, index: 0 }
+    }
+}
+
+impl Out {
+    /// What follows comes from this.
+    pub fn caused_by(&mut self, cause: Cause) {
+        (self.cause, self.index) = (cause, 0);
+    }
+
+    fn add(&mut self, made: Made, priority: Rank) {
+        self.items.push(Item { cause: Cause { priority, ..self.cause }, index: self.index, made });
+        self.index += 1;
+    }
+
+    pub fn push(&mut self, record: Record) {
+        self.push_to(MAIN, record);
+    }
+
+    pub fn push_to(&mut self, port: Port, record: Record) {
+        self.add(Made::Record(port, record), self.cause.priority);
+    }
+
+    /// For what is made of several records, and is as urgent as the most urgent of them.
+    pub fn push_as(&mut self, priority: Rank, record: Record) {
+        self.add(Made::Record(MAIN, record), priority);
+    }
+
+    pub fn reject(&mut self, reason: String, record: Record) {
+        self.add(Made::Rejection(reason, record), self.cause.priority);
+    }
+}

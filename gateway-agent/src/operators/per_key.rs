@@ -1,0 +1,69 @@
+//! The frame of the operators that update something small for a key, and add to each record.
+
+use prost::Message;
+use weir_model::catalog::Keys;
+
+use super::keyed::{Keyed, state_is_in, write_key};
+use crate::{
+    clock::Nanos,
+    logic::{Input, Operator, Out},
+    record::Record,
+};
+
+pub trait Step: Send {
+    type State: Message + Default;
+    type Reading;
+
+    /// All that can go wrong does so here, before any state changes.
+    fn read(&self, record: &Record) -> Result<Self::Reading, String>;
+
+    fn step(&self, state: &mut Self::State, reading: Self::Reading, record: &Record) -> Option<Record>;
+}
+
+pub struct PerKey<S: Step> {
+    step: S,
+    key_fields: Vec<String>,
+    key: Vec<u8>,
+    states: Keyed<S::State>,
+}
+
+impl<S: Step> PerKey<S> {
+    pub fn new(keys: &Keys, step: S) -> PerKey<S> {
+        let states = Keyed::new(keys.max, keys.forget_after_seconds);
+        PerKey { step, key_fields: keys.fields.clone(), key: Vec::new(), states }
+    }
+}
+
+impl<S: Step> Operator for PerKey<S> {
+    fn process(&mut self, Input { record, time, .. }: &Input, out: &mut Out) -> Result<(), String> {
+        write_key(&self.key_fields, record, &mut self.key)?;
+        let reading = self.step.read(record)?;
+        let state = self.states.touch(&self.key, *time)?;
+        self.step.step(state, reading, record).into_iter().for_each(|record| out.push(record));
+        Ok(())
+    }
+
+    fn on_timer(&mut self, time: Nanos, _: &mut Out) {
+        self.states.take_silent(time);
+    }
+
+    state_is_in!(states);
+}
+
+/// A key's last readings, oldest first.
+#[derive(Clone, Message)]
+pub struct Recent {
+    #[prost(double, repeated, tag = "1")]
+    pub readings: Vec<f64>,
+}
+
+impl Recent {
+    pub fn add(&mut self, reading: f64, most: usize) {
+        self.readings.drain(..(self.readings.len() + 1).saturating_sub(most));
+        self.readings.push(reading);
+    }
+
+    pub fn mean(&self) -> Option<f64> {
+        (!self.readings.is_empty()).then(|| self.readings.iter().sum::<f64>() / self.readings.len() as f64)
+    }
+}

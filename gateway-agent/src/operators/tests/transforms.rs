@@ -1,0 +1,64 @@
+use super::*;
+
+#[test]
+fn a_filter_keeps_what_is_true_and_rejects_what_it_cannot_judge() {
+    bench("filter", "{expression: 't * 1.8 > 18 && tags.size() > 0'}", &[]).check(&[
+        (r#"{"t":11,"tags":[1]}"#, r#"{"t":11,"tags":[1]}"#),
+        (r#"{"t":9.5,"tags":[1]}"#, ""),
+        (r#"{"tags":[1]}"#, "!there is no field or function `t`"),
+    ]);
+    bench("filter", "{expression: t}", &[])
+        .check(&[(r#"{"t":1}"#, "!the expression gave int, not true or false")]);
+}
+
+#[test]
+fn a_map_sets_fields_from_the_input_and_keeps_or_drops_others() {
+    let set = r#"{a: b, b: a, c: "{'z': [a, null], 'y': 1u}", half: 0.5}"#;
+    bench("map", &format!("{{set: {set}, drop: x}}"), &[]).check(&[(
+        r#"{"b":"é","x":0,"a":1,"k":true}"#,
+        r#"{"b":1,"a":"é","k":true,"c":{"y":1,"z":[1,null]},"half":0.5}"#,
+    )]);
+    bench("map", "{set: {r: 'math.sqrt(a)'}, keep: k}", &[]).check(&[
+        (r#"{"a":4,"k":1}"#, r#"{"k":1,"r":2.0}"#),
+        (r#"{"a":-4,"k":1}"#, "!cannot set `r`: the expression gave NaN"),
+    ]);
+}
+
+#[test]
+fn every_route_that_matches_gets_a_copy_and_the_main_output_the_rest() {
+    bench("route", "{routes: {warm: 't > 20', hot: 't > 80'}}", &[]).check(&[
+        (r#"{"t":90}"#, r#"hot {"t":90} | warm {"t":90}"#),
+        (r#"{"t":30}"#, r#"warm {"t":30}"#),
+        (r#"{"t":0}"#, r#"{"t":0}"#),
+        ("{}", "!route `hot`: there is no field or function `t`"),
+    ]);
+}
+
+#[test]
+fn a_range_includes_its_ends_and_drops_clears_or_rejects() {
+    let range = |more: &str| {
+        bench("range-filter", &format!("{{ranges: {{v: {{min: 1, max: 2}}, w: {{min: 0}}}}, {more}}}"), &[])
+    };
+    let [low, first, last] = [0.9, 1.0, 2.0].map(|v| format!(r#"{{"v":{v},"w":5}}"#));
+    range("").check(&[(&low, ""), (&first, &first), (&last, &last), (r#"{"v":2.1,"w":5}"#, "")]);
+    range("otherwise: clear")
+        .check(&[(&low, r#"{"v":null,"w":5}"#), (r#"{"v":null,"w":-1}"#, r#"{"v":null,"w":null}"#)]);
+    range("otherwise: reject").check(&[(&low, "!`v` is out of range")]);
+    range("otherwise: clear, parts: true").check(&[
+        (r#"{"field":"v","value":3}"#, r#"{"field":"v","value":null}"#),
+        (r#"{"field":"w","value":3}"#, r#"{"field":"w","value":3}"#),
+        (r#"{"field":"other","value":"x"}"#, r#"{"field":"other","value":"x"}"#),
+    ]);
+}
+
+#[test]
+fn running_count_counts_each_key_and_bounds_them() {
+    bench("running-count", "{key: k, into: n, max_keys: 2}", &[]).check(&[
+        (r#"{"k":"a"}"#, r#"{"k":"a","n":1}"#),
+        (r#"{"k":7}"#, r#"{"k":7,"n":1}"#),
+        (r#"{"n":0,"k":"a"}"#, r#"{"n":2,"k":"a"}"#),
+        (r#"{"k":"c"}"#, "!there are already 2 keys; raise `max_keys`"),
+        (r#"{"x":1}"#, "!the record has no field `k`"),
+        (r#"{"k":7.0}"#, r#"{"k":7.0,"n":2}"#),
+    ]);
+}

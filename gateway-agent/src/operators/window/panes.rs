@@ -1,0 +1,168 @@
+//! One key's open windows. Windows that overlap share the summaries of the panes that they are made of.
+
+use bytes::Bytes;
+use prost::Message;
+use weir_model::{
+    catalog::{WINDOW_BOUNDS, Window},
+    priority::Rank,
+};
+
+use super::summary::{Reading, Summary};
+use crate::{
+    logic::{Out, stored_rank},
+    operators::keyed::bounded_reading,
+    record::{Record, RecordBuilder, Value},
+};
+
+/// Positions and lengths are in records, or in milliseconds. Windows start at multiples of `slide`.
+pub struct Layout {
+    pub window: Window,
+    pub size: i64,
+    slide: i64,
+    pane: i64,
+    inputs: Vec<(String, bool)>,
+    shows_bounds: bool,
+}
+
+#[derive(Message)]
+pub struct Panes {
+    /// A record of the key's fields.
+    #[prost(bytes = "bytes", tag = "1")]
+    key: Bytes,
+    /// In order.
+    #[prost(message, repeated, tag = "2")]
+    panes: Vec<Pane>,
+    /// The furthest position so far.
+    #[prost(sint64, optional, tag = "3")]
+    pub latest: Option<i64>,
+    /// No window that ends by here will be emitted any more.
+    #[prost(sint64, optional, tag = "4")]
+    pub closed_until: Option<i64>,
+}
+
+#[derive(Message)]
+struct Pane {
+    #[prost(sint64, tag = "1")]
+    start: i64,
+    #[prost(uint64, tag = "2")]
+    records: u64,
+    #[prost(uint32, tag = "3")]
+    priority: u32,
+    /// By input.
+    #[prost(message, repeated, tag = "4")]
+    summaries: Vec<Summary>,
+}
+
+impl Layout {
+    pub fn new(window: &Window, shows_bounds: bool) -> Layout {
+        let [size, slide, pane] =
+            [window.size, window.slide, window.pane()].map(|length| length.min(1 << 60) as i64);
+        let inputs = window.inputs().into_iter().map(|(name, numeric)| (name.to_owned(), numeric)).collect();
+        Layout { window: window.clone(), size, slide, pane, inputs, shows_bounds }
+    }
+
+    /// By input; `None` for a gap.
+    pub fn read<'a>(&self, record: &'a Record) -> Result<Vec<Option<Reading<'a>>>, String> {
+        let read = |(name, numeric): &(String, bool)| {
+            let value = record.require(name)?;
+            let number = if *numeric { bounded_reading(record, name)? } else { None };
+            let raw = record.raw(name).filter(|_| value != Value::Null);
+            Ok(raw.map(|raw| Reading {
+                raw: raw.value,
+                number,
+                is_integer: matches!(value, Value::Integer(_)),
+            }))
+        };
+        self.inputs.iter().map(read).collect()
+    }
+
+    /// Of the first window that ends after `position`.
+    fn first_start(&self, position: i64) -> i64 {
+        ((position - self.size).div_euclid(self.slide) + 1) * self.slide
+    }
+}
+
+impl Panes {
+    pub fn is_empty(&self) -> bool {
+        self.panes.is_empty()
+    }
+
+    pub fn is_too_late(&self, layout: &Layout, position: i64) -> bool {
+        self.closed_until.is_some_and(|closed| position < layout.first_start(closed))
+    }
+
+    pub fn add(
+        &mut self,
+        layout: &Layout,
+        position: i64,
+        record: &Record,
+        readings: &[Option<Reading>],
+        priority: Rank,
+    ) {
+        if self.key.is_empty() {
+            let mut key = RecordBuilder::new(48);
+            layout
+                .window
+                .keys
+                .fields
+                .iter()
+                .filter_map(|name| record.raw(name))
+                .for_each(|field| key.copy(field));
+            self.key = key.finish().0;
+        }
+        self.latest = self.latest.max(Some(position));
+        let (start, priority) = (position - position.rem_euclid(layout.pane), priority as u32);
+        let index = self.panes.binary_search_by_key(&start, |pane| pane.start).unwrap_or_else(|index| {
+            self.panes.reserve_exact(usize::from(self.panes.is_empty()));
+            let summaries = vec![Summary::default(); readings.len()];
+            self.panes.insert(index, Pane { start, records: 0, priority, summaries });
+            index
+        });
+        let pane = &mut self.panes[index];
+        (pane.records, pane.priority) = (pane.records + 1, pane.priority.min(priority));
+        for (summary, reading) in pane.summaries.iter_mut().zip(readings) {
+            reading.iter().for_each(|reading| summary.add(position, reading));
+        }
+    }
+
+    /// Emits the windows that end by `watermark` and hold a record.
+    pub fn close(&mut self, layout: &Layout, watermark: i64, out: &mut Out) {
+        while let Some(first) = self.panes.first() {
+            let start = layout.first_start(self.closed_until.unwrap_or(first.start).max(first.start));
+            if start > first.start {
+                self.panes.drain(..self.panes.partition_point(|pane| pane.start < start));
+            } else if start + layout.size <= watermark {
+                self.emit(layout, start, out);
+                self.closed_until = Some(start + layout.size);
+            } else {
+                return;
+            }
+        }
+        self.panes = Vec::new();
+    }
+
+    fn emit(&self, layout: &Layout, start: i64, out: &mut Out) {
+        let panes = &self.panes[..self.panes.partition_point(|pane| pane.start < start + layout.size)];
+        let mut summaries = vec![Summary::default(); layout.inputs.len()];
+        for pane in panes {
+            summaries.iter_mut().zip(&pane.summaries).for_each(|(whole, part)| whole.merge(part));
+        }
+        let mut result = RecordBuilder::new(160);
+        Record(self.key.clone()).raw_fields().for_each(|field| result.copy(field));
+        for (name, bound) in
+            WINDOW_BOUNDS.into_iter().zip([start, start + layout.size]).filter(|_| layout.shows_bounds)
+        {
+            result.push(name, Value::Integer(bound));
+        }
+        for aggregate in &layout.window.aggregates {
+            let input = layout.inputs.iter().position(|(name, _)| Some(name) == aggregate.field.as_ref());
+            let records = || Value::Integer(panes.iter().map(|pane| pane.records).sum::<u64>() as i64);
+            result.push(
+                &aggregate.into,
+                input.map_or_else(records, |input| summaries[input].value(aggregate.function)),
+            );
+        }
+        let priority = panes.iter().map(|pane| pane.priority).min().unwrap_or_default();
+        out.push_as(stored_rank(priority), result.finish());
+    }
+}

@@ -1,0 +1,97 @@
+//! An external operator for the tests. It numbers each sensor's records like `running-count`, and
+//! misbehaves when a record's `act` says to.
+#![allow(clippy::unwrap_used)]
+
+use std::{collections::BTreeMap, io::Read, sync::Mutex};
+
+use serde_json::Value;
+use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
+use tonic::{Request, Response, Status, Streaming};
+use weir_proto::v1::{
+    self as pb,
+    operator_service_server::{OperatorService, OperatorServiceServer},
+};
+
+#[derive(Default)]
+struct Counter(Mutex<BTreeMap<String, u64>>);
+
+impl Counter {
+    fn handle(&self, input: &pb::OperatorInput) -> pb::OperatorResult {
+        let mut record: Value = serde_json::from_str(&input.record).unwrap();
+        match record["act"].as_str() {
+            Some("crash") => std::process::exit(3),
+            Some("hang") => std::thread::sleep(std::time::Duration::MAX),
+            Some("reject") => {
+                return pb::OperatorResult { records: Vec::new(), rejection: "as asked".into() };
+            }
+            Some("babble") => {
+                return pb::OperatorResult { records: vec!["{".into()], rejection: String::new() };
+            }
+            _ => {}
+        }
+        record["n"] = (*self
+            .0
+            .lock()
+            .unwrap()
+            .entry(record["sensor"].to_string())
+            .and_modify(|n| *n += 1)
+            .or_insert(1))
+        .into();
+        pb::OperatorResult { records: vec![record.to_string()], rejection: String::new() }
+    }
+}
+
+#[tonic::async_trait]
+impl OperatorService for Counter {
+    type SnapshotStream = tokio_stream::Iter<std::vec::IntoIter<Result<pb::SnapshotResponse, Status>>>;
+
+    async fn process(
+        &self,
+        request: Request<pb::ProcessRequest>,
+    ) -> Result<Response<pb::ProcessResponse>, Status> {
+        let results = request.get_ref().inputs.iter().map(|input| self.handle(input)).collect();
+        Ok(Response::new(pb::ProcessResponse { results }))
+    }
+
+    async fn snapshot(
+        &self,
+        _: Request<pb::SnapshotRequest>,
+    ) -> Result<Response<Self::SnapshotStream>, Status> {
+        let state = serde_json::to_vec(&*self.0.lock().unwrap()).unwrap();
+        let pieces: Vec<_> =
+            state.chunks(100).map(|data| Ok(pb::SnapshotResponse { data: data.to_vec().into() })).collect();
+        Ok(Response::new(tokio_stream::iter(pieces)))
+    }
+
+    async fn restore(
+        &self,
+        request: Request<Streaming<pb::RestoreRequest>>,
+    ) -> Result<Response<pb::RestoreResponse>, Status> {
+        let pieces: Vec<_> = request.into_inner().map(|piece| piece.unwrap().data).collect().await;
+        *self.0.lock().unwrap() = if pieces.is_empty() {
+            BTreeMap::new()
+        } else {
+            serde_json::from_slice(&pieces.concat()).unwrap()
+        };
+        Ok(Response::new(pb::RestoreResponse {}))
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let variable = |name| std::env::var(name).unwrap_or_default();
+    let Ok(greeting) = std::fs::read_to_string("data/greeting") else {
+        eprintln!("there is no greeting");
+        std::process::exit(4);
+    };
+    let secrets = std::env::vars().filter(|(name, _)| name.contains("SECRET")).count();
+    println!(
+        "{greeting} with {} and {secrets} secrets, as pid {}",
+        variable("WEIR_SETTINGS"),
+        std::process::id()
+    );
+    std::thread::spawn(|| std::process::exit(std::io::stdin().read(&mut [0]).unwrap() as i32));
+    let socket = UnixListenerStream::new(tokio::net::UnixListener::bind(variable("WEIR_SOCKET")).unwrap());
+    let service = OperatorServiceServer::new(Counter::default());
+    tonic::transport::Server::builder().add_service(service).serve_with_incoming(socket).await.unwrap();
+}

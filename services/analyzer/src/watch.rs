@@ -1,0 +1,167 @@
+//! Passes events and log lines from a pipeline's agents to a caller, whichever nodes it runs on.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::timeout,
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+use weir_model::{
+    catalog::Config,
+    streams::{MAIN, REJECTED},
+};
+use weir_proto::v1::{self as pb, attach_response, watch::Subject};
+
+use crate::{
+    agents::ANSWER_WAIT,
+    cluster::{Cluster, no_such},
+    state::{self, hosts},
+};
+
+/// Before a node that has stopped answering is asked again.
+const REST: Duration = Duration::from_secs(1);
+
+type Caller = mpsc::Sender<Result<pb::ShowRequest, Status>>;
+pub type Shown = ReceiverStream<Result<pb::ShowRequest, Status>>;
+
+/// By id: the watches that an agent has yet to answer.
+#[derive(Default)]
+pub struct Watches(Mutex<HashMap<u64, oneshot::Sender<Answer>>>);
+
+struct Answer {
+    past: pb::ShowRequest,
+    live: Streaming<pb::ShowRequest>,
+    /// The agent's call ends when this is dropped.
+    _call: oneshot::Sender<()>,
+}
+
+struct Unanswered<'a>(&'a Watches, u64);
+
+impl Drop for Unanswered<'_> {
+    fn drop(&mut self) {
+        self.0.0.lock().remove(&self.1);
+    }
+}
+
+impl Watches {
+    /// Returns when nobody is watching any more.
+    pub async fn answer(&self, mut live: Streaming<pb::ShowRequest>) {
+        let Ok(Ok(Some(past))) = timeout(ANSWER_WAIT, live.message()).await else { return };
+        let (asker, (_call, ended)) = (self.0.lock().remove(&past.id), oneshot::channel());
+        if asker.is_some_and(|asker| asker.send(Answer { past, live, _call }).is_ok()) {
+            let _ = ended.await;
+        }
+    }
+}
+
+async fn ask(cluster: &Cluster, node: &str, uid: &str, subject: &Subject) -> Option<Answer> {
+    let (id, (asker, answer)) = (rand::random(), oneshot::channel());
+    cluster.watches.0.lock().insert(id, asker);
+    let _forget = Unanswered(&cluster.watches, id);
+    let watch = pb::Watch { id, uid: uid.to_owned(), subject: Some(subject.clone()) };
+    let exchange = async {
+        cluster.calls.send(node, attach_response::Message::Watch(watch)).await?;
+        answer.await.ok()
+    };
+    timeout(ANSWER_WAIT, exchange).await.ok()?
+}
+
+pub fn tail(cluster: &Arc<Cluster>, request: pb::TailEventsRequest) -> Result<Shown, Status> {
+    let (deployment, pb::Tap { operator, output }) =
+        (cluster.deployment(&request.pipeline)?, request.tap.unwrap_or_default());
+    let output = if output.is_empty() { MAIN.to_owned() } else { output };
+    if !operator.is_empty() || output != REJECTED {
+        let written = state::pipeline(&deployment).operators.iter().find(|written| written.name == operator);
+        let written = written.ok_or_else(|| {
+            no_such(&format!("operator of `{}`", request.pipeline), &operator, deployment.operators.keys())
+        })?;
+        let config = Config::new("", written)?;
+        let outputs = [vec![MAIN, REJECTED], config.routes()].concat();
+        if !outputs.contains(&output.as_str()) {
+            return Err(no_such(&format!("output of `{operator}`"), &output, outputs));
+        }
+    }
+    Ok(start(cluster, deployment, String::new(), Subject::Tap(pb::Tap { operator, output })))
+}
+
+pub fn logs(cluster: &Arc<Cluster>, request: pb::GetLogsRequest) -> Result<Shown, Status> {
+    let pb::GetLogsRequest { pipeline, node, last, follow } = request;
+    let deployment = cluster.deployment(&pipeline)?;
+    if !node.is_empty() && !hosts(&deployment).contains(node.as_str()) {
+        return Err(no_such(&format!("node of `{pipeline}`"), &node, hosts(&deployment)));
+    }
+    if !node.is_empty() && !follow && !cluster.state().is_connected(&node) {
+        return Err(Status::failed_precondition(format!("{node} is disconnected")));
+    }
+    Ok(start(
+        cluster,
+        deployment,
+        node,
+        Subject::Logs(pb::LogWatch { last: last.unwrap_or(u32::MAX), follow }),
+    ))
+}
+
+fn start(cluster: &Arc<Cluster>, deployment: Arc<pb::Deployment>, only: String, subject: Subject) -> Shown {
+    let ((caller, shown), cluster) = (mpsc::channel(4), cluster.clone());
+    tokio::spawn(async move {
+        tokio::select! {
+            () = follow(&cluster, &deployment, &only, &subject, &caller) => {}
+            () = caller.closed() => {}
+            () = cluster.shutdown.cancelled() => drop(caller.try_send(Err(Status::unavailable("the analyzer is stopping")))),
+        }
+    });
+    ReceiverStream::new(shown)
+}
+
+/// Keeps a watch on each of the pipeline's nodes, or on `only`, until the pipeline is gone.
+async fn follow(cluster: &Cluster, first: &pb::Deployment, only: &str, subject: &Subject, caller: &Caller) {
+    let once = matches!(subject, Subject::Logs(pb::LogWatch { follow: false, .. }));
+    // Returns the node, once it has no more to show.
+    let relay = async |node: String, with_past: bool| {
+        match ask(cluster, &node, &first.uid, subject).await {
+            Some(Answer { past, mut live, _call }) => {
+                let _ = caller.send(Ok(if with_past { past } else { Default::default() })).await;
+                while let Ok(Some(message)) = live.message().await {
+                    let _ = caller.send(Ok(message)).await;
+                }
+            }
+            None if once => drop(
+                caller.send(Err(Status::unavailable(format!("the agent on {node} does not answer")))).await,
+            ),
+            None => tokio::time::sleep(REST).await,
+        }
+        node
+    };
+    let (mut states, mut relays) = (cluster.watch_state(), FuturesUnordered::new());
+    let (mut watched, mut seen) = (BTreeSet::new(), BTreeSet::new());
+    loop {
+        let state = states.borrow_and_update().clone();
+        let deployment = state.deployments.get(&state::pipeline(first).name);
+        let Some(deployment) = deployment.filter(|deployment| deployment.uid == first.uid) else { return };
+        let nodes = hosts(deployment);
+        // A node that comes back to the pipeline has a new worker, with a new past.
+        seen.retain(|node: &String| once || nodes.contains(node.as_str()));
+        for node in
+            nodes.into_iter().filter(|node| state.is_connected(node) && (only.is_empty() || only == *node))
+        {
+            if !(once && seen.contains(node)) && watched.insert(node.to_owned()) {
+                relays.push(relay(node.to_owned(), seen.insert(node.to_owned())));
+            }
+        }
+        if once && relays.is_empty() {
+            return;
+        }
+        tokio::select! {
+            Some(node) = relays.next() => drop(watched.take(&node)),
+            _ = states.changed() => {}
+        }
+    }
+}
