@@ -2,12 +2,18 @@
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 mod demo;
+mod endpoints;
 mod enforcement;
+mod examples;
+mod external;
 mod harness;
+mod library;
 mod lifecycle;
 mod migration;
+mod mqtt;
 mod offline;
 mod priorities;
 mod services;
 mod simulate;
 mod tuning;
+mod validate;

@@ -26,7 +26,7 @@ const INHERITED: [&str; 10] =
     ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "PYTHONPATH", "VIRTUAL_ENV", "JAVA_HOME"];
 
 pub struct Launcher {
-    pub name: String,
+    name: String,
     config: External,
     program: PathBuf,
     directory: TempDir,

@@ -195,7 +195,6 @@ impl Operator for External {
             && let Err(error) = self.work(out)
         {
             let retry_at = clock::now() + self.backoff.next_wait().as_nanos() as Nanos;
-            tracing::warn!(operator = self.launcher.name, "{error:#}; it will start again");
             self.failure = Some((format!("{error:#}; it will start again"), retry_at));
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! A cluster under `weir up`, and the files that its pipelines use.
 
 use std::{
-    io::{BufRead, BufReader},
+    io::{BufRead, BufReader, Write},
     ops::Deref,
     path::PathBuf,
     process::Command,
@@ -94,6 +94,57 @@ impl Workspace {
 
     pub fn decisions(&self) -> Vec<Value> {
         self.weir(&["decisions", "--last", "1000"]).ok()["decisions"].as_array().unwrap().clone()
+    }
+
+    /// Waits for that many JSON lines, and gives all that there are.
+    #[track_caller]
+    pub fn records(&self, name: &str, count: usize) -> Vec<Value> {
+        self.wait_for_lines(name, count);
+        let text = self.read(name);
+        text.split_inclusive('\n')
+            .filter(|line| line.ends_with('\n'))
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+
+    pub fn append(&self, name: &str, text: &str) {
+        let mut file = std::fs::File::options().create(true).append(true).open(self.path(name)).unwrap();
+        file.write_all(text.as_bytes()).unwrap();
+    }
+
+    /// Copies the files of a folder in.
+    pub fn copy_from(&self, folder: &std::path::Path) {
+        for file in folder.read_dir().unwrap().map(Result::unwrap).filter(|file| file.path().is_file()) {
+            std::fs::write(self.directory.path().join(file.file_name()), std::fs::read(file.path()).unwrap())
+                .unwrap();
+        }
+    }
+
+    /// Writes `ca.pem`, and from it `cert.pem` and `key.pem` for localhost; and `other-ca.pem`, which signed nothing.
+    pub fn write_certificates(&self) {
+        let authority = |name: &str| {
+            let mut settings = rcgen::CertificateParams::default();
+            settings.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+            settings.distinguished_name.push(rcgen::DnType::CommonName, name);
+            let authority =
+                rcgen::CertifiedIssuer::self_signed(settings, rcgen::KeyPair::generate().unwrap()).unwrap();
+            self.write(name, &authority.pem());
+            authority
+        };
+        let (key, settings) =
+            (rcgen::KeyPair::generate().unwrap(), rcgen::CertificateParams::new(["localhost".into()]));
+        self.write("cert.pem", &settings.unwrap().signed_by(&key, &authority("ca.pem")).unwrap().pem());
+        self.write("key.pem", &key.serialize_pem());
+        authority("other-ca.pem");
+    }
+
+    /// Waits until `weir status` names such a problem, or with `None` has none.
+    #[track_caller]
+    pub fn wait_for_problem(&self, pipeline: &str, words: Option<&str>) {
+        eventually(&format!("the problem of {pipeline} is {words:?}"), || {
+            let problems = self.pipeline(pipeline)["problems"].to_string();
+            words.map_or(problems == "[]", |words| problems.contains(words)).then_some(())
+        });
     }
 
     pub fn lines_of(&self, name: &str) -> usize {

@@ -1,5 +1,6 @@
 //! Builds and runs the binaries.
 
+pub mod broker;
 mod cluster;
 pub mod collector;
 
@@ -50,8 +51,17 @@ pub fn reference_data() -> PathBuf {
         .into()
 }
 
+pub fn binary(name: &str) -> &'static Path {
+    &BINARIES[name]
+}
+
+/// Nothing listened on it a moment ago.
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
 pub fn program(name: &str) -> Command {
-    let mut command = Command::new(&BINARIES[name]);
+    let mut command = Command::new(binary(name));
     for (name, _) in
         std::env::vars().filter(|(name, _)| name.starts_with("OTEL_") || name.starts_with("WEIR_"))
     {
