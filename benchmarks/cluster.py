@@ -65,20 +65,26 @@ class Cluster:
 
 @contextmanager
 def cluster(weir: Weir, seed: int) -> Iterator[Cluster]:
+    with up(weir, FLEET) as started:
+        (started.folder / "in.jsonl").write_text(_readings(random.Random(seed)))
+        yield started
+
+
+@contextmanager
+def up(weir: Weir, fleet: Json) -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "in.jsonl").write_text(_readings(random.Random(seed)))
-        (folder / "fleet.json").write_text(json.dumps(FLEET))
+        (folder / "fleet.json").write_text(json.dumps(fleet))
         command = [str(weir.binary.absolute()), "up", str(folder / "fleet.json"), "--json"]
         command += ["--data-dir", name, "--listen", "127.0.0.1:0", "--interval", f"{INTERVAL}s"]
         environment = {**os.environ, "WEIR_LOG": "error", "WEIR_ENFORCEMENT": "cgroup"}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as up:
-            assert up.stdout
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+            assert process.stdout
             try:
-                server = json.loads(up.stdout.readline().strip() or "{}").get("server")
+                server = json.loads(process.stdout.readline().strip() or "{}").get("server")
                 yield Cluster(weir, server or sys.exit("this needs a writable cgroup"), folder)
             finally:
-                up.terminate()
+                process.terminate()
 
 
 def _readings(rng: random.Random) -> str:

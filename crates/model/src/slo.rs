@@ -6,6 +6,7 @@ use crate::{
     Problems,
     latency::LatencyHistogram,
     priority::{NAMES, RANKS, Rank, rank},
+    streams,
 };
 
 /// Events without an objective are only kept from falling behind.
@@ -29,7 +30,12 @@ fn by_priority(slo: &pb::Slo) -> [Option<f64>; RANKS] {
 /// the sink's `p95`, the pipeline's for the priority, and the pipeline's `p95`.
 pub fn objectives(pipeline: &pb::Pipeline) -> Vec<Objective> {
     let mut objectives: Vec<Objective> = Vec::new();
-    let is_sink = |operator: &&pb::Operator| crate::streams::is_sink(pipeline, &operator.name);
+    // Dead letters are in no hurry, unless their sink says so.
+    let flow = streams::main_flow(pipeline);
+    let is_sink = |operator: &&pb::Operator| {
+        streams::is_sink(pipeline, &operator.name)
+            && (flow.contains(operator.name.as_str()) || operator.slo.is_some())
+    };
     for operator in pipeline.operators.iter().filter(is_sink) {
         for rank in 0..RANKS {
             let written = |sink: Option<&String>, slo: Option<pb::Slo>| {
@@ -98,6 +104,28 @@ pub(crate) fn check(at: &str, slo: &pb::Slo, problems: &mut Problems) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_sink_of_dead_letters_has_no_objective_but_its_own() {
+        let text = "name: p
+slo: {p95: 10ms}
+operators:
+  - {name: in, kind: file-source, config: {path: a}}
+  - {name: out, kind: file-sink, config: {path: b}}
+  - {name: bad, kind: file-sink, config: {path: c}}
+streams: [{from: in, to: out}]
+dead_letters: bad";
+        let covered = |text: &str| {
+            let objectives =
+                objectives(&crate::files::Document::parse("f", text).unwrap().pipeline().unwrap());
+            let covers = |sink| {
+                objectives.iter().any(|objective| objective.covers.iter().any(|(name, _)| name == sink))
+            };
+            ["out", "bad"].map(covers)
+        };
+        assert_eq!(covered(text), [true, false]);
+        assert_eq!(covered(&text.replace("name: bad,", "name: bad, slo: {p95: 1s},")), [true, true]);
+    }
     use crate::{files::Document, priority::HIGH};
 
     #[test]

@@ -48,6 +48,9 @@ struct State {
     rows: u64,
     #[prost(string, repeated, tag = "4")]
     subscriptions: Vec<String>,
+    /// Drawn at random when it starts afresh, since its rows are then new ones.
+    #[prost(fixed64, tag = "5")]
+    series: u64,
 }
 
 pub struct Intake {
@@ -135,6 +138,7 @@ pub struct IntakeSource {
     decoding: Decoding,
     topic_field: Option<String>,
     reading: Option<Reading>,
+    series: u64,
     rows: u64,
 }
 
@@ -146,14 +150,22 @@ impl IntakeSource {
         around: &Surroundings,
         job: impl FnOnce(&Arc<Intake>) -> anyhow::Result<Job>,
     ) -> anyhow::Result<IntakeSource> {
-        let State { arrivals, rows_of_first, rows, subscriptions } =
+        let State { arrivals, rows_of_first, rows, subscriptions, series } =
             State::decode(state).context("its state cannot be read")?;
         let (notice, subscriptions) = (Notice::new(around.wake.clone()), Mutex::new(subscriptions));
         let intake =
             Arc::new(Intake { waiting: Mutex::default(), room: Notify::new(), notice, subscriptions });
         intake.waiting.lock().add(arrivals, clock::now());
-        let mut source =
-            IntakeSource { intake, job: None, decoding: decoding.clone(), topic_field, reading: None, rows };
+        let series = if state.is_empty() { rand::random() } else { series };
+        let mut source = IntakeSource {
+            intake,
+            job: None,
+            decoding: decoding.clone(),
+            topic_field,
+            reading: None,
+            series,
+            rows,
+        };
         if let Some(mut reading) = source.open_next() {
             reading.rows =
                 (0..rows_of_first).map_while(|_| reading.message.next(&mut Vec::new())).count() as u64;
@@ -194,7 +206,7 @@ impl Source for IntakeSource {
             }
             let rejection = row.err().map(|bad| if topic.is_empty() { bad } else { bad.at(topic) });
             let bytes = if reading.rows == 0 { payload.len() as u64 } else { 0 };
-            let row = Row { number: self.rows, due: reading.at, bytes, rejection };
+            let row = Row { series: self.series, number: self.rows, due: reading.at, bytes, rejection };
             (self.rows, reading.rows) = (self.rows + 1, reading.rows + 1);
             self.reading = Some(reading);
             return Ok(Some(row));
@@ -238,6 +250,7 @@ impl Source for IntakeSource {
             arrivals: arrivals.cloned().collect(),
             rows_of_first: self.reading.as_ref().map_or(0, |reading| reading.rows),
             rows: self.rows,
+            series: self.series,
             subscriptions: self.intake.subscriptions.lock().clone(),
         }
         .encode_to_vec()

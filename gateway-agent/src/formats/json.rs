@@ -43,6 +43,10 @@ pub(super) fn describe(error: &serde_json::Error) -> String {
 }
 
 pub fn parse(line: &str) -> Result<Record, String> {
+    super::flat_json::parse(line).map_or_else(|| parse_any(line), Ok)
+}
+
+pub(super) fn parse_any(line: &str) -> Result<Record, String> {
     let not_json = |error| format!("not a JSON object: {}", describe(&error));
     let Object(entries) = serde_json::from_str(line).map_err(not_json)?;
     if let Some(name) = super::repeated_name(entries.iter().map(|(name, _)| name.0.as_ref())) {

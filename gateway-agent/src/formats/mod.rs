@@ -2,6 +2,7 @@
 
 pub mod csv;
 pub mod encode;
+mod flat_json;
 pub mod json;
 pub mod lines;
 pub mod message;

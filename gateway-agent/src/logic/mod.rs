@@ -111,7 +111,8 @@ pub trait Operator: Send {
 }
 
 pub struct Row {
-    /// Counts all that its source has read.
+    /// Names the run of rows that `number` counts in. With it, that is the row's id.
+    pub series: u64,
     pub number: u64,
     pub due: Nanos,
     pub bytes: u64,

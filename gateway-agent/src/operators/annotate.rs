@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use foldhash::HashMap;
+use hashbrown::HashMap;
 use weir_model::catalog::{self, Otherwise};
 
 use crate::{

@@ -100,7 +100,7 @@ impl Join {
         (stored_rank(priority), merged.unwrap_or_else(|| Record::from_iter([])))
     }
 
-    fn put_back(&mut self, key: Box<[u8]>, sides: Sides) {
+    fn put_back(&mut self, key: Vec<u8>, sides: Sides) {
         if let Some(oldest) = sides.oldest() {
             self.waiting.put(key, sides, oldest);
         }
@@ -124,7 +124,7 @@ impl Operator for Join {
             return Err(format!("{most} records are already waiting; raise `max_keys`"));
         }
         let (key, mut sides) =
-            self.waiting.take(&self.key).unwrap_or_else(|| (self.key[..].into(), Sides::default()));
+            self.waiting.take(&self.key).unwrap_or_else(|| (self.key.clone(), Sides::default()));
         sides.of(sender).push(held);
         self.waiting_records += 1;
         if complete {

@@ -1,8 +1,9 @@
 //! Something kept for each key, with a bound on the keys and a timer on each.
 
-use std::collections::hash_map;
-
-use foldhash::HashMap;
+use hashbrown::{
+    HashMap,
+    hash_map::{self, EntryRef},
+};
 use prost::Message;
 
 use crate::{
@@ -17,13 +18,13 @@ const SWEEPS_PER_TIMEOUT: Nanos = 10;
 const LARGEST_READING: f64 = 1e150;
 
 pub struct Keyed<T> {
-    entries: HashMap<Box<[u8]>, (T, Nanos)>,
+    entries: HashMap<Vec<u8>, (T, Nanos)>,
     max_keys: u64,
     timeout: Option<Nanos>,
     swept_at: Nanos,
     sweep_at: Option<Nanos>,
     /// Those that the last sweep found silent, the longest last.
-    silent: Vec<Box<[u8]>>,
+    silent: Vec<Vec<u8>>,
 }
 
 /// The stored form is a run of these, each after its length and followed by its value after that one's.
@@ -72,7 +73,7 @@ impl<T: Message + Default> Keyed<T> {
     }
 
     /// Its timer runs from `touched_at`, which may be past or still to come.
-    pub fn put(&mut self, key: Box<[u8]>, value: T, touched_at: Nanos) {
+    pub fn put(&mut self, key: Vec<u8>, value: T, touched_at: Nanos) {
         self.arm(touched_at);
         self.entries.insert(key, (value, touched_at));
     }
@@ -80,17 +81,19 @@ impl<T: Message + Default> Keyed<T> {
     /// Restarts the key's timer. Forgetting a key would give wrong results silently, so one beyond the
     /// bound is an error.
     pub fn touch(&mut self, key: &[u8], time: Nanos) -> Result<&mut T, String> {
-        if !self.entries.contains_key(key) && (self.entries.len() as u64) < self.max_keys {
-            self.entries.insert(key.into(), (T::default(), time));
-        }
         self.arm(time);
-        let full = || format!("there are already {} keys; raise `max_keys`", self.max_keys);
-        let (value, touched_at) = self.entries.get_mut(key).ok_or_else(full)?;
+        let is_full = self.entries.len() as u64 >= self.max_keys;
+        let (value, touched_at) = match self.entries.entry_ref(key) {
+            EntryRef::Vacant(_) if is_full => {
+                return Err(format!("there are already {} keys; raise `max_keys`", self.max_keys));
+            }
+            entry => entry.or_default(),
+        };
         *touched_at = time;
         Ok(value)
     }
 
-    pub fn take(&mut self, key: &[u8]) -> Option<(Box<[u8]>, T)> {
+    pub fn take(&mut self, key: &[u8]) -> Option<(Vec<u8>, T)> {
         self.entries.remove_entry(key).map(|(key, (value, _))| (key, value))
     }
 
@@ -106,7 +109,7 @@ impl<T: Message + Default> Keyed<T> {
     }
 
     /// Removes a key whose timer has run out by `time`.
-    pub fn take_silent(&mut self, time: Nanos) -> Option<(Box<[u8]>, T)> {
+    pub fn take_silent(&mut self, time: Nanos) -> Option<(Vec<u8>, T)> {
         let since = time - self.timeout?;
         if self.silent.is_empty() && self.sweep_at.take_if(|at| *at <= time).is_some() {
             let timers = || self.entries.iter().map(|(key, (_, touched_at))| (*touched_at, key));
@@ -144,7 +147,7 @@ impl<T: Message + Default> Keyed<T> {
     pub fn restore(&mut self, mut state: &[u8]) -> anyhow::Result<()> {
         while !state.is_empty() {
             let Stored { key, touched_at } = Stored::decode_length_delimited(&mut state)?;
-            self.put(key.into(), T::decode_length_delimited(&mut state)?, touched_at);
+            self.put(key, T::decode_length_delimited(&mut state)?, touched_at);
         }
         Ok(())
     }

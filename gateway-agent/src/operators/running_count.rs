@@ -21,9 +21,11 @@ impl RunningCount {
 
 impl Operator for RunningCount {
     fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
-        let tally = self.counts.tally(&record.require(&self.config.key)?.key())?;
-        tally.count += 1;
-        out.push(record.with(&[(&self.config.into, Value::Integer(tally.count as i64))]));
+        let count = self.counts.update(&record.require(&self.config.key)?.key(), |tally| {
+            *tally.count += 1;
+            *tally.count
+        })?;
+        out.push(record.with(&[(&self.config.into, Value::Integer(count as i64))]));
         Ok(())
     }
 

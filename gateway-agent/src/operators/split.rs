@@ -27,8 +27,12 @@ fn is_of_a_part(field: &RawField) -> bool {
 }
 
 /// What the parts of `record` have in common.
-fn stem(record: &Record, taken: &[String], parts: usize, out: &Out) -> Result<RecordBuilder, String> {
+fn stem(record: &Record, taken: &[String], parts: usize, out: &Out) -> Result<Record, String> {
     let mut stem = RecordBuilder::new(record.0.len() + 32);
+    // Short enough to pass through any language's JSON.
+    let id = (out.cause.origin ^ out.cause.offset.wrapping_mul(0x9e37_79b9_7f4a_7c15)) >> 11;
+    stem.push(ID, Value::Integer(id as i64));
+    stem.push(PARTS, Value::Integer(parts as i64));
     for field in record.raw_fields().filter(|field| !field.is_among(taken)) {
         if is_of_a_part(&field) {
             let name = String::from_utf8_lossy(field.name);
@@ -36,11 +40,8 @@ fn stem(record: &Record, taken: &[String], parts: usize, out: &Out) -> Result<Re
         }
         stem.copy(field);
     }
-    // Short enough to pass through any language's JSON.
-    let id = (out.cause.origin ^ out.cause.offset.wrapping_mul(0x9e37_79b9_7f4a_7c15)) >> 11;
-    stem.push(ID, Value::Integer(id as i64));
-    stem.push(PARTS, Value::Integer(parts as i64));
-    if (stem.len() + 128) * parts > MOST_BYTES_OF_PARTS {
+    let stem = stem.finish();
+    if (stem.0.len() + 128) * parts > MOST_BYTES_OF_PARTS {
         return Err("its parts would take more than 16 MiB".to_owned());
     }
     Ok(stem)
@@ -55,12 +56,13 @@ impl Operator for Split {
                 }
                 let stem = stem(record, names, names.len(), out)?;
                 for name in names {
-                    let mut part = stem.fork(name.len() + 32);
+                    let mut part = RecordBuilder::new(stem.0.len() + 64);
                     part.push(FIELD, Value::Text(name));
                     match record.raw(name) {
                         Some(field) => part.push_raw(VALUE, field.value),
                         None => part.push(VALUE, Value::Null),
                     }
+                    part.copy_all(&stem);
                     out.push(part.finish());
                 }
             }
@@ -70,10 +72,12 @@ impl Operator for Split {
                 let items: Vec<&RawValue> = serde_json::from_str(list).map_err(|_| not_a_list())?;
                 let stem = stem(record, std::slice::from_ref(name), items.len(), out)?;
                 let part = |(index, item): (usize, &RawValue)| {
-                    let mut part = stem.fork(name.len() + item.get().len() + 40);
-                    part.push(ITEM, Value::Integer(index as i64));
+                    let mut part = RecordBuilder::new(stem.0.len() + 64);
                     part.push(FIELD, Value::Text(name));
-                    json::push(&mut part, VALUE, item).map(|()| part.finish()).map_err(|_| not_a_list())
+                    json::push(&mut part, VALUE, item).map_err(|_| not_a_list())?;
+                    part.push(ITEM, Value::Integer(index as i64));
+                    part.copy_all(&stem);
+                    Ok::<_, String>(part.finish())
                 };
                 let parts: Vec<Record> = items.into_iter().enumerate().map(part).collect::<Result<_, _>>()?;
                 parts.into_iter().for_each(|part| out.push(part));
@@ -110,13 +114,14 @@ impl Gathered {
     fn merge(self) -> Record {
         let parts: Vec<Record> = self.parts.into_iter().map(Record).collect();
         let Some(first) = parts.first() else { return Record::from_iter([]) };
-        let mut values = Vec::with_capacity(parts.len());
+        let (mut values, is_list) = (Vec::with_capacity(parts.len()), first.raw(ITEM).is_some());
         for part in &parts {
-            let [name, value, item] = part.raw_values([FIELD, VALUE, ITEM]);
+            let ([name, value], item) =
+                (part.raw_values([FIELD, VALUE]), is_list.then(|| part.get(ITEM)).flatten());
             let (Some(Value::Text(name)), Some(value)) = (name.and_then(Value::decode), value) else {
                 continue;
             };
-            values.push((name, value, item.and_then(Value::decode).and_then(Value::number)));
+            values.push((name, value, item.and_then(Value::number)));
         }
         let mut whole = RecordBuilder::new(first.0.len() + 32 * parts.len());
         let stays =
@@ -153,6 +158,7 @@ impl Operator for Rejoin {
         gathered.priority =
             if gathered.parts.is_empty() { priority } else { gathered.priority.min(priority) };
         if gathered.parts.len() as f64 + 1.0 < parts.min(MOST_BYTES_OF_PARTS as f64 / 128.0) {
+            gathered.parts.reserve_exact((parts as usize).min(16).saturating_sub(gathered.parts.len()));
             gathered.parts.push(record.detached());
         } else if let Some((_, mut gathered)) = self.waiting.take(id) {
             gathered.parts.push(record.0.clone());

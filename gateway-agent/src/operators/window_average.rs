@@ -24,24 +24,22 @@ impl Operator for WindowAverage {
         let catalog::WindowAverage { key, fields, size, .. } = &self.config;
         let key = record.require(key)?.key();
         let readings = fields.iter().map(|field| record.number(field)).collect::<Result<Vec<_>, _>>()?;
-        let window = self.open.tally(&key)?;
-        if window.sums.iter().zip(&readings).any(|(sum, reading)| !(sum + reading).is_finite()) {
-            return Err("a reading is too large to add up".to_owned());
-        }
-        window.count += 1;
-        // An urgent reading makes its window urgent.
-        window.priority = window.priority.min(out.cause.priority);
-        window.sums.iter_mut().zip(readings).for_each(|(sum, reading)| *sum += reading);
-        if window.count >= *size
-            && let Some(full) = self.open.remove(&key)
-        {
-            let means = full.sums.iter().map(|sum| Value::Float(sum / full.count as f64));
-            out.push_as(
-                full.priority,
-                record.with(&fields.iter().map(String::as_str).zip(means).collect::<Vec<_>>()),
-            );
-        }
-        Ok(())
+        self.open.update(&key, |window| {
+            if window.sums.iter().zip(&readings).any(|(sum, reading)| !(sum + reading).is_finite()) {
+                return Err("a reading is too large to add up".to_owned());
+            }
+            *window.count += 1;
+            // An urgent reading makes its window urgent.
+            *window.priority = window.rank().min(out.cause.priority) as u8;
+            window.sums.iter_mut().zip(readings).for_each(|(sum, reading)| *sum += reading);
+            if *window.count >= *size {
+                let count = std::mem::take(window.count) as f64;
+                let means = window.sums.iter().map(|sum| Value::Float(sum / count));
+                let changes: Vec<_> = fields.iter().map(String::as_str).zip(means).collect();
+                out.push_as(window.rank(), record.with(&changes));
+            }
+            Ok(())
+        })?
     }
 
     fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {

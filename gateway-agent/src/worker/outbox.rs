@@ -21,6 +21,8 @@ const OVERFLOW_BYTES: u64 = 2 << 20;
 pub struct Outbox {
     pub receiver: Neighbour,
     pub ports: Vec<Port>,
+    /// The operator's count of inputs at the last push, and by how many the inputs lead twice the pushes of late.
+    sparseness: (u64, u64),
     series: u64,
     lanes: [Lane; RANKS],
     paused: bool,
@@ -93,7 +95,15 @@ impl Outbox {
             lane.rewind();
         }
         let series = if snapshot.series == 0 { rand::random_range(1..=u64::MAX) } else { snapshot.series };
-        Outbox { receiver, ports: Vec::new(), series, lanes, paused: false, sync_at: Some(Nanos::MIN) }
+        Outbox {
+            receiver,
+            ports: Vec::new(),
+            sparseness: (0, 0),
+            series,
+            lanes,
+            paused: false,
+            sync_at: Some(Nanos::MIN),
+        }
     }
 
     pub fn snapshot(&self, now: Nanos) -> pb::StreamSnapshot {
@@ -105,7 +115,15 @@ impl Outbox {
         pb::StreamSnapshot { series: self.series, lanes: self.lanes.iter().map(lane).collect() }
     }
 
-    pub fn push(&mut self, lane: Rank, event: Event) {
+    /// `inputs` counts what its operator has handled.
+    pub fn push(&mut self, lane: Rank, mut event: Event, inputs: u64) {
+        // A record keeps its neighbours' memory alive. Where most of those are dropped, a queue would
+        // hold many times its weight.
+        let (before, lead) = self.sparseness;
+        self.sparseness = (inputs, (lead + inputs.saturating_sub(before)).saturating_sub(2).min(1024));
+        if self.sparseness.1 > 0 {
+            event.record.0 = event.record.detached();
+        }
         self.lanes[lane].push(event);
     }
 

@@ -23,6 +23,8 @@ pub struct Outputs {
     pub service: ServiceLevel,
     pub streams: BTreeMap<String, Outbox>,
     port_names: Vec<Arc<str>>,
+    /// How many inputs the operator has handled here.
+    pub inputs: u64,
     /// The micro-batch that is filling, and when it goes even if it is not full.
     pub held: Vec<(Port, Event)>,
     pub release_at: Option<Nanos>,
@@ -35,12 +37,13 @@ impl Outputs {
             plan.port_names.iter().position(|name| **name == event.output).unwrap_or(MAIN)
         };
         Outputs {
-            origin: origin_of(&plan.blueprint.name),
+            origin: derive_origin(origin_of(&plan.blueprint.name), origin_of(&plan.blueprint.uid)),
             service: plan.service.clone(),
             streams: BTreeMap::new(),
             port_names: plan.port_names.clone(),
             held: held.into_iter().map(|event| (port(&event), Event::from_message(event, cut_at))).collect(),
             release_at: None,
+            inputs: 0,
         }
     }
 
@@ -157,10 +160,12 @@ impl Outputs {
         let mut last: Option<&mut Outbox> = None;
         for (outbox, events) in takers {
             *events += 1;
-            last.replace(outbox).into_iter().for_each(|earlier| earlier.push(lane, event.clone()));
+            last.replace(outbox)
+                .into_iter()
+                .for_each(|earlier| earlier.push(lane, event.clone(), self.inputs));
         }
         if let Some(last) = last {
-            last.push(lane, event);
+            last.push(lane, event, self.inputs);
         }
     }
 }

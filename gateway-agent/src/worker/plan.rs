@@ -7,7 +7,7 @@ use weir_model::{
     catalog::Config,
     lending,
     pipeline::{self, DEFAULT_BUFFER_BYTES},
-    priority::{Classifier, RANKS, Scheduler},
+    priority::{self, Classifier, RANKS, Scheduler},
     shedding, slo, streams,
 };
 use weir_proto::v1::{self as pb, MovePhase};
@@ -21,6 +21,9 @@ use crate::{
 /// tightest objective, within these bounds, on letting rows gather.
 const TICK_SHARE: f64 = 0.04;
 const TICK_SECONDS: (f64, f64) = (0.002, 0.008);
+/// Within a node there is no round trip to cover, and events that wait in short queues are still in the
+/// CPU's cache when their turn comes. Priorities and shedding need long ones, to have something to choose from.
+const LOCAL_BUFFER_BYTES: f64 = (64 << 10) as f64;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -113,9 +116,14 @@ impl Neighbour {
 pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<BTreeMap<String, Plan>, Problems> {
     let pipeline = deployment.pipeline.clone().unwrap_or_default();
     let shape = pipeline::validate(&pipeline)?;
+    let sorts_or_sheds = priority::uses_lanes(&pipeline) || pipeline.shedding.is_some();
     let neighbour = |stream: &pb::Stream, name: &String| {
         let pb::Ownership { node, epoch, .. } = deployment.operators.get(name)?;
-        let buffer_bytes = stream.buffer_bytes.unwrap_or(DEFAULT_BUFFER_BYTES) as u64;
+        let node_of = |name: &String| deployment.operators.get(name).map(|owner| &owner.node);
+        let is_short = node_of(&stream.from) == node_of(&stream.to) && !sorts_or_sheds;
+        let buffer_bytes =
+            stream.buffer_bytes.unwrap_or(if is_short { LOCAL_BUFFER_BYTES } else { DEFAULT_BUFFER_BYTES })
+                as u64;
         Some((name.clone(), Neighbour { node: node.clone(), epoch: *epoch, buffer_bytes }))
     };
     let objectives = slo::objectives(&pipeline);

@@ -133,7 +133,8 @@ impl Slice<'_> {
 
     pub fn read(&mut self, source: &mut dyn Source) -> anyhow::Result<bool> {
         let (mut records, Allowance { ration, events }) = (Vec::new(), self.allowance);
-        let cause = |row: &Row, priority| Cause { origin: 0, offset: row.number, born: row.due, priority };
+        let cause =
+            |row: &Row, priority| Cause { origin: row.series, offset: row.number, born: row.due, priority };
         let (mut scouted, mut read, mut urgent) = (0, 0, self.outputs.only_lane() == Some(HIGH));
         // Urgent rows do not wait in the file behind those that have no room.
         if let Some(file) =
@@ -179,6 +180,7 @@ impl Slice<'_> {
 
     fn count_input(&mut self, bytes: u64) {
         self.totals.events_in += 1;
+        self.outputs.inputs += 1;
         self.activity.events_in += 1;
         self.activity.bytes_in += bytes;
     }

@@ -100,6 +100,7 @@ impl Download {
         if whole != self.whole {
             *self = Download {
                 whole,
+                data: Vec::with_capacity(whole.0 as usize),
                 stopped_at: clock::birth(chunk.paused_nanos, sent_at),
                 ..Download::new(self.move_id)
             };

@@ -17,9 +17,7 @@ struct Project {
 }
 
 fn allowing(workspace: Workspace) -> Cluster {
-    Cluster::start_in(workspace, |up| {
-        _ = up.args(["--allow-program", "./count"]).env("WEIR_SECRET_A", "b")
-    })
+    Cluster::start_in(workspace, |up| _ = up.args(["--allow-program", "./count"]).env("WEIR_SECRET_A", "b"))
 }
 
 impl Project {

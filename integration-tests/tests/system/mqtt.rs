@@ -121,6 +121,32 @@ fn nothing_is_lost_or_repeated_over_a_restart_or_a_change_of_topics() {
 }
 
 #[test]
+fn a_source_that_is_held_back_for_longer_than_its_keepalive_repeats_nothing() {
+    let Some(mut broker) = Broker::find() else { return };
+    let Some(mut late) = Broker::find() else { return };
+    broker.start("");
+    // It is idle for most of its time, so it does not take its turn.
+    let cluster = Cluster::start();
+    let [source, sink] = [&broker, &late].map(|broker| format!("broker: 'mqtt://localhost:{}'", broker.port));
+    let pipeline = relay("p", &source, &sink)
+        .replace("to: count}", "to: count, buffer: 1}")
+        .replace("to: out}", "to: out, buffer: 1}");
+    cluster.apply(&pipeline).ok();
+    let padded =
+        (0..700).map(|row| json!({"sensor": "a", "row": row, "pad": "x".repeat(10_000)}).to_string());
+    broker.peer("none").publish("in/x/reading", false, padded);
+    std::thread::sleep(std::time::Duration::from_secs(32));
+    let to_file = format!("mqtt-sink, pin: cloud-1, config: {{topic: 'out/{{sensor}}', {sink}}}");
+    late.start("");
+    cluster.apply(&pipeline.replace(&to_file, "file-sink, pin: cloud-1, config: {path: rest}")).ok();
+    broker.peer("none").publish("in/x/reading", false, rows(700..701));
+    let last = crate::harness::eventually("the last has come", || {
+        cluster.records("rest", 1).pop().filter(|last| last["row"] == 700)
+    });
+    assert_eq!(last["n"], 701);
+}
+
+#[test]
 fn tls_and_credentials_work_and_no_secret_is_stored_or_shown() {
     const PASSWORD: &str = "correct-horse-battery";
     let Some(mut broker) = Broker::find() else { return };

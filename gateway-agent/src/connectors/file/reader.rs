@@ -9,6 +9,7 @@ use std::{
 use anyhow::Context;
 use prost::Message;
 use weir_model::{catalog::FileSource, trace::Schedule};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::growing::{Change, Growing};
 use crate::{
@@ -27,6 +28,7 @@ const FOLLOW_INTERVAL: Nanos = 25 * MILLISECOND;
 pub struct Reader {
     config: FileSource,
     path: PathBuf,
+    series: u64,
     /// `None` while a file that is followed does not exist.
     file: Option<OpenFile>,
     rows: u64,
@@ -96,6 +98,7 @@ impl Reader {
         Ok(Reader {
             config: config.clone(),
             path: path.to_owned(),
+            series: xxh3_64(config.path.as_bytes()),
             file: OpenFile::open(config, path, &state)
                 .with_context(|| format!("cannot read {}", path.display()))?,
             rows: state.rows,
@@ -178,7 +181,7 @@ impl Reader {
             let Some((bytes, rejection)) = read else { continue };
             self.rows += 1;
             let due = if self.config.follow { self.looked_at } else { due };
-            return Ok(Some(Row { number: self.rows - 1, due, bytes, rejection }));
+            return Ok(Some(Row { series: self.series, number: self.rows - 1, due, bytes, rejection }));
         }
         Ok(None)
     }

@@ -19,7 +19,7 @@ const SESSION_EXPIRY_SECONDS: u32 = 86_400;
 const LARGEST_PACKET: u32 = (1 << 28) - 1;
 /// Room to acknowledge every packet that can be in flight.
 const MOST_REQUESTS: usize = 1 << 16;
-const MOST_IN_FLIGHT: u16 = 1024;
+const MOST_IN_FLIGHT: u16 = 256;
 const GOODBYE_WAIT: Duration = Duration::from_secs(1);
 
 pub enum Client {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::bail;
+use tokio::sync::{Semaphore, mpsc};
 use weir_mesh::Shutdown;
 use weir_model::catalog::MqttSource;
 
@@ -11,6 +12,9 @@ use crate::{
     background::Job,
     connectors::intake::{Arrival, Intake},
 };
+
+/// Beyond this much that the intake has no room for, nothing more is read.
+const HELD_BYTES: u32 = 4 << 20;
 
 pub fn subscribe(config: &MqttSource, mut dialer: Dialer, intake: &Arc<Intake>) -> anyhow::Result<Job> {
     let (filters, intake) = (config.topics.clone(), intake.clone());
@@ -51,23 +55,37 @@ async fn receive(
         intake.subscriptions.lock().retain(|_| remembered);
         client.subscribe(&new)?;
     }
-    while let Some(happening) = stop.run_until_cancelled(connection.next()).await {
-        match happening? {
-            Happening::Subscribed(allowed) => {
-                match allowed.iter().zip(&new).find(|(allowed, _)| !**allowed) {
-                    Some((_, filter)) => bail!("it does not allow a subscription to `{filter}`"),
-                    None => subscribed(),
+    // The connection is served while messages wait for the intake, so that it stays alive. A broker
+    // sends only so many that are not acknowledged.
+    let (room, (hold, mut held)) = (Semaphore::new(HELD_BYTES as usize), mpsc::unbounded_channel());
+    let serve = async {
+        while let Some(happening) = stop.run_until_cancelled(connection.next()).await {
+            match happening? {
+                Happening::Subscribed(allowed) => {
+                    match allowed.iter().zip(&new).find(|(allowed, _)| !**allowed) {
+                        Some((_, filter)) => bail!("it does not allow a subscription to `{filter}`"),
+                        None => subscribed(),
+                    }
                 }
-            }
-            Happening::Received(message) => {
-                // While this waits nothing is read, and the broker holds what follows.
-                let accept = intake.accept(vec![Arrival::new(message.payload(), message.topic())]);
-                if stop.run_until_cancelled(accept).await.is_some() {
-                    client.acknowledge(&message)?;
+                Happening::Received(message) => {
+                    let weight = (message.payload().len() as u32).saturating_add(512).min(HELD_BYTES);
+                    let _ = hold.send((message, stop.run_until_cancelled(room.acquire_many(weight)).await));
                 }
+                _ => {}
             }
-            _ => {}
         }
+        Ok(())
+    };
+    let accept = async {
+        while let Some((message, _share)) = held.recv().await {
+            intake.accept(vec![Arrival::new(message.payload(), message.topic())]).await;
+            client.acknowledge(&message)?;
+        }
+        anyhow::Ok(())
+    };
+    tokio::select! {
+        served = serve => served?,
+        accepted = accept => accepted?,
     }
     client.leave(connection).await;
     Ok(())

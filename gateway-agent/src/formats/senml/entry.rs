@@ -8,7 +8,10 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-use crate::{formats::json::Text, record::Value};
+use crate::{
+    formats::{flat_json::plain_number, json::Text},
+    record::Value,
+};
 
 /// The one that RFC 8428 defines.
 const VERSION: u64 = 10;
@@ -86,7 +89,9 @@ impl<'de> Visitor<'de> for EntryVisitor {
 pub fn number(raw: &RawValue) -> Option<Value<'static>> {
     let text = raw.get();
     let text = text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).map_or(text, str::trim_ascii);
-    Value::parse_number(text).or_else(|| Some(Value::Float(Value::Json(text).number()?)))
+    plain_number(text)
+        .or_else(|| Value::parse_number(text))
+        .or_else(|| Some(Value::Float(Value::Json(text).number()?)))
 }
 
 impl Entry<'_> {

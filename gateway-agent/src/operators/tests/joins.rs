@@ -5,8 +5,8 @@ fn a_join_undoes_a_split_whatever_the_order_of_the_parts() {
     let whole = [r#"{"id":"a","x":1,"y":2.5}"#, r#"{"id":"b","x":"n/a","y":null}"#];
     let mut parts = bench("split", "{fields: [x, y]}", &[]).run(&[whole[0], r#"{"id":"b","x":"n/a"}"#]);
     assert!(
-        parts[1].starts_with(r#"{"id":"a","_split":"#)
-            && parts[1].ends_with(r#""_parts":2,"field":"y","value":2.5}"#)
+        parts[1].starts_with(r#"{"field":"y","value":2.5,"_split":"#)
+            && parts[1].ends_with(r#""_parts":2,"id":"a"}"#)
     );
     parts.swap(1, 2);
     assert_eq!(bench("join", "{}", &[]).run(&parts), whole);

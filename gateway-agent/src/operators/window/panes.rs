@@ -108,7 +108,7 @@ impl Panes {
                 .iter()
                 .filter_map(|name| record.raw(name))
                 .for_each(|field| key.copy(field));
-            self.key = key.finish().0;
+            self.key = key.finish().detached();
         }
         self.latest = self.latest.max(Some(position));
         let (start, priority) = (position - position.rem_euclid(layout.pane), priority as u32);

@@ -48,7 +48,7 @@ impl Hold {
             Hold::NothingFits(why) => return format!("no placement was found that carries the load: {why}"),
             Hold::Moving => "a move is under way, or has only just ended",
             Hold::Idle => "no load is offered, so there is nothing to place by",
-            Hold::NothingMovable => "every operator is pinned, held or tied to a file",
+            Hold::NothingMovable => "every operator is pinned, held, or a source or a sink",
             Hold::MoreCpuFirst => "more CPU is being tried before any move",
             Hold::Draining => "nothing is moved or cut while its backlog shrinks",
             Hold::Cooldown => "it has not run long enough where it is to be judged",

@@ -1,16 +1,18 @@
 //! An event's fields: a flat CBOR map, the same in memory as on the wire, so that crossing
 //! between nodes costs no parsing.
 
+mod builder;
+mod raw;
+
 use std::{borrow::Cow, io::Write};
 
+pub use builder::RecordBuilder;
 use bytes::Bytes;
-use minicbor::{
-    Decoder, Encoder,
-    data::{Tag, Type},
-};
+use minicbor::{Decoder, data::Type};
+pub use raw::RawField;
+use raw::{RawFields, extent};
 
-/// The IANA tag for embedded JSON.
-const EMBEDDED_JSON: Tag = Tag::new(262);
+const CBOR_TEXT: u8 = 3;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record(pub Bytes);
@@ -27,63 +29,9 @@ pub enum Value<'a> {
     Json(&'a str),
 }
 
-pub struct RecordBuilder(Encoder<Vec<u8>>);
-
-/// A field as it lies in a record. Passing over one, or copying it, decodes nothing.
-#[derive(Clone, Copy)]
-pub struct RawField<'a> {
-    pub name: &'a [u8],
-    pub value: &'a [u8],
-    whole: &'a [u8],
-}
-
-/// Where the content of the CBOR item at the start of `bytes` begins, and where it ends.
-#[inline(always)]
-fn extent(bytes: &[u8]) -> Option<(usize, usize)> {
-    let head = match bytes {
-        [short @ 0x60..=0x77, ..] => return Some((1, usize::from(short - 0x5f))),
-        [0xfb, ..] => return Some((1, 9)),
-        [0xd9, ..] => 3,
-        _ => 0,
-    };
-    let first = *bytes.get(head)?;
-    let width = match first & 0x1f {
-        0..=23 => 0,
-        size @ 24..=27 => 1 << (size - 24),
-        _ => return None,
-    };
-    let start = head + 1 + width;
-    if !matches!(first >> 5, 2 | 3) {
-        return Some((start, start));
-    }
-    let digits = bytes.get(head + 1..start)?;
-    let length = digits.iter().fold(0, |length, digit| length << 8 | usize::from(*digit));
-    Some((start, start.checked_add(if width == 0 { (first & 0x1f).into() } else { length })?))
-}
-
-impl RawField<'_> {
-    pub fn is(&self, name: &str) -> bool {
-        // Names mostly differ in length or at once, and calling `memcmp` costs more than seeing that.
-        self.name.len() == name.len()
-            && self.name.first() == name.as_bytes().first()
-            && self.name == name.as_bytes()
-    }
-
-    pub fn is_among(&self, names: &[String]) -> bool {
-        names.iter().any(|name| self.is(name))
-    }
-}
-
 impl Record {
-    pub fn raw_fields(&self) -> impl Iterator<Item = RawField<'_>> {
-        let mut rest = self.0.get(1..).unwrap_or_default();
-        std::iter::from_fn(move || {
-            let (name_start, name_end) = extent(rest)?;
-            let end = name_end.checked_add(extent(rest.get(name_end..)?)?.1)?;
-            let whole;
-            (whole, rest) = rest.split_at_checked(end)?;
-            Some(RawField { name: &whole[name_start..name_end], value: &whole[name_end..], whole })
-        })
+    pub fn raw_fields(&self) -> RawFields<'_> {
+        RawFields(self.0.get(1..).unwrap_or_default())
     }
 
     pub fn fields(&self) -> impl Iterator<Item = (&str, Value<'_>)> {
@@ -91,19 +39,20 @@ impl Record {
             .map_while(|field| Some((std::str::from_utf8(field.name).ok()?, Value::decode(field.value)?)))
     }
 
+    #[inline]
     pub fn raw(&self, name: &str) -> Option<RawField<'_>> {
         self.raw_fields().find(|field| field.is(name))
     }
 
     /// The [`RawField::value`]s of several fields, in one pass.
     pub fn raw_values<const N: usize>(&self, names: [&str; N]) -> [Option<&[u8]>; N] {
-        let mut values = [None; N];
+        let (mut values, mut missing) = ([None; N], N);
         for field in self.raw_fields() {
-            names
-                .iter()
-                .position(|name| field.is(name))
-                .into_iter()
-                .for_each(|index| values[index] = Some(field.value));
+            let Some(index) = names.iter().position(|name| field.is(name)) else { continue };
+            missing -= usize::from(values[index].replace(field.value).is_none());
+            if missing == 0 {
+                break;
+            }
         }
         values
     }
@@ -112,7 +61,7 @@ impl Record {
         Value::decode(self.raw(name)?.value)
     }
 
-    /// A copy that does not keep alive the batch that the record came in.
+    /// A copy that does not keep alive the block that the record lies in.
     pub fn detached(&self) -> Bytes {
         Bytes::copy_from_slice(&self.0)
     }
@@ -149,7 +98,7 @@ impl Record {
     /// Its own fields, then those of `other` that it lacks.
     pub fn completed_by(&self, other: &Record) -> Record {
         let mut builder = RecordBuilder::new(self.0.len() + other.0.len());
-        self.raw_fields().for_each(|field| builder.copy(field));
+        builder.copy_all(self);
         let is_new = |field: &RawField| self.raw_fields().all(|own| own.name != field.name);
         other.raw_fields().filter(is_new).for_each(|field| builder.copy(field));
         builder.finish()
@@ -163,15 +112,30 @@ impl Record {
 
     pub fn write_json(&self, out: &mut Vec<u8>) {
         out.push(b'{');
-        for (index, (name, value)) in self.fields().enumerate() {
+        for (index, field) in self.raw_fields().enumerate() {
             if index > 0 {
                 out.push(b',');
             }
-            Value::Text(name).write_json(out);
+            write_text(field.name, out);
             out.push(b':');
-            value.write_json(out);
+            match (field.value[0] >> 5, extent(field.value)) {
+                (CBOR_TEXT, Some((start, _))) => write_text(&field.value[start..], out),
+                _ => Value::decode(field.value).unwrap_or(Value::Null).write_json(out),
+            }
         }
         out.push(b'}');
+    }
+}
+
+/// Most text needs no escapes, and seeing that at a glance is much faster than escaping it.
+fn write_text(text: &[u8], out: &mut Vec<u8>) {
+    let is_plain = |byte: &u8| (b' '..=b'~').contains(byte) & (*byte != b'"') & (*byte != b'\\');
+    if text.iter().fold(true, |all, byte| all & is_plain(byte)) {
+        out.push(b'"');
+        out.extend_from_slice(text);
+        out.push(b'"');
+    } else {
+        let _ = serde_json::to_writer(out, &String::from_utf8_lossy(text));
     }
 }
 
@@ -179,7 +143,7 @@ impl<'a> Value<'a> {
     /// A number in decimal notation. Whole numbers too long for an `i64` are not read, since a
     /// float would change their digits.
     pub fn parse_number(text: &str) -> Option<Value<'static>> {
-        if text.contains(['.', 'e', 'E']) {
+        if text.bytes().any(|byte| matches!(byte, b'.' | b'e' | b'E')) {
             text.parse().ok().filter(|number: &f64| number.is_finite()).map(Value::Float)
         } else {
             text.parse().ok().map(Value::Integer)
@@ -221,11 +185,13 @@ impl<'a> Value<'a> {
 
     /// From [`RawField::value`].
     pub fn decode(raw: &'a [u8]) -> Option<Value<'a>> {
+        if let [0xfb, bits @ ..] = raw {
+            return Some(Value::Float(f64::from_be_bytes(bits.try_into().ok()?)));
+        }
         let mut decoder = Decoder::new(raw);
         match decoder.datatype().ok()? {
             Type::Null => decoder.null().ok().map(|()| Value::Null),
             Type::Bool => decoder.bool().ok().map(Value::Bool),
-            Type::F64 => decoder.f64().ok().map(Value::Float),
             Type::String => decoder.str().ok().map(Value::Text),
             Type::Tag => {
                 decoder.tag().ok()?;
@@ -242,56 +208,9 @@ impl<'a> Value<'a> {
             Value::Bool(value) => serde_json::to_writer(out, &value),
             Value::Integer(number) => serde_json::to_writer(out, &number),
             Value::Float(number) => serde_json::to_writer(out, &number),
-            Value::Text(text) => serde_json::to_writer(out, text),
+            Value::Text(text) => return write_text(text.as_bytes(), out),
             Value::Json(text) => out.write_all(text.as_bytes()).map_err(serde_json::Error::io),
         };
-    }
-}
-
-// Encoding into a vector cannot fail.
-impl RecordBuilder {
-    pub fn new(capacity: usize) -> RecordBuilder {
-        let mut encoder = Encoder::new(Vec::with_capacity(capacity));
-        let _ = encoder.begin_map();
-        RecordBuilder(encoder)
-    }
-
-    /// The caller sees to it that names differ.
-    pub fn push(&mut self, name: &str, value: Value) {
-        let _ = self.0.str(name).and_then(|encoder| match value {
-            Value::Null => encoder.null(),
-            Value::Bool(value) => encoder.bool(value),
-            Value::Integer(number) => encoder.i64(number),
-            Value::Float(number) => encoder.f64(number),
-            Value::Text(text) => encoder.str(text),
-            Value::Json(text) => encoder.tag(EMBEDDED_JSON)?.bytes(text.as_bytes()),
-        });
-    }
-
-    pub fn len(&self) -> usize {
-        self.0.writer().len()
-    }
-
-    /// Another with the same fields so far, and room for `more` bytes.
-    pub fn fork(&self, more: usize) -> RecordBuilder {
-        let mut bytes = Vec::with_capacity(self.len() + more);
-        bytes.extend_from_slice(self.0.writer());
-        RecordBuilder(Encoder::new(bytes))
-    }
-
-    pub fn copy(&mut self, field: RawField) {
-        self.0.writer_mut().extend_from_slice(field.whole);
-    }
-
-    /// `value` is a [`RawField::value`].
-    pub fn push_raw(&mut self, name: &str, value: &[u8]) {
-        let _ = self.0.str(name);
-        self.0.writer_mut().extend_from_slice(value);
-    }
-
-    pub fn finish(mut self) -> Record {
-        let _ = self.0.end();
-        Record(self.0.into_writer().into())
     }
 }
 

@@ -1,0 +1,47 @@
+"""Measures agents and workers: throughput, migration pauses and memory. It needs Linux."""
+
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import footprint
+import pauses
+import throughput
+from figure import Figure
+from markdown import table
+from weir import parser
+
+
+def main() -> int:
+    parts: dict[str, Callable[[], Iterator[Figure]]] = {
+        "etl": lambda: throughput.etl(arguments.weir, arguments.riotbench),
+        "pass-through": lambda: throughput.pass_through(arguments.weir),
+        "small-state": lambda: pauses.small_state(arguments.weir),
+        "large-state": lambda: pauses.large_state(arguments.weir),
+        "idle": lambda: footprint.idle(arguments.weir),
+        "overload": lambda: footprint.overload(
+            arguments.weir, arguments.riotbench, 60 * arguments.minutes
+        ),
+    }
+    options = parser(__doc__, scenarios=False)
+    options.add_argument(
+        "--riotbench",
+        type=Path,
+        metavar="DIR",
+        help="where city.senml.csv and city-metadata.txt are (default: generated rows)",
+    )
+    options.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    options.add_argument("--minutes", type=float, default=10, help="of overload (default: 10)")
+    arguments = options.parse_args()
+    figures = []
+    for part in arguments.only:
+        for figure in parts[part]():
+            print(f"{figure.what}: {figure.measured}", file=sys.stderr)
+            figures.append(figure)
+    rows = [[f.what, f.measured, f.target + ("" if f.met else ", missed")] for f in figures]
+    print(table(["figure", "measured", "target"], rows, labels=3))
+    return int(not all(figure.met for figure in figures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

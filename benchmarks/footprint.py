@@ -1,0 +1,86 @@
+"""What an agent takes when idle, and what a node takes when it cannot keep up."""
+
+import http.client
+import shutil
+import subprocess
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from cluster import fixed_at
+from figure import Figure
+from gateways import cpu_seconds, gateways, resident_bytes
+from throughput import etl_pipeline
+from weir import Weir
+
+MIB = 2**20
+IDLE_SECONDS = 60
+
+
+def idle(weir: Weir) -> Iterator[Figure]:
+    with gateways(weir, "a", "b", report_interval="5s") as cluster:
+        time.sleep(5)
+        pid, before = cluster.agents["a"], cpu_seconds(cluster.agents["a"])
+        time.sleep(IDLE_SECONDS)
+        share, resident = (cpu_seconds(pid) - before) / IDLE_SECONDS, resident_bytes(pid) / MIB
+        copy = shutil.copy(weir.binary.with_name("weir-agent"), cluster.folder)
+        subprocess.check_call(["strip", copy])
+        megabytes = Path(copy).stat().st_size / 1e6
+    yield Figure("an idle agent's memory", f"{resident:.1f} MiB", "at most 20", resident <= 20)
+    yield Figure("an idle agent's CPU", f"{share:.2%} of a core", "at most 0.5%", share <= 0.005)
+    yield Figure("`weir-agent`, stripped", f"{megabytes:.1f} MB", "at most 20", megabytes <= 20)
+
+
+def _flood(address: str, stop: threading.Event, answers: Counter[int]) -> None:
+    body = "".join(f'{{"sensor":{row},"value":{row}}}\n' for row in range(2000))
+    connection = http.client.HTTPConnection(address, timeout=30)
+    while not stop.is_set():
+        connection.request("POST", "/", body)
+        answer = connection.getresponse()
+        answer.read()
+        answers[answer.status] += 1
+
+
+def overload(weir: Weir, riotbench: Path | None, seconds: float) -> Iterator[Figure]:
+    """The ETL is offered far more than its limit serves, and an HTTP source is sent all it takes."""
+    with gateways(weir, "edge-1", "cloud-1") as cluster:
+        limit = "mode: advise\ncpu_limit: {min: 200m, max: 200m}\n"
+        cluster.call("apply", etl_pipeline(cluster, riotbench, "rate: 200000, ", limit))
+        forecast = {"key": "sensor", "field": "value", "horizon": 100}
+        steps = [
+            ("in", "http-source", "edge-1", {"listen": "127.0.0.1:0"}),
+            ("slow", "sliding-regression", "cloud-1", forecast),
+            ("out", "file-sink", "cloud-1", {"path": "posted"}),
+        ]
+        posted = {
+            "name": "posted",
+            "cpu_limit": fixed_at(50),
+            "operators": [
+                dict(zip(("name", "kind", "pin", "config"), s, strict=True)) for s in steps
+            ],
+            "streams": [{"from": "in", "to": "slow"}, {"from": "slow", "to": "out"}],
+        }
+        address = cluster.call("apply", cluster.write("posted.json", posted))["addresses"]["in"]
+        stop, answers = threading.Event(), Counter[int]()
+        flood = threading.Thread(target=_flood, args=(address, stop, answers), daemon=True)
+        flood.start()
+        pids, samples, ends_at = cluster.pids(), [], time.monotonic() + seconds
+        while time.monotonic() < ends_at:
+            time.sleep(1)
+            samples.append(sum(map(resident_bytes, pids)) / MIB)
+            for output in ("city-etl.senml", "posted"):
+                (cluster.folder / output).write_bytes(b"")
+        stop.set()
+        flood.join()
+        etl = cluster.pipelines()["city-etl"]
+    fifth, times = len(samples) // 5, etl["offered_per_second"] / etl["processed_per_second"]
+    early, late = max(samples[fifth : 2 * fifth]), max(samples[-fifth:])
+    yield Figure(
+        f"memory of two agents and four workers, {seconds / 60:.0f} min at {times:.0f} times "
+        "what they serve",
+        f"{early:.0f} MiB in the second fifth, {late:.0f} MiB in the last",
+        "at most 5% more",
+        late <= 1.05 * early and times > 2 and answers[202] > 0,
+    )

@@ -1,0 +1,123 @@
+"""Events a second through real workers, each beside its baseline in the same minute."""
+
+import json
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from subprocess import PIPE
+
+from cluster import Cluster, Json, fixed_at
+from figure import Figure
+from gateways import gateways, on_one_core
+from weir import Weir
+
+EXAMPLES = Path(__file__).parent.parent / "examples/riotbench"
+ROUNDS = 5
+SECONDS = 3
+EVENT_BYTES = 200
+
+
+def _baseline(weir: Weir, *arguments: object) -> float:
+    command = [str(weir.binary.with_name("weir-baselines")), *map(str, arguments)]
+    return float(json.loads(subprocess.check_output(command))["per_second"])
+
+
+def _lines_per_second(cluster: Cluster, pipeline: str, output: Path) -> float:
+    """Runs a pipeline, and counts what its sink writes once it is under way."""
+    name = cluster.call("apply", pipeline)["name"]
+    time.sleep(1)
+    start, started = output.stat().st_size, time.monotonic()
+    time.sleep(SECONDS)
+    end, seconds = output.stat().st_size, time.monotonic() - started
+    cluster.call("delete", name)
+    with output.open("rb") as file:
+        file.seek(start)
+        lines = file.read(end - start).count(b"\n")
+    output.unlink()
+    return lines / seconds
+
+
+def _ratio(what: str, rounds: list[tuple[float, float]], least: float | None) -> Figure:
+    ratios = sorted(own / other for own, other in rounds)
+    own, other = (statistics.median(rates) for rates in zip(*rounds, strict=True))
+    ratio = statistics.median(ratios)
+    measured = f"{ratio:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}): {own:,.0f} and {other:,.0f}/s"
+    return Figure(what, measured, f"at least {least:.2f}" if least else "", ratio >= (least or 0))
+
+
+def etl_pipeline(cluster: Cluster, riotbench: Path | None, source: str, more: str) -> str:
+    """The CITY example with other settings for its source, on real rows if there are any."""
+    shutil.copytree(EXAMPLES, cluster.folder, dirs_exist_ok=True)
+    subprocess.check_call([sys.executable, EXAMPLES / "generate.py", cluster.folder, "--rows=1000"])
+    for name in ("city.senml.csv", "city-metadata.txt") if riotbench else ():
+        shutil.copyfile(f"{riotbench}/{name}", cluster.folder / name)
+    file = cluster.folder / "city-etl.yaml"
+    file.write_text(file.read_text().replace("rate: 200, ", source) + more)
+    return str(file)
+
+
+def etl(weir: Weir, riotbench: Path | None) -> Iterator[Figure]:
+    with on_one_core(), gateways(weir, "edge-1") as cluster:
+        file = Path(etl_pipeline(cluster, riotbench, "", "cpu_limit: {min: 1}\n"))
+        file.write_text(file.read_text().replace("cloud-1", "edge-1"))
+        rounds = [
+            (
+                _lines_per_second(cluster, str(file), cluster.folder / "city-etl.senml"),
+                _baseline(weir, "parse", cluster.folder / "city.senml.csv", SECONDS),
+            )
+            for _ in range(ROUNDS)
+        ]
+    rows = "real" if riotbench else "generated"
+    yield _ratio(f"ETL on {rows} CITY rows over serde_json alone, on one core", rounds, 1 / 3)
+
+
+def _event(rng: random.Random) -> str:
+    readings = {name: round(rng.uniform(0, 100), 2) for name in ("heat", "dust", "light", "damp")}
+    event: Json = {"sensor": f"s{rng.randrange(2000)}", "timestamp": 1767225600000, **readings}
+    text = json.dumps({**event, "note": ""}, separators=(",", ":"))
+    return text[:-2] + "x" * (EVENT_BYTES - len(text)) + '"}\n'
+
+
+def pass_through(weir: Weir) -> Iterator[Figure]:
+    def pipeline(**source: object) -> str:
+        operators = [
+            {"name": "in", "kind": "file-source", "pin": "a", "config": {"path": "in", **source}},
+            {"name": "out", "kind": "file-sink", "pin": "b", "config": {"path": "out"}},
+        ]
+        streams = [{"from": "in", "to": "out"}]
+        written = {"name": "p", "operators": operators, "streams": streams}
+        return cluster.write("p.json", {**written, "cpu_limit": fixed_at(2000)})
+
+    command = [weir.binary.with_name("weir-baselines"), "receive"]
+    with gateways(weir, "a", "b") as cluster, subprocess.Popen(command, stdout=PIPE) as receiver:
+        try:
+            assert receiver.stdout
+            send = ["send", json.loads(receiver.stdout.readline())["address"], SECONDS, EVENT_BYTES]
+            rng = random.Random(1)
+            (cluster.folder / "in").write_text("".join(_event(rng) for _ in range(10_000)))
+            rounds = [
+                (
+                    _lines_per_second(cluster, pipeline(loop=True), cluster.folder / "out"),
+                    *(_baseline(weir, *send, batch) for batch in (1, 10)),
+                )
+                for _ in range(ROUNDS)
+            ]
+        finally:
+            receiver.terminate()
+        what = "pass-through over a bare tonic stream"
+        yield _ratio(f"{what} of single events", [(r[0], r[1]) for r in rounds], 1 / 4)
+        yield _ratio(f"{what} of batches of 10", [(r[0], r[2]) for r in rounds], None)
+        for rate in (10, 100):
+            cluster.call("apply", pipeline(rate=rate))
+            time.sleep(17)
+            latency = cluster.pipelines()["p"]["latency"]["by_sink_and_priority"][0]
+            measured = f"p50 {latency['p50_ms']:.2f} ms, p95 {latency['p95_ms']:.2f} ms"
+            what = f"pass-through latency at {rate} events/s"
+            # The shortest tick for which a source lets rows gather is 2 ms.
+            yield Figure(what, measured, "p95 under 2 ms", latency["p95_ms"] < 2)
+            cluster.call("delete", "p")
