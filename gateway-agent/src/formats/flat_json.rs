@@ -5,12 +5,12 @@ use crate::record::{Record, RecordBuilder, Value};
 
 const MOST_FIELDS: usize = 32;
 
-struct Cursor<'a>(&'a str);
+pub struct Cursor<'a>(pub &'a str);
 
 impl<'a> Cursor<'a> {
     /// The next byte that is not a space.
     #[inline]
-    fn peek(&mut self) -> Option<u8> {
+    pub fn peek(&mut self) -> Option<u8> {
         while let Some(rest) = self.0.strip_prefix(' ') {
             self.0 = rest;
         }
@@ -18,7 +18,7 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline]
-    fn skip(&mut self, byte: u8) -> Option<()> {
+    pub fn skip(&mut self, byte: u8) -> Option<()> {
         (self.peek()? == byte).then(|| self.0 = &self.0[1..])
     }
 
@@ -39,14 +39,14 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline]
-    fn text(&mut self) -> Option<&'a str> {
+    pub fn text(&mut self) -> Option<&'a str> {
         self.skip(b'"')?;
         let text = self.until(|byte| (byte == b'"') | (byte == b'\\') | (byte < b' '))?;
         self.skip(b'"').map(|()| text)
     }
 
     #[inline]
-    fn value(&mut self) -> Option<Value<'a>> {
+    pub fn value(&mut self) -> Option<Value<'a>> {
         if self.peek()? == b'"' {
             return self.text().map(Value::Text);
         }

@@ -17,7 +17,7 @@ const LARGEST_TABLE: u64 = 32 << 20;
 
 pub struct Annotate {
     config: catalog::Annotate,
-    rows: HashMap<Box<str>, Record>,
+    rows: HashMap<Vec<u8>, Record>,
     /// Every column, null.
     blank: Record,
 }
@@ -67,7 +67,7 @@ impl Annotate {
             self.blank =
                 self.blank.completed_by(&others.fields().map(|(name, _)| (name, Value::Null)).collect());
         }
-        match self.rows.insert(key.key().into(), others.clone()) {
+        match self.rows.insert(key.key().as_bytes().into(), others.clone()) {
             Some(earlier) if earlier != others => bail!("`{}` has two different rows; remove one", key.key()),
             _ => Ok(()),
         }
@@ -77,7 +77,7 @@ impl Annotate {
 impl Operator for Annotate {
     fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
         let catalog::Annotate { key, table, otherwise, .. } = &self.config;
-        match (self.rows.get(&*record.require(key)?.key()), otherwise) {
+        match (self.rows.get(&*record.key(key)?), otherwise) {
             (Some(row), _) => out.push(record.completed_by(row)),
             (None, Otherwise::Clear) => out.push(record.completed_by(&self.blank)),
             (None, Otherwise::Reject) => return Err(format!("its `{key}` is not in {table}")),

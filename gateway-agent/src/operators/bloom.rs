@@ -53,7 +53,7 @@ impl BloomFilter {
 impl Operator for BloomFilter {
     fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
         let catalog::BloomFilter { field, otherwise, clear, members, .. } = &self.config;
-        match (self.filter.contains_hash(xxh3_64(record.require(field)?.key().as_bytes())), otherwise) {
+        match (self.filter.contains_hash(xxh3_64(&record.key(field)?)), otherwise) {
             (true, _) => out.push((*record).clone()),
             (false, Otherwise::Clear) => out.push(record.with(&[(clear, Value::Null)])),
             (false, Otherwise::Reject) => return Err(format!("its `{field}` is not in {members}")),

@@ -1,43 +1,52 @@
 //! Fills a gap with the mean of its key's last readings.
 
 use prost::Message;
+use smallvec::SmallVec;
 use weir_model::catalog::Interpolate;
 
-use super::{
-    keyed::bounded_reading,
-    per_key::{Recent, Step},
-};
+use super::{keyed::bounded_reading, per_key::Step};
 use crate::record::{Record, Value};
 
 #[derive(Message)]
 pub struct Histories {
-    /// By field.
-    #[prost(message, repeated, tag = "1")]
-    fields: Vec<Recent>,
+    /// As many for each field, oldest first. NaN stands for one that has not come yet.
+    #[prost(double, repeated, tag = "1")]
+    readings: Vec<f64>,
+}
+
+fn mean(history: &[f64]) -> Option<f64> {
+    let known = &history[history.partition_point(|reading| reading.is_nan())..];
+    (!known.is_empty()).then(|| known.iter().sum::<f64>() / known.len() as f64)
 }
 
 impl Step for Interpolate {
     type State = Histories;
-    type Reading = Vec<Option<f64>>;
+    type Reading = SmallVec<[Option<f64>; 4]>;
 
     fn read(&self, record: &Record) -> Result<Self::Reading, String> {
-        // A field that is left out is a gap too.
-        let read = |field: &String| {
-            bounded_reading(record, field).or_else(|why| record.raw(field).map_or(Ok(None), |_| Err(why)))
-        };
-        self.fields.iter().map(read).collect()
+        let mut readings = SmallVec::new();
+        for field in &self.fields {
+            // A field that is left out is a gap too.
+            readings.push(
+                bounded_reading(record, field)
+                    .or_else(|why| record.raw(field).map_or(Ok(None), |_| Err(why)))?,
+            );
+        }
+        Ok(readings)
     }
 
     fn step(&self, histories: &mut Histories, readings: Self::Reading, record: &Record) -> Option<Record> {
-        histories.fields.resize_with(self.fields.len(), Recent::default);
-        let mut filled = Vec::new();
-        for ((field, history), reading) in self.fields.iter().zip(&mut histories.fields).zip(readings) {
+        histories.readings.resize(self.fields.len() * self.history, f64::NAN);
+        let (histories, mut filled) =
+            (histories.readings.chunks_mut(self.history), SmallVec::<[_; 4]>::new());
+        for ((field, history), reading) in self.fields.iter().zip(histories).zip(readings) {
             match reading {
-                Some(reading) => history.add(reading, self.history),
-                None => filled.push((
-                    field.as_str(),
-                    history.mean().or(self.default).map_or(Value::Null, Value::Float),
-                )),
+                Some(reading) => {
+                    history.copy_within(1.., 0);
+                    history[self.history - 1] = reading;
+                }
+                None => filled
+                    .push((field.as_str(), mean(history).or(self.default).map_or(Value::Null, Value::Float))),
             }
         }
         Some(if filled.is_empty() { record.clone() } else { record.with(&filled) })

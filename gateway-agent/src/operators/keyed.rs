@@ -40,7 +40,7 @@ struct Stored {
 pub fn write_key(fields: &[String], record: &Record, key: &mut Vec<u8>) -> Result<(), String> {
     key.clear();
     for field in fields {
-        key.extend_from_slice(record.require(field)?.key().as_bytes());
+        key.extend_from_slice(&record.key(field)?);
         // UTF-8 has no such byte.
         key.push(0xff);
     }

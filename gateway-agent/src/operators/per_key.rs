@@ -49,21 +49,3 @@ impl<S: Step> Operator for PerKey<S> {
 
     state_is_in!(states);
 }
-
-/// A key's last readings, oldest first.
-#[derive(Clone, Message)]
-pub struct Recent {
-    #[prost(double, repeated, tag = "1")]
-    pub readings: Vec<f64>,
-}
-
-impl Recent {
-    pub fn add(&mut self, reading: f64, most: usize) {
-        self.readings.drain(..(self.readings.len() + 1).saturating_sub(most));
-        self.readings.push(reading);
-    }
-
-    pub fn mean(&self) -> Option<f64> {
-        (!self.readings.is_empty()).then(|| self.readings.iter().sum::<f64>() / self.readings.len() as f64)
-    }
-}

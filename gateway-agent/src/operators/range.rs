@@ -1,5 +1,6 @@
 //! Tests readings against ranges.
 
+use smallvec::SmallVec;
 use weir_model::catalog::{self, Otherwise, Range};
 
 use super::split::{FIELD, VALUE};
@@ -36,10 +37,10 @@ impl RangeFilter {
 
 impl Operator for RangeFilter {
     fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
-        let (mut outside, mut first) = (Vec::new(), None);
-        let part = self.parts.then(|| record.require(FIELD)).transpose()?;
+        let (mut outside, mut first) = (SmallVec::<[_; 4]>::new(), None);
+        let part = self.parts.then(|| record.key(FIELD)).transpose()?;
         for (name, range) in
-            self.ranges.iter().filter(|(name, _)| part.is_none_or(|part| part == Value::Text(name)))
+            self.ranges.iter().filter(|(name, _)| part.as_ref().is_none_or(|part| **part == *name.as_bytes()))
         {
             let field = if self.parts { VALUE } else { name };
             if self.is_outside(record, field, range)? {

@@ -1,12 +1,17 @@
 //! Fits a line to a key's last readings, and extends it.
 
+use prost::Message;
 use weir_model::catalog::SlidingRegression;
 
-use super::{
-    keyed::bounded_reading,
-    per_key::{Recent, Step},
-};
+use super::{keyed::bounded_reading, per_key::Step};
 use crate::record::{Record, Value};
+
+/// A key's last readings, oldest first.
+#[derive(Message)]
+pub struct Recent {
+    #[prost(double, repeated, tag = "1")]
+    readings: Vec<f64>,
+}
 
 impl Step for SlidingRegression {
     type State = Recent;
@@ -17,9 +22,10 @@ impl Step for SlidingRegression {
     }
 
     fn step(&self, recent: &mut Recent, reading: Option<f64>, record: &Record) -> Option<Record> {
-        recent.add(reading?, self.size);
-        let mean = recent.mean().filter(|_| recent.readings.len() == self.size)?;
+        recent.readings.push(reading?);
+        recent.readings.drain(..recent.readings.len().checked_sub(self.size)?);
         let (count, middle) = (self.size as f64, (self.size - 1) as f64 / 2.0);
+        let mean = recent.readings.iter().sum::<f64>() / count;
         let products =
             recent.readings.iter().enumerate().map(|(index, y)| (index as f64 - middle) * (y - mean));
         let slope = products.sum::<f64>() / (count * (count * count - 1.0) / 12.0);

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use prost::Message;
 use serde_json::value::RawValue;
+use smallvec::SmallVec;
 use weir_model::catalog::{Patience, Split};
 
 use super::keyed::{Keyed, state_is_in};
@@ -51,15 +52,23 @@ impl Operator for Split {
     fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
         match &*self {
             Split::Fields(names) => {
-                if !record.raw_fields().any(|field| field.is_among(names)) {
+                let mut values: SmallVec<[_; 8]> = smallvec::smallvec![None; names.len()];
+                for field in record.raw_fields() {
+                    names
+                        .iter()
+                        .position(|name| field.is(name))
+                        .into_iter()
+                        .for_each(|index| values[index] = Some(field.value));
+                }
+                if values.iter().all(Option::is_none) {
                     return Err("the record has none of the `fields`".to_owned());
                 }
                 let stem = stem(record, names, names.len(), out)?;
-                for name in names {
+                for (name, value) in names.iter().zip(values) {
                     let mut part = RecordBuilder::new(stem.0.len() + 64);
                     part.push(FIELD, Value::Text(name));
-                    match record.raw(name) {
-                        Some(field) => part.push_raw(VALUE, field.value),
+                    match value {
+                        Some(value) => part.push_raw(VALUE, value),
                         None => part.push(VALUE, Value::Null),
                     }
                     part.copy_all(&stem);
@@ -112,9 +121,9 @@ impl Rejoin {
 impl Gathered {
     /// The other fields are those of the part that came first.
     fn merge(self) -> Record {
-        let parts: Vec<Record> = self.parts.into_iter().map(Record).collect();
+        let parts: SmallVec<[Record; 8]> = self.parts.into_iter().map(Record).collect();
         let Some(first) = parts.first() else { return Record::from_iter([]) };
-        let (mut values, is_list) = (Vec::with_capacity(parts.len()), first.raw(ITEM).is_some());
+        let (mut values, is_list) = (SmallVec::<[_; 8]>::new(), first.raw(ITEM).is_some());
         for part in &parts {
             let ([name, value], item) =
                 (part.raw_values([FIELD, VALUE]), is_list.then(|| part.get(ITEM)).flatten());

@@ -10,9 +10,8 @@ pub use builder::RecordBuilder;
 use bytes::Bytes;
 use minicbor::{Decoder, data::Type};
 pub use raw::RawField;
-use raw::{RawFields, extent};
-
-const CBOR_TEXT: u8 = 3;
+use raw::RawFields;
+use smallvec::SmallVec;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record(pub Bytes);
@@ -39,9 +38,24 @@ impl Record {
             .map_while(|field| Some((std::str::from_utf8(field.name).ok()?, Value::decode(field.value)?)))
     }
 
+    // With `find`, the walk is not inlined, and this is what operators spend most of their time on.
+    #[allow(clippy::manual_find)]
     #[inline]
     pub fn raw(&self, name: &str) -> Option<RawField<'_>> {
-        self.raw_fields().find(|field| field.is(name))
+        for field in self.raw_fields() {
+            if field.is(name) {
+                return Some(field);
+            }
+        }
+        None
+    }
+
+    /// [`Value::key`] of a field that it must have.
+    pub fn key(&self, name: &str) -> Result<Cow<'_, [u8]>, String> {
+        match self.raw(name).and_then(|field| field.text()) {
+            Some(text) => Ok(text.into()),
+            None => Ok(self.require(name)?.key().into_owned().into_bytes().into()),
+        }
     }
 
     /// The [`RawField::value`]s of several fields, in one pass.
@@ -99,7 +113,8 @@ impl Record {
     pub fn completed_by(&self, other: &Record) -> Record {
         let mut builder = RecordBuilder::new(self.0.len() + other.0.len());
         builder.copy_all(self);
-        let is_new = |field: &RawField| self.raw_fields().all(|own| own.name != field.name);
+        let own: SmallVec<[&[u8]; 24]> = self.raw_fields().map(|field| field.name).collect();
+        let is_new = |field: &RawField| !own.contains(&field.name);
         other.raw_fields().filter(is_new).for_each(|field| builder.copy(field));
         builder.finish()
     }
@@ -118,9 +133,9 @@ impl Record {
             }
             write_text(field.name, out);
             out.push(b':');
-            match (field.value[0] >> 5, extent(field.value)) {
-                (CBOR_TEXT, Some((start, _))) => write_text(&field.value[start..], out),
-                _ => Value::decode(field.value).unwrap_or(Value::Null).write_json(out),
+            match field.text() {
+                Some(text) => write_text(text, out),
+                None => Value::decode(field.value).unwrap_or(Value::Null).write_json(out),
             }
         }
         out.push(b'}');
@@ -128,7 +143,7 @@ impl Record {
 }
 
 /// Most text needs no escapes, and seeing that at a glance is much faster than escaping it.
-fn write_text(text: &[u8], out: &mut Vec<u8>) {
+pub fn write_text(text: &[u8], out: &mut Vec<u8>) {
     let is_plain = |byte: &u8| (b' '..=b'~').contains(byte) & (*byte != b'"') & (*byte != b'\\');
     if text.iter().fold(true, |all, byte| all & is_plain(byte)) {
         out.push(b'"');

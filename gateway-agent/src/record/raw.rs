@@ -10,7 +10,7 @@ pub struct RawField<'a> {
 
 /// Where the content of the CBOR item at the start of `bytes` begins, and where it ends.
 #[inline(always)]
-pub(super) fn extent(bytes: &[u8]) -> Option<(usize, usize)> {
+fn extent(bytes: &[u8]) -> Option<(usize, usize)> {
     let head = match bytes {
         [short @ 0x60..=0x77, ..] => return Some((1, usize::from(short - 0x5f))),
         [0xfb, ..] => return Some((1, 9)),
@@ -32,7 +32,13 @@ pub(super) fn extent(bytes: &[u8]) -> Option<(usize, usize)> {
     Some((start, start.checked_add(if width == 0 { (first & 0x1f).into() } else { length })?))
 }
 
-impl RawField<'_> {
+impl<'a> RawField<'a> {
+    /// Its value's bytes, if that is text.
+    #[inline]
+    pub fn text(&self) -> Option<&'a [u8]> {
+        self.value.get(extent(self.value).filter(|_| self.value[0] >> 5 == 3)?.0..)
+    }
+
     #[inline(always)]
     pub fn is(&self, name: &str) -> bool {
         // Names are short, and calling `memcmp` costs more than comparing them here.

@@ -76,9 +76,10 @@ impl Lane {
         let first = self.sent.max(self.first);
         let credit_end = self.weight_before(self.receiver.received).saturating_add(self.receiver.free_bytes);
         let end = credit_end.min(self.weight_before(first) + LARGEST_BATCH_BYTES);
-        let unsent = self.retained.range(((first - self.first) as usize).min(self.retained.len())..);
+        let start = ((first - self.first) as usize).min(self.retained.len());
+        let stop = self.retained.partition_point(|(before, _)| *before < end).max(start);
         let events: Vec<_> =
-            unsent.take_while(|(before, _)| *before < end).map(|(_, event)| event.to_message(now)).collect();
+            self.retained.range(start..stop).map(|(_, event)| event.to_message(now)).collect();
         self.sent = first + events.len() as u64;
         self.never_sent = self.never_sent.max(self.sent);
         (!events.is_empty()).then_some((first, events))
@@ -129,7 +130,10 @@ impl Outbox {
 
     /// By lane. One buffer's worth may be in flight, and one more may wait.
     pub fn room(&self) -> [bool; RANKS] {
-        let held = self.lanes.each_ref().map(|lane| lane.total_weight - lane.weight_before(lane.first));
+        let held = self
+            .lanes
+            .each_ref()
+            .map(|lane| lane.retained.front().map_or(0, |(before, _)| lane.total_weight - before));
         let full = 2 * self.receiver.buffer_bytes;
         if held.iter().any(|held| *held >= full + OVERFLOW_BYTES) {
             [false; RANKS]

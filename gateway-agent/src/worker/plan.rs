@@ -23,7 +23,7 @@ const TICK_SHARE: f64 = 0.04;
 const TICK_SECONDS: (f64, f64) = (0.002, 0.008);
 /// Within a node there is no round trip to cover, and events that wait in short queues are still in the
 /// CPU's cache when their turn comes. Priorities and shedding need long ones, to have something to choose from.
-const LOCAL_BUFFER_BYTES: f64 = (64 << 10) as f64;
+const LOCAL_BUFFER_BYTES: f64 = (256 << 10) as f64;
 
 #[derive(Clone, Debug)]
 pub struct Plan {

@@ -222,7 +222,7 @@ impl Config {
             }
             (RunningCount(new), RunningCount(old)) => new.key == old.key,
             (Interpolate(new), Interpolate(old)) => {
-                (&new.keys.fields, &new.fields) == (&old.keys.fields, &old.fields)
+                (&new.keys.fields, &new.fields, new.history) == (&old.keys.fields, &old.fields, old.history)
             }
             (Kalman(new), Kalman(old)) => new.series.continues(&old.series),
             (SlidingRegression(new), SlidingRegression(old)) => new.series.continues(&old.series),

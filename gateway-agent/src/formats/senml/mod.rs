@@ -2,6 +2,7 @@
 
 mod entry;
 mod pack;
+mod plain_row;
 mod write;
 
 use serde::Deserialize;
@@ -30,29 +31,37 @@ struct RiotBenchRow<'a> {
 
 /// A RIoTBench row gives one record. A pack gives one for each base name and time in it.
 pub fn parse(row: &str, options: Options, out: &mut Vec<Record>) -> Result<(), String> {
-    let not_senml = |error| format!("not SenML: {}", describe(&error));
     let row = row.trim();
     let (prefix, json) = row.split_once(',').filter(|_| !row.starts_with(['{', '['])).unwrap_or(("", row));
     if json.trim_start().starts_with('[') {
         return pack::read(&serde_json::from_str::<Vec<Entry>>(json).map_err(not_senml)?, options, out);
     }
+    let plain = if options.units { None } else { plain_row::parse(json) };
+    out.push(plain.map_or_else(|| parse_any_row(prefix, json, options.units), Ok)?);
+    Ok(())
+}
+
+fn not_senml(error: serde_json::Error) -> String {
+    format!("not SenML: {}", describe(&error))
+}
+
+fn parse_any_row(prefix: &str, json: &str, units: bool) -> Result<Record, String> {
     let RiotBenchRow { e: entries, bt } = serde_json::from_str(json).map_err(not_senml)?;
     if let Some(name) = super::repeated_name(entries.iter().map(Entry::name)) {
         return Err(format!("the entry `{name}` appears twice"));
     }
     let is_taken = |name: &str| entries.iter().any(|entry| entry.name() == name);
-    let mut record = RecordBuilder::new(row.len() / 2 + 32);
+    let mut record = RecordBuilder::new(json.len() / 2 + 32);
     for entry in &entries {
         record.push(entry.name(), entry.value(0.0)?.or(entry.sum(0.0)?).unwrap_or(Value::Null));
-        if let Some(unit) = entry.u.as_ref().filter(|_| options.units) {
+        if let Some(unit) = entry.u.as_ref().filter(|_| units) {
             let name = format!("{}_unit", entry.name());
             (!is_taken(&name)).then(|| record.push(&name, Value::Text(&unit.0)));
         }
     }
     let time = bt.and_then(number).or_else(|| Value::parse_number(prefix));
     time.filter(|_| !is_taken("timestamp")).into_iter().for_each(|time| record.push("timestamp", time));
-    out.push(record.finish());
-    Ok(())
+    Ok(record.finish())
 }
 
 #[cfg(test)]
