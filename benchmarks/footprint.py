@@ -44,7 +44,7 @@ def _flood(address: str, stop: threading.Event, answers: Counter[int]) -> None:
 
 
 def overload(weir: Weir, riotbench: Path | None, seconds: float) -> Iterator[Figure]:
-    """The ETL is offered far more than its limit serves, and an HTTP source is sent all it takes."""
+    """The ETL is offered far more than its limit serves, and an HTTP source is flooded."""
     with gateways(weir, "edge-1", "cloud-1") as cluster:
         limit = "mode: advise\ncpu_limit: {min: 200m, max: 200m}\n"
         cluster.call("apply", etl_pipeline(cluster, riotbench, "rate: 200000, ", limit))

@@ -93,7 +93,7 @@ def pass_through(weir: Weir) -> Iterator[Figure]:
         written = {"name": "p", "operators": operators, "streams": streams}
         return cluster.write("p.json", {**written, "cpu_limit": fixed_at(2000)})
 
-    command = [weir.binary.with_name("weir-baselines"), "receive"]
+    command = [str(weir.binary.with_name("weir-baselines")), "receive"]
     with gateways(weir, "a", "b") as cluster, subprocess.Popen(command, stdout=PIPE) as receiver:
         try:
             assert receiver.stdout

@@ -9,6 +9,8 @@ use crate::pipeline::{bounds, fit_to_capacity, may_borrow};
 
 /// An event that has used this share of its objective before it is handled is in danger.
 pub const DANGER: f64 = 0.4;
+/// How often a worker that is under strain says so.
+pub const STRAIN_REPORT_SECONDS: f64 = 0.05;
 /// A loan ends when its worker has not needed it for this long.
 const TERM_SECONDS: f64 = 1.0;
 /// Each call for help doubles a worker's limit, and raises it by this much at least.

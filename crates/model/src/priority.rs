@@ -16,6 +16,8 @@ pub const NAMES: [&str; RANKS] = ["high", "medium", "low"];
 /// A lane that waits is owed this much for each unit that another lane is served. With all three
 /// busy, that gives medium a tenth and low a twentieth.
 const FLOORS: [f64; RANKS] = [0.0, 1.0 / 9.0, 1.0 / 19.0];
+/// The share of an enforced limit that may be used while only urgent events have more to come.
+pub const SHORT_OF_THE_QUOTA: f64 = 0.97;
 const DEFAULT_BATCH_SIZE: u32 = 10;
 const LARGEST_BATCH_SIZE: u32 = 1000;
 /// A micro-batch that has not filled in this long goes as it is.

@@ -4,6 +4,9 @@ use weir_proto::v1::{self as pb, Acquisition, Strategy};
 
 use crate::{Problems, pipeline::check_millicores, suggest};
 
+/// The cost of an event at one rate is a poor guide to a rate more than this many times higher.
+pub const LARGEST_GROWTH: f64 = 8.0;
+
 const STRATEGIES: [(&str, Strategy); 6] = [
     ("safe-bo", Strategy::SafeBo),
     ("queueing", Strategy::Queueing),

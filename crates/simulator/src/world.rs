@@ -23,9 +23,8 @@ use crate::{
 
 /// With priorities, a worker keeps its other work this far under its quota, and urgent events
 /// leave the others their floors.
-const REST_SHARE: f64 = 0.97;
+const REST_SHARE: f64 = weir_model::priority::SHORT_OF_THE_QUOTA;
 const URGENT_SHARE: f64 = 0.85;
-const STRAIN_REPORTS: f64 = 0.05;
 
 #[derive(Clone)]
 pub(crate) struct World<'a> {
@@ -423,7 +422,7 @@ impl<'a> World<'a> {
     fn strain(&mut self, worker: usize, starved: bool) {
         let worker = &mut self.workers[worker];
         if (starved || (worker.lent > 0.0 && worker.own_balance < 0.0))
-            && self.now - worker.strained_at >= STRAIN_REPORTS
+            && self.now - worker.strained_at >= lending::STRAIN_REPORT_SECONDS
         {
             worker.strained_at = self.now;
             let uid = self.simulation.pipeline_name(worker.pipeline);

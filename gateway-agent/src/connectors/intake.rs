@@ -100,7 +100,10 @@ impl Intake {
                     let was_empty = waiting.arrivals.is_empty();
                     waiting.add(arrivals, at);
                     drop(waiting);
-                    return was_empty.then(|| (self.notice.wake)()).unwrap_or_default();
+                    if was_empty {
+                        (self.notice.wake)();
+                    }
+                    return;
                 }
             }
             room.await;

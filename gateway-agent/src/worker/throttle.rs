@@ -5,18 +5,18 @@
 
 use std::collections::BTreeMap;
 
-use weir_model::priority::Ration;
+use weir_model::{
+    lending::STRAIN_REPORT_SECONDS,
+    priority::{Ration, SHORT_OF_THE_QUOTA},
+};
 use weir_proto::worker::{Limit, Strain};
 
-use crate::clock::{MILLISECOND, Nanos};
+use crate::clock::{self, MILLISECOND, Nanos};
 
 /// A bucket holds the CPU time that its limit grants in this long.
 const PERIOD: Nanos = 100 * MILLISECOND;
-/// The share of an enforced limit that may be used while only urgent events have more to come.
-const SHORT_OF_THE_QUOTA: f64 = 0.97;
 /// Waking costs CPU too, so it is not done for scraps.
 const SHORTEST_WAIT: Nanos = 5 * MILLISECOND;
-const STRAIN_REPORTS: Nanos = 50 * MILLISECOND;
 
 #[derive(Default)]
 pub struct Throttle {
@@ -122,7 +122,7 @@ impl Throttle {
             return None;
         }
         let (strain, held_back) = (self.strain.take(), std::mem::take(&mut self.overdrawn));
-        self.tell_at = now + STRAIN_REPORTS;
+        self.tell_at = now + clock::nanos(STRAIN_REPORT_SECONDS);
         strain.map(|strain| Strain { held_back, ..strain })
     }
 

@@ -5,7 +5,10 @@ use std::{
     ops::RangeInclusive,
 };
 
-use weir_model::pipeline::{self, LEAST_MILLICORES, fit_to_capacity};
+use weir_model::{
+    pipeline::{self, LEAST_MILLICORES, fit_to_capacity},
+    tuning::LARGEST_GROWTH,
+};
 use weir_proto::v1 as pb;
 
 use super::health::{Health, workers};
@@ -17,8 +20,6 @@ const STARTING_MILLICORES: u32 = 1000;
 const CROWDED_STARTING_MILLICORES: u32 = 500;
 /// A snapshot is made and read by one thread.
 const MOVE_LIFT_MILLICORES: u32 = 1000;
-/// The cost of an event at one rate is a poor guide to a far higher one.
-const LARGEST_GROWTH: f64 = 8.0;
 
 fn bounds(deployment: &pb::Deployment) -> RangeInclusive<u32> {
     pipeline::bounds(state::pipeline(deployment))

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use weir_model::tuning::LARGEST_GROWTH;
 use weir_proto::v1 as pb;
 
 use crate::strategy::{Measured, saturated};
 
-/// A starved worker's cost per event is a poor guide to a far higher rate.
-const LARGEST_GROWTH: f64 = 8.0;
 /// For a worker that is full and late with no backlog to tell by how much, as when it drops events.
 const BLIND_GROWTH: f64 = 1.5;
 const FULL: f64 = 0.99;
