@@ -24,6 +24,8 @@ fn from_field(value: record::Value) -> Value {
         record::Value::Integer(number) => number.into(),
         record::Value::Float(number) => number.into(),
         record::Value::Text(text) => text.into(),
+        // An id too long for an integer would lose digits as a double.
+        record::Value::Json(text) if text.bytes().all(|byte| byte.is_ascii_digit()) => text.into(),
         record::Value::Json(text) => serde_json::from_str(text).map_or(Value::Null, from_json),
     }
 }

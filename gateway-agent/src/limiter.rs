@@ -54,6 +54,11 @@ impl Limiter {
         self.in_force
     }
 
+    /// A worker that was killed has left its programs behind.
+    pub fn end_stragglers(&self) {
+        self.group.iter().for_each(Group::kill_all);
+    }
+
     pub fn lift(&self) {
         self.group.iter().for_each(|group| drop(group.limit(None)));
     }

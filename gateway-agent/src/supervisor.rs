@@ -15,7 +15,6 @@ use anyhow::Context;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use prost::Message;
-use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter},
     net::{
@@ -161,8 +160,7 @@ impl Supervisor {
         }
         let _ = child.start_kill();
         let status = child.wait().await?;
-        // Its programs, and whatever they started, are in its group.
-        let _ = Pid::from_raw(pid as i32).map(|group| kill_process_group(group, Signal::KILL));
+        run.limiter.lock().end_stragglers();
         let _ = timeout(Duration::from_millis(200), relay).await;
         // A worker that ends well has saved its state, whoever asked it to.
         if told_to_stop.into_inner() || status.success() {

@@ -11,7 +11,6 @@ pub use cel::Value;
 use cel::{
     Context, Env, IdedExpr,
     common::ast::{EntryExpr, Expr},
-    parser::Parser,
 };
 
 /// The variable for `has(record.x)`, and for fields whose names are not identifiers.
@@ -24,12 +23,16 @@ const PARSER_STACK_BYTES: usize = 64 << 20;
 
 const MOST_REMEMBERED: usize = 1024;
 
-static STANDARD_LIBRARY: LazyLock<Context<'static, 'static>> = LazyLock::new(|| {
+static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut environment = Env::stdlib();
     // These fail only for names that are taken, which the tests would show.
     let _ = environment.add_extension(cel::extensions::strings);
     let _ = environment.add_extension(cel::extensions::math);
-    let mut library = Context::with_env(Arc::new(environment));
+    Arc::new(environment)
+});
+
+static STANDARD_LIBRARY: LazyLock<Context<'static, 'static>> = LazyLock::new(|| {
+    let mut library = Context::with_env(ENVIRONMENT.clone());
     arithmetic::declare(&mut library);
     library
 });
@@ -71,7 +74,7 @@ impl Expression {
             return Err(format!("the expression is longer than {LONGEST_TEXT} bytes"));
         }
         let parse = || {
-            let parsed = Parser::new().max_recursion_depth(DEEPEST_NESTING).parse(text);
+            let parsed = ENVIRONMENT.parser().max_recursion_depth(DEEPEST_NESTING).parse(text);
             parsed.map(arithmetic::loosen).map_err(|faults| {
                 let first =
                     faults.errors.first().map(|first| format!(" at column {}: {}", first.pos.1, first.msg));
@@ -161,6 +164,10 @@ mod tests {
             assert_eq!(of("n % 2 == 1 && [n].all(x, x * 0.5 == 3.5)", &n), Ok(true.into()));
             assert_eq!(of("[int(n) / 2, 7 / 2]", &n), Ok(vec![3, 3].into()));
             assert!(of("n / 0", &n).is_err());
+            let rounded =
+                "math.round(n) + math.floor(n) + math.ceil(n) + math.trunc(n) == 28 && !math.isNaN(n)";
+            assert_eq!(of(rounded, &n), Ok(true.into()));
+            assert_eq!(of("math.greatest(n, 2.5) == 7 && math.least(n, 2.5, 3) == 2.5", &n), Ok(true.into()));
         }
         assert!(matches!(of("n + 1", &Value::Int(1 << 60)), Ok(Value::Int(sum)) if sum == (1 << 60) + 1));
         assert_eq!(of("n + '/' + n.split('-')[1].upperAscii()", &"a-b".into()), Ok("a-b/B".into()));

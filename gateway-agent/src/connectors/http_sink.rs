@@ -4,13 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
     rt::TokioExecutor,
 };
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use weir_mesh::Backoff;
 use weir_model::catalog::{Encoding, HttpSink};
 
@@ -20,6 +21,7 @@ use super::{
 };
 use crate::{background::Job, formats::encode, host::Host};
 
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 const ANSWER_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_RETRY_WAIT: Duration = Duration::from_secs(10);
 const LONGEST_ASKED_WAIT: Duration = Duration::from_secs(300);
@@ -33,6 +35,7 @@ const REFUSALS: [StatusCode; 4] = [
 
 pub struct Poster {
     client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    url: Uri,
     headers: HeaderMap,
 }
 
@@ -40,6 +43,19 @@ enum Failure {
     Refused(String),
     /// With the wait that the server asks for.
     Retry(anyhow::Error, Option<Duration>),
+}
+
+fn url(config: &HttpSink, host: &Host) -> anyhow::Result<Uri> {
+    let mut url = config.url.to_string();
+    for (name, value) in &config.query {
+        url.push(if url.contains('?') { '&' } else { '?' });
+        url.extend(
+            utf8_percent_encode(name, RESERVED)
+                .chain(["="])
+                .chain(utf8_percent_encode(&host.secret(value)?, RESERVED)),
+        );
+    }
+    url.parse().context("`query` makes the URL too long")
 }
 
 impl Poster {
@@ -71,7 +87,11 @@ impl Poster {
             .https_or_http()
             .enable_http1()
             .wrap_connector(tcp);
-        Ok(Poster { client: Client::builder(TokioExecutor::new()).build(connector), headers })
+        Ok(Poster {
+            client: Client::builder(TokioExecutor::new()).build(connector),
+            url: url(config, host)?,
+            headers,
+        })
     }
 
     async fn post(&self, config: &HttpSink, parcels: &[Parcel]) -> Result<(), Failure> {
@@ -81,7 +101,7 @@ impl Poster {
             body.push(b'\n');
         }
         let mut request = http::Request::new(Full::from(body));
-        (*request.method_mut(), *request.uri_mut()) = (http::Method::POST, config.url.clone());
+        (*request.method_mut(), *request.uri_mut()) = (http::Method::POST, self.url.clone());
         *request.headers_mut() = self.headers.clone();
         if let [only] = parcels
             && let Ok(id) = only.cause.id().try_into()

@@ -36,6 +36,16 @@ pub struct Arrival {
     too_large: bool,
 }
 
+/// The topic filters that a broker remembers for a source.
+#[derive(Clone, prost::Message)]
+pub struct Subscriptions {
+    /// The broker, and the client's id.
+    #[prost(string, tag = "1")]
+    pub session: String,
+    #[prost(string, repeated, tag = "2")]
+    pub filters: Vec<String>,
+}
+
 /// The stored form.
 #[derive(prost::Message)]
 struct State {
@@ -46,8 +56,8 @@ struct State {
     rows_of_first: u64,
     #[prost(uint64, tag = "3")]
     rows: u64,
-    #[prost(string, repeated, tag = "4")]
-    subscriptions: Vec<String>,
+    #[prost(message, required, tag = "4")]
+    subscriptions: Subscriptions,
     /// Drawn at random when it starts afresh, since its rows are then new ones.
     #[prost(fixed64, tag = "5")]
     series: u64,
@@ -57,8 +67,7 @@ pub struct Intake {
     waiting: Mutex<Waiting>,
     room: Notify,
     pub notice: Notice,
-    /// The topic filters that a broker remembers for it.
-    pub subscriptions: Mutex<Vec<String>>,
+    pub subscriptions: Mutex<Subscriptions>,
 }
 
 #[derive(Default)]

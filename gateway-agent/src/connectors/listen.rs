@@ -62,7 +62,11 @@ impl Door {
         );
         let tls = tls.as_ref().map(|files| tls::server(files, host)).transpose()?;
         let token = token.as_ref().map(|token| host.secret(token)).transpose()?;
-        Ok(Door { addresses, tls: tls.map(|config| Arc::new(config).into()), token: token.map(Into::into) })
+        Ok(Door {
+            addresses,
+            tls: tls.map(|config| Arc::new(config).into()),
+            token: token.map(|token| token.trim().into()),
+        })
     }
 }
 

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::Context;
+use rustix::process::{Pid, Signal, kill_process};
 use weir_model::pipeline::LEAST_MILLICORES;
 
 /// With a burst of one quota, this gives better tail latency than a shorter period.
@@ -81,6 +82,12 @@ impl Group {
 
     pub(super) fn attach(&self, pid: u32) -> anyhow::Result<()> {
         write(&self.path, "cgroup.procs", pid)
+    }
+
+    pub fn kill_all(&self) {
+        let members = read(&self.path, "cgroup.procs").unwrap_or_default();
+        let members = members.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?));
+        members.for_each(|pid| _ = kill_process(pid, Signal::KILL));
     }
 
     /// Sets the quota, or lifts it, and returns what the kernel then says that it is.

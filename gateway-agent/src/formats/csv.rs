@@ -3,6 +3,7 @@
 use std::io::{self, Read, Seek};
 
 use csv_core::ReadRecordResult;
+use weir_model::suggest;
 
 use super::lines::{LONGEST_ROW, Lines, NOT_UTF8, Position};
 use crate::record::{Record, RecordBuilder, Value};
@@ -13,7 +14,9 @@ const ROWS_SNIFFED: usize = 40;
 
 pub struct Table {
     splitter: Splitter,
-    columns: Vec<String>,
+    pub columns: Vec<String>,
+    /// The columns that are not to be typed.
+    text: Vec<String>,
     numbers: Numbers,
 }
 
@@ -135,10 +138,20 @@ impl Table {
         if !named.is_empty() {
             let header = rows.first().filter(|(cells, _)| cells == named);
             lines.seek(header.map_or(start, |(_, after)| *after))?;
-            return Ok(Table { splitter: Splitter::new(separator), columns: named.to_vec(), numbers });
+            return Ok(Table {
+                splitter: Splitter::new(separator),
+                text: Vec::new(),
+                columns: named.to_vec(),
+                numbers,
+            });
         }
         let Some((header, after)) = rows.iter().find(|(cells, _)| width(cells) >= usual_width) else {
-            return Ok(Table { splitter: Splitter::new(separator), columns: Vec::new(), numbers });
+            return Ok(Table {
+                splitter: Splitter::new(separator),
+                text: Vec::new(),
+                columns: Vec::new(),
+                numbers,
+            });
         };
         let name = |(index, name): (usize, &String)| {
             if name.is_empty() { format!("column_{}", index + 1) } else { name.clone() }
@@ -154,7 +167,17 @@ impl Table {
             return Err(invalid(format!("line {line} names two columns `{name}`; rename one")));
         }
         lines.seek(*after)?;
-        Ok(Table { splitter: Splitter::new(separator), columns, numbers })
+        Ok(Table { splitter: Splitter::new(separator), text: Vec::new(), columns, numbers })
+    }
+
+    pub fn keeping_text(self, text: &[String]) -> io::Result<Table> {
+        match text.iter().find(|name| !self.columns.is_empty() && !self.columns.contains(name)) {
+            Some(name) => Err(invalid(format!(
+                "there is no column `{name}`; {}",
+                suggest(name, self.columns.iter().map(String::as_str))
+            ))),
+            None => Ok(Table { text: text.to_vec(), ..self }),
+        }
     }
 
     /// The row that was read last.
@@ -173,7 +196,10 @@ impl Table {
                 return Err(format!("the row has {} cells and the header {}", cells.len(), columns.len()));
             }
             let mut record = RecordBuilder::new(160);
-            columns.iter().zip(cells).for_each(|(name, cell)| record.push(name, value(cell, numbers)));
+            for (name, cell) in columns.iter().zip(cells) {
+                let is_text = !cell.is_empty() && self.text.contains(name);
+                record.push(name, if is_text { Value::Text(cell) } else { value(cell, numbers) });
+            }
             Ok(Some(record.finish()))
         };
         Ok(self.splitter.next(lines)?.map(|cells| cells.and_then(record)))
@@ -226,6 +252,7 @@ fn parse_grouped(cell: &str) -> Option<Value<'static>> {
     let grouped = (1..=3).contains(&lead.len())
         && !lead.starts_with('0')
         && groups[1..].iter().all(|group| group.len() == 3);
+    let grouped = grouped && cell.parse::<std::net::Ipv4Addr>().is_err();
     let digits = (groups.len() == 1 || grouped).then(|| groups.concat())?;
     Value::parse_number(&fraction.map_or(digits.clone(), |fraction| format!("{digits}.{fraction}")))
 }
@@ -282,6 +309,15 @@ mod tests {
             [r#"{"a":1200,"b":-1019.75,"c":1200}"#]
         );
         assert_eq!(read("a;b;c\n1.200;2,5;0.125\n").unwrap(), [r#"{"a":1.2,"b":2.5,"c":0.125}"#]);
+    }
+
+    #[test]
+    fn addresses_and_the_columns_named_as_text_stay_as_they_are() {
+        let mut lines = Lines::new(io::Cursor::new("ip;t;version\n10.100.200.123;21,5;1.100\n")).unwrap();
+        let mut table = Table::open(&mut lines, &[]).unwrap().keeping_text(&["version".into()]).unwrap();
+        let record = table.next(&mut lines).unwrap().unwrap().unwrap().unwrap();
+        assert_eq!(record.json(), r#"{"ip":"10.100.200.123","t":21.5,"version":"1.100"}"#);
+        assert!(table.keeping_text(&["IP".into()]).err().unwrap().to_string().contains("did you mean `ip`"));
     }
 
     #[test]

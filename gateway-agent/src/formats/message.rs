@@ -3,6 +3,7 @@
 use std::io::Cursor;
 
 use bytes::Bytes;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
 use weir_model::catalog::{Decoding, Format};
 
@@ -44,7 +45,15 @@ impl Message {
     ) -> Option<Message> {
         let parsed = match decoding.format {
             Format::Jsonl if text.starts_with('[') => {
-                let objects: Vec<&RawValue> = serde_json::from_str(text).ok()?;
+                let objects =
+                    match Vec::<&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(text)) {
+                        // What follows a list that is whole makes it a line among others.
+                        Ok(objects) => serde_json::from_str::<IgnoredAny>(text).ok().map(|_| objects)?,
+                        Err(error) => {
+                            let reason = format!("not a JSON list: {}", json::describe(&error));
+                            return Some(Message::One(Some(Err(BadRow::new(reason, payload)))));
+                        }
+                    };
                 let objects: Vec<_> =
                     objects.iter().map(|raw| payload.slice_ref(raw.get().as_bytes())).collect();
                 return Some(Message::Objects(objects.into_iter()));
@@ -118,6 +127,10 @@ mod tests {
         for payload in ["[{\"a\":1},\n 7, {\"a\":2}]", "{\"a\":1}\r\n\r\n7\r\n{\"a\":2}"] {
             assert_eq!(read(payload, Format::Jsonl, &[]), [r#"{"a":1}"#, "bad 7", r#"{"a":2}"#]);
         }
+        assert_eq!(
+            read("[\n{\"a\":NaN},\n{\"a\":1}\n]", Format::Jsonl, &[]),
+            ["bad [\n{\"a\":NaN},\n{\"a\":1}\n]"]
+        );
         assert!(read("", Format::Jsonl, &[]).is_empty());
     }
 

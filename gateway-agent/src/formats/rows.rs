@@ -24,10 +24,17 @@ pub struct Rows<R> {
 impl<R: Read + Seek> Rows<R> {
     /// Stands at the first row. `now_millis` is what relative times count from, if that is known.
     pub fn new(mut lines: Lines<R>, decoding: &Decoding, now_millis: Option<i64>) -> io::Result<Rows<R>> {
-        let Decoding { format, columns, units, .. } = decoding;
-        let table = (*format == Format::Csv).then(|| Table::open(&mut lines, columns)).transpose()?;
+        let Decoding { format, columns, text, units, .. } = decoding;
+        let table = (*format == Format::Csv)
+            .then(|| Table::open(&mut lines, columns)?.keeping_text(text))
+            .transpose()?;
         let senml = senml::Options { units: *units, now_millis };
         Ok(Rows { lines, format: *format, senml, table, buffer: Vec::new() })
+    }
+
+    /// Empty unless it is CSV.
+    pub fn columns(&self) -> &[String] {
+        self.table.as_ref().map_or(&[], |table| &table.columns)
     }
 
     /// `None` at the end of the text. An empty row appends nothing.

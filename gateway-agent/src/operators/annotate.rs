@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use hashbrown::HashMap;
-use weir_model::catalog::{self, Otherwise};
+use weir_model::catalog::{self, Decoding, Otherwise};
 
 use crate::{
-    formats::message::Message,
+    formats::{csv::lone_value, message::Message},
     logic::{Input, Operator, Out},
     record::{Record, RecordBuilder, Value},
 };
@@ -39,7 +39,12 @@ impl Annotate {
                     .into()
             }
         };
-        let (mut table, mut records) = (Message::new(text.into(), &config.decoding, None), Vec::new());
+        // As numbers, the ids 1.1 and 1.10 would be one.
+        let decoding = Decoding {
+            text: [&config.decoding.text[..], std::slice::from_ref(&config.table_key)].concat(),
+            ..config.decoding.clone()
+        };
+        let (mut table, mut records) = (Message::new(text.into(), &decoding, None), Vec::new());
         let mut annotate =
             Annotate { config: config.clone(), rows: HashMap::default(), blank: Record::from_iter([]) };
         while let Some(row) = table.next(&mut records) {
@@ -52,6 +57,15 @@ impl Annotate {
             }
         }
         ensure!(!annotate.rows.is_empty(), "it has no rows");
+        // A record has the id 7.0 as a number, whose key is 7.
+        let as_number = |(key, row): (&Vec<u8>, &Record)| {
+            let number = Some(lone_value(std::str::from_utf8(key).ok()?))
+                .filter(|value| matches!(value, Value::Float(_)))?;
+            Some((number.key().as_bytes().to_vec(), row.clone()))
+        };
+        let mut numbers: Vec<_> = annotate.rows.iter().filter_map(as_number).collect();
+        numbers.sort_by(|a, b| a.1.0.cmp(&b.1.0));
+        numbers.into_iter().for_each(|(key, row)| _ = annotate.rows.entry(key).or_insert(row));
         Ok(annotate)
     }
 
@@ -60,6 +74,9 @@ impl Annotate {
         let key = row.get(column).with_context(|| {
             format!("there is no column `{column}`; name the one to match with `table_key`")
         })?;
+        if key == Value::Null {
+            return Ok(());
+        }
         let mut others = RecordBuilder::new(row.0.len());
         row.raw_fields().filter(|field| !field.is(column)).for_each(|field| others.copy(field));
         let others = others.finish();

@@ -2,12 +2,12 @@
 
 use std::{fs::File, path::Path};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use weir_model::catalog::{self, Otherwise};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
-    formats::lines::Lines,
+    formats::{csv::lone_value, lines::Lines},
     logic::{Input, Operator, Out},
     record::Value,
 };
@@ -18,7 +18,7 @@ pub struct BloomFilter {
     filter: fastbloom::BloomFilter,
 }
 
-fn each_member(path: &Path, separator: Option<&str>, mut each: impl FnMut(u64)) -> anyhow::Result<()> {
+fn each_member(path: &Path, separator: Option<&str>, mut each: impl FnMut(&str)) -> anyhow::Result<()> {
     let (mut lines, mut line) = (Lines::new(File::open(path)?)?, Vec::new());
     while lines.read(&mut line)? {
         let member = std::str::from_utf8(&line)
@@ -27,7 +27,13 @@ fn each_member(path: &Path, separator: Option<&str>, mut each: impl FnMut(u64)) 
         // A spreadsheet may have quoted it.
         let member = member.trim().trim_matches('"');
         if !member.is_empty() {
-            each(xxh3_64(member.as_bytes()));
+            each(member);
+        }
+        // A record has the id 7.0 as a number, whose key is 7.
+        if let number @ Value::Float(_) = lone_value(member)
+            && number.key() != member
+        {
+            each(&number.key());
         }
         line.clear();
     }
@@ -37,13 +43,19 @@ fn each_member(path: &Path, separator: Option<&str>, mut each: impl FnMut(u64)) 
 impl BloomFilter {
     pub fn load(config: &catalog::BloomFilter, path: &Path) -> anyhow::Result<BloomFilter> {
         let load = || {
-            let (mut members, separator) = (0, config.key_separator.as_deref());
-            each_member(path, separator, |_| members += 1)?;
+            let (mut members, mut in_all, separator) =
+                (0, vec![",", ";", "\t"], config.key_separator.as_deref());
+            each_member(path, separator, |member| {
+                members += 1;
+                in_all.retain(|separator| member.contains(separator));
+            })?;
             ensure!(members > 0, "it is empty");
-            let mut filter = fastbloom::BloomFilter::with_false_pos(config.false_positive_rate)
-                .seed(&0)
-                .expected_items(members);
-            each_member(path, separator, |hash| _ = filter.insert_hash(hash))?;
+            if let (Some(found), None) = (in_all.first(), separator) {
+                bail!("it has several columns; to use the first, set `key_separator: {found:?}`");
+            }
+            let filter = fastbloom::BloomFilter::with_false_pos(config.false_positive_rate);
+            let mut filter = filter.seed(&0).expected_items(members);
+            each_member(path, separator, |member| _ = filter.insert_hash(xxh3_64(member.as_bytes())))?;
             Ok(BloomFilter { config: config.clone(), filter })
         };
         load().with_context(|| format!("cannot use {} as a list of members", config.members))

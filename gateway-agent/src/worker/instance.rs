@@ -157,7 +157,8 @@ impl Instance {
 
     /// Handles one slice of events. True if it was a full one.
     pub fn work(&mut self, plan: &Plan, now: Nanos, allowance: Allowance, activity: &mut Activity) -> bool {
-        self.running_since.get_or_insert(now);
+        // While the sources are paused, every key is silent.
+        (self.ran, self.running_since) = (self.time(now), (!plan.quiesced).then_some(now));
         let (time, is_sink) = (self.time(now), plan.blueprint.config.role() == Role::Sink);
         // Not before a move is final: the old owner would not fire them between the same events.
         let fires_timers = plan.duty == Duty::Run && !plan.quiesced;

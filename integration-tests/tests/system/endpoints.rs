@@ -8,7 +8,7 @@ use std::{
 
 use axum::{
     Router,
-    http::{HeaderMap, StatusCode},
+    http::{HeaderMap, StatusCode, Uri},
 };
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -52,9 +52,12 @@ fn posted_records_reach_a_server_that_fails_and_refuses_some() {
     let (cluster, runtime, port) = (cluster(), tokio::runtime::Runtime::new().unwrap(), free_port());
     let source = "kind: http-source, config: {listen: '127.0.0.1:0', token: {env: WEIR_SECRET_TOKEN}}";
     let sink = format!(
-        "kind: http-sink, config: {{url: 'http://127.0.0.1:{port}/e', batch: 50, headers: {{X-Site: dock, X-Api-Key: {{env: WEIR_SECRET_TOKEN}}}}}}"
+        "kind: http-sink, config: {{url: 'http://127.0.0.1:{port}/e', batch: 50, query: {{api_key: {{env: WEIR_SECRET_TOKEN}}, at: a&b}}, headers: {{X-Site: dock, X-Api-Key: {{env: WEIR_SECRET_TOKEN}}}}}}"
     );
     cluster.apply(&through("p", &source.replace("127.0.0.1", "0.0.0.0"), &sink)).fails(2, "beyond loopback");
+    for (from, to) in [("/e'", "/e?a=1&Token=x'"), ("X-Site", "X-Password")] {
+        cluster.apply(&through("p", source, &sink.replace(from, to))).fails(2, "would be stored");
+    }
     let address = cluster.apply(&through("p", source, &sink)).ok()["addresses"]["in"].clone();
     let post = "POST /any HTTP/1.1\r\nAuthorization: Bearer sesame";
     let list: Value = (1..200).map(|a| json!({"a": a})).collect();
@@ -73,11 +76,12 @@ fn posted_records_reach_a_server_that_fails_and_refuses_some() {
 
     let taken = Arc::new(Mutex::new((0, Vec::new())));
     let seen = taken.clone();
-    let take = async move |headers: HeaderMap, body: String| {
+    let take = async move |url: Uri, headers: HeaderMap, body: String| {
         let (calls, records) = &mut *seen.lock().unwrap();
         *calls += 1;
         match *calls % 7 {
             _ if headers["x-site"] != "dock" || headers["x-api-key"] != "sesame" => StatusCode::FORBIDDEN,
+            _ if url != "/e?api_key=sesame&at=a%26b" => StatusCode::FORBIDDEN,
             1 => StatusCode::SERVICE_UNAVAILABLE,
             _ if body.contains(":77}") => StatusCode::UNPROCESSABLE_ENTITY,
             _ => (records.extend(body.lines().map(str::to_owned)), StatusCode::NO_CONTENT).1,

@@ -24,7 +24,14 @@ impl Project {
     fn new() -> Project {
         let (cluster, mut files) = (allowing(Workspace::new()), Workspace::new());
         files.server = cluster.server.clone();
-        files.write("count", &format!("#!/bin/sh\nexec {}\n", binary("test-operator").display()));
+        files.write(
+            "count",
+            &format!(
+                "#!/bin/sh\nsleep 100 &\necho $! >> {}\nexec {}\n",
+                files.path("children").display(),
+                binary("test-operator").display()
+            ),
+        );
         std::fs::set_permissions(files.path("count"), std::os::unix::fs::PermissionsExt::from_mode(0o755))
             .unwrap();
         std::fs::create_dir(files.path("data")).unwrap();
@@ -98,11 +105,18 @@ fn a_program_keeps_count_through_moves_kills_a_new_version_and_a_restart() {
     project.files.apply(&Project::pipeline(&format!("loop: true, limit: {rows}"))).ok();
     project.cluster.assert_counted("p", rows);
 
+    let children =
+        || project.files.read("children").lines().filter(|pid| is_running(pid.parse().unwrap())).count();
+    assert_eq!(children(), 1);
     let (program, status) = (project.pid("edge-2", "again"), project.cluster.pipeline("p"));
     let worker =
         status["workers"].as_array().unwrap().iter().find(|worker| worker["node"] == "edge-2").unwrap();
     signal(worker["pid"].as_u64().unwrap(), Signal::KILL);
     eventually("the program has gone with its worker", || (!is_running(program)).then_some(()));
+    if project.cluster.has_cgroups() {
+        project.cluster.weir(&["delete", "p"]).ok();
+        assert_eq!(children(), 0);
+    }
 }
 
 #[test]

@@ -35,7 +35,9 @@ fn neighbours_move_at_once_with_open_windows_and_full_queues() {
     cluster.write("in.jsonl", &readings(60_000, 50));
     let pipeline = |name| {
         let mean = "  - {name: mean, kind: window-average, config: {key: sensor, fields: [value], size: 100}}\nstreams:\n  - {from: mean, to: out}";
-        let pipeline = counts_pipeline(name, "").replace("to: out}", "to: mean}").replace("streams:", mean);
+        let pipeline = counts_pipeline(name, "")
+            .replace("to: out}", "to: mean, buffer: 2MiB}")
+            .replace("streams:", mean);
         pipeline.replace("to: out}", "to: out, buffer: 1}") + "cpu_limit: {max: 100m}\n"
     };
     let move_both = |targets: [&str; 2]| {

@@ -118,6 +118,16 @@ fn nothing_is_lost_or_repeated_over_a_restart_or_a_change_of_topics() {
     peer.publish("extra/a", false, rows(0..1));
     peer.publish("new/a", false, rows(3100..3101));
     expect(3100..3101);
+    // The first session comes back with a filter that the source no longer has, and without one that it has.
+    for (client_id, filter) in [("one", "a/#"), ("two", "b/#"), ("one", "b/#")] {
+        let source = format!("{settings}, client_id: {client_id}");
+        cluster
+            .apply(&relay("p", &source, &settings).replace("in/+/reading, 'extra/#'", &format!("'{filter}'")))
+            .ok();
+    }
+    peer.publish("a/x", false, rows(0..1));
+    peer.publish("b/x", false, rows(3101..3102));
+    expect(3101..3102);
 }
 
 #[test]

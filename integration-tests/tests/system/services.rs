@@ -81,12 +81,17 @@ fn programs_started_backwards_find_each_other_and_one_trace_holds_a_decision() {
         let control = format!("--analyzer {analyzer} --monitor {monitor} --report-interval 500ms");
         let own =
             format!("--name {site}-1 --site {site} --site-kind {site} --data-dir {site} --allow-path .");
-        start("weir-agent", address, &format!("{control} {own}"), &["PeerService"])
+        start("weir-agent", address, &format!("{control} {own}"), &["PeerService", "FileService"])
     };
     let mut processes = vec![agent("edge", &edge), agent("cloud", &cloud)];
     let peers =
         format!("--monitor {monitor} --planner {planner} --tuner {tuner} --interval 1s --data-dir store");
-    processes.push(start("weir-analyzer", &analyzer, &peers, &["AnalyzerService", "ControlService"]));
+    processes.push(start(
+        "weir-analyzer",
+        &analyzer,
+        &peers,
+        &["AnalyzerService", "ControlService", "FileService"],
+    ));
 
     // Events flow before the other three exist.
     eventually("both agents have attached", || workspace.weir(&["status"]).ok()["nodes"].get(1).cloned());

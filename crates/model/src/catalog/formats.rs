@@ -20,6 +20,8 @@ pub struct Decoding {
     pub format: Format,
     /// For CSV that has no header.
     pub columns: Vec<String>,
+    /// The columns of CSV that stay text, even where they look like numbers.
+    pub text: Vec<String>,
     /// Whether to keep SenML's units.
     pub units: bool,
     /// Messages only: where to put the time at which one arrived.
@@ -55,15 +57,16 @@ pub(super) fn decoding(fields: &Fields, default: Format) -> Decoding {
         ("value", Value),
     ];
     let format = fields.get("format").and_then(|field| field.choice(&formats));
-    let (columns, units) = (names(fields, "columns"), flag(fields, "units"));
+    let (columns, text, units) = (names(fields, "columns"), names(fields, "text"), flag(fields, "units"));
     let format = format.unwrap_or(if columns.is_empty() { default } else { Csv });
     if format != Csv {
         fields.refuse("columns", "only CSV has `columns`", "remove it, or use `format: csv`");
+        fields.refuse("text", "only CSV has `text`", "remove it, or use `format: csv`");
     }
     if format != Senml {
         fields.refuse("units", "only SenML has `units`", "remove it, or use `format: senml`");
     }
-    Decoding { format, columns, units, arrival_field: None }
+    Decoding { format, columns, text, units, arrival_field: None }
 }
 
 pub(super) fn message_decoding(fields: &Fields) -> Decoding {

@@ -80,6 +80,8 @@ pub struct HttpSink {
     pub tls: Option<Tls>,
     pub token: Option<Secret>,
     pub headers: BTreeMap<String, Secret>,
+    /// Added to the URL's own.
+    pub query: BTreeMap<String, Secret>,
     /// The most records in one request.
     pub batch: usize,
     pub encoding: Encoding,
@@ -111,6 +113,15 @@ fn text_or_secret(field: &Field) -> Option<Secret> {
     field.one_or_mapping(|field| field.text().map(Secret::Plain), secret_place)
 }
 
+fn sounds_secret(name: &str) -> bool {
+    let telltales = ["auth", "cookie", "credential", "key", "passw", "secret", "signature", "token"];
+    telltales.iter().any(|word| name.to_lowercase().contains(word))
+}
+
+fn named_value(name: &str, field: &Field) -> Option<Secret> {
+    if sounds_secret(name) { secret(field) } else { text_or_secret(field) }
+}
+
 fn tls(fields: &Fields) -> Option<Tls> {
     fields.mapping("tls", |files| {
         let [ca, cert, key] = ["ca", "cert", "key"].map(|key| optional_text(files, key));
@@ -135,6 +146,10 @@ fn url(fields: &Fields, key: &'static str, schemes: [&str; 2], example: &str) ->
     if text.split('/').take(3).any(|part| part.contains('@')) {
         return field
             .fail(format!("credentials in a URL {WOULD_BE_STORED}"), "give them as settings of their own");
+    }
+    let query = text.split_once('?').map_or("", |(_, query)| query);
+    if query.split('&').any(|pair| pair.split_once('=').is_some_and(|(name, _)| sounds_secret(name))) {
+        return field.fail(format!("credentials in a URL {WOULD_BE_STORED}"), "give them under `query`");
     }
     let port_fits = |url: &Uri| url.port().is_some() || url.authority().map(|all| all.as_str()) == url.host();
     let url = text.trim().parse::<Uri>().ok().filter(|url| url.host().is_some_and(|host| !host.is_empty()));
@@ -249,19 +264,18 @@ pub(super) fn grpc_sink(fields: &Fields) -> Option<Config> {
 }
 
 fn header(name: &str, field: &Field) -> Option<Secret> {
-    const TELLTALES: [&str; 6] = ["auth", "cookie", "api-key", "apikey", "secret", "token"];
     if name.parse::<http::HeaderName>().is_err() {
         return field.fail(format!("`{name}` is not a header's name"), "write it like X-Site");
     }
-    let is_secret = TELLTALES.iter().any(|word| name.to_lowercase().contains(word));
-    if is_secret { secret(field) } else { text_or_secret(field) }
+    named_value(name, field)
 }
 
 pub(super) fn http_sink(fields: &Fields) -> Option<Config> {
     let address = url(fields, "url", ["http", "https"], "https://example.com/events");
     let token = fields.get("token").and_then(|field| secret(&field));
     let headers = fields.get("headers").and_then(|field| field.named_table(header)).unwrap_or_default();
+    let query = fields.get("query").and_then(|field| field.named_table(named_value)).unwrap_or_default();
     let (batch, encoding) = (count_or(fields, "batch", 1..=10_000, 1) as usize, encoding(fields));
     let (url, tls) = address?;
-    Some(Config::HttpSink(HttpSink { url, tls, token, headers, batch, encoding }))
+    Some(Config::HttpSink(HttpSink { url, tls, token, headers, query, batch, encoding }))
 }

@@ -5,7 +5,7 @@
 
 use cel::{
     Context, ExecutionError, IdedExpr, Value,
-    common::ast::{EntryExpr, Expr, LiteralValue, operators},
+    common::ast::{CallExpr, EntryExpr, Expr, LiteralValue, operators},
 };
 
 type Outcome = Result<Value, ExecutionError>;
@@ -19,6 +19,9 @@ const LOOSE: [(&str, &str, Operation); 5] = [
     (operators::DIVIDE, "@divide", divide),
     (operators::MODULO, "@remainder", remainder),
 ];
+
+/// The functions of `math` that take only doubles.
+const OF_DOUBLES: [&str; 7] = ["round", "floor", "ceil", "trunc", "isNaN", "isInf", "isFinite"];
 
 fn as_float(value: &Value) -> Option<f64> {
     match value {
@@ -70,6 +73,10 @@ fn loosen_in_place(node: &mut IdedExpr) -> bool {
         Expr::Call(call) => {
             call.target.as_deref_mut().map(loosen_in_place);
             let integers = call.args.iter_mut().map(loosen_in_place).filter(|integer| *integer).count();
+            for argument in call.args.iter_mut().filter(|_| OF_DOUBLES.contains(&call.func_name.as_str())) {
+                let args = vec![std::mem::take(argument)];
+                argument.expr = Expr::Call(CallExpr { func_name: "double".to_owned(), target: None, args });
+            }
             return match LOOSE.iter().find(|(operator, ..)| *operator == call.func_name) {
                 Some(_) if integers == 2 => true,
                 Some((_, name, _)) => {

@@ -7,8 +7,9 @@ use std::{
     path::Path,
 };
 
-/// How much of a file's start is compared, to tell it from one that has taken its place.
-const HEAD_BYTES: u64 = 256;
+/// How much is compared, at a file's start and at the end of what is known of it, to tell it from one
+/// that has taken its place.
+const SAMPLE_BYTES: u64 = 1024;
 
 pub struct Growing {
     file: File,
@@ -16,7 +17,7 @@ pub struct Growing {
     pub end: u64,
     /// How long the file was at the last look.
     seen: u64,
-    pub head: Vec<u8>,
+    fingerprint: u32,
 }
 
 #[derive(PartialEq)]
@@ -33,7 +34,7 @@ impl Growing {
         if !path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
-        let mut file = Growing { file: File::open(path)?, at: 0, end: u64::MAX, seen: 0, head: Vec::new() };
+        let mut file = Growing { file: File::open(path)?, at: 0, end: u64::MAX, seen: 0, fingerprint: 0 };
         if follow {
             file.end = 0;
             file.look(path)?;
@@ -45,11 +46,20 @@ impl Growing {
         Ok(self.file.metadata()?.len())
     }
 
-    fn read_head(&self, length: u64) -> io::Result<Vec<u8>> {
-        let mut head = vec![0; length.min(HEAD_BYTES) as usize];
-        let read = self.file.read_at(&mut head, 0)?;
-        head.truncate(read);
-        Ok(head)
+    /// Of its first `length` bytes.
+    pub fn fingerprint(&self, length: u64) -> io::Result<u32> {
+        let (size, mut sample) = (length.min(SAMPLE_BYTES), crc32fast::Hasher::new());
+        for start in [0, length - size] {
+            let mut bytes = [0; SAMPLE_BYTES as usize];
+            let read = self.file.read_at(&mut bytes[..size as usize], start)?;
+            sample.update(&bytes[..read]);
+        }
+        Ok(sample.finalize())
+    }
+
+    /// Whether what was seen of it has been written over since.
+    pub fn is_rewritten(&self) -> io::Result<bool> {
+        Ok(self.length()? < self.end || self.fingerprint(self.end)? != self.fingerprint)
     }
 
     /// Call it only when all up to `end` has been read.
@@ -59,14 +69,14 @@ impl Growing {
             path.metadata().ok().filter(|named| named.len() > 0).map(|named| (named.dev(), named.ino()));
         let own = self.file.metadata()?;
         let (length, before) = (own.len(), self.end);
-        if length < self.end || self.read_head(self.head.len() as u64)? != self.head {
+        if self.is_rewritten()? {
             return Ok(Change::Replaced);
         }
         let abandoned = successor.is_some_and(|named| named != (own.dev(), own.ino()));
         let from = std::mem::replace(&mut self.seen, length).min(length);
         self.end = if abandoned { length } else { self.last_line_end(from, length)?.unwrap_or(self.end) };
         if self.end > before {
-            self.head = self.read_head(self.end)?;
+            self.fingerprint = self.fingerprint(self.end)?;
             return Ok(Change::Grown);
         }
         Ok(if abandoned { Change::Replaced } else { Change::None })

@@ -8,7 +8,10 @@ use std::{
 
 use anyhow::Context;
 use prost::Message;
-use weir_model::{catalog::FileSource, trace::Schedule};
+use weir_model::{
+    catalog::{Decoding, FileSource},
+    trace::Schedule,
+};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::growing::{Change, Growing};
@@ -31,6 +34,8 @@ pub struct Reader {
     series: u64,
     /// `None` while a file that is followed does not exist.
     file: Option<OpenFile>,
+    /// Those of the last row that a file which is followed has given.
+    columns: Vec<String>,
     rows: u64,
     /// A file with no rows must not be looped for ever.
     rows_at_last_loop: Option<u64>,
@@ -59,9 +64,11 @@ struct State {
     rows: u64,
     #[prost(uint64, tag = "4")]
     overdue_rows: u64,
-    /// How a file that is followed starts.
-    #[prost(bytes = "vec", tag = "5")]
-    head: Vec<u8>,
+    /// Of a file that is followed: what has been read of it, and its columns.
+    #[prost(fixed32, tag = "5")]
+    fingerprint: u32,
+    #[prost(string, repeated, tag = "6")]
+    columns: Vec<String>,
 }
 
 impl OpenFile {
@@ -71,8 +78,17 @@ impl OpenFile {
             file => file?,
         };
         let bytes = file.length()?;
-        let is_same = !config.follow || (file.head.starts_with(&state.head) && state.byte <= bytes);
-        let mut rows = Rows::new(Lines::new(file)?, &config.decoding, None)?;
+        let is_same =
+            !config.follow || (state.byte <= bytes && file.fingerprint(state.byte)? == state.fingerprint);
+        let mut rows = match Rows::new(Lines::new(file)?, &config.decoding, None) {
+            rows if state.columns.is_empty() => rows?,
+            Ok(rows) if rows.columns().iter().any(|name| state.columns.contains(name)) => rows,
+            // A writer whose file was rotated under it does not repeat its header.
+            _ => {
+                let decoding = Decoding { columns: state.columns.clone(), ..config.decoding.clone() };
+                Rows::new(Lines::new(Growing::open(path, true)?)?, &decoding, None)?
+            }
+        };
         let first_row = rows.lines.position;
         if is_same && state.byte > first_row.byte {
             rows.lines.seek(Position { byte: state.byte, line: state.line })?;
@@ -102,6 +118,7 @@ impl Reader {
             file: OpenFile::open(config, path, &state)
                 .with_context(|| format!("cannot read {}", path.display()))?,
             rows: state.rows,
+            columns: state.columns,
             rows_at_last_loop: None,
             at_end: false,
             looked_at: now,
@@ -112,8 +129,13 @@ impl Reader {
     pub fn state(&self, now: Nanos) -> Vec<u8> {
         let lines = self.file.as_ref().map(|file| &file.rows.lines);
         let Position { byte, line } = lines.map(|lines| lines.position).unwrap_or_default();
-        let head = lines.map(|lines| lines.source().head.clone()).unwrap_or_default();
-        State { byte, line, rows: self.rows, overdue_rows: self.behind_schedule(now), head }.encode_to_vec()
+        let followed = lines.filter(|lines| {
+            self.config.follow && lines.source().is_rewritten().is_ok_and(|rewritten| !rewritten)
+        });
+        let fingerprint =
+            followed.and_then(|lines| lines.source().fingerprint(byte).ok()).unwrap_or_default();
+        let (rows, overdue_rows, columns) = (self.rows, self.behind_schedule(now), self.columns.clone());
+        State { byte, line, rows, overdue_rows, fingerprint, columns }.encode_to_vec()
     }
 
     /// A second reader at the same row, on the same schedule.
@@ -193,6 +215,9 @@ impl Reader {
             match file.rows.read(out)? {
                 Some(Ok(())) if out.len() == records => return Ok(None),
                 Some(row) => {
+                    if self.config.follow && self.columns != file.rows.columns() {
+                        self.columns = file.rows.columns().to_vec();
+                    }
                     let rejection =
                         row.err().map(|bad| bad.at(format_args!("{}:{}", self.config.path, start.line + 1)));
                     return Ok(Some((file.rows.lines.position.byte - start.byte, rejection)));
@@ -221,7 +246,11 @@ impl Reader {
                 Change::Replaced => {}
             }
         }
-        self.file = OpenFile::open(&self.config, &self.path, &State::default())?;
+        self.file = OpenFile::open(
+            &self.config,
+            &self.path,
+            &State { columns: self.columns.clone(), ..State::default() },
+        )?;
         Ok(self.file.is_some())
     }
 }

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File},
     io::{self, Read, Write},
-    os::unix::fs::FileExt,
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
@@ -58,6 +58,21 @@ impl FileSink {
             open_for_append(&path, encoding).with_context(|| format!("cannot write {}", path.display()))?;
         Ok(FileSink { path, file, encoding: encoding.clone(), unwritten })
     }
+
+    /// Starts anew if the file has been renamed, removed or emptied.
+    fn follow_rotation(&mut self) -> io::Result<()> {
+        let own = self.file.metadata()?;
+        if own.len() == 0
+            || !self.path.metadata().is_ok_and(|named| (named.dev(), named.ino()) == (own.dev(), own.ino()))
+        {
+            let start;
+            (self.file, start) = open_for_append(&self.path, &self.encoding)?;
+            if !self.unwritten.starts_with(&start) {
+                self.unwritten.splice(..0, start);
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Operator for FileSink {
@@ -68,6 +83,9 @@ impl Operator for FileSink {
     }
 
     fn flush(&mut self, _: &mut Out) -> anyhow::Result<()> {
+        if !self.unwritten.is_empty() {
+            self.follow_rotation().with_context(|| format!("cannot write {}", self.path.display()))?;
+        }
         while !self.unwritten.is_empty() {
             let written = self.file.write(&self.unwritten);
             let written = written

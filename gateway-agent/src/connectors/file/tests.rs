@@ -134,10 +134,29 @@ fn a_followed_file_gives_each_whole_line_once_through_rotation_truncation_and_re
     fs::write(&path, "a,b\n8,0\n9,0\n10,0\n").unwrap();
     expect(&mut open(&reader.state(0)), &[8, 9, 10]);
     assert!(!reader.finished());
+    fs::write(&path, "").unwrap();
+    expect(&mut reader, &[]);
+    append(&path, "11,0\n");
+    expect(&mut reader, &[11]);
+    append(&path, "12,0\n");
+    expect(&mut open(&reader.state(0)), &[12]);
 }
 
 #[test]
-fn a_csv_sink_writes_its_header_once_and_refuses_a_file_with_another() {
+fn a_rewritten_file_is_noticed_however_long_its_header() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let (config, header) = (FileSource { follow: true, ..config(Format::Csv) }, "h".repeat(5000));
+    fs::write(&file, format!("{header}\n1\n")).unwrap();
+    let mut reader = Reader::open(&config, file.path(), None, &[], 0).unwrap();
+    assert_eq!(read(&mut reader, 0).len(), 1);
+    let state = reader.state(0);
+    fs::write(&file, format!("{header}\n2\n3\n")).unwrap();
+    assert_eq!(read(&mut reader, SECOND).len(), 2);
+    assert_eq!(read(&mut Reader::open(&config, file.path(), None, &state, 0).unwrap(), 0).len(), 2);
+}
+
+#[test]
+fn a_csv_sink_writes_its_header_once_a_file_and_refuses_a_file_with_another() {
     use weir_model::catalog::Encoding;
 
     use crate::logic::{Input, Operator, Out};
@@ -152,6 +171,15 @@ fn a_csv_sink_writes_its_header_once_and_refuses_a_file_with_another() {
         sink.flush(&mut out).unwrap();
     }
     assert_eq!(fs::read_to_string(&path).unwrap(), "b,a\n\"x,y\",1\n\"x,y\",1\n");
+    let (mut sink, mut out) = (FileSink::open(path.clone(), &encoding).unwrap(), Out::default());
+    let rotations: [&dyn Fn() -> std::io::Result<()>; 2] =
+        [&|| fs::remove_file(&path), &|| fs::write(&path, "")];
+    for rotate in rotations {
+        rotate().unwrap();
+        sink.process(&Input { record: &record, sender: "", time: 0 }, &mut out).unwrap();
+        sink.flush(&mut out).unwrap();
+        assert_eq!(fs::read_to_string(&path).unwrap(), "b,a\n\"x,y\",1\n");
+    }
     assert!(
         check_writable(&path, &Encoding::Csv(vec!["a".into()]))
             .unwrap_err()

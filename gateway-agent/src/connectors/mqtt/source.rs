@@ -10,7 +10,7 @@ use weir_model::catalog::MqttSource;
 use super::{Dialer, session::Happening};
 use crate::{
     background::Job,
-    connectors::intake::{Arrival, Intake},
+    connectors::intake::{Arrival, Intake, Subscriptions},
 };
 
 /// Beyond this much that the intake has no room for, nothing more is read.
@@ -26,6 +26,23 @@ pub fn subscribe(config: &MqttSource, mut dialer: Dialer, intake: &Arc<Intake>) 
     })
 }
 
+fn matches(filter: &str, topic: &str) -> bool {
+    let shared = filter.strip_prefix("$share/").and_then(|group| Some(group.split_once('/')?.1));
+    // Some brokers have other prefixes of their own, which they take off.
+    if shared.is_none() && filter.starts_with('$') && !topic.starts_with('$') {
+        return true;
+    }
+    let mut levels = topic.split('/');
+    for wanted in shared.unwrap_or(filter).split('/') {
+        match (wanted, levels.next()) {
+            ("#", _) => return true,
+            (_, Some(level)) if wanted == "+" || wanted == level => {}
+            _ => return false,
+        }
+    }
+    levels.next().is_none()
+}
+
 /// Ends well only when told to stop.
 async fn receive(
     dialer: &mut Dialer,
@@ -36,7 +53,9 @@ async fn receive(
     let (client, mut connection) = dialer.dial(dialer.broker.acknowledged)?;
     let Some(connected) = stop.run_until_cancelled(connection.next()).await else { return Ok(()) };
     let remembered = matches!(connected?, Happening::Connected { remembered: true });
-    let known = intake.subscriptions.lock().clone();
+    let session = format!("{} {}", dialer.broker.url, dialer.client_id);
+    let known = Some(intake.subscriptions.lock().clone()).filter(|known| known.session == session);
+    let known = known.unwrap_or_default().filters;
     known
         .iter()
         .filter(|old| remembered && !filters.contains(old))
@@ -45,14 +64,14 @@ async fn receive(
     let new: Vec<String> =
         filters.iter().filter(|filter| !remembered || !known.contains(filter)).cloned().collect();
     let subscribed = || {
-        *intake.subscriptions.lock() = filters.to_vec();
+        *intake.subscriptions.lock() = Subscriptions { session: session.clone(), filters: filters.to_vec() };
         intake.notice.all_is_well();
     };
     if new.is_empty() {
         subscribed();
     } else {
         // If the connection breaks now, the broker remembers a session without them.
-        intake.subscriptions.lock().retain(|_| remembered);
+        intake.subscriptions.lock().filters.retain(|filter| remembered && filters.contains(filter));
         client.subscribe(&new)?;
     }
     // The connection is served while messages wait for the intake, so that it stays alive. A broker
@@ -78,7 +97,11 @@ async fn receive(
     };
     let accept = async {
         while let Some((message, _share)) = held.recv().await {
-            intake.accept(vec![Arrival::new(message.payload(), message.topic())]).await;
+            // A session can hold subscriptions from before this operator's time.
+            let topic = message.topic();
+            if filters.iter().any(|filter| matches(filter, &topic)) {
+                intake.accept(vec![Arrival::new(message.payload(), topic)]).await;
+            }
             client.acknowledge(&message)?;
         }
         anyhow::Ok(())
@@ -89,4 +112,21 @@ async fn receive(
     }
     client.leave(connection).await;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::matches;
+
+    #[test]
+    fn filters_match_as_the_standard_says() {
+        for (filter, topic) in
+            [("a/#", "a"), ("a/+/c", "a//c"), ("$SYS/#", "$SYS/x"), ("$share/g/a/+", "a/b")]
+        {
+            assert!(matches(filter, topic), "{filter}");
+        }
+        for (filter, topic) in [("a/+", "a"), ("a/+", "a/b/c"), ("a", "A"), ("$share/g/a", "g/a")] {
+            assert!(!matches(filter, topic), "{filter}");
+        }
+    }
 }

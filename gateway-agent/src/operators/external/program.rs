@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
-    os::unix::fs::PermissionsExt,
+    os::unix::{fs::PermissionsExt, process::CommandExt},
     process::{Child, Command, Stdio},
     sync::Arc,
     time::Duration,
@@ -12,6 +12,7 @@ use anyhow::{Context, anyhow, bail};
 use bytes::Bytes;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::TempDir;
 use tokio::{net::UnixStream, time::timeout};
 use tonic::{
@@ -112,6 +113,8 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         self.charge();
+        // Whatever it has started is in its group.
+        let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
@@ -132,7 +135,7 @@ impl Program {
             .tempdir()
             .context("cannot make a directory for its socket")?;
         let (output, writer) = io::pipe()?;
-        command.env("WEIR_SOCKET", directory.path().join("socket"));
+        command.process_group(0).env("WEIR_SOCKET", directory.path().join("socket"));
         let child = command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).spawn();
         let child = child.with_context(|| format!("cannot start {}", command.get_program().display()))?;
         drop(command);

@@ -17,6 +17,21 @@ fn a_bloom_filter_passes_all_members_and_few_others() {
 }
 
 #[test]
+fn ids_that_look_like_numbers_match_as_text_and_as_numbers() {
+    let table = [("t", "id,a\n1.1,x\n1.10,y\n7.0,z\n,v\n,w\n")];
+    bench("annotate", "{key: id, table: t}", &table).check(&[
+        (r#"{"id":1.1}"#, r#"{"id":1.1,"a":"x"}"#),
+        (r#"{"id":"1.10"}"#, r#"{"id":"1.10","a":"y"}"#),
+        (r#"{"id":7}"#, r#"{"id":7,"a":"z"}"#),
+    ]);
+    let ids = [r#"{"id":7}"#, r#"{"id":"1.10"}"#];
+    assert_eq!(bench("bloom-filter", "{field: id, members: t, key_separator: ','}", &table).run(&ids), ids);
+    assert!(
+        bench("bloom-filter", "{field: id, members: t}", &table).refusal().contains("key_separator: \",\"")
+    );
+}
+
+#[test]
 fn a_table_annotates_the_same_however_it_was_saved() {
     for (name, more, text) in [
         ("t.csv", "", "id,place,height\n7,roof,2.5\n"),
@@ -31,7 +46,7 @@ fn a_table_annotates_the_same_however_it_was_saved() {
     }
     for (text, words) in [
         ("id,a\n1,x\n1,y\n", "line 3: `1` has two different rows"),
-        ("ID,a\n1,x\n", "no column `id`"),
+        ("ID,a\n1,x\n", "no column `id`; did you mean `ID`"),
         ("id,a\n", "no rows"),
     ] {
         let refusal = bench("annotate", "{key: id, table: t}", &[("t", text)]).refusal();

@@ -18,6 +18,8 @@ fn a_map_sets_fields_from_the_input_and_keeps_or_drops_others() {
         r#"{"b":"é","x":0,"a":1,"k":true}"#,
         r#"{"b":1,"a":"é","k":true,"c":{"y":1,"z":[1,null]},"half":0.5}"#,
     )]);
+    bench("map", "{set: {b: a}, drop: a}", &[])
+        .check(&[(r#"{"a":89014103211118510720}"#, r#"{"b":"89014103211118510720"}"#)]);
     bench("map", "{set: {r: 'math.sqrt(a)'}, keep: k}", &[]).check(&[
         (r#"{"a":4,"k":1}"#, r#"{"k":1,"r":2.0}"#),
         (r#"{"a":-4,"k":1}"#, "!cannot set `r`: the expression gave NaN"),

@@ -283,6 +283,35 @@ fn what_is_not_delivered_under_shedding_is_counted_whatever_moves() {
 }
 
 #[test]
+fn a_key_is_not_idle_while_the_sources_are_paused() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut cluster = Cluster::new(directory.path(), 0, "2MiB", 0.0);
+    let text = "name: p
+operators:
+  - {name: in, kind: file-source, config: {path: in.jsonl, rate: 200}}
+  - {name: count, kind: time-window, config: {size: 1h, time: i, idle_timeout: 1s, aggregates: {n: count}}}
+  - {name: counts, kind: file-sink, config: {path: out}}
+streams: [{from: in, to: count}, {from: count, to: counts}]";
+    cluster.deployment.pipeline = Some(Document::parse("test", text).unwrap().pipeline().unwrap());
+    for (round, ticks) in [(0, 200), (1, 500), (0, 1200)] {
+        cluster.deployment.quiesce_round = round;
+        (0..ticks).for_each(|_| cluster.tick());
+        // The window hears of the change first.
+        cluster.deployment.quiesce_round = 0;
+        cluster.assign("b");
+        let window = cluster.tasks.get_mut(&("b".into(), "count".into())).unwrap();
+        window.step(
+            cluster.now,
+            Allowance { ration: Ration::All, events: 9 },
+            &mut Activity::default(),
+            &mut Vec::new(),
+        );
+    }
+    let output = std::fs::read_to_string(directory.path().join("out")).unwrap();
+    assert_eq!(output, "{\"window_start\":0,\"window_end\":3600000,\"n\":2000}\n");
+}
+
+#[test]
 fn a_stalled_sink_holds_the_source_back() {
     let directory = tempfile::tempdir().unwrap();
     let mut cluster = Cluster::new(directory.path(), 0, "1KB", 0.0);
