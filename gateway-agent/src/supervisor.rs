@@ -194,8 +194,7 @@ async fn relay(printed: pipe::Receiver, node: String, feed: Arc<Feed>) {
 }
 
 async fn send(output: &mut BufWriter<OwnedWriteHalf>, message: wire::ToWorker) -> std::io::Result<()> {
-    output.write_u32(message.encoded_len() as u32).await?;
-    output.write_all(&message.encode_to_vec()).await
+    output.write_all(&worker::framed(&message)).await
 }
 
 impl Run<'_> {

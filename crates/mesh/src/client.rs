@@ -19,7 +19,7 @@ use tokio::{
 use tonic::{Status, body::Body, transport::Endpoint};
 use tower::{Service, ServiceExt};
 
-use crate::{Backoff, KEEPALIVE, Usage, WINDOW_BYTES, telemetry};
+use crate::{Backoff, FRAME_BYTES, KEEPALIVE, Usage, WINDOW_BYTES, telemetry};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(10);
 const CONNECT_WAIT: Duration = Duration::from_secs(5);
@@ -51,6 +51,7 @@ impl Dialer {
             .ok_or_else(|| Usage(format!("`{address}` is not an address; write it as HOST:PORT")))?
             .http2_keep_alive_interval(KEEPALIVE)
             .keep_alive_timeout(KEEPALIVE)
+            .max_frame_size(FRAME_BYTES)
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(WINDOW_BYTES);
         let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);

@@ -29,5 +29,7 @@ pub mod default_address {
 
 /// Silence on a connection is probed after this long, and ends it after as long again.
 pub const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(5);
+/// A batch of events then takes one HTTP/2 frame and one write, and not dozens.
+const FRAME_BYTES: u32 = 1 << 20;
 /// Enough in flight for 400 Mbit/s over a round trip of 150 ms.
 const WINDOW_BYTES: u32 = 8 << 20;

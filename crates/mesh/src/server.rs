@@ -20,7 +20,7 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 use tower::Service;
 use tracing::Instrument;
 
-use crate::{Dialer, KEEPALIVE, Shutdown, Usage, WINDOW_BYTES, telemetry};
+use crate::{Dialer, FRAME_BYTES, KEEPALIVE, Shutdown, Usage, WINDOW_BYTES, telemetry};
 
 /// Starts the one line that a program prints to standard output. Its address follows.
 pub const READY_PREFIX: &str = "listening on ";
@@ -98,6 +98,7 @@ impl Listener {
             .timeout(LONGEST_CALL)
             .http2_keepalive_interval(Some(KEEPALIVE))
             .http2_keepalive_timeout(Some(KEEPALIVE))
+            .max_frame_size(FRAME_BYTES)
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(WINDOW_BYTES)
             .layer(tower::layer::layer_fn(Traced))

@@ -57,19 +57,19 @@ pub fn source(
     }))
 }
 
-pub fn sink(blueprint: &Blueprint, around: &Surroundings) -> anyhow::Result<Box<dyn Operator>> {
+pub fn sink(blueprint: &Blueprint, state: &[u8], around: &Surroundings) -> anyhow::Result<Box<dyn Operator>> {
     let host = &around.host;
     Ok(Box::new(match &blueprint.config {
         Config::FileSink { path, encoding } => {
-            return Ok(Box::new(file::FileSink::open(host.paths.resolve(path)?, encoding)?));
+            return Ok(Box::new(file::FileSink::open(host.paths.resolve(path)?, encoding, state)?));
         }
-        Config::MqttSink(config) => OutletSink::start(0, around, |outlet| {
+        Config::MqttSink(config) => OutletSink::start(0, state, around, |outlet| {
             mqtt::publish(config, mqtt::Dialer::new(&config.broker, blueprint, host), outlet)
         })?,
         Config::HttpSink(config) => {
-            OutletSink::start(0, around, |outlet| http_sink::start(config, host, outlet))?
+            OutletSink::start(0, state, around, |outlet| http_sink::start(config, host, outlet))?
         }
-        Config::GrpcSink(endpoint) => OutletSink::start(grpc::KEPT_BYTES, around, |outlet| {
+        Config::GrpcSink(endpoint) => OutletSink::start(grpc::KEPT_BYTES, state, around, |outlet| {
             listen::start(endpoint, host, &outlet.notice, grpc::subscribe_routes(outlet.clone())?)
         })?,
         _ => anyhow::bail!("it is not a sink"),

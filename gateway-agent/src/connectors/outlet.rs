@@ -2,6 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
+use anyhow::Context;
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::Notify;
@@ -57,6 +58,15 @@ fn weight(parcel: &Parcel) -> usize {
 }
 
 impl Parcels {
+    fn restore(state: &[u8]) -> anyhow::Result<Parcels> {
+        let State { parcels: stored, first, delivered } = State::decode(state)?;
+        let mut parcels = Parcels { first, ..Parcels::default() };
+        stored.into_iter().map(Taken::into_parts).for_each(|(record, cause)| parcels.push(record, cause));
+        parcels.delivered = delivered.clamp(first, parcels.end());
+        parcels.undelivered_bytes = parcels.from(parcels.delivered).map(weight).sum();
+        Ok(parcels)
+    }
+
     fn end(&self) -> u64 {
         self.first + self.queue.len() as u64
     }
@@ -130,11 +140,13 @@ pub struct OutletSink {
 impl OutletSink {
     pub fn start(
         kept_bytes: usize,
+        state: &[u8],
         around: &Surroundings,
         job: impl FnOnce(&Arc<Outlet>) -> anyhow::Result<Job>,
     ) -> anyhow::Result<OutletSink> {
+        let parcels = Mutex::new(Parcels::restore(state).context("its state cannot be read")?);
         let notice = Notice::new(around.wake.clone());
-        let outlet = Arc::new(Outlet { parcels: Mutex::default(), added: Notify::new(), notice, kept_bytes });
+        let outlet = Arc::new(Outlet { parcels, added: Notify::new(), notice, kept_bytes });
         let job = Some(job(&outlet)?);
         outlet.notice.wait_for_first_word();
         Ok(OutletSink { outlet, job, has_news: false })
@@ -182,16 +194,5 @@ impl Operator for OutletSink {
         let all = parcels.queue.iter().chain(parcels.refused.iter().map(|(parcel, _)| parcel));
         let all = all.map(|parcel| Taken::new(&parcel.record, parcel.cause)).collect();
         State { parcels: all, first: parcels.first, delivered: parcels.delivered }.encode_to_vec()
-    }
-
-    fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
-        let State { parcels: stored, first, delivered } = State::decode(state)?;
-        let mut parcels = self.outlet.parcels.lock();
-        *parcels = Parcels { first, delivered: first, ..Parcels::default() };
-        stored.into_iter().map(Taken::into_parts).for_each(|(record, cause)| parcels.push(record, cause));
-        parcels.delivered = delivered.clamp(first, parcels.end());
-        parcels.undelivered_bytes = parcels.from(parcels.delivered).map(weight).sum();
-        self.outlet.added.notify_waiters();
-        Ok(())
     }
 }

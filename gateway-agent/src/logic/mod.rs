@@ -99,7 +99,7 @@ pub trait Operator: Send {
         Vec::new()
     }
 
-    /// Called at most once, before any input.
+    /// Called at most once, before any input. A sink never moves, and is given its state when it is built.
     fn restore(&mut self, _state: &[u8]) -> anyhow::Result<()> {
         Ok(())
     }
@@ -194,7 +194,7 @@ impl Logic {
     ) -> anyhow::Result<Logic> {
         let mut logic = match blueprint.config.role() {
             Role::Source => return connectors::source(blueprint, state, around, now).map(Logic::Source),
-            Role::Sink => Logic::Operator(connectors::sink(blueprint, around)?),
+            Role::Sink => return connectors::sink(blueprint, state, around).map(Logic::Operator),
             Role::Transform => Logic::Operator(operators::build(blueprint, around)?),
         };
         logic.restore(state).map(|()| logic)

@@ -32,19 +32,34 @@ impl RecordBuilder {
     /// The caller sees to it that names differ.
     #[inline]
     pub fn push(&mut self, name: &str, value: Value) {
-        let _ = self.0.str(name).and_then(|encoder| match value {
+        self.push_text(name);
+        let encoder = &mut self.0;
+        let _ = match value {
             Value::Null => encoder.null(),
             Value::Bool(value) => encoder.bool(value),
             Value::Integer(number) => encoder.i64(number),
             Value::Float(number) => encoder.f64(number),
-            Value::Text(text) => encoder.str(text),
-            Value::Json(text) => encoder.tag(EMBEDDED_JSON)?.bytes(text.as_bytes()),
-        });
+            Value::Text(text) => return self.push_text(text),
+            Value::Json(text) => {
+                encoder.tag(EMBEDDED_JSON).and_then(|encoder| encoder.bytes(text.as_bytes()))
+            }
+        };
+    }
+
+    #[inline(always)]
+    fn push_text(&mut self, text: &str) {
+        // Short text has its length in its first byte.
+        if text.len() < 24 {
+            self.0.writer_mut().push(0x60 + text.len() as u8);
+            self.0.writer_mut().extend_from_slice(text.as_bytes());
+        } else {
+            let _ = self.0.str(text);
+        }
     }
 
     /// `value` is a [`RawField::value`].
     pub fn push_raw(&mut self, name: &str, value: &[u8]) {
-        let _ = self.0.str(name);
+        self.push_text(name);
         self.0.writer_mut().extend_from_slice(value);
     }
 

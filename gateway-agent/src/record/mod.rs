@@ -2,12 +2,14 @@
 //! between nodes costs no parsing.
 
 mod builder;
+mod json_text;
 mod raw;
 
 use std::{borrow::Cow, io::Write};
 
 pub use builder::RecordBuilder;
 use bytes::Bytes;
+pub use json_text::write_text;
 use minicbor::{Decoder, data::Type};
 pub use raw::RawField;
 use raw::RawFields;
@@ -142,18 +144,6 @@ impl Record {
     }
 }
 
-/// Most text needs no escapes, and seeing that at a glance is much faster than escaping it.
-pub fn write_text(text: &[u8], out: &mut Vec<u8>) {
-    let is_plain = |byte: &u8| (b' '..=b'~').contains(byte) & (*byte != b'"') & (*byte != b'\\');
-    if text.iter().fold(true, |all, byte| all & is_plain(byte)) {
-        out.push(b'"');
-        out.extend_from_slice(text);
-        out.push(b'"');
-    } else {
-        let _ = serde_json::to_writer(out, &String::from_utf8_lossy(text));
-    }
-}
-
 impl<'a> Value<'a> {
     /// A number in decimal notation. Whole numbers too long for an `i64` are not read, since a
     /// float would change their digits.
@@ -222,7 +212,7 @@ impl<'a> Value<'a> {
             Value::Null => serde_json::to_writer(out, &()),
             Value::Bool(value) => serde_json::to_writer(out, &value),
             Value::Integer(number) => serde_json::to_writer(out, &number),
-            Value::Float(number) => serde_json::to_writer(out, &number),
+            Value::Float(number) => return json_text::write_float(number, out),
             Value::Text(text) => return write_text(text.as_bytes(), out),
             Value::Json(text) => out.write_all(text.as_bytes()).map_err(serde_json::Error::io),
         };

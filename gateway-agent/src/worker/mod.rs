@@ -107,12 +107,20 @@ impl Shared {
     }
 
     fn tell_agent(&self, message: from_worker::Message) {
-        let message = wire::FromWorker { message: Some(message) };
-        let mut bytes = (message.encoded_len() as u32).to_be_bytes().to_vec();
-        // A vector has room; and if the agent is gone, the reading side stops the worker.
-        let _ = message.encode(&mut bytes);
+        let bytes = framed(&wire::FromWorker { message: Some(message) });
+        // If the agent is gone, the reading side stops the worker.
         let _ = self.agent.lock().write_all(&bytes);
     }
+}
+
+/// A message after its length, to be written at once.
+pub(crate) fn framed(message: &impl Message) -> Vec<u8> {
+    let length = message.encoded_len();
+    let mut bytes = Vec::with_capacity(size_of::<u32>() + length);
+    bytes.extend((length as u32).to_be_bytes());
+    // A vector has room.
+    let _ = message.encode(&mut bytes);
+    bytes
 }
 
 fn lane_of(frame: &pb::Frame) -> Rank {
@@ -159,7 +167,7 @@ fn run() -> anyhow::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket.local_addr().context("only an agent starts a worker")?;
     stop_on_signal(socket.try_clone()?)?;
-    let mut input = BufReader::with_capacity(256 << 10, socket.try_clone()?);
+    let mut input = BufReader::with_capacity(16 << 10, socket.try_clone()?);
     let to_worker::Message::Setup(setup) = receive(&mut input)? else {
         anyhow::bail!("the agent sent no setup")
     };

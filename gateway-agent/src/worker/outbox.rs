@@ -14,7 +14,7 @@ use crate::{
 /// Silence this long, with events waiting, may mean a lost frame.
 const SYNC_DELAY: Nanos = 500 * MILLISECOND;
 /// Keeps one stream from holding a shared link for long.
-const LARGEST_BATCH_BYTES: u64 = 128 << 10;
+const LARGEST_BATCH_BYTES: u64 = 512 << 10;
 /// How far an operator may overfill one lane with what it makes from the input of another.
 const OVERFLOW_BYTES: u64 = 2 << 20;
 

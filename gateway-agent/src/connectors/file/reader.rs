@@ -64,9 +64,10 @@ struct State {
     rows: u64,
     #[prost(uint64, tag = "4")]
     overdue_rows: u64,
-    /// Of a file that is followed: what has been read of it, and its columns.
-    #[prost(fixed32, tag = "5")]
-    fingerprint: u32,
+    /// Of what has been read.
+    #[prost(fixed32, optional, tag = "5")]
+    fingerprint: Option<u32>,
+    /// Of a file that is followed.
     #[prost(string, repeated, tag = "6")]
     columns: Vec<String>,
 }
@@ -78,15 +79,16 @@ impl OpenFile {
             file => file?,
         };
         let bytes = file.length()?;
+        let found = file.fingerprint(state.byte)?;
         let is_same =
-            !config.follow || (state.byte <= bytes && file.fingerprint(state.byte)? == state.fingerprint);
+            !config.follow || (state.byte <= bytes && state.fingerprint.is_none_or(|known| known == found));
         let mut rows = match Rows::new(Lines::new(file)?, &config.decoding, None) {
-            rows if state.columns.is_empty() => rows?,
+            rows if state.columns.is_empty() || !config.decoding.columns.is_empty() => rows?,
             Ok(rows) if rows.columns().iter().any(|name| state.columns.contains(name)) => rows,
             // A writer whose file was rotated under it does not repeat its header.
             _ => {
                 let decoding = Decoding { columns: state.columns.clone(), ..config.decoding.clone() };
-                Rows::new(Lines::new(Growing::open(path, true)?)?, &decoding, None)?
+                Rows::new(Lines::new(Growing::open(path, config.follow)?)?, &decoding, None)?
             }
         };
         let first_row = rows.lines.position;
@@ -127,13 +129,11 @@ impl Reader {
     }
 
     pub fn state(&self, now: Nanos) -> Vec<u8> {
-        let lines = self.file.as_ref().map(|file| &file.rows.lines);
+        let is_rewritten = |file: &Growing| self.config.follow && file.is_rewritten().unwrap_or(false);
+        let lines =
+            self.file.as_ref().map(|file| &file.rows.lines).filter(|lines| !is_rewritten(lines.source()));
         let Position { byte, line } = lines.map(|lines| lines.position).unwrap_or_default();
-        let followed = lines.filter(|lines| {
-            self.config.follow && lines.source().is_rewritten().is_ok_and(|rewritten| !rewritten)
-        });
-        let fingerprint =
-            followed.and_then(|lines| lines.source().fingerprint(byte).ok()).unwrap_or_default();
+        let fingerprint = lines.and_then(|lines| lines.source().fingerprint(byte).ok());
         let (rows, overdue_rows, columns) = (self.rows, self.behind_schedule(now), self.columns.clone());
         State { byte, line, rows, overdue_rows, fingerprint, columns }.encode_to_vec()
     }

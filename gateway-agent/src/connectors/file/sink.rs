@@ -53,9 +53,10 @@ pub fn check_writable(path: &Path, encoding: &Encoding) -> anyhow::Result<()> {
 }
 
 impl FileSink {
-    pub fn open(path: PathBuf, encoding: &Encoding) -> anyhow::Result<FileSink> {
-        let (file, unwritten) =
+    pub fn open(path: PathBuf, encoding: &Encoding, state: &[u8]) -> anyhow::Result<FileSink> {
+        let (file, start) =
             open_for_append(&path, encoding).with_context(|| format!("cannot write {}", path.display()))?;
+        let unwritten = if state.is_empty() { start } else { state.to_vec() };
         Ok(FileSink { path, file, encoding: encoding.clone(), unwritten })
     }
 
@@ -92,11 +93,6 @@ impl Operator for FileSink {
                 .and_then(|bytes| if bytes == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(bytes) });
             self.unwritten.drain(..written.with_context(|| format!("cannot write {}", self.path.display()))?);
         }
-        Ok(())
-    }
-
-    fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
-        self.unwritten = state.to_vec();
         Ok(())
     }
 

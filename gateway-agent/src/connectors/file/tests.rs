@@ -143,6 +143,20 @@ fn a_followed_file_gives_each_whole_line_once_through_rotation_truncation_and_re
 }
 
 #[test]
+fn a_source_that_begins_to_follow_its_file_keeps_its_place() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    append(file.path(), "1\n");
+    let mut reader = Reader::open(&config(Format::Value), file.path(), None, &[], 0).unwrap();
+    read(&mut reader, 0);
+    append(file.path(), "2\n");
+    let following = FileSource { follow: true, ..config(Format::Value) };
+    assert_eq!(
+        read(&mut Reader::open(&following, file.path(), None, &reader.state(0), 0).unwrap(), 0),
+        [r#"{"value":2}"#]
+    );
+}
+
+#[test]
 fn a_rewritten_file_is_noticed_however_long_its_header() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let (config, header) = (FileSource { follow: true, ..config(Format::Csv) }, "h".repeat(5000));
@@ -166,12 +180,12 @@ fn a_csv_sink_writes_its_header_once_a_file_and_refuses_a_file_with_another() {
     let record: Record = crate::formats::json::parse(r#"{"a":1,"b":"x,y"}"#).unwrap();
     for _ in 0..2 {
         check_writable(&path, &encoding).unwrap();
-        let (mut sink, mut out) = (FileSink::open(path.clone(), &encoding).unwrap(), Out::default());
+        let (mut sink, mut out) = (FileSink::open(path.clone(), &encoding, &[]).unwrap(), Out::default());
         sink.process(&Input { record: &record, sender: "", time: 0 }, &mut out).unwrap();
         sink.flush(&mut out).unwrap();
     }
     assert_eq!(fs::read_to_string(&path).unwrap(), "b,a\n\"x,y\",1\n\"x,y\",1\n");
-    let (mut sink, mut out) = (FileSink::open(path.clone(), &encoding).unwrap(), Out::default());
+    let (mut sink, mut out) = (FileSink::open(path.clone(), &encoding, &[]).unwrap(), Out::default());
     let rotations: [&dyn Fn() -> std::io::Result<()>; 2] =
         [&|| fs::remove_file(&path), &|| fs::write(&path, "")];
     for rotate in rotations {

@@ -1,0 +1,49 @@
+//! Short cuts for writing the usual values as JSON, exactly as serde_json would.
+
+/// Most text needs no escapes, and seeing that at a glance is much faster than escaping it.
+pub fn write_text(text: &[u8], out: &mut Vec<u8>) {
+    let is_plain = |byte: &u8| (b' '..=b'~').contains(byte) & (*byte != b'"') & (*byte != b'\\');
+    if text.iter().fold(true, |all, byte| all & is_plain(byte)) {
+        out.push(b'"');
+        out.extend_from_slice(text);
+        out.push(b'"');
+    } else {
+        let _ = serde_json::to_writer(out, &String::from_utf8_lossy(text));
+    }
+}
+
+/// Readings have few decimals. One of up to 15 digits is the shortest text for its float.
+pub fn write_float(number: f64, out: &mut Vec<u8>) {
+    let scaled = (number.abs() * 1e4 + 0.5) as u64;
+    if !(1..1_000_000_000_000_000).contains(&scaled) || scaled as f64 / 1e4 != number.abs() {
+        return drop(serde_json::to_writer(out, &number));
+    }
+    let (mut digits, mut start, mut rest) = ([b'.'; 16], 16, scaled);
+    while rest > 0 || start > 10 {
+        start -= if start == 12 { 2 } else { 1 };
+        (digits[start], rest) = (b'0' + (rest % 10) as u8, rest / 10);
+    }
+    let zeros = digits[13..].iter().rev().take_while(|digit| **digit == b'0').count();
+    out.extend(number.is_sign_negative().then_some(b'-'));
+    out.extend_from_slice(&digits[start..16 - zeros]);
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(5000))]
+
+        #[test]
+        fn the_text_is_that_of_serde_json(digits: i64, shift in 0..64u32, decimals in 0..7i32, text in ".{0,9}") {
+            let (number, mut written) = ((digits >> shift) as f64 / 10f64.powi(decimals), Vec::new());
+            write_float(number, &mut written);
+            write_text(text.as_bytes(), &mut written);
+            let expected = serde_json::to_string(&number).unwrap() + &serde_json::to_string(&text).unwrap();
+            prop_assert_eq!(String::from_utf8(written).unwrap(), expected);
+        }
+    }
+}
