@@ -43,10 +43,11 @@ impl Broker {
 
     /// Without persistence. `more` is added to its configuration.
     pub fn start(&mut self, more: &str) {
-        let port = self.port;
+        // With settings for each listener, some versions queue nothing for a client that is away.
+        let (port, apart) = (self.port, !more.is_empty());
         // As root it would change to a user who cannot read the test's files.
         let settings = format!(
-            "user root\nlog_dest none\nmax_queued_messages 100000\nper_listener_settings true\nlistener {port} 127.0.0.1\nallow_anonymous true\n{more}"
+            "user root\nlog_dest none\nmax_queued_messages 100000\nper_listener_settings {apart}\nlistener {port} 127.0.0.1\nallow_anonymous true\n{more}"
         );
         let settings = self.files.write("mosquitto.conf", &settings);
         self.process = Some(Process::spawn(Command::new(&self.program).args(["-c", &settings])));
