@@ -17,7 +17,7 @@ from gateways import gateways, on_one_core
 from weir import Weir
 
 EXAMPLES = Path(__file__).parent.parent / "examples/riotbench"
-ROUNDS = 5
+ROUNDS = 15
 SECONDS = 3
 EVENT_BYTES = 200
 
