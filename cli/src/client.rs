@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tokio::time::Instant;
-use weir_mesh::{Channel, Dialer, MAX_MESSAGE_BYTES};
+use weir_mesh::{Channel, Dialer, MAX_MESSAGE_BYTES, tls::TlsArgs};
 use weir_proto::v1::{self as pb, analyzer_service_client::AnalyzerServiceClient};
 
 use crate::output::Failure;
@@ -16,15 +16,15 @@ const CHANGE_WAIT: Duration = Duration::from_secs(900);
 pub type Client = AnalyzerServiceClient<Channel>;
 
 pub fn client(channel: Channel) -> Client {
-    Client::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    // A status has every pipeline of the fleet in it.
+    Client::new(channel).max_decoding_message_size(16 * MAX_MESSAGE_BYTES)
 }
 
 #[derive(clap::Args, Default)]
 #[group(skip)]
 pub struct Args {
-    /// Allow a plaintext connection beyond loopback
-    #[arg(long, env = "WEIR_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
-    pub insecure: bool,
+    #[command(flatten)]
+    pub tls: TlsArgs,
 }
 
 impl Args {
@@ -34,13 +34,25 @@ impl Args {
 
     /// Makes a harmless call first. That one can be repeated until the analyzer answers; a change cannot.
     pub async fn channel(&self, server: &str) -> Result<Channel, Failure> {
-        let channel =
-            Dialer { insecure: self.insecure, proxy: None }.channel(server).map_err(anyhow::Error::from)?;
+        let dialer = Dialer::new(&self.tls).map_err(anyhow::Error::from)?;
+        let channel = dialer.channel(server).map_err(anyhow::Error::from)?;
         let give_up = Instant::now() + START_WAIT;
         let request = pb::ListDecisionsRequest { page_size: 1, ..Default::default() };
         while let Err(status) = Client::new(channel.clone()).list_decisions(request.clone()).await {
+            if status.code() == tonic::Code::PermissionDenied {
+                return Err(Failure::Failed(format!(
+                    "{}; use the certificate of an admin or a viewer",
+                    status.message()
+                )));
+            }
             if status.code() != tonic::Code::Unavailable || Instant::now() > give_up {
-                let fix = "start one with `weir up`, or name it with --server or WEIR_SERVER";
+                let fix = match (status.message().contains("refused"), &dialer.tls) {
+                    (true, _) => "start one with `weir up`, or name it with --server or WEIR_SERVER",
+                    (false, None) => "check --server, and if the analyzer uses TLS, pass --tls-dir",
+                    (false, Some(_)) => {
+                        "check --server, that the analyzer uses TLS, and that both trust one authority"
+                    }
+                };
                 return Err(Failure::Failed(format!(
                     "no analyzer answers at {server}: {}; {fix}",
                     weir_mesh::describe(&status)

@@ -90,6 +90,7 @@ pub fn describe_migration(migration: &pb::Migration) -> String {
     let pb::Migration { pipeline, operator, from, to, error, .. } = migration;
     match migration.pause_seconds {
         _ if !error.is_empty() => format!("{pipeline}/{operator} did not move: {error}"),
+        None if from == to => format!("{pipeline}/{operator} starts again on {to}"),
         _ if from == to => format!("{pipeline}/{operator} is on {to} already"),
         None => format!("{pipeline}/{operator}: {from} -> {to}"),
         Some(pause) => {

@@ -1,6 +1,8 @@
 //! `weir`: the client, the offline planner, the local cluster, and every role in one binary.
 
+mod backup;
 mod carried;
+mod certs;
 mod client;
 mod decisions;
 mod demo;
@@ -64,6 +66,13 @@ enum Command {
     Release(manage::Release),
     /// Move operators off a node, and keep new ones away
     Drain(manage::Drain),
+    /// Save the analyzer's store and the pipelines' carried files in one file
+    Backup(backup::Backup),
+    /// Make an analyzer's data directory from a backup
+    Restore(backup::Restore),
+    /// Make a certificate authority, and identities for mutual TLS
+    #[command(subcommand)]
+    Certs(certs::Command),
     /// Price a scenario's current placement
     Evaluate(evaluate::Evaluate),
     /// Find a better placement for a scenario
@@ -103,6 +112,9 @@ fn main() -> ExitCode {
         Command::Schema(args) => args.run(),
         Command::Plan(args) => args.run(),
         Command::Simulate(args) => args.run(),
+        Command::Certs(command) => command.run(),
+        Command::Restore(args) => args.run(),
+        Command::Backup(args) => block_on(args.run(&server)),
         Command::Demo(args) => block_on(args.run(json)),
         Command::Up(args) => block_on(args.run(json)),
         Command::Apply(args) => block_on(args.run(&server)),

@@ -151,18 +151,23 @@ pub struct Drain {
     /// Open the node to operators again
     #[arg(long)]
     undo: bool,
+    /// The node is gone for good: start its operators elsewhere from their copies, or afresh
+    #[arg(long, conflicts_with = "undo")]
+    lost: bool,
     #[command(flatten)]
     client: client::Args,
 }
 
 impl Drain {
     pub async fn run(self, server: &str) -> Outcome {
-        let request = pb::DrainNodeRequest { node: self.node.clone(), undo: self.undo };
+        let request = pb::DrainNodeRequest { node: self.node.clone(), undo: self.undo, lost: self.lost };
         let pb::DrainNodeResponse { migrations, staying } =
             self.client.connect(server).await?.drain_node(request).await?.into_inner();
         let succeeded = migrations.iter().all(|migration| migration.error.is_empty());
         let verdict = match (self.undo, succeeded) {
             (true, _) => "is open again",
+            (false, true) if self.lost => "is lost; `weir decisions` says what each operator starts from",
+            (false, false) if self.lost => "is lost, but some operators could not be replaced",
             (false, true) => "is drained",
             (false, false) => "takes no new operators, but some could not leave",
         };
@@ -174,8 +179,7 @@ impl Drain {
             .chain([format!("{} {verdict}", self.node)])
             .collect();
         let migrations: Value = migrations.iter().map(migration_json).collect();
-        let json =
-            json!({"node": self.node, "drained": !self.undo, "migrations": migrations, "staying": staying});
+        let json = json!({"node": self.node, "drained": !self.undo && !self.lost, "lost": self.lost, "migrations": migrations, "staying": staying});
         Ok(Report { text: lines.join("\n"), json, succeeded })
     }
 }

@@ -171,6 +171,12 @@ impl<'a> Pipeline<'a> {
                     totals.rejected, totals.last_rejection
                 );
             }
+            if totals.lost > 0 {
+                text += &format!(
+                    "  warning: events on the streams of `{name}` may have been lost with a disk ({})\n",
+                    totals.lost
+                );
+            }
             if totals.unclassified > 0 {
                 text += &format!(
                     "  warning: the priority rule of `{name}` has failed on records ({}); the last: {}\n",
@@ -181,6 +187,13 @@ impl<'a> Pipeline<'a> {
                 text += &format!("  warning: `{name}` has shed events of {priority} priority ({count})\n");
             }
         }
+        let spooled = |operator: &Operator| {
+            let levels = operator.levels.filter(|levels| levels.spooled_events > 0)?;
+            let size = show_bytes(levels.spooled_bytes as f64);
+            Some(format!("  `{}` has spooled {} events ({size})\n", operator.name, levels.spooled_events))
+        };
+        text.extend(self.operators.iter().filter_map(spooled));
+        text.extend(self.status.warnings.iter().map(|warning| format!("  warning: {warning}\n")));
         text.extend(self.status.finding.iter().map(|finding| format!("  finding: {}\n", finding.message)));
         text.extend(self.status.problems.iter().map(|problem| format!("  problem: {problem}\n")));
         text
@@ -193,6 +206,7 @@ impl<'a> Pipeline<'a> {
                 "node": node,
                 "pid": worker.pid,
                 "restarts": worker.restarts,
+                "copy_holder": self.status.deployment.as_ref().and_then(|deployment| deployment.copy_holders.get(node)),
                 "limit_millicores": worker.limit_millicores,
                 "lent_millicores": worker.lent_millicores,
                 "loans": worker.loans,
@@ -221,6 +235,7 @@ impl<'a> Pipeline<'a> {
             "workers": self.status.workers.iter().map(worker).collect::<Value>(),
             "operators": self.operators.iter().map(Operator::json).collect::<Value>(),
             "problems": self.status.problems,
+            "warnings": self.status.warnings,
         })
     }
 }
@@ -233,6 +248,7 @@ impl Operator<'_> {
     fn row(&self) -> Vec<String> {
         let node = match &self.ownership {
             pb::Ownership { r#move: Some(pending), .. } => format!("{} -> {}", pending.from, pending.to),
+            pb::Ownership { node, recovery: Some(_), .. } => format!("{node} (restoring)"),
             pb::Ownership { node, held: true, .. } => format!("{node} (held)"),
             pb::Ownership { node, .. } => node.clone(),
         };
@@ -257,6 +273,8 @@ impl Operator<'_> {
             "state": status.map(|status| word(status.state().as_str_name(), "OPERATOR_STATE_")),
             "address": self.address(),
             "held": ownership.held,
+            "copied": ownership.copied,
+            "restoring_from": ownership.recovery.as_ref().map(|recovery| &recovery.holder),
             "moving_to": ownership.r#move.as_ref().map(|pending| &pending.to),
             "offered_per_second": metrics.and_then(|metrics| metrics.offered_per_second),
             "processed_per_second": metrics.map(|metrics| metrics.processed_per_second),
@@ -266,6 +284,9 @@ impl Operator<'_> {
             "cpu_seconds_per_event": metrics.and_then(|metrics| metrics.cpu_seconds_per_event),
             "state_bytes": levels.map(|levels| levels.state_bytes),
             "backlog_events": levels.map(|levels| levels.backlog_events),
+            "spooled_events": levels.map(|levels| levels.spooled_events),
+            "spooled_bytes": levels.map(|levels| levels.spooled_bytes),
+            "lost": totals.map(|totals| totals.lost),
             "finished": levels.map(|levels| levels.finished),
             "events_in": totals.map(|totals| totals.events_in),
             "events_out": totals.map(|totals| totals.events_out),

@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 use weir_model::units::parse_duration;
 
 use crate::{
-    client,
     local::{self, LocalCluster},
     output::{self, Outcome, Report},
     status::{describe_enforcement, enforcement},
@@ -34,14 +33,28 @@ pub struct Args {
     /// How often the control loop decides
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "5s")]
     interval: Duration,
-    #[command(flatten)]
-    client: client::Args,
+    /// How long a node may be disconnected before it counts as lost
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "1min")]
+    lost_after: Duration,
+    /// Allow listening in plaintext beyond loopback
+    #[arg(long, env = "WEIR_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
+    insecure: bool,
 }
 
 impl Args {
     pub async fn run(self, as_json: bool) -> Outcome {
         let stop = weir_mesh::on_signal().map_err(anyhow::Error::from)?;
-        let Args { fleet, data_dir, listen, allow_path, secret_path, allow_program, interval, client } = self;
+        let Args {
+            fleet,
+            data_dir,
+            listen,
+            allow_path,
+            secret_path,
+            allow_program,
+            interval,
+            lost_after,
+            insecure,
+        } = self;
         let fleet = fleet.map_or(local::FleetFile::Text(local::DEFAULT_FLEET), local::FleetFile::Path);
         let options = local::Options {
             fleet,
@@ -51,7 +64,8 @@ impl Args {
             secret_path,
             allow_program,
             interval,
-            insecure: client.insecure,
+            lost_after,
+            insecure,
             quiet: false,
         };
         let cluster = LocalCluster::start(options).await?;

@@ -21,7 +21,7 @@ pub fn measure(cores: Option<f64>, memory_bytes: Option<f64>, ceiling_millicores
     }
 }
 
-fn installed_memory() -> u64 {
+pub fn installed_memory() -> u64 {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)

@@ -28,7 +28,9 @@ pub async fn follow(node: &Arc<Node>, analyzer: Channel, hello: pb::AgentHello) 
                 tracing::info!("attached to the analyzer");
             }
         };
-        let hello = pb::AgentHello { store_id: node.store_in_use(), ..hello.clone() };
+        let running = node.in_force();
+        let store_id = if node.is_idle() { String::new() } else { running.store_id.clone() };
+        let hello = pb::AgentHello { store_id, running: Some(running), ..hello.clone() };
         let ended = attach(node, &analyzer, hello, attached).await.err();
         let failure = ended.as_ref().map_or("it closed the call", weir_mesh::describe);
         if failure != last_failure {

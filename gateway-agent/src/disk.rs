@@ -1,11 +1,13 @@
 //! What an agent keeps in its data directory.
 
 use std::{
-    fs, io,
+    fs,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::Context;
+use parking_lot::Mutex;
 use prost::Message;
 use weir_mesh::{DataDir, sealed};
 use weir_proto::v1 as pb;
@@ -17,6 +19,29 @@ pub struct Disk {
     pub id: String,
     /// The assignment that was in force when the agent last stopped.
     pub assignment: Option<pb::Assignment>,
+    saver: Arc<Saver>,
+}
+
+struct Saver {
+    path: PathBuf,
+    unsaved: Mutex<Option<pb::Assignment>>,
+    writing: Mutex<()>,
+}
+
+impl Saver {
+    fn flush(&self) {
+        let _alone = self.writing.lock();
+        let Some(assignment) = self.unsaved.lock().take() else { return };
+        let state = State { format_version: FORMAT, assignment: Some(assignment) }.encode_to_vec();
+        if let Err(error) = sealed::write(&self.path, &state) {
+            tracing::warn!("cannot save the assignment, so a restart would wait for the analyzer: {error}");
+        }
+    }
+}
+
+/// A uid names a directory and a cgroup.
+pub fn is_uid(uid: &str) -> bool {
+    !uid.is_empty() && uid.chars().all(|c| c.is_ascii_alphanumeric())
 }
 
 /// The file `agent.state`, after a CRC-32.
@@ -56,21 +81,36 @@ impl Disk {
             "{} was written by a newer release; upgrade this agent",
             state_path.display()
         );
-        Ok(Disk { directory, id, assignment })
+        let saver =
+            Arc::new(Saver { path: state_path, unsaved: Mutex::default(), writing: Mutex::default() });
+        Ok(Disk { directory, id, assignment, saver })
     }
 
     pub fn path(&self) -> &Path {
         self.directory.path()
     }
 
-    /// On return the assignment survives the agent. It reaches the platter in the background,
-    /// since a paused operator may be waiting on this.
-    pub fn save(&self, assignment: &pb::Assignment) -> io::Result<()> {
-        let state = State { format_version: FORMAT, assignment: Some(assignment.clone()) }.encode_to_vec();
-        let path = self.path().join("agent.state");
-        sealed::write_unsynced(&path, &state)?;
-        tokio::task::spawn_blocking(move || sealed::sync(&path));
-        Ok(())
+    /// In the background, since a paused operator may be waiting. A worker's checkpoint has the deployment
+    /// too, so none of them acts on what a crash could undo.
+    pub fn save(&self, assignment: pb::Assignment) {
+        if self.saver.unsaved.lock().replace(assignment).is_none() {
+            let saver = self.saver.clone();
+            tokio::task::spawn_blocking(move || saver.flush());
+        }
+    }
+
+    /// Waits until the last assignment is saved.
+    pub fn flush(&self) {
+        tokio::task::block_in_place(|| self.saver.flush());
+    }
+
+    /// Removes the directories of workers that went while the agent was down.
+    pub fn sweep(&self, is_wanted: impl Fn(&str) -> bool) {
+        let directories = fs::read_dir(self.snapshots("")).into_iter().flatten().flatten();
+        for unwanted in directories.filter(|entry| !is_wanted(&entry.file_name().to_string_lossy())) {
+            self.flush();
+            let _ = fs::remove_dir_all(unwanted.path());
+        }
     }
 
     pub fn snapshots(&self, uid: &str) -> PathBuf {

@@ -2,9 +2,11 @@
 
 mod background;
 mod capacity;
+mod cell;
 mod clock;
 mod connectors;
 mod control;
+mod copies;
 pub mod cpu;
 mod disk;
 mod expression;
@@ -26,13 +28,14 @@ mod report;
 mod supervisor;
 mod worker;
 
-use std::{path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context;
 pub use formats::trace::read as read_trace;
 use tonic::service::Routes;
 use weir_mesh::{
-    Dialer, MAX_MESSAGE_BYTES, ServeArgs, Shutdown, Usage, default_address, file_store::FileStore,
+    Dialer, Listener, MAX_MESSAGE_BYTES, Role, ServeArgs, Shutdown, Usage, default_address,
+    file_store::FileStore,
 };
 use weir_model::{
     Problems,
@@ -46,13 +49,13 @@ use weir_proto::v1::{
 };
 pub use worker::run_if_asked as run_worker_if_asked;
 
-use crate::{cpu::Enforcer, disk::Disk, host::Host, node::Node, paths::PathPolicy};
+use crate::{cell::Cell, cpu::Enforcer, disk::Disk, host::Host, node::Node, paths::PathPolicy};
 
 /// Run pipelines on this machine
 #[derive(clap::Parser, Debug)]
 #[command(name = "weir-agent", version)]
 pub struct Args {
-    /// The node's name [default: the host name]
+    /// The node's name [default: the one in its certificate, or the host name]
     #[arg(long, env = "WEIR_NODE")]
     name: Option<String>,
     /// The site that the node is at
@@ -76,7 +79,7 @@ pub struct Args {
     /// An HTTP CONNECT proxy to reach other agents through
     #[arg(long, value_name = "ADDR")]
     peer_proxy: Option<String>,
-    /// Where the agent keeps its identity, its assignment and its snapshots
+    /// Where the agent keeps its identity, its assignment, and checkpoints and spools
     #[arg(long, value_name = "DIR", default_value = "weir-data/agent")]
     data_dir: PathBuf,
     /// A directory whose files pipelines may use; relative paths start at the first [default: none]
@@ -97,6 +100,12 @@ pub struct Args {
     /// The memory to offer, such as 512MiB [default: all that the agent may use]
     #[arg(long, value_parser = |text: &str| positive(&SIZE, text))]
     memory: Option<f64>,
+    /// The user that workers run as: a name, UID or UID:GID [default: nobody for root, else the agent's own]
+    #[arg(long, value_name = "USER", env = "WEIR_WORKER_USER")]
+    worker_user: Option<String>,
+    /// The most memory that one worker may use [default: three quarters of all that the agent may]
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| positive(&SIZE, text))]
+    worker_memory: Option<f64>,
     /// How to enforce CPU limits; `auto` takes a cgroup if there is one to be had
     #[arg(long, env = "WEIR_ENFORCEMENT", value_enum, default_value = "auto")]
     enforcement: cpu::Wanted,
@@ -123,14 +132,14 @@ pub fn main(args: Args) -> ExitCode {
 }
 
 async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
-    let name = args.name.clone().or_else(sysinfo::System::host_name).unwrap_or_default();
+    let dialer = Dialer::new(&args.serve.tls)?;
+    let name = node_name(args, &dialer)?;
     let mut problems = Problems::default();
     check_name("--name", &name, &mut problems);
     check_name("--site", &args.site, &mut problems);
     problems.or(()).map_err(|problems| Usage(problems.to_string()))?;
-    let dialer = args.serve.dialer();
     let (analyzer, monitor) = (dialer.channel(&args.analyzer)?, dialer.channel(&args.monitor)?);
-    let listener = args.serve.bind(&args.listen).await?;
+    let listener = Listener::bind(&args.listen, &dialer).await?;
     if args.advertise.is_none() && listener.address.ip().is_unspecified() {
         return Err(Usage(format!(
             "other agents cannot dial {}; add --advertise HOST:PORT",
@@ -139,7 +148,14 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         .into());
     }
     let disk = Disk::open(&args.data_dir)?;
-    let host = host(args, &disk)?;
+    let cell = Cell {
+        user: cell::user(args.worker_user.as_deref())?,
+        key: dialer.tls.as_ref().map(|own| std::path::absolute(own.key_file())).transpose()?,
+        memory_bytes: args
+            .worker_memory
+            .map_or_else(|| capacity::installed_memory() / 4 * 3, |bytes| bytes as u64),
+    };
+    let host = host(args, &disk, &cell)?;
 
     let enforcer =
         Enforcer::new(args.enforcement, args.cgroup_root.as_deref(), &cpu::group_name(&name, disk.path()))?;
@@ -155,15 +171,13 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         enforcement: enforcer.kind.into(),
         enforcement_note: enforcer.note.clone(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
-        store_id: String::new(),
+        ..Default::default()
     };
     let interval = args.report_interval.max(Duration::from_millis(50));
     let peer_dialer = Dialer { proxy: args.peer_proxy.clone().map(|proxy| (proxy, String::new())), ..dialer };
-    let program = std::env::current_exe().context("cannot find this program, to start workers with")?;
     let (peers, lendable) =
         (peers::Peers::new(peer_dialer, interval), if args.no_lending { 0 } else { capacity.millicores });
-    let node = Arc::new(Node::new(name, program, disk, host, enforcer, peers, lendable));
-    node.resume();
+    let node = Node::start(name, disk, host, cell, enforcer, peers, lendable)?;
 
     let peer_service =
         PeerServiceServer::new(peers::Service(node.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
@@ -185,7 +199,20 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     tokio::join!(serve, steer).0
 }
 
-fn host(args: &Args, disk: &Disk) -> Result<Host, Usage> {
+fn node_name(args: &Args, dialer: &Dialer) -> Result<String, Usage> {
+    match (dialer.tls.as_ref().map(|own| &own.role), &args.name) {
+        (None, name) => Ok(name.clone().or_else(sysinfo::System::host_name).unwrap_or_default()),
+        (Some(Role::Agent(own)), name) if name.as_ref().is_none_or(|name| name == own) => Ok(own.clone()),
+        (Some(role), name) => {
+            let name = name.as_deref().unwrap_or("NAME");
+            Err(Usage(format!(
+                "its certificate is that of {role}; make one with `weir certs issue agent {name}`"
+            )))
+        }
+    }
+}
+
+fn host(args: &Args, disk: &Disk, cell: &Cell) -> anyhow::Result<Host> {
     let resolve = |paths: &[PathBuf]| -> Result<Vec<PathBuf>, Usage> {
         let one = |path: &PathBuf| {
             path.canonicalize().map_err(|error| Usage(format!("cannot use {}: {error}", path.display())))
@@ -194,12 +221,24 @@ fn host(args: &Args, disk: &Disk) -> Result<Host, Usage> {
     };
     let secret_paths = resolve(&args.secret_path)?;
     let denied = [resolve(&args.deny_path)?, vec![disk.path().to_owned()], secret_paths.clone()].concat();
+    let (allowed, files) = (resolve(&args.allow_path)?, disk.path().join("files"));
+    for closed in cell.key.as_deref().map(cell::key_directories).transpose()?.into_iter().flatten() {
+        let overlaps = |open: &&PathBuf| open.starts_with(&closed) || closed.starts_with(open);
+        if let Some(open) = allowed.iter().chain(&secret_paths).find(overlaps) {
+            let (open, closed) = (open.display(), closed.display());
+            return Err(Usage(format!(
+                "pipelines may use {open}, and the agent's key is in {closed}; keep the two apart"
+            ))
+            .into());
+        }
+    }
+    std::fs::create_dir_all(&files).with_context(|| format!("cannot make {}", files.display()))?;
     Ok(Host {
-        paths: PathPolicy { allowed: resolve(&args.allow_path)?, denied },
+        paths: PathPolicy { allowed, denied },
         secret_paths,
         programs: args.allow_program.clone(),
-        insecure: args.serve.insecure,
-        files: FileStore { directory: disk.path().join("files"), takes_files: false },
+        insecure: args.serve.tls.insecure,
+        files: FileStore { directory: files, takes_files: false },
         ..Host::default()
     })
 }

@@ -54,6 +54,18 @@ impl Limiter {
         self.in_force
     }
 
+    pub fn limits_memory(&self) -> bool {
+        self.group.as_ref().is_some_and(Group::has_memory)
+    }
+
+    pub fn limit_memory(&self, bytes: u64) {
+        if let Some(Err(error)) =
+            self.group.as_ref().filter(|group| group.has_memory()).map(|group| group.limit_memory(bytes))
+        {
+            tracing::warn!("a worker's memory is not limited: {error:#}");
+        }
+    }
+
     /// A worker that was killed has left its programs behind.
     pub fn end_stragglers(&self) {
         self.group.iter().for_each(Group::kill_all);

@@ -6,10 +6,11 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
+use anyhow::Context;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
-use weir_mesh::Shutdown;
+use weir_mesh::{MAX_MESSAGE_BYTES, Shutdown};
 use weir_model::{lending::Lender, priority};
 use weir_proto::{
     v1 as pb,
@@ -17,8 +18,10 @@ use weir_proto::{
 };
 
 use crate::{
+    cell::Cell,
+    copies::{self, Copies},
     cpu::Enforcer,
-    disk::Disk,
+    disk::{Disk, is_uid},
     feed::Feed,
     fetch::{self, Wanted},
     host::Host,
@@ -35,6 +38,8 @@ pub struct Node {
     pub program: PathBuf,
     pub disk: Disk,
     pub host: Host,
+    pub cell: Cell,
+    pub copies: Copies,
     pub wanted_files: watch::Sender<BTreeMap<String, Wanted>>,
     pub enforcer: Enforcer,
     pub peers: Peers,
@@ -44,8 +49,7 @@ pub struct Node {
     lendable_millicores: u32,
     pub stopping: Shutdown,
     pub tasks: TaskTracker,
-    /// The store and generation of the assignment in force.
-    in_force: Mutex<(String, u64)>,
+    in_force: Mutex<pb::Assignment>,
     /// By deployment uid.
     workers: Mutex<HashMap<String, WorkerHandle>>,
     samples: Mutex<Vec<pb::WorkerSample>>,
@@ -59,20 +63,24 @@ struct WorkerHandle {
 }
 
 impl Node {
-    pub fn new(
+    /// It runs what ran before, without waiting for the control plane.
+    pub fn start(
         name: String,
-        program: PathBuf,
         disk: Disk,
         host: Host,
+        cell: Cell,
         enforcer: Enforcer,
         peers: Peers,
         lendable_millicores: u32,
-    ) -> Node {
-        Node {
+    ) -> anyhow::Result<Arc<Node>> {
+        let (copies, mail) = Copies::new();
+        let node = Arc::new(Node {
             name,
-            program,
+            program: std::env::current_exe().context("cannot find this program, to start workers with")?,
             disk,
             host,
+            cell,
+            copies,
             wanted_files: watch::Sender::default(),
             enforcer,
             peers,
@@ -84,31 +92,34 @@ impl Node {
             in_force: Mutex::default(),
             workers: Mutex::default(),
             samples: Mutex::default(),
-        }
+        });
+        let holder = node.clone();
+        std::thread::Builder::new().name("copies".to_owned()).spawn(move || copies::keep(&holder, mail))?;
+        node.disk.assignment.iter().for_each(|assignment| node.converge(assignment.clone()));
+        Ok(node)
     }
 
-    /// Runs what ran before, without waiting for the control plane.
-    pub fn resume(self: &Arc<Self>) {
-        self.disk.assignment.iter().for_each(|assignment| self.converge(assignment.clone()));
+    pub fn in_force(&self) -> pb::Assignment {
+        self.in_force.lock().clone()
     }
 
-    /// Empty when nothing runs, so that any analyzer may have the node.
-    pub fn store_in_use(&self) -> String {
-        if self.workers.lock().is_empty() { String::new() } else { self.in_force.lock().0.clone() }
+    /// Then any analyzer may have the node.
+    pub fn is_idle(&self) -> bool {
+        self.workers.lock().is_empty()
     }
 
     pub fn assign(self: &Arc<Self>, assignment: pb::Assignment) {
-        let (store_id, generation) = self.in_force.lock().clone();
-        if assignment.store_id == store_id && assignment.generation < generation {
+        let pb::Assignment { store_id, generation, .. } = self.in_force();
+        if !self.is_idle() && store_id == assignment.store_id && generation > assignment.generation {
             return tracing::warn!(
                 "refused assignment {}, since {generation} is in force",
                 assignment.generation
             );
         }
-        if let Err(error) = self.disk.save(&assignment) {
-            tracing::warn!("cannot save the assignment, so a restart would wait for the analyzer: {error}");
-        }
+        self.disk.save(assignment.clone());
         self.converge(assignment);
+        let running: Vec<String> = self.workers.lock().keys().cloned().collect();
+        self.disk.sweep(|uid| running.iter().any(|running| running == uid));
     }
 
     fn converge(self: &Arc<Self>, assignment: pb::Assignment) {
@@ -116,16 +127,15 @@ impl Node {
         if self.wanted_files.send_if_modified(|wanted| std::mem::replace(wanted, files.clone()) != files) {
             self.host.files.sweep(assignment.deployments.iter());
         }
-        *self.in_force.lock() = (assignment.store_id, assignment.generation);
+        *self.in_force.lock() = assignment.clone();
+        self.copies.assign(assignment.copies);
         peers::connect(self, assignment.peers);
         let mut pipelines = assignment.deployments.iter().flat_map(|deployment| &deployment.pipeline);
         self.peers.paced.store(pipelines.any(priority::uses_lanes), Ordering::Relaxed);
         self.lender.send_modify(|lender| {
             lender.assign(&self.name, self.lendable_millicores, assignment.deployments.iter())
         });
-        // A uid names a directory and a cgroup.
-        let usable = |uid: &str| !uid.is_empty() && uid.chars().all(|c| c.is_ascii_alphanumeric());
-        let deployments = assignment.deployments.into_iter().filter(|deployment| usable(&deployment.uid));
+        let deployments = assignment.deployments.into_iter().filter(|deployment| is_uid(&deployment.uid));
         let mut wanted: HashMap<_, _> =
             deployments.map(|deployment| (deployment.uid.clone(), Arc::new(deployment))).collect();
 
@@ -160,6 +170,8 @@ impl Node {
 
     /// Forgets a stopped worker, unless it has been asked for again.
     pub fn retire(&self, uid: &str) -> bool {
+        // An older assignment must not find the worker's checkpoint gone.
+        self.disk.flush();
         let mut workers = self.workers.lock();
         let unwanted = workers.get(uid).is_none_or(|handle| handle.desired.borrow().is_none());
         if unwanted {
@@ -174,8 +186,17 @@ impl Node {
         Some(self.workers.lock().get(uid)?.feed.clone())
     }
 
+    pub fn route(&self, to: &str, packet: pb::Packet) {
+        if to == self.name { self.deliver(to, packet) } else { self.peers.send(to, packet) }
+    }
+
+    /// Whether `from` may send it is for the operator to say, or for the holder of the copy.
     pub fn deliver(&self, from: &str, packet: pb::Packet) {
-        if let Some(handle) = self.workers.lock().get(&packet.uid) {
+        if packet.for_copies {
+            self.copies.deliver(from, packet);
+        } else if packet.frame.len() <= MAX_MESSAGE_BYTES
+            && let Some(handle) = self.workers.lock().get(&packet.uid)
+        {
             let lane = priority::rank(packet.lane());
             let routed = wire::Routed { node: from.to_owned(), packet: Some(packet) };
             handle.queue.push(lane, wire::ToWorker { message: Some(to_worker::Message::Routed(routed)) });
@@ -204,6 +225,7 @@ impl Node {
         self.stopping.cancel();
         self.tasks.close();
         self.tasks.wait().await;
+        self.disk.flush();
         self.enforcer.release();
     }
 }

@@ -49,6 +49,10 @@ impl<T: prost::Message> Queue<T> {
         self.wake();
     }
 
+    pub fn clear(&self) {
+        self.waiting.lock().lanes.iter_mut().for_each(|lane| *lane = (VecDeque::new(), 0));
+    }
+
     /// Has the reader look at its ration again.
     pub fn wake(&self) {
         self.changed.notify_one();

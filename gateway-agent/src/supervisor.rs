@@ -33,9 +33,11 @@ use weir_proto::{
     worker::{self as wire, from_worker, to_worker},
 };
 
-use crate::{clock, feed::Feed, limiter::Limiter, move_spans::MoveSpans, node::Node, queue::Queue, worker};
+use crate::{
+    cell, clock, feed::Feed, limiter::Limiter, move_spans::MoveSpans, node::Node, queue::Queue, worker,
+};
 
-/// Time enough to write large snapshots.
+/// Time enough to write a large checkpoint.
 const STOP_WAIT: Duration = Duration::from_secs(20);
 /// A worker that lived this long was not in a crash loop.
 const HEALTHY_AFTER: Duration = Duration::from_secs(30);
@@ -109,6 +111,9 @@ impl Supervisor {
     }
 
     async fn run_process(&self, pipeline: &str) -> anyhow::Result<()> {
+        let directory = self.node.disk.snapshots(&self.uid);
+        let furnished = tokio::task::block_in_place(|| self.node.cell.furnish(&directory));
+        furnished.with_context(|| format!("cannot make {}", directory.display()))?;
         let (mut child, socket, printed) = spawn(&self.node.program, pipeline).context("cannot start it")?;
         let pid = child.id().unwrap_or_default();
         let relay = tokio::spawn(relay(printed, self.node.name.clone(), self.feed.clone()));
@@ -161,12 +166,12 @@ impl Supervisor {
         let _ = child.start_kill();
         let status = child.wait().await?;
         run.limiter.lock().end_stragglers();
-        let _ = timeout(Duration::from_millis(200), relay).await;
+        let last_words = timeout(Duration::from_millis(200), relay).await.ok().and_then(Result::ok);
         // A worker that ends well has saved its state, whoever asked it to.
         if told_to_stop.into_inner() || status.success() {
             Ok(())
         } else {
-            Err(anyhow::anyhow!("it ended with {status}, and its operators lost their state"))
+            Err(anyhow::anyhow!("it ended with {status}{}", last_words.unwrap_or_default()))
         }
     }
 }
@@ -182,15 +187,22 @@ fn spawn(program: &Path, pipeline: &str) -> std::io::Result<(Child, UnixStream, 
     Ok((child, UnixStream::from_std(ours)?, pipe::Receiver::from_owned_fd(printed.into())?))
 }
 
-/// What a worker prints goes to the agent's own log, and to those who ask for it.
-async fn relay(printed: pipe::Receiver, node: String, feed: Arc<Feed>) {
-    let (mut printed, mut line) = (BufReader::new(printed), Vec::new());
+/// What a worker prints goes to the agent's own log, and to those who ask for it. Returns why it
+/// failed, if it said so.
+async fn relay(printed: pipe::Receiver, node: String, feed: Arc<Feed>) -> String {
+    let (mut printed, mut line, mut cause) = (BufReader::new(printed), Vec::new(), String::new());
     while (&mut printed).take(LONGEST_LINE).read_until(b'\n', &mut line).await.is_ok_and(|read| read > 0) {
         let text = String::from_utf8_lossy(line.trim_ascii_end()).into_owned();
         let _ = std::io::stderr().write_all(format!("{text}\n").as_bytes());
+        if let Some(failure) = text.strip_prefix(worker::FAILURE_PREFIX) {
+            cause = format!(": {failure}");
+        } else if text.starts_with("memory allocation of") {
+            cause = ", at its memory limit".to_owned();
+        }
         feed.add_line(&node, text);
         line.clear();
     }
+    cause
 }
 
 async fn send(output: &mut BufWriter<OwnedWriteHalf>, message: wire::ToWorker) -> std::io::Result<()> {
@@ -201,8 +213,12 @@ impl Run<'_> {
     async fn write(&self, output: OwnedWriteHalf, told_to_stop: &AtomicBool) -> std::io::Result<()> {
         let Supervisor { node, uid, queue, feed, .. } = self.supervisor;
         let (mut output, mut desired) = (BufWriter::new(output), self.supervisor.desired.clone());
-        let mut next =
-            Some(to_worker::Message::Setup(node.host.to_setup(&node.name, node.disk.snapshots(uid))));
+        let mut next = Some(to_worker::Message::Setup(wire::Setup {
+            user: node.cell.user.clone(),
+            hidden_file: node.cell.key.as_ref().map(|key| key.display().to_string()).unwrap_or_default(),
+            memory_bytes: Some(node.cell.memory_bytes).filter(|_| !self.limiter.lock().limits_memory()),
+            ..node.host.to_setup(&node.name, node.disk.snapshots(uid))
+        }));
         let (mut lender, mut assigned, mut limit) = (node.lender.subscribe(), None, None);
         let mut taps = feed.taps.subscribe();
         desired.mark_changed();
@@ -252,6 +268,7 @@ impl Run<'_> {
         let _entered = telemetry::child_of(span, &deployment.traceparent).entered();
         let wanted = deployment.limits_millicores.get(&node.name).copied().unwrap_or(u32::MAX);
         let limit = self.set_limit(*assigned.insert(wanted.min(node.enforcer.ceiling_millicores)));
+        self.limiter.lock().limit_memory(cell::memory_limit(node.cell.memory_bytes, deployment));
         self.spans.lock().on_deployment(deployment, &node.name);
         self.supervisor.update(|status| {
             let has_duty = |ownership| worker::plan::Duty::of(ownership, &node.name).is_some();
@@ -278,7 +295,7 @@ impl Run<'_> {
         while let Some(Ok(frame)) = frames.next().await {
             match wire::FromWorker::decode(frame.freeze()).ok().and_then(|message| message.message) {
                 Some(from_worker::Message::Routed(wire::Routed { node: to, packet })) => {
-                    node.peers.send(&to, pb::Packet { uid: uid.clone(), ..packet.unwrap_or_default() });
+                    node.route(&to, pb::Packet { uid: uid.clone(), ..packet.unwrap_or_default() });
                 }
                 Some(from_worker::Message::Update(wire::OperatorUpdate { operator, status })) => {
                     let status = status.unwrap_or_default();

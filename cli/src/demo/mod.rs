@@ -68,6 +68,7 @@ impl Args {
             secret_path: Vec::new(),
             allow_program: Vec::new(),
             interval,
+            lost_after: Duration::from_secs(60),
             insecure: false,
             quiet: true,
         })

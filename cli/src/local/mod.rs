@@ -9,7 +9,7 @@ use anyhow::Context;
 use emulator::Emulator;
 use process::Process;
 use weir_agent::cpu;
-use weir_mesh::{DataDir, Usage};
+use weir_mesh::{DataDir, Usage, tls::TlsArgs};
 use weir_model::{Problems, files::Document, fleet::Fleet, pipeline::check_name};
 use weir_proto::v1 as pb;
 
@@ -34,6 +34,7 @@ pub struct Options {
     pub secret_path: Vec<PathBuf>,
     pub allow_program: Vec<String>,
     pub interval: Duration,
+    pub lost_after: Duration,
     pub insecure: bool,
     /// Log only errors, unless `WEIR_LOG` says otherwise.
     pub quiet: bool,
@@ -125,6 +126,7 @@ impl LocalCluster {
             (self.own_files.path().join("analyzer"), format!("{}s", options.interval.as_secs_f64()));
         let mut analyzer =
             arguments([&"analyzer", &"--data-dir", &data_dir, &"--fleet", &fleet, &"--interval", &interval]);
+        analyzer.extend(arguments([&"--lost-after", &format!("{}s", options.lost_after.as_secs_f64())]));
         analyzer.extend(options.insecure.then(|| "--insecure".into()));
         for role in ["monitor", "planner", "tuner"] {
             let mut own = arguments([&role]);
@@ -162,6 +164,8 @@ impl LocalCluster {
             &self.emulator.address,
             &"--deny-path",
             &self.own_files.path(),
+            &"--worker-user",
+            &rustix::process::geteuid().as_raw().to_string(),
         ]));
         shared.extend(
             options.allow_program.iter().flat_map(|program| arguments([&"--allow-program", program])),
@@ -201,13 +205,18 @@ impl LocalCluster {
     }
 
     async fn wait_until_ready(&mut self, insecure: bool) -> Result<(), Failure> {
-        let mut client = client::Args { insecure }.connect(&self.server).await?;
+        let mut client =
+            client::Args { tls: TlsArgs { insecure, ..TlsArgs::default() } }.connect(&self.server).await?;
         let ready = async {
             loop {
                 self.nodes = client.get_status(pb::GetStatusRequest {}).await?.into_inner().nodes;
                 // The store may remember nodes of an earlier fleet.
                 self.nodes.retain(|node| self.emulator.fleet.node(&node.name).is_some());
-                if self.nodes.iter().all(|node| node.state() != pb::NodeState::Disconnected) {
+                if self
+                    .nodes
+                    .iter()
+                    .all(|node| matches!(node.state(), pb::NodeState::Ready | pb::NodeState::Drained))
+                {
                     return Ok(());
                 }
                 tokio::time::sleep(Duration::from_millis(20)).await;

@@ -9,7 +9,7 @@ use tokio::{
     task::JoinHandle,
     time::timeout,
 };
-use weir_mesh::{Backoff, READY_PREFIX, Shutdown, Usage};
+use weir_mesh::{Backoff, READY_PREFIX, Shutdown, Usage, tls::TlsArgs};
 
 use crate::output::note;
 
@@ -70,6 +70,8 @@ impl Recipe {
     async fn launch(&self, listen: &str) -> anyhow::Result<Running> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(&self.arguments).args(["--supervised", "--listen", listen]);
+        // They name the certificate of a client, which is no use to a service.
+        TlsArgs::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
         if self.quiet && std::env::var_os("WEIR_LOG").is_none() {
             command.env("WEIR_LOG", "error");
         }

@@ -12,14 +12,18 @@ use futures_util::future::BoxFuture;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
     time::Instant,
 };
+use tokio_util::either::Either;
 use tonic::{Status, body::Body, transport::Endpoint};
 use tower::{Service, ServiceExt};
 
-use crate::{Backoff, FRAME_BYTES, KEEPALIVE, Usage, WINDOW_BYTES, telemetry};
+use crate::{
+    Backoff, FRAME_BYTES, KEEPALIVE, Role, Usage, WINDOW_BYTES, telemetry,
+    tls::{self, Credentials, TlsArgs},
+};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(10);
 const CONNECT_WAIT: Duration = Duration::from_secs(5);
@@ -27,6 +31,7 @@ const CONNECT_WAIT: Duration = Duration::from_secs(5);
 /// Makes channels.
 #[derive(Clone, Debug, Default)]
 pub struct Dialer {
+    pub tls: Option<Arc<Credentials>>,
     /// Allows plaintext beyond loopback.
     pub insecure: bool,
     /// An HTTP CONNECT proxy, and the header lines to send it.
@@ -42,9 +47,22 @@ pub struct Channel {
 }
 
 impl Dialer {
-    /// `address` is `HOST:PORT`, with or without `http://`.
+    pub fn new(args: &TlsArgs) -> Result<Dialer, Usage> {
+        Ok(Dialer { tls: args.credentials()?, insecure: args.insecure, proxy: None })
+    }
+
+    /// To one of the four services. `address` is `HOST:PORT`, with or without a scheme.
     pub fn channel(&self, address: &str) -> Result<Channel, Usage> {
-        let authority = address.strip_prefix("http://").unwrap_or(address).trim_end_matches('/').to_owned();
+        self.channel_to(Role::Service, address)
+    }
+
+    pub fn channel_to(&self, role: Role, address: &str) -> Result<Channel, Usage> {
+        let secure = address.strip_prefix("https://");
+        if secure.is_some() && self.tls.is_none() {
+            return Err(Usage(format!("{address} needs a certificate; pass --tls-dir")));
+        }
+        let authority =
+            secure.or(address.strip_prefix("http://")).unwrap_or(address).trim_end_matches('/').to_owned();
         let endpoint = Endpoint::from_shared(format!("http://{authority}"))
             .ok()
             .filter(|endpoint| endpoint.uri().port().is_some() && endpoint.uri().path() == "/")
@@ -56,13 +74,14 @@ impl Dialer {
             .initial_connection_window_size(WINDOW_BYTES);
         let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
         let local = host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback());
-        if !local && !self.insecure {
+        if !local && !self.insecure && self.tls.is_none() {
             return Err(Usage(format!(
-                "{address} is beyond loopback, and the call would be plaintext; pass --insecure to allow that"
+                "{address} is beyond loopback, and the call would be plaintext; pass --tls-dir, or --insecure to allow that"
             )));
         }
         let connector = Arc::new(Connector {
             authority,
+            tls: self.tls.clone().map(|credentials| (credentials, host.to_owned(), role)),
             proxy: self.proxy.clone(),
             schedule: Mutex::new((Backoff::default(), Instant::now())),
         });
@@ -74,17 +93,25 @@ impl Dialer {
 
 struct Connector {
     authority: String,
+    /// With the host, and the role that must answer there.
+    tls: Option<(Arc<Credentials>, String, Role)>,
     proxy: Option<(String, String)>,
     /// With the earliest time of the next attempt.
     schedule: Mutex<(Backoff, Instant)>,
 }
 
 impl Connector {
-    async fn connect(self: Arc<Self>) -> io::Result<TokioIo<TcpStream>> {
+    async fn connect(self: Arc<Self>) -> io::Result<TokioIo<impl AsyncRead + AsyncWrite + use<>>> {
         let not_before = self.schedule.lock().1;
         tokio::time::sleep_until(not_before).await;
-        let outcome =
-            tokio::time::timeout(CONNECT_WAIT, self.open()).await.unwrap_or_else(|late| Err(late.into()));
+        let open = async {
+            let socket = self.open().await?;
+            let Some((credentials, host, role)) = &self.tls else { return Ok(Either::Left(socket)) };
+            tls::connect(socket, host, credentials.clone(), role)
+                .await
+                .map(|secured| Either::Right(Box::new(secured)))
+        };
+        let outcome = tokio::time::timeout(CONNECT_WAIT, open).await.unwrap_or_else(|late| Err(late.into()));
         let (backoff, not_before) = &mut *self.schedule.lock();
         match &outcome {
             Ok(_) => backoff.reset(),
@@ -192,7 +219,7 @@ mod tests {
     async fn plaintext_stays_on_loopback_unless_allowed() {
         // Channels are lazy, so nothing is dialled here.
         assert!(Dialer::default().channel("gateway.invalid:7700").unwrap_err().0.contains("--insecure"));
-        assert!(Dialer { insecure: true, proxy: None }.channel("gateway.invalid:7700").is_ok());
+        assert!(Dialer { insecure: true, ..Dialer::default() }.channel("gateway.invalid:7700").is_ok());
         assert!(Dialer::default().channel("http://[::1]:7700").is_ok());
         assert!(Dialer::default().channel("localhost").unwrap_err().0.contains("HOST:PORT"));
     }

@@ -1,5 +1,6 @@
 //! What every Weir program shares: the gRPC stacks, telemetry, and how it starts and stops.
 
+mod access;
 mod backoff;
 mod client;
 mod data_dir;
@@ -8,7 +9,9 @@ mod lifecycle;
 pub mod sealed;
 mod server;
 pub mod telemetry;
+pub mod tls;
 
+pub use access::{Caller, Role};
 pub use backoff::Backoff;
 pub use client::{Channel, Dialer, describe};
 pub use data_dir::DataDir;

@@ -26,7 +26,8 @@ pub fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {
 
 /// On return the old file or the new one survives a power cut.
 pub fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
-    replace(path, contents, File::sync_all).and_then(|()| sync(path))
+    replace(path, contents, File::sync_all)
+        .and_then(|()| path.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all()))
 }
 
 /// On return the new file survives this process, and after [`sync`] a power cut.
@@ -40,9 +41,13 @@ pub fn sync(path: &Path) -> io::Result<()> {
 
 fn replace(path: &Path, contents: &[u8], before_renaming: fn(&File) -> io::Result<()>) -> io::Result<()> {
     let partial = path.with_extension("partial");
-    let mut file = File::create(&partial)?;
-    file.write_all(&crc32fast::hash(contents).to_le_bytes())?;
-    file.write_all(contents)?;
-    before_renaming(&file)?;
-    fs::rename(partial, path)
+    let write = || {
+        let mut file = File::create(&partial)?;
+        file.write_all(&crc32fast::hash(contents).to_le_bytes())?;
+        file.write_all(contents)?;
+        before_renaming(&file)?;
+        fs::rename(&partial, path)
+    };
+    // It would keep a full disk full.
+    write().inspect_err(|_| drop(fs::remove_file(&partial)))
 }

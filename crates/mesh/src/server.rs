@@ -4,13 +4,18 @@ use std::{
     convert::Infallible,
     io::Write,
     net::SocketAddr,
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
 
 use anyhow::Context as _;
-use futures_util::future::BoxFuture;
+use futures_util::{
+    FutureExt, Stream, StreamExt,
+    future::{self, BoxFuture},
+};
 use tonic::{
+    Status,
     body::Body,
     server::NamedService,
     service::Routes,
@@ -20,7 +25,10 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 use tower::Service;
 use tracing::Instrument;
 
-use crate::{Dialer, FRAME_BYTES, KEEPALIVE, Shutdown, Usage, WINDOW_BYTES, telemetry};
+use crate::{
+    Caller, Dialer, FRAME_BYTES, KEEPALIVE, Role, Shutdown, Usage, WINDOW_BYTES, telemetry,
+    tls::{self, Credentials, TlsArgs},
+};
 
 /// Starts the one line that a program prints to standard output. Its address follows.
 pub const READY_PREFIX: &str = "listening on ";
@@ -29,46 +37,95 @@ const HEALTH: &str = "grpc.health.v1.Health";
 const LONGEST_CALL: Duration = Duration::from_secs(3600);
 /// How long calls in flight may take to finish after a signal.
 const DRAIN_WAIT: Duration = Duration::from_secs(10);
+const HANDSHAKE_WAIT: Duration = Duration::from_secs(5);
+const MOST_HANDSHAKES: usize = 512;
+const MOST_CALLS_ON_A_CONNECTION: u32 = 1024;
 
 /// Flags that every server takes.
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct ServeArgs {
-    /// Allow plaintext connections beyond loopback, to and from anyone who can reach them
-    #[arg(long, env = "WEIR_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
-    pub insecure: bool,
+    #[command(flatten)]
+    pub tls: TlsArgs,
     /// Stop when standard input closes
     #[arg(long, hide = true)]
     pub supervised: bool,
 }
 
 impl ServeArgs {
-    pub fn dialer(&self) -> Dialer {
-        Dialer { insecure: self.insecure, proxy: None }
+    /// For one of the four services.
+    pub fn dialer(&self) -> Result<Dialer, Usage> {
+        let dialer = Dialer::new(&self.tls)?;
+        match dialer.tls.as_ref().map(|own| &own.role).filter(|role| **role != Role::Service) {
+            Some(role) => {
+                Err(Usage(format!("its certificate is that of {role}; issue one for the role `service`")))
+            }
+            None => Ok(dialer),
+        }
     }
 
     pub async fn bind(&self, address: &str) -> anyhow::Result<Listener> {
-        let resolved: Vec<SocketAddr> = tokio::net::lookup_host(address)
-            .await
-            .map_err(|error| Usage(format!("cannot listen on `{address}`: {error}; write it as HOST:PORT")))?
-            .collect();
-        if !self.insecure && resolved.iter().any(|address| !address.ip().is_loopback()) {
-            let risk =
-                "is beyond loopback, where anyone could call it in plaintext; pass --insecure to allow that";
-            return Err(Usage(format!("{address} {risk}")).into());
-        }
-        let socket = tokio::net::TcpListener::bind(&resolved[..])
-            .await
-            .with_context(|| format!("cannot listen on {address}"))?;
-        Ok(Listener { address: socket.local_addr()?, socket })
+        Listener::bind(address, &self.dialer()?).await
     }
 }
 
 pub struct Listener {
     pub address: SocketAddr,
     socket: tokio::net::TcpListener,
+    tls: Option<Arc<Credentials>>,
+}
+
+/// Handshakes go on side by side, so that one who says nothing holds up nobody.
+fn secure(
+    sockets: TcpIncoming,
+    credentials: Arc<Credentials>,
+) -> impl Stream<Item = std::io::Result<tls::Secured>> {
+    let greet = move |socket: std::io::Result<tokio::net::TcpStream>| {
+        let credentials = credentials.clone();
+        async move {
+            let socket = match socket {
+                Ok(socket) => socket,
+                Err(error) => return Some(Err(error)),
+            };
+            let from = socket.peer_addr().ok()?;
+            let secured =
+                tokio::time::timeout(HANDSHAKE_WAIT, tls::accept(socket, credentials)).await.ok()?;
+            secured.inspect_err(|error| log_refusal(from, error)).ok().map(Ok)
+        }
+    };
+    sockets.map(greet).buffer_unordered(MOST_HANDSHAKES).filter_map(future::ready)
+}
+
+/// Strangers must not be able to fill the log, and a probe of the port is no news.
+fn log_refusal(from: SocketAddr, error: &std::io::Error) {
+    static LOGGED_AT: parking_lot::Mutex<Option<std::time::Instant>> = parking_lot::Mutex::new(None);
+    let mut logged_at = LOGGED_AT.lock();
+    if error.kind() == std::io::ErrorKind::InvalidData && logged_at.is_none_or(|at| at.elapsed() > KEEPALIVE)
+    {
+        *logged_at = Some(std::time::Instant::now());
+        tracing::warn!("refused a connection from {from}: {error}");
+    }
 }
 
 impl Listener {
+    /// As secure as the calls that `dialer` makes.
+    pub async fn bind(address: &str, dialer: &Dialer) -> anyhow::Result<Listener> {
+        let resolved: Vec<SocketAddr> = tokio::net::lookup_host(address)
+            .await
+            .map_err(|error| Usage(format!("cannot listen on `{address}`: {error}; write it as HOST:PORT")))?
+            .collect();
+        if dialer.tls.is_none()
+            && !dialer.insecure
+            && resolved.iter().any(|address| !address.ip().is_loopback())
+        {
+            let risk = "is beyond loopback, where anyone could call it in plaintext; pass --tls-dir, or --insecure to allow that";
+            return Err(Usage(format!("{address} {risk}")).into());
+        }
+        let socket = tokio::net::TcpListener::bind(&resolved[..])
+            .await
+            .with_context(|| format!("cannot listen on {address}"))?;
+        Ok(Listener { address: socket.local_addr()?, socket, tls: dialer.tls.clone() })
+    }
+
     /// Serves one service. See [`Listener::serve_routes`].
     pub async fn serve<S>(self, service: S, shutdown: Shutdown) -> anyhow::Result<()>
     where
@@ -94,16 +151,22 @@ impl Listener {
                 health.set_service_status(name, ServingStatus::NotServing).await;
             }
         };
+        let is_guarded = self.tls.is_some();
         let server = Server::builder()
+            .max_concurrent_streams(MOST_CALLS_ON_A_CONNECTION)
             .timeout(LONGEST_CALL)
             .http2_keepalive_interval(Some(KEEPALIVE))
             .http2_keepalive_timeout(Some(KEEPALIVE))
             .max_frame_size(FRAME_BYTES)
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(WINDOW_BYTES)
-            .layer(tower::layer::layer_fn(Traced))
-            .add_routes(routes)
-            .serve_with_incoming_shutdown(TcpIncoming::from(self.socket).with_nodelay(Some(true)), draining);
+            .layer(tower::layer::layer_fn(move |inner| Gate { inner, is_guarded }))
+            .add_routes(routes);
+        let sockets = TcpIncoming::from(self.socket).with_nodelay(Some(true));
+        let server = match self.tls {
+            Some(own) => server.serve_with_incoming_shutdown(secure(sockets, own), draining).left_future(),
+            None => server.serve_with_incoming_shutdown(sockets, draining).right_future(),
+        };
         // Nobody need be reading.
         let _ = writeln!(std::io::stdout(), "{READY_PREFIX}{}", self.address);
         tokio::select! {
@@ -136,11 +199,14 @@ pub async fn with_health_and_reflection(
     Ok((routes.add_service(reflection().build_v1alpha()?), health))
 }
 
-/// Runs each call in a span that continues the caller's trace.
+/// Refuses a call that the caller's role does not allow, and runs the others in a span that continues their trace.
 #[derive(Clone)]
-struct Traced<S>(S);
+struct Gate<S> {
+    inner: S,
+    is_guarded: bool,
+}
 
-impl<S> Service<http::Request<Body>> for Traced<S>
+impl<S> Service<http::Request<Body>> for Gate<S>
 where
     S: Service<http::Request<Body>, Response = http::Response<Body>, Error = Infallible>,
     S::Future: Send + 'static,
@@ -150,13 +216,20 @@ where
     type Future = BoxFuture<'static, Result<S::Response, Infallible>>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        self.0.poll_ready(context)
+        self.inner.poll_ready(context)
     }
 
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
+        if self.is_guarded {
+            let caller =
+                request.extensions().get::<Caller>().ok_or_else(|| Status::unauthenticated("no certificate"));
+            if let Err(refusal) = caller.and_then(|caller| caller.may_call(request.uri().path())) {
+                return Box::pin(future::ok(refusal.into_http()));
+            }
+        }
         let span = telemetry::rpc_span("server", request.uri().path());
         telemetry::extract(&span, request.headers());
-        let response = self.0.call(request).instrument(span.clone());
+        let response = self.inner.call(request).instrument(span.clone());
         Box::pin(async move {
             let outcome = response.await;
             telemetry::record_outcome(&span, &outcome);

@@ -6,6 +6,7 @@
 
 pub mod catalog;
 pub mod cost;
+pub mod durability;
 pub mod expression;
 pub mod files;
 pub mod fleet;

@@ -7,6 +7,7 @@ use weir_proto::v1 as pb;
 use crate::{
     Problems,
     catalog::{self, Config, FileSource, Role},
+    durability,
     graph::Graph,
     priority::{self, Classifier},
     scenario, shedding, slo, streams, tuning,
@@ -20,6 +21,9 @@ pub const DEFAULT_BUFFER_BYTES: f64 = (2 << 20) as f64;
 const LARGEST_BUFFER_BYTES: f64 = (16 << 20) as f64;
 /// Each operator has a thread.
 const MOST_OPERATORS: usize = 512;
+const MOST_STREAMS: usize = 4096;
+/// Less would not start a worker.
+const LEAST_MEMORY_BYTES: f64 = (32 << 20) as f64;
 
 /// The structure of a valid pipeline.
 #[derive(Debug)]
@@ -44,14 +48,19 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
     problems.non_negative("", "pause_budget_seconds", pipeline.pause_budget_seconds.unwrap_or_default());
     let limit = pipeline.cpu_limit.unwrap_or_default();
     check_millicores("cpu_limit", limit.min_millicores, limit.max_millicores, &mut problems);
-    if pipeline.operators.len() > MOST_OPERATORS {
-        problems.add(
-            "operators",
-            format!("there are more than {MOST_OPERATORS} operators"),
-            "split the pipeline",
-        );
-        return Err(problems);
+    if pipeline.memory_limit_bytes.is_some_and(|bytes| !(LEAST_MEMORY_BYTES..1e15).contains(&bytes)) {
+        problems.add("memory_limit_bytes", "a memory limit must be at least 32 MiB", "write it like 200MiB");
     }
+    for (what, count, most) in [
+        ("operators", pipeline.operators.len(), MOST_OPERATORS),
+        ("streams", pipeline.streams.len(), MOST_STREAMS),
+    ] {
+        if count > most {
+            problems.add(what, format!("there are more than {most} {what}"), "split the pipeline");
+            return Err(problems);
+        }
+    }
+    durability::check(pipeline, &mut problems);
     for (index, stream) in pipeline.streams.iter().enumerate() {
         check_stream(&format!("streams[{index}]"), stream, &mut problems);
     }
@@ -77,6 +86,9 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
                 }
                 graph.iter().for_each(|graph| streams::check(pipeline, graph, index, &config, &mut problems));
                 scenario::check_latency_bounds(&at, operator, config.role() == Role::Sink, &mut problems);
+                if !operator.id_field.is_empty() && config.role() != Role::Sink {
+                    problems.add(format!("{at}.id_field"), "only a sink has `id_field`", "move it to a sink");
+                }
                 classifiers.push(check_priority(&at, operator, config.role(), &mut problems));
                 configs.push(config);
             }

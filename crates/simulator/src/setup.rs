@@ -73,7 +73,7 @@ impl Simulation {
             };
             (
                 node.name.clone(),
-                Node { agent, unschedulable: !node.schedulable, connected: true, drained: false },
+                Node { agent, unschedulable: !node.schedulable, connected: true, ..Node::default() },
             )
         };
         let deployments = (0..self.members.len())

@@ -14,7 +14,7 @@ use weir_proto::v1::{
 };
 
 use super::{
-    intake::{Arrival, Intake, LARGEST_MESSAGE, ROOM_WAIT},
+    intake::{Arrival, Intake, LARGEST_MESSAGE, Receipt},
     outlet::{Outlet, Parcel},
 };
 use crate::background::runtime;
@@ -44,6 +44,7 @@ impl PublishService for Intake {
         &self,
         request: Request<pb::PublishRequest>,
     ) -> Result<Response<pb::PublishResponse>, Status> {
+        let receipt = Receipt::of_key(request.metadata().get("idempotency-key").map(|key| key.as_bytes()));
         let messages = request.into_inner().messages;
         if messages.len() > MOST_MESSAGES {
             return Err(Status::invalid_argument(format!(
@@ -52,8 +53,9 @@ impl PublishService for Intake {
         }
         let arrivals =
             messages.into_iter().map(|message| Arrival::new(message.as_bytes(), String::new())).collect();
-        let accepted = tokio::time::timeout(ROOM_WAIT, self.accept(arrivals)).await;
-        accepted.map_err(|_| Status::unavailable("the pipeline has no room; send them again"))?;
+        self.accept(arrivals, receipt)
+            .await
+            .map_err(|why| Status::unavailable(format!("{why}; send them again")))?;
         Ok(Response::new(pb::PublishResponse {}))
     }
 }
@@ -105,7 +107,7 @@ impl SubscribeService for Subscribers {
     ) -> Result<Response<Self::SubscribeStream>, Status> {
         let (id, mut positions) = (rand::random(), self.positions.lock());
         let [first, waiting, end] = self.outlet.positions();
-        let start = request.get_ref().start_at.unwrap_or(waiting);
+        let start = request.get_ref().start_at.map_or(waiting, |start| self.outlet.renumbered(start));
         if !(first..=end).contains(&start) {
             return Err(Status::out_of_range(format!("`start_at` can be from {first} to {end}")));
         }

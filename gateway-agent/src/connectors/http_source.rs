@@ -11,7 +11,7 @@ use http::{Method, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use tokio::{sync::Semaphore, time::timeout};
 
-use super::intake::{Arrival, Intake, LARGEST_MESSAGE, ROOM_WAIT};
+use super::intake::{Arrival, Intake, LARGEST_MESSAGE, ROOM_WAIT, Receipt};
 
 /// Of all bodies that are being read, or that wait for room.
 const MOST_BYTES_IN_HAND: usize = 4 * LARGEST_MESSAGE;
@@ -25,12 +25,8 @@ async fn receive(
     State((intake, in_hand)): State<(Arc<Intake>, Arc<Semaphore>)>,
     request: Request,
 ) -> Response {
-    let busy = || {
-        (
-            StatusCode::SERVICE_UNAVAILABLE,
-            [(header::RETRY_AFTER, "1")],
-            "the pipeline has no room; send it again\n",
-        )
+    let busy = |why: &str| {
+        (StatusCode::SERVICE_UNAVAILABLE, [(header::RETRY_AFTER, "1")], format!("{why}; send it again\n"))
             .into_response()
     };
     let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, "a body may be at most 4 MiB\n").into_response();
@@ -47,14 +43,18 @@ async fn receive(
     if length > LARGEST_MESSAGE {
         return too_large();
     }
-    let Ok(Ok(_share)) = timeout(ROOM_WAIT, in_hand.acquire_many(length as u32)).await else { return busy() };
+    let Ok(Ok(_share)) = timeout(ROOM_WAIT, in_hand.acquire_many(length as u32)).await else {
+        return busy("the pipeline has no room");
+    };
+    let receipt = Receipt::of_key(request.headers().get("idempotency-key").map(|key| key.as_bytes()));
     let arrival = match timeout(BODY_WAIT, Limited::new(request.into_body(), LARGEST_MESSAGE).collect()).await
     {
         Ok(Ok(body)) => Arrival::new(&body.to_bytes(), String::new()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => return too_large(),
         _ => return (StatusCode::BAD_REQUEST, "the body did not arrive whole\n").into_response(),
     };
-    timeout(ROOM_WAIT, intake.accept(vec![arrival]))
+    intake
+        .accept(vec![arrival], receipt)
         .await
-        .map_or_else(|_| busy(), |()| StatusCode::ACCEPTED.into_response())
+        .map_or_else(|why| busy(&why), |()| StatusCode::ACCEPTED.into_response())
 }

@@ -1,20 +1,17 @@
-//! Messages that a network source has accepted, on their way to its operator. They are its state.
+//! Messages that a network source has accepted, on their way to its operator. One counts as accepted, and
+//! is passed on, only once it is in the journal.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use anyhow::Context;
 use bytes::Bytes;
-use parking_lot::Mutex;
-use prost::Message as _;
-use tokio::sync::Notify;
-use weir_model::catalog::Decoding;
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::{Notify, oneshot};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::journal::{Entry, Writer};
 use crate::{
-    background::{Job, Notice},
+    background::Notice,
     clock::{self, Nanos},
-    formats::{BadRow, message::Message},
-    logic::{Condition, Row, Source, Surroundings},
-    record::{Record, Value},
 };
 
 pub const LARGEST_MESSAGE: usize = 4 << 20;
@@ -22,18 +19,38 @@ pub const LARGEST_MESSAGE: usize = 4 << 20;
 const FULL_BYTES: usize = 4 << 20;
 /// How long a caller waits for room before it is told to try again.
 pub const ROOM_WAIT: Duration = Duration::from_secs(5);
+const DISK_WAIT: Duration = Duration::from_secs(30);
+/// More than a broker or a busy client has in flight.
+const MOST_RECEIPTS: usize = 2048;
+/// In a receipt of MQTT's, the packet id lies above these.
+const HASH_BITS: u32 = 48;
 
 #[derive(Clone, prost::Message)]
 pub struct Arrival {
     #[prost(bytes = "bytes", tag = "1")]
-    payload: Bytes,
+    pub payload: Bytes,
     #[prost(string, tag = "2")]
-    topic: String,
+    pub topic: String,
     #[prost(int64, tag = "3")]
-    unix_millis: i64,
+    pub unix_millis: i64,
     /// Only the start of the payload is kept.
     #[prost(bool, tag = "4")]
-    too_large: bool,
+    pub too_large: bool,
+    /// In place of a message: the rows that follow count in this series.
+    #[prost(fixed64, optional, tag = "5")]
+    pub new_series: Option<u64>,
+}
+
+/// What tells an offer from one that is made again because its acknowledgement was lost.
+#[derive(Clone, Copy)]
+pub enum Receipt {
+    None,
+    /// The sender's own.
+    Key(u64),
+    Packet {
+        receipt: u64,
+        is_resent: bool,
+    },
 }
 
 /// The topic filters that a broker remembers for a source.
@@ -46,35 +63,74 @@ pub struct Subscriptions {
     pub filters: Vec<String>,
 }
 
-/// The stored form.
-#[derive(prost::Message)]
-struct State {
-    #[prost(message, repeated, tag = "1")]
-    arrivals: Vec<Arrival>,
-    /// How many rows of the first of them have been read.
-    #[prost(uint64, tag = "2")]
-    rows_of_first: u64,
-    #[prost(uint64, tag = "3")]
-    rows: u64,
-    #[prost(message, required, tag = "4")]
-    subscriptions: Subscriptions,
-    /// Drawn at random when it starts afresh, since its rows are then new ones.
-    #[prost(fixed64, tag = "5")]
-    series: u64,
-}
-
 pub struct Intake {
-    waiting: Mutex<Waiting>,
+    pub(super) waiting: Mutex<Waiting>,
     room: Notify,
+    offered: Condvar,
     pub notice: Notice,
     pub subscriptions: Mutex<Subscriptions>,
 }
 
 #[derive(Default)]
-struct Waiting {
-    arrivals: VecDeque<(Nanos, Arrival)>,
-    bytes: usize,
+pub(super) struct Waiting {
+    pub arrivals: VecDeque<(Nanos, Arrival)>,
+    /// How many messages have ever been accepted, and the receipts of the last.
+    pub accepted: u64,
+    pub receipts: VecDeque<u64>,
+    /// Not in the journal yet.
+    offers: Vec<Offer>,
+    /// Of both.
+    pub bytes: usize,
     shut: bool,
+    closed: bool,
+}
+
+struct Offer {
+    at: Nanos,
+    arrivals: Vec<Arrival>,
+    receipt: Receipt,
+    answer: oneshot::Sender<Result<(), String>>,
+}
+
+/// An offer on its way to disk.
+pub struct Pending(oneshot::Receiver<Result<(), String>>);
+
+impl Pending {
+    /// The error says why it must not be acknowledged.
+    pub async fn accepted(&mut self) -> Result<(), String> {
+        let answer = tokio::time::timeout(DISK_WAIT, &mut self.0).await;
+        answer.ok().and_then(Result::ok).unwrap_or_else(|| Err("the disk does not answer".to_owned()))
+    }
+}
+
+impl Receipt {
+    pub fn of_key(key: Option<&[u8]>) -> Receipt {
+        key.filter(|key| !key.is_empty()).map_or(Receipt::None, |key| Receipt::Key(xxh3_64(key)))
+    }
+
+    pub fn of_packet(id: u16, is_resent: bool, arrival: &Arrival) -> Receipt {
+        let hash = xxh3_64_with_seed(&arrival.payload, xxh3_64(arrival.topic.as_bytes()));
+        let receipt = u64::from(id) << HASH_BITS | hash >> (u64::BITS - HASH_BITS);
+        if id == 0 { Receipt::None } else { Receipt::Packet { receipt, is_resent } }
+    }
+
+    fn value(self) -> Option<u64> {
+        match self {
+            Receipt::None => None,
+            Receipt::Key(receipt) | Receipt::Packet { receipt, .. } => Some(receipt),
+        }
+    }
+
+    fn is_among<'a>(self, mut known: impl Iterator<Item = &'a u64>) -> bool {
+        match self {
+            Receipt::Key(key) => known.any(|known| *known == key),
+            // From a broker that reuses ids at once, it may as well be a new message that says the same.
+            Receipt::Packet { receipt, is_resent: true } => {
+                known.filter(|known| *known >> HASH_BITS == receipt >> HASH_BITS).eq([&receipt])
+            }
+            _ => false,
+        }
+    }
 }
 
 impl Arrival {
@@ -82,236 +138,109 @@ impl Arrival {
         let too_large = payload.len() > LARGEST_MESSAGE;
         // A copy, so that it does not keep a whole read buffer alive.
         let payload = Bytes::copy_from_slice(if too_large { &payload[..1024] } else { payload });
-        Arrival { payload, topic, unix_millis: jiff::Timestamp::now().as_millisecond(), too_large }
-    }
-
-    fn weight(&self) -> usize {
-        self.payload.len() + self.topic.len() + 128
+        Arrival {
+            payload,
+            topic,
+            unix_millis: jiff::Timestamp::now().as_millisecond(),
+            too_large,
+            new_series: None,
+        }
     }
 }
 
+fn weight(arrivals: &[Arrival]) -> usize {
+    arrivals.iter().map(|arrival| arrival.payload.len() + arrival.topic.len() + 128).sum()
+}
+
 impl Waiting {
-    fn add(&mut self, arrivals: Vec<Arrival>, at: Nanos) {
-        self.bytes += arrivals.iter().map(Arrival::weight).sum::<usize>();
+    pub fn add(&mut self, Entry { arrivals, receipts }: Entry, at: Nanos) {
+        (self.bytes, self.accepted) = (self.bytes + weight(&arrivals), self.accepted + arrivals.len() as u64);
         self.arrivals.extend(arrivals.into_iter().map(|arrival| (at, arrival)));
+        self.receipts.extend(receipts);
+        self.receipts.drain(..self.receipts.len().saturating_sub(MOST_RECEIPTS));
     }
 }
 
 impl Intake {
-    /// Takes them all, once there is room. If it is cancelled, it has taken none.
-    pub async fn accept(&self, arrivals: Vec<Arrival>) {
-        let at = clock::now();
+    /// It is shut at first.
+    pub(super) fn new(waiting: Waiting, notice: Notice, subscriptions: Subscriptions) -> Arc<Intake> {
+        let (waiting, subscriptions) =
+            (Mutex::new(Waiting { shut: true, ..waiting }), Mutex::new(subscriptions));
+        Arc::new(Intake { waiting, room: Notify::new(), offered: Condvar::new(), notice, subscriptions })
+    }
+
+    /// Sends them all to disk, once there is room. If it is cancelled, it has taken none.
+    pub async fn offer(&self, arrivals: Vec<Arrival>, receipt: Receipt) -> Pending {
+        let (at, (answer, pending)) = (clock::now(), oneshot::channel());
         loop {
             let room = self.room.notified();
             {
                 let mut waiting = self.waiting.lock();
-                if !waiting.shut && waiting.bytes < FULL_BYTES {
-                    let was_empty = waiting.arrivals.is_empty();
-                    waiting.add(arrivals, at);
-                    drop(waiting);
-                    if was_empty {
-                        (self.notice.wake)();
-                    }
-                    return;
+                if !waiting.shut && !waiting.closed && waiting.bytes < FULL_BYTES {
+                    waiting.bytes += weight(&arrivals);
+                    waiting.offers.push(Offer { at, arrivals, receipt, answer });
+                    self.offered.notify_one();
+                    return Pending(pending);
                 }
             }
             room.await;
         }
     }
 
-    fn take(&self) -> Option<(Nanos, Arrival)> {
+    /// For a caller that waits. The error says why it has to send them again.
+    pub async fn accept(&self, arrivals: Vec<Arrival>, receipt: Receipt) -> Result<(), String> {
+        let pending = tokio::time::timeout(ROOM_WAIT, self.offer(arrivals, receipt)).await;
+        pending.map_err(|_| "the pipeline has no room".to_owned())?.accepted().await
+    }
+
+    /// Until it is closed. All that has been offered during one sync goes with the next.
+    pub(super) fn keep_writing(&self, mut journal: Writer) {
+        loop {
+            let mut waiting = self.waiting.lock();
+            self.offered.wait_while(&mut waiting, |waiting| waiting.offers.is_empty() && !waiting.closed);
+            let (offers, mut entry) = (std::mem::take(&mut waiting.offers), Entry::default());
+            let Some(at) = offers.first().map(|offer| offer.at) else { return };
+            let offered: usize = offers.iter().map(|offer| weight(&offer.arrivals)).sum();
+            let mut answers = Vec::new();
+            for Offer { arrivals, receipt, answer, .. } in offers {
+                if !arrivals.is_empty() && !receipt.is_among(waiting.receipts.iter().chain(&entry.receipts)) {
+                    entry.arrivals.extend(arrivals);
+                    entry.receipts.extend(receipt.value());
+                }
+                answers.push(answer);
+            }
+            drop(waiting);
+            let written = if entry.arrivals.is_empty() { Ok(()) } else { journal.append(&entry) };
+            let written = written.map_err(|error| format!("it cannot be written to disk: {error}"));
+            let mut waiting = self.waiting.lock();
+            waiting.bytes -= offered;
+            waiting.add(if written.is_ok() { entry } else { Entry::default() }, at);
+            drop(waiting);
+            self.room.notify_waiters();
+            (self.notice.wake)();
+            answers.into_iter().for_each(|answer| drop(answer.send(written.clone())));
+        }
+    }
+
+    pub(super) fn take(&self) -> Option<(Nanos, Arrival)> {
         let mut waiting = self.waiting.lock();
         let (at, arrival) = waiting.arrivals.pop_front()?;
-        waiting.bytes -= arrival.weight();
-        if (waiting.bytes..waiting.bytes + arrival.weight()).contains(&(FULL_BYTES - 1)) {
+        let weight = weight(std::slice::from_ref(&arrival));
+        waiting.bytes -= weight;
+        if (waiting.bytes..waiting.bytes + weight).contains(&(FULL_BYTES - 1)) {
             self.room.notify_waiters();
         }
         Some((at, arrival))
     }
 
-    fn set_shut(&self, shut: bool) {
+    pub(super) fn set_shut(&self, shut: bool) {
         if std::mem::replace(&mut self.waiting.lock().shut, shut) && !shut {
             self.room.notify_waiters();
         }
     }
-}
 
-/// The message whose rows are being read.
-struct Reading {
-    at: Nanos,
-    arrival: Arrival,
-    message: Message,
-    rows: u64,
-}
-
-pub struct IntakeSource {
-    intake: Arc<Intake>,
-    job: Option<Job>,
-    decoding: Decoding,
-    topic_field: Option<String>,
-    reading: Option<Reading>,
-    series: u64,
-    rows: u64,
-}
-
-impl IntakeSource {
-    pub fn start(
-        decoding: &Decoding,
-        topic_field: Option<String>,
-        state: &[u8],
-        around: &Surroundings,
-        job: impl FnOnce(&Arc<Intake>) -> anyhow::Result<Job>,
-    ) -> anyhow::Result<IntakeSource> {
-        let State { arrivals, rows_of_first, rows, subscriptions, series } =
-            State::decode(state).context("its state cannot be read")?;
-        let (notice, subscriptions) = (Notice::new(around.wake.clone()), Mutex::new(subscriptions));
-        let intake =
-            Arc::new(Intake { waiting: Mutex::default(), room: Notify::new(), notice, subscriptions });
-        intake.waiting.lock().add(arrivals, clock::now());
-        let series = if state.is_empty() { rand::random() } else { series };
-        let mut source = IntakeSource {
-            intake,
-            job: None,
-            decoding: decoding.clone(),
-            topic_field,
-            reading: None,
-            series,
-            rows,
-        };
-        if let Some(mut reading) = source.open_next() {
-            reading.rows =
-                (0..rows_of_first).map_while(|_| reading.message.next(&mut Vec::new())).count() as u64;
-            source.reading = Some(reading);
-        }
-        source.job = Some(job(&source.intake)?);
-        source.intake.notice.wait_for_first_word();
-        Ok(source)
-    }
-
-    fn open_next(&self) -> Option<Reading> {
-        let (at, arrival) = self.intake.take()?;
-        let message = if arrival.too_large {
-            Message::One(Some(Err(BadRow::new(
-                "the message is larger than 4 MiB".to_owned(),
-                &arrival.payload,
-            ))))
-        } else {
-            Message::new(arrival.payload.clone(), &self.decoding, Some(arrival.unix_millis))
-        };
-        Some(Reading { at, arrival, message, rows: 0 })
-    }
-}
-
-impl Source for IntakeSource {
-    fn next(&mut self, _: Nanos, out: &mut Vec<Record>) -> anyhow::Result<Option<Row>> {
-        while let Some(mut reading) = self.reading.take().or_else(|| self.open_next()) {
-            let before = out.len();
-            let Some(row) = reading.message.next(out) else { continue };
-            let Arrival { payload, topic, unix_millis, .. } = &reading.arrival;
-            let extras = [
-                (&self.topic_field, Value::Text(topic)),
-                (&self.decoding.arrival_field, Value::Integer(*unix_millis)),
-            ];
-            for (name, value) in extras {
-                let Some(name) = name else { continue };
-                out[before..].iter_mut().for_each(|record| *record = record.with(&[(name, value)]));
-            }
-            let rejection = row.err().map(|bad| if topic.is_empty() { bad } else { bad.at(topic) });
-            let bytes = if reading.rows == 0 { payload.len() as u64 } else { 0 };
-            let row = Row { series: self.series, number: self.rows, due: reading.at, bytes, rejection };
-            (self.rows, reading.rows) = (self.rows + 1, reading.rows + 1);
-            self.reading = Some(reading);
-            return Ok(Some(row));
-        }
-        Ok(None)
-    }
-
-    fn next_due(&self, now: Nanos) -> Option<Nanos> {
-        (!self.is_drained()).then_some(now)
-    }
-
-    fn overdue_rows(&self, _: Nanos) -> u64 {
-        self.intake.waiting.lock().arrivals.len() as u64
-    }
-
-    fn quiesce(&mut self, quiesced: bool) {
-        self.intake.set_shut(quiesced);
-    }
-
-    fn is_drained(&self) -> bool {
-        self.reading.is_none() && self.intake.waiting.lock().arrivals.is_empty()
-    }
-
-    fn condition(&self) -> Condition {
-        self.intake.notice.condition()
-    }
-
-    fn close(&mut self) {
-        self.intake.set_shut(true);
-        self.job = None;
-    }
-
-    fn state(&self, _: Nanos) -> Vec<u8> {
-        let waiting = self.intake.waiting.lock();
-        let arrivals = self
-            .reading
-            .iter()
-            .map(|reading| &reading.arrival)
-            .chain(waiting.arrivals.iter().map(|(_, arrival)| arrival));
-        State {
-            arrivals: arrivals.cloned().collect(),
-            rows_of_first: self.reading.as_ref().map_or(0, |reading| reading.rows),
-            rows: self.rows,
-            series: self.series,
-            subscriptions: self.intake.subscriptions.lock().clone(),
-        }
-        .encode_to_vec()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use futures_util::FutureExt;
-
-    use super::*;
-
-    fn start(state: &[u8]) -> IntakeSource {
-        let around = Surroundings::alone(Default::default());
-        let job = |intake: &Arc<Intake>| (intake.notice.all_is_well(), Job::start(async |_| {})).1;
-        IntakeSource::start(&Decoding::default(), Some("from".into()), state, &around, job).unwrap()
-    }
-
-    fn offer(source: &IntakeSource, payload: &str) -> bool {
-        source.intake.accept(vec![Arrival::new(payload.as_bytes(), "t".into())]).now_or_never().is_some()
-    }
-
-    #[test]
-    fn a_stop_in_the_middle_of_a_message_loses_and_repeats_no_row() {
-        let (mut source, mut seen) = (start(&[]), Vec::new());
-        assert!(
-            offer(&source, r#"[{"a":1},2,{"a":3}]"#)
-                && offer(&source, "")
-                && offer(&source, "{\"a\":4}\n{\"a\":5}")
-        );
-        let mut out = Vec::new();
-        while let Some(row) = source.next(0, &mut out).unwrap() {
-            seen.push((row.number, row.rejection.map_or_else(|| out.remove(0).json(), |bad| bad.text)));
-            source = start(&source.state(0));
-        }
-        let record = |a| format!(r#"{{"a":{a},"from":"t"}}"#);
-        assert_eq!(seen, [(0, record(1)), (1, "2".into()), (2, record(3)), (3, record(4)), (4, record(5))]);
-    }
-
-    #[test]
-    fn senders_wait_while_it_is_full_or_quiesced() {
-        let (mut source, megabyte) = (start(&[]), format!("{{\"a\":\"{}\"}}", "x".repeat(1_000_000)));
-        assert_eq!((0..9).filter(|_| offer(&source, &megabyte)).count(), 5);
-        let intake = source.intake.clone();
-        let mut blocked = Box::pin(intake.accept(vec![Arrival::default()]));
-        assert!((&mut blocked).now_or_never().is_none());
-        source.next(0, &mut Vec::new()).unwrap();
-        assert!(blocked.now_or_never().is_some());
-        source.quiesce(true);
-        assert!(!offer(&source, "{}") && !source.is_drained());
+    pub(super) fn close(&self) {
+        self.waiting.lock().closed = true;
+        self.offered.notify_one();
     }
 }

@@ -5,6 +5,8 @@ mod grpc;
 mod http_sink;
 mod http_source;
 mod intake;
+mod intake_source;
+mod journal;
 mod listen;
 mod mqtt;
 mod outlet;
@@ -17,7 +19,7 @@ use crate::{
     host::Host,
     logic::{Blueprint, Operator, Source, Surroundings},
 };
-use intake::IntakeSource;
+use intake_source::IntakeSource;
 use outlet::OutletSink;
 
 pub fn source(
@@ -26,7 +28,7 @@ pub fn source(
     around: &Surroundings,
     now: Nanos,
 ) -> anyhow::Result<Box<dyn Source>> {
-    let host = &around.host;
+    let (name, host) = (&blueprint.name, &around.host);
     Ok(Box::new(match &blueprint.config {
         Config::FileSource(config) => {
             let schedule = file::schedule(config, |name| blueprint.file(name, around))?;
@@ -38,18 +40,21 @@ pub fn source(
                 now,
             )?));
         }
-        Config::MqttSource(config) => {
-            IntakeSource::start(&config.decoding, config.topic_field.clone(), state, around, |intake| {
-                mqtt::subscribe(config, mqtt::Dialer::new(&config.broker, blueprint, host), intake)
-            })?
-        }
+        Config::MqttSource(config) => IntakeSource::start(
+            name,
+            &config.decoding,
+            config.topic_field.clone(),
+            state,
+            around,
+            |intake| mqtt::subscribe(config, mqtt::Dialer::new(&config.broker, blueprint, host), intake),
+        )?,
         Config::HttpSource(endpoint, decoding) => {
-            IntakeSource::start(decoding, None, state, around, |intake| {
+            IntakeSource::start(name, decoding, None, state, around, |intake| {
                 listen::start(endpoint, host, &intake.notice, http_source::routes(intake.clone()))
             })?
         }
         Config::GrpcSource(endpoint, decoding) => {
-            IntakeSource::start(decoding, None, state, around, |intake| {
+            IntakeSource::start(name, decoding, None, state, around, |intake| {
                 listen::start(endpoint, host, &intake.notice, grpc::publish_routes(intake.clone())?)
             })?
         }

@@ -33,6 +33,24 @@ struct State {
     first: u64,
     #[prost(uint64, tag = "3")]
     delivered: u64,
+    /// The sink went on after this, so a crash may have lost what it gave later numbers to.
+    #[prost(bool, tag = "4")]
+    running: bool,
+    #[prost(message, optional, tag = "5")]
+    jump: Option<Jump>,
+}
+
+/// Where the sequence numbers went on after the last crash, and where they stood before.
+#[derive(Clone, Copy, Message)]
+struct Jump {
+    #[prost(uint64, tag = "1")]
+    to: u64,
+    #[prost(uint64, tag = "2")]
+    first: u64,
+    #[prost(uint64, tag = "3")]
+    delivered: u64,
+    #[prost(uint64, tag = "4")]
+    end: u64,
 }
 
 pub struct Outlet {
@@ -51,6 +69,7 @@ struct Parcels {
     bytes: usize,
     undelivered_bytes: usize,
     refused: Vec<(Parcel, String)>,
+    jump: Option<Jump>,
 }
 
 fn weight(parcel: &Parcel) -> usize {
@@ -59,8 +78,15 @@ fn weight(parcel: &Parcel) -> usize {
 
 impl Parcels {
     fn restore(state: &[u8]) -> anyhow::Result<Parcels> {
-        let State { parcels: stored, first, delivered } = State::decode(state)?;
-        let mut parcels = Parcels { first, ..Parcels::default() };
+        let State { parcels: stored, mut first, mut delivered, running, mut jump } = State::decode(state)?;
+        if running {
+            // By the clock, so that two runs from one checkpoint do not share numbers either.
+            let end = first + stored.len() as u64;
+            let to = jiff::Timestamp::now().as_microsecond().unsigned_abs().max(end + (1 << 32));
+            jump = Some(Jump { to, first, delivered, end });
+            (first, delivered) = (to, to + delivered.saturating_sub(first));
+        }
+        let mut parcels = Parcels { first, jump, ..Parcels::default() };
         stored.into_iter().map(Taken::into_parts).for_each(|(record, cause)| parcels.push(record, cause));
         parcels.delivered = delivered.clamp(first, parcels.end());
         parcels.undelivered_bytes = parcels.from(parcels.delivered).map(weight).sum();
@@ -88,6 +114,16 @@ impl Outlet {
     pub fn positions(&self) -> [u64; 3] {
         let parcels = self.parcels.lock();
         [parcels.first, parcels.delivered, parcels.end()]
+    }
+
+    /// Where to resume for one who may name a number from before a crash.
+    pub fn renumbered(&self, sequence: u64) -> u64 {
+        let parcels = self.parcels.lock();
+        let Some(Jump { to, first, delivered, end }) = parcels.jump.filter(|jump| sequence < jump.to) else {
+            return sequence;
+        };
+        let known = if sequence <= end { sequence } else { delivered };
+        parcels.first.max(to + known.saturating_sub(first))
     }
 
     /// Waits for one, and gives those that are not delivered from `sequence` on, or with `again` all from there.
@@ -193,6 +229,7 @@ impl Operator for OutletSink {
         // What has been refused and not yet reported is simply tried again.
         let all = parcels.queue.iter().chain(parcels.refused.iter().map(|(parcel, _)| parcel));
         let all = all.map(|parcel| Taken::new(&parcel.record, parcel.cause)).collect();
-        State { parcels: all, first: parcels.first, delivered: parcels.delivered }.encode_to_vec()
+        let Parcels { first, delivered, jump, .. } = *parcels;
+        State { parcels: all, first, delivered, running: self.job.is_some(), jump }.encode_to_vec()
     }
 }

@@ -1,23 +1,15 @@
 //! TLS for sources and sinks, from PEM files on the node.
 
-use std::sync::Arc;
-
 use anyhow::{Context, ensure};
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
-    crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::WebPkiClientVerifier,
 };
+use weir_mesh::tls::provider;
 use weir_model::catalog::Tls;
 
 use crate::host::Host;
-
-// It lacks post-quantum key exchange, but builds for a gateway with only a C compiler, and is small.
-#[allow(deprecated)]
-fn provider() -> Arc<CryptoProvider> {
-    ring::default_provider().into()
-}
 
 fn certificates(path: &str, host: &Host) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     // A parser's own error could quote the file, which may be a key.

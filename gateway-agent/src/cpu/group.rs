@@ -39,6 +39,16 @@ pub(super) fn read(directory: &Path, file: &str) -> anyhow::Result<String> {
     fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
 }
 
+pub(super) fn lists(directory: &Path, file: &str, controller: &str) -> bool {
+    read(directory, file).is_ok_and(|list| list.split_whitespace().any(|name| name == controller))
+}
+
+/// Gives a version 2 group's children the `cpu` controller, and `memory` if it has that.
+pub(super) fn hand_down(directory: &Path) -> anyhow::Result<()> {
+    let has_memory = lists(directory, "cgroup.controllers", "memory");
+    write(directory, "cgroup.subtree_control", if has_memory { "+cpu +memory" } else { "+cpu" })
+}
+
 /// `None` without a quota.
 pub(super) fn quota_millicores(version: Version, directory: &Path) -> Option<u32> {
     let text = match version {
@@ -76,8 +86,8 @@ impl Group {
         Group::create(self.version, self.path.join(name))
     }
 
-    pub(super) fn delegate_cpu(&self) -> anyhow::Result<()> {
-        if self.version == Version::V2 { write(&self.path, "cgroup.subtree_control", "+cpu") } else { Ok(()) }
+    pub(super) fn delegate(&self) -> anyhow::Result<()> {
+        if self.version == Version::V2 { hand_down(&self.path) } else { Ok(()) }
     }
 
     pub(super) fn attach(&self, pid: u32) -> anyhow::Result<()> {
@@ -111,6 +121,14 @@ impl Group {
             write(&self.path, burst, quota)?;
         }
         Ok(quota_millicores(self.version, &self.path))
+    }
+
+    pub fn has_memory(&self) -> bool {
+        self.path.join("memory.max").exists()
+    }
+
+    pub fn limit_memory(&self, bytes: u64) -> anyhow::Result<()> {
+        write(&self.path, "memory.max", bytes)
     }
 
     /// Since the group was made.

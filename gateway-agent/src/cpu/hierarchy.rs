@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use rustix::fs::{Access, access};
 
-use super::group::{Group, Version, quota_millicores, read, remove_tree, write};
+use super::group::{Group, Version, hand_down, lists, quota_millicores, read, remove_tree, write};
 
 /// Where this process stands in the hierarchy that has the `cpu` controller.
 #[derive(Debug, PartialEq)]
@@ -60,7 +60,7 @@ fn locate(mountinfo: &str, membership: &str) -> Option<Position> {
 }
 
 fn lists_cpu(directory: &Path, file: &str) -> bool {
-    read(directory, file).is_ok_and(|list| list.split_whitespace().any(|name| name == "cpu"))
+    lists(directory, file, "cpu")
 }
 
 fn writable(directory: &Path) -> bool {
@@ -116,7 +116,7 @@ impl Base {
             }
             _ => bail!("{shown} holds other processes"),
         }
-        write(&self.path, "cgroup.subtree_control", "+cpu")
+        hand_down(&self.path)
     }
 
     /// An earlier run that was killed left `cpu` handed out. Its groups go first, or the kernel refuses.
@@ -125,7 +125,12 @@ impl Base {
         children
             .filter(|child| child.file_name().to_string_lossy().starts_with("weir-"))
             .for_each(|stale| remove_tree(&stale.path()));
-        write(&self.path, "cgroup.subtree_control", "-cpu")
+        self.take_back()
+    }
+
+    fn take_back(&self) -> anyhow::Result<()> {
+        let has_memory = lists(&self.path, "cgroup.subtree_control", "memory");
+        write(&self.path, "cgroup.subtree_control", if has_memory { "-cpu -memory" } else { "-cpu" })
     }
 
     pub fn path(&self) -> &Path {
@@ -135,7 +140,7 @@ impl Base {
     /// Makes a group for workers' groups, and tries a quota in it.
     pub(super) fn create(&self, name: &str) -> anyhow::Result<Group> {
         let group = Group::create(self.version, self.path.join(name))?;
-        group.delegate_cpu()?;
+        group.delegate()?;
         group.child("trial")?.limit(Some(0))?;
         Ok(group)
     }
@@ -149,7 +154,7 @@ impl Base {
 impl Drop for Base {
     fn drop(&mut self) {
         if self.refuge.is_some() {
-            let _ = write(&self.path, "cgroup.subtree_control", "-cpu");
+            let _ = self.take_back();
             let _ = write(&self.path, "cgroup.procs", std::process::id());
         }
     }
@@ -205,7 +210,7 @@ mod tests {
                 .and_then(|()| read(directory.path(), "cgroup.subtree_control"))
                 .unwrap_or_else(|error| error.to_string())
         };
-        assert_eq!(prepare("cpu memory", ""), "+cpu");
+        assert_eq!(prepare("cpu memory", ""), "+cpu +memory");
         assert!(prepare("cpuset memory", "").ends_with("was not given the cpu controller"));
         assert!(prepare("cpu memory", "1\n2\n").ends_with("holds other processes"));
     }

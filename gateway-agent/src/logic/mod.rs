@@ -2,7 +2,7 @@
 
 mod out;
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, fs::File, path::PathBuf, sync::Arc};
 
 use anyhow::Context;
 use weir_mesh::Shutdown;
@@ -99,6 +99,11 @@ pub trait Operator: Send {
         Vec::new()
     }
 
+    /// Output that its state takes as written, and that a checkpoint therefore has to sync.
+    fn written_file(&self) -> Option<File> {
+        None
+    }
+
     /// Called at most once, before any input. A sink never moves, and is given its state when it is built.
     fn restore(&mut self, _state: &[u8]) -> anyhow::Result<()> {
         Ok(())
@@ -147,6 +152,17 @@ pub trait Source: Send {
 
     fn condition(&self) -> Condition {
         Condition::default()
+    }
+
+    /// Its state is about to go into a checkpoint.
+    fn on_cut(&mut self) {}
+
+    /// That checkpoint is on disk.
+    fn on_written(&mut self) {}
+
+    /// Whether it accepts nothing until then.
+    fn awaits_checkpoint(&self) -> bool {
+        false
     }
 
     /// Accepts no more, so that its state stays as it is.

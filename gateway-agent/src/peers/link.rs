@@ -8,7 +8,7 @@ use std::{
 use futures_util::{FutureExt, StreamExt, stream, stream::BoxStream};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming};
-use weir_mesh::{Backoff, Channel, MAX_MESSAGE_BYTES};
+use weir_mesh::{Backoff, Caller, Channel, MAX_MESSAGE_BYTES};
 use weir_model::priority::Ration;
 use weir_proto::v1::{
     self as pb, peer_message::Message, peer_service_client::PeerServiceClient,
@@ -209,13 +209,14 @@ impl PeerService for Service {
         &self,
         request: Request<Streaming<pb::ExchangeRequest>>,
     ) -> Result<Response<Self::ExchangeStream>, Status> {
-        let (node, mut incoming) = (&self.0, request.into_inner());
+        let (node, caller, mut incoming) = (&self.0, Caller::of(&request), request.into_inner());
         let first = tokio::time::timeout(HELLO_WAIT, incoming.message()).await.unwrap_or(Ok(None))?;
         let Some(Message::Hello(hello)) = first.and_then(|request| request.message?.message) else {
             return Err(Status::invalid_argument("the first message must be a hello"));
         };
+        Caller::speaks_for(caller, &hello.from)?;
         if hello.to != node.name {
-            return Err(Status::failed_precondition(format!("this is {}, not {}", node.name, hello.to)));
+            return Err(Status::failed_precondition(format!("this is {}, not {:.63}", node.name, hello.to)));
         }
         let peer =
             node.peers.accept(&hello.from).ok_or_else(|| Status::resource_exhausted("too many peers"))?;

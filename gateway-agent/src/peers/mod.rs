@@ -18,15 +18,20 @@ pub use link::Service;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
-use weir_mesh::{Channel, Dialer, Usage};
+use weir_mesh::{Channel, Dialer, Role, Usage};
 use weir_model::priority;
 use weir_proto::v1::{self as pb, peer_message::Message};
 
-use crate::{clock, node::Node, queue::Queue};
+use crate::{
+    clock::{self, Nanos, SECOND},
+    node::Node,
+    queue::Queue,
+};
 use pacer::Pacer;
 use probe::Probe;
 
 const MOST_PEERS: usize = 4096;
+const LINK_WAIT: Nanos = 5 * SECOND;
 
 pub struct Peers {
     dialer: Dialer,
@@ -48,6 +53,8 @@ struct Peer {
     queue: Queue<pb::PeerMessage>,
     probe: Mutex<Probe>,
     pacer: Mutex<Pacer>,
+    /// Since when packets have found no link.
+    unlinked_since: Mutex<Option<Nanos>>,
     /// Cancelling it closes the link.
     link: watch::Sender<Option<Arc<CancellationToken>>>,
 }
@@ -64,12 +71,19 @@ impl Peers {
             .proxy
             .iter_mut()
             .for_each(|(_, headers)| *headers = format!("Weir-From: {from}\r\nWeir-To: {to}\r\n"));
-        dialer.channel(address)
+        dialer.channel_to(Role::Agent(to.to_owned()), address)
     }
 
-    /// It waits in a queue while the link is down.
+    /// It waits in a queue for a link that is only just down. After that it is dropped, and sent again by
+    /// its operator: the link would otherwise come back to hours of stale frames.
     pub fn send(&self, to: &str, packet: pb::Packet) {
         let Some(peer) = self.known.lock().get(to).map(|entry| entry.peer.clone()) else { return };
+        let is_linked = peer.link.borrow().is_some();
+        let mut unlinked_since = peer.unlinked_since.lock();
+        *unlinked_since = (!is_linked).then(|| unlinked_since.unwrap_or_else(clock::now));
+        if unlinked_since.is_some_and(|since| clock::now() - since > LINK_WAIT) {
+            return peer.queue.clear();
+        }
         let lane = priority::rank(packet.lane());
         let push = |packet| peer.queue.push(lane, pb::PeerMessage { message: Some(Message::Packet(packet)) });
         if self.paced.load(Ordering::Relaxed) { pieces::cut(packet).for_each(push) } else { push(packet) }

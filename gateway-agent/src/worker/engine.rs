@@ -1,5 +1,7 @@
 //! An operator's logic, kept alive through failures: it holds on to its state and tries again.
 
+use std::fs::File;
+
 use crate::{
     clock::{Nanos, SECOND},
     logic::{Blueprint, Logic, Out, Surroundings},
@@ -10,7 +12,7 @@ const LONGEST_RETRY: Nanos = 8 * SECOND;
 
 pub struct Engine {
     blueprint: Blueprint,
-    around: Surroundings,
+    pub around: Surroundings,
     /// Or the state to build it from.
     logic: Result<Logic, Vec<u8>>,
     /// With the time of the next attempt.
@@ -88,6 +90,24 @@ impl Engine {
 
     pub fn logic(&self) -> Option<&Logic> {
         self.logic.as_ref().ok()
+    }
+
+    /// Its state is about to go into a checkpoint. Returns a file that has to be synced with that.
+    pub fn on_cut(&mut self) -> Option<File> {
+        match self.logic.as_mut().ok()? {
+            Logic::Source(source) => (source.on_cut(), None).1,
+            Logic::Operator(operator) => operator.written_file(),
+        }
+    }
+
+    pub fn on_written(&mut self) {
+        if let Ok(Logic::Source(source)) = &mut self.logic {
+            source.on_written();
+        }
+    }
+
+    pub fn awaits_checkpoint(&self) -> bool {
+        matches!(&self.logic, Ok(Logic::Source(source)) if source.awaits_checkpoint())
     }
 
     pub fn state(&mut self, now: Nanos) -> Vec<u8> {

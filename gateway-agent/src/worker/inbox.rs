@@ -8,6 +8,7 @@ use weir_proto::v1::{self as pb, frame::Body};
 use super::{
     event::Event,
     plan::{Neighbour, Staleness},
+    repeats::Repeats,
 };
 use crate::clock::{MILLISECOND, Nanos};
 
@@ -22,7 +23,14 @@ pub struct Inbox {
     pub sender: Neighbour,
     /// 0 until the sender names one.
     series: u64,
+    run: u64,
+    /// The series and run that it would still follow after a crash.
+    safe_run: Option<(u64, u64)>,
     lanes: [Lane; RANKS],
+    /// All that it has ever taken in.
+    pub received_bytes: u64,
+    /// Events that the sender no longer had, until they are reported.
+    pub lost: u64,
     /// Bytes taken in or handed on since the last credit.
     untold_bytes: u64,
     credit_at: Option<Nanos>,
@@ -35,6 +43,11 @@ struct Lane {
     bytes: u64,
     received: u64,
     released: u64,
+    settled: u64,
+    repeats: Repeats,
+    /// What it had received when the sender came to share its checkpoints. Once that is settled,
+    /// nothing can come twice.
+    remember_before: u64,
     /// The gap that has been asked for. Every batch behind it would otherwise ask again.
     asked_from: Option<u64>,
     /// While shedding: since when the operator has not got to the end of the queue.
@@ -43,54 +56,140 @@ struct Lane {
     looked: (Nanos, u64),
 }
 
+/// What a checkpoint lets it release, once that is safe.
+#[derive(Clone, Debug)]
+pub struct Mark {
+    run: (u64, u64),
+    received: [u64; RANKS],
+}
+
 impl Lane {
+    fn new(saved: pb::LaneSnapshot, cut_at: Nanos) -> Lane {
+        let received = saved.first_sequence.wrapping_add(saved.events.len() as u64);
+        let mut lane = Lane {
+            received,
+            released: saved.receiver.map_or(0, |receiver| receiver.released),
+            settled: saved.settled,
+            remember_before: if saved.recent.is_empty() { 0 } else { received },
+            repeats: Repeats::new(saved.recent, saved.repeatable),
+            ..Lane::default()
+        };
+        saved.events.into_iter().for_each(|event| lane.push(Event::from_message(event, cut_at)));
+        lane
+    }
+
+    fn snapshot(&self, now: Nanos) -> pb::LaneSnapshot {
+        let (recent, repeatable) = self.repeats.snapshot();
+        pb::LaneSnapshot {
+            // The queue can hold events from before the numbers last went back.
+            first_sequence: self.received.wrapping_sub(self.queue.len() as u64),
+            events: self.queue.iter().map(|event| event.to_message(now)).collect(),
+            receiver: Some(pb::ReceiverPosition { released: self.released, ..Default::default() }),
+            settled: self.settled,
+            recent,
+            repeatable,
+            ..Default::default()
+        }
+    }
+
     fn push(&mut self, event: Event) {
         self.bytes += event.weight();
-        self.received = self.received.wrapping_add(1);
         self.queue.push_back(event);
+    }
+
+    /// Returns the weight of the events, repeats included.
+    fn take_in(&mut self, events: impl Iterator<Item = pb::Event>, shares_fate: bool, sent_at: Nanos) -> u64 {
+        let (remember, mut weight) = (!shares_fate || self.settled < self.remember_before, 0);
+        for message in events {
+            let (is_repeat, event) =
+                (self.repeats.is_repeat(&message, remember), Event::from_message(message, sent_at));
+            (self.received, weight) = (self.received.wrapping_add(1), weight + event.weight());
+            if !is_repeat {
+                self.push(event);
+            }
+        }
+        if !shares_fate {
+            self.remember_before = self.received;
+        }
+        self.repeats.keep_last(if remember { self.received.saturating_sub(self.settled) } else { 0 });
+        weight
+    }
+
+    /// Takes events again from `sequence` on, apart from those that it has.
+    fn go_back(&mut self, sequence: u64) {
+        self.repeats.expect_again(self.received.saturating_sub(sequence));
+        self.received = self.received.min(sequence);
+        (self.released, self.settled) = (self.released.min(sequence), self.settled.min(sequence));
+        self.asked_from = None;
     }
 }
 
 impl Inbox {
     pub fn new(sender: Neighbour, snapshot: pb::StreamSnapshot, cut_at: Nanos) -> Inbox {
-        let mut lanes: [Lane; RANKS] = Default::default();
-        for (lane, saved) in lanes.iter_mut().zip(snapshot.lanes) {
-            lane.received = saved.first_sequence;
-            saved.events.into_iter().for_each(|event| lane.push(Event::from_message(event, cut_at)));
-            lane.released = lane.received;
-        }
+        let mut saved = snapshot.lanes.into_iter();
         Inbox {
             sender,
             series: snapshot.series,
-            lanes,
+            run: snapshot.run,
+            safe_run: None,
+            lanes: std::array::from_fn(|_| Lane::new(saved.next().unwrap_or_default(), cut_at)),
+            received_bytes: 0,
+            lost: 0,
             untold_bytes: 0,
             credit_at: Some(Nanos::MIN),
             rewind: false,
         }
     }
 
+    pub fn configure(&mut self, sender: &Neighbour) {
+        // Another operator under the same name may well make the same events, and means to.
+        if sender.instance != self.sender.instance {
+            self.lanes.iter_mut().for_each(|lane| lane.repeats = Repeats::default());
+        }
+        self.sender.update(sender);
+        self.announce(false);
+    }
+
     pub fn snapshot(&self, now: Nanos) -> pb::StreamSnapshot {
-        let lane = |lane: &Lane| pb::LaneSnapshot {
-            // The queue can hold events from before a new series began at 0.
-            first_sequence: lane.received.wrapping_sub(lane.queue.len() as u64),
-            events: lane.queue.iter().map(|event| event.to_message(now)).collect(),
-            receiver: None,
-        };
-        pb::StreamSnapshot { series: self.series, lanes: self.lanes.iter().map(lane).collect() }
+        let lanes = self.lanes.iter().map(|lane| lane.snapshot(now)).collect();
+        pb::StreamSnapshot { series: self.series, run: self.run, unconfirmed: false, lanes }
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark { run: (self.series, self.run), received: self.lanes.each_ref().map(|lane| lane.received) }
+    }
+
+    /// Lets the sender forget what came before the mark. True if that is news.
+    pub fn release(&mut self, mark: &Mark) -> bool {
+        let mut is_news = false;
+        if mark.run == (self.series, self.run) {
+            is_news = self.safe_run.replace(mark.run) != Some(mark.run);
+            for (lane, received) in self.lanes.iter_mut().zip(mark.received) {
+                is_news |= received > lane.released;
+                lane.released = lane.released.max(received);
+            }
+        }
+        is_news
+    }
+
+    /// It changes whenever a new checkpoint would let it release more.
+    pub fn version(&self) -> u64 {
+        self.lanes.iter().fold(self.series ^ self.run, |sum, lane| sum.wrapping_add(lane.received))
     }
 
     pub fn on_batch(&mut self, batch: pb::Batch, sent_at: Nanos) {
-        if batch.series != self.series {
+        if (batch.series, batch.run) != (self.series, self.run) {
             return self.announce(false);
         }
         let Some(index) = PRIORITIES.iter().position(|priority| *priority == batch.lane()) else { return };
         let lane = &mut self.lanes[index];
+        lane.settled = lane.settled.max(batch.settled);
         match lane.received.checked_sub(batch.first_sequence) {
-            Some(repeats) if lane.bytes < MOST_QUEUED_BYTES => {
-                let before = lane.bytes;
-                let fresh = batch.events.into_iter().skip(repeats as usize);
-                fresh.for_each(|event| lane.push(Event::from_message(event, sent_at)));
-                self.untold_bytes += (lane.bytes - before).max(1);
+            Some(known) if lane.bytes < MOST_QUEUED_BYTES => {
+                let fresh = batch.events.into_iter().skip(known as usize);
+                let weight = lane.take_in(fresh, self.sender.shares_fate, sent_at);
+                self.received_bytes += weight;
+                self.untold_bytes += weight.max(1);
             }
             None if lane.asked_from.replace(lane.received) != Some(lane.received) => self.announce(true),
             _ => {}
@@ -98,14 +197,29 @@ impl Inbox {
     }
 
     pub fn on_sync(&mut self, sync: &pb::Sync) {
-        let new_series = std::mem::replace(&mut self.series, sync.series) != sync.series;
+        let new_series = sync.series != self.series;
+        if !new_series && sync.run < self.run {
+            return self.announce(false);
+        }
         let mut missing = false;
         for (lane, position) in self.lanes.iter_mut().zip(&sync.lanes) {
-            if new_series || lane.received < position.retained {
-                (lane.received, lane.released) = (position.retained, position.retained);
+            if new_series {
+                lane.go_back(0);
+            } else {
+                self.lost = self.lost.saturating_add(position.retained.saturating_sub(lane.received));
             }
+            if sync.run != self.run {
+                lane.go_back(position.settled);
+            }
+            if lane.received < position.retained {
+                lane.repeats.keep_last(0);
+                lane.received = position.retained;
+            }
+            lane.settled = lane.settled.max(position.settled);
+            lane.repeats.keep_last(lane.received.saturating_sub(lane.settled));
             missing |= lane.received < position.sent;
         }
+        (self.series, self.run) = (sync.series, sync.run);
         self.announce(missing);
     }
 
@@ -155,24 +269,26 @@ impl Inbox {
         self.lanes.iter().map(|lane| lane.queue.len() as u64).sum()
     }
 
-    /// The credit that is due, if any. Without `release`, the sender keeps what it has sent.
-    pub fn credit(&mut self, now: Nanos, release: bool) -> Option<Body> {
+    /// The credit that is due, if any.
+    pub fn credit(&mut self, now: Nanos) -> Option<Body> {
         if self.untold_bytes > 0 {
             self.credit_at.get_or_insert(now + CREDIT_DELAY);
         }
         self.credit_at.take_if(|at| *at <= now || self.untold_bytes >= self.sender.buffer_bytes / 4)?;
         self.untold_bytes = 0;
-        let position = |lane: &mut Lane| {
-            if release {
-                lane.released = lane.received;
-            }
+        // A crash takes both ends back to the same moment, so there is nothing to wait for.
+        if self.sender.shares_fate {
+            self.release(&self.mark());
+        }
+        let position = |lane: &Lane| {
             let free_bytes = self.sender.buffer_bytes.saturating_sub(lane.bytes);
             pb::ReceiverPosition { received: lane.received, released: lane.released, free_bytes }
         };
-        let lanes = self.lanes.iter_mut().map(position).collect();
         Some(Body::Credit(pb::Credit {
             series: self.series,
-            lanes,
+            run: self.run,
+            run_is_safe: self.safe_run == Some((self.series, self.run)),
+            lanes: self.lanes.iter().map(position).collect(),
             rewind: std::mem::take(&mut self.rewind),
         }))
     }
@@ -190,12 +306,12 @@ mod tests {
 
     #[test]
     fn an_overloaded_operator_stays_busy_though_all_events_arrive_stale() {
-        let sender = Neighbour { node: "a".into(), epoch: 1, buffer_bytes: 1 << 20 };
+        let sender = Neighbour { buffer_bytes: 1 << 20, ..Neighbour::default() };
         let mut inbox = Inbox::new(sender, Default::default(), 0);
         let staleness = Staleness { age: 100 * MILLISECOND, wait: 10 * MILLISECOND };
         let (mut served, mut shed) = (0, 0);
         for now in (1000..2000).map(|tick| tick * MILLISECOND) {
-            (0..2).for_each(|_| inbox.lanes[LOW].push(Event::from_message(Default::default(), 0)));
+            inbox.lanes[LOW].take_in((0..2).map(|_| pb::Event::default()), true, 0);
             shed += inbox.shed(LOW, staleness, now);
             served += u64::from(inbox.pop(LOW).is_some());
         }

@@ -1,5 +1,7 @@
 //! An operator with its streams: everything that moves when it does.
 
+use std::{collections::BTreeMap, path::Path, sync::Arc};
+
 use weir_model::{
     catalog::Role,
     priority::{HIGH, RANKS},
@@ -8,19 +10,20 @@ use weir_proto::v1::{self as pb, frame::Body};
 
 use super::{
     engine::Engine,
-    inbox::Inbox,
+    inbox::{self, Inbox},
     meter::Activity,
-    outbox::Outbox,
+    outbox::{self, Outbox},
     outputs::Outputs,
     plan::{Duty, Neighbour, Plan},
     slice::{Allowance, Inputs, Slice},
+    spool::{self, Spool},
 };
 use crate::{
     clock::{MILLISECOND, Nanos},
     logic::{Logic, Out},
 };
 
-pub const SNAPSHOT_FORMAT: u32 = 1;
+pub const SNAPSHOT_FORMAT: u32 = 2;
 /// A source that is held back still wakes, to count the load that it is not taking. So does a timer.
 const BLOCKED_TICK: Nanos = 50 * MILLISECOND;
 
@@ -33,6 +36,14 @@ pub struct Instance {
     /// Its own clock: how long it had run at its last pause, and since when it runs again.
     ran: Nanos,
     running_since: Option<Nanos>,
+    spools: Arc<Path>,
+}
+
+/// Where its streams stood at a checkpoint, by the operator at the other end.
+#[derive(Clone, Debug, Default)]
+pub struct Marks {
+    inputs: BTreeMap<String, inbox::Mark>,
+    outputs: BTreeMap<String, outbox::Mark>,
 }
 
 impl Instance {
@@ -40,6 +51,7 @@ impl Instance {
     pub fn new(plan: &Plan, engine: Engine, mut snapshot: pb::OperatorSnapshot, cut_at: Nanos) -> Instance {
         let mut instance = Instance {
             name: plan.blueprint.name.clone(),
+            spools: spool::directory(&engine.around.host.scratch).into(),
             engine,
             inputs: Inputs::default(),
             outputs: Outputs::new(plan, std::mem::take(&mut snapshot.held), cut_at),
@@ -61,19 +73,13 @@ impl Instance {
         self.inputs.streams.retain(|name, _| plan.inputs.contains_key(name));
         for (name, sender) in &plan.inputs {
             let open = || Inbox::new(sender.clone(), saved.inputs.remove(name).unwrap_or_default(), cut_at);
-            let inbox = self.inputs.streams.entry(name.clone()).or_insert_with(open);
-            inbox.sender.buffer_bytes = sender.buffer_bytes;
-            inbox.sender.follow(&sender.node, sender.epoch);
-            inbox.announce(false);
+            self.inputs.streams.entry(name.clone()).or_insert_with(open).configure(sender);
         }
         self.outputs.streams.retain(|name, _| plan.outputs.contains_key(name));
-        for (name, (receiver, ports)) in &plan.outputs {
-            let open =
-                || Outbox::new(receiver.clone(), saved.outputs.remove(name).unwrap_or_default(), cut_at);
-            let outbox = self.outputs.streams.entry(name.clone()).or_insert_with(open);
-            outbox.receiver.buffer_bytes = receiver.buffer_bytes;
-            outbox.ports.clone_from(ports);
-            outbox.follow(&receiver.node, receiver.epoch);
+        for (name, output) in &plan.outputs {
+            let saved = saved.outputs.remove(name).unwrap_or_default();
+            let open = || Outbox::new(output.receiver.clone(), saved, &self.spools, cut_at);
+            self.outputs.streams.entry(name.clone()).or_insert_with(open).configure(output);
         }
     }
 
@@ -81,45 +87,101 @@ impl Instance {
         self.ran + self.running_since.map_or(0, |since| now - since)
     }
 
-    /// Its clock stands still until it works again.
-    pub fn snapshot(&mut self, instance: u64, now: Nanos) -> pb::OperatorSnapshot {
+    /// For a move. Its clock stands still until it works again.
+    pub fn freeze(&mut self, plan: &Plan, now: Nanos) -> pb::OperatorSnapshot {
         (self.ran, self.running_since) = (self.time(now), None);
+        self.outputs.streams.values_mut().for_each(|outbox| outbox.load_spools(now));
+        self.count_casualties(&mut Activity::default());
+        self.snapshot(plan, now)
+    }
+
+    pub fn snapshot(&mut self, plan: &Plan, now: Nanos) -> pb::OperatorSnapshot {
+        let (inputs, outputs) = (self.inputs.streams.iter(), self.outputs.streams.iter());
         pb::OperatorSnapshot {
             format_version: SNAPSHOT_FORMAT,
-            instance,
+            instance: plan.instance,
+            epoch: plan.epoch,
+            operator: None,
             state: self.engine.state(now).into(),
-            inputs: self
-                .inputs
-                .streams
-                .iter()
-                .map(|(name, inbox)| (name.clone(), inbox.snapshot(now)))
-                .collect(),
-            outputs: self
-                .outputs
-                .streams
-                .iter()
-                .map(|(name, outbox)| (name.clone(), outbox.snapshot(now)))
-                .collect(),
+            inputs: inputs.map(|(name, inbox)| (name.clone(), inbox.snapshot(now))).collect(),
+            outputs: outputs.map(|(name, outbox)| (name.clone(), outbox.snapshot(now))).collect(),
             totals: Some(self.totals.clone()),
             held: self.outputs.held_messages(now),
-            running_nanos: self.ran as u64,
+            running_nanos: self.time(now) as u64,
         }
     }
 
-    /// A frame from a newer owner is proof of its move, even before the assignment says so. One
-    /// from an older owner is ignored.
+    pub fn marks(&self) -> Marks {
+        let (inputs, outputs) = (self.inputs.streams.iter(), self.outputs.streams.iter());
+        Marks {
+            inputs: inputs.map(|(name, inbox)| (name.clone(), inbox.mark())).collect(),
+            outputs: outputs.filter_map(|(name, outbox)| Some((name.clone(), outbox.mark()?))).collect(),
+        }
+    }
+
+    /// It will never go back before these marks, and its neighbours may know.
+    pub fn commit(&mut self, marks: &Marks) {
+        for (name, inbox) in &mut self.inputs.streams {
+            if marks.inputs.get(name).is_some_and(|mark| inbox.release(mark)) {
+                inbox.announce(false);
+            }
+        }
+        for (name, outbox) in &mut self.outputs.streams {
+            marks.outputs.get(name).inspect(|mark| outbox.settle(mark));
+        }
+    }
+
+    /// It changes whenever there is something new to put in a checkpoint.
+    pub fn version(&self) -> [u64; 4] {
+        let pb::OperatorTotals { events_in, events_out, rejected, lost, shed, .. } = &self.totals;
+        [
+            [events_in, events_out, rejected, lost]
+                .into_iter()
+                .chain(shed)
+                .fold(0, |sum, n| n.wrapping_add(sum)),
+            self.inputs.streams.values().map(Inbox::version).fold(0, u64::wrapping_add),
+            self.outputs.streams.values().map(Outbox::version).fold(0, u64::wrapping_add),
+            self.engine.logic().is_some_and(Logic::is_drained).into(),
+        ]
+    }
+
+    /// Grows with what its neighbours must keep until its next checkpoint: the events that it has been
+    /// sent, and fingerprints of those that it has sent.
+    pub fn burden_bytes(&self) -> u64 {
+        let inputs = self.inputs.streams.values().filter(|inbox| !inbox.sender.shares_fate);
+        let outputs = self.outputs.streams.values().filter(|outbox| !outbox.receiver.shares_fate);
+        inputs.map(|inbox| inbox.received_bytes).chain(outputs.map(|outbox| 64 * outbox.sent_events())).sum()
+    }
+
+    /// For one that was made from a checkpoint.
+    pub fn recover(&mut self) {
+        self.outputs.streams.values_mut().for_each(Outbox::recover);
+        self.thaw();
+    }
+
+    /// Another owner may have gone on from where it stands.
+    pub fn rerun(&mut self) {
+        self.outputs.streams.values_mut().for_each(Outbox::rerun);
+    }
+
+    /// The operator at the other end of a stream.
+    pub fn neighbour(&self, name: &str) -> Option<&Neighbour> {
+        let sender = self.inputs.streams.get(name).map(|inbox| &inbox.sender);
+        sender.or_else(|| self.outputs.streams.get(name).map(|outbox| &outbox.receiver))
+    }
+
+    /// For a frame whose node may speak for its sender. One from a newer owner is proof of its move, even
+    /// before the assignment says so.
     pub fn on_frame(&mut self, node: &str, frame: pb::Frame, sent_at: Nanos) {
         let pb::Frame { from, epoch, body, .. } = frame;
-        if let Some(inbox) = self.inputs.streams.get_mut(&from).filter(|inbox| epoch >= inbox.sender.epoch) {
+        if let Some(inbox) = self.inputs.streams.get_mut(&from) {
             inbox.sender.follow(node, epoch);
             match body {
                 Some(Body::Batch(batch)) => inbox.on_batch(batch, sent_at),
                 Some(Body::Sync(sync)) => inbox.on_sync(&sync),
                 _ => {}
             }
-        } else if let Some(outbox) =
-            self.outputs.streams.get_mut(&from).filter(|outbox| epoch >= outbox.receiver.epoch)
-        {
+        } else if let Some(outbox) = self.outputs.streams.get_mut(&from) {
             outbox.follow(node, epoch);
             match body {
                 Some(Body::Credit(credit)) => outbox.on_credit(&credit),
@@ -127,6 +189,10 @@ impl Instance {
                 _ => {}
             }
         }
+    }
+
+    pub fn spools(&self) -> impl Iterator<Item = &Spool> {
+        self.outputs.streams.values().flat_map(Outbox::spools)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -164,8 +230,9 @@ impl Instance {
         let fires_timers = plan.duty == Duty::Run && !plan.quiesced;
         let (Instance { name, engine, inputs, outputs, totals, .. }, mut out) = (self, Out::default());
         let emitted_before = activity.events_out;
+        let id_field = Some(plan.written.id_field.as_str()).filter(|field| !field.is_empty());
         let mut slice =
-            Slice { name, now, time, is_sink, fires_timers, allowance, outputs, totals, activity };
+            Slice { name, now, time, is_sink, id_field, fires_timers, allowance, outputs, totals, activity };
         let outcome = match engine.ready(now, &mut out) {
             Some(Logic::Source(source)) => {
                 source.quiesce(plan.quiesced);
@@ -197,19 +264,47 @@ impl Instance {
         }
     }
 
+    fn count_casualties(&mut self, activity: &mut Activity) {
+        let Instance { name, inputs, outputs, totals, .. } = self;
+        let mut lost = inputs
+            .streams
+            .values_mut()
+            .map(|inbox| std::mem::take(&mut inbox.lost))
+            .fold(0, u64::saturating_add);
+        for outbox in outputs.streams.values_mut() {
+            for lane in 0..RANKS {
+                let (dropped, unreadable) = outbox.take_casualties(lane);
+                lost = lost.saturating_add(unreadable);
+                if dropped > 0 {
+                    totals.shed.resize(RANKS, 0);
+                    totals.shed[lane] += dropped;
+                    activity.shed_events += dropped;
+                }
+            }
+        }
+        if lost > 0 {
+            tracing::error!(operator = name, "{lost} events on its streams may have been lost");
+            totals.lost = totals.lost.saturating_add(lost);
+        }
+    }
+
+    pub fn tend(&mut self, now: Nanos, holding: bool) {
+        self.outputs.streams.values_mut().for_each(|outbox| outbox.tend(now, holding));
+    }
+
     pub fn flush(
         &mut self,
         now: Nanos,
-        release: bool,
         activity: &mut Activity,
         mut send: impl FnMut(&str, &Neighbour, Body),
     ) {
         self.outputs.release_if_due(now, activity);
+        self.count_casualties(activity);
         for (name, outbox) in &mut self.outputs.streams {
             outbox.flush(now, |receiver, body| send(name, receiver, body));
         }
         for (name, inbox) in &mut self.inputs.streams {
-            inbox.credit(now, release).into_iter().for_each(|credit| send(name, &inbox.sender, credit));
+            inbox.credit(now).into_iter().for_each(|credit| send(name, &inbox.sender, credit));
         }
     }
 
@@ -247,9 +342,14 @@ impl Instance {
         let queued: u64 = self.inputs.streams.values().map(Inbox::queued_events).sum();
         let unsent: u64 = self.outputs.streams.values().map(Outbox::unsent_events).sum();
         let backlog_events = (queued + unsent).saturating_add(overdue.unwrap_or_default());
-        (
-            pb::OperatorLevels { backlog_events, state_bytes, finished, totals: Some(self.totals.clone()) },
-            overdue,
-        )
+        let levels = pb::OperatorLevels {
+            backlog_events,
+            state_bytes,
+            finished,
+            totals: Some(self.totals.clone()),
+            spooled_events: self.spools().map(|spool| spool.events).sum(),
+            spooled_bytes: self.spools().map(|spool| spool.weight).sum(),
+        };
+        (levels, overdue)
     }
 }

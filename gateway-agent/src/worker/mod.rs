@@ -3,6 +3,8 @@
 //! Frames for other nodes go through its agent, on the socket
 //! that is its standard input.
 
+mod checkpoint;
+mod confinement;
 mod dead_letter;
 mod engine;
 mod event;
@@ -12,9 +14,10 @@ mod meter;
 mod outbox;
 mod outputs;
 pub(crate) mod plan;
+mod repeats;
 mod runner;
-mod saved;
 mod slice;
+mod spool;
 mod tap;
 mod task;
 mod throttle;
@@ -35,23 +38,26 @@ use signal_hook::{
     consts::{SIGINT, SIGTERM},
     iterator::Signals,
 };
-use weir_model::priority::{self, HIGH, MEDIUM, PRIORITIES, Rank};
+use weir_model::priority::{self, HIGH, LOW, MEDIUM, PRIORITIES, Rank};
 use weir_proto::{
     v1::{self as pb, frame::Body},
     worker::{self as wire, from_worker, to_worker},
 };
 
 use crate::{
+    cell,
     clock::{self, Nanos},
     host::Host,
 };
+use checkpoint::{Checkpointer, Desk, store::Store};
 use runner::{Mailbox, Runner};
-use saved::Saved;
 use task::Addressed;
 use throttle::Throttle;
+pub(crate) use transfer::LARGEST_SNAPSHOT;
 
 /// The first argument that makes a Weir binary a worker. The pipeline's name follows, for `ps`.
 pub const SUBCOMMAND: &str = "worker";
+pub(crate) const FAILURE_PREFIX: &str = "weir worker: ";
 /// A batch or a deployment, with room to spare.
 pub(crate) const LARGEST_MESSAGE: usize = 32 << 20;
 
@@ -60,7 +66,7 @@ struct Shared {
     node: String,
     host: Arc<Host>,
     taps: RwLock<Vec<pb::Tap>>,
-    saved: Saved,
+    checkpoints: Desk,
     throttle: Mutex<Throttle>,
     mailboxes: RwLock<HashMap<String, Mailbox>>,
     agent: Mutex<UnixStream>,
@@ -68,11 +74,12 @@ struct Shared {
 
 impl Shared {
     fn send(&self, addressed: Addressed) {
-        if addressed.node == self.node {
+        if addressed.node == self.node && !addressed.for_copies {
             return self.deliver(addressed);
         }
         let packet = pb::Packet {
-            lane: PRIORITIES[lane_of(&addressed.frame)].into(),
+            lane: PRIORITIES[if addressed.for_copies { LOW } else { lane_of(&addressed.frame) }].into(),
+            for_copies: addressed.for_copies,
             sent_at: addressed.sent_at,
             frame: addressed.frame.encode_to_vec().into(),
             ..Default::default()
@@ -84,7 +91,9 @@ impl Shared {
     }
 
     fn deliver(&self, addressed: Addressed) {
-        if let Some(mailbox) = self.mailboxes.read().get(&addressed.frame.to) {
+        if let ("", Some(Body::ChunkAck(ack))) = (addressed.frame.to.as_str(), &addressed.frame.body) {
+            self.checkpoints.on_ack(addressed.node, *ack);
+        } else if let Some(mailbox) = self.mailboxes.read().get(&addressed.frame.to) {
             let _ = mailbox.try_send(Some(Box::new(addressed)));
         }
     }
@@ -140,6 +149,9 @@ struct Worker {
     runners: HashMap<String, Runner>,
     /// They may still have a program to end, and its files to remove.
     retiring: Vec<std::thread::JoinHandle<()>>,
+    memory_bytes: Option<u64>,
+    /// What was on disk at the start, or why that cannot be read. Operators take their parts out.
+    stored: Result<pb::Checkpoint, String>,
     /// The clock and the CPU time at the last sample.
     sampled: (Nanos, Nanos),
 }
@@ -156,7 +168,7 @@ pub fn run_if_asked() -> Option<ExitCode> {
     }));
     Some(run().map_or_else(
         |error| {
-            let _ = writeln!(io::stderr(), "weir worker: {error:#}");
+            let _ = writeln!(io::stderr(), "{FAILURE_PREFIX}{error:#}");
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
@@ -166,30 +178,41 @@ pub fn run_if_asked() -> Option<ExitCode> {
 fn run() -> anyhow::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket.local_addr().context("only an agent starts a worker")?;
-    stop_on_signal(socket.try_clone()?)?;
     let mut input = BufReader::with_capacity(16 << 10, socket.try_clone()?);
     let to_worker::Message::Setup(setup) = receive(&mut input)? else {
         anyhow::bail!("the agent sent no setup")
     };
+    confinement::enter(&setup)?;
+    stop_on_signal(socket.try_clone()?)?;
+    let store = Store::open(setup.snapshot_directory.clone().into());
+    let store = store.with_context(|| format!("as the user {}", rustix::process::geteuid().as_raw()))?;
     let shared = Arc::new(Shared {
         host: Arc::new(Host::from_setup(&setup)),
         node: setup.node,
         taps: RwLock::default(),
-        saved: Saved::open(setup.snapshot_directory.into())?,
+        checkpoints: Desk::default(),
         throttle: Mutex::default(),
         mailboxes: RwLock::default(),
         agent: Mutex::new(socket),
     });
+    let (stored, checkpointer) = (store.read(), Checkpointer::new(shared.clone(), store));
+    // One that cannot be read is left as it is.
+    let writer = std::thread::Builder::new().name("checkpoints".to_owned());
+    let writer = stored.is_ok().then(|| writer.spawn(move || checkpointer.run())).transpose()?;
     let mut worker = Worker {
         shared,
+        stored,
+        memory_bytes: setup.memory_bytes,
         runners: HashMap::new(),
         retiring: Vec::new(),
         sampled: (clock::now(), clock::process_cpu()),
     };
     let outcome = worker.serve(&mut input);
     // Without word from the agent, state is saved for the next worker.
-    let save = *outcome.as_ref().unwrap_or(&true);
-    let stopping: Vec<_> = worker.runners.into_values().map(|runner| runner.stop(save)).collect();
+    worker.runners.values().for_each(|runner| runner.stopping.cancel());
+    worker.shared.checkpoints.stop(*outcome.as_ref().unwrap_or(&true));
+    writer.into_iter().for_each(|thread| drop(thread.join()));
+    let stopping: Vec<_> = worker.runners.into_values().map(Runner::stop).collect();
     stopping.into_iter().chain(worker.retiring).for_each(|thread| drop(thread.join()));
     let closed = |error: &anyhow::Error| error.is::<AgentGone>();
     outcome.map(drop).or_else(|error| if closed(&error) { Ok(()) } else { Err(error) })
@@ -227,11 +250,13 @@ impl Worker {
                 to_worker::Message::Routed(wire::Routed { node, packet }) => {
                     let pb::Packet { sent_at, frame, .. } = packet.unwrap_or_default();
                     match pb::Frame::decode(frame) {
-                        Ok(frame) => self.shared.deliver(Addressed { node, frame, sent_at }),
+                        Ok(frame) => {
+                            self.shared.deliver(Addressed { node, frame, sent_at, for_copies: false })
+                        }
                         Err(error) => tracing::warn!("{node} sent a frame that cannot be read: {error}"),
                     }
                 }
-                to_worker::Message::Desired(desired) => self.converge(&desired)?,
+                to_worker::Message::Desired(desired) => self.converge(desired)?,
                 to_worker::Message::Limit(limit) => {
                     self.shared.throttle.lock().set(limit, clock::now(), clock::process_cpu())
                 }
@@ -243,23 +268,35 @@ impl Worker {
         }
     }
 
-    fn converge(&mut self, desired: &wire::Desired) -> anyhow::Result<()> {
-        let deployment = desired.deployment.as_ref().context("no deployment")?;
+    fn converge(&mut self, desired: wire::Desired) -> anyhow::Result<()> {
+        let assigned = desired.deployment.context("no deployment")?;
+        // A power cut can leave the agent with an older assignment than the checkpoint was made under.
+        let stored = self.stored.as_ref().ok().and_then(|stored| stored.deployment.as_ref());
+        let deployment =
+            stored.filter(|stored| stored.generation > assigned.generation).cloned().unwrap_or(assigned);
         let reserves = deployment.pipeline.as_ref().is_some_and(priority::uses_lanes);
         self.shared.throttle.lock().reserve(reserves, clock::now(), clock::process_cpu());
-        let plans = plan::plans(deployment, &self.shared.node)?;
+        let plans = plan::plans(&deployment, &self.shared.node)?;
+        self.memory_bytes
+            .inspect(|most| confinement::limit_memory(cell::memory_limit(*most, &deployment), plans.len()));
         let retired = |name: &String, runner: &mut Runner| {
-            plans.get(name).is_none_or(|plan| plan.instance != runner.instance)
+            !plans.iter().any(|(planned, plan)| planned == name && plan.instance == runner.instance)
         };
         self.retiring.retain(|thread| !thread.is_finished());
-        self.retiring.extend(self.runners.extract_if(retired).map(|(_, runner)| runner.stop(false)));
+        self.retiring.extend(self.runners.extract_if(retired).map(|(_, runner)| runner.stop()));
+        let mut saved = self.stored.as_mut().map(|stored| std::mem::take(&mut stored.operators));
         for (name, plan) in &plans {
             if !self.runners.contains_key(name) {
-                self.runners.insert(name.clone(), Runner::spawn(name, plan.instance, self.shared.clone())?);
+                let saved = saved.as_mut().map(|saved| saved.remove(name)).map_err(|cause| cause.to_string());
+                self.runners
+                    .insert(name.clone(), Runner::spawn(name, plan.instance, saved, self.shared.clone())?);
             }
         }
+        let members: Vec<_> =
+            plans.iter().map(|(name, _)| (name.clone(), self.runners[name].remote.clone())).collect();
         *self.shared.mailboxes.write() =
-            self.runners.iter().map(|(name, runner)| (name.clone(), runner.mailbox.clone())).collect();
+            members.iter().map(|(name, remote)| (name.clone(), remote.mailbox.clone())).collect();
+        self.shared.checkpoints.assign(deployment, members);
         plans.into_iter().for_each(|(name, plan)| self.runners[&name].converge(plan));
         Ok(())
     }

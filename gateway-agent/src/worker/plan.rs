@@ -1,17 +1,21 @@
 //! What a deployment asks of each operator on one node.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use weir_model::{
     Problems,
     catalog::Config,
-    lending,
+    durability, lending,
     pipeline::{self, DEFAULT_BUFFER_BYTES},
     priority::{self, Classifier, RANKS, Scheduler},
     shedding, slo, streams,
 };
 use weir_proto::v1::{self as pb, MovePhase};
 
+use super::outbox::Limits;
 use crate::{
     clock::{self, Nanos},
     logic::{Blueprint, Port},
@@ -30,13 +34,18 @@ pub struct Plan {
     pub generation: u64,
     pub instance: u64,
     pub epoch: u64,
+    pub written: Arc<pb::Operator>,
     pub blueprint: Blueprint,
     /// By the operator at the other end.
     pub inputs: BTreeMap<String, Neighbour>,
-    /// Each with the ports that it takes.
-    pub outputs: BTreeMap<String, (Neighbour, Vec<Port>)>,
+    pub outputs: BTreeMap<String, Output>,
     pub port_names: Vec<Arc<str>>,
     pub duty: Duty,
+    /// Of the move that it is in, in whatever phase.
+    pub move_id: Option<u64>,
+    pub recovery: Option<pb::Recovery>,
+    /// It could be restored from its copy, so nothing is safe with it until that is in the copy.
+    pub guarded: bool,
     /// Sources read nothing, and timers wait.
     pub quiesced: bool,
     pub service: ServiceLevel,
@@ -61,11 +70,24 @@ pub struct Staleness {
     pub wait: Nanos,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Neighbour {
     pub node: String,
     pub epoch: u64,
+    pub instance: u64,
+    /// The nodes that may speak for it: its owner, or both ends of its move.
+    pub speakers: Vec<String>,
+    /// Whatever happens, both ends go back to the same checkpoint.
+    pub shares_fate: bool,
     pub buffer_bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Output {
+    pub receiver: Neighbour,
+    /// Those that the stream takes.
+    pub ports: Vec<Port>,
+    pub limits: [Limits; RANKS],
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -110,22 +132,53 @@ impl Neighbour {
         }
         newer
     }
+
+    /// Takes what an assignment says, unless a frame has shown the outcome of a move in it. True if the
+    /// owner changes.
+    pub fn update(&mut self, assigned: &Neighbour) -> bool {
+        let known = std::mem::replace(self, assigned.clone());
+        if assigned.speakers.len() > 1 && assigned.speakers.contains(&known.node) {
+            self.follow(&known.node, known.epoch);
+        }
+        (&self.node, self.epoch) != (&known.node, known.epoch)
+    }
+
+    pub fn may_speak(&self, node: &str, epoch: u64) -> bool {
+        let is_new_owner = epoch > self.epoch && self.speakers.iter().any(|speaker| speaker == node);
+        is_new_owner || (epoch == self.epoch && node == self.node)
+    }
 }
 
-/// A plan for each operator that has a duty on `node`.
-pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<BTreeMap<String, Plan>, Problems> {
+/// A plan for each operator that has a duty on `node`, each before those that feed it.
+pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Plan)>, Problems> {
     let pipeline = deployment.pipeline.clone().unwrap_or_default();
     let shape = pipeline::validate(&pipeline)?;
     let sorts_or_sheds = priority::uses_lanes(&pipeline) || pipeline.shedding.is_some();
+    let guarded: BTreeSet<&String> = (pipeline.operators.iter())
+        .filter(|operator| pipeline.failover && durability::anchor(operator).is_none())
+        .map(|operator| &operator.name)
+        .filter(|name| deployment.operators.get(*name).is_some_and(|owner| owner.copied))
+        .collect();
     let neighbour = |stream: &pb::Stream, name: &String| {
-        let pb::Ownership { node, epoch, .. } = deployment.operators.get(name)?;
-        let node_of = |name: &String| deployment.operators.get(name).map(|owner| &owner.node);
-        let is_short = node_of(&stream.from) == node_of(&stream.to) && !sorts_or_sheds;
-        let buffer_bytes =
-            stream.buffer_bytes.unwrap_or(if is_short { LOCAL_BUFFER_BYTES } else { DEFAULT_BUFFER_BYTES })
-                as u64;
-        Some((name.clone(), Neighbour { node: node.clone(), epoch: *epoch, buffer_bytes }))
+        let [from, to, own] = [&stream.from, &stream.to, name].map(|name| deployment.operators.get(name));
+        let (from, to, pb::Ownership { node, epoch, instance, r#move, .. }) = (from?, to?, own?);
+        let is_short = from.node == to.node && !sorts_or_sheds;
+        let default = if is_short { LOCAL_BUFFER_BYTES } else { DEFAULT_BUFFER_BYTES };
+        let at_rest = [from, to].iter().all(|end| end.r#move.is_none() && end.recovery.is_none());
+        let ends = |pending: &pb::Move| vec![pending.from.clone(), pending.to.clone()];
+        let neighbour = Neighbour {
+            node: node.clone(),
+            epoch: *epoch,
+            instance: *instance,
+            speakers: r#move.as_ref().map_or_else(|| vec![node.clone()], ends),
+            shares_fate: from.node == to.node
+                && at_rest
+                && guarded.contains(&stream.from) == guarded.contains(&stream.to),
+            buffer_bytes: stream.buffer_bytes.unwrap_or(default) as u64,
+        };
+        Some((name.clone(), neighbour))
     };
+    let stale_after = shedding::stale_after(&pipeline);
     let objectives = slo::objectives(&pipeline);
     let tightest = |priority| slo::range(&objectives, |_, rank| rank == priority).0;
     let service = ServiceLevel {
@@ -135,7 +188,7 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<BTreeMap<String,
             (TICK_SHARE * slo::range(&objectives, |_, _| true).0).clamp(TICK_SECONDS.0, TICK_SECONDS.1),
         ),
         endangered_after: std::array::from_fn(|priority| clock::nanos(lending::DANGER * tightest(priority))),
-        staleness: shedding::stale_after(&pipeline).map(|seconds| {
+        staleness: stale_after.map(|seconds| {
             let age = clock::nanos(seconds.filter(|_| deployment.shedding)?);
             // Up to twice this passes at each input, so all of them together add about `age`.
             Some(Staleness { age, wait: age / (2 * pipeline.operators.len().max(1)) as Nanos })
@@ -149,18 +202,29 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<BTreeMap<String,
         let output = |stream: &pb::Stream| {
             let is_taken = |port: &Port| streams::outputs(stream).any(|output| *output == *port_names[*port]);
             let (name, receiver) = neighbour(stream, &stream.to)?;
-            Some((name, (receiver, (0..port_names.len()).filter(is_taken).collect())))
+            let limits = stale_after.map(|stale_after| Limits {
+                buffer_bytes: receiver.buffer_bytes,
+                spool_bytes: durability::spool_bytes(stream),
+                when_full: stream.when_full(),
+                sheddable: stale_after.is_some() && pipeline.mode() != pb::Mode::Advise,
+            });
+            Some((name, Output { receiver, ports: (0..port_names.len()).filter(is_taken).collect(), limits }))
         };
         let senders = streams().filter(|stream| stream.to == name && matches!(config, Config::Join(_)));
+        let written = pipeline.operators.iter().find(|operator| operator.name == name)?;
         let blueprint = Blueprint {
             name: name.clone(),
             uid: deployment.uid.clone(),
-            files: pipeline.operators.iter().find(|operator| operator.name == name)?.files.clone(),
+            files: written.files.clone(),
             senders: senders.map(|stream| stream.from.clone()).collect(),
             config,
         };
         let plan = Plan {
             duty: Duty::of(ownership, node)?,
+            move_id: ownership.r#move.as_ref().map(|pending| pending.id),
+            recovery: ownership.recovery.clone(),
+            guarded: guarded.contains(&name),
+            written: Arc::new(written.clone()),
             generation: deployment.generation,
             quiesced: deployment.quiesce_round > 0,
             instance: ownership.instance,
@@ -176,5 +240,7 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<BTreeMap<String,
         };
         Some((name, plan))
     };
-    Ok(shape.graph.names.into_iter().zip(shape.configs).zip(shape.classifiers).filter_map(plan).collect())
+    let mut plans: Vec<_> =
+        shape.graph.names.into_iter().zip(shape.configs).zip(shape.classifiers).map(plan).collect();
+    Ok(shape.graph.order.iter().rev().filter_map(|index| plans[*index].take()).collect())
 }

@@ -17,11 +17,12 @@ use weir_proto::{v1 as pb, worker::from_worker};
 
 use super::{
     Shared,
+    checkpoint::{Cut, CutOrder, Need},
     meter::{Activity, Meter},
     plan::Plan,
     slice::Allowance,
     tap::Taps,
-    task::{Addressed, Task},
+    task::{Addressed, Receipt, Saved, Task},
 };
 use crate::{
     clock::{self, MILLISECOND, Nanos},
@@ -45,24 +46,46 @@ pub type Mailbox = SyncSender<Option<Box<Addressed>>>;
 
 /// Kept apart from the mailbox, so that it is never dropped and never waits.
 #[derive(Default)]
-struct Orders {
+pub struct Orders {
     plan: Option<Plan>,
-    /// Whether to save.
-    stop: Option<bool>,
+    stop: bool,
+    /// Its last cut is on disk.
+    pub written: bool,
+    pub receipts: Vec<Receipt>,
+    pub cut: Option<CutOrder>,
+}
+
+/// How other threads reach an operator's.
+#[derive(Clone)]
+pub struct Remote {
+    pub mailbox: Mailbox,
+    orders: Arc<Mutex<Orders>>,
+}
+
+impl Remote {
+    pub fn order(&self, change: impl FnOnce(&mut Orders)) {
+        change(&mut self.orders.lock());
+        let _ = self.mailbox.try_send(None);
+    }
+}
+
+impl PartialEq for Remote {
+    fn eq(&self, other: &Remote) -> bool {
+        Arc::ptr_eq(&self.orders, &other.orders)
+    }
 }
 
 pub struct Runner {
     pub instance: u64,
-    pub mailbox: Mailbox,
+    pub remote: Remote,
     pub meter: Arc<Mutex<Meter>>,
-    orders: Arc<Mutex<Orders>>,
-    stopping: Shutdown,
+    pub stopping: Shutdown,
     thread: JoinHandle<()>,
 }
 
 impl Runner {
     /// The thread waits for its first plan, so that its mailbox can be made known before it sends.
-    pub fn spawn(name: &str, instance: u64, shared: Arc<Shared>) -> std::io::Result<Runner> {
+    pub fn spawn(name: &str, instance: u64, saved: Saved, shared: Arc<Shared>) -> std::io::Result<Runner> {
         let (mailbox, mail) = mpsc::sync_channel(MAILBOX_FRAMES);
         let (meter, orders) = (Arc::default(), Arc::default());
         let (woken, waker, stopping) = (Arc::new(AtomicBool::new(false)), mailbox.clone(), Shutdown::new());
@@ -77,25 +100,25 @@ impl Runner {
             },
             woken,
             name: name.to_owned(),
-            instance,
             shared,
             mail,
             meter: Arc::clone(&meter),
             orders: Arc::clone(&orders),
+            saved,
+            cut_round: 0,
+            asked: Need::None,
         };
         let thread = std::thread::Builder::new().name(name.to_owned()).spawn(move || driver.run())?;
-        Ok(Runner { instance, mailbox, meter, orders, stopping, thread })
+        Ok(Runner { instance, remote: Remote { mailbox, orders }, meter, stopping, thread })
     }
 
     pub fn converge(&self, plan: Plan) {
-        self.orders.lock().plan = Some(plan);
-        let _ = self.mailbox.try_send(None);
+        self.remote.order(|orders| orders.plan = Some(plan));
     }
 
-    pub fn stop(self, save: bool) -> JoinHandle<()> {
-        self.orders.lock().stop = Some(save);
+    pub fn stop(self) -> JoinHandle<()> {
         self.stopping.cancel();
-        let _ = self.mailbox.try_send(None);
+        self.remote.order(|orders| orders.stop = true);
         self.thread
     }
 }
@@ -128,17 +151,21 @@ impl Pace {
 
 struct Driver {
     name: String,
-    instance: u64,
     shared: Arc<Shared>,
     around: Surroundings,
     woken: Arc<AtomicBool>,
     mail: Receiver<Option<Box<Addressed>>>,
     meter: Arc<Mutex<Meter>>,
     orders: Arc<Mutex<Orders>>,
+    /// Until there is a task to take it.
+    saved: Saved,
+    /// The last round that it was cut in, and what it has asked for since.
+    cut_round: u64,
+    asked: Need,
 }
 
 impl Driver {
-    fn run(self) {
+    fn run(mut self) {
         let (mut task, mut pace): (Option<Task>, _) = (None, Pace { events: FEWEST_EVENTS, served_at: 0 });
         let mut reported = (pb::OperatorStatus::default(), Nanos::MIN);
         let (mut wake_at, mut cpu_before, mut frames) = (None, clock::thread_cpu(), Vec::new());
@@ -149,7 +176,9 @@ impl Driver {
             let first = self.mail.recv_timeout(wait).ok();
             let mail: Vec<_> =
                 first.into_iter().chain(self.mail.try_iter().take(MAILBOX_FRAMES)).flatten().collect();
-            let Orders { plan, stop } = std::mem::take(&mut *self.orders.lock());
+            // After the mail, so that no credit in it is from a cut of a round that it has not seen begin.
+            let round = self.shared.checkpoints.round();
+            let Orders { plan, stop, written, receipts, cut } = std::mem::take(&mut *self.orders.lock());
             self.woken.swap(false, Ordering::AcqRel);
             // The plan before stays in force until the new one's files are here.
             next_plan = plan.or(next_plan);
@@ -157,24 +186,33 @@ impl Driver {
             if let Some(plan) = next_plan.take_if(|_| fetching.is_none()) {
                 self.converge(&mut task, plan);
             }
-            if let Some(save) = stop {
+            if stop || cut.as_ref().is_some_and(|cut| cut.last) {
                 self.shared.throttle.lock().set_behind(&self.name, std::iter::empty());
-                return task.into_iter().filter(|_| save).for_each(|task| self.save(task));
+                return self.cut(cut.filter(|_| !stop), task.as_mut());
             }
             let poll_at = fetching.as_ref().map(|_| clock::now() + FILE_POLL);
             let Some(task) = &mut task else {
                 fetching.into_iter().for_each(|status| self.report(status, &mut reported, clock::now()));
+                self.cut(cut, None);
                 wake_at = poll_at;
                 continue;
             };
-            mail.into_iter().for_each(|frame| task.on_frame(*frame));
+            if written {
+                task.on_written();
+            }
+            receipts.iter().for_each(|receipt| task.on_safe(receipt));
+            let arrived_at = clock::now();
+            mail.into_iter().for_each(|frame| task.on_frame(*frame, arrived_at));
 
             let (now, mut activity) =
                 (clock::now(), Activity { watched: self.shared.watched(&self.name), ..Activity::default() });
             let (ration, throttled_until) =
                 self.shared.throttle.lock().ration(&self.name, now, clock::process_cpu);
-            let allowance = pace.allowance(now, ration);
-            wake_at = task.step(now, allowance, &mut activity, &mut frames);
+            let checkpoint_error = self.shared.checkpoints.failure.read().clone();
+            // Without checkpoints, a crash would repeat ever more.
+            let waits = task.is_source() && !checkpoint_error.is_empty();
+            let allowance = pace.allowance(now, if waits { Ration::Nothing } else { ration });
+            wake_at = task.step(now, allowance, round > self.cut_round, &mut activity, &mut frames);
             wake_at = throttled_until
                 .into_iter()
                 .chain(wake_at.filter(|_| ration != Ration::Nothing))
@@ -182,12 +220,14 @@ impl Driver {
                 .min();
             self.shared.throttle.lock().set_behind(&self.name, task.behind());
             frames.drain(..).for_each(|frame| self.shared.send(frame));
+            self.cut(cut, Some(task));
 
             for tapped in taps.show(&self.name, &self.shared.node, std::mem::take(&mut activity.tapped), now)
             {
                 self.shared.tell_agent(from_worker::Message::Tapped(tapped));
             }
-            self.report(fetching.unwrap_or_else(|| task.status()), &mut reported, now);
+            let status = fetching.unwrap_or_else(|| pb::OperatorStatus { checkpoint_error, ..task.status() });
+            self.report(status, &mut reported, now);
             self.shared.report_strain(now, activity.endangered);
             let cpu = clock::thread_cpu();
             let used = cpu - std::mem::replace(&mut cpu_before, cpu);
@@ -207,31 +247,27 @@ impl Driver {
         })
     }
 
-    fn converge(&self, task: &mut Option<Task>, plan: Plan) {
+    fn converge(&mut self, task: &mut Option<Task>, plan: Plan) {
         self.meter.lock().describe(&self.name, plan.epoch, plan.outputs.keys().cloned().collect());
-        if let Some(task) = task {
-            return task.converge(plan, clock::now());
-        }
-        let saved = self.shared.saved.read(&self.name, self.instance);
-        let from_disk = saved.is_some();
-        let task = task.insert(Task::new(plan, saved, self.around.clone(), clock::now()));
-        if from_disk
-            && task.has_state()
-            && let Err(error) = self.shared.saved.remove(&self.name, self.instance)
-        {
-            tracing::warn!(operator = self.name, "cannot remove its used snapshot: {error}");
+        match task {
+            Some(task) => task.converge(plan, clock::now()),
+            None => {
+                let saved = std::mem::replace(&mut self.saved, Ok(None));
+                *task = Some(Task::new(plan, saved, self.around.clone(), clock::now()));
+            }
         }
     }
 
-    fn save(&self, task: Task) {
-        let written = task
-            .into_snapshot(clock::now())
-            .map(|snapshot| self.shared.saved.write(&self.name, self.instance, &snapshot));
-        if let Some(Err(error)) = written {
-            tracing::error!(
-                operator = self.name,
-                "its state is lost, since its snapshot cannot be written: {error}"
-            );
+    /// Takes part in a round if it is told to, and asks for the next when it needs one.
+    fn cut(&mut self, order: Option<CutOrder>, mut task: Option<&mut Task>) {
+        if let Some(CutOrder { round, last, reply }) = order {
+            let unused = || Cut { snapshot: self.saved.clone().unwrap_or_default(), ..Cut::default() };
+            let _ = reply.try_send(task.as_mut().map_or_else(unused, |task| task.cut(clock::now(), last)));
+            (self.cut_round, self.asked) = (round, Need::None);
+        }
+        if let Some(need) = task.map(|task| task.need()).filter(|need| *need > self.asked) {
+            self.asked = need;
+            self.shared.checkpoints.ask(need);
         }
     }
 

@@ -42,6 +42,7 @@ pub struct Slice<'a> {
     /// The same moment on the operator's own clock.
     pub time: Nanos,
     pub is_sink: bool,
+    pub id_field: Option<&'a str>,
     pub fires_timers: bool,
     pub allowance: Allowance,
     pub outputs: &'a mut Outputs,
@@ -84,7 +85,10 @@ impl Slice<'_> {
         flushed.map(|()| handled == self.allowance.events || timers_left || (was_full && operator.has_room()))
     }
 
-    fn handle(&mut self, operator: &mut dyn Operator, sender: &str, event: Event, out: &mut Out) {
+    fn handle(&mut self, operator: &mut dyn Operator, sender: &str, mut event: Event, out: &mut Out) {
+        if let Some(field) = self.id_field {
+            event.record = event.record.with(&[(field, Value::Text(&event.cause().id()))]);
+        }
         if self.is_sink {
             self.activity.latencies.push((event.priority, clock::age(event.born, self.now)));
             self.outputs.tap(MAIN, &event, self.activity);

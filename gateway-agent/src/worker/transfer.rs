@@ -6,8 +6,8 @@ use weir_proto::v1 as pb;
 use crate::clock::{self, MILLISECOND, Nanos};
 
 const CHUNK_BYTES: u64 = 64 << 10;
-const WINDOW_BYTES: u64 = 8 << 20;
-const LARGEST_SNAPSHOT: u64 = 1 << 30;
+pub const WINDOW_BYTES: u64 = 8 << 20;
+pub const LARGEST_SNAPSHOT: u64 = 1 << 30;
 /// After this much silence the sender asks where the receiver stands.
 const ASK_DELAY: Nanos = 500 * MILLISECOND;
 
@@ -18,12 +18,14 @@ pub struct Upload {
     crc32: u32,
     stopped_at: Nanos,
     sent: u64,
+    window_bytes: u64,
     ask_at: Option<Nanos>,
 }
 
 impl Upload {
-    pub fn new(move_id: u64, data: Bytes, stopped_at: Nanos) -> Upload {
+    pub fn new(move_id: u64, data: Bytes, window_bytes: u64, stopped_at: Nanos) -> Upload {
         Upload {
+            window_bytes,
             move_id,
             acknowledged: 0,
             crc32: crc32fast::hash(&data),
@@ -32,6 +34,10 @@ impl Upload {
             sent: 0,
             ask_at: None,
         }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.acknowledged == self.data.len() as u64
     }
 
     pub fn on_ack(&mut self, ack: &pb::ChunkAck) {
@@ -46,7 +52,7 @@ impl Upload {
         let total_bytes = self.data.len() as u64;
         // An empty chunk queues behind the others, so a slow link is not mistaken for a lossy one.
         let mut ask = self.ask_at.take_if(|at| *at <= now).is_some();
-        while ask || self.sent < total_bytes.min(self.acknowledged + WINDOW_BYTES) {
+        while ask || self.sent < total_bytes.min(self.acknowledged + self.window_bytes) {
             let end =
                 if std::mem::take(&mut ask) { self.sent } else { total_bytes.min(self.sent + CHUNK_BYTES) };
             let data = self.data.slice(self.sent as usize..end as usize);
@@ -58,6 +64,7 @@ impl Upload {
                 total_bytes,
                 total_crc32: self.crc32,
                 paused_nanos: clock::age(self.stopped_at, now),
+                replaced_at: 0,
             });
         }
         if self.acknowledged < total_bytes {
@@ -139,7 +146,7 @@ mod tests {
     #[test]
     fn lost_and_damaged_chunks_are_sent_again() {
         let data: Bytes = (0..9_000_000u32).map(|n| (n % 251) as u8).collect();
-        let (mut upload, mut download) = (Upload::new(1, data.clone(), 0), Download::new(1));
+        let (mut upload, mut download) = (Upload::new(1, data.clone(), WINDOW_BYTES, 0), Download::new(1));
         let (mut chunks, mut whole) = (0, None);
         for round in 0..20 {
             upload.flush(round * ASK_DELAY, |mut chunk| {

@@ -38,7 +38,7 @@ fn neighbours_move_at_once_with_open_windows_and_full_queues() {
         let pipeline = counts_pipeline(name, "")
             .replace("to: out}", "to: mean, buffer: 2MiB}")
             .replace("streams:", mean);
-        pipeline.replace("to: out}", "to: out, buffer: 1}") + "cpu_limit: {max: 100m}\n"
+        pipeline.replace("to: out}", "to: out, buffer: 1, spool: 0}") + "cpu_limit: {max: 100m}\n"
     };
     let move_both = |targets: [&str; 2]| {
         thread::scope(|scope| {

@@ -9,13 +9,20 @@ use tokio::{
 };
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
-use weir_mesh::Shutdown;
+use weir_mesh::{Caller, Shutdown};
 use weir_model::{Problems, pipeline::check_name};
 use weir_proto::v1::{self as pb, attach_request, attach_response, control_service_server::ControlService};
 
-use crate::{cluster::Cluster, state::State};
+use crate::{
+    act::migrate,
+    cluster::Cluster,
+    decide::{failover, rejoin},
+    state::State,
+};
 
 pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
+const MOST_NODES: usize = 10_000;
+const LONGEST_TEXT: usize = 2048;
 
 type Outgoing = mpsc::Sender<Result<pb::AttachResponse, Status>>;
 
@@ -63,13 +70,16 @@ impl ControlService for Control {
         &self,
         request: Request<Streaming<pb::AttachRequest>>,
     ) -> Result<Response<Self::AttachStream>, Status> {
-        let mut incoming = request.into_inner();
+        let (caller, mut incoming) = (Caller::of(&request), request.into_inner());
         let first = timeout(ANSWER_WAIT, incoming.message()).await.unwrap_or(Ok(None))?;
         let Some(attach_request::Message::Hello(hello)) = first.and_then(|request| request.message) else {
             return Err(Status::invalid_argument("the first message must be a hello"));
         };
         let (cluster, detach, name) = (self.cluster.clone(), self.detach.clone(), hello.name.clone());
-        cluster.commit(|state| admit(state, hello))?;
+        Caller::speaks_for(caller, &name)?;
+        let (before, decisions) = cluster.commit(|state| Ok((state.clone(), admit(state, hello)?)))?;
+        decisions.into_iter().for_each(|mut decision| drop(cluster.record(&mut decision)));
+        migrate::finish_committed(&cluster, &before);
         let (outgoing, responses) = mpsc::channel(4);
         cluster.calls.open.lock().insert(name.clone(), outgoing.clone());
         tokio::spawn(async move {
@@ -94,7 +104,9 @@ impl ControlService for Control {
     }
 }
 
-fn admit(state: &mut State, hello: pb::AgentHello) -> Result<(), Status> {
+/// Returns the record of what its coming has changed.
+fn admit(state: &mut State, mut hello: pb::AgentHello) -> Result<Vec<pb::Decision>, Status> {
+    let running = hello.running.take().unwrap_or_default();
     let (name, mut problems) = (&hello.name, Problems::default());
     check_name("name", name, &mut problems);
     check_name("site", &hello.site, &mut problems);
@@ -105,7 +117,16 @@ fn admit(state: &mut State, hello: pb::AgentHello) -> Result<(), Status> {
     {
         problems.add("name", "a node and a site would have the same name", "change --name or --site");
     }
+    if [&hello.id, &hello.address, &hello.version, &hello.enforcement_note, &hello.store_id]
+        .iter()
+        .any(|text| text.len() > LONGEST_TEXT)
+    {
+        problems.add("", format!("a text in the hello is longer than {LONGEST_TEXT} bytes"), "shorten it");
+    }
     problems.or(())?;
+    if state.nodes.len() >= MOST_NODES && !state.nodes.contains_key(name) {
+        return Err(Status::resource_exhausted(format!("an analyzer takes at most {MOST_NODES} nodes")));
+    }
     // An analyzer started on the wrong directory would otherwise stop every pipeline in the fleet.
     if !hello.store_id.is_empty() && hello.store_id != state.store_id {
         let fix =
@@ -115,7 +136,12 @@ fn admit(state: &mut State, hello: pb::AgentHello) -> Result<(), Status> {
             "this agent runs pipelines of another store; {fix}"
         )));
     }
-    let node = state.nodes.entry(name.clone()).or_default();
+    let has_run_here = running.store_id == state.store_id;
+    rejoin::catch_up(state, name, running).map_err(|why| {
+        tracing::warn!("{name} is refused, and goes on as it is: {why}");
+        Status::failed_precondition(why)
+    })?;
+    let (name, node) = (name.clone(), state.nodes.entry(name.clone()).or_default());
     match (node.connected, node.agent.id == hello.id) {
         (true, true) => return Err(Status::unavailable("this agent's last call has not timed out yet")),
         (true, false) => {
@@ -123,13 +149,12 @@ fn admit(state: &mut State, hello: pb::AgentHello) -> Result<(), Status> {
                 "another agent is attached as `{name}`; choose another --name"
             )));
         }
-        (false, false) if !node.agent.id.is_empty() => {
-            tracing::warn!("{name} has a new agent, without the old one's state")
-        }
-        _ => {}
+        (false, _) => {}
     }
-    (node.agent, node.connected) = (hello, true);
-    Ok(())
+    // One that was replaced after a backup has been through that already.
+    let is_replaced = node.has_attached() && node.agent.id != hello.id && !(node.awaited && has_run_here);
+    (node.agent, node.connected, node.lost, node.awaited) = (hello, true, false, false);
+    Ok(if is_replaced { failover::restore_in_place(state, &name) } else { Vec::new() })
 }
 
 async fn send_assignments(cluster: &Cluster, node: &str, outgoing: &Outgoing) {
@@ -137,7 +162,7 @@ async fn send_assignments(cluster: &Cluster, node: &str, outgoing: &Outgoing) {
     // Room first: a slow agent then gets the newest assignment, and skips those in between.
     while let Ok(room) = outgoing.reserve().await {
         let assignment = state.borrow_and_update().clone().assignment(node);
-        let content = Some((assignment.deployments.clone(), assignment.peers.clone()));
+        let content = Some(pb::Assignment { generation: 0, ..assignment.clone() });
         if sent != content {
             sent = content;
             room.send(Ok(pb::AttachResponse {

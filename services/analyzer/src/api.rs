@@ -4,10 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status};
+use weir_mesh::file_store::pieces;
 use weir_proto::v1::{self as pb, analyzer_service_server::AnalyzerService};
 
 use crate::{
     act::{apply, drain, migrate},
+    backup,
     cluster::Cluster,
     control_loop::Services,
     status, watch,
@@ -29,6 +31,17 @@ type Reply<T> = Result<Response<T>, Status>;
 impl AnalyzerService for Api {
     type TailEventsStream = BoxStream<'static, Result<pb::TailEventsResponse, Status>>;
     type GetLogsStream = BoxStream<'static, Result<pb::GetLogsResponse, Status>>;
+    type GetBackupStream = BoxStream<'static, Result<pb::GetBackupResponse, Status>>;
+
+    async fn get_backup(&self, _: Request<pb::GetBackupRequest>) -> Reply<Self::GetBackupStream> {
+        let data_dir = self.cluster.data_dir.clone();
+        let made = tokio::task::spawn_blocking(move || backup::make(&data_dir))
+            .await
+            .unwrap_or_else(|error| Err(error.into()));
+        let file =
+            made.map_err(|error| Status::internal(format!("the analyzer cannot make a backup: {error:#}")))?;
+        Ok(Response::new(pieces(file.into()).map(|data| Ok(pb::GetBackupResponse { data: data? })).boxed()))
+    }
 
     async fn apply_pipeline(
         &self,

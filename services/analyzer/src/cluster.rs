@@ -2,8 +2,9 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
+    path::PathBuf,
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use parking_lot::Mutex;
@@ -15,7 +16,13 @@ use weir_mesh::{Shutdown, file_store::FileStore, telemetry};
 use weir_model::{fleet::Fleet, suggest};
 use weir_proto::v1 as pb;
 
-use crate::{agents::Calls, decide, state::State, store::Store, watch::Watches};
+use crate::{
+    agents::Calls,
+    decide::{self, budget::MoveBudget},
+    state::State,
+    store::Store,
+    watch::Watches,
+};
 
 const CLAIM_WAIT: Duration = Duration::from_secs(60);
 
@@ -27,7 +34,10 @@ pub struct Cluster {
     pub statuses: watch::Sender<Statuses>,
     pub calls: Calls,
     pub watches: Watches,
+    pub data_dir: PathBuf,
     pub files: FileStore,
+    pub budget: Mutex<MoveBudget>,
+    started: Instant,
     /// By the service that they are about.
     pub warnings: Mutex<BTreeMap<&'static str, String>>,
     /// By deployment uid.
@@ -57,7 +67,7 @@ fn store_failure(error: anyhow::Error) -> Status {
 pub fn no_such(what: &str, name: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> Status {
     let known: Vec<_> = known.into_iter().collect();
     Status::not_found(format!(
-        "no {what} is called `{name}`; {}",
+        "no {what} is called `{name:.63}`; {}",
         suggest(name, known.iter().map(AsRef::as_ref))
     ))
 }
@@ -74,8 +84,9 @@ pub fn operator_status<'a>(
 impl Cluster {
     pub fn new(
         store: Store,
-        files: FileStore,
+        data_dir: PathBuf,
         fleet: Option<Fleet>,
+        budget: MoveBudget,
         shutdown: Shutdown,
     ) -> anyhow::Result<Cluster> {
         let mut state = store.load()?;
@@ -93,7 +104,10 @@ impl Cluster {
             statuses: watch::Sender::default(),
             calls: Calls::default(),
             watches: Watches::default(),
-            files,
+            files: crate::files(&data_dir),
+            data_dir,
+            budget: Mutex::new(budget),
+            started: Instant::now(),
             warnings: Mutex::default(),
             findings: Mutex::default(),
             shutdown,
@@ -102,6 +116,11 @@ impl Cluster {
             store: Mutex::new(store),
             claimed: watch::Sender::default(),
         })
+    }
+
+    /// In seconds.
+    pub fn uptime(&self) -> f64 {
+        self.started.elapsed().as_secs_f64()
     }
 
     pub fn state(&self) -> Arc<State> {
@@ -130,6 +149,7 @@ impl Cluster {
             let mut new = State { generation: old.generation + 1, ..State::clone(&old) };
             let value = change(&mut new)?;
             decide::limits::settle(&mut new);
+            decide::copies::settle(&mut new);
             for (name, deployment) in &mut new.deployments {
                 if old
                     .deployments

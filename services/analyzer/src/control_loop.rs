@@ -16,10 +16,11 @@ use crate::{
     act::migrate,
     cluster::Cluster,
     decide::{
+        liveness::suspicion,
         policy::Hold,
         round::{Memory, enact},
     },
-    state::State,
+    state::{self, State},
 };
 
 const LONGEST_CALL: Duration = Duration::from_secs(10);
@@ -128,7 +129,10 @@ async fn decide(cluster: &Arc<Cluster>, services: &Services, state: &State, memo
     for case in 0..round.cases.len() {
         let planned = match (round.plan_request(case), failure.clone()) {
             (Ok(request), None) => {
-                services.plan(cluster, request.clone(), &mut failure).await.map(|plan| (request, plan))
+                let plan = services.plan(cluster, request.clone(), &mut failure).await;
+                plan.and_then(|plan| {
+                    may_move(cluster, round.cases[case].deployment, &plan).map(|()| (request, plan))
+                })
             }
             (Ok(_), Some(failure)) => Err(Hold::Unavailable(failure)),
             (Err(hold), _) => Err(hold),
@@ -138,6 +142,18 @@ async fn decide(cluster: &Arc<Cluster>, services: &Services, state: &State, memo
             .into_iter()
             .for_each(|decision| act(cluster, round.cases[case].deployment, decision));
     }
+}
+
+/// What holds for the fleet as a whole. Advice moves nothing, and is always given.
+fn may_move(cluster: &Cluster, deployment: &pb::Deployment, plan: &pb::PlanResponse) -> Result<(), Hold> {
+    if plan.migrations.is_empty() || state::pipeline(deployment).mode() == pb::Mode::Advise {
+        return Ok(());
+    }
+    let budget = cluster.budget.lock();
+    let spent = || format!("the fleet has had its {} moves a minute", budget.per_minute);
+    let refusal = suspicion(&cluster.state())
+        .or_else(|| (!budget.allows(plan.migrations.len(), cluster.uptime())).then(spent));
+    refusal.map_or(Ok(()), |why| Err(Hold::Unavailable(why)))
 }
 
 /// Records a decision about `deployment`, and carries it out if it is meant to be.
@@ -159,6 +175,7 @@ fn act(cluster: &Arc<Cluster>, deployment: &pb::Deployment, mut decision: pb::De
     if decision.outcome() != pb::Outcome::InProgress {
         return drop(cluster.record(&mut decision));
     }
+    cluster.budget.lock().spend(decision.migrations.len(), cluster.uptime());
     let (shared, planned_for) = (cluster.clone(), (deployment.revision, deployment.operators.clone()));
     // Not waited for: the loop goes on while operators move.
     drop(cluster.begin(async move {

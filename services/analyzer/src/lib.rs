@@ -5,6 +5,7 @@
 mod act;
 mod agents;
 mod api;
+pub mod backup;
 mod cluster;
 mod control_loop;
 pub mod decide;
@@ -13,7 +14,12 @@ mod status;
 mod store;
 mod watch;
 
-use std::{path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+    sync::Arc,
+    time::Duration,
+};
 
 use tonic::service::Routes;
 use weir_mesh::{
@@ -26,10 +32,11 @@ use weir_proto::v1::{
     file_service_server::{self, FileServiceServer},
 };
 
-use crate::{cluster::Cluster, control_loop::Services, store::Store};
+use crate::{cluster::Cluster, control_loop::Services, decide::budget::MoveBudget, store::Store};
 
 /// How long changes in progress get to finish, or be undone, after a signal.
 const SETTLE_WAIT: Duration = Duration::from_secs(6);
+const PRUNE_INTERVAL: Duration = Duration::from_secs(600);
 
 /// Run the control loop and keep the record
 #[derive(clap::Parser, Debug)]
@@ -56,6 +63,15 @@ pub struct Args {
     /// How often to decide; keep it at twice the agents' report interval or more
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "15s")]
     interval: Duration,
+    /// How long a node may be disconnected before it counts as lost
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "1min")]
+    lost_after: Duration,
+    /// How many operators Weir may move in a minute of its own accord, in the whole fleet
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), default_value_t = 30)]
+    moves_per_minute: u32,
+    /// How long decisions are kept
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "30d")]
+    keep_decisions: Duration,
     #[command(flatten)]
     serve: ServeArgs,
 }
@@ -64,10 +80,21 @@ pub fn main(args: Args) -> ExitCode {
     weir_mesh::run("weir-analyzer", &args.serve, |shutdown| serve(&args, shutdown))
 }
 
+fn files(data_dir: &Path) -> FileStore {
+    FileStore { directory: data_dir.join("files"), takes_files: true }
+}
+
+async fn keep_pruning(cluster: &Cluster, kept: Duration) {
+    loop {
+        let _ = cluster.with_store(|store| store.prune(kept));
+        tokio::time::sleep(PRUNE_INTERVAL.min(kept).max(Duration::from_secs(1))).await;
+    }
+}
+
 async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let fleet = args.fleet.as_deref().map(|path| Document::open(path)?.fleet()).transpose();
     let fleet = fleet.map_err(|error| Usage(error.to_string()))?;
-    let dialer = args.serve.dialer();
+    let dialer = args.serve.dialer()?;
     let services = Services {
         monitor: dialer.channel(&args.monitor)?,
         planner: dialer.channel(&args.planner)?,
@@ -76,11 +103,11 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     };
     let directory = DataDir::claim(&args.data_dir, "analyzer")?;
     let listener = args.serve.bind(&args.listen).await?;
-    let files = FileStore { directory: directory.path().join("files"), takes_files: true };
     let cluster = Arc::new(Cluster::new(
-        Store::open(&directory.path().join("weir.db"))?,
-        files.clone(),
+        Store::open(&directory.path().join(store::FILE))?,
+        directory.path().to_owned(),
         fleet,
+        MoveBudget::new(args.moves_per_minute),
         shutdown.clone(),
     )?);
     act::migrate::recover(&cluster)?;
@@ -93,14 +120,19 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         detach: detach_agents.clone(),
     });
     let routes = Routes::new(api).add_service(control.max_decoding_message_size(MAX_MESSAGE_BYTES));
-    let routes = routes.add_service(FileServiceServer::new(files));
+    let routes = routes.add_service(FileServiceServer::new(cluster.files.clone()));
     let names = [
         analyzer_service_server::SERVICE_NAME,
         control_service_server::SERVICE_NAME,
         file_service_server::SERVICE_NAME,
     ];
     let steer = async {
-        shutdown.run_until_cancelled(control_loop::run(&cluster, services)).await;
+        tokio::select! {
+            () = shutdown.cancelled() => {}
+            () = control_loop::run(&cluster, services) => {}
+            () = act::failover::watch(&cluster, args.lost_after) => {}
+            () = keep_pruning(&cluster, args.keep_decisions) => {}
+        }
         cluster.changes.close();
         let _ = tokio::time::timeout(SETTLE_WAIT, cluster.changes.wait()).await;
         detach_agents.cancel();

@@ -5,7 +5,13 @@ use std::{
     sync::Arc,
 };
 
+use prost::Message;
 use weir_proto::v1 as pb;
+
+use crate::decide::copies;
+
+/// Half the largest message, so that there is room for peers, and for an assignment to come back in a hello.
+const LARGEST_SHARE_BYTES: usize = weir_mesh::MAX_MESSAGE_BYTES / 2;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
@@ -15,18 +21,35 @@ pub struct State {
     /// By pipeline name. Shared, so that a copy of the state is cheap.
     pub deployments: BTreeMap<String, Arc<pb::Deployment>>,
     pub nodes: BTreeMap<String, Node>,
+    pub restored: Option<Restored>,
+}
+
+/// Of a store that was made from a backup.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Restored {
+    pub backup_generation: u64,
+    /// It takes newer revisions of pipelines from the agents that run them.
+    pub trusts_agents: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub agent: pb::AgentHello,
     pub drained: bool,
+    pub lost: bool,
+    /// It has not called since the store was restored.
+    pub awaited: bool,
     /// These two are not stored. This one comes from the fleet file.
     pub unschedulable: bool,
     pub connected: bool,
 }
 
 impl Node {
+    /// False for one that only the fleet file names.
+    pub fn has_attached(&self) -> bool {
+        !self.agent.id.is_empty()
+    }
+
     /// Whether operators that are not pinned to it may arrive.
     pub fn is_open(&self) -> bool {
         !self.drained && !self.unschedulable
@@ -47,6 +70,10 @@ pub fn moves(deployment: &pb::Deployment) -> impl Iterator<Item = (&String, &pb:
     deployment.operators.iter().filter_map(|(name, ownership)| Some((name, ownership.r#move.as_ref()?)))
 }
 
+pub fn drop_uncommitted_move(ownership: &mut pb::Ownership) {
+    ownership.r#move.take_if(|pending| pending.phase() != pb::MovePhase::Committed);
+}
+
 pub fn placement(deployment: &pb::Deployment) -> BTreeMap<String, String> {
     deployment.operators.iter().map(|(name, ownership)| (name.clone(), ownership.node.clone())).collect()
 }
@@ -65,16 +92,47 @@ impl State {
         self.nodes.get(node).is_some_and(|node| node.connected)
     }
 
+    pub fn is_lost(&self, node: &str) -> bool {
+        self.nodes.get(node).is_some_and(|node| node.lost)
+    }
+
+    fn hosted_by(&self, node: &str) -> impl Iterator<Item = &pb::Deployment> {
+        let all = self.deployments.values().map(Arc::as_ref);
+        all.filter(move |deployment| {
+            hosts(deployment).contains(node) && deployment.withheld_from.iter().all(|other| other != node)
+        })
+    }
+
+    /// The error says that a node's assignment would be too large with this deployment in it.
+    pub fn check_room(&self, node: &str, deployment: &pb::Deployment) -> Result<(), String> {
+        let name = &pipeline(deployment).name;
+        let others = self.hosted_by(node).filter(|other| pipeline(other).name != *name);
+        match others.chain([deployment]).map(Message::encoded_len).sum() {
+            ..=LARGEST_SHARE_BYTES => Ok(()),
+            _ => Err(format!("the pipelines on {node} would be more than 8 MiB of configuration")),
+        }
+    }
+
     pub fn assignment(&self, node: &str) -> pb::Assignment {
-        let own = self.deployments.values().filter(|deployment| hosts(deployment).contains(node));
-        let deployments: Vec<pb::Deployment> =
-            own.map(|deployment| pb::Deployment::clone(deployment)).collect();
+        let deployments: Vec<pb::Deployment> = self.hosted_by(node).cloned().collect();
+        let copies: Vec<_> =
+            self.deployments.values().flat_map(|deployment| copies::duties(deployment, node)).collect();
+        let partners =
+            copies.iter().flat_map(|duty| duty.readers.iter().chain([&duty.node])).map(String::as_str);
+        let holders = deployments.iter().flat_map(|deployment| copies::holders(deployment, node));
         let peers =
-            deployments.iter().flat_map(hosts).chain(self.probed_by(node)).filter(|peer| *peer != node);
+            deployments.iter().flat_map(hosts).chain(partners).chain(holders).chain(self.probed_by(node));
         let peers = peers
+            .filter(|peer| *peer != node)
             .filter_map(|peer| Some((peer.to_owned(), self.nodes.get(peer)?.agent.address.clone())))
             .collect();
-        pb::Assignment { store_id: self.store_id.clone(), generation: self.generation, deployments, peers }
+        pb::Assignment {
+            store_id: self.store_id.clone(),
+            generation: self.generation,
+            deployments,
+            peers,
+            copies,
+        }
     }
 
     /// One node speaks for each site: it probes the others there, and the other sites' speakers.

@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use weir_proto::v1::{self as pb, NodeState, OperatorState, PipelineState};
 
 use crate::{
+    act::failover,
     cluster::{Statuses, operator_status},
+    decide::liveness::suspicion,
     state::{self, Node, State, hosts},
 };
 
@@ -19,6 +21,7 @@ pub fn describe(
     let node = |(name, node): (&String, &Node)| pb::NodeStatus {
         name: name.clone(),
         state: match node {
+            Node { lost: true, .. } => NodeState::Lost,
             Node { connected: false, .. } => NodeState::Disconnected,
             Node { drained: true, .. } => NodeState::Drained,
             _ => NodeState::Ready,
@@ -42,7 +45,11 @@ pub fn describe(
             })
             .collect(),
         links: snapshot.links,
-        warnings,
+        warnings: suspicion(state)
+            .map(|why| format!("{why}; for a node that is really gone, run `weir drain NODE --lost`"))
+            .into_iter()
+            .chain(warnings)
+            .collect(),
     }
 }
 
@@ -66,8 +73,9 @@ fn pipeline(
             found => starting |= found.is_none_or(|status| status.state() == OperatorState::Fetching),
         }
     }
-    let silent = hosts(deployment).into_iter().filter(|node| !state.is_connected(node));
-    status.problems.extend(silent.map(|node| format!("{node} is disconnected")));
+    hosts(deployment)
+        .into_iter()
+        .for_each(|node| status.problems.extend(node_problems(state, statuses, deployment, node)));
     status.set_state(match () {
         () if !status.problems.is_empty() => PipelineState::Degraded,
         () if state::moves(deployment).next().is_some() => PipelineState::Migrating,
@@ -81,12 +89,50 @@ fn pipeline(
         if !worker.error.is_empty() {
             status.problems.push(format!("the worker on {node}: {}", worker.error));
         } else if worker.restarts > 0 {
-            status.problems.push(format!(
-                "the worker on {node} has died and lost its state (restarts: {})",
+            status.warnings.push(format!(
+                "the worker on {node} has gone back to a checkpoint (restarts: {})",
                 worker.restarts
             ));
         }
         status.workers.insert(node.to_owned(), worker.clone());
     }
+    let uncopied = deployment
+        .operators
+        .iter()
+        .filter(|(_, owner)| state::pipeline(deployment).failover && !owner.copied);
+    status.warnings.extend(
+        uncopied
+            .map(|(name, _)| format!("`{name}` has no copy, since no other node that it allows is ready")),
+    );
     status
+}
+
+fn node_problems(state: &State, statuses: &Statuses, deployment: &pb::Deployment, node: &str) -> Vec<String> {
+    let fails_over = state::pipeline(deployment).failover;
+    if state.is_lost(node) {
+        let plans =
+            failover::plan(state, statuses, deployment, node, false).into_iter().filter(|_| fails_over);
+        let waits =
+            plans.filter_map(|(name, plan)| Some(format!("`{name}` waits for {node}: {}", plan.err()?)));
+        return [format!("{node} is lost")].into_iter().chain(waits).collect();
+    }
+    if !state.is_connected(node) {
+        return vec![format!("{node} is disconnected")];
+    }
+    let worker = statuses.get(node).and_then(|status| status.workers.get(&deployment.uid));
+    let mut errors =
+        worker.iter().flat_map(|worker| worker.operators.values()).map(|status| &status.checkpoint_error);
+    let holder = deployment.copy_holders.get(node).filter(|holder| fails_over && !state.is_connected(holder));
+    let is_withheld = deployment.withheld_from.iter().any(|other| other == node);
+    let problems = [
+        errors
+            .find(|error| !error.is_empty())
+            .map(|error| format!("the worker on {node} has no checkpoints, so its sources wait: {error}")),
+        holder.map(|holder| {
+            format!("{holder} is disconnected, and holds the copy that the worker on {node} waits for")
+        }),
+        is_withheld
+            .then(|| format!("{node} stopped it after the backup was made; apply it again, or delete it")),
+    ];
+    problems.into_iter().flatten().collect()
 }

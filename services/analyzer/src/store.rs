@@ -1,16 +1,19 @@
 //! The analyzer's SQLite database. Rows hold `weir.v1` messages, beside the columns to find them by.
 
-use std::{path::Path, sync::Arc};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use prost::Message;
 use rusqlite::{Connection, params};
 use weir_proto::v1 as pb;
 
-use crate::state::{Node, State};
+use crate::state::{Node, Restored, State};
+
+pub const FILE: &str = "weir.db";
 
 /// Each entry takes the schema to the next version. Add to the end; never change one.
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = [
+    "
     CREATE TABLE store (id TEXT NOT NULL, generation INTEGER NOT NULL) STRICT;
     INSERT INTO store VALUES (lower(hex(randomblob(16))), 0);
     CREATE TABLE nodes (name TEXT PRIMARY KEY, agent BLOB NOT NULL, drained INTEGER NOT NULL) STRICT;
@@ -22,29 +25,43 @@ const MIGRATIONS: [&str; 1] = ["
         decision BLOB NOT NULL
     ) STRICT;
     CREATE INDEX decisions_by_pipeline ON decisions (pipeline, id);
-"];
+",
+    "
+    ALTER TABLE store ADD COLUMN backup_generation INTEGER;
+    ALTER TABLE store ADD COLUMN trusts_agents INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE nodes ADD COLUMN lost INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE nodes ADD COLUMN awaited INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE decisions ADD COLUMN time INTEGER NOT NULL DEFAULT 0;
+    UPDATE decisions SET time = unixepoch();
+    CREATE INDEX decisions_by_time ON decisions (time);
+",
+];
 const DECISIONS_KEPT: i64 = 100_000;
 
 pub struct Store(Connection);
+
+/// Returns the version, unless it is newer than this release.
+pub fn check_version(connection: &Connection) -> anyhow::Result<usize> {
+    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    let known = MIGRATIONS.len();
+    anyhow::ensure!(
+        version as usize <= known,
+        "it has schema version {version} and this release knows {known}; upgrade Weir"
+    );
+    Ok(version as usize)
+}
 
 impl Store {
     pub fn open(path: &Path) -> anyhow::Result<Store> {
         let open = || -> anyhow::Result<Store> {
             let mut connection = Connection::open(path)?;
-            let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-            let known = MIGRATIONS.len() as u32;
-            anyhow::ensure!(
-                version <= known,
-                "it has schema version {version} and this release knows {known}; upgrade Weir"
-            );
+            let version = check_version(&connection)?;
             connection.pragma_update(None, "journal_mode", "WAL")?;
             // A commit transfers ownership of an operator, so it must survive a power cut.
             connection.pragma_update(None, "synchronous", "FULL")?;
             let transaction = connection.transaction()?;
-            MIGRATIONS[version as usize..]
-                .iter()
-                .try_for_each(|migration| transaction.execute_batch(migration))?;
-            transaction.pragma_update(None, "user_version", known)?;
+            MIGRATIONS[version..].iter().try_for_each(|migration| transaction.execute_batch(migration))?;
+            transaction.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?;
             transaction.commit()?;
             Ok(Store(connection))
         };
@@ -61,10 +78,12 @@ impl Store {
     }
 
     pub fn load(&self) -> anyhow::Result<State> {
-        let (store_id, generation): (String, i64) =
-            self.0.query_row("SELECT id, generation FROM store", [], |row| row.try_into())?;
-        let nodes = self.rows("SELECT name, agent, drained FROM nodes", [], |row| {
-            Ok((row.get(0)?, Node { agent: decode(row, 1)?, drained: row.get(2)?, ..Node::default() }))
+        let query = "SELECT id, generation, backup_generation, trusts_agents FROM store";
+        let (store_id, generation, backup_generation, trusts_agents): (String, i64, Option<i64>, bool) =
+            self.0.query_row(query, [], |row| row.try_into())?;
+        let nodes = self.rows("SELECT name, agent, drained, lost, awaited FROM nodes", [], |row| {
+            let (drained, lost, awaited) = (row.get(2)?, row.get(3)?, row.get(4)?);
+            Ok((row.get(0)?, Node { agent: decode(row, 1)?, drained, lost, awaited, ..Node::default() }))
         })?;
         let deployments = self.rows("SELECT name, deployment FROM deployments", [], |row| {
             Ok((row.get(0)?, Arc::new(decode(row, 1)?)))
@@ -74,17 +93,26 @@ impl Store {
             generation: generation as u64,
             deployments: deployments.into_iter().collect(),
             nodes: nodes.into_iter().collect(),
+            restored: backup_generation.map(|at| Restored { backup_generation: at as u64, trusts_agents }),
         })
     }
 
     /// Writes what differs, all or nothing.
     pub fn save(&mut self, old: &State, new: &State) -> anyhow::Result<()> {
         let transaction = self.0.transaction()?;
-        transaction.execute("UPDATE store SET generation = ?1", [new.generation as i64])?;
+        let backup_generation = new.restored.map(|restored| restored.backup_generation as i64);
+        transaction.execute(
+            "UPDATE store SET generation = ?1, backup_generation = ?2, trusts_agents = ?3",
+            params![
+                new.generation as i64,
+                backup_generation,
+                new.restored.is_some_and(|restored| restored.trusts_agents)
+            ],
+        )?;
         for (name, node) in new.nodes.iter().filter(|(name, node)| old.nodes.get(*name) != Some(node)) {
             transaction.execute(
-                "REPLACE INTO nodes VALUES (?1, ?2, ?3)",
-                params![name, node.agent.encode_to_vec(), node.drained],
+                "REPLACE INTO nodes VALUES (?1, ?2, ?3, ?4, ?5)",
+                params![name, node.agent.encode_to_vec(), node.drained, node.lost, node.awaited],
             )?;
         }
         for (name, deployment) in
@@ -105,12 +133,20 @@ impl Store {
     pub fn record(&mut self, decision: &mut pb::Decision) -> anyhow::Result<()> {
         let transaction = self.0.transaction()?;
         let id = (decision.id > 0).then_some(decision.id as i64);
-        let row = params![id, decision.pipeline, decision.outcome, decision.encode_to_vec()];
-        transaction.execute("REPLACE INTO decisions VALUES (?1, ?2, ?3, ?4)", row)?;
+        let time = decision.time.unwrap_or_default().seconds;
+        let row = params![id, decision.pipeline, decision.outcome, decision.encode_to_vec(), time];
+        transaction.execute("REPLACE INTO decisions VALUES (?1, ?2, ?3, ?4, ?5)", row)?;
         let id = transaction.last_insert_rowid();
         transaction.execute("DELETE FROM decisions WHERE id <= ?1", [id - DECISIONS_KEPT])?;
         transaction.commit()?;
         decision.id = id as u64;
+        Ok(())
+    }
+
+    /// Age counts back from the newest decision, so a quiet fleet keeps its last ones.
+    pub fn prune(&mut self, older_than: Duration) -> anyhow::Result<()> {
+        let query = "DELETE FROM decisions WHERE time < min(unixepoch(), (SELECT max(time) FROM decisions)) - ?1 AND outcome != ?2";
+        self.0.execute(query, params![older_than.as_secs() as i64, pb::Outcome::InProgress as i32])?;
         Ok(())
     }
 
@@ -147,7 +183,7 @@ mod tests {
         let open = || Store::open(&directory.path().join("db")).unwrap();
         let empty = open().load().unwrap();
         let mut state = State { generation: 7, ..empty.clone() };
-        state.nodes.insert("gw".into(), Node { drained: true, ..Node::default() });
+        state.nodes.insert("gw".into(), Node { drained: true, lost: true, ..Node::default() });
         state.deployments.insert(
             "p".into(),
             Arc::new(pb::Deployment { generation: 7, revision: 2, ..Default::default() }),
@@ -162,6 +198,32 @@ mod tests {
         open().record(&mut decisions[0]).unwrap();
         assert_eq!(open().decisions("p", i64::MAX, 9).unwrap(), [decisions[2].clone(), decisions[0].clone()]);
         assert_eq!(open().decisions("", 3, 1).unwrap(), [decisions[1].clone()]);
+    }
+
+    #[test]
+    fn a_store_of_the_first_version_opens_whole_and_only_old_decisions_are_pruned() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("db");
+        let rows = "PRAGMA user_version = 1; UPDATE store SET generation = 9;
+            INSERT INTO nodes VALUES ('gw', x'12026777', 1); INSERT INTO deployments VALUES ('p', x'1802');
+            INSERT INTO decisions VALUES (4, 'p', 4, x'2a026f6b');";
+        Connection::open(&path).unwrap().execute_batch(&format!("{}{rows}", MIGRATIONS[0])).unwrap();
+        let mut store = Store::open(&path).unwrap();
+        let State { generation, nodes, deployments, restored, .. } = store.load().unwrap();
+        assert_eq!((generation, deployments["p"].revision, restored), (9, 2, None));
+        assert!(nodes["gw"].drained && !nodes["gw"].lost && nodes["gw"].agent.name == "gw");
+
+        for (days, outcome) in [(3, pb::Outcome::Done), (3, pb::Outcome::InProgress), (1, pb::Outcome::Done)]
+        {
+            let time = Some((std::time::SystemTime::now() - Duration::from_secs(days * 86_400)).into());
+            store.record(&mut pb::Decision { time, outcome: outcome.into(), ..Default::default() }).unwrap();
+        }
+        store.prune(Duration::from_secs(2 * 86_400)).unwrap();
+        let kept = store.decisions("", i64::MAX, 9).unwrap();
+        assert_eq!(
+            (kept.iter().map(|decision| decision.id).collect(), &*kept[2].reason),
+            (vec![7, 6, 4], "ok")
+        );
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use tonic::{Request, Response, Status};
+use weir_mesh::Caller;
 use weir_proto::v1::{self as pb, monitor_service_server::MonitorService};
 
 use crate::History;
@@ -24,6 +25,7 @@ impl MonitorService for Monitor {
         &self,
         request: Request<pb::ReportRequest>,
     ) -> Result<Response<pb::ReportResponse>, Status> {
+        Caller::speaks_for(Caller::of(&request), &request.get_ref().node)?;
         self.history.record(self.started.elapsed().as_secs_f64(), request.into_inner())?;
         Ok(Response::new(pb::ReportResponse {}))
     }

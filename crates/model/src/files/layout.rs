@@ -43,6 +43,9 @@ pub(super) fn pipeline(fields: &Fields) -> pb::Pipeline {
         tuning: parsed(fields, "tuner", tuning::parse),
         scheduling: parsed(fields, "scheduler", priority::parse_scheduling),
         shedding: fields.get("shedding").and_then(|field| shedding(&field)),
+        checkpoint_interval_seconds: fields.quantity("checkpoint_interval", &DURATION),
+        failover: fields.get("failover").and_then(|field| field.flag()).unwrap_or_default(),
+        memory_limit_bytes: fields.quantity("memory_limit", &SIZE),
     };
     if let Some(field) = fields.get("dead_letters")
         && let Some(name) = field.text()
@@ -169,16 +172,21 @@ fn operator(fields: &Fields) -> pb::Operator {
         priority: fields.get("priority").map(|field| pb::PriorityRule { rule: priority_rule(&field) }),
         slo: fields.mapping("slo", slo),
         files: Default::default(),
+        id_field: fields.text("id_field"),
     }
 }
 
 fn stream(fields: &Fields) -> pb::Stream {
+    use pb::WhenFull::*;
+    let policies = [("wait", Wait), ("drop-oldest", DropOldest), ("drop-newest", DropNewest)];
     pb::Stream {
         from: fields.text("from"),
         to: fields.text("to"),
         share: fields.quantity("share", &NUMBER),
         buffer_bytes: fields.quantity("buffer", &SIZE),
         outputs: fields.get("output").and_then(|field| field.names()).unwrap_or_default(),
+        spool_bytes: fields.quantity("spool", &SIZE),
+        when_full: choice(fields, "when_full", &policies),
     }
 }
 

@@ -2,13 +2,14 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Read, Write},
+    io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write},
     os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, ensure};
 use rustix::fs::{Access, access};
+use weir_mesh::sealed;
 use weir_model::catalog::Encoding;
 
 use crate::{
@@ -16,11 +17,15 @@ use crate::{
     logic::{Input, Operator, Out},
 };
 
+/// Starts the stored form, before the file's length and the rows that are not written. Format 1 has only
+/// those rows, which are UTF-8 and so never start with this.
+const STATE_MARK: u8 = 0xff;
+
 pub struct FileSink {
     path: PathBuf,
     file: File,
     encoding: Encoding,
-    /// What a full disk has not taken yet. It is the sink's only state.
+    /// The rows that a full disk has not taken yet.
     unwritten: Vec<u8>,
 }
 
@@ -29,11 +34,46 @@ fn open_for_append(path: &Path, encoding: &Encoding) -> io::Result<(File, Vec<u8
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let file = File::options().read(true).append(true).create(true).open(path)?;
     let Some(end) = file.metadata()?.len().checked_sub(1) else {
-        return Ok((file, encode::header(encoding)));
+        return sealed::sync(path).map(|()| (file, encode::header(encoding)));
     };
     let mut last = [0];
     file.read_exact_at(&mut last, end)?;
     Ok((file, if last == *b"\n" { Vec::new() } else { b"\n".to_vec() }))
+}
+
+/// Where the last whole row ends. A power cut can leave zeros in place of what it was writing.
+fn whole_rows(mut rows: impl BufRead, encoding: &Encoding) -> io::Result<u64> {
+    let (has_quotes, mut quoted) = (matches!(encoding, Encoding::Csv(_)), false);
+    let (mut whole, mut read) = (0, 0);
+    loop {
+        let block = rows.fill_buf()?;
+        for byte in block {
+            read += 1;
+            match byte {
+                0 if !has_quotes => return Ok(whole),
+                b'"' if has_quotes => quoted = !quoted,
+                b'\n' if !quoted => whole = read,
+                _ => {}
+            }
+        }
+        match block.len() {
+            0 => return Ok(whole),
+            length => rows.consume(length),
+        }
+    }
+}
+
+/// Takes off the row that a crash has torn, which comes again. The file had `known` bytes at the checkpoint.
+fn mend(path: &Path, known: u64, encoding: &Encoding) -> io::Result<()> {
+    let mut file = match File::options().read(true).write(true).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        file => file?,
+    };
+    let length = file.metadata()?.len();
+    // A shorter one has taken its place since.
+    let start = file.seek(SeekFrom::Start(if known <= length { known } else { 0 }))?;
+    let end = start + whole_rows(BufReader::new((&file).take(length - start)), encoding)?;
+    if end < length && file.metadata()?.len() == length { file.set_len(end) } else { Ok(()) }
 }
 
 pub fn check_writable(path: &Path, encoding: &Encoding) -> anyhow::Result<()> {
@@ -54,10 +94,38 @@ pub fn check_writable(path: &Path, encoding: &Encoding) -> anyhow::Result<()> {
 
 impl FileSink {
     pub fn open(path: PathBuf, encoding: &Encoding, state: &[u8]) -> anyhow::Result<FileSink> {
-        let (file, start) =
-            open_for_append(&path, encoding).with_context(|| format!("cannot write {}", path.display()))?;
-        let unwritten = if state.is_empty() { start } else { state.to_vec() };
+        let stored = state.strip_prefix(&[STATE_MARK]).and_then(<[u8]>::split_first_chunk);
+        let opened = stored
+            .map_or(Ok(()), |(known, _)| mend(&path, u64::from_le_bytes(*known), encoding))
+            .and_then(|()| open_for_append(&path, encoding));
+        let (file, start) = opened.with_context(|| format!("cannot write {}", path.display()))?;
+        let unwritten = match stored {
+            None if !state.is_empty() => state.to_vec(),
+            None => start,
+            // The file may have got its header since, or lost it.
+            Some((_, rows)) => {
+                [&start, rows.strip_prefix(&encode::header(encoding)[..]).unwrap_or(rows)].concat()
+            }
+        };
         Ok(FileSink { path, file, encoding: encoding.clone(), unwritten })
+    }
+
+    /// If the disk fills, the part of a row that it took is taken off again.
+    fn write(&mut self) -> io::Result<()> {
+        let mut done = 0;
+        while done < self.unwritten.len() {
+            match self.file.write(&self.unwritten[done..]) {
+                Ok(written @ 1..) => done += written,
+                failed => {
+                    let whole = whole_rows(&self.unwritten[..done], &self.encoding)?;
+                    self.unwritten.drain(..whole as usize);
+                    self.file.set_len(self.file.metadata()?.len().saturating_sub(done as u64 - whole))?;
+                    return Err(failed.err().unwrap_or(io::ErrorKind::WriteZero.into()));
+                }
+            }
+        }
+        self.unwritten.clear();
+        Ok(())
     }
 
     /// Starts anew if the file has been renamed, removed or emptied.
@@ -67,6 +135,7 @@ impl FileSink {
             || !self.path.metadata().is_ok_and(|named| (named.dev(), named.ino()) == (own.dev(), own.ino()))
         {
             let start;
+            self.file.sync_data()?;
             (self.file, start) = open_for_append(&self.path, &self.encoding)?;
             if !self.unwritten.starts_with(&start) {
                 self.unwritten.splice(..0, start);
@@ -87,16 +156,19 @@ impl Operator for FileSink {
         if !self.unwritten.is_empty() {
             self.follow_rotation().with_context(|| format!("cannot write {}", self.path.display()))?;
         }
-        while !self.unwritten.is_empty() {
-            let written = self.file.write(&self.unwritten);
-            let written = written
-                .and_then(|bytes| if bytes == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(bytes) });
-            self.unwritten.drain(..written.with_context(|| format!("cannot write {}", self.path.display()))?);
-        }
-        Ok(())
+        self.write().with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn written_file(&self) -> Option<File> {
+        self.file.try_clone().ok()
+    }
+
+    fn close(&mut self) {
+        let _ = self.file.sync_data();
     }
 
     fn state(&mut self) -> Vec<u8> {
-        self.unwritten.clone()
+        let length = self.file.metadata().map_or(0, |file| file.len());
+        [&[STATE_MARK][..], &length.to_le_bytes(), &self.unwritten].concat()
     }
 }

@@ -163,6 +163,14 @@ impl Received {
         }
     }
 
+    /// Its packet id, which is 0 under QoS 0, and whether the broker may have sent it before.
+    pub fn packet(&self) -> (u16, bool) {
+        match self {
+            Received::V3(message) => (message.pkid, message.dup),
+            Received::V5(message) => (message.pkid, message.dup),
+        }
+    }
+
     pub fn payload(&self) -> &Bytes {
         match self {
             Received::V3(message) => &message.payload,

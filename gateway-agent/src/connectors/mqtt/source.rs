@@ -1,8 +1,8 @@
-//! Subscribes, and acknowledges a message once the intake has it.
+//! Subscribes, and acknowledges a message once it is on disk.
 
 use std::sync::Arc;
 
-use anyhow::bail;
+use anyhow::{anyhow, bail};
 use tokio::sync::{Semaphore, mpsc};
 use weir_mesh::Shutdown;
 use weir_model::catalog::MqttSource;
@@ -10,7 +10,7 @@ use weir_model::catalog::MqttSource;
 use super::{Dialer, session::Happening};
 use crate::{
     background::Job,
-    connectors::intake::{Arrival, Intake, Subscriptions},
+    connectors::intake::{Arrival, Intake, Receipt, Subscriptions},
 };
 
 /// Beyond this much that the intake has no room for, nothing more is read.
@@ -95,21 +95,40 @@ async fn receive(
         }
         Ok(())
     };
-    let accept = async {
-        while let Some((message, _share)) = held.recv().await {
+    // Many go to disk at once, and are acknowledged in order.
+    let (offered, mut on_the_way) = mpsc::unbounded_channel();
+    let offer = async move {
+        while let Some((message, share)) = held.recv().await {
             // A session can hold subscriptions from before this operator's time.
-            let topic = message.topic();
+            let (topic, (id, is_resent), mut pending) = (message.topic(), message.packet(), None);
             if filters.iter().any(|filter| matches(filter, &topic)) {
-                intake.accept(vec![Arrival::new(message.payload(), topic)]).await;
+                let arrival = Arrival::new(message.payload(), topic);
+                let receipt = Receipt::of_packet(id, is_resent, &arrival);
+                pending = Some(intake.offer(vec![arrival], receipt).await);
+            }
+            let _ = offered.send((message, share, pending));
+        }
+        Ok(())
+    };
+    let acknowledge = async {
+        while let Some((message, _share, pending)) = on_the_way.recv().await {
+            if let Some(mut pending) = pending {
+                pending
+                    .accepted()
+                    .await
+                    .map_err(|why| anyhow!("a message is not acknowledged, since {why}"))?;
             }
             client.acknowledge(&message)?;
         }
         anyhow::Ok(())
     };
-    tokio::select! {
-        served = serve => served?,
-        accepted = accept => accepted?,
-    }
+    let take = async move {
+        tokio::select! {
+            served = serve => served,
+            offered = offer => offered,
+        }
+    };
+    tokio::try_join!(take, acknowledge)?;
     client.leave(connection).await;
     Ok(())
 }

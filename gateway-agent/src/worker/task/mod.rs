@@ -3,7 +3,11 @@
 //! A task has no thread, socket or clock of its own, so tests can drive many through any order
 //! of assignments and any loss of frames.
 
+mod custody;
+mod fetch;
+
 use prost::Message;
+use weir_model::catalog::Config;
 use weir_proto::v1::{self as pb, OperatorState, frame::Body};
 
 use super::{
@@ -12,20 +16,33 @@ use super::{
     meter::Activity,
     plan::{Duty, Plan},
     slice::Allowance,
-    transfer::{Download, Upload},
+    transfer::{Download, Upload, WINDOW_BYTES},
 };
 use crate::{
     clock::{self, Nanos},
     logic::{Condition, Logic, Surroundings},
 };
+use custody::Custody;
+pub use custody::Receipt;
+use fetch::Fetch;
+
+/// A move holds the spools in memory.
+const LARGEST_MOVING_SPOOL: u64 = 64 << 20;
+const MOST_FENCES: usize = 16;
 
 /// A frame, and the node that it goes to or came from.
+#[derive(Clone)]
 pub struct Addressed {
     pub node: String,
     pub frame: pb::Frame,
     /// When the ages in the frame held.
     pub sent_at: Nanos,
+    /// It is for the node's agent, as the holder of a copy.
+    pub for_copies: bool,
 }
+
+/// An operator's part of the checkpoint on disk, or why that cannot be read.
+pub type Saved = Result<Option<pb::OperatorSnapshot>, String>;
 
 pub struct Task {
     name: String,
@@ -37,20 +54,20 @@ pub struct Task {
     standby: Option<Engine>,
     upload: Option<Upload>,
     download: Option<Download>,
+    fetch: Option<Fetch>,
     /// Why a snapshot could not be used.
     refusal: Option<String>,
     pause: Option<Nanos>,
     pause_inputs: bool,
+    custody: Custody,
+    /// A neighbour has said that it was replaced.
+    fenced: bool,
+    /// To be told the same: an operator, its old node, and its new epoch.
+    fences: Vec<(String, String, u64)>,
 }
 
 impl Task {
-    /// `saved` is a snapshot from disk, or why the one there cannot be read.
-    pub fn new(
-        plan: Plan,
-        saved: Option<Result<bytes::Bytes, String>>,
-        around: Surroundings,
-        now: Nanos,
-    ) -> Task {
+    pub fn new(plan: Plan, saved: Saved, around: Surroundings, now: Nanos) -> Task {
         let mut task = Task {
             name: plan.blueprint.name.clone(),
             around,
@@ -59,42 +76,60 @@ impl Task {
             standby: None,
             upload: None,
             download: None,
+            fetch: None,
             refusal: None,
             pause: None,
             pause_inputs: false,
+            custody: Custody::default(),
+            fenced: false,
+            fences: Vec::new(),
         };
-        if let Some(saved) = saved {
-            task.restore(saved, now);
+        // One that is arriving must not take what an earlier stay has left here.
+        let is_arriving =
+            plan.recovery.is_some() || matches!(plan.duty, Duty::Receive { .. } | Duty::TakeOver);
+        let is_own = |saved: &pb::OperatorSnapshot| {
+            saved.instance == plan.instance && (!is_arriving || saved.epoch == plan.epoch)
+        };
+        if let Some(saved) = saved.map(|saved| saved.filter(is_own)).transpose() {
+            task.recover(saved, now);
+            task.custody.doubtful_move = plan.move_id;
         }
         task.converge(plan, now);
         task
     }
 
     pub fn converge(&mut self, plan: Plan, now: Nanos) {
-        let was_running = self.runs();
-        self.plan = plan;
+        let (was_running, is_new_epoch) = (self.runs(), plan.epoch != self.plan.epoch);
+        self.custody.doubtful_move.take_if(|id| plan.move_id != Some(*id));
+        (self.plan, self.fenced) = (plan, false);
         if let Duty::Receive { move_id, .. } = self.plan.duty {
             if self.download.as_ref().is_none_or(|download| download.move_id != move_id) {
-                (self.instance, self.refusal, self.pause) = (None, None, None);
+                self.forget();
                 (self.download, self.standby) =
                     (Some(Download::new(move_id)), Some(self.engine(Vec::new(), now)));
             }
-        } else if self.instance.is_none()
+        } else if self.plan.recovery.is_some() && (is_new_epoch || self.is_blank()) {
+            self.forget();
+            self.fetch = Some(Fetch::new());
+        } else if self.plan.recovery.is_none()
+            && self.instance.is_none()
             && self.refusal.is_none()
             && matches!(self.plan.duty, Duty::Run | Duty::Send { .. })
         {
-            self.instance =
-                Some(Instance::new(&self.plan, self.engine(Vec::new(), now), Default::default(), now));
-            self.standby = None;
+            self.start_afresh(now);
         }
         let Some(instance) = &mut self.instance else { return };
         instance.reconfigure(&self.plan, now);
+        if is_new_epoch && self.download.is_none() {
+            instance.rerun();
+        }
         match &self.plan.duty {
             Duty::Send { move_id, .. }
                 if self.upload.as_ref().is_some_and(|upload| upload.move_id == *move_id) => {}
             Duty::Send { move_id, .. } => {
-                let snapshot = instance.snapshot(self.plan.instance, now).encode_to_vec();
-                (self.upload, self.pause_inputs) = (Some(Upload::new(*move_id, snapshot.into(), now)), true);
+                let snapshot = instance.freeze(&self.plan, now).encode_to_vec().into();
+                (self.upload, self.pause_inputs) =
+                    (Some(Upload::new(*move_id, snapshot, WINDOW_BYTES, now)), true);
             }
             Duty::TakeOver if !was_running => {
                 self.pause =
@@ -111,20 +146,44 @@ impl Task {
         }
     }
 
+    fn is_blank(&self) -> bool {
+        self.instance.is_none() && self.refusal.is_none() && self.fetch.is_none()
+    }
+
+    fn forget(&mut self) {
+        (self.instance, self.standby, self.refusal, self.pause) = (None, None, None, None);
+        (self.upload, self.download, self.fetch, self.custody) = (None, None, None, Custody::default());
+    }
+
+    fn start_afresh(&mut self, now: Nanos) {
+        (self.standby, self.fetch) = (None, None);
+        self.instance =
+            Some(Instance::new(&self.plan, self.engine(Vec::new(), now), Default::default(), now));
+    }
+
     fn engine(&self, state: Vec<u8>, now: Nanos) -> Engine {
         Engine::new(self.plan.blueprint.clone(), state, self.around.clone(), now)
     }
 
     fn runs(&self) -> bool {
-        self.instance.is_some() && matches!(self.plan.duty, Duty::Run | Duty::TakeOver)
+        self.instance.is_some() && !self.fenced && matches!(self.plan.duty, Duty::Run | Duty::TakeOver)
     }
 
-    fn restore(&mut self, encoded: Result<bytes::Bytes, String>, cut_at: Nanos) {
-        let decode = |bytes| {
-            pb::OperatorSnapshot::decode(bytes)
-                .map_err(|error| format!("its snapshot cannot be read: {error}"))
-        };
-        match encoded.and_then(decode) {
+    /// Goes back to a checkpoint.
+    fn recover(&mut self, mut saved: Result<pb::OperatorSnapshot, String>, now: Nanos) {
+        // The pipeline may have been updated since.
+        if let Ok(snapshot) = &mut saved
+            && let Some(Ok(old)) = snapshot.operator.as_ref().map(|old| Config::new("", old))
+            && !self.plan.blueprint.config.continues(&old)
+        {
+            snapshot.state.clear();
+        }
+        self.restore(saved, now);
+        self.instance.iter_mut().for_each(Instance::recover);
+    }
+
+    fn restore(&mut self, snapshot: Result<pb::OperatorSnapshot, String>, cut_at: Nanos) {
+        match snapshot {
             Ok(snapshot) if snapshot.format_version > SNAPSHOT_FORMAT => {
                 self.refusal =
                     Some(format!("its snapshot has format {}; upgrade this agent", snapshot.format_version));
@@ -144,44 +203,110 @@ impl Task {
         }
     }
 
-    pub fn on_frame(&mut self, Addressed { node, frame, sent_at }: Addressed) {
-        match (&frame.body, &self.plan.duty) {
-            (Some(Body::Chunk(chunk)), Duty::Receive { .. }) => {
-                let Some(download) = &mut self.download else { return };
-                if let Some(snapshot) = download.on_chunk(chunk, sent_at).transpose() {
-                    let stopped_at = download.stopped_at;
-                    self.restore(snapshot, stopped_at);
-                }
+    fn on_copy(&mut self, copy: Result<pb::Checkpoint, String>, now: Nanos) {
+        let pb::Recovery { from, holder, optional } = self.plan.recovery.clone().unwrap_or_default();
+        let own = copy.map(|mut copy| {
+            copy.operators.remove(&self.name).filter(|own| own.instance == self.plan.instance)
+        });
+        self.fetch = None;
+        match own.transpose() {
+            None if optional => {
+                tracing::warn!(
+                    operator = self.name,
+                    "it starts afresh, since {holder} has no copy of its state"
+                );
+                self.start_afresh(now);
             }
-            (Some(Body::ChunkAck(ack)), _) => self.upload.iter_mut().for_each(|upload| upload.on_ack(ack)),
-            // Its state must stay what the snapshot says.
-            (_, Duty::Send { .. } | Duty::Keep) => {}
-            // A restored target queues what neighbours send who heard of the commit first.
-            _ => self
-                .instance
-                .iter_mut()
-                .zip([frame])
-                .for_each(|(instance, frame)| instance.on_frame(&node, frame, sent_at)),
+            own => {
+                let own = own.unwrap_or(Err("it is not in it".to_owned()));
+                self.recover(
+                    own.map_err(|cause| {
+                        format!("cannot restore it from the copy of {from} on {holder}: {cause}")
+                    }),
+                    now,
+                )
+            }
         }
     }
 
-    /// Does a slice of work, and appends the frames that are due. Returns when it
-    /// next has something to do, frames aside.
+    pub fn on_frame(&mut self, Addressed { node, frame, sent_at, .. }: Addressed, now: Nanos) {
+        match (&frame.body, &self.plan.duty) {
+            (Some(Body::Chunk(chunk)), Duty::Receive { from, .. }) if node == *from => {
+                let Some(download) = &mut self.download else { return };
+                if let Some(whole) = download.on_chunk(chunk, sent_at).transpose() {
+                    let decode = |bytes| {
+                        pb::OperatorSnapshot::decode(bytes)
+                            .map_err(|error| format!("its snapshot cannot be read: {error}"))
+                    };
+                    let stopped_at = download.stopped_at;
+                    self.restore(whole.and_then(decode), stopped_at);
+                }
+            }
+            (Some(Body::Chunk(chunk)), _)
+                if self.plan.recovery.as_ref().is_some_and(|at| at.holder == node) =>
+            {
+                if let Some(copy) = self.fetch.as_mut().and_then(|fetch| fetch.on_chunk(chunk, sent_at)) {
+                    self.on_copy(copy, now);
+                }
+            }
+            (Some(Body::ChunkAck(ack)), Duty::Send { to, .. }) if node == *to => {
+                self.upload.iter_mut().for_each(|upload| upload.on_ack(ack))
+            }
+            // Its state must stay what the snapshot says.
+            (_, Duty::Send { .. } | Duty::Keep) => {}
+            // A restored target queues what neighbours send who heard of the commit first.
+            _ => self.on_stream_frame(node, frame, sent_at),
+        }
+    }
+
+    fn on_stream_frame(&mut self, node: String, frame: pb::Frame, sent_at: Nanos) {
+        let Some(instance) = &mut self.instance else { return };
+        let Some(neighbour) = instance.neighbour(&frame.from) else { return };
+        match (&frame.body, neighbour.may_speak(&node, frame.epoch)) {
+            (Some(Body::Fence(fence)), may_speak) => {
+                self.fenced |= may_speak && fence.epoch > self.plan.epoch
+            }
+            (_, true) => instance.on_frame(&node, frame, sent_at),
+            _ if frame.epoch < neighbour.epoch
+                && node != neighbour.node
+                && self.fences.len() < MOST_FENCES =>
+            {
+                self.fences.push((frame.from, node, neighbour.epoch))
+            }
+            _ => {}
+        }
+    }
+
+    /// Does a slice of work, and appends the frames that are due. Returns when it next has something to
+    /// do, frames aside. While it is `holding`, it forgets nothing that it has sent.
     pub fn step(
         &mut self,
         now: Nanos,
         allowance: Allowance,
+        holding: bool,
         activity: &mut Activity,
         out: &mut Vec<Addressed>,
     ) -> Option<Nanos> {
+        let for_copies = self.fetch.is_some();
         let Task { name, plan, .. } = self;
         let mut send = |to: &str, node: &str, body: Body| {
             let frame =
                 pb::Frame { from: name.clone(), to: to.to_owned(), epoch: plan.epoch, body: Some(body) };
-            out.push(Addressed { node: node.to_owned(), frame, sent_at: now });
+            out.push(Addressed { node: node.to_owned(), frame, sent_at: now, for_copies });
         };
+        self.fences
+            .drain(..)
+            .for_each(|(to, node, epoch)| send(&to, &node, Body::Fence(pb::Fence { epoch })));
+        if let Some((fetch, recovery)) = self.fetch.as_mut().zip(plan.recovery.as_ref()) {
+            fetch
+                .request(now)
+                .into_iter()
+                .for_each(|request| send(&recovery.from, &recovery.holder, request));
+            return Some(fetch.ask_at);
+        }
         match (&plan.duty, &mut self.instance) {
-            (Duty::Run | Duty::TakeOver, Some(instance)) => {
+            (Duty::Run | Duty::TakeOver, Some(instance)) if !self.fenced => {
+                instance.tend(now, holding);
                 // Not before the move is final: the old owner would not drop the same events.
                 if plan.duty == Duty::Run {
                     instance.shed(now, activity);
@@ -191,9 +316,7 @@ impl Task {
                 if plan.duty == Duty::Run && plan.inputs.is_empty() {
                     instance.shed(now, activity);
                 }
-                instance.flush(now, plan.duty == Duty::Run, activity, |to, neighbour, body| {
-                    send(to, &neighbour.node, body)
-                });
+                instance.flush(now, activity, |to, neighbour, body| send(to, &neighbour.node, body));
                 if more { Some(now) } else { instance.wake_at(now) }
             }
             (Duty::Send { to, .. }, Some(instance)) => {
@@ -217,16 +340,21 @@ impl Task {
         let failure = engine.and_then(|engine| engine.failure.as_ref());
         let Condition { trouble, address } =
             engine.and_then(Engine::logic).map(Logic::condition).unwrap_or_default();
-        let error = self.refusal.as_ref().or(failure.map(|(error, _)| error));
+        let fenced = self.fenced.then(|| "it has been replaced on another node".to_owned());
+        let error = self.refusal.as_ref().or(fenced.as_ref()).or(failure.map(|(error, _)| error));
+        let spools = || self.instance.iter().flat_map(Instance::spools);
+        let trouble = spools().find_map(|spool| Some(spool.failure.clone()?.0)).unwrap_or(trouble);
         let state = match (&self.plan.duty, self.instance.is_some()) {
             _ if error.is_some() => OperatorState::Failed,
+            _ if self.fetch.is_some() => OperatorState::Fetching,
             (Duty::Receive { .. }, false) => OperatorState::Prepared,
             (Duty::Receive { .. }, true) => OperatorState::Restored,
             (Duty::Run | Duty::TakeOver, true) => OperatorState::Running,
             (Duty::Send { .. } | Duty::Keep, true) => OperatorState::Paused,
             (_, false) => OperatorState::Empty,
         };
-        let received = self.download.as_ref().map(|download| download.received);
+        let download = self.download.as_ref().or(self.fetch.as_ref().map(|fetch| &fetch.download));
+        let received = download.map(|download| download.received);
         pb::OperatorStatus {
             state: state.into(),
             generation: self.plan.generation,
@@ -235,7 +363,14 @@ impl Task {
             transferred_bytes: received
                 .or(self.upload.as_ref().map(|upload| upload.acknowledged))
                 .unwrap_or_default(),
-            idle: self.plan.quiesced && self.instance.as_ref().is_some_and(Instance::is_idle),
+            idle: self.plan.quiesced
+                && self
+                    .instance
+                    .as_ref()
+                    .is_some_and(|instance| instance.is_idle() && self.custody.covers(instance)),
+            checkpoint_generation: self.custody.safe_generation,
+            checkpoint_error: String::new(),
+            spool_is_large: spools().map(|spool| spool.weight).sum::<u64>() > LARGEST_MOVING_SPOOL,
             pause_seconds: self.pause.map(clock::seconds),
         }
     }
@@ -249,15 +384,8 @@ impl Task {
         self.instance.iter().filter(|_| self.runs()).flat_map(Instance::behind)
     }
 
-    /// What to write to disk. A snapshot that is still on its way in is the sender's to keep.
-    pub fn into_snapshot(self, now: Nanos) -> Option<Vec<u8>> {
-        let mut instance = self.instance.filter(|_| !matches!(self.plan.duty, Duty::Receive { .. }))?;
-        instance.engine.close(now);
-        Some(instance.snapshot(self.plan.instance, now).encode_to_vec())
-    }
-
-    pub fn has_state(&self) -> bool {
-        self.instance.is_some()
+    pub fn is_source(&self) -> bool {
+        self.plan.inputs.is_empty()
     }
 }
 

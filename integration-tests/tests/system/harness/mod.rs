@@ -67,6 +67,8 @@ pub fn program(name: &str) -> Command {
     {
         command.env_remove(name);
     }
+    // Tests' files are their own user's.
+    command.env("WEIR_WORKER_USER", rustix::process::geteuid().as_raw().to_string());
     command
 }
 

@@ -29,6 +29,9 @@ const MOVES_WAIT: Duration = Duration::from_secs(30);
 const AGENTS_WAIT: Duration = Duration::from_secs(5);
 const START_WAIT: Duration = Duration::from_secs(30);
 const MOST_START_WAITS: u32 = 25;
+const MOST_PIPELINES: usize = 10_000;
+/// A worker that has failed this often since a revision was stored will not start.
+const MOST_RESTARTS: u32 = 3;
 const STOP_WAIT: Duration = Duration::from_secs(10);
 
 type Placement = BTreeMap<String, String>;
@@ -68,7 +71,9 @@ pub async fn apply(
     let old = state.deployments.get(&pipeline.name);
     let (result, revision) = match old {
         None => (ApplyResult::Created, 1),
-        Some(old) if *state::pipeline(old) == pipeline => (ApplyResult::Unchanged, old.revision),
+        Some(old) if *state::pipeline(old) == pipeline && old.withheld_from.is_empty() => {
+            (ApplyResult::Unchanged, old.revision)
+        }
         Some(old) => (ApplyResult::Updated, old.revision + 1),
     };
     check_on_nodes(&cluster, &pipeline, &shape, &placement).await?;
@@ -79,6 +84,15 @@ pub async fn apply(
         &placement,
         String::new(),
     );
+    if old.is_none() && state.deployments.len() >= MOST_PIPELINES {
+        return Err(Status::resource_exhausted(format!(
+            "an analyzer takes at most {MOST_PIPELINES} pipelines"
+        )));
+    }
+    hosts(&new)
+        .into_iter()
+        .try_for_each(|node| state.check_room(node, &new))
+        .map_err(Status::resource_exhausted)?;
     let update = old.map(|old| Update::between(old, &new)).unwrap_or_default();
     let mut needed = old
         .iter()
@@ -208,9 +222,23 @@ fn store(
 
 /// Until every operator runs and every stream between two nodes has a link.
 async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result<(), String> {
+    let worker =
+        |statuses: &Statuses, node: &str| Some(statuses.get(node)?.workers.get(&deployment.uid)?.restarts);
+    let restarts: BTreeMap<&str, u32> = hosts(deployment)
+        .into_iter()
+        .map(|node| (node, worker(&cluster.statuses.borrow(), node).unwrap_or_default()))
+        .collect();
     // The error says what is still missing, and whether that is final.
     let check = |statuses: &Statuses| {
         let mut missing = None;
+        for (node, before) in &restarts {
+            let worker = statuses.get(*node).and_then(|status| status.workers.get(&deployment.uid));
+            if let Some(worker) =
+                worker.filter(|worker| worker.restarts >= before + MOST_RESTARTS && !worker.error.is_empty())
+            {
+                return Err((format!("the worker on {node} fails: {}", worker.error), true));
+            }
+        }
         for (name, pb::Ownership { node, .. }) in &deployment.operators {
             let status = operator_status(statuses, node, &deployment.uid, name)
                 .filter(|status| status.generation >= deployment.generation);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tonic::Status;
 use weir_proto::v1 as pb;
 
-use super::{apply::claim_at_rest, migrate};
+use super::{apply::claim_at_rest, failover, migrate};
 use crate::{
     cluster::{Cluster, no_such},
     decide::placement::{anchor, choose, neighbours},
@@ -18,6 +18,13 @@ pub async fn drain(
     request: pb::DrainNodeRequest,
 ) -> Result<pb::DrainNodeResponse, Status> {
     let (node, known) = (&request.node, cluster.state());
+    if request.lost && known.nodes.contains_key(node) {
+        return if request.undo {
+            Err(Status::invalid_argument("`lost` cannot be undone"))
+        } else {
+            write_off(&cluster, node).await
+        };
+    }
     cluster.commit(|state| {
         state.nodes.get_mut(node).ok_or_else(|| no_such("node", node, known.nodes.keys()))?.drained =
             !request.undo;
@@ -65,6 +72,35 @@ pub async fn drain(
             let decision =
                 pb::Decision { pipeline: name.clone(), trigger, reason, migrations, ..Default::default() };
             response.migrations.extend(migrate::carry_out(&cluster, claim, decision).await?.migrations);
+        }
+    }
+    Ok(response)
+}
+
+/// For a node that will not return: its operators start elsewhere, from their copies if they have any.
+async fn write_off(cluster: &Cluster, node: &str) -> Result<pb::DrainNodeResponse, Status> {
+    failover::mark_lost(cluster, node)?;
+    failover::give_up_copies(cluster, node)?;
+    let (mut response, known) = (pb::DrainNodeResponse::default(), cluster.state());
+    for (name, deployment) in
+        known.deployments.iter().filter(|(_, deployment)| hosts(deployment).contains(node))
+    {
+        let _claim = claim_at_rest(cluster, name).await?;
+        let (found, migrations) = failover::replace_operators(cluster, name, node, true)?;
+        response.migrations.extend(migrations);
+        for operator in &state::pipeline(deployment).operators {
+            let Some(Err(error)) = found.get(&operator.name).cloned() else { continue };
+            let (pipeline, from) = (name.clone(), node.to_owned());
+            match anchor(operator) {
+                Some(_) => drop(response.staying.insert(format!("{name}/{}", operator.name), error)),
+                None => response.migrations.push(pb::Migration {
+                    pipeline,
+                    operator: operator.name.clone(),
+                    from,
+                    error,
+                    ..Default::default()
+                }),
+            }
         }
     }
     Ok(response)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use tonic::Status;
 use tracing::{Instrument, info_span};
-use weir_proto::v1::{self as pb, MovePhase};
+use weir_proto::v1 as pb;
 
 use super::transfer::Transfer;
 use crate::{
@@ -29,13 +29,15 @@ pub fn propose(state: &State, pipeline: &str, operator: &str, to: &str) -> Resul
     let refusal = match anchor(written) {
         _ if ownership.r#move.is_some() => Some("it is moving already".to_owned()),
         _ if from == to => None,
+        _ if ownership.recovery.is_some() => Some("it is being restored from its copy".to_owned()),
         Some(reason) if written.pin != to => Some(reason),
         _ if !permits(written, target) => Some(format!("its `allow` is {}", written.allow.join(", "))),
         _ if !target.is_open() && written.pin != to => Some(format!("{to} is drained or not schedulable")),
         _ => [to, from]
             .into_iter()
             .find(|node| !state.is_connected(node))
-            .map(|node| format!("{node} is disconnected")),
+            .map(|node| format!("{node} is disconnected"))
+            .or_else(|| state.check_room(to, deployment).err()),
     };
     if let Some(reason) = refusal {
         return Err(Status::failed_precondition(format!(
@@ -151,27 +153,12 @@ pub fn recover(cluster: &Arc<Cluster>) -> Result<(), Status> {
     cluster.commit(|state| {
         for deployment in state.deployments.values_mut().map(Arc::make_mut) {
             deployment.quiesce_round = 0;
-            for ownership in deployment.operators.values_mut() {
-                ownership.r#move.take_if(|pending| pending.phase() != MovePhase::Committed);
-            }
+            deployment.operators.values_mut().for_each(state::drop_uncommitted_move);
         }
         Ok(())
     })?;
+    finish_committed(cluster, &State::default());
     let state = cluster.state();
-    for (pipeline, deployment) in &state.deployments {
-        for (operator, pb::Move { from, to, .. }) in state::moves(deployment) {
-            let (uid, committed) = (deployment.uid.clone(), deployment.operators[operator].epoch);
-            let transfer = Transfer {
-                pipeline: pipeline.clone(),
-                uid,
-                operator: operator.clone(),
-                from: from.clone(),
-                to: to.clone(),
-            };
-            let shared = cluster.clone();
-            cluster.changes.spawn(async move { transfer.finish(&shared, committed).await });
-        }
-    }
     for mut decision in cluster.with_store(|store| store.decisions_in_progress())? {
         let owners = state
             .deployments
@@ -190,4 +177,29 @@ pub fn recover(cluster: &Arc<Cluster>) -> Result<(), Status> {
         cluster.record(&mut decision)?;
     }
     Ok(())
+}
+
+/// Finishes the committed moves that this run of the analyzer did not begin: those that `known` lacks.
+pub fn finish_committed(cluster: &Arc<Cluster>, known: &State) {
+    for (pipeline, deployment) in &cluster.state().deployments {
+        for (operator, pending @ pb::Move { id, from, to, .. }) in state::moves(deployment) {
+            let is_known =
+                |known: &Arc<pb::Deployment>| state::moves(known).any(|(_, other)| other.id == *id);
+            if pending.phase() != pb::MovePhase::Committed
+                || known.deployments.get(pipeline).is_some_and(is_known)
+            {
+                continue;
+            }
+            let (uid, committed) = (deployment.uid.clone(), deployment.operators[operator].epoch);
+            let transfer = Transfer {
+                pipeline: pipeline.clone(),
+                uid,
+                operator: operator.clone(),
+                from: from.clone(),
+                to: to.clone(),
+            };
+            let shared = cluster.clone();
+            cluster.changes.spawn(async move { transfer.finish(&shared, committed).await });
+        }
+    }
 }

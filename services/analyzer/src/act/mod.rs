@@ -2,6 +2,7 @@
 
 pub mod apply;
 pub mod drain;
+pub mod failover;
 pub mod migrate;
 mod quiesce;
 mod transfer;

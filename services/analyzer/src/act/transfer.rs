@@ -117,10 +117,23 @@ impl Transfer {
                 {
                     return Some(Err(format!("{node} is disconnected")));
                 }
+                let source = self.status(statuses, &self.from, generation);
+                if wanted == OperatorState::Prepared && source.is_some_and(|source| source.spool_is_large) {
+                    return Some(Err(
+                        "more than 64 MiB of its output is spooled; wait until that has been sent".to_owned(),
+                    ));
+                }
+                let is_safe =
+                    wanted != OperatorState::Prepared || self.source_remembers(statuses, generation);
                 let target = self.status(statuses, &self.to, generation)?;
                 match target.state() {
                     OperatorState::Failed => Some(Err(format!("on {}, {}", self.to, target.error))),
-                    reached if reached == wanted && self.unlinked(deployment, statuses).is_none() => {
+                    _ if !target.checkpoint_error.is_empty() => {
+                        Some(Err(format!("on {}, {}", self.to, target.checkpoint_error)))
+                    }
+                    reached
+                        if reached == wanted && is_safe && self.unlinked(deployment, statuses).is_none() =>
+                    {
                         Some(Ok(None))
                     }
                     _ => {
@@ -130,8 +143,12 @@ impl Transfer {
             };
             let outcome = cluster.until(STALL, look).await.transpose()?;
             // Making and reading a snapshot show no progress, and are slow on a starved worker.
-            let encoding = wanted == OperatorState::Restored
-                && self.status(&cluster.statuses.borrow(), &self.from, generation).is_none();
+            let encoding = match wanted {
+                OperatorState::Restored => {
+                    self.status(&cluster.statuses.borrow(), &self.from, generation).is_none()
+                }
+                _ => !self.source_remembers(&cluster.statuses.borrow(), generation),
+            };
             // Nor does starting a program, or reading a large file.
             let target =
                 self.status(&cluster.statuses.borrow(), &self.to, generation).map(|target| target.state());
@@ -149,6 +166,13 @@ impl Transfer {
                 None => return Err(self.explain_stall(cluster, stalled + STALL)),
             }
         }
+    }
+
+    /// Whether the old owner would know of the move after a crash. One whose disk fails must be able to leave.
+    fn source_remembers(&self, statuses: &Statuses, begun: u64) -> bool {
+        self.status(statuses, &self.from, begun).is_some_and(|source| {
+            source.checkpoint_generation >= begun || !source.checkpoint_error.is_empty()
+        })
     }
 
     fn has_much_to_load(&self, cluster: &Cluster) -> bool {
@@ -223,30 +247,37 @@ impl Transfer {
         }
     }
 
-    /// Sees a committed move to its end. Only the target's own word that it has lost the snapshot
-    /// undoes it: one that is merely silent may be running, so it is waited for.
+    /// Sees a committed move to its end, which is the target's first checkpoint. Until then nothing has
+    /// been released to the target, so the old owner can take over again.
     #[tracing::instrument(name = "migration.resume", skip_all)]
     pub async fn finish(&self, cluster: &Cluster, committed: u64) -> Result<Arrival, String> {
         let look = |state: &State, statuses: &Statuses| match state.deployments.get(&self.pipeline) {
+            Some(deployment) if deployment.uid == self.uid && state.is_lost(&self.to) => {
+                Some(Err(format!("{} is lost", self.to)))
+            }
             Some(deployment) if deployment.uid == self.uid => {
-                self.status(statuses, &self.to, committed).cloned().map(Ok)
+                match self.status(statuses, &self.to, committed)? {
+                    safe if safe.checkpoint_generation >= committed => Some(Ok(safe.clone())),
+                    empty if empty.state() == OperatorState::Empty => {
+                        Some(Err(format!("the worker on {} restarted and lost the snapshot", self.to)))
+                    }
+                    other => Some(&other.checkpoint_error)
+                        .filter(|error| !error.is_empty())
+                        .map(|error| Err(format!("on {}, {error}", self.to))),
+                }
             }
             _ => Some(Err("the pipeline was deleted".to_owned())),
         };
         let arrival = loop {
             match cluster.until(Duration::from_secs(1), look).await {
-                Some(arrival) => break arrival?,
+                Some(Ok(arrival)) => break arrival,
+                Some(Err(cause)) => return Err(self.undo(cluster, cause).await),
                 None if cluster.shutdown.is_cancelled() => {
                     return Err("the analyzer stopped; it finishes the move when it starts again".to_owned());
                 }
                 None => {}
             }
         };
-        if arrival.state() == OperatorState::Empty {
-            return Err(self
-                .undo(cluster, format!("the worker on {} restarted and lost the snapshot", self.to))
-                .await);
-        }
         self.commit(cluster, |ownership, _| ownership.r#move = None)?;
         Ok(arrival)
     }

@@ -2,24 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use weir_model::durability::anchor;
 use weir_model::{Problems, catalog::Config, pipeline::Shape, suggest};
 use weir_proto::v1 as pb;
 
 use crate::state::{Node, State};
 
-/// Why the operator can never leave its node, if it cannot.
-pub fn anchor(operator: &pb::Operator) -> Option<String> {
-    if !operator.pin.is_empty() {
-        return Some(format!("it is pinned to {}", operator.pin));
-    }
-    Config::new("", operator).ok()?.anchor()
-}
-
 /// By `pin` and `allow`.
 pub fn permits(operator: &pb::Operator, node: &Node) -> bool {
+    (operator.pin.is_empty() || operator.pin == node.agent.name) && allows(operator, node)
+}
+
+/// Whether its data may be there, if only as a copy.
+pub fn allows(operator: &pb::Operator, node: &Node) -> bool {
     let pb::AgentHello { name, site, .. } = &node.agent;
-    (operator.pin.is_empty() || operator.pin == *name)
-        && (operator.allow.is_empty() || operator.allow.contains(name) || operator.allow.contains(site))
+    operator.allow.is_empty() || operator.allow.contains(name) || operator.allow.contains(site)
 }
 
 /// The first of `preferred`, or else of all nodes, that can take the operator now.
@@ -152,6 +149,7 @@ pub fn deploy(
         pipeline: Some(pipeline.clone()),
         revision: old.revision + 1,
         operators,
+        withheld_from: Vec::new(),
         shedding: old.shedding && pipeline.shedding.is_some() && pipeline.mode() != pb::Mode::Advise,
         ..old
     }

@@ -1,0 +1,47 @@
+//! What a certificate says of its holder.
+
+use x509_parser::{extensions::GeneralName, prelude::X509Certificate};
+
+use crate::Role;
+
+/// Without it, a company's own authority would make admins of a department.
+pub const UNIT_PREFIX: &str = "weir-";
+
+pub struct Claims {
+    pub role: Result<Role, String>,
+    /// In seconds since 1970.
+    pub expires_at: i64,
+}
+
+pub fn read(der: &[u8]) -> Claims {
+    match x509_parser::parse_x509_certificate(der) {
+        Ok((_, found)) => Claims { role: role(&found), expires_at: found.validity().not_after.timestamp() },
+        Err(error) => Claims { role: Err(format!("the certificate cannot be read: {error}")), expires_at: 0 },
+    }
+}
+
+fn role(certificate: &X509Certificate) -> Result<Role, String> {
+    let subject = certificate.subject();
+    let name = subject.iter_common_name().next().and_then(|name| name.as_str().ok()).unwrap_or_default();
+    let units =
+        subject.iter_organizational_unit().filter_map(|unit| unit.as_str().ok()?.strip_prefix(UNIT_PREFIX));
+    let names = certificate.subject_alternative_name().ok().flatten();
+    let uris = names.iter().flat_map(|names| &names.value.general_names).filter_map(|name| {
+        let GeneralName::URI(uri) = name else { return None };
+        let path = uri.strip_prefix("spiffe://")?.split_once('/')?.1.strip_prefix("weir/")?;
+        Some(path.split_once('/').unwrap_or((path, "")))
+    });
+    let mut roles: Vec<Role> = units
+        .map(|unit| (unit, name))
+        .chain(uris)
+        .filter_map(|(role, name)| Role::parse(role, name))
+        .collect();
+    roles.dedup();
+    match <[Role; 1]>::try_from(roles) {
+        Ok([role]) => Ok(role),
+        Err(roles) => Err(format!(
+            "the certificate names {}; its subject needs one OU of weir-admin, weir-viewer, weir-service or weir-agent",
+            if roles.is_empty() { "no role" } else { "several roles" }
+        )),
+    }
+}

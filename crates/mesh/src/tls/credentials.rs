@@ -1,0 +1,223 @@
+//! A program's own certificate, key and authorities, read again whenever their files change.
+
+use std::{
+    fmt,
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, ensure};
+use parking_lot::Mutex;
+use rustls::{
+    ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme,
+    client::{
+        Resumption,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_cert_signed_by_trust_anchor,
+    },
+    crypto::{
+        CryptoProvider, WebPkiSupportedAlgorithms, ring, verify_tls12_signature, verify_tls13_signature,
+    },
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier, danger::ClientCertVerifier},
+};
+
+use super::certificate;
+use crate::Role;
+
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+const LARGEST_FILE: u64 = 1 << 20;
+
+// It lacks post-quantum key exchange, but builds for a gateway with only a C compiler, and is small.
+#[allow(deprecated)]
+pub fn provider() -> Arc<CryptoProvider> {
+    ring::default_provider().into()
+}
+
+pub struct Credentials {
+    /// The authorities, the certificate and the key.
+    files: [PathBuf; 3],
+    pub role: Role,
+    loaded: Mutex<Loaded>,
+}
+
+struct Loaded {
+    settings: Arc<Settings>,
+    /// What the files held at the last look, usable or not.
+    contents: [Vec<u8>; 3],
+    looked_at: Instant,
+}
+
+pub(super) struct Settings {
+    pub client: Arc<ClientConfig>,
+    pub server: Arc<ServerConfig>,
+    servers: Arc<ByAuthority>,
+    clients: Arc<dyn ClientCertVerifier>,
+    role: Role,
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the credentials of {}", self.role)
+    }
+}
+
+fn read(files: &[PathBuf; 3]) -> anyhow::Result<[Vec<u8>; 3]> {
+    let mut contents = <[Vec<u8>; 3]>::default();
+    for (path, contents) in files.iter().zip(&mut contents) {
+        let read = File::open(path).and_then(|file| file.take(LARGEST_FILE).read_to_end(contents));
+        read.with_context(|| format!("cannot read {}", path.display()))?;
+    }
+    Ok(contents)
+}
+
+fn certificates(path: &Path, pem: &[u8]) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    // A parser's own error could quote the file, which may be a key.
+    let found = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok();
+    found
+        .filter(|found| !found.is_empty())
+        .with_context(|| format!("{} is not a PEM certificate", path.display()))
+}
+
+impl Settings {
+    fn new(
+        [ca_file, cert_file, key_file]: &[PathBuf; 3],
+        contents: &[Vec<u8>; 3],
+    ) -> anyhow::Result<Settings> {
+        let [ca, cert, key] = contents.each_ref().map(|pem| pem.strip_prefix(b"\xef\xbb\xbf").unwrap_or(pem));
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(certificates(ca_file, ca)?);
+        ensure!(!roots.is_empty(), "{} holds no usable certificate authority", ca_file.display());
+        let (roots, chain) = (Arc::new(roots), certificates(cert_file, cert)?);
+        let key = PrivateKeyDer::from_pem_slice(key).ok();
+        let key =
+            key.with_context(|| format!("{} is not a PEM key without a passphrase", key_file.display()))?;
+        let role = certificate::read(&chain[0])
+            .role
+            .map_err(|why| anyhow::anyhow!("in {}, {why}", cert_file.display()))?;
+        let mismatch =
+            || format!("{} cannot be used as the key of {}", key_file.display(), cert_file.display());
+
+        let clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider()).build()?;
+        let server = ServerConfig::builder_with_provider(provider())
+            .with_protocol_versions(&[&rustls::version::TLS13])?;
+        let server = server
+            .with_client_cert_verifier(clients.clone())
+            .with_single_cert(chain.clone(), key.clone_key());
+        let mut server = server.with_context(mismatch)?;
+        let servers =
+            Arc::new(ByAuthority { roots, algorithms: provider().signature_verification_algorithms });
+        let client = ClientConfig::builder_with_provider(provider())
+            .with_protocol_versions(&[&rustls::version::TLS13])?;
+        let client = client.dangerous().with_custom_certificate_verifier(servers.clone());
+        let mut client = client.with_client_auth_cert(chain, key).with_context(mismatch)?;
+        (client.alpn_protocols, server.alpn_protocols) = (vec![b"h2".to_vec()], vec![b"h2".to_vec()]);
+        // A resumed session would skip the check of a certificate that has expired since.
+        client.resumption = Resumption::disabled();
+        (server.session_storage, server.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+        Ok(Settings { client: client.into(), server: server.into(), servers, clients, role })
+    }
+
+    pub fn trusts(&self, chain: &[CertificateDer], is_client: bool) -> bool {
+        let (Some((own, others)), now) = (chain.split_first(), UnixTime::now()) else { return false };
+        if is_client {
+            self.clients.verify_client_cert(own, others, now).is_ok()
+        } else {
+            self.servers.verify(own, others, now).is_ok()
+        }
+    }
+}
+
+impl Credentials {
+    pub(super) fn load(files: [PathBuf; 3]) -> anyhow::Result<Credentials> {
+        let contents = read(&files)?;
+        let settings = Arc::new(Settings::new(&files, &contents)?);
+        Ok(Credentials {
+            files,
+            role: settings.role.clone(),
+            loaded: Mutex::new(Loaded { settings, contents, looked_at: Instant::now() }),
+        })
+    }
+
+    pub fn key_file(&self) -> &Path {
+        &self.files[2]
+    }
+
+    /// Files that cannot be used, as in the middle of a renewal, leave the last good ones in force.
+    pub(super) fn settings(&self) -> Arc<Settings> {
+        let mut loaded = self.loaded.lock();
+        if loaded.looked_at.elapsed() >= LOOK_INTERVAL {
+            loaded.looked_at = Instant::now();
+            let contents = read(&self.files);
+            let seen = contents.as_ref().cloned().unwrap_or_default();
+            if std::mem::replace(&mut loaded.contents, seen) != loaded.contents {
+                match contents.and_then(|contents| Settings::new(&self.files, &contents)) {
+                    Ok(new) if new.role == self.role => {
+                        tracing::info!("its TLS files have changed, and are in force");
+                        loaded.settings = new.into();
+                    }
+                    Ok(new) => tracing::warn!(
+                        "its new certificate is for {}, so the old one stays in force",
+                        new.role
+                    ),
+                    Err(error) => tracing::warn!("its old TLS files stay in force: {error:#}"),
+                }
+            }
+        }
+        loaded.settings.clone()
+    }
+}
+
+/// Checks a server's chain and its signature. Its role is checked after the handshake, in place of a host name.
+#[derive(Debug)]
+struct ByAuthority {
+    roots: Arc<RootCertStore>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+type Verdict<T> = Result<T, rustls::Error>;
+
+impl ByAuthority {
+    fn verify(&self, own: &CertificateDer, others: &[CertificateDer], now: UnixTime) -> Verdict<()> {
+        let own = ParsedCertificate::try_from(own)?;
+        verify_server_cert_signed_by_trust_anchor(&own, &self.roots, others, now, self.algorithms.all)
+    }
+}
+
+impl ServerCertVerifier for ByAuthority {
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer,
+        others: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        now: UnixTime,
+    ) -> Verdict<ServerCertVerified> {
+        self.verify(own, others, now).map(|()| ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        own: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Verdict<HandshakeSignatureValid> {
+        verify_tls12_signature(message, own, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        own: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Verdict<HandshakeSignatureValid> {
+        verify_tls13_signature(message, own, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}

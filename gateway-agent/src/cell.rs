@@ -1,0 +1,90 @@
+//! What the agent keeps its workers from: its own user, its key, and the machine's memory.
+
+use std::{
+    fs, io,
+    os::unix::fs::{MetadataExt, PermissionsExt, lchown},
+    path::{Path, PathBuf},
+};
+
+use weir_mesh::Usage;
+use weir_proto::{v1 as pb, worker::User};
+
+/// Where there is no account of that name.
+const NOBODY: u32 = 65_534;
+
+pub struct Cell {
+    /// `None` for the agent's own.
+    pub user: Option<User>,
+    /// Absolute.
+    pub key: Option<PathBuf>,
+    pub memory_bytes: u64,
+}
+
+/// `wanted` is a name, `UID` or `UID:GID`.
+pub fn user(wanted: Option<&str>) -> Result<Option<User>, Usage> {
+    let own = rustix::process::geteuid();
+    let Some(name) = wanted.or(own.is_root().then_some("nobody")) else { return Ok(None) };
+    let (uid, gid) = name.split_once(':').unwrap_or((name, name));
+    let account = name.parse().map_or_else(|_| uzers::get_user_by_name(name), uzers::get_user_by_uid);
+    let user = match (account, uid.parse().ok().zip(gid.parse().ok())) {
+        (Some(account), _) => User {
+            uid: account.uid(),
+            gid: account.primary_group_id(),
+            groups: account
+                .groups()
+                .unwrap_or_default()
+                .iter()
+                .map(uzers::Group::gid)
+                .filter(|gid| *gid != 0)
+                .collect(),
+        },
+        // The largest id means "no change" to the kernel.
+        (None, Some((uid, gid))) if uid != u32::MAX && gid != u32::MAX => {
+            User { uid, gid, groups: Vec::new() }
+        }
+        _ if wanted.is_none() => User { uid: NOBODY, gid: NOBODY, groups: Vec::new() },
+        _ => return Err(Usage(format!("--worker-user: no user is called `{name}`"))),
+    };
+    match user.uid == own.as_raw() {
+        true => Ok(None),
+        false if own.is_root() => Ok(Some(user)),
+        false => Err(Usage(format!("only root can run workers as `{name}`; remove --worker-user"))),
+    }
+}
+
+/// The directory that names a key, and the one that it really lies in.
+pub fn key_directories(key: &Path) -> io::Result<[PathBuf; 2]> {
+    let parent = |path: &Path| path.parent().unwrap_or(path).canonicalize();
+    Ok([parent(key)?, parent(&key.canonicalize()?)?])
+}
+
+/// The agent's own limit, or the pipeline's if that is lower.
+pub fn memory_limit(most: u64, deployment: &pb::Deployment) -> u64 {
+    let asked = deployment.pipeline.as_ref().and_then(|pipeline| pipeline.memory_limit_bytes);
+    asked.map_or(most, |asked| most.min(asked as u64))
+}
+
+impl Cell {
+    /// Makes a worker's directory, for it alone.
+    pub fn furnish(&self, directory: &Path) -> io::Result<()> {
+        if !directory.exists() {
+            fs::create_dir_all(directory)?;
+            weir_mesh::sealed::sync(directory)?;
+        }
+        fs::set_permissions(directory, fs::Permissions::from_mode(0o700))?;
+        match &self.user {
+            Some(user) if directory.metadata()?.uid() != user.uid => hand_over(directory, user, 0),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The directory itself goes last, so that one cut short is done again.
+fn hand_over(path: &Path, user: &User, depth: usize) -> io::Result<()> {
+    let found = path.symlink_metadata()?;
+    if found.is_dir() && depth < 2 {
+        fs::read_dir(path)?.try_for_each(|entry| hand_over(&entry?.path(), user, depth + 1))?;
+    }
+    // A second name could be one that a worker gave to somebody else's file.
+    if found.is_dir() || found.nlink() == 1 { lchown(path, Some(user.uid), Some(user.gid)) } else { Ok(()) }
+}

@@ -1,0 +1,103 @@
+//! What a worker gives up before it touches anything of a pipeline's. Its programs inherit all of it.
+
+use std::{fs::File, path::Path};
+
+use anyhow::{Context, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use weir_proto::worker::Setup;
+
+/// A thread's stack counts whole, though little of it is used.
+const STACK_BYTES: u64 = 2 << 20;
+const OTHER_THREADS: u64 = 8;
+const MOST_THREADS: u64 = 1024;
+
+/// Call it while there is only one thread: Linux keeps all of this for each thread apart.
+pub fn enter(setup: &Setup) -> anyhow::Result<()> {
+    if let Some(user) = &setup.user {
+        system::become_user(user).with_context(|| format!("cannot become the user {}", user.uid))?;
+    }
+    if let Some(bytes) = setup.memory_bytes {
+        let most = Some(bytes.saturating_add(MOST_THREADS * STACK_BYTES));
+        // It fails where the limit is lower already.
+        let _ = setrlimit(Resource::Data, Rlimit { current: most, maximum: most });
+    }
+    let key = Path::new(&setup.hidden_file);
+    let can_read_key = || !setup.hidden_file.is_empty() && File::open(key).is_ok();
+    if can_read_key() {
+        let kept = [&setup.snapshot_directory, &setup.file_directory].map(Path::new);
+        system::hide(key, &kept).context("cannot hide the agent's key")?;
+    }
+    let fix = "run the agent as root with a key that only root can read, or on a kernel with Landlock";
+    ensure!(!can_read_key(), "it could read the agent's key, so it does not run; {fix}");
+    Ok(())
+}
+
+/// Where no cgroup does it. It bounds what each process asks for, and not what all of them touch.
+pub fn limit_memory(bytes: u64, operators: usize) {
+    let stacks = (operators as u64 + OTHER_THREADS) * STACK_BYTES;
+    let maximum = getrlimit(Resource::Data).maximum;
+    let current = Some(bytes.saturating_add(stacks).min(maximum.unwrap_or(u64::MAX)));
+    if let Err(error) = setrlimit(Resource::Data, Rlimit { current, maximum }) {
+        tracing::warn!("its memory cannot be limited: {error}");
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod system {
+    use std::path::{Path, PathBuf};
+
+    use landlock::{AccessFs, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr};
+    use rustix::{
+        process::{Gid, Uid},
+        thread::{set_no_new_privs, set_thread_groups, set_thread_res_gid, set_thread_res_uid},
+    };
+    use weir_proto::worker::User;
+
+    pub fn become_user(user: &User) -> anyhow::Result<()> {
+        let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+        set_thread_groups(&user.groups.iter().map(|group| Gid::from_raw(*group)).collect::<Vec<_>>())?;
+        set_thread_res_gid(gid, gid, gid)?;
+        set_thread_res_uid(uid, uid, uid)?;
+        Ok(set_no_new_privs(true)?)
+    }
+
+    /// Landlock can only allow. So it allows all that lies beside the way down to the key's directory,
+    /// which is closed whole, since a renewed key is a new file.
+    pub fn hide(key: &Path, kept: &[&Path]) -> anyhow::Result<()> {
+        let closed = crate::cell::key_directories(key)?;
+        let is_on_the_way = |path: &Path| closed.iter().any(|closed| closed.starts_with(path));
+        let is_closed = |path: &Path| closed.iter().any(|closed| path.starts_with(closed));
+        let above = closed.iter().flat_map(|closed| closed.ancestors()).filter(|path| !is_closed(path));
+        let beside = above.flat_map(|directory| directory.read_dir().into_iter().flatten().flatten());
+        // A rule on a link would hold for what it leads to, which has a rule of its own if it may.
+        let beside = beside.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink()));
+        let open = beside.map(|entry| entry.path()).chain(kept.iter().map(PathBuf::from));
+        // Moving a file between directories is refused unless a rule allows it.
+        let rights = AccessFs::ReadFile | AccessFs::Refer;
+        let mut rules = Ruleset::default().handle_access(rights)?.create()?;
+        for path in open.filter(|path| !is_on_the_way(path)) {
+            let Ok(handle) = PathFd::new(&path) else { continue };
+            rules = rules.add_rule(PathBeneath::new(
+                handle,
+                if path.is_dir() { rights } else { AccessFs::ReadFile.into() },
+            ))?;
+        }
+        rules.restrict_self()?;
+        Ok(())
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod system {
+    use std::path::Path;
+
+    use weir_proto::worker::User;
+
+    pub fn become_user(_: &User) -> anyhow::Result<()> {
+        anyhow::bail!("that takes Linux; start the agent as that user")
+    }
+
+    pub fn hide(_: &Path, _: &[&Path]) -> anyhow::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,67 @@
+//! Knows an event again when its sender, back at a checkpoint, makes it a second time.
+//!
+//! Sequence numbers cannot tell: with several inputs or priorities, a sender may make its events in
+//! another order. One that comes with the same id but other contents is no repeat, and passes.
+
+use std::collections::VecDeque;
+
+use hashbrown::HashSet;
+use weir_proto::v1 as pb;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+/// Far more than a sender makes between two checkpoints. Forgetting lets a repeat through, and loses nothing.
+const MOST_FINGERPRINTS: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Repeats {
+    /// Of the last events received, without a gap.
+    recent: VecDeque<u64>,
+    /// Those that an earlier run delivered and this one has not.
+    repeatable: HashSet<u64>,
+    /// New events since the last repeat.
+    misses: usize,
+}
+
+impl Repeats {
+    pub fn new(recent: Vec<u64>, repeatable: Vec<u64>) -> Repeats {
+        Repeats { recent: recent.into(), repeatable: repeatable.into_iter().collect(), misses: 0 }
+    }
+
+    pub fn snapshot(&self) -> (Vec<u64>, Vec<u64>) {
+        (self.recent.iter().copied().collect(), self.repeatable.iter().copied().collect())
+    }
+
+    /// To be asked once for each event, in order.
+    pub fn is_repeat(&mut self, event: &pb::Event, remember: bool) -> bool {
+        if !remember && self.repeatable.is_empty() {
+            return false;
+        }
+        let fingerprint =
+            xxh3_64_with_seed(&event.record, super::event::derive_origin(event.origin, event.offset));
+        if remember {
+            self.recent.push_back(fingerprint);
+        }
+        if self.repeatable.is_empty() {
+            return false;
+        }
+        let is_repeat = self.repeatable.remove(&fingerprint);
+        self.misses = if is_repeat { 0 } else { self.misses + 1 };
+        // What has not come again by now never will.
+        if self.misses > MOST_FINGERPRINTS / 8 || self.repeatable.is_empty() {
+            self.repeatable = HashSet::new();
+        }
+        is_repeat
+    }
+
+    pub fn keep_last(&mut self, count: u64) {
+        self.recent.drain(..self.recent.len().saturating_sub((count as usize).min(MOST_FINGERPRINTS)));
+    }
+
+    /// The last `count` events may come again, in any order.
+    pub fn expect_again(&mut self, count: u64) {
+        let room = MOST_FINGERPRINTS.saturating_sub(self.repeatable.len());
+        self.repeatable
+            .extend(self.recent.drain(self.recent.len().saturating_sub(count as usize)..).take(room));
+        self.misses = 0;
+    }
+}

@@ -1,0 +1,84 @@
+//! Catches a store that was restored from a backup up with what its agents have done since.
+//!
+//! Epochs and revisions only rise, so the order in which agents return does not matter.
+
+use std::sync::Arc;
+
+use weir_model::pipeline::validate;
+use weir_proto::v1 as pb;
+
+use super::placement::permits;
+use crate::state::{self, State, hosts};
+
+/// `running` is what the agent of `node` had in force. The error says why it cannot join.
+pub fn catch_up(state: &mut State, node: &str, running: pb::Assignment) -> Result<(), String> {
+    if running.store_id != state.store_id {
+        return Ok(());
+    }
+    if running.generation >= state.generation && !running.deployments.is_empty() {
+        let fix = "start the analyzer on its newest --data-dir, or on one that `weir restore` has made";
+        return Err(format!("this agent has seen a later state of this store; {fix}"));
+    }
+    let is_first_call = state.nodes.get(node).is_none_or(|node| node.awaited || !node.has_attached());
+    let is_news =
+        |restored: &state::Restored| is_first_call && running.generation > restored.backup_generation;
+    let Some(restored) = state.restored.filter(is_news) else { return Ok(()) };
+    for deployment in state.deployments.values_mut() {
+        let has_stopped = running.deployments.iter().all(|theirs| theirs.uid != deployment.uid);
+        let is_from_backup =
+            |owner: &pb::Ownership| owner.node == node && owner.epoch <= restored.backup_generation;
+        if has_stopped && deployment.operators.values().any(is_from_backup) {
+            Arc::make_mut(deployment).withheld_from.push(node.to_owned());
+        }
+    }
+    let changed =
+        running.deployments.into_iter().filter(|theirs| theirs.generation > restored.backup_generation);
+    changed.into_iter().try_for_each(|theirs| adopt(state, theirs, restored))
+}
+
+fn adopt(state: &mut State, mut theirs: pb::Deployment, restored: state::Restored) -> Result<(), String> {
+    let (name, now) = (state::pipeline(&theirs).name.clone(), state.generation);
+    if theirs.operators.values().any(|owner| owner.epoch >= now)
+        || validate(state::pipeline(&theirs)).is_err()
+    {
+        return Err(format!("this agent runs a pipeline `{name:.63}` that this store cannot have given it"));
+    }
+    let born = |deployment: &pb::Deployment| deployment.operators.values().map(|owner| owner.instance).min();
+    let is_newer = |ours: &Arc<pb::Deployment>| match ours.uid == theirs.uid {
+        true => theirs.revision > ours.revision,
+        false => born(&theirs) > born(ours),
+    };
+    let ours = state.deployments.get(&name).cloned();
+    // An agent has no right to say what a pipeline is.
+    if ours.as_ref().is_none_or(is_newer) {
+        if !restored.trusts_agents {
+            let fix = "restore a newer backup, or this one with --trust-agents";
+            return Err(format!(
+                "this agent runs a revision of `{name}` that is newer than the backup; {fix}"
+            ));
+        }
+        theirs.operators.values_mut().for_each(state::drop_uncommitted_move);
+        state.deployments.insert(name, Arc::new(pb::Deployment { quiesce_round: 0, ..theirs }));
+        return Ok(());
+    }
+    let Some(mut ours) = ours.filter(|ours| ours.uid == theirs.uid).map(Arc::unwrap_or_clone) else {
+        return Ok(());
+    };
+    for operator in ours.pipeline.iter().flat_map(|pipeline| &pipeline.operators) {
+        let Some((own, mut owner)) =
+            ours.operators.get_mut(&operator.name).zip(theirs.operators.remove(&operator.name))
+        else {
+            continue;
+        };
+        let may_be_there =
+            state.nodes.get(&owner.node).map_or(operator.pin.is_empty(), |node| permits(operator, node));
+        if owner.epoch > own.epoch && owner.instance == own.instance && may_be_there {
+            state::drop_uncommitted_move(&mut owner);
+            *own = owner;
+        }
+    }
+    let (withheld, had_it_later) = (std::mem::take(&mut ours.withheld_from), hosts(&ours));
+    ours.withheld_from = withheld.into_iter().filter(|node| had_it_later.contains(node.as_str())).collect();
+    state.deployments.insert(name, Arc::new(ours));
+    Ok(())
+}
