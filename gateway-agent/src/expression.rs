@@ -1,6 +1,7 @@
 //! Evaluates CEL over a record.
 
 use std::{
+    cell::Cell,
     collections::{BTreeMap, HashMap},
     sync::Arc,
 };
@@ -11,14 +12,20 @@ use weir_model::expression::{Expression, WHOLE_RECORD};
 use crate::record::{self, Record, RecordBuilder};
 
 pub fn evaluate(expression: &Expression, record: &Record) -> Result<Value, String> {
-    let whole =
-        || record.fields().map(|(name, value)| (name, from_field(value))).collect::<HashMap<_, _>>().into();
-    expression
-        .evaluate(|name| if name == WHOLE_RECORD { Some(whole()) } else { record.get(name).map(from_field) })
+    let too_deep = Cell::new(false);
+    let read = |value| from_field(value).unwrap_or_else(|| (too_deep.set(true), Value::Null).1);
+    let whole = || record.fields().map(|(name, value)| (name, read(value))).collect::<HashMap<_, _>>().into();
+    let outcome = expression
+        .evaluate(|name| if name == WHOLE_RECORD { Some(whole()) } else { record.get(name).map(read) });
+    if too_deep.get() {
+        Err("a field is nested more than 127 deep, or has a number out of range".to_owned())
+    } else {
+        outcome
+    }
 }
 
-fn from_field(value: record::Value) -> Value {
-    match value {
+fn from_field(value: record::Value) -> Option<Value> {
+    Some(match value {
         record::Value::Null => Value::Null,
         record::Value::Bool(value) => value.into(),
         record::Value::Integer(number) => number.into(),
@@ -26,8 +33,8 @@ fn from_field(value: record::Value) -> Value {
         record::Value::Text(text) => text.into(),
         // An id too long for an integer would lose digits as a double.
         record::Value::Json(text) if text.bytes().all(|byte| byte.is_ascii_digit()) => text.into(),
-        record::Value::Json(text) => serde_json::from_str(text).map_or(Value::Null, from_json),
-    }
+        record::Value::Json(text) => from_json(serde_json::from_str(text).ok()?),
+    })
 }
 
 fn from_json(value: serde_json::Value) -> Value {

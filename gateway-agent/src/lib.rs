@@ -9,6 +9,8 @@ mod control;
 mod copies;
 pub mod cpu;
 mod disk;
+#[cfg(any(test, fuzzing))]
+pub mod exercise;
 mod expression;
 mod feed;
 mod fetch;

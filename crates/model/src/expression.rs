@@ -1,6 +1,7 @@
 //! CEL expressions over a record. Each field is a variable, and `record` is a map of them all.
 
 mod arithmetic;
+mod growth;
 
 use std::{
     collections::HashMap,
@@ -21,7 +22,7 @@ const DEEPEST_NESTING: u16 = 32;
 /// The generated parser's frames are large.
 const PARSER_STACK_BYTES: usize = 64 << 20;
 
-const MOST_REMEMBERED: usize = 1024;
+const MOST_REMEMBERED: usize = 8192;
 
 static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut environment = Env::stdlib();
@@ -34,6 +35,7 @@ static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
 static STANDARD_LIBRARY: LazyLock<Context<'static, 'static>> = LazyLock::new(|| {
     let mut library = Context::with_env(ENVIRONMENT.clone());
     arithmetic::declare(&mut library);
+    growth::declare(&mut library);
     library
 });
 
@@ -183,6 +185,20 @@ mod tests {
             "[{1: [1].map(x, x)}].all(x, true)",
         ] {
             assert!(with_heat(text).unwrap_err().contains("nests or chains"), "{text}");
+        }
+    }
+
+    #[test]
+    fn text_cannot_grow_without_bound() {
+        assert_eq!(
+            with_heat("'a-b-c'.replace('-', '+', 1).replace('c', 'd').split('-').join('/') + ['x'].join()"),
+            Ok("a+b/dx".into())
+        );
+        for step in [".replace('', '0123456789')", ".split('').join('0123456789')"] {
+            assert!(
+                with_heat(&format!("'a'{}", step.repeat(12))).unwrap_err().contains("longer than 4 MiB"),
+                "{step}"
+            );
         }
     }
 

@@ -7,8 +7,12 @@ use weir_proto::v1 as pb;
 use crate::{
     Problems,
     network::{Hop, Network, WanLink},
-    suggest,
 };
+
+/// Routes between all sites take time and memory by the square of their number.
+const MOST_SITES: usize = 4096;
+const MOST_LINKS: usize = 32_768;
+const MOST_NODES: usize = 20_000;
 
 pub type NodeIndex = usize;
 pub type SiteIndex = usize;
@@ -62,6 +66,14 @@ impl Fleet {
             network: Network::default(),
             names: HashMap::new(),
         };
+        let sizes = [
+            ("sites", message.sites.len(), MOST_SITES),
+            ("links", message.links.len(), MOST_LINKS),
+            ("nodes", message.nodes.len(), MOST_NODES),
+        ];
+        if !sizes.into_iter().all(|(what, count, most)| problems.at_most(what, count, most)) {
+            return fleet;
+        }
         for site in &message.sites {
             fleet.add_site(site, problems);
         }
@@ -106,7 +118,7 @@ impl Fleet {
         problems: &mut Problems,
     ) -> Option<NodeIndex> {
         self.node(name).or_else(|| {
-            let fix = suggest(name, self.nodes.iter().map(|node| node.name.as_str()));
+            let fix = problems.suggest(name, self.nodes.iter().map(|node| node.name.as_str()));
             problems.add(path, format!("no node is called `{name}`"), fix);
             None
         })
@@ -114,7 +126,7 @@ impl Fleet {
 
     pub(crate) fn require_place(&self, path: String, name: &str, problems: &mut Problems) -> Option<Place> {
         self.find(name).or_else(|| {
-            let fix = suggest(name, self.names.keys().map(String::as_str));
+            let fix = problems.suggest(name, self.names.keys().map(String::as_str));
             problems.add(path, format!("no node or site is called `{name}`"), fix);
             None
         })
@@ -127,7 +139,11 @@ impl Fleet {
             } else {
                 format!("no site is called `{name}`")
             };
-            problems.add(path, message, suggest(name, self.sites.iter().map(|site| site.name.as_str())));
+            problems.add(
+                path,
+                message,
+                problems.suggest(name, self.sites.iter().map(|site| site.name.as_str())),
+            );
             None
         })
     }

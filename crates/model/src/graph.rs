@@ -4,7 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use weir_proto::v1 as pb;
 
-use crate::{Problems, suggest};
+use crate::Problems;
+
+const MOST_OPERATORS: usize = 10_000;
+const MOST_STREAMS: usize = 100_000;
 
 pub type OperatorIndex = usize;
 pub type StreamIndex = usize;
@@ -29,6 +32,11 @@ impl Graph {
         streams: &[pb::Stream],
         problems: &mut Problems,
     ) -> Option<Graph> {
+        if !problems.at_most("operators", operators.len(), MOST_OPERATORS)
+            || !problems.at_most("streams", streams.len(), MOST_STREAMS)
+        {
+            return None;
+        }
         let problems_before = problems.0.len();
         let mut graph = Graph {
             names: operators.iter().map(|operator| operator.name.clone()).collect(),
@@ -78,7 +86,7 @@ impl Graph {
                 "" => "a stream needs both `from` and `to`".to_owned(),
                 _ => format!("no operator is called `{name}`"),
             };
-            problems.add(path, message, suggest(name, self.names.iter().map(String::as_str)));
+            problems.add(path, message, problems.suggest(name, self.names.iter().map(String::as_str)));
             None
         })
     }

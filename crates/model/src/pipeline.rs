@@ -2,6 +2,8 @@
 
 use std::{ops::RangeInclusive, path::Path};
 
+use prost::Message;
+use prost_types::value::Kind;
 use weir_proto::v1 as pb;
 
 use crate::{
@@ -22,6 +24,8 @@ const LARGEST_BUFFER_BYTES: f64 = (16 << 20) as f64;
 /// Each operator has a thread.
 const MOST_OPERATORS: usize = 512;
 const MOST_STREAMS: usize = 4096;
+const MOST_EXPRESSIONS: usize = 4096;
+const LARGEST_BYTES: usize = 2 << 20;
 /// Less would not start a worker.
 const LEAST_MEMORY_BYTES: f64 = (32 << 20) as f64;
 
@@ -51,14 +55,8 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
     if pipeline.memory_limit_bytes.is_some_and(|bytes| !(LEAST_MEMORY_BYTES..1e15).contains(&bytes)) {
         problems.add("memory_limit_bytes", "a memory limit must be at least 32 MiB", "write it like 200MiB");
     }
-    for (what, count, most) in [
-        ("operators", pipeline.operators.len(), MOST_OPERATORS),
-        ("streams", pipeline.streams.len(), MOST_STREAMS),
-    ] {
-        if count > most {
-            problems.add(what, format!("there are more than {most} {what}"), "split the pipeline");
-            return Err(problems);
-        }
+    if !fits(pipeline, &mut problems) {
+        return Err(problems);
     }
     durability::check(pipeline, &mut problems);
     for (index, stream) in pipeline.streams.iter().enumerate() {
@@ -100,6 +98,31 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
         graph.require(format!("placement.{name}"), name, &mut problems);
     }
     problems.or(Shape { graph, configs, classifiers })
+}
+
+/// Whether it is small enough to be checked further.
+pub(crate) fn fits(pipeline: &pb::Pipeline, problems: &mut Problems) -> bool {
+    let with_expressions =
+        pipeline.operators.iter().filter(|operator| ["map", "route"].contains(&operator.kind.as_str()));
+    let settings =
+        with_expressions.flat_map(|operator| &operator.config).flat_map(|config| config.fields.values());
+    let entries = |setting: &prost_types::Value| match &setting.kind {
+        Some(Kind::StructValue(table)) => table.fields.len(),
+        Some(Kind::ListValue(list)) => list.values.len(),
+        _ => 0,
+    };
+    let is_small = pipeline.encoded_len() <= LARGEST_BYTES;
+    if !is_small {
+        problems.add(
+            "operators",
+            "the pipeline is larger than 2 MiB",
+            "move long tables to carried files, or split it",
+        );
+    }
+    is_small
+        && problems.at_most("operators", pipeline.operators.len(), MOST_OPERATORS)
+        && problems.at_most("streams", pipeline.streams.len(), MOST_STREAMS)
+        && problems.at_most("expressions", settings.map(entries).sum(), MOST_EXPRESSIONS)
 }
 
 fn check_priority(
@@ -154,7 +177,7 @@ pub fn check_name(path: &str, name: &str, problems: &mut Problems) {
         problems.add(path, "`name` is missing", "add a name");
     } else if !valid {
         let fix = "use at most 63 letters, digits, `-`, `_` and `.`, and start with a letter or digit";
-        problems.add(path, format!("`{name}` cannot be a name"), fix);
+        problems.add(path, format!("`{name:.80}` cannot be a name"), fix);
     }
 }
 

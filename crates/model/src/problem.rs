@@ -8,6 +8,8 @@ use tonic_types::{ErrorDetails, FieldViolation, StatusExt};
 /// More would help nobody, and would overflow the header that carries a gRPC status.
 const MOST_SENT: usize = 12;
 const LONGEST_SENT: usize = 280;
+const MOST_SUGGESTIONS: usize = 64;
+const CHECK_THE_NAME: &str = "check the name";
 const FIX_SEPARATOR: &str = "; fix: ";
 
 /// Keeps every product of input figures finite.
@@ -32,6 +34,19 @@ impl Problems {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// False, after adding a problem, if there are more than `most` of `what`.
+    pub fn at_most(&mut self, what: &str, count: usize, most: usize) -> bool {
+        if count > most {
+            self.add(what, format!("there are more than {most} {what}"), "split it into several");
+        }
+        count <= most
+    }
+
+    /// [`suggest`], until there are more problems than anyone reads: it is slow among many names.
+    pub fn suggest<'a>(&self, name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+        if self.0.len() < MOST_SUGGESTIONS { suggest(name, known) } else { CHECK_THE_NAME.to_owned() }
     }
 
     /// `value` if nothing was found wrong.
@@ -87,7 +102,11 @@ pub(crate) fn join(parent: &str, field: &str) -> String {
 /// A fix for a name that is not among `known`.
 pub fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     const MOST_LISTED: usize = 16;
-    let mut known: Vec<&str> = known.into_iter().collect();
+    const LONGEST_COMPARED: usize = 128;
+    if name.len() > LONGEST_COMPARED {
+        return CHECK_THE_NAME.to_owned();
+    }
+    let mut known: Vec<&str> = known.into_iter().filter(|other| other.len() <= LONGEST_COMPARED).collect();
     known.sort_unstable();
     let lowercase = name.to_lowercase();
     let distances =

@@ -11,6 +11,7 @@ use crate::{
 
 /// Events without an objective are only kept from falling behind.
 pub const DEFAULT_SECONDS: f64 = 1.0;
+const LONGEST_SECONDS: f64 = 30.0 * 86_400.0;
 
 /// One bound, and the events whose 95th percentile it bounds.
 #[derive(Clone, Debug, PartialEq)]
@@ -93,11 +94,16 @@ pub(crate) fn check(at: &str, slo: &pb::Slo, problems: &mut Problems) {
     if *slo == pb::Slo::default() {
         problems.add(at, "the objective has no bound", "add one, as in `p95: 200ms` or `high: 50ms`");
     }
-    slo.p95_seconds.into_iter().for_each(|seconds| _ = problems.positive(at, "p95_seconds", seconds));
-    for (name, seconds) in NAMES.into_iter().zip(by_priority(slo)) {
-        seconds
-            .into_iter()
-            .for_each(|seconds| _ = problems.positive(at, &format!("{name}_p95_seconds"), seconds));
+    let lanes = NAMES.into_iter().map(|name| format!("{name}_p95_seconds")).zip(by_priority(slo));
+    for (field, seconds) in lanes.chain([("p95_seconds".to_owned(), slo.p95_seconds)]) {
+        match seconds {
+            Some(seconds) if seconds > LONGEST_SECONDS => problems.add(
+                format!("{at}.{field}"),
+                "an objective is at most 30 days",
+                "write it like 200ms",
+            ),
+            seconds => seconds.into_iter().for_each(|seconds| _ = problems.positive(at, &field, seconds)),
+        }
     }
 }
 

@@ -57,6 +57,10 @@ pub(crate) fn connect_dead_letters(
     pipeline: &mut pb::Pipeline,
     target: &str,
 ) -> Result<(), (String, String)> {
+    // Validation says what is wrong with one that is too large.
+    if !crate::pipeline::fits(pipeline, &mut Problems::default()) {
+        return Ok(());
+    }
     let names = || pipeline.operators.iter().map(|operator| operator.name.as_str());
     if !names().any(|name| name == target) {
         return Err((format!("no operator is called `{target}`"), suggest(target, names())));
@@ -103,7 +107,7 @@ pub(crate) fn check(
                 problems.add(format!("streams[{stream}].from"), message, "remove this stream");
             } else if !known().any(|known| known == output) {
                 let message = format!("`{name}` has no output called `{output}`");
-                problems.add(format!("streams[{stream}].output"), message, suggest(output, known()));
+                problems.add(format!("streams[{stream}].output"), message, problems.suggest(output, known()));
             }
             taken.insert(output);
         }

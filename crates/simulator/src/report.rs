@@ -58,7 +58,7 @@ impl Counts {
         let whole = (*unrecorded + events) as u64;
         *unrecorded += events - whole as f64;
         if whole > 0 {
-            histogram.get_or_insert_default().record((seconds * 1e6) as u64 + 1, whole);
+            histogram.get_or_insert_default().record(((seconds * 1e6) as u64).saturating_add(1), whole);
         }
     }
 }

@@ -57,9 +57,9 @@ impl Splitter {
             if step.0 == ReadRecordResult::Record && self.row.len() <= LONGEST_ROW {
                 break;
             }
-            if self.row.len() > LONGEST_ROW || !lines.read(&mut self.row)? {
+            if self.row.len() > LONGEST_ROW || !lines.read_ahead(&mut self.row)? {
                 // Only this line is bad. Those that the open quote swallowed get their own turn.
-                lines.seek(after_first_line)?;
+                lines.give_back(after_first_line)?;
                 self.row.truncate(first_line_bytes);
                 return Ok(Some(Err("a quote is never closed, or the row is longer than 1 MiB".into())));
             }

@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 pub const LONGEST_ROW: usize = 1 << 20;
 pub const TOO_LONG: &str = "the row is longer than 1 MiB";
 pub const NOT_UTF8: &str = "the row is not UTF-8";
+const MOST_CREDIT: i64 = 16 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Position {
@@ -16,6 +17,8 @@ pub struct Position {
 pub struct Lines<R> {
     reader: BufReader<R>,
     pub position: Position,
+    /// Reading earns it, and reading ahead in vain costs more, so that no text takes quadratic time.
+    credit: i64,
 }
 
 impl<R: Read + Seek> Lines<R> {
@@ -25,8 +28,11 @@ impl<R: Read + Seek> Lines<R> {
     }
 
     pub fn with_capacity(capacity: usize, source: R) -> io::Result<Lines<R>> {
-        let mut lines =
-            Lines { reader: BufReader::with_capacity(capacity, source), position: Position::default() };
+        let mut lines = Lines {
+            reader: BufReader::with_capacity(capacity, source),
+            position: Position::default(),
+            credit: MOST_CREDIT,
+        };
         let unreadable = |cause| Err(io::Error::new(io::ErrorKind::InvalidData, cause));
         match lines.reader.fill_buf()? {
             [0xef, 0xbb, 0xbf, ..] => lines.seek(Position { byte: 3, line: 0 })?,
@@ -51,6 +57,17 @@ impl<R: Read + Seek> Lines<R> {
         self.reader.seek(SeekFrom::Start(position.byte))?;
         self.position = position;
         Ok(())
+    }
+
+    /// Like [`Lines::read`], for a row that may turn out not to go on. False too if that has happened too often.
+    pub fn read_ahead(&mut self, row: &mut Vec<u8>) -> io::Result<bool> {
+        Ok(self.credit > 0 && self.read(row)?)
+    }
+
+    /// Goes back to where reading ahead began.
+    pub fn give_back(&mut self, position: Position) -> io::Result<()> {
+        self.credit -= 2 * self.position.byte.saturating_sub(position.byte) as i64;
+        self.seek(position)
     }
 
     /// Appends the next line and a `\n`, however the line ended. False at the end of the file.
@@ -83,5 +100,6 @@ impl<R: Read + Seek> Lines<R> {
     fn consume(&mut self, bytes: usize) {
         self.reader.consume(bytes);
         self.position.byte += bytes as u64;
+        self.credit = MOST_CREDIT.min(self.credit + bytes as i64);
     }
 }

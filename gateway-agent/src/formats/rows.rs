@@ -77,10 +77,10 @@ impl<R: Read + Seek> Rows<R> {
             return Ok(false);
         }
         let (mut pack, after_first_line) = (self.buffer.clone(), self.lines.position);
-        while is_open(&pack) && pack.len() <= LONGEST_ROW && self.lines.read(&mut pack)? {}
+        while is_open(&pack) && pack.len() <= LONGEST_ROW && self.lines.read_ahead(&mut pack)? {}
         let sound = std::str::from_utf8(&pack).is_ok_and(|pack| senml::parse(pack, self.senml, out).is_ok());
         if !sound {
-            self.lines.seek(after_first_line)?;
+            self.lines.give_back(after_first_line)?;
         }
         Ok(sound)
     }

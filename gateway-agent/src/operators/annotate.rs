@@ -14,12 +14,16 @@ use crate::{
 
 /// It is held in memory, at a few times this.
 const LARGEST_TABLE: u64 = 32 << 20;
+/// Each row has the names of the columns in it.
+const LARGEST_IN_MEMORY: usize = 256 << 20;
+const MOST_COLUMNS: usize = 1024;
 
 pub struct Annotate {
     config: catalog::Annotate,
     rows: HashMap<Vec<u8>, Record>,
     /// Every column, null.
     blank: Record,
+    bytes: usize,
 }
 
 impl Annotate {
@@ -45,8 +49,12 @@ impl Annotate {
             ..config.decoding.clone()
         };
         let (mut table, mut records) = (Message::new(text.into(), &decoding, None), Vec::new());
-        let mut annotate =
-            Annotate { config: config.clone(), rows: HashMap::default(), blank: Record::from_iter([]) };
+        let mut annotate = Annotate {
+            config: config.clone(),
+            rows: HashMap::default(),
+            blank: Record::from_iter([]),
+            bytes: 0,
+        };
         while let Some(row) = table.next(&mut records) {
             let added = row
                 .map_err(|bad| anyhow!(bad.reason))
@@ -80,6 +88,13 @@ impl Annotate {
         let mut others = RecordBuilder::new(row.0.len());
         row.raw_fields().filter(|field| !field.is(column)).for_each(|field| others.copy(field));
         let others = others.finish();
+        self.bytes += others.0.len();
+        ensure!(
+            self.bytes <= LARGEST_IN_MEMORY,
+            "it takes more than 256 MiB in memory; shorten the names of its columns"
+        );
+        let columns = others.raw_fields().count().max(self.blank.raw_fields().count());
+        ensure!(columns <= MOST_COLUMNS, "it has more than {MOST_COLUMNS} columns");
         if others.fields().any(|(name, _)| self.blank.raw(name).is_none()) {
             self.blank =
                 self.blank.completed_by(&others.fields().map(|(name, _)| (name, Value::Null)).collect());

@@ -14,6 +14,8 @@ use weir_model::priority::{LOW, Rank};
 
 /// In the stored form: a string for each key, then the [`Columns`].
 const KEY_TAG: u32 = 1;
+/// Well within what a move can carry.
+const MOST_KEY_BYTES: usize = 512 << 20;
 
 pub struct Tally<'a> {
     pub count: &'a mut u64,
@@ -120,6 +122,9 @@ impl Tallies {
         let was_in_use = found.is_some_and(|row| self.columns.counts[row as usize] > 0);
         if !was_in_use && self.in_use >= self.max_keys {
             return Err(format!("there are already {} keys; raise `max_keys`", self.max_keys));
+        }
+        if found.is_none() && self.keys.len() > MOST_KEY_BYTES {
+            return Err("its keys take 512 MiB already; use shorter ones".to_owned());
         }
         let row = found.unwrap_or_else(|| self.add(key.as_bytes(), hash));
         let outcome = change(self.row(row));

@@ -1,10 +1,6 @@
 //! HTTP and gRPC sources and sinks.
 
-use std::{
-    io::{Read, Write},
-    net::TcpStream,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
 use axum::{
     Router,
@@ -18,7 +14,7 @@ use weir_proto::v1::{
     subscribe_service_client::SubscribeServiceClient,
 };
 
-use crate::harness::{Cluster, Workspace, eventually, free_port, machine};
+use crate::harness::{self, Cluster, Workspace, eventually, free_port, machine};
 
 fn through(name: &str, source: &str, sink: &str) -> String {
     format!(
@@ -28,22 +24,12 @@ operators:
   - {{name: out, pin: edge-2, {sink}}}
   - {{name: bad, kind: file-sink, pin: edge-1, config: {{path: {name}.rejected}}}}
 dead_letters: bad
-streams: [{{from: in, to: out, buffer: 16KiB}}]"
+streams: [{{from: in, to: out, buffer: 16KiB, spool: 0}}]"
     )
 }
 
 fn cluster() -> Cluster {
     Cluster::start_in(Workspace::new(), |up| _ = up.env("WEIR_SECRET_TOKEN", "sesame"))
-}
-
-/// The answer's status.
-fn request(address: &Value, head: &str, body: &str) -> u16 {
-    let (mut socket, mut answer) = (TcpStream::connect(address.as_str().unwrap()).unwrap(), [0; 12]);
-    let length =
-        if head.contains("Length") { String::new() } else { format!("Content-Length: {}\r\n", body.len()) };
-    socket.write_all(format!("{head}\r\nHost: test\r\n{length}\r\n{body}").as_bytes()).unwrap();
-    socket.read_exact(&mut answer).unwrap();
-    std::str::from_utf8(&answer[9..]).unwrap().parse().unwrap()
 }
 
 #[test]
@@ -70,7 +56,7 @@ fn posted_records_reach_a_server_that_fails_and_refuses_some() {
         (post, &list.to_string(), 202),
         (post, "{\"a\":200}\nnope\n{\"a\":201}\n", 202),
     ] {
-        assert_eq!(request(&address, head, body), status, "{head}");
+        assert_eq!(harness::post(address.as_str().unwrap(), head, body), Some(status), "{head}");
     }
     cluster.wait_for_problem("p", Some("cannot post to 127.0.0.1"));
 

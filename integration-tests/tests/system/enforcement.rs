@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use crate::harness::{
-    Cluster, Process, Workspace, counts_pipeline, cpu_cgroup, eventually, machine, program, readings, skip,
+    Cluster, Process, Workspace, counts_pipeline, cpu_cgroup, eventually, machine, program, quota_of,
+    readings, skip,
 };
 
 fn measured_millicores(pid: u64) -> f64 {
@@ -23,14 +24,6 @@ fn measured_millicores(pid: u64) -> f64 {
     1000.0 * (ticks() - before)
         / rustix::param::clock_ticks_per_second() as f64
         / start.elapsed().as_secs_f64()
-}
-
-/// In microseconds for each period.
-fn quota_of(pid: u64) -> u32 {
-    let quota = ["cpu.cfs_quota_us", "cpu.max"]
-        .iter()
-        .find_map(|file| std::fs::read_to_string(cpu_cgroup(pid).join(file)).ok());
-    quota.unwrap().split_whitespace().next().unwrap().parse().unwrap()
 }
 
 fn assert_use_follows_the_limit(cluster: &Cluster) {

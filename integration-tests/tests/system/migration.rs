@@ -70,14 +70,35 @@ fn neighbours_move_at_once_with_open_windows_and_full_queues() {
 }
 
 #[test]
+fn a_window_that_moves_at_its_57th_event_closes_at_its_100th() {
+    let _machine = machine();
+    let cluster = Cluster::start();
+    let rows = |range: std::ops::Range<u32>| {
+        range.map(|value| format!("{{\"value\":{value}}}\n")).collect::<String>()
+    };
+    cluster.write("in.jsonl", &rows(0..57));
+    let window = "count-window, config: {size: 100, aggregates: {n: count, sum: sum(value)}}";
+    cluster
+        .apply(
+            &counts_pipeline("p", "follow: true")
+                .replace("running-count, config: {key: sensor, into: n}", window),
+        )
+        .ok();
+    cluster.operator_when("p", "count", "it has 57 events", |window| window["events_in"] == 57);
+    cluster.weir(&["migrate", "p/count", "--to", "cloud-1"]).ok();
+    cluster.append("in.jsonl", &rows(57..150));
+    assert_eq!(cluster.records("p.jsonl", 1), [serde_json::json!({"n": 100, "sum": 4950})]);
+}
+
+#[test]
 fn state_above_the_largest_message_moves_whole() {
     let _machine = machine();
     let cluster = Cluster::start();
-    cluster.write("in.jsonl", &readings(2000, 2000).replace(":\"s", &format!(":\"{}", "s".repeat(10_000))));
+    cluster.write("in.jsonl", &readings(2000, 2000).replace(":\"s", &format!(":\"{}", "s".repeat(34_000))));
     cluster.apply(&counts_pipeline("big", "")).ok();
     cluster.wait_for_lines("big.jsonl", 2000);
     let moved = cluster.weir(&["migrate", "big/count", "--to", "cloud-1"]).ok();
-    assert!(moved["transferred_bytes"].as_u64().unwrap() > 20_000_000);
+    assert!(moved["transferred_bytes"].as_u64().unwrap() > 64 << 20);
     cluster.apply(&counts_pipeline("big", "loop: true, limit: 4000")).ok();
     cluster.assert_counted("big", 4000);
 }

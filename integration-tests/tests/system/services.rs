@@ -253,6 +253,7 @@ fn a_gateway_whose_clock_is_ahead_or_behind_or_steps_reports_true_latencies() {
             agent
                 .args(["--data-dir", "skewed", "--allow-path", "."])
                 .current_dir(cluster.path(""))
+                .env("WEIR_WORKER_USER", "root")
                 .env("WEIR_LOG", "error"),
         );
         let is_ready = |node: &serde_json::Value| node["name"] == "a-skewed" && node["state"] == "ready";

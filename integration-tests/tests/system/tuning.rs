@@ -13,6 +13,7 @@ fn local(settings: &str, source: &str) -> String {
         .replace("name: count,", "name: count, pin: edge-1,")
 }
 
+#[track_caller]
 fn worker(cluster: &Cluster, wanted: impl Fn(&Value) -> bool) -> Value {
     eventually("the worker is as wanted", || {
         Some(cluster.pipeline("p")["workers"][0].clone()).filter(|worker| wanted(worker))

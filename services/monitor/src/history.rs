@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use dashmap::DashMap;
+use prost::Message;
 use weir_model::Problems;
 use weir_proto::v1 as pb;
 
@@ -10,6 +11,10 @@ use crate::summary::Summary;
 
 const KEPT_SECONDS: f64 = 600.0;
 const MOST_REPORTS: usize = 1200;
+const MOST_BYTES_OF_A_NODE: usize = 32 << 20;
+const MOST_NODES: usize = 20_000;
+const LONGEST_NAME: usize = 512;
+const LONGEST_INTERVAL_SECONDS: f64 = 86_400.0;
 const DEFAULT_WINDOW_SECONDS: f64 = 10.0;
 /// A node is silent once this many of its reports are missing, and a second more.
 const MISSED_REPORTS: f64 = 3.0;
@@ -23,9 +28,13 @@ impl History {
     /// `now` is in seconds, on any steady clock.
     pub fn record(&self, now: f64, report: pb::ReportRequest) -> Result<(), Problems> {
         validate(&report)?;
+        let (mut problems, nodes) =
+            (Problems::default(), self.nodes.len() + usize::from(!self.nodes.contains_key(&report.node)));
+        problems.at_most("nodes", nodes, MOST_NODES);
+        problems.or(())?;
+        let most = (MOST_BYTES_OF_A_NODE / report.encoded_len()).clamp(1, MOST_REPORTS);
         let mut reports = self.nodes.entry(report.node.clone()).or_default();
-        while reports.len() >= MOST_REPORTS || reports.front().is_some_and(|(at, _)| now - at > KEPT_SECONDS)
-        {
+        while reports.len() >= most || reports.front().is_some_and(|(at, _)| now - at > KEPT_SECONDS) {
             reports.pop_front();
         }
         reports.push_back((now, report));
@@ -57,7 +66,22 @@ fn validate(report: &pb::ReportRequest) -> Result<(), Problems> {
     if report.node.is_empty() {
         problems.add("node", "the name is missing", "add one");
     }
-    problems.positive("", "interval_seconds", report.interval_seconds);
+    if problems.positive("", "interval_seconds", report.interval_seconds) > LONGEST_INTERVAL_SECONDS {
+        problems.add("interval_seconds", "it is longer than a day", "report more often");
+    }
+    let operators = || report.workers.iter().flat_map(|worker| &worker.operators);
+    let names =
+        report.workers.iter().flat_map(|worker| [&worker.pipeline, &worker.uid]).chain([&report.node]);
+    if names.chain(operators().map(|operator| &operator.name)).any(|name| name.len() > LONGEST_NAME) {
+        problems.add("", format!("a name is longer than {LONGEST_NAME} bytes"), "shorten it");
+    }
+    // Each priority gets a histogram.
+    if operators()
+        .flat_map(|operator| &operator.latencies)
+        .any(|lane| pb::Priority::try_from(lane.priority).is_err())
+    {
+        problems.add("workers", "a latency has an unknown priority", "use high, medium or low");
+    }
     problems.positive("capacity", "speed", report.capacity.unwrap_or_default().speed);
     for (index, link) in report.links.iter().enumerate() {
         problems.non_negative(&format!("links[{index}]"), "latency_seconds", link.latency_seconds);

@@ -1,13 +1,27 @@
 //! Checks a request, so that the optimiser meets only sound figures.
 
-use std::{borrow::Cow, collections::HashSet};
+use std::{
+    borrow::Cow,
+    collections::{HashMap, HashSet},
+};
 
-use weir_model::{Problems, pipeline::check_millicores, suggest, tuning};
+use weir_model::{Problems, pipeline::check_millicores, tuning};
 use weir_proto::v1 as pb;
+
+use crate::tuner::MOST_PIPELINES;
+
+const MOST_NODES: usize = 20_000;
+/// Names are remembered.
+const LONGEST_NAME: usize = 512;
 
 pub(crate) fn validate(request: &pb::TuneRequest) -> Result<(), Problems> {
     let mut problems = Problems::default();
     problems.positive("", "interval_seconds", request.interval_seconds);
+    if !problems.at_most("nodes", request.nodes.len(), MOST_NODES)
+        || !problems.at_most("pipelines", request.pipelines.len(), MOST_PIPELINES)
+    {
+        return Err(problems);
+    }
     let mut nodes = HashSet::new();
     for (index, node) in request.nodes.iter().enumerate() {
         let at = format!("nodes[{index}]");
@@ -31,7 +45,7 @@ pub(crate) fn validate(request: &pb::TuneRequest) -> Result<(), Problems> {
             let at = format!("{at}.workers[{index}]");
             claim(&mut hosts, format!("{at}.node"), &worker.node, &mut problems);
             if !nodes.contains(worker.node.as_str()) {
-                let fix = suggest(&worker.node, nodes.iter().copied());
+                let fix = problems.suggest(&worker.node, nodes.iter().copied());
                 problems.add(format!("{at}.node"), format!("`{}` is not among the nodes", worker.node), fix);
             }
             problems.non_negative(&at, "used_millicores", worker.used_millicores);
@@ -50,10 +64,12 @@ pub(crate) fn with_limits(request: &pb::TuneRequest) -> Cow<'_, pb::TuneRequest>
     if !request.pipelines.iter().flat_map(|pipeline| &pipeline.workers).any(unlimited) {
         return Cow::Borrowed(request);
     }
+    let capacities: HashMap<_, _> =
+        request.nodes.iter().map(|node| (&node.name, node.capacity_millicores)).collect();
     let mut limited = request.clone();
     for worker in limited.pipelines.iter_mut().flat_map(|pipeline| &mut pipeline.workers) {
-        let node = request.nodes.iter().find(|node| unlimited(worker) && node.name == worker.node);
-        worker.limit_millicores = node.map_or(worker.limit_millicores, |node| node.capacity_millicores);
+        let capacity = capacities.get(&worker.node).filter(|_| unlimited(worker));
+        worker.limit_millicores = capacity.copied().unwrap_or(worker.limit_millicores);
     }
     Cow::Owned(limited)
 }
@@ -61,6 +77,8 @@ pub(crate) fn with_limits(request: &pb::TuneRequest) -> Cow<'_, pb::TuneRequest>
 fn claim<'a>(names: &mut HashSet<&'a str>, path: String, name: &'a str, problems: &mut Problems) {
     if name.is_empty() {
         problems.add(path, "the name is missing", "add one");
+    } else if name.len() > LONGEST_NAME {
+        problems.add(path, format!("the name is longer than {LONGEST_NAME} bytes"), "shorten it");
     } else if !names.insert(name) {
         problems.add(path, format!("`{name}` is listed twice"), "list it once");
     }

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Beyond this, the pipelines that were tuned longest ago are forgotten.
-const MOST_PIPELINES: usize = 20_000;
+pub(crate) const MOST_PIPELINES: usize = 20_000;
 /// After saved models were lost: for how many calls that is said, and for how many intervals a
 /// pipeline that turns up meanwhile keeps its limits.
 const CALLS_AFTER_DAMAGE: u64 = 20;

@@ -77,6 +77,7 @@ fn loosen_in_place(node: &mut IdedExpr) -> bool {
                 let args = vec![std::mem::take(argument)];
                 argument.expr = Expr::Call(CallExpr { func_name: "double".to_owned(), target: None, args });
             }
+            super::growth::guard(call);
             return match LOOSE.iter().find(|(operator, ..)| *operator == call.func_name) {
                 Some(_) if integers == 2 => true,
                 Some((_, name, _)) => {

@@ -16,6 +16,9 @@ use tree::{Position, Tree};
 
 /// Twenty times a scenario of 5,000 nodes.
 const LARGEST_FILE: u64 = 16 << 20;
+const DEEPEST_NESTING: usize = 64;
+/// Finding the line of each takes time.
+const MOST_FAULTS: usize = 1000;
 
 /// A parsed file.
 pub struct Document {
@@ -80,6 +83,7 @@ impl Document {
             with_snippet: false,
             non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough,
             budget: serde_saphyr::budget! {
+                max_depth: DEEPEST_NESTING,
                 max_nodes: 4_000_000,
                 max_events: 8_000_000,
                 enforce_alias_anchor_ratio: false,
@@ -88,6 +92,10 @@ impl Document {
         let root = serde_saphyr::from_str_with_options(text, options).map_err(|error| {
             let at = error.location().map_or((0, 0), |at| (at.line() as usize, at.column() as usize));
             let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+            if ["budget", "limit", "too large"].iter().any(|word| message.contains(word)) && !message.contains("key") {
+                let message = format!("it is nested more than {DEEPEST_NESTING} deep, or has too many values or aliases ({message})");
+                return FileError::one(name, text, at, message, "flatten it, or split it");
+            }
             let fix = match () {
                 () if text.contains('\u{a0}') => "replace the file's non-breaking spaces with plain ones",
                 () if text.trim_start().starts_with("```") => "remove the ``` lines around it",
@@ -148,6 +156,7 @@ impl Document {
         validate: impl FnOnce(M) -> Result<T, Problems>,
     ) -> Result<T, FileError> {
         let (message, mut problems) = reader::read(&self.root, "", layout);
+        problems.0.truncate(MOST_FAULTS);
         match validate(message) {
             Ok(value) if problems.is_empty() => return Ok(value),
             Ok(_) => {}
@@ -163,7 +172,7 @@ impl Document {
                     let in_config = problem.path.contains("].config.") && config_was_read(&item(problem));
                     !unread.contains("") && (in_config || !unread.contains(&item(problem)))
                 };
-                let new: Vec<Problem> = invalid.0.into_iter().filter(is_new).collect();
+                let new: Vec<Problem> = invalid.0.into_iter().take(MOST_FAULTS).filter(is_new).collect();
                 problems.0.extend(new);
             }
         }
@@ -177,7 +186,7 @@ impl Document {
         let has_secret = problems.0.iter().any(|problem| problem.message.ends_with(catalog::WOULD_BE_STORED));
         let lines = if has_secret { Vec::new() } else { lines };
         let fault = |problem: Problem| Fault::new(&lines, self.root.locate(&problem.path), problem);
-        let mut faults: Vec<Fault> = problems.0.into_iter().map(fault).collect();
+        let mut faults: Vec<Fault> = problems.0.into_iter().take(MOST_FAULTS).map(fault).collect();
         faults.sort_by_key(|fault| (fault.line, fault.column));
         FileError { file: self.name.clone(), faults }
     }
@@ -235,6 +244,7 @@ impl fmt::Display for FileError {
         }
         match self.faults.len().saturating_sub(MOST_SHOWN) {
             0 => Ok(()),
+            _ if self.faults.len() >= MOST_FAULTS => write!(f, "\nand many more"),
             more => write!(f, "\nand {more} more"),
         }
     }

@@ -220,7 +220,7 @@ impl<'a> Field<'a> {
             json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false})
         })?;
         for (key, _) in fields.entries.iter().filter(|(key, _)| asked.iter().all(|asked| asked.0 != key)) {
-            let fix = suggest(key, asked.iter().map(|asked| asked.0));
+            let fix = self.problems.borrow().suggest(key, asked.iter().map(|asked| asked.0));
             self.problems.borrow_mut().add(join(&self.path, key), format!("unknown key `{key}`"), fix);
         }
         Some(value)

@@ -115,3 +115,42 @@ proptest::proptest! {
         }
     }
 }
+
+#[test]
+fn what_is_beyond_a_limit_is_refused_by_that_limit() {
+    let many = |count, item: &str| {
+        (0..count).map(|index| item.replace('#', &format!("{index}"))).collect::<Vec<_>>().join(", ")
+    };
+    let bomb: String = (1..12)
+        .map(|level| format!("a{level}: &a{level} [{}]\n", many(9, &format!("*a{}", level - 1))))
+        .collect();
+    for (text, words) in [
+        (format!("name: {}{}", "[".repeat(65), "]".repeat(65)), "nested more than 64 deep"),
+        (format!("name: {}", "[".repeat(100_000)), "nested more than 64 deep"),
+        (format!("a0: &a0 x\n{bomb}"), "too many values or aliases"),
+        (format!("? {}\n: 1", "k".repeat(1025)), "longer than 1024 bytes"),
+        (
+            format!("name: p\ndead_letters: o1\noperators: [{}]", many(513, "{name: o#}")),
+            "more than 512 operators",
+        ),
+        (format!("name: p\nstreams: [{}]", many(4097, "{from: a, to: b}")), "more than 4096 streams"),
+        (
+            format!("name: p\noperators: [{{kind: route, config: {{routes: {{{}}}}}}}]", many(4097, "r#: a")),
+            "more than 4096 expressions",
+        ),
+        (format!("name: p\noperators: [{{config: {{a: {}}}}}]", "x".repeat(2 << 20)), "larger than 2 MiB"),
+        ("name: p\nslo: {low: 31d}".to_owned(), "at most 30 days"),
+        (many(5000, "k#: 1").replace(", ", "\n"), "and many more"),
+    ] {
+        let error =
+            Document::parse("f", &text).and_then(|document| document.pipeline()).unwrap_err().to_string();
+        assert!(error.contains(words), "{words}: {error:.300}");
+    }
+    for (key, count) in [("sites", 4096), ("links", 32_768), ("nodes", 20_000), ("operators", 10_000)] {
+        let error = Document::parse("f", &format!("{key}: [{}]", many(count + 1, "{}")))
+            .unwrap()
+            .scenario()
+            .unwrap_err();
+        assert!(error.to_string().contains(&format!("more than {count} {key}")), "{error}");
+    }
+}

@@ -6,6 +6,9 @@ use prost_types::value::Kind;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
+/// The path of everything below a key repeats it.
+const LONGEST_KEY: usize = 1024;
+
 /// A line and a column, from 1. Zero for a value that came from no file.
 pub(crate) type Position = (usize, usize);
 
@@ -34,7 +37,7 @@ impl Value {
             Value::Bool(value) => format!("`{value}`"),
             Value::Integer(value) => format!("`{value}`"),
             Value::Float(value) => format!("`{value}`"),
-            Value::Text(value) => format!("`{value}`"),
+            Value::Text(value) => format!("`{value:.80}`"),
             Value::List(_) => "a list".to_owned(),
             Value::Map(_) => "a mapping".to_owned(),
         }
@@ -173,6 +176,9 @@ impl<'de> Visitor<'de> for ValueVisitor {
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
         let mut entries = Vec::new();
         while let Some((key, value)) = access.next_entry::<Spanned<String>, Value>()? {
+            if key.value.len() > LONGEST_KEY {
+                return Err(de::Error::custom(format!("a key is longer than {LONGEST_KEY} bytes")));
+            }
             let at = position(&key);
             entries.push((key.value, Tree { value, at }));
         }

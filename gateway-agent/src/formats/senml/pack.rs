@@ -14,6 +14,8 @@ use crate::record::{Record, RecordBuilder, Value};
 /// Times below this are relative to now.
 pub const FIRST_ABSOLUTE_TIME: f64 = (1 << 28) as f64;
 const LAST_TIME: f64 = 1e15;
+/// Each record of a pack gets a copy.
+const LONGEST_BASE: usize = 256;
 
 struct Group<'a> {
     base_name: &'a str,
@@ -54,6 +56,9 @@ pub fn read(entries: &[Entry], options: Options, out: &mut Vec<Record>) -> Resul
         if let Some(bases) = &entry.bases {
             base_name = bases.name.as_ref().map_or(base_name, |name| &name.0);
             base_unit = bases.unit.as_ref().or(base_unit);
+            if base_name.len().max(base_unit.map_or(0, |unit| unit.0.len())) > LONGEST_BASE {
+                return Err(format!("a base name or unit is longer than {LONGEST_BASE} bytes"));
+            }
             (base_time, base_sum) = (bases.time.unwrap_or(base_time), bases.sum.unwrap_or(base_sum));
             if let Some(raw) = bases.value {
                 base_value = number(raw).and_then(Value::number).ok_or("the base value is not a number")?;

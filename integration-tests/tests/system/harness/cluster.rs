@@ -10,13 +10,17 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Answer, Process, eventually, program};
+use super::{Answer, Process, binary, eventually, program, program_after};
 
 /// A data directory, and the analyzer whose agents use it.
 #[derive(Clone)]
 pub struct Workspace {
     pub directory: Arc<tempfile::TempDir>,
     pub server: String,
+    /// For --tls-dir.
+    pub identity: Option<PathBuf>,
+    /// A command that runs the client.
+    pub before: Vec<String>,
 }
 
 pub struct Cluster {
@@ -55,9 +59,19 @@ streams:
     )
 }
 
+/// Has the sink of a counts pipeline write each event's id.
+pub fn with_ids(pipeline: &str) -> String {
+    pipeline.replace("name: out,", "name: out, id_field: id,")
+}
+
 impl Workspace {
     pub fn new() -> Workspace {
-        Workspace { directory: Arc::new(tempfile::tempdir().unwrap()), server: String::new() }
+        Workspace {
+            directory: Arc::new(tempfile::tempdir().unwrap()),
+            server: String::new(),
+            identity: None,
+            before: Vec::new(),
+        }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -74,7 +88,9 @@ impl Workspace {
     }
 
     pub fn weir(&self, arguments: &[&str]) -> Answer {
-        Answer::of(program("weir").args(arguments).env("WEIR_SERVER", &self.server))
+        let mut command = program_after(&self.before, binary("weir"));
+        command.envs(self.identity.iter().map(|identity| ("WEIR_TLS_DIR", identity)));
+        Answer::of(command.args(arguments).env("WEIR_SERVER", &self.server))
     }
 
     pub fn apply(&self, pipeline: &str) -> Answer {
@@ -90,6 +106,24 @@ impl Workspace {
             .find(|pipeline| pipeline["name"] == name)
             .cloned()
             .unwrap_or_default()
+    }
+
+    /// Waits until an operator's status is such, and gives it.
+    #[track_caller]
+    pub fn operator_when(
+        &self,
+        pipeline: &str,
+        name: &str,
+        what: &str,
+        holds: impl Fn(&Value) -> bool,
+    ) -> Value {
+        eventually(what, || {
+            self.pipeline(pipeline)["operators"]
+                .as_array()?
+                .iter()
+                .find(|operator| operator["name"] == name && holds(operator))
+                .cloned()
+        })
     }
 
     pub fn decisions(&self) -> Vec<Value> {

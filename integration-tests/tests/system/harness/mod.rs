@@ -3,17 +3,24 @@
 pub mod broker;
 mod cluster;
 pub mod collector;
+pub mod fleet;
+pub mod ledger;
+pub mod wan;
 
 use std::{
     collections::HashMap,
-    io::Write,
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
-    sync::{LazyLock, Mutex, MutexGuard},
+    sync::{
+        LazyLock, Mutex, MutexGuard,
+        atomic::{AtomicU32, Ordering},
+    },
     time::{Duration, Instant},
 };
 
-pub use cluster::{Cluster, Workspace, counts_pipeline, readings};
+pub use cluster::{Cluster, Workspace, counts_pipeline, readings, with_ids};
 use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 use serde_json::Value;
 
@@ -55,13 +62,34 @@ pub fn binary(name: &str) -> &'static Path {
     &BINARIES[name]
 }
 
-/// Nothing listened on it a moment ago.
+/// Nothing listened on it a moment ago. It is below those that the system gives out, so it stays free over a restart.
 pub fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next =
+        || 12_000 + ((std::process::id() % 40 * 500 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 20_000) as u16;
+    std::iter::repeat_with(next).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+}
+
+/// The status of the answer to an HTTP request, if there is one.
+pub fn post(address: &str, head: &str, body: &str) -> Option<u16> {
+    let (mut socket, mut answer) = (TcpStream::connect(address).ok()?, [0; 12]);
+    let length =
+        if head.contains("Length") { String::new() } else { format!("Content-Length: {}\r\n", body.len()) };
+    socket.set_read_timeout(Some(Duration::from_secs(60))).ok()?;
+    socket.write_all(format!("{head}\r\nHost: test\r\n{length}\r\n{body}").as_bytes()).ok()?;
+    socket.read_exact(&mut answer).ok()?;
+    std::str::from_utf8(&answer[9..]).ok()?.parse().ok()
 }
 
 pub fn program(name: &str) -> Command {
-    let mut command = Command::new(binary(name));
+    program_after(&[], binary(name))
+}
+
+/// `before` is a command that runs it, if any.
+pub fn program_after(before: &[String], program: &Path) -> Command {
+    let mut words = before.iter().map(Path::new).chain([program]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
     for (name, _) in
         std::env::vars().filter(|(name, _)| name.starts_with("OTEL_") || name.starts_with("WEIR_"))
     {
@@ -121,7 +149,7 @@ pub fn weir(arguments: &[&str]) -> Answer {
 
 #[track_caller]
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(120);
+    let deadline = Instant::now() + Duration::from_secs(std::env::var("TMPWAIT").map_or(120, |s| s.parse().unwrap()));
     loop {
         match look() {
             Some(found) => return found,
@@ -156,6 +184,14 @@ pub fn cpu_cgroup(pid: u64) -> PathBuf {
         .map(|tail| Path::new("/sys/fs/cgroup").join(controllers).join(tail))
         .find(|found| found.is_dir())
         .unwrap()
+}
+
+/// In microseconds for each period.
+pub fn quota_of(pid: u64) -> u32 {
+    let quota = ["cpu.cfs_quota_us", "cpu.max"]
+        .iter()
+        .find_map(|file| std::fs::read_to_string(cpu_cgroup(pid).join(file)).ok());
+    quota.unwrap().split_whitespace().next().unwrap().parse().unwrap()
 }
 
 /// A child that is stopped when the test ends, however it ends.

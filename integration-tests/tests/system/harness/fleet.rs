@@ -1,0 +1,197 @@
+//! Services and agents that are started one by one, as in production, and stay down until a test starts them again.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::{BufRead, BufReader},
+    ops::Deref,
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
+    process::Command,
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use super::{Process, Workspace, binary, eventually, free_port, is_running, program_after, wan::Wan, weir};
+
+pub const SERVICES: [&str; 4] = ["monitor", "planner", "tuner", "analyzer"];
+pub const NODES: [&str; 4] = ["edge-1", "edge-2", "cloud-1", "cloud-2"];
+
+pub struct Fleet {
+    processes: BTreeMap<String, Process>,
+    pub workspace: Workspace,
+    pub wan: Wan,
+    pub addresses: BTreeMap<String, String>,
+    /// By process: the words before `weir`, and after.
+    pub commands: BTreeMap<String, (Vec<String>, String)>,
+    /// Data directories, certificates and logs, apart from the files of pipelines.
+    own: tempfile::TempDir,
+}
+
+impl Fleet {
+    /// On loopback, with links that can be cut. Nothing is started.
+    pub fn new() -> Fleet {
+        let mut fleet = Fleet::at(|_| format!("127.0.0.1:{}", free_port()));
+        let (proxy, analyzer) = (fleet.wan.proxy(), fleet.addresses["analyzer"].clone());
+        for node in NODES {
+            let (relay, flags) =
+                (fleet.wan.relay(node, &analyzer), &mut fleet.commands.get_mut(node).unwrap().1);
+            *flags = format!("{} --peer-proxy {proxy}", flags.replace(&analyzer, &relay));
+        }
+        fleet
+    }
+
+    /// All of it, started.
+    pub fn running(analyzer_flags: &str) -> Fleet {
+        let mut fleet = Fleet::new();
+        fleet.add_flags("analyzer", analyzer_flags);
+        fleet.start_all();
+        fleet
+    }
+
+    pub fn at(address: impl Fn(&str) -> String) -> Fleet {
+        let addresses: BTreeMap<_, _> =
+            SERVICES.iter().chain(&NODES).map(|name| (name.to_string(), address(name))).collect();
+        let [monitor, planner, tuner, analyzer] = SERVICES.map(|name| addresses[name].clone());
+        let (workspace, own) =
+            (Workspace { server: analyzer.clone(), ..Workspace::new() }, tempfile::tempdir().unwrap());
+        // Under root, workers are nobody.
+        for (directory, mode) in [(workspace.directory.path(), 0o777), (own.path(), 0o755)] {
+            fs::set_permissions(directory, fs::Permissions::from_mode(mode)).unwrap();
+        }
+        let command = |(name, address): (&String, &String)| {
+            let role = match name.split_once('-') {
+                Some((site, _)) => format!(
+                    "agent --name {name} --site {site} --site-kind {site} --data-dir {name} --analyzer {analyzer} --monitor {monitor} \
+                     --report-interval 250ms --allow-path {}",
+                    workspace.directory.path().display()
+                ),
+                None if name == "analyzer" => format!(
+                    "analyzer --data-dir store --monitor {monitor} --planner {planner} --tuner {tuner} --interval 1s"
+                ),
+                None => name.clone(),
+            };
+            (name.clone(), (Vec::new(), format!("{role} --listen {address}")))
+        };
+        let commands = addresses.iter().map(command).collect();
+        Fleet { processes: BTreeMap::new(), workspace, wan: Wan::default(), addresses, commands, own }
+    }
+
+    pub fn add_flags(&mut self, name: &str, flags: &str) {
+        self.commands.get_mut(name).unwrap().1 += &format!(" {flags}");
+    }
+
+    pub fn own(&self, name: &str) -> PathBuf {
+        self.own.path().join(name)
+    }
+
+    /// Returns the identity's directory.
+    pub fn issue(&self, role: &str, name: &str) -> PathBuf {
+        weir(&["certs", "issue", role, name, "--dir", self.own("ca").to_str().unwrap()]).ok();
+        self.own("ca").join(name)
+    }
+
+    pub fn use_tls(&mut self) {
+        weir(&["certs", "init", "--dir", self.own("ca").to_str().unwrap()]).ok();
+        for (name, role) in
+            SERVICES.map(|name| (name, "service")).into_iter().chain(NODES.map(|name| (name, "agent")))
+        {
+            self.add_flags(name, &format!("--tls-dir {}", self.issue(role, name).display()));
+        }
+        self.workspace.identity = Some(self.issue("admin", "ops"));
+    }
+
+    pub fn command(&self, name: &str) -> Command {
+        let (before, after) = &self.commands[name];
+        let mut command = program_after(before, binary("weir"));
+        command.args(after.split_whitespace()).current_dir(self.own.path()).env_remove("WEIR_WORKER_USER");
+        // An agent that is killed for good would leave its cgroup behind.
+        command.env("WEIR_ENFORCEMENT", "cooperative").env("NO_COLOR", "1");
+        command
+    }
+
+    /// Returns once it listens.
+    pub fn start(&mut self, name: &str) {
+        let log =
+            fs::File::options().create(true).append(true).open(self.own(&format!("{name}.log"))).unwrap();
+        let mut process = Process::spawn(self.command(name).stderr(log));
+        let ready = BufReader::new(process.0.stdout.take().unwrap()).lines().next();
+        assert!(ready.is_some(), "{name} did not start");
+        assert!(self.processes.insert(name.into(), process).is_none());
+    }
+
+    pub fn start_all(&mut self) {
+        for name in SERVICES.into_iter().chain(NODES) {
+            if !self.processes.contains_key(name) {
+                self.start(name);
+            }
+        }
+        NODES.into_iter().for_each(|node| self.wait_for_state(node, "ready"));
+    }
+
+    pub fn log(&self, name: &str) -> String {
+        fs::read_to_string(self.own(&format!("{name}.log"))).unwrap_or_default()
+    }
+
+    pub fn pid(&self, name: &str) -> u32 {
+        self.processes[name].0.id()
+    }
+
+    pub fn workers(&self, node: &str) -> Vec<u64> {
+        let listed = Command::new("pgrep").args(["-P", &self.pid(node).to_string()]).output().unwrap();
+        String::from_utf8(listed.stdout).unwrap().lines().map(|pid| pid.parse().unwrap()).collect()
+    }
+
+    /// With `Signal::KILL`, an agent's workers are left to find out.
+    pub fn end(&mut self, name: &str, signal: Signal) {
+        self.processes.remove(name).unwrap().end(signal);
+    }
+
+    /// Kills a process and its workers at once. What they have written and not synced is still there.
+    pub fn crash(&mut self, name: &str) {
+        super::signal(self.pid(name).into(), Signal::STOP);
+        let workers = self.kill_workers(name);
+        self.end(name, Signal::KILL);
+        eventually("its workers are gone", || workers.iter().all(|pid| !is_running(*pid)).then_some(()));
+    }
+
+    pub fn kill_workers(&self, node: &str) -> Vec<u64> {
+        let workers = self.workers(node);
+        workers.iter().for_each(|pid| _ = kill_process(Pid::from_raw(*pid as i32).unwrap(), Signal::KILL));
+        workers
+    }
+
+    pub fn state_of(&self, node: &str) -> Value {
+        let status = self.weir(&["status"]).json;
+        let found = status["nodes"].as_array().into_iter().flatten().find(|found| found["name"] == node);
+        found.map(|found| found["state"].clone()).unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn wait_for_state(&self, node: &str, state: &str) {
+        eventually(&format!("{node} is {state}"), || (self.state_of(node) == state).then_some(()));
+    }
+}
+
+impl Deref for Fleet {
+    type Target = Workspace;
+
+    fn deref(&self) -> &Workspace {
+        &self.workspace
+    }
+}
+
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        self.wan.heal(None);
+        if std::thread::panicking() {
+            for name in self.commands.keys() {
+                let log = self.log(name);
+                let lines: Vec<&str> = log.lines().collect();
+                eprintln!("--- {name}\n{}", lines[lines.len().saturating_sub(25)..].join("\n"));
+            }
+            eprintln!("{}", self.weir(&["status"]).json["pipelines"]);
+        }
+    }
+}
