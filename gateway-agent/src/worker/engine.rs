@@ -60,7 +60,10 @@ impl Engine {
     fn note_failure(&mut self, error: &anyhow::Error, now: Nanos) {
         let mut failure = format!("{error:#}");
         if failure.contains("Permission denied") {
-            failure += &format!("; workers run as the user {}, by the agent's --worker-user", rustix::process::geteuid().as_raw());
+            failure += &format!(
+                "; workers run as the user {}, by the agent's --worker-user",
+                rustix::process::geteuid().as_raw()
+            );
         }
         self.failure = Some((failure, now + self.retry_delay));
         self.retry_delay = (self.retry_delay * 2).min(LONGEST_RETRY);

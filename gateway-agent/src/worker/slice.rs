@@ -78,6 +78,7 @@ impl Slice<'_> {
             handled += 1;
             self.handle(operator, sender, event, out);
         }
+        self.notice_waiting(inputs.streams.values().filter_map(Inbox::oldest).min());
         let was_full = !operator.has_room();
         let timers_left = self.fire_timers(operator, inputs, out);
         let flushed = operator.flush(out);
@@ -179,6 +180,7 @@ impl Slice<'_> {
                 }
             }
         }
+        self.notice_waiting(source.next_due(self.now));
         Ok(scouted == events || read == events)
     }
 
@@ -192,6 +194,13 @@ impl Slice<'_> {
     fn notice(&mut self, cause: Cause) {
         self.activity.endangered |=
             self.now.saturating_sub(cause.born) > self.outputs.service.endangered_after[cause.priority];
+    }
+
+    /// A worker that is too deep in debt to handle anything needs a loan most.
+    fn notice_waiting(&mut self, since: Option<Nanos>) {
+        if let Some(born) = since.filter(|_| self.allowance.ration == Ration::Nothing) {
+            self.notice(Cause { origin: 0, offset: 0, born, priority: MEDIUM });
+        }
     }
 
     fn reject(&mut self, cause: Cause, index: usize, reason: String, evidence: Value) {

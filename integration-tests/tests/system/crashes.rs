@@ -34,19 +34,14 @@ fn whoever_dies_at_whichever_step_of_a_move_there_is_one_owner_and_the_output_of
             if at_rest["node"] == "edge-2" { ["edge-2", "cloud-2"] } else { ["cloud-2", "edge-2"] };
         fleet.wait_for_lines("p.jsonl", fleet.lines_of("p.jsonl") + 100);
         // Each step is held open by keeping from one party what it needs for the next.
-        fleet.wan.hold(CONTROL, from);
+        fleet.wan.hold(to, CONTROL);
         thread::scope(|scope| {
             scope.spawn(|| workspace.weir(&["migrate", "p/count", "--to", to]));
-            eventually("the target is linked", || {
-                (workspace.pipeline("p")["workers"]
-                    .as_array()?
-                    .iter()
-                    .any(|worker| worker["node"] == to && worker["pid"] != 0))
-                .then_some(())
-            });
+            eventually("the target has a worker", || fleet.workers(to).pop());
             if step != "prepare" {
-                thread::sleep(std::time::Duration::from_millis(300));
-                fleet.wan.mend(CONTROL, from, (from, to));
+                // For the link between the two, which nobody reports while the target is held.
+                thread::sleep(std::time::Duration::from_secs(1));
+                fleet.wan.mend(to, CONTROL, (from, to));
                 wait_until("it is paused", &|count| count["state"] == "paused");
             }
             if step == "committed" {

@@ -206,6 +206,10 @@ impl Outbox {
             // Only progress puts the next sync off: credit alone does not show that nothing was lost.
             let progress = lane.on_position(*position);
             self.sync_at.take_if(|at| *at != Nanos::MIN && progress);
+            // It has lost what it had released, and a sync lets it count that.
+            if position.received < lane.first {
+                self.sync_at = Some(Nanos::MIN);
+            }
             if credit.rewind || lane.sent < position.received {
                 lane.rewind();
             }
