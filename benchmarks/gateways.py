@@ -49,7 +49,7 @@ def gateways(weir: Weir, *names: str, report_interval: str = "1s") -> Iterator[G
                 [*map(str, command), "--listen", "127.0.0.1:0"],
                 stdout=subprocess.PIPE,
                 text=True,
-                env={**os.environ, "WEIR_LOG": "error"},
+                env={**os.environ, "WEIR_LOG": "error", "WEIR_WORKER_USER": str(os.geteuid())},
             )
             stack.enter_context(process)
             stack.callback(process.terminate)

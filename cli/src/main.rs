@@ -83,7 +83,7 @@ enum Command {
     Analyzer(weir_analyzer::Args),
     Planner(weir_planner::Args),
     Tuner(weir_tuner::Args),
-    Agent(weir_agent::Args),
+    Agent(Box<weir_agent::Args>),
 }
 
 fn main() -> ExitCode {
@@ -106,7 +106,7 @@ fn main() -> ExitCode {
         Command::Analyzer(args) => return weir_analyzer::main(args),
         Command::Planner(args) => return weir_planner::main(args),
         Command::Tuner(args) => return weir_tuner::main(args),
-        Command::Agent(args) => return weir_agent::main(args),
+        Command::Agent(args) => return weir_agent::main(*args),
         Command::Evaluate(args) => args.run(),
         Command::Validate(args) => args.run(),
         Command::Schema(args) => args.run(),

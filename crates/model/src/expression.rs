@@ -196,7 +196,7 @@ mod tests {
         );
         for step in [".replace('', '0123456789')", ".split('').join('0123456789')"] {
             assert!(
-                with_heat(&format!("'a'{}", step.repeat(12))).unwrap_err().contains("longer than 4 MiB"),
+                with_heat(&format!("'ab'{}", step.repeat(12))).unwrap_err().contains("longer than 4 MiB"),
                 "{step}"
             );
         }

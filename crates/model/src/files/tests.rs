@@ -147,10 +147,19 @@ fn what_is_beyond_a_limit_is_refused_by_that_limit() {
         assert!(error.contains(words), "{words}: {error:.300}");
     }
     for (key, count) in [("sites", 4096), ("links", 32_768), ("nodes", 20_000), ("operators", 10_000)] {
-        let error = Document::parse("f", &format!("{key}: [{}]", many(count + 1, "{}")))
-            .unwrap()
-            .scenario()
-            .unwrap_err();
+        let error = Document::parse(
+            "f",
+            &format!(
+                "{key}: [{}]",
+                many(
+                    count + 1,
+                    if key == "links" { "{between: [a, b], latency: 0, bandwidth: 1Mbps}" } else { "{}" }
+                )
+            ),
+        )
+        .unwrap()
+        .scenario()
+        .unwrap_err();
         assert!(error.to_string().contains(&format!("more than {count} {key}")), "{error}");
     }
 }

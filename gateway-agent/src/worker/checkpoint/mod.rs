@@ -158,7 +158,7 @@ impl Checkpointer {
             }
             drop(notes);
             if let Some(save) = stop {
-                return save.then(|| self.attempt(true)).unwrap_or_default();
+                return if save { self.attempt(true) };
             }
             acks.iter().for_each(|(node, ack)| self.copier.on_ack(node, ack));
             if is_due {

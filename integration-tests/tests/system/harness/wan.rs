@@ -12,9 +12,11 @@ use std::{
 /// Stands for the analyzer at one end of a link.
 pub const CONTROL: &str = "analyzer";
 
+type Direction = (String, String);
+
 /// The directions that are cut.
 #[derive(Clone, Default)]
-pub struct Wan(Arc<(Mutex<BTreeSet<(String, String)>>, Condvar)>);
+pub struct Wan(Arc<(Mutex<BTreeSet<Direction>>, Condvar)>);
 
 /// A caller's name, and the name and address of whom it calls.
 type Call = [String; 3];

@@ -20,12 +20,14 @@ use crate::{
 const NODES: [&str; 3] = ["a", "b", "c"];
 pub const ROWS: usize = 2000;
 
+/// Those still to be cut, and the cuts so far.
+type Round = (VecDeque<String>, pb::Checkpoint, Vec<(String, Receipt)>);
+
 #[derive(Default)]
 struct Machine {
     /// Each before those that feed it.
     members: Vec<String>,
-    /// Those still to be cut, and the cuts so far.
-    round: Option<(VecDeque<String>, pb::Checkpoint, Vec<(String, Receipt)>)>,
+    round: Option<Round>,
     disk: pb::Checkpoint,
     copy: pb::Checkpoint,
     /// It gets no assignment before then.

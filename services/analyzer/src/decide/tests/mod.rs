@@ -1,3 +1,5 @@
+mod survival;
+
 use std::sync::Arc;
 
 use weir_model::{files::Document, pipeline::validate, scenario::Scenario};
