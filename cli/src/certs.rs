@@ -3,7 +3,7 @@
 use std::{
     fs,
     io::Write,
-    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -17,14 +17,13 @@ use serde_json::json;
 use time::OffsetDateTime;
 use weir_mesh::{
     Usage,
-    tls::{TlsArgs, UNIT_PREFIX},
+    tls::{CA_KEY_FILE, TlsArgs, UNIT_PREFIX},
 };
 use weir_model::{Problems, pipeline::check_name, units::DURATION};
 
 use crate::output::{Outcome, Report};
 
 const CA_FILE: &str = "ca.pem";
-const CA_KEY_FILE: &str = "ca-key.pem";
 /// A gateway's clock may be behind.
 const BACKDATED: Duration = Duration::from_secs(86_400);
 
@@ -87,6 +86,9 @@ fn write(directory: &Path, files: &[(&str, &str)]) -> anyhow::Result<()> {
         } else {
             0o644
         }))?;
+        // Root may be renewing for another user.
+        let _ =
+            directory.join(name).metadata().and_then(|old| fchown(&file, Some(old.uid()), Some(old.gid())));
         file.persist(directory.join(name))?.sync_all()
     };
     files.iter().try_for_each(write).with_context(|| format!("cannot write to {}", directory.display()))

@@ -46,6 +46,9 @@ impl Args {
                 )));
             }
             if status.code() != tonic::Code::Unavailable || Instant::now() > give_up {
+                if let Some(flaw) = dialer.tls.as_ref().and_then(|own| own.flaw()) {
+                    return Err(Failure::Failed(format!("cannot connect to {server}, and {flaw}")));
+                }
                 let fix = match (status.message().contains("refused"), &dialer.tls) {
                     (true, _) => "start one with `weir up`, or name it with --server or WEIR_SERVER",
                     (false, None) => "check --server, and if the analyzer uses TLS, pass --tls-dir",

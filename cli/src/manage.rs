@@ -179,7 +179,7 @@ impl Drain {
             .chain([format!("{} {verdict}", self.node)])
             .collect();
         let migrations: Value = migrations.iter().map(migration_json).collect();
-        let json = json!({"node": self.node, "drained": !self.undo && !self.lost, "lost": self.lost, "migrations": migrations, "staying": staying});
+        let json = json!({"node": self.node, "drained": !self.undo, "lost": self.lost, "migrations": migrations, "staying": staying});
         Ok(Report { text: lines.join("\n"), json, succeeded })
     }
 }

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use weir_mesh::Usage;
+use weir_mesh::{Usage, tls::CA_KEY_FILE};
 use weir_proto::{v1 as pb, worker::User};
 
 /// Where there is no account of that name.
@@ -17,6 +17,7 @@ pub struct Cell {
     pub user: Option<User>,
     /// Absolute.
     pub key: Option<PathBuf>,
+    pub key_directories: Vec<PathBuf>,
     pub memory_bytes: u64,
 }
 
@@ -52,10 +53,13 @@ pub fn user(wanted: Option<&str>) -> Result<Option<User>, Usage> {
     }
 }
 
-/// The directory that names a key, and the one that it really lies in.
-pub fn key_directories(key: &Path) -> io::Result<[PathBuf; 2]> {
-    let parent = |path: &Path| path.parent().unwrap_or(path).canonicalize();
-    Ok([parent(key)?, parent(&key.canonicalize()?)?])
+/// The directory that names a key and the one that it really lies in, or the authority's if they are in that.
+pub fn key_directories(key: &Path) -> io::Result<Vec<PathBuf>> {
+    let closed = |path: &Path| {
+        let own = path.parent().unwrap_or(path).canonicalize()?;
+        Ok(own.parent().filter(|above| above.join(CA_KEY_FILE).exists()).unwrap_or(&own).to_owned())
+    };
+    [key, &key.canonicalize()?].into_iter().map(closed).collect()
 }
 
 /// The agent's own limit, or the pipeline's if that is lower.

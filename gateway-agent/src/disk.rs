@@ -44,6 +44,16 @@ pub fn is_uid(uid: &str) -> bool {
     !uid.is_empty() && uid.chars().all(|c| c.is_ascii_alphanumeric())
 }
 
+/// Field 1 of a stored message. The rest of a newer format might not decode at all.
+pub fn format_version(stored: &[u8]) -> Result<u32, prost::DecodeError> {
+    #[derive(Message)]
+    struct Header {
+        #[prost(uint32, tag = "1")]
+        format_version: u32,
+    }
+    Ok(Header::decode(stored)?.format_version)
+}
+
 /// The file `agent.state`, after a CRC-32.
 #[derive(Message)]
 struct State {
@@ -67,20 +77,21 @@ impl Disk {
             }
         };
         let state_path = directory.path().join("agent.state");
-        let state =
-            sealed::read(&state_path).and_then(|state| Ok(State::decode(&*state.unwrap_or_default())?));
-        let state = state.inspect_err(|error| {
+        let bytes = sealed::read(&state_path).map(Option::unwrap_or_default);
+        let is_newer =
+            bytes.as_ref().is_ok_and(|bytes| format_version(bytes).is_ok_and(|version| version > FORMAT));
+        anyhow::ensure!(
+            !is_newer,
+            "{} was written by a newer release; upgrade this agent",
+            state_path.display()
+        );
+        let state = bytes.and_then(|bytes| Ok(State::decode(&*bytes)?)).inspect_err(|error| {
             tracing::warn!(
                 "nothing runs until the analyzer answers, since {} cannot be used: {error}",
                 state_path.display()
             )
         });
-        let State { format_version, assignment } = state.unwrap_or_default();
-        anyhow::ensure!(
-            format_version <= FORMAT,
-            "{} was written by a newer release; upgrade this agent",
-            state_path.display()
-        );
+        let assignment = state.unwrap_or_default().assignment;
         let saver =
             Arc::new(Saver { path: state_path, unsaved: Mutex::default(), writing: Mutex::default() });
         Ok(Disk { directory, id, assignment, saver })
@@ -115,5 +126,17 @@ impl Disk {
 
     pub fn snapshots(&self, uid: &str) -> PathBuf {
         self.path().join("snapshots").join(uid)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newer_format_is_refused_though_it_does_not_decode() {
+        let directory = tempfile::tempdir().unwrap();
+        sealed::write(&directory.path().join("agent.state"), b"\x08\x63\x10\x01").unwrap();
+        assert!(Disk::open(directory.path()).err().unwrap().to_string().contains("newer release"));
     }
 }

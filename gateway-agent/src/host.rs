@@ -37,10 +37,8 @@ impl Host {
             secret_paths: texts(&self.secret_paths),
             allowed_programs: self.programs.clone(),
             insecure: self.insecure,
-            user: None,
-            hidden_file: String::new(),
-            memory_bytes: None,
             file_directory: self.files.directory.display().to_string(),
+            ..Setup::default()
         }
     }
 

@@ -150,9 +150,11 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         .into());
     }
     let disk = Disk::open(&args.data_dir)?;
+    let key = dialer.tls.as_ref().map(|own| std::path::absolute(own.key_file())).transpose()?;
     let cell = Cell {
         user: cell::user(args.worker_user.as_deref())?,
-        key: dialer.tls.as_ref().map(|own| std::path::absolute(own.key_file())).transpose()?,
+        key_directories: key.as_deref().map(cell::key_directories).transpose()?.unwrap_or_default(),
+        key,
         memory_bytes: args
             .worker_memory
             .map_or_else(|| capacity::installed_memory() / 4 * 3, |bytes| bytes as u64),
@@ -224,8 +226,8 @@ fn host(args: &Args, disk: &Disk, cell: &Cell) -> anyhow::Result<Host> {
     let secret_paths = resolve(&args.secret_path)?;
     let denied = [resolve(&args.deny_path)?, vec![disk.path().to_owned()], secret_paths.clone()].concat();
     let (allowed, files) = (resolve(&args.allow_path)?, disk.path().join("files"));
-    for closed in cell.key.as_deref().map(cell::key_directories).transpose()?.into_iter().flatten() {
-        let overlaps = |open: &&PathBuf| open.starts_with(&closed) || closed.starts_with(open);
+    for closed in &cell.key_directories {
+        let overlaps = |open: &&PathBuf| open.starts_with(closed) || closed.starts_with(open);
         if let Some(open) = allowed.iter().chain(&secret_paths).find(overlaps) {
             let (open, closed) = (open.display(), closed.display());
             return Err(Usage(format!(

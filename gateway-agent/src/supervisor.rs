@@ -3,7 +3,6 @@
 use std::{
     io::Write,
     os::fd::OwnedFd,
-    path::Path,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -114,7 +113,7 @@ impl Supervisor {
         let directory = self.node.disk.snapshots(&self.uid);
         let furnished = tokio::task::block_in_place(|| self.node.cell.furnish(&directory));
         furnished.with_context(|| format!("cannot make {}", directory.display()))?;
-        let (mut child, socket, printed) = spawn(&self.node.program, pipeline).context("cannot start it")?;
+        let (mut child, socket, printed) = spawn(&self.node, pipeline).context("cannot start it")?;
         let pid = child.id().unwrap_or_default();
         let relay = tokio::spawn(relay(printed, self.node.name.clone(), self.feed.clone()));
         // The worker waits for its setup, so it does nothing outside its cgroup.
@@ -176,10 +175,13 @@ impl Supervisor {
     }
 }
 
-fn spawn(program: &Path, pipeline: &str) -> std::io::Result<(Child, UnixStream, pipe::Receiver)> {
+fn spawn(node: &Node, pipeline: &str) -> std::io::Result<(Child, UnixStream, pipe::Receiver)> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     ours.set_nonblocking(true)?;
-    let mut command = Command::new(program);
+    let mut command = Command::new(&node.program);
+    if node.cell.user.is_some() {
+        command.env_remove("HOME").env_remove("USER");
+    }
     // In a group of its own, so that a terminal's Ctrl-C reaches it only as an orderly stop.
     command.args([worker::SUBCOMMAND, pipeline]).process_group(0).kill_on_drop(true);
     let (printed, output) = std::io::pipe()?;
@@ -216,6 +218,12 @@ impl Run<'_> {
         let mut next = Some(to_worker::Message::Setup(wire::Setup {
             user: node.cell.user.clone(),
             hidden_file: node.cell.key.as_ref().map(|key| key.display().to_string()).unwrap_or_default(),
+            hidden_directories: node
+                .cell
+                .key_directories
+                .iter()
+                .map(|closed| closed.display().to_string())
+                .collect(),
             memory_bytes: Some(node.cell.memory_bytes).filter(|_| !self.limiter.lock().limits_memory()),
             ..node.host.to_setup(&node.name, node.disk.snapshots(uid))
         }));

@@ -123,6 +123,7 @@ impl Listener {
         let socket = tokio::net::TcpListener::bind(&resolved[..])
             .await
             .with_context(|| format!("cannot listen on {address}"))?;
+        dialer.tls.iter().flat_map(|own| own.flaw()).for_each(|flaw| tracing::warn!("{flaw}"));
         Ok(Listener { address: socket.local_addr()?, socket, tls: dialer.tls.clone() })
     }
 

@@ -25,6 +25,8 @@ const LARGEST_BUFFER_BYTES: f64 = (16 << 20) as f64;
 const MOST_OPERATORS: usize = 512;
 const MOST_STREAMS: usize = 4096;
 const MOST_EXPRESSIONS: usize = 4096;
+/// Protobuf decoders stop at 100 levels, of which a mapping takes three, and messages that carry a pipeline some more.
+const DEEPEST_CONFIG: usize = 24;
 const LARGEST_BYTES: usize = 2 << 20;
 /// Less would not start a worker.
 const LEAST_MEMORY_BYTES: f64 = (32 << 20) as f64;
@@ -94,7 +96,7 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
         }
     }
     let Some(graph) = graph else { return Err(problems) };
-    for name in pipeline.placement.keys() {
+    for name in pipeline.placement.keys().take(MOST_OPERATORS + 1) {
         graph.require(format!("placement.{name}"), name, &mut problems);
     }
     problems.or(Shape { graph, configs, classifiers })
@@ -119,10 +121,31 @@ pub(crate) fn fits(pipeline: &pb::Pipeline, problems: &mut Problems) -> bool {
             "move long tables to carried files, or split it",
         );
     }
+    let depth = |operator: &pb::Operator| {
+        operator.config.as_ref().map_or(0, |config| depth_of(config.fields.values()))
+    };
+    let too_deep = pipeline.operators.iter().position(|operator| depth(operator) > DEEPEST_CONFIG);
+    if let Some(index) = too_deep {
+        problems.add(
+            format!("operators[{index}].config"),
+            format!("it is nested more than {DEEPEST_CONFIG} deep"),
+            "flatten it",
+        );
+    }
     is_small
+        && too_deep.is_none()
         && problems.at_most("operators", pipeline.operators.len(), MOST_OPERATORS)
         && problems.at_most("streams", pipeline.streams.len(), MOST_STREAMS)
         && problems.at_most("expressions", settings.map(entries).sum(), MOST_EXPRESSIONS)
+}
+
+fn depth_of<'a>(values: impl Iterator<Item = &'a prost_types::Value>) -> usize {
+    let below = |value: &prost_types::Value| match &value.kind {
+        Some(Kind::StructValue(table)) => depth_of(table.fields.values()),
+        Some(Kind::ListValue(list)) => depth_of(list.values.iter()),
+        _ => 0,
+    };
+    1 + values.map(below).max().unwrap_or_default()
 }
 
 fn check_priority(

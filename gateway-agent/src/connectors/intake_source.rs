@@ -1,6 +1,6 @@
 //! The operator of a network source: it makes rows of the messages in an intake, which are its state.
 
-use std::{sync::Arc, thread::JoinHandle};
+use std::{fs::File, sync::Arc, thread::JoinHandle};
 
 use anyhow::Context;
 use prost::Message as _;
@@ -189,8 +189,9 @@ impl Source for IntakeSource {
         self.intake.notice.condition()
     }
 
-    fn on_cut(&mut self) {
+    fn on_cut(&mut self) -> Option<File> {
         self.cut = Some(self.intake.waiting.lock().accepted);
+        None
     }
 
     fn on_written(&mut self) {

@@ -58,12 +58,16 @@ impl Journal {
             let Some(mut number) = first else { continue };
             // A write that failed may have reached the disk all the same. Its numbers were used again.
             entries.retain(|(earlier, _)| *earlier < number);
-            let bytes = fs::read(path)?;
+            let bytes = fs::read(&path)?;
             let mut rest = &bytes[..];
             while let Some(entry) = next_entry(&mut rest) {
                 let next = number + entry.arrivals.len() as u64;
                 entries.extend((number >= from).then_some((number, entry)));
                 number = next;
+            }
+            // A crash tears only the last entry.
+            if next_entry(&mut rest).is_some() {
+                tracing::error!("{} is damaged, so acknowledged messages in it may be lost", path.display());
             }
         }
         Ok(entries.into_iter().map(|(_, entry)| entry).collect())

@@ -94,6 +94,9 @@ pub trait Operator: Send {
     /// Ends what it does in the background, so that its state stays as it is.
     fn close(&mut self) {}
 
+    /// Before a move: makes its state quicker to restore.
+    fn compact(&mut self) {}
+
     /// What [`Operator::restore`] takes to carry on from here. This is a stored format.
     fn state(&mut self) -> Vec<u8> {
         Vec::new()
@@ -154,8 +157,10 @@ pub trait Source: Send {
         Condition::default()
     }
 
-    /// Its state is about to go into a checkpoint.
-    fn on_cut(&mut self) {}
+    /// Its state is about to go into a checkpoint. Returns a file that has to be synced with that.
+    fn on_cut(&mut self) -> Option<File> {
+        None
+    }
 
     /// That checkpoint is on disk.
     fn on_written(&mut self) {}

@@ -110,6 +110,15 @@ impl Out {
         self.add(Made::Record(MAIN, record), priority);
     }
 
+    /// For what must have the same id whichever event or timer sets it off.
+    pub fn push_with_id(&mut self, (origin, offset): (u64, u64), priority: Rank, record: Record) {
+        self.items.push(Item {
+            cause: Cause { origin, offset, priority, ..self.cause },
+            index: 0,
+            made: Made::Record(MAIN, record),
+        });
+    }
+
     pub fn reject(&mut self, reason: String, record: Record) {
         self.add(Made::Rejection(reason, record), self.cause.priority);
     }

@@ -23,12 +23,14 @@ pub fn enter(setup: &Setup) -> anyhow::Result<()> {
     }
     let key = Path::new(&setup.hidden_file);
     let can_read_key = || !setup.hidden_file.is_empty() && File::open(key).is_ok();
-    if can_read_key() {
-        let kept = [&setup.snapshot_directory, &setup.file_directory].map(Path::new);
-        system::hide(key, &kept).context("cannot hide the agent's key")?;
-    }
     let fix = "run the agent as root with a key that only root can read, or on a kernel with Landlock";
-    ensure!(!can_read_key(), "it could read the agent's key, so it does not run; {fix}");
+    // The agent's own user could read it later, though not now.
+    if can_read_key() || (setup.user.is_none() && !setup.hidden_file.is_empty()) {
+        let kept = [&setup.snapshot_directory, &setup.file_directory].map(Path::new);
+        let closed: Vec<&Path> = setup.hidden_directories.iter().map(Path::new).collect();
+        let is_hidden = system::hide(&closed, &kept).context("cannot hide the agent's key")?;
+        ensure!(is_hidden && !can_read_key(), "it could read the agent's key, so it does not run; {fix}");
+    }
     Ok(())
 }
 
@@ -46,7 +48,7 @@ pub fn limit_memory(bytes: u64, operators: usize) {
 mod system {
     use std::path::{Path, PathBuf};
 
-    use landlock::{AccessFs, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr};
+    use landlock::{AccessFs, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus};
     use rustix::{
         process::{Gid, Uid},
         thread::{set_no_new_privs, set_thread_groups, set_thread_res_gid, set_thread_res_uid},
@@ -62,9 +64,8 @@ mod system {
     }
 
     /// Landlock can only allow. So it allows all that lies beside the way down to the key's directory,
-    /// which is closed whole, since a renewed key is a new file.
-    pub fn hide(key: &Path, kept: &[&Path]) -> anyhow::Result<()> {
-        let closed = crate::cell::key_directories(key)?;
+    /// which is closed whole, since a renewed key is a new file. False on a kernel without it.
+    pub fn hide(closed: &[&Path], kept: &[&Path]) -> anyhow::Result<bool> {
         let is_on_the_way = |path: &Path| closed.iter().any(|closed| closed.starts_with(path));
         let is_closed = |path: &Path| closed.iter().any(|closed| path.starts_with(closed));
         let above = closed.iter().flat_map(|closed| closed.ancestors()).filter(|path| !is_closed(path));
@@ -82,8 +83,7 @@ mod system {
                 if path.is_dir() { rights } else { AccessFs::ReadFile.into() },
             ))?;
         }
-        rules.restrict_self()?;
-        Ok(())
+        Ok(rules.restrict_self()?.ruleset != RulesetStatus::NotEnforced)
     }
 }
 
@@ -97,7 +97,7 @@ mod system {
         anyhow::bail!("that takes Linux; start the agent as that user")
     }
 
-    pub fn hide(_: &Path, _: &[&Path]) -> anyhow::Result<()> {
-        Ok(())
+    pub fn hide(_: &[&Path], _: &[&Path]) -> anyhow::Result<bool> {
+        Ok(false)
     }
 }

@@ -102,8 +102,14 @@ impl Engine {
     /// Its state is about to go into a checkpoint. Returns a file that has to be synced with that.
     pub fn on_cut(&mut self) -> Option<File> {
         match self.logic.as_mut().ok()? {
-            Logic::Source(source) => (source.on_cut(), None).1,
+            Logic::Source(source) => source.on_cut(),
             Logic::Operator(operator) => operator.written_file(),
+        }
+    }
+
+    pub fn compact(&mut self) {
+        if let Ok(Logic::Operator(operator)) = &mut self.logic {
+            operator.compact();
         }
     }
 

@@ -92,6 +92,7 @@ impl Instance {
         (self.ran, self.running_since) = (self.time(now), None);
         self.outputs.streams.values_mut().for_each(|outbox| outbox.load_spools(now));
         self.count_casualties(&mut Activity::default());
+        self.engine.compact();
         self.snapshot(plan, now)
     }
 
@@ -146,11 +147,16 @@ impl Instance {
     }
 
     /// Grows with what its neighbours must keep until its next checkpoint: the events that it has been
-    /// sent, and fingerprints of those that it has sent.
+    /// sent, and fingerprints of those that it has sent. So it does with the spool files that wait to be removed.
     pub fn burden_bytes(&self) -> u64 {
         let inputs = self.inputs.streams.values().filter(|inbox| !inbox.sender.shares_fate);
         let outputs = self.outputs.streams.values().filter(|outbox| !outbox.receiver.shares_fate);
-        inputs.map(|inbox| inbox.received_bytes).chain(outputs.map(|outbox| 64 * outbox.sent_events())).sum()
+        let retired = self.spools().map(|spool| spool.retired_weight);
+        inputs
+            .map(|inbox| inbox.received_bytes)
+            .chain(retired)
+            .chain(outputs.map(|outbox| 64 * outbox.sent_events()))
+            .sum()
     }
 
     /// For one that was made from a checkpoint.

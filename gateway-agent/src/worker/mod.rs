@@ -197,6 +197,7 @@ fn run() -> anyhow::Result<()> {
     });
     let (stored, checkpointer) = (store.read(), Checkpointer::new(shared.clone(), store));
     // One that cannot be read is left as it is.
+    *shared.checkpoints.failure.write() = stored.as_ref().err().cloned().unwrap_or_default();
     let writer = std::thread::Builder::new().name("checkpoints".to_owned());
     let writer = stored.is_ok().then(|| writer.spawn(move || checkpointer.run())).transpose()?;
     let mut worker = Worker {

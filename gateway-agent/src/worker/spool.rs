@@ -38,6 +38,8 @@ pub struct Spool {
     pub events: u64,
     /// Those of files that could not be read, until they are reported.
     pub lost: u64,
+    /// Of all the files that it has finished with.
+    pub retired_weight: u64,
     /// Why no file can be written, and when to try again.
     pub failure: Option<(String, Nanos)>,
 }
@@ -58,6 +60,7 @@ impl Spool {
             newest: VecDeque::new(),
             newest_weight: 0,
             lost: 0,
+            retired_weight: 0,
             failure: None,
         };
         newest.into_iter().for_each(|event| spool.push(Event::from_message(event, cut_at)));
@@ -122,6 +125,7 @@ impl Spool {
     fn pop_file(&mut self) -> Option<(pb::SpoolFile, Nanos)> {
         let (file, written_at) = self.files.pop_front()?;
         (self.weight, self.events) = (self.weight - file.weight, self.events - file.events);
+        self.retired_weight += file.weight;
         Some((file, written_at))
     }
 

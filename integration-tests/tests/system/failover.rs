@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::harness::{
-    counts_pipeline, eventually,
+    binary, counts_pipeline, eventually,
     fleet::{Fleet, NODES},
     ledger, machine, readings,
     wan::CONTROL,
@@ -163,7 +163,7 @@ fn a_restored_analyzer_catches_up_with_its_agents_and_no_event_is_lost() {
     assert_eq!(fleet.own("store/files").read_dir().unwrap().count(), 1);
     fleet.start(CONTROL);
     eventually("agents with a newer pipeline are refused", || {
-        fleet.log("edge-1").contains("--trust-agents").then_some(())
+        fleet.weir(&["status"]).ok()["warnings"].to_string().contains("--trust-agents").then_some(())
     });
     wait_for_flow(&fleet, "new");
     fleet.crash(CONTROL);
@@ -176,4 +176,53 @@ fn a_restored_analyzer_catches_up_with_its_agents_and_no_event_is_lost() {
     assert_whole(&fleet, &["p", "new"]);
     fleet.apply(&annotated).ok();
     fleet.wait_for_problem("gone", None);
+}
+
+#[test]
+fn a_program_fails_over_to_where_it_is_allowed_and_a_sink_on_a_dead_gateway_can_be_pinned_elsewhere() {
+    let _machine = machine();
+    let mut fleet = Fleet::new();
+    let (program, user) = (binary("test-operator").display(), rustix::process::geteuid().as_raw());
+    ["edge-2", "cloud-2"]
+        .into_iter()
+        .for_each(|node| fleet.add_flags(node, &format!("--allow-program {program} --worker-user {user}")));
+    fleet.add_flags(CONTROL, "--lost-after 500ms");
+    fleet.start_all();
+    fleet.write("in.jsonl", &readings(100, 1));
+    fs::create_dir(fleet.path("data")).unwrap();
+    fleet.write("data/greeting", "hello");
+    let external = format!("external, config: {{command: [{program}], files: [data]}}");
+    let pipeline = counts_pipeline("p", "follow: true")
+        .replace("running-count, config: {key: sensor, into: n}", &external);
+    let pipeline = pipeline + "placement: {count: edge-2}\nfailover: true";
+    fleet.apply(&pipeline).ok();
+    fleet.wait_for_lines("p.jsonl", 100);
+    // For the checkpoints, and the copy.
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    fleet.crash("edge-2");
+    fleet.operator_when("p", "count", "it is restored", |count| {
+        count["node"] == "cloud-2" && count["restoring_from"].is_null()
+    });
+
+    fleet.crash("cloud-1");
+    fleet.append("in.jsonl", &readings(100, 1));
+    fleet.wait_for_state("cloud-1", "lost");
+    let repinned = pipeline.replace("pin: cloud-1", "pin: edge-1").replace("p.jsonl", "q.jsonl");
+    fleet.apply(&repinned).fails(1, "weir drain cloud-1 --lost");
+    assert!(fleet.weir(&["drain", "cloud-1", "--lost"]).ok()["staying"]["p/out"].is_string());
+    fleet.apply(&repinned).ok();
+    let counts: Vec<Value> = fleet.records("q.jsonl", 100).iter().map(|record| record["n"].clone()).collect();
+    assert_eq!(counts, (101..=200).collect::<Vec<u64>>());
+}
+
+#[test]
+fn a_copy_goes_elsewhere_if_its_holder_cannot_be_reached() {
+    let _machine = machine();
+    let fleet = Fleet::running("");
+    fleet.wan.cut(&["edge-1"], &["edge-2"]);
+    fleet.write("in.jsonl", &readings(10, 1));
+    fleet.apply(&on("edge-1", "p", "failover: true")).ok();
+    for holder in ["edge-2", "cloud-1"] {
+        eventually(holder, || (fleet.pipeline("p")["workers"][1]["copy_holder"] == holder).then_some(()));
+    }
 }

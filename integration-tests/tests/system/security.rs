@@ -46,7 +46,7 @@ fn strangers_get_nothing_and_each_role_only_its_own() {
     // It trusts the fleet, so that the refusal is the analyzer's.
     fs::copy(fleet.own("ca/ca.pem"), fleet.own("elsewhere/stranger/ca.pem")).unwrap();
     client(None).weir(&["status"]).fails(1, "--tls-dir");
-    client(Some(fleet.own("elsewhere/stranger"))).weir(&["status"]).fails(1, "one authority");
+    client(Some(fleet.own("elsewhere/stranger"))).weir(&["status"]).fails(1, "UnknownIssuer");
     let viewer = client(Some(fleet.issue("viewer", "looks")));
     assert_eq!(viewer.pipeline("p")["state"], "running");
     for change in [
@@ -192,17 +192,24 @@ fn certificates_from_another_authority_take_over_without_a_restart() {
 
 #[test]
 fn a_worker_is_nobody_under_a_memory_limit_and_cannot_read_the_key() {
+    assert_confined("", "65534", "ca/edge-1/key.pem");
+}
+
+#[test]
+fn a_worker_with_the_agent_s_user_cannot_read_keys_either() {
+    assert_confined("--worker-user root", "0", "ca/ca-key.pem");
+}
+
+fn assert_confined(flags: &str, user: &str, key: &str) {
     let _machine = machine();
     let Some(mut fleet) = secure_fleet() else { return };
-    let flags = &mut fleet.commands.get_mut("edge-2").unwrap().1;
-    *flags = flags.replace("--allow-path", "--deny-path");
-    fleet.add_flags("edge-1", "--allow-program sh");
+    let closed = &mut fleet.commands.get_mut("edge-2").unwrap().1;
+    *closed = closed.replace("--allow-path", "--deny-path");
+    fleet.add_flags("edge-1", &format!("--allow-program sh {flags}"));
     fleet.start_all();
     fleet.write("in.jsonl", &readings(10, 10));
-    let report = format!(
-        "id -u; cat {}; ulimit -d; echo that is all; exec sleep 60",
-        fleet.own("ca/edge-1/key.pem").display()
-    );
+    let report =
+        format!("id -u; cat {}; ulimit -d; echo that is all; exec sleep 60", fleet.own(key).display());
     let external = format!("external, config: {{command: [sh, -c, '{report}']}}");
     let pipeline = counts_pipeline("p", "")
         .replace("running-count, config: {key: sensor, into: n}", &external)
@@ -216,6 +223,6 @@ fn a_worker_is_nobody_under_a_memory_limit_and_cannot_read_the_key() {
         Some(fleet.log("edge-1")).filter(|log| log.contains("count: that is all"))
     });
     let said: Vec<&str> = log.lines().filter_map(|line| line.strip_prefix("count: ")).collect();
-    assert!(said[0] == "65534" && said[1].contains("Permission denied"), "{said:?}");
+    assert!(said[0] == user && said[1].contains("Permission denied"), "{said:?}");
     assert!((64 << 10..100 << 10).contains(&said[2].parse::<u32>().unwrap()), "{said:?}");
 }

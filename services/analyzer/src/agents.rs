@@ -77,7 +77,14 @@ impl ControlService for Control {
         };
         let (cluster, detach, name) = (self.cluster.clone(), self.detach.clone(), hello.name.clone());
         Caller::speaks_for(caller, &name)?;
-        let (before, decisions) = cluster.commit(|state| Ok((state.clone(), admit(state, hello)?)))?;
+        let admitted = cluster.commit(|state| Ok((state.clone(), admit(state, hello)?)));
+        let (before, decisions) = admitted.inspect_err(|refusal| {
+            if refusal.code() == tonic::Code::FailedPrecondition {
+                cluster.note(&name, |node| {
+                    node.refusal = Some((refusal.message().to_owned(), cluster.uptime()))
+                });
+            }
+        })?;
         decisions.into_iter().for_each(|mut decision| drop(cluster.record(&mut decision)));
         migrate::finish_committed(&cluster, &before);
         let (outgoing, responses) = mpsc::channel(4);
@@ -154,6 +161,7 @@ fn admit(state: &mut State, mut hello: pb::AgentHello) -> Result<Vec<pb::Decisio
     // One that was replaced after a backup has been through that already.
     let is_replaced = node.has_attached() && node.agent.id != hello.id && !(node.awaited && has_run_here);
     (node.agent, node.connected, node.lost, node.awaited) = (hello, true, false, false);
+    (node.refusal, node.out_of_reach) = Default::default();
     Ok(if is_replaced { failover::restore_in_place(state, &name) } else { Vec::new() })
 }
 

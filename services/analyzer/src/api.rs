@@ -62,14 +62,7 @@ impl AnalyzerService for Api {
 
     async fn get_status(&self, _: Request<pb::GetStatusRequest>) -> Reply<pb::GetStatusResponse> {
         let snapshot = self.services.snapshot(&self.cluster, MONITOR_WAIT).await.unwrap_or_default();
-        let warnings = self.cluster.warnings.lock().values().cloned().collect();
-        Ok(Response::new(status::describe(
-            &self.cluster.state(),
-            &self.cluster.statuses.borrow(),
-            snapshot,
-            warnings,
-            &self.cluster.findings.lock(),
-        )))
+        Ok(Response::new(status::describe(&self.cluster, snapshot)))
     }
 
     async fn migrate_operator(

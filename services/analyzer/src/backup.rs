@@ -95,8 +95,10 @@ pub fn restore(backup: &Path, data_dir: &Path, trusts_agents: bool) -> anyhow::R
 
     // Above whatever the lost store, or an earlier restore, can have given out since.
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
-    let restored = Some(Restored { backup_generation: old.generation, trusts_agents });
-    let mut new = State { generation: now.max(old.generation + (1 << 32)), restored, ..old.clone() };
+    let generation = now.max(old.generation + (1 << 32));
+    let restored =
+        Some(Restored { backup_generation: old.generation, resumed_generation: generation, trusts_agents });
+    let mut new = State { generation, restored, ..old.clone() };
     new.nodes.values_mut().for_each(|node| node.awaited = true);
     store.save(&old, &new)?;
     drop(store);

@@ -19,7 +19,7 @@ use weir_proto::v1 as pb;
 use crate::{
     agents::Calls,
     decide::{self, budget::MoveBudget},
-    state::State,
+    state::{Node, State},
     store::Store,
     watch::Watches,
 };
@@ -37,6 +37,8 @@ pub struct Cluster {
     pub data_dir: PathBuf,
     pub files: FileStore,
     pub budget: Mutex<MoveBudget>,
+    /// By uid, operator and node: when that node last said that it could not run it.
+    pub unfit: Mutex<HashMap<[String; 3], Instant>>,
     started: Instant,
     /// By the service that they are about.
     pub warnings: Mutex<BTreeMap<&'static str, String>>,
@@ -89,6 +91,7 @@ impl Cluster {
         budget: MoveBudget,
         shutdown: Shutdown,
     ) -> anyhow::Result<Cluster> {
+        store.begin_run()?;
         let mut state = store.load()?;
         // A node of the fleet file is known, as disconnected, before its agent first calls.
         for (fleet, declared) in
@@ -107,6 +110,7 @@ impl Cluster {
             files: crate::files(&data_dir),
             data_dir,
             budget: Mutex::new(budget),
+            unfit: Mutex::default(),
             started: Instant::now(),
             warnings: Mutex::default(),
             findings: Mutex::default(),
@@ -167,15 +171,17 @@ impl Cluster {
         })
     }
 
-    /// Connections are not stored, so a store that fails cannot keep a node connected.
-    pub fn disconnect(&self, name: &str) {
+    /// Changes what is not stored of a node, so a store that fails cannot prevent it.
+    pub fn note(&self, name: &str, change: impl FnOnce(&mut Node)) {
         block_in_place(|| {
             let _in_order = self.store.lock();
-            self.statuses.send_modify(|statuses| drop(statuses.remove(name)));
-            self.state.send_modify(|state| {
-                Arc::make_mut(state).nodes.get_mut(name).into_iter().for_each(|node| node.connected = false)
-            });
+            self.state.send_modify(|state| _ = Arc::make_mut(state).nodes.get_mut(name).map(change));
         });
+    }
+
+    pub fn disconnect(&self, name: &str) {
+        self.statuses.send_modify(|statuses| drop(statuses.remove(name)));
+        self.note(name, |node| node.connected = false);
     }
 
     pub fn with_store<T>(&self, work: impl FnOnce(&mut Store) -> anyhow::Result<T>) -> Result<T, Status> {

@@ -22,12 +22,16 @@ pub struct State {
     pub deployments: BTreeMap<String, Arc<pb::Deployment>>,
     pub nodes: BTreeMap<String, Node>,
     pub restored: Option<Restored>,
+    /// The recent starts of the analyzer, oldest first: an id, and the generation that it found.
+    pub runs: Arc<Vec<(u64, u64)>>,
 }
 
 /// Of a store that was made from a backup.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Restored {
     pub backup_generation: u64,
+    /// The generation that it went on from.
+    pub resumed_generation: u64,
     /// It takes newer revisions of pipelines from the agents that run them.
     pub trusts_agents: bool,
 }
@@ -39,15 +43,28 @@ pub struct Node {
     pub lost: bool,
     /// It has not called since the store was restored.
     pub awaited: bool,
-    /// These two are not stored. This one comes from the fleet file.
+    /// The rest are not stored. This one comes from the fleet file.
     pub unschedulable: bool,
     pub connected: bool,
+    /// Why its agent was last turned away, and when, in seconds of the analyzer's uptime.
+    pub refusal: Option<(String, f64)>,
+    /// The holders that it has had no link to, though both were connected.
+    pub out_of_reach: BTreeSet<String>,
 }
 
 impl Node {
     /// False for one that only the fleet file names.
     pub fn has_attached(&self) -> bool {
         !self.agent.id.is_empty()
+    }
+
+    /// A user has said that it will not return.
+    pub fn is_given_up(&self) -> bool {
+        self.lost && self.drained
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.has_attached() && !self.connected && !self.lost && self.refusal.is_none()
     }
 
     /// Whether operators that are not pinned to it may arrive.
@@ -96,6 +113,10 @@ impl State {
         self.nodes.get(node).is_some_and(|node| node.lost)
     }
 
+    pub fn is_given_up(&self, node: &str) -> bool {
+        self.nodes.get(node).is_some_and(Node::is_given_up)
+    }
+
     fn hosted_by(&self, node: &str) -> impl Iterator<Item = &pb::Deployment> {
         let all = self.deployments.values().map(Arc::as_ref);
         all.filter(move |deployment| {
@@ -129,6 +150,7 @@ impl State {
         pb::Assignment {
             store_id: self.store_id.clone(),
             generation: self.generation,
+            run: self.runs.last().map_or(0, |(id, _)| *id),
             deployments,
             peers,
             copies,

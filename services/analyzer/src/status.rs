@@ -1,23 +1,20 @@
 //! Puts desired state, agents' statuses and measurements together for a reader.
 
-use std::collections::HashMap;
-
 use weir_proto::v1::{self as pb, NodeState, OperatorState, PipelineState};
 
 use crate::{
     act::failover,
-    cluster::{Statuses, operator_status},
+    cluster::{Cluster, Statuses, operator_status},
     decide::liveness::suspicion,
     state::{self, Node, State, hosts},
 };
 
-pub fn describe(
-    state: &State,
-    statuses: &Statuses,
-    snapshot: pb::Snapshot,
-    warnings: Vec<String>,
-    findings: &HashMap<String, pb::Finding>,
-) -> pb::GetStatusResponse {
+pub fn describe(cluster: &Cluster, snapshot: pb::Snapshot) -> pb::GetStatusResponse {
+    let (state, warnings, findings) =
+        (&cluster.state(), cluster.warnings.lock().clone(), cluster.findings.lock().clone());
+    let statuses = &cluster.statuses.borrow();
+    let refusal =
+        |(name, node): (&String, &Node)| Some(format!("{name} is refused: {}", node.refusal.as_ref()?.0));
     let node = |(name, node): (&String, &Node)| pb::NodeStatus {
         name: name.clone(),
         state: match node {
@@ -41,19 +38,21 @@ pub fn describe(
             .values()
             .map(|deployment| pb::PipelineStatus {
                 finding: findings.get(&deployment.uid).cloned(),
-                ..pipeline(state, statuses, &snapshot, deployment)
+                ..pipeline(cluster, state, statuses, &snapshot, deployment)
             })
             .collect(),
         links: snapshot.links,
         warnings: suspicion(state)
             .map(|why| format!("{why}; for a node that is really gone, run `weir drain NODE --lost`"))
             .into_iter()
-            .chain(warnings)
+            .chain(state.nodes.iter().filter_map(refusal))
+            .chain(warnings.into_values())
             .collect(),
     }
 }
 
 fn pipeline(
+    cluster: &Cluster,
     state: &State,
     statuses: &Statuses,
     snapshot: &pb::Snapshot,
@@ -75,7 +74,7 @@ fn pipeline(
     }
     hosts(deployment)
         .into_iter()
-        .for_each(|node| status.problems.extend(node_problems(state, statuses, deployment, node)));
+        .for_each(|node| status.problems.extend(node_problems(cluster, state, statuses, deployment, node)));
     status.set_state(match () {
         () if !status.problems.is_empty() => PipelineState::Degraded,
         () if state::moves(deployment).next().is_some() => PipelineState::Migrating,
@@ -88,6 +87,9 @@ fn pipeline(
         };
         if !worker.error.is_empty() {
             status.problems.push(format!("the worker on {node}: {}", worker.error));
+            if worker.pid == 0 {
+                status.set_state(PipelineState::Degraded);
+            }
         } else if worker.restarts > 0 {
             status.warnings.push(format!(
                 "the worker on {node} has gone back to a checkpoint (restarts: {})",
@@ -107,11 +109,18 @@ fn pipeline(
     status
 }
 
-fn node_problems(state: &State, statuses: &Statuses, deployment: &pb::Deployment, node: &str) -> Vec<String> {
+fn node_problems(
+    cluster: &Cluster,
+    state: &State,
+    statuses: &Statuses,
+    deployment: &pb::Deployment,
+    node: &str,
+) -> Vec<String> {
     let fails_over = state::pipeline(deployment).failover;
     if state.is_lost(node) {
-        let plans =
-            failover::plan(state, statuses, deployment, node, false).into_iter().filter(|_| fails_over);
+        let plans = failover::plan(cluster, state, statuses, deployment, node, false)
+            .into_iter()
+            .filter(|_| fails_over);
         let waits =
             plans.filter_map(|(name, plan)| Some(format!("`{name}` waits for {node}: {}", plan.err()?)));
         return [format!("{node} is lost")].into_iter().chain(waits).collect();
@@ -122,14 +131,19 @@ fn node_problems(state: &State, statuses: &Statuses, deployment: &pb::Deployment
     let worker = statuses.get(node).and_then(|status| status.workers.get(&deployment.uid));
     let mut errors =
         worker.iter().flat_map(|worker| worker.operators.values()).map(|status| &status.checkpoint_error);
-    let holder = deployment.copy_holders.get(node).filter(|holder| fails_over && !state.is_connected(holder));
+    let is_unreachable = |holder: &String| {
+        let has_given_up = state.nodes.get(node).is_some_and(|node| node.out_of_reach.contains(holder));
+        !state.is_connected(holder)
+            || (has_given_up && statuses.get(node).is_some_and(|status| !status.linked.contains(holder)))
+    };
+    let holder = deployment.copy_holders.get(node).filter(|holder| fails_over && is_unreachable(holder));
     let is_withheld = deployment.withheld_from.iter().any(|other| other == node);
     let problems = [
         errors
             .find(|error| !error.is_empty())
             .map(|error| format!("the worker on {node} has no checkpoints, so its sources wait: {error}")),
         holder.map(|holder| {
-            format!("{holder} is disconnected, and holds the copy that the worker on {node} waits for")
+            format!("{holder} is out of reach, and holds the copy that the worker on {node} waits for")
         }),
         is_withheld
             .then(|| format!("{node} stopped it after the backup was made; apply it again, or delete it")),

@@ -28,14 +28,18 @@ const MIGRATIONS: [&str; 2] = [
 ",
     "
     ALTER TABLE store ADD COLUMN backup_generation INTEGER;
+    ALTER TABLE store ADD COLUMN resumed_generation INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE store ADD COLUMN trusts_agents INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE nodes ADD COLUMN lost INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE nodes ADD COLUMN awaited INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE decisions ADD COLUMN time INTEGER NOT NULL DEFAULT 0;
     UPDATE decisions SET time = unixepoch();
     CREATE INDEX decisions_by_time ON decisions (time);
+    CREATE TABLE runs (number INTEGER PRIMARY KEY, id INTEGER NOT NULL, generation INTEGER NOT NULL) STRICT;
+    INSERT INTO runs VALUES (1, 0, 0);
 ",
 ];
+const RUNS_KEPT: i64 = 100_000;
 const DECISIONS_KEPT: i64 = 100_000;
 
 pub struct Store(Connection);
@@ -78,9 +82,14 @@ impl Store {
     }
 
     pub fn load(&self) -> anyhow::Result<State> {
-        let query = "SELECT id, generation, backup_generation, trusts_agents FROM store";
-        let (store_id, generation, backup_generation, trusts_agents): (String, i64, Option<i64>, bool) =
-            self.0.query_row(query, [], |row| row.try_into())?;
+        let query = "SELECT id, generation, backup_generation, resumed_generation, trusts_agents FROM store";
+        let (store_id, generation, backup_generation, resumed, trusts_agents): (
+            String,
+            i64,
+            Option<i64>,
+            i64,
+            bool,
+        ) = self.0.query_row(query, [], |row| row.try_into())?;
         let nodes = self.rows("SELECT name, agent, drained, lost, awaited FROM nodes", [], |row| {
             let (drained, lost, awaited) = (row.get(2)?, row.get(3)?, row.get(4)?);
             Ok((row.get(0)?, Node { agent: decode(row, 1)?, drained, lost, awaited, ..Node::default() }))
@@ -88,13 +97,27 @@ impl Store {
         let deployments = self.rows("SELECT name, deployment FROM deployments", [], |row| {
             Ok((row.get(0)?, Arc::new(decode(row, 1)?)))
         })?;
+        let runs = self.rows("SELECT id, generation FROM runs ORDER BY number", [], |row| {
+            Ok((row.get::<_, i64>(0)? as u64, row.get::<_, i64>(1)? as u64))
+        })?;
         Ok(State {
+            runs: runs.into(),
             store_id,
             generation: generation as u64,
             deployments: deployments.into_iter().collect(),
             nodes: nodes.into_iter().collect(),
-            restored: backup_generation.map(|at| Restored { backup_generation: at as u64, trusts_agents }),
+            restored: backup_generation.map(|at| Restored {
+                backup_generation: at as u64,
+                resumed_generation: resumed as u64,
+                trusts_agents,
+            }),
         })
+    }
+
+    pub fn begin_run(&self) -> anyhow::Result<()> {
+        self.0.execute("INSERT INTO runs (id, generation) SELECT random(), generation FROM store", [])?;
+        self.0.execute("DELETE FROM runs WHERE number <= last_insert_rowid() - ?1", [RUNS_KEPT])?;
+        Ok(())
     }
 
     /// Writes what differs, all or nothing.
@@ -102,11 +125,12 @@ impl Store {
         let transaction = self.0.transaction()?;
         let backup_generation = new.restored.map(|restored| restored.backup_generation as i64);
         transaction.execute(
-            "UPDATE store SET generation = ?1, backup_generation = ?2, trusts_agents = ?3",
+            "UPDATE store SET generation = ?1, backup_generation = ?2, trusts_agents = ?3, resumed_generation = ?4",
             params![
                 new.generation as i64,
                 backup_generation,
-                new.restored.is_some_and(|restored| restored.trusts_agents)
+                new.restored.is_some_and(|restored| restored.trusts_agents),
+                new.restored.map_or(0, |restored| restored.resumed_generation as i64)
             ],
         )?;
         for (name, node) in new.nodes.iter().filter(|(name, node)| old.nodes.get(*name) != Some(node)) {

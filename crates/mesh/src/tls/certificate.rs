@@ -1,6 +1,9 @@
 //! What a certificate says of its holder.
 
-use x509_parser::{extensions::GeneralName, prelude::X509Certificate};
+use x509_parser::{
+    extensions::GeneralName,
+    prelude::{X509Certificate, X509Version},
+};
 
 use crate::Role;
 
@@ -21,6 +24,9 @@ pub fn read(der: &[u8]) -> Claims {
 }
 
 fn role(certificate: &X509Certificate) -> Result<Role, String> {
+    if certificate.version() != X509Version::V3 {
+        return Err("the certificate is not X.509 version 3; issue it with extensions".to_owned());
+    }
     let subject = certificate.subject();
     let name = subject.iter_common_name().next().and_then(|name| name.as_str().ok()).unwrap_or_default();
     let units =

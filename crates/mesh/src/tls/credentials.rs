@@ -57,6 +57,7 @@ pub(super) struct Settings {
     servers: Arc<ByAuthority>,
     clients: Arc<dyn ClientCertVerifier>,
     role: Role,
+    chain: Vec<CertificateDer<'static>>,
 }
 
 impl fmt::Debug for Credentials {
@@ -113,12 +114,12 @@ impl Settings {
         let client = ClientConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&rustls::version::TLS13])?;
         let client = client.dangerous().with_custom_certificate_verifier(servers.clone());
-        let mut client = client.with_client_auth_cert(chain, key).with_context(mismatch)?;
+        let mut client = client.with_client_auth_cert(chain.clone(), key).with_context(mismatch)?;
         (client.alpn_protocols, server.alpn_protocols) = (vec![b"h2".to_vec()], vec![b"h2".to_vec()]);
         // A resumed session would skip the check of a certificate that has expired since.
         client.resumption = Resumption::disabled();
         (server.session_storage, server.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
-        Ok(Settings { client: client.into(), server: server.into(), servers, clients, role })
+        Ok(Settings { client: client.into(), server: server.into(), servers, clients, role, chain })
     }
 
     pub fn trusts(&self, chain: &[CertificateDer], is_client: bool) -> bool {
@@ -144,6 +145,20 @@ impl Credentials {
 
     pub fn key_file(&self) -> &Path {
         &self.files[2]
+    }
+
+    /// Why others that trust the same authorities would refuse its certificate.
+    pub fn flaw(&self) -> Option<String> {
+        let (settings, now) = (self.settings(), UnixTime::now());
+        let (own, others) = settings.chain.split_first()?;
+        let serves = matches!(self.role, Role::Service | Role::Agent(_));
+        let as_server = || if serves { settings.servers.verify(own, others, now) } else { Ok(()) };
+        let error = settings.clients.verify_client_cert(own, others, now).and_then(|_| as_server()).err()?;
+        Some(format!(
+            "{} would be refused: {}",
+            self.files[1].display(),
+            error.to_string().trim_start_matches("invalid peer certificate: ")
+        ))
     }
 
     /// Files that cannot be used, as in the middle of a renewal, leave the last good ones in force.

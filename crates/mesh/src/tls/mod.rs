@@ -12,6 +12,9 @@ pub(crate) use stream::{Secured, accept, connect};
 
 use crate::Usage;
 
+/// What `weir certs init` calls the key of its authority.
+pub const CA_KEY_FILE: &str = "ca-key.pem";
+
 /// Flags for both ends of a connection.
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct TlsArgs {

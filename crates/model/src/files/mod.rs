@@ -84,6 +84,7 @@ impl Document {
             non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough,
             budget: serde_saphyr::budget! {
                 max_depth: DEEPEST_NESTING,
+                max_recorded_anchor_events: 100_000,
                 max_nodes: 4_000_000,
                 max_events: 8_000_000,
                 enforce_alias_anchor_ratio: false,

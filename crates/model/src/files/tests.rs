@@ -139,6 +139,10 @@ fn what_is_beyond_a_limit_is_refused_by_that_limit() {
             "more than 4096 expressions",
         ),
         (format!("name: p\noperators: [{{config: {{a: {}}}}}]", "x".repeat(2 << 20)), "larger than 2 MiB"),
+        (
+            format!("name: p\noperators: [{{config: {}1{}}}]", "{a: ".repeat(25), "}".repeat(25)),
+            "nested more than 24 deep",
+        ),
         ("name: p\nslo: {low: 31d}".to_owned(), "at most 30 days"),
         (many(5000, "k#: 1").replace(", ", "\n"), "and many more"),
     ] {

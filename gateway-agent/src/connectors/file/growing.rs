@@ -4,7 +4,7 @@ use std::{
     fs::File,
     io::{self, Read, Seek, SeekFrom},
     os::unix::fs::{FileExt, MetadataExt},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 /// How much is compared, at a file's start and at the end of what is known of it, to tell it from one
@@ -28,6 +28,17 @@ pub enum Change {
     Replaced,
 }
 
+/// The files that `path` may have been rotated to: `a.log.1` or `a-2026.log`, for `a.log`.
+pub fn rotations(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let stem = path.file_stem().unwrap_or_default().as_encoded_bytes();
+    let beside =
+        path.parent().and_then(|directory| directory.read_dir().ok()).into_iter().flatten().flatten();
+    let regular = beside.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()));
+    regular
+        .filter(move |entry| entry.file_name().as_encoded_bytes().starts_with(stem))
+        .map(|entry| entry.path())
+}
+
 impl Growing {
     pub fn open(path: &Path, follow: bool) -> io::Result<Growing> {
         // Opening a pipe would wait for a writer.
@@ -44,6 +55,14 @@ impl Growing {
 
     pub fn length(&self) -> io::Result<u64> {
         Ok(self.file.metadata()?.len())
+    }
+
+    pub fn inode(&self) -> io::Result<u64> {
+        Ok(self.file.metadata()?.ino())
+    }
+
+    pub fn handle(&self) -> Option<File> {
+        self.file.try_clone().ok()
     }
 
     /// Of its first `length` bytes.

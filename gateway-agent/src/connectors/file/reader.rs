@@ -1,7 +1,9 @@
 //! Reads the rows of a file: once, in a loop or as it grows, and on a schedule if it has one.
 
 use std::{
+    fs::File,
     io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -14,7 +16,7 @@ use weir_model::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::growing::{Change, Growing};
+use super::growing::{Change, Growing, rotations};
 use crate::{
     clock::{self, MILLISECOND, Nanos},
     formats::{
@@ -37,6 +39,8 @@ pub struct Reader {
     /// Those of the last row that a file which is followed has given.
     columns: Vec<String>,
     rows: u64,
+    /// How many files it has left behind, and their rows. Each file's rows have ids of their own.
+    earlier: (u64, u64),
     /// A file with no rows must not be looped for ever.
     rows_at_last_loop: Option<u64>,
     at_end: bool,
@@ -70,6 +74,42 @@ struct State {
     /// Of a file that is followed.
     #[prost(string, repeated, tag = "6")]
     columns: Vec<String>,
+    #[prost(uint64, optional, tag = "7")]
+    inode: Option<u64>,
+    #[prost(uint64, tag = "8")]
+    earlier_files: u64,
+    #[prost(uint64, tag = "9")]
+    earlier_rows: u64,
+}
+
+impl State {
+    /// Whether this is the file that it was reading, or a copy of that.
+    fn is_of(&self, path: &Path) -> io::Result<bool> {
+        let file = Growing::open(path, false)?;
+        Ok(match self.byte {
+            0 => self.inode.is_none() || self.inode == Some(file.inode()?),
+            byte => {
+                byte <= file.length()?
+                    && self.fingerprint.is_none_or(|known| file.fingerprint(byte).ok() == Some(known))
+            }
+        })
+    }
+
+    /// For a file that is followed: where it is now. If it is gone, this comes to stand before the next.
+    fn find(&mut self, path: &Path) -> io::Result<PathBuf> {
+        let is_there = match self.is_of(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => self.fingerprint.is_none(),
+            known => known?,
+        };
+        let rotated = || rotations(path).find(|other| self.is_of(other).unwrap_or(false));
+        let found = if is_there { Some(path.to_owned()) } else { rotated() };
+        if found.is_none() {
+            tracing::warn!("{} was replaced while it was not read, and the old file is gone", path.display());
+            (self.byte, self.line, self.earlier_files, self.earlier_rows) =
+                (0, 0, self.earlier_files.wrapping_add(1), self.rows);
+        }
+        Ok(found.unwrap_or(path.to_owned()))
+    }
 }
 
 impl OpenFile {
@@ -79,9 +119,6 @@ impl OpenFile {
             file => file?,
         };
         let bytes = file.length()?;
-        let found = file.fingerprint(state.byte)?;
-        let is_same =
-            !config.follow || (state.byte <= bytes && state.fingerprint.is_none_or(|known| known == found));
         let mut rows = match Rows::new(Lines::new(file)?, &config.decoding, None) {
             rows if state.columns.is_empty() || !config.decoding.columns.is_empty() => rows?,
             Ok(rows) if rows.columns().iter().any(|name| state.columns.contains(name)) => rows,
@@ -92,7 +129,7 @@ impl OpenFile {
             }
         };
         let first_row = rows.lines.position;
-        if is_same && state.byte > first_row.byte {
+        if state.byte > first_row.byte {
             rows.lines.seek(Position { byte: state.byte, line: state.line })?;
         }
         Ok(Some(OpenFile { rows, first_row, bytes }))
@@ -107,7 +144,8 @@ impl Reader {
         state: &[u8],
         now: Nanos,
     ) -> anyhow::Result<Reader> {
-        let state = State::decode(state).context("its state cannot be read")?;
+        let mut state = State::decode(state).context("its state cannot be read")?;
+        let found = if config.follow { state.find(path) } else { Ok(path.to_owned()) };
         let due_now = state.rows as f64 + state.overdue_rows as f64;
         // A trace may begin with silence.
         let begun = |schedule: &Schedule| {
@@ -117,9 +155,11 @@ impl Reader {
             config: config.clone(),
             path: path.to_owned(),
             series: xxh3_64(config.path.as_bytes()),
-            file: OpenFile::open(config, path, &state)
+            file: found
+                .and_then(|found| OpenFile::open(config, &found, &state))
                 .with_context(|| format!("cannot read {}", path.display()))?,
             rows: state.rows,
+            earlier: (state.earlier_files, state.earlier_rows),
             columns: state.columns,
             rows_at_last_loop: None,
             at_end: false,
@@ -135,7 +175,20 @@ impl Reader {
         let Position { byte, line } = lines.map(|lines| lines.position).unwrap_or_default();
         let fingerprint = lines.and_then(|lines| lines.source().fingerprint(byte).ok());
         let (rows, overdue_rows, columns) = (self.rows, self.behind_schedule(now), self.columns.clone());
-        State { byte, line, rows, overdue_rows, fingerprint, columns }.encode_to_vec()
+        let inode = lines.and_then(|lines| lines.source().inode().ok());
+        let (earlier_files, earlier_rows) =
+            if lines.is_none() && self.file.is_some() { self.with_this_file() } else { self.earlier };
+        State { byte, line, rows, overdue_rows, fingerprint, columns, inode, earlier_files, earlier_rows }
+            .encode_to_vec()
+    }
+
+    fn with_this_file(&self) -> (u64, u64) {
+        (self.earlier.0.wrapping_add(1), self.rows)
+    }
+
+    /// Its writer may not have synced what has been read, and after a power cut it would seem another file.
+    pub fn followed_file(&self) -> Option<File> {
+        self.file.as_ref().filter(|_| self.config.follow)?.rows.lines.source().handle()
     }
 
     /// A second reader at the same row, on the same schedule.
@@ -203,7 +256,9 @@ impl Reader {
             let Some((bytes, rejection)) = read else { continue };
             self.rows += 1;
             let due = if self.config.follow { self.looked_at } else { due };
-            return Ok(Some(Row { series: self.series, number: self.rows - 1, due, bytes, rejection }));
+            let (series, number) =
+                (self.series.wrapping_add(self.earlier.0), (self.rows - 1).saturating_sub(self.earlier.1));
+            return Ok(Some(Row { series, number, due, bytes, rejection }));
         }
         Ok(None)
     }
@@ -241,9 +296,11 @@ impl Reader {
                 Change::None => return Ok(false),
                 Change::Grown if file.rows.lines.position != file.first_row => return Ok(true),
                 // Until a row has come, what looked like the header may have been a title.
-                Change::Grown if self.path.exists() => {}
+                Change::Grown
+                    if self.path.metadata().ok().map(|named| named.ino())
+                        == Some(file.rows.lines.source().inode()?) => {}
                 Change::Grown => return Ok(true),
-                Change::Replaced => {}
+                Change::Replaced => (self.file, self.earlier) = (None, self.with_this_file()),
             }
         }
         self.file = OpenFile::open(

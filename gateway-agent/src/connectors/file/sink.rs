@@ -13,11 +13,11 @@ use weir_mesh::sealed;
 use weir_model::catalog::Encoding;
 
 use crate::{
-    formats::encode,
+    formats::{encode, lines::LONGEST_ROW},
     logic::{Input, Operator, Out},
 };
 
-/// Starts the stored form, before the file's length and the rows that are not written. Format 1 has only
+/// Starts the stored form, before the file's length, its inode, and the rows that are not written. Format 1 has only
 /// those rows, which are UTF-8 and so never start with this.
 const STATE_MARK: u8 = 0xff;
 
@@ -64,15 +64,28 @@ fn whole_rows(mut rows: impl BufRead, encoding: &Encoding) -> io::Result<u64> {
 }
 
 /// Takes off the row that a crash has torn, which comes again. The file had `known` bytes at the checkpoint.
-fn mend(path: &Path, known: u64, encoding: &Encoding) -> io::Result<()> {
+fn mend(path: &Path, [known, inode]: [u64; 2], encoding: &Encoding) -> io::Result<()> {
     let mut file = match File::options().read(true).write(true).open(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         file => file?,
     };
-    let length = file.metadata()?.len();
-    // A shorter one has taken its place since.
-    let start = file.seek(SeekFrom::Start(if known <= length { known } else { 0 }))?;
-    let end = start + whole_rows(BufReader::new((&file).take(length - start)), encoding)?;
+    let (found, mut last) = (file.metadata()?, [b'\n']);
+    let length = found.len();
+    let is_same = found.ino() == inode
+        && known.checked_sub(1).is_none_or(|end| file.read_exact_at(&mut last, end).is_ok())
+        && last == *b"\n";
+    let start =
+        file.seek(SeekFrom::Start(if is_same { known } else { length.saturating_sub(LONGEST_ROW as u64) }))?;
+    let mut rest = BufReader::new((&file).take(length - start));
+    let end = match is_same {
+        true => start + whole_rows(rest, encoding)?,
+        // Others may have written this one, so only an open last line is taken for torn.
+        false => {
+            let mut tail = Vec::new();
+            rest.read_to_end(&mut tail)?;
+            memchr::memrchr(b'\n', &tail).map_or(length, |index| start + index as u64 + 1)
+        }
+    };
     if end < length && file.metadata()?.len() == length { file.set_len(end) } else { Ok(()) }
 }
 
@@ -94,9 +107,12 @@ pub fn check_writable(path: &Path, encoding: &Encoding) -> anyhow::Result<()> {
 
 impl FileSink {
     pub fn open(path: PathBuf, encoding: &Encoding, state: &[u8]) -> anyhow::Result<FileSink> {
-        let stored = state.strip_prefix(&[STATE_MARK]).and_then(<[u8]>::split_first_chunk);
+        let stored = state.strip_prefix(&[STATE_MARK]).and_then(|rest| {
+            let ((known, rest), number) = (rest.split_first_chunk()?, u64::from_le_bytes);
+            rest.split_first_chunk().map(|(inode, rows)| ([number(*known), number(*inode)], rows))
+        });
         let opened = stored
-            .map_or(Ok(()), |(known, _)| mend(&path, u64::from_le_bytes(*known), encoding))
+            .map_or(Ok(()), |(known, _)| mend(&path, known, encoding))
             .and_then(|()| open_for_append(&path, encoding));
         let (file, start) = opened.with_context(|| format!("cannot write {}", path.display()))?;
         let unwritten = match stored {
@@ -168,7 +184,8 @@ impl Operator for FileSink {
     }
 
     fn state(&mut self) -> Vec<u8> {
-        let length = self.file.metadata().map_or(0, |file| file.len());
-        [&[STATE_MARK][..], &length.to_le_bytes(), &self.unwritten].concat()
+        let known =
+            self.file.metadata().map_or([0; 2], |file| [file.len(), file.ino()]).map(u64::to_le_bytes);
+        [&[STATE_MARK][..], known.as_flattened(), &self.unwritten].concat()
     }
 }

@@ -1,6 +1,6 @@
 //! A source that can read ahead for urgent rows while the others wait in its file.
 
-use std::{collections::VecDeque, path::Path, sync::Arc};
+use std::{collections::VecDeque, fs::File, path::Path, sync::Arc};
 
 use anyhow::Context;
 use prost::Message;
@@ -110,6 +110,10 @@ impl Source for Lookahead {
 
     fn quiesce(&mut self, quiesced: bool) {
         self.quiesced = quiesced;
+    }
+
+    fn on_cut(&mut self) -> Option<File> {
+        self.reader.followed_file()
     }
 
     fn lookahead(&mut self) -> Option<&mut Lookahead> {

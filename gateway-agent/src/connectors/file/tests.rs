@@ -201,3 +201,45 @@ fn a_csv_sink_writes_its_header_once_a_file_and_refuses_a_file_with_another() {
             .contains("other columns")
     );
 }
+
+#[test]
+fn after_a_crash_a_rotated_file_is_finished_and_rows_keep_their_ids() {
+    for (first, is_kept) in [("", true), ("1\n", true), ("1\n", false)] {
+        let directory = tempfile::tempdir().unwrap();
+        let (path, config) =
+            (directory.path().join("in.log"), FileSource { follow: true, ..config(Format::Value) });
+        let ids = |reader: &mut Reader, now| -> Vec<(u64, u64)> {
+            std::iter::from_fn(|| reader.next(now, &mut Vec::new()).unwrap())
+                .map(|row| (row.series, row.number))
+                .collect()
+        };
+        fs::write(&path, first).unwrap();
+        let mut reader = Reader::open(&config, &path, None, &[], 0).unwrap();
+        let checkpoint = (ids(&mut reader, 0), reader.state(0)).1;
+        fs::File::options().append(true).open(&path).unwrap().write_all(b"2\n3\n").unwrap();
+        fs::rename(&path, directory.path().join(if is_kept { "in.log.1" } else { "elsewhere" })).unwrap();
+        fs::write(&path, "4\n").unwrap();
+        let before = ids(&mut reader, SECOND);
+        let again = ids(&mut Reader::open(&config, &path, None, &checkpoint, 0).unwrap(), SECOND);
+        assert_eq!((before.len(), &again[..]), (3, &before[if is_kept { 0 } else { 2 }..]));
+    }
+}
+
+#[test]
+fn a_sink_takes_no_whole_line_off_a_file_that_someone_has_edited() {
+    use crate::logic::Operator;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let open = |state: &[u8]| {
+        sink::FileSink::open(file.path().into(), &weir_model::catalog::Encoding::Csv(vec!["a".into()]), state)
+            .unwrap()
+    };
+    fs::write(&file, "a\n12\" pipe\n1\n2\n").unwrap();
+    let state = open(&[]).state();
+    for (found, kept) in
+        [("a\n12\" pipe\n1\n2\n\"x\ny", 15), ("a\n12\" pipe\n1\n", 13), ("a\n12\" pipe\n1\n3", 13)]
+    {
+        fs::write(&file, found).unwrap();
+        open(&state);
+        assert_eq!(fs::read_to_string(&file).unwrap(), found[..kept]);
+    }
+}

@@ -216,11 +216,18 @@ impl Operator for External {
         Condition { trouble: self.failure.clone().unwrap_or_default().0, address: String::new() }
     }
 
-    fn state(&mut self) -> Vec<u8> {
+    fn close(&mut self) {
+        self.compact();
+    }
+
+    fn compact(&mut self) {
         // If this fails, the journal still leads to the same state.
         if let Some(mut program) = self.program.take_if(|_| !self.journal.is_empty()) {
             self.program = self.take_snapshot(&mut program).ok().map(|()| program);
         }
+    }
+
+    fn state(&mut self) -> Vec<u8> {
         let pending = self
             .pending
             .iter()

@@ -102,3 +102,27 @@ proptest! {
         prop_assert_eq!((got, rejected.len()), (expected.into_iter().collect(), late));
     }
 }
+
+#[test]
+fn a_window_has_one_id_whether_a_timer_or_an_event_closes_it() {
+    let id = |closed_by_timer: bool| {
+        let Bench { blueprint, around, .. } =
+            bench("time-window", "{size: 1s, time: t, idle_timeout: 1s, aggregates: {n: count}}", &[]);
+        let (Ok(Logic::Operator(mut window)), mut out) =
+            (Logic::new(&blueprint, &[], &around, 0), Out::default())
+        else {
+            panic!()
+        };
+        for (offset, text) in [r#"{"t":5}"#, r#"{"t":1005}"#].into_iter().enumerate() {
+            out.caused_by(Cause { origin: 7, offset: offset as u64, born: 0, priority: MEDIUM });
+            match closed_by_timer && offset == 1 {
+                true => (out.cause.origin = 8, window.on_timer(2 * SECOND, &mut out)).1,
+                false => window
+                    .process(&Input { record: &json::parse(text).unwrap(), sender: "", time: 0 }, &mut out)
+                    .unwrap(),
+            }
+        }
+        (out.items[0].cause.id(), out.items[0].index)
+    };
+    assert_eq!(id(true), id(false));
+}

@@ -42,7 +42,7 @@ impl Operator for ByCount {
         // No window starts before the first record.
         panes.closed_until.get_or_insert(self.layout.size - 1);
         let position = panes.latest.map_or(0, |latest| latest + 1);
-        panes.add(&self.layout, position, record, &readings, out.cause.priority);
+        panes.add(&self.layout, position, record, &readings, out.cause);
         panes.close(&self.layout, position + 1, out);
         if panes.is_empty() {
             self.open.take(&self.key);
@@ -101,7 +101,7 @@ impl Operator for ByTime {
             return Err("it is late: its windows have closed".to_owned());
         }
         let panes = self.open.touch(&self.key, *time)?;
-        panes.add(&self.layout, millis, record, &readings, out.cause.priority);
+        panes.add(&self.layout, millis, record, &readings, out.cause);
         let watermark = panes.latest.unwrap_or(millis) - self.config.lateness_millis as i64;
         panes.close(&self.layout, watermark, out);
         panes.closed_until = panes.closed_until.max(Some(watermark));

@@ -2,14 +2,12 @@
 
 use bytes::Bytes;
 use prost::Message;
-use weir_model::{
-    catalog::{WINDOW_BOUNDS, Window},
-    priority::Rank,
-};
+use weir_model::catalog::{WINDOW_BOUNDS, Window};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::summary::{Reading, Summary};
 use crate::{
-    logic::{Out, stored_rank},
+    logic::{Cause, Out, stored_rank},
     operators::keyed::bounded_reading,
     record::{Record, RecordBuilder, Value},
 };
@@ -51,6 +49,11 @@ struct Pane {
     /// By input.
     #[prost(message, repeated, tag = "4")]
     summaries: Vec<Summary>,
+    /// Windows by time only: the id of its first event.
+    #[prost(fixed64, tag = "5")]
+    origin: u64,
+    #[prost(uint64, tag = "6")]
+    offset: u64,
 }
 
 impl Layout {
@@ -97,7 +100,7 @@ impl Panes {
         position: i64,
         record: &Record,
         readings: &[Option<Reading>],
-        priority: Rank,
+        cause: Cause,
     ) {
         if self.key.is_empty() {
             let mut key = RecordBuilder::new(48);
@@ -111,11 +114,12 @@ impl Panes {
             self.key = key.finish().detached();
         }
         self.latest = self.latest.max(Some(position));
-        let (start, priority) = (position - position.rem_euclid(layout.pane), priority as u32);
+        let (start, priority) = (position - position.rem_euclid(layout.pane), cause.priority as u32);
         let index = self.panes.binary_search_by_key(&start, |pane| pane.start).unwrap_or_else(|index| {
             self.panes.reserve_exact(usize::from(self.panes.is_empty()));
             let summaries = vec![Summary::default(); readings.len()];
-            self.panes.insert(index, Pane { start, records: 0, priority, summaries });
+            let (origin, offset) = if layout.shows_bounds { (cause.origin, cause.offset) } else { (0, 0) };
+            self.panes.insert(index, Pane { start, records: 0, priority, summaries, origin, offset });
             index
         });
         let pane = &mut self.panes[index];
@@ -163,6 +167,13 @@ impl Panes {
             );
         }
         let priority = panes.iter().map(|pane| pane.priority).min().unwrap_or_default();
-        out.push_as(stored_rank(priority), result.finish());
+        match panes.first().filter(|_| layout.shows_bounds) {
+            // After a crash an event may close what a timer had closed before.
+            Some(first) => {
+                let origin = xxh3_64_with_seed(&[&self.key[..], &start.to_le_bytes()].concat(), first.origin);
+                out.push_with_id((origin, first.offset), stored_rank(priority), result.finish())
+            }
+            None => out.push_as(stored_rank(priority), result.finish()),
+        }
     }
 }

@@ -8,6 +8,7 @@ pub mod store;
 
 use std::{
     fs::File,
+    io,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -158,7 +159,9 @@ impl Checkpointer {
             }
             drop(notes);
             if let Some(save) = stop {
-                return if save { self.attempt(true) };
+                return if save {
+                    self.attempt(true)
+                };
             }
             acks.iter().for_each(|(node, ack)| self.copier.on_ack(node, ack));
             if is_due {
@@ -222,8 +225,7 @@ impl Checkpointer {
         };
         let mut receipts = Vec::new();
         for ((name, member), Cut { snapshot, file, receipt }) in members.iter().zip(cuts) {
-            file.map_or(Ok(()), |file| file.sync_data())
-                .with_context(|| format!("cannot sync the file of `{name}`"))?;
+            file.map_or(Ok(()), sync).with_context(|| format!("cannot sync the file of `{name}`"))?;
             checkpoint.operators.extend(snapshot.map(|snapshot| (name.clone(), snapshot)));
             receipts.extend(receipt.map(|receipt| Delivery(member.clone(), receipt)));
         }
@@ -260,6 +262,14 @@ impl Checkpointer {
             operators: operators.collect(),
         }
     }
+}
+
+/// A source's file may lie where nothing can be synced.
+fn sync(file: File) -> io::Result<()> {
+    let is_harmless = |error: &io::Error| {
+        matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::ReadOnlyFilesystem)
+    };
+    file.sync_data().or_else(|error| if is_harmless(&error) { Ok(()) } else { Err(error) })
 }
 
 impl Notes {

@@ -14,7 +14,10 @@ use prost::Message;
 use weir_mesh::sealed;
 use weir_proto::v1 as pb;
 
-use crate::worker::spool;
+use crate::{
+    disk::format_version,
+    worker::{instance::SNAPSHOT_FORMAT, spool},
+};
 
 pub const FORMAT: u32 = 2;
 /// The worker of an agent that was killed may still be writing.
@@ -35,16 +38,14 @@ fn entries(directory: &Path, extension: Option<&str>) -> Vec<PathBuf> {
 }
 
 pub fn decode(bytes: Bytes) -> Result<pb::Checkpoint, String> {
-    // The rest of a newer format might not decode at all.
-    #[derive(Message)]
-    struct Header {
-        #[prost(uint32, tag = "1")]
-        format_version: u32,
-    }
-    match Header::decode(bytes.clone()).map_err(|error| error.to_string())?.format_version {
-        ..=FORMAT => pb::Checkpoint::decode(bytes).map_err(|error| error.to_string()),
-        newer => Err(format!("it has format {newer} and this release knows {FORMAT}; upgrade this agent")),
-    }
+    let check = |found: u32, known: u32| match found > known {
+        true => Err(format!("it has format {found} and this release knows {known}; upgrade this agent")),
+        false => Ok(()),
+    };
+    check(format_version(&bytes).map_err(|error| error.to_string())?, FORMAT)?;
+    let checkpoint = pb::Checkpoint::decode(bytes).map_err(|error| error.to_string())?;
+    checkpoint.operators.values().try_for_each(|operator| check(operator.format_version, SNAPSHOT_FORMAT))?;
+    Ok(checkpoint)
 }
 
 impl Store {
@@ -144,6 +145,8 @@ mod tests {
         let store = Store::open(directory.path().into()).unwrap();
         sealed::write(&store.path(), b"\x08\x63\x10\x01").unwrap();
         assert!(store.read().unwrap_err().contains("format 99"));
+        sealed::write(&store.path(), b"\x08\x02\x1a\x07\x0a\x01a\x12\x02\x08\x62").unwrap();
+        assert!(store.read().unwrap_err().contains("format 98"));
         fs::write(store.path(), [0; 64]).unwrap();
         assert!(store.read().unwrap_err().contains("damaged"));
     }

@@ -139,8 +139,14 @@ impl Fleet {
     }
 
     pub fn workers(&self, node: &str) -> Vec<u64> {
-        let listed = Command::new("pgrep").args(["-P", &self.pid(node).to_string()]).output().unwrap();
-        String::from_utf8(listed.stdout).unwrap().lines().map(|pid| pid.parse().unwrap()).collect()
+        let (mut system, agent) = (sysinfo::System::new(), sysinfo::Pid::from_u32(self.pid(node)));
+        system.refresh_processes_specifics(
+            sysinfo::ProcessesToUpdate::All,
+            true,
+            sysinfo::ProcessRefreshKind::nothing().without_tasks(),
+        );
+        let children = system.processes().values().filter(|process| process.parent() == Some(agent));
+        children.map(|process| process.pid().as_u32().into()).collect()
     }
 
     /// With `Signal::KILL`, an agent's workers are left to find out.

@@ -149,8 +149,7 @@ pub fn weir(arguments: &[&str]) -> Answer {
 
 #[track_caller]
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let deadline =
-        Instant::now() + Duration::from_secs(std::env::var("TMPWAIT").map_or(120, |s| s.parse().unwrap()));
+    let deadline = Instant::now() + Duration::from_secs(120);
     loop {
         match look() {
             Some(found) => return found,

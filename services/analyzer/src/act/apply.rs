@@ -14,7 +14,7 @@ use weir_model::{
 };
 use weir_proto::v1::{self as pb, ApplyResult, OperatorState};
 
-use super::{migrate, quiesce};
+use super::{failover, migrate, quiesce};
 use crate::{
     cluster::{Claim, Cluster, Statuses, operator_status},
     decide::{
@@ -93,13 +93,19 @@ pub async fn apply(
         .into_iter()
         .try_for_each(|node| state.check_room(node, &new))
         .map_err(Status::resource_exhausted)?;
-    let update = old.map(|old| Update::between(old, &new)).unwrap_or_default();
-    let mut needed = old
-        .iter()
-        .flat_map(|old| hosts(old))
-        .filter(|node| update.needs_emptying || hosts(&new).contains(node));
-    if let Some(node) = needed.find(|node| !state.is_connected(node)) {
-        let fix = "wait for it, or delete the pipeline and lose what is there";
+    let update =
+        old.map(|old| Update::between(old, &new, |node| state.is_given_up(node))).unwrap_or_default();
+    let is_needed =
+        |node: &&str| update.needs_emptying || (hosts(&new).contains(node) && !state.is_given_up(node));
+    if let Some(node) =
+        old.iter().flat_map(|old| hosts(old)).filter(is_needed).find(|node| !state.is_connected(node))
+    {
+        let fix = match state.is_given_up(node) {
+            true => {
+                "this change needs the pipeline empty, so first only pin its operators elsewhere".to_owned()
+            }
+            false => format!("wait for it, or give it up with `weir drain {node} --lost`"),
+        };
         return Err(Status::failed_precondition(format!(
             "`{}` runs on {node}, whose agent is not connected; {fix}",
             pipeline.name
@@ -134,7 +140,18 @@ pub async fn apply(
         }
         _ => start(&cluster, old.map(Arc::as_ref), &pipeline, &placement).await?,
     };
-    relocate(&cluster, claim, &deployment, &placement).await?;
+    let mut wanted = placement.clone();
+    for node in hosts(&deployment).into_iter().filter(|node| state.is_given_up(node)) {
+        let (found, replaced) = failover::replace_operators(&cluster, &pipeline.name, node, true).await?;
+        wanted.retain(|name, _| !found.contains_key(name));
+        response.placement.extend(replaced.into_iter().map(|migration| (migration.operator, migration.to)));
+        response.warnings.extend(
+            found
+                .into_iter()
+                .filter_map(|(name, plan)| Some(format!("`{name}` waits for {node}: {}", plan.err()?))),
+        );
+    }
+    relocate(&cluster, claim, &deployment, &wanted).await?;
     for (name, node) in &placement {
         let status = operator_status(&cluster.statuses.borrow(), node, &deployment.uid, name).cloned();
         let pb::OperatorStatus { address, error, .. } = status.unwrap_or_default();
@@ -159,7 +176,7 @@ async fn start(
     };
     let restored = store(cluster, state::pipeline(old), &state::placement(old))?;
     let _ = until_running(cluster, &restored).await;
-    let reset = Update::between(old, &deployment).reset_operators;
+    let reset = Update::between(old, &deployment, |_| false).reset_operators;
     let but =
         if reset.is_empty() { String::new() } else { format!(", without the state of {}", reset.join(", ")) };
     Err(Status::aborted(format!("{cause}; the previous revision was applied again{but}")))
@@ -171,7 +188,8 @@ async fn check_on_nodes(
     shape: &Shape,
     placement: &Placement,
 ) -> Result<(), Status> {
-    let nodes: BTreeSet<&String> = placement.values().collect();
+    let nodes: BTreeSet<&String> =
+        placement.values().filter(|node| !cluster.state().is_given_up(node)).collect();
     let ask = |node: &&String| {
         let hosted = pipeline.operators.iter().filter(|operator| placement.get(&operator.name) == Some(node));
         let (node, operators) = (String::clone(node), hosted.cloned().collect());
@@ -228,6 +246,8 @@ async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result
         .into_iter()
         .map(|node| (node, worker(&cluster.statuses.borrow(), node).unwrap_or_default()))
         .collect();
+    let known = cluster.state();
+    let is_there = |owner: &pb::Ownership| !known.is_given_up(&owner.node);
     // The error says what is still missing, and whether that is final.
     let check = |statuses: &Statuses| {
         let mut missing = None;
@@ -239,7 +259,9 @@ async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result
                 return Err((format!("the worker on {node} fails: {}", worker.error), true));
             }
         }
-        for (name, pb::Ownership { node, .. }) in &deployment.operators {
+        for (name, pb::Ownership { node, .. }) in
+            deployment.operators.iter().filter(|(_, owner)| is_there(owner))
+        {
             let status = operator_status(statuses, node, &deployment.uid, name)
                 .filter(|status| status.generation >= deployment.generation);
             match status.map(|status| (status.state(), &status.error)) {
@@ -254,8 +276,9 @@ async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result
             }
         }
         for stream in &state::pipeline(deployment).streams {
-            let [from, to] = [&stream.from, &stream.to]
-                .map(|name| deployment.operators.get(name).map(|owner| &owner.node));
+            let [from, to] = [&stream.from, &stream.to].map(|name| {
+                deployment.operators.get(name).filter(|owner| is_there(owner)).map(|owner| &owner.node)
+            });
             let Some((from, to)) = from.zip(to).filter(|(from, to)| from != to) else { continue };
             if statuses.get(from).is_none_or(|status| !status.linked.contains(to)) {
                 missing.get_or_insert_with(|| format!("{from} cannot reach {to}"));

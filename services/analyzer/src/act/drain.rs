@@ -8,7 +8,7 @@ use weir_proto::v1 as pb;
 use super::{apply::claim_at_rest, failover, migrate};
 use crate::{
     cluster::{Cluster, no_such},
-    decide::placement::{anchor, choose, neighbours},
+    decide::placement::{anchor, candidates, neighbours},
     state::{self, hosts},
 };
 
@@ -45,11 +45,12 @@ pub async fn drain(
         for operator in
             pipeline.operators.iter().filter(|operator| placement.get(&operator.name) == Some(node))
         {
-            let target = choose(
+            let target = candidates(
                 &state,
                 operator,
                 neighbours(pipeline, &operator.name, &placement).chain(hosts(deployment)),
-            );
+            )
+            .next();
             let stays = pb::Migration {
                 pipeline: name.clone(),
                 operator: operator.name.clone(),
@@ -79,14 +80,14 @@ pub async fn drain(
 
 /// For a node that will not return: its operators start elsewhere, from their copies if they have any.
 async fn write_off(cluster: &Cluster, node: &str) -> Result<pb::DrainNodeResponse, Status> {
-    failover::mark_lost(cluster, node)?;
+    failover::mark_lost(cluster, node, true)?;
     failover::give_up_copies(cluster, node)?;
     let (mut response, known) = (pb::DrainNodeResponse::default(), cluster.state());
     for (name, deployment) in
         known.deployments.iter().filter(|(_, deployment)| hosts(deployment).contains(node))
     {
         let _claim = claim_at_rest(cluster, name).await?;
-        let (found, migrations) = failover::replace_operators(cluster, name, node, true)?;
+        let (found, migrations) = failover::replace_operators(cluster, name, node, true).await?;
         response.migrations.extend(migrations);
         for operator in &state::pipeline(deployment).operators {
             let Some(Err(error)) = found.get(&operator.name).cloned() else { continue };

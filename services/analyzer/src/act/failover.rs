@@ -1,63 +1,128 @@
 //! Watches for lost nodes, replaces their operators where a pipeline asks for it, and sees those restored.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use tonic::Status;
+use tracing::Instrument;
 use weir_proto::v1 as pb;
 
 use crate::{
     cluster::{Cluster, Statuses, operator_status},
     decide::{
-        failover::{Replacements, replace, replacements},
+        failover::{Replacement, Replacements, replace, replacements},
         liveness::{Liveness, suspicion},
     },
     state::{self, State, hosts},
 };
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
+/// Several times the longest that an agent waits before it calls, or dials, again.
+const PATIENCE_SECONDS: f64 = 20.0;
+const MOST_ROUNDS_OF_CHECKS: usize = 16;
 
 /// Never returns. What the store refuses is tried again.
 pub async fn watch(cluster: &Arc<Cluster>, lost_after: Duration) {
-    let mut liveness = Liveness::default();
+    let (mut liveness, mut unlinked) = (Liveness::default(), HashMap::new());
     loop {
         tokio::time::sleep(LOOK_INTERVAL).await;
         for node in liveness.newly_lost(&cluster.state(), cluster.uptime(), lost_after.as_secs_f64()) {
-            let _ = mark_lost(cluster, &node).inspect(|()| tracing::warn!("{node} is lost"));
+            let _ = mark_lost(cluster, &node, false).inspect(|()| tracing::warn!("{node} is lost"));
         }
         let state = cluster.state();
+        for (name, node) in &state.nodes {
+            if node.refusal.as_ref().is_some_and(|(_, at)| cluster.uptime() - at > PATIENCE_SECONDS) {
+                cluster.note(name, |node| node.refusal = None);
+            }
+        }
+        cluster.unfit.lock().retain(|_, at| at.elapsed().as_secs_f64() < PATIENCE_SECONDS);
+        replace_unreachable_holders(cluster, &state, &mut unlinked);
         let suspects_itself = suspicion(&state).is_some();
         for (name, deployment) in &state.deployments {
             let _ = end_recoveries(cluster, &state, deployment);
             if state::pipeline(deployment).failover && !suspects_itself {
                 for node in hosts(deployment).into_iter().filter(|node| state.is_lost(node)) {
-                    let _ = replace_operators(cluster, name, node, false);
+                    let _ = replace_operators(cluster, name, node, false).await;
                 }
             }
         }
     }
 }
 
-pub fn mark_lost(cluster: &Cluster, name: &str) -> Result<(), Status> {
+/// Two gateways that are both behind NAT never get a link. `unlinked` has since when pairs have had none.
+fn replace_unreachable_holders(
+    cluster: &Cluster,
+    state: &State,
+    unlinked: &mut HashMap<(String, String), f64>,
+) {
+    let (now, statuses) = (cluster.uptime(), cluster.statuses.borrow());
+    let pairs = state.deployments.values().flat_map(|deployment| &deployment.copy_holders);
+    let lacks_link = |(node, holder): &(&String, &String)| {
+        state.is_connected(holder)
+            && statuses.get(*node).is_some_and(|status| !status.linked.contains(holder))
+    };
+    let pairs = pairs.filter(lacks_link).map(|(node, holder)| (node.clone(), holder.clone()));
+    *unlinked = pairs.map(|pair| (pair.clone(), unlinked.get(&pair).copied().unwrap_or(now))).collect();
+    drop(statuses);
+    for ((node, holder), _) in unlinked.iter().filter(|(_, since)| now - **since > PATIENCE_SECONDS) {
+        if state.nodes.get(node).is_some_and(|node| !node.out_of_reach.contains(holder)) {
+            let _ = cluster.commit(|state| {
+                Ok(state.nodes.get_mut(node).map(|node| node.out_of_reach.insert(holder.clone())))
+            });
+        }
+    }
+}
+
+pub fn mark_lost(cluster: &Cluster, name: &str, for_good: bool) -> Result<(), Status> {
     cluster.commit(|state| {
         let node = state.nodes.get_mut(name).filter(|node| !node.connected);
         let fix = "leave out --lost, and its operators move with all that they have";
-        node.ok_or_else(|| Status::failed_precondition(format!("{name} is connected; {fix}")))?.lost = true;
+        let node = node.ok_or_else(|| Status::failed_precondition(format!("{name} is connected; {fix}")))?;
+        (node.lost, node.drained) = (true, node.drained || for_good);
         Ok(())
     })
 }
 
 pub fn plan(
+    cluster: &Cluster,
     state: &State,
     statuses: &Statuses,
     deployment: &pb::Deployment,
     node: &str,
     forced: bool,
 ) -> Replacements {
-    replacements(state, |holder| Some(&statuses.get(holder)?.copies[..]), deployment, node, forced)
+    let is_unfit = |operator: &str, to: &str| {
+        cluster.unfit.lock().contains_key(&[&deployment.uid, operator, to].map(str::to_owned))
+    };
+    replacements(state, |holder| Some(&statuses.get(holder)?.copies[..]), is_unfit, deployment, node, forced)
+}
+
+/// Asks each target whether it could run what it is to get, and notes those that could not.
+async fn all_fit(cluster: &Cluster, deployment: &pb::Deployment, found: &Replacements) -> bool {
+    let mut all_fit = true;
+    for operator in &state::pipeline(deployment).operators {
+        let Some(Ok(Replacement { to, .. })) = found.get(&operator.name) else { continue };
+        if !cluster
+            .calls
+            .check(to, vec![operator.clone()])
+            .await
+            .is_ok_and(|result| result.problems.is_empty())
+        {
+            cluster
+                .unfit
+                .lock()
+                .insert([&deployment.uid, &operator.name, to].map(String::clone), Instant::now());
+            all_fit = false;
+        }
+    }
+    all_fit
 }
 
 /// A user's word is `forced`, and does not wait for the fleet's budget of moves.
-pub fn replace_operators(
+pub async fn replace_operators(
     cluster: &Cluster,
     pipeline: &str,
     node: &str,
@@ -66,27 +131,38 @@ pub fn replace_operators(
     let look = |state: &State| {
         let deployment = state.deployments.get(pipeline).filter(|_| state.is_lost(node));
         deployment
-            .map(|deployment| plan(state, &cluster.statuses.borrow(), deployment, node, forced))
+            .map(|deployment| plan(cluster, state, &cluster.statuses.borrow(), deployment, node, forced))
             .unwrap_or_default()
     };
-    let found = look(&cluster.state());
-    let moves = found.values().flatten().count();
-    if moves == 0 || !(forced || cluster.budget.lock().allows(moves, cluster.uptime())) {
-        return Ok((found, Vec::new()));
+    for _ in 0..MOST_ROUNDS_OF_CHECKS {
+        let (deployment, found) = (cluster.deployment(pipeline)?, look(&cluster.state()));
+        let moves = found.values().flatten().count();
+        if moves == 0 || !(forced || cluster.budget.lock().allows(moves, cluster.uptime())) {
+            return Ok((found, Vec::new()));
+        }
+        let attempt = async {
+            if !all_fit(cluster, &deployment, &found).await {
+                return Ok(None);
+            }
+            let decision = cluster.commit(|state| {
+                let (is_current, epoch) = (look(state) == found, state.generation);
+                let deployment = state.deployment_mut(pipeline).filter(|_| is_current);
+                Ok(deployment
+                    .and_then(|deployment| replace(deployment, &found, epoch, &format!("{node} is lost"))))
+            })?;
+            decision.map(|mut decision| cluster.record(&mut decision).map(|()| decision)).transpose()
+        };
+        if let Some(decision) =
+            attempt.instrument(tracing::info_span!(parent: None, "failover", pipeline, node)).await?
+        {
+            tracing::warn!(pipeline, "{}", decision.reason);
+            cluster.budget.lock().spend(moves, cluster.uptime());
+            return Ok((found, decision.migrations));
+        }
     }
-    let _span = tracing::info_span!(parent: None, "failover", pipeline, node).entered();
-    let (found, decision) = cluster.commit(|state| {
-        let (found, epoch) = (look(state), state.generation);
-        let decision = state
-            .deployment_mut(pipeline)
-            .and_then(|deployment| replace(deployment, &found, epoch, &format!("{node} is lost")));
-        Ok((found, decision))
-    })?;
-    let Some(mut decision) = decision else { return Ok((found, Vec::new())) };
-    tracing::warn!(pipeline, "{}", decision.reason);
-    cluster.budget.lock().spend(moves, cluster.uptime());
-    cluster.record(&mut decision)?;
-    Ok((found, decision.migrations))
+    Err(Status::unavailable(format!(
+        "no node has been found yet for the operators of `{pipeline}`; try again"
+    )))
 }
 
 /// An operator needs its old copy until it has a checkpoint of its own, or can no longer hope for that copy.

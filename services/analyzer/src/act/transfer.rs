@@ -123,6 +123,11 @@ impl Transfer {
                         "more than 64 MiB of its output is spooled; wait until that has been sent".to_owned(),
                     ));
                 }
+                if let Some(unread) = source
+                    .filter(|source| !source.error.is_empty() && source.error == source.checkpoint_error)
+                {
+                    return Some(Err(format!("on {}, {}", self.from, unread.error)));
+                }
                 let is_safe =
                     wanted != OperatorState::Prepared || self.source_remembers(statuses, generation);
                 let target = self.status(statuses, &self.to, generation)?;

@@ -46,7 +46,12 @@ fn choose<'a>(state: &'a State, deployment: &'a pb::Deployment, node: &str) -> O
     let operators: Vec<&pb::Operator> =
         state::pipeline(deployment).operators.iter().filter(is_here).collect();
     let allowed = |holder: &Node| operators.iter().filter(|operator| allows(operator, holder)).count();
-    let is_ideal = |holder: &Node| !holder.lost && !holder.drained && allowed(holder) == operators.len();
+    let is_ideal = |holder: &Node| {
+        !holder.lost
+            && !holder.drained
+            && !own.out_of_reach.contains(&holder.agent.name)
+            && allowed(holder) == operators.len()
+    };
     if current.and_then(|holder| state.nodes.get(holder)).is_some_and(is_ideal) {
         return current;
     }
@@ -59,6 +64,7 @@ fn choose<'a>(state: &'a State, deployment: &'a pb::Deployment, node: &str) -> O
     let rank = |(name, holder): &(&String, &Node)| {
         let (stays, is_near) = (current == Some(name.as_str()), holder.agent.site == own.agent.site);
         (
+            !own.out_of_reach.contains(*name),
             allowed(holder),
             !holder.drained,
             stays,

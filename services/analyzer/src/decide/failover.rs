@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use weir_proto::v1 as pb;
 
-use super::placement::{anchor, choose, neighbours};
+use super::placement::{anchor, candidates, neighbours};
 use crate::state::{self, State, hosts};
 
 /// Where an operator of a lost node goes, and what it starts from.
@@ -18,10 +18,12 @@ pub struct Replacement {
 /// By operator of the lost node: its replacement, or why it waits.
 pub type Replacements = BTreeMap<String, Result<Replacement, String>>;
 
-/// `held` gives the copies that a connected node holds. With `forced`, state that has no copy is given up.
+/// `held` gives the copies that a connected node holds, and `is_unfit` takes an operator and a node.
+/// With `forced`, state that has no copy is given up.
 pub fn replacements<'a>(
     state: &State,
     held: impl Fn(&str) -> Option<&'a [pb::HeldCopy]>,
+    is_unfit: impl Fn(&str, &str) -> bool,
     deployment: &pb::Deployment,
     node: &str,
     forced: bool,
@@ -47,19 +49,27 @@ pub fn replacements<'a>(
             Some(recovery)
                 if has_copy(&recovery).is_none() && !(forced && state.is_lost(&recovery.holder)) =>
             {
-                Err(format!("its copy is on {}, which is not connected", recovery.holder))
+                let holder = recovery.holder;
+                Err(format!(
+                    "its copy is on {holder}, which is not connected; if both are gone, `weir drain --lost` {holder} and then {node}"
+                ))
             }
             _ if forced => Ok(None),
             _ => Err(format!("there is no copy of its state; `weir drain {node} --lost` starts it afresh")),
         };
         let preferred = neighbours(pipeline, &operator.name, &placement).chain(hosts(deployment));
         let holder = deployment.copy_holders.get(node).map(String::as_str);
-        let to = choose(state, operator, preferred.chain(holder)).map(str::to_owned);
-        let replacement = match anchor(operator) {
+        let to = candidates(state, operator, preferred.chain(holder))
+            .find(|to| !is_unfit(&operator.name, to))
+            .map(str::to_owned);
+        let replacement = match anchor(operator).filter(|_| operator.pin.is_empty() || operator.pin == node) {
             Some(reason) => Err(reason),
             None if owner.r#move.is_some() => Err("its move is being undone".to_owned()),
             None => recovery.and_then(|recovery| {
-                Ok(Replacement { to: to.ok_or("no other node that it may run on is ready")?, recovery })
+                Ok(Replacement {
+                    to: to.ok_or("no other node that it may run on is ready, and allows its program")?,
+                    recovery,
+                })
             }),
         };
         placement
@@ -111,6 +121,9 @@ pub fn replace(
             ..Default::default()
         });
         sources.push(match recovery {
+            Some(pb::Recovery { holder, optional: true, .. }) => {
+                format!("`{name}` starts from its copy if {holder} has one, and else afresh")
+            }
             Some(recovery) => format!("`{name}` is restored from its copy on {}", recovery.holder),
             None => format!("`{name}` starts afresh, and its state is lost"),
         });
@@ -119,10 +132,7 @@ pub fn replace(
         pipeline,
         trigger: pb::Trigger::NodeLost.into(),
         outcome: pb::Outcome::Done.into(),
-        reason: format!(
-            "{cause}; {}; events that only the old disk had are counted as lost",
-            sources.join("; ")
-        ),
+        reason: format!("{cause}; {}; events that only the old disk had may be lost", sources.join("; ")),
         migrations,
         ..Default::default()
     })

@@ -13,7 +13,7 @@ pub struct Liveness(BTreeMap<String, f64>);
 /// One that is drained was probably switched off on purpose.
 pub fn suspicion(state: &State) -> Option<String> {
     let members = || state.nodes.values().filter(|node| node.has_attached() && !node.lost && !node.drained);
-    let (all, silent) = (members().count(), members().filter(|node| !node.connected).count());
+    let (all, silent) = (members().count(), members().filter(|node| node.is_silent()).count());
     (silent >= 2 && 3 * silent > all).then(|| {
         format!("{silent} of {all} nodes are silent at once, so the analyzer suspects its own network and moves nothing")
     })
@@ -23,8 +23,7 @@ impl Liveness {
     /// The nodes that have now been silent for too long. Time under suspicion does not count.
     pub fn newly_lost(&mut self, state: &State, now: f64, lost_after_seconds: f64) -> Vec<String> {
         let trusts_itself = suspicion(state).is_none();
-        let silent =
-            state.nodes.iter().filter(|(_, node)| node.has_attached() && !node.connected && !node.lost);
+        let silent = state.nodes.iter().filter(|(_, node)| node.is_silent());
         let since = |name: &String| (name.clone(), self.0.get(name).copied().unwrap_or(now));
         self.0 = silent.filter(|_| trusts_itself).map(|(name, _)| since(name)).collect();
         self.0

@@ -19,18 +19,18 @@ pub fn allows(operator: &pb::Operator, node: &Node) -> bool {
     operator.allow.is_empty() || operator.allow.contains(name) || operator.allow.contains(site)
 }
 
-/// The first of `preferred`, or else of all nodes, that can take the operator now.
-pub fn choose<'a>(
+/// The nodes that can take the operator now, the `preferred` ones first.
+pub fn candidates<'a>(
     state: &'a State,
     operator: &pb::Operator,
     preferred: impl Iterator<Item = &'a str>,
-) -> Option<&'a str> {
+) -> impl Iterator<Item = &'a str> {
     let can_take = |node: &Node| {
         node.connected && permits(operator, node) && (node.is_open() || !operator.pin.is_empty())
     };
     preferred
         .chain(state.nodes.keys().map(String::as_str))
-        .find(|name| state.nodes.get(*name).is_some_and(can_take))
+        .filter(move |name| state.nodes.get(*name).is_some_and(can_take))
 }
 
 /// The nodes of the operators that feed this one, then of those that it feeds.
@@ -96,6 +96,9 @@ pub fn place(
     shape: &Shape,
 ) -> Result<BTreeMap<String, String>, String> {
     let running = state.deployments.get(&pipeline.name).map(|deployment| &deployment.operators);
+    let runs_on = |name: &str, node: &str| {
+        running.and_then(|running| running.get(name)).is_some_and(|owner| owner.node == node)
+    };
     let mut placement = BTreeMap::new();
     for operator in &pipeline.operators {
         let now = running.and_then(|running| running.get(&operator.name)).map(|ownership| &ownership.node);
@@ -112,9 +115,11 @@ pub fn place(
         let node = placement
             .get(name)
             .map(String::as_str)
-            .or_else(|| choose(state, operator, neighbours(pipeline, name, &placement)));
+            .or_else(|| candidates(state, operator, neighbours(pipeline, name, &placement)).next());
         match node.map(str::to_owned) {
-            Some(node) if state.is_connected(&node) => placement.insert(name.clone(), node),
+            Some(node) if state.is_connected(&node) || (state.is_given_up(&node) && runs_on(name, &node)) => {
+                placement.insert(name.clone(), node)
+            }
             Some(node) => return Err(format!("`{name}` belongs on {node}, whose agent is not connected")),
             None => return Err(format!("no node that `{name}` may run on is ready")),
         };

@@ -15,7 +15,7 @@ pub fn catch_up(state: &mut State, node: &str, running: pb::Assignment) -> Resul
     if running.store_id != state.store_id {
         return Ok(());
     }
-    if running.generation >= state.generation && !running.deployments.is_empty() {
+    if !is_own_past(state, &running) && !running.deployments.is_empty() {
         let fix = "start the analyzer on its newest --data-dir, or on one that `weir restore` has made";
         return Err(format!("this agent has seen a later state of this store; {fix}"));
     }
@@ -34,6 +34,14 @@ pub fn catch_up(state: &mut State, node: &str, running: pb::Assignment) -> Resul
     let changed =
         running.deployments.into_iter().filter(|theirs| theirs.generation > restored.backup_generation);
     changed.into_iter().try_for_each(|theirs| adopt(state, theirs, restored))
+}
+
+fn is_own_past(state: &State, assignment: &pb::Assignment) -> bool {
+    let mut since = state.runs.iter().skip_while(|(id, _)| *id != assignment.run);
+    let last_generation = since.next().map(|_| since.next().map_or(state.generation, |(_, found)| *found));
+    let predates_restore = |restored: state::Restored| assignment.generation < restored.resumed_generation;
+    last_generation.is_some_and(|last| assignment.generation <= last)
+        || state.restored.is_some_and(predates_restore)
 }
 
 fn adopt(state: &mut State, mut theirs: pb::Deployment, restored: state::Restored) -> Result<(), String> {

@@ -14,14 +14,17 @@ pub struct Update {
 }
 
 impl Update {
-    pub fn between(old: &pb::Deployment, new: &pb::Deployment) -> Update {
+    /// An operator whose node `is_gone` has no events left to lose, and its successor gets those that wait for it.
+    pub fn between(old: &pb::Deployment, new: &pb::Deployment, is_gone: impl Fn(&str) -> bool) -> Update {
         let instance = |deployment: &pb::Deployment, name: &str| {
             deployment.operators.get(name).map(|owner| owner.instance)
         };
         let survives = |name: &str| instance(old, name) == instance(new, name);
+        let has_gone = |name: &str| old.operators.get(name).is_some_and(|owner| is_gone(&owner.node));
         let stream_survives = |stream: &pb::Stream| {
             let same = |other: &pb::Stream| (&other.from, &other.to) == (&stream.from, &stream.to);
-            survives(&stream.from) && survives(&stream.to) && state::pipeline(new).streams.iter().any(same)
+            [&stream.from, &stream.to].iter().all(|end| survives(end) || has_gone(end))
+                && state::pipeline(new).streams.iter().any(same)
         };
         let loses_state = |operator: &&pb::Operator| {
             let successor = state::pipeline(new)
@@ -42,7 +45,7 @@ impl Update {
         let pb::Pipeline { operators, streams, .. } = state::pipeline(old);
         Update {
             needs_emptying: !streams.iter().all(stream_survives)
-                || operators.iter().any(loses_events)
+                || operators.iter().any(|operator| !has_gone(&operator.name) && loses_events(operator))
                 || Scheduler::of(state::pipeline(old)) != Scheduler::of(state::pipeline(new)),
             reset_operators: operators
                 .iter()

@@ -51,8 +51,14 @@ fn a_node_s_operators_are_replaced_together_and_only_from_a_copy_that_has_them()
         state.nodes.get_mut("spare").unwrap().unschedulable = true;
         set(&mut state, "edge", false, true);
         let held = [pb::HeldCopy { uid: "p".into(), node: "edge".into(), epoch }];
-        let found =
-            failover::replacements(&state, |_| Some(&held[..]), &state.deployments["p"], "edge", forced);
+        let found = failover::replacements(
+            &state,
+            |_| Some(&held[..]),
+            |_, _| false,
+            &state.deployments["p"],
+            "edge",
+            forced,
+        );
         assert!(found["in"].is_err());
         found["count"].clone().map(|replacement| (replacement.to, replacement.recovery.is_some()))
     };
@@ -103,7 +109,7 @@ fn after_a_restore_the_newest_owner_wins_in_any_order_and_only_once() {
             .contains("later state")
     );
     (backup.generation, backup.restored) =
-        (1000, Some(Restored { backup_generation: 2, trusts_agents: false }));
+        (1000, Some(Restored { backup_generation: 2, resumed_generation: 1000, trusts_agents: false }));
     for (order, awaited, expected) in
         [([0, 1], true, "cloud"), ([1, 0], true, "cloud"), ([0, 1], false, "edge")]
     {
@@ -114,5 +120,18 @@ fn after_a_restore_the_newest_owner_wins_in_any_order_and_only_once() {
             .for_each(|index| rejoin::catch_up(&mut state, views[index].0, views[index].1.clone()).unwrap());
         let owners = &state.deployments["p"].operators;
         assert_eq!([&owners["count"].node, &owners["in"].node], [expected, "edge"]);
+    }
+}
+
+#[test]
+fn a_store_that_was_put_back_refuses_what_it_never_gave_out_however_far_it_gets() {
+    let state = State { generation: 500, runs: vec![(11, 0), (22, 8)].into(), ..three_nodes("") };
+    for (run, generation, is_taken) in [(11, 8, true), (11, 9, false), (33, 9, false), (22, 499, true)] {
+        let running = pb::Assignment { run, generation, ..state.assignment("edge") };
+        assert_eq!(
+            rejoin::catch_up(&mut state.clone(), "edge", running).is_ok(),
+            is_taken,
+            "{run}, {generation}"
+        );
     }
 }
