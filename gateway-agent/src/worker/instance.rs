@@ -36,6 +36,8 @@ pub struct Instance {
     /// Its own clock: how long it had run at its last pause, and since when it runs again.
     ran: Nanos,
     running_since: Option<Nanos>,
+    /// When it last took an event or a row.
+    read_at: Nanos,
     spools: Arc<Path>,
 }
 
@@ -58,6 +60,7 @@ impl Instance {
             totals: snapshot.totals.take().unwrap_or_default(),
             ran: snapshot.running_nanos.min(1 << 61) as Nanos,
             running_since: None,
+            read_at: cut_at,
         };
         instance.connect(plan, snapshot, cut_at);
         instance
@@ -234,8 +237,9 @@ impl Instance {
         let (time, is_sink) = (self.time(now), plan.blueprint.config.role() == Role::Sink);
         // Not before a move is final: the old owner would not fire them between the same events.
         let fires_timers = plan.duty == Duty::Run && !plan.quiesced;
-        let (Instance { name, engine, inputs, outputs, totals, .. }, mut out) = (self, Out::default());
-        let emitted_before = activity.events_out;
+        let (Instance { name, engine, inputs, outputs, totals, read_at, .. }, mut out) =
+            (self, Out::default());
+        let (read_before, emitted_before) = (activity.events_in, activity.events_out);
         let id_field = Some(plan.written.id_field.as_str()).filter(|field| !field.is_empty());
         let mut slice =
             Slice { name, now, time, is_sink, id_field, fires_timers, allowance, outputs, totals, activity };
@@ -248,6 +252,9 @@ impl Instance {
             None => Ok(false),
         };
         totals.events_out += activity.events_out - emitted_before;
+        if activity.events_in > read_before {
+            *read_at = now;
+        }
         outcome.inspect_err(|error| engine.fail(error, now)).unwrap_or(false)
     }
 
@@ -320,7 +327,10 @@ impl Instance {
         let reads = room == [true; RANKS] || (room[HIGH] && self.outputs.only_lane().is_none());
         let tick = if reads { self.outputs.service.source_tick } else { BLOCKED_TICK };
         let own = match self.engine.logic() {
-            Some(Logic::Source(source)) => source.next_due(now).map(|due| due.max(now + tick)),
+            // A turn that read nothing, as for a credit, must not put the next row off.
+            Some(Logic::Source(source)) => source
+                .next_due(now)
+                .map(|due| due.max(if due > now && reads { self.read_at } else { now } + tick)),
             Some(Logic::Operator(operator)) => {
                 let timer = operator.next_timer().map(|due| due - self.time(now));
                 let timer = timer.map(|wait| now + if wait > 0 { wait } else { BLOCKED_TICK });
