@@ -2,6 +2,8 @@
 
 use std::fs::File;
 
+use bytes::Bytes;
+
 use crate::{
     clock::{Nanos, SECOND},
     logic::{Blueprint, Logic, Out, Surroundings},
@@ -18,20 +20,31 @@ pub struct Engine {
     /// With the time of the next attempt.
     pub failure: Option<(String, Nanos)>,
     retry_delay: Nanos,
+    /// The state that a move brought, until it changes. Encoding it again for a checkpoint would add to the pause.
+    pub as_arrived: Option<Bytes>,
 }
 
 impl Engine {
     pub fn new(blueprint: Blueprint, state: Vec<u8>, around: Surroundings, now: Nanos) -> Engine {
-        let mut engine =
-            Engine { blueprint, around, logic: Err(state), failure: None, retry_delay: FIRST_RETRY };
+        let mut engine = Engine {
+            blueprint,
+            around,
+            logic: Err(state),
+            failure: None,
+            retry_delay: FIRST_RETRY,
+            as_arrived: None,
+        };
         engine.build(now);
         engine
     }
 
     /// For one that was built ahead of a move, without state.
-    pub fn restore(&mut self, state: &[u8], now: Nanos) {
-        match self.logic.as_mut().map(|logic| logic.restore(state)) {
-            Ok(Ok(())) => return,
+    pub fn restore(&mut self, state: Bytes, now: Nanos) {
+        match self.logic.as_mut().map(|logic| logic.restore(&state)) {
+            Ok(Ok(())) => {
+                self.as_arrived = Some(state);
+                return;
+            }
             Ok(Err(error)) => self.note_failure(&error, now),
             Err(_) => {}
         }

@@ -36,7 +36,7 @@ pub struct Instance {
     /// Its own clock: how long it had run at its last pause, and since when it runs again.
     ran: Nanos,
     running_since: Option<Nanos>,
-    /// When it last took an event or a row.
+    /// When a source was meant to read its last rows, so that one late turn does not put off the next.
     read_at: Nanos,
     spools: Arc<Path>,
 }
@@ -106,7 +106,7 @@ impl Instance {
             instance: plan.instance,
             epoch: plan.epoch,
             operator: None,
-            state: self.engine.state(now).into(),
+            state: self.engine.as_arrived.take().unwrap_or_else(|| self.engine.state(now).into()),
             inputs: inputs.map(|(name, inbox)| (name.clone(), inbox.snapshot(now))).collect(),
             outputs: outputs.map(|(name, outbox)| (name.clone(), outbox.snapshot(now))).collect(),
             totals: Some(self.totals.clone()),
@@ -135,14 +135,15 @@ impl Instance {
         }
     }
 
+    fn counted(&self) -> u64 {
+        let pb::OperatorTotals { events_in, events_out, rejected, lost, shed, .. } = &self.totals;
+        [events_in, events_out, rejected, lost].into_iter().chain(shed).fold(0, |sum, n| n.wrapping_add(sum))
+    }
+
     /// It changes whenever there is something new to put in a checkpoint.
     pub fn version(&self) -> [u64; 4] {
-        let pb::OperatorTotals { events_in, events_out, rejected, lost, shed, .. } = &self.totals;
         [
-            [events_in, events_out, rejected, lost]
-                .into_iter()
-                .chain(shed)
-                .fold(0, |sum, n| n.wrapping_add(sum)),
+            self.counted(),
             self.inputs.streams.values().map(Inbox::version).fold(0, u64::wrapping_add),
             self.outputs.streams.values().map(Outbox::version).fold(0, u64::wrapping_add),
             self.engine.logic().is_some_and(Logic::is_drained).into(),
@@ -237,8 +238,9 @@ impl Instance {
         let (time, is_sink) = (self.time(now), plan.blueprint.config.role() == Role::Sink);
         // Not before a move is final: the old owner would not fire them between the same events.
         let fires_timers = plan.duty == Duty::Run && !plan.quiesced;
+        let (counted_before, tick) = (self.counted(), self.outputs.service.source_tick);
         let (Instance { name, engine, inputs, outputs, totals, read_at, .. }, mut out) =
-            (self, Out::default());
+            (&mut *self, Out::default());
         let (read_before, emitted_before) = (activity.events_in, activity.events_out);
         let id_field = Some(plan.written.id_field.as_str()).filter(|field| !field.is_empty());
         let mut slice =
@@ -246,16 +248,21 @@ impl Instance {
         let outcome = match engine.ready(now, &mut out) {
             Some(Logic::Source(source)) => {
                 source.quiesce(plan.quiesced);
-                slice.read(source.as_mut())
+                let due = source.next_due(now).unwrap_or(now);
+                let outcome = slice.read(source.as_mut());
+                if slice.activity.events_in > read_before {
+                    *read_at = due.max(*read_at + tick).min(now);
+                }
+                outcome
             }
             Some(Logic::Operator(operator)) => slice.process(operator.as_mut(), inputs, &mut out),
             None => Ok(false),
         };
         totals.events_out += activity.events_out - emitted_before;
-        if activity.events_in > read_before {
-            *read_at = now;
+        if fires_timers || self.counted() != counted_before {
+            self.engine.as_arrived = None;
         }
-        outcome.inspect_err(|error| engine.fail(error, now)).unwrap_or(false)
+        outcome.inspect_err(|error| self.engine.fail(error, now)).unwrap_or(false)
     }
 
     /// Drops the waiting events that are stale, if the plan says to, and with them all that are less urgent.

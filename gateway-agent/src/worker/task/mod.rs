@@ -194,7 +194,7 @@ impl Task {
             Ok(mut snapshot) => {
                 let state = std::mem::take(&mut snapshot.state);
                 let engine = match self.standby.take() {
-                    Some(mut engine) => (engine.restore(&state, cut_at), engine).1,
+                    Some(mut engine) => (engine.restore(state, cut_at), engine).1,
                     None => self.engine(state.into(), cut_at),
                 };
                 self.instance = Some(Instance::new(&self.plan, engine, snapshot, cut_at))

@@ -173,23 +173,26 @@ fn a_stalled_sink_holds_the_source_back() {
     assert!(overdue.unwrap() > 900);
 }
 
-#[test]
-fn a_turn_between_two_rows_does_not_delay_the_second() {
+/// When a source wants its next turn after each of these, in microseconds. Rows are due every 5 ms, and a tick is 4 ms.
+fn wakes_after(turns: &[Nanos]) -> Vec<Nanos> {
     let directory = tempfile::tempdir().unwrap();
     let mut cluster = Cluster::new(directory.path(), 0, "2MiB", 0.0);
     cluster.deployment.pipeline.as_mut().unwrap().slo =
         Some(pb::Slo { p95_seconds: Some(0.1), ..Default::default() });
     cluster.assign("a");
     let source = cluster.tasks.get_mut(&("a".into(), "in".into())).unwrap();
-    // Rows are due every 5 ms, and a tick is 4 ms.
-    for now in [0, 4 * crate::clock::MILLISECOND] {
-        let wake_at = source.step(
-            now,
-            Allowance { ration: Ration::All, events: 9 },
-            false,
-            &mut Activity::default(),
-            &mut Vec::new(),
-        );
-        assert_eq!(wake_at, Some(5 * crate::clock::MILLISECOND));
-    }
+    let allowance = Allowance { ration: Ration::All, events: 9 };
+    let step =
+        |now: &Nanos| source.step(now * 1000, allowance, false, &mut Activity::default(), &mut Vec::new());
+    turns.iter().map(step).map(|wake_at| wake_at.unwrap() / 1000).collect()
+}
+
+#[test]
+fn a_turn_between_two_rows_does_not_delay_the_second() {
+    assert_eq!(wakes_after(&[0, 4000]), [5000, 5000]);
+}
+
+#[test]
+fn a_late_row_does_not_delay_the_next() {
+    assert_eq!(wakes_after(&[0, 9000]), [5000, 10_000]);
 }
