@@ -1,8 +1,40 @@
-"""Write operators for Weir's stream pipelines in Python. Start at `weir.operator`."""
+"""Weir in Python. To write an operator, start at `weir.operator`; to call the API, at
+`weir.Analyzer`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from weir._codec import Codec
 from weir._operator import Operator, operator
 from weir._records import Output, Record
 from weir._rejections import Reject
 
-__all__ = ["Codec", "Operator", "Output", "Record", "Reject", "operator"]
+__all__ = [
+    "Analyzer",
+    "Codec",
+    "DecisionWatch",
+    "Monitor",
+    "Operator",
+    "Output",
+    "Planner",
+    "Record",
+    "Reject",
+    "Tuner",
+    "errors",
+    "operator",
+]
+
+if TYPE_CHECKING:
+    from weir import errors
+    from weir._client import Analyzer, DecisionWatch, Monitor, Planner, Tuner
+else:
+    # An operator has no use for the clients, so they are loaded when first named.
+    def __getattr__(name: str) -> object:
+        if name == "errors":
+            return import_module("weir.errors")
+        if name in __all__:
+            return getattr(import_module("weir._client"), name)
+        raise AttributeError(f"module 'weir' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
