@@ -1,0 +1,84 @@
+// The analyzer's read-only methods, as proto3 JSON over HTTP.
+
+const TIMEOUT_MS = 8000;
+const LARGEST_PAGE = 500;
+const UNREACHABLE = "Unreachable";
+
+export class ApiError extends Error {
+  /**
+   * @param {string} code A gRPC status such as `NotFound`, or `Unreachable` without an answer.
+   * @param {string} message
+   */
+  constructor(code, message) {
+    super(message);
+    this.code = code;
+  }
+
+  get isUnreachable() {
+    return this.code === UNREACHABLE;
+  }
+
+  get isNotFound() {
+    return this.code === "NotFound";
+  }
+}
+
+/**
+ * @template {keyof Api.Methods} Method
+ * @param {Method} method
+ * @param {Api.Methods[Method]["request"]} request
+ * @param {AbortSignal} [signal]
+ * @returns {Promise<Api.Methods[Method]["response"]>}
+ */
+export async function call(method, request, signal) {
+  const timeout = AbortSignal.timeout(TIMEOUT_MS);
+  const url = `api/${method}?request=${encodeURIComponent(JSON.stringify(request))}`;
+  let response, text;
+  try {
+    response = await fetch(url, { cache: "no-store", signal: signal ? AbortSignal.any([signal, timeout]) : timeout });
+    text = await response.text();
+  } catch {
+    throw new ApiError(UNREACHABLE, timeout.aborted ? "it does not answer" : "the connection failed");
+  }
+  const body = parse(text);
+  if (response.ok && body) return body;
+  if (body?.code) throw new ApiError(String(body.code), String(body.message));
+  throw new ApiError(UNREACHABLE, `something else answered, with HTTP status ${response.status}`);
+}
+
+/**
+ * Every page of a list.
+ * @template {"ListNodes" | "ListPipelines"} Method
+ * @param {Method} method
+ * @param {AbortSignal} signal
+ * @returns {Promise<Api.Methods[Method]["response"][]>}
+ */
+export async function allPages(method, signal) {
+  const pages = [];
+  let pageToken = "";
+  do {
+    const page = await call(method, { pageSize: LARGEST_PAGE, pageToken }, signal);
+    pages.push(page);
+    pageToken = page.nextPageToken;
+  } while (pageToken);
+  return pages;
+}
+
+/**
+ * Reads a proto map. Its keys are users' names, and `constructor` is a valid one.
+ * @template Value
+ * @param {Record<string, Value> | undefined} map
+ * @param {string} key
+ */
+export function entry(map, key) {
+  return map && Object.hasOwn(map, key) ? map[key] : undefined;
+}
+
+/** @param {string} text */
+function parse(text) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return undefined;
+  }
+}

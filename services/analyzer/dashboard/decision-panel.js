@@ -1,0 +1,134 @@
+// One decision: why it was made, what it cost, whether it helped, and its trace.
+
+import { h } from "./dom.js";
+import { UNKNOWN, moment } from "./format.js";
+import { TRIGGERS } from "./health.js";
+import { linkTo } from "./route.js";
+import { store } from "./store.js";
+import { decisionBadges } from "./timeline.js";
+import { waterfall } from "./waterfall.js";
+import { empty, icon, placeholder, prose } from "./widgets.js";
+
+/** @type {["approves" | "approvedBy" | "undoes" | "undoneBy", string][]} */
+const RELATIONS = [
+  ["approves", "Carries out the advice in"],
+  ["approvedBy", "Approved and carried out in"],
+  ["undoes", "Takes back the move in"],
+  ["undoneBy", "Taken back in"],
+];
+
+export function decisionView() {
+  if (!store.opened) return undefined;
+  const { id, feed } = store.opened;
+  const decision = feed.value?.decision;
+  const bar = h(
+    "header",
+    {},
+    h(
+      "p",
+      {},
+      h("strong", {}, `Decision ${id}`),
+      decision &&
+        h("span", { class: "muted" }, [moment(decision.time), TRIGGERS[decision.trigger]].filter(Boolean).join(" · ")),
+    ),
+    h(
+      "a",
+      { class: "close", href: linkTo(store.selection.name), "aria-label": "Close", title: "Close (Esc)" },
+      icon("close"),
+    ),
+  );
+  if (feed.value) return [bar, article(feed.value)];
+  return [bar, feed.error?.isNotFound ? empty("There is no such decision, or no longer.") : placeholder(feed, "")];
+}
+
+/** @param {Api.DecisionDetail} detail */
+function article({ decision, explanation, spans }) {
+  const passages = explanation?.passages ?? [{ title: "Why", sentences: [decision.reason] }];
+  return h(
+    "article",
+    { key: decision.id },
+    h("h2", {}, prose(explanation?.headline || decision.headline)),
+    h("p", { class: "badges" }, decisionBadges(decision)),
+    relations(decision),
+    passages.map(({ title, sentences }) =>
+      section(
+        title,
+        h(
+          "ul",
+          { class: "passage" },
+          sentences.map((sentence) => h("li", {}, prose(sentence))),
+        ),
+      ),
+    ),
+    explanation?.comparison.length ? comparison(explanation.comparison) : undefined,
+    section(
+      "Trace",
+      spans.length > 0 ? waterfall(spans) : h("p", { class: "muted" }, "No spans are kept for this decision."),
+    ),
+    references(decision),
+  );
+}
+
+/**
+ * @param {string} title
+ * @param {import("./dom.js").Content} content
+ */
+function section(title, content) {
+  return h("section", { key: title, "aria-label": title }, h("h3", {}, title), content);
+}
+
+/** @param {Api.Decision} decision */
+function relations(decision) {
+  return RELATIONS.filter(([field]) => decision[field] !== "0").map(([field, label]) =>
+    h(
+      "p",
+      { key: field, class: "relation" },
+      `${label} `,
+      h("a", { href: linkTo(decision.pipeline, decision[field]) }, `decision ${decision[field]}`),
+      ".",
+    ),
+  );
+}
+
+/** @param {Api.ComparisonRow[]} rows */
+function comparison(rows) {
+  return h(
+    "table",
+    { class: "comparison", "aria-label": "Before, predicted and measured" },
+    h(
+      "thead",
+      {},
+      h(
+        "tr",
+        {},
+        h("td"),
+        ["Before", "Predicted", "Measured"].map((title) => h("th", { scope: "col" }, title)),
+      ),
+    ),
+    h(
+      "tbody",
+      {},
+      rows.map(({ name, before, predicted, measured }) =>
+        h(
+          "tr",
+          { key: name },
+          h("th", { scope: "row" }, prose(name)),
+          [before, predicted, measured].map((cell) => h("td", { class: cell ? "" : "muted" }, cell || UNKNOWN)),
+        ),
+      ),
+    ),
+  );
+}
+
+/** @param {Api.Decision} decision */
+function references({ id, traceId, outcome, approvedBy }) {
+  /** @type {(label: string, text: string) => import("./dom.js").Content} */
+  const row = (label, text) => h("div", { key: label }, h("dt", {}, label), h("dd", {}, h("code", {}, text)));
+  return h(
+    "dl",
+    { class: "references" },
+    outcome === "OUTCOME_ADVISED" && approvedBy === "0" && row("To carry it out", `weir approve ${id}`),
+    row("To decide it again", `weir replay ${id}`),
+    traceId && row("Trace id", traceId),
+  );
+}

@@ -1,0 +1,94 @@
+// How pipelines, nodes and decisions stand, each in a word and a colour.
+
+/** @typedef {import("./widgets.js").Verdict} Verdict */
+
+const URGENCY = { bad: 0, warn: 1, move: 2, info: 2, quiet: 2, good: 2 };
+
+/**
+ * @param {Api.PipelineStatus} pipeline
+ * @returns {Verdict}
+ */
+export function pipelineHealth({ state, problems, finding, figures, deployment }) {
+  if (state === "PIPELINE_STATE_DEGRADED" || problems.length > 0) return { label: "Degraded", tone: "bad" };
+  if (finding) return { label: "Stuck", tone: "bad" };
+  if (deployment.shedding) return { label: "Shedding", tone: "warn" };
+  if (figures?.late) return { label: "Late", tone: "warn" };
+  if (state === "PIPELINE_STATE_MIGRATING") return { label: "Moving", tone: "move" };
+  if (state === "PIPELINE_STATE_STARTING") return { label: "Starting", tone: "info" };
+  if (figures?.late === undefined) return { label: "Not measured", tone: "quiet" };
+  return { label: "On time", tone: "good" };
+}
+
+/** @param {Api.PipelineStatus} pipeline */
+export function isInTrouble(pipeline) {
+  return URGENCY[pipelineHealth(pipeline).tone] < URGENCY.good;
+}
+
+/** @param {Api.PipelineStatus[]} pipelines By name, which stays the order among equals. */
+export function troubledFirst(pipelines) {
+  return [...pipelines].sort((a, b) => URGENCY[pipelineHealth(a).tone] - URGENCY[pipelineHealth(b).tone]);
+}
+
+/** @type {Record<string, Verdict>} */
+const NODE_STATES = {
+  NODE_STATE_READY: { label: "ready", tone: "good" },
+  NODE_STATE_DRAINED: { label: "drained", tone: "warn" },
+  NODE_STATE_DISCONNECTED: { label: "disconnected", tone: "bad" },
+  NODE_STATE_LOST: { label: "lost", tone: "bad" },
+};
+
+/**
+ * @param {Api.NodeStatus} node
+ * @returns {Verdict}
+ */
+export function nodeHealth({ state }) {
+  return NODE_STATES[state] ?? { label: "unknown", tone: "quiet" };
+}
+
+/**
+ * Such as "40 ready, 2 lost".
+ * @param {Api.NodeStatus[]} nodes
+ */
+export function tallyNodes(nodes) {
+  const byState = Map.groupBy(nodes, (node) => nodeHealth(node).label);
+  return [...byState].map(([label, group]) => `${group.length} ${label}`).join(", ");
+}
+
+/** @type {Record<string, Verdict | undefined>} */
+export const OUTCOMES = {
+  OUTCOME_NO_ACTION: { label: "No action", tone: "quiet" },
+  OUTCOME_ADVISED: { label: "Advised", tone: "info" },
+  OUTCOME_IN_PROGRESS: { label: "In progress", tone: "move" },
+  OUTCOME_DONE: { label: "Done", tone: "quiet" },
+  OUTCOME_FAILED: { label: "Failed", tone: "bad" },
+};
+
+/** @type {Record<string, Verdict | undefined>} */
+export const EFFECTS = {
+  EFFECT_KIND_PENDING: { label: "Measuring…", tone: "info" },
+  EFFECT_KIND_HELPED: { label: "Helped", tone: "good" },
+  EFFECT_KIND_NEUTRAL: { label: "No clear change", tone: "quiet" },
+  EFFECT_KIND_WORSE: { label: "Made it worse", tone: "bad" },
+  EFFECT_KIND_UNCLEAR: { label: "Effect unclear", tone: "quiet" },
+};
+
+/** @type {Record<string, string | undefined>} */
+export const TRIGGERS = {
+  TRIGGER_LATE: "while late",
+  TRIGGER_ON_TIME: "while on time",
+  TRIGGER_UNKNOWN: "while not measured",
+  TRIGGER_MANUAL: "on request",
+  TRIGGER_DRAIN: "for a drain",
+  TRIGGER_APPLY: "for an apply",
+  TRIGGER_NODE_LOST: "for a lost node",
+  TRIGGER_APPROVAL: "on approval",
+  TRIGGER_REGRESSION: "to undo a move",
+};
+
+/**
+ * Whether it moved an operator, or is moving one, rather than advising or failing to.
+ * @param {Api.Decision} decision
+ */
+export function hasMoved({ outcome, migrations }) {
+  return outcome !== "OUTCOME_ADVISED" && migrations.some(({ error }) => !error);
+}

@@ -1,0 +1,272 @@
+// Sites and their nodes, with the selected pipeline's operators on them.
+
+import { entry } from "./api.js";
+import { h } from "./dom.js";
+import { bytes, count, enumName, memory, millicores, moment, plural, rate, shorten } from "./format.js";
+import { hasMoved, nodeHealth, tallyNodes } from "./health.js";
+import { CHIP_HEIGHT, layOut, siteOf } from "./map-layout.js";
+import { Motion } from "./map-motion.js";
+import { drawStreams } from "./map-streams.js";
+import { linkTo } from "./route.js";
+import { store } from "./store.js";
+import { cardHeader, cssPercent, dot, icon, placeholder, prose } from "./widgets.js";
+
+/** @typedef {import("./map-layout.js").Layout} Layout */
+/** @typedef {{x: number, y: number}} Position */
+
+const GUTTER = 116;
+const NAME_CHARACTER_WIDTH = 7;
+const NOTE_CHARACTER_WIDTH = 5.3;
+const MOST_NAMED = 8;
+
+const motion = new Motion();
+
+/** @type {import("./views.js").View} */
+export function mapView({ width, redraw }) {
+  const { status, pipeline } = store.selection;
+  const header = cardHeader("Placement", pipeline ? "operators on their nodes" : "sites and nodes", lastMove());
+  motion.observe(pipeline?.deployment);
+  if (!status.value?.nodes.length) return [header, placeholder(status, "No agent has connected yet.")];
+
+  const arrivals = Object.entries(pipeline?.deployment.operators ?? {}).flatMap(([operator, { node, move }]) =>
+    move && move.to !== node ? [{ operator, node: move.to }] : [],
+  );
+  const layout = layOut(status.value.nodes, pipeline?.deployment, [...arrivals, ...motion.trails], width - GUTTER);
+  const drawing = pipeline && graph(pipeline, layout, arrivals);
+  if (motion.isSliding) redraw();
+  return [
+    header,
+    h(
+      "div",
+      { class: "map", style: { height: `${layout.height}px`, "--gutter": `${GUTTER}px` } },
+      layout.sites.map((site) => siteBox(site, pipeline)),
+      drawing && h("div", { class: "graph" }, drawing),
+    ),
+    layout.width > width - GUTTER &&
+      h("p", { key: "hint", class: "omitted" }, "The graph goes on to the right. Scroll it sideways."),
+    omitted(layout),
+  ];
+}
+
+function lastMove() {
+  const move = store.selection.moves.decisions.find(hasMoved);
+  if (!move) return undefined;
+  return h(
+    "a",
+    { class: "last-move", href: linkTo(move.pipeline, move.id) },
+    icon("move"),
+    h("span", { class: "what" }, `${moment(move.time)} `, prose(move.headline)),
+    h("strong", {}, "Why?"),
+  );
+}
+
+/**
+ * @param {import("./map-layout.js").Site} site
+ * @param {Api.PipelineStatus | undefined} pipeline
+ */
+function siteBox({ name, kind, top, height, lanes, others }, pipeline) {
+  return h(
+    "div",
+    { key: name, class: "site", "data-site": name, style: { top: `${top}px`, height: `${height}px` } },
+    h(
+      "h3",
+      {},
+      h("span", { class: "site-name" }, name),
+      h(
+        "span",
+        { class: "muted" },
+        `${kind === name ? "" : kind} site`,
+        others.length > 0 && ` · also ${tallyNodes(others)}`,
+      ),
+    ),
+    lanes.map((lane) => laneBox(lane, top, pipeline)),
+  );
+}
+
+/**
+ * @param {import("./map-layout.js").Lane} lane
+ * @param {number} siteTop
+ * @param {Api.PipelineStatus | undefined} pipeline
+ */
+function laneBox({ node, top, height, isIdle }, siteTop, pipeline) {
+  const { label, tone } = nodeHealth(node);
+  const capacity = node.capacity?.millicores ?? node.agent?.capacityMillicores;
+  const worker = pipeline?.metrics?.workers.find((worker) => worker.node === node.name);
+  const facts = [
+    `${node.name}: ${label}, ${millicores(capacity)} of CPU`,
+    node.capacity && `${memory(Number(node.capacity.memoryBytes))} of memory`,
+    worker &&
+      `this pipeline uses ${millicores(worker.usedMillicores)} of its limit of ${millicores(worker.limitMillicores)}`,
+  ];
+  return h(
+    "div",
+    {
+      key: node.name,
+      class: `lane ${tone === "good" ? "" : `is-${tone}`}`,
+      "data-node": node.name,
+      style: { top: `${top - siteTop}px`, height: `${height}px` },
+    },
+    h(
+      "div",
+      { class: "node", title: facts.filter(Boolean).join("; ") },
+      h("p", { class: "node-name" }, dot(tone), h("strong", {}, node.name)),
+      h(
+        "p",
+        { class: "muted" },
+        label,
+        capacity !== undefined && tone !== "bad" && ` · ${plural(capacity / 1000, "core")}`,
+      ),
+      !isIdle && worker && capacity ? meter(worker, capacity) : undefined,
+    ),
+  );
+}
+
+/**
+ * @param {Api.WorkerMetrics} worker
+ * @param {number} capacity
+ */
+function meter({ usedMillicores, limitMillicores }, capacity) {
+  return h(
+    "p",
+    {
+      class: "meter",
+      role: "img",
+      "aria-label": `using ${millicores(usedMillicores)} of ${millicores(limitMillicores)}`,
+    },
+    h("span", { class: "limit", style: { width: cssPercent(limitMillicores / capacity) } }),
+    h("span", { class: "used", style: { width: cssPercent(usedMillicores / capacity) } }),
+  );
+}
+
+/**
+ * @param {Api.PipelineStatus} pipeline
+ * @param {Layout} layout
+ * @param {import("./map-layout.js").Ghost[]} arrivals
+ */
+function graph(pipeline, layout, arrivals) {
+  /** @param {string} operator */
+  const drawnAt = (operator) => {
+    const { x, y } = layout.place(operator);
+    return { x, y: motion.heightOf(operator, y) };
+  };
+  /** @type {(key: string, kind: "trail" | "arrival", where: import("./map-layout.js").Ghost) => import("./dom.js").Content} */
+  const ghostOf = (key, kind, { operator, node }) =>
+    ghost(key, kind, operator, layout.place(operator, node), drawnAt(operator), layout.chipWidth);
+  const { lines, labels } = drawStreams(pipeline, layout, drawnAt);
+  return h(
+    "svg",
+    { width: layout.width, height: layout.height, role: "group", "aria-label": "Operators and streams" },
+    h("g", { class: "streams" }, lines),
+    h(
+      "g",
+      { class: "ghosts" },
+      motion.trails.map((trail) => ghostOf(`${trail.operator} ${trail.since}`, "trail", trail)),
+      arrivals.map((arrival) => ghostOf(arrival.operator, "arrival", arrival)),
+    ),
+    h("g", { class: "labels" }, labels),
+    h(
+      "g",
+      { class: "operators" },
+      pipeline.deployment.pipeline.operators.map((operator) =>
+        chip(pipeline, operator, drawnAt(operator.name), layout),
+      ),
+    ),
+  );
+}
+
+/**
+ * An outline where an operator was or will be, with an arrow in the direction of its move.
+ * @param {string} key
+ * @param {"trail" | "arrival"} kind
+ * @param {string} operator
+ * @param {Position} outline
+ * @param {Position} actual
+ * @param {number} width
+ */
+function ghost(key, kind, operator, outline, actual, width) {
+  const [from, to] = kind === "trail" ? [outline.y, actual.y] : [actual.y, outline.y];
+  const direction = Math.sign(to - from);
+  const x = outline.x + width / 2;
+  const [start, end] = [from + (direction * CHIP_HEIGHT) / 2, to - direction * (CHIP_HEIGHT / 2 + 2)];
+  return h(
+    "g",
+    { key, class: `ghost ${kind}`, "data-operator": operator },
+    h("rect", { x: outline.x, y: outline.y - CHIP_HEIGHT / 2, width, height: CHIP_HEIGHT, rx: 7 }),
+    h("text", { x, y: outline.y + 4 }, kind === "trail" ? "was here" : "arriving"),
+    Math.abs(to - from) > CHIP_HEIGHT + 6 && [
+      h("path", { class: "route", d: `M${x} ${start}V${end}` }),
+      h("path", { class: "head", d: `M${x} ${end}l-4.5 ${-7 * direction}h9z` }),
+    ],
+  );
+}
+
+/**
+ * @param {Api.PipelineStatus} pipeline
+ * @param {Api.Operator} operator
+ * @param {Position} position
+ * @param {Layout} layout
+ */
+function chip({ deployment, workers, metrics }, { name, kind, pin }, { x, y }, { chipWidth: width, nodeOf }) {
+  const node = nodeOf(name);
+  const { held, move } = entry(deployment.operators, name) ?? {};
+  const error = entry(entry(workers, node)?.operators, name)?.error;
+  const measured = metrics?.operators.find((operator) => operator.name === name);
+  const hasMoved = move !== undefined || motion.trails.some(({ operator }) => operator === name);
+  const tag = error ? "problem" : move ? "moving" : held ? "held" : "";
+  const facts = [
+    `${name} (${kind}) on ${node}`,
+    pin && "pinned to this node",
+    held && "held here by a user, until `weir release`",
+    move && `moving from ${move.from} to ${move.to}: ${enumName(move.phase, "MOVE_PHASE_")}`,
+    measured && `handles ${rate(measured.processedPerSecond)}`,
+    measured?.levels &&
+      `backlog ${count(Number(measured.levels.backlogEvents))}, state ${bytes(Number(measured.levels.stateBytes))}`,
+    error,
+  ].filter(Boolean);
+  const tagWidth = tag.length * NOTE_CHARACTER_WIDTH + 10;
+  return h(
+    "g",
+    {
+      key: name,
+      class: ["operator", hasMoved && "has-moved", error && "has-problem"].filter(Boolean).join(" "),
+      role: "img",
+      transform: `translate(${x} ${y - CHIP_HEIGHT / 2})`,
+      "data-operator": name,
+      "data-node": node,
+    },
+    h("title", {}, facts.join("\n")),
+    h("rect", { width, height: CHIP_HEIGHT, rx: 7 }),
+    h("text", { class: "name", x: width / 2, y: 15 }, shorten(name, Math.floor((width - 6) / NAME_CHARACTER_WIDTH))),
+    h("text", { class: "kind", x: width / 2, y: 27 }, shorten(kind, Math.floor((width - 2) / NOTE_CHARACTER_WIDTH))),
+    tag &&
+      h(
+        "g",
+        { class: `tag ${tag}`, transform: `translate(${width - tagWidth + 4} -8)` },
+        h("rect", { width: tagWidth, height: 13, rx: 6.5 }),
+        h("text", { x: tagWidth / 2, y: 9.5 }, tag),
+      ),
+  );
+}
+
+/**
+ * Sums up the nodes that are not drawn, and names those of them that are not ready.
+ * @param {Layout} layout
+ */
+function omitted({ sites, elsewhere }) {
+  const unwell = [...sites.flatMap(({ others }) => others), ...elsewhere].filter(
+    (node) => nodeHealth(node).tone !== "good",
+  );
+  if (elsewhere.length + unwell.length === 0) return undefined;
+  const otherSites = plural(new Set(elsewhere.map(siteOf)).size, "other site");
+  return h(
+    "p",
+    { class: "omitted" },
+    elsewhere.length > 0 &&
+      h("span", { key: "" }, `${plural(elsewhere.length, "node")} in ${otherSites}: ${tallyNodes(elsewhere)}`),
+    unwell.slice(0, MOST_NAMED).map((node) => {
+      const { tone, label } = nodeHealth(node);
+      return h("span", { key: node.name, class: `badge ${tone}` }, `${node.name} ${label}`);
+    }),
+    unwell.length > MOST_NAMED && `and ${unwell.length - MOST_NAMED} more that are not ready`,
+  );
+}

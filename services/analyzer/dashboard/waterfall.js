@@ -1,0 +1,109 @@
+// A trace's spans as a tree of bars on one time axis.
+
+import { h } from "./dom.js";
+import { duration } from "./format.js";
+import { cssPercent, legend } from "./widgets.js";
+
+const SERVICE_COLOURS = 6;
+const DEEPEST_INDENT = 6;
+
+/** @param {Api.Span[]} spans At least one, by start time. */
+export function waterfall(spans) {
+  const origin = spans[0].startTime;
+  const rows = inTreeOrder(spans).map((row) => ({ ...row, start: secondsBetween(origin, row.span.startTime) }));
+  const total = Math.max(...rows.map(({ span, start }) => start + span.durationSeconds)) || 1;
+  const services = [...new Set(spans.map(({ service }) => service))];
+  /** @param {string} service */
+  const colourOf = (service) => `service-${services.indexOf(service) % SERVICE_COLOURS}`;
+  return h(
+    "div",
+    { class: "waterfall" },
+    legend(services.map((service) => ({ swatch: `block ${colourOf(service)}`, label: service }))),
+    h(
+      "p",
+      { class: "ruler", "aria-hidden": "true" },
+      h(
+        "span",
+        {},
+        ["0", duration(total / 2), duration(total)].map((label) => h("span", {}, label)),
+      ),
+    ),
+    rows.map(({ span, depth, start }) => {
+      const style = { left: cssPercent(start / total), width: cssPercent(span.durationSeconds / total) };
+      return h(
+        "details",
+        { key: span.spanId, class: span.failed ? "span has-failed" : "span", "data-service": span.service },
+        h(
+          "summary",
+          { title: span.name, style: { "--depth": String(Math.min(depth, DEEPEST_INDENT)) } },
+          h("span", { class: "span-name" }, span.name.replace(/^weir\.v1\./, ""), qualifier(span)),
+          h("span", { class: "track" }, h("span", { class: `bar ${colourOf(span.service)}`, style })),
+          h("span", { class: "amount" }, duration(span.durationSeconds)),
+        ),
+        attributes(span, start),
+      );
+    }),
+  );
+}
+
+/**
+ * Tells apart the spans of one name.
+ * @param {Api.Span} span
+ */
+function qualifier({ failed, attributes }) {
+  const text = failed ? "failed" : (attributes.operator ?? attributes.node);
+  return text && h("span", { class: "muted" }, ` ${text}`);
+}
+
+/**
+ * @param {Api.Span} span
+ * @param {number} start
+ */
+function attributes(span, start) {
+  const facts = [
+    ["span", span.name],
+    ["service", span.service],
+    ["starts after", duration(start)],
+    ...Object.entries(span.attributes).sort(([a], [b]) => a.localeCompare(b)),
+    ["span id", span.spanId],
+  ];
+  return h(
+    "dl",
+    {},
+    facts.map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]),
+  );
+}
+
+/**
+ * Each span before its children. One whose parent is absent is a root.
+ * @param {Api.Span[]} spans
+ */
+function inTreeOrder(spans) {
+  const ids = new Set(spans.map(({ spanId }) => spanId));
+  const children = Map.groupBy(spans, ({ parentSpanId }) => parentSpanId);
+  /** @type {Map<Api.Span, number>} */
+  const depths = new Map();
+  /** @type {(span: Api.Span, depth: number) => void} */
+  const visit = (span, depth) => {
+    if (depths.has(span)) return;
+    depths.set(span, depth);
+    for (const child of children.get(span.spanId) ?? []) visit(child, depth + 1);
+  };
+  const roots = spans.filter(({ parentSpanId }) => !ids.has(parentSpanId));
+  // Agents name their spans' parents, so there may be a cycle that no root leads to.
+  for (const span of [...roots, ...spans]) visit(span, 0);
+  return [...depths].map(([span, depth]) => ({ span, depth }));
+}
+
+/**
+ * A `Date` stops at milliseconds, and many spans are shorter.
+ * @param {string} earlier
+ * @param {string} later
+ */
+function secondsBetween(earlier, later) {
+  const [from, to] = [earlier, later].map((time) => ({
+    whole: Date.parse(time.replace(/\.\d+/, "")) / 1000,
+    fraction: Number(/\.\d+/.exec(time)?.[0] ?? 0),
+  }));
+  return to.whole - from.whole + (to.fraction - from.fraction);
+}
