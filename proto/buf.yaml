@@ -4,6 +4,13 @@ lint:
     - STANDARD
     - COMMENT_SERVICE
     - COMMENT_RPC
+    - COMMENT_MESSAGE
+    - COMMENT_ENUM
+  ignore_only:
+    COMMENT_MESSAGE:
+      - weir/worker
+    COMMENT_ENUM:
+      - weir/worker
 breaking:
   use:
     - FILE

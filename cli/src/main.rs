@@ -7,12 +7,14 @@ mod client;
 mod decisions;
 mod demo;
 mod evaluate;
-mod latencies;
+mod explain;
 mod local;
 mod manage;
 mod output;
 mod plan;
+mod replay;
 mod simulate;
+mod snapshot;
 mod status;
 mod up;
 mod validate;
@@ -20,9 +22,9 @@ mod watch;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::output::{Failure, Outcome};
+use crate::output::{Failure, Outcome, Report};
 
 /// Keeps stream pipelines on edge gateways and cloud machines within their latency objectives
 #[derive(Parser)]
@@ -53,13 +55,21 @@ enum Command {
     /// Stop a pipeline and forget its state
     Delete(manage::Delete),
     /// Show the fleet and its pipelines
-    Status(client::Args),
+    Status(status::Args),
     /// Show events as they leave an operator
     Tail(watch::Tail),
     /// Show what a pipeline's workers and programs have printed
     Logs(watch::Logs),
     /// List recent decisions and their reasons
     Decisions(decisions::Args),
+    /// Tell a decision in plain words, or say where a pipeline's latency goes
+    Explain(explain::Args),
+    /// Make a decision again from its recorded inputs, and compare the answers
+    Replay(replay::Args),
+    /// Write the live system as a scenario, for `plan`, `evaluate` and `simulate`
+    Snapshot(snapshot::Args),
+    /// Carry out advice, unless it has gone stale
+    Approve(manage::Approve),
     /// Move a running operator, and hold it there
     Migrate(manage::Migrate),
     /// Let the control loop move a held operator again
@@ -79,6 +89,10 @@ enum Command {
     Plan(plan::Args),
     /// Run the control loop over a scenario and a load trace, a day in seconds
     Simulate(simulate::Args),
+    /// Print a script that completes commands and flags in a shell
+    Completions {
+        shell: clap_complete::Shell,
+    },
     Monitor(weir_monitor::Args),
     Analyzer(weir_analyzer::Args),
     Planner(weir_planner::Args),
@@ -119,15 +133,27 @@ fn main() -> ExitCode {
         Command::Up(args) => block_on(args.run(json)),
         Command::Apply(args) => block_on(args.run(&server)),
         Command::Delete(args) => block_on(args.run(&server)),
-        Command::Status(args) => block_on(status::run(&args, &server)),
+        Command::Status(args) => block_on(args.run(&server, json)),
         Command::Tail(args) => block_on(args.run(&server, json)),
         Command::Logs(args) => block_on(args.run(&server, json)),
-        Command::Decisions(args) => block_on(args.run(&server)),
+        Command::Decisions(args) => block_on(args.run(&server, json)),
+        Command::Explain(args) => block_on(args.run(&server)),
+        Command::Replay(args) => block_on(args.run(&server)),
+        Command::Snapshot(args) => block_on(args.run(&server)),
+        Command::Approve(args) => block_on(args.run(&server)),
+        Command::Completions { shell } => completions(shell),
         Command::Migrate(args) => block_on(args.run(&server)),
         Command::Release(args) => block_on(args.run(&server)),
         Command::Drain(args) => block_on(args.run(&server)),
     };
     output::finish(json, outcome)
+}
+
+fn completions(shell: clap_complete::Shell) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "weir", &mut script);
+    let script = String::from_utf8_lossy(&script);
+    Report::done(script.to_string(), serde_json::json!({"shell": shell.to_string(), "script": script}))
 }
 
 fn block_on(command: impl Future<Output = Outcome>) -> Outcome {

@@ -8,7 +8,7 @@ use weir_proto::v1 as pb;
 
 use crate::{
     carried, client,
-    decisions::{describe_migration, migration_json},
+    decisions::{decision_json, describe_migration, entry, migration_json, parse_id},
     output::{Failure, Outcome, Report, table, word},
 };
 
@@ -118,6 +118,24 @@ impl Migrate {
             .migration
             .unwrap_or_default();
         Report::done(describe_migration(&migration), migration_json(&migration))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Approve {
+    /// A decision whose outcome is `advised`
+    #[arg(value_parser = parse_id)]
+    id: u64,
+    #[command(flatten)]
+    client: client::Args,
+}
+
+impl Approve {
+    pub async fn run(self, server: &str) -> Outcome {
+        let request = pb::ApproveDecisionRequest { id: self.id };
+        let response = self.client.connect(server).await?.approve_decision(request).await?;
+        let decision = response.into_inner().decision.unwrap_or_default();
+        Report::done(entry(&decision), decision_json(&decision))
     }
 }
 

@@ -5,6 +5,7 @@ use std::{io::Write, process::ExitCode};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 use weir_model::files::FileError;
+pub use weir_model::units::word;
 
 pub type Outcome = Result<Report, Failure>;
 
@@ -63,6 +64,20 @@ pub fn print(text: &str) {
     let _ = writeln!(std::io::stdout(), "{text}");
 }
 
+/// A terminal must not take what sensors and programs say for commands.
+pub fn printable(line: &str) -> String {
+    let mut safe = String::with_capacity(line.len());
+    for c in line.chars() {
+        if c.is_control() && c != '\t' { safe += &format!("\\u{:04x}", c as u32) } else { safe.push(c) }
+    }
+    safe
+}
+
+/// One line. False once the reader has gone.
+pub fn show(line: &str) -> bool {
+    writeln!(std::io::stdout(), "{}", printable(line)).is_ok()
+}
+
 pub fn note(text: &str) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }
@@ -71,7 +86,7 @@ pub fn finish(as_json: bool, outcome: Outcome) -> ExitCode {
     let (json, status) = match outcome {
         Ok(Report { text, json, succeeded }) => {
             if !as_json && !text.is_empty() {
-                print(text.trim_end());
+                text.trim_end().lines().all(show);
             }
             (json, u8::from(!succeeded))
         }
@@ -122,9 +137,4 @@ pub fn header(names: &[&str]) -> Vec<String> {
 /// What is unknown shows as a dash.
 pub fn shown(value: Option<f64>, show: impl Fn(f64) -> String) -> String {
     value.map_or("-".to_owned(), show)
-}
-
-/// A protobuf enum's value as users read it: `ENFORCEMENT_CGROUP_V1` less its prefix is `cgroup-v1`.
-pub fn word(name: &str, prefix: &str) -> String {
-    name.trim_start_matches(prefix).to_lowercase().replace('_', "-")
 }

@@ -77,15 +77,16 @@ impl Args {
                 .collect();
             let processes: Value = cluster.processes().map(|process| json!({"name": process.name, "pid": process.first_pid, "address": process.address})).collect();
             output::print(
-                &json!({"server": cluster.server, "nodes": nodes, "processes": processes}).to_string(),
+                &json!({"server": cluster.server, "dashboard": cluster.dashboard(), "nodes": nodes, "processes": processes}).to_string(),
             );
         } else {
             let nodes = agents()
                 .map(|agent| vec![agent.name.clone(), agent.site.clone(), describe_enforcement(agent)]);
             output::print(&format!(
-                "Weir is up at {}, with emulated links between:\n{}Stop it with Ctrl-C.",
+                "Weir is up at {}, with emulated links between:\n{}The dashboard is at {}\nStop it with Ctrl-C.",
                 cluster.server,
-                output::table("  ", nodes)
+                output::table("  ", nodes),
+                cluster.dashboard()
             ));
         }
         stop.cancelled().await;

@@ -1,9 +1,6 @@
 //! `tail` and `logs`.
 
-use std::{
-    io::Write,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 use tonic::Streaming;
@@ -16,11 +13,11 @@ use weir_proto::v1 as pb;
 
 use crate::{
     client,
-    output::{Failure, Outcome, Report, note},
+    output::{Failure, Outcome, Report, note, show},
 };
 
 /// With --json all is held until the end.
-const MOST_IN_A_DOCUMENT: usize = 100_000;
+pub const MOST_IN_A_DOCUMENT: usize = 100_000;
 
 #[derive(clap::Args)]
 pub struct Tail {
@@ -44,7 +41,7 @@ pub struct Tail {
 }
 
 /// Gives `each` the messages until it returns false, the call ends, time is up, or the user interrupts.
-async fn follow<T>(
+pub async fn follow<T>(
     mut messages: Streaming<T>,
     duration: Option<Duration>,
     mut each: impl FnMut(T) -> bool,
@@ -56,14 +53,6 @@ async fn follow<T>(
     };
     let limited = tokio::time::timeout(duration.unwrap_or(Duration::MAX), all);
     interrupted.run_until_cancelled(limited).await.and_then(Result::ok).unwrap_or(Ok(()))
-}
-
-/// False once the reader has gone. A terminal must not take what sensors and programs say for commands.
-fn show(line: &str) -> bool {
-    let escape =
-        |c: char| if c.is_control() && c != '\t' { format!("\\u{:04x}", c as u32) } else { c.to_string() };
-    let safe = line.contains(char::is_control).then(|| line.chars().map(escape).collect::<String>());
-    writeln!(std::io::stdout(), "{}", safe.as_deref().unwrap_or(line)).is_ok()
 }
 
 impl Tail {

@@ -1,12 +1,15 @@
 //! The agent's call to the analyzer: assignments come in, and status goes out.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::{Duration, SystemTime},
+};
 
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::{ReceiverStream, WatchStream};
 use tonic::Status;
-use weir_mesh::{Backoff, Channel, MAX_MESSAGE_BYTES};
+use weir_mesh::{Backoff, Channel, MAX_MESSAGE_BYTES, telemetry::recent};
 use weir_proto::v1::{
     self as pb, attach_request, attach_response, control_service_client::ControlServiceClient,
 };
@@ -24,6 +27,7 @@ pub async fn follow(node: &Arc<Node>, analyzer: Channel, hello: pb::AgentHello) 
     loop {
         let attached = || {
             backoff.reset();
+            node.attached.store(true, Ordering::Relaxed);
             if !std::mem::take(&mut last_failure).is_empty() {
                 tracing::info!("attached to the analyzer");
             }
@@ -32,6 +36,7 @@ pub async fn follow(node: &Arc<Node>, analyzer: Channel, hello: pb::AgentHello) 
         let store_id = if node.is_idle() { String::new() } else { running.store_id.clone() };
         let hello = pb::AgentHello { store_id, running: Some(running), ..hello.clone() };
         let ended = attach(node, &analyzer, hello, attached).await.err();
+        node.attached.store(false, Ordering::Relaxed);
         let failure = ended.as_ref().map_or("it closed the call", weir_mesh::describe);
         if failure != last_failure {
             tracing::warn!("not attached to the analyzer, and trying again: {failure}");
@@ -53,7 +58,7 @@ async fn attach(
     let _end_on_return = ended.clone().drop_guard();
     let statuses = WatchStream::new(node.status.subscribe()).map(attach_request::Message::Status);
     let outgoing = stream::iter([attach_request::Message::Hello(hello)])
-        .chain(stream::select(statuses, ReceiverStream::new(outgoing_results)))
+        .chain(stream::select(stream::select(statuses, spans()), ReceiverStream::new(outgoing_results)))
         .map(|message| pb::AttachRequest { message: Some(message) })
         .take_until(ended.cancelled_owned());
     let mut client =
@@ -77,6 +82,17 @@ async fn attach(
         }
     }
     Ok(())
+}
+
+/// The spans that continue a trace of the analyzer's, as they finish.
+fn spans() -> impl Stream<Item = attach_request::Message> {
+    stream::repeat(()).filter_map(|()| async {
+        recent::added().await;
+        let mut spans = recent::take(|_| true);
+        spans.retain(|span| span.name.starts_with("agent.") && !span.parent_span_id.is_empty());
+        let sent_at = Some(SystemTime::now().into());
+        (!spans.is_empty()).then_some(attach_request::Message::Spans(pb::FinishedSpans { spans, sent_at }))
+    })
 }
 
 async fn show(node: Arc<Node>, analyzer: Channel, pb::Watch { id, uid, subject }: pb::Watch) -> Option<()> {

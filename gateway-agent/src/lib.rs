@@ -18,6 +18,7 @@ mod formats;
 mod host;
 mod limiter;
 mod logic;
+mod metrics;
 mod move_spans;
 mod node;
 mod operators;
@@ -52,6 +53,8 @@ use weir_proto::v1::{
 pub use worker::run_if_asked as run_worker_if_asked;
 
 use crate::{cell::Cell, cpu::Enforcer, disk::Disk, host::Host, node::Node, paths::PathPolicy};
+
+const MOST_UNSENT_SPANS: usize = 256;
 
 /// Run pipelines on this machine
 #[derive(clap::Parser, Debug)]
@@ -181,7 +184,10 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let peer_dialer = Dialer { proxy: args.peer_proxy.clone().map(|proxy| (proxy, String::new())), ..dialer };
     let (peers, lendable) =
         (peers::Peers::new(peer_dialer, interval), if args.no_lending { 0 } else { capacity.millicores });
+    weir_mesh::telemetry::recent::keep(MOST_UNSENT_SPANS);
     let node = Node::start(name, disk, host, cell, enforcer, peers, lendable)?;
+    let scraped = node.clone();
+    let listener = listener.with_readings(move |readings| metrics::read(&scraped, readings));
 
     let peer_service =
         PeerServiceServer::new(peers::Service(node.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);

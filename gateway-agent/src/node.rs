@@ -3,7 +3,10 @@
 use std::{
     collections::{BTreeMap, HashMap},
     path::PathBuf,
-    sync::{Arc, atomic::Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use anyhow::Context;
@@ -25,6 +28,7 @@ use crate::{
     feed::Feed,
     fetch::{self, Wanted},
     host::Host,
+    metrics::Usage,
     peers::{self, Peers},
     queue::Queue,
     supervisor::Supervisor,
@@ -47,6 +51,7 @@ pub struct Node {
     pub lender: watch::Sender<Lender>,
     /// What limits and loans may add up to; 0 turns lending off.
     lendable_millicores: u32,
+    pub attached: AtomicBool,
     pub stopping: Shutdown,
     pub tasks: TaskTracker,
     in_force: Mutex<pb::Assignment>,
@@ -60,6 +65,7 @@ struct WorkerHandle {
     desired: watch::Sender<Option<Arc<pb::Deployment>>>,
     queue: Arc<Queue<wire::ToWorker>>,
     feed: Arc<Feed>,
+    usage: Usage,
 }
 
 impl Node {
@@ -87,6 +93,7 @@ impl Node {
             status: watch::Sender::default(),
             lender: watch::Sender::default(),
             lendable_millicores,
+            attached: AtomicBool::default(),
             stopping: Shutdown::new(),
             tasks: TaskTracker::new(),
             in_force: Mutex::default(),
@@ -151,6 +158,7 @@ impl Node {
                 desired: watch::Sender::new(Some(deployment)),
                 queue: Arc::default(),
                 feed: Arc::default(),
+                usage: Usage::default(),
             };
             let supervisor = Supervisor::new(
                 self.clone(),
@@ -209,10 +217,16 @@ impl Node {
     }
 
     pub fn add_sample(&self, sample: pb::WorkerSample) {
+        self.workers.lock().get_mut(&sample.uid).into_iter().for_each(|handle| handle.usage.add(&sample));
         let mut samples = self.samples.lock();
         if samples.len() < MOST_SAMPLES {
             samples.insert(0, sample);
         }
+    }
+
+    /// By deployment uid.
+    pub fn usage(&self) -> Vec<(String, Usage)> {
+        self.workers.lock().iter().map(|(uid, handle)| (uid.clone(), handle.usage.clone())).collect()
     }
 
     /// Newest first.

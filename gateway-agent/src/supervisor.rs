@@ -1,7 +1,6 @@
 //! Keeps one pipeline's worker process running, in its cgroup and under its limit.
 
 use std::{
-    io::Write,
     os::fd::OwnedFd,
     sync::{
         Arc,
@@ -115,7 +114,8 @@ impl Supervisor {
         furnished.with_context(|| format!("cannot make {}", directory.display()))?;
         let (mut child, socket, printed) = spawn(&self.node, pipeline).context("cannot start it")?;
         let pid = child.id().unwrap_or_default();
-        let relay = tokio::spawn(relay(printed, self.node.name.clone(), self.feed.clone()));
+        let relay =
+            tokio::spawn(relay(printed, self.node.name.clone(), pipeline.to_owned(), self.feed.clone()));
         // The worker waits for its setup, so it does nothing outside its cgroup.
         let group = tokio::task::block_in_place(|| {
             self.node.enforcer.confine(&format!("{pipeline}-{}", self.uid), pid)
@@ -191,11 +191,11 @@ fn spawn(node: &Node, pipeline: &str) -> std::io::Result<(Child, UnixStream, pip
 
 /// What a worker prints goes to the agent's own log, and to those who ask for it. Returns why it
 /// failed, if it said so.
-async fn relay(printed: pipe::Receiver, node: String, feed: Arc<Feed>) -> String {
+async fn relay(printed: pipe::Receiver, node: String, pipeline: String, feed: Arc<Feed>) -> String {
     let (mut printed, mut line, mut cause) = (BufReader::new(printed), Vec::new(), String::new());
     while (&mut printed).take(LONGEST_LINE).read_until(b'\n', &mut line).await.is_ok_and(|read| read > 0) {
         let text = String::from_utf8_lossy(line.trim_ascii_end()).into_owned();
-        let _ = std::io::stderr().write_all(format!("{text}\n").as_bytes());
+        telemetry::logs::relay("", ("pipeline", &pipeline), &text);
         if let Some(failure) = text.strip_prefix(worker::FAILURE_PREFIX) {
             cause = format!(": {failure}");
         } else if text.starts_with("memory allocation of") {
@@ -312,11 +312,9 @@ impl Run<'_> {
                 }
                 Some(from_worker::Message::Sample(mut sample)) => {
                     self.limiter.lock().complete(&mut sample);
-                    node.add_sample(pb::WorkerSample {
-                        pipeline: self.pipeline.to_owned(),
-                        uid: uid.clone(),
-                        ..sample
-                    });
+                    let sample =
+                        pb::WorkerSample { pipeline: self.pipeline.to_owned(), uid: uid.clone(), ..sample };
+                    node.add_sample(sample);
                 }
                 Some(from_worker::Message::Strain(wire::Strain { endangered, held_back, borrowing })) => {
                     let starved = (self.limiter.lock().was_throttled() || held_back) && endangered;

@@ -36,7 +36,13 @@ pub struct Args {
     /// How long the story takes, from 40s to 1h
     #[arg(long, value_parser = story_length, default_value = "60s")]
     duration: Duration,
+    /// After the story, go on under a light load until interrupted, so that you can look around
+    #[arg(long)]
+    keep: bool,
 }
+
+/// In events a second. The output file grows for as long as the demo is kept.
+const RATE_WHILE_KEPT: f64 = 200.0;
 
 /// An interval under a second would hold too few of a quota's periods to measure by.
 fn story_length(text: &str) -> Result<Duration, String> {
@@ -77,9 +83,11 @@ impl Args {
         say(&format!(
             "Four services and three agents run on this machine; the links between the agents are emulated.\n\
              CPU limits: {}. Look around with `weir status --server {}`.\n\
+             The dashboard is at {}\n\
              The pipeline drops outliers of `{}`, counts by `{}`, and stores the average of every {WINDOW}.\n",
             describe_enforcement(&agent),
             cluster.server,
+            cluster.dashboard(),
             input.field,
             input.key
         ));
@@ -90,15 +98,33 @@ impl Args {
                 .await
         };
         let ending = interrupted.run_until_cancelled(story).await;
-        cluster.stop().await;
-        let ending = ending.unwrap_or(Err(Failure::Failed("the demo was interrupted".to_owned())))?;
-
-        let report = summarise(&input, &ending, directory.path(), &agent)?;
-        if as_json {
-            say(&report.text);
+        let ending = ending.unwrap_or(Err(Failure::Failed("the demo was interrupted".to_owned())));
+        let mut report = ending.and_then(|ending| summarise(&input, &ending, directory.path(), &agent));
+        if let Ok(report) = &mut report {
+            say(&std::mem::take(&mut report.text));
+            if self.keep {
+                interrupted.run_until_cancelled(keep(&cluster, &input, say)).await;
+            }
         }
-        Ok(report)
+        cluster.stop().await;
+        report
     }
+}
+
+/// Never returns.
+async fn keep(cluster: &LocalCluster, input: &Input, say: fn(&str)) {
+    let go_on = async {
+        let request = pb::ApplyPipelineRequest {
+            pipeline: Some(input.pipeline(RATE_WHILE_KEPT, None)?),
+            dry_run: false,
+        };
+        Ok::<_, Failure>(
+            client::Args::default().connect(&cluster.server).await?.apply_pipeline(request).await?,
+        )
+    };
+    let load = if go_on.await.is_ok() { "under a light load" } else { "without load" };
+    say(&format!("\nIt goes on {load}, with the dashboard at {}\nStop it with Ctrl-C.", cluster.dashboard()));
+    std::future::pending().await
 }
 
 fn summarise(input: &Input, ending: &Ending, directory: &Path, agent: &pb::AgentHello) -> Outcome {

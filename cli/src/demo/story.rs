@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     client::Client,
-    decisions::{actions, newest},
+    decisions::{actions, effect_kind, newest},
     local::LocalCluster,
     output::Failure,
 };
@@ -35,7 +35,8 @@ pub struct Story<'a> {
     pub say: &'a dyn Fn(&str),
     pub interval: Duration,
     pub started: Instant,
-    pub told: HashSet<u64>,
+    /// By decision, and whether it is its effect that was told.
+    pub told: HashSet<(u64, bool)>,
 }
 
 pub struct Ending {
@@ -71,7 +72,7 @@ impl Story<'_> {
         let surge = self.watch(surge_intervals - 1).await?;
         let averaged = self.wait_until_empty().await?;
 
-        let decisions = newest(&mut self.client, PIPELINE.to_owned(), usize::MAX).await?;
+        let decisions = newest(&mut self.client, PIPELINE, pb::DecisionFilter::Actions, usize::MAX).await?.0;
         self.tell_decisions(&decisions);
         // The first sample is of the pipeline starting.
         let mut stretches = [Vec::new(), Vec::new(), surge.into_iter().map(|(_, sample)| sample).collect()];
@@ -93,7 +94,7 @@ impl Story<'_> {
     async fn status(&mut self) -> Result<pb::PipelineStatus, Failure> {
         Ok(self
             .client
-            .get_status(pb::GetStatusRequest {})
+            .get_status(pb::GetStatusRequest::default())
             .await?
             .into_inner()
             .pipelines
@@ -114,7 +115,7 @@ impl Story<'_> {
             let mut owners = status.deployment.iter().flat_map(|deployment| deployment.operators.values());
             let moved = owners.any(|owner| owner.r#move.is_some() || owner.epoch != owner.instance);
             samples.extend(status.metrics.map(|metrics| (moved, Sample { metrics, wan_bytes_per_second })));
-            let decisions = newest(&mut self.client, PIPELINE.to_owned(), 20).await?;
+            let decisions = newest(&mut self.client, PIPELINE, pb::DecisionFilter::Actions, 20).await?.0;
             self.tell_decisions(&decisions);
         }
         Ok(samples)
@@ -125,10 +126,23 @@ impl Story<'_> {
             .iter()
             .filter(|decision| matches!(decision.outcome(), pb::Outcome::Done | pb::Outcome::Failed))
         {
-            if self.told.insert(decision.id) {
+            if self.told.insert((decision.id, false)) {
                 let lines: String =
                     actions(decision).iter().map(|action| format!("\n          {action}")).collect();
-                self.narrate(&format!("Weir decides: {}.{lines}", decision.reason));
+                self.narrate(&format!("Decision {}: {}.{lines}", decision.id, decision.reason));
+            }
+            let is_known = |effect: &&pb::Effect| {
+                effect.kind() != pb::EffectKind::Pending && !decision.migrations.is_empty()
+            };
+            if let Some(effect) =
+                decision.effect.as_ref().filter(is_known).filter(|_| self.told.insert((decision.id, true)))
+            {
+                let (id, dashboard) = (decision.id, self.cluster.dashboard());
+                self.narrate(&format!(
+                    "The effect of decision {id} ({}): {}.\n          See {dashboard}#pipeline={PIPELINE}&decision={id}",
+                    effect_kind(effect),
+                    effect.summary
+                ));
             }
         }
     }

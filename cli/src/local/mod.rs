@@ -209,7 +209,7 @@ impl LocalCluster {
             client::Args { tls: TlsArgs { insecure, ..TlsArgs::default() } }.connect(&self.server).await?;
         let ready = async {
             loop {
-                self.nodes = client.get_status(pb::GetStatusRequest {}).await?.into_inner().nodes;
+                self.nodes = client.get_status(pb::GetStatusRequest::default()).await?.into_inner().nodes;
                 // The store may remember nodes of an earlier fleet.
                 self.nodes.retain(|node| self.emulator.fleet.node(&node.name).is_some());
                 if self
@@ -225,6 +225,10 @@ impl LocalCluster {
         tokio::time::timeout(READY_WAIT, ready)
             .await
             .unwrap_or(Err(Failure::Failed("not every agent attached to the analyzer".into())))
+    }
+
+    pub fn dashboard(&self) -> String {
+        format!("http://{}/", self.server)
     }
 
     pub fn processes(&self) -> impl Iterator<Item = &Process> {

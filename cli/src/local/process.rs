@@ -9,7 +9,7 @@ use tokio::{
     task::JoinHandle,
     time::timeout,
 };
-use weir_mesh::{Backoff, READY_PREFIX, Shutdown, Usage, tls::TlsArgs};
+use weir_mesh::{Backoff, READY_PREFIX, Shutdown, Usage, telemetry::logs, tls::TlsArgs};
 
 use crate::output::note;
 
@@ -72,6 +72,7 @@ impl Recipe {
         command.args(&self.arguments).args(["--supervised", "--listen", listen]);
         // They name the certificate of a client, which is no use to a service.
         TlsArgs::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+        self.name_in_traces(&mut command);
         if self.quiet && std::env::var_os("WEIR_LOG").is_none() {
             command.env("WEIR_LOG", "error");
         }
@@ -88,7 +89,7 @@ impl Recipe {
         let logger = tokio::spawn(async move {
             let mut lines = BufReader::new(log).split(b'\n');
             while let Ok(Some(line)) = lines.next_segment().await {
-                note(&format!("{name:>8} | {}", String::from_utf8_lossy(&line)));
+                logs::relay(&format!("{name:>8} | "), ("process", &name), &String::from_utf8_lossy(&line));
             }
         });
         let first_line = timeout(START_WAIT, BufReader::new(output).lines().next_line()).await;
@@ -108,6 +109,20 @@ impl Recipe {
         } else {
             anyhow!(message)
         })
+    }
+
+    /// Each program keeps its own `service.name`. One that is set for all becomes their namespace.
+    fn name_in_traces(&self, command: &mut Command) {
+        const ATTRIBUTES: &str = "OTEL_RESOURCE_ATTRIBUTES";
+        let set = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let attributes = [
+            Some(format!("service.instance.id={}", self.name)),
+            set(ATTRIBUTES).map(|inherited| inherited.replace("service.name=", "service.namespace=")),
+            set("OTEL_SERVICE_NAME").map(|name| format!("service.namespace={name}")),
+        ];
+        command
+            .env_remove("OTEL_SERVICE_NAME")
+            .env(ATTRIBUTES, attributes.into_iter().flatten().collect::<Vec<_>>().join(","));
     }
 
     async fn keep(self, mut running: Running, stop: Shutdown) {

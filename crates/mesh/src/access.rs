@@ -66,8 +66,13 @@ impl Caller {
         }
     }
 
+    /// Pages and metrics show what a status does.
+    pub(crate) fn may_view(&self) -> Result<(), Status> {
+        self.may_call("/weir.v1.AnalyzerService/GetStatus")
+    }
+
     /// `path` is `/PACKAGE.SERVICE/METHOD`.
-    pub(crate) fn may_call(&self, path: &str) -> Result<(), Status> {
+    pub fn may_call(&self, path: &str) -> Result<(), Status> {
         let role = self.0.as_ref().map_err(Status::permission_denied)?;
         let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
         if roles_for(service, method).contains(&role.word()) {
@@ -87,8 +92,14 @@ fn roles_for(service: &str, method: &str) -> &'static [&'static str] {
             | "grpc.reflection.v1alpha.ServerReflection",
             _,
         ) => &["admin", "viewer", "service", "agent"],
-        ("AnalyzerService", "GetStatus" | "ListDecisions" | "TailEvents" | "GetLogs") => &["admin", "viewer"],
-        ("MonitorService", "GetSnapshot") | ("PlannerService", _) => &["admin", "viewer", "service"],
+        (
+            "AnalyzerService",
+            "GetStatus" | "ListNodes" | "ListPipelines" | "ExplainPipeline" | "GetHistory" | "GetScenario"
+            | "ListDecisions" | "GetDecision" | "WatchDecisions" | "TailEvents" | "GetLogs",
+        ) => &["admin", "viewer"],
+        ("MonitorService", "GetSnapshot") | ("TunerService", "GetModel") | ("PlannerService", _) => {
+            &["admin", "viewer", "service"]
+        }
         ("TunerService", _) => &["admin", "service"],
         ("FileService", "GetFile") => &["admin", "agent"],
         ("MonitorService", "Report") | ("ControlService" | "PeerService", _) => &["agent"],

@@ -21,7 +21,8 @@ use tonic::{Status, body::Body, transport::Endpoint};
 use tower::{Service, ServiceExt};
 
 use crate::{
-    Backoff, FRAME_BYTES, KEEPALIVE, Role, Usage, WINDOW_BYTES, telemetry,
+    Backoff, FRAME_BYTES, KEEPALIVE, Role, Usage, WINDOW_BYTES,
+    telemetry::Call,
     tls::{self, Credentials, TlsArgs},
 };
 
@@ -42,6 +43,7 @@ pub struct Dialer {
 #[derive(Clone, Debug)]
 pub struct Channel {
     transport: tonic::transport::Channel,
+    server: http::Uri,
     deadline: Duration,
     streaming: bool,
 }
@@ -87,7 +89,12 @@ impl Dialer {
         });
         let transport =
             endpoint.connect_with_connector_lazy(tower::service_fn(move |_| connector.clone().connect()));
-        Ok(Channel { transport, deadline: DEFAULT_DEADLINE, streaming: false })
+        Ok(Channel {
+            transport,
+            server: endpoint.uri().clone(),
+            deadline: DEFAULT_DEADLINE,
+            streaming: false,
+        })
     }
 }
 
@@ -168,9 +175,8 @@ impl Service<http::Request<Body>> for Channel {
     }
 
     fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
-        let Channel { transport, deadline, streaming } = self.clone();
-        let span = telemetry::rpc_span("client", request.uri().path());
-        telemetry::inject(&span, request.headers_mut());
+        let Channel { transport, server, deadline, streaming } = self.clone();
+        let call = Call::outgoing(&mut request, &server);
         // The header takes eight digits at most.
         if !streaming && let Ok(value) = format!("{}m", deadline.as_millis().min(99_999_999)).parse() {
             request.headers_mut().insert("grpc-timeout", value);
@@ -185,7 +191,7 @@ impl Service<http::Request<Body>> for Channel {
                 }
                 _ => Err(late()),
             };
-            telemetry::record_outcome(&span, &outcome);
+            call.conclude(&outcome);
             outcome
         })
     }

@@ -7,6 +7,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use crate::refusal;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream, stream::BoxStream};
 use sha2::{Digest, Sha256};
@@ -88,7 +89,7 @@ impl FileStore {
                 let piece = piece?;
                 size += piece.len() as u64;
                 if size > LARGEST_FILE {
-                    return Err(Status::invalid_argument("a file may be at most 256 MiB"));
+                    return Err(refusal::bad_field("data", "a file may be at most 256 MiB"));
                 }
                 digest.update(&piece);
                 file.write_all(&piece).await.map_err(unwritable)?;
@@ -152,11 +153,13 @@ impl FileService for FileStore {
     }
 
     async fn get_file(&self, request: Request<pb::GetFileRequest>) -> Reply<Self::GetFileStream> {
-        let path = self.path(&request.get_ref().sha256);
+        let sha256 = &request.get_ref().sha256;
+        let path = self.path(sha256);
         let path =
-            path.ok_or_else(|| Status::invalid_argument("`sha256` must be 64 lowercase hex digits"))?;
-        let file =
-            tokio::fs::File::open(path).await.map_err(|_| Status::not_found("there is no such file"))?;
+            path.ok_or_else(|| refusal::bad_field("sha256", "`sha256` must be 64 lowercase hex digits"))?;
+        let file = tokio::fs::File::open(path)
+            .await
+            .map_err(|_| refusal::not_found("file", sha256, "there is no such file".to_owned()))?;
         Ok(Response::new(pieces(file).map(|data| Ok(pb::GetFileResponse { data: data? })).boxed()))
     }
 }

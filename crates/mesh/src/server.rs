@@ -1,21 +1,11 @@
-//! The stack under every server: health, reflection, trace context, keepalive, and draining.
+//! The stack under every server: health, reflection, metrics, keepalive, and draining.
 
-use std::{
-    convert::Infallible,
-    io::Write,
-    net::SocketAddr,
-    sync::Arc,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{convert::Infallible, io::Write, net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::Context as _;
-use futures_util::{
-    FutureExt, Stream, StreamExt,
-    future::{self, BoxFuture},
-};
+use anyhow::Context;
+use axum::{Router, response::IntoResponse, routing::get};
+use futures_util::{FutureExt, Stream, StreamExt, future};
 use tonic::{
-    Status,
     body::Body,
     server::NamedService,
     service::Routes,
@@ -23,16 +13,18 @@ use tonic::{
 };
 use tonic_health::{ServingStatus, server::HealthReporter};
 use tower::Service;
-use tracing::Instrument;
 
 use crate::{
-    Caller, Dialer, FRAME_BYTES, KEEPALIVE, Role, Shutdown, Usage, WINDOW_BYTES, telemetry,
+    Dialer, FRAME_BYTES, KEEPALIVE, Role, Shutdown, Usage, WINDOW_BYTES,
+    gate::{Gate, Guard},
+    metrics::Readings,
     tls::{self, Credentials, TlsArgs},
 };
 
 /// Starts the one line that a program prints to standard output. Its address follows.
 pub const READY_PREFIX: &str = "listening on ";
 const HEALTH: &str = "grpc.health.v1.Health";
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// For callers that set no deadline.
 const LONGEST_CALL: Duration = Duration::from_secs(3600);
 /// How long calls in flight may take to finish after a signal.
@@ -72,6 +64,9 @@ pub struct Listener {
     pub address: SocketAddr,
     socket: tokio::net::TcpListener,
     tls: Option<Arc<Credentials>>,
+    guard: Guard,
+    pages: Router,
+    read: Arc<dyn Fn(&mut Readings) + Send + Sync>,
 }
 
 /// Handshakes go on side by side, so that one who says nothing holds up nobody.
@@ -124,7 +119,41 @@ impl Listener {
             .await
             .with_context(|| format!("cannot listen on {address}"))?;
         dialer.tls.iter().flat_map(|own| own.flaw()).for_each(|flaw| tracing::warn!("{flaw}"));
-        Ok(Listener { address: socket.local_addr()?, socket, tls: dialer.tls.clone() })
+        let guard = match (&dialer.tls, dialer.insecure) {
+            (Some(_), _) => Guard::Certificates,
+            (None, false) => Guard::Loopback,
+            (None, true) => Guard::Nothing,
+        };
+        let (address, tls) = (socket.local_addr()?, dialer.tls.clone());
+        Ok(Listener { address, socket, tls, guard, pages: Router::new(), read: Arc::new(|_| {}) })
+    }
+
+    /// What a browser gets on the same port.
+    pub fn with_pages(self, pages: Router) -> Listener {
+        Listener { pages, ..self }
+    }
+
+    /// `read` is called at each scrape of `/metrics`.
+    pub fn with_readings(self, read: impl Fn(&mut Readings) + Send + Sync + 'static) -> Listener {
+        Listener { read: Arc::new(read), ..self }
+    }
+
+    fn all_pages(&self) -> Router {
+        let (read, tls) = (self.read.clone(), self.tls.clone());
+        let scrape = move || {
+            let mut readings = Readings::default();
+            read(&mut readings);
+            let expiry = tls.as_ref().map(|own| own.expires_at() as f64);
+            readings.add(
+                "weir_certificate_expiry_timestamp_seconds",
+                "When its certificate expires",
+                &[],
+                expiry,
+            );
+            let page = readings.encode().map(|text| ([(http::header::CONTENT_TYPE, OPEN_METRICS)], text));
+            future::ready(page.map_err(|_| http::StatusCode::INTERNAL_SERVER_ERROR).into_response())
+        };
+        self.pages.clone().route("/metrics", get(scrape))
     }
 
     /// Serves one service. See [`Listener::serve_routes`].
@@ -152,8 +181,9 @@ impl Listener {
                 health.set_service_status(name, ServingStatus::NotServing).await;
             }
         };
-        let is_guarded = self.tls.is_some();
+        let (pages, guard) = (self.all_pages(), self.guard);
         let server = Server::builder()
+            .accept_http1(true)
             .max_concurrent_streams(MOST_CALLS_ON_A_CONNECTION)
             .timeout(LONGEST_CALL)
             .http2_keepalive_interval(Some(KEEPALIVE))
@@ -161,7 +191,7 @@ impl Listener {
             .max_frame_size(FRAME_BYTES)
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(WINDOW_BYTES)
-            .layer(tower::layer::layer_fn(move |inner| Gate { inner, is_guarded }))
+            .layer(tower::layer::layer_fn(move |calls| Gate { calls, pages: pages.clone(), guard }))
             .add_routes(routes);
         let sockets = TcpIncoming::from(self.socket).with_nodelay(Some(true));
         let server = match self.tls {
@@ -198,43 +228,4 @@ pub async fn with_health_and_reflection(
     };
     let routes = routes.add_service(health_service).add_service(reflection().build_v1()?);
     Ok((routes.add_service(reflection().build_v1alpha()?), health))
-}
-
-/// Refuses a call that the caller's role does not allow, and runs the others in a span that continues their trace.
-#[derive(Clone)]
-struct Gate<S> {
-    inner: S,
-    is_guarded: bool,
-}
-
-impl<S> Service<http::Request<Body>> for Gate<S>
-where
-    S: Service<http::Request<Body>, Response = http::Response<Body>, Error = Infallible>,
-    S::Future: Send + 'static,
-{
-    type Response = S::Response;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Result<S::Response, Infallible>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        self.inner.poll_ready(context)
-    }
-
-    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        if self.is_guarded {
-            let caller =
-                request.extensions().get::<Caller>().ok_or_else(|| Status::unauthenticated("no certificate"));
-            if let Err(refusal) = caller.and_then(|caller| caller.may_call(request.uri().path())) {
-                return Box::pin(future::ok(refusal.into_http()));
-            }
-        }
-        let span = telemetry::rpc_span("server", request.uri().path());
-        telemetry::extract(&span, request.headers());
-        let response = self.inner.call(request).instrument(span.clone());
-        Box::pin(async move {
-            let outcome = response.await;
-            telemetry::record_outcome(&span, &outcome);
-            outcome
-        })
-    }
 }

@@ -31,6 +31,10 @@ impl LatencyHistogram {
         (!self.0.is_empty()).then(|| self.0.value_at_quantile(quantile) as f64 / 1e6)
     }
 
+    pub fn mean_seconds(&self) -> Option<f64> {
+        (!self.0.is_empty()).then(|| self.0.mean() / 1e6)
+    }
+
     pub fn events(&self) -> u64 {
         self.0.len()
     }

@@ -82,6 +82,10 @@ impl Objective {
         latencies(metrics, covered).quantile_seconds(0.95)
     }
 
+    pub fn covers_sink(&self, name: &str) -> bool {
+        self.covers.iter().any(|(sink, _)| sink == name)
+    }
+
     /// Such as "p95 of high priority at `alarms`".
     pub fn name(&self) -> String {
         let priority = self.priority.map(|rank| format!(" of {} priority", NAMES[rank]));

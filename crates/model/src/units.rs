@@ -129,6 +129,11 @@ pub fn show_bytes(bytes: f64) -> String {
     }
 }
 
+/// A protobuf enum's value as users read it: `ENFORCEMENT_CGROUP_V1` less its prefix is `cgroup-v1`.
+pub fn word(name: &str, prefix: &str) -> String {
+    name.trim_start_matches(prefix).to_lowercase().replace('_', "-")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

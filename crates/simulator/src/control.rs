@@ -1,15 +1,17 @@
 //! Drives the analyzer's rounds, with the tuner and the planner called in place of their services.
 
+use std::time::{Duration, SystemTime};
+
 use weir_analyzer::{
     decide::{
         limits,
         policy::Hold,
+        review::{self, Reviews},
         round::{Memory, Round, enact},
     },
     state::State,
 };
-use weir_model::{Problems, scenario::Scenario};
-use weir_planner::Options;
+use weir_model::Problems;
 use weir_proto::v1 as pb;
 use weir_tuner::Tuner;
 
@@ -19,23 +21,33 @@ pub(crate) fn run(simulation: &Simulation, tuning: pb::Tuning) -> Result<Outcome
     let Simulation { scenario, settings, .. } = simulation;
     let (mut world, mut state) = (World::new(simulation), simulation.state.clone());
     let (tuner, mut memory, mut outcome) = (Tuner::new(tuning), Memory::default(), Outcome::new(simulation));
+    let mut reviews = Reviews::default();
     for interval in 0..simulation.intervals() {
         world.run_interval();
         let snapshot = world.snapshot()?;
         outcome.record(simulation, &state, &snapshot);
 
+        let now = SystemTime::UNIX_EPOCH + Duration::from_secs_f64(world.now);
+        review::forgive(&mut state, now);
         let mut round = memory.begin(&state, Some(&scenario.fleet), Ok(&snapshot), interval);
         let request = round.tune_request(settings.interval);
         let request =
             request.map(|request| if settings.tuner_only { only_required_fields(request) } else { request });
         let tuned = request.map(|request| tuner.tune(&request)).transpose()?.unwrap_or_default();
-        let decisions =
-            if settings.tuner_only { to_the_letter(&state, tuned) } else { decide(&mut round, &tuned) };
+        let decisions = if settings.tuner_only {
+            to_the_letter(&state, tuned)
+        } else {
+            decide(&mut round, &tuned, &mut reviews)
+        };
         for decision in decisions
             .into_iter()
             .filter(|decision| decision.outcome() == pb::Outcome::InProgress || decision.finding.is_some())
         {
-            carry_out(&mut state, &mut world, &decision);
+            carry_out(&mut state, &mut world, &decision, now);
+            let decision = pb::Decision { id: outcome.decisions.len() as u64 + 1, ..decision };
+            if !decision.migrations.is_empty() {
+                reviews.add(decision.clone());
+            }
             outcome.decisions.push((world.now, pb::Decision { plan: None, ..decision }));
         }
         limits::settle(&mut state);
@@ -44,22 +56,17 @@ pub(crate) fn run(simulation: &Simulation, tuning: pb::Tuning) -> Result<Outcome
     Ok(Outcome { wan_bytes_per_second: world.counts.wan_bytes / world.now, ..outcome })
 }
 
-fn decide(round: &mut Round, tuned: &pb::TuneResponse) -> Vec<pb::Decision> {
+fn decide(round: &mut Round, tuned: &pb::TuneResponse, reviews: &mut Reviews) -> Vec<pb::Decision> {
     let mut decisions: Vec<_> = (0..round.cases.len()).filter_map(|case| round.limits(case, tuned)).collect();
+    decisions.extend(reviews.step(round).into_iter().filter_map(|reviewed| Some(reviewed.undo?.0)));
     for case in 0..round.cases.len() {
         let refused = |problems: Problems| Hold::Unavailable(problems.to_string());
-        let planned = round
-            .plan_request(case)
-            .and_then(|request| plan(&request).map(|plan| (request, plan)).map_err(refused));
+        let planned = round.plan_request(case).and_then(|request| {
+            weir_planner::plan_untimed(&request).map(|plan| (request, plan)).map_err(refused)
+        });
         decisions.extend(round.conclude(case, planned));
     }
     decisions
-}
-
-fn plan(request: &pb::PlanRequest) -> Result<pb::PlanResponse, Problems> {
-    let mut scenario = Scenario::new(request.scenario.as_ref().unwrap_or(&Default::default()))?;
-    let options = Options::new(request, scenario.operators.len())?;
-    Ok(weir_planner::plan(&mut scenario, &options, &|| 0.0))
 }
 
 fn only_required_fields(request: pb::TuneRequest) -> pb::TuneRequest {
@@ -90,7 +97,7 @@ fn to_the_letter(state: &State, tuned: pb::TuneResponse) -> Vec<pb::Decision> {
 }
 
 /// A move takes the analyzer's steps at once, and then its predicted pause.
-fn carry_out(state: &mut State, world: &mut World, decision: &pb::Decision) {
+fn carry_out(state: &mut State, world: &mut World, decision: &pb::Decision, now: SystemTime) {
     let change = |state: &mut State, how: &dyn Fn(&mut pb::Deployment)| {
         state.deployment_mut(&decision.pipeline).into_iter().for_each(how)
     };
@@ -98,6 +105,7 @@ fn carry_out(state: &mut State, world: &mut World, decision: &pb::Decision) {
     if decision.migrations.is_empty() {
         return;
     }
+    change(state, &|deployment| review::avoid(deployment, decision, now));
     state.generation += 1;
     let epoch = state.generation;
     for pb::Migration { operator, from, to, .. } in &decision.migrations {
@@ -108,9 +116,8 @@ fn carry_out(state: &mut State, world: &mut World, decision: &pb::Decision) {
         limits::settle(state);
         change(state, &|deployment| {
             limits::make_room(deployment, from, to);
-            deployment
-                .operators
-                .insert(operator.clone(), pb::Ownership { node: to.clone(), epoch, ..Default::default() });
+            let owner = deployment.operators.entry(operator.clone()).or_default();
+            (owner.node, owner.epoch, owner.r#move) = (to.clone(), epoch, None);
         });
     }
     limits::settle(state);

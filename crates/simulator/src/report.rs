@@ -147,6 +147,7 @@ impl World<'_> {
         };
         let offered = std::mem::take(&mut self.counts.offered[operator]);
         pb::OperatorSample {
+            timing: None,
             output_events: Vec::new(),
             name: given.name.clone(),
             epoch: 0,

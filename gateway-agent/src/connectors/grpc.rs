@@ -47,9 +47,10 @@ impl PublishService for Intake {
         let receipt = Receipt::of_key(request.metadata().get("idempotency-key").map(|key| key.as_bytes()));
         let messages = request.into_inner().messages;
         if messages.len() > MOST_MESSAGES {
-            return Err(Status::invalid_argument(format!(
-                "a call may have at most {MOST_MESSAGES} messages"
-            )));
+            return Err(weir_mesh::refusal::bad_field(
+                "messages",
+                format!("a call may have at most {MOST_MESSAGES} messages"),
+            ));
         }
         let arrivals =
             messages.into_iter().map(|message| Arrival::new(message.as_bytes(), String::new())).collect();

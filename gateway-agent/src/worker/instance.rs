@@ -326,6 +326,16 @@ impl Instance {
         for (name, inbox) in &mut self.inputs.streams {
             inbox.credit(now).into_iter().for_each(|credit| send(name, &inbox.sender, credit));
         }
+        let [queued, unsent] = self.waiting();
+        activity.left_waiting = [queued, unsent + self.outputs.held.len() as u64];
+    }
+
+    /// Events of its input, and of its output.
+    fn waiting(&self) -> [u64; 2] {
+        [
+            self.inputs.streams.values().map(Inbox::queued_events).sum(),
+            self.outputs.streams.values().map(Outbox::unsent_events).sum(),
+        ]
     }
 
     /// When there will be something to do even if no frame comes.
@@ -362,8 +372,7 @@ impl Instance {
             Some(Logic::Operator(operator)) => (operator.state_bytes(), false, None),
             None => (0, false, None),
         };
-        let queued: u64 = self.inputs.streams.values().map(Inbox::queued_events).sum();
-        let unsent: u64 = self.outputs.streams.values().map(Outbox::unsent_events).sum();
+        let [queued, unsent] = self.waiting();
         let backlog_events = (queued + unsent).saturating_add(overdue.unwrap_or_default());
         let levels = pb::OperatorLevels {
             backlog_events,

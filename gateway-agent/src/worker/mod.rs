@@ -159,7 +159,7 @@ struct Worker {
 /// Runs as a worker if this process was started as one.
 pub fn run_if_asked() -> Option<ExitCode> {
     std::env::args_os().nth(1).filter(|argument| argument == SUBCOMMAND)?;
-    weir_mesh::telemetry::start_logs_only();
+    weir_mesh::telemetry::start_logs_only("weir-worker");
     // One dead thread would stall the pipeline unseen. A dead worker is reported and restarted.
     let report_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {

@@ -202,7 +202,13 @@ impl Driver {
             }
             receipts.iter().for_each(|receipt| task.on_safe(receipt));
             let arrived_at = clock::now();
-            mail.into_iter().for_each(|frame| task.on_frame(*frame, arrived_at));
+            for addressed in mail {
+                if let Some(pb::frame::Body::Batch(batch)) = &addressed.frame.body {
+                    let transit = clock::age(addressed.sent_at, arrived_at);
+                    self.meter.lock().on_batch(&addressed.frame.from, batch.events.len(), transit);
+                }
+                task.on_frame(*addressed, arrived_at);
+            }
 
             let (now, mut activity) =
                 (clock::now(), Activity { watched: self.shared.watched(&self.name), ..Activity::default() });
@@ -219,6 +225,7 @@ impl Driver {
                 .chain(poll_at)
                 .min();
             self.shared.throttle.lock().set_behind(&self.name, task.behind());
+            activity.elapsed = clock::now() - now;
             frames.drain(..).for_each(|frame| self.shared.send(frame));
             self.cut(cut, Some(task));
 
@@ -248,7 +255,9 @@ impl Driver {
     }
 
     fn converge(&mut self, task: &mut Option<Task>, plan: Plan) {
-        self.meter.lock().describe(&self.name, plan.epoch, plan.outputs.keys().cloned().collect());
+        let (inputs, outputs) =
+            (plan.inputs.keys().cloned().collect(), plan.outputs.keys().cloned().collect());
+        self.meter.lock().describe(&self.name, plan.epoch, inputs, outputs);
         match task {
             Some(task) => task.converge(plan, clock::now()),
             None => {

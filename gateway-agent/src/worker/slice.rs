@@ -170,6 +170,7 @@ impl Slice<'_> {
             let cause = cause(&row, MEDIUM);
             read += 1;
             self.count_input(row.bytes);
+            self.activity.read_late_seconds += clock::age(row.due, self.now) as f64 / 1e9;
             if let Some(bad) = row.rejection {
                 self.reject(cause, 0, bad.reason, Value::Text(&bad.text));
             }

@@ -18,6 +18,7 @@ use crate::{
     cluster::Cluster,
     decide::{failover, rejoin},
     state::State,
+    traces,
 };
 
 pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
@@ -85,7 +86,9 @@ impl ControlService for Control {
                 });
             }
         })?;
-        decisions.into_iter().for_each(|mut decision| drop(cluster.record(&mut decision)));
+        decisions
+            .into_iter()
+            .for_each(|(mut decision, inputs)| drop(cluster.record(&mut decision, Some(&inputs))));
         migrate::finish_committed(&cluster, &before);
         let (outgoing, responses) = mpsc::channel(4);
         cluster.calls.open.lock().insert(name.clone(), outgoing.clone());
@@ -112,7 +115,10 @@ impl ControlService for Control {
 }
 
 /// Returns the record of what its coming has changed.
-fn admit(state: &mut State, mut hello: pb::AgentHello) -> Result<Vec<pb::Decision>, Status> {
+fn admit(
+    state: &mut State,
+    mut hello: pb::AgentHello,
+) -> Result<Vec<(pb::Decision, pb::DecisionInputs)>, Status> {
     let running = hello.running.take().unwrap_or_default();
     let (name, mut problems) = (&hello.name, Problems::default());
     check_name("name", name, &mut problems);
@@ -192,6 +198,7 @@ async fn receive(cluster: &Cluster, node: &str, mut incoming: Streaming<pb::Atta
             Some(attach_request::Message::CheckResult(result)) => {
                 let _ = cluster.calls.waiting.lock().remove(&result.id).map(|answer| answer.send(result));
             }
+            Some(attach_request::Message::Spans(spans)) => _ = traces::receive(node, spans),
             Some(attach_request::Message::Hello(_)) | None => {}
         }
     }

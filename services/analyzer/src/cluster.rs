@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, HashMap, HashSet},
     path::PathBuf,
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
@@ -12,15 +12,18 @@ use tokio::{sync::watch, task::block_in_place};
 use tokio_util::task::TaskTracker;
 use tonic::Status;
 use tracing::Instrument;
-use weir_mesh::{Shutdown, file_store::FileStore, telemetry};
+use weir_mesh::{Shutdown, file_store::FileStore, refusal, telemetry};
 use weir_model::{fleet::Fleet, suggest};
 use weir_proto::v1 as pb;
 
 use crate::{
     agents::Calls,
     decide::{self, budget::MoveBudget},
+    history::History,
+    journal::Journal,
     state::{Node, State},
     store::Store,
+    traces::Traces,
     watch::Watches,
 };
 
@@ -34,6 +37,9 @@ pub struct Cluster {
     pub statuses: watch::Sender<Statuses>,
     pub calls: Calls,
     pub watches: Watches,
+    pub journal: Journal,
+    pub traces: Traces,
+    pub history: Mutex<History>,
     pub data_dir: PathBuf,
     pub files: FileStore,
     pub budget: Mutex<MoveBudget>,
@@ -66,12 +72,15 @@ fn store_failure(error: anyhow::Error) -> Status {
     Status::internal(format!("the analyzer's store failed: {error:#}"))
 }
 
+/// `what` begins with the kind of thing.
 pub fn no_such(what: &str, name: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> Status {
     let known: Vec<_> = known.into_iter().collect();
-    Status::not_found(format!(
-        "no {what} is called `{name:.63}`; {}",
-        suggest(name, known.iter().map(AsRef::as_ref))
-    ))
+    let fix = suggest(name, known.iter().map(AsRef::as_ref));
+    refusal::not_found(
+        what.split(' ').next().unwrap_or(what),
+        name,
+        format!("no {what} is called `{name:.63}`; {fix}"),
+    )
 }
 
 pub fn operator_status<'a>(
@@ -107,6 +116,9 @@ impl Cluster {
             statuses: watch::Sender::default(),
             calls: Calls::default(),
             watches: Watches::default(),
+            journal: Journal { to_review: Mutex::new(store.decisions_pending()?), ..Journal::default() },
+            traces: Traces::default(),
+            history: Mutex::default(),
             files: crate::files(&data_dir),
             data_dir,
             budget: Mutex::new(budget),
@@ -186,14 +198,6 @@ impl Cluster {
 
     pub fn with_store<T>(&self, work: impl FnOnce(&mut Store) -> anyhow::Result<T>) -> Result<T, Status> {
         block_in_place(|| work(&mut self.store.lock())).map_err(store_failure)
-    }
-
-    /// Stores a decision. A new one is stamped with the time and the current trace.
-    pub fn record(&self, decision: &mut pb::Decision) -> Result<(), Status> {
-        if decision.id == 0 {
-            (decision.time, decision.trace_id) = (Some(SystemTime::now().into()), telemetry::trace_id());
-        }
-        self.with_store(|store| store.record(decision))
     }
 
     /// The first answer that `look` gives within `wait`. It looks again at every change.

@@ -1,152 +1,170 @@
 //! The control loop: each interval it fetches measurements, asks the tuner and the planner, lets
 //! the policy decide, and records and carries out the result, all in one trace.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
 
 use tokio::time::MissedTickBehavior;
-use tonic::{Response, Status};
-use tracing::{Instrument, info_span};
-use weir_mesh::{Channel, MAX_MESSAGE_BYTES};
-use weir_proto::v1::{
-    self as pb, monitor_service_client::MonitorServiceClient, planner_service_client::PlannerServiceClient,
-    tuner_service_client::TunerServiceClient,
-};
+use tonic::Status;
+use tracing::{Instrument, Span, field::Empty, info_span};
+use weir_proto::v1 as pb;
 
 use crate::{
-    act::migrate,
+    act::enact,
     cluster::Cluster,
     decide::{
+        alternatives::annotate_limits,
+        case::Case,
         liveness::suspicion,
         policy::Hold,
-        round::{Memory, enact},
+        review::{self, Reviewed, Reviews},
+        round::{Memory, Round},
     },
+    metrics,
+    services::Services,
     state::{self, State},
 };
-
-const LONGEST_CALL: Duration = Duration::from_secs(10);
-
-#[derive(Clone)]
-pub struct Services {
-    pub monitor: Channel,
-    pub planner: Channel,
-    pub tuner: Channel,
-    pub interval: Duration,
-}
-
-/// Keeps a warning up for as long as a service fails. The error is that warning.
-fn answer<T>(
-    cluster: &Cluster,
-    service: &'static str,
-    outcome: Result<Response<T>, Status>,
-) -> Result<T, String> {
-    let mut warnings = cluster.warnings.lock();
-    let outcome = outcome
-        .map(Response::into_inner)
-        .map_err(|status| format!("the {service} gave no answer: {}", weir_mesh::describe(&status)));
-    match &outcome {
-        Ok(_) => drop(warnings.remove(service)),
-        Err(warning) if warnings.insert(service, warning.clone()).is_none() => tracing::warn!("{warning}"),
-        Err(_) => {}
-    }
-    outcome
-}
-
-impl Services {
-    fn deadline(&self) -> Duration {
-        self.interval.clamp(Duration::from_secs(1), LONGEST_CALL)
-    }
-
-    pub async fn snapshot(&self, cluster: &Cluster, deadline: Duration) -> Result<pb::Snapshot, String> {
-        let mut monitor = MonitorServiceClient::new(self.monitor.with_deadline(deadline))
-            .max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let outcome = monitor
-            .get_snapshot(pb::GetSnapshotRequest { window_seconds: self.interval.as_secs_f64() })
-            .await;
-        Ok(answer(cluster, "monitor", outcome)?.snapshot.unwrap_or_default())
-    }
-
-    async fn tune(&self, cluster: &Cluster, request: pb::TuneRequest) -> pb::TuneResponse {
-        let mut tuner = TunerServiceClient::new(self.tuner.with_deadline(self.deadline()))
-            .max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let tuned = answer(cluster, "tuner", tuner.tune(request).await).unwrap_or_default();
-        if !tuned.warnings.is_empty() {
-            cluster.warnings.lock().insert("tuner", tuned.warnings.join("; "));
-        }
-        tuned
-    }
-
-    async fn plan(
-        &self,
-        cluster: &Cluster,
-        request: pb::PlanRequest,
-        failure: &mut Option<String>,
-    ) -> Result<pb::PlanResponse, Hold> {
-        let request =
-            pb::PlanRequest { time_limit_seconds: Some(self.deadline().as_secs_f64() / 4.0), ..request };
-        match PlannerServiceClient::new(self.planner.with_deadline(self.deadline())).plan(request).await {
-            Err(refusal) if refusal.code() == tonic::Code::InvalidArgument => {
-                Err(Hold::Unavailable(format!("the planner refused its scenario: {}", refusal.message())))
-            }
-            outcome => answer(cluster, "planner", outcome)
-                .map_err(|warning| Hold::Unavailable(failure.insert(warning).clone())),
-        }
-    }
-}
 
 /// Never returns.
 pub async fn run(cluster: &Arc<Cluster>, services: Services) {
     let mut ticks = tokio::time::interval(services.interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut memory = Memory::default();
+    let (mut memory, mut reviews) = (Memory::default(), Reviews::default());
     for seed in 0.. {
         ticks.tick().await;
+        let started = Instant::now();
+        forgive(cluster);
+        std::mem::take(&mut *cluster.journal.to_review.lock())
+            .into_iter()
+            .for_each(|decision| reviews.add(decision));
         let state = cluster.state();
-        if !state.deployments.is_empty() {
-            decide(cluster, &services, &state, &mut memory, seed)
-                .instrument(info_span!(parent: None, "decision"))
-                .await;
-            *cluster.findings.lock() = memory.findings();
+        let span = if state.deployments.is_empty() {
+            Span::none()
+        } else {
+            info_span!(parent: None, "decision", seed)
+        };
+        let interval = Interval { cluster, services: &services, tuner_explains: true };
+        interval.run(&state, &mut memory, &mut reviews, seed).instrument(span).await;
+        *cluster.findings.lock() = memory.findings();
+        metrics::count_interval(started.elapsed());
+    }
+}
+
+/// Lets operators go to the nodes that they have avoided for long enough.
+fn forgive(cluster: &Cluster) {
+    let now = SystemTime::now();
+    if cluster.state().deployments.values().any(|deployment| review::may_forgive(deployment, now)) {
+        let _ = cluster.commit(|state| {
+            review::forgive(state, now);
+            Ok(())
+        });
+    }
+}
+
+struct Interval<'a> {
+    cluster: &'a Arc<Cluster>,
+    services: &'a Services,
+    /// After one failure, the other decisions of this interval do not wait for the tuner's model too.
+    tuner_explains: bool,
+}
+
+impl Interval<'_> {
+    async fn run(mut self, state: &State, memory: &mut Memory, reviews: &mut Reviews, seed: u64) {
+        let Interval { cluster, services, .. } = self;
+        let snapshot = match state.deployments.is_empty() {
+            true => Ok(Arc::default()),
+            false => services.snapshot(cluster, services.deadline()).await.map(Arc::new),
+        };
+        let mut round = memory.begin(state, cluster.fleet.as_ref(), snapshot.as_deref(), seed);
+        let tuned = match round.tune_request(services.interval.as_secs_f64()) {
+            Some(request) => Arc::new(services.tune(cluster, request).await),
+            None => Arc::default(),
+        };
+        {
+            let mut history = cluster.history.lock();
+            (history.snapshot, history.tuned) = (snapshot.clone().unwrap_or_default(), tuned.clone());
+            history.add(&round.cases, SystemTime::now());
+        }
+        self.set_limits(&mut round, &tuned).await;
+        for Reviewed { decision_id, effect, undo } in reviews.step(&round) {
+            metrics::count_effect(&effect);
+            let _ = cluster.amend(decision_id, |decision| decision.effect = Some(effect));
+            if let Some((case, (undo, inputs))) =
+                undo.and_then(|undo| Some((round.case(&undo.0.pipeline)?, undo)))
+            {
+                span_of(&undo).in_scope(|| act(cluster, case.deployment, undo, inputs));
+            }
+        }
+        self.place(&mut round).await;
+    }
+
+    /// Limits come first for all pipelines: neither a slow planner nor the record may delay anyone's CPU.
+    async fn set_limits(&mut self, round: &mut Round<'_>, tuned: &pb::TuneResponse) {
+        let cases = 0..round.cases.len();
+        let set = |case| {
+            let mut decision = round.limits(case, tuned)?;
+            let span = span_of(&decision);
+            span.in_scope(|| enact::settings(self.cluster, &mut decision));
+            Some((case, decision, span))
+        };
+        let decisions: Vec<_> = cases.filter_map(set).collect();
+        for (case, mut decision, span) in decisions {
+            let case = &mut round.cases[case];
+            let model = self.model(case, &decision).instrument(span.clone()).await;
+            annotate_limits(&mut decision, case.deployment, model.as_ref());
+            let _ = span.in_scope(|| self.cluster.record(&mut decision, Some(&case.recorded_inputs())));
+        }
+    }
+
+    /// Notes the tuner's inputs in the case.
+    async fn model(&mut self, case: &mut Case<'_>, decision: &pb::Decision) -> Option<pb::TunerModel> {
+        case.inputs.tuned.as_ref().filter(|tuned| self.tuner_explains && !tuned.diagnoses.is_empty())?;
+        let limits_millicores =
+            decision.limits.iter().map(|change| (change.node.clone(), change.to_millicores)).collect();
+        let model = self
+            .services
+            .model(pb::GetModelRequest { pipeline: decision.pipeline.clone(), limits_millicores })
+            .await;
+        self.tuner_explains = model.is_ok();
+        model.ok().inspect(|model| case.inputs.tuner_replay = model.replay.clone())
+    }
+
+    async fn place(&mut self, round: &mut Round<'_>) {
+        let Interval { cluster, services, .. } = *self;
+        // After one failure, the other pipelines of this interval do not wait for the planner too.
+        let mut failure = None;
+        for index in 0..round.cases.len() {
+            let deployment = round.cases[index].deployment;
+            let planned = match (round.plan_request(index), failure.clone()) {
+                (Ok(request), None) => {
+                    let span = info_span!("plan", pipeline = state::pipeline(deployment).name);
+                    let plan = services.plan(cluster, request.clone(), &mut failure).instrument(span).await;
+                    plan.and_then(|plan| may_move(cluster, deployment, &plan).map(|()| (request, plan)))
+                }
+                (Ok(_), Some(failure)) => Err(Hold::Unavailable(failure)),
+                (Err(hold), _) => Err(hold),
+            };
+            let Some(mut decision) = round.conclude(index, planned) else { continue };
+            let (case, span) = (&mut round.cases[index], span_of(&decision));
+            span.in_scope(|| enact::settings(cluster, &mut decision));
+            if case.inputs.tuner_replay.is_empty() {
+                self.model(case, &decision).instrument(span.clone()).await;
+            }
+            span.in_scope(|| act(cluster, deployment, decision, case.recorded_inputs()));
         }
     }
 }
 
-async fn decide(cluster: &Arc<Cluster>, services: &Services, state: &State, memory: &mut Memory, seed: u64) {
-    let snapshot = services.snapshot(cluster, services.deadline()).await;
-    let mut round = memory.begin(state, cluster.fleet.as_ref(), snapshot.as_ref(), seed);
-    let tuned = match round.tune_request(services.interval.as_secs_f64()) {
-        Some(request) => services.tune(cluster, request).await,
-        None => pb::TuneResponse::default(),
-    };
-    // Limits come first for all pipelines: a slow planner must not delay anyone's CPU.
-    for case in 0..round.cases.len() {
-        round
-            .limits(case, &tuned)
-            .into_iter()
-            .for_each(|decision| act(cluster, round.cases[case].deployment, decision));
-    }
-    // After one failure, the other pipelines of this interval do not wait for the planner too.
-    let mut failure = None;
-    for case in 0..round.cases.len() {
-        let planned = match (round.plan_request(case), failure.clone()) {
-            (Ok(request), None) => {
-                let plan = services.plan(cluster, request.clone(), &mut failure).await;
-                plan.and_then(|plan| {
-                    may_move(cluster, round.cases[case].deployment, &plan).map(|()| (request, plan))
-                })
-            }
-            (Ok(_), Some(failure)) => Err(Hold::Unavailable(failure)),
-            (Err(hold), _) => Err(hold),
-        };
-        round
-            .conclude(case, planned)
-            .into_iter()
-            .for_each(|decision| act(cluster, round.cases[case].deployment, decision));
-    }
+/// A decision's own branch of the interval's trace. Recording it fills in its id.
+fn span_of(decision: &pb::Decision) -> Span {
+    info_span!("act", pipeline = decision.pipeline, decision = Empty)
 }
 
 /// What holds for the fleet as a whole. Advice moves nothing, and is always given.
 fn may_move(cluster: &Cluster, deployment: &pb::Deployment, plan: &pb::PlanResponse) -> Result<(), Hold> {
-    if plan.migrations.is_empty() || state::pipeline(deployment).mode() == pb::Mode::Advise {
+    if plan.migrations.is_empty() || state::advises(deployment) {
         return Ok(());
     }
     let budget = cluster.budget.lock();
@@ -156,24 +174,15 @@ fn may_move(cluster: &Cluster, deployment: &pb::Deployment, plan: &pb::PlanRespo
     refusal.map_or(Ok(()), |why| Err(Hold::Unavailable(why)))
 }
 
-/// Records a decision about `deployment`, and carries it out if it is meant to be.
-fn act(cluster: &Arc<Cluster>, deployment: &pb::Deployment, mut decision: pb::Decision) {
-    if decision.outcome() == pb::Outcome::InProgress
-        && (!decision.limits.is_empty() || decision.shedding.is_some())
-    {
-        let stored = cluster.commit(|state| {
-            let current =
-                state.deployment_mut(&decision.pipeline).filter(|current| current.uid == deployment.uid);
-            current
-                .map(|current| enact(current, &decision))
-                .ok_or_else(|| Status::aborted("the pipeline was deleted"))
-        });
-        if stored.is_err() || decision.migrations.is_empty() {
-            decision.set_outcome(if stored.is_ok() { pb::Outcome::Done } else { pb::Outcome::Failed });
-        }
-    }
+/// Records a decision about `deployment`, and begins its moves if they are meant to be made.
+fn act(
+    cluster: &Arc<Cluster>,
+    deployment: &pb::Deployment,
+    mut decision: pb::Decision,
+    inputs: pb::DecisionInputs,
+) {
     if decision.outcome() != pb::Outcome::InProgress {
-        return drop(cluster.record(&mut decision));
+        return drop(cluster.record(&mut decision, Some(&inputs)));
     }
     cluster.budget.lock().spend(decision.migrations.len(), cluster.uptime());
     let (shared, planned_for) = (cluster.clone(), (deployment.revision, deployment.operators.clone()));
@@ -184,6 +193,6 @@ fn act(cluster: &Arc<Cluster>, deployment: &pb::Deployment, mut decision: pb::De
         if (current.revision, &current.operators) != (planned_for.0, &planned_for.1) {
             return Err(Status::aborted("a user changed the pipeline meanwhile"));
         }
-        migrate::carry_out(&shared, claim, decision).await
+        enact::moves(&shared, claim, decision, Some(inputs)).await
     }));
 }

@@ -8,10 +8,17 @@ mod api;
 pub mod backup;
 mod cluster;
 mod control_loop;
+mod dashboard;
 pub mod decide;
+pub mod explain;
+mod history;
+mod journal;
+mod metrics;
+mod services;
 pub mod state;
 mod status;
 mod store;
+mod traces;
 mod watch;
 
 use std::{
@@ -27,12 +34,13 @@ use weir_mesh::{
 };
 use weir_model::{files::Document, units::parse_duration};
 use weir_proto::v1::{
+    self as pb,
     analyzer_service_server::{self, AnalyzerServiceServer},
     control_service_server::{self, ControlServiceServer},
     file_service_server::{self, FileServiceServer},
 };
 
-use crate::{cluster::Cluster, control_loop::Services, decide::budget::MoveBudget, store::Store};
+use crate::{cluster::Cluster, decide::budget::MoveBudget, services::Services, store::Store};
 
 /// How long changes in progress get to finish, or be undone, after a signal.
 const SETTLE_WAIT: Duration = Duration::from_secs(6);
@@ -80,6 +88,15 @@ pub fn main(args: Args) -> ExitCode {
     weir_mesh::run("weir-analyzer", &args.serve, |shutdown| serve(&args, shutdown))
 }
 
+/// A decision and its inputs from a data directory, its database or a backup, with no analyzer running.
+pub fn read_decision(
+    store: &Path,
+    id: u64,
+) -> anyhow::Result<Option<(pb::Decision, Option<pb::DecisionInputs>)>> {
+    let store = Store::open_record(store)?;
+    store.decision(id)?.map(|decision| Ok((decision, store.inputs(id)?))).transpose()
+}
+
 fn files(data_dir: &Path) -> FileStore {
     FileStore { directory: data_dir.join("files"), takes_files: true }
 }
@@ -95,6 +112,8 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let fleet = args.fleet.as_deref().map(|path| Document::open(path)?.fleet()).transpose();
     let fleet = fleet.map_err(|error| Usage(error.to_string()))?;
     let dialer = args.serve.dialer()?;
+    weir_mesh::telemetry::recent::keep(traces::MOST_WAITING_SPANS);
+    metrics::start_counting();
     let services = Services {
         monitor: dialer.channel(&args.monitor)?,
         planner: dialer.channel(&args.planner)?,
@@ -112,7 +131,10 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     )?);
     act::migrate::recover(&cluster)?;
 
-    let api = AnalyzerServiceServer::new(api::Api { cluster: cluster.clone(), services: services.clone() });
+    let (api, scraped) = (api::Api { cluster: cluster.clone(), services: services.clone() }, cluster.clone());
+    let listener = listener.with_pages(dashboard::pages(api.clone()));
+    let listener = listener.with_readings(move |readings| metrics::read(&scraped, readings));
+    let api = AnalyzerServiceServer::new(api);
     // Agents stay attached through the drain, to hear of the moves that it undoes.
     let detach_agents = Shutdown::new();
     let control = ControlServiceServer::new(agents::Control {
@@ -131,10 +153,12 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
             () = shutdown.cancelled() => {}
             () = control_loop::run(&cluster, services) => {}
             () = act::failover::watch(&cluster, args.lost_after) => {}
+            () = traces::keep_gathering(&cluster) => {}
             () = keep_pruning(&cluster, args.keep_decisions) => {}
         }
         cluster.changes.close();
         let _ = tokio::time::timeout(SETTLE_WAIT, cluster.changes.wait()).await;
+        let _ = traces::gather(&cluster);
         detach_agents.cancel();
     };
     let serve = async {

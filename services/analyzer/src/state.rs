@@ -100,6 +100,42 @@ pub fn pipeline(deployment: &pb::Deployment) -> &pb::Pipeline {
     deployment.pipeline.as_ref().unwrap_or(&EMPTY)
 }
 
+/// The newest among its operators. It rises with every move, whoever asked for it.
+pub fn epoch(deployment: &pb::Deployment) -> u64 {
+    deployment.operators.values().map(|ownership| ownership.epoch).max().unwrap_or_default()
+}
+
+pub fn advises(deployment: &pb::Deployment) -> bool {
+    pipeline(deployment).mode() == pb::Mode::Advise
+}
+
+/// Of one that the loop wants. One that is in progress is for the loop's driver to carry out.
+pub fn outcome_of_action(deployment: &pb::Deployment) -> pb::Outcome {
+    if advises(deployment) { pb::Outcome::Advised } else { pb::Outcome::InProgress }
+}
+
+/// An empty one.
+pub fn decision_about(deployment: &pb::Deployment) -> pb::Decision {
+    pb::Decision {
+        pipeline: pipeline(deployment).name.clone(),
+        uid: deployment.uid.clone(),
+        revision: deployment.revision,
+        epoch: epoch(deployment),
+        ..Default::default()
+    }
+}
+
+/// From wherever the operator is now.
+pub fn migration(deployment: &pb::Deployment, operator: &str, to: &str) -> pb::Migration {
+    pb::Migration {
+        pipeline: pipeline(deployment).name.clone(),
+        operator: operator.to_owned(),
+        from: deployment.operators.get(operator).map(|owner| owner.node.clone()).unwrap_or_default(),
+        to: to.to_owned(),
+        ..Default::default()
+    }
+}
+
 impl State {
     pub fn deployment_mut(&mut self, name: &str) -> Option<&mut pb::Deployment> {
         self.deployments.get_mut(name).map(Arc::make_mut)

@@ -1,53 +1,72 @@
 //! Puts desired state, agents' statuses and measurements together for a reader.
 
+use std::sync::Arc;
+
 use weir_proto::v1::{self as pb, NodeState, OperatorState, PipelineState};
 
 use crate::{
     act::failover,
     cluster::{Cluster, Statuses, operator_status},
-    decide::liveness::suspicion,
+    decide::{figures, liveness::suspicion},
     state::{self, Node, State, hosts},
 };
 
-pub fn describe(cluster: &Cluster, snapshot: pb::Snapshot) -> pb::GetStatusResponse {
-    let (state, warnings, findings) =
-        (&cluster.state(), cluster.warnings.lock().clone(), cluster.findings.lock().clone());
-    let statuses = &cluster.statuses.borrow();
-    let refusal =
-        |(name, node): (&String, &Node)| Some(format!("{name} is refused: {}", node.refusal.as_ref()?.0));
-    let node = |(name, node): (&String, &Node)| pb::NodeStatus {
-        name: name.clone(),
-        state: match node {
-            Node { lost: true, .. } => NodeState::Lost,
-            Node { connected: false, .. } => NodeState::Disconnected,
-            Node { drained: true, .. } => NodeState::Drained,
-            _ => NodeState::Ready,
+/// One moment of all that a status is made from.
+pub struct View<'a> {
+    cluster: &'a Cluster,
+    pub state: Arc<State>,
+    snapshot: &'a pb::Snapshot,
+}
+
+impl<'a> View<'a> {
+    pub fn new(cluster: &'a Cluster, snapshot: &'a pb::Snapshot) -> View<'a> {
+        View { cluster, state: cluster.state(), snapshot }
+    }
+
+    /// An empty `only` means all pipelines.
+    pub fn describe(&self, only: &str) -> pb::GetStatusResponse {
+        let (state, warnings) = (&self.state, self.cluster.warnings.lock().clone());
+        let refusal =
+            |(name, node): (&String, &Node)| Some(format!("{name} is refused: {}", node.refusal.as_ref()?.0));
+        let deployments = state.deployments.iter().filter(|(name, _)| only.is_empty() || *name == only);
+        pb::GetStatusResponse {
+            nodes: state.nodes.iter().map(|(name, node)| self.node(name, node)).collect(),
+            pipelines: deployments.map(|(_, deployment)| self.pipeline(deployment)).collect(),
+            links: self.snapshot.links.clone(),
+            warnings: suspicion(state)
+                .map(|why| format!("{why}; for a node that is really gone, run `weir drain NODE --lost`"))
+                .into_iter()
+                .chain(state.nodes.iter().filter_map(refusal))
+                .chain(warnings.into_values())
+                .collect(),
         }
-        .into(),
-        agent: Some(node.agent.clone()),
-        capacity: snapshot
-            .nodes
-            .iter()
-            .find(|measured| measured.name == *name)
-            .and_then(|measured| measured.capacity),
-    };
-    pb::GetStatusResponse {
-        nodes: state.nodes.iter().map(node).collect(),
-        pipelines: state
-            .deployments
-            .values()
-            .map(|deployment| pb::PipelineStatus {
-                finding: findings.get(&deployment.uid).cloned(),
-                ..pipeline(cluster, state, statuses, &snapshot, deployment)
-            })
-            .collect(),
-        links: snapshot.links,
-        warnings: suspicion(state)
-            .map(|why| format!("{why}; for a node that is really gone, run `weir drain NODE --lost`"))
-            .into_iter()
-            .chain(state.nodes.iter().filter_map(refusal))
-            .chain(warnings.into_values())
-            .collect(),
+    }
+
+    pub fn node(&self, name: &str, node: &Node) -> pb::NodeStatus {
+        let measured = self.snapshot.nodes.iter().find(|measured| measured.name == name);
+        pb::NodeStatus {
+            name: name.to_owned(),
+            state: match node {
+                Node { lost: true, .. } => NodeState::Lost,
+                Node { connected: false, .. } => NodeState::Disconnected,
+                Node { drained: true, .. } => NodeState::Drained,
+                _ => NodeState::Ready,
+            }
+            .into(),
+            agent: Some(node.agent.clone()),
+            capacity: measured.and_then(|measured| measured.capacity),
+        }
+    }
+
+    pub fn pipeline(&self, deployment: &pb::Deployment) -> pb::PipelineStatus {
+        let View { cluster, state, snapshot } = self;
+        let finding = cluster.findings.lock().get(&deployment.uid).cloned();
+        let figures = figures::measure(state, deployment, snapshot);
+        pb::PipelineStatus {
+            finding,
+            figures,
+            ..pipeline(cluster, state, &cluster.statuses.borrow(), snapshot, deployment)
+        }
     }
 }
 
@@ -106,6 +125,17 @@ fn pipeline(
         uncopied
             .map(|(name, _)| format!("`{name}` has no copy, since no other node that it allows is ready")),
     );
+    for (name, owner) in &deployment.operators {
+        let avoided = |(node, until)| {
+            format!("a move of `{name}` to {node} made things worse, and is not tried again before {until}")
+        };
+        status.warnings.extend(
+            owner
+                .avoids
+                .iter()
+                .map(|(node, until)| avoided((node, prost_types::Timestamp { nanos: 0, ..*until }))),
+        );
+    }
     status
 }
 

@@ -41,16 +41,18 @@ impl History {
         Ok(())
     }
 
+    /// Those that have reported and are not silent.
+    pub fn nodes(&self, now: f64) -> usize {
+        self.nodes.iter().filter(|reports| !is_silent(reports, now)).count()
+    }
+
     pub fn snapshot(&self, now: f64, window_seconds: f64) -> Result<pb::Snapshot, Problems> {
         let mut problems = Problems::default();
         problems.non_negative("", "window_seconds", window_seconds);
         problems.or(())?;
         let window =
             if window_seconds == 0.0 { DEFAULT_WINDOW_SECONDS } else { window_seconds.min(KEPT_SECONDS) };
-        let silent = |(at, report): &(f64, pb::ReportRequest)| {
-            now - at > MISSED_REPORTS * report.interval_seconds + 1.0
-        };
-        self.nodes.retain(|_, reports| !reports.back().is_none_or(silent));
+        self.nodes.retain(|_, reports| !is_silent(reports, now));
 
         let mut summary = Summary::default();
         for reports in &self.nodes {
@@ -59,6 +61,10 @@ impl History {
         }
         Ok(summary.finish(window))
     }
+}
+
+fn is_silent(reports: &VecDeque<(f64, pb::ReportRequest)>, now: f64) -> bool {
+    reports.back().is_none_or(|(at, report)| now - at > MISSED_REPORTS * report.interval_seconds + 1.0)
 }
 
 fn validate(report: &pb::ReportRequest) -> Result<(), Problems> {
@@ -98,6 +104,12 @@ fn validate(report: &pb::ReportRequest) -> Result<(), Problems> {
             problems.non_negative(&at, "seconds", operator.seconds);
             problems.non_negative(&at, "cpu_seconds", operator.cpu_seconds);
             problems.non_negative(&at, "offered_events", operator.offered_events());
+            if let Some(timing) = &operator.timing {
+                let own = [timing.queued_seconds, timing.handling_seconds, timing.unsent_seconds];
+                for seconds in timing.transits.values().map(|transit| transit.seconds).chain(own) {
+                    problems.non_negative(&at, "timing", seconds);
+                }
+            }
             operator
                 .output_shares
                 .iter()

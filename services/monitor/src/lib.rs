@@ -4,7 +4,7 @@ mod history;
 mod service;
 mod summary;
 
-use std::process::ExitCode;
+use std::{process::ExitCode, sync::Arc};
 
 pub use history::History;
 use weir_mesh::{MAX_MESSAGE_BYTES, ServeArgs, default_address};
@@ -23,8 +23,10 @@ pub struct Args {
 
 pub fn main(args: Args) -> ExitCode {
     weir_mesh::run("weir-monitor", &args.serve, async |shutdown| {
+        let monitor = Arc::new(service::Monitor::new());
         let service =
-            MonitorServiceServer::new(service::Monitor::new()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        args.serve.bind(&args.listen).await?.serve(service, shutdown).await
+            MonitorServiceServer::from_arc(monitor.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let listener = args.serve.bind(&args.listen).await?;
+        listener.with_readings(move |readings| monitor.read(readings)).serve(service, shutdown).await
     })
 }

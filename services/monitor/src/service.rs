@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use tonic::{Request, Response, Status};
-use weir_mesh::Caller;
+use weir_mesh::{Caller, metrics::Readings};
 use weir_proto::v1::{self as pb, monitor_service_server::MonitorService};
 
 use crate::History;
@@ -16,6 +16,11 @@ pub(crate) struct Monitor {
 impl Monitor {
     pub fn new() -> Monitor {
         Monitor { history: History::default(), started: Instant::now() }
+    }
+
+    pub fn read(&self, readings: &mut Readings) {
+        let nodes = self.history.nodes(self.started.elapsed().as_secs_f64());
+        readings.add("weir_monitor_nodes", "Nodes whose reports are arriving", &[], nodes as f64);
     }
 }
 

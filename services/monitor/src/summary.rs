@@ -49,6 +49,7 @@ struct OperatorSums {
     reference_cpu_seconds: f64,
     offered_events: Option<f64>,
     latencies: BTreeMap<i32, LatencyHistogram>,
+    timing: Option<pb::Timing>,
 }
 
 fn ratio(amount: f64, per: f64) -> Option<f64> {
@@ -195,6 +196,17 @@ impl OperatorSums {
         if let Some(offered) = sample.offered_events {
             *self.offered_events.get_or_insert(0.0) += offered;
         }
+        if let Some(timing) = &sample.timing {
+            let sums = self.timing.get_or_insert_default();
+            sums.queued_seconds += timing.queued_seconds;
+            sums.handling_seconds += timing.handling_seconds;
+            sums.unsent_seconds += timing.unsent_seconds;
+            for (sender, transit) in &timing.transits {
+                let sum = sums.transits.entry(sender.clone()).or_default();
+                (sum.events, sum.seconds) =
+                    (sum.events.saturating_add(transit.events), sum.seconds + transit.seconds);
+            }
+        }
         for pb::PriorityLatency { priority, histogram } in &sample.latencies {
             histogram
                 .iter()
@@ -204,6 +216,20 @@ impl OperatorSums {
 
     fn selectivity(&self) -> Option<f64> {
         ratio(self.events_out, self.events_in)
+    }
+
+    fn mean_timing(&self) -> Option<pb::Timing> {
+        let sums = self.timing.as_ref()?;
+        let transit = |(sender, sum): (&String, &pb::Transit)| {
+            Some((sender.clone(), pb::Transit { seconds: ratio(sum.seconds, sum.events as f64)?, ..*sum }))
+        };
+        let sent = self.output_events.values().sum::<f64>().max(self.events_out);
+        Some(pb::Timing {
+            queued_seconds: ratio(sums.queued_seconds, self.events_in)?,
+            handling_seconds: ratio(sums.handling_seconds, self.events_in)?,
+            unsent_seconds: ratio(sums.unsent_seconds, sent).unwrap_or_default(),
+            transits: sums.transits.iter().filter_map(transit).collect(),
+        })
     }
 
     fn metrics(&self, name: &str, offered_per_second: Option<f64>) -> pb::OperatorMetrics {
@@ -224,6 +250,7 @@ impl OperatorSums {
             selectivity: self.selectivity(),
             cpu_seconds_per_event: ratio(self.reference_cpu_seconds, self.events_in),
             levels: self.levels.clone(),
+            timing: self.mean_timing(),
             latencies: self.latencies.iter().map(lane).collect(),
         }
     }

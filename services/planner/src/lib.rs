@@ -15,10 +15,10 @@ mod service;
 #[cfg(test)]
 mod tests;
 
-use std::process::ExitCode;
+use std::{process::ExitCode, sync::Arc};
 
 pub use options::{Options, Watcher};
-pub use plan::plan;
+pub use plan::{plan, plan_untimed};
 use weir_mesh::{MAX_MESSAGE_BYTES, ServeArgs, default_address};
 use weir_proto::v1::planner_service_server::PlannerServiceServer;
 
@@ -35,8 +35,10 @@ pub struct Args {
 
 pub fn main(args: Args) -> ExitCode {
     weir_mesh::run("weir-planner", &args.serve, async |shutdown| {
-        let service = PlannerServiceServer::new(service::Planner::new(shutdown.clone()));
-        let listener = args.serve.bind(&args.listen).await?;
+        let planner = Arc::new(service::Planner::new(shutdown.clone()));
+        let service = PlannerServiceServer::from_arc(planner.clone());
+        let listener =
+            args.serve.bind(&args.listen).await?.with_readings(move |readings| planner.read(readings));
         listener.serve(service.max_decoding_message_size(MAX_MESSAGE_BYTES), shutdown).await
     })
 }

@@ -1,6 +1,9 @@
 //! From a scenario to a plan.
 
-use weir_model::scenario::{Placement, Scenario};
+use weir_model::{
+    Problems,
+    scenario::{Placement, Scenario},
+};
 use weir_proto::v1::{self as pb, Algorithm, Verdict};
 
 use crate::{
@@ -43,6 +46,14 @@ pub fn plan(scenario: &mut Scenario, options: &Options, watcher: &dyn Watcher) -
         blockers,
         pareto: front.iter().map(|placement| describe(scenario, placement)).collect(),
     }
+}
+
+/// Answers a request by its iterations alone. With none, it answers as a search does that is out of time at once.
+pub fn plan_untimed(request: &pb::PlanRequest) -> Result<pb::PlanResponse, Problems> {
+    let mut scenario = Scenario::new(request.scenario.as_ref().unwrap_or(&Default::default()))?;
+    let iterations = request.iterations.map(|iterations| iterations.max(1));
+    let options = Options::new(&pb::PlanRequest { iterations, ..request.clone() }, scenario.operators.len())?;
+    Ok(plan(&mut scenario, &options, &|| f64::from(request.iterations == Some(0))))
 }
 
 /// With the iterations done.

@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Instant};
 
 use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
-use weir_mesh::Shutdown;
+use weir_mesh::{
+    Shutdown,
+    metrics::{Counter, Readings},
+};
 use weir_model::scenario::Scenario;
 use weir_proto::v1::{self as pb, planner_service_server::PlannerService};
 
@@ -16,11 +19,20 @@ const MOST_AT_ONCE: usize = 16;
 pub(crate) struct Planner {
     shutdown: Shutdown,
     slots: Arc<Semaphore>,
+    iterations: Counter,
 }
 
 impl Planner {
     pub fn new(shutdown: Shutdown) -> Planner {
-        Planner { shutdown, slots: Arc::new(Semaphore::new(MOST_AT_ONCE)) }
+        let iterations =
+            Counter::new("weir_planner_iterations", "Iterations of the searches that were answered");
+        iterations.add(&[], 0);
+        Planner { shutdown, slots: Arc::new(Semaphore::new(MOST_AT_ONCE)), iterations }
+    }
+
+    pub fn read(&self, readings: &mut Readings) {
+        let running = MOST_AT_ONCE - self.slots.available_permits();
+        readings.add("weir_planner_searches", "Searches and evaluations under way", &[], running as f64);
     }
 
     /// Validates a scenario and works on it, off the runtime's threads.
@@ -66,6 +78,8 @@ impl PlannerService for Planner {
                 started.elapsed().div_duration_f64(options.time_limit)
             }
         };
-        self.compute(request.scenario, move |scenario| crate::plan(scenario, &options, &stop)).await
+        let plan =
+            self.compute(request.scenario, move |scenario| crate::plan(scenario, &options, &stop)).await;
+        plan.inspect(|plan| self.iterations.add(&[], plan.get_ref().iterations))
     }
 }

@@ -3,12 +3,16 @@
 use weir_model::pipeline::{LEAST_MILLICORES, fit_to_capacity};
 
 /// What a worker asks for, in rising totals. Everyone's lower tier is served before anyone's higher.
-#[derive(Clone, Debug)]
+#[derive(Clone, prost::Message)]
 pub(crate) struct Claim {
     /// What it cannot do without.
+    #[prost(uint32, tag = "1")]
     pub essential: u32,
+    #[prost(uint32, tag = "2")]
     pub prudent: u32,
+    #[prost(uint32, tag = "3")]
     pub wanted: u32,
+    #[prost(string, tag = "4")]
     pub reason: String,
 }
 

@@ -8,6 +8,7 @@ mod gaussian_process;
 mod request;
 mod safe;
 mod service;
+mod step;
 mod store;
 mod strategy;
 #[cfg(test)]
@@ -17,6 +18,7 @@ mod vrebalance;
 
 use std::{path::PathBuf, process::ExitCode, sync::Arc};
 
+pub use step::replay;
 pub use tuner::Tuner;
 use weir_mesh::{MAX_MESSAGE_BYTES, ServeArgs, Shutdown, default_address};
 use weir_proto::v1::{self as pb, tuner_service_server::TunerServiceServer};
@@ -50,7 +52,8 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let (store, tuner) = opened.unzip();
     let service = Arc::new(Service::new(tuner.unwrap_or_else(|| Tuner::new(args.strategy)), store));
     let server = TunerServiceServer::from_arc(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let listener = args.serve.bind(&args.listen).await?;
+    let scraped = service.clone();
+    let listener = args.serve.bind(&args.listen).await?.with_readings(move |readings| scraped.read(readings));
     let outcome = tokio::select! {
         outcome = listener.serve(server, shutdown) => outcome,
         () = service.keep_saving() => Ok(()),

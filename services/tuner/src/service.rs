@@ -5,6 +5,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::{sync::Notify, task::block_in_place};
 use tonic::{Request, Response, Status};
+use weir_mesh::{metrics::Readings, refusal};
 use weir_proto::v1::{self as pb, tuner_service_server::TunerService};
 
 use crate::{Tuner, store::Store};
@@ -22,6 +23,17 @@ pub(crate) struct Service {
 impl Service {
     pub fn new(tuner: Tuner, store: Option<Store>) -> Service {
         Service { tuner, store, learned: Notify::new(), save_failure: Mutex::default() }
+    }
+
+    pub fn read(&self, readings: &mut Readings) {
+        readings.add(
+            "weir_tuner_pipelines",
+            "Pipelines that it has a model of",
+            &[],
+            self.tuner.memories.len() as f64,
+        );
+        let failing = f64::from(self.save_failure.lock().is_some());
+        readings.add("weir_tuner_save_failing", "Whether it last failed to save its models", &[], failing);
     }
 
     /// Never returns.
@@ -52,5 +64,19 @@ impl TunerService for Service {
         response.warnings.extend(self.save_failure.lock().clone());
         self.learned.notify_one();
         Ok(Response::new(response))
+    }
+
+    async fn get_model(
+        &self,
+        request: Request<pb::GetModelRequest>,
+    ) -> Result<Response<pb::GetModelResponse>, Status> {
+        let name = &request.get_ref().pipeline;
+        if name.is_empty() {
+            return Err(refusal::bad_field("pipeline", "`pipeline` is missing"));
+        }
+        let unknown = || format!("the tuner has not been asked about `{name:.63}` since it started");
+        let model = block_in_place(|| self.tuner.model(request.get_ref()));
+        let model = model.ok_or_else(|| refusal::not_found("pipeline", name, unknown()))?;
+        Ok(Response::new(pb::GetModelResponse { model: Some(model) }))
     }
 }

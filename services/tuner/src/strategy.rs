@@ -72,9 +72,12 @@ pub(crate) fn saturated(worker: &pb::TuneWorker) -> bool {
     utilisation(worker) >= 0.9
 }
 
+#[derive(Default)]
 pub(crate) struct Proposal {
     /// In the order of the pipeline's workers.
     pub claims: Vec<Claim>,
+    /// Likewise, from the strategies that work it out: the millicores that the load needs.
+    pub demands: Vec<f64>,
     /// The evidence that the pipeline is late for another cause than CPU.
     pub not_cpu: Option<String>,
 }
@@ -103,8 +106,19 @@ impl Memory {
         Memory { tuning, holding, ..Memory::default() }
     }
 
+    pub fn portray(
+        &self,
+        measured: &Measured,
+        demands: &[f64],
+        limits: &[Vec<u32>],
+        model: &mut pb::TunerModel,
+    ) {
+        let learns = self.tuning.strategy() != Strategy::Queueing;
+        self.safe.iter().for_each(|safe| safe.portray(measured, demands, learns, limits, model));
+    }
+
     pub fn propose(&mut self, measured: &Measured) -> Proposal {
-        let plain = |claims| Proposal { claims, not_cpu: None };
+        let plain = |claims| Proposal { claims, ..Proposal::default() };
         let pb::Tuning { millicores, .. } = self.tuning;
         let mut proposal = match self.tuning.strategy() {
             Strategy::Unspecified | Strategy::SafeBo => {

@@ -6,12 +6,14 @@ use std::{
 };
 
 use dashmap::DashMap;
+use prost::{Message, bytes::Bytes};
 use weir_model::Problems;
 use weir_proto::v1::{self as pb, Obstacle, Strategy};
 
 use crate::{
     capacity::{self, Claim},
     request,
+    step::{Contest, Seat, Step},
     strategy::{Measured, Memory, Proposal, saturated},
 };
 
@@ -26,6 +28,8 @@ const INTERVALS_HELD: u32 = 10;
 pub struct Tuner {
     default: pb::Tuning,
     pub(crate) memories: DashMap<String, Memory>,
+    /// The last answer for each pipeline. They are not saved.
+    steps: DashMap<String, Step>,
     pub(crate) calls: AtomicU64,
     pub(crate) damage: Option<String>,
 }
@@ -41,7 +45,6 @@ impl Tuner {
         let request = &*request::with_limits(request);
         let call = self.calls.fetch_add(1, Ordering::Relaxed);
         let damage = self.damage.as_ref().filter(|_| call < CALLS_AFTER_DAMAGE);
-        let measured = |pipeline| Measured { pipeline, seconds: request.interval_seconds };
         let propose = |pipeline: &pb::TunePipeline| {
             let tuning = self.tuning_of(pipeline);
             let fresh = || Memory::new(tuning, if damage.is_some() { INTERVALS_HELD } else { 0 });
@@ -50,40 +53,30 @@ impl Tuner {
                 *memory = fresh();
             }
             memory.call = call;
-            memory.propose(&Measured { pipeline, seconds: request.interval_seconds })
+            let measured = Measured { pipeline, seconds: request.interval_seconds };
+            (Step::new(memory.clone(), &measured), memory.propose(&measured))
         };
-        let proposals: Vec<Proposal> = request.pipelines.iter().map(propose).collect();
-        self.forget_oldest(call);
+        let (mut steps, proposals): (Vec<Step>, Vec<Proposal>) =
+            request.pipelines.iter().map(propose).unzip();
 
         let mut response =
             pb::TuneResponse { warnings: damage.cloned().into_iter().collect(), ..Default::default() };
-        let grants = grant(request, &proposals);
+        let grants = grant(request, &proposals, &mut steps);
         for ((pipeline, proposal), granted) in request.pipelines.iter().zip(&proposals).zip(grants) {
-            let (name, strategy) = (&pipeline.name, self.tuning_of(pipeline).strategy());
-            let (obstacle, message) =
-                diagnose(&measured(pipeline), strategy, proposal, &granted).unwrap_or_default();
-            response.diagnoses.push(pb::Diagnosis {
-                pipeline: name.clone(),
-                strategy: strategy.into(),
-                obstacle: obstacle.into(),
-                message,
-            });
-            for ((pb::TuneWorker { node, .. }, claim), millicores) in
-                pipeline.workers.iter().zip(&proposal.claims).zip(granted)
-            {
-                let mut reason = claim.reason.clone();
-                if millicores < claim.wanted {
-                    reason += &format!("; {node} is full, so it gets less than {}m", claim.wanted);
-                }
-                response.limits.push(pb::TunedLimit {
-                    pipeline: name.clone(),
-                    node: node.clone(),
-                    millicores,
-                    reason,
-                });
-            }
+            let measured = Measured { pipeline, seconds: request.interval_seconds };
+            answer(&measured, self.tuning_of(pipeline).strategy(), proposal, &granted, &mut response);
         }
+        for (pipeline, step) in request.pipelines.iter().zip(steps) {
+            self.steps.insert(pipeline.name.clone(), step);
+        }
+        self.forget_oldest(call);
         Ok(response)
+    }
+
+    /// `None` for a pipeline that it has not answered for.
+    pub fn model(&self, request: &pb::GetModelRequest) -> Option<pb::TunerModel> {
+        let step = self.steps.get(&request.pipeline)?.clone();
+        Some(step.model(request))
     }
 
     fn tuning_of(&self, pipeline: &pb::TunePipeline) -> pb::Tuning {
@@ -100,12 +93,45 @@ impl Tuner {
             used.sort_unstable();
             let Some(&newest_forgotten) = used.iter().rev().nth(MOST_PIPELINES) else { return };
             self.memories.retain(|_, memory| memory.call > newest_forgotten || memory.call == call);
+            self.steps.retain(|name, _| self.memories.contains_key(name));
         }
     }
 }
 
-/// By pipeline and worker.
-fn grant(request: &pb::TuneRequest, proposals: &[Proposal]) -> Vec<Vec<u32>> {
+/// Adds one pipeline's part to a response.
+pub(crate) fn answer(
+    measured: &Measured,
+    strategy: Strategy,
+    proposal: &Proposal,
+    granted: &[u32],
+    response: &mut pb::TuneResponse,
+) {
+    let pb::TunePipeline { name, workers, .. } = measured.pipeline;
+    let (obstacle, message) = diagnose(measured, strategy, proposal, granted).unwrap_or_default();
+    response.diagnoses.push(pb::Diagnosis {
+        pipeline: name.clone(),
+        strategy: strategy.into(),
+        obstacle: obstacle.into(),
+        message,
+    });
+    for ((pb::TuneWorker { node, .. }, claim), &millicores) in
+        workers.iter().zip(&proposal.claims).zip(granted)
+    {
+        let mut reason = claim.reason.clone();
+        if millicores < claim.wanted {
+            reason += &format!("; {node} is full, so it gets less than {}m", claim.wanted);
+        }
+        response.limits.push(pb::TunedLimit {
+            pipeline: name.clone(),
+            node: node.clone(),
+            millicores,
+            reason,
+        });
+    }
+}
+
+/// By pipeline and worker. Each step learns who else wanted its nodes.
+fn grant(request: &pb::TuneRequest, proposals: &[Proposal], steps: &mut [Step]) -> Vec<Vec<u32>> {
     let mut by_node: HashMap<&str, Vec<(usize, usize)>> = HashMap::new();
     for (pipeline, pb::TunePipeline { workers, .. }) in request.pipelines.iter().enumerate() {
         for (index, worker) in workers.iter().enumerate() {
@@ -117,10 +143,14 @@ fn grant(request: &pb::TuneRequest, proposals: &[Proposal]) -> Vec<Vec<u32>> {
         let workers = by_node.remove(node.name.as_str()).unwrap_or_default();
         let claims: Vec<&Claim> =
             workers.iter().map(|&(pipeline, index)| &proposals[pipeline].claims[index]).collect();
-        for ((pipeline, index), granted) in
-            workers.into_iter().zip(capacity::share_out(&claims, node.capacity_millicores))
-        {
-            grants[pipeline][index] = granted;
+        let amounts = claims.iter().map(|claim| Claim { reason: String::new(), ..**claim }).collect();
+        let contest = Bytes::from(
+            Contest { capacity_millicores: node.capacity_millicores, claims: amounts }.encode_to_vec(),
+        );
+        let shares = capacity::share_out(&claims, node.capacity_millicores);
+        for (((pipeline, worker), granted), index) in workers.into_iter().zip(shares).zip(0..) {
+            grants[pipeline][worker] = granted;
+            steps[pipeline].seats[worker] = Seat { contest: contest.clone(), index };
         }
     }
     grants

@@ -115,7 +115,8 @@ impl Settings {
             .with_protocol_versions(&[&rustls::version::TLS13])?;
         let client = client.dangerous().with_custom_certificate_verifier(servers.clone());
         let mut client = client.with_client_auth_cert(chain.clone(), key).with_context(mismatch)?;
-        (client.alpn_protocols, server.alpn_protocols) = (vec![b"h2".to_vec()], vec![b"h2".to_vec()]);
+        (client.alpn_protocols, server.alpn_protocols) =
+            (vec![b"h2".to_vec()], vec![b"h2".to_vec(), b"http/1.1".to_vec()]);
         // A resumed session would skip the check of a certificate that has expired since.
         client.resumption = Resumption::disabled();
         (server.session_storage, server.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
@@ -145,6 +146,11 @@ impl Credentials {
 
     pub fn key_file(&self) -> &Path {
         &self.files[2]
+    }
+
+    /// In seconds since 1970.
+    pub fn expires_at(&self) -> i64 {
+        self.settings().chain.first().map_or(0, |own| certificate::read(own).expires_at)
     }
 
     /// Why others that trust the same authorities would refuse its certificate.

@@ -5,6 +5,7 @@ pub mod models;
 pub(crate) mod reader;
 pub mod schema;
 pub(crate) mod tree;
+pub mod writer;
 
 use std::{fmt, fs::File, io::Read, path::Path};
 

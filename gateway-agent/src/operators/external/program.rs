@@ -1,7 +1,7 @@
 //! One run of an operator's program, and the calls to it.
 
 use std::{
-    io::{self, BufRead, BufReader, Read, Write},
+    io::{self, BufRead, BufReader, Read},
     os::unix::{fs::PermissionsExt, process::CommandExt},
     process::{Child, Command, Stdio},
     sync::Arc,
@@ -60,7 +60,7 @@ fn relay(
     let (mut output, mut line) = (BufReader::new(output), Vec::new());
     while (&mut output).take(LONGEST_LINE).read_until(b'\n', &mut line).is_ok_and(|read| read > 0) {
         let text = String::from_utf8_lossy(line.trim_ascii_end()).into_owned();
-        let _ = io::stderr().write_all(format!("{name}: {text}\n").as_bytes());
+        weir_mesh::telemetry::logs::relay(&format!("{name}: "), ("operator", &name), &text);
         if !text.is_empty() {
             *last_line.lock() = text;
         }

@@ -327,18 +327,11 @@ async fn relocate(
     let misplaced = placement.iter().filter(|(operator, node)| {
         deployment.operators.get(*operator).is_some_and(|owner| owner.node != **node)
     });
-    let migrations: Result<Vec<_>, _> =
-        misplaced.map(|(operator, node)| migrate::propose(&state, name, operator, node)).collect();
-    let migrations = migrations.map_err(|status| applied_but(status.message()))?;
-    if migrations.is_empty() {
-        return Ok(());
+    for (operator, node) in misplaced {
+        migrate::propose(&state, name, operator, node).map_err(|status| applied_but(status.message()))?;
     }
-    let (trigger, reason) =
-        (pb::Trigger::Apply.into(), format!("revision {} rules out the old placement", deployment.revision));
-    let decision = pb::Decision { pipeline: name.clone(), trigger, reason, migrations, ..Default::default() };
-    let decision = migrate::carry_out(cluster, claim, decision).await?;
-    decision
-        .migrations
+    migrate::relocate(cluster, claim, name, pb::relocation_inputs::Cause::Apply(true))
+        .await?
         .iter()
         .find(|migration| !migration.error.is_empty())
         .map_or(Ok(()), |failed| Err(applied_but(&failed.error)))

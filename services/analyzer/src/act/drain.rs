@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use tonic::Status;
-use weir_proto::v1 as pb;
+use weir_mesh::refusal;
+use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 
 use super::{apply::claim_at_rest, failover, migrate};
 use crate::{
     cluster::{Cluster, no_such},
-    decide::placement::{anchor, candidates, neighbours},
+    decide::{placement::anchor, relocation::evacuation},
     state::{self, hosts},
 };
 
-/// Each operator goes beside a neighbour if it can. The control loop improves on that later.
 pub async fn drain(
     cluster: Arc<Cluster>,
     request: pb::DrainNodeRequest,
@@ -20,7 +20,7 @@ pub async fn drain(
     let (node, known) = (&request.node, cluster.state());
     if request.lost && known.nodes.contains_key(node) {
         return if request.undo {
-            Err(Status::invalid_argument("`lost` cannot be undone"))
+            Err(refusal::bad_field("undo", "`lost` cannot be undone"))
         } else {
             write_off(&cluster, node).await
         };
@@ -40,40 +40,21 @@ pub async fn drain(
         let claim = claim_at_rest(&cluster, name).await?;
         let state = cluster.state();
         let Some(deployment) = state.deployments.get(name) else { continue };
-        let (pipeline, placement) = (state::pipeline(deployment), state::placement(deployment));
-        let mut migrations = Vec::new();
-        for operator in
-            pipeline.operators.iter().filter(|operator| placement.get(&operator.name) == Some(node))
-        {
-            let target = candidates(
-                &state,
-                operator,
-                neighbours(pipeline, &operator.name, &placement).chain(hosts(deployment)),
-            )
-            .next();
-            let stays = pb::Migration {
-                pipeline: name.clone(),
-                operator: operator.name.clone(),
-                from: node.clone(),
-                ..Default::default()
-            };
+        for (operator, target) in evacuation(&state, deployment, node) {
             match (anchor(operator), target) {
                 (Some(reason), _) => {
                     drop(response.staying.insert(format!("{name}/{}", operator.name), reason))
                 }
-                (None, Some(to)) => migrations.push(pb::Migration { to: to.to_owned(), ..stays }),
+                (None, Some(_)) => {}
                 (None, None) => response.migrations.push(pb::Migration {
                     error: "no other node that it may run on is ready".into(),
-                    ..stays
+                    ..state::migration(deployment, &operator.name, "")
                 }),
             }
         }
-        if !migrations.is_empty() {
-            let (trigger, reason) = (pb::Trigger::Drain.into(), format!("{node} is being drained"));
-            let decision =
-                pb::Decision { pipeline: name.clone(), trigger, reason, migrations, ..Default::default() };
-            response.migrations.extend(migrate::carry_out(&cluster, claim, decision).await?.migrations);
-        }
+        response
+            .migrations
+            .extend(migrate::relocate(&cluster, claim, name, Cause::Drain(node.clone())).await?);
     }
     Ok(response)
 }

@@ -8,13 +8,14 @@ use std::{
 
 use tonic::Status;
 use tracing::Instrument;
-use weir_proto::v1 as pb;
+use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 
 use crate::{
     cluster::{Cluster, Statuses, operator_status},
     decide::{
-        failover::{Replacement, Replacements, replace, replacements},
+        failover::{Replacement, Replacements, lost, replace, replacements_from},
         liveness::{Liveness, suspicion},
+        relocation,
     },
     state::{self, State, hosts},
 };
@@ -94,10 +95,33 @@ pub fn plan(
     node: &str,
     forced: bool,
 ) -> Replacements {
-    let is_unfit = |operator: &str, to: &str| {
-        cluster.unfit.lock().contains_key(&[&deployment.uid, operator, to].map(str::to_owned))
+    replacements_from(state, deployment, &what_is_known(cluster, statuses, deployment, node, forced))
+}
+
+fn what_is_known(
+    cluster: &Cluster,
+    statuses: &Statuses,
+    deployment: &pb::Deployment,
+    node: &str,
+    forced: bool,
+) -> pb::LostNode {
+    let recoveries = deployment.operators.values().flat_map(|owner| &owner.recovery);
+    let holders = deployment.copy_holders.values().chain(recoveries.map(|recovery| &recovery.holder));
+    let held = |holder: &String| {
+        let copies = statuses.get(holder)?.copies.iter().filter(|copy| copy.uid == deployment.uid);
+        Some((holder.clone(), pb::HeldCopies { copies: copies.cloned().collect() }))
     };
-    replacements(state, |holder| Some(&statuses.get(holder)?.copies[..]), is_unfit, deployment, node, forced)
+    let unfit = cluster.unfit.lock();
+    let unfit = unfit
+        .keys()
+        .filter(|[uid, ..]| *uid == deployment.uid)
+        .map(|[_, operator, to]| format!("{operator}/{to}"));
+    pb::LostNode {
+        node: node.to_owned(),
+        forced,
+        copies: holders.filter_map(held).collect(),
+        unfit: unfit.collect(),
+    }
 }
 
 /// Asks each target whether it could run what it is to get, and notes those that could not.
@@ -145,17 +169,22 @@ pub async fn replace_operators(
                 return Ok(None);
             }
             let decision = cluster.commit(|state| {
-                let (is_current, epoch) = (look(state) == found, state.generation);
+                let Some(old) = state.deployments.get(pipeline).cloned() else { return Ok(None) };
+                let known = what_is_known(cluster, &cluster.statuses.borrow(), &old, node, forced);
+                let is_current = state.is_lost(node) && replacements_from(state, &old, &known) == found;
+                let (inputs, epoch) = (relocation::inputs(state, &old, Cause::Lost(known)), state.generation);
                 let deployment = state.deployment_mut(pipeline).filter(|_| is_current);
                 Ok(deployment
-                    .and_then(|deployment| replace(deployment, &found, epoch, &format!("{node} is lost"))))
+                    .and_then(|deployment| replace(deployment, &found, epoch, &lost(node)))
+                    .zip(Some(inputs)))
             })?;
-            decision.map(|mut decision| cluster.record(&mut decision).map(|()| decision)).transpose()
+            let record =
+                |(mut decision, inputs)| cluster.record(&mut decision, Some(&inputs)).map(|()| decision);
+            decision.map(record).transpose()
         };
         if let Some(decision) =
             attempt.instrument(tracing::info_span!(parent: None, "failover", pipeline, node)).await?
         {
-            tracing::warn!(pipeline, "{}", decision.reason);
             cluster.budget.lock().spend(moves, cluster.uptime());
             return Ok((found, decision.migrations));
         }

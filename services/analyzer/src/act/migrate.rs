@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 
-use futures_util::future::join_all;
+use futures_util::{TryFutureExt, future::join_all};
 use tonic::Status;
-use tracing::{Instrument, info_span};
-use weir_proto::v1 as pb;
+use tracing::{Instrument, field::Empty, info_span};
+use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 
 use super::transfer::Transfer;
 use crate::{
     cluster::{Claim, Cluster, no_such},
-    decide::placement::{anchor, permits},
+    decide::{
+        placement::{anchor, permits},
+        relocation,
+    },
     state::{self, State},
 };
 
@@ -44,13 +47,7 @@ pub fn propose(state: &State, pipeline: &str, operator: &str, to: &str) -> Resul
             "{pipeline}/{operator} cannot move to {to}: {reason}"
         )));
     }
-    Ok(pb::Migration {
-        pipeline: pipeline.into(),
-        operator: operator.into(),
-        from: from.clone(),
-        to: to.into(),
-        ..Default::default()
-    })
+    Ok(state::migration(deployment, operator, to))
 }
 
 /// Records the decision, makes its moves, and returns it with their outcomes. The claim on its
@@ -59,14 +56,15 @@ pub async fn carry_out(
     cluster: &Cluster,
     claim: Claim<'_>,
     mut decision: pb::Decision,
+    inputs: Option<pb::DecisionInputs>,
 ) -> Result<pb::Decision, Status> {
     let deployment = cluster.deployment(&decision.pipeline)?;
     decision.set_outcome(pb::Outcome::InProgress);
-    cluster.record(&mut decision)?;
+    cluster.record(&mut decision, inputs.as_ref())?;
     let hold = decision.trigger() == pb::Trigger::Manual;
     let begin = |migration: &pb::Migration| {
         let pb::Migration { pipeline, operator, from, to, .. } = migration.clone();
-        let span = info_span!("migration", pipeline, operator, from, to);
+        let span = info_span!("migration", pipeline, operator, from, to, otel.status_code = Empty);
         let transfer = Transfer { pipeline, uid: deployment.uid.clone(), operator, from, to };
         let begun = span.in_scope(|| {
             cluster.commit(|state| {
@@ -83,35 +81,49 @@ pub async fn carry_out(
                 transfer.run(cluster, begun.map_err(|status| status.message().to_owned())?, hold).await?;
             transfer.finish(cluster, committed).await
         };
-        steps.instrument(span)
+        steps.instrument(span.clone()).inspect_err(move |_| _ = span.record("otel.status_code", "ERROR"))
     };
     let transfers: Vec<_> = decision.migrations.iter().map(begin).collect();
     drop(claim);
 
     let budget = state::pipeline(&deployment).pause_budget_seconds;
     for (migration, outcome) in decision.migrations.iter_mut().zip(join_all(transfers).await) {
-        let name = format!("{}/{}", migration.pipeline, migration.operator);
         match outcome {
             Ok(arrival) => {
                 (migration.pause_seconds, migration.transferred_bytes) =
                     (arrival.pause_seconds, arrival.transferred_bytes);
                 migration.over_budget = budget.is_some_and(|budget| arrival.pause_seconds() > budget);
-                tracing::info!(
-                    "moved {name} to {} with a pause of {:.1} ms",
-                    migration.to,
-                    arrival.pause_seconds() * 1e3
-                );
             }
             Err(error) => {
-                tracing::warn!("could not move {name} to {}: {error}", migration.to);
+                tracing::warn!(
+                    "could not move {}/{} to {}: {error}",
+                    migration.pipeline,
+                    migration.operator,
+                    migration.to
+                );
                 migration.error = error;
             }
         }
     }
     let failed = decision.migrations.iter().any(|migration| !migration.error.is_empty());
     decision.set_outcome(if failed { pb::Outcome::Failed } else { pb::Outcome::Done });
-    cluster.record(&mut decision)?;
+    cluster.record(&mut decision, None)?;
     Ok(decision)
+}
+
+/// Makes the moves that `cause` calls for, and returns how they went.
+pub async fn relocate(
+    cluster: &Cluster,
+    claim: Claim<'_>,
+    pipeline: &str,
+    cause: Cause,
+) -> Result<Vec<pb::Migration>, Status> {
+    let (state, deployment) = (cluster.state(), cluster.deployment(pipeline)?);
+    let Some(mut decision) = relocation::decide(&state, &deployment, &cause) else { return Ok(Vec::new()) };
+    let snapshot = cluster.history.lock().snapshot.clone();
+    relocation::annotate(&mut decision, &state, cluster.fleet.as_ref(), &snapshot);
+    let inputs = relocation::inputs(&state, &deployment, cause);
+    Ok(carry_out(cluster, claim, decision, Some(inputs)).await?.migrations)
 }
 
 pub async fn by_hand(
@@ -124,14 +136,9 @@ pub async fn by_hand(
         set_held(&cluster, &request.pipeline, &request.operator, true)?;
         return Ok(pb::Migration { pause_seconds: Some(0.0), ..migration });
     }
-    let decision = pb::Decision {
-        pipeline: request.pipeline,
-        trigger: pb::Trigger::Manual.into(),
-        reason: "a user asked for it".to_owned(),
-        migrations: vec![migration],
-        ..Default::default()
-    };
-    let migration = carry_out(&cluster, claim, decision).await?.migrations.pop().unwrap_or_default();
+    let asked = pb::PlannedMove { operator: request.operator, to: request.to, ..Default::default() };
+    let migration =
+        relocate(&cluster, claim, &request.pipeline, Cause::Manual(asked)).await?.pop().unwrap_or_default();
     if migration.error.is_empty() { Ok(migration) } else { Err(Status::aborted(migration.error)) }
 }
 
@@ -174,7 +181,7 @@ pub fn recover(cluster: &Arc<Cluster>) -> Result<(), Status> {
             migration.error = "the analyzer restarted; the move was undone".to_owned();
             decision.outcome = pb::Outcome::Failed.into();
         }
-        cluster.record(&mut decision)?;
+        cluster.record(&mut decision, None)?;
     }
     Ok(())
 }

@@ -2,9 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use weir_proto::v1 as pb;
+use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 
-use super::placement::{anchor, candidates, neighbours};
+use super::{
+    alternatives::rejected,
+    placement::{anchor, candidates, neighbours},
+    relocation,
+};
 use crate::state::{self, State, hosts};
 
 /// Where an operator of a lost node goes, and what it starts from.
@@ -89,6 +93,17 @@ pub fn replacements<'a>(
     replacements
 }
 
+/// The same, from what a decision records.
+pub fn replacements_from(state: &State, deployment: &pb::Deployment, lost: &pb::LostNode) -> Replacements {
+    let held = |holder: &str| Some(&lost.copies.get(holder)?.copies[..]);
+    let is_unfit = |operator: &str, node: &str| lost.unfit.contains(&format!("{operator}/{node}"));
+    replacements(state, held, is_unfit, deployment, &lost.node, lost.forced)
+}
+
+pub fn lost(node: &str) -> String {
+    format!("{node} is lost")
+}
+
 fn copy_of(deployment: &pb::Deployment, owner: &pb::Ownership) -> Option<pb::Recovery> {
     let holder = deployment.copy_holders.get(&owner.node).filter(|_| owner.copied);
     let own = holder.map(|holder| pb::Recovery {
@@ -106,15 +121,14 @@ pub fn replace(
     epoch: u64,
     cause: &str,
 ) -> Option<pb::Decision> {
-    let (pipeline, mut migrations, mut sources) =
-        (state::pipeline(deployment).name.clone(), Vec::new(), Vec::new());
+    let (decision, mut migrations, mut sources) = (state::decision_about(deployment), Vec::new(), Vec::new());
     for (name, owner) in &mut deployment.operators {
         let Some(Ok(Replacement { to, recovery })) = replacements.get(name) else { continue };
         let from = std::mem::replace(&mut owner.node, to.clone());
         deployment.replaced_at.insert(from.clone(), epoch);
         (owner.epoch, owner.recovery, owner.held) = (epoch, recovery.clone(), owner.held && from == *to);
         migrations.push(pb::Migration {
-            pipeline: pipeline.clone(),
+            pipeline: decision.pipeline.clone(),
             operator: name.clone(),
             from,
             to: to.clone(),
@@ -129,35 +143,40 @@ pub fn replace(
         });
     }
     (!migrations.is_empty()).then(|| pb::Decision {
-        pipeline,
         trigger: pb::Trigger::NodeLost.into(),
         outcome: pb::Outcome::Done.into(),
         reason: format!("{cause}; {}; events that only the old disk had may be lost", sources.join("; ")),
         migrations,
-        ..Default::default()
+        alternatives: vec![rejected(
+            "wait for the old disk",
+            "it is gone, or the pipeline's `failover` says not to wait",
+        )],
+        ..decision
     })
 }
 
 /// For a node whose agent has been replaced: its operators stay, and take what their copies have.
-pub fn restore_in_place(state: &mut State, node: &str) -> Vec<pb::Decision> {
+pub fn restore_in_place(state: &mut State, node: &str) -> Vec<(pb::Decision, pb::DecisionInputs)> {
     let (epoch, mut decisions) = (state.generation, Vec::new());
     for deployment in state.deployments.values_mut() {
         if deployment.copy_holders.values().any(|holder| holder == node) {
             // The change makes its workers send new copies.
             std::sync::Arc::make_mut(deployment).generation = epoch;
         }
-        let own =
-            deployment.operators.iter().filter(|(_, owner)| owner.node == node && owner.r#move.is_none());
-        let replacement = |(name, owner): (&String, &pb::Ownership)| {
-            let recovery =
-                copy_of(deployment, owner).map(|recovery| pb::Recovery { optional: true, ..recovery });
-            (name.clone(), Ok(Replacement { to: node.to_owned(), recovery }))
-        };
-        let replacements: Replacements = own.map(replacement).collect();
-        if !replacements.is_empty() {
-            let cause = format!("{node} has a new agent, without the old one's disk");
-            decisions.extend(replace(std::sync::Arc::make_mut(deployment), &replacements, epoch, &cause));
+        if hosts(deployment).contains(node) {
+            let inputs = relocation::inputs(&State::default(), deployment, Cause::NewDisk(node.to_owned()));
+            decisions.extend(restore(std::sync::Arc::make_mut(deployment), node, epoch).zip(Some(inputs)));
         }
     }
     decisions
+}
+
+pub fn restore(deployment: &mut pb::Deployment, node: &str, epoch: u64) -> Option<pb::Decision> {
+    let own = deployment.operators.iter().filter(|(_, owner)| owner.node == node && owner.r#move.is_none());
+    let replacement = |(name, owner): (&String, &pb::Ownership)| {
+        let recovery = copy_of(deployment, owner).map(|recovery| pb::Recovery { optional: true, ..recovery });
+        (name.clone(), Ok(Replacement { to: node.to_owned(), recovery }))
+    };
+    let replacements: Replacements = own.map(replacement).collect();
+    replace(deployment, &replacements, epoch, &format!("{node} has a new agent, without the old one's disk"))
 }

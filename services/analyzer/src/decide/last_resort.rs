@@ -9,13 +9,17 @@ use super::{
 };
 use crate::state;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, prost::Message)]
 pub struct LastResort {
     /// Intervals in a row: late with no remedy left, and on time.
+    #[prost(uint32, tag = "1")]
     stuck: u32,
+    #[prost(uint32, tag = "2")]
     calm: u32,
     /// In advise mode, what it has advised.
+    #[prost(bool, tag = "3")]
     advised_shedding: bool,
+    #[prost(message, optional, tag = "4")]
     pub finding: Option<pb::Finding>,
 }
 
@@ -36,8 +40,10 @@ impl LastResort {
         (hold, recovering): (Option<&Hold>, bool),
     ) -> Option<Step> {
         let pipeline = state::pipeline(deployment);
-        let shedding =
-            if pipeline.mode() == pb::Mode::Advise { self.advised_shedding } else { deployment.shedding };
+        let advises = state::advises(deployment);
+        // Advice to stop is given once, though it is not followed.
+        let shedding = (advises && self.advised_shedding)
+            || (deployment.shedding && !(advises && self.calm >= PATIENCE));
         let no_move = matches!(
             hold,
             Some(

@@ -41,6 +41,24 @@ pub enum Hold {
 }
 
 impl Hold {
+    /// These are stored.
+    fn kind(&self) -> u32 {
+        match self {
+            Hold::Unknown(_) => 1,
+            Hold::Unavailable(_) => 2,
+            Hold::Moving => 3,
+            Hold::Idle => 4,
+            Hold::NothingMovable => 5,
+            Hold::MoreCpuFirst => 6,
+            Hold::Draining => 7,
+            Hold::Cooldown => 8,
+            Hold::NoBetterPlacement => 9,
+            Hold::NothingFits(_) => 10,
+            Hold::WouldBeLate => 11,
+            Hold::Watching => 12,
+        }
+    }
+
     pub fn explain(&self) -> String {
         match self {
             Hold::Unknown(what) => return format!("its state is unknown, so nothing changes: {what}"),
@@ -61,20 +79,48 @@ impl Hold {
 }
 
 /// What the policy remembers of one pipeline. Time is counted in intervals.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, prost::Message)]
 pub struct Policy {
-    /// The newest epoch in the deployment: it rises with every move, whoever asked for it.
+    #[prost(uint64, optional, tag = "1")]
     epoch: Option<u64>,
+    #[prost(uint32, tag = "2")]
     cooldown: u32,
+    #[prost(uint32, tag = "3")]
     gainful_intervals: u32,
-    /// By node: the cuts that have been wanted in a row, oldest first.
-    cuts: BTreeMap<String, Vec<u32>>,
+    /// By node.
+    #[prost(btree_map = "string, message", tag = "4")]
+    cuts: BTreeMap<String, Cuts>,
+    #[prost(uint64, tag = "5")]
     backlog_events: u64,
-    draining: bool,
+    #[prost(bool, tag = "6")]
+    pub draining: bool,
     /// It has just been given more CPU, which may well be enough.
+    #[prost(bool, tag = "7")]
     raised: bool,
-    last_hold: Option<std::mem::Discriminant<Hold>>,
-    last_advice: Vec<pb::LimitChange>,
+    /// Its kind, or 0 after an action.
+    #[prost(uint32, tag = "8")]
+    last_hold: u32,
+    #[prost(message, optional, tag = "9")]
+    advice: Option<Advice>,
+}
+
+/// Those that have been wanted in a row, oldest first.
+#[derive(Clone, PartialEq, prost::Message)]
+struct Cuts {
+    #[prost(uint32, repeated, tag = "1")]
+    millicores: Vec<u32>,
+}
+
+/// In advise mode: what has been advised for this revision and placement, and could still be approved.
+#[derive(Clone, prost::Message)]
+struct Advice {
+    #[prost(uint64, tag = "1")]
+    revision: u64,
+    #[prost(message, repeated, tag = "2")]
+    limits: Vec<pb::LimitChange>,
+    /// By operator.
+    #[prost(btree_map = "string, string", tag = "3")]
+    moves: BTreeMap<String, String>,
 }
 
 impl Policy {
@@ -84,7 +130,7 @@ impl Policy {
         deployment: &pb::Deployment,
         health: Result<Health<'a>, String>,
     ) -> Result<Health<'a>, Hold> {
-        let epoch = deployment.operators.values().map(|ownership| ownership.epoch).max();
+        let epoch = Some(state::epoch(deployment));
         let before = std::mem::replace(&mut self.epoch, epoch);
         // The interval in which a move ended was measured partly under the old placement.
         let moved = state::moves(deployment).next().is_some() || (before.is_some() && before != epoch);
@@ -94,6 +140,9 @@ impl Policy {
             Some(_) => self.cooldown.saturating_sub(1),
         };
         self.raised = false;
+        let standing = self.advice.take().filter(|advice| advice.revision == deployment.revision && !moved);
+        self.advice = state::advises(deployment)
+            .then(|| standing.unwrap_or(Advice { revision: deployment.revision, ..Advice::default() }));
         let health = if moved { Err(Hold::Moving) } else { health.map_err(Hold::Unknown) };
         match &health {
             Ok(health) => {
@@ -130,11 +179,11 @@ impl Policy {
             } else if to_millicores == from_millicores || (damped && health.behind) {
                 return None;
             } else if damped && !crowded.contains(&tuned.node) {
-                let mut wanted = cuts.remove(&tuned.node).unwrap_or_default();
+                let mut wanted = cuts.remove(&tuned.node).unwrap_or_default().millicores;
                 wanted.drain(..wanted.len().saturating_sub(CUTS[1].0));
                 wanted.push(to_millicores);
                 let Some(mildest) = lasting_cut(&wanted, from_millicores) else {
-                    self.cuts.insert(tuned.node.clone(), wanted);
+                    self.cuts.insert(tuned.node.clone(), Cuts { millicores: wanted });
                     return None;
                 };
                 to_millicores = mildest;
@@ -169,11 +218,14 @@ impl Policy {
     /// The reason to carry the plan out, or why not to.
     pub fn judge(&mut self, health: &Health, plan: Result<&pb::PlanResponse, Hold>) -> Result<String, Hold> {
         let reason = plan.and_then(|plan| worth_it(health, plan));
-        self.gainful_intervals = if reason.is_ok() { self.gainful_intervals + 1 } else { 0 };
+        self.gainful_intervals = if reason.is_ok() { self.gainful_intervals.saturating_add(1) } else { 0 };
         if self.gainful_intervals < PATIENCE {
             return reason.and(Err(Hold::Watching));
         }
-        (self.gainful_intervals, self.cooldown) = (0, COOLDOWN);
+        // Advice moves nothing, and stands for as long as it is good.
+        if self.advice.is_none() {
+            (self.gainful_intervals, self.cooldown) = (0, COOLDOWN);
+        }
         reason
     }
 
@@ -184,12 +236,23 @@ impl Policy {
 
     /// Advice that is not followed would otherwise be recorded again and again.
     pub fn is_new_advice(&mut self, limits: &[pb::LimitChange]) -> bool {
-        std::mem::replace(&mut self.last_advice, limits.to_vec()) != limits
+        self.advice
+            .as_mut()
+            .is_none_or(|advice| std::mem::replace(&mut advice.limits, limits.to_vec()) != limits)
+    }
+
+    pub fn is_new_move(&mut self, moves: &[pb::PlannedMove]) -> bool {
+        let moves: BTreeMap<_, _> =
+            moves.iter().map(|planned| (planned.operator.clone(), planned.to.clone())).collect();
+        self.advice.as_mut().is_none_or(|advice| std::mem::replace(&mut advice.moves, moves.clone()) != moves)
     }
 
     /// Whether this is another kind of reason than the last, and so worth recording. `None` is an action.
     pub fn is_news(&mut self, hold: Option<&Hold>) -> bool {
-        let kind = hold.map(std::mem::discriminant);
+        if hold.is_some() {
+            self.advice.iter_mut().for_each(|advice| advice.moves.clear());
+        }
+        let kind = hold.map_or(0, Hold::kind);
         std::mem::replace(&mut self.last_hold, kind) != kind
     }
 }
@@ -201,7 +264,7 @@ fn lasting_cut(wanted: &[u32], limit: u32) -> Option<u32> {
     })
 }
 
-fn worth_it(health: &Health, plan: &pb::PlanResponse) -> Result<String, Hold> {
+pub fn worth_it(health: &Health, plan: &pb::PlanResponse) -> Result<String, Hold> {
     let [before, after] =
         [&plan.before, &plan.after].map(|evaluation| evaluation.clone().unwrap_or_default());
     let fault = |evaluation: &pb::Evaluation| {

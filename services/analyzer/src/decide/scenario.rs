@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use weir_model::{fleet::Fleet, pipeline::bounds, slo, streams};
 use weir_proto::v1 as pb;
 
-use super::placement::anchor;
+use super::{health::assess, placement::anchor};
 use crate::state::{self, State};
 
 /// Bandwidth is not probed. These stand in where the fleet file is silent.
@@ -22,26 +22,91 @@ pub fn build(
     deployment: &pb::Deployment,
     metrics: &pb::PipelineMetrics,
 ) -> Result<pb::Scenario, String> {
-    let pipeline = state::pipeline(deployment);
+    let mut scenario = fleet(state, declared, snapshot, Some(deployment));
+    let pb::Pipeline { objective, prices, pause_budget_seconds, .. } = *state::pipeline(deployment);
+    (scenario.objective, scenario.prices, scenario.pause_budget_seconds) =
+        (objective, prices, pause_budget_seconds);
+    add_pipeline(&mut scenario, deployment, metrics, "").map(|()| scenario)
+}
+
+/// Every pipeline on the whole fleet, and what was left out.
+pub fn whole(
+    state: &State,
+    declared: Option<&Fleet>,
+    snapshot: &pb::Snapshot,
+) -> (pb::Scenario, Vec<String>) {
+    let (mut scenario, mut terms) = (fleet(state, declared, snapshot, None), Vec::new());
+    let is_absent = |name: &&String| scenario.nodes.iter().all(|node| node.name != **name);
+    let mut warnings: Vec<_> = state
+        .nodes
+        .keys()
+        .filter(is_absent)
+        .map(|name| format!("{name} is left out, since it does not report"))
+        .collect();
+    for (name, deployment) in &state.deployments {
+        let pb::Pipeline { objective, prices, pause_budget_seconds, .. } = *state::pipeline(deployment);
+        let added = assess(deployment, snapshot)
+            .and_then(|health| add_pipeline(&mut scenario, deployment, health.metrics, &format!("{name}/")));
+        match added {
+            Ok(()) => terms.push((objective, prices, pause_budget_seconds)),
+            Err(why) => warnings.push(format!("{name} is left out, since {why}")),
+        }
+    }
+    terms.dedup();
+    match terms[..] {
+        [] => {}
+        [shared] => (scenario.objective, scenario.prices, scenario.pause_budget_seconds) = shared,
+        _ => warnings.push(
+            "the pipelines differ in `objective`, `prices` or `pause_budget`, so the defaults stand"
+                .to_owned(),
+        ),
+    }
+    (scenario, warnings)
+}
+
+/// With `viewpoint`, as much of it as is left for that pipeline.
+fn fleet(
+    state: &State,
+    declared: Option<&Fleet>,
+    snapshot: &pb::Snapshot,
+    viewpoint: Option<&pb::Deployment>,
+) -> pb::Scenario {
     let nodes: Vec<pb::Node> = snapshot
         .nodes
         .iter()
-        .filter_map(|measured| node(state, declared, snapshot, deployment, measured))
+        .filter_map(|measured| node(state, declared, snapshot, viewpoint, measured))
         .collect();
+    let (sites, links) = network(state, declared, snapshot, &nodes);
+    pb::Scenario { sites, links, nodes, ..Default::default() }
+}
+
+/// All of it or nothing, with `prefix` before its operators' names.
+fn add_pipeline(
+    scenario: &mut pb::Scenario,
+    deployment: &pb::Deployment,
+    metrics: &pb::PipelineMetrics,
+    prefix: &str,
+) -> Result<(), String> {
+    let (pipeline, nodes) = (state::pipeline(deployment), &scenario.nodes);
+    let renamed = |name: &str| format!("{prefix}{name}");
     // Dead letters are rare and in no hurry, so their paths must not pull at the others.
     let (flow, mut placement) = (streams::main_flow(pipeline), state::placement(deployment));
     placement.retain(|name, _| flow.contains(name.as_str()));
     if let Some(silent) = placement.values().find(|host| nodes.iter().all(|node| node.name != **host)) {
         return Err(format!("{silent} is not connected"));
     }
-    let (sites, links) = network(state, declared, snapshot, &nodes);
     let objectives = slo::objectives(pipeline);
     let exists = |place: &String| nodes.iter().any(|node| node.name == *place || node.site == *place);
     let measured = |name: &str| metrics.operators.iter().find(|measured| measured.name == name);
     let stream = |written: &pb::Stream| {
         let share = measured(&written.from).and_then(|from| from.output_shares.get(&written.to));
         // Dead letters on the same stream can make it more than 1.
-        pb::Stream { share: share.map(|share| share.min(1.0)), ..written.clone() }
+        pb::Stream {
+            share: share.map(|share| share.min(1.0)),
+            from: renamed(&written.from),
+            to: renamed(&written.to),
+            ..written.clone()
+        }
     };
     let in_flow =
         |stream: &&pb::Stream| flow.contains(stream.from.as_str()) && streams::carries_results(stream);
@@ -52,12 +117,20 @@ pub fn build(
             let mut operator = measured
                 .and_then(|measured| operator(written, measured, is_source))
                 .ok_or(format!("the load on `{}` is not known", written.name))?;
-            let owner = deployment
-                .operators
-                .get(&written.name)
-                .filter(|owner| owner.held || anchor(written).is_some());
-            operator.pin = owner.map(|owner| owner.node.clone()).unwrap_or_default();
+            let owner = deployment.operators.get(&written.name);
+            let fixed = owner.filter(|owner| owner.held || anchor(written).is_some());
+            (operator.name, operator.pin) =
+                (renamed(&written.name), fixed.map(|owner| owner.node.clone()).unwrap_or_default());
             operator.allow.retain(exists);
+            if let Some(owner) = owner.filter(|owner| !owner.avoids.is_empty()) {
+                let is_allowed = |node: &&pb::Node| {
+                    (written.allow.is_empty()
+                        || written.allow.contains(&node.name)
+                        || written.allow.contains(&node.site))
+                        && (node.name == owner.node || !owner.avoids.contains_key(&node.name))
+                };
+                operator.allow = nodes.iter().filter(is_allowed).map(|node| node.name.clone()).collect();
+            }
             if streams::is_sink(pipeline, &written.name) {
                 // All priorities take the same path, so it has to do for the most demanding.
                 let tightest = written
@@ -68,18 +141,11 @@ pub fn build(
             }
             Ok(operator)
         });
-    Ok(pb::Scenario {
-        operators: operators.collect::<Result<_, String>>()?,
-        streams: pipeline.streams.iter().filter(in_flow).map(stream).collect(),
-        sites,
-        links,
-        nodes,
-        placement,
-        objective: pipeline.objective,
-        prices: pipeline.prices,
-        pause_budget_seconds: pipeline.pause_budget_seconds,
-        ..Default::default()
-    })
+    let operators: Vec<_> = operators.collect::<Result<_, String>>()?;
+    scenario.operators.extend(operators);
+    scenario.streams.extend(pipeline.streams.iter().filter(in_flow).map(stream));
+    scenario.placement.extend(placement.into_iter().map(|(name, node)| (renamed(&name), node)));
+    Ok(())
 }
 
 /// A figure in the pipeline's file stands in only for what has had no events to be measured by.
@@ -104,17 +170,18 @@ fn operator(written: &pb::Operator, measured: &pb::OperatorMetrics, is_source: b
     })
 }
 
-/// With what other pipelines use taken off, and no more CPU than a worker may be given.
+/// From a `viewpoint`: with what other pipelines use taken off, and no more CPU than a worker may be given.
 fn node(
     state: &State,
     declared: Option<&Fleet>,
     snapshot: &pb::Snapshot,
-    deployment: &pb::Deployment,
+    viewpoint: Option<&pb::Deployment>,
     measured: &pb::NodeMetrics,
 ) -> Option<pb::Node> {
     let (name, capacity) = (&measured.name, measured.capacity?);
     let known = state.nodes.get(name).filter(|node| node.connected)?;
-    let others = || snapshot.pipelines.iter().filter(|other| other.uid != deployment.uid);
+    let others =
+        || snapshot.pipelines.iter().filter(|other| viewpoint.is_some_and(|own| other.uid != own.uid));
     let used: f64 = others()
         .flat_map(|other| &other.workers)
         .filter(|worker| worker.node == *name)
@@ -122,7 +189,7 @@ fn node(
         .sum();
     let hosted = others().flat_map(|other| &other.operators).filter(|operator| operator.node == *name);
     let stored: f64 = hosted.filter_map(|operator| Some(operator.levels.as_ref()?.state_bytes as f64)).sum();
-    let most = *bounds(state::pipeline(deployment)).end();
+    let most = viewpoint.map_or(u32::MAX, |own| *bounds(state::pipeline(own)).end());
     let bandwidth_bps = declared.and_then(|fleet| Some(fleet.nodes[fleet.node(name)?].lan.bandwidth_bps));
     Some(pb::Node {
         name: name.clone(),

@@ -33,6 +33,15 @@ pub(super) struct Chooser<'a> {
     edges: Vec<(f64, f64)>,
 }
 
+/// With the busiest worker at this utilisation.
+pub(super) fn condition_at(measured: &Measured, demands: &[f64], busy: f64) -> Condition {
+    let (total, least) = (demands.iter().sum(), f64::from(*measured.bounds().start()));
+    let busiest = demands.iter().copied().fold(0.0, f64::max);
+    // A smaller worker may be held above its share by the least limit.
+    let of_worker = |demand: &f64| if *demand == busiest { busy } else { busy.min(demand / least) };
+    Condition::new(demands.iter().map(of_worker), measured.queueing_rate(total), total)
+}
+
 impl<'a> Chooser<'a> {
     pub fn new(
         measured: &'a Measured,
@@ -42,14 +51,7 @@ impl<'a> Chooser<'a> {
     ) -> Chooser<'a> {
         let total: f64 = demands.iter().sum();
         let share = |demand: &f64| if total > 0.0 { demand / total } else { 1.0 / demands.len() as f64 };
-        let least = f64::from(*measured.bounds().start());
-        let busiest = demands.iter().copied().fold(0.0, f64::max);
-        let condition = |busy: f64| {
-            // A smaller worker may be held above its share by the least limit.
-            let of_worker = |demand: &f64| if *demand == busiest { busy } else { busy.min(demand / least) };
-            Condition::new(demands.iter().map(of_worker), measured.queueing_rate(total), total)
-        };
-        let ask = |busy: f64| (busy, chance_late(&condition(busy)));
+        let ask = |busy: f64| (busy, chance_late(&condition_at(measured, demands, busy)));
         let mut curve: Vec<(f64, f64)> =
             STEPS.map(|step| ask(1.0 / (1.0 + (-STEP * f64::from(step)).exp()))).collect();
         for _ in 0..HALVINGS {
@@ -73,7 +75,7 @@ impl<'a> Chooser<'a> {
     }
 
     /// The expected cost of these limits, and their chance of being late.
-    fn weigh(&self, limits: &[u32], price: f64) -> (f64, f64) {
+    pub fn weigh(&self, limits: &[u32], price: f64) -> (f64, f64) {
         let carried = limits.iter().zip(&self.shares).map(|(limit, share)| f64::from(*limit) / share);
         let carried = carried.fold(f64::INFINITY, f64::min);
         let chance: f64 =

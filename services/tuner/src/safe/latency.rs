@@ -104,9 +104,8 @@ impl Condition {
             .map(|position| position.floor() as i64)
     }
 
-    /// By the prior alone, on top of a floor.
-    pub fn chance_late(&self, floor_ms: f64, slo_ms: f64) -> f64 {
-        chance_late(floor_ms / slo_ms + self.point(slo_ms).wait, 0.0, FIRST_GUESS)
+    pub fn is_busier_than(&self, other: &Condition) -> bool {
+        self.odds > other.odds
     }
 }
 
@@ -114,10 +113,46 @@ fn noise(powers: [i32; 3], latency: f64) -> f64 {
     2f64.powi(powers[2]) * (latency.clamp(0.0, 1.5) + 0.1)
 }
 
-/// A logistic curve, since latencies have heavier tails than a normal one.
-fn chance_late(mean: f64, variance: f64, powers: [i32; 3]) -> f64 {
-    let deviation = (variance + noise(powers, mean).powi(2)).sqrt();
-    1.0 / (1.0 + (2.0 * (1.0 - mean) / deviation).exp())
+pub(super) enum Belief {
+    /// The queue alone, on top of a floor.
+    Prior {
+        floor_ms: f64,
+        slo_ms: f64,
+    },
+    Learned(Posterior),
+}
+
+impl Belief {
+    /// The mean and the standard deviation, noise included.
+    fn expect(&self, condition: &Condition) -> (f64, f64) {
+        let ((mean, variance), powers) = match self {
+            Belief::Prior { floor_ms, slo_ms } => {
+                ((floor_ms / slo_ms + condition.point(*slo_ms).wait, 0.0), FIRST_GUESS)
+            }
+            Belief::Learned(posterior) => (posterior.predict(condition), posterior.powers),
+        };
+        (mean, (variance + noise(powers, mean).powi(2)).sqrt())
+    }
+
+    /// The same, in milliseconds.
+    pub fn latency_ms(&self, condition: &Condition) -> (f64, f64) {
+        let (Belief::Prior { slo_ms, .. } | Belief::Learned(Posterior { slo_ms, .. })) = self;
+        let (mean, deviation) = self.expect(condition);
+        (mean * slo_ms, deviation * slo_ms)
+    }
+
+    pub fn chance_late(&self, condition: &Condition) -> f64 {
+        let (mean, deviation) = self.expect(condition);
+        // A logistic curve, since latencies have heavier tails than a normal one.
+        let chance = 1.0 / (1.0 + (2.0 * (1.0 - mean) / deviation).exp());
+        match self {
+            Belief::Prior { .. } => chance,
+            // No model foresees a cliff, so ground that is far from every sample is doubted anyway.
+            Belief::Learned(posterior) => {
+                chance.max((0.1 * (condition.pressure() - posterior.trusted)).clamp(0.0, 1.0))
+            }
+        }
+    }
 }
 
 fn kernel(powers: [i32; 3], a: &Point, b: &Point) -> f64 {
@@ -139,6 +174,11 @@ pub(super) struct Posterior {
 impl Latency {
     pub fn forget(&mut self) {
         *self = Latency::default();
+    }
+
+    /// With the p95 of each.
+    pub fn seen(&self) -> impl Iterator<Item = (Condition, f64)> {
+        self.samples.iter().map(|sample| (sample.condition, sample.p95_ms))
     }
 
     pub fn least_ms(&self) -> Option<f64> {
@@ -238,12 +278,5 @@ impl Posterior {
         let error = (p95_ms / self.slo_ms).min(LATEST_KEPT) - mean.min(LATEST_KEPT);
         let deviations = error / (variance + noise(self.powers, mean).powi(2)).sqrt();
         if deviations.abs() > SURPRISE && error.abs() > 0.15 { deviations } else { 0.0 }
-    }
-
-    pub fn chance_late(&self, condition: &Condition) -> f64 {
-        let (mean, variance) = self.predict(condition);
-        // No model foresees a cliff, so ground that is far from every sample is doubted anyway.
-        let doubt = (0.1 * (condition.pressure() - self.trusted)).clamp(0.0, 1.0);
-        chance_late(mean, variance, self.powers).max(doubt)
     }
 }

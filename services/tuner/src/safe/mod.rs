@@ -6,6 +6,7 @@ mod choice;
 mod demand;
 mod forecast;
 mod latency;
+mod portrait;
 mod suspicion;
 
 use weir_proto::v1 as pb;
@@ -17,7 +18,7 @@ use crate::{
 use choice::{Choice, Chooser};
 use demand::Demand;
 use forecast::Forecast;
-use latency::{Condition, Latency};
+use latency::{Belief, Condition, Latency};
 use suspicion::{Suspicion, Verdict};
 
 /// One late interval is worth this many intervals of the pipeline's usual CPU.
@@ -53,9 +54,9 @@ pub(crate) struct Safe {
 impl Safe {
     /// Without `learns`, the queueing prior stands alone.
     pub fn propose(&mut self, measured: &Measured, learns: bool) -> Proposal {
-        let pb::TunePipeline { workers, slo_p95_ms, .. } = measured.pipeline;
+        let workers = &measured.pipeline.workers;
         if workers.is_empty() {
-            return Proposal { claims: Vec::new(), not_cpu: None };
+            return Proposal::default();
         }
         if self.demand.has_moved(workers) {
             (self.latency, self.suspicion) = Default::default();
@@ -74,24 +75,29 @@ impl Safe {
         }
         self.follow_demand(measured, &demands);
 
-        let outlook = self.forecast.outlook();
-        let posterior =
-            learns.then(|| self.latency.posterior(*slo_p95_ms, self.forecast.intervals)).flatten();
-        let floor_ms =
-            self.latency.least_ms().map_or(UNKNOWN_FLOOR * slo_p95_ms, |least| least.min(0.8 * slo_p95_ms));
-        let chance_late = |condition: &Condition| match &posterior {
-            Some(posterior) => posterior.chance_late(condition),
-            None => condition.chance_late(floor_ms, *slo_p95_ms),
-        };
-        let price = PRICE_OF_LATENESS * self.usual_millicores.max(LEAST_USUAL_MILLICORES);
-        let choice = Chooser::new(measured, &demands, &outlook, chance_late).choose(price);
+        let (outlook, belief) = (self.forecast.outlook(), self.belief(measured, learns));
+        let chooser = Chooser::new(measured, &demands, &outlook, |condition| belief.chance_late(condition));
+        let choice = chooser.choose(self.price_of_lateness());
         let claims =
             (0..workers.len()).map(|index| self.claim(measured, &choice, &verdict, index, demands[index]));
         let claims = claims.collect();
         Proposal {
             claims,
+            demands,
             not_cpu: if let Verdict::NotCpu(evidence) = verdict { Some(evidence) } else { None },
         }
+    }
+
+    fn belief(&self, measured: &Measured, learns: bool) -> Belief {
+        let slo_ms = measured.pipeline.slo_p95_ms;
+        let floor_ms =
+            self.latency.least_ms().map_or(UNKNOWN_FLOOR * slo_ms, |least| least.min(0.8 * slo_ms));
+        let posterior = learns.then(|| self.latency.posterior(slo_ms, self.forecast.intervals)).flatten();
+        posterior.map_or(Belief::Prior { floor_ms, slo_ms }, Belief::Learned)
+    }
+
+    fn price_of_lateness(&self) -> f64 {
+        PRICE_OF_LATENESS * self.usual_millicores.max(LEAST_USUAL_MILLICORES)
     }
 
     fn sample_latency(&mut self, measured: &Measured, demands: &[f64], learns: bool) {

@@ -1,18 +1,20 @@
 //! The analyzer's SQLite database. Rows hold `weir.v1` messages, beside the columns to find them by.
 
-use std::{path::Path, sync::Arc, time::Duration};
+mod decisions;
+
+use std::{path::Path, sync::Arc};
 
 use anyhow::Context;
+pub use decisions::Selection;
 use prost::Message;
 use rusqlite::{Connection, params};
-use weir_proto::v1 as pb;
 
 use crate::state::{Node, Restored, State};
 
 pub const FILE: &str = "weir.db";
 
 /// Each entry takes the schema to the next version. Add to the end; never change one.
-const MIGRATIONS: [&str; 2] = [
+const MIGRATIONS: [&str; 3] = [
     "
     CREATE TABLE store (id TEXT NOT NULL, generation INTEGER NOT NULL) STRICT;
     INSERT INTO store VALUES (lower(hex(randomblob(16))), 0);
@@ -38,9 +40,19 @@ const MIGRATIONS: [&str; 2] = [
     CREATE TABLE runs (number INTEGER PRIMARY KEY, id INTEGER NOT NULL, generation INTEGER NOT NULL) STRICT;
     INSERT INTO runs VALUES (1, 0, 0);
 ",
+    "
+    ALTER TABLE store ADD COLUMN changes INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE decisions ADD COLUMN kind INTEGER NOT NULL DEFAULT -1;
+    ALTER TABLE decisions ADD COLUMN pending INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE decisions ADD COLUMN change INTEGER NOT NULL DEFAULT 0;
+    DROP INDEX decisions_by_pipeline;
+    CREATE INDEX decisions_by_pipeline ON decisions (pipeline, id, kind);
+    CREATE INDEX decisions_that_move ON decisions (id) WHERE kind >= 2;
+    CREATE INDEX decisions_by_change ON decisions (change);
+    CREATE TABLE details (id INTEGER PRIMARY KEY, spans BLOB NOT NULL, inputs BLOB NOT NULL) STRICT;
+",
 ];
 const RUNS_KEPT: i64 = 100_000;
-const DECISIONS_KEPT: i64 = 100_000;
 
 pub struct Store(Connection);
 
@@ -65,6 +77,9 @@ impl Store {
             connection.pragma_update(None, "synchronous", "FULL")?;
             let transaction = connection.transaction()?;
             MIGRATIONS[version..].iter().try_for_each(|migration| transaction.execute_batch(migration))?;
+            if version < MIGRATIONS.len() {
+                decisions::classify(&transaction)?;
+            }
             transaction.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?;
             transaction.commit()?;
             Ok(Store(connection))
@@ -152,53 +167,18 @@ impl Store {
         }
         Ok(transaction.commit()?)
     }
-
-    /// Adds a decision and gives it its id, or rewrites the one that has its id.
-    pub fn record(&mut self, decision: &mut pb::Decision) -> anyhow::Result<()> {
-        let transaction = self.0.transaction()?;
-        let id = (decision.id > 0).then_some(decision.id as i64);
-        let time = decision.time.unwrap_or_default().seconds;
-        let row = params![id, decision.pipeline, decision.outcome, decision.encode_to_vec(), time];
-        transaction.execute("REPLACE INTO decisions VALUES (?1, ?2, ?3, ?4, ?5)", row)?;
-        let id = transaction.last_insert_rowid();
-        transaction.execute("DELETE FROM decisions WHERE id <= ?1", [id - DECISIONS_KEPT])?;
-        transaction.commit()?;
-        decision.id = id as u64;
-        Ok(())
-    }
-
-    /// Age counts back from the newest decision, so a quiet fleet keeps its last ones.
-    pub fn prune(&mut self, older_than: Duration) -> anyhow::Result<()> {
-        let query = "DELETE FROM decisions WHERE time < min(unixepoch(), (SELECT max(time) FROM decisions)) - ?1 AND outcome != ?2";
-        self.0.execute(query, params![older_than.as_secs() as i64, pb::Outcome::InProgress as i32])?;
-        Ok(())
-    }
-
-    /// Newest first, from below the id `before`. An empty `pipeline` means all.
-    pub fn decisions(&self, pipeline: &str, before: i64, count: u32) -> anyhow::Result<Vec<pb::Decision>> {
-        let query = "SELECT id, decision FROM decisions WHERE id < ?1 AND (?2 = '' OR pipeline = ?2) ORDER BY id DESC LIMIT ?3";
-        self.rows(query, params![before, pipeline, count], decision)
-    }
-
-    pub fn decisions_in_progress(&self) -> anyhow::Result<Vec<pb::Decision>> {
-        self.rows(
-            "SELECT id, decision FROM decisions WHERE outcome = ?1",
-            [pb::Outcome::InProgress as i32],
-            decision,
-        )
-    }
 }
 
 fn decode<M: Message + Default>(row: &rusqlite::Row, column: usize) -> anyhow::Result<M> {
     M::decode(row.get_ref(column)?.as_blob()?).context("a stored row is damaged")
 }
 
-fn decision(row: &rusqlite::Row) -> anyhow::Result<pb::Decision> {
-    Ok(pb::Decision { id: row.get::<_, i64>(0)? as u64, ..decode(row, 1)? })
-}
-
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
+    use weir_proto::v1 as pb;
+
     use super::*;
 
     #[test]
@@ -217,11 +197,17 @@ mod tests {
 
         let mut decisions =
             ["p", "q", "p"].map(|name| pb::Decision { pipeline: name.into(), ..Default::default() });
-        decisions.iter_mut().for_each(|decision| open().record(decision).unwrap());
+        decisions.iter_mut().for_each(|decision| _ = open().record(decision, None).unwrap());
         decisions[0].reason = "rewritten".into();
-        open().record(&mut decisions[0]).unwrap();
-        assert_eq!(open().decisions("p", i64::MAX, 9).unwrap(), [decisions[2].clone(), decisions[0].clone()]);
-        assert_eq!(open().decisions("", 3, 1).unwrap(), [decisions[1].clone()]);
+        open().record(&mut decisions[0], None).unwrap();
+        let of_p = Selection { pipeline: "p".into(), ..Selection::default() };
+        let changed = open().changed_since(&of_p, 1, 9).unwrap();
+        assert_eq!(changed, [(decisions[2].clone(), 3), (decisions[0].clone(), 4)]);
+        assert_eq!(
+            open().decisions(&of_p, i64::MAX, 9).unwrap(),
+            [decisions[2].clone(), decisions[0].clone()]
+        );
+        assert_eq!(open().decisions(&Selection::default(), 3, 1).unwrap(), [decisions[1].clone()]);
     }
 
     #[test]
@@ -240,14 +226,49 @@ mod tests {
         for (days, outcome) in [(3, pb::Outcome::Done), (3, pb::Outcome::InProgress), (1, pb::Outcome::Done)]
         {
             let time = Some((std::time::SystemTime::now() - Duration::from_secs(days * 86_400)).into());
-            store.record(&mut pb::Decision { time, outcome: outcome.into(), ..Default::default() }).unwrap();
+            store
+                .record(&mut pb::Decision { time, outcome: outcome.into(), ..Default::default() }, None)
+                .unwrap();
         }
         store.prune(Duration::from_secs(2 * 86_400)).unwrap();
-        let kept = store.decisions("", i64::MAX, 9).unwrap();
+        let kept = store.decisions(&Selection::default(), i64::MAX, 9).unwrap();
         assert_eq!(
             (kept.iter().map(|decision| decision.id).collect(), &*kept[2].reason),
             (vec![7, 6, 4], "ok")
         );
+    }
+
+    #[test]
+    fn decisions_of_the_second_version_are_sorted_by_kind() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("db");
+        // One has a reason alone, one a change of limits, and one a migration.
+        let rows = "PRAGMA user_version = 2; INSERT INTO decisions VALUES
+            (1, 'p', 1, x'2a026f6b', 5), (2, 'p', 4, x'4200', 5), (3, 'p', 4, x'4a00', 5);";
+        Connection::open(&path)
+            .unwrap()
+            .execute_batch(&[MIGRATIONS[0], MIGRATIONS[1], rows].concat())
+            .unwrap();
+        let store = Store::open(&path).unwrap();
+        let ids = |filter| {
+            let found = store.decisions(&Selection { filter, ..Selection::default() }, i64::MAX, 9).unwrap();
+            found.iter().map(|decision| decision.id).collect::<Vec<_>>()
+        };
+        use pb::DecisionFilter::{Actions, Moves, Unspecified};
+        assert_eq!([Unspecified, Actions, Moves].map(ids), [vec![3, 2, 1], vec![3, 2], vec![3]]);
+        assert_eq!((store.inputs(3).unwrap(), store.spans(3).unwrap()), (None, vec![]));
+    }
+
+    #[test]
+    fn the_oldest_inputs_go_first_and_their_decisions_stay() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut store = Store::open(&directory.path().join("db")).unwrap();
+        let inputs = pb::DecisionInputs { release: "r".repeat(100), ..Default::default() };
+        (0..3).for_each(|_| _ = store.record(&mut pb::Decision::default(), Some(&inputs)).unwrap());
+        store.record_spans(vec![(3, vec![pb::Span::default()])]).unwrap();
+        store.prune_details(250).unwrap();
+        assert_eq!([1, 2, 3].map(|id| store.inputs(id).unwrap()), [None, Some(inputs.clone()), Some(inputs)]);
+        assert!(store.decision(1).unwrap().is_some() && store.spans(3).unwrap().len() == 1);
     }
 
     #[test]

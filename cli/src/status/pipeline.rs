@@ -1,4 +1,4 @@
-//! `status`.
+//! One pipeline's part of `status`.
 
 use serde_json::{Map, Value, json};
 use weir_model::{
@@ -7,73 +7,14 @@ use weir_model::{
 };
 use weir_proto::v1 as pb;
 
+use super::latencies::Latencies;
 use crate::{
-    client,
     decisions::finding_json,
-    latencies::Latencies,
-    output::{Outcome, Report, header, shown, table, word},
+    output::{header, shown, table, word},
 };
 
-pub async fn run(args: &client::Args, server: &str) -> Outcome {
-    let status = args.connect(server).await?.get_status(pb::GetStatusRequest {}).await?.into_inner();
-    let pipelines: Vec<Pipeline> = status.pipelines.iter().map(Pipeline::new).collect();
-    let columns = header(&["NODE", "STATE", "SITE", "CPU", "SPEED", "ENFORCEMENT"]);
-    let mut text = table("", [columns].into_iter().chain(status.nodes.iter().map(node_row)));
-    text.extend(pipelines.iter().map(Pipeline::text));
-    if pipelines.is_empty() {
-        text += "\nNo pipelines. Start one with `weir apply FILE`.\n";
-    }
-    text.extend(status.warnings.iter().map(|warning| format!("\nwarning: {warning}")));
-    let link = |link: &pb::LinkLatency| json!({"from": link.from, "to": link.to, "latency_ms": link.latency_seconds * 1e3});
-    let json = json!({
-        "nodes": status.nodes.iter().map(node_json).collect::<Value>(),
-        "pipelines": pipelines.iter().map(Pipeline::json).collect::<Value>(),
-        "links": status.links.iter().map(link).collect::<Value>(),
-        "warnings": status.warnings,
-    });
-    Report::done(text, json)
-}
-
-/// `None` for an agent that has never called.
-pub fn enforcement(agent: &pb::AgentHello) -> Option<String> {
-    (agent.enforcement() != pb::Enforcement::Unspecified)
-        .then(|| word(agent.enforcement().as_str_name(), "ENFORCEMENT_"))
-}
-
-/// With the reason, where it is not a cgroup.
-pub fn describe_enforcement(agent: &pb::AgentHello) -> String {
-    let kind = enforcement(agent).unwrap_or("-".to_owned());
-    if agent.enforcement_note.is_empty() { kind } else { format!("{kind} ({})", agent.enforcement_note) }
-}
-
-fn node_state(node: &pb::NodeStatus) -> String {
-    word(node.state().as_str_name(), "NODE_STATE_")
-}
-
-fn node_row(node: &pb::NodeStatus) -> Vec<String> {
-    let agent = node.agent.clone().unwrap_or_default();
-    let cpu = shown(Some(agent.capacity_millicores.into()).filter(|cpu| *cpu > 0.0), |cpu| format!("{cpu}m"));
-    let speed = shown(node.capacity.map(|capacity| capacity.speed), show_number);
-    vec![node.name.clone(), node_state(node), agent.site.clone(), cpu, speed, describe_enforcement(&agent)]
-}
-
-fn node_json(node: &pb::NodeStatus) -> Value {
-    let agent = node.agent.clone().unwrap_or_default();
-    json!({
-        "name": node.name,
-        "state": node_state(node),
-        "site": agent.site,
-        "address": agent.address,
-        "enforcement": enforcement(&agent),
-        "enforcement_note": agent.enforcement_note,
-        "capacity_millicores": Some(agent.capacity_millicores).filter(|cpu| *cpu > 0),
-        "memory_bytes": node.capacity.map(|capacity| capacity.memory_bytes),
-        "speed": node.capacity.map(|capacity| capacity.speed),
-    })
-}
-
 /// A pipeline's status with its parts joined up.
-struct Pipeline<'a> {
+pub struct Pipeline<'a> {
     status: &'a pb::PipelineStatus,
     written: pb::Pipeline,
     revision: u64,
@@ -91,7 +32,7 @@ struct Operator<'a> {
 }
 
 impl<'a> Pipeline<'a> {
-    fn new(status: &'a pb::PipelineStatus) -> Self {
+    pub fn new(status: &'a pb::PipelineStatus) -> Self {
         let pb::Deployment { pipeline, revision, mut operators, .. } =
             status.deployment.clone().unwrap_or_default();
         let written = pipeline.unwrap_or_default();
@@ -130,21 +71,47 @@ impl<'a> Pipeline<'a> {
         self.status.metrics.as_ref()?.workers.iter().find(|worker| worker.node == node)
     }
 
-    fn text(&self) -> String {
-        let objective = self
-            .written
-            .slo
-            .and_then(|slo| Some(format!(" (objective {})", show_duration(slo.p95_seconds?))))
-            .unwrap_or_default();
-        let (name, p95) = (&self.written.name, shown(self.p95_seconds(), show_duration));
+    pub fn name(&self) -> &str {
+        &self.written.name
+    }
+
+    /// In a word or two. What needs someone's attention is in capitals.
+    pub fn verdict(&self) -> &'static str {
+        match (self.status.state(), self.status.figures) {
+            (pb::PipelineState::Degraded, _) => "DEGRADED",
+            (pb::PipelineState::Starting, _) => "starting",
+            (_, None) => "not measured",
+            (_, Some(figures)) if figures.late() => "LATE",
+            (_, Some(figures)) if figures.offered_per_second() == 0.0 => "idle",
+            _ => "on time",
+        }
+    }
+
+    pub fn text(&self) -> String {
+        let figures = self.status.figures.unwrap_or_default();
+        let latency = |p95| {
+            format!("p95 {} against {}", show_duration(p95), show_duration(figures.objective_seconds()))
+        };
+        let cpu = |(used, limit)| format!("CPU {used:.0}m of {limit:.0}m");
         let sheds = self.status.deployment.as_ref().is_some_and(|deployment| deployment.shedding);
-        let shedding = if sheds { ", shedding" } else { "" };
+        let facts = [
+            Some(self.verdict().to_owned()),
+            figures.p95_seconds.map(latency),
+            figures.offered_per_second.map(|rate| show_number(rate) + " events/s"),
+            figures.used_millicores.zip(figures.limit_millicores).map(cpu),
+            sheds.then(|| "shedding".to_owned()),
+        ];
+        let facts: Vec<String> = facts.into_iter().flatten().collect();
         let mut text = format!(
-            "\n{name}: {}, revision {}, mode {}, p95 {p95}{objective}{shedding}\n",
+            "\n{}: {} ({}, revision {}, mode {})\n",
+            self.name(),
+            facts.join(", "),
             self.state(),
             self.revision,
             self.mode()
         );
+        text.extend(self.status.problems.iter().map(|problem| format!("  problem: {problem}\n")));
+        text.extend(self.status.finding.iter().map(|finding| format!("  finding: {}\n", finding.message)));
         let columns =
             header(&["OPERATOR", "NODE", "OFFERED/S", "PROCESSED/S", "TOTAL", "BACKLOG", "STATE SIZE"]);
         text += &table("  ", [columns].into_iter().chain(self.operators.iter().map(Operator::row)));
@@ -194,12 +161,10 @@ impl<'a> Pipeline<'a> {
         };
         text.extend(self.operators.iter().filter_map(spooled));
         text.extend(self.status.warnings.iter().map(|warning| format!("  warning: {warning}\n")));
-        text.extend(self.status.finding.iter().map(|finding| format!("  finding: {}\n", finding.message)));
-        text.extend(self.status.problems.iter().map(|problem| format!("  problem: {problem}\n")));
         text
     }
 
-    fn json(&self) -> Value {
+    pub fn json(&self) -> Value {
         let worker = |(node, worker): (&String, &pb::WorkerStatus)| {
             let measured = self.measured(node);
             json!({
@@ -221,6 +186,7 @@ impl<'a> Pipeline<'a> {
         json!({
             "name": self.written.name,
             "state": self.state(),
+            "late": self.status.figures.and_then(|figures| figures.late),
             "revision": self.revision,
             "mode": self.mode(),
             "placement": self.operators.iter().map(placed).collect::<Map<_, _>>(),
@@ -273,6 +239,7 @@ impl Operator<'_> {
             "state": status.map(|status| word(status.state().as_str_name(), "OPERATOR_STATE_")),
             "address": self.address(),
             "held": ownership.held,
+            "avoids": ownership.avoids.iter().map(|(node, until)| (node.clone(), until.to_string().into())).collect::<Map<_, _>>(),
             "copied": ownership.copied,
             "restoring_from": ownership.recovery.as_ref().map(|recovery| &recovery.holder),
             "moving_to": ownership.r#move.as_ref().map(|pending| &pending.to),

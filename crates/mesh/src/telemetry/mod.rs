@@ -1,24 +1,27 @@
 //! Logs, traces, and W3C trace context.
 
-use std::{collections::HashMap, env, io::IsTerminal, time::Duration};
+mod call;
+pub mod logs;
+pub mod recent;
 
+use std::{collections::HashMap, env, sync::OnceLock, time::Duration};
+
+pub(crate) use call::Call;
 use opentelemetry::{
+    Key, KeyValue,
     propagation::TextMapPropagator,
     trace::{TraceContextExt, TracerProvider},
 };
 use opentelemetry_sdk::{Resource, propagation::TraceContextPropagator, trace::SdkTracerProvider};
 use tracing::{Level, Span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
-use tracing_subscriber::{
-    EnvFilter, Layer,
-    filter::{FilterExt, Targets, filter_fn},
-    layer::SubscriberExt,
-    util::SubscriberInitExt,
-};
+use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
-const CONTEXT_HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 /// A dead collector delays an exit by no more than this.
 const FLUSH_WAIT: Duration = Duration::from_secs(2);
+
+/// This program's `service.name`.
+static SERVICE: OnceLock<String> = OnceLock::new();
 
 pub struct Telemetry(SdkTracerProvider);
 
@@ -34,24 +37,9 @@ fn export_wanted() -> bool {
         && exporter.map_or(endpoint.is_some(), |names| names.split(',').any(|name| name.trim() == "otlp"))
 }
 
-/// Logs to standard error, filtered by `WEIR_LOG`.
-fn log_layer<S>() -> impl Layer<S>
-where
-    S: tracing::Subscriber + for<'a> tracing_subscriber::registry::LookupSpan<'a>,
-{
-    let filter = EnvFilter::try_from_env("WEIR_LOG").unwrap_or_else(|_| EnvFilter::new("warn,weir=info"));
-    // Spans are for traces. As a prefix on every line they would bury the message.
-    let events_only = filter_fn(|metadata| metadata.is_event());
-    let layer = tracing_subscriber::fmt::layer().log_internal_errors(false);
-    layer
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_filter(filter.and(events_only))
-}
-
 /// For a process that has no runtime and makes no spans.
-pub fn start_logs_only() {
-    let _ = tracing_subscriber::registry().with(log_layer()).try_init();
+pub fn start_logs_only(service: &str) {
+    let _ = tracing_subscriber::registry().with(logs::layer(service.to_owned())).try_init();
 }
 
 impl Telemetry {
@@ -62,9 +50,16 @@ impl Telemetry {
                 .is_some_and(|attributes| attributes.contains("service.name="));
         let resource =
             if named { Resource::builder() } else { Resource::builder().with_service_name(service) };
-        let mut builder = SdkTracerProvider::builder().with_resource(resource.build());
+        let resource =
+            resource.with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION"))).build();
+        let name = resource.get(&Key::from_static_str("service.name"));
+        let name = SERVICE.get_or_init(|| name.map_or(service.to_owned(), |name| name.to_string()));
+        let mut builder = SdkTracerProvider::builder()
+            .with_resource(resource)
+            .with_span_processor(recent::Keeper(name.clone()));
         if export_wanted() {
             match opentelemetry_otlp::SpanExporter::builder().with_tonic().build() {
+                // It sends from a thread of its own, and drops spans when its queue is full.
                 Ok(exporter) => builder = builder.with_batch_exporter(exporter),
                 Err(error) => eprintln!("{service}: traces will not be exported: {error}"),
             }
@@ -75,9 +70,10 @@ impl Telemetry {
             .with_tracer(provider.tracer("weir"))
             .with_location(false)
             .with_threads(false)
+            .with_target(false)
             .with_tracked_inactivity(false)
             .with_filter(Targets::new().with_target("weir", Level::INFO));
-        let _ = tracing_subscriber::registry().with(log_layer()).with(traces).try_init();
+        let _ = tracing_subscriber::registry().with(logs::layer(name.clone())).with(traces).try_init();
         Telemetry(provider)
     }
 
@@ -114,54 +110,4 @@ pub fn trace_id() -> String {
 pub fn child_of(span: Span, traceparent: &str) -> Span {
     continue_from(&span, &HashMap::from([("traceparent".to_owned(), traceparent.to_owned())]));
     span
-}
-
-pub(crate) fn inject(span: &Span, headers: &mut http::HeaderMap) {
-    let fields = context_of(span);
-    for name in CONTEXT_HEADERS {
-        if let Some(Ok(value)) = fields.get(name).filter(|value| !value.is_empty()).map(|value| value.parse())
-        {
-            headers.insert(name, value);
-        }
-    }
-}
-
-pub(crate) fn extract(span: &Span, headers: &http::HeaderMap) {
-    let field = |name: &str| Some((name.to_owned(), headers.get(name)?.to_str().ok()?.to_owned()));
-    continue_from(span, &CONTEXT_HEADERS.into_iter().filter_map(field).collect());
-}
-
-/// The span of one side of a call to `path`, which is `/package.Service/Method`.
-pub(crate) fn rpc_span(kind: &str, path: &str) -> Span {
-    let name = path.trim_start_matches('/');
-    let (service, method) = name.split_once('/').unwrap_or((name, ""));
-    // These come every second from every gateway, and belong to no decision.
-    if !service.starts_with("weir.") || name == "weir.v1.MonitorService/Report" {
-        return Span::none();
-    }
-    tracing::info_span!(
-        "rpc",
-        otel.name = name,
-        otel.kind = kind,
-        otel.status_code = tracing::field::Empty,
-        rpc.system = "grpc",
-        rpc.service = service,
-        rpc.method = method,
-        rpc.grpc.status_code = tracing::field::Empty,
-    )
-}
-
-/// A call that fails at once has its status in the headers; one that has none there has begun well.
-pub(crate) fn record_outcome<B, E>(span: &Span, outcome: &Result<http::Response<B>, E>) {
-    let code = match outcome {
-        Ok(response) => response
-            .headers()
-            .get("grpc-status")
-            .map_or(tonic::Code::Ok, |code| tonic::Code::from_bytes(code.as_bytes())),
-        Err(_) => tonic::Code::Unavailable,
-    };
-    span.record("rpc.grpc.status_code", code as i64);
-    if code != tonic::Code::Ok {
-        span.record("otel.status_code", "ERROR");
-    }
 }

@@ -1,0 +1,52 @@
+//! What Prometheus reads from an agent.
+
+use std::sync::atomic::Ordering;
+
+use weir_mesh::metrics::Readings;
+use weir_proto::v1 as pb;
+
+use crate::node::Node;
+
+/// A worker's samples, summed since its pipeline came to this node.
+#[derive(Clone, Default)]
+pub struct Usage {
+    cpu_seconds: f64,
+    throttled_seconds: f64,
+    events: f64,
+}
+
+impl Usage {
+    pub fn add(&mut self, sample: &pb::WorkerSample) {
+        self.cpu_seconds += sample.cpu_seconds;
+        self.throttled_seconds += sample.throttled_seconds;
+        self.events += sample.operators.iter().map(|operator| operator.events_in as f64).sum::<f64>();
+    }
+}
+
+pub fn read(node: &Node, readings: &mut Readings) {
+    let (status, assignment) = (node.status.borrow().clone(), node.in_force());
+    let own = [("node", node.name.as_str())];
+    let attached = f64::from(node.attached.load(Ordering::Relaxed));
+    readings.add("weir_agent_attached", "Whether it is attached to the analyzer", &own, attached);
+    readings.add("weir_agent_links", "Agents that it has a link to", &own, status.linked.len() as f64);
+    for (uid, usage) in node.usage() {
+        let deployment = assignment.deployments.iter().find(|deployment| deployment.uid == uid);
+        let pipeline = deployment.and_then(|deployment| deployment.pipeline.as_ref());
+        let Some((pipeline, worker)) = pipeline.zip(status.workers.get(&uid)) else { continue };
+        let mut add =
+            |name, help, value: f64| readings.add(name, help, &[own[0], ("pipeline", &pipeline.name)], value);
+        add(
+            "weir_agent_worker_limit_cores",
+            "The CPU limit in force, with any loan",
+            f64::from(worker.limit_millicores) / 1e3,
+        );
+        add("weir_agent_worker_restarts_total", "Times that it has died", worker.restarts.into());
+        add("weir_agent_worker_cpu_seconds_total", "CPU time used", usage.cpu_seconds);
+        add(
+            "weir_agent_worker_throttled_seconds_total",
+            "Time held back by its limit",
+            usage.throttled_seconds,
+        );
+        add("weir_agent_worker_events_total", "Events taken in, summed over its operators", usage.events);
+    }
+}

@@ -1,0 +1,64 @@
+//! Carries out advice, if it still holds.
+
+use std::sync::Arc;
+
+use tonic::Status;
+use weir_mesh::refusal::not_now;
+use weir_proto::v1::{self as pb, Outcome};
+
+use super::enact;
+use crate::{
+    cluster::Cluster,
+    decide::{figures, review::changed_something, staleness},
+    services::Services,
+};
+
+pub async fn approve(cluster: Arc<Cluster>, services: Services, id: u64) -> Result<pb::Decision, Status> {
+    let claim = cluster.claim(&cluster.decision(id)?.pipeline).await?;
+    // Read again, since another approval may have had the claim.
+    let advice = cluster.decision(id)?;
+    let refuse = |kind, why: String| {
+        not_now(kind, &id.to_string(), format!("decision {id} {why}; nothing was changed"))
+    };
+    if advice.outcome() != Outcome::Advised {
+        return Err(refuse("NOT_ADVICE", "is not advice".to_owned()));
+    }
+    if advice.approved_by > 0 {
+        return Err(refuse(
+            "APPROVED",
+            format!("has been carried out already, as decision {}", advice.approved_by),
+        ));
+    }
+    let snapshot = services.snapshot(&cluster, services.deadline()).await;
+    let snapshot = snapshot
+        .map_err(|why| Status::unavailable(format!("decision {id} cannot be checked, since {why}")))?;
+    let (state, tuned) = (cluster.state(), cluster.history.lock().tuned.clone());
+    staleness::check(&advice, &state, cluster.fleet.as_ref(), &snapshot, &tuned)
+        .map_err(|why| refuse("STALE", format!("is stale: {why}")))?;
+
+    let mut decision = pb::Decision {
+        id: 0,
+        trigger: pb::Trigger::Approval.into(),
+        outcome: Outcome::InProgress.into(),
+        reason: format!("a user approved decision {id}; {}", advice.reason),
+        approves: id,
+        observed: figures::measure(&state, &*cluster.deployment(&advice.pipeline)?, &snapshot),
+        ..advice
+    };
+    enact::settings(&cluster, &mut decision);
+    if decision.outcome() == Outcome::InProgress {
+        decision = enact::moves(&cluster, claim, decision, None).await?;
+    } else {
+        cluster.record(&mut decision, None)?;
+    }
+    if changed_something(&decision) {
+        cluster.amend(id, |advice| advice.approved_by = decision.id)?;
+    }
+    match decision.migrations.iter().find(|migration| !migration.error.is_empty()) {
+        Some(failed) => Err(Status::aborted(failed.error.clone())),
+        None if decision.outcome() == Outcome::Failed => {
+            Err(Status::aborted("the change could not be stored"))
+        }
+        None => Ok(decision),
+    }
+}

@@ -1,0 +1,116 @@
+//! The calls that read the record.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tonic::Status;
+use weir_mesh::refusal;
+use weir_proto::v1::{self as pb, decision_inputs::Occasion, interval_inputs::Planning};
+
+use super::paging;
+use crate::{cluster::Cluster, explain, store::Selection, traces};
+
+const CHANGES_AT_ONCE: u32 = 100;
+const CHANGE: &str = "change:";
+
+/// As lists show it.
+pub fn brief(mut decision: pb::Decision) -> pb::Decision {
+    decision.plan.iter_mut().for_each(|plan| plan.scenario = None);
+    pb::Decision { headline: explain::headline(&decision), ..decision }
+}
+
+fn selection(pipeline: String, filter: i32) -> Result<Selection, Status> {
+    let filter = filter
+        .try_into()
+        .map_err(|_| refusal::bad_field("filter", "this release does not have that `filter`"))?;
+    Ok(Selection { pipeline, filter })
+}
+
+pub fn list(
+    cluster: &Cluster,
+    request: pb::ListDecisionsRequest,
+) -> Result<pb::ListDecisionsResponse, Status> {
+    let pb::ListDecisionsRequest { pipeline, page_size, page_token, filter } = request;
+    let before = if page_token.is_empty() { Ok(i64::MAX) } else { page_token.parse() };
+    let (before, wanted) =
+        (before.map_err(|_| paging::bad_token("page_token"))?, selection(pipeline, filter)?);
+    let size = paging::size(page_size);
+    let (mut decisions, change) = cluster
+        .with_store(|store| Ok((store.decisions(&wanted, before, size + 1)?, store.last_change()?)))?;
+    let more = decisions.len() > size as usize;
+    decisions.truncate(size as usize);
+    Ok(pb::ListDecisionsResponse {
+        next_page_token: decisions
+            .last()
+            .filter(|_| more)
+            .map(|last| last.id.to_string())
+            .unwrap_or_default(),
+        decisions: decisions.into_iter().map(brief).collect(),
+        resume_token: format!("{CHANGE}{change}"),
+    })
+}
+
+pub fn get(
+    cluster: &Cluster,
+    pb::GetDecisionRequest { id, with_inputs }: pb::GetDecisionRequest,
+) -> Result<pb::GetDecisionResponse, Status> {
+    let stored = cluster.decision(id)?;
+    // A store that cannot be written may still be read.
+    let _ = traces::gather(cluster);
+    let (spans, inputs) = cluster
+        .with_store(|store| Ok((store.spans(id)?, if with_inputs { store.inputs(id)? } else { None })))?;
+    let scenario = match inputs.as_ref().and_then(|inputs| inputs.occasion.as_ref()) {
+        Some(Occasion::Interval(pb::IntervalInputs {
+            planning: Some(Planning::PlanRequest(request)),
+            ..
+        })) => request.scenario.clone(),
+        _ => stored.plan.as_ref().filter(|_| with_inputs).and_then(|plan| plan.scenario.clone()),
+    };
+    let mut decision = brief(stored);
+    decision.plan = decision.plan.map(|plan| pb::PlanRecord { scenario, ..plan });
+    Ok(pb::GetDecisionResponse {
+        explanation: Some(explain::tell(&decision)),
+        decision: Some(decision),
+        spans,
+        inputs,
+    })
+}
+
+/// It reads from the store, so a slow caller needs no queue.
+pub fn watch(
+    cluster: Arc<Cluster>,
+    request: pb::WatchDecisionsRequest,
+) -> Result<stream::BoxStream<'static, Result<pb::WatchDecisionsResponse, Status>>, Status> {
+    let (wanted, latest) =
+        (selection(request.pipeline, request.filter)?, cluster.with_store(|store| store.last_change())?);
+    let seen = match request.resume_token.as_str() {
+        "" => Some(latest),
+        token => token
+            .strip_prefix(CHANGE)
+            .and_then(|number| number.parse().ok())
+            .filter(|seen| (0..=latest).contains(seen)),
+    };
+    let seen = seen.ok_or_else(|| paging::bad_token("resume_token"))?;
+    let next = |(cluster, wanted, mut seen): (Arc<Cluster>, Selection, i64)| async move {
+        let mut changes = cluster.journal.changed.subscribe();
+        loop {
+            let (changed, latest) = cluster.with_store(|store| {
+                Ok((store.changed_since(&wanted, seen, CHANGES_AT_ONCE)?, store.last_change()?))
+            })?;
+            if let Some(&(_, last)) = changed.last() {
+                return Ok::<_, Status>(Some((changed, (cluster, wanted, last))));
+            }
+            seen = latest;
+            let woken = cluster.shutdown.run_until_cancelled(changes.changed()).await;
+            woken.and_then(Result::ok).ok_or_else(|| Status::unavailable("the analyzer is stopping"))?;
+        }
+    };
+    let response = |(decision, change)| {
+        Ok(pb::WatchDecisionsResponse {
+            decision: Some(brief(decision)),
+            resume_token: format!("{CHANGE}{change}"),
+        })
+    };
+    let batches = stream::try_unfold((cluster, wanted, seen), next);
+    Ok(batches.map_ok(move |changed| stream::iter(changed).map(response)).try_flatten().boxed())
+}

@@ -1,0 +1,148 @@
+//! What Prometheus reads from the analyzer. Gateways may be out of its reach, so their figures are here too.
+
+use std::{sync::LazyLock, time::Duration};
+
+use weir_mesh::metrics::{Counter, Histogram, Readings};
+use weir_model::{
+    priority::{NAMES, rank},
+    units::word,
+};
+use weir_proto::v1::{self as pb, EffectKind};
+
+use crate::{cluster::Cluster, decide::figures, state, status::View};
+
+static DECISIONS: LazyLock<Counter> =
+    LazyLock::new(|| Counter::new("weir_decisions", "Decisions that have ended"));
+static EFFECTS: LazyLock<Counter> =
+    LazyLock::new(|| Counter::new("weir_decision_effects", "Decisions whose effect was measured"));
+static MOVES: LazyLock<Counter> =
+    LazyLock::new(|| Counter::new("weir_migrations", "Moves of operators that have ended"));
+static PAUSES: LazyLock<Histogram> =
+    LazyLock::new(|| Histogram::new("weir_migration_pause_seconds", "How long moved operators stood still"));
+static INTERVALS: LazyLock<Histogram> = LazyLock::new(|| {
+    Histogram::new("weir_control_loop_seconds", "How long the loop worked in each interval")
+});
+
+/// Prometheus sees no increase in a series that begins at 1, and alerts depend on these.
+pub fn start_counting() {
+    ["done", "failed"].iter().for_each(|result| MOVES.add(&[("result", result)], 0));
+    DECISIONS.add(&[("trigger", "regression"), ("outcome", "done")], 0);
+}
+
+pub fn count_decision(decision: &pb::Decision) {
+    let trigger = word(decision.trigger().as_str_name(), "TRIGGER_");
+    DECISIONS
+        .add(&[("trigger", &trigger), ("outcome", &word(decision.outcome().as_str_name(), "OUTCOME_"))], 1);
+    for migration in decision.migrations.iter().filter(|_| decision.outcome() != pb::Outcome::Advised) {
+        MOVES.add(&[("result", if migration.error.is_empty() { "done" } else { "failed" })], 1);
+        migration.pause_seconds.into_iter().for_each(|pause| PAUSES.observe(&[], pause));
+    }
+}
+
+pub fn count_effect(effect: &pb::Effect) {
+    EFFECTS.add(&[("effect", &word(EffectKind::as_str_name(&effect.kind()), "EFFECT_KIND_"))], 1);
+}
+
+pub fn count_interval(took: Duration) {
+    INTERVALS.observe(&[], took.as_secs_f64());
+}
+
+/// Measurements are those of the loop's last interval, so a scrape calls no other service.
+pub fn read(cluster: &Cluster, readings: &mut Readings) {
+    let snapshot = cluster.history.lock().snapshot.clone();
+    let status = View::new(cluster, &snapshot).describe("");
+    for node in &status.nodes {
+        let site = node.agent.as_ref().map_or("", |agent| &agent.site);
+        let labels = [
+            ("node", node.name.as_str()),
+            ("site", site),
+            ("state", &word(node.state().as_str_name(), "NODE_STATE_")),
+        ];
+        readings.add("weir_node_state", "1 for the state that a node is in", &labels, 1.0);
+    }
+    for service in ["monitor", "planner", "tuner"] {
+        let is_failing = f64::from(cluster.warnings.lock().contains_key(service));
+        readings.add(
+            "weir_service_failing",
+            "Whether its last call to a service failed, or brought a warning",
+            &[("service", service)],
+            is_failing,
+        );
+    }
+    for pipeline in &status.pipelines {
+        pipeline.deployment.iter().for_each(|deployment| read_pipeline(pipeline, deployment, readings));
+    }
+}
+
+fn read_pipeline(status: &pb::PipelineStatus, deployment: &pb::Deployment, readings: &mut Readings) {
+    let name = &state::pipeline(deployment).name;
+    let mut add = |metric, help, more: &[(&'static str, &str)], value: Option<f64>| {
+        readings.add(metric, help, &[&[("pipeline", name.as_str())], more].concat(), value)
+    };
+    let state = word(status.state().as_str_name(), "PIPELINE_STATE_");
+    add("weir_pipeline_state", "1 for the state that a pipeline is in", &[("state", &state)], Some(1.0));
+    if let Some(finding) = &status.finding {
+        let kind = word(finding.kind().as_str_name(), "FINDING_KIND_");
+        add("weir_pipeline_finding", "1 for why it stays late", &[("kind", &kind)], Some(1.0));
+    }
+    let Some((figures, metrics)) = status.figures.zip(status.metrics.as_ref()) else { return };
+    add(
+        "weir_pipeline_late",
+        "Whether it misses an objective, falls behind or sheds",
+        &[],
+        figures.late.map(f64::from),
+    );
+    add(
+        "weir_pipeline_offered_events_per_second",
+        "The load at its sources",
+        &[],
+        figures.offered_per_second,
+    );
+    add("weir_pipeline_backlog_events", "Events that wait", &[], figures.backlog_events);
+    add(
+        "weir_pipeline_wan_bytes_per_second",
+        "Events on streams between sites",
+        &[],
+        figures.wan_bytes_per_second,
+    );
+    for point in figures::by_priority(deployment, metrics) {
+        let labels = [("sink", point.sink.as_str()), ("priority", NAMES[rank(point.priority())])];
+        add(
+            "weir_pipeline_latency_p95_seconds",
+            "The 95th percentile of latency",
+            &labels,
+            Some(point.p95_seconds),
+        );
+        add("weir_pipeline_objective_seconds", "The bound on it", &labels, Some(point.objective_seconds));
+    }
+    for worker in &metrics.workers {
+        let labels = [("node", worker.node.as_str())];
+        add(
+            "weir_worker_limit_cores",
+            "The mean CPU limit in force, with loans",
+            &labels,
+            Some(worker.mean_limit_millicores / 1e3),
+        );
+        add("weir_worker_used_cores", "CPU used", &labels, Some(worker.used_millicores / 1e3));
+    }
+    for operator in &metrics.operators {
+        let Some(totals) = operator.levels.as_ref().and_then(|levels| levels.totals.as_ref()) else {
+            continue;
+        };
+        // Gauges, since going back to a checkpoint lowers them a little, which a counter takes for a reset.
+        let shed = totals.shed.iter().fold(0, |sum, count| count.saturating_add(sum));
+        for (fate, count) in [
+            ("taken", totals.events_in),
+            ("rejected", totals.rejected),
+            ("shed", shed),
+            ("lost", totals.lost),
+        ] {
+            add(
+                "weir_operator_events",
+                "Events over an operator's life",
+                &[("operator", &operator.name), ("fate", fate)],
+                Some(count as f64),
+            );
+        }
+    }
+}

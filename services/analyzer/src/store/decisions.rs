@@ -1,0 +1,210 @@
+//! The record of decisions. What is large and seldom read, their inputs and spans, lies apart in `details`.
+
+use std::{path::Path, time::Duration};
+
+use anyhow::{Context, ensure};
+use prost::Message;
+use rusqlite::{Connection, OpenFlags, params};
+use weir_proto::v1::{self as pb, DecisionFilter};
+
+use super::{FILE, Store, check_version, decode};
+
+const DECISIONS_KEPT: i64 = 100_000;
+const DETAILS_KEPT_BYTES: i64 = 256 << 20;
+const FIRST_VERSION_WITH_DETAILS: usize = 3;
+
+/// A stored format.
+#[derive(Message)]
+struct Spans {
+    #[prost(message, repeated, tag = "1")]
+    spans: Vec<pb::Span>,
+}
+
+/// Which decisions are wanted.
+#[derive(Clone, Default)]
+pub struct Selection {
+    /// Empty: all.
+    pub pipeline: String,
+    pub filter: DecisionFilter,
+}
+
+impl Selection {
+    /// With the pipeline as `?1`. It differs in its text, so that SQLite can choose an index.
+    fn condition(&self) -> String {
+        let of_pipeline = if self.pipeline.is_empty() { "?1 = ''" } else { "pipeline = ?1" };
+        format!("{of_pipeline} AND kind >= {}", self.filter as i32)
+    }
+}
+
+/// The narrowest filter that lets it through.
+fn kind(decision: &pb::Decision) -> i32 {
+    let is_action = !decision.limits.is_empty() || decision.shedding.is_some() || decision.finding.is_some();
+    match decision.migrations.is_empty() {
+        false => DecisionFilter::Moves,
+        true if is_action => DecisionFilter::Actions,
+        true => DecisionFilter::Unspecified,
+    }
+    .into()
+}
+
+fn decision(row: &rusqlite::Row) -> anyhow::Result<pb::Decision> {
+    Ok(pb::Decision { id: row.get::<_, i64>(0)? as u64, ..decode(row, 1)? })
+}
+
+/// Fills in the `kind` of rows that are older than that column.
+pub(super) fn classify(connection: &Connection) -> anyhow::Result<()> {
+    let mut unclassified = connection.prepare("SELECT id, decision FROM decisions WHERE kind < 0")?;
+    let of_row = |row: &rusqlite::Row| Ok((row.get::<_, i64>(0)?, decision(row).map_or(0, |old| kind(&old))));
+    for (id, kind) in unclassified.query_map([], of_row)?.collect::<Result<Vec<_>, _>>()? {
+        connection
+            .prepare_cached("UPDATE decisions SET kind = ?2 WHERE id = ?1")?
+            .execute(params![id, kind])?;
+    }
+    Ok(())
+}
+
+impl Store {
+    /// Only for reading decisions. `path` is a data directory, its database, or a backup.
+    pub fn open_record(path: &Path) -> anyhow::Result<Store> {
+        let open = || -> anyhow::Result<Store> {
+            let inside = [FILE.to_owned(), format!(".weir/analyzer/{FILE}")].map(|file| path.join(file));
+            let file = inside.iter().map(|file| file.as_path()).chain([path]).find(|file| file.is_file());
+            let connection = Connection::open_with_flags(
+                file.context("no store is there")?,
+                OpenFlags::SQLITE_OPEN_READ_ONLY,
+            )?;
+            ensure!(
+                check_version(&connection)? >= FIRST_VERSION_WITH_DETAILS,
+                "it is not a store that holds the inputs of decisions"
+            );
+            Ok(Store(connection))
+        };
+        open().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// Adds a decision and gives it its id, or rewrites the one that has its id. Returns the number of the change.
+    pub fn record(
+        &mut self,
+        decision: &mut pb::Decision,
+        inputs: Option<&pb::DecisionInputs>,
+    ) -> anyhow::Result<i64> {
+        let transaction = self.0.transaction()?;
+        let change: i64 =
+            transaction.query_row("UPDATE store SET changes = changes + 1 RETURNING changes", [], |row| {
+                row.get(0)
+            })?;
+        let id = (decision.id > 0).then_some(decision.id as i64);
+        let time = decision.time.unwrap_or_default().seconds;
+        let is_pending =
+            decision.effect.as_ref().is_some_and(|effect| effect.kind() == pb::EffectKind::Pending);
+        let row = params![
+            id,
+            decision.pipeline,
+            decision.outcome,
+            decision.encode_to_vec(),
+            time,
+            kind(decision),
+            is_pending,
+            change
+        ];
+        transaction.execute("REPLACE INTO decisions VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)", row)?;
+        let id = transaction.last_insert_rowid();
+        if let Some(inputs) = inputs {
+            transaction
+                .execute("REPLACE INTO details VALUES (?1, x'', ?2)", params![id, inputs.encode_to_vec()])?;
+        }
+        transaction.execute("DELETE FROM decisions WHERE id <= ?1", [id - DECISIONS_KEPT])?;
+        transaction.commit()?;
+        decision.id = id as u64;
+        Ok(change)
+    }
+
+    /// By decision.
+    pub fn record_spans(&mut self, all: Vec<(u64, Vec<pb::Span>)>) -> anyhow::Result<()> {
+        let transaction = self.0.transaction()?;
+        for (id, spans) in all {
+            let query = "INSERT INTO details VALUES (?1, ?2, x'') ON CONFLICT DO UPDATE SET spans = ?2";
+            transaction.execute(query, params![id as i64, Spans { spans }.encode_to_vec()])?;
+        }
+        Ok(transaction.commit()?)
+    }
+
+    /// Age counts back from the newest decision, so a quiet fleet keeps its last ones.
+    pub fn prune(&mut self, older_than: Duration) -> anyhow::Result<()> {
+        let query = "DELETE FROM decisions WHERE time < min(unixepoch(), (SELECT max(time) FROM decisions)) - ?1 AND outcome != ?2";
+        self.0.execute(query, params![older_than.as_secs() as i64, pb::Outcome::InProgress as i32])?;
+        self.prune_details(DETAILS_KEPT_BYTES)
+    }
+
+    pub(super) fn prune_details(&mut self, kept_bytes: i64) -> anyhow::Result<()> {
+        self.0.execute("DELETE FROM details WHERE id NOT IN (SELECT id FROM decisions)", [])?;
+        let sizes =
+            "SELECT id, sum(length(spans) + length(inputs)) OVER (ORDER BY id DESC) AS bytes FROM details";
+        self.0.execute(
+            &format!("DELETE FROM details WHERE id IN (SELECT id FROM ({sizes}) WHERE bytes > ?1)"),
+            [kept_bytes],
+        )?;
+        Ok(())
+    }
+
+    pub fn decision(&self, id: u64) -> anyhow::Result<Option<pb::Decision>> {
+        Ok(self.rows("SELECT id, decision FROM decisions WHERE id = ?1", [id as i64], decision)?.pop())
+    }
+
+    pub fn inputs(&self, id: u64) -> anyhow::Result<Option<pb::DecisionInputs>> {
+        Ok(self
+            .rows("SELECT inputs FROM details WHERE id = ?1 AND inputs != x''", [id as i64], |row| {
+                decode(row, 0)
+            })?
+            .pop())
+    }
+
+    pub fn spans(&self, id: u64) -> anyhow::Result<Vec<pb::Span>> {
+        let found =
+            self.rows("SELECT spans FROM details WHERE id = ?1", [id as i64], |row| decode(row, 0))?.pop();
+        Ok(found.map(|Spans { spans }| spans).unwrap_or_default())
+    }
+
+    /// Newest first, from below the id `before`.
+    pub fn decisions(
+        &self,
+        wanted: &Selection,
+        before: i64,
+        count: u32,
+    ) -> anyhow::Result<Vec<pb::Decision>> {
+        let query = format!(
+            "SELECT id, decision FROM decisions WHERE {} AND id < ?2 ORDER BY id DESC LIMIT ?3",
+            wanted.condition()
+        );
+        self.rows(&query, params![wanted.pipeline, before, count], decision)
+    }
+
+    pub fn last_change(&self) -> anyhow::Result<i64> {
+        Ok(self.0.query_row("SELECT changes FROM store", [], |row| row.get(0))?)
+    }
+
+    /// In the order in which they last changed, each with the number of that change.
+    pub fn changed_since(
+        &self,
+        wanted: &Selection,
+        change: i64,
+        count: u32,
+    ) -> anyhow::Result<Vec<(pb::Decision, i64)>> {
+        let from = "SELECT id, decision, change FROM decisions INDEXED BY decisions_by_change";
+        let query = format!("{from} WHERE {} AND change > ?2 ORDER BY change LIMIT ?3", wanted.condition());
+        self.rows(&query, params![wanted.pipeline, change, count], |row| Ok((decision(row)?, row.get(2)?)))
+    }
+
+    pub fn decisions_in_progress(&self) -> anyhow::Result<Vec<pb::Decision>> {
+        self.rows(
+            "SELECT id, decision FROM decisions WHERE outcome = ?1",
+            [pb::Outcome::InProgress as i32],
+            decision,
+        )
+    }
+
+    /// Those whose effect has yet to be measured.
+    pub fn decisions_pending(&self) -> anyhow::Result<Vec<pb::Decision>> {
+        self.rows("SELECT id, decision FROM decisions WHERE pending", [], decision)
+    }
+}
