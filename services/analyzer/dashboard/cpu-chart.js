@@ -80,7 +80,7 @@ function nodesOf(points) {
 function strip(chart, node, top, height) {
   const workers = chart.points.map((point) => workerOn(point, node));
   const values = workers.flatMap((worker) => [worker?.limitMillicores, worker?.usedMillicores]).filter(isKnown);
-  const most = /** @type {number} */ (linearTicks(Math.max(10, ...values), 5).at(-1));
+  const most = /** @type {number} */ (linearTicks(Math.round(Math.max(10, ...values)), 5).at(-1));
   const box = { ...chart.box, top: top + STRIP.title, bottom: top + height };
   const y = linearScale([0, most], [box.bottom, box.top]);
   const limit = chart.runs((point) => workerOn(point, node)?.limitMillicores, y).map(stepped);

@@ -9,6 +9,9 @@ import { decisionBadges } from "./timeline.js";
 import { waterfall } from "./waterfall.js";
 import { empty, icon, placeholder, prose } from "./widgets.js";
 
+const LONGEST_UNFOLDED = 4;
+const KEPT_WHEN_FOLDED = 2;
+
 /** @type {["approves" | "approvedBy" | "undoes" | "undoneBy", string][]} */
 const RELATIONS = [
   ["approves", "Carries out the advice in"],
@@ -17,7 +20,8 @@ const RELATIONS = [
   ["undoneBy", "Taken back in"],
 ];
 
-export function decisionView() {
+/** @type {import("./views.js").View} */
+export function decisionView({ redraw }) {
   if (!store.opened) return undefined;
   const { id, feed } = store.opened;
   const decision = feed.value?.decision;
@@ -37,12 +41,15 @@ export function decisionView() {
       icon("close"),
     ),
   );
-  if (feed.value) return [bar, article(feed.value)];
+  if (feed.value) return [bar, article(feed.value, redraw)];
   return [bar, feed.error?.isNotFound ? empty("There is no such decision, or no longer.") : placeholder(feed, "")];
 }
 
-/** @param {Api.DecisionDetail} detail */
-function article({ decision, explanation, spans }) {
+/**
+ * @param {Api.DecisionDetail} detail
+ * @param {() => void} redraw
+ */
+function article({ decision, explanation, spans }, redraw) {
   const passages = explanation?.passages ?? [{ title: "Why", sentences: [decision.reason] }];
   return h(
     "article",
@@ -50,20 +57,11 @@ function article({ decision, explanation, spans }) {
     h("h2", {}, prose(explanation?.headline || decision.headline)),
     h("p", { class: "badges" }, decisionBadges(decision)),
     relations(decision),
-    passages.map(({ title, sentences }) =>
-      section(
-        title,
-        h(
-          "ul",
-          { class: "passage" },
-          sentences.map((sentence) => h("li", {}, prose(sentence))),
-        ),
-      ),
-    ),
+    passages.map(({ title, sentences }, index) => section(title, passage(sentences, index > 0))),
     explanation?.comparison.length ? comparison(explanation.comparison) : undefined,
     section(
       "Trace",
-      spans.length > 0 ? waterfall(spans) : h("p", { class: "muted" }, "No spans are kept for this decision."),
+      spans.length > 0 ? waterfall(spans, redraw) : h("p", { class: "muted" }, "No spans are kept for this decision."),
     ),
     references(decision),
   );
@@ -75,6 +73,22 @@ function article({ decision, explanation, spans }) {
  */
 function section(title, content) {
   return h("section", { key: title, "aria-label": title }, h("h3", {}, title), content);
+}
+
+/**
+ * A long list is folded, so that the passages after it stay in sight.
+ * @param {string[]} sentences
+ * @param {boolean} mayFold
+ */
+function passage(sentences, mayFold) {
+  const lines = sentences.map((sentence) => h("p", {}, prose(sentence)));
+  const folded = mayFold && lines.length > LONGEST_UNFOLDED ? lines.splice(KEPT_WHEN_FOLDED) : [];
+  return h(
+    "div",
+    { class: "passage" },
+    lines,
+    folded.length > 0 && h("details", {}, h("summary", {}, `${folded.length} more`), folded),
+  );
 }
 
 /** @param {Api.Decision} decision */

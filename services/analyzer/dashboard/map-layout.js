@@ -13,7 +13,7 @@ const COLUMN = { least: 104, most: 210, margin: 12, leastGap: 42, widestChip: 12
 const MOST_NODES_IN_FULL = 6;
 
 /** @typedef {{node: Api.NodeStatus, top: number, height: number, isIdle: boolean}} Lane */
-/** @typedef {{name: string, kind: string, top: number, height: number, lanes: Lane[], others: Api.NodeStatus[]}} Site */
+/** @typedef {{name: string, top: number, height: number, lanes: Lane[], others: Api.NodeStatus[]}} Site */
 /** @typedef {{operator: string, node: string}} Ghost Where an operator has been, or is about to be. */
 /** @typedef {ReturnType<typeof layOut>} Layout */
 
@@ -45,7 +45,8 @@ export function layOut(nodes, deployment, ghosts, availableWidth) {
     for (const column of skipped(stream)) cells.claim(nodeOf(stream.from), column, `to ${stream.to}`);
   }
 
-  const { sites, elsewhere, height } = stack(nodes, cells);
+  const sourceNodes = new Set(operators.filter(({ name }) => depthOf(name) === 0).map(({ name }) => nodeOf(name)));
+  const { sites, elsewhere, height } = stack(nodes, cells, sourceNodes);
   const lanes = new Map(sites.flatMap((site) => site.lanes.map((lane) => [lane.node.name, lane])));
   const columns = Math.max(0, ...depths.values()) + 1;
   const share = (availableWidth - 2 * COLUMN.margin + COLUMN.leastGap) / columns;
@@ -119,17 +120,17 @@ function depthsOf(operators, streams) {
 }
 
 /**
- * Stacks the sites, edge above cloud, and their lanes.
+ * Stacks the sites and their lanes. Sites with a source come first, an order that no move changes.
  * @param {Api.NodeStatus[]} nodes
  * @param {Cells} cells
+ * @param {Set<string>} sourceNodes
  */
-function stack(nodes, cells) {
+function stack(nodes, cells, sourceNodes) {
   const shown = nodesToShow(nodes, cells);
   /** @param {Api.NodeStatus[]} members */
-  const kindOf = ([first]) => ({ SITE_KIND_EDGE: "edge", SITE_KIND_CLOUD: "cloud" })[first.agent?.siteKind ?? ""] ?? "";
+  const rank = (members) => (members.some(({ name }) => sourceNodes.has(name)) ? 0 : 1);
   const groups = [...Map.groupBy(nodes, siteOf)].sort(
-    ([nameA, a], [nameB, b]) =>
-      Number(kindOf(a) === "cloud") - Number(kindOf(b) === "cloud") || nameA.localeCompare(nameB),
+    ([nameA, a], [nameB, b]) => rank(a) - rank(b) || nameA.localeCompare(nameB),
   );
   /** @type {Site[]} */
   const sites = [];
@@ -154,7 +155,7 @@ function stack(nodes, cells) {
         return lane;
       });
     y += SITE.padding - LANE.gap;
-    sites.push({ name, kind: kindOf(members), top, height: y - top, lanes, others });
+    sites.push({ name, top, height: y - top, lanes, others });
     y += SITE.gap;
   }
   return { sites, elsewhere, height: Math.max(0, y - SITE.gap) };

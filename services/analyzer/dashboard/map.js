@@ -16,7 +16,7 @@ import { cardHeader, cssPercent, dot, icon, placeholder, prose } from "./widgets
 
 const GUTTER = 116;
 const NAME_CHARACTER_WIDTH = 7;
-const NOTE_CHARACTER_WIDTH = 5.3;
+const NOTE_CHARACTER_WIDTH = 4.9;
 const MOST_NAMED = 8;
 
 const motion = new Motion();
@@ -64,7 +64,7 @@ function lastMove() {
  * @param {import("./map-layout.js").Site} site
  * @param {Api.PipelineStatus | undefined} pipeline
  */
-function siteBox({ name, kind, top, height, lanes, others }, pipeline) {
+function siteBox({ name, top, height, lanes, others }, pipeline) {
   return h(
     "div",
     { key: name, class: "site", "data-site": name, style: { top: `${top}px`, height: `${height}px` } },
@@ -72,12 +72,7 @@ function siteBox({ name, kind, top, height, lanes, others }, pipeline) {
       "h3",
       {},
       h("span", { class: "site-name" }, name),
-      h(
-        "span",
-        { class: "muted" },
-        `${kind === name ? "" : kind} site`,
-        others.length > 0 && ` · also ${tallyNodes(others)}`,
-      ),
+      h("span", { class: "muted" }, "site", others.length > 0 && ` · also ${tallyNodes(others)}`),
     ),
     lanes.map((lane) => laneBox(lane, top, pipeline)),
   );
@@ -223,7 +218,7 @@ function chip({ deployment, workers, metrics }, { name, kind, pin }, { x, y }, {
       `backlog ${count(Number(measured.levels.backlogEvents))}, state ${bytes(Number(measured.levels.stateBytes))}`,
     error,
   ].filter(Boolean);
-  const tagWidth = tag.length * NOTE_CHARACTER_WIDTH + 10;
+  const tagWidth = tag.length * NOTE_CHARACTER_WIDTH + 12;
   return h(
     "g",
     {

@@ -1,20 +1,39 @@
 // A trace's spans as a tree of bars on one time axis.
 
 import { h } from "./dom.js";
-import { duration } from "./format.js";
+import { duration, plural } from "./format.js";
 import { cssPercent, legend } from "./widgets.js";
 
 const SERVICE_COLOURS = 6;
 const DEEPEST_INDENT = 6;
+// Listed so that each has the same colour in every trace.
+const KNOWN_SERVICES = ["weir-analyzer", "weir-agent", "weir-planner", "weir-tuner", "weir-monitor"];
+// Every agent makes these at every phase of a move, and they bury the rest.
+const ROUTINE_SPANS = ["agent.converge", "agent.set_limit"];
+const MOST_UNFOLDED = 24;
 
-/** @param {Api.Span[]} spans At least one, by start time. */
-export function waterfall(spans) {
+let showsRoutine = false;
+
+/**
+ * @param {Api.Span[]} spans At least one, by start time.
+ * @param {() => void} redraw
+ */
+export function waterfall(spans, redraw) {
   const origin = spans[0].startTime;
   const rows = inTreeOrder(spans).map((row) => ({ ...row, start: secondsBetween(origin, row.span.startTime) }));
   const total = Math.max(...rows.map(({ span, start }) => start + span.durationSeconds)) || 1;
-  const services = [...new Set(spans.map(({ service }) => service))];
+  const present = new Set(spans.map(({ service }) => service));
+  const palette = [...new Set([...KNOWN_SERVICES, ...present])];
+  const services = palette.filter((service) => present.has(service));
   /** @param {string} service */
-  const colourOf = (service) => `service-${services.indexOf(service) % SERVICE_COLOURS}`;
+  const colourOf = (service) => `service-${palette.indexOf(service) % SERVICE_COLOURS}`;
+
+  const notable = rows.filter(({ span }) => span.failed || !ROUTINE_SPANS.includes(span.name));
+  const foldable = rows.length > MOST_UNFOLDED ? rows.length - notable.length : 0;
+  const toggle = () => {
+    showsRoutine = !showsRoutine;
+    redraw();
+  };
   return h(
     "div",
     { class: "waterfall" },
@@ -28,7 +47,7 @@ export function waterfall(spans) {
         ["0", duration(total / 2), duration(total)].map((label) => h("span", {}, label)),
       ),
     ),
-    rows.map(({ span, depth, start }) => {
+    (foldable > 0 && !showsRoutine ? notable : rows).map(({ span, depth, start }) => {
       const style = { left: cssPercent(start / total), width: cssPercent(span.durationSeconds / total) };
       return h(
         "details",
@@ -43,6 +62,12 @@ export function waterfall(spans) {
         attributes(span, start),
       );
     }),
+    foldable > 0 &&
+      h(
+        "button",
+        { class: "link", onclick: toggle },
+        `${showsRoutine ? "Hide" : "Show"} ${plural(foldable, "routine span")}`,
+      ),
   );
 }
 
