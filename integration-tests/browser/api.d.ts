@@ -1,0 +1,137 @@
+// The parts of proto/weir/v1 that the dashboard reads, as proto3 JSON.
+declare namespace Api {
+  type Uint64 = string;
+  type Timestamp = string;
+  type DecisionFilter = `DECISION_FILTER_${"UNSPECIFIED" | "ACTIONS" | "MOVES"}`;
+  type PageRequest = { pageSize: number; pageToken?: string };
+
+  interface Methods {
+    GetStatus: {
+      request: { pipeline: string };
+      response: { nodes: NodeStatus[]; pipelines: PipelineStatus[]; warnings: string[] };
+    };
+    ListNodes: { request: PageRequest; response: { nodes: NodeStatus[]; nextPageToken: string } };
+    ListPipelines: { request: PageRequest; response: { pipelines: PipelineStatus[]; nextPageToken: string } };
+    ListDecisions: { request: PageRequest & { pipeline: string; filter: DecisionFilter }; response: DecisionPage };
+    GetDecision: { request: { id: Uint64 }; response: DecisionDetail };
+    ExplainPipeline: { request: { pipeline: string }; response: PipelineExplanation };
+    GetHistory: { request: { pipeline: string }; response: History };
+  }
+
+  interface NodeStatus {
+    name: string;
+    state: string;
+    agent?: { site: string; capacityMillicores: number };
+    capacity?: { millicores: number; memoryBytes: Uint64 };
+  }
+
+  interface PipelineStatus {
+    deployment: Deployment;
+    state: `PIPELINE_STATE_${"UNSPECIFIED" | "STARTING" | "RUNNING" | "MIGRATING" | "DEGRADED"}`;
+    problems: string[];
+    warnings: string[];
+    workers: Record<string, { operators: Record<string, { error: string }> }>;
+    metrics?: { shedPerSecond: number; workers: WorkerMetrics[]; operators: OperatorMetrics[] };
+    finding?: Finding;
+    figures?: Figures;
+  }
+
+  interface Deployment {
+    uid: string;
+    revision: Uint64;
+    shedding: boolean;
+    pipeline: { name: string; mode: string; operators: Operator[]; streams: Stream[] };
+    operators: Record<string, { node: string; held: boolean; move?: { from: string; to: string; phase: string } }>;
+  }
+
+  type Operator = { name: string; kind: string; pin: string };
+  type Stream = { from: string; to: string; outputs: string[] };
+  type Finding = { kind: string; message: string };
+  type WorkerMetrics = { node: string; limitMillicores: number; usedMillicores: number };
+
+  interface OperatorMetrics {
+    name: string;
+    processedPerSecond: number;
+    outputSizeBytes?: number;
+    selectivity?: number;
+    outputShares: Record<string, number>;
+    levels?: { backlogEvents: Uint64; stateBytes: Uint64; totals?: { rejected: Uint64; lastRejection: string } };
+  }
+
+  interface Figures {
+    p95Seconds?: number;
+    objectiveSeconds?: number;
+    late?: boolean;
+    offeredPerSecond?: number;
+    backlogEvents?: number;
+    wanBytesPerSecond?: number;
+    limitMillicores?: number;
+    usedMillicores?: number;
+  }
+
+  type History = { points: HistoryPoint[]; intervalSeconds: number };
+  type HistoryPoint = { time: Timestamp; figures?: Figures; priorities: PriorityPoint[]; workers: WorkerPoint[] };
+  type PriorityPoint = { priority: string; p95Seconds: number; objectiveSeconds: number; sink: string };
+  type WorkerPoint = { node: string; limitMillicores: number; usedMillicores: number };
+
+  interface PipelineExplanation {
+    latency?: { sink: string; stages: Stage[]; total?: Delays; summary: string };
+    tuner?: TunerModel;
+    warnings: string[];
+  }
+
+  type Stage = { operator: string; node: string; fromNode: string; delays?: Delays };
+  type Delays = Record<"queueSeconds" | "processingSeconds" | "throttlingSeconds" | "linkSeconds", number>;
+  type CurvePoint = Record<"limitMillicores" | "p95Ms" | "lowP95Ms" | "highP95Ms", number>;
+
+  interface TunerModel {
+    strategy: string;
+    sloP95Ms: number;
+    node: string;
+    demandMillicores: number;
+    limitMillicores: number;
+    curve: CurvePoint[];
+    samples: { limitMillicores: number; p95Ms: number }[];
+  }
+
+  type DecisionPage = { decisions: Decision[]; nextPageToken: string };
+
+  interface Decision {
+    id: Uint64;
+    time: Timestamp;
+    pipeline: string;
+    trigger: string;
+    reason: string;
+    headline: string;
+    outcome: `OUTCOME_${"UNSPECIFIED" | "NO_ACTION" | "ADVISED" | "IN_PROGRESS" | "DONE" | "FAILED"}`;
+    traceId: string;
+    limits: unknown[];
+    migrations: { pauseSeconds?: number; error: string }[];
+    shedding?: boolean;
+    finding?: Finding;
+    effect?: { kind: `EFFECT_KIND_${"UNSPECIFIED" | "PENDING" | "HELPED" | "NEUTRAL" | "WORSE" | "UNCLEAR"}` };
+    approves: Uint64;
+    approvedBy: Uint64;
+    undoes: Uint64;
+    undoneBy: Uint64;
+  }
+
+  interface DecisionDetail {
+    decision: Decision;
+    explanation?: { headline: string; passages: { title: string; sentences: string[] }[]; comparison: ComparisonRow[] };
+    spans: Span[];
+  }
+
+  type ComparisonRow = Record<"name" | "before" | "predicted" | "measured", string>;
+
+  interface Span {
+    spanId: string;
+    parentSpanId: string;
+    service: string;
+    name: string;
+    startTime: Timestamp;
+    durationSeconds: number;
+    attributes: Record<string, string | undefined>;
+    failed: boolean;
+  }
+}
