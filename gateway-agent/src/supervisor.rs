@@ -272,10 +272,16 @@ impl Run<'_> {
     /// This and the next return the limit if it has changed.
     fn converge(&self, deployment: &pb::Deployment, assigned: &mut Option<u32>) -> Option<wire::Limit> {
         let node = &self.supervisor.node;
-        let span = tracing::info_span!("agent.converge", node = node.name, pipeline = self.pipeline);
-        let _entered = telemetry::child_of(span, &deployment.traceparent).entered();
         let wanted = deployment.limits_millicores.get(&node.name).copied().unwrap_or(u32::MAX);
-        let limit = self.set_limit(*assigned.insert(wanted.min(node.enforcer.ceiling_millicores)));
+        let wanted = wanted.min(node.enforcer.ceiling_millicores);
+        // The steps of a move have spans of their own.
+        let is_step = deployment.operators.values().any(|owner| owner.r#move.is_some());
+        let span = match assigned.replace(wanted) == Some(wanted) && is_step {
+            true => tracing::Span::none(),
+            false => tracing::info_span!("agent.converge", node = node.name, pipeline = self.pipeline),
+        };
+        let _entered = telemetry::child_of(span, &deployment.traceparent).entered();
+        let limit = self.set_limit(wanted);
         self.limiter.lock().limit_memory(cell::memory_limit(node.cell.memory_bytes, deployment));
         self.spans.lock().on_deployment(deployment, &node.name);
         self.supervisor.update(|status| {

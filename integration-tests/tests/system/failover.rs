@@ -65,6 +65,7 @@ fn a_cut_off_gateway_is_replaced_where_that_is_asked_for_and_its_old_copy_is_fen
     fleet.wait_for_state("edge-2", "ready");
     eventually("its worker has ended", || (fleet.workers("edge-2").len() == 1).then_some(()));
     assert_whole(&fleet, &["p", "q"]);
+    fleet.assert_replayed();
 }
 
 #[test]

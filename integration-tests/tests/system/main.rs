@@ -3,10 +3,12 @@
 
 mod chaos;
 mod crashes;
+mod decisions;
 mod demo;
 mod endpoints;
 mod enforcement;
 mod examples;
+mod explain;
 mod external;
 mod failover;
 mod harness;
@@ -15,6 +17,7 @@ mod lifecycle;
 mod machines;
 mod migration;
 mod mqtt;
+mod observability;
 mod offline;
 mod outages;
 mod priorities;
@@ -22,4 +25,5 @@ mod security;
 mod services;
 mod simulate;
 mod tuning;
+mod tutorial;
 mod validate;

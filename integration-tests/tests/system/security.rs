@@ -53,6 +53,7 @@ fn strangers_get_nothing_and_each_role_only_its_own() {
         &["delete", "p"][..],
         &["migrate", "p/count", "--to", "edge-2"],
         &["drain", "edge-1"],
+        &["approve", "1"],
         &["backup", &format!("{elsewhere}/backup")],
     ] {
         viewer.weir(change).fails(1, "a viewer may not call");

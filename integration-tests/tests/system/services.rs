@@ -16,8 +16,8 @@ use weir_proto::v1::{
 };
 
 use crate::harness::{
-    Cluster, Process, Workspace, collector::Collector, counts_pipeline, eventually, machine, program,
-    readings, skip,
+    Cluster, Process, Workspace, collector::Collector, counts_pipeline, eventually, machine,
+    misplaced_pipeline, program, readings, skip,
 };
 
 /// Ports that were free a moment ago. A start order needs them known beforehand.
@@ -96,10 +96,7 @@ fn programs_started_backwards_find_each_other_and_one_trace_holds_a_decision() {
     // Events flow before the other three exist.
     eventually("both agents have attached", || workspace.weir(&["status"]).ok()["nodes"].get(1).cloned());
     workspace.write("in.jsonl", &readings(100, 10));
-    let mean = "kind: window-average, config: {key: sensor, fields: [value], size: 10}";
-    let pipeline = counts_pipeline("p", "loop: true, rate: 1000")
-        .replace("kind: running-count, config: {key: sensor, into: n}", mean);
-    workspace.apply(&pipeline.replace("mode: advise", "placement: {count: cloud-1}")).ok();
+    workspace.apply(&misplaced_pipeline("")).ok();
     workspace.wait_for_lines("p.jsonl", 10);
     assert!(workspace.weir(&["status"]).ok()["warnings"][0].as_str().unwrap().contains("monitor"));
     processes.push(start("weir-tuner", &tuner, "", &["TunerService"]));
@@ -118,7 +115,8 @@ fn programs_started_backwards_find_each_other_and_one_trace_holds_a_decision() {
         assert!(process.end(Signal::TERM).success());
     }
     let start = "weir-analyzer decision, weir-monitor weir.v1.MonitorService/GetSnapshot, weir-tuner weir.v1.TunerService/Tune";
-    let of_a_move = "weir-planner weir.v1.PlannerService/Plan, weir-analyzer migration.commit, weir-agent agent.prepare, \
+    let of_a_move = "weir-planner weir.v1.PlannerService/Plan, weir-analyzer migration.prepare, weir-analyzer migration.transfer, \
+                     weir-analyzer migration.commit, weir-analyzer migration.resume, weir-agent agent.prepare, \
                      weir-agent agent.pause_and_send, weir-agent agent.restore, weir-agent agent.resume";
     for (decision, rest) in [(moved, of_a_move), (limited, "weir-agent agent.set_limit")] {
         let spans = collector.trace(decision["trace_id"].as_str().unwrap());
@@ -127,6 +125,20 @@ fn programs_started_backwards_find_each_other_and_one_trace_holds_a_decision() {
         assert!(start.split(", ").chain(rest.split(", ")).all(|name| names.contains(name)), "{names:#?}");
         let roots = spans.iter().filter(|span| spans.iter().all(|other| other.id != span.parent));
         assert_eq!(roots.map(|span| span.name.as_str()).collect::<Vec<_>>(), ["decision"]);
+        let standard = [
+            "rpc.system",
+            "rpc.service",
+            "rpc.method",
+            "rpc.grpc.status_code",
+            "server.address",
+            "server.port",
+        ];
+        for call in spans.iter().filter(|span| span.name.starts_with("weir.v1.")) {
+            assert!(
+                standard.iter().all(|name| call.attribute_names.iter().any(|own| own == name)),
+                "{call:?}"
+            );
+        }
     }
 }
 

@@ -59,6 +59,14 @@ streams:
     )
 }
 
+/// Averages in the cloud what would better be averaged at the edge.
+pub fn misplaced_pipeline(settings: &str) -> String {
+    let mean = "kind: window-average, config: {key: sensor, fields: [value], size: 10}";
+    counts_pipeline("p", "loop: true, rate: 1000")
+        .replace("kind: running-count, config: {key: sensor, into: n}", mean)
+        .replace("mode: advise", &format!("placement: {{count: cloud-1}}\n{settings}"))
+}
+
 /// Has the sink of a counts pipeline write each event's id.
 pub fn with_ids(pipeline: &str) -> String {
     pipeline.replace("name: out,", "name: out, id_field: id,")
@@ -128,6 +136,20 @@ impl Workspace {
 
     pub fn decisions(&self) -> Vec<Value> {
         self.weir(&["decisions", "--last", "1000"]).ok()["decisions"].as_array().unwrap().clone()
+    }
+
+    /// Waits for a decision that is such, and gives the newest.
+    #[track_caller]
+    pub fn decision_when(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        eventually(what, || self.decisions().into_iter().rfind(&holds))
+    }
+
+    /// That every decision so far is made again with the same answer.
+    #[track_caller]
+    pub fn assert_replayed(&self) {
+        for decision in self.decisions() {
+            assert_eq!(self.weir(&["replay", &decision["id"].to_string()]).ok()["same"], true);
+        }
     }
 
     /// Waits for that many JSON lines, and gives all that there are.

@@ -18,6 +18,7 @@ pub struct Span {
     pub trace: String,
     pub id: Vec<u8>,
     pub parent: Vec<u8>,
+    pub attribute_names: Vec<String>,
 }
 
 #[derive(Clone, Default)]
@@ -62,6 +63,7 @@ impl TraceService for Collector {
                 service: service.clone(),
                 trace: span.trace_id.iter().map(|byte| format!("{byte:02x}")).collect(),
                 name: span.name,
+                attribute_names: span.attributes.into_iter().map(|attribute| attribute.key).collect(),
                 id: span.span_id,
                 parent: span.parent_span_id,
             });

@@ -20,7 +20,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use cluster::{Cluster, Workspace, counts_pipeline, readings, with_ids};
+pub use cluster::{Cluster, Workspace, counts_pipeline, misplaced_pipeline, readings, with_ids};
 use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 use serde_json::Value;
 
@@ -79,6 +79,24 @@ pub fn post(address: &str, head: &str, body: &str) -> Option<u16> {
     socket.write_all(format!("{head}\r\nHost: test\r\n{length}\r\n{body}").as_bytes()).ok()?;
     socket.read_exact(&mut answer).ok()?;
     std::str::from_utf8(&answer[9..]).ok()?.parse().ok()
+}
+
+/// The head and the body of the answer to a request for a page.
+pub fn get(address: &str, path: &str) -> Option<(String, String)> {
+    let (mut socket, mut answer) = (TcpStream::connect(address).ok()?, String::new());
+    socket.set_read_timeout(Some(Duration::from_secs(60))).ok()?;
+    socket.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes()).ok()?;
+    socket.read_to_string(&mut answer).ok()?;
+    answer.split_once("\r\n\r\n").map(|(head, body)| (head.to_owned(), body.to_owned()))
+}
+
+/// False after saying that the test is skipped.
+pub fn has(program: &str) -> bool {
+    let found = Command::new(program).arg("--version").output().is_ok();
+    if !found {
+        skip(&format!("it needs `{program}`"));
+    }
+    found
 }
 
 pub fn program(name: &str) -> Command {

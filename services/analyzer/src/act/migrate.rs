@@ -66,7 +66,8 @@ pub async fn carry_out(
         let pb::Migration { pipeline, operator, from, to, .. } = migration.clone();
         let span = info_span!("migration", pipeline, operator, from, to, otel.status_code = Empty);
         let transfer = Transfer { pipeline, uid: deployment.uid.clone(), operator, from, to };
-        let begun = span.in_scope(|| {
+        let preparing = info_span!(parent: &span, "migration.prepare");
+        let begun = preparing.in_scope(|| {
             cluster.commit(|state| {
                 if propose(state, &transfer.pipeline, &transfer.operator, &transfer.to)?.from != transfer.from
                 {
@@ -77,8 +78,9 @@ pub async fn carry_out(
             })
         });
         let steps = async move {
-            let committed =
-                transfer.run(cluster, begun.map_err(|status| status.message().to_owned())?, hold).await?;
+            let committed = transfer
+                .run(cluster, begun.map_err(|status| status.message().to_owned())?, preparing, hold)
+                .await?;
             transfer.finish(cluster, committed).await
         };
         steps.instrument(span.clone()).inspect_err(move |_| _ = span.record("otel.status_code", "ERROR"))

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tonic::Status;
-use tracing::{Instrument, info_span};
+use tracing::{Instrument, Span, info_span};
 use weir_mesh::telemetry;
 use weir_model::catalog::Config;
 use weir_proto::v1::{self as pb, MovePhase, OperatorState};
@@ -68,12 +68,16 @@ impl Transfer {
             .for_each(|(ownership, pending)| ownership.r#move = Some(pending));
     }
 
-    /// Returns the generation of the commit. If it fails, the move has been undone.
-    pub async fn run(&self, cluster: &Cluster, begun: u64, hold: bool) -> Result<u64, String> {
+    /// `preparing` is the span in which it was begun. Returns the generation of the commit. If it fails, the move has been undone.
+    pub async fn run(
+        &self,
+        cluster: &Cluster,
+        begun: u64,
+        preparing: Span,
+        hold: bool,
+    ) -> Result<u64, String> {
         let steps = async {
-            self.wait_for(cluster, begun, OperatorState::Prepared)
-                .instrument(info_span!("migration.prepare"))
-                .await?;
+            self.wait_for(cluster, begun, OperatorState::Prepared).instrument(preparing).await?;
             let transfer = async {
                 let generation =
                     self.commit(cluster, |ownership, _| enter(ownership, MovePhase::Transfer))?;

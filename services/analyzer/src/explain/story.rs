@@ -11,7 +11,7 @@ fn capitalised(text: &str) -> String {
     let mut characters = text.chars();
     // A name keeps its case, and p95 is a name.
     let is_word =
-        text.split([' ', ':', ',']).next().is_some_and(|first| first.chars().all(char::is_alphabetic));
+        text.split([' ', ':', ',', '.']).next().is_some_and(|first| first.chars().all(char::is_alphabetic));
     characters
         .next()
         .filter(|_| is_word)

@@ -34,6 +34,37 @@ fn unsound_figures_are_refused_by_field() {
     assert_eq!(paths, ["pipelines[0].events_per_second", "pipelines[0].workers[0].used_millicores"]);
 }
 
+fn model(tuner: &crate::Tuner, pipeline: &str) -> pb::TunerModel {
+    tuner.model(&pb::GetModelRequest { pipeline: pipeline.into(), ..Default::default() }).unwrap()
+}
+
+#[test]
+fn the_curve_holds_the_truth_and_is_surest_where_it_has_been() {
+    let truth = |busy: f64| 9.0 / (1.0 - busy);
+    let mut worker = Worker::new("safe-bo", 1000, truth);
+    worker.noise = 0.03;
+    worker.run(80, 500.0);
+    let model = model(&worker.tuner, "p");
+    let nearest = |limit: f64| model.curve.iter().find(|point| point.limit_millicores >= limit).unwrap();
+    let (chosen, cliff) = (nearest(worker.limit.into()), nearest(0.0));
+    assert!(
+        (chosen.low_p95_ms..chosen.high_p95_ms)
+            .contains(&truth(model.demand_millicores / chosen.limit_millicores)),
+        "{chosen:?}"
+    );
+    assert!(cliff.high_p95_ms - cliff.low_p95_ms > 3.0 * (chosen.high_p95_ms - chosen.low_p95_ms));
+    assert!(model.samples.len() > 3);
+    for sample in &model.samples {
+        assert!(
+            (sample.p95_ms / truth(model.demand_millicores / sample.limit_millicores) - 1.0).abs() < 0.01
+        );
+    }
+    let (answer, others) = model.forecasts.split_first().unwrap();
+    assert_eq!(answer.limits_millicores["gw"], worker.limit);
+    assert!(others.len() >= 2 && others.iter().all(|other| other.score > 0.97 * answer.score), "{others:?}");
+    assert!(worker.tuner.model(&Default::default()).is_none());
+}
+
 fn figure() -> impl Strategy<Value = f64> {
     prop_oneof![Just(0.0), Just(1e-300), Just(1e18), 0.0..10.0, 0.0..5000.0, 0.0..5000.0]
 }
@@ -53,7 +84,11 @@ proptest! {
                 wild.slo_p95_ms = slo.max(1e-300);
                 let others = [pipeline("q", 900.0, 900.0, (500, 500.0, 4000.0)), pipeline("r", 1.0, 1.0, (150, 1.0, 0.0))];
                 let request = pb::TuneRequest { interval_seconds: seconds.max(1e-300), ..request(capacity, [&[wild][..], &others].concat()) };
-                let limits = worker.tuner.tune(&request).unwrap().limits;
+                let pb::TuneResponse { limits, diagnoses, .. } = worker.tuner.tune(&request).unwrap();
+                for (limit, diagnosis) in limits.iter().zip(diagnoses) {
+                    let again = crate::replay(&model(&worker.tuner, &limit.pipeline).replay).unwrap();
+                    prop_assert_eq!((again.limits, again.diagnoses), (vec![limit.clone()], vec![diagnosis]));
+                }
                 prop_assert!(limits.iter().map(|limit| limit.millicores).sum::<u32>() <= capacity);
             }
             if strategy == "safe-bo" {

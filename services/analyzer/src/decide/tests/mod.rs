@@ -1,3 +1,4 @@
+mod reviews;
 mod survival;
 
 use std::sync::Arc;

@@ -1,0 +1,51 @@
+# For `promtool test rules`. Each rule has a series that sets it off, and one that does not.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'weir_pipeline_late{pipeline="bad"}', values: "1x8 0 1x20"}
+      - {series: 'weir_pipeline_late{pipeline="good"}', values: "0x8 1 0x20"}
+      - {series: 'weir_pipeline_finding{pipeline="bad",kind="fleet-too-small"}', values: "1x30"}
+      - {series: 'weir_pipeline_finding{pipeline="good",kind="fleet-too-small"}', values: "_x17 1x3"}
+      - {series: 'weir_pipeline_state{pipeline="bad",state="degraded"}', values: "1x30"}
+      - {series: 'weir_pipeline_state{pipeline="good",state="running"}', values: "1x30"}
+      - {series: 'weir_pipeline_state{pipeline="dark",state="running"}', values: "1x30"}
+      - {series: 'weir_operator_events{pipeline="bad",operator="a",fate="shed"}', values: "0+5x30"}
+      - {series: 'weir_operator_events{pipeline="good",operator="a",fate="shed"}', values: "9x15 7x15"}
+      - {series: 'weir_operator_events{pipeline="good",operator="a",fate="taken"}', values: "0+5x30"}
+      - {series: 'weir_agent_worker_restarts_total{pipeline="bad",node="gw"}', values: "0+1x30"}
+      - {series: 'weir_agent_worker_restarts_total{pipeline="good",node="gw"}', values: "0x15 1x15"}
+      - {series: 'up{job="weir",instance="down"}', values: "0x30"}
+      - {series: 'up{job="weir",instance="up"}', values: "1x30"}
+      - {series: 'up{job="other",instance="down"}', values: "0x30"}
+      - {series: 'weir_node_state{node="gone",site="plant",state="disconnected"}', values: "1x17 stale"}
+      - {series: 'weir_node_state{node="gone",site="plant",state="lost"}', values: "_x18 1x12"}
+      - {series: 'weir_node_state{node="gw",site="plant",state="ready"}', values: "1x30"}
+      - {series: 'weir_service_failing{service="planner"}', values: "1x30"}
+      - {series: 'weir_service_failing{service="tuner"}', values: "0x30"}
+      - {series: 'weir_control_loop_seconds_count{instance="stalled"}', values: "9x30"}
+      - {series: 'weir_control_loop_seconds_count{instance="busy"}', values: "0+4x30"}
+      - {series: 'weir_migrations_total{result="failed"}', values: "0+1x30"}
+      - {series: 'weir_migrations_total{result="done"}', values: "0+1x30"}
+      - {series: 'weir_decisions_total{trigger="regression",outcome="done"}', values: "0x15 1x15"}
+      - {series: 'weir_decisions_total{trigger="late",outcome="done"}', values: "0+1x30"}
+      - {series: 'weir_certificate_expiry_timestamp_seconds{instance="soon"}', values: "86400x30"}
+      - {series: 'weir_certificate_expiry_timestamp_seconds{instance="later"}', values: "8640000x30"}
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 20m
+        exp_samples:
+          - {value: 1, labels: 'ALERTS{alertname="WeirPipelineLate",alertstate="firing",severity="warning",pipeline="bad"}'}
+          - {value: 1, labels: 'ALERTS{alertname="WeirPipelineStuck",alertstate="firing",severity="critical",pipeline="bad",kind="fleet-too-small"}'}
+          - {value: 1, labels: 'ALERTS{alertname="WeirPipelineDegraded",alertstate="firing",severity="critical",pipeline="bad",state="degraded"}'}
+          - {value: 1, labels: 'ALERTS{alertname="WeirPipelineNotMeasured",alertstate="firing",severity="warning",pipeline="dark",state="running"}'}
+          - {value: 1, labels: 'ALERTS{alertname="WeirEventsDropped",alertstate="firing",severity="warning",pipeline="bad",fate="shed"}'}
+          - {value: 1, labels: 'ALERTS{alertname="WeirWorkerRestarting",alertstate="firing",severity="warning",pipeline="bad",node="gw"}'}
+          - {value: 1, labels: 'ALERTS{alertname="WeirProgramDown",alertstate="firing",severity="critical",job="weir",instance="down"}'}
+          - {value: 1, labels: 'ALERTS{alertname="WeirNodeAway",alertstate="firing",severity="warning",node="gone",site="plant"}'}
+          - {value: 1, labels: 'ALERTS{alertname="WeirServiceFailing",alertstate="firing",severity="warning",service="planner"}'}
+          - {value: 1, labels: 'ALERTS{alertname="WeirControlLoopStalled",alertstate="firing",severity="critical",instance="stalled"}'}
+          - {value: 1, labels: 'ALERTS{alertname="WeirMovesFailing",alertstate="firing",severity="warning",result="failed"}'}
+          - {value: 1, labels: 'ALERTS{alertname="WeirMoveUndone",alertstate="firing",severity="info",trigger="regression",outcome="done"}'}
+          - {value: 1, labels: 'ALERTS{alertname="WeirCertificateExpiring",alertstate="firing",severity="warning",instance="soon"}'}
