@@ -8,7 +8,7 @@ export const CHIP_HEIGHT = 34;
 const ROW_HEIGHT = 44;
 const LANE = { padding: 6, gap: 4, leastHeight: 56, idleHeight: 38 };
 const SITE = { header: 26, padding: 5, gap: 22 };
-const COLUMN = { least: 104, most: 210, margin: 12, leastGap: 42, widestChip: 124 };
+const COLUMN = { least: 98, most: 210, margin: 12, leastGap: 40, widestChip: 124 };
 // In a fleet of more nodes than this, those without a part in the pipeline are only counted.
 const MOST_NODES_IN_FULL = 6;
 

@@ -232,7 +232,7 @@ function chip({ deployment, workers, metrics }, { name, kind, pin }, { x, y }, {
     h("title", {}, facts.join("\n")),
     h("rect", { width, height: CHIP_HEIGHT, rx: 7 }),
     h("text", { class: "name", x: width / 2, y: 15 }, shorten(name, Math.floor((width - 6) / NAME_CHARACTER_WIDTH))),
-    h("text", { class: "kind", x: width / 2, y: 27 }, shorten(kind, Math.floor((width - 2) / NOTE_CHARACTER_WIDTH))),
+    h("text", { class: "kind", x: width / 2, y: 27 }, shorten(kind, Math.floor((width - 6) / NOTE_CHARACTER_WIDTH))),
     tag &&
       h(
         "g",
