@@ -68,7 +68,10 @@ impl Caller {
 
     /// Pages and metrics show what a status does.
     pub(crate) fn may_view(&self) -> Result<(), Status> {
-        self.may_call("/weir.v1.AnalyzerService/GetStatus")
+        self.may_call("/weir.v1.AnalyzerService/GetStatus").map_err(|refusal| match &self.0 {
+            Ok(role) => Status::permission_denied(format!("{role} may not read pages or metrics")),
+            Err(_) => refusal,
+        })
     }
 
     /// `path` is `/PACKAGE.SERVICE/METHOD`.

@@ -88,7 +88,9 @@ impl Interval<'_> {
             history.add(&round.cases, SystemTime::now());
         }
         self.set_limits(&mut round, &tuned).await;
-        for Reviewed { decision_id, effect, undo } in reviews.step(&round) {
+        // Under suspicion nothing may move, so nothing is judged that might have to be undone.
+        let reviewed = if suspicion(state).is_some() { Vec::new() } else { reviews.step(&round) };
+        for Reviewed { decision_id, effect, undo } in reviewed {
             metrics::count_effect(&effect);
             let _ = cluster.amend(decision_id, |decision| decision.effect = Some(effect));
             if let Some((case, (undo, inputs))) =

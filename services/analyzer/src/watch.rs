@@ -14,6 +14,7 @@ use tokio::{
 };
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
+use weir_mesh::refusal;
 use weir_model::{
     catalog::Config,
     streams::{MAIN, REJECTED},
@@ -78,7 +79,10 @@ pub fn tail(cluster: &Arc<Cluster>, request: pb::TailEventsRequest) -> Result<Sh
     let (deployment, pb::Tap { operator, output }) =
         (cluster.deployment(&request.pipeline)?, request.tap.unwrap_or_default());
     let output = if output.is_empty() { MAIN.to_owned() } else { output };
-    if !operator.is_empty() || output != REJECTED {
+    if operator.is_empty() && output != REJECTED {
+        return Err(refusal::bad_field("tap.operator", "name an operator, or ask for the output `rejected`"));
+    }
+    if !operator.is_empty() {
         let written = state::pipeline(&deployment).operators.iter().find(|written| written.name == operator);
         let written = written.ok_or_else(|| {
             no_such(&format!("operator of `{}`", request.pipeline), &operator, deployment.operators.keys())

@@ -67,7 +67,7 @@ impl Options {
                     problems.add(
                         "time_limit_seconds",
                         "it must be above 0 and at most an hour",
-                        "shorten it",
+                        "give a time in that range",
                     );
                     Duration::ZERO
                 }

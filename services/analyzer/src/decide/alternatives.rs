@@ -49,7 +49,7 @@ pub fn annotate_limits(
         let [theirs, ours] = [other, chosen].map(|forecast| show_chance(forecast.chance_late));
         let reason = match total(&other.limits_millicores) - total(&chosen.limits_millicores) {
             extra if other.score < chosen.score && extra < 0.0 => {
-                "it scores better for now, but limits leave room for a backlog, and are cut only as far as has lasted".to_owned()
+                "it scores better for now, but a limit leaves room for a backlog, and falls only to what several intervals in a row have asked for".to_owned()
             }
             _ if other.score < chosen.score => "it scores better, but by too little, or its node has no room".to_owned(),
             ..0.0 => format!("the chance of a late interval would be {theirs}, against {ours}"),

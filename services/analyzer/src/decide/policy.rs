@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use weir_model::units::{show_bytes, show_duration};
 use weir_proto::v1 as pb;
 
-use super::{health::Health, placement::anchor};
+use super::{health::Health, placement::anchor, staleness::is_same_limit};
 use crate::state;
 
 /// More CPU is given at once. A cut or a move must be wanted in this many intervals in a row.
@@ -236,9 +236,18 @@ impl Policy {
 
     /// Advice that is not followed would otherwise be recorded again and again.
     pub fn is_new_advice(&mut self, limits: &[pb::LimitChange]) -> bool {
-        self.advice
-            .as_mut()
-            .is_none_or(|advice| std::mem::replace(&mut advice.limits, limits.to_vec()) != limits)
+        let Some(advice) = &mut self.advice else { return true };
+        let is_advised = |new: &pb::LimitChange| {
+            advice.limits.iter().any(|old| {
+                (&old.node, old.from_millicores) == (&new.node, new.from_millicores)
+                    && is_same_limit(old.to_millicores, new.to_millicores)
+            })
+        };
+        let is_new = !limits.iter().all(is_advised);
+        if is_new {
+            advice.limits = limits.to_vec();
+        }
+        is_new
     }
 
     pub fn is_new_move(&mut self, moves: &[pb::PlannedMove]) -> bool {
@@ -292,10 +301,16 @@ pub fn worth_it(health: &Health, plan: &pb::PlanResponse) -> Result<String, Hold
     if added > (LATENCY_HEADROOM * objective - p95).max(LEAST_GAIN.0 * p95.min(objective)) {
         return Err(Hold::WouldBeLate);
     }
-    let [wan_old, wan_new] = [old, new].map(|metrics| show_bytes(metrics.wan_bytes_per_s()));
-    let [latency_old, latency_new] = [old, new].map(|metrics| show_duration(metrics.latency_s()));
+    let changes = [
+        ("WAN traffic", [old, new].map(|metrics| show_bytes(metrics.wan_bytes_per_s()) + "/s")),
+        ("path latency", [old, new].map(|metrics| show_duration(metrics.latency_s()))),
+    ];
+    let changed = changes.into_iter().filter(|(_, [old, new])| old != new);
+    let changes =
+        changed.zip([": ", ", "]).map(|((what, [old, new]), joint)| format!("{joint}{what} {old} -> {new}"));
     Ok(format!(
-        "the plan is {:.0}% cheaper: WAN traffic {wan_old}/s -> {wan_new}/s, path latency {latency_old} -> {latency_new}",
-        100.0 * (1.0 - cost_after / cost_before)
+        "the plan is {:.0}% cheaper{}",
+        100.0 * (1.0 - cost_after / cost_before),
+        String::from_iter(changes)
     ))
 }

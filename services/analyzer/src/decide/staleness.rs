@@ -9,6 +9,10 @@ use crate::state::{self, State};
 /// A limit holds while the tuner's latest answer is within this factor of it.
 const SAME_LIMIT: f64 = 1.25;
 
+pub(super) fn is_same_limit(advised: u32, latest: u32) -> bool {
+    (1.0 / SAME_LIMIT..=SAME_LIMIT).contains(&(f64::from(latest) / f64::from(advised)))
+}
+
 /// The error says what has changed. `tuned` is the tuner's latest answer.
 pub fn check(
     advice: &pb::Decision,
@@ -70,9 +74,9 @@ fn check_limit(
     let latest = tuned.limits.iter().find(|limit| limit.pipeline == *name && limit.node == *node);
     let latest =
         latest.ok_or("it cannot be checked, since the tuner did not answer in the last interval")?.millicores;
-    let ratio = f64::from(latest) / f64::from(*to_millicores);
     // A cut that is milder than today's does no harm.
-    if ratio > SAME_LIMIT || (to_millicores > from_millicores && ratio < 1.0 / SAME_LIMIT) {
+    let is_mild_cut = to_millicores < from_millicores && latest < *to_millicores;
+    if !is_same_limit(*to_millicores, latest) && !is_mild_cut {
         return Err(format!("the tuner now asks for {latest}m on {node}, not {to_millicores}m"));
     }
     Ok(())

@@ -8,6 +8,7 @@ use super::{PIPELINE, apply, fleet, plan, snapshot};
 use crate::{
     decide::{
         effect::judge,
+        policy::Policy,
         review::{self, Reviewed, Reviews},
         round::Memory,
         scenario, staleness,
@@ -188,4 +189,15 @@ fn advice_is_stale_once_its_grounds_are_gone() {
     assert_eq!([200, 450].map(|latest| check(&cut(1000), &calm, latest)), ["", ""]);
     assert!(check(&cut(1000), &calm, 800).contains("now asks for 800m"));
     assert!(check(&cut(900), &calm, 400).contains("no longer 900m"));
+}
+
+#[test]
+fn a_limit_that_wavers_is_advised_again_only_when_the_old_advice_is_stale() {
+    let deployment = apply(&mut fleet(), &format!("{PIPELINE}mode: advise"));
+    let mut policy = Policy::default();
+    let _ = policy.observe(&deployment, Err(String::new()));
+    let mut is_new = |to_millicores| {
+        policy.is_new_advice(&[pb::LimitChange { node: "edge".into(), from_millicores: 1000, to_millicores }])
+    };
+    assert_eq!([400, 425, 375, 475, 525, 500].map(&mut is_new), [true, false, false, false, true, false]);
 }
