@@ -44,7 +44,9 @@ impl Args {
         let (mut decisions, resume_token) =
             newest(&mut client::client(channel.clone()), &pipeline, filter, self.last).await?;
         let text = match &decisions[..] {
-            [] if !self.follow => "No decisions yet.".to_owned(),
+            [] if self.follow || self.last == 0 => String::new(),
+            [] if pipeline.is_empty() => "No decisions yet.".to_owned(),
+            [] => format!("No decisions about `{pipeline}` are on record."),
             all => all.iter().map(entry).collect(),
         };
         if !self.follow {

@@ -72,7 +72,7 @@ impl Cluster {
 
     pub fn decision(&self, id: u64) -> Result<pb::Decision, Status> {
         if id == 0 {
-            return Err(refusal::bad_field("id", "`id` is missing; the first decision is 1"));
+            return Err(refusal::bad_field("id", "there is no decision 0; the first is 1"));
         }
         self.with_store(|store| store.decision(id))?.ok_or_else(|| no_such_decision(id))
     }

@@ -92,7 +92,7 @@ pub fn judge(
         (_, false) if !moved && new_limit < old_limit => {
             (EffectKind::Helped, format!("it stayed on time with {}m less CPU", old_limit - new_limit))
         }
-        _ if is_faster && (moved || before.late()) => (EffectKind::Helped, "events arrive sooner".to_owned()),
+        _ if is_faster => (EffectKind::Helped, "events arrive sooner".to_owned()),
         _ if moved && !was_behind && always(&is_slower) => {
             (EffectKind::Worse, "events take much longer".to_owned())
         }
@@ -105,7 +105,10 @@ pub fn judge(
     };
     let is_the_loads_doing = match kind {
         EffectKind::Worse => load > SAME_LOAD,
-        EffectKind::Helped => load < 1.0 / SAME_LOAD && (before.late() || (moved && !sends_less)),
+        EffectKind::Helped => {
+            load < 1.0 / SAME_LOAD
+                && (before.late() || if moved { !sends_less } else { new_limit >= old_limit })
+        }
         _ => false,
     };
     let loads = [before, &measured].map(|figures| show_number(figures.offered_per_second()));

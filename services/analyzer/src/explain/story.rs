@@ -6,6 +6,7 @@ use weir_proto::v1::{self as pb, EffectKind, Outcome, Trigger};
 use crate::decide::alternatives::show_chance;
 
 const MOST_NAMED: usize = 3;
+const NOTABLE_RISE: f64 = 1.1;
 
 fn capitalised(text: &str) -> String {
     let mut characters = text.chars();
@@ -169,12 +170,18 @@ fn cost(decision: &pb::Decision) -> Vec<String> {
         1.. => Some(format!("it reserves {more_cpu}m more CPU, and pauses nothing")),
         _ => Some(format!("it frees {}m of CPU, and pauses nothing", -more_cpu)),
     };
+    let measured = decision.effect.as_ref().and_then(|effect| effect.measured);
+    let [old, new] = [decision.observed, measured].map(|figures| figures?.limit_millicores);
+    let room = old.zip(new).filter(|(old, new)| !decision.migrations.is_empty() && *new > NOTABLE_RISE * old);
+    let room = room.map(|(old, new)| {
+        format!("its CPU limits went from {old:.0}m to {new:.0}m, since a worker gets room for what arrives, until the tuner takes back what is spare")
+    });
     let risk = decision.predicted.and_then(|predicted| predicted.chance_late);
     let risk =
         risk.map(|chance| format!("the tuner put the chance of a late interval at {}", show_chance(chance)));
     let drops = (decision.shedding == Some(true))
         .then(|| "stale events are dropped, as the pipeline's `shedding` allows, and counted".to_owned());
-    decision.migrations.iter().filter_map(of_move).chain(cpu).chain(risk).chain(drops).collect()
+    decision.migrations.iter().filter_map(of_move).chain(cpu).chain(room).chain(risk).chain(drops).collect()
 }
 
 fn effect(decision: &pb::Decision) -> Vec<String> {
@@ -186,9 +193,10 @@ fn effect(decision: &pb::Decision) -> Vec<String> {
         EffectKind::Pending | EffectKind::Unspecified => "that is still being measured".to_owned(),
     });
     let sequel = match (decision.outcome(), decision.approved_by, decision.undone_by) {
-        (Outcome::Advised, 0, _) => {
-            Some(format!("it is only advice; `weir approve {}` carries it out", decision.id))
-        }
+        (Outcome::Advised, 0, _) => Some(format!(
+            "it is only advice; `weir approve {}` carries it out, unless it has gone stale",
+            decision.id
+        )),
         (Outcome::Advised, by, _) => Some(format!("it was approved; decision {by} says how it went")),
         (_, _, by @ 1..) => {
             Some(format!("decision {by} took it back, and it is not tried again for an hour"))
@@ -205,7 +213,7 @@ fn comparison(decision: &pb::Decision) -> Vec<pb::ComparisonRow> {
         ("p95 latency", |figures| figures.p95_seconds, show_duration),
         ("objective", |figures| figures.objective_seconds, show_duration),
         ("WAN traffic", |figures| figures.wan_bytes_per_second, |rate| show_bytes(rate) + "/s"),
-        ("CPU limit", |figures| figures.limit_millicores, |limit| format!("{limit:.0}m")),
+        ("CPU limit and loans", |figures| figures.limit_millicores, |limit| format!("{limit:.0}m")),
         ("CPU used", |figures| figures.used_millicores, |used| format!("{used:.0}m")),
         ("load", |figures| figures.offered_per_second, |rate| show_number(rate) + " events/s"),
         ("backlog", |figures| figures.backlog_events, |events| format!("{events:.0} events")),
