@@ -9,7 +9,7 @@ from harness import Demo
 VERDICT = re.compile("Helped|No clear change|Made it worse|Effect unclear")
 
 
-def test_a_migration_of_the_demo_says_why_what_it_cost_and_whether_it_helped(page, tmp_path):
+def test_a_migration_of_the_demo_says_why_what_it_cost_and_whether_it_helped(page, traffic, tmp_path):
     demo = Demo(tmp_path, "40s")
     try:
         page.goto(demo.dashboard)
@@ -39,7 +39,8 @@ def test_a_migration_of_the_demo_says_why_what_it_cost_and_whether_it_helped(pag
         headline = panel.get_by_role("heading", level=2).inner_text()
         page.reload()
         expect(panel.get_by_role("heading", level=2)).to_have_text(headline)
+        assert traffic.unexpected_errors() == []
     finally:
-        # The page must stop polling first, or it would log errors.
-        page.goto(f"{demo.dashboard}icon.svg")
+        # The page goes on polling.
+        traffic.may_fail = True
         demo.stop()
