@@ -1,6 +1,7 @@
 //! The agent's call to the analyzer: assignments come in, and status goes out.
 
 use std::{
+    net::SocketAddr,
     sync::{Arc, atomic::Ordering},
     time::{Duration, SystemTime},
 };
@@ -20,9 +21,11 @@ use crate::node::Node;
 const WORKER_WAIT: Duration = Duration::from_secs(2);
 /// The analyzer asks again after this.
 const LONGEST_SHOW: Duration = Duration::from_secs(3600);
+/// Only a store that is restored from a backup takes a removed node back.
+const REMOVED_WAIT: Duration = Duration::from_secs(600);
 
 /// Never returns. While the analyzer is away, the assignment in force stays so.
-pub async fn follow(node: &Arc<Node>, analyzer: Channel, hello: pb::AgentHello) {
+pub async fn follow(node: &Arc<Node>, analyzer: Channel, analyzer_address: &str, hello: pb::AgentHello) {
     let (mut backoff, mut last_failure) = (Backoff::default(), String::new());
     loop {
         let attached = || {
@@ -34,7 +37,8 @@ pub async fn follow(node: &Arc<Node>, analyzer: Channel, hello: pb::AgentHello) 
         };
         let running = node.in_force();
         let store_id = if node.is_idle() { String::new() } else { running.store_id.clone() };
-        let hello = pb::AgentHello { store_id, running: Some(running), ..hello.clone() };
+        let address = facing(&hello.address, analyzer_address).await.unwrap_or(hello.address.clone());
+        let hello = pb::AgentHello { store_id, address, running: Some(running), ..hello.clone() };
         let ended = attach(node, &analyzer, hello, attached).await.err();
         node.attached.store(false, Ordering::Relaxed);
         let failure = ended.as_ref().map_or("it closed the call", weir_mesh::describe);
@@ -42,8 +46,20 @@ pub async fn follow(node: &Arc<Node>, analyzer: Channel, hello: pb::AgentHello) 
             tracing::warn!("not attached to the analyzer, and trying again: {failure}");
             last_failure = failure.to_owned();
         }
+        if ended.as_ref().is_some_and(weir_mesh::refusal::is_removal) {
+            node.leave();
+            tokio::time::sleep(REMOVED_WAIT).await;
+        }
         tokio::time::sleep(backoff.next_wait()).await;
     }
+}
+
+/// For an address on all interfaces: the same on the one that leads to the analyzer. Nothing is sent.
+async fn facing(listening: &str, analyzer: &str) -> Option<String> {
+    let own = listening.parse::<SocketAddr>().ok().filter(|own| own.ip().is_unspecified())?;
+    let socket = tokio::net::UdpSocket::bind((own.ip(), 0)).await.ok()?;
+    socket.connect(weir_mesh::authority_of(analyzer)).await.ok()?;
+    Some(SocketAddr::new(socket.local_addr().ok()?.ip().to_canonical(), own.port()).to_string())
 }
 
 async fn attach(

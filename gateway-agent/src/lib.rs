@@ -9,6 +9,7 @@ mod control;
 mod copies;
 pub mod cpu;
 mod disk;
+mod enrolment;
 #[cfg(any(test, fuzzing))]
 pub mod exercise;
 mod expression;
@@ -38,7 +39,7 @@ pub use formats::trace::read as read_trace;
 use tonic::service::Routes;
 use weir_mesh::{
     Dialer, Listener, MAX_MESSAGE_BYTES, Role, ServeArgs, Shutdown, Usage, default_address,
-    file_store::FileStore,
+    file_store::FileStore, tls::TlsArgs,
 };
 use weir_model::{
     Problems,
@@ -52,35 +53,41 @@ use weir_proto::v1::{
 };
 pub use worker::run_if_asked as run_worker_if_asked;
 
-use crate::{cell::Cell, cpu::Enforcer, disk::Disk, host::Host, node::Node, paths::PathPolicy};
+use crate::{cell::Cell, cpu::Enforcer, disk::Disk, enrolment::Enrolment, host::Host, node::Node, paths::PathPolicy};
 
 const MOST_UNSENT_SPANS: usize = 256;
+const ALL_INTERFACES: &str = "0.0.0.0:7704";
+/// What is idle is reported or probed once in this many intervals, since gateways pay for their traffic.
+const IDLE_INTERVALS: u32 = 12;
 
 /// Run pipelines on this machine
-#[derive(clap::Parser, Debug)]
+#[derive(clap::Parser)]
 #[command(name = "weir-agent", version)]
 pub struct Args {
     /// The node's name [default: the one in its certificate, or the host name]
     #[arg(long, env = "WEIR_NODE")]
     name: Option<String>,
-    /// The site that the node is at
+    /// Join the fleet with a token from `weir node invite`, which also sets its name and site
+    #[arg(long, value_name = "TOKEN", env = "WEIR_JOIN_TOKEN", hide_env_values = true)]
+    join: Option<String>,
+    /// The site that the node is at, unless it has joined or the fleet lists it
     #[arg(long, default_value = "default")]
     site: String,
     /// What the site is, unless the analyzer's fleet file says
     #[arg(long, value_parser = ["edge", "cloud"], default_value = "edge")]
     site_kind: String,
-    /// The address that other agents connect to
-    #[arg(long, value_name = "ADDR", default_value = default_address::AGENT)]
-    listen: String,
-    /// How other agents reach that address [default: the address itself]
+    /// The address that other agents connect to [default: 127.0.0.1:7704; once it has joined, 0.0.0.0:7704]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// How other agents reach that address [default: the address itself, or the one that faces the analyzer]
     #[arg(long, value_name = "ADDR")]
     advertise: Option<String>,
     /// The analyzer's address
     #[arg(long, value_name = "ADDR", env = "WEIR_SERVER", default_value = default_address::ANALYZER)]
     analyzer: String,
-    /// The monitor's address
-    #[arg(long, value_name = "ADDR", default_value = default_address::MONITOR)]
-    monitor: String,
+    /// The monitor's address [default: 127.0.0.1:7701; once it has joined, the one that the analyzer names]
+    #[arg(long, value_name = "ADDR")]
+    monitor: Option<String>,
     /// An HTTP CONNECT proxy to reach other agents through
     #[arg(long, value_name = "ADDR")]
     peer_proxy: Option<String>,
@@ -120,7 +127,7 @@ pub struct Args {
     /// Never lend a worker spare CPU between the tuner's intervals
     #[arg(long)]
     no_lending: bool,
-    /// How often to report to the monitor and probe links
+    /// How often to report to the monitor and probe links; what is idle gets every twelfth
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "5s")]
     report_interval: Duration,
     #[command(flatten)]
@@ -137,22 +144,29 @@ pub fn main(args: Args) -> ExitCode {
 }
 
 async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
-    let dialer = Dialer::new(&args.serve.tls)?;
+    let mut dialer = Dialer::new(&args.serve.tls)?;
+    if dialer.tls.is_some() && args.join.is_some() {
+        return Err(Usage("--join gets it a certificate, so it cannot go with --tls-dir".to_owned()).into());
+    }
+    let (disk, mut enrolment) = (Disk::open(&args.data_dir)?, None);
+    if dialer.tls.is_none() {
+        let opening = Enrolment::open(disk.path(), &args.analyzer, args.join.as_deref());
+        let Some(opened) = shutdown.run_until_cancelled(opening).await else { return Ok(()) };
+        enrolment = opened?;
+        let tls_dir = enrolment.as_ref().map(|enrolment| enrolment.directory.clone());
+        dialer = Dialer::new(&TlsArgs { tls_dir, ..args.serve.tls.clone() })?;
+    }
+    dialer.keepalive = Some(args.serve.keepalive());
     let name = node_name(args, &dialer)?;
+    let site = dialer.tls.as_ref().and_then(|own| own.holder().enrolled_at).unwrap_or(args.site.clone());
     let mut problems = Problems::default();
     check_name("--name", &name, &mut problems);
-    check_name("--site", &args.site, &mut problems);
+    check_name("--site", &site, &mut problems);
     problems.or(()).map_err(|problems| Usage(problems.to_string()))?;
-    let (analyzer, monitor) = (dialer.channel(&args.analyzer)?, dialer.channel(&args.monitor)?);
-    let listener = Listener::bind(&args.listen, &dialer).await?;
-    if args.advertise.is_none() && listener.address.ip().is_unspecified() {
-        return Err(Usage(format!(
-            "other agents cannot dial {}; add --advertise HOST:PORT",
-            listener.address
-        ))
-        .into());
-    }
-    let disk = Disk::open(&args.data_dir)?;
+    let monitor = args.monitor.clone().or(enrolment.as_ref().map(Enrolment::monitor));
+    let monitor = dialer.channel(monitor.as_deref().unwrap_or(default_address::MONITOR))?;
+    let analyzer = dialer.channel(&args.analyzer)?;
+    let (listener, address) = listen(args, &dialer, enrolment.is_some()).await?;
     let key = dialer.tls.as_ref().map(|own| std::path::absolute(own.key_file())).transpose()?;
     let cell = Cell {
         user: cell::user(args.worker_user.as_deref())?,
@@ -171,9 +185,9 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let hello = pb::AgentHello {
         id: disk.id.clone(),
         name: name.clone(),
-        site: args.site.clone(),
+        site,
         site_kind: site_kind.into(),
-        address: args.advertise.clone().unwrap_or_else(|| listener.address.to_string()),
+        address,
         capacity_millicores: capacity.millicores,
         enforcement: enforcer.kind.into(),
         enforcement_note: enforcer.note.clone(),
@@ -197,7 +211,8 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         tokio::select! {
             () = shutdown.cancelled() => {}
             () = fetch::keep_fetching(&node, analyzer.clone()) => {}
-            () = control::follow(&node, analyzer, hello) => {}
+            () = control::follow(&node, analyzer, &args.analyzer, hello) => {}
+            Some(()) = async { enrolment?.keep_renewing().await; None } => {}
             () = report::keep_reporting(&node, monitor, capacity, interval) => {}
         }
         node.stop().await;
@@ -207,6 +222,17 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         listener.serve_routes(routes, &names, shutdown.clone()).await
     };
     tokio::join!(serve, steer).0
+}
+
+/// With the address to advertise. An unspecified one is completed at each call to the analyzer.
+async fn listen(args: &Args, dialer: &Dialer, has_joined: bool) -> anyhow::Result<(Listener, String)> {
+    let default = if has_joined { ALL_INTERFACES } else { default_address::AGENT };
+    let listener = Listener::bind(args.listen.as_deref().unwrap_or(default), dialer).await?;
+    if args.advertise.is_none() && listener.address.ip().is_unspecified() && !has_joined {
+        return Err(Usage(format!("other agents cannot dial {}; add --advertise HOST:PORT", listener.address)).into());
+    }
+    let address = args.advertise.clone().unwrap_or_else(|| listener.address.to_string());
+    Ok((listener, address))
 }
 
 fn node_name(args: &Args, dialer: &Dialer) -> Result<String, Usage> {

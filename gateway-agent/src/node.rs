@@ -129,13 +129,20 @@ impl Node {
         self.disk.sweep(|uid| running.iter().any(|running| running == uid));
     }
 
+    /// For a node that was removed. Its operators have been given up, or run elsewhere by now.
+    pub fn leave(self: &Arc<Self>) {
+        let pb::Assignment { store_id, generation, run, revoked_keys, .. } = self.in_force();
+        self.assign(pb::Assignment { store_id, generation, run, revoked_keys, ..Default::default() });
+    }
+
     fn converge(self: &Arc<Self>, assignment: pb::Assignment) {
         let files = fetch::wanted(&assignment, &self.name);
         if self.wanted_files.send_if_modified(|wanted| std::mem::replace(wanted, files.clone()) != files) {
-            self.host.files.sweep(assignment.deployments.iter());
+            self.host.files.sweep(assignment.deployments.iter().flat_map(|deployment| &deployment.pipeline));
         }
         *self.in_force.lock() = assignment.clone();
         self.copies.assign(assignment.copies);
+        self.peers.revoke(assignment.revoked_keys);
         peers::connect(self, assignment.peers);
         let mut pipelines = assignment.deployments.iter().flat_map(|deployment| &deployment.pipeline);
         self.peers.paced.store(pipelines.any(priority::uses_lanes), Ordering::Relaxed);

@@ -309,7 +309,16 @@ impl Run<'_> {
         while let Some(Ok(frame)) = frames.next().await {
             match wire::FromWorker::decode(frame.freeze()).ok().and_then(|message| message.message) {
                 Some(from_worker::Message::Routed(wire::Routed { node: to, packet })) => {
-                    node.route(&to, pb::Packet { uid: uid.clone(), ..packet.unwrap_or_default() });
+                    let mut packet = packet.unwrap_or_default();
+                    let is_partner = |uid: &str| {
+                        self.supervisor.desired.borrow().as_ref().is_some_and(|own| own.partners.contains_key(uid))
+                    };
+                    if packet.uid.is_empty() {
+                        packet.uid = uid.clone();
+                    } else if packet.for_copies || !is_partner(&packet.uid) {
+                        continue;
+                    }
+                    node.route(&to, packet);
                 }
                 Some(from_worker::Message::Update(wire::OperatorUpdate { operator, status })) => {
                     let status = status.unwrap_or_default();

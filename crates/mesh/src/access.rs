@@ -4,6 +4,10 @@ use std::fmt;
 
 use tonic::Status;
 
+use crate::{refusal, tls::Holder};
+
+pub(crate) const REVOKED: &str = "its certificate is revoked, since its node was removed";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Role {
     Admin,
@@ -47,7 +51,7 @@ impl fmt::Display for Role {
 
 /// The other end of a TLS connection, or why its certificate gives it no role.
 #[derive(Clone, Debug)]
-pub struct Caller(pub Result<Role, String>);
+pub struct Caller(pub Result<Role, String>, pub Holder);
 
 impl Caller {
     pub fn of<T>(request: &tonic::Request<T>) -> Option<Caller> {
@@ -58,11 +62,11 @@ impl Caller {
     pub fn speaks_for(caller: Option<Caller>, node: &str) -> Result<(), Status> {
         match caller {
             None => Ok(()),
-            Some(Caller(Ok(Role::Agent(name)))) if name == node => Ok(()),
-            Some(Caller(Ok(role))) => {
+            Some(Caller(Ok(Role::Agent(name)), _)) if name == node => Ok(()),
+            Some(Caller(Ok(role), _)) => {
                 Err(Status::permission_denied(format!("{role} may not speak for {node:.63}")))
             }
-            Some(Caller(Err(why))) => Err(Status::permission_denied(why)),
+            Some(Caller(Err(why), _)) => Err(Status::permission_denied(why)),
         }
     }
 
@@ -76,8 +80,14 @@ impl Caller {
 
     /// `path` is `/PACKAGE.SERVICE/METHOD`.
     pub fn may_call(&self, path: &str) -> Result<(), Status> {
-        let role = self.0.as_ref().map_err(Status::permission_denied)?;
         let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
+        let role = match &self.0 {
+            // It asks for a token or a known key instead.
+            _ if service == "weir.v1.EnrolmentService" => return Ok(()),
+            Ok(role) => role,
+            Err(why) if why == REVOKED => return Err(refusal::removed(why)),
+            Err(why) => return Err(Status::permission_denied(why)),
+        };
         if roles_for(service, method).contains(&role.word()) {
             Ok(())
         } else {
@@ -98,12 +108,12 @@ fn roles_for(service: &str, method: &str) -> &'static [&'static str] {
         (
             "AnalyzerService",
             "GetStatus" | "ListNodes" | "ListPipelines" | "ExplainPipeline" | "GetHistory" | "GetScenario"
-            | "ListDecisions" | "GetDecision" | "WatchDecisions" | "TailEvents" | "GetLogs",
+            | "ListDecisions" | "GetDecision" | "WatchDecisions" | "TailEvents" | "GetLogs" | "GetRollout",
         ) => &["admin", "viewer"],
         ("MonitorService", "GetSnapshot") | ("TunerService", "GetModel") | ("PlannerService", _) => {
             &["admin", "viewer", "service"]
         }
-        ("TunerService", _) => &["admin", "service"],
+        ("TunerService", _) | ("MonitorService", "SetRevokedKeys") => &["admin", "service"],
         ("FileService", "GetFile") => &["admin", "agent"],
         ("MonitorService", "Report") | ("ControlService" | "PeerService", _) => &["agent"],
         _ => &["admin"],

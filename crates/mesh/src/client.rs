@@ -37,6 +37,20 @@ pub struct Dialer {
     pub insecure: bool,
     /// An HTTP CONNECT proxy, and the header lines to send it.
     pub proxy: Option<(String, String)>,
+    /// After how long a silent connection is probed. Default: [`KEEPALIVE`].
+    pub keepalive: Option<Duration>,
+}
+
+enum Security {
+    Plaintext,
+    /// With the role that must answer.
+    Mutual(Arc<Credentials>, Role),
+    Visitor(Arc<rustls::ClientConfig>),
+}
+
+/// An address without its scheme.
+pub fn authority_of(address: &str) -> &str {
+    address.strip_prefix("https://").or(address.strip_prefix("http://")).unwrap_or(address).trim_end_matches('/')
 }
 
 /// A lazy connection for generated clients. Its server need not be up yet.
@@ -50,7 +64,7 @@ pub struct Channel {
 
 impl Dialer {
     pub fn new(args: &TlsArgs) -> Result<Dialer, Usage> {
-        Ok(Dialer { tls: args.credentials()?, insecure: args.insecure, proxy: None })
+        Ok(Dialer { tls: args.credentials()?, insecure: args.insecure, ..Dialer::default() })
     }
 
     /// To one of the four services. `address` is `HOST:PORT`, with or without a scheme.
@@ -59,31 +73,39 @@ impl Dialer {
     }
 
     pub fn channel_to(&self, role: Role, address: &str) -> Result<Channel, Usage> {
-        let secure = address.strip_prefix("https://");
-        if secure.is_some() && self.tls.is_none() {
+        if address.starts_with("https://") && self.tls.is_none() {
             return Err(Usage(format!("{address} needs a certificate; pass --tls-dir")));
         }
-        let authority =
-            secure.or(address.strip_prefix("http://")).unwrap_or(address).trim_end_matches('/').to_owned();
+        self.open(address, self.tls.clone().map_or(Security::Plaintext, |own| Security::Mutual(own, role)))
+    }
+
+    /// To a service, over TLS but without a certificate. Without authorities, anyone may be answering.
+    pub fn visit(address: &str, authorities_pem: Option<&str>) -> anyhow::Result<Channel> {
+        Ok(Dialer::default().open(address, Security::Visitor(tls::visitor(authorities_pem)?))?)
+    }
+
+    fn open(&self, address: &str, security: Security) -> Result<Channel, Usage> {
+        let authority = authority_of(address).to_owned();
         let endpoint = Endpoint::from_shared(format!("http://{authority}"))
             .ok()
             .filter(|endpoint| endpoint.uri().port().is_some() && endpoint.uri().path() == "/")
             .ok_or_else(|| Usage(format!("`{address}` is not an address; write it as HOST:PORT")))?
-            .http2_keep_alive_interval(KEEPALIVE)
+            .http2_keep_alive_interval(self.keepalive.unwrap_or(KEEPALIVE))
             .keep_alive_timeout(KEEPALIVE)
             .max_frame_size(FRAME_BYTES)
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(WINDOW_BYTES);
         let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
         let local = host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback());
-        if !local && !self.insecure && self.tls.is_none() {
+        if !local && !self.insecure && matches!(security, Security::Plaintext) {
             return Err(Usage(format!(
                 "{address} is beyond loopback, and the call would be plaintext; pass --tls-dir, or --insecure to allow that"
             )));
         }
         let connector = Arc::new(Connector {
             authority,
-            tls: self.tls.clone().map(|credentials| (credentials, host.to_owned(), role)),
+            host: host.to_owned(),
+            security,
             proxy: self.proxy.clone(),
             schedule: Mutex::new((Backoff::default(), Instant::now())),
         });
@@ -100,8 +122,8 @@ impl Dialer {
 
 struct Connector {
     authority: String,
-    /// With the host, and the role that must answer there.
-    tls: Option<(Arc<Credentials>, String, Role)>,
+    host: String,
+    security: Security,
     proxy: Option<(String, String)>,
     /// With the earliest time of the next attempt.
     schedule: Mutex<(Backoff, Instant)>,
@@ -113,10 +135,15 @@ impl Connector {
         tokio::time::sleep_until(not_before).await;
         let open = async {
             let socket = self.open().await?;
-            let Some((credentials, host, role)) = &self.tls else { return Ok(Either::Left(socket)) };
-            tls::connect(socket, host, credentials.clone(), role)
-                .await
-                .map(|secured| Either::Right(Box::new(secured)))
+            io::Result::Ok(match &self.security {
+                Security::Plaintext => Either::Left(socket),
+                Security::Mutual(own, role) => {
+                    Either::Right(Either::Left(Box::new(tls::connect(socket, &self.host, own.clone(), role).await?)))
+                }
+                Security::Visitor(client) => {
+                    Either::Right(Either::Right(Box::new(tls::visit(socket, &self.host, client.clone()).await?)))
+                }
+            })
         };
         let outcome = tokio::time::timeout(CONNECT_WAIT, open).await.unwrap_or_else(|late| Err(late.into()));
         let (backoff, not_before) = &mut *self.schedule.lock();

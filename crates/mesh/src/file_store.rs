@@ -28,7 +28,7 @@ pub struct FileStore {
     pub takes_files: bool,
 }
 
-fn hex(digest: Sha256) -> String {
+pub(crate) fn hex(digest: Sha256) -> String {
     digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
@@ -112,9 +112,8 @@ impl FileStore {
     }
 
     /// Removes what has not been in use for a day.
-    pub fn sweep<'a>(&self, in_use: impl Iterator<Item = &'a pb::Deployment>) {
-        let operators =
-            in_use.flat_map(|deployment| &deployment.pipeline).flat_map(|pipeline| &pipeline.operators);
+    pub fn sweep<'a>(&self, in_use: impl Iterator<Item = &'a pb::Pipeline>) {
+        let operators = in_use.flat_map(|pipeline| &pipeline.operators);
         let in_use: HashSet<&str> =
             operators.flat_map(|operator| operator.files.values()).map(|file| file.sha256.as_str()).collect();
         in_use.iter().for_each(|sha256| _ = self.touch(sha256));
@@ -185,12 +184,12 @@ mod tests {
         let operator = pb::Operator { files: [("a".into(), file.clone())].into(), ..Default::default() };
         let pipeline = Some(pb::Pipeline { operators: vec![operator], ..Default::default() });
         let deployment = pb::Deployment { pipeline, ..Default::default() };
-        store.sweep([&deployment].into_iter());
+        store.sweep(deployment.pipeline.iter());
         assert!(unused.exists());
         for path in [&unused, &store.path(ABC).unwrap()] {
             fs::File::open(path).unwrap().set_modified(SystemTime::now() - 2 * KEPT_UNUSED).unwrap();
         }
-        store.sweep([&deployment].into_iter());
+        store.sweep(deployment.pipeline.iter());
         assert!(store.has(&file) && !unused.exists());
     }
 }

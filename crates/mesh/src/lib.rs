@@ -16,7 +16,7 @@ pub mod tls;
 
 pub use access::{Caller, Role};
 pub use backoff::Backoff;
-pub use client::{Channel, Dialer, describe};
+pub use client::{Channel, Dialer, authority_of, describe};
 pub use data_dir::DataDir;
 pub use lifecycle::{Shutdown, Usage, on_signal, run};
 pub use server::{Listener, READY_PREFIX, ServeArgs, with_health_and_reflection};
@@ -33,7 +33,7 @@ pub mod default_address {
     pub const AGENT: &str = "127.0.0.1:7704";
 }
 
-/// Silence on a connection is probed after this long, and ends it after as long again.
+/// How long the answer to a probe of a silent connection may take. Clients of a moment also probe after this long.
 pub const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(5);
 /// A batch of events then takes one HTTP/2 frame and one write, and not dozens.
 const FRAME_BYTES: u32 = 1 << 20;

@@ -20,3 +20,15 @@ pub fn not_now(kind: &str, subject: &str, message: String) -> Status {
     let details = ErrorDetails::with_precondition_failure_violation(kind, subject, &message);
     Status::with_error_details(Code::FailedPrecondition, message, details)
 }
+
+const REMOVED: &str = "NODE_REMOVED";
+
+/// Tells an agent that its node is no longer in the fleet.
+pub fn removed(message: &str) -> Status {
+    let details = ErrorDetails::with_error_info(REMOVED, "weir", []);
+    Status::with_error_details(Code::PermissionDenied, message, details)
+}
+
+pub fn is_removal(status: &Status) -> bool {
+    status.get_details_error_info().is_some_and(|info| info.reason == REMOVED)
+}

@@ -30,6 +30,8 @@ const LONGEST_CALL: Duration = Duration::from_secs(3600);
 /// How long calls in flight may take to finish after a signal.
 const DRAIN_WAIT: Duration = Duration::from_secs(10);
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(5);
+/// Probes are most of what an idle gateway sends. NATs forget a connection after a minute or more.
+const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(20);
 const MOST_HANDSHAKES: usize = 512;
 const MOST_CALLS_ON_A_CONNECTION: u32 = 1024;
 
@@ -38,15 +40,22 @@ const MOST_CALLS_ON_A_CONNECTION: u32 = 1024;
 pub struct ServeArgs {
     #[command(flatten)]
     pub tls: TlsArgs,
+    /// After how long a silent connection is probed; it ends 5 s later. Shorter costs more traffic [default: 20s]
+    #[arg(long, value_name = "DURATION", env = "WEIR_KEEPALIVE", value_parser = weir_model::units::parse_duration)]
+    pub keepalive: Option<Duration>,
     /// Stop when standard input closes
     #[arg(long, hide = true)]
     pub supervised: bool,
 }
 
 impl ServeArgs {
+    pub fn keepalive(&self) -> Duration {
+        self.keepalive.unwrap_or(DEFAULT_KEEPALIVE).clamp(Duration::from_secs(1), Duration::from_secs(3600))
+    }
+
     /// For one of the four services.
     pub fn dialer(&self) -> Result<Dialer, Usage> {
-        let dialer = Dialer::new(&self.tls)?;
+        let dialer = Dialer { keepalive: Some(self.keepalive()), ..Dialer::new(&self.tls)? };
         match dialer.tls.as_ref().map(|own| &own.role).filter(|role| **role != Role::Service) {
             Some(role) => {
                 Err(Usage(format!("its certificate is that of {role}; issue one for the role `service`")))
@@ -63,7 +72,9 @@ impl ServeArgs {
 pub struct Listener {
     pub address: SocketAddr,
     socket: tokio::net::TcpListener,
-    tls: Option<Arc<Credentials>>,
+    pub tls: Option<Arc<Credentials>>,
+    takes_visitors: bool,
+    keepalive: Duration,
     guard: Guard,
     pages: Router,
     read: Arc<dyn Fn(&mut Readings) + Send + Sync>,
@@ -73,6 +84,7 @@ pub struct Listener {
 fn secure(
     sockets: TcpIncoming,
     credentials: Arc<Credentials>,
+    takes_visitors: bool,
 ) -> impl Stream<Item = std::io::Result<tls::Secured>> {
     let greet = move |socket: std::io::Result<tokio::net::TcpStream>| {
         let credentials = credentials.clone();
@@ -83,7 +95,7 @@ fn secure(
             };
             let from = socket.peer_addr().ok()?;
             let secured =
-                tokio::time::timeout(HANDSHAKE_WAIT, tls::accept(socket, credentials)).await.ok()?;
+                tokio::time::timeout(HANDSHAKE_WAIT, tls::accept(socket, credentials, takes_visitors)).await.ok()?;
             secured.inspect_err(|error| log_refusal(from, error)).ok().map(Ok)
         }
     };
@@ -125,7 +137,13 @@ impl Listener {
             (None, true) => Guard::Nothing,
         };
         let (address, tls) = (socket.local_addr()?, dialer.tls.clone());
-        Ok(Listener { address, socket, tls, guard, pages: Router::new(), read: Arc::new(|_| {}) })
+        let (keepalive, pages) = (dialer.keepalive.unwrap_or(KEEPALIVE), Router::new());
+        Ok(Listener { address, socket, tls, takes_visitors: false, keepalive, guard, pages, read: Arc::new(|_| {}) })
+    }
+
+    /// Callers without a certificate may connect, to enrol.
+    pub fn with_visitors(self, takes_visitors: bool) -> Listener {
+        Listener { takes_visitors, ..self }
     }
 
     /// What a browser gets on the same port.
@@ -143,7 +161,7 @@ impl Listener {
         let scrape = move || {
             let mut readings = Readings::default();
             read(&mut readings);
-            let expiry = tls.as_ref().map(|own| own.expires_at() as f64);
+            let expiry = tls.as_ref().map(|own| own.holder().expires_at as f64);
             readings.add(
                 "weir_certificate_expiry_timestamp_seconds",
                 "When its certificate expires",
@@ -186,7 +204,7 @@ impl Listener {
             .accept_http1(true)
             .max_concurrent_streams(MOST_CALLS_ON_A_CONNECTION)
             .timeout(LONGEST_CALL)
-            .http2_keepalive_interval(Some(KEEPALIVE))
+            .http2_keepalive_interval(Some(self.keepalive))
             .http2_keepalive_timeout(Some(KEEPALIVE))
             .max_frame_size(FRAME_BYTES)
             .initial_stream_window_size(WINDOW_BYTES)
@@ -195,7 +213,7 @@ impl Listener {
             .add_routes(routes);
         let sockets = TcpIncoming::from(self.socket).with_nodelay(Some(true));
         let server = match self.tls {
-            Some(own) => server.serve_with_incoming_shutdown(secure(sockets, own), draining).left_future(),
+            Some(own) => server.serve_with_incoming_shutdown(secure(sockets, own, self.takes_visitors), draining).left_future(),
             None => server.serve_with_incoming_shutdown(sockets, draining).right_future(),
         };
         // Nobody need be reading.

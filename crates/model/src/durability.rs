@@ -2,7 +2,7 @@
 
 use weir_proto::v1 as pb;
 
-use crate::{Problems, catalog::Config};
+use crate::{Problems, catalog::Config, labels};
 
 const DEFAULT_CHECKPOINT_SECONDS: f64 = 1.0;
 const DEFAULT_SPOOL_BYTES: f64 = (256 << 20) as f64;
@@ -20,7 +20,8 @@ pub fn spool_bytes(stream: &pb::Stream) -> u64 {
 /// Why the operator can never leave its node, if it cannot.
 pub fn anchor(operator: &pb::Operator) -> Option<String> {
     if !operator.pin.is_empty() {
-        return Some(format!("it is pinned to {}", operator.pin));
+        let kind = if labels::is_selector(&operator.pin) { "a node with " } else { "" };
+        return Some(format!("it is pinned to {kind}{}", operator.pin));
     }
     Config::new("", operator).ok()?.anchor()
 }

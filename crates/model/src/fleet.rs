@@ -6,13 +6,18 @@ use weir_proto::v1 as pb;
 
 use crate::{
     Problems,
+    labels::{self, Labels},
     network::{Hop, Network, WanLink},
+    scenario::check_prices,
 };
 
 /// Routes between all sites take time and memory by the square of their number.
 const MOST_SITES: usize = 4096;
 const MOST_LINKS: usize = 32_768;
 const MOST_NODES: usize = 20_000;
+
+/// Bandwidth is not probed, so this stands in where nobody has said it.
+pub const DEFAULT_LAN_BPS: f64 = 1e9;
 
 pub type NodeIndex = usize;
 pub type SiteIndex = usize;
@@ -37,6 +42,7 @@ pub struct Site {
     pub name: String,
     pub kind: pb::SiteKind,
     pub lan: Hop,
+    pub labels: Labels,
 }
 
 #[derive(Debug)]
@@ -48,6 +54,8 @@ pub struct Node {
     pub memory_bytes: f64,
     pub lan: Hop,
     pub schedulable: bool,
+    /// Without its site's.
+    pub labels: Labels,
 }
 
 impl Fleet {
@@ -58,8 +66,38 @@ impl Fleet {
         problems.or(fleet)
     }
 
+    /// For a running fleet, whose agents measure what a scenario has to be told.
+    pub fn declared(message: &pb::Fleet) -> Result<Fleet, Problems> {
+        let (pb::Fleet { mut sites, links, mut nodes, prices }, mut problems) = (message.clone(), Problems::default());
+        for lan in sites.iter_mut().map(|site| site.lan.get_or_insert_default()) {
+            lan.latency_seconds.get_or_insert(0.0);
+            lan.bandwidth_bps.get_or_insert(DEFAULT_LAN_BPS);
+        }
+        nodes.iter_mut().for_each(|node| _ = node.memory_bytes.get_or_insert(0.0));
+        check_prices(prices, &mut problems);
+        let fleet = Fleet::check_parts(&pb::Scenario { sites, links, nodes, ..Default::default() }, &mut problems);
+        problems.or(fleet)
+    }
+
+    /// The nodes that a selector picks.
+    pub fn select(&self, selector: &str) -> Vec<NodeIndex> {
+        let is_selected = |node: &Node| {
+            let site = self.sites.get(node.site);
+            site.is_some_and(|site| labels::selects(selector, &labels::layered(&site.name, [&site.labels, &node.labels])))
+        };
+        (0..self.nodes.len()).filter(|&index| is_selected(&self.nodes[index])).collect()
+    }
+
     /// If this adds problems, the fleet is good only for looking up names.
     pub(crate) fn check(message: &pb::Scenario, problems: &mut Problems) -> Fleet {
+        if message.nodes.is_empty() {
+            let fix = "add one, as in `nodes: [{name: a, site: s, memory: 1GiB}]`";
+            problems.add("nodes", "there are no nodes", fix);
+        }
+        Fleet::check_parts(message, problems)
+    }
+
+    fn check_parts(message: &pb::Scenario, problems: &mut Problems) -> Fleet {
         let mut fleet = Fleet {
             sites: Vec::new(),
             nodes: Vec::new(),
@@ -79,13 +117,6 @@ impl Fleet {
         }
         for node in &message.nodes {
             fleet.add_node(node, problems);
-        }
-        if fleet.nodes.is_empty() {
-            problems.add(
-                "nodes",
-                "there are no nodes",
-                "add one, as in `nodes: [{name: a, site: s, memory: 1GiB}]`",
-            );
         }
         let links = fleet.links(&message.links, problems);
         let access = fleet.nodes.iter().map(|node| (node.site, node.lan));
@@ -170,7 +201,7 @@ impl Fleet {
             problems.add(format!("{at}.lan"), "a site needs a `lan` with a latency and a bandwidth", fix);
         }
         let lan = access_link(&at, site.lan, Hop::default(), problems);
-        self.sites.push(Site { name: site.name.clone(), kind: site.kind(), lan });
+        self.sites.push(Site { name: site.name.clone(), kind: site.kind(), lan, labels: site.labels.clone() });
     }
 
     fn add_node(&mut self, node: &pb::Node, problems: &mut Problems) {
@@ -191,6 +222,7 @@ impl Fleet {
                 problems,
             ),
             schedulable: node.schedulable.unwrap_or(true),
+            labels: node.labels.clone(),
         });
     }
 
@@ -223,6 +255,16 @@ impl Fleet {
             Some(WanLink { ends: [a, b], hop })
         };
         links.iter().enumerate().filter_map(&mut check).collect()
+    }
+}
+
+/// What is applied to a running fleet has names that agents can have, and labels that can be selected.
+pub fn check_names(message: &pb::Fleet, problems: &mut Problems) {
+    let sites = message.sites.iter().enumerate().map(|(index, site)| (format!("sites[{index}]"), &site.name, &site.labels));
+    let nodes = message.nodes.iter().enumerate().map(|(index, node)| (format!("nodes[{index}]"), &node.name, &node.labels));
+    for (at, name, own) in sites.chain(nodes).filter(|(_, name, _)| !name.is_empty()) {
+        crate::pipeline::check_name(&format!("{at}.name"), name, problems);
+        labels::check(&format!("{at}.labels"), own, problems);
     }
 }
 

@@ -118,7 +118,7 @@ impl Network {
     }
 
     /// The sites that one link joins to this one, each with that link.
-    pub fn adjacent(&self, site: SiteIndex) -> impl Iterator<Item = (SiteIndex, Hop)> {
+    pub fn adjacent(&self, site: SiteIndex) -> impl ExactSizeIterator<Item = (SiteIndex, Hop)> {
         self.leaving[site].iter().map(|&hop| (self.wan_ends_of(hop)[1], self.hops[hop]))
     }
 

@@ -11,8 +11,9 @@ use crate::{
     catalog::{self, Config, FileSource, Role},
     durability,
     graph::Graph,
+    labels,
     priority::{self, Classifier},
-    scenario, shedding, slo, streams, tuning,
+    rollout, scenario, shedding, slo, streams, tuning,
 };
 
 pub const DEFAULT_MILLICORES: RangeInclusive<u32> = 150..=4000;
@@ -41,7 +42,12 @@ pub struct Shape {
 
 pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
     let mut problems = Problems::default();
-    check_name("name", &pipeline.name, &mut problems);
+    match &pipeline.part {
+        None => check_name("name", &pipeline.name, &mut problems),
+        Some(_) => pipeline.name.splitn(2, '@').for_each(|half| check_name("name", half, &mut problems)),
+    }
+    rollout::check(pipeline, &mut problems);
+    check_allow("allow", &pipeline.allow, &mut problems);
     pipeline.slo.iter().for_each(|slo| slo::check("slo", slo, &mut problems));
     tuning::check("tuning", &pipeline.tuning.unwrap_or_default(), &mut problems);
     priority::check_scheduling(pipeline.scheduling.unwrap_or_default(), &mut problems);
@@ -73,6 +79,8 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
             check_name(&format!("{at}.name"), &operator.name, &mut problems);
         }
         scenario::check_figures(&at, operator, &mut problems);
+        labels::check_place(format!("{at}.pin"), &operator.pin, &mut problems);
+        check_allow(&format!("{at}.allow"), &operator.allow, &mut problems);
         match Config::new(&at, operator) {
             Ok(config) => {
                 if operator.rate.is_some()
@@ -204,6 +212,10 @@ pub fn check_name(path: &str, name: &str, problems: &mut Problems) {
     }
 }
 
+fn check_allow(at: &str, allow: &[String], problems: &mut Problems) {
+    allow.iter().enumerate().for_each(|(index, place)| labels::check_place(format!("{at}[{index}]"), place, problems));
+}
+
 fn check_stream(at: &str, stream: &pb::Stream, problems: &mut Problems) {
     if stream.share.is_some_and(|share| share != 1.0) {
         problems.add(
@@ -224,11 +236,11 @@ fn check_stream(at: &str, stream: &pb::Stream, problems: &mut Problems) {
 /// Checks that each operator has the files that it names. A file's reader adds them after `validate`.
 pub fn check_files(
     pipeline: &pb::Pipeline,
-    shape: &Shape,
     is_stored: impl Fn(&pb::CarriedFile) -> bool,
 ) -> Result<(), Problems> {
     let mut problems = Problems::default();
-    for (index, (operator, config)) in pipeline.operators.iter().zip(&shape.configs).enumerate() {
+    for (index, operator) in pipeline.operators.iter().enumerate() {
+        let Ok(config) = Config::new("", operator) else { continue };
         let (at, is_program) = (format!("operators[{index}]"), matches!(config, Config::External(_)));
         for (setting, name) in config.carried_files() {
             let below = |file: &String| is_program && Path::new(file).starts_with(name);

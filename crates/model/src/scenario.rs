@@ -6,6 +6,7 @@ use crate::{
     Problems,
     fleet::{Fleet, NodeIndex, Place},
     graph::{Graph, OperatorIndex},
+    labels,
 };
 
 pub(crate) const SECONDS_PER_MONTH: f64 = 2_592_000.0;
@@ -85,7 +86,7 @@ impl Scenario {
                 check_source_figures(&at, operator, graph.inputs[index].is_empty(), &mut problems);
                 check_latency_bounds(&at, operator, graph.outputs[index].is_empty(), &mut problems);
             }
-            constraints(&at, operator, &fleet, &mut problems)
+            constraints(&at, operator, message.placement.get(&operator.name), &fleet, &mut problems)
         });
         let operators: Vec<Operator> = operators.collect();
         for (index, stream) in message.streams.iter().enumerate() {
@@ -219,18 +220,32 @@ impl Prices {
     }
 }
 
-fn constraints(at: &str, operator: &pb::Operator, fleet: &Fleet, problems: &mut Problems) -> Operator {
-    let pin = Some(&operator.pin).filter(|pin| !pin.is_empty());
-    let pin = pin.and_then(|pin| fleet.require_node(format!("{at}.pin"), pin, problems));
-    let allowed = operator.allow.iter().enumerate();
-    let allow = allowed
-        .filter_map(|(index, name)| fleet.require_place(format!("{at}.allow[{index}]"), name, problems));
-    Operator {
-        pin,
-        allow: allow.collect(),
-        max_latency_seconds: operator.max_latency_seconds,
-        ..Operator::default()
+/// `None` for a name. A scenario's names may have `=` in them.
+fn selected(path: &str, place: &str, fleet: &Fleet, problems: &mut Problems) -> Option<Vec<NodeIndex>> {
+    let nodes = (labels::is_selector(place) && fleet.find(place).is_none()).then(|| fleet.select(place))?;
+    if nodes.is_empty() {
+        problems.add(path, format!("no node has the labels `{place}`"), "label a node or its site");
     }
+    Some(nodes)
+}
+
+fn constraints(at: &str, operator: &pb::Operator, now: Option<&String>, fleet: &Fleet, problems: &mut Problems) -> Operator {
+    let mut allow = Vec::new();
+    for (index, place) in operator.allow.iter().enumerate() {
+        let path = format!("{at}.allow[{index}]");
+        match selected(&path, place, fleet, problems) {
+            Some(nodes) => allow.extend(nodes.into_iter().map(Place::Node)),
+            None => allow.extend(fleet.require_place(path, place, problems)),
+        }
+    }
+    let (path, now) = (format!("{at}.pin"), now.and_then(|node| fleet.node(node)));
+    let is_allowed = |node: NodeIndex| allow.contains(&Place::Node(node)) || allow.contains(&Place::Site(fleet.nodes[node].site));
+    let pin = match selected(&path, &operator.pin, fleet, problems) {
+        Some(nodes) => nodes.into_iter().min_by_key(|node| (!is_allowed(*node), Some(*node) != now)),
+        None if operator.pin.is_empty() => None,
+        None => fleet.require_node(path, &operator.pin, problems),
+    };
+    Operator { pin, allow, max_latency_seconds: operator.max_latency_seconds, ..Operator::default() }
 }
 
 pub(crate) fn check_figures(at: &str, operator: &pb::Operator, problems: &mut Problems) {

@@ -8,7 +8,7 @@ use crate::{
     Problems,
     catalog::{Config, Role},
     graph::Graph,
-    suggest,
+    suggest, template,
 };
 
 pub const MAIN: &str = "main";
@@ -24,8 +24,14 @@ pub fn carries_results(stream: &pb::Stream) -> bool {
     outputs(stream).any(|output| output != REJECTED)
 }
 
+/// In an instance, also one whose results all go to fleet-wide operators.
 pub fn is_sink(pipeline: &pb::Pipeline, operator: &str) -> bool {
     !pipeline.streams.iter().any(|stream| stream.from == operator && carries_results(stream))
+}
+
+/// In the fleet-wide part, also one that only instances feed.
+pub fn is_source(pipeline: &pb::Pipeline, operator: &str) -> bool {
+    pipeline.streams.iter().all(|stream| stream.to != operator)
 }
 
 /// `from`, and all that it leads to along the streams that pass.
@@ -47,7 +53,7 @@ fn reach<'a>(
 /// All operators but those that only ever see dead letters.
 pub fn main_flow(pipeline: &pb::Pipeline) -> BTreeSet<&str> {
     let names = pipeline.operators.iter().map(|operator| operator.name.as_str());
-    let sources = names.filter(|name| pipeline.streams.iter().all(|stream| stream.to != *name));
+    let sources = names.filter(|name| is_source(pipeline, name));
     reach(pipeline, sources, carries_results)
 }
 
@@ -72,8 +78,10 @@ pub(crate) fn connect_dead_letters(
             .iter()
             .any(|stream| stream.from == name && outputs(stream).any(|output| output == REJECTED))
     };
-    let senders: Vec<String> =
-        names().filter(|name| !behind.contains(name) && !taken(name)).map(Into::into).collect();
+    // Those of a fleet-wide operator belong to no one site.
+    let is_shared = |name: &str| pipeline.operators.iter().any(|own| own.name == name && own.fleet_wide);
+    let may_send = |name: &&str| !behind.contains(name) && !taken(name) && (is_shared(target) || !is_shared(name));
+    let senders: Vec<String> = names().filter(may_send).map(Into::into).collect();
     for from in senders {
         match pipeline.streams.iter_mut().find(|stream| stream.from == from && stream.to == target) {
             Some(stream) => stream.outputs = outputs(stream).chain([REJECTED]).map(Into::into).collect(),
@@ -96,10 +104,14 @@ pub(crate) fn check(
     config: &Config,
     problems: &mut Problems,
 ) {
-    check_inputs(graph, index, config, problems);
     let (name, routes, is_sink) = (&graph.names[index], config.routes(), config.role() == Role::Sink);
+    // Crossings were checked as streams of the whole pipeline.
+    let crossings = template::crossings(pipeline);
+    if crossings.iter().all(|crossing| crossing.to != *name) {
+        check_inputs(graph, index, config, problems);
+    }
     let known = || routes.iter().copied().chain([REJECTED]).chain((!is_sink).then_some(MAIN));
-    let mut taken = BTreeSet::new();
+    let mut taken: BTreeSet<&str> = crossings.iter().filter(|crossing| crossing.from == *name).flat_map(outputs).collect();
     for &stream in &graph.outputs[index] {
         for output in outputs(&pipeline.streams[stream]) {
             if is_sink && output == MAIN {

@@ -16,7 +16,7 @@ use weir_proto::v1::{
 };
 
 use super::{Peer, pacer::Pacer, pieces::Joiner, probe::Probe};
-use crate::{clock, node::Node};
+use crate::{IDLE_INTERVALS, clock, node::Node};
 
 /// The agent whose name sorts first dials. The other does too, if it has heard nothing for this long.
 const SECOND_DIALLER_WAIT: Duration = Duration::from_secs(2);
@@ -107,11 +107,15 @@ impl Link {
     }
 
     async fn keep_probing(&self) {
-        let mut gap = FIRST_PROBE_GAP;
+        let (mut gap, mut skipped, interval) = (FIRST_PROBE_GAP, 0, self.node.peers.probe_interval);
         loop {
-            self.peer.queue.push_control(wrap(Message::Ping(pb::Ping { sent_at: clock::now() })));
+            skipped += 1;
+            if gap < interval || skipped >= IDLE_INTERVALS || self.peer.is_in_use.swap(false, Ordering::Relaxed) || self.peer.probe.lock().latency().is_none() {
+                self.peer.queue.push_control(wrap(Message::Ping(pb::Ping { sent_at: clock::now() })));
+                skipped = 0;
+            }
             tokio::time::sleep(gap).await;
-            gap = (gap * 2).min(self.node.peers.probe_interval);
+            gap = (gap * 2).min(interval);
         }
     }
 
@@ -119,6 +123,7 @@ impl Link {
         let now = clock::now();
         match message {
             Message::Packet(piece) => {
+                self.peer.is_in_use.store(true, Ordering::Relaxed);
                 let Some(packet) = joiner.add(piece) else { return };
                 let sent_at = self.peer.probe.lock().to_local(packet.sent_at, now);
                 self.node.deliver(&self.name, pb::Packet { sent_at, ..packet });

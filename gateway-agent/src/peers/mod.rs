@@ -55,6 +55,8 @@ struct Peer {
     pacer: Mutex<Pacer>,
     /// Since when packets have found no link.
     unlinked_since: Mutex<Option<Nanos>>,
+    /// A packet has gone either way since the last probe.
+    is_in_use: AtomicBool,
     /// Cancelling it closes the link.
     link: watch::Sender<Option<Arc<CancellationToken>>>,
 }
@@ -62,6 +64,12 @@ struct Peer {
 impl Peers {
     pub fn new(dialer: Dialer, probe_interval: Duration) -> Peers {
         Peers { dialer, probe_interval, known: Mutex::default(), paced: AtomicBool::default() }
+    }
+
+    pub fn revoke(&self, keys: Vec<String>) {
+        if let Some(own) = &self.dialer.tls {
+            own.revoke(keys);
+        }
     }
 
     pub fn channel(&self, from: &str, to: &str, address: &str) -> Result<Channel, Usage> {
@@ -78,6 +86,7 @@ impl Peers {
     /// its operator: the link would otherwise come back to hours of stale frames.
     pub fn send(&self, to: &str, packet: pb::Packet) {
         let Some(peer) = self.known.lock().get(to).map(|entry| entry.peer.clone()) else { return };
+        peer.is_in_use.store(true, Ordering::Relaxed);
         let is_linked = peer.link.borrow().is_some();
         let mut unlinked_since = peer.unlinked_since.lock();
         *unlinked_since = (!is_linked).then(|| unlinked_since.unwrap_or_else(clock::now));

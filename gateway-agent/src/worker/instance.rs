@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 use weir_model::{
     catalog::Role,
     priority::{HIGH, RANKS},
+    template::split_far_name,
 };
 use weir_proto::v1::{self as pb, frame::Body};
 
@@ -73,7 +74,12 @@ impl Instance {
     }
 
     fn connect(&mut self, plan: &Plan, mut saved: pb::OperatorSnapshot, cut_at: Nanos) {
-        self.inputs.streams.retain(|name, _| plan.inputs.contains_key(name));
+        // An instance that has gone was told that its events are safe here.
+        let is_left = |name: &String| split_far_name(name).is_some() && !plan.inputs.contains_key(name);
+        for (name, saved) in saved.inputs.extract_if(.., |name, _| is_left(name)) {
+            self.inputs.streams.insert(name, Inbox::new(Neighbour::default(), saved, cut_at));
+        }
+        self.inputs.streams.retain(|name, inbox| plan.inputs.contains_key(name) || (is_left(name) && inbox.queued_events() > 0));
         for (name, sender) in &plan.inputs {
             let open = || Inbox::new(sender.clone(), saved.inputs.remove(name).unwrap_or_default(), cut_at);
             self.inputs.streams.entry(name.clone()).or_insert_with(open).configure(sender);
@@ -244,7 +250,7 @@ impl Instance {
         let (read_before, emitted_before) = (activity.events_in, activity.events_out);
         let id_field = Some(plan.written.id_field.as_str()).filter(|field| !field.is_empty());
         let mut slice =
-            Slice { name, now, time, is_sink, id_field, fires_timers, allowance, outputs, totals, activity };
+            Slice { name, now, time, is_sink, is_last: plan.is_last, id_field, fires_timers, allowance, outputs, totals, activity };
         let outcome = match engine.ready(now, &mut out) {
             Some(Logic::Source(source)) => {
                 source.quiesce(plan.quiesced);
@@ -365,8 +371,8 @@ impl Instance {
         streams.chain([own, retry_at, self.outputs.release_at]).flatten().min()
     }
 
-    /// With a source's overdue rows.
-    pub fn levels(&self, now: Nanos) -> (pb::OperatorLevels, Option<u64>) {
+    /// With the input that waits, if the load comes into the deployment here.
+    pub fn levels(&self, plan: &Plan, now: Nanos) -> (pb::OperatorLevels, Option<u64>) {
         let (state_bytes, finished, overdue) = match self.engine.logic() {
             Some(Logic::Source(source)) => (0, source.finished(), Some(source.overdue_rows(now))),
             Some(Logic::Operator(operator)) => (operator.state_bytes(), false, None),
@@ -382,6 +388,6 @@ impl Instance {
             spooled_events: self.spools().map(|spool| spool.events).sum(),
             spooled_bytes: self.spools().map(|spool| spool.weight).sum(),
         };
-        (levels, overdue)
+        (levels, overdue.or(plan.is_first.then_some(queued)))
     }
 }

@@ -13,6 +13,7 @@ mod instance;
 mod meter;
 mod outbox;
 mod outputs;
+mod partners;
 pub(crate) mod plan;
 mod repeats;
 mod runner;
@@ -50,6 +51,7 @@ use crate::{
     host::Host,
 };
 use checkpoint::{Checkpointer, Desk, store::Store};
+use partners::Partners;
 use runner::{Mailbox, Runner};
 use task::Addressed;
 use throttle::Throttle;
@@ -69,15 +71,18 @@ struct Shared {
     checkpoints: Desk,
     throttle: Mutex<Throttle>,
     mailboxes: RwLock<HashMap<String, Mailbox>>,
+    partners: RwLock<Partners>,
     agent: Mutex<UnixStream>,
 }
 
 impl Shared {
-    fn send(&self, addressed: Addressed) {
-        if addressed.node == self.node && !addressed.for_copies {
+    fn send(&self, mut addressed: Addressed) {
+        let Some(uid) = self.partners.read().readdress(&mut addressed.frame) else { return };
+        if addressed.node == self.node && !addressed.for_copies && uid.is_empty() {
             return self.deliver(addressed);
         }
         let packet = pb::Packet {
+            uid,
             lane: PRIORITIES[if addressed.for_copies { LOW } else { lane_of(&addressed.frame) }].into(),
             for_copies: addressed.for_copies,
             sent_at: addressed.sent_at,
@@ -193,6 +198,7 @@ fn run() -> anyhow::Result<()> {
         checkpoints: Desk::default(),
         throttle: Mutex::default(),
         mailboxes: RwLock::default(),
+        partners: RwLock::default(),
         agent: Mutex::new(socket),
     });
     let (stored, checkpointer) = (store.read(), Checkpointer::new(shared.clone(), store));
@@ -297,6 +303,7 @@ impl Worker {
             plans.iter().map(|(name, _)| (name.clone(), self.runners[name].remote.clone())).collect();
         *self.shared.mailboxes.write() =
             members.iter().map(|(name, remote)| (name.clone(), remote.mailbox.clone())).collect();
+        *self.shared.partners.write() = Partners::of(&deployment);
         self.shared.checkpoints.assign(deployment, members);
         plans.into_iter().for_each(|(name, plan)| self.runners[&name].converge(plan));
         Ok(())

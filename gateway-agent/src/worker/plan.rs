@@ -15,7 +15,7 @@ use weir_model::{
 };
 use weir_proto::v1::{self as pb, MovePhase};
 
-use super::outbox::Limits;
+use super::{outbox::Limits, partners};
 use crate::{
     clock::{self, Nanos},
     logic::{Blueprint, Port},
@@ -48,6 +48,9 @@ pub struct Plan {
     pub guarded: bool,
     /// Sources read nothing, and timers wait.
     pub quiesced: bool,
+    /// Within this deployment. An instance's latency ends where its events leave for fleet-wide operators.
+    pub is_first: bool,
+    pub is_last: bool,
     pub service: ServiceLevel,
 }
 
@@ -124,6 +127,12 @@ impl Duty {
 }
 
 impl Neighbour {
+    pub fn of(pb::Ownership { node, epoch, instance, r#move, .. }: &pb::Ownership) -> Neighbour {
+        let ends = |pending: &pb::Move| vec![pending.from.clone(), pending.to.clone()];
+        let speakers = r#move.as_ref().map_or_else(|| vec![node.clone()], ends);
+        Neighbour { node: node.clone(), epoch: *epoch, instance: *instance, speakers, ..Neighbour::default() }
+    }
+
     /// Follows the operator to a newer owner. True if that is news.
     pub fn follow(&mut self, node: &str, epoch: u64) -> bool {
         let newer = epoch > self.epoch;
@@ -161,20 +170,16 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
         .collect();
     let neighbour = |stream: &pb::Stream, name: &String| {
         let [from, to, own] = [&stream.from, &stream.to, name].map(|name| deployment.operators.get(name));
-        let (from, to, pb::Ownership { node, epoch, instance, r#move, .. }) = (from?, to?, own?);
+        let (from, to) = (from?, to?);
         let is_short = from.node == to.node && !sorts_or_sheds;
         let default = if is_short { LOCAL_BUFFER_BYTES } else { DEFAULT_BUFFER_BYTES };
         let at_rest = [from, to].iter().all(|end| end.r#move.is_none() && end.recovery.is_none());
-        let ends = |pending: &pb::Move| vec![pending.from.clone(), pending.to.clone()];
         let neighbour = Neighbour {
-            node: node.clone(),
-            epoch: *epoch,
-            instance: *instance,
-            speakers: r#move.as_ref().map_or_else(|| vec![node.clone()], ends),
             shares_fate: from.node == to.node
                 && at_rest
                 && guarded.contains(&stream.from) == guarded.contains(&stream.to),
             buffer_bytes: stream.buffer_bytes.unwrap_or(default) as u64,
+            ..Neighbour::of(own?)
         };
         Some((name.clone(), neighbour))
     };
@@ -199,17 +204,19 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
         let streams = || pipeline.streams.iter();
         let port_names: Vec<Arc<str>> =
             [streams::MAIN, streams::REJECTED].into_iter().chain(config.routes()).map(Arc::from).collect();
-        let output = |stream: &pb::Stream| {
+        let output = |(stream, name, receiver): (&pb::Stream, String, Neighbour)| {
             let is_taken = |port: &Port| streams::outputs(stream).any(|output| *output == *port_names[*port]);
-            let (name, receiver) = neighbour(stream, &stream.to)?;
             let limits = stale_after.map(|stale_after| Limits {
                 buffer_bytes: receiver.buffer_bytes,
                 spool_bytes: durability::spool_bytes(stream),
                 when_full: stream.when_full(),
                 sheddable: stale_after.is_some() && pipeline.mode() != pb::Mode::Advise,
             });
-            Some((name, Output { receiver, ports: (0..port_names.len()).filter(is_taken).collect(), limits }))
+            (name, Output { receiver, ports: (0..port_names.len()).filter(is_taken).collect(), limits })
         };
+        let receivers = streams().filter(|stream| stream.from == name).filter_map(|stream| {
+            neighbour(stream, &stream.to).map(|(name, receiver)| (stream, name, receiver))
+        });
         let senders = streams().filter(|stream| stream.to == name && matches!(config, Config::Join(_)));
         let written = pipeline.operators.iter().find(|operator| operator.name == name)?;
         let blueprint = Blueprint {
@@ -234,8 +241,11 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
             inputs: streams()
                 .filter(|stream| stream.to == name)
                 .filter_map(|stream| neighbour(stream, &stream.from))
+                .chain(partners::senders(deployment, &name))
                 .collect(),
-            outputs: streams().filter(|stream| stream.from == name).filter_map(output).collect(),
+            outputs: receivers.chain(partners::receivers(deployment, &name)).map(output).collect(),
+            is_first: streams::is_source(&pipeline, &name),
+            is_last: streams::is_sink(&pipeline, &name),
             port_names,
         };
         Some((name, plan))

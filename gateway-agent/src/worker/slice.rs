@@ -42,6 +42,7 @@ pub struct Slice<'a> {
     /// The same moment on the operator's own clock.
     pub time: Nanos,
     pub is_sink: bool,
+    pub is_last: bool,
     pub id_field: Option<&'a str>,
     pub fires_timers: bool,
     pub allowance: Allowance,
@@ -90,8 +91,10 @@ impl Slice<'_> {
         if let Some(field) = self.id_field {
             event.record = event.record.with(&[(field, Value::Text(&event.cause().id()))]);
         }
-        if self.is_sink {
+        if self.is_last {
             self.activity.latencies.push((event.priority, clock::age(event.born, self.now)));
+        }
+        if self.is_sink {
             self.outputs.tap(MAIN, &event, self.activity);
         }
         self.count_input(event.wire_bytes());
@@ -178,6 +181,7 @@ impl Slice<'_> {
                 if !source.lookahead().is_some_and(|file| file.was_taken_early(row.number, index)) {
                     let priority = self.emit(cause, index, MAIN, record);
                     self.notice(Cause { priority, ..cause });
+                    self.activity.latencies.extend(self.is_last.then(|| (priority, clock::age(row.due, self.now))));
                 }
             }
         }

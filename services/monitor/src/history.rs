@@ -1,6 +1,6 @@
 //! Each node's recent reports, timed by their arrival so that gateways' clocks play no part.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use dashmap::DashMap;
 use prost::Message;
@@ -47,18 +47,27 @@ impl History {
     }
 
     pub fn snapshot(&self, now: f64, window_seconds: f64) -> Result<pb::Snapshot, Problems> {
+        self.snapshot_of(now, window_seconds, &BTreeSet::new())
+    }
+
+    /// Of all nodes, if `only` is empty.
+    pub fn snapshot_of(&self, now: f64, window_seconds: f64, only: &BTreeSet<String>) -> Result<pb::Snapshot, Problems> {
         let mut problems = Problems::default();
         problems.non_negative("", "window_seconds", window_seconds);
         problems.or(())?;
         let window =
             if window_seconds == 0.0 { DEFAULT_WINDOW_SECONDS } else { window_seconds.min(KEPT_SECONDS) };
-        self.nodes.retain(|_, reports| !is_silent(reports, now));
-
         let mut summary = Summary::default();
-        for reports in &self.nodes {
+        let mut add = |reports: &VecDeque<(f64, pb::ReportRequest)>| {
             let in_window = reports.iter().rev().take_while(|(at, _)| now - at <= window).count();
             summary.add_node(reports.iter().rev().take(in_window.max(1)).map(|(_, report)| report));
+        };
+        if only.is_empty() {
+            self.nodes.retain(|_, reports| !is_silent(reports, now));
+            self.nodes.iter().for_each(|reports| add(&reports));
         }
+        let named = only.iter().filter_map(|name| self.nodes.get(name));
+        named.filter(|reports| !is_silent(reports, now)).for_each(|reports| add(&reports));
         Ok(summary.finish(window))
     }
 }

@@ -23,10 +23,10 @@ pub struct Args {
 
 pub fn main(args: Args) -> ExitCode {
     weir_mesh::run("weir-monitor", &args.serve, async |shutdown| {
-        let monitor = Arc::new(service::Monitor::new());
+        let listener = args.serve.bind(&args.listen).await?;
+        let monitor = Arc::new(service::Monitor::new(listener.tls.clone()));
         let service =
             MonitorServiceServer::from_arc(monitor.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let listener = args.serve.bind(&args.listen).await?;
         listener.with_readings(move |readings| monitor.read(readings)).serve(service, shutdown).await
     })
 }

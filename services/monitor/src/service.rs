@@ -1,9 +1,9 @@
 //! The monitor's gRPC face, and its only clock.
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
 use tonic::{Request, Response, Status};
-use weir_mesh::{Caller, metrics::Readings};
+use weir_mesh::{Caller, metrics::Readings, tls::Credentials};
 use weir_proto::v1::{self as pb, monitor_service_server::MonitorService};
 
 use crate::History;
@@ -11,11 +11,12 @@ use crate::History;
 pub(crate) struct Monitor {
     history: History,
     started: Instant,
+    tls: Option<Arc<Credentials>>,
 }
 
 impl Monitor {
-    pub fn new() -> Monitor {
-        Monitor { history: History::default(), started: Instant::now() }
+    pub fn new(tls: Option<Arc<Credentials>>) -> Monitor {
+        Monitor { history: History::default(), started: Instant::now(), tls }
     }
 
     pub fn read(&self, readings: &mut Readings) {
@@ -39,8 +40,19 @@ impl MonitorService for Monitor {
         &self,
         request: Request<pb::GetSnapshotRequest>,
     ) -> Result<Response<pb::GetSnapshotResponse>, Status> {
-        let snapshot =
-            self.history.snapshot(self.started.elapsed().as_secs_f64(), request.get_ref().window_seconds)?;
+        let pb::GetSnapshotRequest { window_seconds, nodes } = request.into_inner();
+        let now = self.started.elapsed().as_secs_f64();
+        let snapshot = self.history.snapshot_of(now, window_seconds, &nodes.into_iter().collect())?;
         Ok(Response::new(pb::GetSnapshotResponse { snapshot: Some(snapshot) }))
+    }
+
+    async fn set_revoked_keys(
+        &self,
+        request: Request<pb::SetRevokedKeysRequest>,
+    ) -> Result<Response<pb::SetRevokedKeysResponse>, Status> {
+        if let Some(tls) = &self.tls {
+            tls.revoke(request.into_inner().keys);
+        }
+        Ok(Response::new(pb::SetRevokedKeysResponse {}))
     }
 }

@@ -1,5 +1,6 @@
 //! What a certificate says of its holder.
 
+use sha2::{Digest, Sha256};
 use x509_parser::{
     extensions::GeneralName,
     prelude::{X509Certificate, X509Version},
@@ -10,17 +11,43 @@ use crate::Role;
 /// Without it, a company's own authority would make admins of a department.
 pub const UNIT_PREFIX: &str = "weir-";
 
+/// Starts the locality of a node that has enrolled. Its site follows.
+pub(super) const ENROLLED_AT: &str = "weir-site:";
+
 pub struct Claims {
     pub role: Result<Role, String>,
+    pub holder: Holder,
+}
+
+/// All but its role.
+#[derive(Clone, Debug, Default)]
+pub struct Holder {
+    /// The [`fingerprint`] of its SubjectPublicKeyInfo.
+    pub key: String,
     /// In seconds since 1970.
     pub expires_at: i64,
+    pub enrolled_at: Option<String>,
+}
+
+/// A SHA-256, in hex.
+pub fn fingerprint(bytes: &[u8]) -> String {
+    crate::file_store::hex(Sha256::new_with_prefix(bytes))
 }
 
 pub fn read(der: &[u8]) -> Claims {
-    match x509_parser::parse_x509_certificate(der) {
-        Ok((_, found)) => Claims { role: role(&found), expires_at: found.validity().not_after.timestamp() },
-        Err(error) => Claims { role: Err(format!("the certificate cannot be read: {error}")), expires_at: 0 },
-    }
+    let found = match x509_parser::parse_x509_certificate(der) {
+        Ok((_, found)) => found,
+        Err(error) => {
+            return Claims { role: Err(format!("the certificate cannot be read: {error}")), holder: Holder::default() };
+        }
+    };
+    let site = found.subject().iter_locality().find_map(|place| place.as_str().ok()?.strip_prefix(ENROLLED_AT));
+    let holder = Holder {
+        key: fingerprint(found.public_key().raw),
+        expires_at: found.validity().not_after.timestamp(),
+        enrolled_at: site.map(str::to_owned),
+    };
+    Claims { role: role(&found), holder }
 }
 
 fn role(certificate: &X509Certificate) -> Result<Role, String> {

@@ -1,6 +1,7 @@
 //! A program's own certificate, key and authorities, read again whenever their files change.
 
 use std::{
+    collections::HashSet,
     fmt,
     fs::File,
     io::Read,
@@ -12,9 +13,9 @@ use std::{
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
 use rustls::{
-    ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme,
+    ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme,
     client::{
-        Resumption,
+        Resumption, WantsClientCert,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor,
     },
@@ -25,7 +26,7 @@ use rustls::{
     server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier, danger::ClientCertVerifier},
 };
 
-use super::certificate;
+use super::{Holder, certificate};
 use crate::Role;
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
@@ -42,6 +43,7 @@ pub struct Credentials {
     files: [PathBuf; 3],
     pub role: Role,
     loaded: Mutex<Loaded>,
+    revoked_keys: Mutex<HashSet<String>>,
 }
 
 struct Loaded {
@@ -54,6 +56,9 @@ struct Loaded {
 pub(super) struct Settings {
     pub client: Arc<ClientConfig>,
     pub server: Arc<ServerConfig>,
+    /// It also takes callers without a certificate.
+    pub open_server: Arc<ServerConfig>,
+    authorities_pem: String,
     servers: Arc<ByAuthority>,
     clients: Arc<dyn ClientCertVerifier>,
     role: Role,
@@ -83,16 +88,45 @@ fn certificates(path: &Path, pem: &[u8]) -> anyhow::Result<Vec<CertificateDer<'s
         .with_context(|| format!("{} is not a PEM certificate", path.display()))
 }
 
+fn roots(path: &Path, pem: &[u8]) -> anyhow::Result<Arc<RootCertStore>> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates(path, pem)?);
+    ensure!(!roots.is_empty(), "{} holds no usable certificate authority", path.display());
+    Ok(roots.into())
+}
+
+/// They are shown to strangers, and the file may hold a key too.
+fn only_certificates(pem: &[u8]) -> String {
+    const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+    const END: &str = "-----END CERTIFICATE-----";
+    let block = |rest: &str| Some(format!("{BEGIN}{}{END}\n", rest.split_once(END)?.0));
+    String::from_utf8_lossy(pem).split(BEGIN).skip(1).filter_map(block).collect()
+}
+
+fn client_for(servers: Arc<ByAuthority>) -> anyhow::Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
+    let client = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&rustls::version::TLS13])?;
+    Ok(client.dangerous().with_custom_certificate_verifier(servers))
+}
+
+fn for_grpc(mut client: ClientConfig) -> Arc<ClientConfig> {
+    // A resumed session would skip the check of a certificate that has expired since.
+    (client.alpn_protocols, client.resumption) = (vec![b"h2".to_vec()], Resumption::disabled());
+    client.into()
+}
+
+/// For a caller without a certificate. Without authorities either, it takes any server.
+pub(crate) fn visitor(authorities_pem: Option<&str>) -> anyhow::Result<Arc<ClientConfig>> {
+    let roots = authorities_pem.map(|pem| roots(Path::new("the analyzer's answer"), pem.as_bytes())).transpose()?;
+    Ok(for_grpc(client_for(ByAuthority::new(roots))?.with_no_client_auth()))
+}
+
 impl Settings {
     fn new(
         [ca_file, cert_file, key_file]: &[PathBuf; 3],
         contents: &[Vec<u8>; 3],
     ) -> anyhow::Result<Settings> {
         let [ca, cert, key] = contents.each_ref().map(|pem| pem.strip_prefix(b"\xef\xbb\xbf").unwrap_or(pem));
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(certificates(ca_file, ca)?);
-        ensure!(!roots.is_empty(), "{} holds no usable certificate authority", ca_file.display());
-        let (roots, chain) = (Arc::new(roots), certificates(cert_file, cert)?);
+        let (roots, chain) = (roots(ca_file, ca)?, certificates(cert_file, cert)?);
         let key = PrivateKeyDer::from_pem_slice(key).ok();
         let key =
             key.with_context(|| format!("{} is not a PEM key without a passphrase", key_file.display()))?;
@@ -102,25 +136,27 @@ impl Settings {
         let mismatch =
             || format!("{} cannot be used as the key of {}", key_file.display(), cert_file.display());
 
-        let clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider()).build()?;
-        let server = ServerConfig::builder_with_provider(provider())
-            .with_protocol_versions(&[&rustls::version::TLS13])?;
-        let server = server
-            .with_client_cert_verifier(clients.clone())
-            .with_single_cert(chain.clone(), key.clone_key());
-        let mut server = server.with_context(mismatch)?;
-        let servers =
-            Arc::new(ByAuthority { roots, algorithms: provider().signature_verification_algorithms });
-        let client = ClientConfig::builder_with_provider(provider())
-            .with_protocol_versions(&[&rustls::version::TLS13])?;
-        let client = client.dangerous().with_custom_certificate_verifier(servers.clone());
-        let mut client = client.with_client_auth_cert(chain.clone(), key).with_context(mismatch)?;
-        (client.alpn_protocols, server.alpn_protocols) =
-            (vec![b"h2".to_vec()], vec![b"h2".to_vec(), b"http/1.1".to_vec()]);
-        // A resumed session would skip the check of a certificate that has expired since.
-        client.resumption = Resumption::disabled();
-        (server.session_storage, server.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
-        Ok(Settings { client: client.into(), server: server.into(), servers, clients, role, chain })
+        let verifier = || WebPkiClientVerifier::builder_with_provider(roots.clone(), provider());
+        let server_for = |clients| {
+            let server = ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&rustls::version::TLS13])?;
+            let server = server.with_client_cert_verifier(clients).with_single_cert(chain.clone(), key.clone_key());
+            let mut server = server.with_context(mismatch)?;
+            server.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+            (server.session_storage, server.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+            anyhow::Ok(Arc::new(server))
+        };
+        let (clients, servers) = (verifier().build()?, ByAuthority::new(Some(roots.clone())));
+        let client = client_for(servers.clone())?.with_client_auth_cert(chain.clone(), key.clone_key());
+        Ok(Settings {
+            client: for_grpc(client.with_context(mismatch)?),
+            server: server_for(clients.clone())?,
+            open_server: server_for(verifier().allow_unauthenticated().build()?)?,
+            authorities_pem: only_certificates(ca),
+            servers,
+            clients,
+            role,
+            chain,
+        })
     }
 
     pub fn trusts(&self, chain: &[CertificateDer], is_client: bool) -> bool {
@@ -141,6 +177,7 @@ impl Credentials {
             files,
             role: settings.role.clone(),
             loaded: Mutex::new(Loaded { settings, contents, looked_at: Instant::now() }),
+            revoked_keys: Mutex::default(),
         })
     }
 
@@ -148,9 +185,26 @@ impl Credentials {
         &self.files[2]
     }
 
-    /// In seconds since 1970.
-    pub fn expires_at(&self) -> i64 {
-        self.settings().chain.first().map_or(0, |own| certificate::read(own).expires_at)
+    pub fn holder(&self) -> Holder {
+        self.settings().chain.first().map(|own| certificate::read(own).holder).unwrap_or_default()
+    }
+
+    pub fn authorities_pem(&self) -> String {
+        self.settings().authorities_pem.clone()
+    }
+
+    /// Whether it would take a caller with this chain.
+    pub fn trusts(&self, chain_pem: &str) -> bool {
+        certificates(Path::new(""), chain_pem.as_bytes()).is_ok_and(|chain| self.settings().trusts(&chain, true))
+    }
+
+    /// Replaces the list. Connections with those keys end, and new ones get no role.
+    pub fn revoke(&self, keys: impl IntoIterator<Item = String>) {
+        *self.revoked_keys.lock() = keys.into_iter().collect();
+    }
+
+    pub(super) fn is_revoked(&self, key: &str) -> bool {
+        self.revoked_keys.lock().contains(key)
     }
 
     /// Why others that trust the same authorities would refuse its certificate.
@@ -195,16 +249,22 @@ impl Credentials {
 /// Checks a server's chain and its signature. Its role is checked after the handshake, in place of a host name.
 #[derive(Debug)]
 struct ByAuthority {
-    roots: Arc<RootCertStore>,
+    /// `None`: any chain will do.
+    roots: Option<Arc<RootCertStore>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
 type Verdict<T> = Result<T, rustls::Error>;
 
 impl ByAuthority {
+    fn new(roots: Option<Arc<RootCertStore>>) -> Arc<ByAuthority> {
+        Arc::new(ByAuthority { roots, algorithms: provider().signature_verification_algorithms })
+    }
+
     fn verify(&self, own: &CertificateDer, others: &[CertificateDer], now: UnixTime) -> Verdict<()> {
         let own = ParsedCertificate::try_from(own)?;
-        verify_server_cert_signed_by_trust_anchor(&own, &self.roots, others, now, self.algorithms.all)
+        let Some(roots) = &self.roots else { return Ok(()) };
+        verify_server_cert_signed_by_trust_anchor(&own, roots, others, now, self.algorithms.all)
     }
 }
 

@@ -1,19 +1,28 @@
 //! Mutual TLS. A peer is known by its certificate's role and not by its address, which on a gateway changes.
 
+pub mod authority;
 mod certificate;
 mod credentials;
 mod stream;
+mod token;
 
 use std::{path::PathBuf, sync::Arc};
 
-pub use certificate::UNIT_PREFIX;
+use certificate::UNIT_PREFIX;
+pub use certificate::{Holder, fingerprint};
+pub(crate) use credentials::visitor;
 pub use credentials::{Credentials, provider};
-pub(crate) use stream::{Secured, accept, connect};
+pub(crate) use stream::{Secured, accept, connect, visit};
+pub use token::Token;
 
 use crate::Usage;
 
 /// What `weir certs init` calls the key of its authority.
 pub const CA_KEY_FILE: &str = "ca-key.pem";
+/// The files of an identity.
+pub const CA_FILE: &str = "ca.pem";
+pub const CERT_FILE: &str = "cert.pem";
+pub const KEY_FILE: &str = "key.pem";
 
 /// Flags for both ends of a connection.
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -40,7 +49,7 @@ impl TlsArgs {
 
     /// `None` for plaintext.
     pub fn credentials(&self) -> Result<Option<Arc<Credentials>>, Usage> {
-        let named = [(&self.tls_ca, "ca.pem"), (&self.tls_cert, "cert.pem"), (&self.tls_key, "key.pem")];
+        let named = [(&self.tls_ca, CA_FILE), (&self.tls_cert, CERT_FILE), (&self.tls_key, KEY_FILE)];
         match named.map(|(file, name)| file.clone().or_else(|| Some(self.tls_dir.as_ref()?.join(name)))) {
             [None, None, None] => Ok(None),
             [Some(ca), Some(cert), Some(key)] => Credentials::load([ca, cert, key])

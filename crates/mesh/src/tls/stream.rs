@@ -1,17 +1,21 @@
-//! A TLS connection that ends when its peer's certificate expires, or its authority is no longer trusted.
+//! A TLS connection that ends when its peer's certificate expires, is revoked, or is no longer trusted.
 
 use std::{
     io,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::{
+    ClientConfig,
+    pki_types::{CertificateDer, ServerName, UnixTime},
+};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
+    time::Sleep,
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use tonic::transport::server::Connected;
@@ -20,7 +24,10 @@ use super::{
     certificate::{self, Claims},
     credentials::{Credentials, Settings},
 };
-use crate::{Caller, KEEPALIVE, Role};
+use crate::{Caller, KEEPALIVE, Role, access::REVOKED};
+
+/// How long a caller without a certificate may stay.
+const VISIT: Duration = Duration::from_secs(20);
 
 pub struct Secured {
     stream: TlsStream<TcpStream>,
@@ -29,31 +36,46 @@ pub struct Secured {
     settings: Arc<Settings>,
     peer: Claims,
     checked_at: Instant,
+    /// Only for a caller without a certificate.
+    visit_ends: Option<Pin<Box<Sleep>>>,
 }
 
-pub async fn accept(socket: TcpStream, credentials: Arc<Credentials>) -> io::Result<Secured> {
+pub async fn accept(socket: TcpStream, credentials: Arc<Credentials>, takes_visitors: bool) -> io::Result<Secured> {
     let settings = credentials.settings();
-    let stream = TlsAcceptor::from(settings.server.clone()).accept(socket).await?;
+    let server = if takes_visitors { &settings.open_server } else { &settings.server };
+    let stream = TlsAcceptor::from(server.clone()).accept(socket).await?;
     Ok(Secured::new(stream.into(), credentials, settings))
 }
 
-pub async fn connect(
-    socket: TcpStream,
-    host: &str,
-    credentials: Arc<Credentials>,
-    wanted: &Role,
-) -> io::Result<Secured> {
-    let settings = credentials.settings();
-    let name =
-        ServerName::try_from(host.to_owned()).or_else(|_| "weir".try_into()).map_err(io::Error::other)?;
-    let stream = TlsConnector::from(settings.client.clone()).connect(name, socket).await;
-    let stream = stream.map_err(|error| io::Error::other(format!("the TLS handshake failed: {error}")))?;
-    let secured = Secured::new(stream.into(), credentials, settings);
-    match &secured.peer.role {
-        Ok(role) if role == wanted => Ok(secured),
+async fn greet(socket: TcpStream, host: &str, client: Arc<ClientConfig>) -> io::Result<TlsStream<TcpStream>> {
+    let name = ServerName::try_from(host.to_owned()).or_else(|_| "weir".try_into()).map_err(io::Error::other)?;
+    let stream = TlsConnector::from(client).connect(name, socket).await;
+    stream.map(Into::into).map_err(|error| io::Error::other(format!("the TLS handshake failed: {error}")))
+}
+
+fn expect(peer: &Claims, wanted: &Role) -> io::Result<()> {
+    match &peer.role {
+        Ok(role) if role == wanted => Ok(()),
         Ok(role) => Err(io::Error::other(format!("its certificate is that of {role}, not of {wanted}"))),
         Err(why) => Err(io::Error::other(format!("at the other end, {why}"))),
     }
+}
+
+pub async fn connect(socket: TcpStream, host: &str, credentials: Arc<Credentials>, wanted: &Role) -> io::Result<Secured> {
+    let settings = credentials.settings();
+    let secured = Secured::new(greet(socket, host, settings.client.clone()).await?, credentials, settings);
+    expect(&secured.peer, wanted).map(|()| secured)
+}
+
+/// To a service, without a certificate.
+pub async fn visit(socket: TcpStream, host: &str, client: Arc<ClientConfig>) -> io::Result<TlsStream<TcpStream>> {
+    let stream = greet(socket, host, client).await?;
+    expect(&claims(&stream), &Role::Service).map(|()| stream)
+}
+
+fn claims(stream: &TlsStream<TcpStream>) -> Claims {
+    let none = || Claims { role: Err("the caller has no certificate".to_owned()), holder: Default::default() };
+    chain(stream).first().map_or_else(none, |own| certificate::read(own))
 }
 
 fn chain(stream: &TlsStream<TcpStream>) -> &[CertificateDer<'static>] {
@@ -62,20 +84,28 @@ fn chain(stream: &TlsStream<TcpStream>) -> &[CertificateDer<'static>] {
 
 impl Secured {
     fn new(stream: TlsStream<TcpStream>, credentials: Arc<Credentials>, settings: Arc<Settings>) -> Secured {
-        let peer = certificate::read(chain(&stream).first().map_or(&[], |own| own));
-        Secured { stream, credentials, settings, peer, checked_at: Instant::now() }
+        let mut peer = claims(&stream);
+        if credentials.is_revoked(&peer.holder.key) {
+            peer.role = Err(REVOKED.to_owned());
+        }
+        let visit_ends = chain(&stream).is_empty().then(|| Box::pin(tokio::time::sleep(VISIT)));
+        Secured { stream, credentials, settings, peer, checked_at: Instant::now(), visit_ends }
     }
 
     /// Keepalive pings see to it that this is called.
-    fn check_peer(&mut self) -> io::Result<()> {
+    fn check_peer(&mut self, context: &mut Context) -> io::Result<()> {
+        if let Some(end) = &mut self.visit_ends {
+            return if end.as_mut().poll(context).is_ready() { Err(io::ErrorKind::TimedOut.into()) } else { Ok(()) };
+        }
         if self.checked_at.elapsed() >= KEEPALIVE / 2 {
             let (settings, is_client) =
                 (self.credentials.settings(), matches!(self.stream, TlsStream::Server(_)));
             let is_trusted =
                 Arc::ptr_eq(&settings, &self.settings) || settings.trusts(chain(&self.stream), is_client);
-            if !is_trusted || UnixTime::now().as_secs() as i64 > self.peer.expires_at {
+            let is_revoked = self.credentials.is_revoked(&self.peer.holder.key);
+            if !is_trusted || is_revoked || UnixTime::now().as_secs() as i64 > self.peer.holder.expires_at {
                 return Err(io::Error::other(
-                    "the certificate at the other end has expired, or is no longer trusted",
+                    "the certificate at the other end has expired, is revoked, or is no longer trusted",
                 ));
             }
             (self.settings, self.checked_at) = (settings, Instant::now());
@@ -88,7 +118,7 @@ impl Connected for Secured {
     type ConnectInfo = Caller;
 
     fn connect_info(&self) -> Caller {
-        Caller(self.peer.role.clone())
+        Caller(self.peer.role.clone(), self.peer.holder.clone())
     }
 }
 
@@ -98,7 +128,7 @@ impl AsyncRead for Secured {
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        self.check_peer()?;
+        self.check_peer(context)?;
         Pin::new(&mut self.stream).poll_read(context, buffer)
     }
 }

@@ -4,6 +4,7 @@ use weir_proto::v1::{self as pb, priority_rule::Rule};
 
 use super::reader::{Field, Fields};
 use crate::{
+    labels,
     priority::{self, NAMES, PRIORITIES},
     streams, tuning,
     units::{BANDWIDTH, CORES, DURATION, NUMBER, SIZE},
@@ -46,6 +47,10 @@ pub(super) fn pipeline(fields: &Fields) -> pb::Pipeline {
         checkpoint_interval_seconds: fields.quantity("checkpoint_interval", &DURATION),
         failover: fields.get("failover").and_then(|field| field.flag()).unwrap_or_default(),
         memory_limit_bytes: fields.quantity("memory_limit", &SIZE),
+        allow: allow(fields),
+        for_each: fields.get_present("for_each").and_then(|field| field.table(|value| value.text())).map(|labels| pb::ForEach { labels }),
+        rollout: fields.mapping("rollout", rollout),
+        part: None,
     };
     if let Some(field) = fields.get("dead_letters")
         && let Some(name) = field.text()
@@ -158,8 +163,8 @@ fn operator(fields: &Fields) -> pb::Operator {
         name: fields.text("name"),
         kind: fields.text("kind"),
         config: config.map(|fields| prost_types::Struct { fields }),
-        pin: fields.text("pin"),
-        allow: fields.get("allow").and_then(|field| field.names()).unwrap_or_default(),
+        pin: fields.get("pin").and_then(|field| place(&field)).unwrap_or_default(),
+        allow: allow(fields),
         rate: fields.quantity("rate", &NUMBER),
         event_size_bytes: fields.quantity("event_size", &SIZE),
         cpu_seconds: fields.quantity("cpu", &DURATION).unwrap_or_default(),
@@ -173,6 +178,33 @@ fn operator(fields: &Fields) -> pb::Operator {
         slo: fields.mapping("slo", slo),
         files: Default::default(),
         id_field: fields.text("id_field"),
+        fleet_wide: fields.get("fleet_wide").and_then(|field| field.flag()).unwrap_or_default(),
+    }
+}
+
+/// A name, or a selector.
+fn place(field: &Field) -> Option<String> {
+    field.text_or_table(|terms| match terms.iter().find(|(key, value)| key.contains([',', '=']) || value.contains(',')) {
+        _ if terms.is_empty() => field.fail("an empty selector selects nothing", "give it a label, or remove it"),
+        Some((key, _)) => field.fail(format!("a selector cannot test `{key}` for that"), "list a selector for each value, without commas"),
+        None => Some(labels::selector(&terms)),
+    })
+}
+
+fn allow(fields: &Fields) -> Vec<String> {
+    fields.get("allow").and_then(|field| field.one_or_list(place)).unwrap_or_default()
+}
+
+fn rollout(fields: &Fields) -> pb::RolloutPolicy {
+    let count = |key| {
+        let field = fields.get(key)?;
+        let number = field.quantity(&NUMBER)?;
+        if number >= 0.0 && number.fract() == 0.0 { Some(number as u32) } else { field.fail("expected a count", "write it like 3") }
+    };
+    pb::RolloutPolicy {
+        batch: count("batch"),
+        soak_seconds: fields.quantity("soak", &DURATION),
+        max_failures: count("max_failures").unwrap_or_default(),
     }
 }
 

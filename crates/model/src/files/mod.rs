@@ -11,7 +11,7 @@ use std::{fmt, fs::File, io::Read, path::Path};
 
 use weir_proto::v1 as pb;
 
-use crate::{Problem, Problems, catalog, fleet::Fleet, pipeline, scenario::Scenario};
+use crate::{Problem, Problems, catalog, fleet::Fleet, scenario::Scenario, template};
 use reader::Fields;
 use tree::{Position, Tree};
 
@@ -122,6 +122,11 @@ impl Document {
         self.read(layout::scenario, |message| Fleet::new(&message))
     }
 
+    /// What a fleet file declares. It may name sites of other files, so [`Fleet::declared`] checks the sum.
+    pub fn fleet_message(&self) -> Result<pb::Fleet, FileError> {
+        self.read(layout::scenario, |pb::Scenario { sites, links, nodes, prices, .. }| Ok(pb::Fleet { sites, links, nodes, prices }))
+    }
+
     /// Whether its nodes exist is for the analyzer to say.
     pub fn pipeline(&self) -> Result<pb::Pipeline, FileError> {
         self.pipeline_with(|_| Problems::default())
@@ -134,7 +139,7 @@ impl Document {
     ) -> Result<pb::Pipeline, FileError> {
         self.read(layout::pipeline, |mut message| {
             let mut problems = complete(&mut message);
-            problems.0.extend(pipeline::validate(&message).err().unwrap_or_default().0);
+            problems.0.extend(template::check(&message).err().unwrap_or_default().0);
             problems.or(message)
         })
     }

@@ -162,15 +162,28 @@ impl<'a> Field<'a> {
 
     /// A list of names, or a single one.
     pub fn names(&self) -> Option<Vec<String>> {
+        self.one_or_list(|item| item.text())
+    }
+
+    pub fn one_or_list(&self, read: impl Fn(&Field) -> Option<String>) -> Option<Vec<String>> {
         match &self.tree.value {
-            _ if self.sketch.is_some() => {
-                self.list(|item| item.text()).or(self.text().map(|name| vec![name]))
-            }
+            _ if self.sketch.is_some() => self.list(&read).or(read(self).map(|one| vec![one])),
             Value::List(items) if items.is_empty() => {
                 self.fail("the list is empty", "name one, or remove the key")
             }
-            Value::List(_) => self.list(|item| item.text()),
-            _ => self.text().map(|name| vec![name]),
+            Value::List(_) => self.list(read),
+            _ => read(self).map(|one| vec![one]),
+        }
+    }
+
+    /// Text, or a table of texts that `join` makes one of.
+    pub fn text_or_table(&self, join: impl FnOnce(BTreeMap<String, String>) -> Option<String>) -> Option<String> {
+        let table = || self.table(|value| value.text());
+        match &self.tree.value {
+            _ if self.sketch.is_some() => self.text().or(table().and_then(join)),
+            // A value that could not be read has been reported.
+            Value::Map(entries) => table().filter(|table| table.len() == entries.len()).and_then(join),
+            _ => self.text(),
         }
     }
 
@@ -231,6 +244,12 @@ impl<'a> Fields<'a> {
     /// A key with no value counts as absent.
     pub fn get(&self, key: &'static str) -> Option<Field<'a>> {
         self.ask(key, false)
+    }
+
+    /// For a key whose absence means something else than an empty value would.
+    pub fn get_present(&self, key: &'static str) -> Option<Field<'a>> {
+        let as_written = || self.entries.iter().find(|(name, _)| name == key);
+        self.get(key).or_else(|| Some(self.field.child(&as_written()?.1, join(&self.field.path, key))))
     }
 
     fn ask(&self, key: &'static str, required: bool) -> Option<Field<'a>> {

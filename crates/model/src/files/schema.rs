@@ -36,5 +36,5 @@ pub fn scenario() -> Value {
 }
 
 pub fn fleet() -> Value {
-    document("Weir fleet", reader::schema(layout::scenario), &["sites", "nodes"])
+    document("Weir fleet", reader::schema(layout::scenario), &[])
 }

@@ -7,7 +7,7 @@ mod custody;
 mod fetch;
 
 use prost::Message;
-use weir_model::catalog::Config;
+use weir_model::{catalog::Config, template::split_far_name};
 use weir_proto::v1::{self as pb, OperatorState, frame::Body};
 
 use super::{
@@ -266,6 +266,8 @@ impl Task {
             (Some(Body::Fence(fence)), may_speak) => {
                 self.fenced |= may_speak && fence.epoch > self.plan.epoch
             }
+            // Instances are to fleet-wide operators what sources are to others. They will send it again.
+            (Some(Body::Batch(_)), _) if self.plan.quiesced && split_far_name(&frame.from).is_some() => {}
             (_, true) => instance.on_frame(&node, frame, sent_at),
             _ if frame.epoch < neighbour.epoch
                 && node != neighbour.node
@@ -377,7 +379,7 @@ impl Task {
 
     /// `None` while it does not run.
     pub fn levels(&self, now: Nanos) -> Option<(pb::OperatorLevels, Option<u64>)> {
-        self.instance.as_ref().filter(|_| self.runs()).map(|instance| instance.levels(now))
+        self.instance.as_ref().filter(|_| self.runs()).map(|instance| instance.levels(&self.plan, now))
     }
 
     pub fn behind(&self) -> impl Iterator<Item = &str> {

@@ -1,0 +1,184 @@
+//! Gets this node its certificate from the analyzer, and keeps it fresh.
+
+use std::{
+    fs,
+    net::IpAddr,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+use tonic::{Code, Status};
+use weir_mesh::{
+    Backoff, Dialer, Usage,
+    tls::{CA_FILE, CERT_FILE, KEY_FILE, Token, authority},
+};
+use weir_proto::v1::{self as pb, enrolment_service_client::EnrolmentServiceClient};
+
+const FORMAT: u32 = 1;
+const RECORD_FILE: &str = "enrolment.json";
+/// Kept until it is certified, so that an answer which was lost can be asked for again.
+const NEXT_KEY_FILE: &str = "next-key.pem";
+/// For an analyzer that is away when a new gateway first starts.
+const JOIN_WAIT: Duration = Duration::from_secs(600);
+/// The clock may be set meanwhile.
+const LONGEST_SLEEP: Duration = Duration::from_secs(600);
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    format_version: u32,
+    token_sha256: String,
+    monitor: String,
+    /// In seconds since 1970.
+    renew_at: f64,
+}
+
+/// The identity of a node that has joined with a token.
+pub struct Enrolment {
+    pub directory: PathBuf,
+    analyzer: String,
+    record: Record,
+}
+
+fn now() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}
+
+impl Enrolment {
+    /// `None` for a node that has not joined, and has no token to. One that has needs no analyzer to start.
+    pub async fn open(data_dir: &Path, analyzer: &str, token: Option<&str>) -> anyhow::Result<Option<Enrolment>> {
+        let directory = data_dir.join("identity");
+        let known = read_record(&directory)?;
+        let malformed = || Usage("--join: this is not a whole token from `weir node invite`".to_owned());
+        let token = token.map(|token| Token::parse(token).ok_or_else(malformed)).transpose()?;
+        let new = token.filter(|token| known.as_ref().is_none_or(|known| known.token_sha256 != token.hash()));
+        let record = match (new, known) {
+            (None, known) => known,
+            (Some(token), None) => Some(keep_trying_to_join(&directory, analyzer, &token).await?),
+            (Some(token), Some(known)) => Some(join(&directory, analyzer, &token).await.unwrap_or_else(|error| {
+                tracing::warn!("it keeps the identity that it has, since the new token gave it none: {error:#}");
+                known
+            })),
+        };
+        Ok(record.map(|record| Enrolment { directory, analyzer: analyzer.to_owned(), record }))
+    }
+
+    pub fn monitor(&self) -> String {
+        let is_loopback = |host: &str| {
+            host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+        };
+        let [monitor, analyzer] = [&self.record.monitor, &self.analyzer].map(|address| weir_mesh::authority_of(address).rsplit_once(':'));
+        match monitor.zip(analyzer) {
+            Some(((host, port), (beside, _))) if is_loopback(host) => format!("{beside}:{port}"),
+            _ => self.record.monitor.clone(),
+        }
+    }
+
+    /// Never returns. The new files are in force without a restart.
+    pub async fn keep_renewing(mut self) {
+        let mut backoff = Backoff::new(Duration::from_secs(1), LONGEST_SLEEP);
+        loop {
+            let left = self.record.renew_at - now();
+            if left > 0.0 {
+                tokio::time::sleep(Duration::from_secs_f64(left.min(LONGEST_SLEEP.as_secs_f64()))).await;
+            } else if let Err(error) = self.renew().await {
+                tracing::warn!("cannot renew its certificate, and will try again: {error:#}");
+                tokio::time::sleep(backoff.next_wait()).await;
+            } else {
+                tracing::info!("renewed its certificate");
+                backoff.reset();
+            }
+        }
+    }
+
+    async fn renew(&mut self) -> anyhow::Result<()> {
+        let [key, trusted] = [KEY_FILE, CA_FILE].map(|name| read(&self.directory.join(name)));
+        let key = key?;
+        let answer = enrol(&self.analyzer, &trusted?, &key, "").await?;
+        self.record = keep(&self.directory, &key, answer, self.record.token_sha256.clone())?;
+        Ok(())
+    }
+}
+
+fn read(path: &Path) -> anyhow::Result<String> {
+    fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn read_record(directory: &Path) -> anyhow::Result<Option<Record>> {
+    let path = directory.join(RECORD_FILE);
+    if !path.exists() {
+        return Ok(None);
+    }
+    let damaged = || format!("{} is damaged; remove it, and join with a new token", path.display());
+    let stored: serde_json::Value = serde_json::from_str(&read(&path)?).with_context(damaged)?;
+    let is_newer = stored["format_version"].as_u64().is_some_and(|version| version > FORMAT.into());
+    anyhow::ensure!(!is_newer, "{} was written by a newer release; upgrade this agent", path.display());
+    serde_json::from_value(stored).map(Some).with_context(damaged)
+}
+
+async fn keep_trying_to_join(directory: &Path, analyzer: &str, token: &Token<'_>) -> anyhow::Result<Record> {
+    let (give_up, mut backoff) = (tokio::time::Instant::now() + JOIN_WAIT, Backoff::new(Duration::from_millis(500), Duration::from_secs(10)));
+    loop {
+        match join(directory, analyzer, token).await {
+            Err(error) if error.is::<Away>() && tokio::time::Instant::now() < give_up => {
+                tracing::warn!("cannot join yet, and will try again: {error:#}");
+                tokio::time::sleep(backoff.next_wait()).await;
+            }
+            outcome => return outcome.context("cannot join"),
+        }
+    }
+}
+
+async fn join(directory: &Path, analyzer: &str, token: &Token<'_>) -> anyhow::Result<Record> {
+    let mut unknown = EnrolmentServiceClient::new(Dialer::visit(analyzer, None)?);
+    let trusted = unknown.get_authorities(pb::GetAuthoritiesRequest {}).await.map_err(explain)?.into_inner().authorities_pem;
+    anyhow::ensure!(
+        token.vouches_for(&trusted),
+        "the token is not for the fleet at {analyzer}, or its authorities have changed since; check --analyzer, or invite the node again"
+    );
+    let next = directory.join(NEXT_KEY_FILE);
+    let key = read(&next).ok().filter(|key| authority::signing_request(key).is_ok()).map_or_else(authority::new_key, Ok)?;
+    authority::write_files(directory, &[(NEXT_KEY_FILE, &key)])?;
+    let record = keep(directory, &key, enrol(analyzer, &trusted, &key, token.text()).await?, token.hash())?;
+    let _ = fs::remove_file(next);
+    tracing::info!("joined the fleet");
+    Ok(record)
+}
+
+async fn enrol(analyzer: &str, trusted: &str, key: &str, token: &str) -> anyhow::Result<pb::EnrolResponse> {
+    let request = pb::EnrolRequest { token: token.to_owned(), signing_request_pem: authority::signing_request(key)? };
+    let mut client = EnrolmentServiceClient::new(Dialer::visit(analyzer, Some(trusted))?);
+    Ok(client.enrol(request).await.map_err(explain)?.into_inner())
+}
+
+/// The record goes last, so that a crash before it leads to asking again.
+fn keep(directory: &Path, key: &str, answer: pb::EnrolResponse, token_sha256: String) -> anyhow::Result<Record> {
+    // Jittered, so that gateways which joined together do not renew together.
+    let renew_at = now() + answer.valid_for_seconds.max(1.0) * rand::random_range(0.5..0.66);
+    let record = Record { format_version: FORMAT, token_sha256, monitor: answer.monitor, renew_at };
+    let files = [
+        (CA_FILE, &*answer.authorities_pem),
+        (CERT_FILE, &answer.certificate_pem),
+        (KEY_FILE, key),
+        (RECORD_FILE, &serde_json::to_string(&record)?),
+    ];
+    authority::write_files(directory, &files).map(|()| record)
+}
+
+#[derive(Debug)]
+struct Away;
+
+impl std::fmt::Display for Away {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("no analyzer with TLS and --ca-dir answers")
+    }
+}
+
+fn explain(status: Status) -> anyhow::Error {
+    let cause = anyhow::anyhow!("{}", weir_mesh::describe(&status));
+    match status.code() {
+        Code::PermissionDenied | Code::InvalidArgument | Code::AlreadyExists | Code::Unimplemented => cause,
+        _ => cause.context(Away),
+    }
+}
