@@ -71,8 +71,7 @@ fn init(directory: &Path, valid_for: Duration) -> anyhow::Result<Report> {
     }
     Authority::create(directory, valid_for)?;
     let expires = date_after(valid_for);
-    let text =
-        format!("{shown} has a new authority, until {expires}. Keep {CA_KEY_FILE} off the gateways.");
+    let text = format!("{shown} has a new authority, until {expires}. Keep {CA_KEY_FILE} off the gateways.");
     Ok(Report { text, json: json!({"dir": shown, "expires": expires}), succeeded: true })
 }
 
@@ -100,8 +99,12 @@ impl Issue {
         }
         let (issuer, key) = (Authority::open(&dir)?, authority::new_key()?);
         let subject = Subject { role: &wanted, name: &name, hosts: host, site: None, valid_for };
-        let certificate = issuer.certify(&Applicant::from_request(&authority::signing_request(&key)?)?, subject)?;
-        authority::write_files(&out, &[(CA_FILE, &issuer.certificates), (KEY_FILE, &key), (CERT_FILE, &certificate)])?;
+        let certificate =
+            issuer.certify(&Applicant::from_request(&authority::signing_request(&key)?)?, subject)?;
+        authority::write_files(
+            &out,
+            &[(CA_FILE, &issuer.certificates), (KEY_FILE, &key), (CERT_FILE, &certificate)],
+        )?;
         let (shown, expires) = (out.display().to_string(), date_after(valid_for));
         let text = format!("{name} has the role {role} until {expires}; use it with --tls-dir {shown}");
         Ok(Report {

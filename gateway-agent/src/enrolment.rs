@@ -47,7 +47,11 @@ fn now() -> f64 {
 
 impl Enrolment {
     /// `None` for a node that has not joined, and has no token to. One that has needs no analyzer to start.
-    pub async fn open(data_dir: &Path, analyzer: &str, token: Option<&str>) -> anyhow::Result<Option<Enrolment>> {
+    pub async fn open(
+        data_dir: &Path,
+        analyzer: &str,
+        token: Option<&str>,
+    ) -> anyhow::Result<Option<Enrolment>> {
         let directory = data_dir.join("identity");
         let known = read_record(&directory)?;
         let malformed = || Usage("--join: this is not a whole token from `weir node invite`".to_owned());
@@ -56,19 +60,25 @@ impl Enrolment {
         let record = match (new, known) {
             (None, known) => known,
             (Some(token), None) => Some(keep_trying_to_join(&directory, analyzer, &token).await?),
-            (Some(token), Some(known)) => Some(join(&directory, analyzer, &token).await.unwrap_or_else(|error| {
-                tracing::warn!("it keeps the identity that it has, since the new token gave it none: {error:#}");
-                known
-            })),
+            (Some(token), Some(known)) => {
+                Some(join(&directory, analyzer, &token).await.unwrap_or_else(|error| {
+                    tracing::warn!(
+                        "it keeps the identity that it has, since the new token gave it none: {error:#}"
+                    );
+                    known
+                }))
+            }
         };
         Ok(record.map(|record| Enrolment { directory, analyzer: analyzer.to_owned(), record }))
     }
 
     pub fn monitor(&self) -> String {
         let is_loopback = |host: &str| {
-            host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+            host == "localhost"
+                || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
         };
-        let [monitor, analyzer] = [&self.record.monitor, &self.analyzer].map(|address| weir_mesh::authority_of(address).rsplit_once(':'));
+        let [monitor, analyzer] = [&self.record.monitor, &self.analyzer]
+            .map(|address| weir_mesh::authority_of(address).rsplit_once(':'));
         match monitor.zip(analyzer) {
             Some(((host, port), (beside, _))) if is_loopback(host) => format!("{beside}:{port}"),
             _ => self.record.monitor.clone(),
@@ -118,7 +128,10 @@ fn read_record(directory: &Path) -> anyhow::Result<Option<Record>> {
 }
 
 async fn keep_trying_to_join(directory: &Path, analyzer: &str, token: &Token<'_>) -> anyhow::Result<Record> {
-    let (give_up, mut backoff) = (tokio::time::Instant::now() + JOIN_WAIT, Backoff::new(Duration::from_millis(500), Duration::from_secs(10)));
+    let (give_up, mut backoff) = (
+        tokio::time::Instant::now() + JOIN_WAIT,
+        Backoff::new(Duration::from_millis(500), Duration::from_secs(10)),
+    );
     loop {
         match join(directory, analyzer, token).await {
             Err(error) if error.is::<Away>() && tokio::time::Instant::now() < give_up => {
@@ -132,13 +145,21 @@ async fn keep_trying_to_join(directory: &Path, analyzer: &str, token: &Token<'_>
 
 async fn join(directory: &Path, analyzer: &str, token: &Token<'_>) -> anyhow::Result<Record> {
     let mut unknown = EnrolmentServiceClient::new(Dialer::visit(analyzer, None)?);
-    let trusted = unknown.get_authorities(pb::GetAuthoritiesRequest {}).await.map_err(explain)?.into_inner().authorities_pem;
+    let trusted = unknown
+        .get_authorities(pb::GetAuthoritiesRequest {})
+        .await
+        .map_err(explain)?
+        .into_inner()
+        .authorities_pem;
     anyhow::ensure!(
         token.vouches_for(&trusted),
         "the token is not for the fleet at {analyzer}, or its authorities have changed since; check --analyzer, or invite the node again"
     );
     let next = directory.join(NEXT_KEY_FILE);
-    let key = read(&next).ok().filter(|key| authority::signing_request(key).is_ok()).map_or_else(authority::new_key, Ok)?;
+    let key = read(&next)
+        .ok()
+        .filter(|key| authority::signing_request(key).is_ok())
+        .map_or_else(authority::new_key, Ok)?;
     authority::write_files(directory, &[(NEXT_KEY_FILE, &key)])?;
     let record = keep(directory, &key, enrol(analyzer, &trusted, &key, token.text()).await?, token.hash())?;
     let _ = fs::remove_file(next);
@@ -147,13 +168,19 @@ async fn join(directory: &Path, analyzer: &str, token: &Token<'_>) -> anyhow::Re
 }
 
 async fn enrol(analyzer: &str, trusted: &str, key: &str, token: &str) -> anyhow::Result<pb::EnrolResponse> {
-    let request = pb::EnrolRequest { token: token.to_owned(), signing_request_pem: authority::signing_request(key)? };
+    let request =
+        pb::EnrolRequest { token: token.to_owned(), signing_request_pem: authority::signing_request(key)? };
     let mut client = EnrolmentServiceClient::new(Dialer::visit(analyzer, Some(trusted))?);
     Ok(client.enrol(request).await.map_err(explain)?.into_inner())
 }
 
 /// The record goes last, so that a crash before it leads to asking again.
-fn keep(directory: &Path, key: &str, answer: pb::EnrolResponse, token_sha256: String) -> anyhow::Result<Record> {
+fn keep(
+    directory: &Path,
+    key: &str,
+    answer: pb::EnrolResponse,
+    token_sha256: String,
+) -> anyhow::Result<Record> {
     // Jittered, so that gateways which joined together do not renew together.
     let renew_at = now() + answer.valid_for_seconds.max(1.0) * rand::random_range(0.5..0.66);
     let record = Record { format_version: FORMAT, token_sha256, monitor: answer.monitor, renew_at };

@@ -53,7 +53,9 @@ use weir_proto::v1::{
 };
 pub use worker::run_if_asked as run_worker_if_asked;
 
-use crate::{cell::Cell, cpu::Enforcer, disk::Disk, enrolment::Enrolment, host::Host, node::Node, paths::PathPolicy};
+use crate::{
+    cell::Cell, cpu::Enforcer, disk::Disk, enrolment::Enrolment, host::Host, node::Node, paths::PathPolicy,
+};
 
 const MOST_UNSENT_SPANS: usize = 256;
 const ALL_INTERFACES: &str = "0.0.0.0:7704";
@@ -229,7 +231,11 @@ async fn listen(args: &Args, dialer: &Dialer, has_joined: bool) -> anyhow::Resul
     let default = if has_joined { ALL_INTERFACES } else { default_address::AGENT };
     let listener = Listener::bind(args.listen.as_deref().unwrap_or(default), dialer).await?;
     if args.advertise.is_none() && listener.address.ip().is_unspecified() && !has_joined {
-        return Err(Usage(format!("other agents cannot dial {}; add --advertise HOST:PORT", listener.address)).into());
+        return Err(Usage(format!(
+            "other agents cannot dial {}; add --advertise HOST:PORT",
+            listener.address
+        ))
+        .into());
     }
     let address = args.advertise.clone().unwrap_or_else(|| listener.address.to_string());
     Ok((listener, address))

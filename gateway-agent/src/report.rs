@@ -62,7 +62,8 @@ impl Lull {
             return None;
         }
         if gist.is_some() {
-            report.interval_seconds = (report.interval_seconds * f64::from(IDLE_INTERVALS)).min(LONGEST_INTERVAL_SECONDS);
+            report.interval_seconds =
+                (report.interval_seconds * f64::from(IDLE_INTERVALS)).min(LONGEST_INTERVAL_SECONDS);
         }
         *self = Lull { said: gist, skipped: 0 };
         Some(report)

@@ -311,7 +311,11 @@ impl Run<'_> {
                 Some(from_worker::Message::Routed(wire::Routed { node: to, packet })) => {
                     let mut packet = packet.unwrap_or_default();
                     let is_partner = |uid: &str| {
-                        self.supervisor.desired.borrow().as_ref().is_some_and(|own| own.partners.contains_key(uid))
+                        self.supervisor
+                            .desired
+                            .borrow()
+                            .as_ref()
+                            .is_some_and(|own| own.partners.contains_key(uid))
                     };
                     if packet.uid.is_empty() {
                         packet.uid = uid.clone();

@@ -50,7 +50,11 @@ enum Security {
 
 /// An address without its scheme.
 pub fn authority_of(address: &str) -> &str {
-    address.strip_prefix("https://").or(address.strip_prefix("http://")).unwrap_or(address).trim_end_matches('/')
+    address
+        .strip_prefix("https://")
+        .or(address.strip_prefix("http://"))
+        .unwrap_or(address)
+        .trim_end_matches('/')
 }
 
 /// A lazy connection for generated clients. Its server need not be up yet.
@@ -137,12 +141,12 @@ impl Connector {
             let socket = self.open().await?;
             io::Result::Ok(match &self.security {
                 Security::Plaintext => Either::Left(socket),
-                Security::Mutual(own, role) => {
-                    Either::Right(Either::Left(Box::new(tls::connect(socket, &self.host, own.clone(), role).await?)))
-                }
-                Security::Visitor(client) => {
-                    Either::Right(Either::Right(Box::new(tls::visit(socket, &self.host, client.clone()).await?)))
-                }
+                Security::Mutual(own, role) => Either::Right(Either::Left(Box::new(
+                    tls::connect(socket, &self.host, own.clone(), role).await?,
+                ))),
+                Security::Visitor(client) => Either::Right(Either::Right(Box::new(
+                    tls::visit(socket, &self.host, client.clone()).await?,
+                ))),
             })
         };
         let outcome = tokio::time::timeout(CONNECT_WAIT, open).await.unwrap_or_else(|late| Err(late.into()));

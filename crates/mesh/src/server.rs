@@ -95,7 +95,9 @@ fn secure(
             };
             let from = socket.peer_addr().ok()?;
             let secured =
-                tokio::time::timeout(HANDSHAKE_WAIT, tls::accept(socket, credentials, takes_visitors)).await.ok()?;
+                tokio::time::timeout(HANDSHAKE_WAIT, tls::accept(socket, credentials, takes_visitors))
+                    .await
+                    .ok()?;
             secured.inspect_err(|error| log_refusal(from, error)).ok().map(Ok)
         }
     };
@@ -138,7 +140,16 @@ impl Listener {
         };
         let (address, tls) = (socket.local_addr()?, dialer.tls.clone());
         let (keepalive, pages) = (dialer.keepalive.unwrap_or(KEEPALIVE), Router::new());
-        Ok(Listener { address, socket, tls, takes_visitors: false, keepalive, guard, pages, read: Arc::new(|_| {}) })
+        Ok(Listener {
+            address,
+            socket,
+            tls,
+            takes_visitors: false,
+            keepalive,
+            guard,
+            pages,
+            read: Arc::new(|_| {}),
+        })
     }
 
     /// Callers without a certificate may connect, to enrol.
@@ -213,7 +224,9 @@ impl Listener {
             .add_routes(routes);
         let sockets = TcpIncoming::from(self.socket).with_nodelay(Some(true));
         let server = match self.tls {
-            Some(own) => server.serve_with_incoming_shutdown(secure(sockets, own, self.takes_visitors), draining).left_future(),
+            Some(own) => server
+                .serve_with_incoming_shutdown(secure(sockets, own, self.takes_visitors), draining)
+                .left_future(),
             None => server.serve_with_incoming_shutdown(sockets, draining).right_future(),
         };
         // Nobody need be reading.

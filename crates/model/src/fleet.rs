@@ -22,7 +22,7 @@ pub const DEFAULT_LAN_BPS: f64 = 1e9;
 pub type NodeIndex = usize;
 pub type SiteIndex = usize;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Fleet {
     pub sites: Vec<Site>,
     pub nodes: Vec<Node>,
@@ -68,14 +68,16 @@ impl Fleet {
 
     /// For a running fleet, whose agents measure what a scenario has to be told.
     pub fn declared(message: &pb::Fleet) -> Result<Fleet, Problems> {
-        let (pb::Fleet { mut sites, links, mut nodes, prices }, mut problems) = (message.clone(), Problems::default());
+        let (pb::Fleet { mut sites, links, mut nodes, prices }, mut problems) =
+            (message.clone(), Problems::default());
         for lan in sites.iter_mut().map(|site| site.lan.get_or_insert_default()) {
             lan.latency_seconds.get_or_insert(0.0);
             lan.bandwidth_bps.get_or_insert(DEFAULT_LAN_BPS);
         }
         nodes.iter_mut().for_each(|node| _ = node.memory_bytes.get_or_insert(0.0));
         check_prices(prices, &mut problems);
-        let fleet = Fleet::check_parts(&pb::Scenario { sites, links, nodes, ..Default::default() }, &mut problems);
+        let fleet =
+            Fleet::check_parts(&pb::Scenario { sites, links, nodes, ..Default::default() }, &mut problems);
         problems.or(fleet)
     }
 
@@ -83,7 +85,9 @@ impl Fleet {
     pub fn select(&self, selector: &str) -> Vec<NodeIndex> {
         let is_selected = |node: &Node| {
             let site = self.sites.get(node.site);
-            site.is_some_and(|site| labels::selects(selector, &labels::layered(&site.name, [&site.labels, &node.labels])))
+            site.is_some_and(|site| {
+                labels::selects(selector, &labels::layered(&site.name, [&site.labels, &node.labels]))
+            })
         };
         (0..self.nodes.len()).filter(|&index| is_selected(&self.nodes[index])).collect()
     }
@@ -98,12 +102,7 @@ impl Fleet {
     }
 
     fn check_parts(message: &pb::Scenario, problems: &mut Problems) -> Fleet {
-        let mut fleet = Fleet {
-            sites: Vec::new(),
-            nodes: Vec::new(),
-            network: Network::default(),
-            names: HashMap::new(),
-        };
+        let mut fleet = Fleet::default();
         let sizes = [
             ("sites", message.sites.len(), MOST_SITES),
             ("links", message.links.len(), MOST_LINKS),
@@ -201,7 +200,12 @@ impl Fleet {
             problems.add(format!("{at}.lan"), "a site needs a `lan` with a latency and a bandwidth", fix);
         }
         let lan = access_link(&at, site.lan, Hop::default(), problems);
-        self.sites.push(Site { name: site.name.clone(), kind: site.kind(), lan, labels: site.labels.clone() });
+        self.sites.push(Site {
+            name: site.name.clone(),
+            kind: site.kind(),
+            lan,
+            labels: site.labels.clone(),
+        });
     }
 
     fn add_node(&mut self, node: &pb::Node, problems: &mut Problems) {
@@ -260,8 +264,16 @@ impl Fleet {
 
 /// What is applied to a running fleet has names that agents can have, and labels that can be selected.
 pub fn check_names(message: &pb::Fleet, problems: &mut Problems) {
-    let sites = message.sites.iter().enumerate().map(|(index, site)| (format!("sites[{index}]"), &site.name, &site.labels));
-    let nodes = message.nodes.iter().enumerate().map(|(index, node)| (format!("nodes[{index}]"), &node.name, &node.labels));
+    let sites = message
+        .sites
+        .iter()
+        .enumerate()
+        .map(|(index, site)| (format!("sites[{index}]"), &site.name, &site.labels));
+    let nodes = message
+        .nodes
+        .iter()
+        .enumerate()
+        .map(|(index, node)| (format!("nodes[{index}]"), &node.name, &node.labels));
     for (at, name, own) in sites.chain(nodes).filter(|(_, name, _)| !name.is_empty()) {
         crate::pipeline::check_name(&format!("{at}.name"), name, problems);
         labels::check(&format!("{at}.labels"), own, problems);

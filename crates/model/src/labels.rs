@@ -31,6 +31,10 @@ pub fn selects(selector: &str, labels: &Labels) -> bool {
     is_selector(selector) && selector.split(',').all(holds)
 }
 
+pub fn tests(selector: &str, key: &str) -> bool {
+    selector.split(',').filter_map(|term| term.split_once('=')).any(|(tested, _)| tested.trim() == key)
+}
+
 pub fn selector(labels: &Labels) -> String {
     labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
 }
@@ -69,15 +73,19 @@ mod tests {
 
     #[test]
     fn a_selector_needs_all_its_terms_and_a_node_overrides_its_site() {
-        let labels = |pairs: &[(&str, &str)]| pairs.iter().map(|&(key, value)| (key.into(), value.into())).collect();
-        let node = layered("lyon", [&labels(&[("region", "eu"), ("role", "any")]), &labels(&[("role", "plc")])]);
+        let labels =
+            |pairs: &[(&str, &str)]| pairs.iter().map(|&(key, value)| (key.into(), value.into())).collect();
+        let node =
+            layered("lyon", [&labels(&[("region", "eu"), ("role", "any")]), &labels(&[("role", "plc")])]);
         let selectors = ["site=lyon", "region=eu, role=plc", "region=eu,role=any", "line=", "lyon", ""];
         assert_eq!(selectors.map(|text| selects(text, &node)), [true, true, false, false, false, false]);
     }
 
     #[test]
     fn what_only_looks_like_a_selector_is_refused() {
-        for (place, is_sound) in [("a=b,c=d", true), ("edge-1", true), ("a!=b", false), ("a==b", false), ("a=b,c", false)] {
+        for (place, is_sound) in
+            [("a=b,c=d", true), ("edge-1", true), ("a!=b", false), ("a==b", false), ("a=b,c", false)]
+        {
             let mut problems = Problems::default();
             check_place("pin", place, &mut problems);
             assert_eq!(problems.is_empty(), is_sound, "{place}");

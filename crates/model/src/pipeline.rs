@@ -213,7 +213,10 @@ pub fn check_name(path: &str, name: &str, problems: &mut Problems) {
 }
 
 fn check_allow(at: &str, allow: &[String], problems: &mut Problems) {
-    allow.iter().enumerate().for_each(|(index, place)| labels::check_place(format!("{at}[{index}]"), place, problems));
+    allow
+        .iter()
+        .enumerate()
+        .for_each(|(index, place)| labels::check_place(format!("{at}[{index}]"), place, problems));
 }
 
 fn check_stream(at: &str, stream: &pb::Stream, problems: &mut Problems) {

@@ -10,6 +10,19 @@ const LARGEST_BATCH: u32 = 1000;
 const DEFAULT_SOAK_SECONDS: f64 = 10.0;
 const LONGEST_SOAK_SECONDS: f64 = 86_400.0;
 
+/// Whether its instances are watched after an update. Any other pipeline only has to start.
+pub fn is_gradual(pipeline: &pb::Pipeline) -> bool {
+    pipeline.for_each.is_some() || pipeline.rollout.is_some()
+}
+
+/// Whether nothing more will happen until a node returns, a retry is due, or a user acts.
+pub fn is_settled(rollout: &pb::Rollout) -> bool {
+    !rollout
+        .instances
+        .iter()
+        .any(|own| matches!(own.state(), pb::InstanceState::Queued | pb::InstanceState::Updating))
+}
+
 pub fn batch(pipeline: &pb::Pipeline) -> usize {
     pipeline.rollout.and_then(|policy| policy.batch).unwrap_or(DEFAULT_BATCH) as usize
 }

@@ -229,7 +229,13 @@ fn selected(path: &str, place: &str, fleet: &Fleet, problems: &mut Problems) -> 
     Some(nodes)
 }
 
-fn constraints(at: &str, operator: &pb::Operator, now: Option<&String>, fleet: &Fleet, problems: &mut Problems) -> Operator {
+fn constraints(
+    at: &str,
+    operator: &pb::Operator,
+    now: Option<&String>,
+    fleet: &Fleet,
+    problems: &mut Problems,
+) -> Operator {
     let mut allow = Vec::new();
     for (index, place) in operator.allow.iter().enumerate() {
         let path = format!("{at}.allow[{index}]");
@@ -239,7 +245,9 @@ fn constraints(at: &str, operator: &pb::Operator, now: Option<&String>, fleet: &
         }
     }
     let (path, now) = (format!("{at}.pin"), now.and_then(|node| fleet.node(node)));
-    let is_allowed = |node: NodeIndex| allow.contains(&Place::Node(node)) || allow.contains(&Place::Site(fleet.nodes[node].site));
+    let is_allowed = |node: NodeIndex| {
+        allow.contains(&Place::Node(node)) || allow.contains(&Place::Site(fleet.nodes[node].site))
+    };
     let pin = match selected(&path, &operator.pin, fleet, problems) {
         Some(nodes) => nodes.into_iter().min_by_key(|node| (!is_allowed(*node), Some(*node) != now)),
         None if operator.pin.is_empty() => None,

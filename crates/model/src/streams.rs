@@ -80,7 +80,8 @@ pub(crate) fn connect_dead_letters(
     };
     // Those of a fleet-wide operator belong to no one site.
     let is_shared = |name: &str| pipeline.operators.iter().any(|own| own.name == name && own.fleet_wide);
-    let may_send = |name: &&str| !behind.contains(name) && !taken(name) && (is_shared(target) || !is_shared(name));
+    let may_send =
+        |name: &&str| !behind.contains(name) && !taken(name) && (is_shared(target) || !is_shared(name));
     let senders: Vec<String> = names().filter(may_send).map(Into::into).collect();
     for from in senders {
         match pipeline.streams.iter_mut().find(|stream| stream.from == from && stream.to == target) {
@@ -111,7 +112,8 @@ pub(crate) fn check(
         check_inputs(graph, index, config, problems);
     }
     let known = || routes.iter().copied().chain([REJECTED]).chain((!is_sink).then_some(MAIN));
-    let mut taken: BTreeSet<&str> = crossings.iter().filter(|crossing| crossing.from == *name).flat_map(outputs).collect();
+    let mut taken: BTreeSet<&str> =
+        crossings.iter().filter(|crossing| crossing.from == *name).flat_map(outputs).collect();
     for &stream in &graph.outputs[index] {
         for output in outputs(&pipeline.streams[stream]) {
             if is_sink && output == MAIN {

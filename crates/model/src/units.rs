@@ -93,14 +93,16 @@ impl Unit {
     }
 }
 
-/// For command-line flags.
 /// Of a certificate or a token.
-pub fn parse_lifetime(text: &str) -> Result<Duration, String> {
+pub fn parse_lifetime(text: &str) -> Result<std::time::Duration, String> {
     let seconds = DURATION.parse(text).map_err(|error| format!("{error}; write it like 90d"))?;
     let is_sane = (1.0..=36_500.0 * 86_400.0).contains(&seconds);
-    is_sane.then(|| Duration::from_secs_f64(seconds)).ok_or("it must be from 1s to 36500d".to_owned())
+    is_sane
+        .then(|| std::time::Duration::from_secs_f64(seconds))
+        .ok_or("it must be from 1s to 36500d".to_owned())
 }
 
+/// For command-line flags.
 pub fn parse_duration(text: &str) -> Result<std::time::Duration, String> {
     const LONGEST_SECONDS: f64 = 366.0 * 86_400.0;
     match DURATION.parse(text).map_err(|error| format!("{error}; {}", DURATION.fix()))? {

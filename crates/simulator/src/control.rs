@@ -29,7 +29,7 @@ pub(crate) fn run(simulation: &Simulation, tuning: pb::Tuning) -> Result<Outcome
 
         let now = SystemTime::UNIX_EPOCH + Duration::from_secs_f64(world.now);
         review::forgive(&mut state, now);
-        let mut round = memory.begin(&state, Some(&scenario.fleet), Ok(&snapshot), interval);
+        let mut round = memory.begin(&state, &scenario.fleet, Ok(&snapshot), interval);
         let request = round.tune_request(settings.interval);
         let request =
             request.map(|request| if settings.tuner_only { only_required_fields(request) } else { request });

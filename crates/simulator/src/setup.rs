@@ -6,7 +6,7 @@ use weir_analyzer::{
     decide::limits,
     state::{Node, State},
 };
-use weir_model::{Problems, graph::OperatorIndex, priority::MEDIUM, scenario::Scenario, suggest};
+use weir_model::{Problems, graph::OperatorIndex, labels, priority::MEDIUM, scenario::Scenario, suggest};
 use weir_planner::Options;
 use weir_proto::v1::{self as pb, priority_rule::Rule};
 
@@ -71,10 +71,10 @@ impl Simulation {
                 capacity_millicores: ((node.cores * 1000.0).round() as u32).max(1),
                 ..Default::default()
             };
-            (
-                node.name.clone(),
-                Node { agent, unschedulable: !node.schedulable, connected: true, ..Node::default() },
-            )
+            let labels = labels::layered(&agent.site, [&fleet.sites[node.site].labels, &node.labels]);
+            let known =
+                Node { agent, labels, unschedulable: !node.schedulable, connected: true, ..Node::default() };
+            (node.name.clone(), Arc::new(known))
         };
         let deployments = (0..self.members.len())
             .map(|pipeline| (self.pipeline_name(pipeline).clone(), Arc::new(self.deployment(pipeline))));

@@ -110,7 +110,11 @@ impl Link {
         let (mut gap, mut skipped, interval) = (FIRST_PROBE_GAP, 0, self.node.peers.probe_interval);
         loop {
             skipped += 1;
-            if gap < interval || skipped >= IDLE_INTERVALS || self.peer.is_in_use.swap(false, Ordering::Relaxed) || self.peer.probe.lock().latency().is_none() {
+            if gap < interval
+                || skipped >= IDLE_INTERVALS
+                || self.peer.is_in_use.swap(false, Ordering::Relaxed)
+                || self.peer.probe.lock().latency().is_none()
+            {
                 self.peer.queue.push_control(wrap(Message::Ping(pb::Ping { sent_at: clock::now() })));
                 skipped = 0;
             }

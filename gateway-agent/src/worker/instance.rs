@@ -79,7 +79,9 @@ impl Instance {
         for (name, saved) in saved.inputs.extract_if(.., |name, _| is_left(name)) {
             self.inputs.streams.insert(name, Inbox::new(Neighbour::default(), saved, cut_at));
         }
-        self.inputs.streams.retain(|name, inbox| plan.inputs.contains_key(name) || (is_left(name) && inbox.queued_events() > 0));
+        self.inputs.streams.retain(|name, inbox| {
+            plan.inputs.contains_key(name) || (is_left(name) && inbox.queued_events() > 0)
+        });
         for (name, sender) in &plan.inputs {
             let open = || Inbox::new(sender.clone(), saved.inputs.remove(name).unwrap_or_default(), cut_at);
             self.inputs.streams.entry(name.clone()).or_insert_with(open).configure(sender);
@@ -249,8 +251,19 @@ impl Instance {
             (&mut *self, Out::default());
         let (read_before, emitted_before) = (activity.events_in, activity.events_out);
         let id_field = Some(plan.written.id_field.as_str()).filter(|field| !field.is_empty());
-        let mut slice =
-            Slice { name, now, time, is_sink, is_last: plan.is_last, id_field, fires_timers, allowance, outputs, totals, activity };
+        let mut slice = Slice {
+            name,
+            now,
+            time,
+            is_sink,
+            is_last: plan.is_last,
+            id_field,
+            fires_timers,
+            allowance,
+            outputs,
+            totals,
+            activity,
+        };
         let outcome = match engine.ready(now, &mut out) {
             Some(Logic::Source(source)) => {
                 source.quiesce(plan.quiesced);

@@ -21,7 +21,11 @@ impl Partners {
     pub fn of(deployment: &pb::Deployment) -> Partners {
         Partners {
             own_name: deployment.pipeline.as_ref().map(|pipeline| pipeline.name.clone()).unwrap_or_default(),
-            uids: deployment.partners.iter().map(|(uid, partner)| (partner.pipeline.clone(), uid.clone())).collect(),
+            uids: deployment
+                .partners
+                .iter()
+                .map(|(uid, partner)| (partner.pipeline.clone(), uid.clone()))
+                .collect(),
         }
     }
 
@@ -42,7 +46,10 @@ fn neighbour(stream: &pb::Stream, owner: Option<&pb::Ownership>) -> Neighbour {
 
 /// The instances' operators that feed a fleet-wide one.
 pub fn senders(deployment: &pb::Deployment, operator: &str) -> BTreeMap<String, Neighbour> {
-    let streams = deployment.partners.values().flat_map(|partner| partner.crossings.iter().map(move |stream| (partner, stream)));
+    let streams = deployment
+        .partners
+        .values()
+        .flat_map(|partner| partner.crossings.iter().map(move |stream| (partner, stream)));
     let sender = |(partner, stream): (&pb::Partner, &pb::Stream)| {
         let owner = partner.operators.get(&stream.from).filter(|_| stream.to == operator)?;
         Some((far_name(&partner.pipeline, &stream.from), neighbour(stream, Some(owner))))
@@ -52,12 +59,19 @@ pub fn senders(deployment: &pb::Deployment, operator: &str) -> BTreeMap<String, 
 
 /// The fleet-wide operators that an instance's feeds. One that does not run yet is on no node, so
 /// that its events wait as they do for any receiver that is away.
-pub fn receivers<'a>(deployment: &'a pb::Deployment, operator: &str) -> Vec<(&'a pb::Stream, String, Neighbour)> {
-    let Some(pipeline @ pb::Pipeline { part: Some(part), .. }) = &deployment.pipeline else { return Vec::new() };
+pub fn receivers<'a>(
+    deployment: &'a pb::Deployment,
+    operator: &str,
+) -> Vec<(&'a pb::Stream, String, Neighbour)> {
+    let Some(pipeline @ pb::Pipeline { part: Some(part), .. }) = &deployment.pipeline else {
+        return Vec::new();
+    };
     let receiver = |stream: &'a pb::Stream| {
         let owner = deployment.partners.values().find_map(|partner| partner.operators.get(&stream.to));
         (stream, far_name(&part.of, &stream.to), neighbour(stream, owner))
     };
-    let leaving = template::crossings(pipeline).iter().filter(|stream| !part.site.is_empty() && stream.from == operator);
+    let leaving = template::crossings(pipeline)
+        .iter()
+        .filter(|stream| !part.site.is_empty() && stream.from == operator);
     leaving.map(receiver).collect()
 }

@@ -181,7 +181,9 @@ impl Slice<'_> {
                 if !source.lookahead().is_some_and(|file| file.was_taken_early(row.number, index)) {
                     let priority = self.emit(cause, index, MAIN, record);
                     self.notice(Cause { priority, ..cause });
-                    self.activity.latencies.extend(self.is_last.then(|| (priority, clock::age(row.due, self.now))));
+                    self.activity
+                        .latencies
+                        .extend(self.is_last.then(|| (priority, clock::age(row.due, self.now))));
                 }
             }
         }

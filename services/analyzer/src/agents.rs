@@ -9,20 +9,23 @@ use tokio::{
 };
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
-use weir_mesh::{Caller, Shutdown};
+use weir_mesh::{Caller, Shutdown, refusal, tls::Holder};
 use weir_model::{Problems, pipeline::check_name};
 use weir_proto::v1::{self as pb, attach_request, attach_response, control_service_server::ControlService};
 
 use crate::{
     act::migrate,
     cluster::Cluster,
-    decide::{failover, rejoin},
+    decide::{
+        failover,
+        membership::{self, MOST_NODES},
+        rejoin, roster,
+    },
     state::State,
     traces,
 };
 
 pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
-const MOST_NODES: usize = 10_000;
 const LONGEST_TEXT: usize = 2048;
 
 type Outgoing = mpsc::Sender<Result<pb::AttachResponse, Status>>;
@@ -30,16 +33,24 @@ type Outgoing = mpsc::Sender<Result<pb::AttachResponse, Status>>;
 /// Puts questions to agents.
 #[derive(Default)]
 pub struct Calls {
-    /// By node.
-    open: Mutex<HashMap<String, Outgoing>>,
+    /// By node, with what ends the call.
+    open: Mutex<HashMap<String, (Outgoing, Shutdown)>>,
     waiting: Mutex<HashMap<u64, oneshot::Sender<pb::CheckResult>>>,
 }
 
 impl Calls {
     /// `None` if the agent is not connected.
     pub async fn send(&self, node: &str, message: attach_response::Message) -> Option<()> {
-        let call = self.open.lock().get(node).cloned()?;
+        let (call, _) = self.open.lock().get(node).cloned()?;
         call.send(Ok(pb::AttachResponse { message: Some(message) })).await.ok()
+    }
+
+    /// Tells its agent that the node is removed, and ends its call.
+    pub fn dismiss(&self, node: &str) {
+        if let Some((call, end)) = self.open.lock().get(node) {
+            let _ = call.try_send(Err(refusal::removed("its node was removed")));
+            end.cancel();
+        }
     }
 
     /// Whether operators could run on its node.
@@ -52,9 +63,7 @@ impl Calls {
         };
         let result = timeout(ANSWER_WAIT, exchange).await.ok().flatten();
         self.waiting.lock().remove(&id);
-        result.ok_or_else(|| {
-            Status::failed_precondition(format!("the agent on {node} does not answer; nothing was changed"))
-        })
+        result.ok_or_else(|| Status::failed_precondition(format!("the agent on {node} does not answer")))
     }
 }
 
@@ -76,9 +85,10 @@ impl ControlService for Control {
         let Some(attach_request::Message::Hello(hello)) = first.and_then(|request| request.message) else {
             return Err(Status::invalid_argument("the first message must be a hello"));
         };
-        let (cluster, detach, name) = (self.cluster.clone(), self.detach.clone(), hello.name.clone());
-        Caller::speaks_for(caller, &name)?;
-        let admitted = cluster.commit(|state| Ok((state.clone(), admit(state, hello)?)));
+        let (cluster, detach, name) = (self.cluster.clone(), self.detach.child_token(), hello.name.clone());
+        Caller::speaks_for(caller.clone(), &name)?;
+        let holder = caller.map(|Caller(_, holder)| holder);
+        let admitted = cluster.commit(|state| Ok((state.clone(), admit(state, hello, holder.as_ref())?)));
         let (before, decisions) = admitted.inspect_err(|refusal| {
             if refusal.code() == tonic::Code::FailedPrecondition {
                 cluster.note(&name, |node| {
@@ -91,7 +101,7 @@ impl ControlService for Control {
             .for_each(|(mut decision, inputs)| drop(cluster.record(&mut decision, Some(&inputs))));
         migrate::finish_committed(&cluster, &before);
         let (outgoing, responses) = mpsc::channel(4);
-        cluster.calls.open.lock().insert(name.clone(), outgoing.clone());
+        cluster.calls.open.lock().insert(name.clone(), (outgoing.clone(), detach.clone()));
         tokio::spawn(async move {
             tracing::info!("{name} attached");
             tokio::select! {
@@ -118,17 +128,17 @@ impl ControlService for Control {
 fn admit(
     state: &mut State,
     mut hello: pb::AgentHello,
+    holder: Option<&Holder>,
 ) -> Result<Vec<(pb::Decision, pb::DecisionInputs)>, Status> {
     let running = hello.running.take().unwrap_or_default();
     let (name, mut problems) = (&hello.name, Problems::default());
     check_name("name", name, &mut problems);
     check_name("site", &hello.site, &mut problems);
     problems.positive("", "capacity_millicores", hello.capacity_millicores.into());
-    if hello.site == *name
-        || state.nodes.contains_key(&hello.site)
-        || state.nodes.values().any(|node| node.agent.site == *name)
-    {
-        problems.add("name", "a node and a site would have the same name", "change --name or --site");
+    let claims_site = state.fleet.node(name).is_none()
+        && state.nodes.get(name).is_none_or(|node| node.identity.site.is_empty());
+    if claims_site {
+        roster::check_apart(state, name, &hello.site, "change --name or --site", &mut problems);
     }
     if [&hello.id, &hello.address, &hello.version, &hello.enforcement_note, &hello.store_id]
         .iter()
@@ -140,6 +150,7 @@ fn admit(
     if state.nodes.len() >= MOST_NODES && !state.nodes.contains_key(name) {
         return Err(Status::resource_exhausted(format!("an analyzer takes at most {MOST_NODES} nodes")));
     }
+    membership::recognise(state, &hello, holder)?;
     // An analyzer started on the wrong directory would otherwise stop every pipeline in the fleet.
     if !hello.store_id.is_empty() && hello.store_id != state.store_id {
         let fix =
@@ -154,7 +165,7 @@ fn admit(
         tracing::warn!("{name} is refused, and goes on as it is: {why}");
         Status::failed_precondition(why)
     })?;
-    let (name, node) = (name.clone(), state.nodes.entry(name.clone()).or_default());
+    let (name, node) = (name.clone(), Arc::make_mut(state.nodes.entry(name.clone()).or_default()));
     match (node.connected, node.agent.id == hello.id) {
         (true, true) => return Err(Status::unavailable("this agent's last call has not timed out yet")),
         (true, false) => {
@@ -168,6 +179,7 @@ fn admit(
     let is_replaced = node.has_attached() && node.agent.id != hello.id && !(node.awaited && has_run_here);
     (node.agent, node.connected, node.lost, node.awaited) = (hello, true, false, false);
     (node.refusal, node.out_of_reach) = Default::default();
+    roster::refresh(state, &name);
     Ok(if is_replaced { failover::restore_in_place(state, &name) } else { Vec::new() })
 }
 
@@ -175,14 +187,20 @@ async fn send_assignments(cluster: &Cluster, node: &str, outgoing: &Outgoing) {
     let (mut state, mut sent) = (cluster.watch_state(), None);
     // Room first: a slow agent then gets the newest assignment, and skips those in between.
     while let Ok(room) = outgoing.reserve().await {
-        let assignment = state.borrow_and_update().clone().assignment(node);
-        let content = Some(pb::Assignment { generation: 0, ..assignment.clone() });
-        if sent != content {
-            sent = content;
-            room.send(Ok(pb::AttachResponse {
-                message: Some(attach_response::Message::Assignment(assignment)),
-            }));
+        state.mark_unchanged();
+        let (current, share) = cluster.share(node);
+        if current.nodes.get(node).is_none_or(|node| node.identity.removed) {
+            return room.send(Err(refusal::removed("its node was removed")));
         }
+        if let Some(share) = share.filter(|share| sent.as_ref() != Some(share)) {
+            room.send(Ok(pb::AttachResponse {
+                message: Some(attach_response::Message::Assignment(share.assignment(&current))),
+            }));
+            sent = Some(share);
+        } else {
+            drop(room);
+        }
+        drop(current);
         if state.changed().await.is_err() {
             return;
         }

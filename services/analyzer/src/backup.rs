@@ -17,14 +17,14 @@ use weir_mesh::{
 };
 
 use crate::{
-    state::{self, Restored, State},
+    state::{Restored, State},
     store::{self, Store},
 };
 
 const PIECE_BYTES: u64 = 1 << 20;
 
 fn carried(state: &State) -> BTreeSet<&String> {
-    let operators = state.deployments.values().flat_map(|deployment| &state::pipeline(deployment).operators);
+    let operators = state.pipelines().flat_map(|pipeline| &pipeline.operators);
     operators.flat_map(|operator| operator.files.values()).map(|file| &file.sha256).collect()
 }
 
@@ -99,7 +99,7 @@ pub fn restore(backup: &Path, data_dir: &Path, trusts_agents: bool) -> anyhow::R
     let restored =
         Some(Restored { backup_generation: old.generation, resumed_generation: generation, trusts_agents });
     let mut new = State { generation, restored, ..old.clone() };
-    new.nodes.values_mut().for_each(|node| node.awaited = true);
+    new.nodes.values_mut().for_each(|node| std::sync::Arc::make_mut(node).awaited = true);
     store.save(&old, &new)?;
     drop(store);
     fs::rename(path, &target).and_then(|()| sealed::sync(&target))?;

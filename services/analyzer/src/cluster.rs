@@ -13,15 +13,20 @@ use tokio_util::task::TaskTracker;
 use tonic::Status;
 use tracing::Instrument;
 use weir_mesh::{Shutdown, file_store::FileStore, refusal, telemetry};
-use weir_model::{fleet::Fleet, suggest};
+use weir_model::suggest;
 use weir_proto::v1 as pb;
 
 use crate::{
+    act::rollouts::Rollouts,
     agents::Calls,
-    decide::{self, budget::MoveBudget},
+    decide::{
+        assignment::{Share, shares},
+        budget::MoveBudget,
+        settle::settle,
+    },
     history::History,
     journal::Journal,
-    state::{Node, State},
+    state::{Definition, Node, State},
     store::Store,
     traces::Traces,
     watch::Watches,
@@ -33,7 +38,7 @@ const CLAIM_WAIT: Duration = Duration::from_secs(60);
 pub type Statuses = HashMap<String, pb::AgentStatus>;
 
 pub struct Cluster {
-    pub fleet: Option<Fleet>,
+    pub rollouts: Rollouts,
     pub statuses: watch::Sender<Statuses>,
     pub calls: Calls,
     pub watches: Watches,
@@ -55,6 +60,9 @@ pub struct Cluster {
     state: watch::Sender<Arc<State>>,
     /// Its lock also puts commits in order.
     store: Mutex<Store>,
+    /// The state as it was last stored, without what has been noted since.
+    committed: Mutex<Arc<State>>,
+    shares: Mutex<(Arc<State>, HashMap<String, Arc<Share>>)>,
     claimed: watch::Sender<HashSet<String>>,
 }
 
@@ -96,23 +104,15 @@ impl Cluster {
     pub fn new(
         store: Store,
         data_dir: PathBuf,
-        fleet: Option<Fleet>,
         budget: MoveBudget,
         shutdown: Shutdown,
     ) -> anyhow::Result<Cluster> {
         store.begin_run()?;
-        let mut state = store.load()?;
-        // A node of the fleet file is known, as disconnected, before its agent first calls.
-        for (fleet, declared) in
-            fleet.iter().flat_map(|fleet| fleet.nodes.iter().map(move |node| (fleet, node)))
-        {
-            let node = state.nodes.entry(declared.name.clone()).or_default();
-            (node.agent.name, node.agent.site) =
-                (declared.name.clone(), fleet.sites[declared.site].name.clone());
-            node.unschedulable = !declared.schedulable;
-        }
+        let state = Arc::new(store.load()?);
         Ok(Cluster {
-            fleet,
+            rollouts: Rollouts::default(),
+            committed: Mutex::new(state.clone()),
+            shares: Mutex::default(),
             statuses: watch::Sender::default(),
             calls: Calls::default(),
             watches: Watches::default(),
@@ -128,7 +128,7 @@ impl Cluster {
             findings: Mutex::default(),
             shutdown,
             changes: TaskTracker::new(),
-            state: watch::Sender::new(Arc::new(state)),
+            state: watch::Sender::new(state),
             store: Mutex::new(store),
             claimed: watch::Sender::default(),
         })
@@ -149,11 +149,42 @@ impl Cluster {
 
     pub fn deployment(&self, name: &str) -> Result<Arc<pb::Deployment>, Status> {
         let state = self.state();
+        state.deployments.get(name).cloned().ok_or_else(|| {
+            match (state.definitions.get(name), state.parts(name).next()) {
+                (_, Some(instance)) => {
+                    let example = &crate::state::pipeline(instance).name;
+                    refusal::not_found(
+                        "pipeline",
+                        name,
+                        format!("`{name}` runs as instances; name one, such as `{example}`"),
+                    )
+                }
+                (Some(_), None) => refusal::not_found(
+                    "pipeline",
+                    name,
+                    format!("`{name}` does not run yet; `weir status {name}` says why"),
+                ),
+                (None, None) => no_such("pipeline", name, state.deployments.keys()),
+            }
+        })
+    }
+
+    pub fn definition(&self, name: &str) -> Result<Arc<Definition>, Status> {
+        let state = self.state();
         state
-            .deployments
+            .definitions
             .get(name)
             .cloned()
-            .ok_or_else(|| no_such("pipeline", name, state.deployments.keys()))
+            .ok_or_else(|| no_such("pipeline", name, state.definitions.keys()))
+    }
+
+    /// A connected node's share of the newest state, and that state.
+    pub fn share(&self, node: &str) -> (Arc<State>, Option<Arc<Share>>) {
+        let (mut cached, state) = (self.shares.lock(), self.state());
+        if !Arc::ptr_eq(&cached.0, &state) {
+            *cached = (state.clone(), shares(&state));
+        }
+        (state, cached.1.get(node).cloned())
     }
 
     /// Stores a change and only then lets agents see it. `change` finds the new generation in the
@@ -164,21 +195,22 @@ impl Cluster {
             let old = self.state();
             let mut new = State { generation: old.generation + 1, ..State::clone(&old) };
             let value = change(&mut new)?;
-            decide::limits::settle(&mut new);
-            decide::copies::settle(&mut new);
+            let mut committed = self.committed.lock();
+            settle(&committed, &mut new);
             for (name, deployment) in &mut new.deployments {
-                if old
-                    .deployments
-                    .get(name)
-                    .is_none_or(|old| !Arc::ptr_eq(old, deployment) && old != deployment)
-                {
+                let old = old.deployments.get(name);
+                if old.is_none_or(|old| !Arc::ptr_eq(old, deployment) && old != deployment) {
                     let deployment = Arc::make_mut(deployment);
-                    (deployment.generation, deployment.traceparent) =
-                        (new.generation, telemetry::traceparent());
+                    deployment.generation = new.generation;
+                    // A change may have named a span of its own.
+                    if old.is_none_or(|old| old.traceparent == deployment.traceparent) {
+                        deployment.traceparent = telemetry::traceparent();
+                    }
                 }
             }
             store.save(&old, &new).map_err(store_failure)?;
-            self.state.send_replace(Arc::new(new));
+            *committed = Arc::new(new);
+            self.state.send_replace(committed.clone());
             Ok(value)
         })
     }
@@ -187,7 +219,7 @@ impl Cluster {
     pub fn note(&self, name: &str, change: impl FnOnce(&mut Node)) {
         block_in_place(|| {
             let _in_order = self.store.lock();
-            self.state.send_modify(|state| _ = Arc::make_mut(state).nodes.get_mut(name).map(change));
+            self.state.send_modify(|state| _ = Arc::make_mut(state).node_mut(name).map(change));
         });
     }
 

@@ -77,7 +77,7 @@ impl Interval<'_> {
             true => Ok(Arc::default()),
             false => services.snapshot(cluster, services.deadline()).await.map(Arc::new),
         };
-        let mut round = memory.begin(state, cluster.fleet.as_ref(), snapshot.as_deref(), seed);
+        let mut round = memory.begin(state, &state.fleet.checked, snapshot.as_deref(), seed);
         let tuned = match round.tune_request(services.interval.as_secs_f64()) {
             Some(request) => Arc::new(services.tune(cluster, request).await),
             None => Arc::default(),
@@ -106,12 +106,12 @@ impl Interval<'_> {
     async fn set_limits(&mut self, round: &mut Round<'_>, tuned: &pb::TuneResponse) {
         let cases = 0..round.cases.len();
         let set = |case| {
-            let mut decision = round.limits(case, tuned)?;
+            let decision = round.limits(case, tuned)?;
             let span = span_of(&decision);
-            span.in_scope(|| enact::settings(self.cluster, &mut decision));
             Some((case, decision, span))
         };
-        let decisions: Vec<_> = cases.filter_map(set).collect();
+        let mut decisions: Vec<_> = cases.filter_map(set).collect();
+        enact::settings(self.cluster, decisions.iter_mut().map(|(_, decision, span)| (decision, &*span)));
         for (case, mut decision, span) in decisions {
             let case = &mut round.cases[case];
             let model = self.model(case, &decision).instrument(span.clone()).await;
@@ -150,7 +150,7 @@ impl Interval<'_> {
             };
             let Some(mut decision) = round.conclude(index, planned) else { continue };
             let (case, span) = (&mut round.cases[index], span_of(&decision));
-            span.in_scope(|| enact::settings(cluster, &mut decision));
+            enact::settings(cluster, [(&mut decision, &span)]);
             if case.inputs.tuner_replay.is_empty() {
                 self.model(case, &decision).instrument(span.clone()).await;
             }

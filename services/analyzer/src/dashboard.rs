@@ -1,6 +1,6 @@
 //! Serves the dashboard: its files, and the API's reading methods as JSON.
 
-use std::{collections::HashMap, sync::LazyLock};
+use std::collections::HashMap;
 
 use axum::{
     Extension, Router,
@@ -10,19 +10,16 @@ use axum::{
     routing::get,
 };
 use prost::Message;
-use prost_reflect::{DescriptorPool, DynamicMessage, MethodDescriptor, SerializeOptions};
+use prost_reflect::{DynamicMessage, MethodDescriptor, SerializeOptions};
 use serde_json::{Value, json};
 use tonic::{Code, Request, Status};
 use weir_mesh::Caller;
 use weir_proto::v1::analyzer_service_server::{AnalyzerService, SERVICE_NAME};
 
-use crate::api::Api;
+use crate::{CONTRACTS, api::Api};
 
 /// Each name with its text. The build script lists them.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/dashboard.rs"));
-
-static CONTRACTS: LazyLock<DescriptorPool> =
-    LazyLock::new(|| DescriptorPool::decode(weir_proto::FILE_DESCRIPTOR_SET).unwrap_or_default());
 
 pub fn pages(api: Api) -> Router {
     Router::new()
@@ -80,6 +77,7 @@ async fn call(api: &Api, name: &str, json: &str) -> Result<Value, Status> {
         "ListDecisions" => to_json(method, api.list_decisions(from_json(method, json)?).await?),
         "GetDecision" => to_json(method, api.get_decision(from_json(method, json)?).await?),
         "ExplainPipeline" => to_json(method, api.explain_pipeline(from_json(method, json)?).await?),
+        "GetRollout" => to_json(method, api.get_rollout(from_json(method, json)?).await?),
         "GetHistory" => to_json(method, api.get_history(from_json(method, json)?).await?),
         _ => Err(unknown()),
     }

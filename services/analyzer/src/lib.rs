@@ -10,6 +10,7 @@ mod cluster;
 mod control_loop;
 mod dashboard;
 pub mod decide;
+mod enrolment;
 pub mod explain;
 mod history;
 mod journal;
@@ -24,27 +25,43 @@ mod watch;
 use std::{
     path::{Path, PathBuf},
     process::ExitCode,
-    sync::Arc,
+    sync::{Arc, LazyLock},
     time::Duration,
 };
 
+use prost_reflect::DescriptorPool;
 use tonic::service::Routes;
 use weir_mesh::{
     DataDir, MAX_MESSAGE_BYTES, ServeArgs, Shutdown, Usage, default_address, file_store::FileStore,
 };
-use weir_model::{files::Document, units::parse_duration};
+use weir_model::{
+    files::Document,
+    units::{parse_duration, parse_lifetime},
+};
 use weir_proto::v1::{
     self as pb,
     analyzer_service_server::{self, AnalyzerServiceServer},
     control_service_server::{self, ControlServiceServer},
+    enrolment_service_server::{self, EnrolmentServiceServer},
     file_service_server::{self, FileServiceServer},
 };
 
-use crate::{cluster::Cluster, decide::budget::MoveBudget, services::Services, store::Store};
+use crate::{
+    cluster::Cluster,
+    decide::{budget::MoveBudget, declare},
+    enrolment::{Enrolment, Registrar},
+    services::Services,
+    store::Store,
+};
 
 /// How long changes in progress get to finish, or be undone, after a signal.
 const SETTLE_WAIT: Duration = Duration::from_secs(6);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(600);
+/// Strangers may send it.
+const LARGEST_ENROLMENT: usize = 16 << 10;
+
+static CONTRACTS: LazyLock<DescriptorPool> =
+    LazyLock::new(|| DescriptorPool::decode(weir_proto::FILE_DESCRIPTOR_SET).unwrap_or_default());
 
 /// Run the control loop and keep the record
 #[derive(clap::Parser, Debug)]
@@ -56,9 +73,18 @@ pub struct Args {
     /// Where pipelines, assignments and decisions are stored
     #[arg(long, value_name = "DIR", default_value = "weir-data/analyzer")]
     data_dir: PathBuf,
-    /// A fleet file, for what cannot be measured: bandwidths, and which sites are clouds
+    /// A fleet file, applied at start as far as it has changed since the last
     #[arg(long, value_name = "FILE")]
     fleet: Option<PathBuf>,
+    /// The authority from `weir certs init`, with which it enrols nodes and renews their certificates
+    #[arg(long, value_name = "DIR")]
+    ca_dir: Option<PathBuf>,
+    /// How long an enrolled node's certificate lasts; its agent renews it after about half of that
+    #[arg(long, value_name = "DURATION", value_parser = parse_lifetime, default_value = "30d", requires = "ca_dir")]
+    certificate_lifetime: Duration,
+    /// Where enrolled nodes find the monitor [default: --monitor, with a loopback host meaning the analyzer's]
+    #[arg(long, value_name = "ADDR", requires = "ca_dir")]
+    advertise_monitor: Option<String>,
     /// The monitor's address
     #[arg(long, value_name = "ADDR", default_value = default_address::MONITOR)]
     monitor: String,
@@ -108,33 +134,70 @@ async fn keep_pruning(cluster: &Cluster, kept: Duration) {
     }
 }
 
+/// The monitor keeps the list in memory, and may have been restarted.
+async fn keep_revoking(cluster: &Cluster, services: &Services) {
+    loop {
+        services.revoke(cluster).await;
+        tokio::time::sleep(services.interval).await;
+    }
+}
+
+/// Makes a stored state ready for this run.
+fn take_up(cluster: &Arc<Cluster>, fleet: Option<(Document, pb::Fleet)>) -> anyhow::Result<()> {
+    let (document, file) = fleet.unzip();
+    let mut state = state::State::clone(&cluster.state());
+    if let Err(problems) = declare::start(&mut state, file) {
+        return Err(Usage(
+            document.map_or(problems.to_string(), |document| document.explain(problems).to_string()),
+        )
+        .into());
+    }
+    cluster.commit(|stored| {
+        *stored = state::State { generation: stored.generation, ..state };
+        Ok(())
+    })?;
+    Ok(act::migrate::recover(cluster)?)
+}
+
 async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
-    let fleet = args.fleet.as_deref().map(|path| Document::open(path)?.fleet()).transpose();
-    let fleet = fleet.map_err(|error| Usage(error.to_string()))?;
+    let read = |path| {
+        Document::open(path).and_then(|document| document.fleet_message().map(|file| (document, file)))
+    };
+    let fleet = args.fleet.as_deref().map(read).transpose().map_err(|error| Usage(error.to_string()))?;
     let dialer = args.serve.dialer()?;
     weir_mesh::telemetry::recent::keep(traces::MOST_WAITING_SPANS);
     metrics::start_counting();
+    let directory = DataDir::claim(&args.data_dir, "analyzer")?;
+    let listener = args.serve.bind(&args.listen).await?.with_visitors(args.ca_dir.is_some());
+    let monitor = args.advertise_monitor.as_ref().unwrap_or(&args.monitor);
+    let open = |ca_dir| {
+        Registrar::open(ca_dir, listener.tls.clone(), args.certificate_lifetime, monitor.clone())
+            .map(Arc::new)
+    };
+    let registrar = args.ca_dir.as_deref().map(open).transpose()?;
     let services = Services {
+        tls: listener.tls.clone(),
         monitor: dialer.channel(&args.monitor)?,
         planner: dialer.channel(&args.planner)?,
         tuner: dialer.channel(&args.tuner)?,
         interval: args.interval.max(Duration::from_millis(100)),
     };
-    let directory = DataDir::claim(&args.data_dir, "analyzer")?;
-    let listener = args.serve.bind(&args.listen).await?;
     let cluster = Arc::new(Cluster::new(
         Store::open(&directory.path().join(store::FILE))?,
         directory.path().to_owned(),
-        fleet,
         MoveBudget::new(args.moves_per_minute),
         shutdown.clone(),
     )?);
-    act::migrate::recover(&cluster)?;
+    take_up(&cluster, fleet)?;
+    listener.tls.iter().for_each(|own| own.revoke(cluster.state().access.revoked_keys()));
 
-    let (api, scraped) = (api::Api { cluster: cluster.clone(), services: services.clone() }, cluster.clone());
+    let (api, scraped) = (
+        api::Api { cluster: cluster.clone(), services: services.clone(), registrar: registrar.clone() },
+        cluster.clone(),
+    );
     let listener = listener.with_pages(dashboard::pages(api.clone()));
     let listener = listener.with_readings(move |readings| metrics::read(&scraped, readings));
-    let api = AnalyzerServiceServer::new(api);
+    let api = AnalyzerServiceServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES);
     // Agents stay attached through the drain, to hear of the moves that it undoes.
     let detach_agents = Shutdown::new();
     let control = ControlServiceServer::new(agents::Control {
@@ -143,7 +206,10 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     });
     let routes = Routes::new(api).add_service(control.max_decoding_message_size(MAX_MESSAGE_BYTES));
     let routes = routes.add_service(FileServiceServer::new(cluster.files.clone()));
+    let enrolment = EnrolmentServiceServer::new(Enrolment { cluster: cluster.clone(), registrar });
+    let routes = routes.add_service(enrolment.max_decoding_message_size(LARGEST_ENROLMENT));
     let names = [
+        enrolment_service_server::SERVICE_NAME,
         analyzer_service_server::SERVICE_NAME,
         control_service_server::SERVICE_NAME,
         file_service_server::SERVICE_NAME,
@@ -151,7 +217,9 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let steer = async {
         tokio::select! {
             () = shutdown.cancelled() => {}
-            () = control_loop::run(&cluster, services) => {}
+            () = control_loop::run(&cluster, services.clone()) => {}
+            () = act::rollouts::keep_rolling(&cluster, &services) => {}
+            () = keep_revoking(&cluster, &services) => {}
             () = act::failover::watch(&cluster, args.lost_after) => {}
             () = traces::keep_gathering(&cluster) => {}
             () = keep_pruning(&cluster, args.keep_decisions) => {}

@@ -9,7 +9,12 @@ use weir_model::{
 };
 use weir_proto::v1::{self as pb, EffectKind};
 
-use crate::{cluster::Cluster, decide::figures, state, status::View};
+use crate::{
+    cluster::Cluster,
+    decide::figures,
+    state,
+    status::{Scope, View},
+};
 
 static DECISIONS: LazyLock<Counter> =
     LazyLock::new(|| Counter::new("weir_decisions", "Decisions that have ended"));
@@ -50,7 +55,7 @@ pub fn count_interval(took: Duration) {
 /// Measurements are those of the loop's last interval, so a scrape calls no other service.
 pub fn read(cluster: &Cluster, readings: &mut Readings) {
     let snapshot = cluster.history.lock().snapshot.clone();
-    let status = View::new(cluster, &snapshot).describe("");
+    let status = View::new(cluster, &snapshot).describe(&Scope::default());
     for node in &status.nodes {
         let site = node.agent.as_ref().map_or("", |agent| &agent.site);
         let labels = [
@@ -59,7 +64,15 @@ pub fn read(cluster: &Cluster, readings: &mut Readings) {
             ("state", &word(node.state().as_str_name(), "NODE_STATE_")),
         ];
         readings.add("weir_node_state", "1 for the state that a node is in", &labels, 1.0);
+        let expiry = node.certificate_expires_at.map(|time| time.seconds as f64);
+        readings.add(
+            "weir_node_certificate_expiry_timestamp_seconds",
+            "When its newest certificate expires",
+            &labels[..1],
+            expiry,
+        );
     }
+    status.rollouts.iter().for_each(|rollout| read_rollout(rollout, readings));
     for service in ["monitor", "planner", "tuner"] {
         let is_failing = f64::from(cluster.warnings.lock().contains_key(service));
         readings.add(
@@ -71,6 +84,22 @@ pub fn read(cluster: &Cluster, readings: &mut Readings) {
     }
     for pipeline in &status.pipelines {
         pipeline.deployment.iter().for_each(|deployment| read_pipeline(pipeline, deployment, readings));
+    }
+}
+
+fn read_rollout(rollout: &pb::Rollout, readings: &mut Readings) {
+    let state = word(rollout.state().as_str_name(), "ROLLOUT_STATE_");
+    readings.add(
+        "weir_rollout_state",
+        "1 for the state that a rollout is in",
+        &[("pipeline", &rollout.name), ("state", &state)],
+        1.0,
+    );
+    let mut counts = std::collections::BTreeMap::<_, f64>::new();
+    rollout.instances.iter().for_each(|own| *counts.entry(own.state().as_str_name()).or_default() += 1.0);
+    for (state, count) in counts {
+        let labels = [("pipeline", rollout.name.as_str()), ("state", &word(state, "INSTANCE_STATE_"))];
+        readings.add("weir_rollout_instances", "Instances by their place in the rollout", &labels, count);
     }
 }
 

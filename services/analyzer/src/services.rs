@@ -1,9 +1,9 @@
 //! The analyzer's calls to the other three services.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tonic::{Response, Status};
-use weir_mesh::{Channel, MAX_MESSAGE_BYTES};
+use weir_mesh::{Channel, MAX_MESSAGE_BYTES, tls::Credentials};
 use weir_proto::v1::{
     self as pb, monitor_service_client::MonitorServiceClient, planner_service_client::PlannerServiceClient,
     tuner_service_client::TunerServiceClient,
@@ -12,6 +12,7 @@ use weir_proto::v1::{
 use crate::{cluster::Cluster, decide::policy::Hold};
 
 const LONGEST_CALL: Duration = Duration::from_secs(10);
+const LARGEST_SNAPSHOT: usize = 16 * MAX_MESSAGE_BYTES;
 /// For what only adds to an answer, which must not hang on a service that does.
 pub const BRIEF_WAIT: Duration = Duration::from_secs(1);
 
@@ -21,6 +22,7 @@ pub struct Services {
     pub planner: Channel,
     pub tuner: Channel,
     pub interval: Duration,
+    pub tls: Option<Arc<Credentials>>,
 }
 
 /// Keeps a warning up for as long as a service fails. The error is that warning.
@@ -47,12 +49,35 @@ impl Services {
     }
 
     pub async fn snapshot(&self, cluster: &Cluster, deadline: Duration) -> Result<pb::Snapshot, String> {
+        self.snapshot_of(cluster, [], deadline).await
+    }
+
+    /// Of all nodes, if it names none.
+    pub async fn snapshot_of(
+        &self,
+        cluster: &Cluster,
+        nodes: impl IntoIterator<Item = &str>,
+        deadline: Duration,
+    ) -> Result<pb::Snapshot, String> {
         let mut monitor = MonitorServiceClient::new(self.monitor.with_deadline(deadline))
-            .max_decoding_message_size(MAX_MESSAGE_BYTES);
+            .max_decoding_message_size(LARGEST_SNAPSHOT);
+        let nodes = nodes.into_iter().map(str::to_owned).collect();
         let outcome = monitor
-            .get_snapshot(pb::GetSnapshotRequest { window_seconds: self.interval.as_secs_f64() })
+            .get_snapshot(pb::GetSnapshotRequest { window_seconds: self.interval.as_secs_f64(), nodes })
             .await;
         Ok(answer(cluster, "monitor", outcome)?.snapshot.unwrap_or_default())
+    }
+
+    /// Tells this program's own listener, and the monitor, whose keys to refuse. Agents read it in their assignments.
+    pub async fn revoke(&self, cluster: &Cluster) {
+        let Some(own) = &self.tls else { return };
+        let keys = cluster.state().access.revoked_keys();
+        own.revoke(keys.clone());
+        if !keys.is_empty() {
+            let _ = MonitorServiceClient::new(self.monitor.with_deadline(BRIEF_WAIT))
+                .set_revoked_keys(pb::SetRevokedKeysRequest { keys })
+                .await;
+        }
     }
 
     pub async fn tune(&self, cluster: &Cluster, request: pb::TuneRequest) -> pb::TuneResponse {

@@ -1,15 +1,51 @@
 //! Puts desired state, agents' statuses and measurements together for a reader.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use weir_proto::v1::{self as pb, NodeState, OperatorState, PipelineState};
 
 use crate::{
     act::failover,
     cluster::{Cluster, Statuses, operator_status},
-    decide::{figures, liveness::suspicion},
+    decide::{figures, health::metrics_of, liveness::suspicion, placement::misplaced},
     state::{self, Node, State, hosts},
 };
+
+/// How much of a status is wanted.
+#[derive(Default)]
+pub struct Scope<'a> {
+    /// Empty: all.
+    pub pipeline: &'a str,
+    /// `None`: all.
+    pub nodes: Option<BTreeSet<&'a str>>,
+    pub brief: bool,
+}
+
+fn deployments<'a>(state: &'a State, pipeline: &str) -> Vec<&'a Arc<pb::Deployment>> {
+    if pipeline.is_empty() { state.deployments.values().collect() } else { state.parts(pipeline).collect() }
+}
+
+/// The nodes at the sites that a pipeline uses. For an instance, also those that it sends to.
+pub fn nearby<'a>(state: &'a State, pipeline: &str) -> BTreeSet<&'a str> {
+    let used = deployments(state, pipeline).into_iter().flat_map(|deployment| hosts(deployment));
+    let site = pipeline.split_once('@').map(|(_, site)| site);
+    let sites: BTreeSet<&str> =
+        used.filter_map(|node| Some(state.nodes.get(node)?.agent.site.as_str())).chain(site).collect();
+    let partners = state
+        .deployments
+        .get(pipeline)
+        .filter(|_| site.is_some())
+        .into_iter()
+        .flat_map(|own| own.partners.values());
+    let receivers = partners.flat_map(|partner| partner.operators.values()).map(|owner| owner.node.as_str());
+    state
+        .nodes
+        .iter()
+        .filter(|(_, node)| sites.contains(node.agent.site.as_str()))
+        .map(|(name, _)| name.as_str())
+        .chain(receivers)
+        .collect()
+}
 
 /// One moment of all that a status is made from.
 pub struct View<'a> {
@@ -23,16 +59,28 @@ impl<'a> View<'a> {
         View { cluster, state: cluster.state(), snapshot }
     }
 
-    /// An empty `only` means all pipelines.
-    pub fn describe(&self, only: &str) -> pb::GetStatusResponse {
+    pub fn describe(&self, scope: &Scope) -> pb::GetStatusResponse {
         let (state, warnings) = (&self.state, self.cluster.warnings.lock().clone());
-        let refusal =
-            |(name, node): (&String, &Node)| Some(format!("{name} is refused: {}", node.refusal.as_ref()?.0));
-        let deployments = state.deployments.iter().filter(|(name, _)| only.is_empty() || *name == only);
+        let refusal = |(name, node): (&String, &Arc<Node>)| {
+            Some(format!("{name} is refused: {}", node.refusal.as_ref()?.0))
+        };
+        let is_shown = |node: &str| scope.nodes.as_ref().is_none_or(|nodes| nodes.contains(node));
+        let links = self
+            .snapshot
+            .links
+            .iter()
+            .filter(|link| !scope.brief && is_shown(&link.from) && is_shown(&link.to));
+        let pipeline = |deployment: &Arc<pb::Deployment>| self.pipeline_in(deployment, scope.brief);
         pb::GetStatusResponse {
-            nodes: state.nodes.iter().map(|(name, node)| self.node(name, node)).collect(),
-            pipelines: deployments.map(|(_, deployment)| self.pipeline(deployment)).collect(),
-            links: self.snapshot.links.clone(),
+            nodes: state
+                .nodes
+                .iter()
+                .filter(|(name, _)| is_shown(name))
+                .map(|(name, node)| self.node(name, node))
+                .collect(),
+            pipelines: deployments(state, scope.pipeline).into_iter().map(pipeline).collect(),
+            links: links.cloned().collect(),
+            rollouts: self.rollouts(scope.pipeline),
             warnings: suspicion(state)
                 .map(|why| format!("{why}; for a node that is really gone, run `weir drain NODE --lost`"))
                 .into_iter()
@@ -43,10 +91,12 @@ impl<'a> View<'a> {
     }
 
     pub fn node(&self, name: &str, node: &Node) -> pb::NodeStatus {
-        let measured = self.snapshot.nodes.iter().find(|measured| measured.name == name);
+        let measured = self.snapshot.nodes.binary_search_by_key(&name, |measured| &measured.name).ok();
+        let expiry = node.identity.keys.values().max();
         pb::NodeStatus {
             name: name.to_owned(),
             state: match node {
+                Node { identity, .. } if identity.removed => NodeState::Removed,
                 Node { lost: true, .. } => NodeState::Lost,
                 Node { connected: false, .. } => NodeState::Disconnected,
                 Node { drained: true, .. } => NodeState::Drained,
@@ -54,19 +104,61 @@ impl<'a> View<'a> {
             }
             .into(),
             agent: Some(node.agent.clone()),
-            capacity: measured.and_then(|measured| measured.capacity),
+            capacity: measured.and_then(|index| self.snapshot.nodes[index].capacity),
+            labels: node.labels.clone(),
+            certificate_expires_at: expiry.map(|&seconds| prost_types::Timestamp { seconds, nanos: 0 }),
         }
     }
 
+    /// For an instance, its pipeline's, with only that instance in it.
+    fn rollouts(&self, pipeline: &str) -> Vec<pb::Rollout> {
+        let report = self.cluster.rollouts.latest();
+        let is_asked_for =
+            |rollout: &&pb::Rollout| pipeline.is_empty() || rollout.name == state::applied_as(pipeline);
+        let is_news = |rollout: &&pb::Rollout| {
+            rollout.has_for_each
+                || rollout.instances.iter().any(|own| own.state() != pb::InstanceState::Current)
+        };
+        let narrowed = |rollout: &pb::Rollout| {
+            let mut rollout = rollout.clone();
+            rollout.instances.retain(|own| own.name == pipeline || !pipeline.contains('@'));
+            rollout
+        };
+        report.by_name.values().filter(is_asked_for).filter(is_news).map(narrowed).collect()
+    }
+
     pub fn pipeline(&self, deployment: &pb::Deployment) -> pb::PipelineStatus {
+        self.pipeline_in(deployment, false)
+    }
+
+    fn pipeline_in(&self, deployment: &pb::Deployment, brief: bool) -> pb::PipelineStatus {
         let View { cluster, state, snapshot } = self;
         let finding = cluster.findings.lock().get(&deployment.uid).cloned();
         let figures = figures::measure(state, deployment, snapshot);
-        pb::PipelineStatus {
+        let status = pb::PipelineStatus {
             finding,
             figures,
-            ..pipeline(cluster, state, &cluster.statuses.borrow(), snapshot, deployment)
+            ..pipeline(cluster, state, &cluster.statuses.borrow(), deployment)
+        };
+        if !brief {
+            return pb::PipelineStatus {
+                deployment: Some(deployment.clone()),
+                metrics: metrics_of(deployment, snapshot).cloned(),
+                ..status
+            };
         }
+        let (pb::Pipeline { name, part, .. }, operators) =
+            (state::pipeline(deployment), deployment.operators.clone());
+        let outline = pb::Deployment {
+            uid: deployment.uid.clone(),
+            pipeline: Some(pb::Pipeline { name: name.clone(), part: part.clone(), ..Default::default() }),
+            revision: deployment.revision,
+            applied_revision: deployment.applied_revision,
+            shedding: deployment.shedding,
+            operators,
+            ..Default::default()
+        };
+        pb::PipelineStatus { deployment: Some(outline), workers: Default::default(), ..status }
     }
 }
 
@@ -74,14 +166,14 @@ fn pipeline(
     cluster: &Cluster,
     state: &State,
     statuses: &Statuses,
-    snapshot: &pb::Snapshot,
     deployment: &pb::Deployment,
 ) -> pb::PipelineStatus {
-    let mut status = pb::PipelineStatus {
-        deployment: Some(deployment.clone()),
-        metrics: snapshot.pipelines.iter().find(|metrics| metrics.uid == deployment.uid).cloned(),
-        ..Default::default()
-    };
+    let mut status = pb::PipelineStatus::default();
+    let is_ruled_out =
+        |(name, node)| format!("`{name}` is on {node}, which its `pin` or `allow` now rules out");
+    status.problems.extend(
+        misplaced(state, deployment).filter(|_| state::moves(deployment).next().is_none()).map(is_ruled_out),
+    );
     let mut starting = false;
     for (name, pb::Ownership { node, .. }) in &deployment.operators {
         match operator_status(statuses, node, &deployment.uid, name) {
@@ -153,7 +245,9 @@ fn node_problems(
             .filter(|_| fails_over);
         let waits =
             plans.filter_map(|(name, plan)| Some(format!("`{name}` waits for {node}: {}", plan.err()?)));
-        return [format!("{node} is lost")].into_iter().chain(waits).collect();
+        let is_removed = state.nodes.get(node).is_some_and(|node| node.identity.removed);
+        let gone = if is_removed { "is removed, and has no replacement yet" } else { "is lost" };
+        return [format!("{node} {gone}")].into_iter().chain(waits).collect();
     }
     if !state.is_connected(node) {
         return vec![format!("{node} is disconnected")];

@@ -92,12 +92,13 @@ pub fn gather(cluster: &Cluster) -> Result<(), Status> {
             }
         }
         for trace in traces.values_mut().filter(|trace| !trace.is_stored) {
-            changed.extend(
-                trace
-                    .decisions
-                    .iter()
-                    .map(|(id, (pipeline, _))| (*id, own_part(&trace.spans, *id, pipeline))),
-            );
+            let by_pipeline = by_pipeline(&trace.spans);
+            for (id, (pipeline, _)) in &trace.decisions {
+                let candidates =
+                    [None, Some(pipeline.as_str())].into_iter().filter_map(|key| by_pipeline.get(&key));
+                changed
+                    .push((*id, own_part(&candidates.flatten().copied().collect::<Vec<_>>(), *id, pipeline)));
+            }
             trace.is_stored = true;
         }
         traces.retain(|_, trace| trace.decisions.values().any(|(_, until)| *until > Instant::now()));
@@ -106,22 +107,36 @@ pub fn gather(cluster: &Cluster) -> Result<(), Status> {
     })
 }
 
-/// The decisions of one interval share its trace. This leaves out the branches of the others.
-fn own_part(spans: &[pb::Span], id: u64, pipeline: &str) -> Vec<pb::Span> {
+/// A span and those above it.
+fn lineage<'a>(
+    by_id: &HashMap<&String, &'a pb::Span>,
+    span: &'a pb::Span,
+) -> impl Iterator<Item = &'a pb::Span> {
     const DEEPEST: usize = 16;
-    let (by_id, id): (HashMap<_, _>, _) =
-        (spans.iter().map(|span| (&span.span_id, span)).collect(), id.to_string());
+    std::iter::successors(Some(span), |span| by_id.get(&span.parent_span_id).copied()).take(DEEPEST)
+}
+
+/// By the pipeline that their branch is about, so that no decision has to read all the others' spans.
+fn by_pipeline(spans: &[pb::Span]) -> HashMap<Option<&str>, Vec<&pb::Span>> {
+    let (by_id, mut groups) =
+        (spans.iter().map(|span| (&span.span_id, span)).collect(), HashMap::<_, Vec<_>>::new());
+    for span in spans {
+        let pipeline = lineage(&by_id, span).filter_map(|above| above.attributes.get("pipeline")).last();
+        groups.entry(pipeline.map(String::as_str)).or_default().push(span);
+    }
+    groups
+}
+
+/// The decisions of one interval share its trace. This leaves out the branches of the others.
+fn own_part(spans: &[&pb::Span], id: u64, pipeline: &str) -> Vec<pb::Span> {
+    let (by_id, id) = (spans.iter().map(|&span| (&span.span_id, span)).collect(), id.to_string());
     let is_foreign = |span: &pb::Span| {
         [("decision", id.as_str()), ("pipeline", pipeline)]
             .iter()
             .any(|(key, own)| span.attributes.get(*key).is_some_and(|value| value != own))
     };
-    let is_own = |span: &&pb::Span| {
-        !std::iter::successors(Some(*span), |span| by_id.get(&span.parent_span_id).copied())
-            .take(DEEPEST)
-            .any(is_foreign)
-    };
-    let mut own: Vec<_> = spans.iter().filter(is_own).take(MOST_OF_A_DECISION).cloned().collect();
+    let own = spans.iter().copied().filter(|span| !lineage(&by_id, span).any(is_foreign));
+    let mut own: Vec<_> = own.take(MOST_OF_A_DECISION).cloned().collect();
     own.sort_by_key(start);
     own
 }
@@ -148,7 +163,7 @@ mod tests {
             span("other", "root", &[("pipeline", "q")]),
             span("loop", "loop", &[]),
         ];
-        let own: Vec<_> = own_part(&spans, 7, "p").into_iter().map(|span| span.span_id).collect();
+        let own: Vec<_> = own_part(&spans.each_ref(), 7, "p").into_iter().map(|span| span.span_id).collect();
         assert_eq!(own, ["root", "tune", "own", "agent", "loop"]);
     }
 }

@@ -51,7 +51,12 @@ impl History {
     }
 
     /// Of all nodes, if `only` is empty.
-    pub fn snapshot_of(&self, now: f64, window_seconds: f64, only: &BTreeSet<String>) -> Result<pb::Snapshot, Problems> {
+    pub fn snapshot_of(
+        &self,
+        now: f64,
+        window_seconds: f64,
+        only: &BTreeSet<String>,
+    ) -> Result<pb::Snapshot, Problems> {
         let mut problems = Problems::default();
         problems.non_negative("", "window_seconds", window_seconds);
         problems.or(())?;

@@ -71,11 +71,15 @@ fn settings(name: &str, hosts: Vec<String>, valid_for: Duration) -> Result<Certi
 impl Authority {
     pub fn create(directory: &Path, valid_for: Duration) -> anyhow::Result<()> {
         // Two that are trusted side by side, while one replaces the other, must not share a name.
-        let mut settings = settings(&format!("Weir CA {:08x}", rand::random::<u32>()), Vec::new(), valid_for)?;
+        let mut settings =
+            settings(&format!("Weir CA {:08x}", rand::random::<u32>()), Vec::new(), valid_for)?;
         settings.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         settings.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = KeyPair::generate()?;
-        write_files(directory, &[(CA_KEY_FILE, &key.serialize_pem()), (CA_FILE, &settings.self_signed(&key)?.pem())])
+        write_files(
+            directory,
+            &[(CA_KEY_FILE, &key.serialize_pem()), (CA_FILE, &settings.self_signed(&key)?.pem())],
+        )
     }
 
     pub fn open(directory: &Path) -> Result<Authority, Usage> {
@@ -85,7 +89,9 @@ impl Authority {
             anyhow::Ok(Authority { issuer: Issuer::from_ca_cert_pem(&certificates, key)?, certificates })
         };
         let shown = directory.display();
-        read().map_err(|error| Usage(format!("{shown} has no usable authority ({error}); make one with `weir certs init`")))
+        read().map_err(|error| {
+            Usage(format!("{shown} has no usable authority ({error}); make one with `weir certs init`"))
+        })
     }
 
     /// In PEM.
@@ -94,7 +100,9 @@ impl Authority {
         let serves = matches!(role, Role::Service | Role::Agent(_));
         hosts.extend(["localhost", "127.0.0.1"].map(str::to_owned).into_iter().filter(|_| serves));
         let mut settings = settings(name, hosts, valid_for)?;
-        settings.distinguished_name.push(DnType::OrganizationalUnitName, format!("{UNIT_PREFIX}{}", role.word()));
+        settings
+            .distinguished_name
+            .push(DnType::OrganizationalUnitName, format!("{UNIT_PREFIX}{}", role.word()));
         if let Some(site) = site {
             settings.distinguished_name.push(DnType::LocalityName, format!("{ENROLLED_AT}{site}"));
         }
@@ -117,7 +125,8 @@ pub fn write_files(directory: &Path, files: &[(&str, &str)]) -> anyhow::Result<(
         let mode = if name.ends_with("key.pem") { 0o600 } else { 0o644 };
         file.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
         // Root may be renewing for another user.
-        let _ = directory.join(name).metadata().and_then(|old| fchown(&file, Some(old.uid()), Some(old.gid())));
+        let _ =
+            directory.join(name).metadata().and_then(|old| fchown(&file, Some(old.uid()), Some(old.gid())));
         file.as_file().sync_all()?;
         file.persist(directory.join(name))?;
         fs::File::open(directory)?.sync_all()

@@ -38,10 +38,14 @@ pub fn read(der: &[u8]) -> Claims {
     let found = match x509_parser::parse_x509_certificate(der) {
         Ok((_, found)) => found,
         Err(error) => {
-            return Claims { role: Err(format!("the certificate cannot be read: {error}")), holder: Holder::default() };
+            return Claims {
+                role: Err(format!("the certificate cannot be read: {error}")),
+                holder: Holder::default(),
+            };
         }
     };
-    let site = found.subject().iter_locality().find_map(|place| place.as_str().ok()?.strip_prefix(ENROLLED_AT));
+    let site =
+        found.subject().iter_locality().find_map(|place| place.as_str().ok()?.strip_prefix(ENROLLED_AT));
     let holder = Holder {
         key: fingerprint(found.public_key().raw),
         expires_at: found.validity().not_after.timestamp(),

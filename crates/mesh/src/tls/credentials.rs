@@ -104,7 +104,8 @@ fn only_certificates(pem: &[u8]) -> String {
 }
 
 fn client_for(servers: Arc<ByAuthority>) -> anyhow::Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
-    let client = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&rustls::version::TLS13])?;
+    let client =
+        ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&rustls::version::TLS13])?;
     Ok(client.dangerous().with_custom_certificate_verifier(servers))
 }
 
@@ -116,7 +117,8 @@ fn for_grpc(mut client: ClientConfig) -> Arc<ClientConfig> {
 
 /// For a caller without a certificate. Without authorities either, it takes any server.
 pub(crate) fn visitor(authorities_pem: Option<&str>) -> anyhow::Result<Arc<ClientConfig>> {
-    let roots = authorities_pem.map(|pem| roots(Path::new("the analyzer's answer"), pem.as_bytes())).transpose()?;
+    let roots =
+        authorities_pem.map(|pem| roots(Path::new("the analyzer's answer"), pem.as_bytes())).transpose()?;
     Ok(for_grpc(client_for(ByAuthority::new(roots))?.with_no_client_auth()))
 }
 
@@ -138,8 +140,10 @@ impl Settings {
 
         let verifier = || WebPkiClientVerifier::builder_with_provider(roots.clone(), provider());
         let server_for = |clients| {
-            let server = ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&rustls::version::TLS13])?;
-            let server = server.with_client_cert_verifier(clients).with_single_cert(chain.clone(), key.clone_key());
+            let server = ServerConfig::builder_with_provider(provider())
+                .with_protocol_versions(&[&rustls::version::TLS13])?;
+            let server =
+                server.with_client_cert_verifier(clients).with_single_cert(chain.clone(), key.clone_key());
             let mut server = server.with_context(mismatch)?;
             server.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
             (server.session_storage, server.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
@@ -195,7 +199,8 @@ impl Credentials {
 
     /// Whether it would take a caller with this chain.
     pub fn trusts(&self, chain_pem: &str) -> bool {
-        certificates(Path::new(""), chain_pem.as_bytes()).is_ok_and(|chain| self.settings().trusts(&chain, true))
+        certificates(Path::new(""), chain_pem.as_bytes())
+            .is_ok_and(|chain| self.settings().trusts(&chain, true))
     }
 
     /// Replaces the list. Connections with those keys end, and new ones get no role.

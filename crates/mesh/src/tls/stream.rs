@@ -40,7 +40,11 @@ pub struct Secured {
     visit_ends: Option<Pin<Box<Sleep>>>,
 }
 
-pub async fn accept(socket: TcpStream, credentials: Arc<Credentials>, takes_visitors: bool) -> io::Result<Secured> {
+pub async fn accept(
+    socket: TcpStream,
+    credentials: Arc<Credentials>,
+    takes_visitors: bool,
+) -> io::Result<Secured> {
     let settings = credentials.settings();
     let server = if takes_visitors { &settings.open_server } else { &settings.server };
     let stream = TlsAcceptor::from(server.clone()).accept(socket).await?;
@@ -48,7 +52,8 @@ pub async fn accept(socket: TcpStream, credentials: Arc<Credentials>, takes_visi
 }
 
 async fn greet(socket: TcpStream, host: &str, client: Arc<ClientConfig>) -> io::Result<TlsStream<TcpStream>> {
-    let name = ServerName::try_from(host.to_owned()).or_else(|_| "weir".try_into()).map_err(io::Error::other)?;
+    let name =
+        ServerName::try_from(host.to_owned()).or_else(|_| "weir".try_into()).map_err(io::Error::other)?;
     let stream = TlsConnector::from(client).connect(name, socket).await;
     stream.map(Into::into).map_err(|error| io::Error::other(format!("the TLS handshake failed: {error}")))
 }
@@ -61,20 +66,30 @@ fn expect(peer: &Claims, wanted: &Role) -> io::Result<()> {
     }
 }
 
-pub async fn connect(socket: TcpStream, host: &str, credentials: Arc<Credentials>, wanted: &Role) -> io::Result<Secured> {
+pub async fn connect(
+    socket: TcpStream,
+    host: &str,
+    credentials: Arc<Credentials>,
+    wanted: &Role,
+) -> io::Result<Secured> {
     let settings = credentials.settings();
     let secured = Secured::new(greet(socket, host, settings.client.clone()).await?, credentials, settings);
     expect(&secured.peer, wanted).map(|()| secured)
 }
 
 /// To a service, without a certificate.
-pub async fn visit(socket: TcpStream, host: &str, client: Arc<ClientConfig>) -> io::Result<TlsStream<TcpStream>> {
+pub async fn visit(
+    socket: TcpStream,
+    host: &str,
+    client: Arc<ClientConfig>,
+) -> io::Result<TlsStream<TcpStream>> {
     let stream = greet(socket, host, client).await?;
     expect(&claims(&stream), &Role::Service).map(|()| stream)
 }
 
 fn claims(stream: &TlsStream<TcpStream>) -> Claims {
-    let none = || Claims { role: Err("the caller has no certificate".to_owned()), holder: Default::default() };
+    let none =
+        || Claims { role: Err("the caller has no certificate".to_owned()), holder: Default::default() };
     chain(stream).first().map_or_else(none, |own| certificate::read(own))
 }
 
@@ -95,7 +110,11 @@ impl Secured {
     /// Keepalive pings see to it that this is called.
     fn check_peer(&mut self, context: &mut Context) -> io::Result<()> {
         if let Some(end) = &mut self.visit_ends {
-            return if end.as_mut().poll(context).is_ready() { Err(io::ErrorKind::TimedOut.into()) } else { Ok(()) };
+            return if end.as_mut().poll(context).is_ready() {
+                Err(io::ErrorKind::TimedOut.into())
+            } else {
+                Ok(())
+            };
         }
         if self.checked_at.elapsed() >= KEEPALIVE / 2 {
             let (settings, is_client) =

@@ -13,7 +13,8 @@ impl<'a> Token<'a> {
     }
 
     pub fn parse(text: &'a str) -> Option<Token<'a>> {
-        let is_hex = |part: &str, length| part.len() == length && part.bytes().all(|digit| digit.is_ascii_hexdigit());
+        let is_hex =
+            |part: &str, length| part.len() == length && part.bytes().all(|digit| digit.is_ascii_hexdigit());
         let parts: Vec<&str> = text.trim().split('.').collect();
         let is_whole = matches!(parts[..], [VERSION, secret, authorities] if is_hex(secret, 32) && is_hex(authorities, 64));
         is_whole.then(|| Token(text.trim()))

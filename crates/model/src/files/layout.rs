@@ -48,7 +48,10 @@ pub(super) fn pipeline(fields: &Fields) -> pb::Pipeline {
         failover: fields.get("failover").and_then(|field| field.flag()).unwrap_or_default(),
         memory_limit_bytes: fields.quantity("memory_limit", &SIZE),
         allow: allow(fields),
-        for_each: fields.get_present("for_each").and_then(|field| field.table(|value| value.text())).map(|labels| pb::ForEach { labels }),
+        for_each: fields
+            .get_present("for_each")
+            .and_then(|field| field.table(|value| value.text()))
+            .map(|labels| pb::ForEach { labels }),
         rollout: fields.mapping("rollout", rollout),
         part: None,
     };
@@ -184,10 +187,17 @@ fn operator(fields: &Fields) -> pb::Operator {
 
 /// A name, or a selector.
 fn place(field: &Field) -> Option<String> {
-    field.text_or_table(|terms| match terms.iter().find(|(key, value)| key.contains([',', '=']) || value.contains(',')) {
-        _ if terms.is_empty() => field.fail("an empty selector selects nothing", "give it a label, or remove it"),
-        Some((key, _)) => field.fail(format!("a selector cannot test `{key}` for that"), "list a selector for each value, without commas"),
-        None => Some(labels::selector(&terms)),
+    field.text_or_table(|terms| {
+        match terms.iter().find(|(key, value)| key.contains([',', '=']) || value.contains(',')) {
+            _ if terms.is_empty() => {
+                field.fail("an empty selector selects nothing", "give it a label, or remove it")
+            }
+            Some((key, _)) => field.fail(
+                format!("a selector cannot test `{key}` for that"),
+                "list a selector for each value, without commas",
+            ),
+            None => Some(labels::selector(&terms)),
+        }
     })
 }
 
@@ -199,7 +209,11 @@ fn rollout(fields: &Fields) -> pb::RolloutPolicy {
     let count = |key| {
         let field = fields.get(key)?;
         let number = field.quantity(&NUMBER)?;
-        if number >= 0.0 && number.fract() == 0.0 { Some(number as u32) } else { field.fail("expected a count", "write it like 3") }
+        if number >= 0.0 && number.fract() == 0.0 {
+            Some(number as u32)
+        } else {
+            field.fail("expected a count", "write it like 3")
+        }
     };
     pb::RolloutPolicy {
         batch: count("batch"),

@@ -124,7 +124,9 @@ impl Document {
 
     /// What a fleet file declares. It may name sites of other files, so [`Fleet::declared`] checks the sum.
     pub fn fleet_message(&self) -> Result<pb::Fleet, FileError> {
-        self.read(layout::scenario, |pb::Scenario { sites, links, nodes, prices, .. }| Ok(pb::Fleet { sites, links, nodes, prices }))
+        self.read(layout::scenario, |pb::Scenario { sites, links, nodes, prices, .. }| {
+            Ok(pb::Fleet { sites, links, nodes, prices })
+        })
     }
 
     /// Whether its nodes exist is for the analyzer to say.

@@ -177,7 +177,10 @@ impl<'a> Field<'a> {
     }
 
     /// Text, or a table of texts that `join` makes one of.
-    pub fn text_or_table(&self, join: impl FnOnce(BTreeMap<String, String>) -> Option<String>) -> Option<String> {
+    pub fn text_or_table(
+        &self,
+        join: impl FnOnce(BTreeMap<String, String>) -> Option<String>,
+    ) -> Option<String> {
         let table = || self.table(|value| value.text());
         match &self.tree.value {
             _ if self.sketch.is_some() => self.text().or(table().and_then(join)),

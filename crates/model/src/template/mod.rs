@@ -37,6 +37,12 @@ pub fn crossings(pipeline: &pb::Pipeline) -> &[pb::Stream] {
     pipeline.part.as_ref().map_or(&[], |part| &part.crossings)
 }
 
+/// What the sender of a stream or a crossing calls its other end.
+pub fn receiver(pipeline: &pb::Pipeline, stream: &pb::Stream) -> String {
+    let far = pipeline.part.as_ref().filter(|part| part.crossings.contains(stream));
+    far.map_or_else(|| stream.to.clone(), |part| far_name(&part.of, &stream.to))
+}
+
 /// `None` for what is not an instance.
 pub fn site_of(pipeline: &pb::Pipeline) -> Option<&str> {
     pipeline.part.as_ref().map(|part| part.site.as_str()).filter(|site| !site.is_empty())
@@ -56,7 +62,9 @@ fn filled(
     let mut whole = pb::Pipeline { for_each: None, ..template.clone() };
     let mut visit = |path: &str, text: &mut String| match fill(text, |variable| value(path, variable)) {
         Ok(filled) => *text = filled,
-        Err(message) => problems.add(path, message, "use `${site}`, or a label that every one of its sites has"),
+        Err(message) => {
+            problems.add(path, message, "use `${site}`, or a label that every one of its sites has")
+        }
     };
     whole.allow.iter_mut().enumerate().for_each(|(index, place)| visit(&format!("allow[{index}]"), place));
     whole.placement.iter_mut().for_each(|(name, node)| visit(&format!("placement.{name}"), node));
@@ -74,7 +82,8 @@ fn cut(template: &pb::Pipeline, mut whole: pb::Pipeline, site: &str) -> pb::Pipe
     let own: BTreeSet<&String> = own.map(|operator| &operator.name).collect();
     whole.operators.retain(|operator| own.contains(&operator.name));
     whole.placement.retain(|name, _| own.contains(name));
-    let crossings = whole.streams.extract_if(.., |stream| own.contains(&stream.from) != own.contains(&stream.to));
+    let crossings =
+        whole.streams.extract_if(.., |stream| own.contains(&stream.from) != own.contains(&stream.to));
     let part = pb::Part { of: template.name.clone(), site: site.to_owned(), crossings: crossings.collect() };
     whole.streams.retain(|stream| own.contains(&stream.from));
     pb::Pipeline { part: Some(part), for_each: None, rollout: None, ..whole }
@@ -89,7 +98,9 @@ pub fn instance(template: &pb::Pipeline, site: &str, site_labels: &Labels) -> Re
             Some(value) if is_place(path) && value.contains([',', '=']) => {
                 Err(format!("the label `{key}` of {site} has `,` or `=` in it, and so names no place"))
             }
-            Some(value) if value.is_empty() && is_place(path) => Err(format!("the label `{key}` of {site} is empty")),
+            Some(value) if value.is_empty() && is_place(path) => {
+                Err(format!("the label `{key}` of {site} is empty"))
+            }
             Some(value) => Ok(value.clone()),
             None => Err(format!("{site} has no label `{key}`")),
         },
@@ -105,7 +116,8 @@ pub fn instance(template: &pb::Pipeline, site: &str, site_labels: &Labels) -> Re
 }
 
 fn is_place(path: &str) -> bool {
-    !path.contains(".config.") && (path.ends_with(".pin") || path.contains("allow[") || path.starts_with("placement."))
+    !path.contains(".config.")
+        && (path.ends_with(".pin") || path.contains("allow[") || path.starts_with("placement."))
 }
 
 /// `None` if no operator is fleet-wide. It keeps the entries of `allow` that depend on no site.
@@ -113,7 +125,8 @@ pub fn fleet_wide(template: &pb::Pipeline) -> Option<pb::Pipeline> {
     template.operators.iter().find(|operator| operator.fleet_wide)?;
     let mut part = cut(template, template.clone(), "");
     part.allow.retain(|place| !has_variable(place));
-    let mut unescape = |_: &str, text: &mut String| *text = fill(text, |_| Ok(String::new())).unwrap_or_default();
+    let mut unescape =
+        |_: &str, text: &mut String| *text = fill(text, |_| Ok(String::new())).unwrap_or_default();
     part.operators.iter_mut().for_each(|operator| each_string("", operator, &mut unescape));
     Some(part)
 }
@@ -121,7 +134,9 @@ pub fn fleet_wide(template: &pb::Pipeline) -> Option<pb::Pipeline> {
 /// With a stand-in for each variable, and the paths that have one. Any other pipeline is its own example.
 pub fn example(template: &pb::Pipeline) -> (pb::Pipeline, Vec<String>, Problems) {
     let (mut guessed, mut problems) = (Vec::new(), Problems::default());
-    let Some(pb::ForEach { labels }) = &template.for_each else { return (template.clone(), guessed, problems) };
+    let Some(pb::ForEach { labels }) = &template.for_each else {
+        return (template.clone(), guessed, problems);
+    };
     let value = |path: &str, variable: Variable| {
         let known = if let Variable::Label(key) = variable { labels.get(key) } else { None };
         guessed.extend(known.is_none().then(|| path.to_owned()));
@@ -152,9 +167,14 @@ pub fn check(written: &pb::Pipeline) -> Result<(), Problems> {
             check_fleet_wide(written, &mut problems);
         }
         None => {
-            for (index, _) in written.operators.iter().enumerate().filter(|(_, operator)| operator.fleet_wide) {
+            for (index, _) in written.operators.iter().enumerate().filter(|(_, operator)| operator.fleet_wide)
+            {
                 let message = "only a pipeline with `for_each` has fleet-wide operators";
-                problems.add(format!("operators[{index}].fleet_wide"), message, "add `for_each`, or remove this");
+                problems.add(
+                    format!("operators[{index}].fleet_wide"),
+                    message,
+                    "add `for_each`, or remove this",
+                );
             }
         }
     }
@@ -171,23 +191,39 @@ fn check_fleet_wide(template: &pb::Pipeline, problems: &mut Problems) {
         }
     }
     if !names.is_empty() && names.len() == template.operators.len() {
-        problems.add("for_each", "every operator is fleet-wide, so an instance has none", "remove `for_each`");
+        problems.add(
+            "for_each",
+            "every operator is fleet-wide, so an instance has none",
+            "remove `for_each`",
+        );
     }
     let escapes_allow = !template.allow.is_empty() && template.allow.iter().all(|place| has_variable(place));
     for (index, operator) in shared() {
         let (at, name) = (format!("operators[{index}]"), &operator.name);
         let mut refuse = |path: &str, text: &mut String| {
             if has_variable(text) {
-                problems.add(path, format!("`{name}` is fleet-wide, and so has no site"), "write the value out");
+                problems.add(
+                    path,
+                    format!("`{name}` is fleet-wide, and so has no site"),
+                    "write the value out",
+                );
             }
         };
         each_string(&at, &mut operator.clone(), &mut refuse);
-        template.placement.get(name).cloned().iter_mut().for_each(|node| refuse(&format!("placement.{name}"), node));
+        template
+            .placement
+            .get(name)
+            .cloned()
+            .iter_mut()
+            .for_each(|node| refuse(&format!("placement.{name}"), node));
         if escapes_allow && operator.pin.is_empty() && operator.allow.is_empty() {
-            let message = format!("the pipeline's `allow` depends on the site, so it does not say where `{name}` may run");
+            let message = format!(
+                "the pipeline's `allow` depends on the site, so it does not say where `{name}` may run"
+            );
             problems.add(&at, message, "give it a `pin` or an `allow` of its own");
         }
-        let has_crossing = template.streams.iter().any(|stream| stream.to == *name && !names.contains(&stream.from));
+        let has_crossing =
+            template.streams.iter().any(|stream| stream.to == *name && !names.contains(&stream.from));
         if operator.kind == "join" && has_crossing {
             let fix = "let a fleet-wide `map` take each of those streams, and join the maps";
             problems.add(&at, "a `join` cannot take the streams of all instances itself", fix);

@@ -22,7 +22,8 @@ fn at_lyon(text: &str, rate: Option<&str>) -> Result<pb::Pipeline, String> {
 
 #[test]
 fn a_template_splits_into_parts_that_are_valid_alone() {
-    let (instance, shared) = (at_lyon(TEMPLATE, Some("50")).unwrap(), fleet_wide(&read(TEMPLATE).unwrap()).unwrap());
+    let (instance, shared) =
+        (at_lyon(TEMPLATE, Some("50")).unwrap(), fleet_wide(&read(TEMPLATE).unwrap()).unwrap());
     assert_eq!(validate(&instance).unwrap().configs[0].path(), Some("lyon/${site}${HOME}"));
     assert_eq!((&*instance.name, &*instance.operators[0].pin), ("v@lyon", "role=plc"));
     assert_eq!(instance.allow, ["lyon", "region=eu,tier=cloud"]);
@@ -34,7 +35,9 @@ fn a_template_splits_into_parts_that_are_valid_alone() {
 
 #[test]
 fn a_label_that_is_missing_or_unfit_is_named_with_its_site() {
-    assert!(at_lyon(TEMPLATE, None).unwrap_err().contains("operators[0].config.rate: lyon has no label `rate`"));
+    assert!(
+        at_lyon(TEMPLATE, None).unwrap_err().contains("operators[0].config.rate: lyon has no label `rate`")
+    );
     assert!(at_lyon(TEMPLATE, Some("fast")).unwrap_err().contains("config.rate: at lyon: "));
     let by_label = TEMPLATE.replace(r#"["${site}","#, r#"["${labels.rate}","#);
     assert!(at_lyon(&by_label, Some("a=b")).unwrap_err().contains("names no place"));

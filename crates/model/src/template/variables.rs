@@ -42,7 +42,11 @@ pub fn has_variable(text: &str) -> bool {
 pub fn each_string(at: &str, operator: &mut pb::Operator, visit: &mut dyn FnMut(&str, &mut String)) {
     visit(&format!("{at}.pin"), &mut operator.pin);
     visit(&format!("{at}.id_field"), &mut operator.id_field);
-    operator.allow.iter_mut().enumerate().for_each(|(index, place)| visit(&format!("{at}.allow[{index}]"), place));
+    operator
+        .allow
+        .iter_mut()
+        .enumerate()
+        .for_each(|(index, place)| visit(&format!("{at}.allow[{index}]"), place));
     if let Some(pb::priority_rule::Rule::Field(text) | pb::priority_rule::Rule::Expression(text)) =
         operator.priority.as_mut().and_then(|priority| priority.rule.as_mut())
     {
@@ -56,9 +60,10 @@ pub fn each_string(at: &str, operator: &mut pb::Operator, visit: &mut dyn FnMut(
 fn each_in_value(at: &str, value: &mut prost_types::Value, visit: &mut dyn FnMut(&str, &mut String)) {
     match &mut value.kind {
         Some(Kind::StringValue(text)) => visit(at, text),
-        Some(Kind::StructValue(table)) => {
-            table.fields.iter_mut().for_each(|(key, value)| each_in_value(&format!("{at}.{key}"), value, visit))
-        }
+        Some(Kind::StructValue(table)) => table
+            .fields
+            .iter_mut()
+            .for_each(|(key, value)| each_in_value(&format!("{at}.{key}"), value, visit)),
         Some(Kind::ListValue(list)) => {
             for (index, value) in list.values.iter_mut().enumerate() {
                 each_in_value(&format!("{at}[{index}]"), value, visit);

@@ -33,7 +33,7 @@ pub async fn approve(cluster: Arc<Cluster>, services: Services, id: u64) -> Resu
     let snapshot = snapshot
         .map_err(|why| Status::unavailable(format!("decision {id} cannot be checked, since {why}")))?;
     let (state, tuned) = (cluster.state(), cluster.history.lock().tuned.clone());
-    staleness::check(&advice, &state, cluster.fleet.as_ref(), &snapshot, &tuned)
+    staleness::check(&advice, &state, &snapshot, &tuned)
         .map_err(|why| refuse("STALE", format!("is stale: {why}")))?;
 
     let mut decision = pb::Decision {
@@ -45,7 +45,7 @@ pub async fn approve(cluster: Arc<Cluster>, services: Services, id: u64) -> Resu
         observed: figures::measure(&state, &*cluster.deployment(&advice.pipeline)?, &snapshot),
         ..advice
     };
-    enact::settings(&cluster, &mut decision);
+    enact::settings(&cluster, [(&mut decision, &tracing::Span::current())]);
     if decision.outcome() == Outcome::InProgress {
         decision = enact::moves(&cluster, claim, decision, None).await?;
     } else {

@@ -6,7 +6,7 @@ use tonic::Status;
 use weir_mesh::refusal;
 use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 
-use super::{apply::claim_at_rest, failover, migrate};
+use super::{converge::claim_at_rest, failover, migrate};
 use crate::{
     cluster::{Cluster, no_such},
     decide::{placement::anchor, relocation::evacuation},
@@ -22,12 +22,13 @@ pub async fn drain(
         return if request.undo {
             Err(refusal::bad_field("undo", "`lost` cannot be undone"))
         } else {
-            write_off(&cluster, node).await
+            failover::mark_lost(&cluster, node, true)?;
+            replace_all(&cluster, node).await
         };
     }
     cluster.commit(|state| {
-        state.nodes.get_mut(node).ok_or_else(|| no_such("node", node, known.nodes.keys()))?.drained =
-            !request.undo;
+        let found = state.node_mut(node).ok_or_else(|| no_such("node", node, known.nodes.keys()))?;
+        found.drained = !request.undo || found.identity.removed;
         Ok(())
     })?;
     let mut response = pb::DrainNodeResponse::default();
@@ -60,8 +61,7 @@ pub async fn drain(
 }
 
 /// For a node that will not return: its operators start elsewhere, from their copies if they have any.
-async fn write_off(cluster: &Cluster, node: &str) -> Result<pb::DrainNodeResponse, Status> {
-    failover::mark_lost(cluster, node, true)?;
+pub async fn replace_all(cluster: &Cluster, node: &str) -> Result<pb::DrainNodeResponse, Status> {
     failover::give_up_copies(cluster, node)?;
     let (mut response, known) = (pb::DrainNodeResponse::default(), cluster.state());
     for (name, deployment) in

@@ -3,6 +3,8 @@
 use std::time::SystemTime;
 
 use tonic::Status;
+use tracing::Span;
+use weir_mesh::telemetry;
 use weir_proto::v1::{self as pb, Outcome};
 
 use super::migrate;
@@ -11,21 +13,34 @@ use crate::{
     decide::{review, round},
 };
 
-/// Stores all but its moves. It stays in progress only if it has those to make.
-pub fn settings(cluster: &Cluster, decision: &mut pb::Decision) {
-    if decision.outcome() != Outcome::InProgress
-        || (decision.limits.is_empty() && decision.shedding.is_none())
-    {
+/// Stores all but their moves, at once. Each comes with its span, and stays in progress only if it has moves to make.
+pub fn settings<'a>(
+    cluster: &Cluster,
+    decisions: impl IntoIterator<Item = (&'a mut pb::Decision, &'a Span)>,
+) {
+    let has_settings = |(decision, _): &(&mut pb::Decision, &Span)| {
+        decision.outcome() == Outcome::InProgress
+            && !(decision.limits.is_empty() && decision.shedding.is_none())
+    };
+    let decisions: Vec<_> = decisions.into_iter().filter(has_settings).collect();
+    if decisions.is_empty() {
         return;
     }
     let stored = cluster.commit(|state| {
-        let current = state.deployment_mut(&decision.pipeline).filter(|current| current.uid == decision.uid);
-        current
-            .map(|current| round::enact(current, decision))
-            .ok_or_else(|| Status::aborted("the pipeline was deleted"))
+        let store = |(decision, span): &(&mut pb::Decision, &Span)| {
+            let current =
+                state.deployment_mut(&decision.pipeline).filter(|current| current.uid == decision.uid)?;
+            round::enact(current, decision);
+            current.traceparent = span.in_scope(telemetry::traceparent);
+            Some(())
+        };
+        Ok(decisions.iter().map(store).collect::<Vec<_>>())
     });
-    if stored.is_err() || decision.migrations.is_empty() {
-        decision.set_outcome(if stored.is_ok() { Outcome::Done } else { Outcome::Failed });
+    for (index, (decision, _)) in decisions.into_iter().enumerate() {
+        let is_stored = stored.as_ref().is_ok_and(|stored| stored[index].is_some());
+        if !is_stored || decision.migrations.is_empty() {
+            decision.set_outcome(if is_stored { Outcome::Done } else { Outcome::Failed });
+        }
     }
 }
 

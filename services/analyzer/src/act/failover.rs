@@ -71,7 +71,7 @@ fn replace_unreachable_holders(
     for ((node, holder), _) in unlinked.iter().filter(|(_, since)| now - **since > PATIENCE_SECONDS) {
         if state.nodes.get(node).is_some_and(|node| !node.out_of_reach.contains(holder)) {
             let _ = cluster.commit(|state| {
-                Ok(state.nodes.get_mut(node).map(|node| node.out_of_reach.insert(holder.clone())))
+                Ok(state.node_mut(node).map(|node| node.out_of_reach.insert(holder.clone())))
             });
         }
     }
@@ -79,7 +79,7 @@ fn replace_unreachable_holders(
 
 pub fn mark_lost(cluster: &Cluster, name: &str, for_good: bool) -> Result<(), Status> {
     cluster.commit(|state| {
-        let node = state.nodes.get_mut(name).filter(|node| !node.connected);
+        let node = state.node_mut(name).filter(|node| !node.connected);
         let fix = "leave out --lost, and its operators move with all that they have";
         let node = node.ok_or_else(|| Status::failed_precondition(format!("{name} is connected; {fix}")))?;
         (node.lost, node.drained) = (true, node.drained || for_good);
@@ -227,7 +227,11 @@ fn end_recoveries(cluster: &Cluster, state: &State, deployment: &pb::Deployment)
 pub fn give_up_copies(cluster: &Cluster, node: &str) -> Result<(), Status> {
     cluster.commit(|state| {
         let (epoch, statuses) = (state.generation, cluster.statuses.borrow());
-        for pb::Deployment { uid, operators, .. } in state.deployments.values_mut().map(Arc::make_mut) {
+        let is_recovering =
+            |own: &&mut Arc<pb::Deployment>| own.operators.values().any(|owner| owner.recovery.is_some());
+        for pb::Deployment { uid, operators, .. } in
+            state.deployments.values_mut().filter(is_recovering).map(Arc::make_mut)
+        {
             for (name, owner) in operators {
                 let status = operator_status(&statuses, &owner.node, uid, name);
                 let is_waiting = status.is_some_and(|status| status.state() != pb::OperatorState::Running);

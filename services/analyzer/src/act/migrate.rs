@@ -11,7 +11,8 @@ use super::transfer::Transfer;
 use crate::{
     cluster::{Claim, Cluster, no_such},
     decide::{
-        placement::{anchor, permits},
+        assignment::check_room,
+        placement::{anchor, constraints, is_open_to, is_pinned_to, is_portable, permits},
         relocation,
     },
     state::{self, State},
@@ -33,14 +34,16 @@ pub fn propose(state: &State, pipeline: &str, operator: &str, to: &str) -> Resul
         _ if ownership.r#move.is_some() => Some("it is moving already".to_owned()),
         _ if from == to => None,
         _ if ownership.recovery.is_some() => Some("it is being restored from its copy".to_owned()),
-        Some(reason) if written.pin != to => Some(reason),
-        _ if !permits(written, target) => Some(format!("its `allow` is {}", written.allow.join(", "))),
-        _ if !target.is_open() && written.pin != to => Some(format!("{to} is drained or not schedulable")),
+        Some(reason) if !(is_pinned_to(written, target) && is_portable(written)) => Some(reason),
+        _ if !permits(state::pipeline(deployment), written, target) => {
+            Some(constraints(state::pipeline(deployment), written))
+        }
+        _ if !is_open_to(written, target) => Some(format!("{to} is drained or not schedulable")),
         _ => [to, from]
             .into_iter()
             .find(|node| !state.is_connected(node))
             .map(|node| format!("{node} is disconnected"))
-            .or_else(|| state.check_room(to, deployment).err()),
+            .or_else(|| check_room(state, to, deployment).err()),
     };
     if let Some(reason) = refusal {
         return Err(Status::failed_precondition(format!(
@@ -123,7 +126,7 @@ pub async fn relocate(
     let (state, deployment) = (cluster.state(), cluster.deployment(pipeline)?);
     let Some(mut decision) = relocation::decide(&state, &deployment, &cause) else { return Ok(Vec::new()) };
     let snapshot = cluster.history.lock().snapshot.clone();
-    relocation::annotate(&mut decision, &state, cluster.fleet.as_ref(), &snapshot);
+    relocation::annotate(&mut decision, &state, &snapshot);
     let inputs = relocation::inputs(&state, &deployment, cause);
     Ok(carry_out(cluster, claim, decision, Some(inputs)).await?.migrations)
 }

@@ -2,9 +2,13 @@
 
 pub mod apply;
 pub mod approve;
+mod converge;
 pub mod drain;
 pub mod enact;
 pub mod failover;
+mod instance;
 pub mod migrate;
 mod quiesce;
+pub mod remove;
+pub mod rollouts;
 mod transfer;

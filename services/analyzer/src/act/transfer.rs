@@ -216,9 +216,13 @@ impl Transfer {
                 || statuses.get(&self.to).is_some_and(|status| status.linked.iter().any(|peer| peer == node))
         };
         // A neighbour that is down holds events up wherever this operator is.
-        let needed =
-            std::iter::once(self.from.as_str()).chain(neighbours.filter(|node| statuses.contains_key(*node)));
-        needed.filter(|node| hosts(deployment).contains(node)).find(|node| !linked(node)).map(str::to_owned)
+        let is_up = |node: &&str| statuses.contains_key(*node);
+        let own = std::iter::once(self.from.as_str()).chain(neighbours.filter(is_up));
+        let partners = decide::partners::nodes(deployment, &self.operator).filter(is_up);
+        own.filter(|node| hosts(deployment).contains(node))
+            .chain(partners)
+            .find(|node| !linked(node))
+            .map(str::to_owned)
     }
 
     fn explain_stall(&self, cluster: &Cluster, stalled: Duration) -> String {

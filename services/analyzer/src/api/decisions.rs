@@ -19,11 +19,13 @@ pub fn brief(mut decision: pb::Decision) -> pb::Decision {
     pb::Decision { headline: explain::headline(&decision), ..decision }
 }
 
-fn selection(pipeline: String, filter: i32) -> Result<Selection, Status> {
+fn selection(cluster: &Cluster, pipeline: String, filter: i32) -> Result<Selection, Status> {
     let filter = filter
         .try_into()
         .map_err(|_| refusal::bad_field("filter", "this release does not have that `filter`"))?;
-    Ok(Selection { pipeline, filter })
+    let with_instances =
+        cluster.state().definitions.get(&pipeline).is_some_and(|found| found.pipeline().for_each.is_some());
+    Ok(Selection { pipeline, with_instances, filter })
 }
 
 pub fn list(
@@ -33,7 +35,7 @@ pub fn list(
     let pb::ListDecisionsRequest { pipeline, page_size, page_token, filter } = request;
     let before = if page_token.is_empty() { Ok(i64::MAX) } else { page_token.parse() };
     let (before, wanted) =
-        (before.map_err(|_| paging::bad_token("page_token"))?, selection(pipeline, filter)?);
+        (before.map_err(|_| paging::bad_token("page_token"))?, selection(cluster, pipeline, filter)?);
     let size = paging::size(page_size);
     let (mut decisions, change) = cluster
         .with_store(|store| Ok((store.decisions(&wanted, before, size + 1)?, store.last_change()?)))?;
@@ -81,8 +83,10 @@ pub fn watch(
     cluster: Arc<Cluster>,
     request: pb::WatchDecisionsRequest,
 ) -> Result<stream::BoxStream<'static, Result<pb::WatchDecisionsResponse, Status>>, Status> {
-    let (wanted, latest) =
-        (selection(request.pipeline, request.filter)?, cluster.with_store(|store| store.last_change())?);
+    let (wanted, latest) = (
+        selection(&cluster, request.pipeline, request.filter)?,
+        cluster.with_store(|store| store.last_change())?,
+    );
     let seen = match request.resume_token.as_str() {
         "" => Some(latest),
         token => token

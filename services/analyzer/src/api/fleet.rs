@@ -5,25 +5,56 @@ use weir_proto::v1 as pb;
 
 use super::{Api, paging};
 use crate::{
-    decide::{figures, health::assess, scenario},
+    cluster::{Cluster, no_such},
+    decide::{atlas::Atlas, figures, health::assess, scenario},
     explain,
     services::BRIEF_WAIT,
-    status::View,
+    state,
+    status::{self, Scope, View},
 };
 
 async fn measure(api: &Api) -> Result<pb::Snapshot, String> {
     api.services.snapshot(&api.cluster, BRIEF_WAIT).await
 }
 
-pub async fn status(
-    api: &Api,
-    pb::GetStatusRequest { pipeline }: pb::GetStatusRequest,
-) -> Result<pb::GetStatusResponse, Status> {
-    if !pipeline.is_empty() {
-        api.cluster.deployment(&pipeline)?;
+pub async fn status(api: &Api, request: pb::GetStatusRequest) -> Result<pb::GetStatusResponse, Status> {
+    let (cluster, name) = (&api.cluster, &request.pipeline);
+    let (rollouts, state) = (cluster.rollouts.fresh(cluster).await, cluster.state());
+    let is_awaited = rollouts
+        .by_name
+        .get(state::applied_as(name))
+        .is_some_and(|own| own.instances.iter().any(|part| part.name == *name));
+    if !name.is_empty()
+        && !state.definitions.contains_key(name)
+        && !state.deployments.contains_key(name)
+        && !is_awaited
+    {
+        return Err(no_such("pipeline", name, state.names()));
     }
-    let snapshot = measure(api).await.unwrap_or_default();
-    Ok(View::new(&api.cluster, &snapshot).describe(&pipeline))
+    let nodes = request.nearby.then(|| status::nearby(&state, name));
+    let snapshot = match request.brief {
+        true => cluster.history.lock().snapshot.clone(),
+        false => api
+            .services
+            .snapshot_of(cluster, nodes.iter().flatten().copied(), BRIEF_WAIT)
+            .await
+            .unwrap_or_default()
+            .into(),
+    };
+    let scope = Scope { pipeline: name, nodes, brief: request.brief };
+    Ok(View::new(cluster, &snapshot).describe(&scope))
+}
+
+pub async fn rollout(cluster: &Cluster, name: &str) -> Result<pb::GetRolloutResponse, Status> {
+    cluster.definition(name)?;
+    let rollout = cluster.rollouts.fresh(cluster).await.by_name.get(name).cloned();
+    let rollout = rollout.ok_or_else(|| {
+        Status::unavailable(format!("`{name}` has only just been applied or deleted; try again"))
+    })?;
+    Ok(pb::GetRolloutResponse {
+        rollout: Some(rollout),
+        revisions: cluster.definition(name)?.revisions.clone(),
+    })
 }
 
 pub async fn nodes(api: &Api, request: pb::ListNodesRequest) -> Result<pb::ListNodesResponse, Status> {
@@ -52,7 +83,7 @@ pub async fn pipelines(
 pub async fn explain(api: &Api, pipeline: String) -> Result<pb::ExplainPipelineResponse, Status> {
     let deployment = api.cluster.deployment(&pipeline)?;
     let (snapshot, model) = tokio::join!(
-        measure(api),
+        api.services.snapshot_of(&api.cluster, state::hosts(&deployment), BRIEF_WAIT),
         api.services.model(pb::GetModelRequest { pipeline, ..Default::default() })
     );
     let mut response = pb::ExplainPipelineResponse::default();
@@ -83,11 +114,11 @@ pub async fn scenario(api: &Api, pipeline: &str) -> Result<pb::GetScenarioRespon
     let only = (!pipeline.is_empty()).then(|| api.cluster.deployment(pipeline)).transpose()?;
     let snapshot =
         api.services.snapshot(&api.cluster, api.services.deadline()).await.map_err(Status::unavailable)?;
-    let (state, fleet) = (api.cluster.state(), api.cluster.fleet.as_ref());
+    let state = api.cluster.state();
     let (scenario, warnings) = match only {
-        None => scenario::whole(&state, fleet, &snapshot),
+        None => scenario::whole(&state, &snapshot),
         Some(deployment) => assess(&deployment, &snapshot)
-            .and_then(|health| scenario::build(&state, fleet, &snapshot, &deployment, health.metrics))
+            .and_then(|health| scenario::build(&Atlas::of(&state, &snapshot), &deployment, health.metrics))
             .map(|scenario| (scenario, Vec::new()))
             .map_err(|why| Status::failed_precondition(format!("`{pipeline}` is not measured: {why}")))?,
     };

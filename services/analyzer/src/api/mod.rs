@@ -12,9 +12,10 @@ use weir_mesh::{file_store::pieces, refusal};
 use weir_proto::v1::{self as pb, analyzer_service_server::AnalyzerService};
 
 use crate::{
-    act::{apply, approve, drain, migrate},
+    act::{apply, approve, drain, migrate, remove},
     backup,
     cluster::Cluster,
+    enrolment::{self, Registrar},
     services::Services,
     watch,
 };
@@ -23,6 +24,7 @@ use crate::{
 pub struct Api {
     pub cluster: Arc<Cluster>,
     pub services: Services,
+    pub registrar: Option<Arc<Registrar>>,
 }
 
 /// Each is a field's name and its value.
@@ -54,7 +56,32 @@ impl AnalyzerService for Api {
         &self,
         request: Request<pb::ApplyPipelineRequest>,
     ) -> Reply<pb::ApplyPipelineResponse> {
-        self.cluster.begin(apply::apply(self.cluster.clone(), request.into_inner())).await.map(Response::new)
+        apply::pipeline(self.cluster.clone(), request.into_inner()).await.map(Response::new)
+    }
+
+    async fn apply(&self, request: Request<pb::ApplyRequest>) -> Reply<pb::ApplyResponse> {
+        apply::all(&self.cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_rollout(&self, request: Request<pb::GetRolloutRequest>) -> Reply<pb::GetRolloutResponse> {
+        require([("name", &request.get_ref().name)])?;
+        fleet::rollout(&self.cluster, &request.get_ref().name).await.map(Response::new)
+    }
+
+    async fn rollback(&self, request: Request<pb::RollbackRequest>) -> Reply<pb::RollbackResponse> {
+        require([("name", &request.get_ref().name)])?;
+        apply::roll_back(&self.cluster, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn invite_node(&self, request: Request<pb::InviteNodeRequest>) -> Reply<pb::InviteNodeResponse> {
+        let registrar = self.registrar.as_ref().ok_or_else(enrolment::without_authority)?;
+        registrar.invite(&self.cluster, request.into_inner()).map(Response::new)
+    }
+
+    async fn remove_node(&self, request: Request<pb::RemoveNodeRequest>) -> Reply<pb::RemoveNodeResponse> {
+        require([("name", &request.get_ref().name)])?;
+        let removal = remove::remove(self.cluster.clone(), self.services.clone(), request.into_inner());
+        self.cluster.begin(removal).await.map(Response::new)
     }
 
     async fn delete_pipeline(

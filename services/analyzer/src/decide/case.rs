@@ -7,7 +7,7 @@ use weir_proto::v1::{self as pb, decision_inputs::Occasion, interval_inputs::Pla
 
 use super::{
     alternatives::rejected,
-    health::{Health, assess},
+    health::{Health, assess, metrics_of},
     last_resort::{LastResort, Step},
     policy::{Hold, Policy},
     pricing::Pricing,
@@ -48,8 +48,7 @@ impl<'a> Case<'a> {
             monitor_error: snapshot.err().cloned().unwrap_or_default(),
             ..Default::default()
         };
-        let metrics =
-            snapshot.iter().flat_map(|snapshot| &snapshot.pipelines).find(|own| own.uid == deployment.uid);
+        let metrics = snapshot.ok().and_then(|snapshot| metrics_of(deployment, snapshot));
         let health = snapshot.map_err(String::clone).and_then(|snapshot| assess(deployment, snapshot));
         let health = remembered.policy.observe(deployment, health);
         Case { deployment, health, figures: None, metrics, diagnosis: Default::default(), remembered, inputs }

@@ -4,19 +4,36 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use weir_proto::v1 as pb;
 
-use super::placement::allows;
+use super::{placement::allows, settle::Differences};
 use crate::state::{self, Node, State, hosts};
 
 /// Gives every worker a holder, where there is one to be had, and marks the operators that it may hold.
-pub fn settle(state: &mut State) {
+pub fn settle(state: &mut State, differences: &Differences) {
     let mut changes = Vec::new();
     for (name, deployment) in &state.deployments {
-        let holder = |node: &str| Some((node.to_owned(), choose(state, deployment, node)?.to_owned()));
+        let is_changed = differences.deployments.contains(name);
+        if !is_changed && differences.nodes.is_empty() {
+            continue;
+        }
+        let holder = |node: &str| {
+            let current = deployment.copy_holders.get(node);
+            let is_open = is_changed
+                || differences.nodes.contains(node)
+                || current.is_some_and(|holder| differences.nodes.contains(holder));
+            // Otherwise only a node that has changed can be better than the last choice.
+            let pool: Box<dyn Iterator<Item = &String>> = if is_open {
+                Box::new(state.nodes.keys())
+            } else {
+                Box::new(differences.nodes.iter().chain(current))
+            };
+            Some((node.to_owned(), choose(state, deployment, node, pool)?.to_owned()))
+        };
         let holders: BTreeMap<String, String> = hosts(deployment).into_iter().filter_map(holder).collect();
         let flips = |operator: &&pb::Operator| {
             deployment.operators.get(&operator.name).is_some_and(|owner| {
                 let holder = holders.get(&owner.node).and_then(|holder| state.nodes.get(holder));
-                owner.copied != holder.is_some_and(|holder| allows(operator, holder))
+                owner.copied
+                    != holder.is_some_and(|holder| allows(state::pipeline(deployment), operator, holder))
             })
         };
         let operators = state::pipeline(deployment).operators.iter();
@@ -33,7 +50,12 @@ pub fn settle(state: &mut State) {
     }
 }
 
-fn choose<'a>(state: &'a State, deployment: &'a pb::Deployment, node: &str) -> Option<&'a str> {
+fn choose<'a>(
+    state: &'a State,
+    deployment: &'a pb::Deployment,
+    node: &str,
+    pool: impl Iterator<Item = &'a String>,
+) -> Option<&'a str> {
     let current = deployment.copy_holders.get(node).map(String::as_str);
     // A node that is away cannot make another copy.
     let Some(own) = state.nodes.get(node).filter(|own| own.connected) else { return current };
@@ -45,14 +67,16 @@ fn choose<'a>(state: &'a State, deployment: &'a pb::Deployment, node: &str) -> O
     };
     let operators: Vec<&pb::Operator> =
         state::pipeline(deployment).operators.iter().filter(is_here).collect();
-    let allowed = |holder: &Node| operators.iter().filter(|operator| allows(operator, holder)).count();
+    let allowed = |holder: &Node| {
+        operators.iter().filter(|operator| allows(state::pipeline(deployment), operator, holder)).count()
+    };
     let is_ideal = |holder: &Node| {
         !holder.lost
             && !holder.drained
             && !own.out_of_reach.contains(&holder.agent.name)
             && allowed(holder) == operators.len()
     };
-    if current.and_then(|holder| state.nodes.get(holder)).is_some_and(is_ideal) {
+    if current.and_then(|holder| state.nodes.get(holder)).is_some_and(|holder| is_ideal(holder)) {
         return current;
     }
     let hosts = hosts(deployment);
@@ -61,19 +85,23 @@ fn choose<'a>(state: &'a State, deployment: &'a pb::Deployment, node: &str) -> O
         *name != node && is_usable && allowed(holder) > 0
     };
     // At the same site, copies cost no WAN traffic and go on while the WAN is cut.
-    let rank = |(name, holder): &(&String, &Node)| {
+    let rank = |&(name, holder): &(&'a String, &Node)| {
         let (stays, is_near) = (current == Some(name.as_str()), holder.agent.site == own.agent.site);
         (
-            !own.out_of_reach.contains(*name),
+            !own.out_of_reach.contains(name),
             allowed(holder),
             !holder.drained,
             stays,
             is_near,
             hosts.contains(name.as_str()),
-            holder.agent.site_kind() == pb::SiteKind::Cloud,
+            holder.is_in_cloud(),
+            std::cmp::Reverse(name),
         )
     };
-    state.nodes.iter().rev().filter(is_eligible).max_by_key(rank).map(|(name, _)| name.as_str())
+    pool.filter_map(|name| Some((name, &**state.nodes.get(name)?)))
+        .filter(is_eligible)
+        .max_by_key(rank)
+        .map(|(name, _)| name.as_str())
 }
 
 /// A copy that is being restored from is kept, though its node may have no worker any more.

@@ -6,7 +6,7 @@ use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 
 use super::{
     alternatives::rejected,
-    placement::{anchor, candidates, neighbours},
+    placement::{anchor, candidates, is_pinned_to, is_portable, neighbours},
     relocation,
 };
 use crate::state::{self, State, hosts};
@@ -63,10 +63,14 @@ pub fn replacements<'a>(
         };
         let preferred = neighbours(pipeline, &operator.name, &placement).chain(hosts(deployment));
         let holder = deployment.copy_holders.get(node).map(String::as_str);
-        let to = candidates(state, operator, preferred.chain(holder))
+        let to = candidates(state, pipeline, operator, preferred.chain(holder))
             .find(|to| !is_unfit(&operator.name, to))
             .map(str::to_owned);
-        let replacement = match anchor(operator).filter(|_| operator.pin.is_empty() || operator.pin == node) {
+        // Once a user gives the node up, another that the same selector picks will do.
+        let has_other_match = forced && to.is_some() && is_portable(operator);
+        let is_pinned_here =
+            state.nodes.get(node).is_some_and(|lost| is_pinned_to(operator, lost)) && !has_other_match;
+        let replacement = match anchor(operator).filter(|_| operator.pin.is_empty() || is_pinned_here) {
             Some(reason) => Err(reason),
             None if owner.r#move.is_some() => Err("its move is being undone".to_owned()),
             None => recovery.and_then(|recovery| {

@@ -3,6 +3,7 @@
 use weir_model::{
     priority::{PRIORITIES, RANKS},
     slo,
+    template::{crossings, receiver, site_of},
 };
 use weir_proto::v1 as pb;
 
@@ -30,14 +31,23 @@ pub fn measure(state: &State, deployment: &pb::Deployment, snapshot: &pb::Snapsh
 }
 
 fn wan_bytes_per_second(state: &State, deployment: &pb::Deployment, metrics: &pb::PipelineMetrics) -> f64 {
-    let site = |operator: &str| Some(&state.nodes.get(&deployment.operators.get(operator)?.node)?.agent.site);
+    let pipeline = state::pipeline(deployment);
+    let site = |operator: &str| {
+        let owner = deployment
+            .operators
+            .get(operator)
+            .or_else(|| deployment.partners.values().next()?.operators.get(operator));
+        Some(&state.nodes.get(&owner?.node)?.agent.site)
+    };
     let sent = |stream: &pb::Stream| {
         let from = metrics.operators.iter().find(|operator| operator.name == stream.from)?;
-        let share = from.output_shares.get(&stream.to).unwrap_or(&1.0);
+        let share = from.output_shares.get(&receiver(pipeline, stream)).unwrap_or(&1.0);
         Some(from.processed_per_second * from.selectivity? * share * from.output_size_bytes?)
     };
+    let leaving =
+        crossings(pipeline).iter().filter(|stream| site_of(pipeline).is_some() && site(&stream.to).is_some());
     let crossing =
-        state::pipeline(deployment).streams.iter().filter(|stream| site(&stream.from) != site(&stream.to));
+        pipeline.streams.iter().chain(leaving).filter(|stream| site(&stream.from) != site(&stream.to));
     crossing.filter_map(sent).fold(0.0, |total, bytes| total + bytes)
 }
 

@@ -21,13 +21,18 @@ pub struct Health<'a> {
     pub late: bool,
 }
 
+pub fn metrics_of<'a>(
+    deployment: &pb::Deployment,
+    snapshot: &'a pb::Snapshot,
+) -> Option<&'a pb::PipelineMetrics> {
+    let name = &state::pipeline(deployment).name;
+    let from = &snapshot.pipelines[snapshot.pipelines.partition_point(|metrics| metrics.name < *name)..];
+    from.iter().take_while(|metrics| metrics.name == *name).find(|metrics| metrics.uid == deployment.uid)
+}
+
 /// The error says what is unknown. Nothing is decided on part of a picture.
 pub fn assess<'a>(deployment: &pb::Deployment, snapshot: &'a pb::Snapshot) -> Result<Health<'a>, String> {
-    let metrics = snapshot
-        .pipelines
-        .iter()
-        .find(|metrics| metrics.uid == deployment.uid)
-        .ok_or("no worker has reported")?;
+    let metrics = metrics_of(deployment, snapshot).ok_or("no worker has reported")?;
     for (name, ownership) in &deployment.operators {
         if !metrics.operators.iter().any(|operator| operator.name == *name && operator.node == ownership.node)
         {

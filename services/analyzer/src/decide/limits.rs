@@ -1,7 +1,7 @@
 //! CPU limits: what the tuner is asked, and the rules that every stored limit obeys.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     ops::RangeInclusive,
 };
 
@@ -29,13 +29,19 @@ fn capacity(state: &State, node: &str) -> u32 {
     state.nodes.get(node).map_or(0, |node| node.agent.capacity_millicores)
 }
 
-fn unassigned(state: &State, node: &str) -> u32 {
-    let limits = state.deployments.values().filter_map(|deployment| deployment.limits_millicores.get(node));
-    limits.fold(capacity(state, node), |left, limit| left.saturating_sub(*limit))
+/// Tells what is left of each node.
+fn unassigned(state: &State) -> impl Fn(&str) -> u32 {
+    let mut assigned: HashMap<&str, u32> = HashMap::new();
+    for (node, limit) in state.deployments.values().flat_map(|deployment| &deployment.limits_millicores) {
+        let total = assigned.entry(node).or_default();
+        *total = total.saturating_add(*limit);
+    }
+    move |node| capacity(state, node).saturating_sub(assigned.get(node).copied().unwrap_or_default())
 }
 
 /// The nodes on which the tuner's raises fit only together with its cuts.
 pub fn crowded(state: &State, tuned: &pb::TuneResponse) -> BTreeSet<String> {
+    let unassigned = unassigned(state);
     let mut raises: BTreeMap<&str, u32> = BTreeMap::new();
     for pb::TunedLimit { pipeline, node, millicores, .. } in &tuned.limits {
         let in_force =
@@ -45,7 +51,7 @@ pub fn crowded(state: &State, tuned: &pb::TuneResponse) -> BTreeSet<String> {
     }
     raises
         .into_iter()
-        .filter(|(node, raise)| *raise > unassigned(state, node))
+        .filter(|(node, raise)| *raise > unassigned(node))
         .map(|(node, _)| node.to_owned())
         .collect()
 }
@@ -53,30 +59,47 @@ pub fn crowded(state: &State, tuned: &pb::TuneResponse) -> BTreeSet<String> {
 /// Works out the limits in force from the wanted ones: within each pipeline's bounds, fitted to
 /// each node's capacity, and lifted at both ends of a move, whose pause is mostly CPU time.
 pub fn settle(state: &mut State) {
-    let mut by_node: BTreeMap<&str, Vec<(&String, u32)>> = BTreeMap::new();
-    for (name, deployment) in &state.deployments {
-        for node in hosts(deployment) {
-            let starting = || unassigned(state, node).clamp(CROWDED_STARTING_MILLICORES, STARTING_MILLICORES);
-            let wanted = deployment.wanted_millicores.get(node).copied().unwrap_or_else(starting);
-            by_node.entry(node).or_default().push((name, wanted));
-        }
-    }
+    settle_on(state, |_| true);
+}
+
+/// The same, for the nodes that `is_affected` picks. They must include those that a worker has left.
+pub fn settle_on(state: &mut State, is_affected: impl Fn(&str) -> bool) {
+    let mut by_node: BTreeMap<&str, Vec<(&String, &pb::Deployment)>> = BTreeMap::new();
     // By pipeline: the wanted limits, and those in force.
     let mut settled: BTreeMap<String, [BTreeMap<String, u32>; 2]> = BTreeMap::new();
+    for (name, deployment) in &state.deployments {
+        let mut nodes = deployment.operators.values().flat_map(state::nodes_of);
+        if nodes.any(&is_affected) || deployment.limits_millicores.keys().any(|node| is_affected(node)) {
+            let mut limits = [&deployment.wanted_millicores, &deployment.limits_millicores].map(Clone::clone);
+            limits.iter_mut().for_each(|limits| limits.retain(|node, _| !is_affected(node)));
+            settled.insert(name.clone(), limits);
+            hosts(deployment)
+                .into_iter()
+                .filter(|node| is_affected(node))
+                .for_each(|node| by_node.entry(node).or_default().push((name, deployment)));
+        }
+    }
     for (node, workers) in by_node {
-        let bounds = |name: &String| bounds(&state.deployments[name]);
+        let in_force = workers.iter().filter_map(|(_, deployment)| deployment.limits_millicores.get(node));
+        let left = in_force.fold(capacity(state, node), |left, limit| left.saturating_sub(*limit));
+        let starting = left.clamp(CROWDED_STARTING_MILLICORES, STARTING_MILLICORES);
+        let wanted =
+            |deployment: &pb::Deployment| deployment.wanted_millicores.get(node).copied().unwrap_or(starting);
         let bounded =
-            workers.iter().map(|(name, wanted)| *wanted.clamp(bounds(name).start(), bounds(name).end()));
+            workers.iter().map(|(_, own)| wanted(own).clamp(*bounds(own).start(), *bounds(own).end()));
         let fitted = fit_to_capacity(&bounded.collect::<Vec<_>>(), capacity(state, node));
         let mut spare = capacity(state, node) - fitted.iter().sum::<u32>();
-        for ((name, wanted), limit) in workers.into_iter().zip(fitted) {
-            let moving = state::moves(&state.deployments[name])
-                .any(|(_, pending)| pending.from == node || pending.to == node);
-            let lift =
-                if moving { spare.min(MOVE_LIFT_MILLICORES).min(bounds(name).end() - limit) } else { 0 };
+        for ((name, deployment), limit) in workers.into_iter().zip(fitted) {
+            let moving =
+                state::moves(deployment).any(|(_, pending)| pending.from == node || pending.to == node);
+            let lift = if moving {
+                spare.min(MOVE_LIFT_MILLICORES).min(bounds(deployment).end() - limit)
+            } else {
+                0
+            };
             spare -= lift;
             let [all_wanted, in_force] = settled.entry(name.clone()).or_default();
-            all_wanted.insert(node.to_owned(), wanted);
+            all_wanted.insert(node.to_owned(), wanted(deployment));
             in_force.insert(node.to_owned(), (limit + lift).max(LEAST_MILLICORES));
         }
     }
@@ -120,9 +143,10 @@ pub fn tune_request(
     tuned: &[(&pb::Deployment, &Health)],
     interval_seconds: f64,
 ) -> pb::TuneRequest {
+    let unassigned = unassigned(state);
     let mut capacities: BTreeMap<&str, u32> = BTreeMap::new();
     for (node, limit) in tuned.iter().flat_map(|(deployment, _)| &deployment.limits_millicores) {
-        *capacities.entry(node).or_insert_with(|| unassigned(state, node)) += limit;
+        *capacities.entry(node).or_insert_with(|| unassigned(node)) += limit;
     }
     let pipeline = |(deployment, health): &(&pb::Deployment, &Health)| {
         let worker = |worker: &pb::WorkerMetrics| pb::TuneWorker {

@@ -66,7 +66,16 @@ fn adopt(state: &mut State, mut theirs: pb::Deployment, restored: state::Restore
             ));
         }
         theirs.operators.values_mut().for_each(state::drop_uncommitted_move);
-        state.deployments.insert(name, Arc::new(pb::Deployment { quiesce_round: 0, ..theirs }));
+        let is_part = state::pipeline(&theirs).part.is_some();
+        let revision = state::applied_revision(&theirs);
+        state.deployments.insert(name.clone(), Arc::new(pb::Deployment { quiesce_round: 0, ..theirs }));
+        state.define_as_deployed(&name);
+        // The pipeline that it was made of is not known, and the backup's must not replace it unasked.
+        if let Some(definition) =
+            state.definition_mut(state::applied_as(&name)).filter(|ours| is_part && revision > ours.number())
+        {
+            definition.halt = Some("instances run a revision that is newer than the backup".to_owned());
+        }
         return Ok(());
     }
     let Some(mut ours) = ours.filter(|ours| ours.uid == theirs.uid).map(Arc::unwrap_or_clone) else {
@@ -78,8 +87,13 @@ fn adopt(state: &mut State, mut theirs: pb::Deployment, restored: state::Restore
         else {
             continue;
         };
-        let may_be_there =
-            state.nodes.get(&owner.node).map_or(operator.pin.is_empty(), |node| permits(operator, node));
+        let may_be_there = state
+            .nodes
+            .get(&owner.node)
+            .filter(|node| !node.agent.name.is_empty())
+            .map_or(operator.pin.is_empty(), |node| {
+                ours.pipeline.iter().all(|pipeline| permits(pipeline, operator, node))
+            });
         if owner.epoch > own.epoch && owner.instance == own.instance && may_be_there {
             state::drop_uncommitted_move(&mut owner);
             *own = owner;

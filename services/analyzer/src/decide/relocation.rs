@@ -1,9 +1,12 @@
 //! The moves that follow from a user's request or a lost node. They need no planner.
 
-use weir_model::{fleet::Fleet, pipeline::validate};
+use std::sync::Arc;
+
+use weir_model::pipeline::validate;
 use weir_proto::v1::{self as pb, Trigger, decision_inputs::Occasion, relocation_inputs::Cause};
 
 use super::{
+    atlas::Atlas,
     failover, figures,
     health::assess,
     placement::{anchor, candidates, neighbours, place},
@@ -23,7 +26,7 @@ pub fn evacuation<'a>(
     let is_there = |operator: &&pb::Operator| placement.get(&operator.name).is_some_and(|host| host == node);
     let target = |operator: &'a pb::Operator| {
         let preferred = neighbours(pipeline, &operator.name, &placement).chain(hosts(deployment));
-        (operator, candidates(state, operator, preferred).next().map(str::to_owned))
+        (operator, candidates(state, pipeline, operator, preferred).next().map(str::to_owned))
     };
     pipeline.operators.iter().filter(is_there).map(target).collect()
 }
@@ -46,7 +49,8 @@ pub fn decide(state: &State, deployment: &pb::Deployment, cause: &Cause) -> Opti
         Cause::Apply(_) => {
             let pipeline = state::pipeline(deployment);
             let placement = place(state, pipeline, &validate(pipeline).ok()?).ok()?;
-            let reason = format!("revision {} rules out the old placement", deployment.revision);
+            let reason =
+                format!("revision {} rules out the old placement", state::applied_revision(deployment));
             (Trigger::Apply, reason, placement.into_iter().collect())
         }
         Cause::Lost(lost) => {
@@ -66,30 +70,31 @@ pub fn decide(state: &State, deployment: &pb::Deployment, cause: &Cause) -> Opti
 }
 
 /// Adds what the last interval and the cost model say of the moves, as far as they can.
-pub fn annotate(
-    decision: &mut pb::Decision,
-    state: &State,
-    fleet: Option<&Fleet>,
-    snapshot: &pb::Snapshot,
-) -> Option<()> {
+pub fn annotate(decision: &mut pb::Decision, state: &State, snapshot: &pb::Snapshot) -> Option<()> {
     let mut deployment = pb::Deployment::clone(state.deployments.get(&decision.pipeline)?);
     decision.observed = figures::measure(state, &deployment, snapshot);
     for migration in &decision.migrations {
         let owner = deployment.operators.get_mut(&migration.operator)?;
         (owner.held, owner.avoids) = Default::default();
     }
-    let scenario =
-        scenario::build(state, fleet, snapshot, &deployment, assess(&deployment, snapshot).ok()?.metrics);
+    let scenario = scenario::build(
+        &Atlas::of(state, snapshot),
+        &deployment,
+        assess(&deployment, snapshot).ok()?.metrics,
+    );
     Pricing::new(&scenario.ok()?, &deployment).map(|pricing| pricing.annotate(decision))
 }
 
 pub fn inputs(state: &State, deployment: &pb::Deployment, cause: Cause) -> pb::DecisionInputs {
-    let known = |(name, node): (&String, &Node)| pb::KnownNode {
+    let known = |(name, node): (&String, &Arc<Node>)| pb::KnownNode {
         name: name.clone(),
         site: node.agent.site.clone(),
         connected: node.connected,
         open: node.is_open(),
         lost: node.lost,
+        labels: node.labels.clone(),
+        in_cloud: node.is_in_cloud(),
+        unschedulable: node.unschedulable && !node.drained,
     };
     let chooses_nodes = !matches!(cause, Cause::Manual(_) | Cause::NewDisk(_));
     let nodes = state.nodes.iter().filter(|_| chooses_nodes).map(known).collect();
@@ -99,16 +104,23 @@ pub fn inputs(state: &State, deployment: &pb::Deployment, cause: Cause) -> pb::D
 /// As much of the state as [`decide`] looks at.
 pub fn recall(inputs: &pb::RelocationInputs, deployment: &pb::Deployment) -> State {
     let node = |known: &pb::KnownNode| {
-        let agent =
-            pb::AgentHello { name: known.name.clone(), site: known.site.clone(), ..Default::default() };
+        let kind = if known.in_cloud { pb::SiteKind::Cloud } else { pb::SiteKind::Edge };
+        let agent = pb::AgentHello {
+            name: known.name.clone(),
+            site: known.site.clone(),
+            site_kind: kind.into(),
+            ..Default::default()
+        };
         let node = Node {
             agent,
             connected: known.connected,
-            drained: !known.open,
+            drained: !known.open && !known.unschedulable,
+            unschedulable: known.unschedulable,
+            labels: known.labels.clone(),
             lost: known.lost,
             ..Node::default()
         };
-        (known.name.clone(), node)
+        (known.name.clone(), Arc::new(node))
     };
     State {
         deployments: [(state::pipeline(deployment).name.clone(), deployment.clone().into())].into(),

@@ -7,6 +7,7 @@ use weir_model::fleet::Fleet;
 use weir_proto::v1 as pb;
 
 use super::{
+    atlas::Atlas,
     case::{Case, Remembered},
     figures, limits,
     policy::Hold,
@@ -22,11 +23,10 @@ pub struct Memory(HashMap<String, Remembered>);
 
 pub struct Round<'a> {
     state: &'a State,
-    fleet: Option<&'a Fleet>,
-    snapshot: Option<&'a pb::Snapshot>,
+    atlas: Option<Atlas<'a>>,
     seed: u64,
-    /// Worked out once, from the tuner's answer.
-    crowded: Option<BTreeSet<String>>,
+    /// Worked out once from the tuner's answer: the crowded nodes, and each pipeline's part.
+    tuned: Option<(BTreeSet<String>, HashMap<String, pb::TuneResponse>)>,
     /// By pipeline name.
     pub cases: Vec<Case<'a>>,
 }
@@ -41,7 +41,7 @@ impl Memory {
     pub fn begin<'a>(
         &'a mut self,
         state: &'a State,
-        fleet: Option<&'a Fleet>,
+        fleet: &'a Fleet,
         snapshot: Result<&'a pb::Snapshot, &String>,
         seed: u64,
     ) -> Round<'a> {
@@ -56,7 +56,13 @@ impl Memory {
         };
         let mut cases: Vec<Case> = self.0.iter_mut().filter_map(case).collect();
         cases.sort_by_key(|case| &state::pipeline(case.deployment).name);
-        Round { state, fleet, snapshot: snapshot.ok(), seed, crowded: None, cases }
+        Round {
+            state,
+            atlas: snapshot.ok().map(|snapshot| Atlas::new(state, fleet, snapshot)),
+            seed,
+            tuned: None,
+            cases,
+        }
     }
 }
 
@@ -78,17 +84,18 @@ impl<'a> Round<'a> {
 
     /// The first step for a case: what to do about the tuner's answer.
     pub fn limits(&mut self, case: usize, tuned: &pb::TuneResponse) -> Option<pb::Decision> {
-        let crowded = self.crowded.get_or_insert_with(|| limits::crowded(self.state, tuned));
-        self.cases[case].limits(tuned, crowded)
+        let (crowded, parts) =
+            self.tuned.get_or_insert_with(|| (limits::crowded(self.state, tuned), by_pipeline(tuned)));
+        let case = &mut self.cases[case];
+        case.limits(&parts.remove(&state::pipeline(case.deployment).name).unwrap_or_default(), crowded)
     }
 
     /// The second: what to ask the planner, or why not to.
     pub fn plan_request(&mut self, case: usize) -> Result<pb::PlanRequest, Hold> {
         let case = &mut self.cases[case];
         let metrics = case.may_plan()?;
-        let snapshot = self.snapshot.ok_or(Hold::Unknown("nothing was measured".to_owned()))?;
-        let scenario = scenario::build(self.state, self.fleet, snapshot, case.deployment, metrics)
-            .map_err(Hold::Unknown)?;
+        let atlas = self.atlas.as_ref().ok_or(Hold::Unknown("nothing was measured".to_owned()))?;
+        let scenario = scenario::build(atlas, case.deployment, metrics).map_err(Hold::Unknown)?;
         Ok(pb::PlanRequest {
             iterations: Some(ITERATIONS_PER_OPERATOR * scenario.operators.len() as u64),
             scenario: Some(scenario),
@@ -105,6 +112,18 @@ impl<'a> Round<'a> {
     ) -> Option<pb::Decision> {
         self.cases[case].conclude(planned)
     }
+}
+
+fn by_pipeline(tuned: &pb::TuneResponse) -> HashMap<String, pb::TuneResponse> {
+    let mut parts: HashMap<String, pb::TuneResponse> = HashMap::new();
+    tuned
+        .limits
+        .iter()
+        .for_each(|limit| parts.entry(limit.pipeline.clone()).or_default().limits.push(limit.clone()));
+    for diagnosis in &tuned.diagnoses {
+        parts.entry(diagnosis.pipeline.clone()).or_default().diagnoses.push(diagnosis.clone());
+    }
+    parts
 }
 
 /// Makes the part of a decision that is only a change of desired state: all but its moves.

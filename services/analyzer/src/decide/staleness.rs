@@ -1,9 +1,8 @@
 //! Whether advice still holds. Its age alone says nothing, so it is checked against the present.
 
-use weir_model::fleet::Fleet;
 use weir_proto::v1 as pb;
 
-use super::{health::assess, policy::worth_it, pricing::Pricing, scenario};
+use super::{atlas::Atlas, health::assess, policy::worth_it, pricing::Pricing, scenario};
 use crate::state::{self, State};
 
 /// A limit holds while the tuner's latest answer is within this factor of it.
@@ -17,7 +16,6 @@ pub(super) fn is_same_limit(advised: u32, latest: u32) -> bool {
 pub fn check(
     advice: &pb::Decision,
     state: &State,
-    fleet: Option<&Fleet>,
     snapshot: &pb::Snapshot,
     tuned: &pb::TuneResponse,
 ) -> Result<(), String> {
@@ -26,8 +24,8 @@ pub fn check(
     let deployment = deployment.ok_or("the pipeline that it was for is gone")?;
     if deployment.revision != advice.revision {
         return Err(format!(
-            "it was for revision {}, and revision {} runs now",
-            advice.revision, deployment.revision
+            "the pipeline was updated since, and revision {} runs now",
+            state::applied_revision(deployment)
         ));
     }
     if state::epoch(deployment) != advice.epoch || state::moves(deployment).next().is_some() {
@@ -51,7 +49,7 @@ pub fn check(
     if advice.migrations.is_empty() || advice.undoes > 0 {
         return Ok(());
     }
-    let scenario = scenario::build(state, fleet, snapshot, deployment, health.metrics)?;
+    let scenario = scenario::build(&Atlas::of(state, snapshot), deployment, health.metrics)?;
     let plan = Pricing::new(&scenario, deployment).and_then(|pricing| pricing.as_plan(&advice.migrations));
     let plan = plan.ok_or("a node that it names is not connected")?;
     match (worth_it(&health, &plan), plan.blockers.first()) {

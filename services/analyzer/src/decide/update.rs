@@ -1,6 +1,6 @@
 //! What replacing one revision with another does to what is running.
 
-use weir_model::{catalog::Config, priority::Scheduler};
+use weir_model::{catalog::Config, priority::Scheduler, template::crossings};
 use weir_proto::v1 as pb;
 
 use crate::state;
@@ -26,6 +26,17 @@ impl Update {
             [&stream.from, &stream.to].iter().all(|end| survives(end) || has_gone(end))
                 && state::pipeline(new).streams.iter().any(same)
         };
+        // A crossing whose other end has gone could never be emptied.
+        let is_cut = |stream: &pb::Stream| {
+            let same = |other: &pb::Stream| (&other.from, &other.to) == (&stream.from, &stream.to);
+            match old.operators.contains_key(&stream.from) {
+                true => {
+                    !has_gone(&stream.from)
+                        && !(survives(&stream.from) && crossings(state::pipeline(new)).iter().any(same))
+                }
+                false => !has_gone(&stream.to) && !survives(&stream.to),
+            }
+        };
         let loses_state = |operator: &&pb::Operator| {
             let successor = state::pipeline(new)
                 .operators
@@ -45,6 +56,7 @@ impl Update {
         let pb::Pipeline { operators, streams, .. } = state::pipeline(old);
         Update {
             needs_emptying: !streams.iter().all(stream_survives)
+                || old.partners.values().flat_map(|partner| &partner.crossings).any(is_cut)
                 || operators.iter().any(|operator| !has_gone(&operator.name) && loses_events(operator))
                 || Scheduler::of(state::pipeline(old)) != Scheduler::of(state::pipeline(new)),
             reset_operators: operators

@@ -25,13 +25,19 @@ struct Spans {
 pub struct Selection {
     /// Empty: all.
     pub pipeline: String,
+    /// Also those of its instances.
+    pub with_instances: bool,
     pub filter: DecisionFilter,
 }
 
 impl Selection {
     /// With the pipeline as `?1`. It differs in its text, so that SQLite can choose an index.
     fn condition(&self) -> String {
-        let of_pipeline = if self.pipeline.is_empty() { "?1 = ''" } else { "pipeline = ?1" };
+        let of_pipeline = match self.pipeline.is_empty() {
+            true => "?1 = ''",
+            false if self.with_instances => "(pipeline = ?1 OR instr(pipeline, ?1 || '@') = 1)",
+            false => "pipeline = ?1",
+        };
         format!("{of_pipeline} AND kind >= {}", self.filter as i32)
     }
 }

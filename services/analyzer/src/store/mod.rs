@@ -1,20 +1,22 @@
 //! The analyzer's SQLite database. Rows hold `weir.v1` messages, beside the columns to find them by.
 
 mod decisions;
+#[cfg(test)]
+mod tests;
 
-use std::{path::Path, sync::Arc};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use anyhow::Context;
 pub use decisions::Selection;
 use prost::Message;
 use rusqlite::{Connection, params};
 
-use crate::state::{Node, Restored, State};
+use crate::state::{Declared, Node, Restored, State};
 
 pub const FILE: &str = "weir.db";
 
 /// Each entry takes the schema to the next version. Add to the end; never change one.
-const MIGRATIONS: [&str; 3] = [
+const MIGRATIONS: [&str; 4] = [
     "
     CREATE TABLE store (id TEXT NOT NULL, generation INTEGER NOT NULL) STRICT;
     INSERT INTO store VALUES (lower(hex(randomblob(16))), 0);
@@ -50,6 +52,14 @@ const MIGRATIONS: [&str; 3] = [
     CREATE INDEX decisions_that_move ON decisions (id) WHERE kind >= 2;
     CREATE INDEX decisions_by_change ON decisions (change);
     CREATE TABLE details (id INTEGER PRIMARY KEY, spans BLOB NOT NULL, inputs BLOB NOT NULL) STRICT;
+",
+    "
+    ALTER TABLE nodes ADD COLUMN identity BLOB NOT NULL DEFAULT x'';
+    CREATE TABLE definitions (name TEXT PRIMARY KEY, definition BLOB NOT NULL) STRICT;
+    CREATE TABLE fleet (declared BLOB NOT NULL, file BLOB NOT NULL) STRICT;
+    INSERT INTO fleet VALUES (x'', x'');
+    CREATE TABLE access (access BLOB NOT NULL) STRICT;
+    INSERT INTO access VALUES (x'');
 ",
 ];
 const RUNS_KEPT: i64 = 100_000;
@@ -105,10 +115,29 @@ impl Store {
             i64,
             bool,
         ) = self.0.query_row(query, [], |row| row.try_into())?;
-        let nodes = self.rows("SELECT name, agent, drained, lost, awaited FROM nodes", [], |row| {
-            let (drained, lost, awaited) = (row.get(2)?, row.get(3)?, row.get(4)?);
-            Ok((row.get(0)?, Node { agent: decode(row, 1)?, drained, lost, awaited, ..Node::default() }))
+        let nodes =
+            self.rows("SELECT name, agent, drained, lost, awaited, identity FROM nodes", [], |row| {
+                let (agent, drained, lost, awaited) =
+                    (decode(row, 1)?, row.get(2)?, row.get(3)?, row.get(4)?);
+                Ok((
+                    row.get(0)?,
+                    Arc::new(Node {
+                        agent,
+                        drained,
+                        lost,
+                        awaited,
+                        identity: decode(row, 5)?,
+                        ..Node::default()
+                    }),
+                ))
+            })?;
+        let definitions = self.rows("SELECT name, definition FROM definitions", [], |row| {
+            Ok((row.get(0)?, Arc::new(decode(row, 1)?)))
         })?;
+        let mut fleet = self.rows("SELECT declared, file FROM fleet", [], |row| {
+            Declared::new(decode(row, 0)?, decode(row, 1)?).context("the stored fleet is damaged")
+        })?;
+        let mut access = self.rows("SELECT access FROM access", [], |row| decode(row, 0))?;
         let deployments = self.rows("SELECT name, deployment FROM deployments", [], |row| {
             Ok((row.get(0)?, Arc::new(decode(row, 1)?)))
         })?;
@@ -120,7 +149,10 @@ impl Store {
             store_id,
             generation: generation as u64,
             deployments: deployments.into_iter().collect(),
+            definitions: definitions.into_iter().collect(),
             nodes: nodes.into_iter().collect(),
+            fleet: Arc::new(fleet.pop().unwrap_or_default()),
+            access: Arc::new(access.pop().unwrap_or_default()),
             restored: backup_generation.map(|at| Restored {
                 backup_generation: at as u64,
                 resumed_generation: resumed as u64,
@@ -148,11 +180,25 @@ impl Store {
                 new.restored.map_or(0, |restored| restored.resumed_generation as i64)
             ],
         )?;
-        for (name, node) in new.nodes.iter().filter(|(name, node)| old.nodes.get(*name) != Some(node)) {
+        for (name, node) in changed(&old.nodes, &new.nodes) {
+            let Node { agent, drained, lost, awaited, identity, .. } = node;
             transaction.execute(
-                "REPLACE INTO nodes VALUES (?1, ?2, ?3, ?4, ?5)",
-                params![name, node.agent.encode_to_vec(), node.drained, node.lost, node.awaited],
+                "REPLACE INTO nodes VALUES (?1, ?2, ?3, ?4, ?5, ?6)",
+                params![name, agent.encode_to_vec(), drained, lost, awaited, identity.encode_to_vec()],
             )?;
+        }
+        for (name, definition) in changed(&old.definitions, &new.definitions) {
+            transaction.execute(
+                "REPLACE INTO definitions VALUES (?1, ?2)",
+                params![name, definition.encode_to_vec()],
+            )?;
+        }
+        if !Arc::ptr_eq(&old.fleet, &new.fleet) {
+            let both = [&new.fleet.message, &new.fleet.file].map(Message::encode_to_vec);
+            transaction.execute("UPDATE fleet SET declared = ?1, file = ?2", both)?;
+        }
+        if !Arc::ptr_eq(&old.access, &new.access) {
+            transaction.execute("UPDATE access SET access = ?1", [new.access.encode_to_vec()])?;
         }
         for (name, deployment) in
             new.deployments.iter().filter(|(_, deployment)| deployment.generation == new.generation)
@@ -162,122 +208,30 @@ impl Store {
                 params![name, deployment.encode_to_vec()],
             )?;
         }
-        for name in old.deployments.keys().filter(|name| !new.deployments.contains_key(*name)) {
-            transaction.execute("DELETE FROM deployments WHERE name = ?1", [name])?;
+        for (table, names) in [
+            ("nodes", gone(&old.nodes, &new.nodes)),
+            ("definitions", gone(&old.definitions, &new.definitions)),
+            ("deployments", gone(&old.deployments, &new.deployments)),
+        ] {
+            for name in names {
+                transaction.execute(&format!("DELETE FROM {table} WHERE name = ?1"), [name])?;
+            }
         }
         Ok(transaction.commit()?)
     }
 }
 
-fn decode<M: Message + Default>(row: &rusqlite::Row, column: usize) -> anyhow::Result<M> {
-    M::decode(row.get_ref(column)?.as_blob()?).context("a stored row is damaged")
+type Table<T> = BTreeMap<String, Arc<T>>;
+
+fn changed<'a, T>(old: &'a Table<T>, new: &'a Table<T>) -> impl Iterator<Item = (&'a String, &'a T)> {
+    let differs = |(name, row): &(&String, &Arc<T>)| old.get(*name).is_none_or(|was| !Arc::ptr_eq(was, row));
+    new.iter().filter(differs).map(|(name, row)| (name, &**row))
 }
 
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
+fn gone<'a, T>(old: &'a Table<T>, new: &Table<T>) -> Vec<&'a String> {
+    old.keys().filter(|name| !new.contains_key(*name)).collect()
+}
 
-    use weir_proto::v1 as pb;
-
-    use super::*;
-
-    #[test]
-    fn what_is_saved_is_loaded_again() {
-        let directory = tempfile::tempdir().unwrap();
-        let open = || Store::open(&directory.path().join("db")).unwrap();
-        let empty = open().load().unwrap();
-        let mut state = State { generation: 7, ..empty.clone() };
-        state.nodes.insert("gw".into(), Node { drained: true, lost: true, ..Node::default() });
-        state.deployments.insert(
-            "p".into(),
-            Arc::new(pb::Deployment { generation: 7, revision: 2, ..Default::default() }),
-        );
-        open().save(&empty, &state).unwrap();
-        assert_eq!(open().load().unwrap(), state);
-
-        let mut decisions =
-            ["p", "q", "p"].map(|name| pb::Decision { pipeline: name.into(), ..Default::default() });
-        decisions.iter_mut().for_each(|decision| _ = open().record(decision, None).unwrap());
-        decisions[0].reason = "rewritten".into();
-        open().record(&mut decisions[0], None).unwrap();
-        let of_p = Selection { pipeline: "p".into(), ..Selection::default() };
-        let changed = open().changed_since(&of_p, 1, 9).unwrap();
-        assert_eq!(changed, [(decisions[2].clone(), 3), (decisions[0].clone(), 4)]);
-        assert_eq!(
-            open().decisions(&of_p, i64::MAX, 9).unwrap(),
-            [decisions[2].clone(), decisions[0].clone()]
-        );
-        assert_eq!(open().decisions(&Selection::default(), 3, 1).unwrap(), [decisions[1].clone()]);
-    }
-
-    #[test]
-    fn a_store_of_the_first_version_opens_whole_and_only_old_decisions_are_pruned() {
-        let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("db");
-        let rows = "PRAGMA user_version = 1; UPDATE store SET generation = 9;
-            INSERT INTO nodes VALUES ('gw', x'12026777', 1); INSERT INTO deployments VALUES ('p', x'1802');
-            INSERT INTO decisions VALUES (4, 'p', 4, x'2a026f6b');";
-        Connection::open(&path).unwrap().execute_batch(&format!("{}{rows}", MIGRATIONS[0])).unwrap();
-        let mut store = Store::open(&path).unwrap();
-        let State { generation, nodes, deployments, restored, .. } = store.load().unwrap();
-        assert_eq!((generation, deployments["p"].revision, restored), (9, 2, None));
-        assert!(nodes["gw"].drained && !nodes["gw"].lost && nodes["gw"].agent.name == "gw");
-
-        for (days, outcome) in [(3, pb::Outcome::Done), (3, pb::Outcome::InProgress), (1, pb::Outcome::Done)]
-        {
-            let time = Some((std::time::SystemTime::now() - Duration::from_secs(days * 86_400)).into());
-            store
-                .record(&mut pb::Decision { time, outcome: outcome.into(), ..Default::default() }, None)
-                .unwrap();
-        }
-        store.prune(Duration::from_secs(2 * 86_400)).unwrap();
-        let kept = store.decisions(&Selection::default(), i64::MAX, 9).unwrap();
-        assert_eq!(
-            (kept.iter().map(|decision| decision.id).collect(), &*kept[2].reason),
-            (vec![7, 6, 4], "ok")
-        );
-    }
-
-    #[test]
-    fn decisions_of_the_second_version_are_sorted_by_kind() {
-        let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("db");
-        // One has a reason alone, one a change of limits, and one a migration.
-        let rows = "PRAGMA user_version = 2; INSERT INTO decisions VALUES
-            (1, 'p', 1, x'2a026f6b', 5), (2, 'p', 4, x'4200', 5), (3, 'p', 4, x'4a00', 5);";
-        Connection::open(&path)
-            .unwrap()
-            .execute_batch(&[MIGRATIONS[0], MIGRATIONS[1], rows].concat())
-            .unwrap();
-        let store = Store::open(&path).unwrap();
-        let ids = |filter| {
-            let found = store.decisions(&Selection { filter, ..Selection::default() }, i64::MAX, 9).unwrap();
-            found.iter().map(|decision| decision.id).collect::<Vec<_>>()
-        };
-        use pb::DecisionFilter::{Actions, Moves, Unspecified};
-        assert_eq!([Unspecified, Actions, Moves].map(ids), [vec![3, 2, 1], vec![3, 2], vec![3]]);
-        assert_eq!((store.inputs(3).unwrap(), store.spans(3).unwrap()), (None, vec![]));
-    }
-
-    #[test]
-    fn the_oldest_inputs_go_first_and_their_decisions_stay() {
-        let directory = tempfile::tempdir().unwrap();
-        let mut store = Store::open(&directory.path().join("db")).unwrap();
-        let inputs = pb::DecisionInputs { release: "r".repeat(100), ..Default::default() };
-        (0..3).for_each(|_| _ = store.record(&mut pb::Decision::default(), Some(&inputs)).unwrap());
-        store.record_spans(vec![(3, vec![pb::Span::default()])]).unwrap();
-        store.prune_details(250).unwrap();
-        assert_eq!([1, 2, 3].map(|id| store.inputs(id).unwrap()), [None, Some(inputs.clone()), Some(inputs)]);
-        assert!(store.decision(1).unwrap().is_some() && store.spans(3).unwrap().len() == 1);
-    }
-
-    #[test]
-    fn a_newer_schema_is_refused_untouched() {
-        let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("db");
-        Connection::open(&path).unwrap().pragma_update(None, "user_version", 99).unwrap();
-        let before = std::fs::read(&path).unwrap();
-        assert!(format!("{:#}", Store::open(&path).err().unwrap()).contains("schema version 99"));
-        assert_eq!(std::fs::read(&path).unwrap(), before);
-    }
+fn decode<M: Message + Default>(row: &rusqlite::Row, column: usize) -> anyhow::Result<M> {
+    M::decode(row.get_ref(column)?.as_blob()?).context("a stored row is damaged")
 }

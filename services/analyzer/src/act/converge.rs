@@ -1,0 +1,309 @@
+//! Makes one deployment run a pipeline. All that can be checked is, before anything is stored.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::try_join_all;
+use tonic::Status;
+use weir_model::{Problems, pipeline::validate, streams};
+use weir_proto::v1::{self as pb, OperatorState};
+
+use super::{failover, migrate, quiesce};
+use crate::{
+    cluster::{Claim, Cluster, Statuses, operator_status},
+    decide::{
+        placement::deploy,
+        revise::{self, Revised},
+        update::Update,
+    },
+    state::{self, State, hosts},
+};
+
+const MOVES_WAIT: Duration = Duration::from_secs(30);
+const START_WAIT: Duration = Duration::from_secs(30);
+const MOST_START_WAITS: u32 = 25;
+/// A worker that has failed this often since a revision was stored will not start.
+const MOST_RESTARTS: u32 = 3;
+const STOP_WAIT: Duration = Duration::from_secs(10);
+
+type Placement = BTreeMap<String, String>;
+
+/// A claim on a pipeline in which no move is in progress.
+pub async fn claim_at_rest<'a>(cluster: &'a Cluster, name: &str) -> Result<Claim<'a>, Status> {
+    let claim = cluster.claim(name).await?;
+    let at_rest = |state: &State, _: &Statuses| {
+        state
+            .deployments
+            .get(name)
+            .is_none_or(|deployment| state::moves(deployment).next().is_none())
+            .then_some(())
+    };
+    let moving = || {
+        Status::failed_precondition(format!(
+            "`{name}` is in the middle of a move; try again when it has ended"
+        ))
+    };
+    cluster.until(MOVES_WAIT, at_rest).await.map(|()| claim).ok_or_else(moving)
+}
+
+/// For a reader who has the pipeline's name, and not its file.
+pub fn describe(refusal: &Status) -> String {
+    let first = Problems::from_status(refusal).and_then(|problems| problems.0.into_iter().next());
+    first.map_or(refusal.message().to_owned(), |problem| format!("{}; {}", problem.message, problem.fix))
+}
+
+/// It changes nothing.
+pub async fn prepare(cluster: &Cluster, state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Status> {
+    let revised = revise::plan(state, pipeline)?;
+    check_on_nodes(cluster, &revised).await.map(|()| revised)
+}
+
+/// Returns once it runs. If it does not, what was there before is back.
+pub async fn start(
+    cluster: &Cluster,
+    revised: &Revised,
+    revision: u64,
+) -> Result<Arc<pb::Deployment>, Status> {
+    match &revised.old {
+        Some(unchanged) if revised.is_unchanged => {
+            until_running(cluster, unchanged).await.map_err(Status::failed_precondition)?;
+            Ok(unchanged.clone())
+        }
+        Some(old) if revised.update.needs_emptying => {
+            let replace = async {
+                quiesce::empty(cluster, old).await?;
+                try_out(cluster, revised, revision).await
+            };
+            let outcome = replace.await;
+            quiesce::resume(cluster, &revised.pipeline.name).and(outcome)
+        }
+        _ => try_out(cluster, revised, revision).await,
+    }
+}
+
+/// Gets the operators that kept their state to the nodes in `response`, and adds how they fare there.
+pub async fn take_places(
+    cluster: &Cluster,
+    claim: Claim<'_>,
+    deployment: &pb::Deployment,
+    response: &mut pb::ApplyPipelineResponse,
+) -> Result<(), Status> {
+    let (state, mut wanted) = (cluster.state(), response.placement.clone());
+    for node in hosts(deployment).into_iter().filter(|node| state.is_given_up(node)) {
+        let (found, replaced) =
+            failover::replace_operators(cluster, &state::pipeline(deployment).name, node, true).await?;
+        wanted.retain(|name, _| !found.contains_key(name));
+        response.placement.extend(replaced.into_iter().map(|migration| (migration.operator, migration.to)));
+        response.warnings.extend(
+            found
+                .into_iter()
+                .filter_map(|(name, plan)| Some(format!("`{name}` waits for {node}: {}", plan.err()?))),
+        );
+    }
+    relocate(cluster, claim, deployment, &wanted).await?;
+    for (name, node) in &response.placement {
+        let status = operator_status(&cluster.statuses.borrow(), node, &deployment.uid, name).cloned();
+        let pb::OperatorStatus { address, error, .. } = status.unwrap_or_default();
+        response.addresses.extend((!address.is_empty()).then(|| (name.clone(), address)));
+        response.warnings.extend((!error.is_empty()).then(|| format!("`{name}` on {node}: {error}")));
+    }
+    Ok(())
+}
+
+async fn try_out(cluster: &Cluster, revised: &Revised, revision: u64) -> Result<Arc<pb::Deployment>, Status> {
+    let deployment = store(cluster, &revised.pipeline, &revised.placement, revision)?;
+    let Err(cause) = until_running(cluster, &deployment).await else { return Ok(deployment) };
+    let Some(old) = &revised.old else {
+        cluster.commit(|state| Ok(state.deployments.remove(&revised.pipeline.name)))?;
+        until_stopped(cluster, &[deployment]).await;
+        return Err(Status::aborted(format!("{cause}; the pipeline was removed")));
+    };
+    let restored =
+        store(cluster, state::pipeline(old), &state::placement(old), state::applied_revision(old))?;
+    let _ = until_running(cluster, &restored).await;
+    let reset = Update::between(old, &deployment, |_| false).reset_operators;
+    let but =
+        if reset.is_empty() { String::new() } else { format!(", without the state of {}", reset.join(", ")) };
+    Err(Status::aborted(format!("{cause}; the previous revision was applied again{but}")))
+}
+
+async fn check_on_nodes(
+    cluster: &Cluster,
+    Revised { pipeline, shape, placement, .. }: &Revised,
+) -> Result<(), Status> {
+    let nodes: BTreeSet<&String> =
+        placement.values().filter(|node| !cluster.state().is_given_up(node)).collect();
+    let ask = |node: &&String| {
+        let hosted = pipeline.operators.iter().filter(|operator| placement.get(&operator.name) == Some(node));
+        let (node, operators) = (String::clone(node), hosted.cloned().collect());
+        async move { cluster.calls.check(&node, operators).await }
+    };
+    let mut found = pb::CheckResult::default();
+    for result in try_join_all(nodes.iter().map(ask).collect::<Vec<_>>()).await? {
+        found.problems.extend(result.problems);
+        found.files.extend(result.files);
+    }
+    let is_source = |name: &String| {
+        streams::is_source(pipeline, name)
+            && pipeline.part.iter().flat_map(|part| &part.crossings).all(|stream| stream.to != *name)
+    };
+    for (sink, file) in found.files.iter().filter(|(name, _)| !is_source(name)) {
+        if let Some((source, _)) = found.files.iter().find(|(name, other)| is_source(name) && *other == file)
+        {
+            found.problems.insert(
+                sink.clone(),
+                format!("`{source}` reads this file, so the pipeline would feed on itself"),
+            );
+        }
+    }
+    let mut problems = Problems::default();
+    for (index, operator) in pipeline.operators.iter().enumerate() {
+        if let Some((problem, node)) = found.problems.get(&operator.name).zip(placement.get(&operator.name)) {
+            let (setting, fix) = match shape.configs[index].path() {
+                Some(_) => ("config.path", format!("correct the path, or the file on {node}")),
+                None => ("config", format!("correct the setting, or provide for it on {node}")),
+            };
+            problems.add(format!("operators[{index}].{setting}"), format!("on {node}: {problem}"), fix);
+        }
+    }
+    Ok(problems.or(())?)
+}
+
+fn store(
+    cluster: &Cluster,
+    pipeline: &pb::Pipeline,
+    placement: &Placement,
+    applied_revision: u64,
+) -> Result<Arc<pb::Deployment>, Status> {
+    let shape = validate(pipeline)?;
+    cluster.commit(|state| {
+        if !state.definitions.contains_key(state::applied_as(&pipeline.name)) {
+            return Err(Status::aborted("the pipeline was deleted"));
+        }
+        let old = state.deployments.get(&pipeline.name).map(Arc::as_ref);
+        let uid = old.map_or_else(|| format!("{:012x}", rand::random::<u64>() >> 16), |old| old.uid.clone());
+        let deployment = pb::Deployment {
+            uid,
+            applied_revision,
+            ..deploy(old, pipeline, &shape, placement, state.generation)
+        };
+        state.deployments.insert(pipeline.name.clone(), Arc::new(deployment));
+        Ok(())
+    })?;
+    cluster.deployment(&pipeline.name)
+}
+
+/// Until every operator runs and every stream between two nodes has a link.
+async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result<(), String> {
+    let worker =
+        |statuses: &Statuses, node: &str| Some(statuses.get(node)?.workers.get(&deployment.uid)?.restarts);
+    let restarts: BTreeMap<&str, u32> = hosts(deployment)
+        .into_iter()
+        .map(|node| (node, worker(&cluster.statuses.borrow(), node).unwrap_or_default()))
+        .collect();
+    let known = cluster.state();
+    let is_there = |owner: &pb::Ownership| !known.is_given_up(&owner.node);
+    // The error says what is still missing, and whether that is final.
+    let check = |statuses: &Statuses| {
+        let mut missing = None;
+        for (node, before) in &restarts {
+            let worker = statuses.get(*node).and_then(|status| status.workers.get(&deployment.uid));
+            if let Some(worker) =
+                worker.filter(|worker| worker.restarts >= before + MOST_RESTARTS && !worker.error.is_empty())
+            {
+                return Err((format!("the worker on {node} fails: {}", worker.error), true));
+            }
+        }
+        for (name, pb::Ownership { node, .. }) in
+            deployment.operators.iter().filter(|(_, owner)| is_there(owner))
+        {
+            let status = operator_status(statuses, node, &deployment.uid, name)
+                .filter(|status| status.generation >= deployment.generation);
+            match status.map(|status| (status.state(), &status.error)) {
+                Some((OperatorState::Running, _)) => {}
+                Some((OperatorState::Failed, error)) => {
+                    return Err((format!("`{name}` failed on {node}: {error}"), true));
+                }
+                Some((OperatorState::Fetching, _)) => {
+                    missing = Some(format!("the files of `{name}` did not reach {node}"))
+                }
+                _ => missing = Some(format!("`{name}` did not start on {node}")),
+            }
+        }
+        for stream in &state::pipeline(deployment).streams {
+            let [from, to] = [&stream.from, &stream.to].map(|name| {
+                deployment.operators.get(name).filter(|owner| is_there(owner)).map(|owner| &owner.node)
+            });
+            let Some((from, to)) = from.zip(to).filter(|(from, to)| from != to) else { continue };
+            if statuses.get(from).is_none_or(|status| !status.linked.contains(to)) {
+                missing.get_or_insert_with(|| format!("{from} cannot reach {to}"));
+            }
+        }
+        missing.map_or(Ok(()), |missing| Err((missing, false)))
+    };
+    let fetched = || -> u64 {
+        let statuses = cluster.statuses.borrow();
+        let status = |(name, owner): (&String, &pb::Ownership)| {
+            operator_status(&statuses, &owner.node, &deployment.uid, name)
+        };
+        deployment
+            .operators
+            .iter()
+            .filter_map(status)
+            .filter(|status| status.state() == OperatorState::Fetching)
+            .map(|status| status.transferred_bytes)
+            .sum()
+    };
+    let settled =
+        |_: &State, statuses: &Statuses| check(statuses).err().is_none_or(|(_, last)| last).then_some(());
+    // Files take as long as they take, while they keep coming.
+    let mut before = 0;
+    for _ in 0..MOST_START_WAITS {
+        if cluster.until(START_WAIT, settled).await.is_some()
+            || std::mem::replace(&mut before, fetched()) == before
+        {
+            break;
+        }
+    }
+    check(&cluster.statuses.borrow()).map_err(|(cause, _)| cause)
+}
+
+/// Moves the operators whose new `pin` or `allow` rules out where they run.
+async fn relocate(
+    cluster: &Cluster,
+    claim: Claim<'_>,
+    deployment: &pb::Deployment,
+    placement: &Placement,
+) -> Result<(), Status> {
+    let (state, name) = (cluster.state(), &state::pipeline(deployment).name);
+    let applied_but = |why: &str| {
+        Status::unavailable(format!("the pipeline was updated, but {why}; apply it again to retry"))
+    };
+    let misplaced = placement.iter().filter(|(operator, node)| {
+        deployment.operators.get(*operator).is_some_and(|owner| owner.node != **node)
+    });
+    for (operator, node) in misplaced {
+        migrate::propose(&state, name, operator, node).map_err(|status| applied_but(status.message()))?;
+    }
+    migrate::relocate(cluster, claim, name, pb::relocation_inputs::Cause::Apply(true))
+        .await?
+        .iter()
+        .find(|migration| !migration.error.is_empty())
+        .map_or(Ok(()), |failed| Err(applied_but(&failed.error)))
+}
+
+/// For deployments that have been removed. Returns the nodes that have not stopped their workers.
+pub async fn until_stopped(cluster: &Cluster, removed: &[Arc<pb::Deployment>]) -> Vec<String> {
+    let mut workers: Vec<(&str, &String)> =
+        removed.iter().flat_map(|own| hosts(own).into_iter().map(|node| (node, &own.uid))).collect();
+    let has_stopped = |_: &State, statuses: &Statuses| {
+        workers
+            .retain(|(node, uid)| statuses.get(*node).is_none_or(|status| status.workers.contains_key(*uid)));
+        workers.iter().all(|(node, _)| !statuses.contains_key(*node)).then_some(())
+    };
+    cluster.until(STOP_WAIT, has_stopped).await;
+    workers.into_iter().map(|(node, _)| node.to_owned()).collect::<BTreeSet<_>>().into_iter().collect()
+}

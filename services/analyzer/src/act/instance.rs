@@ -1,0 +1,189 @@
+//! Carries out one task of a rollout: creates, updates and watches, or removes an instance.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::try_join_all;
+use tonic::{Code, Status};
+use weir_proto::v1 as pb;
+
+use super::{
+    converge::{self, claim_at_rest},
+    quiesce,
+};
+use crate::{
+    cluster::{Claim, Cluster},
+    decide::{
+        declare,
+        health::metrics_of,
+        rollout::{Goal, Setback, Task},
+        trial::Vitals,
+    },
+    services::Services,
+    state::{self, Definition, Fallback, State, hosts},
+};
+
+pub async fn run(cluster: &Cluster, services: &Services, task: &Task) -> Result<(), Setback> {
+    let job = Job { cluster, services, task };
+    let Err(status) = job.run().await else { return Ok(()) };
+    let state = cluster.state();
+    let is_away = state.deployments.get(&task.name).is_some_and(|own| state.absent_host(own).is_some());
+    let is_failure =
+        !is_away && matches!(status.code(), Code::InvalidArgument | Code::Aborted | Code::ResourceExhausted);
+    let (reason, counts) = (converge::describe(&status), is_failure && matches!(task.goal, Goal::Try { .. }));
+    tracing::warn!(
+        pipeline = task.name,
+        "{} {}: {reason}",
+        task.name,
+        if is_failure { "has failed" } else { "has to wait" }
+    );
+    let stored = job.amend(|definition, deployment| {
+        definition.failures.extend(counts.then(|| (task.name.clone(), reason.clone())));
+        if definition.trials.get(&task.name).map(|back| &back.pipeline) == deployment.map(state::pipeline) {
+            definition.trials.remove(&task.name);
+        }
+    });
+    if counts && stored.is_ok() { Ok(()) } else { Err(Setback { reason, is_failure }) }
+}
+
+struct Job<'a> {
+    cluster: &'a Cluster,
+    services: &'a Services,
+    task: &'a Task,
+}
+
+impl Job<'_> {
+    /// `None` once a user has said something newer.
+    fn definition<'s>(&self, state: &'s State) -> Option<&'s Arc<Definition>> {
+        state
+            .definitions
+            .get(state::applied_as(&self.task.name))
+            .filter(|definition| definition.round == self.task.round)
+    }
+
+    fn amend(&self, change: impl Fn(&mut Definition, Option<&pb::Deployment>)) -> Result<(), Status> {
+        let amended = |state: &State| {
+            let old = self.definition(state)?;
+            let mut new = Definition::clone(old);
+            change(&mut new, state.deployments.get(&self.task.name).map(Arc::as_ref));
+            (new != **old).then(|| (state::applied_as(&self.task.name).to_owned(), Arc::new(new)))
+        };
+        if amended(&self.cluster.state()).is_none() {
+            return Ok(());
+        }
+        self.cluster.commit(|state| {
+            let new = amended(state);
+            state.definitions.extend(new);
+            Ok(())
+        })
+    }
+
+    async fn run(&self) -> Result<(), Status> {
+        let (cluster, name) = (self.cluster, &self.task.name);
+        let claim = claim_at_rest(cluster, name).await?;
+        if self.definition(&cluster.state()).is_none() {
+            return Ok(());
+        }
+        match &self.task.goal {
+            Goal::Remove => return self.remove().await,
+            Goal::Try { pipeline, revision, soak_seconds } if *soak_seconds > 0.0 => {
+                let before = self.vitals().await?;
+                self.converge(claim, pipeline, *revision, true).await?;
+                if !self.soak(&before, Duration::from_secs_f64(*soak_seconds)).await? {
+                    return Ok(());
+                }
+            }
+            Goal::Try { pipeline, revision, .. } | Goal::Run { pipeline, revision } => {
+                self.converge(claim, pipeline, *revision, false).await?
+            }
+        }
+        self.amend(|definition, _| drop(definition.trials.remove(name)))
+    }
+
+    async fn converge(
+        &self,
+        claim: Claim<'_>,
+        pipeline: &pb::Pipeline,
+        revision: u64,
+        is_trial: bool,
+    ) -> Result<(), Status> {
+        let (cluster, name) = (self.cluster, &self.task.name);
+        let revised = converge::prepare(cluster, &cluster.state(), pipeline).await?;
+        if let Some(old) = revised.old.as_ref().filter(|old| is_trial && state::pipeline(old) != pipeline) {
+            let back =
+                Fallback { pipeline: state::pipeline(old).clone(), revision: state::applied_revision(old) };
+            self.amend(|definition, _| _ = definition.trials.entry(name.clone()).or_insert(back.clone()))?;
+        }
+        let deployment = match revised.old.clone().filter(|_| revised.is_unchanged) {
+            Some(unchanged) => unchanged,
+            None => converge::start(cluster, &revised, revision)
+                .await
+                .inspect(|_| tracing::info!(pipeline = name, "{name} runs revision {revision}"))?,
+        };
+        let mut outcome = pb::ApplyPipelineResponse { placement: revised.placement, ..Default::default() };
+        converge::take_places(cluster, claim, &deployment, &mut outcome).await
+    }
+
+    /// Without counts while the monitor is away.
+    async fn vitals(&self) -> Result<Vitals, Status> {
+        let deployment = self.cluster.deployment(&self.task.name)?;
+        let snapshot = self
+            .services
+            .snapshot_of(self.cluster, hosts(&deployment), self.services.deadline())
+            .await
+            .unwrap_or_default();
+        Ok(Vitals::of(&deployment, &self.cluster.statuses.borrow(), metrics_of(&deployment, &snapshot)))
+    }
+
+    /// False if it was cut short. The trial is stored, so whatever comes next takes it up.
+    async fn soak(&self, before: &Vitals, duration: Duration) -> Result<bool, Status> {
+        let (cluster, name) = (self.cluster, &self.task.name);
+        let start = Vitals::of(&*cluster.deployment(name)?, &cluster.statuses.borrow(), None);
+        let interruption = cluster.until(duration, |state, statuses| {
+            let Some(deployment) = self.definition(state).and(state.deployments.get(name)) else {
+                return Some(Ok(false));
+            };
+            let absence = state
+                .absent_host(deployment)
+                .map(|node| Status::unavailable(format!("{node} is disconnected")));
+            absence
+                .or_else(|| Vitals::of(deployment, statuses, None).breakdown(&start).map(Status::aborted))
+                .map(Err)
+        });
+        if let Some(outcome) =
+            cluster.shutdown.run_until_cancelled(interruption).await.unwrap_or(Some(Ok(false)))
+        {
+            return outcome;
+        }
+        // A node that has died looks connected for longer than a soak may last.
+        let (state, deployment) = (cluster.state(), cluster.deployment(name)?);
+        let present = hosts(&deployment).into_iter().filter(|node| !state.is_given_up(node));
+        try_join_all(present.map(|node| cluster.calls.check(node, Vec::new())).collect::<Vec<_>>()).await?;
+        self.vitals().await?.decline(before).map_or(Ok(true), |why| Err(Status::aborted(why)))
+    }
+
+    /// What it has taken in is delivered first, if its nodes and its receivers are there.
+    async fn remove(&self) -> Result<(), Status> {
+        let (cluster, name) = (self.cluster, &self.task.name);
+        let (state, deployment) = (cluster.state(), cluster.deployment(name)?);
+        let receivers = deployment
+            .partners
+            .values()
+            .flat_map(|partner| partner.operators.values())
+            .map(|owner| owner.node.as_str());
+        if hosts(&deployment).into_iter().chain(receivers).all(|node| state.is_connected(node)) {
+            let _ = quiesce::empty(cluster, &deployment).await.inspect_err(|_| {
+                tracing::warn!(pipeline = name, "{name} is removed with events still in it")
+            });
+        }
+        let is_removed = cluster.commit(|state| {
+            let is_still_meant = self.definition(state).is_some() && !cluster.shutdown.is_cancelled();
+            Ok(is_still_meant.then(|| declare::remove_part(state, name)).is_some())
+        })?;
+        if !is_removed {
+            return quiesce::resume(cluster, name);
+        }
+        tracing::info!(pipeline = name, "{name} is removed");
+        converge::until_stopped(cluster, &[deployment]).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,48 @@
+//! Which links are measured though no events cross them. There are a few for each node, however large the fleet.
+
+use std::collections::BTreeMap;
+
+use crate::state::{Node, State};
+
+/// Up to so many, every site probes every other.
+const FEW_SITES: usize = 4;
+const SITES_PROBED: usize = 2;
+const MOST_COMPARED: usize = 16;
+
+/// One node speaks for each site. It probes the others there, and the speakers of the likeliest sites to take its work.
+pub fn pairs(state: &State) -> Vec<(&str, &str)> {
+    let (mut speakers, mut pairs) = (BTreeMap::<&str, &Node>::new(), Vec::new());
+    for node in state.nodes.values().filter(|node| node.connected) {
+        pairs.push((&**speakers.entry(&node.agent.site).or_insert(node), &**node));
+    }
+    let clouds: Vec<&Node> =
+        speakers.values().copied().filter(|node| node.is_in_cloud()).take(MOST_COMPARED).collect();
+    let fleet = &state.fleet.checked;
+    for (&site, &own) in &speakers {
+        let linked =
+            fleet.site(site).into_iter().flat_map(|site| fleet.network.adjacent(site)).take(MOST_COMPARED);
+        let linked: Vec<&Node> =
+            linked.filter_map(|(other, _)| speakers.get(&*fleet.sites[other].name).copied()).collect();
+        let mut others: Vec<&Node> = speakers.values().copied().take(FEW_SITES).collect();
+        if speakers.len() > FEW_SITES {
+            // Where there is a cloud, work goes to it sooner than to another edge site.
+            others.retain(|_| clouds.is_empty() && linked.is_empty());
+            others.extend(linked.iter().chain(&clouds));
+            others.retain(|other| other.agent.site != site);
+            others.sort_by_cached_key(|other| {
+                let shared_labels =
+                    other.labels.iter().filter(|(key, value)| own.labels.get(*key) == Some(value)).count();
+                let is_linked = linked.iter().any(|known| known.agent.site == other.agent.site);
+                (std::cmp::Reverse((other.is_in_cloud(), is_linked, shared_labels)), &other.agent.site)
+            });
+            others.dedup_by_key(|other| &other.agent.site);
+            others.truncate(SITES_PROBED);
+        }
+        pairs.extend(others.into_iter().map(|other| (own, other)));
+    }
+    pairs
+        .into_iter()
+        .map(|(a, b)| (a.agent.name.as_str(), b.agent.name.as_str()))
+        .filter(|(a, b)| a != b)
+        .collect()
+}

@@ -1,0 +1,80 @@
+//! What it takes to make one deployment run a pipeline, as far as that can be told without asking its nodes.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use tonic::Status;
+use weir_model::pipeline::{Shape, validate};
+use weir_proto::v1 as pb;
+
+use super::{
+    assignment::check_room,
+    placement::{deploy, place},
+    update::Update,
+};
+use crate::state::{self, State, hosts};
+
+pub const MOST_DEPLOYMENTS: usize = 10_000;
+
+pub struct Revised {
+    pub pipeline: pb::Pipeline,
+    pub shape: Shape,
+    pub old: Option<Arc<pb::Deployment>>,
+    pub placement: BTreeMap<String, String>,
+    pub update: Update,
+    /// Nothing need be stored, though operators may have to move.
+    pub is_unchanged: bool,
+}
+
+/// FAILED_PRECONDITION says which node it has to wait for.
+pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Status> {
+    let (shape, old) = (validate(pipeline)?, state.deployments.get(&pipeline.name));
+    let placement = place(state, pipeline, &shape).map_err(Status::failed_precondition)?;
+    if old.is_none() && state.deployments.len() >= MOST_DEPLOYMENTS {
+        return Err(Status::resource_exhausted(format!(
+            "an analyzer takes at most {MOST_DEPLOYMENTS} pipelines and instances"
+        )));
+    }
+    let new = deploy(old.map(Arc::as_ref), pipeline, &shape, &placement, u64::MAX);
+    hosts(&new)
+        .into_iter()
+        .try_for_each(|node| check_room(state, node, &new))
+        .map_err(Status::resource_exhausted)?;
+    let update =
+        old.map(|old| Update::between(old, &new, |node| state.is_given_up(node))).unwrap_or_default();
+    if let Some(old) = old {
+        check_present(state, old, &new, &update).map_err(Status::failed_precondition)?;
+    }
+    let is_unchanged = old.is_some_and(|old| {
+        state::pipeline(old) == pipeline && old.withheld_from.is_empty() && old.operators == new.operators
+    });
+    Ok(Revised { pipeline: pipeline.clone(), shape, old: old.cloned(), placement, update, is_unchanged })
+}
+
+fn check_present(
+    state: &State,
+    old: &pb::Deployment,
+    new: &pb::Deployment,
+    update: &Update,
+) -> Result<(), String> {
+    let name = &state::pipeline(old).name;
+    let is_needed =
+        |node: &&str| update.needs_emptying || (hosts(new).contains(node) && !state.is_given_up(node));
+    if let Some(node) = hosts(old).into_iter().filter(is_needed).find(|node| !state.is_connected(node)) {
+        let fix = match state.is_given_up(node) {
+            true => {
+                "this change needs the pipeline empty, so first only pin its operators elsewhere".to_owned()
+            }
+            false => format!("wait for it, or give it up with `weir drain {node} --lost`"),
+        };
+        return Err(format!("`{name}` runs on {node}, whose agent is not connected; {fix}"));
+    }
+    let is_instance = weir_model::template::site_of(state::pipeline(old)).is_some();
+    let mut receivers = old
+        .partners
+        .values()
+        .filter(|_| is_instance && update.needs_emptying)
+        .flat_map(|partner| partner.operators.values());
+    receivers.find(|owner| !state.is_connected(&owner.node)).map_or(Ok(()), |owner| {
+        Err(format!("`{name}` must first hand its events to {}, whose agent is not connected", owner.node))
+    })
+}

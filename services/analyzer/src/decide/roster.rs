@@ -1,0 +1,70 @@
+//! Which nodes and sites there are, and what the declared fleet makes of each.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use weir_model::{
+    Problems,
+    labels::{self, Labels},
+};
+
+use crate::state::{Node, State, hosts};
+
+/// Works out a node's site and labels. What is declared comes first, then its enrolment, then its hello.
+pub fn refresh(state: &mut State, name: &str) {
+    let (fleet, declared) = (&state.fleet, state.fleet.node(name));
+    let mut node = state.nodes.get(name).map(|node| Node::clone(node)).unwrap_or_default();
+    let enrolled = Some(&node.identity.site).filter(|site| !site.is_empty());
+    let site =
+        declared.map(|own| &fleet.checked.sites[own.site].name).or(enrolled).unwrap_or(&node.agent.site);
+    (node.agent.name, node.agent.site) = (name.to_owned(), site.clone());
+    let site = fleet.site(&node.agent.site);
+    node.agent.site_kind = site.map_or(node.agent.site_kind, |site| site.kind.into());
+    node.unschedulable = declared.is_some_and(|own| !own.schedulable);
+    let layers =
+        [site.map(|site| &site.labels), Some(&node.identity.labels), declared.map(|own| &own.labels)];
+    node.labels = labels::layered(&node.agent.site, layers.into_iter().flatten());
+    if state.nodes.get(name).is_none_or(|old| **old != node) {
+        state.nodes.insert(name.to_owned(), Arc::new(node));
+    }
+}
+
+/// After the declared fleet has changed, or been loaded.
+pub fn refresh_all(state: &mut State) {
+    let fleet = state.fleet.clone();
+    state.nodes.retain(|name, node| node.has_attached() || node.is_member() || fleet.node(name).is_some());
+    let names = state.nodes.keys().chain(fleet.message.nodes.iter().map(|node| &node.name));
+    names.cloned().collect::<Vec<_>>().iter().for_each(|name| refresh(state, name));
+}
+
+/// A removed node stays for as long as anything refers to it.
+pub fn forget_removed(state: &mut State) {
+    let State { nodes, deployments, fleet, .. } = state;
+    let is_needed = |name: &str| {
+        deployments.values().any(|deployment| {
+            let mut recoveries = deployment.operators.values().flat_map(|owner| &owner.recovery);
+            hosts(deployment).contains(name)
+                || deployment.copy_holders.values().any(|holder| holder == name)
+                || recoveries.any(|recovery| recovery.holder == name || recovery.from == name)
+        })
+    };
+    nodes.retain(|name, node| {
+        !node.identity.removed || node.connected || fleet.node(name).is_some() || is_needed(name)
+    });
+}
+
+/// Those that are declared or have a node, each with its labels.
+pub fn sites(state: &State) -> BTreeMap<String, Labels> {
+    let declared = state.fleet.message.sites.iter().map(|site| &site.name);
+    let names: std::collections::BTreeSet<&String> =
+        declared.chain(state.nodes.values().map(|node| &node.agent.site)).collect();
+    names.into_iter().map(|name| (name.clone(), state.fleet.site_labels(name))).collect()
+}
+
+/// `allow` takes the names of both, so none may be shared.
+pub fn check_apart(state: &State, node: &str, site: &str, fix: &str, problems: &mut Problems) {
+    let is_a_site =
+        state.fleet.site(node).is_some() || state.nodes.values().any(|other| other.agent.site == node);
+    if site == node || is_a_site || state.nodes.contains_key(site) {
+        problems.add("name", "a node and a site would have the same name", fix);
+    }
+}

@@ -1,0 +1,88 @@
+//! A pipeline as users have applied it, revision by revision. These are stored formats.
+
+use std::collections::BTreeMap;
+
+use weir_proto::v1::{self as pb, RevisionState};
+
+const REVISIONS_KEPT: usize = 10;
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Definition {
+    /// Oldest first.
+    #[prost(message, repeated, tag = "1")]
+    pub revisions: Vec<pb::Revision>,
+    /// By instance: why it could not be given the newest revision.
+    #[prost(btree_map = "string, string", tag = "2")]
+    pub failures: BTreeMap<String, String>,
+    /// By instance, while it is watched: what it goes back to if it fails.
+    #[prost(btree_map = "string, message", tag = "3")]
+    pub trials: BTreeMap<String, Fallback>,
+    /// Why the rollout has halted, if it has.
+    #[prost(string, optional, tag = "4")]
+    pub halt: Option<String>,
+    /// Rises whenever a user gives the rollout a new start.
+    #[prost(uint64, tag = "5")]
+    pub round: u64,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Fallback {
+    #[prost(message, required, tag = "1")]
+    pub pipeline: pb::Pipeline,
+    #[prost(uint64, tag = "2")]
+    pub revision: u64,
+}
+
+pub fn written(revision: &pb::Revision) -> &pb::Pipeline {
+    revision.pipeline.as_ref().unwrap_or(&super::NO_PIPELINE)
+}
+
+impl Definition {
+    pub fn number(&self) -> u64 {
+        self.revisions.last().map_or(0, |newest| newest.number)
+    }
+
+    pub fn pipeline(&self) -> &pb::Pipeline {
+        self.revisions.last().map_or(&super::NO_PIPELINE, written)
+    }
+
+    pub fn last_good(&self) -> Option<&pb::Revision> {
+        self.revisions.iter().rfind(|revision| revision.state() == RevisionState::Good)
+    }
+
+    /// Going back is urgent, and to something that has run before.
+    pub fn is_rolling_back(&self) -> bool {
+        self.revisions
+            .last()
+            .is_some_and(|newest| newest.restores > 0 && newest.state() == RevisionState::Good)
+    }
+
+    /// Gives it its number, unless it has a higher one.
+    pub fn add(&mut self, revision: pb::Revision) {
+        let number = revision.number.max(self.number() + 1);
+        self.revisions.push(pb::Revision { number, ..revision });
+        self.resume();
+        let good = self.last_good().map(|good| good.number);
+        let oldest_kept = self.revisions[self.revisions.len().saturating_sub(REVISIONS_KEPT)].number;
+        self.revisions.retain(|revision| revision.number >= oldest_kept || Some(revision.number) == good);
+    }
+
+    /// Changes the newest revision's state, if it is `from`.
+    pub fn advance(&mut self, from: RevisionState, to: RevisionState) {
+        self.revisions
+            .last_mut()
+            .filter(|newest| newest.state() == from)
+            .into_iter()
+            .for_each(|newest| newest.set_state(to));
+    }
+
+    pub fn stop(&mut self, why: String) {
+        self.halt = Some(why);
+        self.advance(RevisionState::OnTrial, RevisionState::Halted);
+    }
+
+    pub fn resume(&mut self) {
+        (self.failures, self.halt, self.round) = (BTreeMap::new(), None, self.round + 1);
+        self.advance(RevisionState::Halted, RevisionState::OnTrial);
+    }
+}
