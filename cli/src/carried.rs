@@ -14,6 +14,7 @@ use weir_model::{
     Problems,
     catalog::Config,
     files::{Document, FileError},
+    template,
 };
 use weir_proto::v1::{self as pb, file_service_client::FileServiceClient};
 
@@ -24,20 +25,31 @@ const MOST_FILES: usize = 1000;
 /// Also ends a loop of links.
 const DEEPEST: usize = 32;
 
-/// By hash.
+/// Each with its hash.
 #[derive(Default)]
-pub struct Carried(BTreeMap<String, PathBuf>);
+pub struct Carried(BTreeMap<PathBuf, String>);
 
 /// Reads a pipeline, and checks and hashes its operators' files.
-pub fn read_pipeline(document: &Document, file: &Path) -> Result<(pb::Pipeline, Carried), FileError> {
-    let (directory, mut carried) = (file.parent().unwrap_or(Path::new("")), Carried::default());
-    let pipeline = document.pipeline_with(|pipeline| {
+pub fn read_pipeline(
+    document: &Document,
+    file: &Path,
+    carried: &mut Carried,
+) -> Result<pb::Pipeline, FileError> {
+    let directory = file.parent().unwrap_or(Path::new(""));
+    document.pipeline_with(|pipeline| {
+        let (example, guessed, _) = template::example(pipeline);
         let mut problems = Problems::default();
-        for (index, operator) in pipeline.operators.iter_mut().enumerate() {
-            let Ok(config) = Config::new("", operator) else { continue };
+        for (index, (operator, example)) in pipeline.operators.iter_mut().zip(&example.operators).enumerate()
+        {
+            let Ok(config) = Config::new("", example) else { continue };
             let (named, mut sound) = (config.carried_files(), true);
             for (setting, name) in &named {
                 let at = format!("operators[{index}].config.{setting}");
+                if guessed.iter().any(|path| path.starts_with(&at)) {
+                    problems.add(at, "every instance carries the same files", "write the name out");
+                    sound = false;
+                    continue;
+                }
                 let added = carried
                     .add(directory, name, matches!(config, Config::External(_)), &mut operator.files)
                     .and_then(|()| {
@@ -63,11 +75,14 @@ pub fn read_pipeline(document: &Document, file: &Path) -> Result<(pb::Pipeline, 
             }
         }
         problems
-    })?;
-    Ok((pipeline, carried))
+    })
 }
 
 impl Carried {
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.0.keys().map(PathBuf::as_path)
+    }
+
     fn add(
         &mut self,
         directory: &Path,
@@ -96,20 +111,23 @@ impl Carried {
         ensure!(files.len() < MOST_FILES, "an operator may carry at most {MOST_FILES} files");
         let (sha256, size_bytes) = file_store::identify(&path).with_context(unreadable)?;
         let executable = may_be_directory && found.permissions().mode() & 0o100 != 0;
-        self.0.insert(sha256.clone(), path);
+        self.0.insert(path, sha256.clone());
         files.insert(name.to_owned(), pb::CarriedFile { sha256, size_bytes, executable });
         Ok(())
     }
 
     /// Sends those that the analyzer lacks.
-    pub async fn upload(self, analyzer: Channel) -> Result<(), Failure> {
+    pub async fn upload(&self, analyzer: Channel) -> Result<(), Failure> {
         if self.0.is_empty() {
             return Ok(());
         }
-        let (mut client, sha256) = (FileServiceClient::new(analyzer), self.0.keys().cloned().collect());
+        let by_hash: BTreeMap<&String, &PathBuf> =
+            self.0.iter().map(|(path, sha256)| (sha256, path)).collect();
+        let (mut client, sha256) =
+            (FileServiceClient::new(analyzer), by_hash.keys().copied().cloned().collect());
         let missing =
             client.find_missing_files(pb::FindMissingFilesRequest { sha256 }).await?.into_inner().sha256;
-        for (sha256, path) in self.0.iter().filter(|(sha256, _)| missing.contains(sha256)) {
+        for (sha256, path) in by_hash.into_iter().filter(|(sha256, _)| missing.contains(sha256)) {
             let file = tokio::fs::File::open(path)
                 .await
                 .with_context(|| format!("cannot read {}", path.display()))?;

@@ -1,6 +1,6 @@
 //! `decisions`, and how a decision reads.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use weir_model::units::{parse_duration, show_bytes, show_duration};
@@ -9,7 +9,7 @@ use weir_proto::v1::{self as pb, DecisionFilter};
 use crate::{
     client::{self, Client},
     evaluate::evaluation_json,
-    output::{Failure, Outcome, Report, show, word},
+    output::{Failure, Outcome, Report, age, show, word},
     watch::{MOST_IN_A_DOCUMENT, follow},
 };
 
@@ -77,13 +77,7 @@ fn document<'a>(decisions: impl IntoIterator<Item = &'a pb::Decision>) -> Value 
 
 /// The line that says which it is.
 pub fn label(decision: &pb::Decision) -> String {
-    let time = decision.time.and_then(|time| SystemTime::try_from(time).ok());
-    let age = match time.and_then(|time| time.elapsed().ok()).unwrap_or_default().as_secs() {
-        seconds @ ..120 => format!("{seconds} s"),
-        seconds @ ..7200 => format!("{} min", seconds / 60),
-        seconds @ ..172_800 => format!("{} h", seconds / 3600),
-        seconds => format!("{} days", seconds / 86_400),
-    };
+    let age = age(decision.time.unwrap_or_default());
     format!(
         "#{} {}: {}, {age} ago, trace {}",
         decision.id,

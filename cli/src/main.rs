@@ -1,6 +1,8 @@
 //! `weir`: the client, the offline planner, the local cluster, and every role in one binary.
 
+mod apply;
 mod backup;
+mod bundle;
 mod carried;
 mod certs;
 mod client;
@@ -10,6 +12,7 @@ mod evaluate;
 mod explain;
 mod local;
 mod manage;
+mod node;
 mod output;
 mod plan;
 mod replay;
@@ -46,8 +49,15 @@ enum Command {
     Demo(demo::Args),
     /// Run the four services and an agent for each node on this machine, until stopped
     Up(up::Args),
-    /// Create or update a pipeline, and wait until it runs
-    Apply(manage::Apply),
+    /// Create or update pipelines and the fleet, and wait until they run
+    Apply(apply::Apply),
+    /// Bring back an earlier revision of a pipeline
+    Rollback(apply::Rollback),
+    /// List a pipeline's revisions
+    Revisions(apply::Revisions),
+    /// Invite, list and remove nodes
+    #[command(subcommand)]
+    Node(node::Command),
     /// Check files without a fleet, and report all that is wrong with them
     Validate(validate::Validate),
     /// Print JSON Schema for editors
@@ -131,7 +141,10 @@ fn main() -> ExitCode {
         Command::Backup(args) => block_on(args.run(&server)),
         Command::Demo(args) => block_on(args.run(json)),
         Command::Up(args) => block_on(args.run(json)),
-        Command::Apply(args) => block_on(args.run(&server)),
+        Command::Apply(args) => block_on(args.run(&server, json)),
+        Command::Rollback(args) => block_on(args.run(&server, json)),
+        Command::Revisions(args) => block_on(args.run(&server)),
+        Command::Node(command) => block_on(command.run(&server)),
         Command::Delete(args) => block_on(args.run(&server)),
         Command::Status(args) => block_on(args.run(&server, json)),
         Command::Tail(args) => block_on(args.run(&server, json)),

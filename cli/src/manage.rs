@@ -1,66 +1,13 @@
 //! The commands that change what runs.
 
-use std::path::PathBuf;
-
 use serde_json::{Value, json};
-use weir_model::{Problems, files::Document};
 use weir_proto::v1 as pb;
 
 use crate::{
-    carried, client,
+    client,
     decisions::{decision_json, describe_migration, entry, migration_json, parse_id},
-    output::{Failure, Outcome, Report, table, word},
+    output::{Outcome, Report},
 };
-
-#[derive(clap::Args)]
-pub struct Apply {
-    /// A pipeline file, in YAML or JSON
-    file: PathBuf,
-    /// Check the file against the fleet, and change nothing
-    #[arg(long)]
-    dry_run: bool,
-    #[command(flatten)]
-    client: client::Args,
-}
-
-impl Apply {
-    pub async fn run(self, server: &str) -> Outcome {
-        let document = Document::open(&self.file)?;
-        let (pipeline, carried) = carried::read_pipeline(&document, &self.file)?;
-        let name = pipeline.name.clone();
-        let request = pb::ApplyPipelineRequest { pipeline: Some(pipeline), dry_run: self.dry_run };
-        let channel = self.client.channel(server).await?;
-        if !self.dry_run {
-            carried.upload(channel.clone()).await?;
-        }
-        let response = client::client(channel).apply_pipeline(request).await;
-        let in_file = |status| {
-            Problems::from_status(&status)
-                .map_or(Failure::from(status), |problems| document.explain(problems).into())
-        };
-        let response = response.map_err(in_file)?.into_inner();
-
-        let (result, revision) = (word(response.result().as_str_name(), "APPLY_RESULT_"), response.revision);
-        let row = |(operator, node): (&String, &String)| {
-            let address = response.addresses.get(operator).map(|address| format!("listening on {address}"));
-            vec![operator.clone(), node.clone(), address.unwrap_or_default()]
-        };
-        let placement = table("  ", response.placement.iter().map(row));
-        let reset: String = response
-            .reset_operators
-            .iter()
-            .map(|name| format!("the state of `{name}` is not kept\n"))
-            .chain(response.warnings.iter().map(|warning| format!("warning: {warning}\n")))
-            .collect();
-        Report::done(
-            format!(
-                "{name} {} {result} (revision {revision})\n{placement}{reset}",
-                if self.dry_run { "would be" } else { "is" }
-            ),
-            json!({"name": name, "result": result, "revision": revision, "dry_run": self.dry_run, "placement": response.placement, "reset_operators": response.reset_operators, "addresses": response.addresses, "warnings": response.warnings}),
-        )
-    }
-}
 
 #[derive(clap::Args)]
 pub struct Delete {

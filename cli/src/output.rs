@@ -1,6 +1,6 @@
 //! What a command prints, and its exit status.
 
-use std::{io::Write, process::ExitCode};
+use std::{io::Write, process::ExitCode, time::SystemTime};
 
 use serde_json::{Value, json};
 use tonic::{Code, Status};
@@ -137,4 +137,20 @@ pub fn header(names: &[&str]) -> Vec<String> {
 /// What is unknown shows as a dash.
 pub fn shown(value: Option<f64>, show: impl Fn(f64) -> String) -> String {
     value.map_or("-".to_owned(), show)
+}
+
+/// The first few, and how many more there are.
+pub fn some_of(names: &[impl AsRef<str>]) -> String {
+    const MOST_NAMED: usize = 5;
+    let named = names.iter().take(MOST_NAMED).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
+    if names.len() > MOST_NAMED { format!("{named} and {} more", names.len() - MOST_NAMED) } else { named }
+}
+
+pub fn age(time: impl TryInto<SystemTime>) -> String {
+    match time.try_into().ok().and_then(|time| time.elapsed().ok()).unwrap_or_default().as_secs() {
+        seconds @ ..120 => format!("{seconds} s"),
+        seconds @ ..7200 => format!("{} min", seconds / 60),
+        seconds @ ..172_800 => format!("{} h", seconds / 3600),
+        seconds => format!("{} days", seconds / 86_400),
+    }
 }

@@ -3,23 +3,23 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use weir_model::files::{Document, FileError, schema};
+use weir_analyzer::decide::declare::within;
+use weir_model::{
+    Problems,
+    files::{Document, FileError, schema},
+    fleet::{self, Fleet},
+    labels, template,
+};
 
 use crate::{
-    carried,
+    bundle::{Bundle, Kind},
+    carried::{self, Carried},
     output::{Failure, Outcome, Report},
 };
 
-#[derive(clap::ValueEnum, Clone, Copy)]
-enum Kind {
-    Pipeline,
-    Scenario,
-    Fleet,
-}
-
 #[derive(clap::Args)]
 pub struct Validate {
-    /// Pipeline, scenario or fleet files
+    /// Pipeline, scenario or fleet files, or a directory that is to be applied as a whole
     #[arg(required = true)]
     files: Vec<PathBuf>,
     /// What the files are [default: told from their keys]
@@ -31,6 +31,10 @@ impl Validate {
     pub fn run(self) -> Outcome {
         let (mut valid, mut errors) = (Vec::new(), Vec::new());
         for file in &self.files {
+            if file.is_dir() {
+                valid.extend(check_directory(file)?);
+                continue;
+            }
             match self.check(file) {
                 Ok(kind) => valid.push((file.display().to_string(), kind)),
                 Err(error) => errors.push(error),
@@ -46,18 +50,37 @@ impl Validate {
 
     fn check(&self, file: &Path) -> Result<&'static str, FileError> {
         let document = Document::open(file)?;
-        let has_fleet = ["sites", "links", "nodes"].iter().any(|key| document.has(key));
-        let likely = match (has_fleet, document.has("operators")) {
-            (false, _) => Kind::Pipeline,
-            (true, true) => Kind::Scenario,
-            (true, false) => Kind::Fleet,
-        };
-        match self.kind.unwrap_or(likely) {
-            Kind::Pipeline => carried::read_pipeline(&document, file).map(|_| "pipeline"),
+        match self.kind.or(Kind::of(&document)).unwrap_or(Kind::Pipeline) {
+            Kind::Pipeline => {
+                carried::read_pipeline(&document, file, &mut Carried::default()).map(|_| "pipeline")
+            }
             Kind::Scenario => document.scenario().map(|_| "scenario"),
-            Kind::Fleet => document.fleet().map(|_| "fleet"),
+            Kind::Fleet => Fleet::declared(&document.fleet_message()?)
+                .map(|_| "fleet")
+                .map_err(|problems| document.explain(problems)),
         }
     }
+}
+
+/// Its fleet files make one fleet, and each of that fleet's sites gets its instances.
+fn check_directory(directory: &Path) -> Result<Vec<(String, &'static str)>, Failure> {
+    let bundle = Bundle::read(&[directory.to_owned()])?;
+    let (message, mut problems) = (bundle.fleet().unwrap_or_default(), Problems::default());
+    fleet::check_names(&message, &mut problems);
+    let fleet = problems
+        .or(())
+        .and_then(|()| Fleet::declared(&message))
+        .map_err(|problems| bundle.explain(within("fleet", problems)))?;
+    for (document, pipeline) in &bundle.pipelines {
+        let sites = fleet.sites.iter().map(|site| (&site.name, labels::layered(&site.name, [&site.labels])));
+        for (site, labels) in sites.filter(|(_, labels)| template::is_for(pipeline, labels)) {
+            template::instance(pipeline, site, &labels).map_err(|problems| document.explain(problems))?;
+        }
+    }
+    let fleets = bundle.fleets.iter().map(|(document, _)| (document.name().to_owned(), "fleet"));
+    Ok(fleets
+        .chain(bundle.pipelines.iter().map(|(document, _)| (document.name().to_owned(), "pipeline")))
+        .collect())
 }
 
 #[derive(clap::Args)]

@@ -212,11 +212,12 @@ impl LocalCluster {
                 self.nodes = client.get_status(pb::GetStatusRequest::default()).await?.into_inner().nodes;
                 // The store may remember nodes of an earlier fleet.
                 self.nodes.retain(|node| self.emulator.fleet.node(&node.name).is_some());
-                if self
-                    .nodes
-                    .iter()
-                    .all(|node| matches!(node.state(), pb::NodeState::Ready | pb::NodeState::Drained))
-                {
+                if self.nodes.iter().all(|node| {
+                    matches!(
+                        node.state(),
+                        pb::NodeState::Ready | pb::NodeState::Drained | pb::NodeState::Removed
+                    )
+                }) {
                     return Ok(());
                 }
                 tokio::time::sleep(Duration::from_millis(20)).await;

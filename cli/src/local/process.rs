@@ -70,6 +70,8 @@ impl Recipe {
     async fn launch(&self, listen: &str) -> anyhow::Result<Running> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(&self.arguments).args(["--supervised", "--listen", listen]);
+        // On one machine, probes cost nothing.
+        command.args(["--keepalive", "5s"]);
         // They name the certificate of a client, which is no use to a service.
         TlsArgs::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
         self.name_in_traces(&mut command);

@@ -15,7 +15,7 @@ use crate::{
 
 /// A pipeline's status with its parts joined up.
 pub struct Pipeline<'a> {
-    status: &'a pb::PipelineStatus,
+    pub status: &'a pb::PipelineStatus,
     written: pb::Pipeline,
     revision: u64,
     /// In the file's order.
@@ -33,8 +33,9 @@ struct Operator<'a> {
 
 impl<'a> Pipeline<'a> {
     pub fn new(status: &'a pb::PipelineStatus) -> Self {
-        let pb::Deployment { pipeline, revision, mut operators, .. } =
-            status.deployment.clone().unwrap_or_default();
+        let deployment = status.deployment.clone().unwrap_or_default();
+        let revision = weir_analyzer::state::applied_revision(&deployment);
+        let pb::Deployment { pipeline, mut operators, .. } = deployment;
         let written = pipeline.unwrap_or_default();
         let operator = |pb::Operator { name, .. }: &pb::Operator| {
             let metrics = status
@@ -185,6 +186,8 @@ impl<'a> Pipeline<'a> {
         let metrics = self.status.metrics.as_ref();
         json!({
             "name": self.written.name,
+            "instance_of": self.written.part.as_ref().map(|part| &part.of),
+            "site": weir_model::template::site_of(&self.written),
             "state": self.state(),
             "late": self.status.figures.and_then(|figures| figures.late),
             "revision": self.revision,

@@ -20,7 +20,7 @@ use crate::{
     act::rollouts::Rollouts,
     agents::Calls,
     decide::{
-        assignment::{Share, shares},
+        assignment::{Share, Shares, shares},
         budget::MoveBudget,
         settle::settle,
     },
@@ -62,7 +62,7 @@ pub struct Cluster {
     store: Mutex<Store>,
     /// The state as it was last stored, without what has been noted since.
     committed: Mutex<Arc<State>>,
-    shares: Mutex<(Arc<State>, HashMap<String, Arc<Share>>)>,
+    shares: Mutex<(Arc<State>, Shares)>,
     claimed: watch::Sender<HashSet<String>>,
 }
 

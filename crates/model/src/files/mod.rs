@@ -108,6 +108,10 @@ impl Document {
         Ok(Document { name: name.to_owned(), text: text.to_owned(), root })
     }
 
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     pub fn scenario(&self) -> Result<Scenario, FileError> {
         self.read(layout::scenario, |message| Scenario::new(&message))
     }

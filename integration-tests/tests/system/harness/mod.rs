@@ -3,6 +3,7 @@
 pub mod broker;
 mod cluster;
 pub mod collector;
+pub mod enrolled;
 pub mod fleet;
 pub mod ledger;
 pub mod wan;
@@ -115,6 +116,7 @@ pub fn program_after(before: &[String], program: &Path) -> Command {
     }
     // Tests' files are their own user's.
     command.env("WEIR_WORKER_USER", rustix::process::geteuid().as_raw().to_string());
+    command.env("WEIR_KEEPALIVE", "5s");
     command
 }
 

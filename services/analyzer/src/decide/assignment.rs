@@ -58,7 +58,9 @@ fn workers(deployment: &pb::Deployment) -> BTreeSet<&str> {
 }
 
 /// By connected node.
-pub fn shares(state: &State) -> HashMap<String, Arc<Share>> {
+pub type Shares = HashMap<String, Arc<Share>>;
+
+pub fn shares(state: &State) -> Shares {
     let connected = state.nodes.iter().filter(|(_, node)| node.connected);
     let empty = || Share { access: state.access.clone(), ..Share::default() };
     let mut shares: HashMap<&str, Share> = connected.map(|(name, _)| (name.as_str(), empty())).collect();

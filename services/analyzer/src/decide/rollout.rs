@@ -145,12 +145,13 @@ impl Need {
     }
 }
 
+fn is_present(state: &State, instance: &str) -> bool {
+    state.deployments.get(instance).is_none_or(|own| state.absent_host(own).is_none())
+}
+
 fn why_halt(state: &State, definition: &Definition) -> Option<String> {
     let (written, failed) = (definition.pipeline(), definition.failures.len());
-    let has_fallen_silent = |name: &&String| {
-        state.deployments.get(*name).is_some_and(|instance| state.absent_host(instance).is_some())
-    };
-    let silent = definition.trials.keys().filter(has_fallen_silent).count();
+    let silent = definition.trials.keys().filter(|name| !is_present(state, name)).count();
     match () {
         () if definition.is_rolling_back() => None,
         () if failed > written.rollout.unwrap_or_default().max_failures as usize
@@ -304,8 +305,7 @@ impl Tracker {
     fn room(&self, state: &State, written: &pb::Pipeline) -> [usize; 2] {
         let mut room = [MOST_AT_ONCE, rollout::batch(written)];
         for (name, attempts) in &self.attempts {
-            let is_present = state.deployments.get(name).is_none_or(|own| state.absent_host(own).is_none());
-            if let Some(is_in_batch) = attempts.running.filter(|_| is_present) {
+            if let Some(is_in_batch) = attempts.running.filter(|_| is_present(state, name)) {
                 room[usize::from(is_in_batch)] = room[usize::from(is_in_batch)].saturating_sub(1);
             }
         }
@@ -337,7 +337,7 @@ impl Tracker {
             None => (InstanceState::Updating, need.reason.clone()),
         };
         let Some(goal) = &need.goal else {
-            return if is_running { busy() } else { (need.state, need.reason.clone()) };
+            return if is_running && is_present(outlook.state, name) { busy() } else { (need.state, need.reason.clone()) };
         };
         if let Some(absence) = outlook.absence(name, goal) {
             return standing(InstanceState::Waiting, absence);

@@ -29,13 +29,14 @@ impl Update {
         // A crossing whose other end has gone could never be emptied.
         let is_cut = |stream: &pb::Stream| {
             let same = |other: &pb::Stream| (&other.from, &other.to) == (&stream.from, &stream.to);
-            match old.operators.contains_key(&stream.from) {
+            let is_kept = match old.operators.contains_key(&stream.from) {
                 true => {
-                    !has_gone(&stream.from)
-                        && !(survives(&stream.from) && crossings(state::pipeline(new)).iter().any(same))
+                    has_gone(&stream.from)
+                        || (survives(&stream.from) && crossings(state::pipeline(new)).iter().any(same))
                 }
-                false => !has_gone(&stream.to) && !survives(&stream.to),
-            }
+                false => has_gone(&stream.to) || survives(&stream.to),
+            };
+            !is_kept
         };
         let loses_state = |operator: &&pb::Operator| {
             let successor = state::pipeline(new)

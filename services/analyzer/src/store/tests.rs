@@ -1,4 +1,3 @@
-
 use std::time::Duration;
 
 use weir_proto::v1 as pb;

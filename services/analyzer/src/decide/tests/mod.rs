@@ -1,4 +1,6 @@
+mod fleets;
 mod reviews;
+mod rollouts;
 mod survival;
 
 use std::sync::Arc;
@@ -7,6 +9,7 @@ use weir_model::{files::Document, pipeline::validate, scenario::Scenario};
 use weir_proto::v1 as pb;
 
 use super::{
+    atlas::Atlas,
     health::assess,
     limits, placement,
     policy::{Hold, Policy},
@@ -31,7 +34,7 @@ fn fleet() -> State {
             capacity_millicores: 1000,
             ..Default::default()
         };
-        (name.to_owned(), Node { agent, connected: true, ..Node::default() })
+        (name.to_owned(), Arc::new(Node { agent, connected: true, ..Node::default() }))
     };
     State { nodes: ["edge", "cloud"].map(node).into(), generation: 1, ..State::default() }
 }
@@ -41,7 +44,14 @@ fn apply(state: &mut State, text: &str) -> Arc<pb::Deployment> {
     let shape = validate(&pipeline).unwrap();
     state.generation += 1;
     let placement = placement::place(state, &pipeline, &shape).unwrap();
-    let deployment = placement::deploy(state, &pipeline, &shape, &placement, pipeline.name.clone());
+    let deployment = placement::deploy(
+        state.deployments.get(&pipeline.name).map(Arc::as_ref),
+        &pipeline,
+        &shape,
+        &placement,
+        state.generation,
+    );
+    let deployment = pb::Deployment { uid: pipeline.name.clone(), ..deployment };
     state.deployments.insert(pipeline.name.clone(), Arc::new(deployment));
     limits::settle(state);
     state.deployments[&pipeline.name].clone()
@@ -70,6 +80,7 @@ fn snapshot(deployment: &pb::Deployment, p95_seconds: f64, backlog_events: u64) 
         nodes: ["edge", "cloud"].map(|name| pb::NodeMetrics { name: name.into(), capacity }).into(),
         links: vec![pb::LinkLatency { from: "edge".into(), to: "cloud".into(), latency_seconds: 0.04 }],
         pipelines: vec![pb::PipelineMetrics {
+            name: crate::state::pipeline(deployment).name.clone(),
             uid: deployment.uid.clone(),
             offered_per_second: 1000.0,
             p95_seconds: Some(p95_seconds),
@@ -202,7 +213,7 @@ fn the_scenario_is_made_of_measurements() {
     let mut snapshot = snapshot(&deployment, 0.05, 0);
     let neighbour = pb::WorkerMetrics { node: "edge".into(), used_millicores: 400.0, ..Default::default() };
     snapshot.pipelines.push(pb::PipelineMetrics { workers: vec![neighbour], ..Default::default() });
-    let built = scenario::build(&state, None, &snapshot, &deployment, &snapshot.pipelines[0]).unwrap();
+    let built = scenario::build(&Atlas::of(&state, &snapshot), &deployment, &snapshot.pipelines[0]).unwrap();
     assert_eq!(
         (built.nodes[0].cores(), built.nodes[0].speed(), built.links[0].latency_seconds),
         (0.6, 3.0, 0.04)

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use weir_proto::v1::{self as pb, EffectKind::*};
 
-use super::{PIPELINE, apply, fleet, plan, snapshot};
+use super::{Atlas, PIPELINE, apply, fleet, plan, snapshot};
 use crate::{
     decide::{
         effect::judge,
@@ -80,7 +80,7 @@ impl AfterAMove {
         intervals.iter().fold(None, |earlier: Option<Reviewed>, &(p95, backlog)| {
             assert!(earlier.is_none());
             let snapshot = snapshot(&state.deployments["p"], p95, backlog);
-            reviews.step(&memory.begin(state, None, Ok(&snapshot), 0)).pop()
+            reviews.step(&memory.begin(state, &state.fleet.checked, Ok(&snapshot), 0)).pop()
         })
     }
 }
@@ -97,9 +97,10 @@ fn a_planned_move_that_makes_it_late_is_undone_and_avoided_for_an_hour() {
     let allowed = [3599, 3600].map(|seconds| {
         review::forgive(&mut run.0, now + Duration::from_secs(seconds));
         let (deployment, snapshot) = (&run.0.deployments["p"], snapshot(&run.0.deployments["p"], 0.03, 0));
-        scenario::build(&run.0, None, &snapshot, deployment, &snapshot.pipelines[0]).unwrap().operators[1]
-            .allow
-            .clone()
+        scenario::build(&Atlas::of(&run.0, &snapshot), deployment, &snapshot.pipelines[0]).unwrap().operators
+            [1]
+        .allow
+        .clone()
     });
     assert_eq!(allowed, [vec!["edge"], vec![]]);
 }
@@ -141,7 +142,7 @@ fn advice_is_given_once_and_again_for_a_new_revision() {
         let deployment = apply(&mut state, &format!("{PIPELINE}{settings}"));
         let calm = snapshot(&deployment, 0.05, 0);
         let interval = |seed| {
-            let mut round = memory.begin(&state, None, Ok(&calm), seed);
+            let mut round = memory.begin(&state, &state.fleet.checked, Ok(&calm), seed);
             let planned = round.plan_request(0).map(|request| (request, plan(0.3, 0.0)));
             round.conclude(0, planned)
         };
@@ -162,7 +163,7 @@ fn advice_is_stale_once_its_grounds_are_gone() {
             millicores,
             ..Default::default()
         }];
-        staleness::check(advice, &state, None, snapshot, &pb::TuneResponse { limits, ..Default::default() })
+        staleness::check(advice, &state, snapshot, &pb::TuneResponse { limits, ..Default::default() })
             .err()
             .unwrap_or_default()
     };

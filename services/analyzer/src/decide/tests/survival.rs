@@ -1,6 +1,6 @@
 use super::*;
 use crate::{
-    decide::{budget::MoveBudget, copies, failover, liveness::Liveness, rejoin},
+    decide::{assignment::shares, budget::MoveBudget, failover, liveness::Liveness, rejoin, settle::settle},
     state::Restored,
 };
 
@@ -8,20 +8,21 @@ use crate::{
 fn three_nodes(more: &str) -> State {
     let mut state = fleet();
     let agent = pb::AgentHello { name: "spare".into(), ..state.nodes["edge"].agent.clone() };
-    state.nodes.insert("spare".into(), Node { agent, connected: true, ..Node::default() });
-    state.nodes.values_mut().for_each(|node| node.agent.id = "id".into());
+    state.nodes.insert("spare".into(), Node { agent, connected: true, ..Node::default() }.into());
+    state.nodes.values_mut().for_each(|node| Arc::make_mut(node).agent.id = "id".into());
     let more = format!(
         "  - {{name: more, kind: running-count, config: {{key: k}}, {more}}}\nstreams: [{{from: more, to: out}}, "
     );
     apply(&mut state, &PIPELINE.replace("to: out", "to: more").replace("streams: [", &more));
-    copies::settle(&mut state);
+    settle(&State::default(), &mut state);
     state
 }
 
 fn set(state: &mut State, node: &str, connected: bool, lost: bool) {
-    let node = state.nodes.get_mut(node).unwrap();
+    let before = state.clone();
+    let node = state.node_mut(node).unwrap();
     (node.connected, node.lost) = (connected, lost);
-    copies::settle(state);
+    settle(&before, state);
 }
 
 #[test]
@@ -48,7 +49,7 @@ fn a_copy_goes_only_where_it_is_allowed_and_stays_while_its_node_is_away() {
 fn a_node_s_operators_are_replaced_together_and_only_from_a_copy_that_has_them() {
     let plan = |more, epoch, forced| {
         let mut state = three_nodes(more);
-        state.nodes.get_mut("spare").unwrap().unschedulable = true;
+        state.node_mut("spare").unwrap().unschedulable = true;
         set(&mut state, "edge", false, true);
         let held = [pb::HeldCopy { uid: "p".into(), node: "edge".into(), epoch }];
         let found = failover::replacements(
@@ -114,7 +115,7 @@ fn after_a_restore_the_newest_owner_wins_in_any_order_and_only_once() {
         [([0, 1], true, "cloud"), ([1, 0], true, "cloud"), ([0, 1], false, "edge")]
     {
         let mut state = backup.clone();
-        state.nodes.values_mut().for_each(|node| node.awaited = awaited);
+        state.nodes.values_mut().for_each(|node| Arc::make_mut(node).awaited = awaited);
         order
             .into_iter()
             .for_each(|index| rejoin::catch_up(&mut state, views[index].0, views[index].1.clone()).unwrap());
@@ -127,7 +128,7 @@ fn after_a_restore_the_newest_owner_wins_in_any_order_and_only_once() {
 fn a_store_that_was_put_back_refuses_what_it_never_gave_out_however_far_it_gets() {
     let state = State { generation: 500, runs: vec![(11, 0), (22, 8)].into(), ..three_nodes("") };
     for (run, generation, is_taken) in [(11, 8, true), (11, 9, false), (33, 9, false), (22, 499, true)] {
-        let running = pb::Assignment { run, generation, ..state.assignment("edge") };
+        let running = pb::Assignment { run, generation, ..shares(&state)["edge"].assignment(&state) };
         assert_eq!(
             rejoin::catch_up(&mut state.clone(), "edge", running).is_ok(),
             is_taken,

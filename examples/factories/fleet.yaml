@@ -1,0 +1,49 @@
+# Forty factories and two clouds. Gateways need not be listed: they bring their site and labels when they join.
+sites:
+  - {name: frankfurt, kind: cloud, labels: {region: eu}}
+  - {name: virginia, kind: cloud, labels: {region: us}}
+  - {name: lyon, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: lille, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: turin, kind: edge, labels: {kind: factory, region: eu, limit: 6}}
+  - {name: milan, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: porto, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: bilbao, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: ghent, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: linz, kind: edge, labels: {kind: factory, region: eu, limit: 6}}
+  - {name: graz, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: brno, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: gdansk, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: poznan, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: malmo, kind: edge, labels: {kind: factory, region: eu, limit: 6}}
+  - {name: tampere, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: aarhus, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: bremen, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: leipzig, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: eindhoven, kind: edge, labels: {kind: factory, region: eu, limit: 6}}
+  - {name: cork, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: gyor, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: cluj, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: kosice, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: maribor, kind: edge, labels: {kind: factory, region: eu, limit: 6}}
+  - {name: kaunas, kind: edge, labels: {kind: factory, region: eu, limit: 4}}
+  - {name: toledo, kind: edge, labels: {kind: factory, region: us, limit: 4}}
+  - {name: akron, kind: edge, labels: {kind: factory, region: us, limit: 4}}
+  - {name: dayton, kind: edge, labels: {kind: factory, region: us, limit: 6}}
+  - {name: peoria, kind: edge, labels: {kind: factory, region: us, limit: 4}}
+  - {name: tulsa, kind: edge, labels: {kind: factory, region: us, limit: 4}}
+  - {name: wichita, kind: edge, labels: {kind: factory, region: us, limit: 4}}
+  - {name: omaha, kind: edge, labels: {kind: factory, region: us, limit: 4}}
+  - {name: boise, kind: edge, labels: {kind: factory, region: us, limit: 6}}
+  - {name: fresno, kind: edge, labels: {kind: factory, region: us, limit: 4}}
+  - {name: tacoma, kind: edge, labels: {kind: factory, region: us, limit: 4}}
+  - {name: mobile, kind: edge, labels: {kind: factory, region: us, limit: 4}}
+  - {name: macon, kind: edge, labels: {kind: factory, region: us, limit: 4}}
+  - {name: erie, kind: edge, labels: {kind: factory, region: us, limit: 6}}
+  - {name: flint, kind: edge, labels: {kind: factory, region: us, limit: 4}}
+  - {name: reno, kind: edge, labels: {kind: factory, region: us, limit: 4}}
+  - {name: laredo, kind: edge, labels: {kind: factory, region: us, limit: 4}}
+# Latency is measured. A link says what cannot be: its bandwidth and its price.
+links:
+  - {between: [frankfurt, virginia], latency: 45ms, bandwidth: 1Gbps, price_per_gb: 0.02}
+  - {between: [lyon, frankfurt], latency: 8ms, bandwidth: 20Mbps}
+  - {between: [toledo, virginia], latency: 30ms, bandwidth: 5Mbps, price_per_gb: 2}
