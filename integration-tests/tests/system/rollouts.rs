@@ -174,7 +174,12 @@ fn operators_and_copies_leave_a_node_whose_labels_rule_it_out_and_a_trial_outliv
         (!workers.contains("edge-2") && !workers.contains("cloud-2")).then_some(())
     });
 
-    apply(&fleet, &[("p.yaml", &plain.replace("key: sensor", "key: nothing"))], &["--no-wait"]).ok();
+    apply(
+        &fleet,
+        &[("p.yaml", &plain.replace("key: sensor", "key: nothing").replace("placement", "#"))],
+        &["--no-wait"],
+    )
+    .ok();
     eventually("the bad revision runs", || (fleet.pipeline("p")["revision"] == 2).then_some(()));
     fleet.end("analyzer", Signal::KILL);
     fleet.start("analyzer");

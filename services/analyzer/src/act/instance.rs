@@ -16,10 +16,10 @@ use crate::{
         declare,
         health::metrics_of,
         rollout::{Goal, Setback, Task},
-        trial::Vitals,
+        trial,
     },
     services::Services,
-    state::{self, Definition, Fallback, State, hosts},
+    state::{self, Definition, Fallback, Record, State, hosts},
 };
 
 pub async fn run(cluster: &Cluster, services: &Services, task: &Task) -> Result<(), Setback> {
@@ -86,9 +86,8 @@ impl Job<'_> {
         match &self.task.goal {
             Goal::Remove => return self.remove().await,
             Goal::Try { pipeline, revision, soak_seconds } if *soak_seconds > 0.0 => {
-                let before = self.vitals().await?;
                 self.converge(claim, pipeline, *revision, true).await?;
-                if !self.soak(&before, Duration::from_secs_f64(*soak_seconds)).await? {
+                if !self.soak(Duration::from_secs_f64(*soak_seconds)).await? {
                     return Ok(());
                 }
             }
@@ -109,8 +108,8 @@ impl Job<'_> {
         let (cluster, name) = (self.cluster, &self.task.name);
         let revised = converge::prepare(cluster, &cluster.state(), pipeline).await?;
         if let Some(old) = revised.old.as_ref().filter(|old| is_trial && state::pipeline(old) != pipeline) {
-            let back =
-                Fallback { pipeline: state::pipeline(old).clone(), revision: state::applied_revision(old) };
+            let (pipeline, revision) = (state::pipeline(old).clone(), state::applied_revision(old));
+            let back = Fallback { pipeline, revision, record: self.record().await? };
             self.amend(|definition, _| _ = definition.trials.entry(name.clone()).or_insert(back.clone()))?;
         }
         let deployment = match revised.old.clone().filter(|_| revised.is_unchanged) {
@@ -124,20 +123,23 @@ impl Job<'_> {
     }
 
     /// Without counts while the monitor is away.
-    async fn vitals(&self) -> Result<Vitals, Status> {
+    async fn record(&self) -> Result<Record, Status> {
         let deployment = self.cluster.deployment(&self.task.name)?;
         let snapshot = self
             .services
             .snapshot_of(self.cluster, hosts(&deployment), self.services.deadline())
             .await
             .unwrap_or_default();
-        Ok(Vitals::of(&deployment, &self.cluster.statuses.borrow(), metrics_of(&deployment, &snapshot)))
+        Ok(trial::record(&deployment, &self.cluster.statuses.borrow(), metrics_of(&deployment, &snapshot)))
     }
 
     /// False if it was cut short. The trial is stored, so whatever comes next takes it up.
-    async fn soak(&self, before: &Vitals, duration: Duration) -> Result<bool, Status> {
+    async fn soak(&self, duration: Duration) -> Result<bool, Status> {
         let (cluster, name) = (self.cluster, &self.task.name);
-        let start = Vitals::of(&*cluster.deployment(name)?, &cluster.statuses.borrow(), None);
+        let back =
+            self.definition(&cluster.state()).and_then(|definition| definition.trials.get(name).cloned());
+        let Some(Fallback { record: before, .. }) = back else { return Ok(false) };
+        let restarts = trial::restarts(&*cluster.deployment(name)?, &cluster.statuses.borrow());
         let interruption = cluster.until(duration, |state, statuses| {
             let Some(deployment) = self.definition(state).and(state.deployments.get(name)) else {
                 return Some(Ok(false));
@@ -146,7 +148,7 @@ impl Job<'_> {
                 .absent_host(deployment)
                 .map(|node| Status::unavailable(format!("{node} is disconnected")));
             absence
-                .or_else(|| Vitals::of(deployment, statuses, None).breakdown(&start).map(Status::aborted))
+                .or_else(|| trial::breakdown(deployment, statuses, &restarts).map(Status::aborted))
                 .map(Err)
         });
         if let Some(outcome) =
@@ -158,7 +160,7 @@ impl Job<'_> {
         let (state, deployment) = (cluster.state(), cluster.deployment(name)?);
         let present = hosts(&deployment).into_iter().filter(|node| !state.is_given_up(node));
         try_join_all(present.map(|node| cluster.calls.check(node, Vec::new())).collect::<Vec<_>>()).await?;
-        self.vitals().await?.decline(before).map_or(Ok(true), |why| Err(Status::aborted(why)))
+        trial::decline(&before, &self.record().await?).map_or(Ok(true), |why| Err(Status::aborted(why)))
     }
 
     /// What it has taken in is delivered first, if its nodes and its receivers are there.

@@ -337,7 +337,11 @@ impl Tracker {
             None => (InstanceState::Updating, need.reason.clone()),
         };
         let Some(goal) = &need.goal else {
-            return if is_running && is_present(outlook.state, name) { busy() } else { (need.state, need.reason.clone()) };
+            return if is_running && is_present(outlook.state, name) {
+                busy()
+            } else {
+                (need.state, need.reason.clone())
+            };
         };
         if let Some(absence) = outlook.absence(name, goal) {
             return standing(InstanceState::Waiting, absence);

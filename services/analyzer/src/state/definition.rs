@@ -31,6 +31,18 @@ pub struct Fallback {
     pub pipeline: pb::Pipeline,
     #[prost(uint64, tag = "2")]
     pub revision: u64,
+    /// How it fared then.
+    #[prost(message, required, tag = "3")]
+    pub record: Record,
+}
+
+/// By operator.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Record {
+    #[prost(btree_map = "string, string", tag = "1")]
+    pub errors: BTreeMap<String, String>,
+    #[prost(btree_map = "string, message", tag = "2")]
+    pub totals: BTreeMap<String, pb::OperatorTotals>,
 }
 
 pub fn written(revision: &pb::Revision) -> &pb::Pipeline {

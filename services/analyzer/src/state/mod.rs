@@ -12,7 +12,7 @@ use std::{
 
 pub use access::{Access, Invitation, Revocation};
 pub use declared::Declared;
-pub use definition::{Definition, Fallback, written};
+pub use definition::{Definition, Fallback, Record, written};
 pub use node::{Identity, Node};
 use weir_model::template::instance_name;
 use weir_proto::v1 as pb;

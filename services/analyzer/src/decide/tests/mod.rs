@@ -215,7 +215,7 @@ fn the_scenario_is_made_of_measurements() {
     snapshot.pipelines.push(pb::PipelineMetrics { workers: vec![neighbour], ..Default::default() });
     let built = scenario::build(&Atlas::of(&state, &snapshot), &deployment, &snapshot.pipelines[0]).unwrap();
     assert_eq!(
-        (built.nodes[0].cores(), built.nodes[0].speed(), built.links[0].latency_seconds),
+        (built.nodes[1].cores(), built.nodes[1].speed(), built.links[0].latency_seconds),
         (0.6, 3.0, 0.04)
     );
     assert_eq!((built.operators[1].cpu_seconds, built.operators[2].max_latency_seconds), (1e-5, Some(0.2)));

@@ -46,8 +46,11 @@ impl Bench {
         pass.store(&seen, &mut self.state);
         for Task { name, goal, .. } in &pass.tasks {
             if let (Goal::Try { soak_seconds: 1.0.., .. }, Some(old)) = (goal, seen.deployments.get(name)) {
-                let back =
-                    Fallback { pipeline: state::pipeline(old).clone(), revision: old.applied_revision };
+                let back = Fallback {
+                    pipeline: state::pipeline(old).clone(),
+                    revision: old.applied_revision,
+                    ..Fallback::default()
+                };
                 self.state.definition_mut("v").unwrap().trials.entry(name.clone()).or_insert(back);
             }
         }
