@@ -7,8 +7,7 @@ from pathlib import Path
 import footprint
 import pauses
 import throughput
-from figure import Figure
-from markdown import table
+from figure import Figure, report
 from weir import parser
 
 
@@ -33,14 +32,7 @@ def main() -> int:
     options.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     options.add_argument("--minutes", type=float, default=10, help="of overload (default: 10)")
     arguments = options.parse_args()
-    figures = []
-    for part in arguments.only:
-        for figure in parts[part]():
-            print(f"{figure.what}: {figure.measured}", file=sys.stderr)
-            figures.append(figure)
-    rows = [[f.what, f.measured, f.target + ("" if f.met else ", missed")] for f in figures]
-    print(table(["figure", "measured", "target"], rows, labels=3))
-    return int(not all(figure.met for figure in figures))
+    return report(figure for part in arguments.only for figure in parts[part]())
 
 
 if __name__ == "__main__":
