@@ -16,6 +16,9 @@ tests:
       - {series: 'weir_operator_events{pipeline="good",operator="a",fate="taken"}', values: "0+5x30"}
       - {series: 'weir_agent_worker_restarts_total{pipeline="bad",node="gw"}', values: "0+1x30"}
       - {series: 'weir_agent_worker_restarts_total{pipeline="good",node="gw"}', values: "0x15 1x15"}
+      - {series: 'weir_rollout_state{pipeline="bad",state="halted"}', values: "1x30"}
+      - {series: 'weir_rollout_state{pipeline="good",state="progressing"}', values: "1x30"}
+      - {series: 'weir_rollout_state{pipeline="mended",state="halted"}', values: "_x14 1x3 stale"}
       - {series: 'up{job="weir",instance="down"}', values: "0x30"}
       - {series: 'up{job="weir",instance="up"}', values: "1x30"}
       - {series: 'up{job="other",instance="down"}', values: "0x30"}
@@ -31,7 +34,9 @@ tests:
       - {series: 'weir_decisions_total{trigger="regression",outcome="done"}', values: "0x15 1x15"}
       - {series: 'weir_decisions_total{trigger="late",outcome="done"}', values: "0+1x30"}
       - {series: 'weir_certificate_expiry_timestamp_seconds{instance="soon"}', values: "86400x30"}
-      - {series: 'weir_certificate_expiry_timestamp_seconds{instance="later"}', values: "8640000x30"}
+      - {series: 'weir_certificate_expiry_timestamp_seconds{instance="later"}', values: "864000x30"}
+      - {series: 'weir_node_certificate_expiry_timestamp_seconds{node="gone"}', values: "518400x30"}
+      - {series: 'weir_node_certificate_expiry_timestamp_seconds{node="gw"}', values: "864000x30"}
     promql_expr_test:
       - expr: ALERTS{alertstate="firing"}
         eval_time: 20m
@@ -42,6 +47,7 @@ tests:
           - {value: 1, labels: 'ALERTS{alertname="WeirPipelineNotMeasured",alertstate="firing",severity="warning",pipeline="dark",state="running"}'}
           - {value: 1, labels: 'ALERTS{alertname="WeirEventsDropped",alertstate="firing",severity="warning",pipeline="bad",fate="shed"}'}
           - {value: 1, labels: 'ALERTS{alertname="WeirWorkerRestarting",alertstate="firing",severity="warning",pipeline="bad",node="gw"}'}
+          - {value: 1, labels: 'ALERTS{alertname="WeirRolloutHalted",alertstate="firing",severity="warning",pipeline="bad",state="halted"}'}
           - {value: 1, labels: 'ALERTS{alertname="WeirProgramDown",alertstate="firing",severity="critical",job="weir",instance="down"}'}
           - {value: 1, labels: 'ALERTS{alertname="WeirNodeAway",alertstate="firing",severity="warning",node="gone",site="plant"}'}
           - {value: 1, labels: 'ALERTS{alertname="WeirServiceFailing",alertstate="firing",severity="warning",service="planner"}'}
@@ -49,3 +55,4 @@ tests:
           - {value: 1, labels: 'ALERTS{alertname="WeirMovesFailing",alertstate="firing",severity="warning",result="failed"}'}
           - {value: 1, labels: 'ALERTS{alertname="WeirMoveUndone",alertstate="firing",severity="info",trigger="regression",outcome="done"}'}
           - {value: 1, labels: 'ALERTS{alertname="WeirCertificateExpiring",alertstate="firing",severity="warning",instance="soon"}'}
+          - {value: 1, labels: 'ALERTS{alertname="WeirNodeCertificateExpiring",alertstate="firing",severity="warning",node="gone"}'}

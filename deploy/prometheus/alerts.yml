@@ -37,6 +37,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The worker of {{ $labels.pipeline }} on {{ $labels.node }} keeps dying; run `weir logs {{ $labels.pipeline }}`"
+      - alert: WeirRolloutHalted
+        expr: weir_rollout_state{state="halted"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The rollout of {{ $labels.pipeline }} has halted; run `weir status {{ $labels.pipeline }}`"
   - name: weir-control
     rules:
       - alert: WeirProgramDown
@@ -74,7 +80,14 @@ groups:
         annotations:
           summary: "A move made things worse and was undone; run `weir decisions --only moves`"
       - alert: WeirCertificateExpiring
-        expr: weir_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        # At the default --certificate-lifetime, an enrolled node renews with at least 10 days left.
+        expr: weir_certificate_expiry_timestamp_seconds - time() < 7 * 86400
         labels: {severity: warning}
         annotations:
-          summary: "The certificate of {{ $labels.instance }} expires within two weeks"
+          summary: "The certificate of {{ $labels.instance }} expires within a week"
+      - alert: WeirNodeCertificateExpiring
+        # From the analyzer, so it covers gateways that are offline or are not scraped.
+        expr: weir_node_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate of {{ $labels.node }} expires within a week; run `weir node list`"
