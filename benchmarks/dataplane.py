@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Measures agents and workers: throughput, migration pauses and memory. It needs Linux."""
 
 import sys

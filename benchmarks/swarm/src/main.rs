@@ -50,6 +50,7 @@ struct Agent {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let (args, mut agents) = (Args::parse(), tokio::task::JoinSet::new());
+    weir_mesh::allow_many_connections();
     for node in Document::open(&args.fleet)?.fleet_message()?.nodes {
         let tls_dir = args.ca_dir.as_ref().map(|ca_dir| issue(ca_dir, &node.name)).transpose()?;
         let dialer =

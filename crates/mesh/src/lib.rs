@@ -18,7 +18,7 @@ pub use access::{Caller, Role};
 pub use backoff::Backoff;
 pub use client::{Channel, Dialer, authority_of, describe};
 pub use data_dir::DataDir;
-pub use lifecycle::{Shutdown, Usage, on_signal, run};
+pub use lifecycle::{Shutdown, Usage, allow_many_connections, on_signal, run};
 pub use server::{Listener, READY_PREFIX, ServeArgs, with_health_and_reflection};
 
 /// The largest message on any connection: several times a scenario of 5,000 nodes.

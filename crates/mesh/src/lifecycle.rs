@@ -2,6 +2,7 @@
 
 use std::{io::Read, process::ExitCode, time::Duration};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -15,6 +16,7 @@ pub fn run<F>(service: &'static str, args: &ServeArgs, body: impl FnOnce(Shutdow
 where
     F: Future<Output = anyhow::Result<()>>,
 {
+    allow_many_connections();
     let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let _entered = runtime.enter();
         let telemetry = Telemetry::start(service);
@@ -35,6 +37,16 @@ where
             eprintln!("{service}: {error:#}");
             ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
         }
+    }
+}
+
+/// The usual soft limit of 1,024 open files is less than a connection for each agent of a large fleet.
+pub fn allow_many_connections() {
+    const WANTED: u64 = 65_536;
+    let limit = getrlimit(Resource::Nofile);
+    if limit.current.is_some_and(|current| current < WANTED) {
+        let current = Some(limit.maximum.map_or(WANTED, |maximum| maximum.min(WANTED)));
+        let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
     }
 }
 
