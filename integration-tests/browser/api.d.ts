@@ -6,20 +6,32 @@ declare namespace Api {
   type PageRequest = { pageSize: number; pageToken?: string };
 
   interface Methods {
-    GetStatus: {
-      request: { pipeline: string };
-      response: { nodes: NodeStatus[]; pipelines: PipelineStatus[]; warnings: string[] };
-    };
-    ListNodes: { request: PageRequest; response: { nodes: NodeStatus[]; nextPageToken: string } };
-    ListPipelines: { request: PageRequest; response: { pipelines: PipelineStatus[]; nextPageToken: string } };
+    GetStatus: { request: { pipeline?: string; brief?: boolean; nearby?: boolean }; response: Status };
+    GetRollout: { request: { name: string }; response: { rollout: Rollout; revisions: Revision[] } };
     ListDecisions: { request: PageRequest & { pipeline: string; filter: DecisionFilter }; response: DecisionPage };
     GetDecision: { request: { id: Uint64 }; response: DecisionDetail };
     ExplainPipeline: { request: { pipeline: string }; response: PipelineExplanation };
     GetHistory: { request: { pipeline: string }; response: History };
   }
 
+  type Status = { nodes: NodeStatus[]; pipelines: PipelineStatus[]; rollouts: Rollout[]; warnings: string[] };
+
+  interface Rollout {
+    name: string;
+    revision: Uint64;
+    state: string;
+    instances: InstanceStatus[];
+    hasForEach: boolean;
+    haltReason: string;
+  }
+
+  type InstanceStatus = { name: string; site: string; state: string; revision: Uint64; reason: string };
+  type Revision = { number: Uint64; time: Timestamp; pipeline: Pipeline; state: string; restores: Uint64 };
+  type RolloutPolicy = { batch?: number; soakSeconds?: number; maxFailures: number };
+
   interface NodeStatus {
     name: string;
+    labels: Record<string, string>;
     state: string;
     agent?: { site: string; capacityMillicores: number };
     capacity?: { millicores: number; memoryBytes: Uint64 };
@@ -40,12 +52,26 @@ declare namespace Api {
     uid: string;
     revision: Uint64;
     shedding: boolean;
-    pipeline: { name: string; mode: string; operators: Operator[]; streams: Stream[] };
-    operators: Record<string, { node: string; held: boolean; move?: { from: string; to: string; phase: string } }>;
+    appliedRevision: Uint64;
+    pipeline: Pipeline;
+    operators: Record<string, Ownership>;
+    partners: Record<string, { operators: Record<string, Ownership> }>;
   }
 
-  type Operator = { name: string; kind: string; pin: string };
-  type Stream = { from: string; to: string; outputs: string[] };
+  interface Pipeline {
+    name: string;
+    mode: string;
+    operators: Operator[];
+    streams: Stream[];
+    forEach?: { labels: Record<string, string> };
+    rollout?: RolloutPolicy;
+    part?: { of: string; site: string; crossings: Stream[] };
+  }
+
+  type Ownership = { node: string; held: boolean; move?: { from: string; to: string; phase: string } };
+  // `farLink` and `crossing` are the map's own, for what it draws of another deployment.
+  type Operator = { name: string; kind: string; pin: string; farLink?: string };
+  type Stream = { from: string; to: string; outputs: string[]; crossing?: { receiver: string; perSecond?: number } };
   type Finding = { kind: string; message: string };
   type WorkerMetrics = { node: string; limitMillicores: number; usedMillicores: number };
 

@@ -9,7 +9,9 @@ from harness import Demo
 VERDICT = re.compile("Helped|No clear change|Made it worse|Effect unclear")
 
 
-def test_a_migration_of_the_demo_says_why_what_it_cost_and_whether_it_helped(page, traffic, tmp_path):
+def test_a_migration_of_the_demo_says_why_what_it_cost_and_whether_it_helped(
+    page, traffic, tmp_path
+):
     demo = Demo(tmp_path, "40s")
     try:
         page.goto(demo.dashboard)

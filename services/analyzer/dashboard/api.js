@@ -1,7 +1,6 @@
 // The analyzer's read-only methods, as proto3 JSON over HTTP.
 
 const TIMEOUT_MS = 8000;
-const LARGEST_PAGE = 500;
 const UNREACHABLE = "Unreachable";
 
 export class ApiError extends Error {
@@ -44,24 +43,6 @@ export async function call(method, request, signal) {
   if (response.ok && body) return body;
   if (body?.code) throw new ApiError(String(body.code), String(body.message));
   throw new ApiError(UNREACHABLE, `something else answered, with HTTP status ${response.status}`);
-}
-
-/**
- * Every page of a list.
- * @template {"ListNodes" | "ListPipelines"} Method
- * @param {Method} method
- * @param {AbortSignal} signal
- * @returns {Promise<Api.Methods[Method]["response"][]>}
- */
-export async function allPages(method, signal) {
-  const pages = [];
-  let pageToken = "";
-  do {
-    const page = await call(method, { pageSize: LARGEST_PAGE, pageToken }, signal);
-    pages.push(page);
-    pageToken = page.nextPageToken;
-  } while (pageToken);
-  return pages;
 }
 
 /**

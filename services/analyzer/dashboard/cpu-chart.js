@@ -66,7 +66,7 @@ export function cpuView({ width, redraw }) {
  * @param {Api.HistoryPoint[]} points
  */
 function nodesOf(points) {
-  const current = Object.keys(store.selection.pipeline?.workers ?? {});
+  const current = Object.values(store.selection.pipeline?.deployment.operators ?? {}).map(({ node }) => node);
   const all = [...new Set(points.flatMap(({ workers }) => workers.map(({ node }) => node)))].sort();
   return [...all.filter((node) => current.includes(node)), ...all.filter((node) => !current.includes(node))];
 }

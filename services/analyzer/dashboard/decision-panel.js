@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { UNKNOWN, moment } from "./format.js";
 import { TRIGGERS } from "./health.js";
-import { linkTo } from "./route.js";
+import { linkToDecision, linkToPart } from "./route.js";
 import { store } from "./store.js";
 import { decisionBadges } from "./timeline.js";
 import { waterfall } from "./waterfall.js";
@@ -35,11 +35,7 @@ export function decisionView({ redraw }) {
       decision &&
         h("span", { class: "muted" }, [moment(decision.time), TRIGGERS[decision.trigger]].filter(Boolean).join(" · ")),
     ),
-    h(
-      "a",
-      { class: "close", href: linkTo(store.selection.name), "aria-label": "Close", title: "Close (Esc)" },
-      icon("close"),
-    ),
+    h("a", { class: "close", href: linkToDecision(""), "aria-label": "Close", title: "Close (Esc)" }, icon("close")),
   );
   if (feed.value) return [bar, article(feed.value, redraw)];
   return [bar, feed.error?.isNotFound ? empty("There is no such decision, or no longer.") : placeholder(feed, "")];
@@ -56,6 +52,7 @@ function article({ decision, explanation, spans }, redraw) {
     { key: decision.id },
     h("h2", {}, prose(explanation?.headline || decision.headline)),
     h("p", { class: "badges" }, decisionBadges(decision)),
+    subject(decision),
     relations(decision),
     passages.map(({ title, sentences }, index) => section(title, passage(sentences, index > 0))),
     explanation?.comparison.length ? comparison(explanation.comparison) : undefined,
@@ -91,6 +88,17 @@ function passage(sentences, mayFold) {
   );
 }
 
+/**
+ * Which part it is about, where the decisions of many are listed together.
+ * @param {Api.Decision} decision
+ */
+function subject({ pipeline }) {
+  const { name, isStamped } = store.selection;
+  if (!isStamped) return undefined;
+  const link = h("a", { href: linkToPart(pipeline) }, pipeline === name ? "the fleet-wide part" : pipeline);
+  return h("p", { key: "subject", class: "relation" }, "About ", link, ".");
+}
+
 /** @param {Api.Decision} decision */
 function relations(decision) {
   return RELATIONS.filter(([field]) => decision[field] !== "0").map(([field, label]) =>
@@ -98,7 +106,7 @@ function relations(decision) {
       "p",
       { key: field, class: "relation" },
       `${label} `,
-      h("a", { href: linkTo(decision.pipeline, decision[field]) }, `decision ${decision[field]}`),
+      h("a", { href: linkToDecision(decision[field]) }, `decision ${decision[field]}`),
       ".",
     ),
   );

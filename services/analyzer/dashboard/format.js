@@ -125,3 +125,14 @@ export function enumName(value, prefix) {
 export function shorten(text, length) {
   return text.length <= length ? text : `${text.slice(0, Math.max(1, length - 1))}…`;
 }
+
+/**
+ * Such as "kind=factory, region=eu".
+ * @param {Record<string, string>} [labels]
+ */
+export function labelList(labels = {}) {
+  return Object.entries(labels)
+    .map(([key, value]) => `${key}=${value}`)
+    .sort()
+    .join(", ");
+}

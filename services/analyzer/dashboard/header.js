@@ -2,20 +2,27 @@
 
 import { h } from "./dom.js";
 import { moment, plural } from "./format.js";
-import { isInTrouble, nodeHealth, tallyNodes } from "./health.js";
-import { store } from "./store.js";
+import { nodeHealth, tallyNodes } from "./health.js";
+import { overview } from "./overview.js";
+import { needsAttention } from "./standing.js";
+import { failingFeed } from "./store.js";
 import { dot, icon, prose } from "./widgets.js";
 
 export function fleetView() {
-  const { value: status, error } = store.selection.status;
-  const pipelines = store.pipelines.value;
-  if (error) return reading("connection", "bad", "Offline");
-  if (!status) return reading("connection", "quiet", "Connecting…");
-  return [pipelines && pipelinesReading(pipelines), nodesReading(status.nodes), reading("connection", "info", "Live")];
+  if (failingFeed()) return reading("connection", "bad", "Offline");
+  if (!overview.value) return reading("connection", "quiet", "Connecting…");
+  const { pipelines, nodes } = overview.value;
+  const instances = pipelines.flatMap((pipeline) => pipeline.instances);
+  return [
+    troubleReading("pipeline", pipelines),
+    instances.length > 0 && troubleReading("instance", instances),
+    nodesReading([...nodes.values()]),
+    reading("connection", "info", "Live"),
+  ];
 }
 
 export function connectionView() {
-  const { error, updated } = store.selection.status;
+  const { error, updated } = failingFeed() ?? {};
   if (!error) return undefined;
   const headline = error.isUnreachable ? "The analyzer cannot be reached" : "The analyzer gave no status";
   return h(
@@ -33,12 +40,15 @@ export function connectionView() {
   );
 }
 
-/** @param {Api.PipelineStatus[]} pipelines */
-function pipelinesReading(pipelines) {
-  const troubled = pipelines.filter(isInTrouble).length;
-  const all = plural(pipelines.length, "pipeline");
-  if (troubled > 0) return reading("pipelines", "warn", `${troubled} of ${all} in trouble`);
-  return reading("pipelines", pipelines.length > 0 ? "good" : "quiet", all);
+/**
+ * @param {string} noun
+ * @param {{standing: import("./widgets.js").Verdict}[]} subjects
+ */
+function troubleReading(noun, subjects) {
+  const troubled = subjects.filter(needsAttention).length;
+  const all = plural(subjects.length, noun);
+  if (troubled > 0) return reading(noun, "warn", `${troubled} of ${all} in trouble`);
+  return reading(noun, subjects.length > 0 ? "good" : "quiet", all);
 }
 
 /** @param {Api.NodeStatus[]} nodes */
@@ -48,7 +58,8 @@ function nodesReading(nodes) {
   const all = plural(nodes.length, "node");
   if (nodes.length === 0) return reading("nodes", "quiet", all);
   if (ready === nodes.length) return reading("nodes", "good", `${all} ready`);
-  return reading("nodes", tones.includes("bad") ? "bad" : "warn", `${all}: ${tallyNodes(nodes)}`);
+  const worst = tones.find((tone) => tone === "bad") ?? tones.find((tone) => tone === "warn");
+  return reading("nodes", worst ?? (ready > 0 ? "good" : "quiet"), `${all}: ${tallyNodes(nodes)}`);
 }
 
 /**

@@ -2,8 +2,6 @@
 
 /** @typedef {import("./widgets.js").Verdict} Verdict */
 
-const URGENCY = { bad: 0, warn: 1, move: 2, info: 2, quiet: 2, good: 2 };
-
 /**
  * @param {Api.PipelineStatus} pipeline
  * @returns {Verdict}
@@ -19,22 +17,13 @@ export function pipelineHealth({ state, problems, finding, figures, deployment }
   return { label: "On time", tone: "good" };
 }
 
-/** @param {Api.PipelineStatus} pipeline */
-export function isInTrouble(pipeline) {
-  return URGENCY[pipelineHealth(pipeline).tone] < URGENCY.good;
-}
-
-/** @param {Api.PipelineStatus[]} pipelines By name, which stays the order among equals. */
-export function troubledFirst(pipelines) {
-  return [...pipelines].sort((a, b) => URGENCY[pipelineHealth(a).tone] - URGENCY[pipelineHealth(b).tone]);
-}
-
 /** @type {Record<string, Verdict>} */
 const NODE_STATES = {
   NODE_STATE_READY: { label: "ready", tone: "good" },
   NODE_STATE_DRAINED: { label: "drained", tone: "warn" },
   NODE_STATE_DISCONNECTED: { label: "disconnected", tone: "bad" },
   NODE_STATE_LOST: { label: "lost", tone: "bad" },
+  NODE_STATE_REMOVED: { label: "removed", tone: "quiet" },
 };
 
 /**
@@ -45,13 +34,19 @@ export function nodeHealth({ state }) {
   return NODE_STATES[state] ?? { label: "unknown", tone: "quiet" };
 }
 
+/** @param {Api.NodeStatus | undefined} node */
+export function isAway(node) {
+  return node !== undefined && node.state !== "NODE_STATE_READY" && node.state !== "NODE_STATE_DRAINED";
+}
+
 /**
  * Such as "40 ready, 2 lost".
  * @param {Api.NodeStatus[]} nodes
  */
 export function tallyNodes(nodes) {
-  const byState = Map.groupBy(nodes, (node) => nodeHealth(node).label);
-  return [...byState].map(([label, group]) => `${group.length} ${label}`).join(", ");
+  const byState = Map.groupBy(nodes, ({ state }) => state);
+  const groups = [...byState.values()].sort((a, b) => b.length - a.length);
+  return groups.map((group) => `${group.length} ${nodeHealth(group[0]).label}`).join(", ");
 }
 
 /** @type {Record<string, Verdict | undefined>} */

@@ -1,13 +1,17 @@
+import { attentionView } from "./attention-list.js";
 import { breakdownView } from "./breakdown.js";
 import { cpuView } from "./cpu-chart.js";
 import { decisionView } from "./decision-panel.js";
 import { connectionView, fleetView } from "./header.js";
-import { troubledFirst } from "./health.js";
+import { instancesView } from "./instance-grid.js";
 import { latencyView } from "./latency-chart.js";
 import { mapView } from "./map.js";
+import { overview } from "./overview.js";
 import { pickerView } from "./picker.js";
-import { currentRoute, linkTo } from "./route.js";
-import { show, store } from "./store.js";
+import { revisionsView } from "./revision-list.js";
+import { rolloutView } from "./rollout-card.js";
+import { addressOf, currentRoute, linkToDecision } from "./route.js";
+import { failingFeed, show, store } from "./store.js";
 import { summaryView } from "./summary.js";
 import { timelineView } from "./timeline.js";
 import { tunerView } from "./tuner-chart.js";
@@ -17,6 +21,10 @@ mount("picker", pickerView);
 mount("fleet", fleetView);
 mount("connection", connectionView);
 mount("summary", summaryView);
+mount("rollout", rolloutView);
+mount("revisions", revisionsView);
+mount("attention", attentionView);
+mount("instances", instancesView);
 mount("map", mapView);
 mount("latency", latencyView);
 mount("cpu", cpuView);
@@ -32,7 +40,10 @@ function followRoute() {
   const route = currentRoute();
   const previous = store.opened?.id ?? "";
   const focused = document.activeElement;
+  const { selection } = store;
   show(route);
+  // A link far down in one view leads to the top of the next.
+  if (store.selection !== selection) for (const pane of [window, document.querySelector("main")]) pane?.scrollTo(0, 0);
   document.title = route.pipeline ? `${route.pipeline} · Weir` : "Weir";
   panel.hidden = !route.decision;
   if (route.decision === previous) return;
@@ -52,19 +63,20 @@ function chooseMissingPipeline() {
   const chosen =
     decision && !store.opened?.feed.error
       ? store.opened?.feed.value?.decision.pipeline
-      : troubledFirst(store.pipelines.value ?? [])[0]?.deployment.pipeline.name;
+      : overview.value?.pipelines[0]?.name;
   if (!chosen) return;
-  history.replaceState(null, "", linkTo(chosen, decision));
+  history.replaceState(null, "", addressOf({ pipeline: chosen, decision }));
   followRoute();
 }
 
 afterEachUpdate(() => {
   chooseMissingPipeline();
-  document.body.classList.toggle("is-stale", store.selection.status.error !== undefined);
+  document.body.classList.toggle("is-stale", failingFeed() !== undefined);
+  document.body.classList.toggle("is-stamped", store.selection.stamped !== undefined);
   document.body.classList.toggle("has-pipeline", store.selection.pipeline !== undefined);
 });
 addEventListener("hashchange", followRoute);
 addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.defaultPrevented && store.opened) location.hash = linkTo(store.selection.name);
+  if (event.key === "Escape" && !event.defaultPrevented && store.opened) location.hash = linkToDecision("");
 });
 followRoute();

@@ -74,9 +74,11 @@ function isDeadLetters({ outputs }) {
  * @param {boolean} isOnlyInput
  */
 function eventsPerSecond(stream, measured, isOnlyInput) {
-  if (isOnlyInput) return measured.get(stream.to)?.processedPerSecond;
+  if (stream.crossing?.perSecond !== undefined) return stream.crossing.perSecond;
+  if (isOnlyInput && !stream.crossing) return measured.get(stream.to)?.processedPerSecond;
   const sender = measured.get(stream.from);
-  const share = entry(sender?.outputShares, stream.to) ?? (isDeadLetters(stream) ? undefined : 1);
+  const share =
+    entry(sender?.outputShares, stream.crossing?.receiver ?? stream.to) ?? (isDeadLetters(stream) ? undefined : 1);
   return sender && share !== undefined ? sender.processedPerSecond * (sender.selectivity ?? 1) * share : undefined;
 }
 

@@ -2,12 +2,14 @@
 
 import { entry } from "./api.js";
 import { h } from "./dom.js";
-import { bytes, count, enumName, memory, millicores, moment, plural, rate, shorten } from "./format.js";
-import { hasMoved, nodeHealth, tallyNodes } from "./health.js";
+import { bytes, count, enumName, labelList, memory, millicores, moment, plural, rate, shorten } from "./format.js";
+import { isAway, nodeHealth, tallyNodes } from "./health.js";
+import { ALL_INSTANCES, allInstancesLane, withFarEnds } from "./map-crossings.js";
 import { CHIP_HEIGHT, layOut, siteOf } from "./map-layout.js";
 import { Motion } from "./map-motion.js";
 import { drawStreams } from "./map-streams.js";
-import { linkTo } from "./route.js";
+import { overview } from "./overview.js";
+import { linkToDecision, splitName } from "./route.js";
 import { store } from "./store.js";
 import { cardHeader, cssPercent, dot, icon, placeholder, prose } from "./widgets.js";
 
@@ -23,15 +25,23 @@ const motion = new Motion();
 
 /** @type {import("./views.js").View} */
 export function mapView({ width, redraw }) {
-  const { status, pipeline } = store.selection;
+  const { name, status, isStamped, isFleetWide, pipeline: own } = store.selection;
+  if (isStamped && !isFleetWide) return undefined;
+  const pipeline = own && withFarEnds(own);
   const header = cardHeader("Placement", pipeline ? "operators on their nodes" : "sites and nodes", lastMove());
   motion.observe(pipeline?.deployment);
-  if (!status.value?.nodes.length) return [header, placeholder(status, "No agent has connected yet.")];
+  if (!status.value) return [header, placeholder(status, "")];
 
   const arrivals = Object.entries(pipeline?.deployment.operators ?? {}).flatMap(([operator, { node, move }]) =>
     move && move.to !== node ? [{ operator, node: move.to }] : [],
   );
-  const layout = layOut(status.value.nodes, pipeline?.deployment, [...arrivals, ...motion.trails], width - GUTTER);
+  const ghosts = [...arrivals, ...motion.trails];
+  const nodes = nodesInSight(pipeline?.deployment, ghosts);
+  if (nodes.length === 0) {
+    const { site } = splitName(name);
+    return [header, placeholder(overview, site ? `No node has joined at ${site} yet.` : "No agent has connected yet.")];
+  }
+  const layout = layOut(nodes, pipeline?.deployment, ghosts, width - GUTTER);
   const drawing = pipeline && graph(pipeline, layout, arrivals);
   if (motion.isSliding) redraw();
   return [
@@ -48,12 +58,29 @@ export function mapView({ width, redraw }) {
   ];
 }
 
+/**
+ * The whole fleet or, for a part of a pipeline with `for_each`, only what is near it.
+ * @param {Api.Deployment | undefined} deployment
+ * @param {import("./map-layout.js").Ghost[]} ghosts
+ */
+function nodesInSight(deployment, ghosts) {
+  const { status, nodes, part, isFleetWide } = store.selection;
+  const all = [...nodes.values()];
+  const used = new Set([...Object.values(deployment?.operators ?? {}), ...ghosts].map(({ node }) => node));
+  if (part?.site) return all.filter((node) => used.has(node.name) || status.value?.nearby?.includes(node));
+  if (!isFleetWide || !deployment) return all;
+  const sites = new Set(all.filter(({ name }) => used.has(name)).map(siteOf));
+  const senders = status.value?.rollout?.instances.filter(({ site, revision }) => site && revision !== "0") ?? [];
+  const near = all.filter((node) => sites.has(siteOf(node)));
+  return used.has(ALL_INSTANCES) ? [allInstancesLane(senders.length), ...near] : near;
+}
+
 function lastMove() {
-  const move = store.selection.moves.decisions.find(hasMoved);
+  const [move] = store.selection.ownMoves;
   if (!move) return undefined;
   return h(
     "a",
-    { class: "last-move", href: linkTo(move.pipeline, move.id) },
+    { class: "last-move", href: linkToDecision(move.id) },
     icon("move"),
     h("span", { class: "what" }, `${moment(move.time)} `, prose(move.headline)),
     h("strong", {}, "Why?"),
@@ -65,6 +92,7 @@ function lastMove() {
  * @param {Api.PipelineStatus | undefined} pipeline
  */
 function siteBox({ name, top, height, lanes, others }, pipeline) {
+  const isReal = lanes[0].node.name !== ALL_INSTANCES;
   return h(
     "div",
     { key: name, class: "site", "data-site": name, style: { top: `${top}px`, height: `${height}px` } },
@@ -72,7 +100,7 @@ function siteBox({ name, top, height, lanes, others }, pipeline) {
       "h3",
       {},
       h("span", { class: "site-name" }, name),
-      h("span", { class: "muted" }, "site", others.length > 0 && ` · also ${tallyNodes(others)}`),
+      isReal && h("span", { class: "muted" }, "site", others.length > 0 && ` · also ${tallyNodes(others)}`),
     ),
     lanes.map((lane) => laneBox(lane, top, pipeline)),
   );
@@ -84,12 +112,18 @@ function siteBox({ name, top, height, lanes, others }, pipeline) {
  * @param {Api.PipelineStatus | undefined} pipeline
  */
 function laneBox({ node, top, height, isIdle }, siteTop, pipeline) {
+  const style = { top: `${top - siteTop}px`, height: `${height}px` };
+  if (node.name === ALL_INSTANCES) {
+    const caption = h("p", { class: "node-name" }, h("strong", {}, "instances"));
+    return h("div", { key: node.name, class: "lane is-many", style }, h("div", { class: "node" }, caption));
+  }
   const { label, tone } = nodeHealth(node);
   const capacity = node.capacity?.millicores ?? node.agent?.capacityMillicores;
   const worker = pipeline?.metrics?.workers.find((worker) => worker.node === node.name);
   const facts = [
     `${node.name}: ${label}, ${millicores(capacity)} of CPU`,
     node.capacity && `${memory(Number(node.capacity.memoryBytes))} of memory`,
+    labelList(node.labels),
     worker &&
       `this pipeline uses ${millicores(worker.usedMillicores)} of its limit of ${millicores(worker.limitMillicores)}`,
   ];
@@ -99,7 +133,7 @@ function laneBox({ node, top, height, isIdle }, siteTop, pipeline) {
       key: node.name,
       class: `lane ${tone === "good" ? "" : `is-${tone}`}`,
       "data-node": node.name,
-      style: { top: `${top - siteTop}px`, height: `${height}px` },
+      style,
     },
     h(
       "div",
@@ -109,7 +143,7 @@ function laneBox({ node, top, height, isIdle }, siteTop, pipeline) {
         "p",
         { class: "muted" },
         label,
-        capacity !== undefined && tone !== "bad" && ` · ${plural(capacity / 1000, "core")}`,
+        capacity !== undefined && !isAway(node) && ` · ${plural(capacity / 1000, "core")}`,
       ),
       !isIdle && worker && capacity ? meter(worker, capacity) : undefined,
     ),
@@ -201,7 +235,7 @@ function ghost(key, kind, operator, outline, actual, width) {
  * @param {Position} position
  * @param {Layout} layout
  */
-function chip({ deployment, workers, metrics }, { name, kind, pin }, { x, y }, { chipWidth: width, nodeOf }) {
+function chip({ deployment, workers, metrics }, { name, kind, pin, farLink }, { x, y }, { chipWidth: width, nodeOf }) {
   const node = nodeOf(name);
   const { held, move } = entry(deployment.operators, name) ?? {};
   const error = entry(entry(workers, node)?.operators, name)?.error;
@@ -209,7 +243,7 @@ function chip({ deployment, workers, metrics }, { name, kind, pin }, { x, y }, {
   const hasMoved = move !== undefined || motion.trails.some(({ operator }) => operator === name);
   const tag = error ? "problem" : move ? "moving" : held ? "held" : "";
   const facts = [
-    `${name} (${kind}) on ${node}`,
+    node === ALL_INSTANCES ? `${name}, ${kind}` : `${name} (${kind}) on ${node}`,
     pin && "pinned to this node",
     held && "held here by a user, until `weir release`",
     move && `moving from ${move.from} to ${move.to}: ${enumName(move.phase, "MOVE_PHASE_")}`,
@@ -220,11 +254,14 @@ function chip({ deployment, workers, metrics }, { name, kind, pin }, { x, y }, {
   ].filter(Boolean);
   const tagWidth = tag.length * NOTE_CHARACTER_WIDTH + 12;
   return h(
-    "g",
+    farLink ? "a" : "g",
     {
       key: name,
-      class: ["operator", hasMoved && "has-moved", error && "has-problem"].filter(Boolean).join(" "),
-      role: "img",
+      class: ["operator", farLink && "is-far", hasMoved && "has-moved", error && "has-problem"]
+        .filter(Boolean)
+        .join(" "),
+      role: !farLink && "img",
+      href: farLink,
       transform: `translate(${x} ${y - CHIP_HEIGHT / 2})`,
       "data-operator": name,
       "data-node": node,

@@ -1,9 +1,11 @@
 // Chooses a pipeline from a list that can be searched, with those in trouble first.
+// Instances are folded under their pipeline until a search asks for them.
 
 import { h } from "./dom.js";
-import { duration } from "./format.js";
-import { pipelineHealth, troubledFirst } from "./health.js";
+import { duration, plural } from "./format.js";
+import { overview } from "./overview.js";
 import { linkTo } from "./route.js";
+import { mostUrgentFirst } from "./standing.js";
 import { store } from "./store.js";
 import { badge, icon } from "./widgets.js";
 
@@ -12,16 +14,36 @@ const MOST_LISTED = 100;
 /** @type {{query: string, active: string, order: string[]} | undefined} Set while the list is open. */
 let search;
 
-/** @param {Api.PipelineStatus} pipeline */
-const nameOf = (pipeline) => pipeline.deployment.pipeline.name;
+/** @typedef {{name: string, parent?: string, note: string, standing: import("./widgets.js").Verdict}} Choice */
+
+/** @returns {Choice[]} Each pipeline, followed by its instances. */
+function allChoices() {
+  /** @param {import("./standing.js").Part | undefined} part */
+  const p95Of = (part) => duration(part?.status?.figures?.p95Seconds);
+  return (overview.value?.pipelines ?? []).flatMap(({ name, isStamped, parts, instances, standing }) => [
+    { name, note: isStamped ? plural(instances.length, "instance") : p95Of(parts[0]), standing },
+    ...mostUrgentFirst(instances).map((own) => ({
+      name: own.name,
+      parent: name,
+      note: p95Of(own),
+      standing: own.standing,
+    })),
+  ]);
+}
+
+/**
+ * @param {Choice | undefined} choice
+ * @param {string} query
+ */
+function isFound(choice, query) {
+  return choice?.name.toLowerCase().includes(query) && !choice.parent?.toLowerCase().includes(query);
+}
 
 /** @type {import("./views.js").View} */
 export function pickerView({ element, redraw }) {
-  const pipelines = new Map(store.pipelines.value?.map((pipeline) => [nameOf(pipeline), pipeline]));
-
   const open = () => {
     // The order is fixed while the list is open, so that rows do not shift under the pointer.
-    search = { query: "", active: "", order: troubledFirst([...pipelines.values()]).map(nameOf) };
+    search = { query: "", active: "", order: allChoices().map(({ name }) => name) };
     redraw();
     requestAnimationFrame(() => element.querySelector("input")?.focus());
   };
@@ -46,7 +68,7 @@ export function pickerView({ element, redraw }) {
       class: "picker-button",
       "aria-haspopup": "listbox",
       "aria-expanded": String(search !== undefined),
-      disabled: pipelines.size === 0,
+      disabled: !overview.value?.pipelines.length,
       onmousedown: keepFocus,
       onclick: () => (search ? finish() : open()),
     },
@@ -54,17 +76,17 @@ export function pickerView({ element, redraw }) {
     h("strong", {}, store.selection.name || "none"),
     icon("chevron"),
   );
-  return h("div", { onfocusout: closeOnLeaving }, button, search && popover(search, pipelines, finish, redraw));
+  return h("div", { onfocusout: closeOnLeaving }, button, search && popover(search, finish, redraw));
 }
 
 /**
  * @param {NonNullable<typeof search>} state
- * @param {Map<string, Api.PipelineStatus>} pipelines
  * @param {(name?: string) => void} finish
  * @param {() => void} redraw
  */
-function popover(state, pipelines, finish, redraw) {
-  const matches = () => state.order.filter((name) => pipelines.has(name) && name.toLowerCase().includes(state.query));
+function popover(state, finish, redraw) {
+  const choices = new Map(allChoices().map((choice) => [choice.name, choice]));
+  const matches = () => state.order.filter((name) => isFound(choices.get(name), state.query));
   /** @param {string[]} names */
   const activeIndex = (names) => Math.max(0, names.indexOf(state.active));
 
@@ -110,7 +132,7 @@ function popover(state, pipelines, finish, redraw) {
       "ul",
       { id: "pipeline-list", role: "listbox", "aria-label": "Pipelines", tabindex: -1, onmousedown: keepFocus },
       listed.map((name, index) => {
-        const pipeline = /** @type {Api.PipelineStatus} */ (pipelines.get(name));
+        const { parent = "", note, standing } = /** @type {Choice} */ (choices.get(name));
         const isActive = String(index === active);
         return h(
           "li",
@@ -121,13 +143,14 @@ function popover(state, pipelines, finish, redraw) {
             "aria-selected": isActive,
             onclick: () => finish(name),
           },
-          h("span", { class: "name" }, name),
-          h("span", { class: "muted" }, duration(pipeline.figures?.p95Seconds)),
-          badge(pipelineHealth(pipeline)),
+          h("span", { class: "name" }, parent && h("span", { class: "muted" }, parent), name.slice(parent.length)),
+          h("span", { class: "muted" }, note),
+          badge(standing),
         );
       }),
     ),
-    found.length === 0 && h("p", {}, "No pipeline has that in its name."),
+    !state.query && choices.size > found.length && h("p", {}, "Type a site's name to find its instances."),
+    found.length === 0 && h("p", {}, "No pipeline or site has that in its name."),
     found.length > listed.length && h("p", {}, `${found.length - listed.length} more. Type to narrow the list.`),
   );
 }

@@ -2,9 +2,8 @@
 
 import { h } from "./dom.js";
 import { clock } from "./format.js";
-import { hasMoved } from "./health.js";
 import { linearScale, runsOf, timeTicks, xAxis } from "./plot.js";
-import { linkTo } from "./route.js";
+import { linkToDecision } from "./route.js";
 import { store } from "./store.js";
 
 /** @typedef {import("./dom.js").Content} Content */
@@ -124,8 +123,8 @@ export class TimeChart {
 
   #moveMarks() {
     const [start, end] = this.extent;
-    const moves = store.selection.moves.decisions.filter((move) => hasMoved(move) && Date.parse(move.time) >= start);
-    return moves.reverse().map(({ id, pipeline, time, headline }) => {
+    const moves = store.selection.ownMoves.filter((move) => Date.parse(move.time) >= start);
+    return moves.reverse().map(({ id, time, headline }) => {
       const label = `${clock(time)}: ${headline.replaceAll("`", "")}`;
       const x = this.x(Math.min(end, Date.parse(time)));
       return h(
@@ -133,7 +132,7 @@ export class TimeChart {
         {
           key: id,
           class: "move-mark",
-          href: linkTo(pipeline, id),
+          href: linkToDecision(id),
           "aria-label": label,
           "aria-current": store.opened?.id === id && "true",
         },

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { duration, isKnown, moment } from "./format.js";
 import { EFFECTS, OUTCOMES } from "./health.js";
-import { linkTo } from "./route.js";
+import { linkToDecision, splitName } from "./route.js";
 import { store } from "./store.js";
 import { badge, icon, placeholder, prose } from "./widgets.js";
 
@@ -88,7 +88,7 @@ function entry(decision) {
     { key: id },
     h(
       "a",
-      { class: `entry is-${kind}`, href: linkTo(pipeline, id), "aria-current": store.opened?.id === id && "true" },
+      { class: `entry is-${kind}`, href: linkToDecision(id), "aria-current": store.opened?.id === id && "true" },
       h("span", { class: "symbol" }, icon(kind)),
       h("span", { class: "headline" }, prose(headline)),
       h(
@@ -96,6 +96,7 @@ function entry(decision) {
         { class: "meta" },
         h("time", { datetime: time }, moment(time)),
         !store.selection.name && h("span", { key: "pipeline" }, pipeline),
+        store.selection.isStamped && h("strong", {}, splitName(pipeline).site || "fleet-wide"),
         pauses.length > 0 && h("span", { key: "pause" }, `paused ${duration(Math.max(...pauses))}`),
         decisionBadges(decision),
       ),

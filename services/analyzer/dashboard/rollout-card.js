@@ -1,0 +1,69 @@
+// How far the newest revision of a pipeline with `for_each` has got.
+
+import { h } from "./dom.js";
+import { duration, plural } from "./format.js";
+import { noticeList } from "./notices.js";
+import { INSTANCE_STATES } from "./standing.js";
+import { store } from "./store.js";
+import { badge, cardHeader, legend } from "./widgets.js";
+
+/** @type {Record<string, import("./widgets.js").Verdict | undefined>} */
+const ROLLOUT_STATES = {
+  ROLLOUT_STATE_PROGRESSING: { label: "Rolling out", tone: "info" },
+  ROLLOUT_STATE_COMPLETE: { label: "Complete", tone: "good" },
+  ROLLOUT_STATE_HALTED: { label: "Halted", tone: "bad" },
+  ROLLOUT_STATE_INCOMPLETE: { label: "Incomplete", tone: "bad" },
+};
+
+export function rolloutView() {
+  const { stamped } = store.selection;
+  if (!stamped) return undefined;
+  const { name, rollout, revisions } = stamped;
+  const places = rollout.instances.filter(({ site }) => site);
+  const byState = Map.groupBy(places, ({ state }) => state);
+  const shares = Object.entries(INSTANCE_STATES).flatMap(([state, verdict]) => {
+    const amount = byState.get(state)?.length;
+    return verdict && amount ? [{ label: verdict.label.toLowerCase(), tone: verdict.tone, amount }] : [];
+  });
+  const current = byState.get("INSTANCE_STATE_CURRENT")?.length ?? 0;
+  const progress = `Revision ${rollout.revision} runs on ${current} of ${plural(places.length, "instance")}`;
+  const halt = `${rollout.haltReason}. Go back with \`weir rollback ${name}\`, or go on with \`weir apply --retry\`.`;
+  return [
+    cardHeader("Rollout", policy(revisions.at(-1)?.pipeline.rollout)),
+    h("p", { class: "progress-line" }, h("strong", {}, progress), badge(ROLLOUT_STATES[rollout.state])),
+    h(
+      "div",
+      {
+        class: "progress",
+        role: "progressbar",
+        "aria-label": progress,
+        "aria-valuenow": current,
+        "aria-valuemax": places.length,
+      },
+      shares.map(({ label, tone, amount }) =>
+        h("span", { key: label, class: tone, style: { "flex-grow": String(amount) } }),
+      ),
+    ),
+    legend(
+      shares.map(({ label, tone, amount }) => ({
+        swatch: `block ${tone}`,
+        label: [h("strong", {}, String(amount)), " ", label],
+      })),
+    ),
+    rollout.haltReason && noticeList([{ tone: "bad", label: "Halted", text: halt }]),
+  ];
+}
+
+/**
+ * What the pipeline sets. The defaults are the analyzer's to know.
+ * @param {Api.RolloutPolicy | undefined} rollout
+ */
+function policy(rollout) {
+  const { batch, soakSeconds, maxFailures = 0 } = rollout ?? {};
+  const terms = [
+    batch && `${batch} at a time`,
+    soakSeconds && `each watched for ${duration(soakSeconds)}`,
+    maxFailures > 0 ? `${maxFailures} may fail` : "halts at the first failure",
+  ];
+  return terms.filter(Boolean).join(" · ");
+}

@@ -1,0 +1,166 @@
+// What is known of the pipeline, instance or fleet-wide part that is being looked at.
+
+import { ApiError, call } from "./api.js";
+import { DecisionLog } from "./decision-log.js";
+import { Feed } from "./feed.js";
+import { fleetWideStatus } from "./fleet-wide.js";
+import { hasMoved } from "./health.js";
+import { appliedOf, overview } from "./overview.js";
+import { splitName } from "./route.js";
+import { partOf } from "./standing.js";
+import { redrawAll } from "./views.js";
+
+export const STATUS_MS = 1000;
+const ROLLOUT_MS_PER_INSTANCE = 5;
+
+/**
+ * A pipeline with `for_each` has only its rollout and `revisions` here. How its parts run is in the overview.
+ * @typedef {object} Detail
+ * @property {Api.PipelineStatus} [pipeline]
+ * @property {Api.NodeStatus[]} [nearby]
+ * @property {Api.Rollout} [rollout]
+ * @property {Api.Revision[]} [revisions]
+ */
+
+/** @type {Api.DecisionFilter} */
+let timelineFilter = "DECISION_FILTER_ACTIONS";
+
+export class Selection {
+  /** @type {Feed<Api.History> | undefined} */
+  history;
+  /** @type {Feed<Api.PipelineExplanation> | undefined} */
+  explanation;
+
+  /**
+   * @param {string} name Empty for none.
+   * @param {boolean} wantsFleetWide
+   */
+  constructor(name, wantsFleetWide) {
+    this.name = name;
+    this.wantsFleetWide = wantsFleetWide;
+    /** @type {Feed<Detail>} */
+    this.status = new Feed(
+      (signal) => this.#fetchStatus(signal),
+      (detail) => Math.max(STATUS_MS, ROLLOUT_MS_PER_INSTANCE * (detail?.rollout?.instances.length ?? 0)),
+    );
+    this.moves = new DecisionLog(name, "DECISION_FILTER_MOVES");
+    this.timeline = this.#logFor(timelineFilter);
+  }
+
+  /** Whether the name is that of a pipeline with `for_each`. */
+  get isStamped() {
+    return this.status.value?.revisions !== undefined;
+  }
+
+  /** The pipeline with `for_each`, unless only its fleet-wide part is wanted. */
+  get stamped() {
+    const { rollout, revisions } = this.status.value ?? {};
+    if (!rollout || !revisions || !overview.value || this.isFleetWide) return undefined;
+    return { ...appliedOf(rollout, overview.value), rollout, revisions };
+  }
+
+  get isFleetWide() {
+    return this.wantsFleetWide && this.isStamped && this.place !== undefined;
+  }
+
+  /** Where it stands in its pipeline's rollout. */
+  get place() {
+    return this.status.value?.rollout?.instances.find(({ name }) => name === this.name);
+  }
+
+  /** The one deployment that is being looked at. */
+  get pipeline() {
+    const { pipeline, revisions = [] } = this.status.value ?? {};
+    const brief = this.isFleetWide && overview.value?.statuses.get(this.name);
+    return brief ? fleetWideStatus(brief, revisions, this.history?.value) : pipeline;
+  }
+
+  /** As `pipeline`, but also for what has yet to be deployed. */
+  get part() {
+    const { name, place, pipeline } = this;
+    if ((this.isStamped && !this.isFleetWide) || !(place || pipeline)) return undefined;
+    return partOf(name, place, pipeline, this.nodes);
+  }
+
+  /** All nodes, of which the nearby ones are the most up to date. */
+  get nodes() {
+    const nodes = new Map(overview.value?.nodes);
+    for (const node of this.status.value?.nearby ?? []) nodes.set(node.name, node);
+    return nodes;
+  }
+
+  /** The log of a fleet-wide part also has the moves of its instances. */
+  get ownMoves() {
+    return this.moves.decisions.filter((move) => hasMoved(move) && (!this.name || move.pipeline === this.name));
+  }
+
+  get filter() {
+    return timelineFilter;
+  }
+
+  /** @param {Api.DecisionFilter} filter */
+  setFilter(filter) {
+    if (filter === timelineFilter) return;
+    if (this.timeline !== this.moves) this.timeline.feed.stop();
+    timelineFilter = filter;
+    this.timeline = this.#logFor(filter);
+    redrawAll();
+  }
+
+  stop() {
+    for (const feed of [this.status, this.moves.feed, this.timeline.feed]) feed.stop();
+    this.#stopMeasurements();
+  }
+
+  /** @param {Api.DecisionFilter} filter */
+  #logFor(filter) {
+    return filter === "DECISION_FILTER_MOVES" ? this.moves : new DecisionLog(this.name, filter);
+  }
+
+  /** @param {AbortSignal} signal */
+  async #fetchStatus(signal) {
+    const { name } = this;
+    const isPlain = !this.isStamped && this.part !== undefined;
+    const detail = name ? await detailOf(name, !splitName(name).site && !isPlain, signal) : {};
+    const isDeployed = detail.revisions
+      ? this.wantsFleetWide && detail.rollout?.instances.some((own) => own.name === name && own.revision !== "0")
+      : detail.pipeline !== undefined;
+    if (isDeployed && !signal.aborted) this.#startMeasurements();
+    else this.#stopMeasurements();
+    return detail;
+  }
+
+  #startMeasurements() {
+    const request = { pipeline: this.name };
+    const intervalMs = () => Math.max(STATUS_MS, 1000 * (this.history?.value?.intervalSeconds ?? 0));
+    this.history ??= new Feed((signal) => call("GetHistory", request, signal), intervalMs);
+    this.explanation ??= new Feed((signal) => call("ExplainPipeline", request, signal), intervalMs);
+  }
+
+  #stopMeasurements() {
+    this.history?.stop();
+    this.explanation?.stop();
+    this.history = this.explanation = undefined;
+  }
+}
+
+/**
+ * @param {string} name
+ * @param {boolean} mayBeStamped Then GetStatus could answer with hundreds of instances in full.
+ * @param {AbortSignal} signal
+ * @returns {Promise<Detail>}
+ */
+async function detailOf(name, mayBeStamped, signal) {
+  try {
+    const found = mayBeStamped ? await call("GetRollout", { name }, signal) : undefined;
+    if (found?.rollout.hasForEach) return found;
+    const { pipelines, nodes, rollouts } = await call("GetStatus", { pipeline: name, nearby: true }, signal);
+    const [rollout] = rollouts;
+    // It has been given a `for_each` since the last poll.
+    if (rollout?.hasForEach && rollout.name === name) return await call("GetRollout", { name }, signal);
+    return { pipeline: pipelines.find(({ deployment }) => deployment.pipeline.name === name), nearby: nodes, rollout };
+  } catch (error) {
+    if (error instanceof ApiError && error.isNotFound) return {};
+    throw error;
+  }
+}
