@@ -48,11 +48,11 @@ def chromium() -> Iterator[Browser]:
 class Weir:
     """A `weir` command that runs until it is stopped, with all that it prints in `log`."""
 
-    def __init__(self, log: Path, *arguments: str) -> None:
+    def __init__(self, log: Path, *arguments: str, program: Path | None = None) -> None:
         self.log = log
         with log.open("w") as output:
             self.process = subprocess.Popen(
-                [weir_binary(), *arguments],
+                [program or weir_binary(), *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

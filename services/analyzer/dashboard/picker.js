@@ -4,7 +4,7 @@
 import { h } from "./dom.js";
 import { duration, plural } from "./format.js";
 import { overview } from "./overview.js";
-import { linkTo } from "./route.js";
+import { linkTo, splitName } from "./route.js";
 import { mostUrgentFirst } from "./standing.js";
 import { store } from "./store.js";
 import { badge, icon } from "./widgets.js";
@@ -32,11 +32,15 @@ function allChoices() {
 }
 
 /**
+ * An instance is found by its site, or by its whole name once the query has an `@`.
  * @param {Choice | undefined} choice
  * @param {string} query
  */
 function isFound(choice, query) {
-  return choice?.name.toLowerCase().includes(query) && !choice.parent?.toLowerCase().includes(query);
+  if (!choice) return false;
+  const name = choice.name.toLowerCase();
+  if (!choice.parent || query.includes("@")) return name.includes(query);
+  return query !== "" && splitName(name).site.includes(query);
 }
 
 /** @type {import("./views.js").View} */

@@ -26,7 +26,7 @@ export function rolloutView() {
     return verdict && amount ? [{ label: verdict.label.toLowerCase(), tone: verdict.tone, amount }] : [];
   });
   const current = byState.get("INSTANCE_STATE_CURRENT")?.length ?? 0;
-  const progress = `Revision ${rollout.revision} runs on ${current} of ${plural(places.length, "instance")}`;
+  const progress = `Revision ${rollout.revision} is rolled out to ${current} of ${plural(places.length, "instance")}`;
   const halt = `${rollout.haltReason}. Go back with \`weir rollback ${name}\`, or go on with \`weir apply --retry\`.`;
   return [
     cardHeader("Rollout", policy(revisions.at(-1)?.pipeline.rollout)),

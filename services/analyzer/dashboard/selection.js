@@ -22,8 +22,8 @@ const ROLLOUT_MS_PER_INSTANCE = 5;
  * @property {Api.Revision[]} [revisions]
  */
 
-/** @type {Api.DecisionFilter} */
-let timelineFilter = "DECISION_FILTER_ACTIONS";
+/** @type {Api.DecisionFilter | undefined} */
+let chosenFilter;
 
 export class Selection {
   /** @type {Feed<Api.History> | undefined} */
@@ -44,7 +44,8 @@ export class Selection {
       (detail) => Math.max(STATUS_MS, ROLLOUT_MS_PER_INSTANCE * (detail?.rollout?.instances.length ?? 0)),
     );
     this.moves = new DecisionLog(name, "DECISION_FILTER_MOVES");
-    this.timeline = this.#logFor(timelineFilter);
+    this.filter = filterFor(overview.value?.pipelines.some((own) => own.isStamped && own.name === name));
+    this.timeline = this.#logFor(this.filter);
   }
 
   /** Whether the name is that of a pipeline with `for_each`. */
@@ -94,22 +95,24 @@ export class Selection {
     return this.moves.decisions.filter((move) => hasMoved(move) && (!this.name || move.pipeline === this.name));
   }
 
-  get filter() {
-    return timelineFilter;
-  }
-
   /** @param {Api.DecisionFilter} filter */
   setFilter(filter) {
-    if (filter === timelineFilter) return;
-    if (this.timeline !== this.moves) this.timeline.feed.stop();
-    timelineFilter = filter;
-    this.timeline = this.#logFor(filter);
+    chosenFilter = filter;
+    this.#followFilter(filter);
     redrawAll();
   }
 
   stop() {
     for (const feed of [this.status, this.moves.feed, this.timeline.feed]) feed.stop();
     this.#stopMeasurements();
+  }
+
+  /** @param {Api.DecisionFilter} filter */
+  #followFilter(filter) {
+    if (filter === this.filter) return;
+    if (this.timeline !== this.moves) this.timeline.feed.stop();
+    this.filter = filter;
+    this.timeline = this.#logFor(filter);
   }
 
   /** @param {Api.DecisionFilter} filter */
@@ -122,10 +125,12 @@ export class Selection {
     const { name } = this;
     const isPlain = !this.isStamped && this.part !== undefined;
     const detail = name ? await detailOf(name, !splitName(name).site && !isPlain, signal) : {};
+    if (signal.aborted) return detail;
+    this.#followFilter(filterFor(detail.revisions !== undefined));
     const isDeployed = detail.revisions
       ? this.wantsFleetWide && detail.rollout?.instances.some((own) => own.name === name && own.revision !== "0")
       : detail.pipeline !== undefined;
-    if (isDeployed && !signal.aborted) this.#startMeasurements();
+    if (isDeployed) this.#startMeasurements();
     else this.#stopMeasurements();
     return detail;
   }
@@ -142,6 +147,15 @@ export class Selection {
     this.explanation?.stop();
     this.history = this.explanation = undefined;
   }
+}
+
+/**
+ * The CPU limits of many instances change too often to be read, so their timeline starts with moves.
+ * @param {boolean | undefined} isStamped
+ * @returns {Api.DecisionFilter}
+ */
+function filterFor(isStamped) {
+  return chosenFilter ?? (isStamped ? "DECISION_FILTER_MOVES" : "DECISION_FILTER_ACTIONS");
 }
 
 /**

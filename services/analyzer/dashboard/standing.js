@@ -70,6 +70,10 @@ function standingOf(place, status, nodes) {
   const verdict = place?.state === "INSTANCE_STATE_CURRENT" ? undefined : INSTANCE_STATES[place?.state ?? ""];
   const inRollout = verdict && { ...verdict, reason: place?.reason ?? "" };
   if (inRollout?.tone === "bad") return inRollout;
+  // In a halted rollout, one that waits for a node is reported as held. Its site runs nothing all the same.
+  if (!status && place?.state === "INSTANCE_STATE_HELD") {
+    return { label: "Waiting", tone: "warn", reason: place.reason || "the rollout halted before it was created" };
+  }
   if (!status) return inRollout ?? { label: "Starting", tone: "info", reason: "" };
   const running = runningStanding(status, nodes);
   return needsAttention({ standing: running }) ? running : (inRollout ?? running);

@@ -99,9 +99,7 @@ function rolloutNotices({ revision, haltReason }, { state, reason }) {
   if (!verdict || state === "INSTANCE_STATE_CURRENT") return [];
   const usual = {
     INSTANCE_STATE_QUEUED: "its turn has not come yet",
-    INSTANCE_STATE_UPDATING: haltReason
-      ? "the rollout has halted, and it is being settled"
-      : "it is being rolled out here",
+    INSTANCE_STATE_UPDATING: haltReason ? `the rollout has halted, since ${haltReason}` : "its turn has come",
     INSTANCE_STATE_HELD: `the rollout halted before its turn, since ${haltReason}`,
   }[state];
   const label = `Revision ${revision}: ${verdict.label.toLowerCase()}`;
