@@ -4,13 +4,12 @@ import json
 import os
 import shutil
 import sys
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import pytest
 import weir
 from pipelines import counting
-from processes import ANY_PORT, REPOSITORY, WEIR, eventually, run, service, started
+from processes import ANY_PORT, REPOSITORY, WEIR, eventually, run, secure_services, service, started
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -82,9 +81,6 @@ def identities(tmp_path_factory):
 @pytest.fixture(scope="session")
 def secure_analyzer(identities, tmp_path_factory):
     """The address of an analyzer under mutual TLS, with the other services and no agent."""
-    tls = ["--tls-dir", identities / "service"]
-    with ExitStack() as services:
-        options = ["--data-dir", tmp_path_factory.mktemp("analyzer")]
-        for role in ("monitor", "planner", "tuner"):
-            options += [f"--{role}", services.enter_context(service(role, *tls))]
-        yield services.enter_context(service("analyzer", *tls, *options))
+    directory = tmp_path_factory.mktemp("analyzer")
+    with secure_services(identities / "service", "--data-dir", directory) as address:
+        yield address

@@ -4,7 +4,7 @@ import os
 import select
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
@@ -42,6 +42,16 @@ def service(role, *arguments):
     """Gives its address."""
     with started(role, "--listen", ANY_PORT, *arguments) as line:
         yield line.removeprefix("listening on ").strip()
+
+
+@contextmanager
+def secure_services(identity, *options):
+    """The four services under mutual TLS. `options` are the analyzer's, whose address it gives."""
+    tls = ["--tls-dir", identity]
+    with ExitStack() as services:
+        for role in ("monitor", "planner", "tuner"):
+            options += (f"--{role}", services.enter_context(service(role, *tls)))
+        yield services.enter_context(service("analyzer", *tls, *options))
 
 
 def eventually(condition):

@@ -1,17 +1,19 @@
-"""Every method of the Python clients, against `weir up`."""
+"""Every method of the Python clients, against real services."""
 
 import json
 import os
 import signal
 import sys
+import time
 from contextlib import closing, suppress
 from itertools import islice
 
 import pytest
 import weir
 from pipelines import chain, counting
-from processes import PATIENCE_SECONDS, REPOSITORY, WEIR, eventually, run
+from processes import PATIENCE_SECONDS, REPOSITORY, WEIR, eventually, run, secure_services, service
 from weir.v1 import analyzer_pb2 as pb
+from weir.v1 import rollout_pb2
 from weir.v1.planner_pb2 import VERDICT_FEASIBLE
 
 NODES = ["cloud-1", "edge-1", "edge-2"]
@@ -48,6 +50,78 @@ def test_a_pipeline_from_start_to_end(analyzer):
     with pytest.raises(weir.errors.NotFound) as caught:
         analyzer.get_status("life")
     assert caught.value.resource.resource_name == "life"
+
+
+def test_a_gateway_joins_gets_its_instance_and_is_removed(identities, tmp_path):
+    def watching(path):
+        source = {"path": path, "rate": 100, "loop": True}
+        operators = [
+            {"name": "in", "kind": "file-source", "pin": "role=plc", "config": source},
+            {"name": "floor", "kind": "annotate", "config": {"key": "sensor", "table": "t.csv"}},
+            {"name": "out", "kind": "file-sink", "config": {"path": "${site}-out.jsonl"}},
+        ]
+        return {
+            "name": "watch",
+            "for_each": {"labels": {"kind": "factory"}},
+            "rollout": {"soak_seconds": 0},
+            "operators": operators,
+            "streams": [{"from": "in", "to": "floor"}, {"from": "floor", "to": "out"}],
+        }
+
+    def instance():
+        [only] = admin.get_rollout("watch").rollout.instances
+        return rollout_pb2.InstanceState.Name(only.state).split("_")[-1], only.revision
+
+    files = tmp_path / "files"
+    agent = ["--data-dir", tmp_path / "agent", "--allow-path", files]
+    # Under root, workers would otherwise run as a user that cannot reach `tmp_path`.
+    agent += ["--worker-user", f"{os.getuid()}:{os.getgid()}"]
+    files.mkdir()
+    (files / "lyon.jsonl").write_text('{"sensor": "boiler"}\n')
+    (files / "t.csv").write_text("sensor,floor\nboiler,cellar\n")
+    good, bad = watching("${site}.jsonl"), watching("/outside/${site}.jsonl")
+    lyon = {"name": "lyon", "kind": "SITE_KIND_EDGE", "labels": {"kind": "factory"}}
+    far = {"name": "far", "kind": "SITE_KIND_CLOUD"}
+    fleet = {"sites": [lyon, far], "nodes": [{"name": "far-1", "site": "far"}]}
+    options = ["--data-dir", tmp_path / "store", "--ca-dir", identities]
+
+    with (
+        secure_services(identities / "service", *options) as address,
+        weir.Analyzer(address, tls_dir=identities / "admin") as admin,
+    ):
+        preview = admin.apply([good], fleet=fleet, files_from=files, dry_run=True)
+        assert preview.fleet_differences and preview.pipelines[0].to_create == ["watch@lyon"]
+        assert not admin.get_status().rollouts
+        admin.apply([good], fleet=fleet, files_from=files)
+        assert instance() == ("WAITING", 0)
+
+        invited = admin.invite_node("gw", site="lyon", labels={"role": "plc"}, valid_for_seconds=60)
+        assert invited.expires_at.seconds < time.time() + 120
+        with service("agent", "--analyzer", address, "--join", invited.token, *agent):
+            eventually(lambda: instance() == ("CURRENT", 1))
+            assert first_record(admin, "watch@lyon", "floor")["floor"] == "cellar"
+            whole, narrow = admin.get_status(), admin.get_status("watch", brief=True, nearby=True)
+            assert [node.name for node in whole.nodes] == ["far-1", "gw"]
+            assert [(node.name, node.labels["role"]) for node in narrow.nodes] == [("gw", "plc")]
+            assert whole.pipelines[0].workers and not narrow.pipelines[0].workers
+
+            admin.apply([bad], files_from=files)
+            eventually(lambda: admin.get_rollout("watch").rollout.halt_reason)
+            assert instance() == ("FAILED", 1)
+            assert admin.rollback("watch", to_revision=1, dry_run=True).change.revision == 3
+            assert len(admin.get_rollout("watch").revisions) == 2
+            assert admin.rollback("watch").restores == 1
+            eventually(lambda: instance() == ("CURRENT", 3))
+
+            with pytest.raises(weir.errors.AlreadyExists):
+                admin.invite_node("gw", site="lyon")
+            with pytest.raises(weir.errors.FailedPrecondition, match="cannot leave"):
+                admin.remove_node("gw")
+            assert "watch@lyon/in" in admin.remove_node("gw", force=True).staying
+            assert admin.get_status().nodes[1].state == pb.NODE_STATE_REMOVED
+
+        [pruned] = admin.apply(prune=True).pipelines
+        assert (pruned.name, pruned.result) == ("watch", pb.APPLY_RESULT_DELETED)
 
 
 def test_small_pages_add_up_to_the_whole(analyzer):

@@ -57,6 +57,10 @@ class FailedPrecondition(ApiError):
     """The present state rules it out, and nothing changed. See `precondition_violations`."""
 
 
+class AlreadyExists(ApiError):
+    """A node has that name, and must be removed first."""
+
+
 class Aborted(ApiError):
     """A change began, failed, and was undone."""
 
@@ -89,6 +93,7 @@ _BY_CODE: dict[grpc.StatusCode, type[ApiError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidArgument,
     grpc.StatusCode.NOT_FOUND: NotFound,
     grpc.StatusCode.FAILED_PRECONDITION: FailedPrecondition,
+    grpc.StatusCode.ALREADY_EXISTS: AlreadyExists,
     grpc.StatusCode.ABORTED: Aborted,
     grpc.StatusCode.PERMISSION_DENIED: PermissionDenied,
     grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhausted,

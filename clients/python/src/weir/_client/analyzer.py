@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -12,7 +12,7 @@ from weir._client.channel import StrPath
 from weir._client.decision_watch import DecisionWatch
 from weir._client.messages import Json, to_message
 from weir.v1 import analyzer_pb2 as pb
-from weir.v1 import files_pb2
+from weir.v1 import files_pb2, fleet_pb2
 from weir.v1.pipeline_pb2 import Pipeline
 from weir.v1.watch_pb2 import LogLine, Tap, TappedEvent
 
@@ -38,15 +38,48 @@ class Analyzer(Client):
         With `files_from`, the files that its operators carry are read from that directory, and
         uploaded unless the analyzer has them. Without it, each operator's `files` stays as it is.
         """
-        message = to_message(Pipeline, pipeline)
-        paths = {} if files_from is None else carried.attach_files(message, Path(files_from))
-        if paths and not dry_run:
-            self._upload_missing(paths)
+        [message] = self._with_files([pipeline], files_from, dry_run)
         request = pb.ApplyPipelineRequest(pipeline=message, dry_run=dry_run)
         return self._call("ApplyPipeline", request, pb.ApplyPipelineResponse, _CHANGE_SECONDS)
 
+    def apply(
+        self,
+        pipelines: Iterable[Pipeline | Json] = (),
+        *,
+        fleet: fleet_pb2.Fleet | Json | None = None,
+        files_from: StrPath | None = None,
+        prune: bool = False,
+        dry_run: bool = False,
+        retry: bool = False,
+    ) -> pb.ApplyResponse:
+        """Stores pipelines and a fleet, all or nothing. `get_rollout` follows what comes of it.
+
+        `prune` deletes every pipeline that is not given and, with a `fleet`, what that does not
+        list. `retry` goes on with a halted rollout. `files_from` is as for `apply_pipeline`.
+        """
+        request = pb.ApplyRequest(
+            fleet=None if fleet is None else to_message(fleet_pb2.Fleet, fleet),
+            pipelines=self._with_files(pipelines, files_from, dry_run),
+            prune=prune,
+            dry_run=dry_run,
+            retry=retry,
+        )
+        return self._call("Apply", request, pb.ApplyResponse, _CHANGE_SECONDS)
+
+    def get_rollout(self, name: str) -> pb.GetRolloutResponse:
+        """How far a pipeline's newest revision has got, and the revisions that are kept."""
+        return self._call("GetRollout", pb.GetRolloutRequest(name=name), pb.GetRolloutResponse)
+
+    def rollback(
+        self, name: str, *, to_revision: int | None = None, dry_run: bool = False
+    ) -> pb.RollbackResponse:
+        """Stores an earlier revision as the newest, by default the last good one that differs.
+        Like `apply`, it does not wait for the rollout."""
+        request = pb.RollbackRequest(name=name, to_revision=to_revision, dry_run=dry_run)
+        return self._call("Rollback", request, pb.RollbackResponse, _CHANGE_SECONDS)
+
     def delete_pipeline(self, name: str) -> pb.DeletePipelineResponse:
-        """Stops a pipeline, and drops its state and the events on their way."""
+        """Stops a pipeline and its instances, and drops their state and the events on their way."""
         request = pb.DeletePipelineRequest(name=name)
         return self._call("DeletePipeline", request, pb.DeletePipelineResponse, _CHANGE_SECONDS)
 
@@ -68,9 +101,35 @@ class Analyzer(Client):
         request = pb.DrainNodeRequest(node=node, undo=undo, lost=lost)
         return self._call("DrainNode", request, pb.DrainNodeResponse, _CHANGE_SECONDS)
 
-    def get_status(self, pipeline: str = "") -> pb.GetStatusResponse:
-        """The fleet, with one pipeline or all."""
-        return self._call("GetStatus", pb.GetStatusRequest(pipeline=pipeline), pb.GetStatusResponse)
+    def invite_node(
+        self,
+        name: str,
+        *,
+        site: str = "",
+        labels: Mapping[str, str] | None = None,
+        valid_for_seconds: float | None = None,
+    ) -> fleet_pb2.InviteNodeResponse:
+        """Makes the `token` with which one gateway joins, once, by default within an hour."""
+        request = fleet_pb2.InviteNodeRequest(
+            name=name, site=site, labels=labels, valid_for_seconds=valid_for_seconds
+        )
+        return self._call("InviteNode", request, fleet_pb2.InviteNodeResponse, _CHANGE_SECONDS)
+
+    def remove_node(self, name: str, *, force: bool = False) -> pb.RemoveNodeResponse:
+        """Revokes a node and frees its name. A connected one is drained first, unless `force`."""
+        request = pb.RemoveNodeRequest(name=name, force=force)
+        return self._call("RemoveNode", request, pb.RemoveNodeResponse, _CHANGE_SECONDS)
+
+    def get_status(
+        self, pipeline: str = "", *, brief: bool = False, nearby: bool = False
+    ) -> pb.GetStatusResponse:
+        """The fleet, with one pipeline or all.
+
+        `brief` leaves out links, and each pipeline's metrics, workers and most of its definition.
+        `nearby` keeps only the nodes at the sites that these pipelines use.
+        """
+        request = pb.GetStatusRequest(pipeline=pipeline, brief=brief, nearby=nearby)
+        return self._call("GetStatus", request, pb.GetStatusResponse)
 
     def list_nodes(self, *, page_size: int | None = None) -> Iterator[pb.NodeStatus]:
         """Every node, by name. Pages are fetched as they are needed."""
@@ -194,6 +253,18 @@ class Analyzer(Client):
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
+
+    def _with_files(
+        self, pipelines: Iterable[Pipeline | Json], files_from: StrPath | None, dry_run: bool
+    ) -> list[Pipeline]:
+        messages = [to_message(Pipeline, pipeline) for pipeline in pipelines]
+        paths: dict[str, Path] = {}
+        if files_from is not None:
+            for message in messages:
+                paths |= carried.attach_files(message, Path(files_from))
+        if paths and not dry_run:
+            self._upload_missing(paths)
+        return messages
 
     def _upload_missing(self, paths: dict[str, Path]) -> None:
         request = files_pb2.FindMissingFilesRequest(sha256=paths)
