@@ -62,7 +62,7 @@ enum Command {
     Validate(validate::Validate),
     /// Print JSON Schema for editors
     Schema(validate::Schema),
-    /// Stop a pipeline and forget its state
+    /// Stop a pipeline and all its instances, and forget their state and its revisions
     Delete(manage::Delete),
     /// Show the fleet and its pipelines
     Status(status::Args),

@@ -45,7 +45,7 @@ pub struct Invite {
     /// Where it is [default: as in the fleet, or as the removed node of this name]
     #[arg(long)]
     site: Option<String>,
-    /// A label of its own; those in the fleet come first
+    /// A label of its own; it comes before its site's, and after the node's in a fleet file
     #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
     label: Vec<(String, String)>,
     /// How long the token may stay unused
@@ -66,7 +66,7 @@ impl Invite {
         let pb::InviteNodeResponse { token, site, expires_at } =
             self.client.connect(server).await?.invite_node(request).await?.into_inner();
         let (name, expires_at) = (self.name, expires_at.unwrap_or_default().to_string());
-        let command = format!("weir agent --analyzer {server} --join {token}");
+        let command = format!("weir agent --analyzer {server} --join {token} --data-dir /var/lib/weir");
         let text = format!(
             "{name} may join at {site}, once, until {expires_at}. On the gateway, run:\n\n  {command}\n"
         );

@@ -46,7 +46,7 @@ fn advice_is_approved_once_measured_afterwards_and_replayed_without_an_analyzer(
     );
 
     cluster.apply(&misplaced_pipeline("mode: advise\npause_budget: 5s")).ok();
-    cluster.weir(&["approve", &id(&old)]).fails(1, "stale: it was for revision 1");
+    cluster.weir(&["approve", &id(&old)]).fails(1, "stale: the pipeline was updated since");
     let advice = cluster.decision_when("it is advised anew", |new| moves(new) && new["id"] != old["id"]);
     assert!(advice["seed"].is_u64() && advice["iterations"].as_u64() > Some(0), "{advice:#}");
     let staying = &advice["alternatives"][0];

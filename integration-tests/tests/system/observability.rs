@@ -56,6 +56,8 @@ fn prometheus_scrapes_every_program_as_a_viewer_and_others_get_no_page() {
     let pinned = counts_pipeline("p", "loop: true, rate: 100").replace("mode: advise", "slo: {p95: 1us}");
     fleet.apply(&pinned).ok();
     fleet.weir(&["migrate", "p/count", "--to", "edge-2"]).ok();
+    // It has a rollout, and no instance.
+    fleet.apply(&format!("for_each: {{kind: nowhere}}\n{}", counts_pipeline("q", "rate: 1"))).ok();
 
     let (viewer, rules) = (
         fleet.issue("viewer", "prometheus").display().to_string(),

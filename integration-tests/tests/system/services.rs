@@ -90,7 +90,7 @@ fn programs_started_backwards_find_each_other_and_one_trace_holds_a_decision() {
         "weir-analyzer",
         &analyzer,
         &peers,
-        &["AnalyzerService", "ControlService", "FileService"],
+        &["AnalyzerService", "ControlService", "FileService", "EnrolmentService"],
     ));
 
     // Events flow before the other three exist.

@@ -103,7 +103,7 @@ pub fn restore(backup: &Path, data_dir: &Path, trusts_agents: bool) -> anyhow::R
     store.save(&old, &new)?;
     drop(store);
     fs::rename(path, &target).and_then(|()| sealed::sync(&target))?;
-    Ok(Contents { nodes: new.nodes.len(), pipelines: new.deployments.into_keys().collect() })
+    Ok(Contents { nodes: new.nodes.len(), pipelines: new.names().into_iter().cloned().collect() })
 }
 
 fn open(path: &Path) -> anyhow::Result<Connection> {

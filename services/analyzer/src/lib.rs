@@ -209,10 +209,10 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let enrolment = EnrolmentServiceServer::new(Enrolment { cluster: cluster.clone(), registrar });
     let routes = routes.add_service(enrolment.max_decoding_message_size(LARGEST_ENROLMENT));
     let names = [
-        enrolment_service_server::SERVICE_NAME,
         analyzer_service_server::SERVICE_NAME,
         control_service_server::SERVICE_NAME,
         file_service_server::SERVICE_NAME,
+        enrolment_service_server::SERVICE_NAME,
     ];
     let steer = async {
         tokio::select! {

@@ -206,6 +206,10 @@ pub async fn roll_back(
     cluster: &Cluster,
     request: pb::RollbackRequest,
 ) -> Result<pb::RollbackResponse, Status> {
+    if let Some((pipeline, _)) = request.name.split_once('@') {
+        let why = format!("all instances share their revisions, so roll back `{pipeline:.63}`");
+        return Err(weir_mesh::refusal::bad_field("name", why));
+    }
     cluster.definition(&request.name)?;
     let change = |state: &mut State| declare::roll_back(state, &request, SystemTime::now());
     if !request.dry_run {

@@ -139,13 +139,20 @@ impl Job<'_> {
         let back =
             self.definition(&cluster.state()).and_then(|definition| definition.trials.get(name).cloned());
         let Some(Fallback { record: before, .. }) = back else { return Ok(false) };
-        let restarts = trial::restarts(&*cluster.deployment(name)?, &cluster.statuses.borrow());
+        let (state, first) = (cluster.state(), cluster.deployment(name)?);
+        let restarts = trial::restarts(&first, &cluster.statuses.borrow());
+        let present: Vec<String> =
+            hosts(&first).into_iter().filter(|node| !state.is_given_up(node)).map(str::to_owned).collect();
         let interruption = cluster.until(duration, |state, statuses| {
             let Some(deployment) = self.definition(state).and(state.deployments.get(name)) else {
                 return Some(Ok(false));
             };
-            let absence = state
-                .absent_host(deployment)
+            // On a node that was removed meanwhile, the rest of the soak would prove nothing.
+            let absence = present
+                .iter()
+                .find(|node| !state.is_connected(node))
+                .map(String::as_str)
+                .or(state.absent_host(deployment))
                 .map(|node| Status::unavailable(format!("{node} is disconnected")));
             absence
                 .or_else(|| trial::breakdown(deployment, statuses, &restarts).map(Status::aborted))

@@ -67,7 +67,7 @@ async fn empty(cluster: &Arc<Cluster>, name: &str) -> Result<Vec<pb::Migration>,
     let failed = drained.migrations.iter().find(|migration| !migration.error.is_empty());
     let failed =
         failed.map(|failed| (format!("{}/{}", failed.pipeline, failed.operator), failed.error.clone()));
-    failed
-        .or(drained.staying.into_iter().next())
-        .map_or(Ok(drained.migrations), |(operator, why)| Err(refuse(operator, why)))
+    failed.or(drained.staying.into_iter().next()).map_or(Ok(drained.migrations), |(operator, why)| {
+        Err(refuse(operator, format!("{why} (the node stays drained)")))
+    })
 }

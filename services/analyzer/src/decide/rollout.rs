@@ -325,11 +325,10 @@ impl Tracker {
         let (is_running, setback) =
             (attempts.is_some_and(|own| own.running.is_some()), attempts.and_then(|own| own.setback.clone()));
         let standing = |state: InstanceState, reason: String| match (need.state, state) {
-            // Why it failed, or was held, matters more than how it fares on its way back.
+            // Why it failed matters more than how it fares on its way back.
             (InstanceState::Failed, InstanceState::Waiting | InstanceState::Failed) => {
                 (need.state, format!("{}; it has yet to go back: {reason}", need.reason))
             }
-            (InstanceState::Held, InstanceState::Waiting) => (need.state, reason),
             _ => (state, reason),
         };
         let busy = || match setback.clone().filter(|setback| setback.is_failure) {

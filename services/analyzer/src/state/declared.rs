@@ -37,12 +37,12 @@ fn overlaid<T: Clone>(first: &[T], rest: &[T], key: fn(&T) -> String) -> Vec<T> 
 fn rebased<T: Clone + PartialEq>(stored: &[T], old: &[T], new: &[T], key: fn(&T) -> String) -> Vec<T> {
     let [stored_by_key, old] =
         [stored, old].map(|items| items.iter().map(|item| (key(item), item)).collect::<BTreeMap<_, _>>());
-    let in_force = |item: &T| {
-        let is_unchanged = old.get(&key(item)) == Some(&item);
-        T::clone(stored_by_key.get(&key(item)).filter(|_| is_unchanged).unwrap_or(&item))
+    let in_force = |item: &T| match old.get(&key(item)) == Some(&item) {
+        true => stored_by_key.get(&key(item)).copied().cloned(),
+        false => Some(item.clone()),
     };
     let applied: Vec<T> = stored.iter().filter(|item| !old.contains_key(&key(item))).cloned().collect();
-    overlaid(&new.iter().map(in_force).collect::<Vec<_>>(), &applied, key)
+    overlaid(&new.iter().filter_map(in_force).collect::<Vec<_>>(), &applied, key)
 }
 
 impl Declared {
