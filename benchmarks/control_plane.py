@@ -74,9 +74,13 @@ def _run(weir: Weir, agents: int, seconds: float) -> dict[str, float]:
         time.sleep(SETTLE_SECONDS)
         loop_before, cpu_before = _loop(control), _cpu(control)
         time.sleep(seconds)
-        cpu = {role: 1e3 * (now - cpu_before[role]) / seconds for role, now in _cpu(control).items()}
+        cpu = {
+            role: 1e3 * (now - cpu_before[role]) / seconds for role, now in _cpu(control).items()
+        }
         memory = {role: resident_bytes(control.pids[role]) / 2**20 for role in SERVICES}
-        busy, intervals, decisions = (b - a for a, b in zip(loop_before, _loop(control), strict=True))
+        busy, intervals, decisions = (
+            b - a for a, b in zip(loop_before, _loop(control), strict=True)
+        )
         status = control.call("status")
         unmeasured = [own["name"] for own in status["pipelines"] if own["late"] is None]
         if unmeasured or status["warnings"]:

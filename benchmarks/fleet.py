@@ -19,7 +19,9 @@ def main() -> int:
     }
     options = parser(__doc__, scenarios=False)
     options.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    options.add_argument("--minutes", type=float, default=4, help="of each measurement (default: 4)")
+    options.add_argument(
+        "--minutes", type=float, default=4, help="of each measurement (default: 4)"
+    )
     options.add_argument(
         "--agents",
         type=int,

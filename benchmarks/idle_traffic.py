@@ -58,7 +58,9 @@ def measure(weir: Weir, seconds: float) -> Iterator[Figure]:
     with _network(), plane(weir, CONTROL, _enter("control")) as control:
         (control.folder / "files").mkdir()
         for site in ("frankfurt", "virginia", *GATEWAYS):
-            invited = control.call("node", "invite", f"{site}-1", "--site", site, "--label=role=plc")
+            invited = control.call(
+                "node", "invite", f"{site}-1", "--site", site, "--label=role=plc"
+            )
             flags = [f"--analyzer={control.addresses['analyzer']}", f"--join={invited['token']}"]
             flags += [f"--data-dir={control.folder / site}", "--listen=0.0.0.0:0"]
             flags += [f"--allow-path={control.folder / 'files'}"]
@@ -88,5 +90,8 @@ def measure(weir: Weir, seconds: float) -> Iterator[Figure]:
     for site, label in labels.items():
         megabytes = carried[site] / seconds * SECONDS_PER_MONTH / 1e6
         yield Figure(
-            f"a gateway's traffic {label}", f"{megabytes:.0f} MB a month", "under 500", megabytes < 500
+            f"a gateway's traffic {label}",
+            f"{megabytes:.0f} MB a month",
+            "under 500",
+            megabytes < 500,
         )
