@@ -137,7 +137,7 @@ impl Interval<'_> {
         let Interval { cluster, services, .. } = *self;
         // After one failure, the other pipelines of this interval do not wait for the planner too.
         let mut failure = None;
-        for index in 0..round.cases.len() {
+        for index in round.due() {
             let deployment = round.cases[index].deployment;
             let planned = match (round.plan_request(index), failure.clone()) {
                 (Ok(request), None) => {

@@ -66,6 +66,13 @@ impl<'a> Case<'a> {
         if state::advises(self.deployment) { policy.draining } else { policy.is_recovering() }
     }
 
+    /// It is on time, with nothing under way, and its last plan found no move to make.
+    pub fn is_content(&self) -> bool {
+        let Remembered { policy, last_resort } = &*self.remembered;
+        let is_well = self.health.as_ref().is_ok_and(|health| !health.late);
+        is_well && !self.deployment.shedding && policy.found_no_move() && last_resort.is_at_rest()
+    }
+
     pub fn limits(&mut self, tuned: &pb::TuneResponse, crowded: &BTreeSet<String>) -> Option<pb::Decision> {
         let (name, health) = (&state::pipeline(self.deployment).name, self.health.as_ref().ok()?);
         let own = self.inputs.tuned.insert(pb::TuneResponse {

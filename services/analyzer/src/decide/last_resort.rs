@@ -31,6 +31,11 @@ pub struct Step {
 }
 
 impl LastResort {
+    /// Another interval on time would change nothing.
+    pub fn is_at_rest(&self) -> bool {
+        self.calm >= PATIENCE
+    }
+
     /// `hold` is why no move is made. `recovering`: more CPU may yet put it right.
     pub fn step(
         &mut self,

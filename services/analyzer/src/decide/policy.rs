@@ -234,6 +234,10 @@ impl Policy {
         self.raised || self.draining
     }
 
+    pub fn found_no_move(&self) -> bool {
+        [Hold::NoBetterPlacement, Hold::WouldBeLate].iter().any(|hold| hold.kind() == self.last_hold)
+    }
+
     /// Advice that is not followed would otherwise be recorded again and again.
     pub fn is_new_advice(&mut self, limits: &[pb::LimitChange]) -> bool {
         let Some(advice) = &mut self.advice else { return true };

@@ -16,6 +16,8 @@ use super::{
 use crate::state::{self, State};
 
 const ITERATIONS_PER_OPERATOR: u64 = 20;
+/// Of the pipelines that are content, so that a large fleet's plans do not crowd out its next limits.
+const MOST_ROUTINE_PLANS: usize = 128;
 
 /// What the loop remembers between intervals, by deployment uid.
 #[derive(Default)]
@@ -88,6 +90,13 @@ impl<'a> Round<'a> {
             self.tuned.get_or_insert_with(|| (limits::crowded(self.state, tuned), by_pipeline(tuned)));
         let case = &mut self.cases[case];
         case.limits(&parts.remove(&state::pipeline(case.deployment).name).unwrap_or_default(), crowded)
+    }
+
+    /// The cases that take the remaining steps. In a large fleet, those that are content take turns.
+    pub fn due(&self) -> Vec<usize> {
+        let turns = self.cases.iter().filter(|case| case.is_content()).count().div_ceil(MOST_ROUTINE_PLANS);
+        let has_turn = |index: usize| (index as u64).wrapping_add(self.seed).is_multiple_of(turns as u64);
+        (0..self.cases.len()).filter(|&index| !self.cases[index].is_content() || has_turn(index)).collect()
     }
 
     /// The second: what to ask the planner, or why not to.
