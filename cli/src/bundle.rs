@@ -33,6 +33,8 @@ impl Kind {
     pub fn of(document: &Document) -> Option<Kind> {
         let has = |keys: &[&str]| keys.iter().any(|key| document.has(key));
         match has(&FLEET_KEYS) {
+            // A scenario has no name, so the other key is the stray one.
+            true if has(&["name"]) && has(&["operators"]) => Some(Kind::Pipeline),
             true if has(&["operators"]) => Some(Kind::Scenario),
             true => Some(Kind::Fleet),
             false if has(&["name", "operators", "streams", "for_each"]) => Some(Kind::Pipeline),
@@ -121,7 +123,9 @@ impl Bundle {
     fn add(&mut self, file: &Path, is_found: bool) -> Result<bool, FileError> {
         let document = Document::open(file)?;
         match Kind::of(&document) {
-            None | Some(Kind::Scenario) if is_found => return Ok(false),
+            None if is_found => return Ok(false),
+            // If it is not a sound one, it may be a pipeline or a fleet with a stray key.
+            Some(Kind::Scenario) if is_found => return document.scenario().map(|_| false),
             Some(Kind::Fleet) => {
                 let fleet = document.fleet_message()?;
                 self.fleets.push((document, fleet));
