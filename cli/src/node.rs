@@ -9,7 +9,7 @@ use weir_proto::v1 as pb;
 use crate::{
     client,
     decisions::{describe_migration, migration_json},
-    output::{Outcome, Report, header, table},
+    output::{self, Outcome, Report, header, table},
     status::{node_json, node_state},
 };
 
@@ -63,8 +63,9 @@ impl Invite {
             labels: self.label.into_iter().collect(),
             valid_for_seconds: Some(self.valid_for.as_secs_f64()),
         };
-        let pb::InviteNodeResponse { token, site, expires_at } =
+        let pb::InviteNodeResponse { token, site, expires_at, warnings } =
             self.client.connect(server).await?.invite_node(request).await?.into_inner();
+        warnings.iter().for_each(|warning| output::note(&format!("warning: {}", output::printable(warning))));
         let (name, expires_at) = (self.name, expires_at.unwrap_or_default().to_string());
         let command = format!("weir agent --analyzer {server} --join {token} --data-dir /var/lib/weir");
         let text = format!(
@@ -72,7 +73,7 @@ impl Invite {
         );
         Report::done(
             text,
-            json!({"name": name, "site": site, "token": token, "expires_at": expires_at, "command": command}),
+            json!({"name": name, "site": site, "token": token, "expires_at": expires_at, "command": command, "warnings": warnings}),
         )
     }
 }
@@ -148,7 +149,7 @@ impl List {
         };
         let columns = header(&["NODE", "STATE", "SITE", "VERSION", "CERTIFIED UNTIL", "LABELS"]);
         let text = if nodes.is_empty() {
-            "No nodes.".to_owned()
+            self.place.map_or("No nodes.".to_owned(), |place| format!("No node matches `{place}`."))
         } else {
             table("", [columns].into_iter().chain(nodes.iter().map(row)))
         };

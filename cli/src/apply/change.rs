@@ -84,7 +84,9 @@ impl Changes {
                 [("create", &change.to_create), ("update", &change.to_update), ("remove", &change.to_remove)];
             let has_instances = work.iter().flat_map(|(_, names)| *names).any(|name| *name != change.name);
             for (verb, names) in work.into_iter().filter(|(_, names)| has_instances && !names.is_empty()) {
-                text += &format!("  {} to {verb}: {}\n", names.len(), some_of(names));
+                // A removal drops state, so none is left out.
+                let shown = if verb == "remove" { names.join(", ") } else { some_of(names) };
+                text += &format!("  {} to {verb}: {shown}\n", names.len());
             }
             text.extend(
                 change
@@ -172,7 +174,10 @@ async fn follow(client: &mut Client, name: &str, say: impl Fn(&str)) -> Result<p
 fn ending(ended: &pb::Rollout, awaited: u64) -> String {
     let name = &ended.name;
     let those = |state| {
-        ended.instances.iter().filter(move |own| own.state() == state).map(|own| (&own.name, &own.reason))
+        let mut all: Vec<_> = ended.instances.iter().filter(|own| own.state() == state).collect();
+        // Sites that never had a gateway would crowd out the ones that matter.
+        all.sort_by_key(|own| own.revision == 0);
+        all.into_iter().map(|own| (&own.name, &own.reason))
     };
     let next = match ended.state() {
         _ if ended.revision != awaited => format!("revision {awaited} was replaced by another meanwhile\n"),

@@ -70,7 +70,8 @@ pub fn text(rollout: &pb::Rollout, running: &HashMap<&str, &Pipeline>, lists_all
         ) {
             (InstanceState::Failed, _) => Some(0),
             (_, Some("DEGRADED" | "LATE")) => Some(1),
-            (InstanceState::Updating | InstanceState::Waiting, _) => Some(2),
+            (InstanceState::Updating, _) | (InstanceState::Waiting, Some(_)) => Some(2),
+            (InstanceState::Waiting, None) => Some(3),
             _ => None,
         };
         rows.retain(|row| urgency(row).is_some());

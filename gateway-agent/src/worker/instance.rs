@@ -1,6 +1,10 @@
 //! An operator with its streams: everything that moves when it does.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    path::Path,
+    sync::Arc,
+};
 
 use weir_model::{
     catalog::Role,
@@ -86,6 +90,9 @@ impl Instance {
             let open = || Inbox::new(sender.clone(), saved.inputs.remove(name).unwrap_or_default(), cut_at);
             self.inputs.streams.entry(name.clone()).or_insert_with(open).configure(sender);
         }
+        let feeding: HashSet<&str> =
+            plan.inputs.keys().filter_map(|name| Some(split_far_name(name)?.0)).collect();
+        self.totals.from_instances.retain(|instance, _| feeding.contains(instance.as_str()));
         self.outputs.streams.retain(|name, _| plan.outputs.contains_key(name));
         for (name, output) in &plan.outputs {
             let saved = saved.outputs.remove(name).unwrap_or_default();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use weir_model::priority::{HIGH, MEDIUM, RANKS, Rank, Ration, Turns};
+use weir_model::template::split_far_name;
 use weir_proto::v1 as pb;
 
 use super::{
@@ -100,11 +101,17 @@ impl Slice<'_> {
         self.count_input(event.wire_bytes());
         self.notice(event.cause());
         out.caused_by(event.cause());
+        let rejected_before = self.totals.rejected;
         if let Err(reason) = operator.process(&Input { record: &event.record, sender, time: self.time }, out)
         {
             out.reject(reason, event.record);
         }
         self.pass_on(out);
+        if let Some((instance, _)) = split_far_name(sender) {
+            let own = self.totals.from_instances.entry(instance.to_owned()).or_default();
+            own.events_in += 1;
+            own.rejected += self.totals.rejected - rejected_before;
+        }
     }
 
     /// Returns whether more are due.

@@ -107,6 +107,10 @@ fn a_directory_is_applied_whole_or_not_at_all_and_only_prune_deletes() {
     apply(&fleet, &with("sites/more.yaml", "\nnodes:\n- {name: x, site: c}"), &[]).fails(2, "more.yaml:3");
     apply(&fleet, &with("sites/more.yaml", "sites: [{name: a, kind: edge}]"), &[]).fails(2, "used twice");
     apply(&fleet, &with("again.yaml", TEMPLATE), &[]).fails(2, "has a pipeline `t` too");
+    let stray = format!("{TEMPLATE}nodes: [edge-1]\n");
+    apply(&fleet, &[all[0], ("t.yaml", &stray)], &["--prune"]).fails(2, "t.yaml:11");
+    let stray = format!("{SITES}operators: []\n");
+    apply(&fleet, &[("all.yaml", &stray), all[1]], &["--prune"]).fails(2, "all.yaml:");
     let unlabelled = TEMPLATE.replace("${site}", "${labels.line}");
     apply(&fleet, &[all[0], ("t.yaml", &unlabelled)], &[]).fails(2, "t.yaml:7");
     weir(&["validate", fleet.path("git").to_str().unwrap()]).fails(2, "a has no label `line`");
@@ -185,4 +189,28 @@ fn operators_and_copies_leave_a_node_whose_labels_rule_it_out_and_a_trial_outliv
     fleet.start("analyzer");
     eventually("it has gone back", || (fleet.pipeline("p")["revision"] == 1).then_some(()));
     assert_eq!(fleet.weir(&["status"]).ok()["rollouts"][0]["state"], "halted");
+}
+
+#[test]
+fn a_trial_fails_at_the_site_whose_records_the_fleet_wide_operator_can_no_longer_use() {
+    let _machine = machine();
+    let fleet = Fleet::running("");
+    fleet.write("in.jsonl", &readings(100, 7));
+    let good = TEMPLATE.replace("rate: 250", "rate: 50, loop: true").replace("1, soak: 0s", "2, soak: 4s");
+    apply(&fleet, &[("sites/all.yaml", SITES), ("t.yaml", &good)], &[]).ok();
+    fleet.records("t.jsonl", 50);
+    let drop_key_at_b =
+        "  - {name: trim, kind: map, config: {drop: '${labels.spare}'}}\nstreams: [{from: tag, to: trim}, ";
+    let bad = good
+        .replace("{from: tag, to: total}", "{from: trim, to: total}")
+        .replace("streams: [", drop_key_at_b);
+    let sites = SITES
+        .replacen("plant,", "plant, spare: value,", 1)
+        .replace("plant, zone", "plant, spare: site, zone");
+    let answer = apply(&fleet, &[("sites/all.yaml", &sites), ("t.yaml", &bad)], &[]);
+    let failed = |own: &&Value| own["state"] == "failed";
+    let instances = answer.json["pipelines"][0]["rollout"]["instances"].as_array().unwrap();
+    let [failure] = instances.iter().filter(failed).collect::<Vec<_>>()[..] else { panic!("{instances:?}") };
+    assert_eq!((answer.code, &failure["name"]), (1, &json!("t@b")));
+    assert!(failure["reason"].as_str().unwrap().contains("`t/total` rejects"), "{failure}");
 }

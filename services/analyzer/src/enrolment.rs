@@ -82,7 +82,8 @@ impl Registrar {
         let hash = Token::parse(&token).map(|token| token.hash()).unwrap_or_default();
         let invitation = cluster.commit(|state| membership::invite(state, request, hash, unix_time()))?;
         let expires_at = Some(prost_types::Timestamp { seconds: invitation.expires_at, nanos: 0 });
-        Ok(pb::InviteNodeResponse { token, site: invitation.site, expires_at })
+        let warnings = membership::doubt_site(&cluster.state(), &invitation.site).into_iter().collect();
+        Ok(pb::InviteNodeResponse { token, site: invitation.site, expires_at, warnings })
     }
 }
 

@@ -37,6 +37,12 @@ pub fn crossings(pipeline: &pb::Pipeline) -> &[pb::Stream] {
     pipeline.part.as_ref().map_or(&[], |part| &part.crossings)
 }
 
+/// An operator of the fleet-wide part `fed` that instances feed, and that `other` lacks.
+pub fn entry_missing<'a>(fed: &'a pb::Pipeline, other: &pb::Pipeline) -> Option<&'a str> {
+    let mut entries = crossings(fed).iter().map(|stream| stream.to.as_str());
+    entries.find(|entry| other.operators.iter().all(|operator| operator.name != *entry))
+}
+
 /// What the sender of a stream or a crossing calls its other end.
 pub fn receiver(pipeline: &pb::Pipeline, stream: &pb::Stream) -> String {
     let far = pipeline.part.as_ref().filter(|part| part.crossings.contains(stream));

@@ -125,12 +125,21 @@ impl Job<'_> {
     /// Without counts while the monitor is away.
     async fn record(&self) -> Result<Record, Status> {
         let deployment = self.cluster.deployment(&self.task.name)?;
+        let shared = self.cluster.state().deployments.get(state::applied_as(&self.task.name)).cloned();
+        let shared = shared.filter(|shared| deployment.partners.contains_key(&shared.uid));
+        let mut nodes = hosts(&deployment);
+        nodes.extend(shared.iter().flat_map(|shared| hosts(shared)));
         let snapshot = self
             .services
-            .snapshot_of(self.cluster, hosts(&deployment), self.services.deadline())
+            .snapshot_of(self.cluster, nodes, self.services.deadline())
             .await
             .unwrap_or_default();
-        Ok(trial::record(&deployment, &self.cluster.statuses.borrow(), metrics_of(&deployment, &snapshot)))
+        let mut record =
+            trial::record(&deployment, &self.cluster.statuses.borrow(), metrics_of(&deployment, &snapshot));
+        if let Some(metrics) = shared.as_ref().and_then(|shared| metrics_of(shared, &snapshot)) {
+            record.totals.extend(trial::reception(&self.task.name, metrics));
+        }
+        Ok(record)
     }
 
     /// False if it was cut short. The trial is stored, so whatever comes next takes it up.

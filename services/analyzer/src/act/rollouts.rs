@@ -1,7 +1,7 @@
 //! Keeps every pipeline's instances in line with its newest revision, and says how far they are.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -24,6 +24,8 @@ use crate::{
 /// After a pass it rests so many times as long, so that a large fleet's changes are taken several at once.
 const REST: u32 = 4;
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+/// After a start, a node that has not called in this time is offline.
+const RETURN_SECONDS: f64 = 30.0;
 const REPORT_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_WAIT: Duration = Duration::from_secs(3000);
 
@@ -73,9 +75,13 @@ impl Rollouts {
 pub async fn keep_rolling(cluster: &Arc<Cluster>, services: &Services) {
     let (mut states, mut trackers, mut running) =
         (cluster.watch_state(), BTreeMap::new(), FuturesUnordered::new());
+    let mut expected: BTreeSet<String> =
+        cluster.state().nodes.iter().filter(|(_, node)| !node.lost).map(|(name, _)| name.clone()).collect();
     loop {
         let (state, started) = (states.borrow_and_update().clone(), Instant::now());
-        let passes = block_in_place(|| look(&state, &mut trackers, cluster.uptime()));
+        let is_early = cluster.uptime() < RETURN_SECONDS;
+        expected.retain(|node| is_early && !state.is_connected(node));
+        let passes = block_in_place(|| look(&state, &expected, &mut trackers, cluster.uptime()));
         let rest = REST * started.elapsed();
         if passes.iter().any(Pass::has_news) {
             let _ = cluster.commit(|current| {
@@ -95,7 +101,8 @@ pub async fn keep_rolling(cluster: &Arc<Cluster>, services: &Services) {
         let now = cluster.uptime();
         let retries = trackers
             .values()
-            .filter_map(|tracker: &Tracker| tracker.next_retry(now - started.elapsed().as_secs_f64()));
+            .filter_map(|tracker: &Tracker| tracker.next_retry(now - started.elapsed().as_secs_f64()))
+            .chain((!expected.is_empty()).then_some(RETURN_SECONDS));
         let sleep =
             retries.map(|at| Duration::from_secs_f64((at - now).max(0.0))).fold(LONGEST_SLEEP, Duration::min);
         let mut ended = tokio::select! {
@@ -112,9 +119,14 @@ pub async fn keep_rolling(cluster: &Arc<Cluster>, services: &Services) {
     }
 }
 
-fn look(state: &State, trackers: &mut BTreeMap<String, Tracker>, now: f64) -> Vec<Pass> {
+fn look(
+    state: &State,
+    expected: &BTreeSet<String>,
+    trackers: &mut BTreeMap<String, Tracker>,
+    now: f64,
+) -> Vec<Pass> {
     trackers.retain(|name, _| state.definitions.contains_key(name));
-    let outlook = Outlook::new(state, now);
+    let outlook = Outlook::new(state, expected, now);
     state
         .definitions
         .iter()

@@ -8,7 +8,10 @@ use std::{
 
 use tonic::Status;
 use weir_mesh::refusal;
-use weir_model::{Problems, fleet, template::site_of};
+use weir_model::{
+    Problems, fleet,
+    template::{self, site_of},
+};
 use weir_proto::v1::{self as pb, ApplyResult, RevisionState};
 
 use super::{
@@ -140,6 +143,7 @@ fn revise(
     let is_new = old.as_ref().is_none_or(|old| *old.pipeline() != pipeline);
     if is_new {
         check_names(state, &pipeline)?;
+        check_entries(state, &pipeline)?;
         Arc::make_mut(state.definitions.entry(pipeline.name.clone()).or_default()).add(revision);
     } else if retry {
         resume(state, &pipeline.name);
@@ -158,6 +162,22 @@ fn revise(
         },
         Some(_) => change,
     })
+}
+
+/// The fleet-wide operators change at once and the instances by turns, so in between both entries must run.
+fn check_entries(state: &State, pipeline: &pb::Pipeline) -> Result<(), Problems> {
+    let old = state.deployments.get(&pipeline.name).filter(|old| !old.partners.is_empty());
+    let new = pipeline.for_each.as_ref().and_then(|_| template::fleet_wide(pipeline));
+    let Some((old, new)) = old.map(|old| state::pipeline(old)).zip(new.as_ref()) else { return Ok(()) };
+    let mut problems = Problems::default();
+    if let Some((dropped, added)) = template::entry_missing(old, new).zip(template::entry_missing(new, old)) {
+        problems.add(
+            "operators",
+            format!("the fleet-wide `{added}` would replace `{dropped}`, which instances still feed"),
+            format!("first roll out a revision that has both, and then one without `{dropped}`"),
+        );
+    }
+    problems.or(())
 }
 
 /// Instances that fell silent on trial would halt it again, so they are taken on trust.

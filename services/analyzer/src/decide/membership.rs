@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tonic::Status;
 use weir_mesh::{refusal, tls::Holder};
-use weir_model::{Problems, labels, pipeline::check_name};
+use weir_model::{Problems, labels, pipeline::check_name, suggest};
 use weir_proto::v1 as pb;
 
 use super::roster;
@@ -69,6 +69,14 @@ pub fn invite(
         return Err(Status::resource_exhausted(format!("at most {MOST_NODES} tokens may be unused at once")));
     }
     Ok(invitation)
+}
+
+/// A site may be declared after its first node has joined, but more often its name is mistyped.
+pub fn doubt_site(state: &State, site: &str) -> Option<String> {
+    let known = || state.fleet.message.sites.iter().map(|own| own.name.as_str());
+    (known().next().is_some() && known().all(|name| name != site)).then(|| {
+        format!("the fleet declares no site `{site}`, so it has no labels; {}", suggest(site, known()))
+    })
 }
 
 /// The node that `key` may be certified for, and the invitation that this uses up.

@@ -8,7 +8,7 @@ use weir_proto::v1 as pb;
 
 use super::{
     assignment::check_room,
-    placement::{deploy, place},
+    placement::{constraints, deploy, permits, place},
     update::Update,
 };
 use crate::state::{self, State, hosts};
@@ -28,7 +28,12 @@ pub struct Revised {
 /// FAILED_PRECONDITION says which node it has to wait for.
 pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Status> {
     let (shape, old) = (validate(pipeline)?, state.deployments.get(&pipeline.name));
-    let placement = place(state, pipeline, &shape).map_err(Status::failed_precondition)?;
+    let placement = place(state, pipeline, &shape).map_err(|why| {
+        match old.and_then(|old| stranded(state, old, pipeline)) {
+            Some(fault) => Status::aborted(fault),
+            None => Status::failed_precondition(why),
+        }
+    })?;
     if old.is_none() && state.deployments.len() >= MOST_DEPLOYMENTS {
         return Err(Status::resource_exhausted(format!(
             "an analyzer takes at most {MOST_DEPLOYMENTS} pipelines and instances"
@@ -48,6 +53,22 @@ pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Status> {
         state::pipeline(old) == pipeline && old.withheld_from.is_empty() && old.operators == new.operators
     });
     Ok(Revised { pipeline: pipeline.clone(), shape, old: old.cloned(), placement, update, is_unchanged })
+}
+
+/// A revision that no node of the fleet fits, for an instance that lacks none, is at fault rather than early.
+fn stranded(state: &State, old: &pb::Deployment, pipeline: &pb::Pipeline) -> Option<String> {
+    let is_whole = hosts(old).iter().all(|node| state.is_connected(node));
+    if pipeline.part.is_none() || state::pipeline(old) == pipeline || !is_whole {
+        return None;
+    }
+    let fits_none =
+        |operator: &&pb::Operator| state.nodes.values().all(|node| !permits(pipeline, operator, node));
+    let operator = pipeline.operators.iter().find(fits_none)?;
+    Some(format!(
+        "the fleet has no node that `{}` may run on ({})",
+        operator.name,
+        constraints(pipeline, operator)
+    ))
 }
 
 fn check_present(

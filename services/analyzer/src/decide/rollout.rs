@@ -7,7 +7,7 @@ use std::{
 
 use weir_model::{
     rollout,
-    template::{crossings, site_of},
+    template::{entry_missing, site_of},
 };
 use weir_proto::v1::{self as pb, InstanceState, RevisionState, RolloutState};
 
@@ -90,15 +90,24 @@ pub struct Outlook<'a> {
     state: &'a State,
     sites: Sites,
     connected_sites: HashSet<&'a str>,
+    /// The nodes that have not had time to find an analyzer that has just started.
+    expected: &'a BTreeSet<String>,
     /// In seconds, on the caller's clock.
     now: f64,
 }
 
 impl Outlook<'_> {
-    pub fn new(state: &State, now: f64) -> Outlook<'_> {
+    pub fn new<'a>(state: &'a State, expected: &'a BTreeSet<String>, now: f64) -> Outlook<'a> {
         let connected = state.nodes.values().filter(|node| node.connected);
         let connected_sites = connected.map(|node| node.agent.site.as_str()).collect();
-        Outlook { state, sites: super::roster::sites(state), connected_sites, now }
+        Outlook { state, sites: super::roster::sites(state), connected_sites, expected, now }
+    }
+
+    /// It is not known to be offline, so a rollout neither passes it by nor ends without it.
+    fn is_expected(&self, instance: &str) -> bool {
+        let awaits =
+            |own: &pb::Deployment| state::hosts(own).iter().any(|node| self.expected.contains(*node));
+        !self.expected.is_empty() && self.state.deployments.get(instance).is_some_and(|own| awaits(own))
     }
 
     /// What is quick to see of why it has to wait.
@@ -149,9 +158,10 @@ fn is_present(state: &State, instance: &str) -> bool {
     state.deployments.get(instance).is_none_or(|own| state.absent_host(own).is_none())
 }
 
-fn why_halt(state: &State, definition: &Definition) -> Option<String> {
+fn why_halt(outlook: &Outlook, definition: &Definition) -> Option<String> {
     let (written, failed) = (definition.pipeline(), definition.failures.len());
-    let silent = definition.trials.keys().filter(|name| !is_present(state, name)).count();
+    let is_silent = |name: &&String| !is_present(outlook.state, name) && !outlook.is_expected(name);
+    let silent = definition.trials.keys().filter(is_silent).count();
     match () {
         () if definition.is_rolling_back() => None,
         () if failed > written.rollout.unwrap_or_default().max_failures as usize
@@ -174,7 +184,7 @@ impl Tracker {
     /// The tasks that it returns count as running until [`Tracker::finish`].
     pub fn pass(&mut self, outlook: &Outlook, definition: &Definition) -> Pass {
         let (state, written_now) = (outlook.state, definition.pipeline());
-        let halt = definition.halt.clone().or_else(|| why_halt(state, definition));
+        let halt = definition.halt.clone().or_else(|| why_halt(outlook, definition));
         self.newest.refresh(written_now, &outlook.sites);
         match definition.last_good().filter(|_| halt.is_some()) {
             Some(good) => self.good.refresh(written(good), &outlook.sites),
@@ -202,10 +212,11 @@ impl Tracker {
             _ if shared_goes_last => 2,
             _ => 0,
         };
-        needs.sort_by_key(stage);
+        // Trials that were cut short are taken up before new ones begin.
+        needs.sort_by_key(|own| (stage(own), !definition.trials.contains_key(&own.0)));
 
         let mut pass = Pass::default();
-        let mut room = self.room(state, written_now);
+        let mut room = self.room(outlook, definition);
         let mut earlier_are_done = true;
         for stage in needs.chunk_by(|a, b| stage(a) == stage(b)) {
             for (name, need) in stage {
@@ -293,19 +304,16 @@ impl Tracker {
 
     /// Then the instances must stop sending to it first. Otherwise it must be there before they start to.
     fn drops_an_entry(&self, state: &State, shared: &str) -> bool {
-        let Some((old, new)) = state.deployments.get(shared).zip(self.newest.get(shared)) else {
-            return false;
-        };
-        crossings(state::pipeline(old))
-            .iter()
-            .any(|stream| new.operators.iter().all(|operator| operator.name != stream.to))
+        let both = state.deployments.get(shared).zip(self.newest.get(shared));
+        both.is_some_and(|(old, new)| entry_missing(state::pipeline(old), new).is_some())
     }
 
     /// How many more tasks may start: of the rest, and of the batch. One that waits for a node takes up no room.
-    fn room(&self, state: &State, written: &pb::Pipeline) -> [usize; 2] {
-        let mut room = [MOST_AT_ONCE, rollout::batch(written)];
+    fn room(&self, outlook: &Outlook, definition: &Definition) -> [usize; 2] {
+        let resuming = definition.trials.keys().filter(|name| outlook.is_expected(name)).count();
+        let mut room = [MOST_AT_ONCE, rollout::batch(definition.pipeline()).saturating_sub(resuming)];
         for (name, attempts) in &self.attempts {
-            if let Some(is_in_batch) = attempts.running.filter(|_| is_present(state, name)) {
+            if let Some(is_in_batch) = attempts.running.filter(|_| is_present(outlook.state, name)) {
                 room[usize::from(is_in_batch)] = room[usize::from(is_in_batch)].saturating_sub(1);
             }
         }
@@ -343,7 +351,8 @@ impl Tracker {
             };
         };
         if let Some(absence) = outlook.absence(name, goal) {
-            return standing(InstanceState::Waiting, absence);
+            let is_on_its_way = need.state == InstanceState::Queued && outlook.is_expected(name);
+            return standing(if is_on_its_way { need.state } else { InstanceState::Waiting }, absence);
         }
         if is_running {
             return busy();
@@ -421,12 +430,17 @@ impl Pass {
         let instances = &mut self.rollout.instances;
         instances.sort_by(|a, b| a.name.cmp(&b.name));
         let has_sites = instances.iter().any(|instance| !instance.site.is_empty());
-        let is_proof = |instance: &pb::InstanceStatus| {
+        let is_proof = |instance: &&pb::InstanceStatus| {
             instance.state() == InstanceState::Current && instance.site.is_empty() != has_sites
         };
+        let is_out_of_reach = |instance: &&pb::InstanceStatus| {
+            instance.state() == InstanceState::Waiting && instance.revision > 0
+        };
+        // An outage of most sites ends the rollout too, and says little of the revision.
+        let needed = instances.iter().filter(is_out_of_reach).count().max(1);
         self.has_proved_good = matches!(state, RolloutState::Complete | RolloutState::Incomplete)
             && definition.revisions.last().is_some_and(|newest| newest.state() == RevisionState::OnTrial)
-            && instances.iter().any(is_proof);
+            && instances.iter().filter(is_proof).count() >= needed;
         self.halt = halt.clone().filter(|_| definition.halt.is_none());
         self.rollout = pb::Rollout {
             name: definition.pipeline().name.clone(),

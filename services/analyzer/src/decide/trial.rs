@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use weir_model::template::far_name;
 use weir_proto::v1 as pb;
 
-use crate::state::{Record, hosts};
+use crate::state::{Record, applied_as, hosts};
 
 /// An operator fails if it rejects this much more of its input than before.
 const MORE_REJECTED: f64 = 0.25;
@@ -75,6 +76,18 @@ pub fn record(
             .collect(),
         totals: metrics.iter().flat_map(|metrics| &metrics.operators).filter_map(totals).collect(),
     }
+}
+
+/// What the fleet-wide operators have made of one instance's events, by their far names.
+pub fn reception(instance: &str, shared: &pb::PipelineMetrics) -> BTreeMap<String, pb::OperatorTotals> {
+    let part = |operator: &pb::OperatorMetrics| {
+        let all = operator.levels.as_ref()?.totals.as_ref()?;
+        let pb::SenderTotals { events_in, rejected } = *all.from_instances.get(instance)?;
+        let last_rejection = all.last_rejection.clone();
+        let own = pb::OperatorTotals { events_in, rejected, last_rejection, ..Default::default() };
+        Some((far_name(applied_as(instance), &operator.name), own))
+    };
+    shared.operators.iter().filter_map(part).collect()
 }
 
 /// What fails a trial at its end. `before` is from before the update.

@@ -7,7 +7,8 @@ use weir_mesh::tls::Holder;
 use super::*;
 use crate::{
     decide::{
-        assignment::shares, declare, instances::Parts, membership, probing, revise, roster, settle::settle,
+        assignment::shares, declare, instances::Parts, membership, probing, revise, roster, round::Memory,
+        settle::settle,
     },
     state::hosts,
 };
@@ -200,4 +201,34 @@ fn a_token_serves_one_key_until_it_expires_and_a_removed_key_never_again() {
         .is_ok()
     };
     assert_eq!(["k1", "k2"].map(attaches), [false, true]);
+}
+
+#[test]
+fn an_invitation_to_a_site_that_the_fleet_lacks_is_doubted() {
+    let state = factories(1);
+    assert_eq!(membership::doubt_site(&state, "f00"), None);
+    assert!(membership::doubt_site(&state, "cloud-ue").unwrap().contains("no site `cloud-ue`"));
+    assert_eq!(membership::doubt_site(&State::default(), "anywhere"), None);
+}
+
+#[test]
+fn in_a_large_fleet_content_instances_take_turns_with_the_planner_and_a_late_one_does_not() {
+    let (state, mut memory, mut asked) = (running(200), Memory::default(), Vec::new());
+    let stay = pb::PlanResponse { migrations: Vec::new(), ..plan(1.0, 0.0) };
+    for seed in 0..6 {
+        let metrics = |(name, own): (&String, &Arc<pb::Deployment>)| {
+            let shed_per_second = f64::from(name == "v@f07");
+            pb::PipelineMetrics { shed_per_second, ..super::snapshot(own, 0.01, 0).pipelines.remove(0) }
+        };
+        let pipelines = state.deployments.iter().map(metrics).collect();
+        let snapshot = pb::Snapshot { pipelines, ..super::snapshot(&state.deployments["v"], 0.01, 0) };
+        let mut round = memory.begin(&state, &state.fleet.checked, Ok(&snapshot), seed);
+        let due = round.due();
+        due.iter().for_each(|&case| drop(round.conclude(case, Ok((Default::default(), stay.clone())))));
+        let name = |&case: &usize| crate::state::pipeline(round.cases[case].deployment).name.clone();
+        asked.push(due.iter().map(name).collect::<Vec<_>>());
+    }
+    let [first, .., one, other] = &asked[..] else { unreachable!() };
+    assert_eq!((first.len(), one.len() + other.len()), (201, 202));
+    assert_eq!(one.iter().filter(|name| other.contains(name)).collect::<Vec<_>>(), ["v@f07"]);
 }

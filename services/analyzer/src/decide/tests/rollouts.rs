@@ -1,6 +1,6 @@
 //! Rollouts, with tasks that end when and how a test says.
 
-use std::time::SystemTime;
+use std::{collections::BTreeSet, time::SystemTime};
 
 use super::{
     fleets::{TEMPLATE, declare, factories, parse, run},
@@ -9,7 +9,10 @@ use super::{
 use crate::{
     decide::{
         declare::{remove_part, roll_back},
+        instances::Parts,
+        revise,
         rollout::{Goal, Outlook, Setback, Task, Tracker},
+        roster,
     },
     state::{self, Fallback},
 };
@@ -18,14 +21,20 @@ struct Bench {
     state: State,
     tracker: Tracker,
     running: Vec<Task>,
+    expected: BTreeSet<String>,
     now: f64,
 }
 
 impl Bench {
     /// With the first revision everywhere.
     fn new(sites: usize) -> Bench {
-        let mut bench =
-            Bench { state: factories(sites), tracker: Tracker::default(), running: Vec::new(), now: 0.0 };
+        let mut bench = Bench {
+            state: factories(sites),
+            tracker: Tracker::default(),
+            running: Vec::new(),
+            expected: BTreeSet::new(),
+            now: 0.0,
+        };
         bench.apply(TEMPLATE, false);
         assert_eq!(bench.finish_all(), "1".repeat(sites + 1));
         bench
@@ -42,7 +51,7 @@ impl Bench {
     /// For the fleet-wide part and each site: its revision if it is current, or else its state's first letter.
     fn look(&mut self) -> String {
         let seen = self.state.clone();
-        let pass = self.tracker.pass(&Outlook::new(&seen, self.now), &seen.definitions["v"]);
+        let pass = self.tracker.pass(&Outlook::new(&seen, &self.expected, self.now), &seen.definitions["v"]);
         pass.store(&seen, &mut self.state);
         for Task { name, goal, .. } in &pass.tasks {
             if let (Goal::Try { soak_seconds: 1.0.., .. }, Some(old)) = (goal, seen.deployments.get(name)) {
@@ -90,6 +99,7 @@ impl Bench {
 
     fn connect(&mut self, site: usize, connected: bool) -> String {
         self.state.node_mut(&format!("f{site:02}-a")).unwrap().connected = connected;
+        self.expected.remove(&format!("f{site:02}-a"));
         self.look()
     }
 
@@ -214,4 +224,57 @@ fn a_site_that_cannot_start_its_instance_is_tried_again_ever_more_seldom_and_hal
         }
     }
     assert_eq!((tries, &bench.state.definitions["v"].halt), (vec![0, 2, 6, 14, 30], &None));
+}
+
+#[test]
+fn after_a_restart_the_rollout_waits_for_its_nodes_and_takes_up_the_open_trial_first() {
+    let mut bench = Bench::new(3);
+    bench.apply(&second().replace("batch: 2", "batch: 1"), false);
+    bench.look();
+    assert_eq!(bench.finish("v@f00", false), "22UQ");
+
+    (bench.tracker, bench.running) = Default::default();
+    bench.expected = (0..3).map(|site| format!("f{site:02}-a")).collect();
+    bench.expected.iter().for_each(|node| bench.state.node_mut(node).unwrap().connected = false);
+    assert_eq!((bench.look().as_str(), bench.revisions()), ("22QQ", vec!["GOOD", "ON_TRIAL"]));
+    assert_eq!([2, 1].map(|site| bench.connect(site, true)), ["22QQ", "22UQ"]);
+    bench.finish("v@f01", true);
+    assert_eq!((bench.finish_all().as_str(), bench.revisions()), ("22FH", vec!["GOOD", "HALTED"]));
+}
+
+#[test]
+fn a_revision_is_not_good_while_more_instances_are_offline_than_run_it() {
+    let mut bench = Bench::new(4);
+    (1..4).for_each(|site| drop(bench.connect(site, false)));
+    bench.apply(&second(), false);
+    assert_eq!((bench.finish_all().as_str(), bench.revisions()), ("22WWW", vec!["GOOD", "ON_TRIAL"]));
+    bench.connect(1, true);
+    assert_eq!((bench.finish_all().as_str(), bench.revisions()), ("222WW", vec!["GOOD", "GOOD"]));
+}
+
+#[test]
+fn a_fleet_wide_operator_that_instances_feed_is_replaced_in_two_revisions() {
+    let mut bench = Bench::new(2);
+    let renamed = TEMPLATE.replace("total", "sum");
+    let request = pb::ApplyRequest { pipelines: vec![parse(&renamed)], ..Default::default() };
+    let refusal = declare(&mut bench.state, request).unwrap_err();
+    assert!(refusal.message().contains("`sum` would replace `total`"), "{refusal}");
+
+    let both = renamed.replace("streams: [", "  - {name: total, kind: running-count, fleet_wide: true, allow: cloud-eu, config: {key: k}}\nstreams: [{from: count, to: total}, {from: total, to: out}, ");
+    for (text, end) in [(both, "222"), (renamed, "333")] {
+        bench.apply(&text, false);
+        assert_eq!(bench.finish_all(), end);
+    }
+    let back = pb::RollbackRequest { name: "v".into(), to_revision: 1, dry_run: false };
+    let refusal = roll_back(&mut bench.state, &back, SystemTime::UNIX_EPOCH).unwrap_err();
+    assert!(refusal.message().contains("`total` would replace `sum`"), "{refusal}");
+}
+
+#[test]
+fn a_revision_that_fits_no_node_fails_where_the_instance_is_whole_and_otherwise_waits() {
+    let mut bench = Bench::new(2);
+    bench.connect(1, false);
+    let parts = Parts::of(&parse(&TEMPLATE.replace("role: plc", "role: pcl")), &roster::sites(&bench.state));
+    let refusal = |name| revise::plan(&bench.state, parts.get(name).unwrap()).err().unwrap().code();
+    assert_eq!(["v@f00", "v@f01"].map(refusal), [tonic::Code::Aborted, tonic::Code::FailedPrecondition]);
 }
