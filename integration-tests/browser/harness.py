@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import time
 from collections.abc import Iterator
@@ -69,7 +68,8 @@ class Weir:
         return found.group()
 
     def stop(self) -> None:
-        self.process.send_signal(signal.SIGINT)
+        # Not SIGINT, which a run in the background passes on as ignored.
+        self.process.terminate()
         try:
             self.process.wait(PATIENCE_SECONDS)
         except subprocess.TimeoutExpired:
