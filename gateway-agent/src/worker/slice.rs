@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use weir_model::priority::{HIGH, MEDIUM, RANKS, Rank, Ration, Turns};
-use weir_model::template::split_far_name;
+use weir_model::{
+    priority::{HIGH, MEDIUM, RANKS, Rank, Ration, Turns},
+    template::split_far_name,
+};
 use weir_proto::v1 as pb;
 
 use super::{
@@ -108,7 +110,11 @@ impl Slice<'_> {
         }
         self.pass_on(out);
         if let Some((instance, _)) = split_far_name(sender) {
-            let own = self.totals.from_instances.entry(instance.to_owned()).or_default();
+            // Looked up first, so that only an instance's first event copies its name.
+            let own = match self.totals.from_instances.get_mut(instance) {
+                Some(own) => own,
+                None => self.totals.from_instances.entry(instance.to_owned()).or_default(),
+            };
             own.events_in += 1;
             own.rejected += self.totals.rejected - rejected_before;
         }
