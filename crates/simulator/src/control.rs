@@ -59,7 +59,7 @@ pub(crate) fn run(simulation: &Simulation, tuning: pb::Tuning) -> Result<Outcome
 fn decide(round: &mut Round, tuned: &pb::TuneResponse, reviews: &mut Reviews) -> Vec<pb::Decision> {
     let mut decisions: Vec<_> = (0..round.cases.len()).filter_map(|case| round.limits(case, tuned)).collect();
     decisions.extend(reviews.step(round).into_iter().filter_map(|reviewed| Some(reviewed.undo?.0)));
-    for case in 0..round.cases.len() {
+    for case in round.due() {
         let refused = |problems: Problems| Hold::Unavailable(problems.to_string());
         let planned = round.plan_request(case).and_then(|request| {
             weir_planner::plan_untimed(&request).map(|plan| (request, plan)).map_err(refused)
