@@ -191,13 +191,13 @@ fn operators_and_copies_leave_a_node_whose_labels_rule_it_out_and_a_trial_outliv
     assert_eq!(fleet.weir(&["status"]).ok()["rollouts"][0]["state"], "halted");
 }
 
-#[test]
-fn a_trial_fails_at_the_site_whose_records_the_fleet_wide_operator_can_no_longer_use() {
-    let _machine = machine();
-    let fleet = Fleet::running("");
+/// Runs a good revision, and applies one after which `total` rejects the records of site b.
+fn break_site_b(fleet: &Fleet, batch: u32, flags: &[&str]) -> Answer {
     fleet.write("in.jsonl", &readings(100, 7));
-    let good = TEMPLATE.replace("rate: 250", "rate: 50, loop: true").replace("1, soak: 0s", "2, soak: 4s");
-    apply(&fleet, &[("sites/all.yaml", SITES), ("t.yaml", &good)], &[]).ok();
+    let good = TEMPLATE
+        .replace("rate: 250", "rate: 50, loop: true")
+        .replace("1, soak: 0s", &format!("{batch}, soak: 4s"));
+    apply(fleet, &[("sites/all.yaml", SITES), ("t.yaml", &good)], &[]).ok();
     fleet.records("t.jsonl", 50);
     let drop_key_at_b =
         "  - {name: trim, kind: map, config: {drop: '${labels.spare}'}}\nstreams: [{from: tag, to: trim}, ";
@@ -207,10 +207,48 @@ fn a_trial_fails_at_the_site_whose_records_the_fleet_wide_operator_can_no_longer
     let sites = SITES
         .replacen("plant,", "plant, spare: value,", 1)
         .replace("plant, zone", "plant, spare: site, zone");
-    let answer = apply(&fleet, &[("sites/all.yaml", &sites), ("t.yaml", &bad)], &[]);
+    apply(fleet, &[("sites/all.yaml", &sites), ("t.yaml", &bad)], flags)
+}
+
+#[test]
+fn a_trial_fails_at_the_site_whose_records_the_fleet_wide_operator_can_no_longer_use() {
+    let _machine = machine();
+    let answer = break_site_b(&Fleet::running(""), 2, &[]);
     let failed = |own: &&Value| own["state"] == "failed";
     let instances = answer.json["pipelines"][0]["rollout"]["instances"].as_array().unwrap();
     let [failure] = instances.iter().filter(failed).collect::<Vec<_>>()[..] else { panic!("{instances:?}") };
     assert_eq!((answer.code, &failure["name"]), (1, &json!("t@b")));
     assert!(failure["reason"].as_str().unwrap().contains("`t/total` rejects"), "{failure}");
+}
+
+#[test]
+fn a_restart_between_a_site_that_passed_and_one_that_will_fail_does_not_make_the_revision_good() {
+    let _machine = machine();
+    let mut fleet = Fleet::running("");
+    break_site_b(&fleet, 1, &["--no-wait"]).ok();
+    eventually("b is on trial", || (fleet.pipeline("t@b")["revision"] == 2).then_some(()));
+    fleet.end("analyzer", Signal::KILL);
+    fleet.start("analyzer");
+    let end = eventually("the rollout has ended", || {
+        Some(fleet.weir(&["status"]).ok()["rollouts"][0]["state"].clone())
+            .filter(|state| state != "progressing")
+    });
+    assert_eq!(end, "halted");
+    let revisions = fleet.weir(&["revisions", "t"]).ok()["revisions"].clone();
+    assert_eq!([&revisions[0]["state"], &revisions[1]["state"]], ["good", "halted"]);
+}
+
+#[test]
+fn a_fed_operator_is_not_renamed_in_one_step_and_a_pin_that_fits_no_node_fails() {
+    let _machine = machine();
+    let fleet = Fleet::running("");
+    fleet.write("in.jsonl", &readings(100, 7));
+    apply(&fleet, &[("sites/all.yaml", SITES), ("t.yaml", TEMPLATE)], &[]).ok();
+    apply(&fleet, &[("t.yaml", &TEMPLATE.replace("total", "sum"))], &[])
+        .fails(2, "`sum` would replace `total`");
+    let mistyped = TEMPLATE.replace("file-source,", "file-source, pin: {zone: nroth},");
+    let answer = apply(&fleet, &[("t.yaml", &mistyped)], &[]);
+    let rollout = &answer.json["pipelines"][0]["rollout"];
+    assert_eq!((answer.code, &rollout["state"]), (1, &json!("halted")));
+    assert!(rollout["instances"].to_string().contains("has no node that `in` may run on"), "{rollout}");
 }
