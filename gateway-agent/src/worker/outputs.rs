@@ -25,6 +25,8 @@ pub struct Outputs {
     port_names: Vec<Arc<str>>,
     /// How many inputs the operator has handled here.
     pub inputs: u64,
+    /// Of all the events that it has given to its streams.
+    pub pushed_weight: u64,
     /// The micro-batch that is filling, and when it goes even if it is not full.
     pub held: Vec<(Port, Event)>,
     pub release_at: Option<Nanos>,
@@ -44,6 +46,7 @@ impl Outputs {
             held: held.into_iter().map(|event| (port(&event), Event::from_message(event, cut_at))).collect(),
             release_at: None,
             inputs: 0,
+            pushed_weight: 0,
         }
     }
 
@@ -68,6 +71,12 @@ impl Outputs {
     pub fn room(&self) -> [bool; RANKS] {
         let both = |a: [bool; RANKS], b: [bool; RANKS]| std::array::from_fn(|lane| a[lane] && b[lane]);
         self.streams.values().map(Outbox::room).fold([true; RANKS], both)
+    }
+
+    /// While events are only added, every lane has room until `pushed_weight` reaches this.
+    pub fn roomy_until(&self) -> u64 {
+        let free = self.streams.values().map(Outbox::free_bytes).min().unwrap_or(u64::MAX);
+        self.pushed_weight.saturating_add(free)
     }
 
     /// A record that the rule says nothing about keeps `inherited`. The error says why it could not say.
@@ -150,6 +159,7 @@ impl Outputs {
 
     fn push(&mut self, port: Port, event: Event, activity: &mut Activity) {
         let lane = self.service.scheduler.lane(event.priority);
+        self.pushed_weight += event.weight();
         activity.stream_events.resize(self.streams.len(), 0);
         let takers = self
             .streams

@@ -62,9 +62,12 @@ impl Slice<'_> {
         inputs: &mut Inputs,
         out: &mut Out,
     ) -> anyhow::Result<bool> {
-        let mut handled = 0;
+        // Asking every lane before every event would take a twentieth of a light pipeline's CPU.
+        let (mut handled, roomy_until) = (0, self.outputs.roomy_until());
         while handled < self.allowance.events && operator.has_room() {
-            let room = self.outputs.room();
+            let room =
+                if self.outputs.pushed_weight < roomy_until { [true; RANKS] } else { self.outputs.room() };
+            debug_assert_eq!(room, self.outputs.room());
             // What it is about to classify may need any lane.
             let fits = |lane: Rank| {
                 if lane != HIGH && self.outputs.sorts_into_lanes() {

@@ -133,6 +133,11 @@ impl Outbox {
         }
     }
 
+    /// What its fullest lane could still take.
+    pub fn free_bytes(&self) -> u64 {
+        self.lanes.iter().map(|lane| lane.free_bytes().max(0) as u64).min().unwrap_or_default()
+    }
+
     pub fn shed(&mut self, lane: Rank, stale_after: Nanos, now: Nanos) -> u64 {
         self.lanes[lane].shed(stale_after, now)
     }
