@@ -37,7 +37,7 @@ impl Kind {
             true if has(&["name"]) && has(&["operators"]) => Some(Kind::Pipeline),
             true if has(&["operators"]) => Some(Kind::Scenario),
             true => Some(Kind::Fleet),
-            false if has(&["name", "operators", "streams", "for_each"]) => Some(Kind::Pipeline),
+            false if has(&["name", "operators", "streams", "for_each", "engine"]) => Some(Kind::Pipeline),
             false => has(&["prices"]).then_some(Kind::Fleet),
         }
     }

@@ -10,6 +10,7 @@ mod decisions;
 mod demo;
 mod evaluate;
 mod explain;
+mod health;
 mod local;
 mod manage;
 mod node;
@@ -66,6 +67,8 @@ enum Command {
     Delete(manage::Delete),
     /// Show the fleet and its pipelines
     Status(status::Args),
+    /// Check that a service or an agent is serving, as a probe does
+    Health(health::Args),
     /// Show events as they leave an operator
     Tail(watch::Tail),
     /// Show what a pipeline's workers and programs have printed
@@ -147,6 +150,7 @@ fn main() -> ExitCode {
         Command::Node(command) => block_on(command.run(&server)),
         Command::Delete(args) => block_on(args.run(&server)),
         Command::Status(args) => block_on(args.run(&server, json)),
+        Command::Health(args) => block_on(args.run(&server)),
         Command::Tail(args) => block_on(args.run(&server, json)),
         Command::Logs(args) => block_on(args.run(&server, json)),
         Command::Decisions(args) => block_on(args.run(&server, json)),

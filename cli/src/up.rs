@@ -1,6 +1,6 @@
 //! `up`.
 
-use std::{path::PathBuf, time::Duration};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use serde_json::{Value, json};
 use weir_model::units::parse_duration;
@@ -30,6 +30,15 @@ pub struct Args {
     /// A program that external operators may run, as their `command` names it; `*` allows any [default: none]
     #[arg(long, value_name = "PROGRAM")]
     allow_program: Vec<String>,
+    /// A cgroup that pipelines may adopt, with all below it [default: none]
+    #[arg(long, value_name = "DIR")]
+    allow_cgroup: Vec<PathBuf>,
+    /// A systemd unit that pipelines may adopt; `*` allows any [default: none]
+    #[arg(long, value_name = "UNIT")]
+    allow_unit: Vec<OsString>,
+    /// A directory in which each agent listens on NODE.sock, for engines that call Weir, as Storm does
+    #[arg(long, value_name = "DIR")]
+    engine_sockets: Option<PathBuf>,
     /// How often the control loop decides
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "5s")]
     interval: Duration,
@@ -51,10 +60,15 @@ impl Args {
             allow_path,
             secret_path,
             allow_program,
+            allow_cgroup,
+            allow_unit,
+            engine_sockets,
             interval,
             lost_after,
             insecure,
         } = self;
+        let cgroups = allow_cgroup.into_iter().flat_map(|path| ["--allow-cgroup".into(), path.into()]);
+        let units = allow_unit.into_iter().flat_map(|unit| ["--allow-unit".into(), unit]);
         let fleet = fleet.map_or(local::FleetFile::Text(local::DEFAULT_FLEET), local::FleetFile::Path);
         let options = local::Options {
             fleet,
@@ -63,6 +77,8 @@ impl Args {
             allow_path,
             secret_path,
             allow_program,
+            agent_flags: cgroups.chain(units).collect(),
+            engine_sockets,
             interval,
             lost_after,
             insecure,

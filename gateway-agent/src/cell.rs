@@ -19,6 +19,8 @@ pub struct Cell {
     pub key: Option<PathBuf>,
     pub key_directories: Vec<PathBuf>,
     pub memory_bytes: u64,
+    /// What each worker is started through.
+    pub launcher: Option<PathBuf>,
 }
 
 /// `wanted` is a name, `UID` or `UID:GID`.

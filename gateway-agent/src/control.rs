@@ -84,6 +84,13 @@ async fn attach(
     while let Some(response) = incoming.message().await? {
         match response.message {
             Some(attach_response::Message::Assignment(assignment)) => node.assign(assignment),
+            Some(attach_response::Message::Check(pb::Check { id, pipeline: Some(pipeline), .. })) => {
+                let (checking, results) =
+                    (crate::engines::check(node.clone(), id, pipeline), results.clone());
+                tokio::spawn(async move {
+                    results.send(attach_request::Message::CheckResult(checking.await)).await
+                });
+            }
             Some(attach_response::Message::Check(check)) => {
                 let (node, results) = (node.clone(), results.clone());
                 tokio::task::spawn_blocking(move || {

@@ -9,6 +9,7 @@ mod control;
 mod copies;
 pub mod cpu;
 mod disk;
+mod engines;
 mod enrolment;
 #[cfg(any(test, fuzzing))]
 pub mod exercise;
@@ -54,7 +55,13 @@ use weir_proto::v1::{
 pub use worker::run_if_asked as run_worker_if_asked;
 
 use crate::{
-    cell::Cell, cpu::Enforcer, disk::Disk, enrolment::Enrolment, host::Host, node::Node, paths::PathPolicy,
+    cell::Cell,
+    cpu::Enforcer,
+    disk::Disk,
+    enrolment::Enrolment,
+    host::Host,
+    node::{Means, Node},
+    paths::PathPolicy,
 };
 
 const MOST_UNSENT_SPANS: usize = 256;
@@ -120,6 +127,9 @@ pub struct Args {
     /// The most memory that one worker may use [default: three quarters of all that the agent may]
     #[arg(long, value_name = "SIZE", value_parser = |text: &str| positive(&SIZE, text))]
     worker_memory: Option<f64>,
+    /// A program that runs each worker's command in its own process, such as an emulator or a profiler
+    #[arg(long, value_name = "PROGRAM")]
+    worker_launcher: Option<PathBuf>,
     /// How to enforce CPU limits; `auto` takes a cgroup if there is one to be had
     #[arg(long, env = "WEIR_ENFORCEMENT", value_enum, default_value = "auto")]
     enforcement: cpu::Wanted,
@@ -132,6 +142,8 @@ pub struct Args {
     /// How often to report to the monitor and probe links; what is idle gets every twelfth
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "5s")]
     report_interval: Duration,
+    #[command(flatten)]
+    engines: engines::Args,
     #[command(flatten)]
     serve: ServeArgs,
 }
@@ -177,6 +189,7 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         memory_bytes: args
             .worker_memory
             .map_or_else(|| capacity::installed_memory() / 4 * 3, |bytes| bytes as u64),
+        launcher: args.worker_launcher.clone(),
     };
     let host = host(args, &disk, &cell)?;
 
@@ -201,7 +214,23 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let (peers, lendable) =
         (peers::Peers::new(peer_dialer, interval), if args.no_lending { 0 } else { capacity.millicores });
     weir_mesh::telemetry::recent::keep(MOST_UNSENT_SPANS);
-    let node = Node::start(name, disk, host, cell, enforcer, peers, lendable)?;
+    let engines = engines::Engines {
+        args: args.engines.clone(),
+        report_interval: interval,
+        capacity_millicores: capacity.millicores,
+        switchboard: Default::default(),
+        claims: Default::default(),
+    };
+    let node = Node::start(name, Means { disk, host, cell, enforcer, peers, engines }, lendable)?;
+    if let Some(path) = &args.engines.engine_socket {
+        match engines::serve(&node, path) {
+            Ok(serving) => drop(node.tasks.spawn(serving)),
+            Err(refusal) => {
+                node.stop().await;
+                return Err(refusal.into());
+            }
+        }
+    }
     let scraped = node.clone();
     let listener = listener.with_readings(move |readings| metrics::read(&scraped, readings));
 

@@ -25,6 +25,7 @@ use crate::{
     copies::{self, Copies},
     cpu::Enforcer,
     disk::{Disk, is_uid},
+    engines::{self, Engines},
     feed::Feed,
     fetch::{self, Wanted},
     host::Host,
@@ -37,6 +38,16 @@ use crate::{
 /// Samples wait here only until the next report.
 const MOST_SAMPLES: usize = 4096;
 
+/// What a node works with.
+pub struct Means {
+    pub disk: Disk,
+    pub host: Host,
+    pub cell: Cell,
+    pub enforcer: Enforcer,
+    pub peers: Peers,
+    pub engines: Engines,
+}
+
 pub struct Node {
     pub name: String,
     pub program: PathBuf,
@@ -47,6 +58,7 @@ pub struct Node {
     pub wanted_files: watch::Sender<BTreeMap<String, Wanted>>,
     pub enforcer: Enforcer,
     pub peers: Peers,
+    pub engines: Engines,
     pub status: watch::Sender<pb::AgentStatus>,
     pub lender: watch::Sender<Lender>,
     /// What limits and loans may add up to; 0 turns lending off.
@@ -70,15 +82,8 @@ struct WorkerHandle {
 
 impl Node {
     /// It runs what ran before, without waiting for the control plane.
-    pub fn start(
-        name: String,
-        disk: Disk,
-        host: Host,
-        cell: Cell,
-        enforcer: Enforcer,
-        peers: Peers,
-        lendable_millicores: u32,
-    ) -> anyhow::Result<Arc<Node>> {
+    pub fn start(name: String, means: Means, lendable_millicores: u32) -> anyhow::Result<Arc<Node>> {
+        let Means { disk, host, cell, enforcer, peers, engines } = means;
         let (copies, mail) = Copies::new();
         let node = Arc::new(Node {
             name,
@@ -90,6 +95,7 @@ impl Node {
             wanted_files: watch::Sender::default(),
             enforcer,
             peers,
+            engines,
             status: watch::Sender::default(),
             lender: watch::Sender::default(),
             lendable_millicores,
@@ -161,20 +167,20 @@ impl Node {
                 .send_if_modified(|desired| std::mem::replace(desired, deployment.clone()) != deployment);
         }
         for (uid, deployment) in wanted {
+            let has_engine = deployment.pipeline.iter().any(|pipeline| pipeline.engine.is_some());
             let handle = WorkerHandle {
                 desired: watch::Sender::new(Some(deployment)),
                 queue: Arc::default(),
                 feed: Arc::default(),
                 usage: Usage::default(),
             };
-            let supervisor = Supervisor::new(
-                self.clone(),
-                uid.clone(),
-                handle.desired.subscribe(),
-                handle.queue.clone(),
-                handle.feed.clone(),
-            );
-            self.tasks.spawn(supervisor.run());
+            let (node, desired) = (self.clone(), handle.desired.subscribe());
+            let (queue, feed) = (handle.queue.clone(), handle.feed.clone());
+            if has_engine {
+                self.tasks.spawn(engines::Supervisor { node, uid: uid.clone(), desired, queue, feed }.run());
+            } else {
+                self.tasks.spawn(Supervisor::new(node, uid.clone(), desired, queue, feed).run());
+            }
             workers.insert(uid, handle);
         }
         self.status.send_modify(|status| {

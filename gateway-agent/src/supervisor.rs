@@ -112,7 +112,11 @@ impl Supervisor {
         let directory = self.node.disk.snapshots(&self.uid);
         let furnished = tokio::task::block_in_place(|| self.node.cell.furnish(&directory));
         furnished.with_context(|| format!("cannot make {}", directory.display()))?;
-        let (mut child, socket, printed) = spawn(&self.node, pipeline).context("cannot start it")?;
+        let (mut child, socket, printed) =
+            spawn(&self.node, pipeline).with_context(|| match &self.node.cell.launcher {
+                Some(launcher) => format!("cannot start it through {}", launcher.display()),
+                None => "cannot start it".to_owned(),
+            })?;
         let pid = child.id().unwrap_or_default();
         let relay =
             tokio::spawn(relay(printed, self.node.name.clone(), pipeline.to_owned(), self.feed.clone()));
@@ -178,7 +182,10 @@ impl Supervisor {
 fn spawn(node: &Node, pipeline: &str) -> std::io::Result<(Child, UnixStream, pipe::Receiver)> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     ours.set_nonblocking(true)?;
-    let mut command = Command::new(&node.program);
+    let mut command = Command::new(node.cell.launcher.as_ref().unwrap_or(&node.program));
+    if node.cell.launcher.is_some() {
+        command.arg(&node.program);
+    }
     if node.cell.user.is_some() {
         command.env_remove("HOME").env_remove("USER");
     }

@@ -73,6 +73,8 @@ impl Args {
             allow_path: Vec::new(),
             secret_path: Vec::new(),
             allow_program: Vec::new(),
+            agent_flags: Vec::new(),
+            engine_sockets: None,
             interval,
             lost_after: Duration::from_secs(60),
             insecure: false,

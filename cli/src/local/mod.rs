@@ -33,6 +33,10 @@ pub struct Options {
     pub allow_path: Vec<PathBuf>,
     pub secret_path: Vec<PathBuf>,
     pub allow_program: Vec<String>,
+    /// Flags that every agent gets as they are.
+    pub agent_flags: Vec<OsString>,
+    /// Where each agent makes its engine socket, as NODE.sock.
+    pub engine_sockets: Option<PathBuf>,
     pub interval: Duration,
     pub lost_after: Duration,
     pub insecure: bool,
@@ -180,6 +184,7 @@ impl LocalCluster {
         }
         shared.extend(self.cgroup.iter().flat_map(|(base, _)| arguments([&"--cgroup-root", &base.path()])));
         shared.extend(options.insecure.then(|| "--insecure".into()));
+        shared.extend(options.agent_flags.iter().cloned());
 
         let fleet = &self.emulator.fleet;
         for (index, node) in fleet.nodes.iter().enumerate() {
@@ -188,7 +193,7 @@ impl LocalCluster {
                 .iter_mut()
                 .for_each(|(_, groups)| groups.push(cpu::group_name(&node.name, &data_dir)));
             let (cores, memory) = (node.cores.to_string(), node.memory_bytes.max(1.0).to_string());
-            let own = arguments([
+            let mut own = arguments([
                 &"--name",
                 &node.name,
                 &"--site",
@@ -196,6 +201,9 @@ impl LocalCluster {
                 &"--data-dir",
                 &data_dir,
             ]);
+            let socket =
+                options.engine_sockets.iter().map(|directory| directory.join(format!("{}.sock", node.name)));
+            own.extend(socket.flat_map(|path| arguments([&"--engine-socket", &path])));
             let all = [shared.clone(), own, arguments([&"--cores", &cores, &"--memory", &memory])].concat();
             let agent = Process::start(&node.name, all, ANY_PORT, options.quiet).await?;
             self.emulator.register(index, agent.address.clone());

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 use weir_model::{
+    engine,
     priority::NAMES,
     units::{show_bytes, show_duration, show_number},
 };
@@ -60,6 +61,14 @@ impl<'a> Pipeline<'a> {
         if self.written.mode() == pb::Mode::Advise { "advise" } else { "auto" }
     }
 
+    fn engine(&self) -> Option<(&str, &str, &pb::EngineAbilities)> {
+        Some((
+            &self.written.engine.as_ref()?.kind,
+            engine::driver(&self.written)?,
+            engine::abilities(&self.written)?,
+        ))
+    }
+
     fn p95_seconds(&self) -> Option<f64> {
         self.status.metrics.as_ref()?.p95_seconds
     }
@@ -93,7 +102,10 @@ impl<'a> Pipeline<'a> {
         let latency = |p95| {
             format!("p95 {} against {}", show_duration(p95), show_duration(figures.objective_seconds()))
         };
-        let cpu = |(used, limit)| format!("CPU {used:.0}m of {limit:.0}m");
+        let cpu = |(used, limit)| match limit {
+            0.0 => format!("CPU {used:.0}m"),
+            _ => format!("CPU {used:.0}m of {limit:.0}m"),
+        };
         let sheds = self.status.deployment.as_ref().is_some_and(|deployment| deployment.shedding);
         let facts = [
             Some(self.verdict().to_owned()),
@@ -125,8 +137,22 @@ impl<'a> Pipeline<'a> {
             } else {
                 String::new()
             };
-            text += &format!("  worker on {node}: limit {}m{loan}, using {used}\n", worker.limit_millicores);
+            let limit = match worker.limit_millicores {
+                0 if self.written.engine.is_some() => "no limit".to_owned(),
+                millicores => format!("limit {millicores}m{loan}"),
+            };
+            text += &format!("  worker on {node}: {limit}, using {used}\n");
         }
+        text.extend(self.engine().map(|(kind, driver, abilities)| {
+            let moves = match abilities.cannot_move.as_str() {
+                "" => format!(
+                    "any move pauses all of it for about {}",
+                    show_duration(abilities.restart_seconds)
+                ),
+                why => format!("nothing can move: {why}"),
+            };
+            format!("  runs on {kind}, steered from {driver}; {moves}\n")
+        }));
         let address =
             |operator: &Operator| Some(format!("  `{}` listens on {}\n", operator.name, operator.address()?));
         text.extend(self.operators.iter().filter_map(address));
@@ -192,6 +218,12 @@ impl<'a> Pipeline<'a> {
             "late": self.status.figures.and_then(|figures| figures.late),
             "revision": self.revision,
             "mode": self.mode(),
+            "engine": self.engine().map(|(kind, driver, abilities)| json!({
+                "kind": kind,
+                "driver": driver,
+                "cannot_move": Some(&abilities.cannot_move).filter(|why| !why.is_empty()),
+                "restart_ms": abilities.restart_seconds * 1e3,
+            })),
             "placement": self.operators.iter().map(placed).collect::<Map<_, _>>(),
             "slo_p95_ms": self.written.slo.and_then(|slo| Some(slo.p95_seconds? * 1e3)),
             "p95_ms": self.p95_seconds().map(|seconds| seconds * 1e3),

@@ -82,7 +82,8 @@ impl Scenario {
         }
         let bytes = self.operators[operator].bytes;
         let hops = route.iter().map(|&hop| network.hops[hop]);
-        hops.fold(0.0, |sum, hop| sum + hop.transmission_seconds(bytes) + hop.latency_seconds)
+        let restart = if from == to { 0.0 } else { self.restart_seconds };
+        hops.fold(restart, |sum, hop| sum + hop.transmission_seconds(bytes) + hop.latency_seconds)
     }
 
     /// Whether a move with this pause fits the budget. A budget of 0 forbids every move.

@@ -13,7 +13,7 @@ pub type OperatorIndex = usize;
 pub type StreamIndex = usize;
 
 /// Indices are those of the message's lists.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Graph {
     pub names: Vec<String>,
     /// From and to.

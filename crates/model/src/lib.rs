@@ -7,6 +7,7 @@
 pub mod catalog;
 pub mod cost;
 pub mod durability;
+pub mod engine;
 pub mod expression;
 pub mod files;
 pub mod fleet;

@@ -9,7 +9,7 @@ use weir_proto::v1 as pb;
 use crate::{
     Problems,
     catalog::{self, Config, FileSource, Role},
-    durability,
+    durability, engine,
     graph::Graph,
     labels,
     priority::{self, Classifier},
@@ -36,6 +36,7 @@ const LEAST_MEMORY_BYTES: f64 = (32 << 20) as f64;
 #[derive(Debug)]
 pub struct Shape {
     pub graph: Graph,
+    /// These two are empty if it has an engine.
     pub configs: Vec<Config>,
     pub classifiers: Vec<Option<Classifier>>,
 }
@@ -65,6 +66,18 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
     }
     if !fits(pipeline, &mut problems) {
         return Err(problems);
+    }
+    if let Some(engine) = &pipeline.engine {
+        engine::check(pipeline, engine, &mut problems);
+        let graph = match pipeline.operators.is_empty() && pipeline.steering.is_none() {
+            true => Some(Graph::default()),
+            false => Graph::check(&pipeline.operators, &pipeline.streams, &mut problems),
+        };
+        return problems.or(Shape {
+            graph: graph.unwrap_or_default(),
+            configs: Vec::new(),
+            classifiers: Vec::new(),
+        });
     }
     durability::check(pipeline, &mut problems);
     for (index, stream) in pipeline.streams.iter().enumerate() {
@@ -140,7 +153,13 @@ pub(crate) fn fits(pipeline: &pb::Pipeline, problems: &mut Problems) -> bool {
             "flatten it",
         );
     }
+    let engine_config = pipeline.engine.iter().flat_map(|engine| &engine.config);
     is_small
+        && problems.at_most(
+            "engine.config",
+            depth_of(engine_config.flat_map(|config| config.fields.values())),
+            DEEPEST_CONFIG,
+        )
         && too_deep.is_none()
         && problems.at_most("operators", pipeline.operators.len(), MOST_OPERATORS)
         && problems.at_most("streams", pipeline.streams.len(), MOST_STREAMS)
@@ -172,7 +191,8 @@ fn check_priority(
 
 /// Whether agents may lend its workers spare CPU.
 pub fn may_borrow(pipeline: &pb::Pipeline) -> bool {
-    pipeline.cpu_limit.and_then(|limit| limit.lend).unwrap_or(pipeline.mode() != pb::Mode::Advise)
+    let by_default = pipeline.mode() != pb::Mode::Advise && pipeline.engine.is_none();
+    pipeline.cpu_limit.and_then(|limit| limit.lend).unwrap_or(by_default)
 }
 
 pub fn bounds(pipeline: &pb::Pipeline) -> RangeInclusive<u32> {
@@ -212,7 +232,7 @@ pub fn check_name(path: &str, name: &str, problems: &mut Problems) {
     }
 }
 
-fn check_allow(at: &str, allow: &[String], problems: &mut Problems) {
+pub(crate) fn check_allow(at: &str, allow: &[String], problems: &mut Problems) {
     allow
         .iter()
         .enumerate()

@@ -28,6 +28,7 @@ pub struct Scenario {
     pub weights: Terms,
     pub scales: Terms,
     pub pause_budget_seconds: Option<f64>,
+    pub restart_seconds: f64,
     pub max_utilisation: f64,
     /// Whether neighbours on a node or link slow each other.
     pub shared: bool,
@@ -97,6 +98,7 @@ impl Scenario {
         let budget = message
             .pause_budget_seconds
             .map(|value| problems.non_negative("", "pause_budget_seconds", value));
+        let restart_seconds = problems.non_negative("", "restart_seconds", message.restart_seconds);
         let max_utilisation = message.max_utilisation.unwrap_or(0.9);
         if max_utilisation == 0.0 {
             problems.positive("", "max_utilisation", max_utilisation);
@@ -120,6 +122,7 @@ impl Scenario {
             weights,
             scales: Terms::default(),
             pause_budget_seconds: budget,
+            restart_seconds,
             max_utilisation,
             shared: message.queueing() != pb::Queueing::Isolated,
             window_wait_seconds: 0.0,

@@ -3,14 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
-use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::{
-    client::legacy::{Client, connect::HttpConnector},
-    rt::TokioExecutor,
-};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use weir_mesh::Backoff;
 use weir_model::catalog::{Encoding, HttpSink};
@@ -34,7 +28,7 @@ const REFUSALS: [StatusCode; 4] = [
 ];
 
 pub struct Poster {
-    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    client: tls::HttpClient,
     url: Uri,
     headers: HeaderMap,
 }
@@ -79,19 +73,7 @@ impl Poster {
             headers.insert(name.parse::<HeaderName>()?, value);
         }
         let tls = config.tls.as_ref().map_or_else(tls::trusting_nobody, |files| tls::client(files, host))?;
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        let connector = HttpsConnectorBuilder::new()
-            .with_tls_config(tls)
-            .https_or_http()
-            .enable_http1()
-            .wrap_connector(tcp);
-        Ok(Poster {
-            client: Client::builder(TokioExecutor::new()).build(connector),
-            url: url(config, host)?,
-            headers,
-        })
+        Ok(Poster { client: tls::http_client(tls), url: url(config, host)?, headers })
     }
 
     async fn post(&self, config: &HttpSink, parcels: &[Parcel]) -> Result<(), Failure> {

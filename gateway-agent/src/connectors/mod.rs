@@ -10,7 +10,7 @@ mod journal;
 mod listen;
 mod mqtt;
 mod outlet;
-mod tls;
+pub mod tls;
 
 use weir_model::catalog::{Config, FileSource, MqttSink, MqttSource};
 

@@ -1,6 +1,13 @@
 //! TLS for sources and sinks, from PEM files on the node.
 
 use anyhow::{Context, ensure};
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::TokioExecutor,
+};
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
@@ -10,6 +17,8 @@ use weir_mesh::tls::provider;
 use weir_model::catalog::Tls;
 
 use crate::host::Host;
+
+pub type HttpClient = Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
 
 fn certificates(path: &str, host: &Host) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     // A parser's own error could quote the file, which may be a key.
@@ -49,8 +58,24 @@ pub fn client(tls: &Tls, host: &Host) -> anyhow::Result<ClientConfig> {
 
 /// For a client that speaks only plaintext, but whose library wants TLS settings.
 pub fn trusting_nobody() -> anyhow::Result<ClientConfig> {
+    trusting(b"")
+}
+
+/// For a client without a certificate, which trusts only those in `pem`.
+pub fn trusting(pem: &[u8]) -> anyhow::Result<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten());
     let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-    Ok(builder.with_root_certificates(RootCertStore::empty()).with_no_client_auth())
+    Ok(builder.with_root_certificates(roots).with_no_client_auth())
+}
+
+pub fn http_client(tls: ClientConfig) -> HttpClient {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let connector =
+        HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().wrap_connector(tcp);
+    Client::builder(TokioExecutor::new()).build(connector)
 }
 
 /// With a `ca`, callers need a certificate from it.

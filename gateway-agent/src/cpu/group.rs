@@ -62,6 +62,43 @@ pub(super) fn quota_millicores(version: Version, directory: &Path) -> Option<u32
     (quota * 1000).checked_div(period)?.try_into().ok()
 }
 
+/// Returns what the kernel then says that it is.
+pub(super) fn set_quota(
+    version: Version,
+    path: &Path,
+    millicores: Option<u32>,
+) -> anyhow::Result<Option<u32>> {
+    let quota =
+        millicores.map(|millicores| u64::from(millicores.max(LEAST_MILLICORES)) * PERIOD_MICROS / 1000);
+    let burst = if version == Version::V1 { "cpu.cfs_burst_us" } else { "cpu.max.burst" };
+    // The kernel refuses a quota below the burst. Before 5.14 there is no burst.
+    let has_burst = write(path, burst, 0).is_ok();
+    match version {
+        Version::V1 => {
+            write(path, "cpu.cfs_period_us", PERIOD_MICROS)?;
+            write(path, "cpu.cfs_quota_us", quota.map_or(-1, |quota| quota as i64))?;
+        }
+        Version::V2 => {
+            let quota = quota.map_or("max".to_owned(), |quota| quota.to_string());
+            write(path, "cpu.max", format!("{quota} {PERIOD_MICROS}"))?;
+        }
+    }
+    if let Some(quota) = quota.filter(|_| has_burst) {
+        write(path, burst, quota)?;
+    }
+    Ok(quota_millicores(version, path))
+}
+
+pub(super) fn statistic(path: &Path, key: &str) -> Option<f64> {
+    read(path, "cpu.stat").ok()?.lines().find_map(|line| line.strip_prefix(key))?.parse().ok()
+}
+
+pub(super) fn throttled_seconds(version: Version, path: &Path) -> Option<f64> {
+    let (key, per_second) =
+        if version == Version::V1 { ("throttled_time ", 1e9) } else { ("throttled_usec ", 1e6) };
+    Some(statistic(path, key)? / per_second)
+}
+
 /// The kernel removes only groups without processes, so this harms nothing that runs.
 pub(super) fn remove_tree(path: &Path) {
     let entries = fs::read_dir(path).into_iter().flatten().flatten();
@@ -94,6 +131,10 @@ impl Group {
         write(&self.path, "cgroup.procs", pid)
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn kill_all(&self) {
         let members = read(&self.path, "cgroup.procs").unwrap_or_default();
         let members = members.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?));
@@ -102,25 +143,7 @@ impl Group {
 
     /// Sets the quota, or lifts it, and returns what the kernel then says that it is.
     pub fn limit(&self, millicores: Option<u32>) -> anyhow::Result<Option<u32>> {
-        let quota =
-            millicores.map(|millicores| u64::from(millicores.max(LEAST_MILLICORES)) * PERIOD_MICROS / 1000);
-        let burst = if self.version == Version::V1 { "cpu.cfs_burst_us" } else { "cpu.max.burst" };
-        // The kernel refuses a quota below the burst. Before 5.14 there is no burst.
-        let has_burst = write(&self.path, burst, 0).is_ok();
-        match self.version {
-            Version::V1 => {
-                write(&self.path, "cpu.cfs_period_us", PERIOD_MICROS)?;
-                write(&self.path, "cpu.cfs_quota_us", quota.map_or(-1, |quota| quota as i64))?;
-            }
-            Version::V2 => {
-                let quota = quota.map_or("max".to_owned(), |quota| quota.to_string());
-                write(&self.path, "cpu.max", format!("{quota} {PERIOD_MICROS}"))?;
-            }
-        }
-        if let Some(quota) = quota.filter(|_| has_burst) {
-            write(&self.path, burst, quota)?;
-        }
-        Ok(quota_millicores(self.version, &self.path))
+        set_quota(self.version, &self.path, millicores)
     }
 
     pub fn has_memory(&self) -> bool {
@@ -133,10 +156,7 @@ impl Group {
 
     /// Since the group was made.
     pub fn throttled_seconds(&self) -> Option<f64> {
-        let (key, per_second) =
-            if self.version == Version::V1 { ("throttled_time ", 1e9) } else { ("throttled_usec ", 1e6) };
-        let statistics = read(&self.path, "cpu.stat").ok()?;
-        Some(statistics.lines().find_map(|line| line.strip_prefix(key))?.parse::<f64>().ok()? / per_second)
+        throttled_seconds(self.version, &self.path)
     }
 }
 

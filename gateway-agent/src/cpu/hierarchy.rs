@@ -59,6 +59,22 @@ fn locate(mountinfo: &str, membership: &str) -> Option<Position> {
     find(Version::V1).or_else(|| find(Version::V2))
 }
 
+/// `process` is an id, or `self`.
+fn position(process: &str) -> anyhow::Result<Position> {
+    let read = |path: &str| fs::read_to_string(path).context("this system has no cgroups");
+    locate(&read("/proc/self/mountinfo")?, &read(&format!("/proc/{process}/cgroup"))?)
+        .context("no cgroup hierarchy with the cpu controller is mounted")
+}
+
+/// Of the hierarchy that has the `cpu` controller.
+pub fn mount() -> anyhow::Result<PathBuf> {
+    Ok(position("self")?.mount)
+}
+
+pub fn of_process(pid: u32) -> Option<PathBuf> {
+    Some(position(&pid.to_string()).ok()?.own)
+}
+
 fn lists_cpu(directory: &Path, file: &str) -> bool {
     lists(directory, file, "cpu")
 }
@@ -70,11 +86,7 @@ fn writable(directory: &Path) -> bool {
 impl Base {
     /// `root`, or else this process's own cgroup, or else the nearest above it that was delegated.
     pub fn claim(root: Option<&Path>) -> anyhow::Result<Base> {
-        let proc = |file: &str| {
-            fs::read_to_string(Path::new("/proc/self").join(file)).context("this system has no cgroups")
-        };
-        let Position { version, mount, own } = locate(&proc("mountinfo")?, &proc("cgroup")?)
-            .context("no cgroup hierarchy with the cpu controller is mounted")?;
+        let Position { version, mount, own } = position("self")?;
         let first_choice = root.unwrap_or(&own);
         let above = first_choice.ancestors().take_while(|directory| directory.starts_with(&mount));
         let ceiling_millicores = above

@@ -1,13 +1,16 @@
 //! CPU limits: a cgroup for each worker, or, failing that, a worker that throttles itself.
 
+mod foreign;
 mod group;
 mod hierarchy;
 
 use std::{os::unix::ffi::OsStrExt, path::Path};
 
+use anyhow::Context;
+pub use foreign::{Foreign, process_seconds, tree};
 pub use group::Group;
 use group::Version;
-pub use hierarchy::Base;
+pub use hierarchy::{Base, mount, of_process};
 use parking_lot::Mutex;
 use weir_proto::v1 as pb;
 
@@ -73,6 +76,16 @@ impl Enforcer {
         let child = group.child(name)?;
         child.attach(pid)?;
         Ok(Some(child))
+    }
+
+    /// An empty one, for processes that cannot throttle themselves.
+    pub fn group(&self, name: &str) -> anyhow::Result<Group> {
+        let claimed = self.claimed.lock();
+        claimed
+            .as_ref()
+            .with_context(|| format!("the agent has no cgroup, since {}", self.note))?
+            .0
+            .child(name)
     }
 
     /// Removes the groups that the agent made.

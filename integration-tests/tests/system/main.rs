@@ -1,12 +1,14 @@
 //! Weir, tested through its real binaries. They share one test program, since linking is slow.
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
+mod adoption;
 mod chaos;
 mod crashes;
 mod decisions;
 mod demo;
 mod endpoints;
 mod enforcement;
+mod engines;
 mod enrolment;
 mod examples;
 mod explain;

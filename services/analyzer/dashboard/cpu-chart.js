@@ -1,7 +1,7 @@
 // Each worker's CPU limit against its use, one strip a worker.
 
 import { h } from "./dom.js";
-import { isKnown, millicores, plural, shorten } from "./format.js";
+import { isKnown, millicores, plural, shorten, useOfLimit } from "./format.js";
 import { areaPath, linePath, linearScale, linearTicks, stepped, yAxis } from "./plot.js";
 import { store } from "./store.js";
 import { Cursor, TimeChart } from "./time-chart.js";
@@ -39,7 +39,7 @@ export function cpuView({ width, redraw }) {
       .map(({ node, usedMillicores, limitMillicores }) => ({
         swatch: "block used",
         label: node,
-        value: `${millicores(usedMillicores)} of ${millicores(limitMillicores)}`,
+        value: useOfLimit(usedMillicores, limitMillicores),
       }));
   const toggle = () => {
     showsAll = !showsAll;
@@ -86,7 +86,7 @@ function strip(chart, node, top, height) {
   const limit = chart.runs((point) => workerOn(point, node)?.limitMillicores, y).map(stepped);
   const used = chart.runs((point) => workerOn(point, node)?.usedMillicores, y).map(stepped);
   const now = workers.at(-1);
-  const reading = now ? `${millicores(now.usedMillicores)} of ${millicores(now.limitMillicores)}` : "not measured now";
+  const reading = now ? useOfLimit(now.usedMillicores, now.limitMillicores) : "not measured now";
   return h(
     "g",
     { key: node, class: "worker", "data-node": node },

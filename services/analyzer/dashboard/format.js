@@ -81,6 +81,15 @@ export function millicores(value) {
   return isKnown(value) ? `${Math.round(value)}m` : UNKNOWN;
 }
 
+/**
+ * Another engine's worker may have no limit.
+ * @param {number | undefined} used
+ * @param {number | undefined} limit
+ */
+export function useOfLimit(used, limit) {
+  return limit === 0 ? `${millicores(used)}, with no limit` : `${millicores(used)} of ${millicores(limit)}`;
+}
+
 /** @param {number} share From 0 to 1. */
 export function percent(share) {
   return share > 0 && share < 0.005 ? "<1%" : `${Math.round(share * 100)}%`;

@@ -2,7 +2,19 @@
 
 import { entry } from "./api.js";
 import { h } from "./dom.js";
-import { bytes, count, enumName, labelList, memory, millicores, moment, plural, rate, shorten } from "./format.js";
+import {
+  bytes,
+  count,
+  enumName,
+  labelList,
+  memory,
+  millicores,
+  moment,
+  plural,
+  rate,
+  shorten,
+  useOfLimit,
+} from "./format.js";
 import { isAway, nodeHealth, tallyNodes } from "./health.js";
 import { ALL_INSTANCES, allInstancesLane, withFarEnds } from "./map-crossings.js";
 import { CHIP_HEIGHT, layOut, siteOf } from "./map-layout.js";
@@ -124,8 +136,7 @@ function laneBox({ node, top, height, isIdle }, siteTop, pipeline) {
     `${node.name}: ${label}, ${millicores(capacity)} of CPU`,
     node.capacity && `${memory(Number(node.capacity.memoryBytes))} of memory`,
     labelList(node.labels),
-    worker &&
-      `this pipeline uses ${millicores(worker.usedMillicores)} of its limit of ${millicores(worker.limitMillicores)}`,
+    worker && `this pipeline uses ${useOfLimit(worker.usedMillicores, worker.limitMillicores)}`,
   ];
   return h(
     "div",
@@ -160,7 +171,7 @@ function meter({ usedMillicores, limitMillicores }, capacity) {
     {
       class: "meter",
       role: "img",
-      "aria-label": `using ${millicores(usedMillicores)} of ${millicores(limitMillicores)}`,
+      "aria-label": `using ${useOfLimit(usedMillicores, limitMillicores)}`,
     },
     h("span", { class: "limit", style: { width: cssPercent(limitMillicores / capacity) } }),
     h("span", { class: "used", style: { width: cssPercent(usedMillicores / capacity) } }),

@@ -80,7 +80,7 @@ function tiles(figures, latencyLabel, notes, past) {
     { class: "tiles" },
     tile(latencyLabel, "p95Seconds", duration, notes.latency, isOver),
     tile("Load", "offeredPerSecond", rate, notes.load),
-    tile("CPU used", "usedMillicores", cpu, `limit ${cpu(limitMillicores)}`),
+    tile("CPU used", "usedMillicores", cpu, limitMillicores === 0 ? "no limit" : `limit ${cpu(limitMillicores)}`),
     tile("WAN traffic", "wanBytesPerSecond", byteRate, "between sites"),
     tile("Backlog", "backlogEvents", count, notes.backlog),
   );

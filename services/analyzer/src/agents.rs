@@ -26,6 +26,8 @@ use crate::{
 };
 
 pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
+/// An engine may have to load a job's code.
+const ENGINE_WAIT: Duration = Duration::from_secs(120);
 const LONGEST_TEXT: usize = 2048;
 
 type Outgoing = mpsc::Sender<Result<pb::AttachResponse, Status>>;
@@ -55,13 +57,23 @@ impl Calls {
 
     /// Whether operators could run on its node.
     pub async fn check(&self, node: &str, operators: Vec<pb::Operator>) -> Result<pb::CheckResult, Status> {
+        self.ask(node, pb::Check { operators, ..Default::default() }, ANSWER_WAIT).await
+    }
+
+    /// What the pipeline's engine says of its job.
+    pub async fn describe(&self, node: &str, pipeline: &pb::Pipeline) -> Result<pb::CheckResult, Status> {
+        self.ask(node, pb::Check { pipeline: Some(pipeline.clone()), ..Default::default() }, ENGINE_WAIT)
+            .await
+    }
+
+    async fn ask(&self, node: &str, check: pb::Check, wait: Duration) -> Result<pb::CheckResult, Status> {
         let (id, (answer, answered)) = (rand::random(), oneshot::channel());
         self.waiting.lock().insert(id, answer);
         let exchange = async {
-            self.send(node, attach_response::Message::Check(pb::Check { id, operators })).await?;
+            self.send(node, attach_response::Message::Check(pb::Check { id, ..check })).await?;
             answered.await.ok()
         };
-        let result = timeout(ANSWER_WAIT, exchange).await.ok().flatten();
+        let result = timeout(wait, exchange).await.ok().flatten();
         self.waiting.lock().remove(&id);
         result.ok_or_else(|| Status::failed_precondition(format!("the agent on {node} does not answer")))
     }
@@ -214,7 +226,9 @@ async fn receive(cluster: &Cluster, node: &str, mut incoming: Streaming<pb::Atta
                 cluster.statuses.send_modify(|statuses| drop(statuses.insert(node.to_owned(), status)));
             }
             Some(attach_request::Message::CheckResult(result)) => {
-                let _ = cluster.calls.waiting.lock().remove(&result.id).map(|answer| answer.send(result));
+                if let Some(answer) = cluster.calls.waiting.lock().remove(&result.id) {
+                    let _ = answer.send(result);
+                }
             }
             Some(attach_request::Message::Spans(spans)) => _ = traces::receive(node, spans),
             Some(attach_request::Message::Hello(_)) | None => {}

@@ -220,6 +220,7 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
             () = control_loop::run(&cluster, services.clone()) => {}
             () = act::rollouts::keep_rolling(&cluster, &services) => {}
             () = keep_revoking(&cluster, &services) => {}
+            () = act::engines::keep_following(&cluster) => {}
             () = act::failover::watch(&cluster, args.lost_after) => {}
             () = traces::keep_gathering(&cluster) => {}
             () = keep_pruning(&cluster, args.keep_decisions) => {}

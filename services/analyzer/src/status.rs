@@ -5,9 +5,9 @@ use std::{collections::BTreeSet, sync::Arc};
 use weir_proto::v1::{self as pb, NodeState, OperatorState, PipelineState};
 
 use crate::{
-    act::failover,
+    act::{engines, failover},
     cluster::{Cluster, Statuses, operator_status},
-    decide::{figures, health::metrics_of, liveness::suspicion, placement::misplaced},
+    decide::{figures, health::metrics_of, liveness::suspicion, placement::misplaced, steering},
     state::{self, Node, State, hosts},
 };
 
@@ -174,6 +174,11 @@ fn pipeline(
     status.problems.extend(
         misplaced(state, deployment).filter(|_| state::moves(deployment).next().is_none()).map(is_ruled_out),
     );
+    status.problems.extend(steering::problems(
+        state,
+        deployment,
+        engines::driver_status(deployment, statuses),
+    ));
     let mut starting = false;
     for (name, pb::Ownership { node, .. }) in &deployment.operators {
         match operator_status(statuses, node, &deployment.uid, name) {

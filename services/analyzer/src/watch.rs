@@ -24,7 +24,7 @@ use weir_proto::v1::{self as pb, attach_response, watch::Subject};
 use crate::{
     agents::ANSWER_WAIT,
     cluster::{Cluster, no_such},
-    state::{self, hosts},
+    state::{self, agents},
 };
 
 /// Before a node that has stopped answering is asked again.
@@ -78,6 +78,12 @@ async fn ask(cluster: &Cluster, node: &str, uid: &str, subject: &Subject) -> Opt
 pub fn tail(cluster: &Arc<Cluster>, request: pb::TailEventsRequest) -> Result<Shown, Status> {
     let (deployment, pb::Tap { operator, output }) =
         (cluster.deployment(&request.pipeline)?, request.tap.unwrap_or_default());
+    if state::has_engine(&deployment) {
+        return Err(Status::failed_precondition(format!(
+            "the events of `{}` are in its engine, where Weir does not see them",
+            request.pipeline
+        )));
+    }
     let output = if output.is_empty() { MAIN.to_owned() } else { output };
     if operator.is_empty() && output != REJECTED {
         return Err(refusal::bad_field("tap.operator", "name an operator, or ask for the output `rejected`"));
@@ -99,8 +105,8 @@ pub fn tail(cluster: &Arc<Cluster>, request: pb::TailEventsRequest) -> Result<Sh
 pub fn logs(cluster: &Arc<Cluster>, request: pb::GetLogsRequest) -> Result<Shown, Status> {
     let pb::GetLogsRequest { pipeline, node, last, follow } = request;
     let deployment = cluster.deployment(&pipeline)?;
-    if !node.is_empty() && !hosts(&deployment).contains(node.as_str()) {
-        return Err(no_such(&format!("node of `{pipeline}`"), &node, hosts(&deployment)));
+    if !node.is_empty() && !agents(&deployment).contains(node.as_str()) {
+        return Err(no_such(&format!("node of `{pipeline}`"), &node, agents(&deployment)));
     }
     if !node.is_empty() && !follow && !cluster.state().is_connected(&node) {
         return Err(Status::failed_precondition(format!("{node} is disconnected")));
@@ -150,7 +156,7 @@ async fn follow(cluster: &Cluster, first: &pb::Deployment, only: &str, subject: 
         let state = states.borrow_and_update().clone();
         let deployment = state.deployments.get(&state::pipeline(first).name);
         let Some(deployment) = deployment.filter(|deployment| deployment.uid == first.uid) else { return };
-        let nodes = hosts(deployment);
+        let nodes = agents(deployment);
         // A node that comes back to the pipeline has a new worker, with a new past.
         seen.retain(|node: &String| once || nodes.contains(node.as_str()));
         for node in

@@ -1,6 +1,7 @@
 //! The built-in operators and their settings.
 
 mod analytics;
+mod engines;
 mod files;
 mod formats;
 mod joins;
@@ -13,8 +14,8 @@ mod windows;
 use weir_proto::v1 as pb;
 
 pub use self::{
-    analytics::*, files::*, formats::*, joins::*, network::*, program::*, settings::Keys, transforms::*,
-    windows::*,
+    analytics::*, engines::*, files::*, formats::*, joins::*, network::*, program::*, settings::Keys,
+    transforms::*, windows::*,
 };
 use crate::{
     Problems,
@@ -65,10 +66,10 @@ pub enum Role {
     Sink,
 }
 
-pub(crate) struct Kind {
+pub(crate) struct Kind<T = Config> {
     pub name: &'static str,
     pub summary: &'static str,
-    pub read: fn(&Fields) -> Option<Config>,
+    pub read: fn(&Fields) -> Option<T>,
 }
 
 const fn kind(name: &'static str, read: fn(&Fields) -> Option<Config>, summary: &'static str) -> Kind {
@@ -106,22 +107,30 @@ pub(crate) const KINDS: &[Kind] = &[
     kind("external", program::external, "Runs a program that serves weir.v1.OperatorService"),
 ];
 
+fn read_kind<T>(
+    kinds: &[Kind<T>],
+    at: &str,
+    name: &str,
+    config: Option<&prost_types::Struct>,
+) -> Result<T, Problems> {
+    let Some(kind) = kinds.iter().find(|kind| kind.name == name) else {
+        let mut problems = Problems::default();
+        let message =
+            if name.is_empty() { "`kind` is missing".into() } else { format!("unknown kind `{name}`") };
+        problems.add(format!("{at}.kind"), message, suggest(name, kinds.iter().map(|kind| kind.name)));
+        return Err(problems);
+    };
+    let tree = Tree::from_struct(&config.cloned().unwrap_or_default());
+    match reader::read(&tree, &format!("{at}.config"), kind.read) {
+        (Some(config), problems) => problems.or(config),
+        (None, problems) => Err(problems),
+    }
+}
+
 impl Config {
     /// Reads an operator's `kind` and `config`. Paths of problems start with `at`.
     pub fn new(at: &str, operator: &pb::Operator) -> Result<Config, Problems> {
-        let name = &operator.kind;
-        let Some(kind) = KINDS.iter().find(|kind| kind.name == name) else {
-            let mut problems = Problems::default();
-            let message =
-                if name.is_empty() { "`kind` is missing".into() } else { format!("unknown kind `{name}`") };
-            problems.add(format!("{at}.kind"), message, suggest(name, KINDS.iter().map(|kind| kind.name)));
-            return Err(problems);
-        };
-        let tree = Tree::from_struct(&operator.config.clone().unwrap_or_default());
-        match reader::read(&tree, &format!("{at}.config"), kind.read) {
-            (Some(config), problems) => problems.or(config),
-            (None, problems) => Err(problems),
-        }
+        read_kind(KINDS, at, &operator.kind, operator.config.as_ref())
     }
 
     pub fn role(&self) -> Role {

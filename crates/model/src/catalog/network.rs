@@ -101,7 +101,7 @@ fn secret_place(fields: &Fields) -> Option<Secret> {
     }
 }
 
-fn secret(field: &Field) -> Option<Secret> {
+pub(super) fn secret(field: &Field) -> Option<Secret> {
     let fix = format!("write {{env: {SECRET_PREFIX}NAME}} or {{file: PATH}}, for the agent to look up");
     field.one_or_mapping(
         |field| field.fail(format!("a secret written here {WOULD_BE_STORED}"), fix),
@@ -140,7 +140,12 @@ fn tls(fields: &Fields) -> Option<Tls> {
 }
 
 /// `schemes` are the plain one and the secure one. Messages never repeat the URL, which may hold a password.
-fn url(fields: &Fields, key: &'static str, schemes: [&str; 2], example: &str) -> Option<(Uri, Option<Tls>)> {
+pub(super) fn url(
+    fields: &Fields,
+    key: &'static str,
+    schemes: [&str; 2],
+    example: &str,
+) -> Option<(Uri, Option<Tls>)> {
     let (tls, field) = (tls(fields), fields.require(key, example)?);
     let text = field.text()?;
     if text.split('/').take(3).any(|part| part.contains('@')) {

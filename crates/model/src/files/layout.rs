@@ -22,6 +22,7 @@ pub(super) fn scenario(fields: &Fields) -> pb::Scenario {
         placement: fields.texts("placement"),
         objective: fields.mapping("objective", objective),
         pause_budget_seconds: fields.quantity("pause_budget", &DURATION),
+        restart_seconds: fields.quantity("restart", &DURATION).unwrap_or_default(),
         max_utilisation: fields.quantity("max_utilisation", &NUMBER),
         prices: fields.mapping("prices", prices),
         queueing: choice(fields, "queueing", &queueing),
@@ -54,6 +55,8 @@ pub(super) fn pipeline(fields: &Fields) -> pb::Pipeline {
             .map(|labels| pb::ForEach { labels }),
         rollout: fields.mapping("rollout", rollout),
         part: None,
+        engine: fields.mapping("engine", engine),
+        steering: None,
     };
     if let Some(field) = fields.get("dead_letters")
         && let Some(name) = field.text()
@@ -160,12 +163,22 @@ fn node(fields: &Fields) -> pb::Node {
     }
 }
 
+fn config(fields: &Fields) -> Option<prost_types::Struct> {
+    let table = fields.get("config")?.table(|value| Some(value.tree.to_protobuf()));
+    table.map(|fields| prost_types::Struct { fields })
+}
+
+fn engine(fields: &Fields) -> pb::Engine {
+    let pin = fields.get("pin").and_then(|field| place(&field)).unwrap_or_default();
+    pb::Engine { kind: fields.text("kind"), config: config(fields), pin }
+}
+
 fn operator(fields: &Fields) -> pb::Operator {
-    let config = fields.get("config").and_then(|field| field.table(|value| Some(value.tree.to_protobuf())));
+    let config = config(fields);
     pb::Operator {
         name: fields.text("name"),
         kind: fields.text("kind"),
-        config: config.map(|fields| prost_types::Struct { fields }),
+        config,
         pin: fields.get("pin").and_then(|field| place(&field)).unwrap_or_default(),
         allow: allow(fields),
         rate: fields.quantity("rate", &NUMBER),

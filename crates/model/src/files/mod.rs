@@ -182,7 +182,9 @@ impl Document {
                     problems.0.iter().all(|unread| ![item, &config, &kind].contains(&unread.path.as_str()))
                 };
                 let is_new = |problem: &Problem| {
-                    let in_config = problem.path.contains("].config.") && config_was_read(&item(problem));
+                    let in_config =
+                        ["].config.", "engine.config."].iter().any(|part| problem.path.contains(part))
+                            && config_was_read(&item(problem));
                     !unread.contains("") && (in_config || !unread.contains(&item(problem)))
                 };
                 let new: Vec<Problem> = invalid.0.into_iter().take(MOST_FAULTS).filter(is_new).collect();

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{layout, reader};
-use crate::catalog::KINDS;
+use crate::catalog::{ENGINES, KINDS, Kind};
 
 fn document(title: &str, mut schema: Value, required: &[&str]) -> Value {
     schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
@@ -13,13 +13,22 @@ fn document(title: &str, mut schema: Value, required: &[&str]) -> Value {
 }
 
 pub fn pipeline() -> Value {
-    let mut schema =
-        document("Weir pipeline", reader::schema(layout::pipeline), &["name", "operators", "streams"]);
-    let operator = &mut schema["properties"]["operators"]["items"];
-    let kinds = KINDS.iter().map(|kind| json!({"const": kind.name, "description": kind.summary}));
-    operator["properties"]["kind"] = json!({"oneOf": kinds.collect::<Value>()});
-    operator["required"] = json!(["name", "kind"]);
-    let configs = KINDS.iter().map(|kind| {
+    let mut schema = document("Weir pipeline", reader::schema(layout::pipeline), &["name"]);
+    with_kinds(&mut schema["properties"]["operators"]["items"], KINDS, &["name"]);
+    with_kinds(&mut schema["properties"]["engine"], ENGINES, &["kind", "pin"]);
+    schema["if"] = json!({"required": ["engine"]});
+    schema["else"] = json!({
+        "required": ["operators", "streams"],
+        "properties": {"operators": {"items": {"required": ["kind"]}}},
+    });
+    schema
+}
+
+fn with_kinds<T>(schema: &mut Value, kinds: &[Kind<T>], required: &[&str]) {
+    let names = kinds.iter().map(|kind| json!({"const": kind.name, "description": kind.summary}));
+    schema["properties"]["kind"] = json!({"oneOf": names.collect::<Value>()});
+    schema["required"] = required.into();
+    let configs = kinds.iter().map(|kind| {
         let config = reader::schema(kind.read);
         let required: &[&str] = if config["required"] == json!([]) { &[] } else { &["config"] };
         json!({
@@ -27,8 +36,7 @@ pub fn pipeline() -> Value {
             "then": {"properties": {"config": config}, "required": required},
         })
     });
-    operator["allOf"] = configs.collect();
-    schema
+    schema["allOf"] = configs.collect();
 }
 
 pub fn scenario() -> Value {

@@ -107,6 +107,7 @@ pub fn scenario(scenario: &pb::Scenario) -> Value {
         "objective": scenario.objective.map(objective),
         "prices": scenario.prices.map(prices),
         "pause_budget": duration(scenario.pause_budget_seconds),
+        "restart": duration(unless_zero(scenario.restart_seconds)),
         "max_utilisation": number(scenario.max_utilisation),
         "queueing": (scenario.queueing() == pb::Queueing::Isolated).then_some("isolated"),
     });

@@ -7,7 +7,7 @@ mod variables;
 use std::collections::BTreeSet;
 
 pub use variables::has_variable;
-use variables::{Variable, each_string, fill};
+use variables::{Variable, each_in_config, each_string, fill};
 use weir_proto::v1 as pb;
 
 use crate::{
@@ -74,6 +74,10 @@ fn filled(
     };
     whole.allow.iter_mut().enumerate().for_each(|(index, place)| visit(&format!("allow[{index}]"), place));
     whole.placement.iter_mut().for_each(|(name, node)| visit(&format!("placement.{name}"), node));
+    if let Some(engine) = &mut whole.engine {
+        visit("engine.pin", &mut engine.pin);
+        each_in_config("engine", &mut engine.config, &mut visit);
+    }
     for (index, operator) in whole.operators.iter_mut().enumerate() {
         if !std::mem::take(&mut operator.fleet_wide) {
             each_string(&format!("operators[{index}]"), operator, &mut visit);
@@ -87,7 +91,7 @@ fn cut(template: &pb::Pipeline, mut whole: pb::Pipeline, site: &str) -> pb::Pipe
     let own = template.operators.iter().filter(|operator| operator.fleet_wide == site.is_empty());
     let own: BTreeSet<&String> = own.map(|operator| &operator.name).collect();
     whole.operators.retain(|operator| own.contains(&operator.name));
-    whole.placement.retain(|name, _| own.contains(name));
+    whole.placement.retain(|name, _| own.contains(name) || template.engine.is_some());
     let crossings =
         whole.streams.extract_if(.., |stream| own.contains(&stream.from) != own.contains(&stream.to));
     let part = pb::Part { of: template.name.clone(), site: site.to_owned(), crossings: crossings.collect() };
@@ -156,6 +160,17 @@ pub fn check(written: &pb::Pipeline) -> Result<(), Problems> {
     let mut problems = Problems::default();
     if written.part.is_some() {
         problems.add("part", "only the analyzer sets `part`", "apply the pipeline that this was made of");
+    }
+    if written.steering.is_some() {
+        problems.add("steering", "only the analyzer sets `steering`", "apply its `written`");
+    }
+    if let Some(index) = written.engine.as_ref().and(written.operators.iter().position(|own| own.fleet_wide))
+    {
+        problems.add(
+            format!("operators[{index}].fleet_wide"),
+            "each site's engine runs a job of its own",
+            "remove it",
+        );
     }
     if !pipeline::fits(written, &mut problems) || !problems.is_empty() {
         return Err(problems);

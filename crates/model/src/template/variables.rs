@@ -52,7 +52,15 @@ pub fn each_string(at: &str, operator: &mut pb::Operator, visit: &mut dyn FnMut(
     {
         visit(&format!("{at}.priority"), text);
     }
-    for (key, value) in operator.config.iter_mut().flat_map(|config| &mut config.fields) {
+    each_in_config(at, &mut operator.config, visit);
+}
+
+pub fn each_in_config(
+    at: &str,
+    config: &mut Option<prost_types::Struct>,
+    visit: &mut dyn FnMut(&str, &mut String),
+) {
+    for (key, value) in config.iter_mut().flat_map(|config| &mut config.fields) {
         each_in_value(&format!("{at}.config.{key}"), value, visit);
     }
 }

@@ -3,6 +3,7 @@
 pub mod broker;
 mod cluster;
 pub mod collector;
+pub mod engine;
 pub mod enrolled;
 pub mod fleet;
 pub mod ledger;

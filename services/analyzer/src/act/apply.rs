@@ -17,8 +17,8 @@ use crate::{
     decide::{
         declare::{self, within},
         instances::Parts,
-        placement::check_names,
-        revise, roster,
+        placement::{check_names, place},
+        revise, roster, steering,
     },
     explain::differences,
     state::{self, State},
@@ -59,9 +59,11 @@ async fn at_once(
     let (name, claim) = (&pipeline.name, claim_at_rest(&cluster, &pipeline.name).await?);
     check_names(&cluster.state(), &pipeline)?;
     let shape = weir_model::pipeline::validate(&pipeline)?;
-    cluster
-        .until(AGENTS_WAIT, |state, _| crate::decide::placement::place(state, &pipeline, &shape).ok())
-        .await;
+    let has_nodes = |state: &State| match pipeline.engine {
+        Some(_) => steering::driver(state, &pipeline).is_ok(),
+        None => place(state, &pipeline, &shape).is_ok(),
+    };
+    cluster.until(AGENTS_WAIT, |state, _| has_nodes(state).then_some(())).await;
     let unchanged = |refusal: Status| match refusal.code() {
         Code::FailedPrecondition => {
             Status::failed_precondition(format!("{}; nothing was changed", refusal.message()))
@@ -84,7 +86,7 @@ async fn at_once(
         differences: revised
             .old
             .iter()
-            .flat_map(|old| differences("Pipeline", state::pipeline(old), &pipeline))
+            .flat_map(|old| differences("Pipeline", state::applied(old), &pipeline))
             .collect(),
         ..Default::default()
     };

@@ -11,7 +11,7 @@ use tonic::Status;
 use weir_model::{Problems, pipeline::validate, streams};
 use weir_proto::v1::{self as pb, OperatorState};
 
-use super::{failover, migrate, quiesce};
+use super::{engines, failover, migrate, quiesce};
 use crate::{
     cluster::{Claim, Cluster, Statuses, operator_status},
     decide::{
@@ -57,8 +57,11 @@ pub fn describe(refusal: &Status) -> String {
 
 /// It changes nothing.
 pub async fn prepare(cluster: &Cluster, state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Status> {
-    let revised = revise::plan(state, pipeline)?;
-    check_on_nodes(cluster, &revised).await.map(|()| revised)
+    let revised = revise::plan(state, &engines::complete(cluster, state, pipeline).await?)?;
+    if pipeline.engine.is_none() {
+        check_on_nodes(cluster, &revised).await?;
+    }
+    Ok(revised)
 }
 
 /// Returns once it runs. If it does not, what was there before is back.
@@ -68,6 +71,12 @@ pub async fn start(
     revision: u64,
 ) -> Result<Arc<pb::Deployment>, Status> {
     match &revised.old {
+        // Only the engine can say whether it runs, and asking again costs nothing if it does.
+        Some(unchanged) if revised.is_unchanged && state::has_engine(unchanged) => {
+            let asked = engines::ask_again(cluster, &revised.pipeline.name)?;
+            until_running(cluster, &asked).await.map_err(Status::failed_precondition)?;
+            Ok(asked)
+        }
         Some(unchanged) if revised.is_unchanged => {
             until_running(cluster, unchanged).await.map_err(Status::failed_precondition)?;
             Ok(unchanged.clone())
@@ -198,6 +207,9 @@ fn store(
 
 /// Until every operator runs and every stream between two nodes has a link.
 async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result<(), String> {
+    if state::has_engine(deployment) {
+        return engines::until_running(cluster, deployment).await;
+    }
     let worker =
         |statuses: &Statuses, node: &str| Some(statuses.get(node)?.workers.get(&deployment.uid)?.restarts);
     let restarts: BTreeMap<&str, u32> = hosts(deployment)
@@ -298,7 +310,7 @@ async fn relocate(
 /// For deployments that have been removed. Returns the nodes that have not stopped their workers.
 pub async fn until_stopped(cluster: &Cluster, removed: &[Arc<pb::Deployment>]) -> Vec<String> {
     let mut workers: Vec<(&str, &String)> =
-        removed.iter().flat_map(|own| hosts(own).into_iter().map(|node| (node, &own.uid))).collect();
+        removed.iter().flat_map(|own| state::agents(own).into_iter().map(|node| (node, &own.uid))).collect();
     let has_stopped = |_: &State, statuses: &Statuses| {
         workers
             .retain(|(node, uid)| statuses.get(*node).is_none_or(|status| status.workers.contains_key(*uid)));

@@ -9,7 +9,7 @@ use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 use super::{converge::claim_at_rest, failover, migrate};
 use crate::{
     cluster::{Cluster, no_such},
-    decide::{placement::anchor, relocation::evacuation},
+    decide::{placement::tie, relocation::evacuation},
     state::{self, hosts},
 };
 
@@ -42,7 +42,7 @@ pub async fn drain(
         let state = cluster.state();
         let Some(deployment) = state.deployments.get(name) else { continue };
         for (operator, target) in evacuation(&state, deployment, node) {
-            match (anchor(operator), target) {
+            match (tie(state::pipeline(deployment), operator), target) {
                 (Some(reason), _) => {
                     drop(response.staying.insert(format!("{name}/{}", operator.name), reason))
                 }
@@ -73,7 +73,7 @@ pub async fn replace_all(cluster: &Cluster, node: &str) -> Result<pb::DrainNodeR
         for operator in &state::pipeline(deployment).operators {
             let Some(Err(error)) = found.get(&operator.name).cloned() else { continue };
             let (pipeline, from) = (name.clone(), node.to_owned());
-            match anchor(operator) {
+            match tie(state::pipeline(deployment), operator) {
                 Some(_) => drop(response.staying.insert(format!("{name}/{}", operator.name), error)),
                 None => response.migrations.push(pb::Migration {
                     pipeline,

@@ -38,7 +38,7 @@ pub async fn run(cluster: &Cluster, services: &Services, task: &Task) -> Result<
     );
     let stored = job.amend(|definition, deployment| {
         definition.failures.extend(counts.then(|| (task.name.clone(), reason.clone())));
-        if definition.trials.get(&task.name).map(|back| &back.pipeline) == deployment.map(state::pipeline) {
+        if definition.trials.get(&task.name).map(|back| &back.pipeline) == deployment.map(state::applied) {
             definition.trials.remove(&task.name);
         }
     });
@@ -107,8 +107,8 @@ impl Job<'_> {
     ) -> Result<(), Status> {
         let (cluster, name) = (self.cluster, &self.task.name);
         let revised = converge::prepare(cluster, &cluster.state(), pipeline).await?;
-        if let Some(old) = revised.old.as_ref().filter(|old| is_trial && state::pipeline(old) != pipeline) {
-            let (pipeline, revision) = (state::pipeline(old).clone(), state::applied_revision(old));
+        if let Some(old) = revised.old.as_ref().filter(|old| is_trial && state::applied(old) != pipeline) {
+            let (pipeline, revision) = (state::applied(old).clone(), state::applied_revision(old));
             let back = Fallback { pipeline, revision, record: self.record().await? };
             self.amend(|definition, _| _ = definition.trials.entry(name.clone()).or_insert(back.clone()))?;
         }
@@ -188,7 +188,9 @@ impl Job<'_> {
             .values()
             .flat_map(|partner| partner.operators.values())
             .map(|owner| owner.node.as_str());
-        if hosts(&deployment).into_iter().chain(receivers).all(|node| state.is_connected(node)) {
+        if !state::has_engine(&deployment)
+            && hosts(&deployment).into_iter().chain(receivers).all(|node| state.is_connected(node))
+        {
             let _ = quiesce::empty(cluster, &deployment).await.inspect_err(|_| {
                 tracing::warn!(pipeline = name, "{name} is removed with events still in it")
             });

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use futures_util::{TryFutureExt, future::join_all};
 use tonic::Status;
 use tracing::{Instrument, field::Empty, info_span};
+use weir_model::engine;
 use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 
-use super::transfer::Transfer;
+use super::{engines, transfer::Transfer};
 use crate::{
     cluster::{Claim, Cluster, no_such},
     decide::{
@@ -29,18 +30,21 @@ pub fn propose(state: &State, pipeline: &str, operator: &str, to: &str) -> Resul
         return Err(no_such(&format!("operator of `{pipeline}`"), operator, deployment.operators.keys()));
     };
     let target = state.nodes.get(to).ok_or_else(|| no_such("node", to, state.nodes.keys()))?;
-    let from = &ownership.node;
+    let (from, whole) = (&ownership.node, state::pipeline(deployment));
     let refusal = match anchor(written) {
         _ if ownership.r#move.is_some() => Some("it is moving already".to_owned()),
         _ if from == to => None,
+        _ if engine::cannot_move(whole).is_some() => engine::cannot_move(whole).map(str::to_owned),
+        _ if whole.engine.is_some() && state::moves(deployment).next().is_some() => {
+            Some("its job is being restarted for another move".to_owned())
+        }
         _ if ownership.recovery.is_some() => Some("it is being restored from its copy".to_owned()),
         Some(reason) if !(is_pinned_to(written, target) && is_portable(written)) => Some(reason),
-        _ if !permits(state::pipeline(deployment), written, target) => {
-            Some(constraints(state::pipeline(deployment), written))
-        }
+        _ if !permits(whole, written, target) => Some(constraints(whole, written)),
         _ if !is_open_to(written, target) => Some(format!("{to} is drained or not schedulable")),
         _ => [to, from]
             .into_iter()
+            .chain(engine::driver(whole))
             .find(|node| !state.is_connected(node))
             .map(|node| format!("{node} is disconnected"))
             .or_else(|| check_room(state, to, deployment).err()),
@@ -64,6 +68,12 @@ pub async fn carry_out(
     let deployment = cluster.deployment(&decision.pipeline)?;
     decision.set_outcome(pb::Outcome::InProgress);
     cluster.record(&mut decision, inputs.as_ref())?;
+    if state::has_engine(&deployment) {
+        let span = info_span!("migration", pipeline = decision.pipeline, otel.status_code = Empty);
+        let asked = span.in_scope(|| engines::begin(cluster, &decision));
+        drop(claim);
+        return engines::finish(cluster, asked, decision).instrument(span).await;
+    }
     let hold = decision.trigger() == pb::Trigger::Manual;
     let begin = |migration: &pb::Migration| {
         let pb::Migration { pipeline, operator, from, to, .. } = migration.clone();
@@ -160,10 +170,12 @@ pub fn set_held(cluster: &Cluster, pipeline: &str, operator: &str, held: bool) -
 }
 
 /// At start: lets paused sources go on, undoes the moves that an earlier run had not committed,
-/// and finishes those that it had.
+/// and finishes those that it had. An engine goes on with its moves, so they are waited for.
 pub fn recover(cluster: &Arc<Cluster>) -> Result<(), Status> {
     cluster.commit(|state| {
-        for deployment in state.deployments.values_mut().map(Arc::make_mut) {
+        for deployment in
+            state.deployments.values_mut().filter(|own| !state::has_engine(own)).map(Arc::make_mut)
+        {
             deployment.quiesce_round = 0;
             deployment.operators.values_mut().for_each(state::drop_uncommitted_move);
         }
@@ -172,6 +184,13 @@ pub fn recover(cluster: &Arc<Cluster>) -> Result<(), Status> {
     finish_committed(cluster, &State::default());
     let state = cluster.state();
     for mut decision in cluster.with_store(|store| store.decisions_in_progress())? {
+        let is_restarting =
+            |own: &&Arc<pb::Deployment>| state::has_engine(own) && state::moves(own).next().is_some();
+        if let Some(asked) = state.deployments.get(&decision.pipeline).filter(is_restarting).cloned() {
+            let shared = cluster.clone();
+            cluster.changes.spawn(async move { engines::finish(&shared, Ok(asked), decision).await });
+            continue;
+        }
         let owners = state
             .deployments
             .get(&decision.pipeline)

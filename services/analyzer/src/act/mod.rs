@@ -5,6 +5,7 @@ pub mod approve;
 mod converge;
 pub mod drain;
 pub mod enact;
+pub mod engines;
 pub mod failover;
 mod instance;
 pub mod migrate;

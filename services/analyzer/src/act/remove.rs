@@ -8,9 +8,10 @@ use weir_proto::v1 as pb;
 use super::drain;
 use crate::{
     cluster::{Cluster, no_such},
-    decide::{membership, placement::anchor, relocation::evacuation},
+    decide::{membership, placement::tie, relocation::evacuation},
     enrolment::unix_time,
     services::Services,
+    state,
 };
 
 const DETACH_WAIT: Duration = Duration::from_secs(5);
@@ -56,7 +57,7 @@ async fn empty(cluster: &Arc<Cluster>, name: &str) -> Result<Vec<pb::Migration>,
     for (pipeline, deployment) in &state.deployments {
         if let Some((operator, why)) = evacuation(&state, deployment, name)
             .into_iter()
-            .find_map(|(operator, _)| Some((operator, anchor(operator)?)))
+            .find_map(|(operator, _)| Some((operator, tie(state::pipeline(deployment), operator)?)))
         {
             return Err(refuse(format!("{pipeline}/{}", operator.name), why));
         }

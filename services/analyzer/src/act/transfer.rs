@@ -58,6 +58,7 @@ impl Transfer {
             to: self.to.clone(),
             phase: MovePhase::Prepare.into(),
             traceparent: telemetry::traceparent(),
+            holds: false,
         };
         let ownership = state
             .deployment_mut(&self.pipeline)

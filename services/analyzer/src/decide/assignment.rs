@@ -9,10 +9,11 @@ use prost::Message;
 use weir_proto::v1 as pb;
 
 use super::{copies, probing};
-use crate::state::{self, Access, State, hosts};
+use crate::state::{self, Access, State};
 
 /// Half the largest message, so that there is room for peers, and for an assignment to come back in a hello.
 const LARGEST_SHARE_BYTES: usize = weir_mesh::MAX_MESSAGE_BYTES / 2;
+const MOST_PROBED: usize = 8;
 
 /// An assignment that is cheap to make and to compare.
 #[derive(Default)]
@@ -52,9 +53,25 @@ impl Share {
 }
 
 fn workers(deployment: &pb::Deployment) -> BTreeSet<&str> {
-    let mut nodes = hosts(deployment);
+    let mut nodes = state::agents(deployment);
     deployment.withheld_from.iter().for_each(|node| _ = nodes.remove(node.as_str()));
     nodes
+}
+
+/// The nodes that exchange its events or copies, or may come to.
+fn peers_within<'a>(deployment: &'a pb::Deployment, nodes: &BTreeSet<&'a str>) -> Vec<(&'a str, &'a str)> {
+    let pipeline = state::pipeline(deployment);
+    // Pods may be on hundreds of nodes, which have nothing to say to each other.
+    if pipeline.engine.is_some() && pipeline.streams.is_empty() {
+        return Vec::new();
+    }
+    // An engine may have workers where Weir's probes would not otherwise reach.
+    let idle = || pipeline.steering.iter().flat_map(|own| &own.nodes).take(MOST_PROBED).map(String::as_str);
+    let pairs_of = |&node: &&'a str| {
+        let peers = nodes.range(..node).copied().chain(copies::holders(deployment, node)).chain(idle());
+        peers.map(move |peer| (node, peer))
+    };
+    nodes.iter().flat_map(pairs_of).collect()
 }
 
 /// By connected node.
@@ -69,14 +86,8 @@ pub fn shares(state: &State) -> Shares {
         let nodes = workers(deployment);
         for &node in &nodes {
             shares.get_mut(node).into_iter().for_each(|share| share.deployments.push(deployment.clone()));
-            pairs.extend(
-                nodes
-                    .range(..node)
-                    .copied()
-                    .chain(copies::holders(deployment, node))
-                    .map(|peer| (node, peer)),
-            );
         }
+        pairs.extend(peers_within(deployment, &nodes));
         // Only from the senders' side, which has one partner and not hundreds.
         for partner in deployment.partners.values() {
             for stream in &partner.crossings {

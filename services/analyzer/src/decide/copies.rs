@@ -12,7 +12,7 @@ pub fn settle(state: &mut State, differences: &Differences) {
     let mut changes = Vec::new();
     for (name, deployment) in &state.deployments {
         let is_changed = differences.deployments.contains(name);
-        if !is_changed && differences.nodes.is_empty() {
+        if state::has_engine(deployment) || (!is_changed && differences.nodes.is_empty()) {
             continue;
         }
         let holder = |node: &str| {

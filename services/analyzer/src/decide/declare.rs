@@ -227,7 +227,7 @@ fn restamp(
     for (part, wanted) in parts.by_name.iter().filter_map(|(part, made)| Some((part, made.as_ref().ok()?))) {
         match state.deployments.get(part) {
             None => change.to_create.push(part.clone()),
-            Some(own) if state::pipeline(own) != &**wanted || misplaced(state, own).is_some() => {
+            Some(own) if state::applied(own) != &**wanted || misplaced(state, own).is_some() => {
                 change.to_update.push(part.clone())
             }
             Some(_) => {}

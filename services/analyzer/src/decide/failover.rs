@@ -38,6 +38,10 @@ pub fn replacements<'a>(
         let Some(owner) = deployment.operators.get(&operator.name).filter(|owner| owner.node == node) else {
             continue;
         };
+        if state::has_engine(deployment) {
+            replacements.insert(operator.name.clone(), Err("only its engine can recover it".to_owned()));
+            continue;
+        }
         let has_copy = |recovery: &pb::Recovery| {
             // One that never got going here is still whole in the copy that it was to come from.
             let is_recent = |copy: &pb::HeldCopy| owner.recovery.is_some() || copy.epoch >= owner.epoch;
@@ -167,7 +171,7 @@ pub fn restore_in_place(state: &mut State, node: &str) -> Vec<(pb::Decision, pb:
             // The change makes its workers send new copies.
             std::sync::Arc::make_mut(deployment).generation = epoch;
         }
-        if hosts(deployment).contains(node) {
+        if hosts(deployment).contains(node) && !state::has_engine(deployment) {
             let inputs = relocation::inputs(&State::default(), deployment, Cause::NewDisk(node.to_owned()));
             decisions.extend(restore(std::sync::Arc::make_mut(deployment), node, epoch).zip(Some(inputs)));
         }

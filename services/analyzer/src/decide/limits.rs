@@ -83,15 +83,25 @@ pub fn settle_on(state: &mut State, is_affected: impl Fn(&str) -> bool) {
         let in_force = workers.iter().filter_map(|(_, deployment)| deployment.limits_millicores.get(node));
         let left = in_force.fold(capacity(state, node), |left, limit| left.saturating_sub(*limit));
         let starting = left.clamp(CROWDED_STARTING_MILLICORES, STARTING_MILLICORES);
-        let wanted =
-            |deployment: &pb::Deployment| deployment.wanted_millicores.get(node).copied().unwrap_or(starting);
+        let wanted = |deployment: &pb::Deployment| {
+            // What an engine runs may be at work already, and must not be squeezed.
+            let adopted = state::pipeline(deployment).steering.as_ref();
+            let found = adopted.map(|own| {
+                own.found_millicores
+                    .get(node)
+                    .copied()
+                    .unwrap_or(left.max(starting).min(*bounds(deployment).end()))
+            });
+            deployment.wanted_millicores.get(node).copied().or(found).unwrap_or(starting)
+        };
         let bounded =
             workers.iter().map(|(_, own)| wanted(own).clamp(*bounds(own).start(), *bounds(own).end()));
         let fitted = fit_to_capacity(&bounded.collect::<Vec<_>>(), capacity(state, node));
         let mut spare = capacity(state, node) - fitted.iter().sum::<u32>();
         for ((name, deployment), limit) in workers.into_iter().zip(fitted) {
-            let moving =
-                state::moves(deployment).any(|(_, pending)| pending.from == node || pending.to == node);
+            let restarts_all = state::has_engine(deployment);
+            let moving = state::moves(deployment)
+                .any(|(_, pending)| restarts_all || pending.from == node || pending.to == node);
             let lift = if moving {
                 spare.min(MOVE_LIFT_MILLICORES).min(bounds(deployment).end() - limit)
             } else {
@@ -123,6 +133,12 @@ pub fn make_room(deployment: &mut pb::Deployment, from: &str, to: &str) {
     {
         *wanted = lifted.clamp(*wanted, wanted.saturating_add(arriving));
     }
+}
+
+/// False if an engine has a worker that takes no limit.
+pub fn are_enforced(deployment: &pb::Deployment, health: &Health) -> bool {
+    !state::has_engine(deployment)
+        || workers(deployment, health.metrics).all(|worker| worker.limit_millicores > 0)
 }
 
 /// Scales a worker's use by the work offered to its operators over the work that they did. `None`

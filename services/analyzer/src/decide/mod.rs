@@ -33,6 +33,7 @@ pub mod round;
 pub mod scenario;
 pub mod settle;
 pub mod staleness;
+pub mod steering;
 pub mod trial;
 pub mod update;
 

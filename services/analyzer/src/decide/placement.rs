@@ -6,6 +6,7 @@ pub use weir_model::durability::anchor;
 use weir_model::{
     Problems,
     catalog::Config,
+    engine,
     labels::{self, is_selector},
     pipeline::Shape,
     streams, suggest,
@@ -35,14 +36,27 @@ fn home<'a>(pipeline: &'a pb::Pipeline, operator: &pb::Operator) -> Option<&'a s
 
 /// Whether its data may be there, if only as a copy.
 pub fn allows(pipeline: &pb::Pipeline, operator: &pb::Operator, node: &Node) -> bool {
-    [&pipeline.allow, &operator.allow]
-        .iter()
-        .all(|allow| allow.is_empty() || allow.iter().any(|place| node.is_in(place)))
+    let is_allowed = |allow: &&Vec<String>| allow.is_empty() || allow.iter().any(|place| node.is_in(place));
+    [&pipeline.allow, &operator.allow].iter().all(is_allowed)
+        && pipeline.steering.as_ref().is_none_or(|steering| steering.nodes.contains(&node.agent.name))
 }
 
 /// Whether it could take its state to another node, if no pin held it.
 pub fn is_portable(operator: &pb::Operator) -> bool {
-    Config::new("", operator).is_ok_and(|config| config.anchor().is_none())
+    let is_an_engines = operator.kind.is_empty();
+    is_an_engines || Config::new("", operator).is_ok_and(|config| config.anchor().is_none())
+}
+
+/// Why only a user may move it. An engine could move a source or a sink, but not what is behind them.
+pub fn tie(pipeline: &pb::Pipeline, operator: &pb::Operator) -> Option<String> {
+    let is_an_end =
+        || streams::is_source(pipeline, &operator.name) || streams::is_sink(pipeline, &operator.name);
+    let reason = || "it is a source or a sink, which only `weir migrate` moves".to_owned();
+    anchor(operator).or_else(|| (pipeline.engine.is_some() && is_an_end()).then(reason))
+}
+
+pub fn is_free(pipeline: &pb::Pipeline, operator: &pb::Operator) -> bool {
+    tie(pipeline, operator).is_none()
 }
 
 /// A pin by name holds even on a drained node, and any pin on one that is not schedulable.
@@ -114,6 +128,10 @@ pub fn check_names(state: &State, pipeline: &pb::Pipeline) -> Result<(), Problem
         }
         allow.iter().enumerate().all(|item| !is_unknown(&item) && !has_variable(item.1))
     };
+    let mut driver = pipeline.engine.iter().map(|engine| &engine.pin);
+    if let Some(node) = driver.find(|pin| is_a_name(pin) && !state.nodes.contains_key(*pin)) {
+        problems.add("engine.pin", format!("no node is called `{node}`"), suggest(node, nodes()));
+    }
     let shared_is_sound = check_allow("", &pipeline.allow, &mut problems);
     for (index, operator) in pipeline.operators.iter().enumerate() {
         let name = &operator.name;
@@ -152,6 +170,10 @@ pub fn constraints(pipeline: &pb::Pipeline, operator: &pb::Operator) -> String {
         home(pipeline, operator).map(|site| format!("it belongs at {site}")),
         listed("its", &operator.allow),
         listed("the pipeline's", &pipeline.allow),
+        pipeline.steering.as_ref().map(|steering| match steering.nodes.join(", ") {
+            nodes if nodes.is_empty() => "its engine has no workers".to_owned(),
+            nodes => format!("its engine has workers on {nodes}"),
+        }),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", and ")
 }
@@ -211,9 +233,13 @@ pub fn deploy(
     generation: u64,
 ) -> pb::Deployment {
     let mut old = old.cloned().unwrap_or_default();
-    let ownership = |(name, config): (&String, &Config)| {
+    let ownership = |(index, name): (usize, &String)| {
         let node = placement.get(name)?;
-        let kept = old.operators.remove(name).filter(|kept| kept.node == *node || config.anchor().is_none());
+        let can_move = shape
+            .configs
+            .get(index)
+            .map_or(engine::cannot_move(pipeline).is_none(), |config| config.anchor().is_none());
+        let kept = old.operators.remove(name).filter(|kept| kept.node == *node || can_move);
         let fresh = pb::Ownership {
             node: node.clone(),
             epoch: generation,
@@ -222,12 +248,16 @@ pub fn deploy(
         };
         Some((name.clone(), kept.unwrap_or(fresh)))
     };
-    let operators = shape.graph.names.iter().zip(&shape.configs).filter_map(ownership).collect();
+    let operators = shape.graph.names.iter().enumerate().filter_map(ownership).collect();
+    if old.pipeline.as_ref().is_some_and(|own| own.engine.is_some() && own.mode() != pb::Mode::Advise) {
+        old.limited_nodes = old.limits_millicores.keys().cloned().collect();
+    }
     pb::Deployment {
         pipeline: Some(pipeline.clone()),
         revision: old.revision + 1,
         operators,
         withheld_from: Vec::new(),
+        steered_at: if pipeline.engine.is_some() { generation } else { 0 },
         shedding: old.shedding && pipeline.shedding.is_some() && pipeline.mode() != pb::Mode::Advise,
         ..old
     }

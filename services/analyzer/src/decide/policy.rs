@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use weir_model::units::{show_bytes, show_duration};
 use weir_proto::v1 as pb;
 
-use super::{health::Health, placement::anchor, staleness::is_same_limit};
+use super::{health::Health, placement::is_free, staleness::is_same_limit};
 use crate::state;
 
 /// More CPU is given at once. A cut or a move must be wanted in this many intervals in a row.
@@ -200,7 +200,7 @@ impl Policy {
     pub fn may_plan(&mut self, deployment: &pb::Deployment, health: &Health) -> Result<(), Hold> {
         let pipeline = state::pipeline(deployment);
         let free = |operator: &pb::Operator| {
-            anchor(operator).is_none()
+            is_free(pipeline, operator)
                 && deployment.operators.get(&operator.name).is_some_and(|owner| !owner.held)
         };
         let hold = match () {

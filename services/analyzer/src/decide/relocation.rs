@@ -9,7 +9,7 @@ use super::{
     atlas::Atlas,
     failover, figures,
     health::assess,
-    placement::{anchor, candidates, neighbours, place},
+    placement::{candidates, is_free, neighbours, place},
     pricing::Pricing,
     replay, scenario,
 };
@@ -42,7 +42,7 @@ pub fn decide(state: &State, deployment: &pb::Deployment, cause: &Cause) -> Opti
         Cause::Drain(node) => {
             let movable = evacuation(state, deployment, node)
                 .into_iter()
-                .filter(|(operator, _)| anchor(operator).is_none());
+                .filter(|(operator, _)| is_free(state::pipeline(deployment), operator));
             let targets = movable.filter_map(|(operator, to)| Some((operator.name.clone(), to?)));
             (Trigger::Drain, format!("{node} is being drained"), targets.collect())
         }

@@ -3,12 +3,16 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use tonic::Status;
-use weir_model::pipeline::{Shape, validate};
+use weir_model::{
+    engine,
+    pipeline::{Shape, validate},
+};
 use weir_proto::v1 as pb;
 
 use super::{
     assignment::check_room,
     placement::{constraints, deploy, permits, place},
+    steering,
     update::Update,
 };
 use crate::state::{self, State, hosts};
@@ -28,6 +32,16 @@ pub struct Revised {
 /// FAILED_PRECONDITION says which node it has to wait for.
 pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Status> {
     let (shape, old) = (validate(pipeline)?, state.deployments.get(&pipeline.name));
+    if old.is_some_and(|old| kind(state::pipeline(old)) != kind(pipeline)) {
+        return Err(Status::invalid_argument(
+            "its state cannot go to another engine; delete it first, or give this one another name",
+        ));
+    }
+    if old.is_some_and(|old| changes_hands_and_job(state::pipeline(old), pipeline)) {
+        return Err(Status::invalid_argument(
+            "another node would talk to its engine, and take the running job for this one; change `engine.pin` and `engine.config` one after the other",
+        ));
+    }
     let placement = place(state, pipeline, &shape).map_err(|why| {
         match old.and_then(|old| stranded(state, old, pipeline)) {
             Some(fault) => Status::aborted(fault),
@@ -50,9 +64,32 @@ pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Status> {
         check_present(state, old, &new, &update).map_err(Status::failed_precondition)?;
     }
     let is_unchanged = old.is_some_and(|old| {
-        state::pipeline(old) == pipeline && old.withheld_from.is_empty() && old.operators == new.operators
+        state::applied(old) == engine::written(pipeline)
+            && engine::driver(state::pipeline(old)) == engine::driver(pipeline)
+            && old.withheld_from.is_empty()
+            && old.operators == new.operators
     });
     Ok(Revised { pipeline: pipeline.clone(), shape, old: old.cloned(), placement, update, is_unchanged })
+}
+
+/// Why a pipeline as it was written has to wait for a node.
+pub fn obstacle(state: &State, pipeline: &pb::Pipeline) -> Option<String> {
+    if pipeline.engine.is_some() {
+        return steering::driver(state, pipeline).err();
+    }
+    let refusal = plan(state, pipeline).err()?;
+    (refusal.code() == tonic::Code::FailedPrecondition).then(|| refusal.message().to_owned())
+}
+
+fn changes_hands_and_job(old: &pb::Pipeline, new: &pb::Pipeline) -> bool {
+    let settings = old.engine.as_ref().zip(new.engine.as_ref());
+    engine::driver(old) != engine::driver(new)
+        && engine::cannot_move(new).is_none()
+        && settings.is_some_and(|(old, new)| old.config != new.config)
+}
+
+fn kind(pipeline: &pb::Pipeline) -> Option<&String> {
+    pipeline.engine.as_ref().map(|engine| &engine.kind)
 }
 
 /// A revision that no node of the fleet fits, for an instance that lacks none, is at fault rather than early.

@@ -14,7 +14,7 @@ use weir_proto::v1::{self as pb, InstanceState, RevisionState, RolloutState};
 use super::{
     instances::{Parts, Sites},
     placement::misplaced,
-    revise,
+    revise, steering,
 };
 use crate::state::{self, Definition, State, written};
 
@@ -120,6 +120,7 @@ impl Outlook<'_> {
             None => site_of(pipeline)
                 .filter(|site| {
                     !self.connected_sites.contains(site)
+                        && pipeline.engine.is_none()
                         && pipeline
                             .operators
                             .iter()
@@ -131,8 +132,7 @@ impl Outlook<'_> {
 
     fn obstacle(&self, goal: &Goal) -> Option<String> {
         let (Goal::Try { pipeline, .. } | Goal::Run { pipeline, .. }) = goal else { return None };
-        let refusal = revise::plan(self.state, pipeline).err()?;
-        (refusal.code() == tonic::Code::FailedPrecondition).then(|| refusal.message().to_owned())
+        revise::obstacle(self.state, pipeline)
     }
 }
 
@@ -245,9 +245,12 @@ impl Tracker {
 
     fn need(&self, state: &State, definition: &Definition, name: &str, is_halted: bool) -> Need {
         let (deployment, revision) = (state.deployments.get(name), definition.number());
-        let runs = |pipeline: &pb::Pipeline| deployment.is_some_and(|own| state::pipeline(own) == pipeline);
-        let stay = deployment.filter(|own| misplaced(state, own).is_some()).map(|own| Goal::Run {
-            pipeline: state::pipeline(own).clone().into(),
+        let runs = |pipeline: &pb::Pipeline| deployment.is_some_and(|own| state::applied(own) == pipeline);
+        let is_astray = |own: &&Arc<pb::Deployment>| {
+            misplaced(state, own).is_some() || steering::needs_another_driver(state, own)
+        };
+        let stay = deployment.filter(is_astray).map(|own| Goal::Run {
+            pipeline: state::applied(own).clone().into(),
             revision: state::applied_revision(own),
         });
         if let Some(node) = deployment.and_then(|own| own.withheld_from.first()) {

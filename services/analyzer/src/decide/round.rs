@@ -80,6 +80,7 @@ impl<'a> Round<'a> {
             .cases
             .iter()
             .filter_map(|case| Some((case.deployment, case.health.as_ref().ok()?)))
+            .filter(|(deployment, health)| limits::are_enforced(deployment, health))
             .collect();
         (!known.is_empty()).then(|| limits::tune_request(self.state, &known, interval_seconds))
     }
@@ -140,5 +141,10 @@ pub fn enact(deployment: &mut pb::Deployment, decision: &pb::Decision) {
     deployment
         .wanted_millicores
         .extend(decision.limits.iter().map(|change| (change.node.clone(), change.to_millicores)));
+    if state::has_engine(deployment) {
+        deployment.limited_nodes.extend(decision.limits.iter().map(|change| change.node.clone()));
+        deployment.limited_nodes.sort();
+        deployment.limited_nodes.dedup();
+    }
     deployment.shedding = decision.shedding.unwrap_or(deployment.shedding);
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use weir_model::{
+    engine,
     labels::is_selector,
     slo, streams,
     template::{crossings, receiver, site_of},
@@ -12,15 +13,17 @@ use weir_proto::v1 as pb;
 use super::{
     atlas::Atlas,
     health::assess,
-    placement::{allows, anchor},
+    placement::{allows, is_free},
 };
 use crate::state::{self, State};
 
-type Terms = (Option<pb::Objective>, Option<pb::Prices>, Option<f64>);
+type Terms = (Option<pb::Objective>, Option<pb::Prices>, Option<f64>, f64);
 
 fn terms(state: &State, deployment: &pb::Deployment) -> Terms {
     let pb::Pipeline { objective, prices, pause_budget_seconds, .. } = *state::pipeline(deployment);
-    (objective, prices.or(state.fleet.message.prices), pause_budget_seconds)
+    let restart_seconds =
+        engine::abilities(state::pipeline(deployment)).map_or(0.0, |own| own.restart_seconds);
+    (objective, prices.or(state.fleet.message.prices), pause_budget_seconds, restart_seconds)
 }
 
 /// The error says what has not been measured.
@@ -30,7 +33,8 @@ pub fn build(
     metrics: &pb::PipelineMetrics,
 ) -> Result<pb::Scenario, String> {
     let mut scenario = atlas.around(deployment, metrics);
-    (scenario.objective, scenario.prices, scenario.pause_budget_seconds) = terms(atlas.state, deployment);
+    (scenario.objective, scenario.prices, scenario.pause_budget_seconds, scenario.restart_seconds) =
+        terms(atlas.state, deployment);
     add_pipeline(&mut scenario, atlas.state, deployment, metrics, "").map(|()| scenario)
 }
 
@@ -56,9 +60,9 @@ pub fn whole(state: &State, snapshot: &pb::Snapshot) -> (pb::Scenario, Vec<Strin
     all_terms.dedup();
     match all_terms[..] {
         [] => {}
-        [shared] => (scenario.objective, scenario.prices, scenario.pause_budget_seconds) = shared,
+        [shared] => (scenario.objective, scenario.prices, scenario.pause_budget_seconds, scenario.restart_seconds) = shared,
         _ => warnings.push(
-            "the pipelines differ in `objective`, `prices` or `pause_budget`, so the defaults stand"
+            "the pipelines differ in `objective`, `prices`, `pause_budget` or `engine`, so the defaults stand"
                 .to_owned(),
         ),
     }
@@ -118,7 +122,7 @@ fn add_pipeline(
             let has_nowhere =
                 operator.allow.is_empty() && !(written.allow.is_empty() && pipeline.allow.is_empty());
             let fixed = owner
-                .filter(|owner| owner.held || is_fed_from_afar || has_nowhere || anchor(written).is_some());
+                .filter(|owner| owner.held || is_fed_from_afar || has_nowhere || !is_free(pipeline, written));
             (operator.name, operator.pin) =
                 (renamed(&written.name), fixed.map(|owner| owner.node.clone()).unwrap_or_default());
             if streams::is_sink(pipeline, &written.name)
@@ -159,7 +163,9 @@ fn allowed(
 ) -> Vec<String> {
     let avoids =
         |node: &String| owner.is_some_and(|owner| *node != owner.node && owner.avoids.contains_key(node));
-    let is_plain = pipeline.allow.is_empty() && !written.allow.iter().any(|place| is_selector(place));
+    let is_plain = pipeline.allow.is_empty()
+        && pipeline.engine.is_none()
+        && !written.allow.iter().any(|place| is_selector(place));
     if is_plain && owner.is_none_or(|owner| owner.avoids.is_empty()) {
         let exists = |place: &&String| nodes.iter().any(|node| node.name == **place || node.site == **place);
         return written.allow.iter().filter(exists).cloned().collect();

@@ -16,6 +16,9 @@ pub struct Update {
 impl Update {
     /// An operator whose node `is_gone` has no events left to lose, and its successor gets those that wait for it.
     pub fn between(old: &pb::Deployment, new: &pb::Deployment, is_gone: impl Fn(&str) -> bool) -> Update {
+        if state::has_engine(old) {
+            return Update::default();
+        }
         let instance = |deployment: &pb::Deployment, name: &str| {
             deployment.operators.get(name).map(|owner| owner.instance)
         };

@@ -14,7 +14,7 @@ pub use access::{Access, Invitation, Revocation};
 pub use declared::Declared;
 pub use definition::{Definition, Fallback, Record, written};
 pub use node::{Identity, Node};
-use weir_model::template::instance_name;
+use weir_model::{engine, template::instance_name};
 use weir_proto::v1 as pb;
 
 static NO_PIPELINE: LazyLock<pb::Pipeline> = LazyLock::new(pb::Pipeline::default);
@@ -52,6 +52,11 @@ pub fn hosts(deployment: &pb::Deployment) -> BTreeSet<&str> {
     deployment.operators.values().flat_map(nodes_of).collect()
 }
 
+/// Its hosts, and the node that talks to its engine.
+pub fn agents(deployment: &pb::Deployment) -> BTreeSet<&str> {
+    hosts(deployment).into_iter().chain(engine::driver(pipeline(deployment))).collect()
+}
+
 /// Its node, and both ends of its move.
 pub fn nodes_of(owner: &pb::Ownership) -> impl Iterator<Item = &str> {
     let ends = owner.r#move.iter().flat_map(|pending| [&pending.from, &pending.to]);
@@ -83,6 +88,15 @@ pub fn placement(deployment: &pb::Deployment) -> BTreeMap<String, String> {
 
 pub fn pipeline(deployment: &pb::Deployment) -> &pb::Pipeline {
     deployment.pipeline.as_ref().unwrap_or(&NO_PIPELINE)
+}
+
+/// Without what its engine has added.
+pub fn applied(deployment: &pb::Deployment) -> &pb::Pipeline {
+    engine::written(pipeline(deployment))
+}
+
+pub fn has_engine(deployment: &pb::Deployment) -> bool {
+    pipeline(deployment).engine.is_some()
 }
 
 /// The newest among its operators. It rises with every move, whoever asked for it.
@@ -148,7 +162,8 @@ impl State {
 
     /// A node of the deployment that is away, and may return.
     pub fn absent_host<'a>(&self, deployment: &'a pb::Deployment) -> Option<&'a str> {
-        let mut nodes = deployment.operators.values().flat_map(nodes_of);
+        let mut nodes =
+            deployment.operators.values().flat_map(nodes_of).chain(engine::driver(pipeline(deployment)));
         nodes.find(|node| !self.is_connected(node) && !self.is_given_up(node))
     }
 
@@ -184,10 +199,10 @@ impl State {
             return;
         };
         let definition = self.definitions.entry(name.to_owned()).or_default();
-        if definition.pipeline() != pipeline(deployment) {
+        if definition.pipeline() != applied(deployment) {
             Arc::make_mut(definition).add(pb::Revision {
                 number: applied_revision(deployment),
-                pipeline: deployment.pipeline.clone(),
+                pipeline: Some(applied(deployment).clone()),
                 state: pb::RevisionState::Good.into(),
                 ..Default::default()
             });

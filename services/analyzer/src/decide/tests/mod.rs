@@ -1,3 +1,4 @@
+mod engines;
 mod fleets;
 mod reviews;
 mod rollouts;

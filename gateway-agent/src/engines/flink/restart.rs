@@ -1,0 +1,239 @@
+//! Stops a job with a savepoint and resumes it from there: as asked, or else as it was. Every step is
+//! stored first and can be taken twice, so it goes on after any crash, with or without the analyzer.
+
+use std::time::Duration;
+
+use anyhow::ensure;
+use serde_json::json;
+use tokio::time::Instant;
+use tracing::{Instrument, info_span};
+use weir_proto::v1 as pb;
+
+use super::{
+    FlinkDriver,
+    launch::{self, LOOK_AGAIN, Launch, Start, wall_seconds},
+    rest::root_cause,
+};
+use crate::engines::http::text;
+
+/// Flink gives up on a checkpoint after 10 minutes, unless it is told otherwise.
+const STOP_WAIT: Duration = Duration::from_secs(660);
+
+/// A stored format.
+#[derive(Clone, prost::Message)]
+pub struct Attempt {
+    #[prost(uint64, tag = "1")]
+    pub request: u64,
+    #[prost(message, required, tag = "2")]
+    target: Launch,
+    /// The job to stop. Empty once it has, or if there is none.
+    #[prost(string, tag = "3")]
+    old_job: String,
+    #[prost(string, tag = "4")]
+    pub savepoint: String,
+    /// In seconds since 1970.
+    #[prost(double, optional, tag = "5")]
+    stopped_at: Option<f64>,
+    /// Of the stop, and then of the job that is being started.
+    #[prost(string, tag = "6")]
+    id: String,
+    #[prost(bool, tag = "7")]
+    is_submitted: bool,
+    /// Why the target did not run. With one, it is on its way back.
+    #[prost(string, tag = "8")]
+    failure: String,
+    /// The way back has been refused too, so no job runs.
+    #[prost(bool, tag = "9")]
+    pub is_stranded: bool,
+}
+
+fn new_id() -> String {
+    format!("{:032x}", rand::random::<u128>())
+}
+
+fn failed(error: String) -> pb::EngineOutcome {
+    pb::EngineOutcome { error, ..Default::default() }
+}
+
+impl Attempt {
+    pub fn new(request: u64, target: Launch, old_job: Option<String>, savepoint: String) -> Attempt {
+        let stopped_at = old_job.as_ref().map(|_| wall_seconds());
+        Attempt {
+            request,
+            target,
+            old_job: old_job.unwrap_or_default(),
+            savepoint,
+            stopped_at,
+            id: new_id(),
+            ..Attempt::default()
+        }
+    }
+
+    fn begin_job(&mut self) {
+        (self.id, self.is_submitted) = (new_id(), false);
+    }
+}
+
+impl FlinkDriver {
+    pub(super) fn store(&mut self, attempt: Option<&Attempt>) -> anyhow::Result<()> {
+        let before = std::mem::replace(&mut self.journal.record.attempt, attempt.cloned());
+        self.journal.save().inspect_err(|_| self.journal.record.attempt = before)?;
+        self.renew_claim();
+        Ok(())
+    }
+
+    /// So that a new pipeline of this name does not find no job, and start one without its state.
+    pub(super) fn renew_claim(&mut self) {
+        self.claim = None;
+        let Some(Attempt { savepoint, .. }) = &self.journal.record.attempt else { return };
+        let place = if savepoint.is_empty() { String::new() } else { format!(" from {savepoint}") };
+        let refusal = format!(
+            "an earlier pipeline of this name is still restarting its job{place}; wait for it, or give `from_savepoint`"
+        );
+        self.claim = self.job.node.engines.claims.take(&self.job.name, &refusal).ok();
+    }
+
+    /// Ends an attempt that must submit nothing more.
+    fn abandon(&mut self, why: String) -> anyhow::Result<pb::EngineOutcome> {
+        self.store(None).map(|()| failed(why))
+    }
+
+    /// An error means that Flink could not be asked, and leaves the attempt where it was.
+    pub(super) async fn carry_on(&mut self, mut attempt: Attempt) -> anyhow::Result<pb::EngineOutcome> {
+        if !attempt.old_job.is_empty() {
+            match self.stop(&attempt).instrument(info_span!("agent.savepoint")).await? {
+                Ok(savepoint) => (attempt.savepoint, attempt.old_job) = (savepoint, String::new()),
+                Err(why) => {
+                    return self
+                        .store(None)
+                        .map(|()| failed(format!("the job made no savepoint, and was not moved: {why}")));
+                }
+            }
+            tracing::info!(pipeline = self.job.name, "the job has stopped at {}", attempt.savepoint);
+            attempt.begin_job();
+            self.store(Some(&attempt))?;
+            self.replace_savepoint(&attempt.savepoint).await;
+        }
+        if attempt.failure.is_empty() {
+            let target = attempt.target.clone();
+            match self.start(&mut attempt, &target).instrument(info_span!("agent.resume")).await? {
+                Start::Running(since) => {
+                    let pause_seconds = attempt.stopped_at.map(|stopped| (since - stopped).max(0.0));
+                    let record = &mut self.journal.record;
+                    (record.running, record.job) = (Some(target), attempt.id);
+                    return self
+                        .store(None)
+                        .map(|()| pb::EngineOutcome { pause_seconds, ..Default::default() });
+                }
+                Start::OutOfHand(why) => return self.abandon(why),
+                Start::Failed(why) => {
+                    launch::cancel(&self.rest, &attempt.id).await?;
+                    attempt.failure = format!("the job did not start: {why}");
+                    if launch::has_progressed(&self.rest, &attempt.id).await? {
+                        attempt.failure +=
+                            "; it made a checkpoint as it was cancelled, so output may be repeated";
+                    }
+                    attempt.begin_job();
+                    self.store(Some(&attempt))?;
+                }
+            }
+        }
+        self.go_back(attempt).instrument(info_span!("agent.fall_back")).await
+    }
+
+    async fn go_back(&mut self, mut attempt: Attempt) -> anyhow::Result<pb::EngineOutcome> {
+        let Some(old) = self.journal.record.running.clone() else {
+            return self.store(None).map(|()| failed(attempt.failure));
+        };
+        let sequel = match self.start(&mut attempt, &old).await? {
+            Start::Running(_) => "it runs where it was, from the same savepoint".to_owned(),
+            Start::OutOfHand(why) => return self.abandon(format!("{}; {why}", attempt.failure)),
+            // There is nothing further to go back to, so Flink's own restarts are left to go on.
+            Start::Failed(why) if self.rest.job(&attempt.id).await?.is_some_and(|job| !job.has_ended()) => {
+                format!("it was submitted as it was, and does not run yet: {why}")
+            }
+            Start::Failed(why) => {
+                attempt.begin_job();
+                attempt.is_stranded = true;
+                self.store(Some(&attempt))?;
+                let Attempt { failure, savepoint, .. } = attempt;
+                return Ok(failed(format!(
+                    "{failure}; nor did it start as it was ({why}), which is tried again; its state is in {savepoint}"
+                )));
+            }
+        };
+        self.journal.record.job = attempt.id;
+        self.store(None).map(|()| failed(format!("{}; {sequel}", attempt.failure)))
+    }
+
+    async fn start(&mut self, attempt: &mut Attempt, launch: &Launch) -> anyhow::Result<Start> {
+        if !attempt.is_submitted {
+            let ours = [attempt.id.clone(), self.journal.record.job.clone()];
+            if let Some((other, _)) = self.rest.current().await?.filter(|(job, _)| !ours.contains(&job.id)) {
+                return Ok(Start::OutOfHand(format!("somebody else has resumed it, as job {}", other.id)));
+            }
+            attempt.is_stranded = false;
+            self.store(Some(attempt))?;
+            let submitted = launch.submit(
+                &self.rest,
+                &self.job.node.host,
+                &self.job.name,
+                &attempt.id,
+                &attempt.savepoint,
+            );
+            if let Err(why) = submitted.await? {
+                return Ok(Start::Failed(why));
+            }
+            attempt.is_submitted = true;
+            self.store(Some(attempt))?;
+        }
+        let patience = Duration::from_secs_f64(self.config.resume_seconds);
+        Ok(launch::watch(&self.rest, &attempt.id, patience).await?.unwrap_or_else(|| {
+            self.journal.record.job = attempt.id.clone();
+            Start::OutOfHand(format!(
+                "Flink has forgotten job {}, which may have committed output, so it is not started again",
+                attempt.id
+            ))
+        }))
+    }
+
+    /// The savepoint, or why there is none.
+    async fn stop(&self, Attempt { old_job, id, .. }: &Attempt) -> anyhow::Result<Result<String, String>> {
+        // Draining would fire every timer, and so change the job's results.
+        let request = json!({"drain": false, "targetDirectory": self.config.savepoints, "triggerId": id});
+        let deadline = Instant::now() + STOP_WAIT;
+        let mut answer = self.rest.post(&format!("/jobs/{old_job}/stop"), &request).await?;
+        while answer.as_ref().is_ok_and(|answer| answer["status"]["id"] != "COMPLETED") {
+            ensure!(Instant::now() < deadline, "the savepoint of job {old_job} is slow");
+            tokio::time::sleep(LOOK_AGAIN / 2).await;
+            answer = self.rest.try_get(&format!("/jobs/{old_job}/savepoints/{id}")).await?;
+        }
+        let why = match answer {
+            Ok(done) if done["operation"]["location"].is_string() => {
+                return Ok(Ok(text(&done["operation"]["location"]).to_owned()));
+            }
+            Ok(done) => root_cause(text(&done["operation"]["failure-cause"]["stack-trace"])),
+            Err(refusal) => refusal.cause,
+        };
+        // Flink forgets an operation after a few minutes, and a job that it stopped only after an hour.
+        // A job can also fail between its savepoint and its end.
+        if self.rest.job(old_job).await?.is_some_and(|job| ["FINISHED", "FAILED"].contains(&&*job.state)) {
+            let checkpoints =
+                self.rest.try_get(&format!("/jobs/{old_job}/checkpoints")).await?.unwrap_or_default();
+            let last = &checkpoints["latest"]["savepoint"];
+            let is_newest = last["id"].as_u64() >= checkpoints["latest"]["completed"]["id"].as_u64();
+            if is_newest && last["checkpoint_type"] == "SYNC_SAVEPOINT" && last["external_path"].is_string() {
+                return Ok(Ok(text(&last["external_path"]).to_owned()));
+            }
+        }
+        Ok(Err(why))
+    }
+
+    /// Nothing can need the one before any more.
+    async fn replace_savepoint(&mut self, savepoint: &str) {
+        let old = std::mem::replace(&mut self.journal.record.savepoint, savepoint.to_owned());
+        if !old.is_empty() && old != savepoint {
+            let _ = self.rest.post("/savepoint-disposal", &json!({"savepoint-path": old})).await;
+        }
+    }
+}

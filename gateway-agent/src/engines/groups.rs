@@ -1,0 +1,290 @@
+//! Limits an engine's processes on this node: through their systemd unit, through their own cgroup,
+//! or by moving them into one of the agent's.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, bail, ensure};
+use tokio::task::block_in_place;
+use weir_model::catalog::Adopted;
+
+use super::{Args, Counter, CpuTime, Job, Limited, Reading, Worker, claims::Claim, journal::Journal};
+use crate::cpu::{self, Foreign, Group};
+
+const SYSTEMD_WAIT: Duration = Duration::from_secs(10);
+
+/// What to put back. It is stored before anything is changed.
+#[derive(prost::Message)]
+struct Found {
+    /// By unit: its quota in millicores, or 0 for none.
+    #[prost(btree_map = "string, uint32", tag = "1")]
+    units: BTreeMap<String, u32>,
+    /// By path.
+    #[prost(btree_map = "string, message", tag = "2")]
+    cgroups: BTreeMap<String, Settings>,
+    /// By process: the cgroup that it was taken from.
+    #[prost(btree_map = "uint32, string", tag = "3")]
+    homes: BTreeMap<u32, String>,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+struct Settings {
+    #[prost(btree_map = "string, string", tag = "1")]
+    files: BTreeMap<String, String>,
+}
+
+pub struct Grouped {
+    job: Job,
+    /// `None`: the processes that name this node and this pipeline on their command lines.
+    adopted: Option<Adopted>,
+    counter: Box<dyn Counter>,
+    found: Journal<Found>,
+    own: Option<Group>,
+    /// On the adopted cgroup. A second pipeline would take the first one's limit for the original.
+    claim: Option<Claim>,
+    /// These two are from the last limit.
+    cgroup: Option<Foreign>,
+    marked: Vec<u32>,
+}
+
+async fn systemctl(arguments: &[&str]) -> anyhow::Result<String> {
+    let output = tokio::process::Command::new("systemctl")
+        .arg("--no-ask-password")
+        .args(arguments)
+        .kill_on_drop(true)
+        .output();
+    let output = tokio::time::timeout(SYSTEMD_WAIT, output).await.context("systemd does not answer")?;
+    let output = output.context("cannot run systemctl")?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "systemctl failed: {}", complaint.lines().next().unwrap_or_default());
+    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
+/// systemd would write over a quota that was set behind its back.
+async fn set_unit_quota(unit: &str, millicores: u32) -> anyhow::Result<()> {
+    let quota =
+        if millicores == 0 { String::new() } else { format!("{}.{}%", millicores / 10, millicores % 10) };
+    match systemctl(&["set-property", "--runtime", "--", unit, &format!("CPUQuota={quota}")]).await {
+        Err(error) if !rustix::process::geteuid().is_root() => {
+            bail!("{error:#} (an agent that is not root needs a polkit rule for {unit})")
+        }
+        outcome => outcome.map(drop),
+    }
+}
+
+/// Its cgroup's directory, if the agent's flags let pipelines have it.
+pub async fn locate(adopted: &Adopted, args: &Args) -> anyhow::Result<PathBuf> {
+    match adopted {
+        Adopted::Unit(unit) => {
+            let is_allowed = args.allow_unit.iter().any(|allowed| allowed == unit || allowed == "*");
+            ensure!(is_allowed, "pipelines may not adopt {unit}; start the agent with --allow-unit {unit}");
+            let group = systemctl(&["show", "--property=ControlGroup", "--value", "--", unit]).await?;
+            ensure!(!group.is_empty(), "{unit} is not running");
+            Ok(cpu::mount()?.join(group.trim_start_matches('/')))
+        }
+        Adopted::Cgroup(path) => {
+            let refusal = || format!("pipelines may not adopt {path}; start the agent with --allow-cgroup");
+            let allowed: Vec<PathBuf> =
+                args.allow_cgroup.iter().filter_map(|tree| tree.canonicalize().ok()).collect();
+            let is_inside =
+                |path: &Path| allowed.iter().chain(&args.allow_cgroup).any(|tree| path.starts_with(tree));
+            match Path::new(path).canonicalize() {
+                Ok(real) if is_inside(&real) => Foreign::open(&real).map(|_| real),
+                Err(error) if is_inside(Path::new(path)) => bail!("cannot use {path}: {error}"),
+                _ => bail!(refusal()),
+            }
+        }
+    }
+}
+
+fn is_marked(command_line: &[u8], node: &str, pipeline: &str) -> bool {
+    let has =
+        |mark: String| command_line.split(|byte| *byte == 0).any(|argument| argument == mark.as_bytes());
+    has(format!("-Dweir.node={node}")) && has(format!("-Dweir.pipeline={pipeline}"))
+}
+
+fn marked(job: &Job) -> Vec<u32> {
+    let pids = fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let is_ours = |pid: &u32| {
+        fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| is_marked(&line, &job.node.name, &job.name))
+    };
+    block_in_place(|| pids.filter(is_ours).collect())
+}
+
+fn process_times(pids: &[u32]) -> impl Iterator<Item = (String, CpuTime)> {
+    pids.iter().filter_map(|&pid| {
+        Some((pid.to_string(), CpuTime { used_seconds: cpu::process_seconds(pid)?, throttled_seconds: 0.0 }))
+    })
+}
+
+pub fn cpu_times(cgroup: &Foreign) -> BTreeMap<String, CpuTime> {
+    let used = cgroup.used_seconds();
+    let own =
+        CpuTime { used_seconds: used.unwrap_or_default(), throttled_seconds: cgroup.throttled_seconds() };
+    let members = if used.is_none() { cgroup.members() } else { Vec::new() };
+    process_times(&members).chain([(cgroup.path().display().to_string(), own)]).collect()
+}
+
+impl Grouped {
+    pub fn new(job: &Job, adopted: Option<Adopted>, counter: Box<dyn Counter>) -> anyhow::Result<Grouped> {
+        let found = Journal::open(job, "limits")?;
+        Ok(Grouped {
+            job: job.clone(),
+            adopted,
+            counter,
+            found,
+            own: None,
+            claim: None,
+            cgroup: None,
+            marked: Vec::new(),
+        })
+    }
+
+    async fn limit_adopted(&mut self, adopted: &Adopted, millicores: Option<u32>) -> anyhow::Result<()> {
+        let path = locate(adopted, &self.job.node.engines.args).await?;
+        // systemd gives a unit the controller only with its first quota.
+        self.cgroup = Foreign::open(&path).or_else(|_| Foreign::without_controller(&path)).ok();
+        let in_force = self.cgroup.as_ref().and_then(Foreign::quota_millicores);
+        let Some(millicores) = millicores else { return Ok(()) };
+        if self.claim.is_none() {
+            let refusal = format!("the pipeline `{}` tunes it already", self.job.name);
+            self.claim = Some(self.job.node.engines.claims.take(&path.to_string_lossy(), &refusal)?);
+        }
+        match adopted {
+            _ if in_force == Some(millicores) => return Ok(()),
+            Adopted::Unit(unit) => {
+                self.found.record.units.entry(unit.clone()).or_insert(in_force.unwrap_or_default());
+                self.found.save()?;
+                set_unit_quota(unit, millicores).await?;
+            }
+            Adopted::Cgroup(_) => {
+                let cgroup = Foreign::open(&path)?;
+                let settings = Settings { files: cgroup.settings().into_iter().collect() };
+                self.found.record.cgroups.entry(path.display().to_string()).or_insert(settings);
+                self.found.save()?;
+                cgroup.limit(millicores)?;
+            }
+        }
+        self.cgroup = Some(Foreign::open(&path)?);
+        Ok(())
+    }
+
+    fn limit_marked(&mut self, millicores: Option<u32>) -> anyhow::Result<()> {
+        let (node, name) = (&self.job.node, &self.job.name);
+        self.marked = marked(&self.job);
+        let own = match &mut self.own {
+            Some(own) => own,
+            empty => empty.insert(node.enforcer.group(&format!("{name}-engine"))?),
+        };
+        let Some(millicores) = millicores else { return Ok(()) };
+        let (cgroup, millicores) =
+            (Foreign::open(own.path())?, millicores.min(node.enforcer.ceiling_millicores));
+        if cgroup.quota_millicores() != Some(millicores) {
+            cgroup.limit(millicores)?;
+        }
+        let inside = cgroup.members();
+        self.found.record.homes.retain(|pid, _| inside.contains(pid));
+        for &pid in self.marked.iter().filter(|pid| !inside.contains(pid)) {
+            // It has just ended.
+            let Some(home) = cpu::of_process(pid) else { continue };
+            self.found.record.homes.insert(pid, home.display().to_string());
+            self.found.save()?;
+            block_in_place(|| cgroup.attach(pid))?;
+        }
+        self.cgroup = Some(cgroup);
+        Ok(())
+    }
+
+    /// Children that they have had since go along.
+    fn send_home(&mut self, homes: &BTreeMap<u32, String>) {
+        for pid in self.own.iter().flat_map(|own| Foreign::open(own.path())).flat_map(|own| own.members()) {
+            let Some(home) = homes.get(&pid).or(homes.values().next()) else { continue };
+            if let Err(error) = fs::write(Path::new(home).join("cgroup.procs"), pid.to_string()) {
+                tracing::warn!(pipeline = self.job.name, "cannot put process {pid} back in {home}: {error}");
+            }
+        }
+        self.own.take().into_iter().for_each(|own| drop(own.limit(None)));
+    }
+}
+
+#[tonic::async_trait]
+impl Worker for Grouped {
+    async fn limit(&mut self, millicores: Option<u32>) -> anyhow::Result<Limited> {
+        self.cgroup = None;
+        let outcome = match self.adopted.clone() {
+            Some(adopted) => self.limit_adopted(&adopted, millicores).await,
+            None => self.limit_marked(millicores),
+        };
+        let pid = self
+            .marked
+            .first()
+            .copied()
+            .or_else(|| self.cgroup.as_ref()?.members().into_iter().min())
+            .unwrap_or_default();
+        // Advice for a worker without a quota starts from all that it can use.
+        let unlimited = millicores.map_or(self.job.node.engines.capacity_millicores, |_| 0);
+        Ok(match outcome {
+            Ok(()) => Limited {
+                millicores: self.cgroup.as_ref().and_then(Foreign::quota_millicores).unwrap_or(unlimited),
+                note: String::new(),
+                pid,
+            },
+            Err(error) => Limited { millicores: 0, note: format!("it has no CPU limit: {error:#}"), pid },
+        })
+    }
+
+    async fn observe(&mut self) -> anyhow::Result<Reading> {
+        let tasks = self.counter.count().await?;
+        let Job { node, name, .. } = &self.job;
+        ensure!(
+            self.adopted.is_some() || !self.marked.is_empty() || tasks.is_empty(),
+            "no process here has both -Dweir.node={} and -Dweir.pipeline={name} among its arguments",
+            node.name
+        );
+        Ok(Reading {
+            tasks,
+            cpu: self.cgroup.as_ref().map_or_else(|| process_times(&self.marked).collect(), cpu_times),
+        })
+    }
+
+    async fn release(&mut self) {
+        let Found { units, cgroups, homes } = std::mem::take(&mut self.found.record);
+        let warn = |name: &str, error: anyhow::Error| {
+            tracing::warn!("cannot give {name} its own CPU limit back: {error:#}")
+        };
+        for (unit, millicores) in units {
+            if let Err(error) = set_unit_quota(&unit, millicores).await {
+                warn(&unit, error);
+                self.found.record.units.insert(unit, millicores);
+            }
+        }
+        for (path, settings) in cgroups {
+            let Ok(cgroup) = Foreign::open(Path::new(&path)) else { continue };
+            cgroup.restore(|file| settings.files.get(file)).unwrap_or_else(|error| warn(&path, error));
+        }
+        block_in_place(|| self.send_home(&homes));
+        let _ = self.found.save();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_process_that_names_both_exactly_is_taken() {
+        let is_taken = |line: &str| is_marked(line.as_bytes(), "edge-1", "counts");
+        assert!(is_taken("java\0-Dweir.pipeline=counts\0-Xmx1g\0-Dweir.node=edge-1\0"));
+        assert!(!is_taken("java\0-Dweir.pipeline=counts\0-Dweir.node=edge-10\0"));
+        assert!(!is_taken("java\0-Dweir.node=edge-1\0"));
+        assert!(!is_taken("sh\0-c\0java -Dweir.pipeline=counts -Dweir.node=edge-1\0"));
+    }
+}

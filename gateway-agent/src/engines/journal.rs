@@ -1,0 +1,53 @@
+//! A record that must outlive the agent: a CRC-32, then a message whose field 1 is its format.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use prost::Message;
+use weir_mesh::sealed;
+
+use super::Job;
+use crate::disk::format_version;
+
+const FORMAT: u32 = 1;
+
+#[derive(Message)]
+struct Stored {
+    #[prost(uint32, tag = "1")]
+    format_version: u32,
+    #[prost(bytes = "vec", tag = "2")]
+    record: Vec<u8>,
+}
+
+pub struct Journal<T> {
+    path: Option<PathBuf>,
+    pub record: T,
+}
+
+impl<T: Message + Default> Journal<T> {
+    /// That of a job which is not deployed is kept in memory.
+    pub fn open(job: &Job, name: &str) -> anyhow::Result<Journal<T>> {
+        let path = job.directory.as_ref().map(|directory| directory.join(name));
+        let read = |path: &PathBuf| {
+            let Some(bytes) = sealed::read(path)? else { return Ok(T::default()) };
+            ensure!(format_version(&bytes)? <= FORMAT, "a newer release wrote it");
+            Ok(T::decode(&*Stored::decode(&*bytes)?.record)?)
+        };
+        let record =
+            path.as_ref().map(|path| read(path).with_context(|| format!("cannot use {}", path.display())));
+        Ok(Journal { record: record.transpose()?.unwrap_or_default(), path })
+    }
+
+    pub fn save(&self) -> anyhow::Result<()> {
+        let Some(path) = &self.path else { return Ok(()) };
+        let stored = Stored { format_version: FORMAT, record: self.record.encode_to_vec() }.encode_to_vec();
+        let write = || {
+            if let Some(directory) = path.parent().filter(|directory| !directory.exists()) {
+                std::fs::create_dir_all(directory)?;
+                sealed::sync(directory)?;
+            }
+            sealed::write(path, &stored)
+        };
+        tokio::task::block_in_place(write).with_context(|| format!("cannot write {}", path.display()))
+    }
+}

@@ -1,0 +1,197 @@
+//! Asks engines for what is wanted, and keeps deployments in line with what they say.
+
+use std::{sync::Arc, time::Duration};
+
+use tonic::Status;
+use weir_mesh::telemetry;
+use weir_model::{Problems, engine};
+use weir_proto::v1 as pb;
+
+use super::migrate;
+use crate::{
+    cluster::{Cluster, Statuses},
+    decide::steering,
+    state::{self, State, hosts},
+};
+
+/// Longer than a stop, a resume and the way back may take.
+const RESTART_WAIT: Duration = Duration::from_secs(45 * 60);
+const REPORT_WAIT: Duration = Duration::from_secs(15);
+/// Statuses of a large fleet change all the time.
+const REST: Duration = Duration::from_millis(20);
+
+/// The pipeline with its engine's graph in it. Any other is returned as it is.
+pub async fn complete(
+    cluster: &Cluster,
+    state: &State,
+    pipeline: &pb::Pipeline,
+) -> Result<pb::Pipeline, Status> {
+    if pipeline.engine.is_none() {
+        return Ok(pipeline.clone());
+    }
+    let driver = steering::driver(state, pipeline).map_err(Status::failed_precondition)?;
+    let answer = cluster.calls.describe(&driver, pipeline).await?;
+    let Some(view) = &answer.view else {
+        let why =
+            answer.problems.into_values().next().unwrap_or("this agent is too old for engines".to_owned());
+        let mut problems = Problems::default();
+        problems.add("engine", format!("on {driver}: {why}"), "correct the setting, or the engine");
+        return Err(problems.into());
+    };
+    steering::adopt(state, pipeline, &driver, view)
+}
+
+pub fn driver_status<'a>(
+    deployment: &pb::Deployment,
+    statuses: &'a Statuses,
+) -> Option<&'a pb::WorkerStatus> {
+    statuses.get(engine::driver(state::pipeline(deployment))?)?.workers.get(&deployment.uid)
+}
+
+fn answer<'a>(deployment: &pb::Deployment, statuses: &'a Statuses) -> Option<&'a pb::EngineStatus> {
+    steering::answer(deployment, driver_status(deployment, statuses)?)
+}
+
+/// Never returns.
+pub async fn keep_following(cluster: &Cluster) {
+    let mut statuses = cluster.statuses.subscribe();
+    loop {
+        statuses.mark_unchanged();
+        catch_up(cluster);
+        tokio::time::sleep(REST).await;
+        let _ = tokio::time::timeout(Duration::from_secs(5), statuses.changed()).await;
+    }
+}
+
+fn catch_up(cluster: &Cluster) {
+    let changes = |state: &State, epoch: u64| -> Vec<(String, Arc<pb::Deployment>)> {
+        let statuses = cluster.statuses.borrow();
+        let change = |(name, own): (&String, &Arc<pb::Deployment>)| {
+            let next = steering::follow(state, own, answer(own, &statuses)?, epoch);
+            (next != **own).then(|| (name.clone(), Arc::new(next)))
+        };
+        state.deployments.iter().filter_map(change).collect()
+    };
+    if !changes(&cluster.state(), 0).is_empty() {
+        let _ = cluster.commit(|state| {
+            let changes = changes(state, state.generation);
+            state.deployments.extend(changes);
+            Ok(())
+        });
+    }
+}
+
+/// Until the engine has answered the request in `asked`. `None` if the analyzer stops first.
+async fn outcome(cluster: &Cluster, asked: &pb::Deployment) -> Option<pb::EngineOutcome> {
+    let (name, driver) =
+        (&state::pipeline(asked).name, engine::driver(state::pipeline(asked)).unwrap_or_default());
+    let failure = |error: String| pb::EngineOutcome { error, ..Default::default() };
+    let look = |state: &State, statuses: &Statuses| match state.deployments.get(name) {
+        Some(now) if now.uid == asked.uid && state.is_lost(driver) => {
+            Some(failure(format!("{driver}, which talks to its engine, is lost")))
+        }
+        Some(now) if now.uid == asked.uid => answer(asked, statuses)?.outcome.clone(),
+        _ => Some(failure("the pipeline was deleted".to_owned())),
+    };
+    let answered = cluster.shutdown.run_until_cancelled(cluster.until(RESTART_WAIT, look)).await?;
+    Some(answered.unwrap_or_else(|| failure("its engine did not finish in time".to_owned())))
+}
+
+/// Until the job runs as the deployment says, and its agents have found it or given up for now.
+pub async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result<(), String> {
+    // The agent goes on alone, so nothing is taken back.
+    let Some(outcome) = outcome(cluster, deployment).await else { return Ok(()) };
+    if !outcome.error.is_empty() {
+        return Err(outcome.error);
+    }
+    let has_news = |worker: &pb::WorkerStatus| !worker.operators.is_empty() || !worker.error.is_empty();
+    let have_looked = |_: &State, statuses: &Statuses| {
+        let worker = |node: &str| statuses.get(node)?.workers.get(&deployment.uid);
+        hosts(deployment).into_iter().all(|node| worker(node).is_some_and(has_news)).then_some(())
+    };
+    cluster.until(REPORT_WAIT, have_looked).await;
+    Ok(())
+}
+
+pub fn ask_again(cluster: &Cluster, name: &str) -> Result<Arc<pb::Deployment>, Status> {
+    cluster.commit(|state| {
+        let generation = state.generation;
+        state.deployment_mut(name).into_iter().for_each(|deployment| deployment.steered_at = generation);
+        Ok(())
+    })?;
+    cluster.deployment(name)
+}
+
+/// Stores all the moves of a decision at once, since the engine restarts the job for any number of them.
+pub fn begin(cluster: &Cluster, decision: &pb::Decision) -> Result<Arc<pb::Deployment>, Status> {
+    cluster.commit(|state| {
+        for pb::Migration { pipeline, operator, from, to, .. } in &decision.migrations {
+            if migrate::propose(state, pipeline, operator, to)?.from != *from {
+                return Err(Status::aborted("it was moved by someone else meanwhile"));
+            }
+        }
+        let id = state.generation;
+        let deployment = state
+            .deployment_mut(&decision.pipeline)
+            .ok_or_else(|| Status::aborted("the pipeline was deleted"))?;
+        deployment.steered_at = id;
+        for pb::Migration { operator, from, to, .. } in decision.migrations.iter().cloned() {
+            deployment.operators.entry(operator).or_default().r#move = Some(pb::Move {
+                id,
+                from,
+                to,
+                phase: pb::MovePhase::Transfer.into(),
+                traceparent: telemetry::traceparent(),
+                holds: decision.trigger() == pb::Trigger::Manual,
+            });
+        }
+        Ok(())
+    })?;
+    cluster.deployment(&decision.pipeline)
+}
+
+/// Waits for the moves that were begun in `asked`, and records how they went. If the analyzer stops
+/// first, the decision stays in progress for its next run.
+pub async fn finish(
+    cluster: &Cluster,
+    asked: Result<Arc<pb::Deployment>, Status>,
+    mut decision: pb::Decision,
+) -> Result<pb::Decision, Status> {
+    let stopping = || Status::unavailable("the analyzer is stopping; the engine goes on with the move");
+    let outcome = match &asked {
+        Ok(asked) => outcome(cluster, asked).await.ok_or_else(stopping)?,
+        Err(refusal) => pb::EngineOutcome { error: refusal.message().to_owned(), ..Default::default() },
+    };
+    if let Ok(asked) = &asked {
+        catch_up(cluster);
+        give_up(cluster, asked)?;
+    }
+    let budget = asked.ok().and_then(|asked| state::pipeline(&asked).pause_budget_seconds);
+    for migration in &mut decision.migrations {
+        (migration.error, migration.pause_seconds) = (outcome.error.clone(), outcome.pause_seconds);
+        migration.over_budget = budget.is_some_and(|budget| outcome.pause_seconds() > budget);
+    }
+    if !outcome.error.is_empty() {
+        tracing::warn!("could not move operators of {}: {}", decision.pipeline, outcome.error);
+        tracing::Span::current().record("otel.status_code", "ERROR");
+    }
+    decision.set_outcome(if outcome.error.is_empty() { pb::Outcome::Done } else { pb::Outcome::Failed });
+    cluster.record(&mut decision, None)?;
+    Ok(decision)
+}
+
+/// Forgets moves that got no answer. If one comes after all, the deployment follows it.
+fn give_up(cluster: &Cluster, asked: &pb::Deployment) -> Result<(), Status> {
+    let name = &state::pipeline(asked).name;
+    let is_open =
+        |now: &pb::Deployment| now.steered_at == asked.steered_at && state::moves(now).next().is_some();
+    if !cluster.deployment(name).is_ok_and(|now| is_open(&now)) {
+        return Ok(());
+    }
+    cluster.commit(|state| {
+        if let Some(now) = state.deployment_mut(name).filter(|now| is_open(now)) {
+            now.operators.values_mut().for_each(|owner| owner.r#move = None);
+        }
+        Ok(())
+    })
+}
