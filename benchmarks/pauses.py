@@ -19,7 +19,7 @@ KEYS = 1_000_000
 LATENCY = 0.020
 
 
-def _longest_gap(cluster: Cluster, action: Callable[[], object], linger: float) -> float:
+def longest_gap(cluster: Cluster, action: Callable[[], object], linger: float) -> float:
     """From just before the action until `linger` seconds after it, and on to the next write."""
     output = cluster.folder / "out"
     with ThreadPoolExecutor(1) as pool:
@@ -68,8 +68,8 @@ def small_state(weir: Weir) -> Iterator[Figure]:
         moved, still = [], []
         for index in range(SMALL_MOVES):
             move = partial(cluster.call, "migrate", "p/count", "--to", "bca"[index % 3])
-            moved.append(_longest_gap(cluster, move, 0.05))
-            still.append(_longest_gap(cluster, partial(cluster.call, "status"), 0.05))
+            moved.append(longest_gap(cluster, move, 0.05))
+            still.append(longest_gap(cluster, partial(cluster.call, "status"), 0.05))
     measured = f"p95 {_p95_ms(moved):.1f} ms, and {_p95_ms(still):.1f} ms with no move"
     what = f"gap at the sink over {SMALL_MOVES} moves of 1,000 keys, on loopback"
     yield Figure(what, measured, "at most 25 ms", _p95_ms(moved) <= 25)
@@ -93,7 +93,7 @@ def large_state(weir: Weir) -> Iterator[Figure]:
             _apply(cluster, "gw", "vm", KEYS, math.ceil(STATE_BYTES / KEYS) - 5)
             state = cluster.pipelines()["p"]["operators"][1]["state_bytes"]
             gaps = [
-                _longest_gap(cluster, partial(cluster.call, "migrate", "p/count", "--to", to), 0.3)
+                longest_gap(cluster, partial(cluster.call, "migrate", "p/count", "--to", to), 0.3)
                 for to in ["vm", "gw"] * (LARGE_MOVES // 2)
             ]
             operators = [

@@ -1,0 +1,88 @@
+"""The CPU and memory that each engine takes for the same rows, in alternate rounds."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+
+from children import Failure
+
+from engine_etl import BUILT_IN, HOME, engines, require_equal
+from figure import Figure
+from gateways import cpu_seconds, resident_bytes
+from weir import Weir
+
+ROWS = 100_000
+WARMING_ROUNDS = 8
+ROUNDS = 9
+STALL_SECONDS = 60
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Round:
+    rows_per_cpu_second: float
+    mebibytes: float
+
+
+def _wait_for_lines(output: Path, wanted: int) -> list[bytes]:
+    pieces, lines, grew_at = [], 0, time.monotonic()
+    with output.open("rb") as file:
+        while lines < wanted:
+            time.sleep(0.02)
+            if piece := file.read():
+                pieces.append(piece)
+                lines, grew_at = lines + piece.count(b"\n"), time.monotonic()
+            elif time.monotonic() - grew_at > STALL_SECONDS:
+                raise Failure(f"{output.name} has only {lines} of {wanted} rows")
+    return b"".join(pieces).splitlines()
+
+
+def _round(rows: bytes, followed: Path, output: Path, pids: list[int]) -> tuple[Round, list[bytes]]:
+    output.write_bytes(b"")
+    before = sum(map(cpu_seconds, pids))
+    with followed.open("ab") as file:
+        file.write(rows)
+    written = _wait_for_lines(output, ROWS)
+    spent = sum(map(cpu_seconds, pids)) - before
+    return Round(ROWS / spent, sum(map(resident_bytes, pids)) / MIB), written
+
+
+def _compare(pairs: list[tuple[float, float]], unit: str) -> tuple[float, str]:
+    ratios = sorted(own / other for own, other in pairs)
+    own, other = (statistics.median(side) for side in zip(*pairs, strict=True))
+    ratio, spread = statistics.median(ratios), f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+    return ratio, f"{ratio:.2f} ({spread}): {own:,.0f} and {other:,.0f}{unit}"
+
+
+def measure(weir: Weir, riotbench: Path | None) -> Iterator[Figure]:
+    with engines(weir, riotbench) as both:
+        cluster, rows = both.cluster, b"".join(islice(cycle(both.rows), ROWS))
+        own_in, own_out, flink_in, flink_out = (
+            cluster.folder / name for name in ("own.senml", "own.out", "flink.senml", "flink.out")
+        )
+        own_in.touch()
+        flink_in.touch()
+        both.start_built_in(f"path: {own_in.name}, follow: true", own_out)
+        both.start_flink(flink_in, flink_out)
+        own_pids = [cluster.agents[HOME], cluster.pipelines()[BUILT_IN]["workers"][0]["pid"]]
+        flink_pids = [both.flink.task_managers[HOME].process.pid]
+        rounds = []
+        for _ in range(WARMING_ROUNDS + ROUNDS):
+            own, own_lines = _round(rows, own_in, own_out, own_pids)
+            flink, flink_lines = _round(rows, flink_in, flink_out, flink_pids)
+            require_equal(own_lines, flink_lines)
+            rounds.append((own, flink))
+        job_manager = resident_bytes(both.flink.job_manager.process.pid) / MIB
+    del rounds[:WARMING_ROUNDS]
+    rates = [(own.rows_per_cpu_second, flink.rows_per_cpu_second) for own, flink in rounds]
+    ratio, measured = _compare(rates, "")
+    what = f"{'real' if riotbench else 'generated'} CITY rows per CPU-second"
+    yield Figure(
+        f"{what}, an agent and its worker over a TaskManager", measured, "at least 2", ratio >= 2
+    )
+    ratio, measured = _compare([(own.mebibytes, flink.mebibytes) for own, flink in rounds], " MiB")
+    yield Figure("resident memory of the same", measured, "at most 0.10", ratio <= 0.1)
+    yield Figure("the JobManager's memory, which is not counted", f"{job_manager:.0f} MiB")
