@@ -3,7 +3,6 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import footprint
 import pauses
@@ -24,12 +23,7 @@ def main() -> int:
         ),
     }
     options = parser(__doc__, scenarios=False)
-    options.add_argument(
-        "--riotbench",
-        type=Path,
-        metavar="DIR",
-        help="where city.senml.csv and city-metadata.txt are (default: generated rows)",
-    )
+    throughput.add_riotbench_option(options)
     options.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     options.add_argument("--minutes", type=float, default=10, help="of overload (default: 10)")
     arguments = options.parse_args()

@@ -1,13 +1,13 @@
 """How long each engine's output stops when the ETL's stateful step moves."""
 
 import statistics
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+
+from feed import PacedFeed
 
 from cluster import Cluster
 from engine_etl import BUILT_IN, HOME, engines, require_equal
@@ -21,23 +21,11 @@ WARMING_MOVES = 10
 MOVES = 20
 
 
-@contextmanager
-def _feeding(followed: Path, rows: list[bytes]) -> Iterator[None]:
-    def feed() -> None:
-        coming, started, written = cycle(rows), time.monotonic(), 0
-        with followed.open("ab", buffering=0) as file:
-            while not stop.wait(0.005):
-                due = int(RATE * (time.monotonic() - started))
-                file.write(b"".join(islice(coming, due - written)))
-                written = due
+def _feeding(followed: Path, rows: list[bytes]) -> PacedFeed:
+    def lines(numbers: range) -> bytes:
+        return b"".join(rows[number % len(rows)] for number in numbers)
 
-    stop, feeder = threading.Event(), threading.Thread(target=feed)
-    feeder.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        feeder.join()
+    return PacedFeed(followed, RATE, lines, tick_seconds=0.005)
 
 
 def _gaps_ms(cluster: Cluster, pipeline: str) -> tuple[list[float], float]:

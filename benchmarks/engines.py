@@ -12,6 +12,7 @@ from children import Failure, interrupt_on_signals
 
 import engine_costs
 import engine_pauses
+import throughput
 from figure import report
 from weir import parser
 
@@ -19,12 +20,7 @@ from weir import parser
 def main() -> int:
     parts = {"costs": engine_costs.measure, "pauses": engine_pauses.measure}
     options = parser(__doc__, scenarios=False)
-    options.add_argument(
-        "--riotbench",
-        type=Path,
-        metavar="DIR",
-        help="where city.senml.csv and city-metadata.txt are (default: generated rows)",
-    )
+    throughput.add_riotbench_option(options)
     options.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     arguments = options.parse_args()
     interrupt_on_signals()

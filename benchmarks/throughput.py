@@ -1,5 +1,6 @@
 """Events a second through real workers, each beside its baseline in the same minute."""
 
+import argparse
 import json
 import random
 import shutil
@@ -48,6 +49,15 @@ def _ratio(what: str, rounds: list[tuple[float, float]], least: float | None) ->
     ratio = statistics.median(ratios)
     measured = f"{ratio:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}): {own:,.0f} and {other:,.0f}/s"
     return Figure(what, measured, f"at least {least:.2f}" if least else "", ratio >= (least or 0))
+
+
+def add_riotbench_option(options: argparse.ArgumentParser) -> None:
+    options.add_argument(
+        "--riotbench",
+        type=Path,
+        metavar="DIR",
+        help="where city.senml.csv and city-metadata.txt are (default: generated rows)",
+    )
 
 
 def etl_pipeline(cluster: Cluster, riotbench: Path | None, source: str, more: str) -> str:

@@ -1,58 +1,43 @@
 """Writes the job's input as time passes, and checks its output against a recount."""
 
 import random
-import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
 
+from feed import PacedFeed
 from summary import Verdict
 
 _SENSORS = 200
 _WINDOW = 5
 _SANE = range(50, 950)
-_TICK_SECONDS = 0.01
 
 
-class Feed:
-    """Within its `with` block, it appends `rate` readings a second to the file."""
+def _lines(readings: Iterable[tuple[str, int]]) -> bytes:
+    now = time.time_ns() // 1_000_000
+    return "".join(f"{sensor},{value:03},{now}\n" for sensor, value in readings).encode()
 
+
+class Feed(PacedFeed):
     def __init__(self, path: Path, rate: float) -> None:
-        self.path, self.rate = path, rate
-        self._random = random.Random(1)
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._keep_writing)
-        path.touch()
+        below = random.Random(1).randrange
 
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
+        def lines(numbers: range) -> bytes:
+            return _lines((f"sensor-{below(_SENSORS):04}", below(1000)) for _ in numbers)
+
+        super().__init__(path, rate, lines)
 
     def __exit__(self, *_: object) -> None:
-        self._stopping.set()
-        self._thread.join()
+        super().__exit__()
         # What is lost from a window shows only once that window closes.
-        open_windows = _recount(self.path)[1]
-        self._append(
+        closing = (
             (sensor, _SANE.start)
-            for sensor, values in open_windows.items()
+            for sensor, values in _recount(self.path)[1].items()
             for _ in range(_WINDOW - len(values))
         )
-
-    def _append(self, readings: Iterable[tuple[str, int]]) -> None:
-        now = time.time_ns() // 1_000_000
-        with self.path.open("a") as file:
-            file.write("".join(f"{sensor},{value:03},{now}\n" for sensor, value in readings))
-
-    def _keep_writing(self) -> None:
-        due, then, below = 0.0, time.monotonic(), self._random.randrange
-        while not self._stopping.wait(_TICK_SECONDS):
-            now = time.monotonic()
-            count, due = divmod(due + self.rate * (now - then), 1)
-            self._append((f"sensor-{below(_SENSORS):04}", below(1000)) for _ in range(int(count)))
-            then = now
+        with self.path.open("ab") as file:
+            file.write(_lines(closing))
 
 
 def _recount(readings: Path) -> tuple[list[str], dict[str, list[int]]]:

@@ -1,45 +1,28 @@
 """Writes the topology's input as time passes, and checks its output against that."""
 
 import random
-import threading
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Self
 
+from feed import PacedFeed
 from summary import Verdict
 
-_TICK_SECONDS = 0.01
 _LEAST_TEMPERATURES = (("HIGH", 970), ("MEDIUM", 900), ("LOW", 800))
 
 
-class Feed:
-    """Within its `with` block, it appends `rate` readings a second to the file."""
-
+class Feed(PacedFeed):
     def __init__(self, path: Path) -> None:
-        self.path, self.rate = path, 0
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._keep_writing)
-        path.touch()
+        below = random.Random(1).randrange
 
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
+        def lines(numbers: range) -> bytes:
+            micros = time.time_ns() // 1000
+            return "".join(
+                f"{number:09},sensor-{below(200):04},{below(1000):03},{micros}\n"
+                for number in numbers
+            ).encode()
 
-    def __exit__(self, *_: object) -> None:
-        self._stopping.set()
-        self._thread.join()
-
-    def _keep_writing(self) -> None:
-        written, due, then, below = 0, 0.0, time.monotonic(), random.Random(1).randrange
-        with self.path.open("a") as file:
-            while not self._stopping.wait(_TICK_SECONDS):
-                now, micros = time.monotonic(), time.time_ns() // 1000
-                due += self.rate * (now - then)
-                for number in range(written, int(due)):
-                    file.write(f"{number:09},sensor-{below(200):04},{below(1000):03},{micros}\n")
-                file.flush()
-                written, then = int(due), now
+        super().__init__(path, 0, lines)
 
 
 def _alarms(readings: list[str]) -> set[str]:
