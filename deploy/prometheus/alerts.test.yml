@@ -56,3 +56,47 @@ tests:
           - {value: 1, labels: 'ALERTS{alertname="WeirMoveUndone",alertstate="firing",severity="info",trigger="regression",outcome="done"}'}
           - {value: 1, labels: 'ALERTS{alertname="WeirCertificateExpiring",alertstate="firing",severity="warning",instance="soon"}'}
           - {value: 1, labels: 'ALERTS{alertname="WeirNodeCertificateExpiring",alertstate="firing",severity="warning",node="gone"}'}
+  - name: an operator that rejects most of its records, for a reason that changes
+    interval: 1m
+    input_series:
+      - {series: 'weir_pipeline_rejecting{instance="a",pipeline="shop@lyon",operator="hot"}', values: "1x19 stale"}
+      - {series: 'weir_pipeline_rejected_share{instance="a",pipeline="shop@lyon",operator="hot"}', values: "1x19 stale"}
+      - {series: 'weir_pipeline_rejection_reason{instance="a",pipeline="shop@lyon",operator="hot",reason="no key t"}', values: "1 stale"}
+      - {series: 'weir_pipeline_rejection_reason{instance="a",pipeline="shop@lyon",operator="hot",reason="t is text"}', values: "_ 1x18 stale"}
+      - {series: 'weir_pipeline_rejection_reason{instance="a",pipeline="shop@lyon",operator="cold",reason="another"}', values: "1x30"}
+    alert_rule_test:
+      - {alertname: WeirMostRecordsRejected, eval_time: 1m, exp_alerts: []}
+      - alertname: WeirMostRecordsRejected
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, pipeline: shop@lyon, operator: hot}
+            exp_annotations:
+              summary: "hot in shop@lyon rejects most of its records; run `weir tail shop@lyon --rejected`"
+              reason: t is text
+      - {alertname: WeirRecordsRejected, eval_time: 18m, exp_alerts: []}
+      - {alertname: WeirMostRecordsRejected, eval_time: 20m, exp_alerts: []}
+  - name: lesser rejections that last, that are mended, and that are severe in short spells
+    interval: 1m
+    input_series:
+      - {series: 'weir_pipeline_rejecting{instance="a",pipeline="lasting",operator="hot"}', values: "0x30"}
+      - {series: 'weir_pipeline_rejected_share{instance="a",pipeline="lasting",operator="hot"}', values: "0.125x7 0 0.0625x20"}
+      - {series: 'weir_pipeline_rejection_reason{instance="a",pipeline="lasting",operator="hot",reason="no key t"}', values: "1x9 stale"}
+      - {series: 'weir_pipeline_rejection_reason{instance="a",pipeline="lasting",operator="hot",reason="t is text"}', values: "_x10 1x20"}
+      - {series: 'weir_pipeline_rejecting{instance="a",pipeline="mended",operator="hot"}', values: "0x9 stale"}
+      - {series: 'weir_pipeline_rejected_share{instance="a",pipeline="mended",operator="hot"}', values: "0.125x9 stale"}
+      - {series: 'weir_pipeline_rejecting{instance="a",pipeline="spells",operator="hot"}', values: "0 1 1 0 1 1 0 1 1 0 1 1 0 1 1 0 1 1"}
+      - {series: 'weir_pipeline_rejected_share{instance="a",pipeline="spells",operator="hot"}', values: "0.5x17"}
+    alert_rule_test:
+      - {alertname: WeirRecordsRejected, eval_time: 14m, exp_alerts: []}
+      - {alertname: WeirMostRecordsRejected, eval_time: 17m, exp_alerts: []}
+      - alertname: WeirRecordsRejected
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, pipeline: lasting, operator: hot}
+            exp_annotations:
+              summary: "hot in lasting keeps rejecting records; run `weir tail lasting --rejected`"
+              reason: t is text
+          - exp_labels: {severity: warning, instance: a, pipeline: spells, operator: hot}
+            exp_annotations:
+              summary: "hot in spells keeps rejecting records; run `weir tail spells --rejected`"
+              reason: ""

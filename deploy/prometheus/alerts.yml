@@ -21,6 +21,24 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.pipeline }} is degraded; run `weir status {{ $labels.pipeline }}`"
+      - alert: WeirMostRecordsRejected
+        expr: weir_pipeline_rejecting == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.operator }} in {{ $labels.pipeline }} rejects most of its records; run `weir tail {{ $labels.pipeline }} --rejected`"
+          # It is looked up here, since as a label it would restart `for` whenever it changed.
+          reason: &commonest-reason >-
+            {{ with printf "weir_pipeline_rejection_reason{instance=%q,pipeline=%q,operator=%q}"
+            $labels.instance $labels.pipeline $labels.operator | query }}{{ . | first | label "reason" }}{{ end }}
+      - alert: WeirRecordsRejected
+        # It also covers an operator that is severe only in spells too short for the rule above.
+        expr: weir_pipeline_rejected_share unless min_over_time(weir_pipeline_rejecting[3m]) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.operator }} in {{ $labels.pipeline }} keeps rejecting records; run `weir tail {{ $labels.pipeline }} --rejected`"
+          reason: *commonest-reason
       - alert: WeirPipelineNotMeasured
         expr: weir_pipeline_state{state="running"} unless on (instance, pipeline) weir_pipeline_late
         for: 10m
