@@ -15,6 +15,7 @@ import weir.v1.ScenarioOuterClass.Stream;
  * @param nodes where it has a slot, or could get one
  * @param workers the node of each assigned worker, by its name on the {@link Roll}
  * @param trouble why it is not assigned as it should be, or empty
+ * @param mayMove whether it has called {@link Weir#allowMoves}
  * @param movedAtNanos when it was last given another placement; null if not by this Nimbus
  */
 record Standing(
@@ -23,7 +24,12 @@ record Standing(
     SortedSet<String> nodes,
     Map<String, String> workers,
     String trouble,
+    boolean mayMove,
     Long movedAtNanos) {
+
+  /** Any bolt may keep state in a field, and only its author knows. */
+  private static final String WOULD_FORGET = "a move restarts Storm's workers, which lose what they have in memory;"
+      + " if the topology can bear that, submit it with `Weir.allowMoves(conf)`";
 
   boolean isRunning(Set<String> present) {
     return placement.keySet().equals(graph.operators()) && present.containsAll(workers.keySet());
@@ -44,7 +50,9 @@ record Standing(
         .putAllPlacement(placement)
         .setRunning(isRunning(present))
         .addAllNodes(nodes)
-        .setAbilities(EngineAbilities.newBuilder().setRestartSeconds(restartSeconds))
+        .setAbilities(EngineAbilities.newBuilder()
+            .setCannotMove(mayMove ? "" : WOULD_FORGET)
+            .setRestartSeconds(restartSeconds))
         .setError(trouble.isEmpty() && !awaited.isEmpty() ? absence : trouble);
     graph.streams().forEach(edge -> view.addStreams(Stream.newBuilder().setFrom(edge.from()).setTo(edge.to())));
     return view.build();

@@ -24,6 +24,7 @@ final class Steered {
   volatile Standing standing;
 
   private final Graph graph;
+  private final boolean mayMove;
   private Map<String, String> labels = Map.of();
 
   /** Its last whole placement. Workers that die go back there, with or without Weir. */
@@ -35,6 +36,7 @@ final class Steered {
     topologyId = topology.getId();
     this.pipeline = pipeline;
     graph = Graph.of(topology.getTopology());
+    mayMove = Boolean.TRUE.equals(topology.getConf().get(Weir.MAY_MOVE));
   }
 
   void schedule(TopologyDetails topology, Cluster cluster) {
@@ -58,7 +60,8 @@ final class Steered {
       trouble = trouble.isEmpty() ? repair.trouble() : trouble;
     }
     Map<String, String> workers = workers(topology, slots);
-    standing = new Standing(graph, placement(topology, slots), slots.usableNodes(), workers, trouble, movedAtNanos);
+    standing =
+        new Standing(graph, placement(topology, slots), slots.usableNodes(), workers, trouble, mayMove, movedAtNanos);
   }
 
   /** All of it or nothing. Returns why not. */

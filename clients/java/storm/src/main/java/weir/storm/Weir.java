@@ -19,6 +19,9 @@ public final class Weir {
   /** The agent's {@code --engine-socket}: in Nimbus's configuration, and a system property of workers. */
   static final String SOCKET = "weir.socket";
 
+  /** In a topology's configuration, where {@link #allowMoves} puts it. */
+  static final String MAY_MOVE = "weir.may.move";
+
   private static final String NAME = "[\\p{L}\\p{N}][\\p{L}\\p{N}._-]{0,62}";
   private static final Pattern PIPELINE_NAME = Pattern.compile(NAME + "(@" + NAME + ")?");
 
@@ -39,6 +42,15 @@ public final class Weir {
     conf.put(PIPELINE, pipeline);
     append(conf, Config.TOPOLOGY_AUTO_TASK_HOOKS, WeirHook.class.getName());
     append(conf, Config.TOPOLOGY_WORKER_CHILDOPTS, "-D" + PIPELINE + "=" + pipeline);
+  }
+
+  /**
+   * Lets Weir move the topology's spouts and bolts. A move restarts the workers at both of its ends,
+   * so call it only if none of them keeps in memory what it cannot do without. Storm's default state
+   * store is in memory too.
+   */
+  public static void allowMoves(Map<String, Object> conf) {
+    conf.put(MAY_MOVE, true);
   }
 
   /**

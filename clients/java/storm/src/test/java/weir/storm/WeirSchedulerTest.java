@@ -63,8 +63,13 @@ class WeirSchedulerTest {
   private void submit(String id, String pipeline) {
     Map<String, Object> conf = new HashMap<>(DEFAULTS);
     if (pipeline != null) {
+      Weir.allowMoves(conf);
       Weir.steer(conf, pipeline);
     }
+    submitWith(id, conf);
+  }
+
+  private void submitWith(String id, Map<String, Object> conf) {
     Map<ExecutorDetails, String> executors = Map.of(
         new ExecutorDetails(1, 1), "__acker",
         new ExecutorDetails(2, 3), "count",
@@ -109,6 +114,20 @@ class WeirSchedulerTest {
     assertEquals(List.of("cloud", "edge", "fog"), view.getNodesList());
     assertFalse(view.getRunning());
     assertEquals("Weir: it waits for the pipeline `words` to be applied", cluster.getStatus("words-1"));
+  }
+
+  @Test
+  void aTopologyIsPlacedButCannotMoveUnlessItAllowsThat() throws Exception {
+    follow(Map.of());
+    assertEquals("", view.getAbilities().getCannotMove());
+
+    topologies.clear();
+    Map<String, Object> conf = new HashMap<>(DEFAULTS);
+    Weir.steer(conf, "words");
+    submitWith("words-2", conf);
+    follow(IN_CLOUD);
+    assertEquals(IN_CLOUD_WORKERS, workers("words-2"));
+    assertTrue(view.getAbilities().getCannotMove().contains("Weir.allowMoves(conf)"));
   }
 
   @Test

@@ -48,6 +48,8 @@ public final class Alarms {
     conf.setMaxSpoutPending(200);
     // What a move loses is replayed after this.
     conf.setMessageTimeoutSecs(5);
+    // Its bolts remember nothing, so their workers may be restarted.
+    Weir.allowMoves(conf);
     Weir.steer(conf, arguments[0]);
     StormSubmitter.submitTopology(arguments[0], conf, builder.createTopology());
   }
