@@ -232,6 +232,31 @@ def test_a_quiet_watch_ends_when_it_is_closed_or_its_time_is_up(serve):
         next(analyzer.watch_decisions(resume_token="t", timeout=0.05))
 
 
+def test_state_is_dropped_only_when_that_is_asked_for(serve):
+    asked = []
+
+    def note(response):
+        return lambda request, _: asked.append(request.drop_state) or response
+
+    analyzer = serve(
+        ApplyPipeline=note(pb.ApplyPipelineResponse()),
+        Apply=note(pb.ApplyResponse()),
+        Rollback=note(pb.RollbackResponse()),
+    )
+    for options in ({}, {"drop_state": True}):
+        analyzer.apply_pipeline({}, **options)
+        analyzer.apply([{}], **options)
+        analyzer.rollback("p", **options)
+    assert asked == [False] * 3 + [True] * 3
+
+
+def test_a_release_tells_whether_the_operator_was_held(serve):
+    analyzer = serve(
+        ReleaseOperator=lambda asked, _: pb.ReleaseOperatorResponse(was_held=asked.operator == "a")
+    )
+    assert [analyzer.release_operator("p", name) for name in "ab"] == [True, False]
+
+
 def test_apply_uploads_only_what_the_analyzer_lacks(serve, tmp_path):
     large = os.urandom(5 << 20)
     for name, data in {"run": b"#!", "lib/model": large, "lib/.env": b"secret"}.items():

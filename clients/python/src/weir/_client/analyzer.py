@@ -31,15 +31,22 @@ class Analyzer(Client):
     _DEFAULT_ADDRESS = "127.0.0.1:7700"
 
     def apply_pipeline(
-        self, pipeline: Pipeline | Json, *, files_from: StrPath | None = None, dry_run: bool = False
+        self,
+        pipeline: Pipeline | Json,
+        *,
+        files_from: StrPath | None = None,
+        dry_run: bool = False,
+        drop_state: bool = False,
     ) -> pb.ApplyPipelineResponse:
         """Creates or updates a pipeline, and returns once it runs.
 
         With `files_from`, the files that its operators carry are read from that directory, and
         uploaded unless the analyzer has them. Without it, each operator's `files` stays as it is.
+        An update that cannot keep an operator's state raises `FailedPrecondition`, unless
+        `drop_state` allows the loss.
         """
         [message] = self._with_files([pipeline], files_from, dry_run)
-        request = pb.ApplyPipelineRequest(pipeline=message, dry_run=dry_run)
+        request = pb.ApplyPipelineRequest(pipeline=message, dry_run=dry_run, drop_state=drop_state)
         return self._call("ApplyPipeline", request, pb.ApplyPipelineResponse, _CHANGE_SECONDS)
 
     def apply(
@@ -51,11 +58,13 @@ class Analyzer(Client):
         prune: bool = False,
         dry_run: bool = False,
         retry: bool = False,
+        drop_state: bool = False,
     ) -> pb.ApplyResponse:
         """Stores pipelines and a fleet, all or nothing. `get_rollout` follows what comes of it.
 
         `prune` deletes every pipeline that is not given and, with a `fleet`, what that does not
-        list. `retry` goes on with a halted rollout. `files_from` is as for `apply_pipeline`.
+        list. `retry` goes on with a halted rollout. `files_from` and `drop_state` are as for
+        `apply_pipeline`.
         """
         request = pb.ApplyRequest(
             fleet=None if fleet is None else to_message(fleet_pb2.Fleet, fleet),
@@ -63,6 +72,7 @@ class Analyzer(Client):
             prune=prune,
             dry_run=dry_run,
             retry=retry,
+            drop_state=drop_state,
         )
         return self._call("Apply", request, pb.ApplyResponse, _CHANGE_SECONDS)
 
@@ -71,11 +81,18 @@ class Analyzer(Client):
         return self._call("GetRollout", pb.GetRolloutRequest(name=name), pb.GetRolloutResponse)
 
     def rollback(
-        self, name: str, *, to_revision: int | None = None, dry_run: bool = False
+        self,
+        name: str,
+        *,
+        to_revision: int | None = None,
+        dry_run: bool = False,
+        drop_state: bool = False,
     ) -> pb.RollbackResponse:
         """Stores an earlier revision as the newest, by default the last good one that differs.
-        Like `apply`, it does not wait for the rollout."""
-        request = pb.RollbackRequest(name=name, to_revision=to_revision, dry_run=dry_run)
+        Like `apply`, it does not wait for the rollout, and needs `drop_state` to lose state."""
+        request = pb.RollbackRequest(
+            name=name, to_revision=to_revision, dry_run=dry_run, drop_state=drop_state
+        )
         return self._call("Rollback", request, pb.RollbackResponse, _CHANGE_SECONDS)
 
     def delete_pipeline(self, name: str) -> pb.DeletePipelineResponse:
@@ -89,10 +106,10 @@ class Analyzer(Client):
         response = pb.MigrateOperatorResponse
         return self._call("MigrateOperator", request, response, _CHANGE_SECONDS).migration
 
-    def release_operator(self, pipeline: str, operator: str) -> None:
-        """Lets the control loop move an operator again."""
+    def release_operator(self, pipeline: str, operator: str) -> bool:
+        """Lets the control loop move an operator again. Returns whether it was held."""
         request = pb.ReleaseOperatorRequest(pipeline=pipeline, operator=operator)
-        self._call("ReleaseOperator", request, pb.ReleaseOperatorResponse)
+        return self._call("ReleaseOperator", request, pb.ReleaseOperatorResponse).was_held
 
     def drain_node(
         self, node: str, *, undo: bool = False, lost: bool = False
