@@ -118,10 +118,10 @@ def test_the_largest_request_may_grow_fivefold(start):
 
 
 def test_output_beyond_the_response_limit_is_rejected(start):
-    large = "{'x': 'é' * (5 << 20)}"
+    large = "[{'x': 'é' * (1 << 18)}] * 20"
     endless = "iter(lambda: {'x': 'x' * 10_000}, None)"
     first, second, third, small = evaluate(start(EVALUATE), large, large, endless, "{}")
-    assert first == [{"x": "é" * (5 << 20)}]
+    assert first == [{"x": "é" * (1 << 18)}] * 20
     assert second == third == "the output does not fit in the 16 MiB that a batch may produce"
     assert small == [{}]
 

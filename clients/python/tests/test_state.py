@@ -1,5 +1,8 @@
 """State, carried from one process to another."""
 
+import re
+from pathlib import Path
+
 import grpc
 import pytest
 
@@ -12,6 +15,17 @@ def test_the_example_keeps_its_peaks_across_a_move(start, peak_source):
         [{"sensor": 1, "value": 2, "peak": 9}],
         [{"sensor": "1", "value": -5, "peak": -3}],
     ]
+
+
+@pytest.mark.parametrize(("window", "means"), [(1, [10, 20]), (4, [5, 8.75])])
+def test_the_readmes_example_follows_a_new_window(start, window, means):
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    [source] = [block for block in blocks if "def smooth" in block]
+    first = start(source, settings={"field": "v", "window": 2})
+    first.process({"v": 1}, {"v": 2}, {"v": 3})
+    second = start(source, settings={"field": "v", "window": window}, snapshot=first.snapshot())
+    assert [output["mean"] for [output] in second.process({"v": 10}, {"v": 20})] == means
 
 
 def test_state_keeps_its_types(start):

@@ -24,6 +24,7 @@ class Operator(Generic[P, R]):
         initial: Callable[..., object] | None,
         settings: Callable[..., object],
         codec: Codec | None,
+        undo: bool,
     ) -> None:
         update_wrapper(self, function, updated=())
         self.function = function
@@ -33,6 +34,7 @@ class Operator(Generic[P, R]):
         self.make_state: Callable[..., object] = dict if initial is None else initial
         self.make_settings = settings
         self.codec = codec or PICKLE
+        self.undo = undo
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -64,6 +66,7 @@ def operator(
     initial: Callable[..., object] | None = None,
     settings: Callable[..., object] = dict,
     codec: Codec | None = None,
+    undo: bool = True,
 ) -> _Decorator: ...
 def operator(
     function: Callable[..., Any] | None = None,
@@ -72,6 +75,7 @@ def operator(
     initial: Callable[..., object] | None = None,
     settings: Callable[..., object] = dict,
     codec: Codec | None = None,
+    undo: bool = True,
 ) -> Operator[..., Any] | _Decorator:
     """Makes an operator of a function that returns a record, an iterable of records, or None.
 
@@ -84,10 +88,12 @@ def operator(
         settings: Called once at start-up, with the pipeline's settings as keyword arguments. The
             operator gets the result as `settings`. A dataclass suits.
         codec: Turns the state into bytes and back; pickle by default.
+        undo: Takes back what a rejected record did to the state. It costs time in proportion to
+            the state's size, so a function that rejects before it changes anything may turn it off.
     """
 
     def decorate(function: Callable[P, R], /) -> Operator[P, R]:
-        return Operator(function, initial, settings, codec)
+        return Operator(function, initial, settings, codec, undo)
 
     return decorate if function is None else decorate(function)
 

@@ -13,6 +13,7 @@ Output: TypeAlias = Record | Iterable[Record] | None
 """What an operator makes of a record: one record, any number of them, or none."""
 
 MAX_RESPONSE_BYTES = 16 << 20
+_MAX_RECORD_BYTES = 1 << 20
 # A protobuf field's tag and length, at the sizes that fit in a response.
 FIELD_OVERHEAD_BYTES = 5
 
@@ -39,9 +40,13 @@ def encode_output(output: object, room: int) -> tuple[list[str], int]:
         try:
             text = _to_json(record)
             # Encoding also finds lone surrogates, which protobuf would refuse.
-            room -= len(text.encode()) + FIELD_OVERHEAD_BYTES
+            size = len(text.encode())
         except (TypeError, ValueError, RecursionError) as error:
             raise Reject(f"the output is not JSON: {error}") from None
+        # The worker would reject it too, but too late for the state to be put back.
+        if size > _MAX_RECORD_BYTES:
+            raise Reject("an output record is larger than 1 MiB")
+        room -= size + FIELD_OVERHEAD_BYTES
         # An oversized response would fail the call, and again after every restart.
         if room < 0:
             raise Reject("the output does not fit in the 16 MiB that a batch may produce")

@@ -12,6 +12,7 @@ import grpc
 from weir._instance import Instance
 from weir._records import FIELD_OVERHEAD_BYTES, MAX_RESPONSE_BYTES
 from weir._rejections import MAX_REASON_BYTES, Reject, reason_for
+from weir._undo import UndoError
 from weir.v1.operator_pb2 import (
     ProcessRequest,
     ProcessResponse,
@@ -22,6 +23,7 @@ from weir.v1.operator_pb2 import (
 )
 
 _LOGGED_TRACEBACKS = 5
+_SLOW_UNDO_SECONDS = 1.0
 _REJECTION_BYTES = MAX_REASON_BYTES + 2 * FIELD_OVERHEAD_BYTES
 
 
@@ -29,6 +31,7 @@ class OperatorService:
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
         self._failures = 0
+        self._has_told_of_slow_undo = False
 
     def handler(self) -> grpc.GenericRpcHandler:
         return grpc.method_handlers_generic_handler(
@@ -46,18 +49,22 @@ class OperatorService:
             },
         )
 
-    def _process(self, request: ProcessRequest, _: grpc.ServicerContext) -> ProcessResponse:
+    def _process(self, request: ProcessRequest, context: grpc.ServicerContext) -> ProcessResponse:
         response = ProcessResponse()
         process, add_result = self._instance.process, response.results.add
         # Whatever the outputs take, there must be room left to reject each input.
         room = MAX_RESPONSE_BYTES - len(request.inputs) * _REJECTION_BYTES
+        self._instance.undo_seconds = 0.0
         for item in request.inputs:
             try:
                 records, room = process(item.record, item.sender, room)
+            except UndoError as error:
+                _fail(context, str(error))
             except Exception as error:
                 add_result(rejection=reason_for(error))
                 if not isinstance(error, Reject):
                     self._log_failure()
+                self._log_slow_undo()
             else:
                 add_result(records=records)
         return response
@@ -87,6 +94,15 @@ class OperatorService:
             traceback.print_exc()
         if self._failures == _LOGGED_TRACEBACKS:
             print("No more tracebacks are logged; dead letters give the reasons.", file=sys.stderr)
+
+    def _log_slow_undo(self) -> None:
+        if self._instance.undo_seconds > _SLOW_UNDO_SECONDS and not self._has_told_of_slow_undo:
+            self._has_told_of_slow_undo = True
+            print(
+                "Undoing rejected records is slow, since the state is large. If the function"
+                " rejects before it changes the state, give `weir.operator` `undo=False`.",
+                file=sys.stderr,
+            )
 
 
 def _fail(context: grpc.ServicerContext, message: str) -> NoReturn:

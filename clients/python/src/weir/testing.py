@@ -8,6 +8,7 @@ from weir._instance import Instance
 from weir._operator import Operator
 from weir._records import MAX_RESPONSE_BYTES, Record
 from weir._rejections import Reject, reason_for
+from weir._undo import UndoError
 
 __all__ = ["Harness"]
 
@@ -33,6 +34,8 @@ class Harness:
         text = json.dumps(record, allow_nan=False)
         try:
             outputs, _ = self._instance.process(text, sender, MAX_RESPONSE_BYTES)
+        except UndoError:
+            raise
         except Exception as error:
             raise Reject(reason_for(error)) from error
         return [json.loads(output) for output in outputs]
