@@ -46,6 +46,16 @@ declare namespace Api {
     metrics?: { shedPerSecond: number; workers: WorkerMetrics[]; operators: OperatorMetrics[] };
     finding?: Finding;
     figures?: Figures;
+    rejections?: Rejections;
+  }
+
+  interface Rejections {
+    operator: string;
+    count: Uint64;
+    share: number;
+    reason: string;
+    lastTime?: Timestamp;
+    severe: boolean;
   }
 
   interface Deployment {
@@ -81,7 +91,7 @@ declare namespace Api {
     outputSizeBytes?: number;
     selectivity?: number;
     outputShares: Record<string, number>;
-    levels?: { backlogEvents: Uint64; stateBytes: Uint64; totals?: { rejected: Uint64; lastRejection: string } };
+    levels?: { backlogEvents: Uint64; stateBytes: Uint64; totals?: { rejected: Uint64 } };
   }
 
   interface Figures {
@@ -126,6 +136,7 @@ declare namespace Api {
     id: Uint64;
     time: Timestamp;
     pipeline: string;
+    uid: string;
     trigger: string;
     reason: string;
     headline: string;
@@ -134,6 +145,7 @@ declare namespace Api {
     limits: unknown[];
     migrations: { pauseSeconds?: number; error: string }[];
     shedding?: boolean;
+    droppedState: string[];
     finding?: Finding;
     effect?: { kind: `EFFECT_KIND_${"UNSPECIFIED" | "PENDING" | "HELPED" | "NEUTRAL" | "WORSE" | "UNCLEAR"}` };
     approves: Uint64;

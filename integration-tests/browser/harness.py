@@ -86,11 +86,17 @@ class Demo(Weir):
 
 
 class Cluster(Weir):
-    """`weir up` with its default fleet, and the commands that act on it."""
+    """`weir up` with its default fleet or another, and the commands that act on it."""
 
-    def __init__(self, directory: Path, listen: str = "127.0.0.1:0") -> None:
+    def __init__(
+        self, directory: Path, listen: str = "127.0.0.1:0", fleet: dict[str, Any] | None = None
+    ) -> None:
         self.directory = directory
         options = ["--listen", listen, "--interval", "1s", "--data-dir", str(directory)]
+        if fleet is not None:
+            file = directory / "fleet.json"
+            file.write_text(json.dumps(fleet))
+            options.append(str(file))
         super().__init__(directory / "up.log", "up", "--json", *options)
         started = json.loads(self.printed(r'^\{.*"server".*\}$'))
         self.server: str = started["server"]
@@ -100,7 +106,7 @@ class Cluster(Weir):
         command = [weir_binary(), *arguments, "--server", self.server]
         subprocess.run(command, check=True, timeout=PATIENCE_SECONDS)
 
-    def apply(self, pipeline: dict[str, Any]) -> None:
+    def apply(self, pipeline: dict[str, Any], *flags: str) -> None:
         file = self.directory / f"{pipeline['name']}.json"
         file.write_text(json.dumps(pipeline))
-        self.run("apply", str(file))
+        self.run("apply", str(file), *flags)

@@ -89,10 +89,14 @@ function passage(sentences, mayFold) {
 }
 
 /**
- * Which part it is about, where the decisions of many are listed together.
+ * Which part it is about, where the decisions of many are listed together, or that it is about none of them.
  * @param {Api.Decision} decision
  */
-function subject({ pipeline }) {
+function subject(decision) {
+  const { pipeline } = decision;
+  if (store.selection.isPredecessors(decision)) {
+    return h("p", { key: "subject", class: "relation" }, `About an earlier ${pipeline}, which was deleted.`);
+  }
   const { name, isStamped } = store.selection;
   if (!isStamped) return undefined;
   const link = h("a", { href: linkToPart(pipeline) }, pipeline === name ? "the fleet-wide part" : pipeline);

@@ -2,19 +2,42 @@
 
 /** @typedef {import("./widgets.js").Verdict} Verdict */
 
+const AT_LIMIT_SHARE = 0.9;
+
 /**
  * @param {Api.PipelineStatus} pipeline
  * @returns {Verdict}
  */
-export function pipelineHealth({ state, problems, finding, figures, deployment }) {
-  if (state === "PIPELINE_STATE_DEGRADED" || problems.length > 0) return { label: "Degraded", tone: "bad" };
+export function pipelineHealth({ state, problems, finding, figures, deployment, rejections }) {
+  const isDegraded = state === "PIPELINE_STATE_DEGRADED" || problems.length > 0 || rejections?.severe;
+  if (isDegraded) return { label: "Degraded", tone: "bad" };
   if (finding) return { label: "Stuck", tone: "bad" };
   if (deployment.shedding) return { label: "Shedding", tone: "warn" };
   if (figures?.late) return { label: "Late", tone: "warn" };
+  if (rejections) return { label: "Rejecting", tone: "warn" };
   if (state === "PIPELINE_STATE_MIGRATING") return { label: "Moving", tone: "move" };
   if (state === "PIPELINE_STATE_STARTING") return { label: "Starting", tone: "info" };
   if (figures?.late === undefined) return { label: "Not measured", tone: "quiet" };
   return { label: "On time", tone: "good" };
+}
+
+/**
+ * The worker that uses the largest share of its limit. Of those without one, the busiest.
+ * @param {Api.WorkerMetrics[]} workers
+ * @returns {Api.WorkerMetrics | undefined}
+ */
+export function tightestWorker(workers) {
+  return workers.toSorted((a, b) => shareOfLimit(b) - shareOfLimit(a) || b.usedMillicores - a.usedMillicores)[0];
+}
+
+/** @param {Api.WorkerMetrics} worker */
+export function isAtLimit(worker) {
+  return shareOfLimit(worker) >= AT_LIMIT_SHARE;
+}
+
+/** @param {Api.WorkerMetrics} worker */
+function shareOfLimit({ usedMillicores, limitMillicores }) {
+  return limitMillicores > 0 ? usedMillicores / limitMillicores : 0;
 }
 
 /** @type {Record<string, Verdict>} */

@@ -22,6 +22,7 @@ import { Motion } from "./map-motion.js";
 import { drawStreams } from "./map-streams.js";
 import { overview } from "./overview.js";
 import { linkToDecision, splitName } from "./route.js";
+import { rejectionText } from "./standing.js";
 import { store } from "./store.js";
 import { cardHeader, cssPercent, dot, icon, placeholder, prose } from "./widgets.js";
 
@@ -246,13 +247,21 @@ function ghost(key, kind, operator, outline, actual, width) {
  * @param {Position} position
  * @param {Layout} layout
  */
-function chip({ deployment, workers, metrics }, { name, kind, pin, farLink }, { x, y }, { chipWidth: width, nodeOf }) {
+function chip(
+  { deployment, workers, metrics, rejections },
+  { name, kind, pin, farLink },
+  { x, y },
+  { chipWidth: width, nodeOf },
+) {
   const node = nodeOf(name);
   const { held, move } = entry(deployment.operators, name) ?? {};
   const error = entry(entry(workers, node)?.operators, name)?.error;
   const measured = metrics?.operators.find((operator) => operator.name === name);
   const hasMoved = move !== undefined || motion.trails.some(({ operator }) => operator === name);
-  const tag = error ? "problem" : move ? "moving" : held ? "held" : "";
+  const rejecting = rejections?.operator === name && rejectionText(rejections);
+  const hasProblem = error || (rejecting && rejections.severe);
+  const rejected = Number(measured?.levels?.totals?.rejected ?? 0);
+  const tag = error ? "problem" : rejecting ? "rejects" : move ? "moving" : held ? "held" : "";
   const facts = [
     node === ALL_INSTANCES ? `${name}, ${kind}` : `${name} (${kind}) on ${node}`,
     pin && "pinned to this node",
@@ -261,6 +270,8 @@ function chip({ deployment, workers, metrics }, { name, kind, pin, farLink }, { 
     measured && `handles ${rate(measured.processedPerSecond)}`,
     measured?.levels &&
       `backlog ${count(Number(measured.levels.backlogEvents))}, state ${bytes(Number(measured.levels.stateBytes))}`,
+    rejected > 0 && `${plural(rejected, "record")} rejected over its life`,
+    rejecting,
     error,
   ].filter(Boolean);
   const tagWidth = tag.length * NOTE_CHARACTER_WIDTH + 12;
@@ -268,7 +279,7 @@ function chip({ deployment, workers, metrics }, { name, kind, pin, farLink }, { 
     farLink ? "a" : "g",
     {
       key: name,
-      class: ["operator", farLink && "is-far", hasMoved && "has-moved", error && "has-problem"]
+      class: ["operator", farLink && "is-far", hasMoved && "has-moved", hasProblem && "has-problem"]
         .filter(Boolean)
         .join(" "),
       role: !farLink && "img",

@@ -19,8 +19,13 @@ export function revisionsView() {
   const { stamped } = store.selection;
   if (!stamped) return undefined;
   const byRevision = Map.groupBy(stamped.instances, ({ revision }) => revision);
+  const fleetWide = stamped.parts.find(({ site }) => !site);
   const rows = stamped.revisions.toReversed().map(({ number, time, state, restores }) => {
     const running = byRevision.get(Number(number))?.length ?? 0;
+    const places = [
+      fleetWide?.revision === Number(number) && "fleet-wide part",
+      running > 0 && plural(running, "instance"),
+    ];
     return h(
       "p",
       { key: number, class: "revision" },
@@ -32,7 +37,7 @@ export function revisionsView() {
         h("time", { datetime: time }, moment(time)),
         restores !== "0" && ` · restores ${restores}`,
       ),
-      h("span", { class: "amount" }, running > 0 && plural(running, "instance")),
+      h("span", { class: "amount" }, places.filter(Boolean).join(", ")),
     );
   });
   const folded = rows.splice(MOST_UNFOLDED);

@@ -26,8 +26,18 @@ export function rolloutView() {
     return verdict && amount ? [{ label: verdict.label.toLowerCase(), tone: verdict.tone, amount }] : [];
   });
   const current = byState.get("INSTANCE_STATE_CURRENT")?.length ?? 0;
-  const progress = `Revision ${rollout.revision} is rolled out to ${current} of ${plural(places.length, "instance")}`;
+  // A revision that changes only the fleet-wide part leaves every instance current, however that part fares.
+  const lagging = rollout.instances.find(({ site, state }) => !site && state !== "INSTANCE_STATE_CURRENT");
+  const lag = INSTANCE_STATES[lagging?.state ?? ""];
+  if (lag) shares.push({ label: `fleet-wide part ${lag.label.toLowerCase()}`, tone: lag.tone, amount: 1 });
+  const progress = `Revision ${rollout.revision} ${reach(current, places.length, lagging)}`;
+  const watched = rollout.instances.filter(({ state, reason }) => state === "INSTANCE_STATE_CURRENT" && reason);
   const halt = `${rollout.haltReason}. Go back with \`weir rollback ${name}\`, or go on with \`weir apply --retry\`.`;
+  /** @type {import("./notices.js").Notice[]} */
+  const notices = [];
+  if (rollout.haltReason) notices.push({ tone: "bad", label: "Halted", text: halt });
+  if (lag && lagging?.reason) notices.push({ tone: lag.tone, label: "Fleet-wide part", text: lagging.reason });
+  if (watched.length > 0) notices.push({ tone: "info", label: "On trial", text: watchText(watched) });
   return [
     cardHeader("Rollout", policy(revisions.at(-1)?.pipeline.rollout)),
     h("p", { class: "progress-line" }, h("strong", {}, progress), badge(ROLLOUT_STATES[rollout.state])),
@@ -38,7 +48,7 @@ export function rolloutView() {
         role: "progressbar",
         "aria-label": progress,
         "aria-valuenow": current,
-        "aria-valuemax": places.length,
+        "aria-valuemax": places.length + (lagging ? 1 : 0),
       },
       shares.map(({ label, tone, amount }) =>
         h("span", { key: label, class: tone, style: { "flex-grow": String(amount) } }),
@@ -50,8 +60,25 @@ export function rolloutView() {
         label: [h("strong", {}, String(amount)), " ", label],
       })),
     ),
-    rollout.haltReason && noticeList([{ tone: "bad", label: "Halted", text: halt }]),
+    noticeList(notices),
   ];
+}
+
+/**
+ * @param {number} current
+ * @param {number} all
+ * @param {Api.InstanceStatus | undefined} lagging The fleet-wide part, unless it is current.
+ */
+function reach(current, all, lagging) {
+  if (lagging?.state === "INSTANCE_STATE_FAILED") return "failed in the fleet-wide part";
+  const instances = `${current} of ${plural(all, "instance")}`;
+  return lagging ? `is at ${instances}, and pending in the fleet-wide part` : `is rolled out to ${instances}`;
+}
+
+/** @param {Api.InstanceStatus[]} watched */
+function watchText([first, ...others]) {
+  const where = first.site || "the fleet-wide part";
+  return `${others.length > 0 ? `${where} and ${others.length} more` : where}: ${first.reason}`;
 }
 
 /**

@@ -92,7 +92,32 @@ export class Selection {
 
   /** The log of a fleet-wide part also has the moves of its instances. */
   get ownMoves() {
-    return this.moves.decisions.filter((move) => hasMoved(move) && (!this.name || move.pipeline === this.name));
+    const { decisions } = this.ownIn(this.moves);
+    return decisions.filter((move) => hasMoved(move) && (!this.name || move.pipeline === this.name));
+  }
+
+  /**
+   * A log without the decisions about a predecessor. It is empty until those can be told apart.
+   * @param {DecisionLog} log
+   */
+  ownIn(log) {
+    const isReady = this.status.value !== undefined && (!this.isStamped || overview.value !== undefined);
+    const decisions = isReady ? log.decisions.filter((decision) => !this.isPredecessors(decision)) : [];
+    const omitsSome = isReady && decisions.length < log.decisions.length;
+    // All that is older than a predecessor's decision is a predecessor's too, unless instances are mixed in.
+    return { isReady, decisions, omitsSome, hasOlder: isReady && log.hasOlder && (this.isStamped || !omitsSome) };
+  }
+
+  /**
+   * Whether it was made for something of the same name that has since been deleted, and applied again.
+   * @param {Api.Decision} decision
+   */
+  isPredecessors({ pipeline: name, uid, time }) {
+    const { pipeline, revisions: [oldest] = [] } = this.status.value ?? {};
+    const status = this.isStamped ? overview.value?.statuses.get(name) : name === this.name ? pipeline : undefined;
+    if (status) return uid !== "" && uid !== status.deployment.uid;
+    if (this.isStamped) return oldest?.number === "1" && Date.parse(time) < Date.parse(oldest.time);
+    return name === this.name && this.place?.revision === "0";
   }
 
   /** @param {Api.DecisionFilter} filter */

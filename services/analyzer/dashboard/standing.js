@@ -1,7 +1,7 @@
 // How a deployment stands, in one word: its place in a rollout and its health, taken together.
 
-import { duration, isKnown } from "./format.js";
-import { isAway, pipelineHealth } from "./health.js";
+import { count, duration, isKnown, moment, plural, useOfLimit } from "./format.js";
+import { isAtLimit, isAway, pipelineHealth, tightestWorker } from "./health.js";
 import { splitName } from "./route.js";
 
 /** @typedef {import("./widgets.js").Verdict & {reason: string}} Standing */
@@ -16,7 +16,7 @@ import { splitName } from "./route.js";
  */
 
 const MOST_URGENT_FIRST = [
-  ...["Failed", "Degraded", "Stuck", "Offline", "Shedding", "Late", "Waiting"],
+  ...["Failed", "Degraded", "Stuck", "Offline", "Shedding", "Late", "Rejecting", "Waiting"],
   ...["Updating", "Moving", "Starting", "Queued", "Held", "Not measured", "On time"],
 ];
 
@@ -69,14 +69,20 @@ export function mostUrgentFirst(parts) {
 function standingOf(place, status, nodes) {
   const verdict = place?.state === "INSTANCE_STATE_CURRENT" ? undefined : INSTANCE_STATES[place?.state ?? ""];
   const inRollout = verdict && { ...verdict, reason: place?.reason ?? "" };
-  if (inRollout?.tone === "bad") return inRollout;
+  if (inRollout?.tone === "bad") {
+    const rejections = status?.rejections;
+    if (!rejections) return inRollout;
+    const reasons = [...besidesRejections([inRollout.reason], rejections), rejectionText(rejections)];
+    return { ...inRollout, reason: reasons.filter(Boolean).join("; ") };
+  }
   // In a halted rollout, one that waits for a node is reported as held. Its site runs nothing all the same.
   if (!status && place?.state === "INSTANCE_STATE_HELD") {
     return { label: "Waiting", tone: "warn", reason: place.reason || "the rollout halted before it was created" };
   }
   if (!status) return inRollout ?? { label: "Starting", tone: "info", reason: "" };
   const running = runningStanding(status, nodes);
-  return needsAttention({ standing: running }) ? running : (inRollout ?? running);
+  if (needsAttention({ standing: running })) return running;
+  return inRollout ?? { ...running, reason: place?.reason ?? "" };
 }
 
 /**
@@ -85,19 +91,49 @@ function standingOf(place, status, nodes) {
  * @returns {Standing}
  */
 function runningStanding(status, nodes) {
-  const { deployment, problems, finding, figures } = status;
+  const { deployment, problems, finding, figures, rejections } = status;
   const isOffline = Object.values(deployment.operators).some(({ node }) => isAway(nodes.get(node)));
-  if (isOffline && problems.length > 0) return { label: "Offline", tone: "bad", reason: problems.join("; ") };
-  const reason =
-    problems.join("; ") ||
+  const trouble =
+    besidesRejections(problems, rejections).join("; ") ||
     finding?.message ||
-    (deployment.shedding ? "it drops events to keep up" : figures?.late ? lateness(figures) : "");
+    (deployment.shedding ? "it drops events to keep up" : figures?.late ? lateness(status) : "");
+  const rejecting = rejections && rejectionText(rejections);
+  const reason = (rejections?.severe && !isOffline ? [rejecting, trouble] : [trouble, rejecting])
+    .filter(Boolean)
+    .join("; ");
+  if (isOffline && problems.length > 0) return { label: "Offline", tone: "bad", reason };
   return { ...pipelineHealth(status), reason };
 }
 
-/** @param {Api.Figures} figures */
-function lateness({ p95Seconds, objectiveSeconds }) {
-  return isKnown(p95Seconds) && isKnown(objectiveSeconds) && p95Seconds > objectiveSeconds
-    ? `p95 is ${duration(p95Seconds)}, against an objective of ${duration(objectiveSeconds)}`
-    : "it falls behind its input";
+/**
+ * A brief status has no workers, so it tells only how late it is.
+ * @param {Api.PipelineStatus} status
+ */
+export function lateness({ figures = {}, metrics }) {
+  const { p95Seconds, objectiveSeconds, backlogEvents } = figures;
+  const symptom =
+    isKnown(p95Seconds) && isKnown(objectiveSeconds) && p95Seconds > objectiveSeconds
+      ? `p95 is ${duration(p95Seconds)}, against an objective of ${duration(objectiveSeconds)}`
+      : `it falls behind its input${backlogEvents ? `, with a backlog of ${count(backlogEvents)}` : ""}`;
+  const worker = tightestWorker(metrics?.workers ?? []);
+  if (!worker || !isAtLimit(worker)) return symptom;
+  const use = useOfLimit(worker.usedMillicores, worker.limitMillicores);
+  return `${symptom}; its worker on ${worker.node} is at its CPU limit, using ${use}`;
+}
+
+/** @param {Api.Rejections} rejections */
+export function rejectionText({ operator, count, reason, lastTime }) {
+  const when = lastTime ? `, most recently at ${moment(lastTime)}` : "";
+  return `\`${operator}\` has rejected ${plural(Number(count), "record")}${when}. The commonest reason: ${reason}`;
+}
+
+/**
+ * Leaves out the analyzer's own sentence about these rejections, for `rejectionText` to take its place.
+ * @param {string[]} sentences
+ * @param {Api.Rejections | undefined} rejections
+ */
+export function besidesRejections(sentences, rejections) {
+  if (!rejections) return sentences;
+  const marks = [`\`${rejections.operator}\``, "reject", rejections.reason];
+  return sentences.filter((sentence) => !marks.every((mark) => sentence.includes(mark)));
 }

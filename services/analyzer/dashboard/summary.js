@@ -5,7 +5,7 @@ import { enumName, labelList, plural } from "./format.js";
 import { noticeList } from "./notices.js";
 import { overview } from "./overview.js";
 import { linkTo, linkToPart, splitName } from "./route.js";
-import { INSTANCE_STATES } from "./standing.js";
+import { INSTANCE_STATES, besidesRejections, lateness, rejectionText } from "./standing.js";
 import { store } from "./store.js";
 import { deploymentTiles, totalTiles } from "./tiles.js";
 import { badge, prose } from "./widgets.js";
@@ -89,14 +89,17 @@ function absence(name) {
 }
 
 /**
- * Why it does not run the newest revision.
+ * Why it does not run the newest revision, or is still watched with it.
  * @param {Api.Rollout} rollout
  * @param {Api.InstanceStatus} place
  * @returns {Notice[]}
  */
 function rolloutNotices({ revision, haltReason }, { state, reason }) {
   const verdict = INSTANCE_STATES[state];
-  if (!verdict || state === "INSTANCE_STATE_CURRENT") return [];
+  if (!verdict) return [];
+  if (state === "INSTANCE_STATE_CURRENT") {
+    return reason ? [{ tone: "info", label: `Revision ${revision}: on trial`, text: reason }] : [];
+  }
   const usual = {
     INSTANCE_STATE_QUEUED: "its turn has not come yet",
     INSTANCE_STATE_UPDATING: haltReason ? `the rollout has halted, since ${haltReason}` : "its turn has come",
@@ -110,17 +113,17 @@ function rolloutNotices({ revision, haltReason }, { state, reason }) {
  * @param {Api.PipelineStatus} pipeline
  * @returns {Notice[]}
  */
-function noticesOf({ finding, problems, warnings, metrics }) {
+function noticesOf(pipeline) {
+  const { finding, problems, warnings, figures, deployment, rejections } = pipeline;
   /** @type {(tone: Notice["tone"], label: string) => (text: string) => Notice} */
   const notice = (tone, label) => (text) => ({ tone, label, text });
-  const rejections = (metrics?.operators ?? []).flatMap(({ name, levels }) => {
-    const rejected = Number(levels?.totals?.rejected ?? 0);
-    const reason = levels?.totals?.lastRejection;
-    return rejected > 0 ? [`\`${name}\` has rejected ${plural(rejected, "record")}. The last: ${reason}`] : [];
-  });
+  const rejecting = rejections && notice(rejections.severe ? "bad" : "warn", "Rejections")(rejectionText(rejections));
   return [
-    ...(finding ? [notice("bad", `Finding: ${enumName(finding.kind, "FINDING_KIND_")}`)(finding.message)] : []),
-    ...problems.map(notice("bad", "Problem")),
-    ...[...warnings, ...rejections].map(notice("warn", "Warning")),
-  ];
+    rejections?.severe && rejecting,
+    finding && notice("bad", `Finding: ${enumName(finding.kind, "FINDING_KIND_")}`)(finding.message),
+    ...besidesRejections(problems, rejections).map(notice("bad", "Problem")),
+    !rejections?.severe && rejecting,
+    figures?.late && !finding && !deployment.shedding && notice("warn", "Late")(lateness(pipeline)),
+    ...besidesRejections(warnings, rejections).map(notice("warn", "Warning")),
+  ].filter((own) => !!own);
 }

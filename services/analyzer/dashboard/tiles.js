@@ -2,6 +2,7 @@
 
 import { h } from "./dom.js";
 import { byteRate, count, duration, isKnown, millicores, plural, rate } from "./format.js";
+import { isAtLimit, tightestWorker } from "./health.js";
 import { linePath, linearScale, runsOf } from "./plot.js";
 
 const SPARKLINE = { width: 100, height: 22, points: 60 };
@@ -14,12 +15,30 @@ const SPARKLINE = { width: 100, height: 22, points: 60 };
  * @param {Api.HistoryPoint[]} past
  */
 export function deploymentTiles({ figures = {}, metrics }, past) {
+  // A sum would let an idle worker's limit hide that another has none to spare.
+  const workers = metrics?.workers ?? [];
+  const worker = tightestWorker(workers);
+  const limit = worker?.limitMillicores === 0 ? "no limit" : `limit ${cpu(worker?.limitMillicores)}`;
+  /** @param {Api.HistoryPoint} point */
+  const withWorkersUse = (point) => ({
+    ...point.figures,
+    usedMillicores: point.workers.find(({ node }) => node === worker?.node)?.usedMillicores,
+  });
+  const labels = { latency: "p95 latency", cpu: workers.length > 1 ? "CPU, nearest its limit" : "CPU used" };
   const notes = {
     latency: `objective ${duration(figures.objectiveSeconds)}`,
     load: "events offered",
+    cpu: `${limit} on ${worker?.node}`,
     backlog: metrics?.shedPerSecond ? `shedding ${rate(metrics.shedPerSecond)}` : "events waiting",
   };
-  return tiles(figures, "p95 latency", notes, past);
+  const isStarved = figures.late && worker && isAtLimit(worker);
+  return tiles(
+    { ...figures, usedMillicores: worker?.usedMillicores },
+    labels,
+    notes,
+    past.map(withWorkersUse),
+    isStarved,
+  );
 }
 
 /** @param {Part[]} parts */
@@ -38,26 +57,27 @@ export function totalTiles(parts) {
     ...slowest?.status?.figures,
     offeredPerSecond: sum(measured, "offeredPerSecond"),
     usedMillicores: sum(parts, "usedMillicores"),
-    limitMillicores: sum(parts, "limitMillicores"),
     wanBytesPerSecond: sum(parts, "wanBytesPerSecond"),
     backlogEvents: sum(parts, "backlogEvents"),
   };
   const notes = {
     latency: slowest?.site ? `at ${slowest.site}` : "in the fleet-wide part",
     load: `at ${plural(measured.length, "measured site")}`,
+    // No limit is given, since what one site spares is of no use to another.
+    cpu: "by all its workers",
     backlog: "events waiting",
   };
-  return tiles(figures, "Highest p95", notes);
+  return tiles(figures, { latency: "Highest p95", cpu: "CPU used" }, notes);
 }
 
 /**
  * @param {Api.Figures} figures
- * @param {string} latencyLabel
- * @param {Record<"latency" | "load" | "backlog", string>} notes
- * @param {Api.HistoryPoint[]} [past]
+ * @param {Record<"latency" | "cpu", string>} labels
+ * @param {Record<"latency" | "load" | "cpu" | "backlog", string>} notes
+ * @param {Api.Figures[]} [past]
  */
-function tiles(figures, latencyLabel, notes, past) {
-  const { p95Seconds, objectiveSeconds, limitMillicores } = figures;
+function tiles(figures, labels, notes, past, isStarved = false) {
+  const { p95Seconds, objectiveSeconds } = figures;
   const isOver = isKnown(p95Seconds) && isKnown(objectiveSeconds) && p95Seconds > objectiveSeconds;
 
   /**
@@ -78,9 +98,9 @@ function tiles(figures, latencyLabel, notes, past) {
   return h(
     "dl",
     { class: "tiles" },
-    tile(latencyLabel, "p95Seconds", duration, notes.latency, isOver),
+    tile(labels.latency, "p95Seconds", duration, notes.latency, isOver),
     tile("Load", "offeredPerSecond", rate, notes.load),
-    tile("CPU used", "usedMillicores", cpu, limitMillicores === 0 ? "no limit" : `limit ${cpu(limitMillicores)}`),
+    tile(labels.cpu, "usedMillicores", cpu, notes.cpu, isStarved),
     tile("WAN traffic", "wanBytesPerSecond", byteRate, "between sites"),
     tile("Backlog", "backlogEvents", count, notes.backlog),
   );
@@ -92,12 +112,12 @@ function cpu(amount) {
 }
 
 /**
- * @param {Api.HistoryPoint[]} past
+ * @param {Api.Figures[]} past
  * @param {Field} field
  */
 function sparkline(past, field) {
   const { width, height, points } = SPARKLINE;
-  const values = past.slice(-points).map(({ figures }) => figures?.[field]);
+  const values = past.slice(-points).map((figures) => figures[field]);
   const x = linearScale([0, Math.max(1, values.length - 1)], [0, width]);
   const y = linearScale([0, Math.max(0, ...values.filter(isKnown)) || 1], [height - 1, 2]);
   const runs = runsOf(values.map((value, index) => (isKnown(value) ? [x(index), y(value)] : undefined)));

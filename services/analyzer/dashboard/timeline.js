@@ -16,18 +16,21 @@ const FILTERS = [
 
 export function timelineView() {
   const { timeline, filter } = store.selection;
+  const { isReady, decisions, omitsSome, hasOlder } = store.selection.ownIn(timeline);
   const whenEmpty = FILTERS.find((other) => other.filter === filter)?.whenEmpty;
   return [
     h("header", {}, h("h2", {}, "Decisions"), filters()),
     h(
       "div",
       { key: `${store.selection.name} ${filter}`, class: "entries" },
-      timeline.decisions.length === 0
-        ? placeholder(timeline.feed, whenEmpty)
-        : h("ol", { onkeydown: stepWithArrows }, timeline.decisions.map(entry)),
+      decisions.length === 0
+        ? placeholder(isReady ? timeline.feed : undefined, whenEmpty)
+        : h("ol", { onkeydown: stepWithArrows }, decisions.map(entry)),
+      omitsSome &&
+        h("p", { key: "omitted", class: "older muted" }, "Those about a deleted pipeline of this name are left out."),
       timeline.olderError &&
         h("p", { class: "older muted" }, `Older ones could not be loaded: ${timeline.olderError.message}.`),
-      timeline.hasOlder &&
+      hasOlder &&
         h(
           "button",
           { class: "older link", onclick: () => timeline.loadOlder() },
@@ -39,7 +42,7 @@ export function timelineView() {
 
 function filters() {
   const { selection } = store;
-  const moves = selection.moves.decisions.length;
+  const moves = selection.ownIn(selection.moves);
   return h(
     "div",
     { class: "segments", role: "group", "aria-label": "Which decisions" },
@@ -49,17 +52,17 @@ function filters() {
         { "aria-pressed": String(filter === selection.filter), onclick: () => selection.setFilter(filter) },
         label,
         filter === "DECISION_FILTER_MOVES" &&
-          moves > 0 &&
-          h("span", { class: "count" }, `${moves}${selection.moves.hasOlder ? "+" : ""}`),
+          moves.decisions.length > 0 &&
+          h("span", { class: "count" }, `${moves.decisions.length}${moves.hasOlder ? "+" : ""}`),
       ),
     ),
   );
 }
 
 /** @param {Api.Decision} decision */
-function kindOf({ migrations, finding, shedding, limits }) {
+function kindOf({ migrations, finding, shedding, limits, droppedState }) {
   if (migrations.length > 0) return "move";
-  if (finding) return "alert";
+  if (finding || droppedState.length > 0) return "alert";
   if (shedding !== undefined) return "shed";
   return limits.length > 0 ? "limit" : "idle";
 }
@@ -68,10 +71,11 @@ function kindOf({ migrations, finding, shedding, limits }) {
  * Its outcome, unless that goes without saying, and its effect.
  * @param {Api.Decision} decision
  */
-export function decisionBadges({ outcome, effect, undoneBy, approvedBy }) {
+export function decisionBadges({ outcome, effect, undoneBy, approvedBy, droppedState }) {
   const isPlain = outcome === "OUTCOME_NO_ACTION" || (outcome === "OUTCOME_DONE" && effect !== undefined);
   return [
     !isPlain && badge(OUTCOMES[outcome]),
+    droppedState.length > 0 && badge({ label: "State dropped", tone: "warn" }),
     effect && badge(EFFECTS[effect.kind]),
     approvedBy !== "0" && badge({ label: "Approved", tone: "good" }),
     undoneBy !== "0" && badge({ label: "Undone", tone: "warn" }),
