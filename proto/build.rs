@@ -21,6 +21,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     let public = compile("weir/v1")?;
     let descriptors = PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin");
     fs::write(descriptors, public.encode_file_descriptor_set())?;
-    generator().compile_fds(public.file_descriptor_set())?;
+    generator().codec_path("crate::codec::Codec").compile_fds(public.file_descriptor_set())?;
     Ok(())
 }

@@ -97,16 +97,13 @@ pub struct Release {
 impl Release {
     pub async fn run(self, server: &str) -> Outcome {
         let (pipeline, operator) = self.operator;
-        let report = Report::done(
-            format!("{pipeline}/{operator} is released"),
-            json!({"pipeline": pipeline, "operator": operator}),
-        );
-        self.client
-            .connect(server)
-            .await?
-            .release_operator(pb::ReleaseOperatorRequest { pipeline, operator })
-            .await?;
-        report
+        let request = pb::ReleaseOperatorRequest { pipeline: pipeline.clone(), operator: operator.clone() };
+        let was_held =
+            self.client.connect(server).await?.release_operator(request).await?.into_inner().was_held;
+        Report::done(
+            format!("{pipeline}/{operator} {}", if was_held { "is released" } else { "was not held" }),
+            json!({"pipeline": pipeline, "operator": operator, "was_held": was_held}),
+        )
     }
 }
 

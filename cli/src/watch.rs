@@ -55,6 +55,11 @@ pub async fn follow<T>(
     interrupted.run_until_cancelled(limited).await.and_then(Result::ok).unwrap_or(Ok(()))
 }
 
+/// The instance that something is from, if that is not what was asked for.
+fn origin<'a>(from: &'a str, asked: &str) -> Option<&'a str> {
+    Some(from).filter(|from| !from.is_empty() && *from != asked)
+}
+
 impl Tail {
     pub async fn run(self, server: &str, as_json: bool) -> Outcome {
         let (pipeline, operator) = self.operator.split_once('/').unwrap_or((&self.operator, ""));
@@ -83,13 +88,18 @@ impl Tail {
                     NAMES[priority::rank(event.priority())],
                     serde_json::from_str(&event.record).unwrap_or(Value::from(event.record)),
                 );
-                events.push(json!({"operator": event.operator, "node": event.node, "id": event.id, "priority": priority, "record": record}));
+                events.push(json!({"operator": event.operator, "pipeline": event.pipeline, "node": event.node, "id": event.id, "priority": priority, "record": record}));
                 return seen < most;
             }
             if event.skipped > 0 {
                 note(&format!("({} events came too fast to show)", event.skipped));
             }
-            show(&event.record) && seen < most
+            show(
+                &(origin(&event.pipeline, pipeline)
+                    .map(|instance| format!("{instance} | "))
+                    .unwrap_or_default()
+                    + &event.record),
+            ) && seen < most
         };
         follow(responses, self.duration, |response: pb::TailEventsResponse| {
             response.events.into_iter().all(&mut one)
@@ -118,14 +128,19 @@ pub struct Logs {
 impl Logs {
     pub async fn run(self, server: &str, as_json: bool) -> Outcome {
         let request = pb::GetLogsRequest {
-            pipeline: self.pipeline,
+            pipeline: self.pipeline.clone(),
             node: self.node.unwrap_or_default(),
             last: self.last,
             follow: self.follow,
         };
         let mut client = client::client(self.client.channel(server).await?.for_streams());
         let (responses, mut lines) = (client.get_logs(request).await?.into_inner(), Vec::new());
-        let print = |line: &pb::LogLine| show(&format!("{} | {}", line.node, line.text));
+        let print = |line: &pb::LogLine| {
+            let instance = origin(&line.pipeline, &self.pipeline)
+                .map(|instance| format!("{instance} on "))
+                .unwrap_or_default();
+            show(&format!("{instance}{} | {}", line.node, line.text))
+        };
         follow(responses, None, |response: pb::GetLogsResponse| {
             if self.follow && !as_json {
                 return response.lines.iter().all(print);
@@ -138,7 +153,7 @@ impl Logs {
         if !as_json {
             lines.iter().all(print);
         }
-        let line = |line: &pb::LogLine| json!({"node": line.node, "time": line.time.map(|time| time.to_string()), "text": line.text});
+        let line = |line: &pb::LogLine| json!({"pipeline": line.pipeline, "node": line.node, "time": line.time.map(|time| time.to_string()), "text": line.text});
         Report::done(String::new(), json!({"lines": lines.iter().map(line).collect::<Value>()}))
     }
 }

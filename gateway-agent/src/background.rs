@@ -59,11 +59,19 @@ pub struct Notice {
     pub wake: Arc<dyn Fn() + Send + Sync>,
     condition: Mutex<Option<Condition>>,
     told: Condvar,
+    /// Until the operator reports it: how many events were lost, as far as that is known, and why.
+    pub loss: Mutex<Option<(u64, String)>>,
 }
 
 impl Notice {
     pub fn new(wake: Arc<dyn Fn() + Send + Sync>) -> Notice {
-        Notice { wake, condition: Mutex::default(), told: Condvar::new() }
+        Notice { wake, condition: Mutex::default(), told: Condvar::new(), loss: Mutex::default() }
+    }
+
+    pub fn loss(&self, events: u64, reason: String) {
+        let mut loss = self.loss.lock();
+        *loss = Some((events + loss.as_ref().map_or(0, |(earlier, _)| *earlier), reason));
+        (self.wake)();
     }
 
     pub fn tell(&self, condition: Condition) {
@@ -78,11 +86,11 @@ impl Notice {
     }
 
     pub fn trouble(&self, trouble: String) {
-        self.tell(Condition { trouble, address: String::new() });
+        self.tell(Condition { trouble, ..Condition::default() });
     }
 
     pub fn condition(&self) -> Condition {
-        let unknown = || Condition { trouble: "it is still connecting".to_owned(), address: String::new() };
+        let unknown = || Condition { trouble: "it is still connecting".to_owned(), ..Condition::default() };
         self.condition.lock().clone().unwrap_or_else(unknown)
     }
 

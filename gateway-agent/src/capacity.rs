@@ -21,10 +21,11 @@ pub fn measure(cores: Option<f64>, memory_bytes: Option<f64>, ceiling_millicores
     }
 }
 
+/// The machine's, or what this process's cgroups allow if that is less.
 pub fn installed_memory() -> u64 {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
-    system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)
+    system.total_memory().min(crate::cpu::memory_limit().unwrap_or(u64::MAX))
 }
 
 /// One core's instructions per nanosecond, on a fixed chain of integer work; the reference core does 1.

@@ -18,7 +18,9 @@ pub struct Cell {
     /// Absolute.
     pub key: Option<PathBuf>,
     pub key_directories: Vec<PathBuf>,
+    /// For one worker, and for all of them together.
     pub memory_bytes: u64,
+    pub shared_memory_bytes: u64,
     /// What each worker is started through.
     pub launcher: Option<PathBuf>,
 }
@@ -70,11 +72,30 @@ pub fn memory_limit(most: u64, deployment: &pb::Deployment) -> u64 {
     asked.map_or(most, |asked| most.min(asked as u64))
 }
 
+/// What is set aside for a worker that uses so much, so that it can grow a little.
+pub fn memory_reserve(used_bytes: u64) -> u64 {
+    used_bytes + used_bytes / 4 + (8 << 20)
+}
+
+/// What a worker may use beside the reserves of the others. An equal share is always its own, so that one
+/// which overruns is the one that fails.
+pub fn memory_share(shared_bytes: u64, workers: usize, reserved_by_others: u64) -> u64 {
+    shared_bytes.saturating_sub(reserved_by_others).max(shared_bytes / workers.max(1) as u64)
+}
+
+/// Of a process's own, and not of the files that it maps. It is 0 where there is no `/proc`.
+pub fn used_memory(pid: u32) -> u64 {
+    let statistics = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
+    let pages =
+        |index| statistics.split(' ').nth(index).and_then(|pages| pages.parse::<u64>().ok()).unwrap_or(0);
+    pages(1).saturating_sub(pages(2)) * rustix::param::page_size() as u64
+}
+
 impl Cell {
     /// Makes a worker's directory, for it alone.
     pub fn furnish(&self, directory: &Path) -> io::Result<()> {
         if !directory.exists() {
-            fs::create_dir_all(directory)?;
+            weir_mesh::private::create_passage(directory)?;
             weir_mesh::sealed::sync(directory)?;
         }
         fs::set_permissions(directory, fs::Permissions::from_mode(0o700))?;

@@ -5,7 +5,7 @@ use std::{
     collections::HashMap,
     fs::{self, File},
     io::{self, Write},
-    os::unix::fs::{DirBuilderExt, FileExt},
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -15,7 +15,7 @@ use std::{
 
 use parking_lot::Mutex;
 use prost::Message;
-use weir_mesh::sealed;
+use weir_mesh::{private, sealed};
 use weir_proto::v1::{self as pb, frame::Body};
 
 use crate::{clock, disk::is_uid, node::Node, worker::LARGEST_SNAPSHOT};
@@ -173,8 +173,8 @@ impl Shelf {
         let (directory, key) = (self.directory.join(uid), (uid.to_owned(), node.to_owned()));
         let partial = directory.join(format!("partial.{node}"));
         if self.arriving.get(&key).is_none_or(|arrival| arrival.id != chunk.move_id) {
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
-            let mut file = File::create(&partial)?;
+            private::create_directory(&directory)?;
+            let mut file = private::create(&partial)?;
             file.write_all(&chunk.total_crc32.to_le_bytes())?;
             self.arriving.insert(
                 key.clone(),

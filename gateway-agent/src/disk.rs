@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    io::Write,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -9,10 +10,11 @@ use std::{
 use anyhow::Context;
 use parking_lot::Mutex;
 use prost::Message;
-use weir_mesh::{DataDir, sealed};
+use weir_mesh::{DataDir, private, sealed};
 use weir_proto::v1 as pb;
 
 const FORMAT: u32 = 1;
+const TRASH: &str = "snapshots.removed";
 
 pub struct Disk {
     directory: DataDir,
@@ -66,12 +68,18 @@ struct State {
 impl Disk {
     pub fn open(path: &Path) -> anyhow::Result<Disk> {
         let directory = DataDir::claim(path, "agent")?;
+        let own = ["agent.id", "agent.state", "snapshots", "copies", "engines"];
+        own.iter().for_each(|name| private::restrict(&directory.path().join(name)));
+        // Whatever an agent that was killed had begun to remove.
+        let _ = fs::remove_dir_all(directory.path().join(TRASH));
         let id_path = directory.path().join("agent.id");
         let id = match fs::read_to_string(&id_path) {
             Ok(id) if !id.trim().is_empty() => id.trim().to_owned(),
             _ => {
                 let id = format!("{:032x}", rand::random::<u128>());
-                let written = fs::write(&id_path, &id).and_then(|()| sealed::sync(&id_path));
+                let written = private::create(&id_path)
+                    .and_then(|mut file| file.write_all(id.as_bytes()))
+                    .and_then(|()| sealed::sync(&id_path));
                 written.with_context(|| format!("cannot write {}", id_path.display()))?;
                 id
             }
@@ -120,7 +128,18 @@ impl Disk {
         let directories = fs::read_dir(self.snapshots("")).into_iter().flatten().flatten();
         for unwanted in directories.filter(|entry| !is_wanted(&entry.file_name().to_string_lossy())) {
             self.flush();
-            let _ = fs::remove_dir_all(unwanted.path());
+            self.discard(&unwanted.path());
+        }
+    }
+
+    /// Takes a directory away at once, and removes its files in the background, since a spool may have many.
+    pub fn discard(&self, directory: &Path) {
+        let trash = self.path().join(TRASH);
+        let moved = trash.join(format!("{:016x}", rand::random::<u64>()));
+        match private::create_directory(&trash).and_then(|()| fs::rename(directory, &moved)) {
+            Ok(()) => drop(tokio::task::spawn_blocking(move || fs::remove_dir_all(moved))),
+            // A full disk may have no room for one more directory.
+            Err(_) => drop(fs::remove_dir_all(directory)),
         }
     }
 

@@ -16,6 +16,7 @@ use weir_mesh::{
 };
 use weir_proto::v1::{self as pb, enrolment_service_client::EnrolmentServiceClient};
 
+pub const DIRECTORY: &str = "identity";
 const FORMAT: u32 = 1;
 const RECORD_FILE: &str = "enrolment.json";
 /// Kept until it is certified, so that an answer which was lost can be asked for again.
@@ -52,7 +53,8 @@ impl Enrolment {
         analyzer: &str,
         token: Option<&str>,
     ) -> anyhow::Result<Option<Enrolment>> {
-        let directory = data_dir.join("identity");
+        let directory = data_dir.join(DIRECTORY);
+        weir_mesh::private::restrict(&directory);
         let known = read_record(&directory)?;
         let malformed = || Usage("--join: this is not a whole token from `weir node invite`".to_owned());
         let token = token.map(|token| Token::parse(token).ok_or_else(malformed)).transpose()?;

@@ -59,7 +59,7 @@ fn rows(format: usize, input: &[u8]) {
         [Format::Jsonl, Format::Csv, Format::Senml, Format::Lines, Format::Value, Format::Csv][format];
     let decoding = Decoding { format, columns, units: true, ..Default::default() };
     let (mut message, mut records) =
-        (Message::new(Bytes::copy_from_slice(input), &decoding, Some(0)), Vec::new());
+        (Message::new(Bytes::copy_from_slice(input), &decoding, Some(0), &mut None), Vec::new());
     let rows = std::iter::from_fn(|| message.next(&mut records)).take(input.len() + 2).count();
     assert!(rows <= input.len() + 1, "it does not come to an end");
     for record in records {
@@ -181,7 +181,7 @@ mod tests {
     fn rows_that_never_close_cost_only_themselves() {
         for (format, row) in [(Format::Senml, "[{\n"), (Format::Csv, "a\",\"\n")] {
             let decoding = Decoding { format, columns: vec!["a".into(), "b".into()], ..Default::default() };
-            let mut message = Message::new(Bytes::from(row.repeat(50_000)), &decoding, None);
+            let mut message = Message::new(Bytes::from(row.repeat(50_000)), &decoding, None, &mut None);
             assert_eq!(
                 std::iter::from_fn(|| message.next(&mut Vec::new())).filter(Result::is_err).count(),
                 50_000

@@ -9,7 +9,10 @@ use std::{
 pub use weir_model::expression::Value;
 use weir_model::expression::{Expression, WHOLE_RECORD};
 
-use crate::record::{self, Record, RecordBuilder};
+use crate::{
+    formats::json::replace_bare_words,
+    record::{self, Record, RecordBuilder},
+};
 
 pub fn evaluate(expression: &Expression, record: &Record) -> Result<Value, String> {
     let too_deep = Cell::new(false);
@@ -31,9 +34,17 @@ fn from_field(value: record::Value) -> Option<Value> {
         record::Value::Integer(number) => number.into(),
         record::Value::Float(number) => number.into(),
         record::Value::Text(text) => text.into(),
-        // An id too long for an integer would lose digits as a double.
-        record::Value::Json(text) if text.bytes().all(|byte| byte.is_ascii_digit()) => text.into(),
-        record::Value::Json(text) => from_json(serde_json::from_str(text).ok()?),
+        record::Value::Json(text) => {
+            // An id too long for an integer would lose digits as a double, so it is text.
+            let is_long = |word: &str| {
+                let digits = word.strip_prefix('-').unwrap_or(word);
+                digits.len() > 18
+                    && digits.bytes().all(|byte| byte.is_ascii_digit())
+                    && word.parse::<i64>().is_err()
+            };
+            let text = replace_bare_words(text, |word| is_long(word).then(|| format!("\"{word}\"")));
+            from_json(serde_json::from_str(&text).ok()?)
+        }
     })
 }
 

@@ -74,7 +74,12 @@ fn covers(wanted: &pb::Tap, operator: &str, output: &str) -> bool {
 
 impl Feed {
     pub fn add_line(&self, node: &str, text: String) {
-        let line = pb::LogLine { node: node.to_owned(), time: Some(SystemTime::now().into()), text };
+        let line = pb::LogLine {
+            node: node.to_owned(),
+            time: Some(SystemTime::now().into()),
+            text,
+            ..Default::default()
+        };
         let mut state = self.state.lock();
         for watcher in state.watchers.iter_mut().filter(|watcher| matches!(watcher.subject, Subject::Logs(_)))
         {

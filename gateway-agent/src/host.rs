@@ -4,12 +4,21 @@ use std::{fs::File, io::Read, os::unix::fs::MetadataExt, path::PathBuf};
 
 use anyhow::{Context, ensure};
 use weir_mesh::file_store::FileStore;
-use weir_model::catalog::{Config, Secret};
+use weir_model::{
+    catalog::{Config, Secret},
+    text,
+};
 use weir_proto::{v1 as pb, worker::Setup};
 
-use crate::{connectors, operators, paths::PathPolicy};
+use crate::{
+    clock::{self, Nanos, SECOND},
+    connectors, operators,
+    paths::PathPolicy,
+};
 
 const LARGEST_SECRET_FILE: u64 = 1 << 20;
+/// Time enough to come again to where the last worker was.
+const WARINESS: Nanos = 60 * SECOND;
 
 #[derive(Clone, Debug, Default)]
 pub struct Host {
@@ -24,6 +33,8 @@ pub struct Host {
     pub unpacked_files: Option<PathBuf>,
     /// A directory that goes when the deployment does.
     pub scratch: PathBuf,
+    /// After a crash: until when to look for a record that is to blame.
+    pub wary_until: Option<Nanos>,
 }
 
 impl Host {
@@ -49,8 +60,9 @@ impl Host {
             secret_paths: paths(&setup.secret_paths),
             programs: setup.allowed_programs.clone(),
             insecure: setup.insecure,
-            files: FileStore { directory: setup.file_directory.clone().into(), takes_files: false },
+            files: FileStore { directory: setup.file_directory.clone().into(), ..FileStore::default() },
             unpacked_files: None,
+            wary_until: setup.after_crash.then(|| clock::now() + WARINESS),
             scratch: setup.snapshot_directory.clone().into(),
         }
     }
@@ -78,11 +90,10 @@ impl Host {
                     .with_context(|| format!("{name} is not set in the agent's environment"))?;
                 (value.into_string().ok(), name)
             }
-            Secret::File(path) => (String::from_utf8(self.read_secret_file(path)?).ok(), path),
+            Secret::File(path) => (text::decode(&self.read_secret_file(path)?).ok().map(String::from), path),
         };
-        // Editors add these.
-        let value =
-            value.map(|value| value.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned());
+        // Editors add a line break.
+        let value = value.map(|value| value.trim_end_matches(['\r', '\n']).to_owned());
         value
             .filter(|value| (1..=0xffff).contains(&value.len()))
             .with_context(|| format!("{place} is empty, too long or not UTF-8"))
@@ -104,7 +115,10 @@ impl Host {
     fn check_one(&self, operator: &pb::Operator) -> anyhow::Result<Option<String>> {
         let config = Config::new("", operator)?;
         match &config {
-            Config::External(external) => drop(operators::find_program(external, &operator.files, self)?),
+            Config::External(external) => {
+                operators::find_program(external, &operator.files, self)?;
+                external.secrets.values().try_for_each(|secret| self.secret(secret).map(drop))?
+            }
             other => connectors::check(other, self)?,
         }
         let Some(path) = config.path().map(|path| self.paths.resolve(path)).transpose()? else {

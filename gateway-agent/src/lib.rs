@@ -9,6 +9,7 @@ mod control;
 mod copies;
 pub mod cpu;
 mod disk;
+mod durable;
 mod engines;
 mod enrolment;
 #[cfg(any(test, fuzzing))]
@@ -40,7 +41,8 @@ pub use formats::trace::read as read_trace;
 use tonic::service::Routes;
 use weir_mesh::{
     Dialer, Listener, MAX_MESSAGE_BYTES, Role, ServeArgs, Shutdown, Usage, default_address,
-    file_store::FileStore, tls::TlsArgs,
+    file_store::{FileServer, FileStore},
+    tls::TlsArgs,
 };
 use weir_model::{
     Problems,
@@ -163,6 +165,9 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         return Err(Usage("--join gets it a certificate, so it cannot go with --tls-dir".to_owned()).into());
     }
     let (disk, mut enrolment) = (Disk::open(&args.data_dir)?, None);
+    if args.join.is_some() {
+        check_before_joining(args, &disk, &dialer).await?;
+    }
     if dialer.tls.is_none() {
         let opening = Enrolment::open(disk.path(), &args.analyzer, args.join.as_deref());
         let Some(opened) = shutdown.run_until_cancelled(opening).await else { return Ok(()) };
@@ -182,19 +187,13 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let analyzer = dialer.channel(&args.analyzer)?;
     let (listener, address) = listen(args, &dialer, enrolment.is_some()).await?;
     let key = dialer.tls.as_ref().map(|own| std::path::absolute(own.key_file())).transpose()?;
-    let cell = Cell {
-        user: cell::user(args.worker_user.as_deref())?,
-        key_directories: key.as_deref().map(cell::key_directories).transpose()?.unwrap_or_default(),
-        key,
-        memory_bytes: args
-            .worker_memory
-            .map_or_else(|| capacity::installed_memory() / 4 * 3, |bytes| bytes as u64),
-        launcher: args.worker_launcher.clone(),
-    };
+    let key_directories = key.as_deref().map(cell::key_directories).transpose()?.unwrap_or_default();
+    let cell = cell(args, key, key_directories)?;
     let host = host(args, &disk, &cell)?;
 
     let enforcer =
         Enforcer::new(args.enforcement, args.cgroup_root.as_deref(), &cpu::group_name(&name, disk.path()))?;
+    enforcer.limit_memory(cell.shared_memory_bytes);
     let capacity = capacity::measure(args.cores, args.memory, enforcer.ceiling_millicores);
     let site_kind = if args.site_kind == "cloud" { pb::SiteKind::Cloud } else { pb::SiteKind::Edge };
     let hello = pb::AgentHello {
@@ -236,7 +235,10 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
 
     let peer_service =
         PeerServiceServer::new(peers::Service(node.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let routes = Routes::new(peer_service).add_service(FileServiceServer::new(node.host.files.clone()));
+    let holder = node.clone();
+    let may_fetch = move |peer: &str, sha256: &str| holder.shares_file_with(peer, sha256);
+    let files = FileServiceServer::new(FileServer { files: node.host.files.clone(), may_fetch });
+    let routes = Routes::new(peer_service).add_service(files);
     let names = [peer_service_server::SERVICE_NAME, file_service_server::SERVICE_NAME];
     let steer = async {
         tokio::select! {
@@ -253,6 +255,40 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         listener.serve_routes(routes, &names, shutdown.clone()).await
     };
     tokio::join!(serve, steer).0
+}
+
+fn cell(args: &Args, key: Option<PathBuf>, key_directories: Vec<PathBuf>) -> Result<Cell, Usage> {
+    let usual = capacity::installed_memory() / 4 * 3;
+    let memory_bytes = args.worker_memory.map_or(usual, |bytes| bytes as u64);
+    Ok(Cell {
+        user: cell::user(args.worker_user.as_deref())?,
+        key,
+        key_directories,
+        memory_bytes,
+        shared_memory_bytes: memory_bytes.max(usual),
+        launcher: args.worker_launcher.clone(),
+    })
+}
+
+/// A token works once, so all that can keep the agent from starting is tried before it is spent.
+async fn check_before_joining(args: &Args, disk: &Disk, dialer: &Dialer) -> anyhow::Result<()> {
+    let mut problems = Problems::default();
+    args.name.iter().for_each(|name| check_name("--name", name, &mut problems));
+    problems.or(()).map_err(|problems| Usage(problems.to_string()))?;
+    args.monitor.iter().try_for_each(|monitor| {
+        dialer.channel(monitor).map(drop).or_else(|_| Dialer::visit(monitor, None).map(drop))
+    })?;
+    host(args, disk, &cell(args, None, vec![disk.path().join(enrolment::DIRECTORY)])?)?;
+    let address = args.listen.as_deref().unwrap_or(ALL_INTERFACES);
+    tokio::net::TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    if args.enforcement == cpu::Wanted::Cgroup {
+        Enforcer::new(args.enforcement, args.cgroup_root.as_deref(), &cpu::group_name("trial", disk.path()))?
+            .release();
+    }
+    if let Some(directory) = args.engines.engine_socket.as_ref().and_then(|socket| socket.parent()) {
+        anyhow::ensure!(!directory.is_file(), "cannot make a socket in {}", directory.display());
+    }
+    Ok(())
 }
 
 /// With the address to advertise. An unspecified one is completed at each call to the analyzer.
@@ -303,13 +339,18 @@ fn host(args: &Args, disk: &Disk, cell: &Cell) -> anyhow::Result<Host> {
             .into());
         }
     }
-    std::fs::create_dir_all(&files).with_context(|| format!("cannot make {}", files.display()))?;
+    let store = FileStore {
+        directory: files.clone(),
+        takes_files: false,
+        owner: cell.user.as_ref().map(|user| (user.uid, user.gid)),
+    };
+    let files = store.open().with_context(|| format!("cannot make {}", files.display()))?;
     Ok(Host {
         paths: PathPolicy { allowed, denied },
         secret_paths,
         programs: args.allow_program.clone(),
         insecure: args.serve.tls.insecure,
-        files: FileStore { directory: files, takes_files: false },
+        files,
         ..Host::default()
     })
 }

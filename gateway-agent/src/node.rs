@@ -21,7 +21,7 @@ use weir_proto::{
 };
 
 use crate::{
-    cell::Cell,
+    cell::{self, Cell},
     copies::{self, Copies},
     cpu::Enforcer,
     disk::{Disk, is_uid},
@@ -78,6 +78,8 @@ struct WorkerHandle {
     queue: Arc<Queue<wire::ToWorker>>,
     feed: Arc<Feed>,
     usage: Usage,
+    /// The memory that is set aside for it, by its last sample.
+    reserve_bytes: u64,
 }
 
 impl Node {
@@ -114,6 +116,14 @@ impl Node {
 
     pub fn in_force(&self) -> pb::Assignment {
         self.in_force.lock().clone()
+    }
+
+    pub fn is_deleted(&self, uid: &str) -> bool {
+        self.in_force.lock().deleted.iter().any(|deleted| deleted == uid)
+    }
+
+    pub fn shares_file_with(&self, peer: &str, sha256: &str) -> bool {
+        weir_mesh::file_store::is_needed_on(self.in_force.lock().deployments.iter(), peer, sha256)
     }
 
     /// Then any analyzer may have the node.
@@ -173,6 +183,7 @@ impl Node {
                 queue: Arc::default(),
                 feed: Arc::default(),
                 usage: Usage::default(),
+                reserve_bytes: 0,
             };
             let (node, desired) = (self.clone(), handle.desired.subscribe());
             let (queue, feed) = (handle.queue.clone(), handle.feed.clone());
@@ -197,7 +208,7 @@ impl Node {
         let unwanted = workers.get(uid).is_none_or(|handle| handle.desired.borrow().is_none());
         if unwanted {
             workers.remove(uid).inspect(|handle| handle.feed.close());
-            let _ = std::fs::remove_dir_all(self.disk.snapshots(uid));
+            self.disk.discard(&self.disk.snapshots(uid));
             self.status.send_modify(|status| drop(status.workers.remove(uid)));
         }
         unwanted
@@ -225,12 +236,40 @@ impl Node {
     }
 
     pub fn ask_for_samples(&self) {
-        let request = wire::ToWorker { message: Some(to_worker::Message::TakeSample(wire::TakeSample {})) };
-        self.workers.lock().values().for_each(|handle| handle.queue.push_control(request.clone()));
+        let pids: Vec<(String, u32)> =
+            self.status.borrow().workers.iter().map(|(uid, worker)| (uid.clone(), worker.pid)).collect();
+        for (uid, pid) in pids {
+            let reserve_bytes = cell::memory_reserve(cell::used_memory(pid));
+            self.workers
+                .lock()
+                .get_mut(&uid)
+                .into_iter()
+                .for_each(|handle| handle.reserve_bytes = reserve_bytes);
+        }
+        let workers = self.workers.lock();
+        let reserved: u64 = workers.values().map(|handle| handle.reserve_bytes).sum();
+        for handle in workers.values() {
+            let memory_share_bytes = cell::memory_share(
+                self.cell.shared_memory_bytes,
+                workers.len(),
+                reserved - handle.reserve_bytes,
+            );
+            let request = to_worker::Message::TakeSample(wire::TakeSample { memory_share_bytes });
+            handle.queue.push_control(wire::ToWorker { message: Some(request) });
+        }
+    }
+
+    pub fn memory_share(&self, uid: &str) -> u64 {
+        let workers = self.workers.lock();
+        let others =
+            workers.iter().filter(|(other, _)| *other != uid).map(|(_, handle)| handle.reserve_bytes);
+        cell::memory_share(self.cell.shared_memory_bytes, workers.len(), others.sum())
     }
 
     pub fn add_sample(&self, sample: pb::WorkerSample) {
         self.workers.lock().get_mut(&sample.uid).into_iter().for_each(|handle| handle.usage.add(&sample));
+        let used_millicores = (1e3 * sample.cpu_seconds / sample.seconds).ceil() as u32;
+        self.lender.send_if_modified(|lender| lender.on_use(&sample.uid, used_millicores));
         let mut samples = self.samples.lock();
         if samples.len() < MOST_SAMPLES {
             samples.insert(0, sample);

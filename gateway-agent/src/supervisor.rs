@@ -55,6 +55,7 @@ pub struct Supervisor {
 struct Run<'a> {
     supervisor: &'a Supervisor,
     pipeline: &'a str,
+    after_crash: bool,
     limiter: Mutex<Limiter>,
     spans: Mutex<MoveSpans>,
 }
@@ -72,6 +73,7 @@ impl Supervisor {
 
     pub async fn run(self) {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+        let mut after_crash = false;
         while !self.node.stopping.is_cancelled() && !self.node.retire(&self.uid) {
             let name = self
                 .desired
@@ -79,15 +81,21 @@ impl Supervisor {
                 .as_ref()
                 .and_then(|deployment| Some(deployment.pipeline.as_ref()?.name.clone()));
             let (name, started) = (name.unwrap_or_default(), Instant::now());
-            let outcome = self.run_process(&name).await;
+            let outcome = self.run_process(&name, after_crash).await;
+            after_crash = outcome.is_err();
             self.update(|status| {
-                *status = pb::WorkerStatus { restarts: status.restarts, ..Default::default() }
+                *status = pb::WorkerStatus {
+                    restarts: status.restarts,
+                    restarted_at: status.restarted_at,
+                    ..Default::default()
+                }
             });
             let Err(error) = outcome else { continue };
             tracing::error!(pipeline = name, "the worker failed and will start again: {error:#}");
             self.feed.add_line(&self.node.name, format!("the worker failed and will start again: {error:#}"));
             self.update(|status| {
-                (status.restarts, status.error) = (status.restarts + 1, format!("{error:#}"))
+                (status.restarts, status.error) = (status.restarts + 1, format!("{error:#}"));
+                status.restarted_at = Some(std::time::SystemTime::now().into());
             });
             if started.elapsed() > HEALTHY_AFTER {
                 backoff.reset();
@@ -108,7 +116,7 @@ impl Supervisor {
         self.node.status.send_modify(|status| change(status.workers.entry(self.uid.clone()).or_default()));
     }
 
-    async fn run_process(&self, pipeline: &str) -> anyhow::Result<()> {
+    async fn run_process(&self, pipeline: &str, after_crash: bool) -> anyhow::Result<()> {
         let directory = self.node.disk.snapshots(&self.uid);
         let furnished = tokio::task::block_in_place(|| self.node.cell.furnish(&directory));
         furnished.with_context(|| format!("cannot make {}", directory.display()))?;
@@ -129,6 +137,7 @@ impl Supervisor {
         self.update(|status| (status.pid, status.error) = (pid, error));
         let run = Run {
             supervisor: self,
+            after_crash,
             pipeline,
             limiter: Mutex::new(Limiter::new(group.ok().flatten())),
             spans: Mutex::default(),
@@ -203,7 +212,7 @@ async fn relay(printed: pipe::Receiver, node: String, pipeline: String, feed: Ar
     while (&mut printed).take(LONGEST_LINE).read_until(b'\n', &mut line).await.is_ok_and(|read| read > 0) {
         let text = String::from_utf8_lossy(line.trim_ascii_end()).into_owned();
         telemetry::logs::relay("", ("pipeline", &pipeline), &text);
-        if let Some(failure) = text.strip_prefix(worker::FAILURE_PREFIX) {
+        if let Some(failure) = text.strip_prefix(crate::durable::FAILURE_PREFIX) {
             cause = format!(": {failure}");
         } else if text.starts_with("memory allocation of") {
             cause = ", at its memory limit".to_owned();
@@ -212,6 +221,11 @@ async fn relay(printed: pipe::Receiver, node: String, pipeline: String, feed: Ar
         line.clear();
     }
     cause
+}
+
+/// The channel is free again on return, since the node writes to it while it holds other locks.
+fn latest(desired: &mut Desired) -> Option<Arc<pb::Deployment>> {
+    desired.borrow_and_update().clone()
 }
 
 async fn send(output: &mut BufWriter<OwnedWriteHalf>, message: wire::ToWorker) -> std::io::Result<()> {
@@ -224,6 +238,7 @@ impl Run<'_> {
         let (mut output, mut desired) = (BufWriter::new(output), self.supervisor.desired.clone());
         let mut next = Some(to_worker::Message::Setup(wire::Setup {
             user: node.cell.user.clone(),
+            after_crash: self.after_crash,
             hidden_file: node.cell.key.as_ref().map(|key| key.display().to_string()).unwrap_or_default(),
             hidden_directories: node
                 .cell
@@ -258,14 +273,15 @@ impl Run<'_> {
             };
             (limit, next) = tokio::select! {
                 biased;
-                Ok(()) = desired.changed() => match desired.borrow_and_update().clone() {
+                Ok(()) = desired.changed() => match latest(&mut desired) {
                     Some(deployment) => {
-                        let desired = wire::Desired { deployment: Some(pb::Deployment::clone(&deployment)) };
+                        let memory_share_bytes = node.memory_share(uid);
+                        let desired = wire::Desired { deployment: Some(pb::Deployment::clone(&deployment)), memory_share_bytes };
                         (self.converge(&deployment, &mut assigned), Some(to_worker::Message::Desired(desired)))
                     }
-                    None => (None, Some(to_worker::Message::Stop(wire::Stop { save: false }))),
+                    None => (None, Some(to_worker::Message::Stop(wire::Stop { save: false, deleted: node.is_deleted(uid) }))),
                 },
-                () = node.stopping.cancelled() => (None, Some(to_worker::Message::Stop(wire::Stop { save: true }))),
+                () = node.stopping.cancelled() => (None, Some(to_worker::Message::Stop(wire::Stop { save: true, deleted: false }))),
                 Ok(()) = lender.changed() => (assigned.and_then(|assigned| self.set_limit(assigned)), None),
                 Ok(()) = taps.changed() => {
                     (None, Some(to_worker::Message::Taps(wire::Taps { taps: taps.borrow_and_update().clone() })))
@@ -279,7 +295,10 @@ impl Run<'_> {
     /// This and the next return the limit if it has changed.
     fn converge(&self, deployment: &pb::Deployment, assigned: &mut Option<u32>) -> Option<wire::Limit> {
         let node = &self.supervisor.node;
-        let wanted = deployment.limits_millicores.get(&node.name).copied().unwrap_or(u32::MAX);
+        // A node that an update leaves keeps its limit until that is known to start.
+        let limit_in = |deployment: &pb::Deployment| deployment.limits_millicores.get(&node.name).copied();
+        let wanted =
+            limit_in(deployment).or_else(|| limit_in(deployment.previous.as_ref()?)).unwrap_or(u32::MAX);
         let wanted = wanted.min(node.enforcer.ceiling_millicores);
         // The steps of a move have spans of their own.
         let is_step = deployment.operators.values().any(|owner| owner.r#move.is_some());
@@ -301,6 +320,7 @@ impl Run<'_> {
     fn set_limit(&self, assigned: u32) -> Option<wire::Limit> {
         let Supervisor { node, uid, .. } = self.supervisor;
         let lent = node.lender.borrow().loan(uid).map_or(0, |(lent, _)| lent);
+        let assigned = assigned.saturating_sub(node.lender.borrow().given(uid));
         let (mut limiter, mut limit) = (self.limiter.lock(), None);
         if !limiter.is_at(assigned, lent) {
             self.supervisor.update(|status| limit = Some(limiter.set(assigned, lent, status)));

@@ -1,5 +1,7 @@
 //! Weir's gRPC contracts, generated from the `.proto` files beside this crate.
 
+mod codec;
+
 /// The public API.
 #[allow(clippy::large_enum_variant)]
 pub mod v1 {

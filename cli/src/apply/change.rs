@@ -88,12 +88,12 @@ impl Changes {
                 let shown = if verb == "remove" { names.join(", ") } else { some_of(names) };
                 text += &format!("  {} to {verb}: {shown}\n", names.len());
             }
-            text.extend(
-                change
-                    .reset_operators
-                    .iter()
-                    .map(|name| format!("  the state of `{name}` would not be kept\n")),
-            );
+            text.extend(change.reset_operators.iter().map(|name| {
+                format!(
+                    "  the state of `{name}` {} kept\n",
+                    if self.dry_run { "would not be" } else { "is not" }
+                )
+            }));
             text += &(reasons(change.problems.iter(), "would fail")
                 + &reasons(change.waiting.iter(), "would wait"));
         }

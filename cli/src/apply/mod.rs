@@ -34,6 +34,9 @@ pub struct Apply {
     /// Go on with a rollout that has halted, and try its failed instances again
     #[arg(long)]
     retry: bool,
+    /// Go on even if some operator's state cannot be kept
+    #[arg(long)]
+    drop_state: bool,
     #[command(flatten)]
     client: client::Args,
 }
@@ -57,12 +60,13 @@ impl Apply {
             && is_alone
             && !rollout::is_gradual(pipeline)
         {
-            return at_once(client, document, pipeline.clone(), self.dry_run).await;
+            return at_once(client, document, pipeline.clone(), &self).await;
         }
-        let Apply { dry_run, prune, retry, .. } = self;
+        let Apply { dry_run, prune, retry, drop_state, .. } = self;
         let pipelines = bundle.pipelines.iter().map(|(_, pipeline)| pipeline.clone()).collect();
-        let applied =
-            client.apply(pb::ApplyRequest { fleet: bundle.fleet(), pipelines, prune, dry_run, retry }).await;
+        let applied = client
+            .apply(pb::ApplyRequest { fleet: bundle.fleet(), pipelines, prune, dry_run, retry, drop_state })
+            .await;
         let in_files = |status| {
             Problems::from_status(&status).map_or(Failure::from(status), |problems| bundle.explain(problems))
         };
@@ -73,10 +77,16 @@ impl Apply {
 }
 
 /// One pipeline without instances runs, or is as it was, by the time that the call returns.
-async fn at_once(mut client: Client, document: &Document, pipeline: pb::Pipeline, dry_run: bool) -> Outcome {
+async fn at_once(
+    mut client: Client,
+    document: &Document,
+    pipeline: pb::Pipeline,
+    &Apply { dry_run, drop_state, .. }: &Apply,
+) -> Outcome {
     let name = pipeline.name.clone();
-    let response =
-        client.apply_pipeline(pb::ApplyPipelineRequest { pipeline: Some(pipeline), dry_run }).await;
+    let response = client
+        .apply_pipeline(pb::ApplyPipelineRequest { pipeline: Some(pipeline), dry_run, drop_state })
+        .await;
     let in_file = |status| {
         Problems::from_status(&status)
             .map_or(Failure::from(status), |problems| document.explain(problems).into())

@@ -23,6 +23,9 @@ pub struct Rollback {
     /// Return once it is stored; `weir status` follows the rollout
     #[arg(long)]
     no_wait: bool,
+    /// Go on even if some operator's state cannot be kept
+    #[arg(long)]
+    drop_state: bool,
     #[command(flatten)]
     client: client::Args,
 }
@@ -30,8 +33,12 @@ pub struct Rollback {
 impl Rollback {
     pub async fn run(self, server: &str, as_json: bool) -> Outcome {
         let (mut client, dry_run) = (self.client.connect(server).await?, self.dry_run);
-        let request =
-            pb::RollbackRequest { name: self.pipeline, to_revision: self.to.unwrap_or_default(), dry_run };
+        let request = pb::RollbackRequest {
+            name: self.pipeline,
+            to_revision: self.to.unwrap_or_default(),
+            dry_run,
+            drop_state: self.drop_state,
+        };
         let pb::RollbackResponse { change, restores } = client.rollback(request).await?.into_inner();
         let changes = Changes { fleet: None, pipelines: change.into_iter().collect(), dry_run };
         let mut report = changes.report(client, !self.no_wait, as_json).await?;
@@ -89,7 +96,8 @@ impl Revisions {
                 "time": revision.time.map(|time| time.to_string()),
                 "state": state,
                 "restores": Some(revision.restores).filter(|earlier| *earlier > 0),
-                "running": running,
+                "drops_state": revision.drops_state,
+            "running": running,
                 "differences": changed.iter().map(difference_json).collect::<Value>(),
             }));
         }

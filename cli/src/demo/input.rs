@@ -1,11 +1,6 @@
 //! The demo's input, and the pipeline that suits it.
 
-use std::{
-    collections::HashMap,
-    fmt::Write,
-    io::{BufRead, BufReader},
-    path::Path,
-};
+use std::{collections::HashMap, fmt::Write, io::Read, path::Path};
 
 use anyhow::Context;
 use rand::{RngExt, SeedableRng};
@@ -86,10 +81,10 @@ fn generate() -> String {
 }
 
 fn detect_format(path: &Path) -> std::io::Result<Format> {
-    let lines =
-        BufReader::new(std::fs::File::open(path)?).split(b'\n').take(20).collect::<Result<Vec<_>, _>>()?;
-    let lines: Vec<String> =
-        lines.iter().map(|line| String::from_utf8_lossy(line).replace([' ', '\u{feff}'], "")).collect();
+    let mut start = Vec::new();
+    std::fs::File::open(path)?.take(1 << 16).read_to_end(&mut start)?;
+    let (Ok(text) | Err(text)) = weir_model::text::decode(&start);
+    let lines: Vec<String> = text.lines().take(20).map(|line| line.replace(' ', "")).collect();
     Ok(match () {
         () if lines.iter().any(|line| line.contains("\"e\":[{") || line.starts_with("[{")) => Format::Senml,
         () if lines.iter().any(|line| line.starts_with('{')) => Format::Jsonl,

@@ -117,6 +117,7 @@ impl Args {
 async fn keep(cluster: &LocalCluster, input: &Input, say: fn(&str)) {
     let go_on = async {
         let request = pb::ApplyPipelineRequest {
+            drop_state: false,
             pipeline: Some(input.pipeline(RATE_WHILE_KEPT, None)?),
             dry_run: false,
         };

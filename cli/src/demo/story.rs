@@ -86,7 +86,7 @@ impl Story<'_> {
 
     async fn apply(&mut self, pipeline: pb::Pipeline) -> Result<(), Failure> {
         self.client
-            .apply_pipeline(pb::ApplyPipelineRequest { pipeline: Some(pipeline), dry_run: false })
+            .apply_pipeline(pb::ApplyPipelineRequest { pipeline: Some(pipeline), ..Default::default() })
             .await?;
         Ok(())
     }

@@ -122,7 +122,9 @@ impl LocalCluster {
             FleetFile::Path(path) => path.clone(),
             FleetFile::Text(text) => {
                 let path = self.own_files.path().join("fleet.yaml");
-                std::fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
+                weir_mesh::private::create(&path)
+                    .and_then(|mut file| std::io::Write::write_all(&mut file, text.as_bytes()))
+                    .with_context(|| format!("cannot write {}", path.display()))?;
                 path
             }
         };

@@ -92,6 +92,7 @@ impl<'a> Pipeline<'a> {
             (pb::PipelineState::Starting, _) => "starting",
             (_, None) => "not measured",
             (_, Some(figures)) if figures.late() => "LATE",
+            _ if self.status.rejections.is_some() => "rejecting",
             (_, Some(figures)) if figures.offered_per_second() == 0.0 => "idle",
             _ => "on time",
         }
@@ -156,31 +157,6 @@ impl<'a> Pipeline<'a> {
         let address =
             |operator: &Operator| Some(format!("  `{}` listens on {}\n", operator.name, operator.address()?));
         text.extend(self.operators.iter().filter_map(address));
-        for (name, totals) in
-            self.operators.iter().filter_map(|operator| Some((&operator.name, operator.totals?)))
-        {
-            if totals.rejected > 0 {
-                text += &format!(
-                    "  warning: `{name}` has rejected records ({}); the last: {}\n",
-                    totals.rejected, totals.last_rejection
-                );
-            }
-            if totals.lost > 0 {
-                text += &format!(
-                    "  warning: events on the streams of `{name}` may have been lost with a disk ({})\n",
-                    totals.lost
-                );
-            }
-            if totals.unclassified > 0 {
-                text += &format!(
-                    "  warning: the priority rule of `{name}` has failed on records ({}); the last: {}\n",
-                    totals.unclassified, totals.last_unclassified
-                );
-            }
-            for (count, priority) in totals.shed.iter().zip(NAMES).filter(|(count, _)| **count > 0) {
-                text += &format!("  warning: `{name}` has shed events of {priority} priority ({count})\n");
-            }
-        }
         let spooled = |operator: &Operator| {
             let levels = operator.levels.filter(|levels| levels.spooled_events > 0)?;
             let size = show_bytes(levels.spooled_bytes as f64);
@@ -235,6 +211,14 @@ impl<'a> Pipeline<'a> {
             "processed_per_second": metrics.map(|metrics| metrics.processed_per_second),
             "workers": self.status.workers.iter().map(worker).collect::<Value>(),
             "operators": self.operators.iter().map(Operator::json).collect::<Value>(),
+            "rejections": self.status.rejections.as_ref().map(|found| json!({
+                "operator": found.operator,
+                "count": found.count,
+                "share": found.share,
+                "reason": found.reason,
+                "last_time": found.last_time.map(|time| time.to_string()),
+                "severe": found.severe,
+            })),
             "problems": self.status.problems,
             "warnings": self.status.warnings,
         })
@@ -297,6 +281,7 @@ impl Operator<'_> {
                 let count = |(rank, name): (usize, &str)| (name.to_owned(), totals.shed.get(rank).copied().unwrap_or_default().into());
                 NAMES.into_iter().enumerate().map(count).collect::<Map<_, _>>()
             }),
+            "absent_fields": levels.map(|levels| &levels.absent_fields),
             "unclassified": totals.map(|totals| totals.unclassified),
             "last_rejection": totals.map(|totals| &totals.last_rejection).filter(|reason| !reason.is_empty()),
         })

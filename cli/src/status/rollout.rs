@@ -11,7 +11,7 @@ use crate::output::{header, shown, table, word};
 
 /// In an overview. With more, it shows only those that need attention.
 const MOST_ROWS: usize = 12;
-const LONGEST_NOTE: usize = 160;
+const LONGEST_NOTE: usize = 240;
 
 fn state_of(instance: &pb::InstanceStatus) -> String {
     word(instance.state().as_str_name(), "INSTANCE_STATE_")
@@ -26,6 +26,9 @@ pub fn summary(rollout: &pb::Rollout) -> String {
             if rollout.instances.iter().any(|own| own.state() == InstanceState::Waiting) =>
         {
             "is rolled out as far as it can be".to_owned()
+        }
+        pb::RolloutState::Complete if rollout.instances.iter().any(|own| !own.reason.is_empty()) => {
+            "is rolled out, and still watched".to_owned()
         }
         pb::RolloutState::Complete => "is rolled out".to_owned(),
         _ => "is being rolled out".to_owned(),
@@ -70,6 +73,7 @@ pub fn text(rollout: &pb::Rollout, running: &HashMap<&str, &Pipeline>, lists_all
         ) {
             (InstanceState::Failed, _) => Some(0),
             (_, Some("DEGRADED" | "LATE")) => Some(1),
+            (_, Some(_)) if pipeline.is_some_and(|own| !own.status.warnings.is_empty()) => Some(2),
             (InstanceState::Updating, _) | (InstanceState::Waiting, Some(_)) => Some(2),
             (InstanceState::Waiting, None) => Some(3),
             _ => None,
@@ -80,15 +84,18 @@ pub fn text(rollout: &pb::Rollout, running: &HashMap<&str, &Pipeline>, lists_all
     }
     let row = |(own, pipeline): &(&pb::InstanceStatus, Option<&Pipeline>)| {
         let figures = pipeline.and_then(|pipeline| pipeline.status.figures).unwrap_or_default();
-        let trouble = pipeline.and_then(|pipeline| {
-            pipeline.status.problems.first().or(pipeline
-                .status
-                .finding
-                .as_ref()
-                .map(|finding| &finding.message))
+        let reason = Some(&own.reason).filter(|reason| !reason.is_empty());
+        let trouble = pipeline.and_then(|Pipeline { status, .. }| {
+            status
+                .problems
+                .first()
+                .or(status.finding.as_ref().map(|finding| &finding.message))
+                .or(status.warnings.first())
         });
+        // That it is still watched matters less than what is wrong with it.
         let note =
-            Some(&own.reason).filter(|reason| !reason.is_empty()).or(trouble).cloned().unwrap_or_default();
+            if own.state() == InstanceState::Current { trouble.or(reason) } else { reason.or(trouble) };
+        let note = note.cloned().unwrap_or_default();
         let end = if total > 1 { note.floor_char_boundary(LONGEST_NOTE) } else { note.len() };
         vec![
             own.name.clone(),

@@ -49,9 +49,9 @@ impl fmt::Display for Role {
     }
 }
 
-/// The other end of a TLS connection, or why its certificate gives it no role.
+/// The other end of a TLS connection: its role or why its certificate gives it none, and its address.
 #[derive(Clone, Debug)]
-pub struct Caller(pub Result<Role, String>, pub Holder);
+pub struct Caller(pub Result<Role, String>, pub Holder, pub Option<std::net::IpAddr>);
 
 impl Caller {
     pub fn of<T>(request: &tonic::Request<T>) -> Option<Caller> {
@@ -62,11 +62,11 @@ impl Caller {
     pub fn speaks_for(caller: Option<Caller>, node: &str) -> Result<(), Status> {
         match caller {
             None => Ok(()),
-            Some(Caller(Ok(Role::Agent(name)), _)) if name == node => Ok(()),
-            Some(Caller(Ok(role), _)) => {
+            Some(Caller(Ok(Role::Agent(name)), ..)) if name == node => Ok(()),
+            Some(Caller(Ok(role), ..)) => {
                 Err(Status::permission_denied(format!("{role} may not speak for {node:.63}")))
             }
-            Some(Caller(Err(why), _)) => Err(Status::permission_denied(why)),
+            Some(Caller(Err(why), ..)) => Err(Status::permission_denied(why)),
         }
     }
 

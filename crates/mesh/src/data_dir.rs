@@ -1,7 +1,7 @@
 //! A directory that one process has to itself.
 
 use std::{
-    fs::{self, File, TryLockError},
+    fs::{File, TryLockError},
     path::{Path, PathBuf},
 };
 
@@ -17,8 +17,8 @@ impl DataDir {
     /// Creates and locks it. `user` names the kind of program, which others may share it with.
     pub fn claim(path: &Path, user: &str) -> anyhow::Result<DataDir> {
         let cannot_use = || format!("cannot use {} as a data directory", path.display());
-        fs::create_dir_all(path).with_context(cannot_use)?;
-        let lock = File::create(path.join(format!("{user}.lock"))).with_context(cannot_use)?;
+        crate::private::create_passage(path).with_context(cannot_use)?;
+        let lock = crate::private::create(&path.join(format!("{user}.lock"))).with_context(cannot_use)?;
         match lock.try_lock() {
             Ok(()) => Ok(DataDir { path: path.canonicalize().with_context(cannot_use)?, _lock: lock }),
             Err(TryLockError::WouldBlock) => {

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use crate::refusal;
+use crate::{Caller, Role, private, refusal};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream, stream::BoxStream};
 use sha2::{Digest, Sha256};
@@ -26,6 +26,30 @@ pub struct FileStore {
     pub directory: PathBuf,
     /// Whether callers may add to it.
     pub takes_files: bool,
+    /// The user and the group that its files are given to, where workers run as another user.
+    pub owner: Option<(u32, u32)>,
+}
+
+/// Serves a store. `may_fetch` says whether a node runs a pipeline that carries the file with some hash.
+pub struct FileServer<F> {
+    pub files: FileStore,
+    pub may_fetch: F,
+}
+
+/// Whether a node has a part in one of these deployments which carries the file.
+pub fn is_needed_on<'a>(
+    mut deployments: impl Iterator<Item = &'a pb::Deployment>,
+    node: &str,
+    sha256: &str,
+) -> bool {
+    deployments.any(|deployment| {
+        let is_there = |owner: &pb::Ownership| {
+            owner.node == node || owner.r#move.as_ref().is_some_and(|pending| pending.to == node)
+        };
+        let operators = deployment.pipeline.iter().flat_map(|pipeline| &pipeline.operators);
+        deployment.operators.values().any(is_there)
+            && operators.flat_map(|operator| operator.files.values()).any(|file| file.sha256 == sha256)
+    })
 }
 
 pub(crate) fn hex(digest: Sha256) -> String {
@@ -81,8 +105,8 @@ impl FileStore {
         let partial = name.with_extension("partial");
         let unwritable = |error| Status::internal(format!("cannot write {}: {error}", partial.display()));
         let store = async {
-            tokio::fs::create_dir_all(&self.directory).await.map_err(unwritable)?;
-            let mut file = tokio::fs::File::create(&partial).await.map_err(unwritable)?;
+            let file = private::create_directory(&self.directory).and_then(|()| private::create(&partial));
+            let mut file = tokio::fs::File::from(file.map_err(unwritable)?);
             let (mut digest, mut size) = (Sha256::new(), 0);
             let stalled = |_| Status::deadline_exceeded("the file stopped coming");
             while let Some(piece) = tokio::time::timeout(PIECE_WAIT, pieces.next()).await.map_err(stalled)? {
@@ -99,10 +123,23 @@ impl FileStore {
                 return Err(Status::data_loss("the file arrived with the wrong hash"));
             }
             file.flush().await.and(file.sync_all().await).map_err(unwritable)?;
+            self.hand_over(&partial).map_err(unwritable)?;
             tokio::fs::rename(&partial, self.directory.join(&sha256)).await.map_err(unwritable)?;
             Ok(sha256)
         };
         store.await.inspect_err(|_| drop(fs::remove_file(&partial)))
+    }
+
+    fn hand_over(&self, path: &Path) -> io::Result<()> {
+        self.owner.map_or(Ok(()), |(user, group)| std::os::unix::fs::lchown(path, Some(user), Some(group)))
+    }
+
+    /// Makes its directory, and leaves the files in it to their owner alone.
+    pub fn open(self) -> io::Result<FileStore> {
+        private::create_passage(&self.directory)?;
+        fs::read_dir(&self.directory)?.try_for_each(|entry| self.hand_over(&entry?.path()))?;
+        private::restrict(&self.directory);
+        Ok(self)
     }
 
     /// Whether it is there. If so, it counts as used now.
@@ -131,7 +168,7 @@ impl FileStore {
 type Reply<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
-impl FileService for FileStore {
+impl<F: Fn(&str, &str) -> bool + Send + Sync + 'static> FileService for FileServer<F> {
     type GetFileStream = BoxStream<'static, Result<pb::GetFileResponse, Status>>;
 
     async fn find_missing_files(
@@ -139,21 +176,26 @@ impl FileService for FileStore {
         request: Request<pb::FindMissingFilesRequest>,
     ) -> Reply<pb::FindMissingFilesResponse> {
         let mut sha256 = request.into_inner().sha256;
-        sha256.retain(|sha256| !self.touch(sha256));
+        sha256.retain(|sha256| !self.files.touch(sha256));
         Ok(Response::new(pb::FindMissingFilesResponse { sha256 }))
     }
 
     async fn put_file(&self, request: Request<Streaming<pb::PutFileRequest>>) -> Reply<pb::PutFileResponse> {
-        if !self.takes_files {
+        if !self.files.takes_files {
             return Err(Status::unimplemented("only the analyzer takes files"));
         }
-        let sha256 = self.receive(None, request.into_inner().map(|piece| Ok(piece?.data))).await?;
+        let sha256 = self.files.receive(None, request.into_inner().map(|piece| Ok(piece?.data))).await?;
         Ok(Response::new(pb::PutFileResponse { sha256 }))
     }
 
     async fn get_file(&self, request: Request<pb::GetFileRequest>) -> Reply<Self::GetFileStream> {
         let sha256 = &request.get_ref().sha256;
-        let path = self.path(sha256);
+        if let Some(Caller(Ok(Role::Agent(node)), ..)) = Caller::of(&request)
+            && !(self.may_fetch)(&node, sha256)
+        {
+            return Err(Status::permission_denied(format!("{node} runs no pipeline that carries this file")));
+        }
+        let path = self.files.path(sha256);
         let path =
             path.ok_or_else(|| refusal::bad_field("sha256", "`sha256` must be 64 lowercase hex digits"))?;
         let file = tokio::fs::File::open(path)
@@ -172,7 +214,7 @@ mod tests {
     #[tokio::test]
     async fn only_a_file_with_the_right_hash_is_kept_and_only_while_it_is_used() {
         let directory = tempfile::tempdir().unwrap();
-        let store = FileStore { directory: directory.path().join("files"), takes_files: false };
+        let store = FileStore { directory: directory.path().join("files"), takes_files: false, owner: None };
         let sent = |last: &'static str| stream::iter([Ok("ab".into()), Ok(last.into())]);
         assert_eq!(store.receive(Some(ABC), sent("x")).await.unwrap_err().code(), tonic::Code::DataLoss);
         assert_eq!(fs::read_dir(&store.directory).unwrap().count(), 0);

@@ -8,6 +8,7 @@ pub mod file_store;
 mod gate;
 mod lifecycle;
 pub mod metrics;
+pub mod private;
 pub mod refusal;
 pub mod sealed;
 mod server;

@@ -26,8 +26,21 @@ pub fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {
 
 /// On return the old file or the new one survives a power cut.
 pub fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
-    replace(path, contents, File::sync_all)
-        .and_then(|()| path.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all()))
+    replace(path, contents, File::sync_all).and_then(|()| sync_parent(path))
+}
+
+/// The same, and the old file becomes `previous`. A crash can leave only that.
+pub fn write_keeping(path: &Path, contents: &[u8], previous: &Path) -> io::Result<()> {
+    let step_aside = |file: &File| {
+        file.sync_all()?;
+        fs::rename(path, previous)
+            .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    };
+    replace(path, contents, step_aside).and_then(|()| sync_parent(path))
+}
+
+fn sync_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all())
 }
 
 /// On return the new file survives this process, and after [`sync`] a power cut.
@@ -39,10 +52,14 @@ pub fn sync(path: &Path) -> io::Result<()> {
     path.ancestors().take(2).try_for_each(|path| File::open(path)?.sync_all())
 }
 
-fn replace(path: &Path, contents: &[u8], before_renaming: fn(&File) -> io::Result<()>) -> io::Result<()> {
+fn replace(
+    path: &Path,
+    contents: &[u8],
+    before_renaming: impl Fn(&File) -> io::Result<()>,
+) -> io::Result<()> {
     let partial = path.with_extension("partial");
     let write = || {
-        let mut file = File::create(&partial)?;
+        let mut file = crate::private::create(&partial)?;
         file.write_all(&crc32fast::hash(contents).to_le_bytes())?;
         file.write_all(contents)?;
         before_renaming(&file)?;

@@ -1,7 +1,9 @@
 //! CEL expressions over a record. Each field is a variable, and `record` is a map of them all.
 
 mod arithmetic;
+mod budget;
 mod growth;
+mod names;
 
 use std::{
     collections::HashMap,
@@ -11,7 +13,7 @@ use std::{
 pub use cel::Value;
 use cel::{
     Context, Env, IdedExpr,
-    common::ast::{EntryExpr, Expr},
+    common::ast::{CallExpr, EntryExpr, Expr},
 };
 
 /// The variable for `has(record.x)`, and for fields whose names are not identifiers.
@@ -36,6 +38,7 @@ static STANDARD_LIBRARY: LazyLock<Context<'static, 'static>> = LazyLock::new(|| 
     let mut library = Context::with_env(ENVIRONMENT.clone());
     arithmetic::declare(&mut library);
     growth::declare(&mut library);
+    budget::declare(&mut library);
     library
 });
 
@@ -47,6 +50,8 @@ pub struct Expression {
     text: String,
     tree: Arc<IdedExpr>,
     variables: Vec<String>,
+    /// A function that it calls and that does not exist, with what to do about that.
+    unknown_function: Option<(String, String)>,
 }
 
 impl PartialEq for Expression {
@@ -77,69 +82,79 @@ impl Expression {
         }
         let parse = || {
             let parsed = ENVIRONMENT.parser().max_recursion_depth(DEEPEST_NESTING).parse(text);
-            parsed.map(arithmetic::loosen).map_err(|faults| {
+            let prepare = |mut tree: IdedExpr| {
+                let unknown_function = names::unknown_function(&mut tree);
+                names::hide_type_names(&mut tree);
+                arithmetic::loosen(&mut tree);
+                budget::meter_loops(&mut tree, false);
+                (tree, unknown_function)
+            };
+            parsed.map(prepare).map_err(|faults| {
                 let first =
                     faults.errors.first().map(|first| format!(" at column {}: {}", first.pos.1, first.msg));
                 format!("the expression cannot be read{}", first.unwrap_or_default())
             })
         };
-        let tree = std::thread::scope(|scope| {
+        let (tree, unknown_function) = std::thread::scope(|scope| {
             let thread =
                 std::thread::Builder::new().stack_size(PARSER_STACK_BYTES).spawn_scoped(scope, parse);
             let outcome =
                 thread.map_err(|error| format!("the expression cannot be parsed now: {error}"))?.join();
             outcome.unwrap_or_else(|_| Err("the expression cannot be read".to_owned()))
         })?;
-        if loop_depth(&tree) > 1 {
-            return Err(
-                "the expression nests or chains macros that loop, such as `map` and `exists`".to_owned()
-            );
-        }
+
         let variables = tree.references().variables().into_iter().map(str::to_owned).collect();
-        Ok(Expression { text: text.to_owned(), tree: Arc::new(tree), variables })
+        Ok(Expression { text: text.to_owned(), tree: Arc::new(tree), variables, unknown_function })
+    }
+
+    pub fn unknown_function(&self) -> Option<&(String, String)> {
+        self.unknown_function.as_ref()
     }
 
     /// `lookup` is asked only for the variables that the expression uses.
     pub fn evaluate(&self, lookup: impl Fn(&str) -> Option<Value>) -> Result<Value, String> {
         let mut scope = STANDARD_LIBRARY.new_inner_scope();
         for name in &self.variables {
-            lookup(name).into_iter().for_each(|value| scope.add_variable_from_value(name, value));
+            lookup(names::as_written(name))
+                .into_iter()
+                .for_each(|value| scope.add_variable_from_value(name, value));
         }
-        scope.resolve(&self.tree).map_err(|error| match error {
+        budget::within(|| scope.resolve(&self.tree))?.map_err(|error| match error {
             cel::ExecutionError::UndeclaredReference(name) => {
-                format!("there is no field or function `{name}`")
+                format!("there is no field or function `{}`", names::as_written(&name))
             }
             error => error.to_string(),
         })
     }
 }
 
-/// The evaluator has no budget, and loops within or over loops can take exponential time and memory.
-fn loop_depth(tree: &IdedExpr) -> u32 {
-    let (mut deepest, mut pending) = (0, vec![(tree, 0)]);
-    while let Some((node, depth)) = pending.pop() {
-        let depth = depth + u32::from(matches!(node.expr, Expr::Comprehension(_)));
-        deepest = deepest.max(depth);
-        pending.extend(children(&node.expr).into_iter().map(|child| (child, depth)));
-    }
-    deepest
-}
-
-fn children(node: &Expr) -> Vec<&IdedExpr> {
+fn children(node: &mut Expr) -> Vec<&mut IdedExpr> {
     let entries = match node {
         Expr::Unspecified | Expr::Ident(_) | Expr::Literal(_) => return Vec::new(),
-        Expr::Call(call) => return call.target.as_deref().into_iter().chain(&call.args).collect(),
-        Expr::Comprehension(each) => return vec![&each.iter_range, &each.loop_cond, &each.loop_step],
-        Expr::List(list) => return list.elements.iter().collect(),
-        Expr::Select(select) => return vec![&select.operand],
-        Expr::Map(map) => &map.entries,
-        Expr::Struct(message) => &message.entries,
+        Expr::Call(call) => return call.target.as_deref_mut().into_iter().chain(&mut call.args).collect(),
+        Expr::Comprehension(each) => return vec![&mut each.iter_range, &mut each.loop_step],
+        Expr::List(list) => return list.elements.iter_mut().collect(),
+        Expr::Select(select) => return vec![&mut select.operand],
+        Expr::Map(map) => &mut map.entries,
+        Expr::Struct(message) => &mut message.entries,
     };
-    let parts = entries.iter().flat_map(|entry| match &entry.expr {
-        EntryExpr::StructField(field) => vec![&field.value],
-        EntryExpr::MapEntry(entry) => vec![&entry.key, &entry.value],
+    let parts = entries.iter_mut().flat_map(|entry| match &mut entry.expr {
+        EntryExpr::StructField(field) => vec![&mut field.value],
+        EntryExpr::MapEntry(entry) => vec![&mut entry.key, &mut entry.value],
     });
     parts.collect()
+}
+
+/// Passes the node's value through a function of one argument.
+fn wrap(node: &mut IdedExpr, function: &str) {
+    let args = vec![std::mem::take(node)];
+    node.expr = Expr::Call(CallExpr { func_name: function.to_owned(), target: None, args });
+}
+
+/// Whether it names what a macro gathers its result in. The evaluator is linear only while it
+/// recognises the steps that do so, so no rewrite may touch them.
+fn is_accumulator(node: &IdedExpr) -> bool {
+    matches!(&node.expr, Expr::Ident(name) if name.starts_with('@'))
 }
 
 #[cfg(test)]
@@ -164,8 +179,11 @@ mod tests {
             assert_eq!(of("n * 1.5 + 1", &n), Ok(Value::Float(11.5)));
             assert_eq!(of("(n - 2) / 2", &n), Ok(Value::Float(2.5)));
             assert_eq!(of("n % 2 == 1 && [n].all(x, x * 0.5 == 3.5)", &n), Ok(true.into()));
-            assert_eq!(of("[int(n) / 2, 7 / 2]", &n), Ok(vec![3, 3].into()));
-            assert!(of("n / 0", &n).is_err());
+            assert_eq!(of("[int(n) / 2, int(n) / int(2), (int(n) + 1) / 3]", &n), Ok(vec![3, 3, 2].into()));
+            assert_eq!(of("[7 / 2, size([n]) / size([n, n]), 8 / 2]", &n), Ok(vec![3.5, 0.5, 4.0].into()));
+            assert_eq!(of("(n + 3) * (9 / 5) + 32", &n), Ok(Value::Float(50.0)));
+            assert_eq!(of("{n / 2 > 3: 'yes'}[true]", &n), Ok("yes".into()));
+            assert!(of("n / 0", &n).is_err() && of("n % 0", &n).is_err() && of("n % 0.0", &n).is_err());
             let rounded =
                 "math.round(n) + math.floor(n) + math.ceil(n) + math.trunc(n) == 28 && !math.isNaN(n)";
             assert_eq!(of(rounded, &n), Ok(true.into()));
@@ -177,14 +195,54 @@ mod tests {
     }
 
     #[test]
-    fn loops_may_stand_side_by_side_but_not_multiply() {
-        assert_eq!(with_heat("[1, 90].exists(x, x > heat) && [1].all(x, x < heat)"), Ok(true.into()));
-        for text in [
-            "[1].all(x, [1].all(y, true))",
-            "['a'].map(x, x + x).map(x, x + x)",
-            "[{1: [1].map(x, x)}].all(x, true)",
+    fn loops_nest_and_chain_within_a_budget() {
+        assert_eq!(with_heat("[[1, 90], [99]].all(l, l.exists(x, x > heat))"), Ok(true.into()));
+        assert_eq!(with_heat("[1, 2, 3].filter(x, x > 1).map(x, x / 2)"), Ok(vec![1.0, 1.5].into()));
+        assert_eq!(with_heat("[1, 90].exists_one(x, math.abs(x) > heat)"), Ok(true.into()));
+        let long = Value::from((0..20_000).collect::<Vec<i64>>());
+        let of = |text: &str| Expression::compile(text)?.evaluate(|_| Some(long.clone()));
+        for linear in ["l.map(x, x * 0.001)", "l.filter(x, x < size(l))", "l.map(x, l[x])"] {
+            assert_eq!(of(&format!("size({linear})")), Ok(20_000.into()), "{linear}");
+        }
+        let doubling = format!("['a']{}", ".map(x, x + x)".repeat(28));
+        for costly in [
+            "l.all(x, l.all(y, true))",
+            "l.all(x, x in l) || true",
+            "l.map(x, l)",
+            "l.map(x, {1: l})",
+            &doubling,
         ] {
-            assert!(with_heat(text).unwrap_err().contains("nests or chains"), "{text}");
+            assert!(of(costly).unwrap_err().contains("too much work"), "{costly}");
+        }
+        assert_eq!(of("size(l.map(x, x))"), Ok(20_000.into()));
+    }
+
+    #[test]
+    fn a_missing_field_is_an_error_even_if_a_type_has_its_name() {
+        for name in ["type", "int", "list", "string", "bytes"] {
+            let text = format!("{name} == 'alarm'");
+            assert_eq!(with_heat(&text), Err(format!("there is no field or function `{name}`")));
+            assert_eq!(
+                Expression::compile(&text).unwrap().evaluate(|_| Some("alarm".into())),
+                Ok(true.into())
+            );
+        }
+        assert_eq!(
+            with_heat("type(heat) == double && type(1) in [int] && [1].all(type, type == 1)"),
+            Ok(true.into())
+        );
+    }
+
+    #[test]
+    fn only_functions_that_exist_are_known() {
+        let unknown = |text: &str| Expression::compile(text).unwrap().unknown_function.map(|(name, _)| name);
+        assert_eq!(
+            unknown("a.startsWith('a') && math.abs(size(a)) > int(a.b[0]) && has(a.b) && a.matches('b')"),
+            None
+        );
+        assert_eq!(unknown("math.greatest(1, 2) + a.split('').join().size() in a.map(x, -x)"), None);
+        for name in ["abs", "math.absolute", "a.lower", "timestamp"] {
+            assert_eq!(unknown(&format!("1 + {name}(1)")).as_deref(), name.rsplit('.').next());
         }
     }
 

@@ -1,5 +1,5 @@
-//! The agent's reflex: between the tuner's intervals, it lends a node's unassigned CPU to workers
-//! whose limits endanger their objectives.
+//! The agent's reflex: between the tuner's intervals, it lends CPU to workers whose limits endanger their
+//! objectives. What is unassigned goes first, and then what other workers leave unused.
 
 use std::collections::BTreeMap;
 
@@ -16,6 +16,9 @@ const TERM_SECONDS: f64 = 1.0;
 /// Each call for help doubles a worker's limit, and raises it by this much at least.
 const LEAST_RAISE_MILLICORES: u32 = 250;
 
+/// A worker keeps twice what it uses, and enough to wake up and ask for the rest.
+const LEAST_KEPT_MILLICORES: u32 = 30;
+
 /// One node's loans. Times are seconds on any steady clock.
 #[derive(Clone, Debug, Default)]
 pub struct Lender {
@@ -31,6 +34,10 @@ struct Account {
     asked: u32,
     lent: u32,
     ends_at: f64,
+    /// Whether others may borrow of its own limit, what it was last seen to use, and what they have of it.
+    gives: bool,
+    used: Option<u32>,
+    given: u32,
 }
 
 impl Lender {
@@ -47,10 +54,14 @@ impl Lender {
             let Some(&assigned) = deployment.limits_millicores.get(node) else { continue };
             let borrower = deployment.pipeline.as_ref().filter(|pipeline| may_borrow(pipeline));
             let most_lent = borrower.map_or(0, |pipeline| bounds(pipeline).end().saturating_sub(assigned));
+            // A least limit that the user has set is a promise.
+            let gives =
+                borrower.is_some_and(|own| own.cpu_limit.is_none_or(|limit| limit.min_millicores.is_none()));
             let old = before.remove(&deployment.uid).unwrap_or_default();
             // A raised limit takes the place of that much of a loan.
             let asked = old.asked.saturating_sub(assigned.saturating_sub(old.assigned)).min(most_lent);
-            self.accounts.insert(deployment.uid.clone(), Account { assigned, most_lent, asked, ..old });
+            self.accounts
+                .insert(deployment.uid.clone(), Account { assigned, most_lent, asked, gives, ..old });
             self.spare_millicores = self.spare_millicores.saturating_sub(assigned);
         }
         self.share_out();
@@ -60,11 +71,24 @@ impl Lender {
     pub fn on_strain(&mut self, uid: &str, starved: bool, now: f64) -> bool {
         let Some(account) = self.accounts.get_mut(uid) else { return false };
         account.ends_at = now + TERM_SECONDS;
-        if starved {
+        if starved && account.given > 0 {
+            account.used = None;
+        } else if starved {
             let raise = account.assigned.saturating_add(account.lent).max(LEAST_RAISE_MILLICORES);
             account.asked = account.lent.saturating_add(raise).min(account.most_lent);
         }
         starved && self.share_out()
+    }
+
+    /// For each sample of a worker. True if any loan changed.
+    pub fn on_use(&mut self, uid: &str, millicores: u32) -> bool {
+        self.accounts.get_mut(uid).into_iter().for_each(|account| account.used = Some(millicores));
+        self.accounts.values().any(|account| account.asked > 0) && self.share_out()
+    }
+
+    /// How much of a worker's own limit is lent to others.
+    pub fn given(&self, uid: &str) -> u32 {
+        self.accounts.get(uid).map_or(0, |account| account.given)
     }
 
     /// True if any loan changed.
@@ -86,9 +110,22 @@ impl Lender {
 
     fn share_out(&mut self) -> bool {
         let asked: Vec<u32> = self.accounts.values().map(|account| account.asked).collect();
-        let loans = self.accounts.values_mut().zip(fit_to_capacity(&asked, self.spare_millicores));
-        loans.fold(false, |changed, (account, lent)| {
-            (std::mem::replace(&mut account.lent, lent) != lent) | changed
+        let unused = |account: &Account| {
+            let used = account.used.filter(|_| account.gives && account.asked == 0);
+            used.map_or(0, |used| {
+                account.assigned.saturating_sub(used.saturating_mul(2).max(LEAST_KEPT_MILLICORES))
+            })
+        };
+        let unused: Vec<u32> = self.accounts.values().map(unused).collect();
+        let loans = fit_to_capacity(
+            &asked,
+            unused.iter().fold(self.spare_millicores, |sum, own| sum.saturating_add(*own)),
+        );
+        let gifts = fit_to_capacity(&unused, loans.iter().sum::<u32>().saturating_sub(self.spare_millicores));
+        self.accounts.values_mut().zip(loans.into_iter().zip(gifts)).fold(false, |changed, (account, new)| {
+            let old = (account.lent, account.given);
+            (account.lent, account.given) = new;
+            changed || old != new
         })
     }
 }
@@ -126,5 +163,28 @@ mod tests {
         lender.on_strain("b", false, 1.0);
         assert!(lender.end_loans(1.9) && lent(&lender) == [0, 300, 0]);
         assert!(lender.end_loans(2.0) && lent(&lender) == [0; 3]);
+    }
+
+    #[test]
+    fn what_idle_workers_leave_unused_goes_to_a_late_one_until_they_need_it() {
+        let (mut lender, idle) = (Lender::default(), ["a", "b", "c", "d", "e"]);
+        let mut all: Vec<_> = idle
+            .iter()
+            .map(|uid| deployment(uid, 150, None))
+            .chain([deployment("busy", 250, None)])
+            .collect();
+        all[4].pipeline.as_mut().unwrap().cpu_limit =
+            Some(pb::CpuLimit { min_millicores: Some(150), ..Default::default() });
+        lender.assign("gw", 1000, all.iter());
+        idle.into_iter().for_each(|uid| _ = lender.on_use(uid, 2));
+        let loans =
+            |lender: &Lender| (lender.loan("busy").unwrap_or_default().0, idle.map(|uid| lender.given(uid)));
+        assert_eq!(loans(&lender), (0, [0; 5]));
+        lender.on_strain("busy", true, 0.0);
+        lender.on_strain("busy", true, 0.1);
+        assert_eq!(loans(&lender), (480, [120, 120, 120, 120, 0]));
+        assert!(lender.on_strain("a", true, 0.2) && lender.on_use("b", 60));
+        assert_eq!(loans(&lender), (270, [0, 30, 120, 120, 0]));
+        assert!(lender.end_loans(9.0) && loans(&lender) == (0, [0; 5]));
     }
 }

@@ -4,11 +4,13 @@
 //! validation serves both. It reports [`Problem`]s by field path, which a [`files::Document`]
 //! turns into lines.
 
+mod admission;
 pub mod catalog;
 pub mod cost;
 pub mod durability;
 pub mod engine;
 pub mod expression;
+pub mod faults;
 pub mod files;
 pub mod fleet;
 pub mod graph;
@@ -25,6 +27,7 @@ pub mod shedding;
 pub mod slo;
 pub mod streams;
 pub mod template;
+pub mod text;
 pub mod trace;
 pub mod tuning;
 pub mod units;

@@ -299,3 +299,8 @@ pub fn fit_to_capacity(wanted: &[u32], capacity: u32) -> Vec<u32> {
     }
     granted
 }
+
+/// Tells which revision a worker's report is of.
+pub fn fingerprint(pipeline: &pb::Pipeline) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(&prost::Message::encode_to_vec(pipeline))
+}

@@ -15,6 +15,8 @@ use crate::{
 };
 
 pub const LARGEST_MESSAGE: usize = 4 << 20;
+/// So much of a larger one goes into its dead letter.
+const KEPT_START: usize = 1024;
 /// Beyond this, senders wait.
 const FULL_BYTES: usize = 4 << 20;
 /// How long a caller waits for room before it is told to try again.
@@ -39,6 +41,10 @@ pub struct Arrival {
     /// In place of a message: the rows that follow count in this series.
     #[prost(fixed64, optional, tag = "5")]
     pub new_series: Option<u64>,
+    /// Its place in the journal, from which its rows have their ids. Those that were stored without one have
+    /// their rows numbered in turn.
+    #[prost(uint64, optional, tag = "6")]
+    pub number: Option<u64>,
 }
 
 /// What tells an offer from one that is made again because its acknowledgement was lost.
@@ -61,6 +67,9 @@ pub struct Subscriptions {
     pub session: String,
     #[prost(string, repeated, tag = "2")]
     pub filters: Vec<String>,
+    /// Those that it has had before, in this session or in another.
+    #[prost(string, repeated, tag = "3")]
+    pub earlier: Vec<String>,
 }
 
 pub struct Intake {
@@ -69,6 +78,8 @@ pub struct Intake {
     offered: Condvar,
     pub notice: Notice,
     pub subscriptions: Mutex<Subscriptions>,
+    /// Asks a source that has a broker to find out whether that is still there.
+    pub doubted: Notify,
 }
 
 #[derive(Default)]
@@ -83,6 +94,8 @@ pub(super) struct Waiting {
     pub bytes: usize,
     shut: bool,
     closed: bool,
+    /// If a broker stands between it and its senders: when that last showed that it had nothing more.
+    heard_at: Option<Nanos>,
 }
 
 struct Offer {
@@ -135,16 +148,20 @@ impl Receipt {
 
 impl Arrival {
     pub fn new(payload: &[u8], topic: String) -> Arrival {
-        let too_large = payload.len() > LARGEST_MESSAGE;
-        // A copy, so that it does not keep a whole read buffer alive.
-        let payload = Bytes::copy_from_slice(if too_large { &payload[..1024] } else { payload });
-        Arrival {
-            payload,
+        let arrival = |payload| Arrival {
+            // It is a copy, so that it does not keep a whole read buffer alive.
+            payload: Bytes::copy_from_slice(payload),
             topic,
             unix_millis: jiff::Timestamp::now().as_millisecond(),
-            too_large,
-            new_series: None,
-        }
+            ..Arrival::default()
+        };
+        if payload.len() > LARGEST_MESSAGE { arrival(&payload[..KEPT_START]).cut() } else { arrival(payload) }
+    }
+
+    /// Marks it as too large.
+    pub fn cut(self) -> Arrival {
+        let payload = Bytes::copy_from_slice(&self.payload[..self.payload.len().min(KEPT_START)]);
+        Arrival { payload, too_large: true, ..self }
     }
 }
 
@@ -153,7 +170,7 @@ fn weight(arrivals: &[Arrival]) -> usize {
 }
 
 impl Waiting {
-    pub fn add(&mut self, Entry { arrivals, receipts }: Entry, at: Nanos) {
+    pub fn add(&mut self, Entry { arrivals, receipts, .. }: Entry, at: Nanos) {
         (self.bytes, self.accepted) = (self.bytes + weight(&arrivals), self.accepted + arrivals.len() as u64);
         self.arrivals.extend(arrivals.into_iter().map(|arrival| (at, arrival)));
         self.receipts.extend(receipts);
@@ -166,7 +183,32 @@ impl Intake {
     pub(super) fn new(waiting: Waiting, notice: Notice, subscriptions: Subscriptions) -> Arc<Intake> {
         let (waiting, subscriptions) =
             (Mutex::new(Waiting { shut: true, ..waiting }), Mutex::new(subscriptions));
-        Arc::new(Intake { waiting, room: Notify::new(), offered: Condvar::new(), notice, subscriptions })
+        Arc::new(Intake {
+            waiting,
+            room: Notify::new(),
+            offered: Condvar::new(),
+            notice,
+            subscriptions,
+            doubted: Notify::new(),
+        })
+    }
+
+    pub fn hear(&self, at: Nanos) {
+        self.waiting.lock().heard_at = Some(at);
+        (self.notice.wake)();
+    }
+
+    /// Until when all that was sent to it has been taken out. `None` while senders are kept waiting.
+    pub(super) fn caught_up_until(&self, now: Nanos) -> Option<Nanos> {
+        let waiting = self.waiting.lock();
+        let oldest =
+            waiting.arrivals.front().map(|(at, _)| *at).or(waiting.offers.first().map(|offer| offer.at));
+        let until = [oldest, waiting.heard_at].into_iter().flatten().fold(now, Nanos::min);
+        (!waiting.shut && waiting.bytes < FULL_BYTES && until != Nanos::MIN).then_some(until)
+    }
+
+    pub fn forget_receipts(&self) {
+        self.waiting.lock().receipts.clear();
     }
 
     /// Sends them all to disk, once there is room. If it is cancelled, it has taken none.
@@ -209,6 +251,7 @@ impl Intake {
                 }
                 answers.push(answer);
             }
+            (waiting.accepted..).zip(&mut entry.arrivals).for_each(|(number, own)| own.number = Some(number));
             drop(waiting);
             let written = if entry.arrivals.is_empty() { Ok(()) } else { journal.append(&entry) };
             let written = written.map_err(|error| format!("it cannot be written to disk: {error}"));

@@ -5,10 +5,11 @@ use std::{fs::File, sync::Arc, thread::JoinHandle};
 use anyhow::Context;
 use prost::Message as _;
 use weir_model::catalog::Decoding;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     intake::{Arrival, Intake, Subscriptions, Waiting},
-    journal::{Entry, Journal},
+    journal::{Contents, Entry, Journal},
 };
 use crate::{
     background::{Job, Notice},
@@ -42,6 +43,9 @@ struct State {
     /// An earlier checkpoint names the journal too.
     #[prost(bool, tag = "9")]
     is_known: bool,
+    /// What its CSV has between cells, once a message has shown that.
+    #[prost(uint32, optional, tag = "10")]
+    separator: Option<u32>,
 }
 
 /// The message whose rows are being read.
@@ -61,6 +65,9 @@ pub struct IntakeSource {
     is_known: bool,
     /// How many messages it had accepted at its last cut.
     cut: Option<u64>,
+    /// The same for its last checkpoint. The journal reaches back to the one before, in case of damage.
+    written: u64,
+    separator: Option<u8>,
     decoding: Decoding,
     topic_field: Option<String>,
     reading: Option<Reading>,
@@ -87,6 +94,7 @@ impl IntakeSource {
             accepted,
             receipts,
             is_known,
+            separator,
         } = State::decode(state).context("its state cannot be read")?;
         let mut journal =
             Journal { directory: around.host.scratch.join(format!("{name}.journal")), id: journal };
@@ -97,12 +105,20 @@ impl IntakeSource {
             arrivals.push(Arrival { new_series: Some(rand::random()), ..Arrival::default() });
         }
         let (mut waiting, now) = (Waiting::default(), clock::now());
-        waiting.add(Entry { arrivals, receipts }, now);
-        waiting.accepted = accepted;
+        let notice = Notice::new(around.wake.clone());
+        if !is_found && is_known {
+            notice.loss(0, "its journal is gone, with any messages since its last checkpoint".to_owned());
+        }
+        waiting.add(Entry { arrivals, receipts, goes_on: false }, now);
         let unusable = || format!("cannot use {}", journal.directory.display());
-        journal.read(accepted).with_context(unusable)?.into_iter().for_each(|entry| waiting.add(entry, now));
+        let Contents { entries, next, lost } = journal.read(accepted).with_context(unusable)?;
+        entries.into_iter().for_each(|entry| waiting.add(entry, now));
+        waiting.accepted = next;
+        if lost > 0 {
+            notice.loss(lost, "its journal is damaged".to_owned());
+        }
         let writer = journal.writer(waiting.accepted).with_context(unusable)?;
-        let intake = Intake::new(waiting, Notice::new(around.wake.clone()), subscriptions);
+        let intake = Intake::new(waiting, notice, subscriptions);
         let writing = intake.clone();
         let mut source = IntakeSource {
             writer: Some(std::thread::Builder::new().spawn(move || writing.keep_writing(writer))?),
@@ -111,6 +127,8 @@ impl IntakeSource {
             journal,
             is_known: is_known && is_found,
             cut: None,
+            written: 0,
+            separator: separator.map(|separator| separator as u8),
             decoding: decoding.clone(),
             topic_field,
             reading: None,
@@ -139,7 +157,12 @@ impl IntakeSource {
                 &arrival.payload,
             ))))
         } else {
-            Message::new(arrival.payload.clone(), &self.decoding, Some(arrival.unix_millis))
+            Message::new(
+                arrival.payload.clone(),
+                &self.decoding,
+                Some(arrival.unix_millis),
+                &mut self.separator,
+            )
         };
         Some(Reading { at, arrival, message, rows: 0 })
     }
@@ -161,7 +184,12 @@ impl Source for IntakeSource {
             }
             let rejection = row.err().map(|bad| if topic.is_empty() { bad } else { bad.at(topic) });
             let bytes = if reading.rows == 0 { payload.len() as u64 } else { 0 };
-            let row = Row { series: self.series, number: self.rows, due: reading.at, bytes, rejection };
+            // A message's ids do not depend on those before it, of which damage may take one.
+            let (series, number) = match reading.arrival.number {
+                Some(number) => (xxh3_64_with_seed(&reading.rows.to_le_bytes(), self.series), number),
+                None => (self.series, self.rows),
+            };
+            let row = Row { series, number, due: reading.at, bytes, rejection };
             (self.rows, reading.rows) = (self.rows + 1, reading.rows + 1);
             self.reading = Some(reading);
             return Ok(Some(row));
@@ -175,6 +203,19 @@ impl Source for IntakeSource {
 
     fn overdue_rows(&self, _: Nanos) -> u64 {
         self.intake.waiting.lock().arrivals.len() as u64
+    }
+
+    fn caught_up_until(&self, now: Nanos) -> Option<Nanos> {
+        let until = self.intake.caught_up_until(now)?;
+        Some(self.reading.as_ref().map_or(until, |reading| reading.at.min(until)))
+    }
+
+    fn probe(&self) {
+        self.intake.doubted.notify_one();
+    }
+
+    fn take_loss(&mut self) -> Option<(u64, String)> {
+        self.intake.notice.loss.lock().take()
     }
 
     fn quiesce(&mut self, quiesced: bool) {
@@ -197,7 +238,7 @@ impl Source for IntakeSource {
     fn on_written(&mut self) {
         if let Some(accepted) = self.cut.take() {
             self.is_known = true;
-            self.journal.forget_before(accepted);
+            self.journal.forget_before(std::mem::replace(&mut self.written, accepted));
         }
     }
 
@@ -227,6 +268,7 @@ impl Source for IntakeSource {
             accepted: waiting.accepted,
             receipts: waiting.receipts.iter().copied().collect(),
             is_known: self.is_known,
+            separator: self.separator.map(u32::from),
             subscriptions: self.intake.subscriptions.lock().clone(),
         }
         .encode_to_vec()
@@ -312,6 +354,8 @@ mod tests {
         source = start(&directory, &state);
         assert_eq!((ids(&mut source), before.len()), (before.clone(), 5));
         checkpoint(&mut source);
+        assert!(files().count() > 1, "the checkpoint before may still be needed");
+        checkpoint(&mut source);
         assert_eq!(files().count(), 1);
 
         let mut elsewhere = start(&TempDir::new().unwrap(), &state);
@@ -339,6 +383,10 @@ mod tests {
         // One that never came, and one whose id says nothing.
         [8, 1].into_iter().for_each(|id| send(&source, id, true));
         assert_eq!(ids(&mut source).len(), 2);
+        // In a new session, an old id is a new message's.
+        source.intake.forget_receipts();
+        send(&source, 7, true);
+        assert_eq!(ids(&mut source).len(), 1);
     }
 
     #[test]

@@ -74,7 +74,7 @@ pub fn start(endpoint: &Endpoint, host: &Host, notice: &Notice, routes: Router) 
     let Door { addresses, tls, token } = Door::new(endpoint, host)?;
     let listener = runtime()?.block_on(bind(&addresses));
     let listener = listener.with_context(|| format!("cannot listen on {}", endpoint.listen))?;
-    notice.tell(Condition { address: listener.local_addr()?.to_string(), trouble: String::new() });
+    notice.tell(Condition { address: listener.local_addr()?.to_string(), ..Condition::default() });
     let routes = routes.layer(middleware::from_fn_with_state(token, check_token));
     Job::start(async move |stop| {
         let mut connections = JoinSet::new();

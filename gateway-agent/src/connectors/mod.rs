@@ -8,11 +8,13 @@ mod intake;
 mod intake_source;
 mod journal;
 mod listen;
-mod mqtt;
+pub mod mqtt;
 mod outlet;
 pub mod tls;
 
-use weir_model::catalog::{Config, FileSource, MqttSink, MqttSource};
+use std::sync::Arc;
+
+use weir_model::catalog::{Broker, Config, FileSource, MqttSink, MqttSource};
 
 use crate::{
     clock::Nanos,
@@ -22,6 +24,10 @@ use crate::{
 use intake_source::IntakeSource;
 use outlet::OutletSink;
 
+pub fn dialer(broker: &Broker, blueprint: &Blueprint, host: &Arc<Host>) -> mqtt::Dialer {
+    mqtt::Dialer::new(broker, broker.client_id(&blueprint.uid, &blueprint.name), host)
+}
+
 pub fn source(
     blueprint: &Blueprint,
     state: &[u8],
@@ -30,6 +36,9 @@ pub fn source(
 ) -> anyhow::Result<Box<dyn Source>> {
     let (name, host) = (&blueprint.name, &around.host);
     Ok(Box::new(match &blueprint.config {
+        Config::FileSource(config) if config.pattern().is_some() => {
+            return Ok(Box::new(file::Several::open(config, &host.paths, state)?));
+        }
         Config::FileSource(config) => {
             let schedule = file::schedule(config, |name| blueprint.file(name, around))?;
             return Ok(Box::new(file::Lookahead::open(
@@ -46,7 +55,7 @@ pub fn source(
             config.topic_field.clone(),
             state,
             around,
-            |intake| mqtt::subscribe(config, mqtt::Dialer::new(&config.broker, blueprint, host), intake),
+            |intake| mqtt::subscribe(config, dialer(&config.broker, blueprint, host), intake),
         )?,
         Config::HttpSource(endpoint, decoding) => {
             IntakeSource::start(name, decoding, None, state, around, |intake| {
@@ -69,7 +78,7 @@ pub fn sink(blueprint: &Blueprint, state: &[u8], around: &Surroundings) -> anyho
             return Ok(Box::new(file::FileSink::open(host.paths.resolve(path)?, encoding, state)?));
         }
         Config::MqttSink(config) => OutletSink::start(0, state, around, |outlet| {
-            mqtt::publish(config, mqtt::Dialer::new(&config.broker, blueprint, host), outlet)
+            mqtt::publish(config, dialer(&config.broker, blueprint, host), outlet)
         })?,
         Config::HttpSink(config) => {
             OutletSink::start(0, state, around, |outlet| http_sink::start(config, host, outlet))?
@@ -84,6 +93,9 @@ pub fn sink(blueprint: &Blueprint, state: &[u8], around: &Surroundings) -> anyho
 /// Whether a source or a sink could run on this node. It changes nothing, and dials nobody.
 pub fn check(config: &Config, host: &Host) -> anyhow::Result<()> {
     match config {
+        Config::FileSource(source) if source.pattern().is_some() => {
+            file::Several::open(source, &host.paths, &[])?.next(0, &mut Vec::new()).map(drop)
+        }
         Config::FileSource(source @ FileSource { path, .. }) => {
             file::Lookahead::open(source, &host.paths.resolve(path)?, None, &[], 0).map(drop)
         }

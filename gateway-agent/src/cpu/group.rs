@@ -151,6 +151,8 @@ impl Group {
     }
 
     pub fn limit_memory(&self, bytes: u64) -> anyhow::Result<()> {
+        // Swap would let it go on past its limit, and slow the whole machine. A kernel may have none.
+        let _ = write(&self.path, "memory.swap.max", 0);
         write(&self.path, "memory.max", bytes)
     }
 

@@ -30,13 +30,13 @@ pub struct Base {
 }
 
 /// From the text of `/proc/self/mountinfo` and `/proc/self/cgroup`. A controller is in one
-/// hierarchy only, so where version 1 has `cpu`, version 2 does not.
-fn locate(mountinfo: &str, membership: &str) -> Option<Position> {
-    let has_cpu = |list: &str| list.split(',').any(|name| name == "cpu");
+/// hierarchy only, so where version 1 has it, version 2 does not.
+fn locate(controller: &str, mountinfo: &str, membership: &str) -> Option<Position> {
+    let has_it = |list: &str| list.split(',').any(|name| name == controller);
     let find = |version: Version| {
         let own = membership.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            (if version == Version::V1 { has_cpu(controllers) } else { controllers.is_empty() })
+            (if version == Version::V1 { has_it(controllers) } else { controllers.is_empty() })
                 .then_some(Path::new(path))
         })?;
         mountinfo.lines().find_map(|line| {
@@ -44,7 +44,7 @@ fn locate(mountinfo: &str, membership: &str) -> Option<Position> {
             let (before, after): (Vec<&str>, Vec<&str>) =
                 (before.split(' ').collect(), after.split(' ').collect());
             let wanted = match version {
-                Version::V1 => after[0] == "cgroup" && has_cpu(after.last()?),
+                Version::V1 => after[0] == "cgroup" && has_it(after.last()?),
                 Version::V2 => after[0] == "cgroup2",
             };
             let (root, mount) =
@@ -62,8 +62,17 @@ fn locate(mountinfo: &str, membership: &str) -> Option<Position> {
 /// `process` is an id, or `self`.
 fn position(process: &str) -> anyhow::Result<Position> {
     let read = |path: &str| fs::read_to_string(path).context("this system has no cgroups");
-    locate(&read("/proc/self/mountinfo")?, &read(&format!("/proc/{process}/cgroup"))?)
+    locate("cpu", &read("/proc/self/mountinfo")?, &read(&format!("/proc/{process}/cgroup"))?)
         .context("no cgroup hierarchy with the cpu controller is mounted")
+}
+
+/// The tightest of this process's cgroup and those above it.
+pub fn memory_limit() -> Option<u64> {
+    let [mountinfo, membership] = ["/proc/self/mountinfo", "/proc/self/cgroup"].map(fs::read_to_string);
+    let Position { version, mount, own } = locate("memory", &mountinfo.ok()?, &membership.ok()?)?;
+    let file = if version == Version::V1 { "memory.limit_in_bytes" } else { "memory.max" };
+    let above = own.ancestors().take_while(|directory| directory.starts_with(&mount));
+    above.filter_map(|directory| read(directory, file).ok()?.trim().parse().ok()).min()
 }
 
 /// Of the hierarchy that has the `cpu` controller.
@@ -180,8 +189,9 @@ mod tests {
 
     #[test]
     fn the_hierarchy_with_the_cpu_controller_is_found() {
-        let own =
-            |mounts: &str, membership| locate(mounts, membership).map(|found| (found.version, found.own));
+        let own = |mounts: &str, membership| {
+            locate("cpu", mounts, membership).map(|found| (found.version, found.own))
+        };
         assert_eq!(
             own(V2, "0::/user.slice/a.scope\n"),
             Some((Version::V2, "/sys/fs/cgroup/user.slice/a.scope".into()))

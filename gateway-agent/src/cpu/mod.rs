@@ -10,7 +10,7 @@ use anyhow::Context;
 pub use foreign::{Foreign, process_seconds, tree};
 pub use group::Group;
 use group::Version;
-pub use hierarchy::{Base, mount, of_process};
+pub use hierarchy::{Base, memory_limit, mount, of_process};
 use parking_lot::Mutex;
 use weir_proto::v1 as pb;
 
@@ -86,6 +86,19 @@ impl Enforcer {
             .with_context(|| format!("the agent has no cgroup, since {}", self.note))?
             .0
             .child(name)
+    }
+
+    /// Bounds all workers together, where the cgroup can. The kernel then ends the largest of them, and
+    /// not the agent or its whole pod.
+    pub fn limit_memory(&self, bytes: u64) {
+        let claimed = self.claimed.lock();
+        if let Some(Err(error)) = claimed
+            .as_ref()
+            .filter(|(group, _)| group.has_memory())
+            .map(|(group, _)| group.limit_memory(bytes))
+        {
+            tracing::warn!("the memory of all workers together is not limited: {error:#}");
+        }
     }
 
     /// Removes the groups that the agent made.

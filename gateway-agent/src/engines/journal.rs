@@ -43,7 +43,7 @@ impl<T: Message + Default> Journal<T> {
         let stored = Stored { format_version: FORMAT, record: self.record.encode_to_vec() }.encode_to_vec();
         let write = || {
             if let Some(directory) = path.parent().filter(|directory| !directory.exists()) {
-                std::fs::create_dir_all(directory)?;
+                weir_mesh::private::create_directory(directory)?;
                 sealed::sync(directory)?;
             }
             sealed::write(path, &stored)

@@ -56,6 +56,18 @@ pub fn sum(page: &str, name: &str) -> Option<f64> {
     lines(page, name).map(|line| line.value).reduce(|sum, value| sum + value)
 }
 
+/// Over the series that `labels` selects. A label that the gauge does not have at all selects nothing out.
+fn backlog(page: &str, name: &str, labels: &BTreeMap<String, String>) -> Option<f64> {
+    let all: Vec<Line> = lines(page, name).collect();
+    let known: Vec<_> = labels
+        .iter()
+        .filter(|(key, _)| all.iter().any(|line| line.labels.contains_key(key.as_str())))
+        .collect();
+    let is_wanted =
+        |line: &&Line| known.iter().all(|(key, value)| line.labels.get(key.as_str()) == Some(value));
+    (!all.is_empty()).then(|| all.iter().filter(is_wanted).map(|line| line.value).sum())
+}
+
 /// Cumulative counts by bound in microseconds, in which `+Inf` is the greatest number.
 fn buckets(page: &str, series: &Histogram) -> anyhow::Result<BTreeMap<u64, u64>> {
     let (name, mut buckets) = (format!("{}_bucket", series.histogram), BTreeMap::new());
@@ -129,10 +141,9 @@ pub fn counters(page: &str, series: &Histogram) -> anyhow::Result<pb::TaskCounte
         }
         lower = upper;
     }
-    let backlog = series
-        .backlog
-        .as_ref()
-        .map(|name| sum(page, name).with_context(|| format!("the page has no gauge `{name}`")));
+    let backlog = series.backlog.as_ref().map(|name| {
+        backlog(page, name, &series.labels).with_context(|| format!("the page has no gauge `{name}`"))
+    });
     let (upper_bounds_micros, counts) = slices.into_iter().filter(|(_, count)| *count > 0).unzip();
     Ok(pb::TaskCounters {
         events_in: below,
@@ -213,5 +224,15 @@ wait_seconds_bucket_other{le="+Inf"} 5
                 prop_assert_eq!(read.latencies[0].histogram.as_ref().unwrap().counts.iter().sum::<u64>(), read.events_in);
             }
         }
+    }
+
+    #[test]
+    fn the_backlog_is_only_that_of_the_series_which_the_labels_select() {
+        let labels = [("queue".to_owned(), "a".to_owned())].into();
+        let page = "w{queue=\"a\",pod=\"1\"} 2\nw{queue=\"a\",pod=\"2\"} 3\nw{queue=\"b\"} 900\nplain 7\nother{queue=\"b\"} 9\n";
+        assert_eq!(
+            ["w", "plain", "other", "none"].map(|name| backlog(page, name, &labels)),
+            [Some(5.0), Some(7.0), Some(0.0), None]
+        );
     }
 }

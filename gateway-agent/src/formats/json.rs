@@ -43,7 +43,39 @@ pub(super) fn describe(error: &serde_json::Error) -> String {
 }
 
 pub fn parse(line: &str) -> Result<Record, String> {
-    super::flat_json::parse(line).map_or_else(|| parse_any(line), Ok)
+    super::flat_json::parse(line).map_or_else(|| parse_any(line), Ok).or_else(|reason| {
+        match with_gaps(line) {
+            Cow::Owned(mended) => parse_any(&mended),
+            Cow::Borrowed(_) => Err(reason),
+        }
+    })
+}
+
+/// Whether this is what C, Python or JavaScript prints for a reading that has failed.
+pub(super) fn is_failed_reading(word: &str) -> bool {
+    let word = word.strip_prefix(['-', '+']).unwrap_or(word);
+    ["nan", "NaN", "NAN", "inf", "Inf", "INF", "Infinity"].contains(&word)
+}
+
+/// Puts null for each failed reading, which JSON has no word for.
+pub(super) fn with_gaps(text: &str) -> Cow<'_, str> {
+    replace_bare_words(text, |word| is_failed_reading(word).then(|| "null".to_owned()))
+}
+
+/// Offers `replace` each number and word that stands outside a string.
+pub fn replace_bare_words(text: &str, replace: impl Fn(&str) -> Option<String>) -> Cow<'_, str> {
+    let is_in_word = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
+    let (mut result, mut copied, mut at, mut quoted) = (String::new(), 0, 0, false);
+    while let Some(byte) = text.as_bytes().get(at) {
+        let word = if quoted { 0 } else { text.as_bytes()[at..].iter().take_while(is_in_word).count() };
+        if let Some(new) = text.get(at..at + word).filter(|word| !word.is_empty()).and_then(&replace) {
+            result.extend([&text[copied..at], &new]);
+            copied = at + word;
+        }
+        quoted ^= *byte == b'"';
+        at += if quoted && *byte == b'\\' { 2 } else { word.max(1) };
+    }
+    if copied == 0 { text.into() } else { (result + &text[copied..]).into() }
 }
 
 pub(super) fn parse_any(line: &str) -> Result<Record, String> {

@@ -1,6 +1,8 @@
 //! Reads lines of bounded length, and knows where it stands.
 
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek};
+
+use super::text::Text;
 
 pub const LONGEST_ROW: usize = 1 << 20;
 pub const TOO_LONG: &str = "the row is longer than 1 MiB";
@@ -15,7 +17,9 @@ pub struct Position {
 }
 
 pub struct Lines<R> {
-    reader: BufReader<R>,
+    text: Text<R>,
+    /// How the last line ended.
+    pub ending: &'static [u8],
     pub position: Position,
     /// Reading earns it, and reading ahead in vain costs more, so that no text takes quadratic time.
     credit: i64,
@@ -28,33 +32,25 @@ impl<R: Read + Seek> Lines<R> {
     }
 
     pub fn with_capacity(capacity: usize, source: R) -> io::Result<Lines<R>> {
-        let mut lines = Lines {
-            reader: BufReader::with_capacity(capacity, source),
-            position: Position::default(),
-            credit: MOST_CREDIT,
-        };
-        let unreadable = |cause| Err(io::Error::new(io::ErrorKind::InvalidData, cause));
-        match lines.reader.fill_buf()? {
-            [0xef, 0xbb, 0xbf, ..] => lines.seek(Position { byte: 3, line: 0 })?,
-            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => return unreadable("it is UTF-16; save it as UTF-8"),
-            [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4, ..] => {
-                return unreadable("it is compressed, or a spreadsheet; save it as text");
-            }
-            _ => {}
-        }
-        Ok(lines)
+        let (text, byte) = Text::new(capacity, source)?;
+        Ok(Lines { text, ending: b"", position: Position { byte, line: 0 }, credit: MOST_CREDIT })
+    }
+
+    /// Some of what comes next.
+    pub fn peek(&mut self) -> io::Result<&[u8]> {
+        self.text.available()
     }
 
     pub fn source(&self) -> &R {
-        self.reader.get_ref()
+        self.text.source.get_ref()
     }
 
     pub fn source_mut(&mut self) -> &mut R {
-        self.reader.get_mut()
+        self.text.source.get_mut()
     }
 
     pub fn seek(&mut self, position: Position) -> io::Result<()> {
-        self.reader.seek(SeekFrom::Start(position.byte))?;
+        self.text.seek(position.byte)?;
         self.position = position;
         Ok(())
     }
@@ -71,18 +67,21 @@ impl<R: Read + Seek> Lines<R> {
     }
 
     /// Appends the next line and a `\n`, however the line ended. False at the end of the file.
-    /// Of a row longer than [`LONGEST_ROW`], only enough to tell so is kept.
+    /// Of a row longer than [`LONGEST_ROW`], only enough to tell so is kept. NULs around a line are
+    /// padding, from a C string or from a power cut, and are left out.
     pub fn read(&mut self, row: &mut Vec<u8>) -> io::Result<bool> {
-        let start = self.position.byte;
+        let (start, before) = (self.position.byte, row.len());
         loop {
-            let available = self.reader.fill_buf()?;
+            let available = self.text.available()?;
             let end = memchr::memchr2(b'\n', b'\r', available);
             let text = &available[..end.unwrap_or(available.len())];
-            row.extend_from_slice(&text[..text.len().min((LONGEST_ROW + 1).saturating_sub(row.len()))]);
-            let (taken, by_return) =
-                (text.len() + usize::from(end.is_some()), end.is_some_and(|end| available[end] == b'\r'));
+            let kept = &text[text.iter().take_while(|byte| **byte == 0 && row.len() == before).count()..];
+            row.extend_from_slice(&kept[..kept.len().min((LONGEST_ROW + 1).saturating_sub(row.len()))]);
+            let taken = text.len() + usize::from(end.is_some());
+            self.ending = if end.is_some_and(|end| available[end] == b'\r') { b"\r" } else { b"\n" };
             self.consume(taken);
-            if by_return && self.reader.fill_buf()?.first() == Some(&b'\n') {
+            if self.ending == b"\r" && self.text.available()?.first() == Some(&b'\n') {
+                self.ending = b"\r\n";
                 self.consume(1);
             }
             if end.is_some() || taken == 0 {
@@ -91,15 +90,50 @@ impl<R: Read + Seek> Lines<R> {
         }
         let found = self.position.byte > start;
         if found {
+            while (before + 1..=LONGEST_ROW).contains(&row.len()) && row.pop_if(|byte| *byte == 0).is_some() {
+            }
             row.push(b'\n');
             self.position.line += 1;
         }
         Ok(found)
     }
 
+    /// Like [`Lines::read`], for the next item of a JSON list, or the next of several indented objects.
+    pub fn read_item(&mut self, row: &mut Vec<u8>) -> io::Result<bool> {
+        let (mut depth, mut quoted, mut escaped, mut is_whole) = (0u64, false, false, false);
+        while !is_whole {
+            let mut taken = 0;
+            for &byte in self.text.available()? {
+                taken += 1;
+                self.position.line += u64::from(byte == b'\n');
+                let is_between = depth == 0 && !quoted && b"[],\0 \t\r\n".contains(&byte);
+                if !is_between && row.len() <= LONGEST_ROW {
+                    row.push(byte);
+                }
+                match (quoted, byte) {
+                    _ if is_between => is_whole = !row.is_empty(),
+                    // No string spans lines, so a quote that is missing costs only its own item.
+                    (true, b'\n') => quoted = false,
+                    (_, b'"') if !escaped => quoted = !quoted,
+                    (false, b'{' | b'[') => depth += 1,
+                    (false, b'}' | b']') => (depth, is_whole) = (depth.saturating_sub(1), depth <= 1),
+                    _ => {}
+                }
+                escaped = quoted && !escaped && byte == b'\\';
+                if is_whole {
+                    break;
+                }
+            }
+            self.consume(taken);
+            is_whole |= taken == 0;
+        }
+        row.extend((!row.is_empty()).then_some(b'\n'));
+        Ok(!row.is_empty())
+    }
+
     fn consume(&mut self, bytes: usize) {
-        self.reader.consume(bytes);
-        self.position.byte += bytes as u64;
+        let bytes = self.text.consume(bytes);
+        self.position.byte += bytes;
         self.credit = MOST_CREDIT.min(self.credit + bytes as i64);
     }
 }

@@ -8,6 +8,8 @@ pub mod lines;
 pub mod message;
 pub mod rows;
 pub mod senml;
+mod text;
+pub mod time;
 pub mod trace;
 
 /// A row that cannot be used.

@@ -19,17 +19,42 @@ pub struct Rows<R> {
     senml: senml::Options,
     table: Option<Table>,
     buffer: Vec<u8>,
+    numbers: csv::Numbers,
+    /// Its JSON is a list, or is indented, so lines do not divide it.
+    has_items: bool,
 }
 
 impl<R: Read + Seek> Rows<R> {
-    /// Stands at the first row. `now_millis` is what relative times count from, if that is known.
-    pub fn new(mut lines: Lines<R>, decoding: &Decoding, now_millis: Option<i64>) -> io::Result<Rows<R>> {
-        let Decoding { format, columns, text, units, .. } = decoding;
-        let table = (*format == Format::Csv)
-            .then(|| Table::open(&mut lines, columns)?.keeping_text(text))
-            .transpose()?;
-        let senml = senml::Options { units: *units, now_millis };
-        Ok(Rows { lines, format: *format, senml, table, buffer: Vec::new() })
+    /// Stands at the first row.
+    pub fn of_file(mut lines: Lines<R>, decoding: &Decoding) -> io::Result<Rows<R>> {
+        let table = (decoding.format == Format::Csv).then(|| Table::of_file(&mut lines, decoding));
+        Rows::new(lines, decoding, table.transpose()?, None)
+    }
+
+    /// `now_millis` is what relative times count from, if that is known.
+    pub fn new(
+        mut lines: Lines<R>,
+        decoding: &Decoding,
+        table: Option<Table>,
+        now_millis: Option<i64>,
+    ) -> io::Result<Rows<R>> {
+        let has_items = decoding.format == Format::Jsonl
+            && match lines.peek()?.trim_ascii_start() {
+                [b'[', rest @ ..] => matches!(rest.trim_ascii_start(), [] | [b'{' | b']', ..]),
+                [b'{', rest @ ..] => {
+                    matches!(rest.iter().find(|byte| **byte != b' '), Some(b'\r' | b'\n'))
+                        && rest.trim_ascii_start().starts_with(b"\"")
+                }
+                _ => false,
+            };
+        let (senml, numbers) =
+            (senml::Options { units: decoding.units, now_millis }, decoding.decimal.into());
+        Ok(Rows { lines, format: decoding.format, senml, table, buffer: Vec::new(), numbers, has_items })
+    }
+
+    /// Whether it is CSV with numbers below its header, which shows that this is one.
+    pub fn has_numbers(&self) -> bool {
+        self.table.as_ref().is_some_and(|table| table.has_numbers)
     }
 
     /// Empty unless it is CSV.
@@ -45,7 +70,8 @@ impl<R: Read + Seek> Rows<R> {
             return Ok(row.map(|row| row.map(|record| out.extend(record)).map_err(bad)));
         }
         self.buffer.clear();
-        if !self.lines.read(&mut self.buffer)? {
+        let read = if self.has_items { Lines::read_item } else { Lines::read };
+        if !read(&mut self.lines, &mut self.buffer)? {
             return Ok(None);
         }
         if self.format == Format::Senml && self.read_open_pack(out)? {
@@ -63,7 +89,9 @@ impl<R: Read + Seek> Rows<R> {
             _ if line.trim().is_empty() => {}
             Format::Senml => senml::parse(line, self.senml, out)?,
             Format::Jsonl => out.push(json::parse(line)?),
-            Format::Value => out.push([("value", csv::lone_value(line))].into_iter().collect()),
+            Format::Value => out.push(
+                [("value", csv::Column::Unknown.read(line.trim(), self.numbers)?)].into_iter().collect(),
+            ),
             Format::Lines | Format::Csv => out.push([("line", Value::Text(line))].into_iter().collect()),
         }
         Ok(())

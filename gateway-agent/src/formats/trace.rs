@@ -23,7 +23,7 @@ pub fn read_as(name: &str, path: &Path) -> anyhow::Result<Trace> {
     let read = || {
         ensure!(path.metadata()?.is_file(), "it is not a regular file");
         let mut lines = Lines::new(File::open(path)?)?;
-        let (mut table, mut points) = (Table::open(&mut lines, &[])?, Vec::new());
+        let (mut table, mut points) = (Table::of_file(&mut lines, &Default::default())?, Vec::new());
         let mut in_seconds = false;
         while let Some(row) = table.next(&mut lines)? {
             let at = || format!("line {}", lines.position.line);
@@ -74,14 +74,7 @@ fn seconds(time: Value) -> Option<f64> {
     let Value::Text(text) = time else {
         return time.number().map(|number| if number >= LEAST_EPOCH_MILLIS { number / 1e3 } else { number });
     };
-    seconds_of_date(text)
-}
-
-/// A date and time without an offset is in UTC.
-pub fn seconds_of_date(text: &str) -> Option<f64> {
-    let text = text.trim_end_matches(" UTC").replace('/', "-");
-    let without_offset = |_| jiff::tz::Offset::UTC.to_timestamp(text.parse()?);
-    Some(text.parse::<jiff::Timestamp>().or_else(without_offset).ok()?.as_duration().as_secs_f64())
+    Some(super::time::parse(text, None, &jiff::tz::TimeZone::UTC)?[0].as_duration().as_secs_f64())
 }
 
 #[cfg(test)]

@@ -46,13 +46,27 @@ pub struct Condition {
     /// What it is waiting for. Empty when all is well.
     pub trouble: String,
     pub address: String,
+    /// What is amiss, though it works.
+    pub warning: String,
+    /// Of a program: it has nothing to save.
+    pub stateless: bool,
 }
 
 pub struct Input<'a> {
     pub record: &'a Record,
     pub sender: &'a str,
-    /// On the operator's own clock, which stands still while it moves or is stopped.
+    /// On the operator's own clock, which stands still while it moves or is stopped, and unless it
+    /// watches each input by itself, during an outage of any.
     pub time: Nanos,
+}
+
+/// A reading of a clock that runs only while an input is known to be live and caught up.
+#[derive(Clone, Copy, Debug)]
+pub struct LiveTime {
+    /// Silence is measured up to here.
+    pub vouched: Nanos,
+    /// It is measured from here for an event that comes now, since the last moments have yet to be vouched for.
+    pub now: Nanos,
 }
 
 /// An operator that takes input.
@@ -78,6 +92,14 @@ pub trait Operator: Send {
     fn is_drained(&self) -> bool {
         true
     }
+
+    /// Whether it judges silence for each input apart. It then gets [`Operator::on_clocks`] before each turn.
+    fn watches_each_input(&self) -> bool {
+        false
+    }
+
+    /// By sender.
+    fn on_clocks(&mut self, _: &mut dyn Iterator<Item = (&str, LiveTime)>) {}
 
     /// On its own clock.
     fn next_timer(&self) -> Option<Nanos> {
@@ -136,6 +158,17 @@ pub trait Source: Send {
 
     /// Those that are due and unread.
     fn overdue_rows(&self, now: Nanos) -> u64;
+
+    /// It has given all that there was up to this moment. `None` while it has a backlog or is cut off.
+    fn caught_up_until(&self, now: Nanos) -> Option<Nanos>;
+
+    /// Has it make sure that it is not cut off, if that takes asking.
+    fn probe(&self) {}
+
+    /// Once for each time that input has gone: how many events, if that is known, and why.
+    fn take_loss(&mut self) -> Option<(u64, String)> {
+        None
+    }
 
     fn finished(&self) -> bool {
         false

@@ -21,6 +21,8 @@ pub struct Cause {
     pub offset: u64,
     pub born: Nanos,
     pub priority: Rank,
+    /// Tells apart the streams that were merged on its way, or is 0.
+    pub branch: u32,
 }
 
 pub enum Made {
@@ -54,18 +56,20 @@ pub struct Taken {
     priority: u32,
     #[prost(uint64, tag = "5")]
     age_nanos: u64,
+    #[prost(fixed32, tag = "6")]
+    branch: u32,
 }
 
 impl Taken {
     pub fn new(record: &Record, cause: Cause) -> Taken {
-        let (Cause { origin, offset, .. }, age_nanos) = (cause, clock::age(cause.born, clock::now()));
-        Taken { record: record.0.clone(), origin, offset, priority: cause.priority as u32, age_nanos }
+        let (Cause { origin, offset, branch, .. }, age_nanos) = (cause, clock::age(cause.born, clock::now()));
+        Taken { record: record.0.clone(), origin, offset, priority: cause.priority as u32, age_nanos, branch }
     }
 
     pub fn into_parts(self) -> (Record, Cause) {
-        let Taken { record, origin, offset, priority, age_nanos } = self;
+        let Taken { record, origin, offset, priority, age_nanos, branch } = self;
         let born = clock::birth(age_nanos, clock::now());
-        (Record(record), Cause { origin, offset, born, priority: stored_rank(priority) })
+        (Record(record), Cause { origin, offset, born, priority: stored_rank(priority), branch })
     }
 }
 
@@ -82,7 +86,11 @@ impl Cause {
 
 impl Default for Out {
     fn default() -> Out {
-        Out { items: Vec::new(), cause: Cause { origin: 0, offset: 0, born: 0, priority: MEDIUM }, index: 0 }
+        Out {
+            items: Vec::new(),
+            cause: Cause { origin: 0, offset: 0, born: 0, priority: MEDIUM, branch: 0 },
+            index: 0,
+        }
     }
 }
 
@@ -92,8 +100,13 @@ impl Out {
         (self.cause, self.index) = (cause, 0);
     }
 
-    fn add(&mut self, made: Made, priority: Rank) {
-        self.items.push(Item { cause: Cause { priority, ..self.cause }, index: self.index, made });
+    /// What follows comes from a timer's giving up on the event with this id, and has the same ids in any run.
+    pub fn given_up_on(&mut self, (origin, offset): (u64, u64)) {
+        self.caused_by(Cause { origin: !origin, offset, ..self.cause });
+    }
+
+    fn add(&mut self, made: Made, cause: Cause) {
+        self.items.push(Item { cause, index: self.index, made });
         self.index += 1;
     }
 
@@ -102,24 +115,24 @@ impl Out {
     }
 
     pub fn push_to(&mut self, port: Port, record: Record) {
-        self.add(Made::Record(port, record), self.cause.priority);
+        self.add(Made::Record(port, record), self.cause);
     }
 
     /// For what is made of several records, and is as urgent as the most urgent of them.
     pub fn push_as(&mut self, priority: Rank, record: Record) {
-        self.add(Made::Record(MAIN, record), priority);
+        self.add(Made::Record(MAIN, record), Cause { priority, branch: 0, ..self.cause });
     }
 
     /// For what must have the same id whichever event or timer sets it off.
     pub fn push_with_id(&mut self, (origin, offset): (u64, u64), priority: Rank, record: Record) {
         self.items.push(Item {
-            cause: Cause { origin, offset, priority, ..self.cause },
+            cause: Cause { origin, offset, priority, branch: 0, ..self.cause },
             index: 0,
             made: Made::Record(MAIN, record),
         });
     }
 
     pub fn reject(&mut self, reason: String, record: Record) {
-        self.add(Made::Rejection(reason, record), self.cause.priority);
+        self.add(Made::Rejection(reason, record), self.cause);
     }
 }

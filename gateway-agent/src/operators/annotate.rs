@@ -36,7 +36,8 @@ impl Annotate {
         let text = match &config.key_separator {
             None => std::fs::read(path)?,
             Some(separator) => {
-                let text = std::fs::read_to_string(path)?;
+                let bytes = std::fs::read(path)?;
+                let text = weir_model::text::decode(&bytes).map_err(|_| anyhow!("it is not UTF-8"))?;
                 text.split_inclusive('\n')
                     .map(|line| line.replacen(separator, ",", 1))
                     .collect::<String>()
@@ -48,7 +49,7 @@ impl Annotate {
             text: [&config.decoding.text[..], std::slice::from_ref(&config.table_key)].concat(),
             ..config.decoding.clone()
         };
-        let (mut table, mut records) = (Message::new(text.into(), &decoding, None), Vec::new());
+        let (mut table, mut records) = (Message::of_file(text.into(), &decoding), Vec::new());
         let mut annotate = Annotate {
             config: config.clone(),
             rows: HashMap::default(),

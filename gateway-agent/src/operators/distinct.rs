@@ -44,7 +44,7 @@ impl Step for DistinctCount {
 
     /// Sketches are stored, so the hash never changes.
     fn read(&self, record: &Record) -> Result<Option<u64>, String> {
-        let value = record.require(&self.series.field)?;
+        let value = record.get(&self.series.field).unwrap_or(Value::Null);
         Ok((value != Value::Null).then(|| xxh3_64(value.key().as_bytes())))
     }
 

@@ -4,7 +4,10 @@ use prost::Message;
 use smallvec::SmallVec;
 use weir_model::catalog::Interpolate;
 
-use super::{keyed::bounded_reading, per_key::Step};
+use super::{
+    keyed::{Keyed, bounded_reading},
+    per_key::Step,
+};
 use crate::record::{Record, Value};
 
 #[derive(Message)]
@@ -19,20 +22,26 @@ fn mean(history: &[f64]) -> Option<f64> {
     (!known.is_empty()).then(|| known.iter().sum::<f64>() / known.len() as f64)
 }
 
+/// Each field keeps as much of its history as still fits.
+pub fn carry_over(old: &Interpolate, new: &Interpolate, state: &[u8]) -> Option<anyhow::Result<Vec<u8>>> {
+    let rearrange = |histories: &mut Histories| {
+        let before = std::mem::take(&mut histories.readings);
+        for field in &new.fields {
+            let known = old.fields.iter().zip(before.chunks(old.history)).find(|(name, _)| *name == field);
+            let known =
+                known.map_or(&[][..], |(_, history)| &history[history.len().saturating_sub(new.history)..]);
+            histories.readings.extend(std::iter::repeat_n(&f64::NAN, new.history - known.len()).chain(known));
+        }
+    };
+    ((&old.fields, old.history) != (&new.fields, new.history)).then(|| Keyed::rewrite(state, rearrange))
+}
+
 impl Step for Interpolate {
     type State = Histories;
     type Reading = SmallVec<[Option<f64>; 4]>;
 
     fn read(&self, record: &Record) -> Result<Self::Reading, String> {
-        let mut readings = SmallVec::new();
-        for field in &self.fields {
-            // A field that is left out is a gap too.
-            readings.push(
-                bounded_reading(record, field)
-                    .or_else(|why| record.raw(field).map_or(Ok(None), |_| Err(why)))?,
-            );
-        }
-        Ok(readings)
+        self.fields.iter().map(|field| bounded_reading(record, field)).collect()
     }
 
     fn step(&self, histories: &mut Histories, readings: Self::Reading, record: &Record) -> Option<Record> {

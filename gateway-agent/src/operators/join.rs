@@ -3,11 +3,12 @@
 use bytes::Bytes;
 use prost::Message;
 use weir_model::{catalog, priority::Rank};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::keyed::{Keyed, write_key};
 use crate::{
     clock::{self, Nanos},
-    logic::{Input, Operator, Out, stored_rank},
+    logic::{Cause, Input, Operator, Out, stored_rank},
     record::Record,
 };
 
@@ -19,6 +20,11 @@ struct Held {
     priority: u32,
     #[prost(int64, tag = "3")]
     since: Nanos,
+    /// Its event's id.
+    #[prost(fixed64, tag = "4")]
+    origin: u64,
+    #[prost(uint64, tag = "5")]
+    offset: u64,
 }
 
 #[derive(Message)]
@@ -110,7 +116,8 @@ impl Join {
 impl Operator for Join {
     fn process(&mut self, &Input { record, sender, time }: &Input, out: &mut Out) -> Result<(), String> {
         write_key(&self.config.key, record, &mut self.key)?;
-        let held = Held { record: record.detached(), priority: out.cause.priority as u32, since: time };
+        let Cause { origin, offset, priority, .. } = out.cause;
+        let held = Held { record: record.detached(), priority: priority as u32, since: time, origin, offset };
         if self.config.latest.iter().any(|latest| latest == sender) {
             *self.latest.touch(&self.key, time)?.of(sender) = vec![held];
             return Ok(());
@@ -143,6 +150,9 @@ impl Operator for Join {
         let Some((key, mut sides)) = self.waiting.take_silent(time) else { return };
         let expired = time - clock::nanos(self.config.patience.within_seconds);
         while sides.oldest().is_some_and(|since| since <= expired) {
+            let firsts = sides.sides.iter().filter_map(|side| side.records.first());
+            let id = firsts.map(|held| (xxh3_64_with_seed(&held.record, held.origin), held.offset)).min();
+            out.given_up_on(id.unwrap_or_default());
             let absent = self.partners.iter().find(|partner| sides.first(partner).is_none());
             let reason =
                 format!("nothing with its key came from `{}` in time", absent.map_or("", String::as_str));

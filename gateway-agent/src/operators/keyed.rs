@@ -132,6 +132,23 @@ impl<T: Message + Default> Keyed<T> {
         self.entries.values().map(|(value, _)| value)
     }
 
+    pub fn entries(&self) -> impl Iterator<Item = (&Vec<u8>, &T)> {
+        self.entries.iter().map(|(key, (value, _))| (key, value))
+    }
+
+    /// It leaves the key's timer as it is.
+    pub fn get_mut(&mut self, key: &[u8]) -> Option<&mut T> {
+        self.entries.get_mut(key).map(|(value, _)| value)
+    }
+
+    /// The stored form, with a change to each key's value.
+    pub fn rewrite(state: &[u8], change: impl Fn(&mut T)) -> anyhow::Result<Vec<u8>> {
+        let mut all = Keyed::new(u64::MAX, None);
+        all.restore(state)?;
+        all.entries.values_mut().for_each(|(value, _)| change(value));
+        Ok(all.state())
+    }
+
     pub fn state(&self) -> Vec<u8> {
         let (mut state, mut stored) = (Vec::with_capacity(self.state_bytes() as usize), Stored::default());
         for (key, (value, touched_at)) in &self.entries {

@@ -54,5 +54,25 @@ pub fn build(blueprint: &Blueprint, around: &Surroundings) -> anyhow::Result<Box
     })
 }
 
+/// What state that was built under `old` is under `new`, if it is not the same.
+pub fn carry_over(old: &Config, new: &Config, state: &[u8]) -> Option<Vec<u8>> {
+    let carried = match (old, new) {
+        _ if !new.continues(old) => return Some(Vec::new()),
+        (Config::CountWindow(old), Config::CountWindow(new)) => {
+            window::carry_over(&old.window, &new.window, state)?
+        }
+        (Config::TimeWindow(old), Config::TimeWindow(new)) => {
+            window::carry_over(&old.window, &new.window, state)?
+        }
+        (Config::WindowAverage(old), Config::WindowAverage(new)) => {
+            window_average::carry_over(old, new, state)?
+        }
+        (Config::Interpolate(old), Config::Interpolate(new)) => interpolate::carry_over(old, new, state)?,
+        _ => return None,
+    };
+    // State that cannot be read is left as it is, for the operator to report.
+    carried.ok()
+}
+
 #[cfg(test)]
 mod tests;

@@ -5,6 +5,7 @@ use prost::Message;
 use serde_json::value::RawValue;
 use smallvec::SmallVec;
 use weir_model::catalog::{Patience, Split};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::keyed::{Keyed, state_is_in};
 use crate::{
@@ -177,14 +178,12 @@ impl Operator for Rejoin {
     }
 
     fn on_timer(&mut self, time: Nanos, out: &mut Out) {
-        match self.waiting.take_silent(time) {
-            Some((_, gathered)) if self.emit_incomplete => {
-                out.push_as(stored_rank(gathered.priority), gathered.merge())
-            }
-            Some((_, gathered)) => {
-                out.reject("its other parts did not come in time".to_owned(), gathered.merge())
-            }
-            None => {}
+        let Some((id, gathered)) = self.waiting.take_silent(time) else { return };
+        let parts = gathered.parts.iter().fold(0, |all, part| all ^ xxh3_64(part));
+        out.given_up_on((xxh3_64(&id) ^ parts, gathered.parts.len() as u64));
+        match self.emit_incomplete {
+            true => out.push_as(stored_rank(gathered.priority), gathered.merge()),
+            false => out.reject("its other parts did not come in time".to_owned(), gathered.merge()),
         }
     }
 

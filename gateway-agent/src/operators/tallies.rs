@@ -68,6 +68,13 @@ impl Tallies {
         }
     }
 
+    /// The same keys, with `change` making each one's new sums from its old ones.
+    pub fn with_sums(mut self, sums_per_key: usize, change: impl Fn(&[f64]) -> Vec<f64>) -> Tallies {
+        self.columns.sums = self.columns.sums.chunks(self.sums_per_key.max(1)).flat_map(change).collect();
+        Tallies { sums_per_key, ..self }
+    }
+
+    /// A key that was stored with fewer sums gets zeros for the rest.
     pub fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
         let mut rest = state;
         while let [first, after @ ..] = rest
@@ -79,7 +86,13 @@ impl Tallies {
             rest = rest.get(length as usize..).ok_or_else(|| anyhow::anyhow!("a key is cut short"))?;
         }
         (self.keys, self.columns) = (state[..state.len() - rest.len()].to_vec(), Columns::decode(rest)?);
-        let (Columns { counts, sums, priorities }, rows) = (&self.columns, self.places.len());
+        let (Columns { counts, sums, priorities }, rows) = (&mut self.columns, self.places.len());
+        if let Some(stored) =
+            sums.len().checked_div(rows).filter(|stored| (1..self.sums_per_key).contains(stored))
+        {
+            let zeros = vec![0.0; self.sums_per_key - stored];
+            *sums = sums.chunks(stored).flat_map(|own| own.iter().chain(&zeros)).copied().collect();
+        }
         let fits = [counts.len(), priorities.len()] == [rows; 2] && sums.len() == rows * self.sums_per_key;
         anyhow::ensure!(fits, "its columns differ in length");
         self.in_use = counts.iter().filter(|count| **count > 0).count() as u64;

@@ -91,9 +91,9 @@ impl Record {
         self.require(name)?.number().ok_or_else(|| format!("the field `{name}` is not a number"))
     }
 
-    /// Null is a gap, and anything else that is not a number an error.
+    /// Null and a missing field are gaps, and anything else that is not a number an error.
     pub fn reading(&self, name: &str) -> Result<Option<f64>, String> {
-        self.require(name)?.reading(name)
+        self.get(name).map_or(Ok(None), |value| value.reading(name))
     }
 
     /// A copy in which these fields replace those of the same name, or come last.

@@ -3,10 +3,14 @@
 use std::fs::File;
 
 use bytes::Bytes;
+use weir_model::catalog::Config;
+
+use super::plan::Plan;
 
 use crate::{
     clock::{Nanos, SECOND},
     logic::{Blueprint, Logic, Out, Surroundings},
+    operators::carry_over,
 };
 
 const FIRST_RETRY: Nanos = SECOND;
@@ -22,6 +26,8 @@ pub struct Engine {
     retry_delay: Nanos,
     /// The state that a move brought, until it changes. Encoding it again for a checkpoint would add to the pause.
     pub as_arrived: Option<Bytes>,
+    /// While an update is on trial that has changed its state: the settings and the state from before.
+    pub before: Option<(Config, Vec<u8>)>,
 }
 
 impl Engine {
@@ -33,6 +39,7 @@ impl Engine {
             failure: None,
             retry_delay: FIRST_RETRY,
             as_arrived: None,
+            before: None,
         };
         engine.build(now);
         engine
@@ -51,14 +58,32 @@ impl Engine {
         self.logic = Err(state.to_vec());
     }
 
-    /// State carries over where it means the same.
-    pub fn reconfigure(&mut self, blueprint: &Blueprint, now: Nanos) {
-        if *blueprint != self.blueprint {
+    /// For state that was built under `old`. It keeps what it can, and during a trial the original too.
+    pub fn carrying_over(
+        plan: &Plan,
+        (old, state): (Config, Vec<u8>),
+        around: Surroundings,
+        now: Nanos,
+    ) -> Engine {
+        let new = |state| Engine::new(plan.blueprint.clone(), state, around, now);
+        match carry_over(&old, &plan.blueprint.config, &state) {
+            Some(carried) => Engine { before: plan.is_held.then_some((old, state)), ..new(carried) },
+            None => new(state),
+        }
+    }
+
+    pub fn reconfigure(&mut self, plan: &Plan, now: Nanos) {
+        if plan.blueprint != self.blueprint {
             // The old logic goes first: it may hold a port that the new one needs.
             self.close(now);
-            let state =
-                if blueprint.config.continues(&self.blueprint.config) { self.state(now) } else { Vec::new() };
-            *self = Engine::new(blueprint.clone(), state, self.around.clone(), now);
+            let old = self.before.take().unwrap_or_else(|| (self.blueprint.config.clone(), self.state(now)));
+            *self = Engine::carrying_over(plan, old, self.around.clone(), now);
+        }
+        self.before.take_if(|_| !plan.is_held);
+        if plan.is_parked {
+            self.close(now);
+        } else if self.failure.is_none() {
+            self.build(now);
         }
     }
 

@@ -16,12 +16,14 @@ pub struct Event {
     /// When the event that triggered it was due at its source, on this machine's clock.
     pub born: Nanos,
     pub priority: Rank,
+    pub branch: u32,
     pub record: Record,
 }
 
 impl Event {
     pub fn cause(&self) -> Cause {
-        Cause { origin: self.origin, offset: self.offset, born: self.born, priority: self.priority }
+        let Event { origin, offset, born, priority, branch, .. } = *self;
+        Cause { origin, offset, born, priority, branch }
     }
 
     /// What it takes of a buffer: its record, and about what the rest needs in memory.
@@ -43,6 +45,7 @@ impl Event {
             // The default takes no bytes.
             priority: if self.priority == MEDIUM { 0 } else { PRIORITIES[self.priority].into() },
             output: String::new(),
+            branch: self.branch,
         }
     }
 
@@ -55,6 +58,7 @@ impl Event {
             offset: message.offset,
             born,
             priority,
+            branch: message.branch,
             record: Record(message.record),
         }
     }

@@ -7,10 +7,11 @@ use weir_proto::v1::{self as pb, frame::Body};
 
 use super::{
     event::Event,
+    liveness::{LiveClock, Stretch, longest_gap},
     plan::{Neighbour, Staleness},
     repeats::Repeats,
 };
-use crate::clock::{MILLISECOND, Nanos};
+use crate::clock::{self, MILLISECOND, Nanos};
 
 /// Credit for a trickle of events waits this long, so that one message answers many.
 const CREDIT_DELAY: Nanos = 100 * MILLISECOND;
@@ -18,6 +19,9 @@ const CREDIT_DELAY: Nanos = 100 * MILLISECOND;
 const MOST_QUEUED_BYTES: u64 = 48 << 20;
 /// An operator that only waits for its next CPU quota or two is not behind.
 const LONGEST_LULL: Nanos = 200 * MILLISECOND;
+
+/// Of the reports that wait behind events.
+const MOST_REPORTS: usize = 16;
 
 pub struct Inbox {
     pub sender: Neighbour,
@@ -35,6 +39,12 @@ pub struct Inbox {
     untold_bytes: u64,
     credit_at: Option<Nanos>,
     rewind: bool,
+    pub clock: LiveClock,
+    /// What the sender has vouched for: behind the events that are handled, and behind those that are not.
+    vouched: Option<Stretch>,
+    reports: VecDeque<(Vec<u64>, Stretch)>,
+    /// How often it wants such reports, and when to say so again if none comes.
+    wanted: Option<(Nanos, Nanos)>,
 }
 
 #[derive(Default)]
@@ -138,6 +148,10 @@ impl Inbox {
             untold_bytes: 0,
             credit_at: Some(Nanos::MIN),
             rewind: false,
+            clock: LiveClock::new(snapshot.live_nanos, cut_at),
+            vouched: None,
+            reports: VecDeque::new(),
+            wanted: None,
         }
     }
 
@@ -152,7 +166,13 @@ impl Inbox {
 
     pub fn snapshot(&self, now: Nanos) -> pb::StreamSnapshot {
         let lanes = self.lanes.iter().map(|lane| lane.snapshot(now)).collect();
-        pb::StreamSnapshot { series: self.series, run: self.run, unconfirmed: false, lanes }
+        pb::StreamSnapshot {
+            series: self.series,
+            run: self.run,
+            unconfirmed: false,
+            lanes,
+            live_nanos: self.clock.vouched as u64,
+        }
     }
 
     pub fn mark(&self) -> Mark {
@@ -219,8 +239,47 @@ impl Inbox {
             lane.repeats.keep_last(lane.received.saturating_sub(lane.settled));
             missing |= lane.received < position.sent;
         }
+        if (self.series, self.run) != (sync.series, sync.run) {
+            self.reports.clear();
+        }
         (self.series, self.run) = (sync.series, sync.run);
         self.announce(missing);
+    }
+
+    pub fn on_progress(&mut self, progress: pb::Progress, sent_at: Nanos) {
+        let is_current = (progress.series, progress.run) == (self.series, self.run);
+        let Some((interval, ask_at)) = self.wanted.as_mut().filter(|_| is_current) else {
+            return self.announce(false);
+        };
+        *ask_at = sent_at + longest_gap(*interval) / 2;
+        let [since, until] =
+            [progress.since_nanos, progress.until_nanos].map(|age| clock::birth(age, sent_at));
+        self.reports.truncate(MOST_REPORTS - 1);
+        self.reports.push_back((progress.ends, Stretch { since, until }));
+    }
+
+    /// Asks the sender for reports at that interval, or for none.
+    pub fn want_progress(&mut self, interval: Option<Nanos>, now: Nanos) {
+        if self.wanted.map(|(interval, _)| interval) != interval
+            || self.wanted.is_some_and(|(_, ask_at)| ask_at <= now)
+        {
+            self.wanted = interval.map(|interval| (interval, now + longest_gap(interval) / 2));
+            self.announce(false);
+        }
+    }
+
+    /// The last stretch whose events have all been taken out.
+    pub fn vouched(&mut self) -> Option<Stretch> {
+        let has_passed = |(ends, _): &mut (Vec<u64>, Stretch)| {
+            self.lanes
+                .iter()
+                .zip(ends)
+                .all(|(lane, end)| lane.received.saturating_sub(lane.queue.len() as u64) >= *end)
+        };
+        while let Some((_, stretch)) = self.reports.pop_front_if(has_passed) {
+            self.vouched = Some(stretch);
+        }
+        self.vouched
     }
 
     /// Sends credit at the next chance. With `rewind`, it asks again for all that it lacks.
@@ -290,11 +349,12 @@ impl Inbox {
             run_is_safe: self.safe_run == Some((self.series, self.run)),
             lanes: self.lanes.iter().map(position).collect(),
             rewind: std::mem::take(&mut self.rewind),
+            progress_interval_nanos: self.wanted.map_or(0, |(interval, _)| interval as u64),
         }))
     }
 
     pub fn wake_at(&self) -> Option<Nanos> {
-        self.credit_at
+        self.credit_at.into_iter().chain(self.wanted.map(|(_, ask_at)| ask_at)).min()
     }
 }
 

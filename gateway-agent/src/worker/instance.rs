@@ -8,20 +8,24 @@ use std::{
 
 use weir_model::{
     catalog::Role,
-    priority::{HIGH, RANKS},
+    priority::{HIGH, NAMES, RANKS, Ration},
     template::split_far_name,
 };
 use weir_proto::v1::{self as pb, frame::Body};
 
 use super::{
     engine::Engine,
+    health::{self, Health},
     inbox::{self, Inbox},
+    liveness::Stretch,
     meter::Activity,
     outbox::{self, Outbox},
     outputs::Outputs,
     plan::{Duty, Neighbour, Plan},
     slice::{Allowance, Inputs, Slice},
     spool::{self, Spool},
+    suspects::Suspects,
+    timekeeper::Timekeeper,
 };
 use crate::{
     clock::{MILLISECOND, Nanos},
@@ -38,9 +42,9 @@ pub struct Instance {
     inputs: Inputs,
     outputs: Outputs,
     totals: pb::OperatorTotals,
-    /// Its own clock: how long it had run at its last pause, and since when it runs again.
-    ran: Nanos,
-    running_since: Option<Nanos>,
+    timekeeper: Timekeeper,
+    health: Health,
+    suspects: Option<Suspects>,
     /// When a source was meant to read its last rows, so that one late turn does not put off the next.
     read_at: Nanos,
     spools: Arc<Path>,
@@ -53,18 +57,38 @@ pub struct Marks {
     outputs: BTreeMap<String, outbox::Mark>,
 }
 
+fn note_loss(operator: &str, totals: &mut pb::OperatorTotals, events: u64, reason: &str) {
+    tracing::error!(operator, events, "events may have been lost: {reason}");
+    totals.lost = totals.lost.saturating_add(events);
+    health::note(totals, pb::FaultKind::Lost, events, reason);
+}
+
+fn note_shed(totals: &mut pb::OperatorTotals, lane: usize, events: u64, activity: &mut Activity) {
+    if events > 0 {
+        totals.shed.resize(RANKS, 0);
+        totals.shed[lane] += events;
+        activity.shed_events += events;
+        health::note(totals, pb::FaultKind::Shed, events, NAMES[lane]);
+    }
+}
+
 impl Instance {
     /// `snapshot` was cut at `cut_at`, and `engine` has its state. An empty one starts the operator afresh.
     pub fn new(plan: &Plan, engine: Engine, mut snapshot: pb::OperatorSnapshot, cut_at: Nanos) -> Instance {
         let mut instance = Instance {
             name: plan.blueprint.name.clone(),
             spools: spool::directory(&engine.around.host.scratch).into(),
+            suspects: Suspects::open(
+                &engine.around.host.scratch,
+                &plan.blueprint.name,
+                engine.around.host.wary_until,
+            ),
+            health: Health::new(std::mem::take(&mut snapshot.seen_fields)),
             engine,
             inputs: Inputs::default(),
             outputs: Outputs::new(plan, std::mem::take(&mut snapshot.held), cut_at),
             totals: snapshot.totals.take().unwrap_or_default(),
-            ran: snapshot.running_nanos.min(1 << 61) as Nanos,
-            running_since: None,
+            timekeeper: Timekeeper::new(snapshot.running_nanos, cut_at),
             read_at: cut_at,
         };
         instance.connect(plan, snapshot, cut_at);
@@ -72,12 +96,13 @@ impl Instance {
     }
 
     pub fn reconfigure(&mut self, plan: &Plan, now: Nanos) {
-        self.engine.reconfigure(&plan.blueprint, now);
+        self.engine.reconfigure(plan, now);
         self.outputs.reconfigure(plan);
         self.connect(plan, pb::OperatorSnapshot::default(), now);
     }
 
     fn connect(&mut self, plan: &Plan, mut saved: pb::OperatorSnapshot, cut_at: Nanos) {
+        self.health.configure(plan, &mut self.totals);
         // An instance that has gone was told that its events are safe here.
         let is_left = |name: &String| split_far_name(name).is_some() && !plan.inputs.contains_key(name);
         for (name, saved) in saved.inputs.extract_if(.., |name, _| is_left(name)) {
@@ -101,13 +126,9 @@ impl Instance {
         }
     }
 
-    fn time(&self, now: Nanos) -> Nanos {
-        self.ran + self.running_since.map_or(0, |since| now - since)
-    }
-
     /// For a move. Its clock stands still until it works again.
     pub fn freeze(&mut self, plan: &Plan, now: Nanos) -> pb::OperatorSnapshot {
-        (self.ran, self.running_since) = (self.time(now), None);
+        self.timekeeper.pause(now);
         self.outputs.streams.values_mut().for_each(|outbox| outbox.load_spools(now));
         self.count_casualties(&mut Activity::default());
         self.engine.compact();
@@ -126,7 +147,8 @@ impl Instance {
             outputs: outputs.map(|(name, outbox)| (name.clone(), outbox.snapshot(now))).collect(),
             totals: Some(self.totals.clone()),
             held: self.outputs.held_messages(now),
-            running_nanos: self.time(now) as u64,
+            running_nanos: self.timekeeper.time(now) as u64,
+            seen_fields: self.health.seen.clone(),
         }
     }
 
@@ -204,6 +226,7 @@ impl Instance {
             match body {
                 Some(Body::Batch(batch)) => inbox.on_batch(batch, sent_at),
                 Some(Body::Sync(sync)) => inbox.on_sync(&sync),
+                Some(Body::Progress(progress)) => inbox.on_progress(progress, sent_at),
                 _ => {}
             }
         } else if let Some(outbox) = self.outputs.streams.get_mut(&from) {
@@ -248,24 +271,30 @@ impl Instance {
 
     /// Handles one slice of events. True if it was a full one.
     pub fn work(&mut self, plan: &Plan, now: Nanos, allowance: Allowance, activity: &mut Activity) -> bool {
-        // While the sources are paused, every key is silent.
-        (self.ran, self.running_since) = (self.time(now), (!plan.quiesced).then_some(now));
-        let (time, is_sink) = (self.time(now), plan.blueprint.config.role() == Role::Sink);
+        let is_sink = plan.blueprint.config.role() == Role::Sink;
         // Not before a move is final: the old owner would not fire them between the same events.
-        let fires_timers = plan.duty == Duty::Run && !plan.quiesced;
+        let fires_timers = plan.duty == Duty::Run && !plan.quiesced && !plan.is_held;
+        let allowance =
+            if plan.is_held { Allowance { ration: Ration::Nothing, ..allowance } } else { allowance };
+        let downstream = self.outputs.streams.values().filter_map(|outbox| outbox.progress_interval).min();
+        self.suspects.take_if(|suspects| suspects.until < now);
         let (counted_before, tick) = (self.counted(), self.outputs.service.source_tick);
-        let (Instance { name, engine, inputs, outputs, totals, read_at, .. }, mut out) =
-            (&mut *self, Out::default());
+        let (
+            Instance { name, engine, inputs, outputs, totals, read_at, timekeeper, health, suspects, .. },
+            mut out,
+        ) = (&mut *self, Out::default());
         let (read_before, emitted_before) = (activity.events_in, activity.events_out);
         let id_field = Some(plan.written.id_field.as_str()).filter(|field| !field.is_empty());
         let mut slice = Slice {
             name,
             now,
-            time,
+            time: 0,
+            marks_branches: plan.marks_branches,
+            health,
+            suspects: suspects.as_ref(),
             is_sink,
             is_last: plan.is_last,
             id_field,
-            fires_timers,
             allowance,
             outputs,
             totals,
@@ -273,16 +302,42 @@ impl Instance {
         };
         let outcome = match engine.ready(now, &mut out) {
             Some(Logic::Source(source)) => {
-                source.quiesce(plan.quiesced);
+                source.quiesce(plan.quiesced || plan.is_held);
                 let due = source.next_due(now).unwrap_or(now);
                 let outcome = slice.read(source.as_mut());
                 if slice.activity.events_in > read_before {
                     *read_at = due.max(*read_at + tick).min(now);
                 }
+                timekeeper.probe(
+                    source.as_ref(),
+                    downstream.filter(|_| !plan.quiesced && !plan.is_held),
+                    now,
+                );
+                if let Some((events, reason)) = source.take_loss() {
+                    note_loss(name, slice.totals, events, &reason);
+                }
                 outcome
             }
-            Some(Logic::Operator(operator)) => slice.process(operator.as_mut(), inputs, &mut out),
-            None => Ok(false),
+            Some(Logic::Operator(operator)) => {
+                let has_timers = plan.blueprint.config.timeout_seconds().is_some();
+                if has_timers {
+                    slice.time = timekeeper.read(operator.as_mut(), &mut inputs.streams, plan, now).now;
+                }
+                let outcome = slice.process(operator.as_mut(), inputs, &mut out);
+                // The reports that waited behind this slice's events count now.
+                let time = (has_timers || downstream.is_some())
+                    .then(|| timekeeper.read(operator.as_mut(), &mut inputs.streams, plan, now));
+                let timers_left = time.is_some_and(|time| {
+                    fires_timers && slice.fire_timers(operator.as_mut(), time.vouched, &mut out)
+                });
+                timekeeper.ask(operator.as_ref(), &mut inputs.streams, plan, downstream, now);
+                outcome.map(|more| more || timers_left)
+            }
+            None => {
+                (timekeeper.stretch, timekeeper.probe_at) = (None, None);
+                inputs.streams.values_mut().for_each(|inbox| inbox.want_progress(None, now));
+                Ok(false)
+            }
         };
         totals.events_out += activity.events_out - emitted_before;
         if fires_timers || self.counted() != counted_before {
@@ -303,9 +358,7 @@ impl Instance {
             let unsent =
                 self.outputs.streams.values_mut().map(|outbox| outbox.shed(lane, staleness.age, now));
             let shed: u64 = queued.chain(unsent).sum();
-            self.totals.shed.resize(RANKS, 0);
-            self.totals.shed[lane] += shed;
-            activity.shed_events += shed;
+            note_shed(&mut self.totals, lane, shed, activity);
             gives_way |= shed > 0;
         }
     }
@@ -321,17 +374,16 @@ impl Instance {
             for lane in 0..RANKS {
                 let (dropped, unreadable) = outbox.take_casualties(lane);
                 lost = lost.saturating_add(unreadable);
-                if dropped > 0 {
-                    totals.shed.resize(RANKS, 0);
-                    totals.shed[lane] += dropped;
-                    activity.shed_events += dropped;
-                }
+                note_shed(totals, lane, dropped, activity);
             }
         }
         if lost > 0 {
-            tracing::error!(operator = name, "{lost} events on its streams may have been lost");
-            totals.lost = totals.lost.saturating_add(lost);
+            note_loss(name, totals, lost, "events on its streams have gone with a disk or a damaged file");
         }
+    }
+
+    pub fn note_loss(&mut self, reason: &str) {
+        note_loss(&self.name, &mut self.totals, 0, reason);
     }
 
     pub fn tend(&mut self, now: Nanos, holding: bool) {
@@ -346,8 +398,16 @@ impl Instance {
     ) {
         self.outputs.release_if_due(now, activity);
         self.count_casualties(activity);
+        self.health.age(&mut self.totals, now);
+        // Events that are held for a micro-batch have no numbers yet.
+        let held_since = self.outputs.held.first().map_or(now, |(_, event)| event.born);
+        let stretch = self.timekeeper.stretch.map(|own| Stretch { until: own.until.min(held_since), ..own });
         for (name, outbox) in &mut self.outputs.streams {
             outbox.flush(now, |receiver, body| send(name, receiver, body));
+            stretch
+                .and_then(|stretch| outbox.vouch(stretch, now))
+                .into_iter()
+                .for_each(|report| send(name, &outbox.receiver, report));
         }
         for (name, inbox) in &mut self.inputs.streams {
             inbox.credit(now).into_iter().for_each(|credit| send(name, &inbox.sender, credit));
@@ -375,7 +435,8 @@ impl Instance {
                 .next_due(now)
                 .map(|due| due.max(if due > now && reads { self.read_at } else { now } + tick)),
             Some(Logic::Operator(operator)) => {
-                let timer = operator.next_timer().map(|due| due - self.time(now));
+                let timer = operator.next_timer().map(|due| due - self.timekeeper.time(now));
+                let timer = timer.filter(|wait| *wait <= 0 || self.timekeeper.runs_by_itself());
                 let timer = timer.map(|wait| now + if wait > 0 { wait } else { BLOCKED_TICK });
                 timer.into_iter().chain(operator.flush_at()).min()
             }
@@ -388,7 +449,10 @@ impl Instance {
             .map(Inbox::wake_at)
             .chain(self.outputs.streams.values().map(Outbox::wake_at));
         let retry_at = self.engine.failure.as_ref().map(|(_, retry_at)| *retry_at);
-        streams.chain([own, retry_at, self.outputs.release_at]).flatten().min()
+        streams
+            .chain([own, retry_at, self.outputs.release_at, self.timekeeper.probe_at, self.health.age_at])
+            .flatten()
+            .min()
     }
 
     /// With the input that waits, if the load comes into the deployment here.
@@ -405,6 +469,12 @@ impl Instance {
             state_bytes,
             finished,
             totals: Some(self.totals.clone()),
+            absent_fields: self.health.absent_fields(&self.totals),
+            awaited_input: self
+                .timekeeper
+                .awaited_input(&self.inputs.streams, now)
+                .cloned()
+                .unwrap_or_default(),
             spooled_events: self.spools().map(|spool| spool.events).sum(),
             spooled_bytes: self.spools().map(|spool| spool.weight).sum(),
         };

@@ -8,8 +8,10 @@ mod confinement;
 mod dead_letter;
 mod engine;
 mod event;
+mod health;
 mod inbox;
 mod instance;
+mod liveness;
 mod meter;
 mod outbox;
 mod outputs;
@@ -17,11 +19,14 @@ mod partners;
 pub(crate) mod plan;
 mod repeats;
 mod runner;
+mod sessions;
 mod slice;
 mod spool;
+mod suspects;
 mod tap;
 mod task;
 mod throttle;
+mod timekeeper;
 mod transfer;
 
 use std::{
@@ -48,18 +53,20 @@ use weir_proto::{
 use crate::{
     cell,
     clock::{self, Nanos},
+    durable::FAILURE_PREFIX,
     host::Host,
 };
 use checkpoint::{Checkpointer, Desk, store::Store};
 use partners::Partners;
 use runner::{Mailbox, Runner};
+use sessions::Sessions;
 use task::Addressed;
 use throttle::Throttle;
 pub(crate) use transfer::LARGEST_SNAPSHOT;
 
 /// The first argument that makes a Weir binary a worker. The pipeline's name follows, for `ps`.
 pub const SUBCOMMAND: &str = "worker";
-pub(crate) const FAILURE_PREFIX: &str = "weir worker: ";
+
 /// A batch or a deployment, with room to spare.
 pub(crate) const LARGEST_MESSAGE: usize = 32 << 20;
 
@@ -73,6 +80,8 @@ struct Shared {
     mailboxes: RwLock<HashMap<String, Mailbox>>,
     partners: RwLock<Partners>,
     agent: Mutex<UnixStream>,
+    /// Until an operator has reported it: why the worker has not gone on from its last checkpoint.
+    setback: Mutex<Option<String>>,
 }
 
 impl Shared {
@@ -144,7 +153,7 @@ fn lane_of(frame: &pb::Frame) -> Rank {
         Some(Body::Sync(sync)) => {
             sync.lanes.iter().rposition(|lane| lane.sent > lane.retained).unwrap_or(HIGH)
         }
-        Some(Body::Chunk(_)) => MEDIUM,
+        Some(Body::Chunk(_) | Body::Progress(_)) => MEDIUM,
         _ => HIGH,
     }
 }
@@ -154,7 +163,9 @@ struct Worker {
     runners: HashMap<String, Runner>,
     /// They may still have a program to end, and its files to remove.
     retiring: Vec<std::thread::JoinHandle<()>>,
-    memory_bytes: Option<u64>,
+    /// Where no cgroup sees to it: the most that any pipeline may have, and what this one may.
+    memory_bytes: Option<(u64, u64)>,
+    sessions: Sessions,
     /// What was on disk at the start, or why that cannot be read. Operators take their parts out.
     stored: Result<pb::Checkpoint, String>,
     /// The clock and the CPU time at the last sample.
@@ -190,7 +201,8 @@ fn run() -> anyhow::Result<()> {
     confinement::enter(&setup)?;
     stop_on_signal(socket.try_clone()?)?;
     let store = Store::open(setup.snapshot_directory.clone().into());
-    let store = store.with_context(|| format!("as the user {}", rustix::process::geteuid().as_raw()))?;
+    let mut store = store.with_context(|| format!("as the user {}", rustix::process::geteuid().as_raw()))?;
+    let stored = store.read();
     let shared = Arc::new(Shared {
         host: Arc::new(Host::from_setup(&setup)),
         node: setup.node,
@@ -200,8 +212,9 @@ fn run() -> anyhow::Result<()> {
         mailboxes: RwLock::default(),
         partners: RwLock::default(),
         agent: Mutex::new(socket),
+        setback: Mutex::new(store.setback.take()),
     });
-    let (stored, checkpointer) = (store.read(), Checkpointer::new(shared.clone(), store));
+    let checkpointer = Checkpointer::new(shared.clone(), store);
     // One that cannot be read is left as it is.
     *shared.checkpoints.failure.write() = stored.as_ref().err().cloned().unwrap_or_default();
     let writer = std::thread::Builder::new().name("checkpoints".to_owned());
@@ -209,7 +222,8 @@ fn run() -> anyhow::Result<()> {
     let mut worker = Worker {
         shared,
         stored,
-        memory_bytes: setup.memory_bytes,
+        memory_bytes: setup.memory_bytes.map(|most| (most, most)),
+        sessions: Sessions::default(),
         runners: HashMap::new(),
         retiring: Vec::new(),
         sampled: (clock::now(), clock::process_cpu()),
@@ -217,10 +231,13 @@ fn run() -> anyhow::Result<()> {
     let outcome = worker.serve(&mut input);
     // Without word from the agent, state is saved for the next worker.
     worker.runners.values().for_each(|runner| runner.stopping.cancel());
-    worker.shared.checkpoints.stop(*outcome.as_ref().unwrap_or(&true));
+    worker.shared.checkpoints.stop(outcome.as_ref().map_or(true, |stop| stop.save));
     writer.into_iter().for_each(|thread| drop(thread.join()));
     let stopping: Vec<_> = worker.runners.into_values().map(Runner::stop).collect();
     stopping.into_iter().chain(worker.retiring).for_each(|thread| drop(thread.join()));
+    if outcome.as_ref().is_ok_and(|stop| stop.deleted) {
+        worker.sessions.end_all();
+    }
     let closed = |error: &anyhow::Error| error.is::<AgentGone>();
     outcome.map(drop).or_else(|error| if closed(&error) { Ok(()) } else { Err(error) })
 }
@@ -250,8 +267,7 @@ fn receive(input: &mut impl Read) -> anyhow::Result<to_worker::Message> {
 }
 
 impl Worker {
-    /// Returns whether to save.
-    fn serve(&mut self, input: &mut impl Read) -> anyhow::Result<bool> {
+    fn serve(&mut self, input: &mut impl Read) -> anyhow::Result<wire::Stop> {
         loop {
             match receive(input)? {
                 to_worker::Message::Routed(wire::Routed { node, packet }) => {
@@ -268,8 +284,11 @@ impl Worker {
                     self.shared.throttle.lock().set(limit, clock::now(), clock::process_cpu())
                 }
                 to_worker::Message::Taps(wire::Taps { taps }) => *self.shared.taps.write() = taps,
-                to_worker::Message::TakeSample(_) => self.sample(),
-                to_worker::Message::Stop(stop) => return Ok(stop.save),
+                to_worker::Message::TakeSample(request) => {
+                    self.limit_memory(request.memory_share_bytes, self.runners.len());
+                    self.sample()
+                }
+                to_worker::Message::Stop(stop) => return Ok(stop),
                 to_worker::Message::Setup(_) => anyhow::bail!("the agent sent a second setup"),
             }
         }
@@ -284,8 +303,9 @@ impl Worker {
         let reserves = deployment.pipeline.as_ref().is_some_and(priority::uses_lanes);
         self.shared.throttle.lock().reserve(reserves, clock::now(), clock::process_cpu());
         let plans = plan::plans(&deployment, &self.shared.node)?;
-        self.memory_bytes
-            .inspect(|most| confinement::limit_memory(cell::memory_limit(*most, &deployment), plans.len()));
+        self.memory_bytes = self.memory_bytes.map(|(most, _)| (most, cell::memory_limit(most, &deployment)));
+        self.limit_memory(desired.memory_share_bytes, plans.len());
+        self.retiring.extend(self.sessions.follow(&deployment, &plans, &self.shared.host));
         let retired = |name: &String, runner: &mut Runner| {
             !plans.iter().any(|(planned, plan)| planned == name && plan.instance == runner.instance)
         };
@@ -307,6 +327,10 @@ impl Worker {
         self.shared.checkpoints.assign(deployment, members);
         plans.into_iter().for_each(|(name, plan)| self.runners[&name].converge(plan));
         Ok(())
+    }
+
+    fn limit_memory(&self, share_bytes: u64, operators: usize) {
+        self.memory_bytes.inspect(|(_, own)| confinement::limit_memory(share_bytes.min(*own), operators));
     }
 
     fn sample(&mut self) {

@@ -116,8 +116,8 @@ impl Outputs {
     /// `index` tells the records of one cause apart.
     pub fn emit(&mut self, cause: Cause, index: usize, port: Port, record: Record, activity: &mut Activity) {
         let origin = derive_origin(derive_origin(cause.origin, self.origin), index as u64);
-        let event =
-            Event { origin, offset: cause.offset, born: cause.born, priority: cause.priority, record };
+        let Cause { offset, born, priority, branch, .. } = cause;
+        let event = Event { origin, offset, born, priority, branch, record };
         self.tap(port, &event, activity);
         if port == REJECTED {
             return self.push(port, event, activity);

@@ -48,6 +48,16 @@ pub struct Plan {
     pub guarded: bool,
     /// Sources read nothing, and timers wait.
     pub quiesced: bool,
+    /// A hash of the pipeline.
+    pub definition: u64,
+    /// An update is not yet known to start. An operator that it changes handles nothing meanwhile, and one
+    /// that it removes is parked with its state.
+    pub is_on_trial: bool,
+    pub is_held: bool,
+    pub is_parked: bool,
+    pub written_before: Option<Arc<pb::Operator>>,
+    /// It merges streams, and a time window may need to tell them apart.
+    pub marks_branches: bool,
     /// Within this deployment. An instance's latency ends where its events leave for fleet-wide operators.
     pub is_first: bool,
     pub is_last: bool,
@@ -160,6 +170,28 @@ impl Neighbour {
 
 /// A plan for each operator that has a duty on `node`, each before those that feed it.
 pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Plan)>, Problems> {
+    let mut plans = own_plans(deployment, node)?;
+    let Some(previous) = deployment.previous.as_deref() else { return Ok(plans) };
+    let mut before: BTreeMap<String, Plan> = own_plans(previous, node)?.into_iter().collect();
+    let ports = |plan: &Plan| {
+        plan.outputs.iter().map(|(to, output)| (to.clone(), output.ports.clone())).collect::<Vec<_>>()
+    };
+    for (name, plan) in &mut plans {
+        let old = before.remove(name);
+        let is_same = |old: &Plan| {
+            (&old.written, &old.blueprint, ports(old)) == (&plan.written, &plan.blueprint, ports(plan))
+        };
+        (plan.is_on_trial, plan.is_held) = (true, !old.as_ref().is_some_and(is_same));
+        plan.written_before = old.map(|old| old.written);
+    }
+    let generation = deployment.generation;
+    let park = |(name, old)| {
+        (name, Plan { generation, duty: Duty::Keep, is_on_trial: true, is_parked: true, ..old })
+    };
+    Ok(before.into_iter().map(park).chain(plans).collect())
+}
+
+fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Plan)>, Problems> {
     let pipeline = deployment.pipeline.clone().unwrap_or_default();
     let shape = pipeline::validate(&pipeline)?;
     let sorts_or_sheds = priority::uses_lanes(&pipeline) || pipeline.shedding.is_some();
@@ -183,6 +215,10 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
         };
         Some((name.clone(), neighbour))
     };
+    let definition = pipeline::fingerprint(&pipeline);
+    // An instance does not know what the fleet-wide operators are.
+    let may_have_windows =
+        pipeline.part.is_some() || shape.configs.iter().any(|config| matches!(config, Config::TimeWindow(_)));
     let stale_after = shedding::stale_after(&pipeline);
     let objectives = slo::objectives(&pipeline);
     let tightest = |priority| slo::range(&objectives, |_, rank| rank == priority).0;
@@ -226,7 +262,20 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
             senders: senders.map(|stream| stream.from.clone()).collect(),
             config,
         };
+        let inputs: BTreeMap<String, Neighbour> = streams()
+            .filter(|stream| stream.to == name)
+            .filter_map(|stream| neighbour(stream, &stream.from))
+            .chain(partners::senders(deployment, &name))
+            .collect();
+        // A fleet-wide operator marks from its first instance on, so that no mark changes when a second joins.
+        let merges = inputs.len() > 1 || inputs.keys().any(|sender| sender.contains('/'));
         let plan = Plan {
+            definition,
+            is_on_trial: false,
+            is_held: false,
+            is_parked: false,
+            written_before: None,
+            marks_branches: may_have_windows && merges && !matches!(blueprint.config, Config::TimeWindow(_)),
             duty: Duty::of(ownership, node)?,
             move_id: ownership.r#move.as_ref().map(|pending| pending.id),
             recovery: ownership.recovery.clone(),
@@ -238,11 +287,7 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
             epoch: ownership.epoch,
             blueprint,
             service: ServiceLevel { classifier, ..service.clone() },
-            inputs: streams()
-                .filter(|stream| stream.to == name)
-                .filter_map(|stream| neighbour(stream, &stream.from))
-                .chain(partners::senders(deployment, &name))
-                .collect(),
+            inputs,
             outputs: receivers.chain(partners::receivers(deployment, &name)).map(output).collect(),
             is_first: streams::is_source(&pipeline, &name),
             is_last: streams::is_sink(&pipeline, &name),

@@ -262,7 +262,9 @@ impl Driver {
             Some(task) => task.converge(plan, clock::now()),
             None => {
                 let saved = std::mem::replace(&mut self.saved, Ok(None));
-                *task = Some(Task::new(plan, saved, self.around.clone(), clock::now()));
+                let task = task.insert(Task::new(plan, saved, self.around.clone(), clock::now()));
+                // One operator says it for the whole worker.
+                self.shared.setback.lock().take().into_iter().for_each(|reason| task.note_loss(&reason));
             }
         }
     }

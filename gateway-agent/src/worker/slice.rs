@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use weir_model::{
+    faults,
     priority::{HIGH, MEDIUM, RANKS, Rank, Ration, Turns},
     template::split_far_name,
 };
@@ -10,10 +11,12 @@ use weir_proto::v1 as pb;
 
 use super::{
     dead_letter,
-    event::{Event, derive_origin},
+    event::{Event, derive_origin, origin_of},
+    health::{self, Health},
     inbox::Inbox,
     meter::Activity,
     outputs::Outputs,
+    suspects::Suspects,
 };
 use crate::{
     clock::{self, Nanos},
@@ -21,8 +24,8 @@ use crate::{
     record::{Record, Value},
 };
 
-/// In place of a source's, for what a timer sets off.
-const TIMER_ORIGIN: u64 = 1;
+/// With the rest of its batch, a record has to fit in one message between two agents.
+const LARGEST_RECORD: usize = 15 << 20;
 
 /// How much an operator may do before it reads its mail again.
 #[derive(Clone, Copy)]
@@ -44,10 +47,14 @@ pub struct Slice<'a> {
     pub now: Nanos,
     /// The same moment on the operator's own clock.
     pub time: Nanos,
+    /// Whether its output is marked with the input that it came from.
+    pub marks_branches: bool,
+    pub health: &'a mut Health,
+    pub suspects: Option<&'a Suspects>,
     pub is_sink: bool,
     pub is_last: bool,
     pub id_field: Option<&'a str>,
-    pub fires_timers: bool,
+
     pub allowance: Allowance,
     pub outputs: &'a mut Outputs,
     pub totals: &'a mut pb::OperatorTotals,
@@ -87,10 +94,9 @@ impl Slice<'_> {
         }
         self.notice_waiting(inputs.streams.values().filter_map(Inbox::oldest).min());
         let was_full = !operator.has_room();
-        let timers_left = self.fire_timers(operator, inputs, out);
         let flushed = operator.flush(out);
         self.pass_on(out);
-        flushed.map(|()| handled == self.allowance.events || timers_left || (was_full && operator.has_room()))
+        flushed.map(|()| handled == self.allowance.events || (was_full && operator.has_room()))
     }
 
     fn handle(&mut self, operator: &mut dyn Operator, sender: &str, mut event: Event, out: &mut Out) {
@@ -105,13 +111,19 @@ impl Slice<'_> {
         }
         self.count_input(event.wire_bytes());
         self.notice(event.cause());
+        self.health.look_at(&event.record);
+        if self.marks_branches {
+            event.branch = derive_origin(origin_of(sender), event.branch.into()) as u32;
+        }
         out.caused_by(event.cause());
-        let rejected_before = self.totals.rejected;
-        if let Err(reason) = operator.process(&Input { record: &event.record, sender, time: self.time }, out)
-        {
+        let (rejected_before, input) =
+            (self.totals.rejected, Input { record: &event.record, sender, time: self.time });
+        let allowed = self.suspects.map_or(Ok(()), |suspects| suspects.begin(&event));
+        if let Err(reason) = allowed.and_then(|()| operator.process(&input, out)) {
             out.reject(reason, event.record);
         }
         self.pass_on(out);
+        self.suspects.inspect(|suspects| suspects.end());
         if let Some((instance, _)) = split_far_name(sender) {
             // Looked up first, so that only an instance's first event copies its name.
             let own = match self.totals.from_instances.get_mut(instance) {
@@ -119,25 +131,32 @@ impl Slice<'_> {
                 None => self.totals.from_instances.entry(instance.to_owned()).or_default(),
             };
             own.events_in += 1;
-            own.rejected += self.totals.rejected - rejected_before;
+            if let rejected @ 1.. = self.totals.rejected - rejected_before {
+                own.rejected += rejected;
+                let fault = own.rejections.get_or_insert_with(|| pb::Fault {
+                    kind: pb::FaultKind::Rejected.into(),
+                    ..Default::default()
+                });
+                faults::note(
+                    fault,
+                    rejected,
+                    &self.totals.last_rejection,
+                    own.events_in,
+                    std::time::SystemTime::now(),
+                );
+            }
         }
     }
 
-    /// Returns whether more are due.
-    fn fire_timers(&mut self, operator: &mut dyn Operator, inputs: &Inputs, out: &mut Out) -> bool {
-        // A key is not silent if its events are only waiting their turn.
-        let oldest = inputs.streams.values().filter_map(Inbox::oldest).min();
-        let time = self.time - oldest.map_or(0, |born| clock::age(born, self.now) as Nanos);
+    /// Fires those that are due by `time`, and returns whether more are.
+    pub fn fire_timers(&mut self, operator: &mut dyn Operator, time: Nanos, out: &mut Out) -> bool {
         for _ in 0..self.allowance.events {
-            let may = self.fires_timers
-                && self.allowance.ration == Ration::All
-                && self.outputs.room() == [true; RANKS];
+            let may = self.allowance.ration == Ration::All && self.outputs.room() == [true; RANKS];
             if !may || operator.next_timer().is_none_or(|due| due > time) {
                 return false;
             }
-            let made = self.totals.events_out + self.activity.events_out;
-            let origin = derive_origin(TIMER_ORIGIN, self.totals.rejected);
-            out.caused_by(Cause { origin, offset: made, born: self.now, priority: MEDIUM });
+            // The operator takes the ids from the events that it gives up on, which are the same in any run.
+            out.caused_by(Cause { born: self.now, ..Out::default().cause });
             operator.on_timer(time, out);
             self.pass_on(out);
         }
@@ -147,6 +166,10 @@ impl Slice<'_> {
     fn pass_on(&mut self, out: &mut Out) {
         for Item { cause, index, made } in out.items.drain(..) {
             match made {
+                Made::Record(_, record) if record.0.len() > LARGEST_RECORD => {
+                    let reason = "the record that it has made is larger than 15 MiB".to_owned();
+                    self.reject(cause, index, reason, Value::Json(&record.json()))
+                }
                 Made::Record(port, record) => _ = self.emit(cause, index, port, record),
                 Made::Rejection(reason, record) => {
                     self.reject(cause, index, reason, Value::Json(&record.json()))
@@ -157,8 +180,13 @@ impl Slice<'_> {
 
     pub fn read(&mut self, source: &mut dyn Source) -> anyhow::Result<bool> {
         let (mut records, Allowance { ration, events }) = (Vec::new(), self.allowance);
-        let cause =
-            |row: &Row, priority| Cause { origin: row.series, offset: row.number, born: row.due, priority };
+        let cause = |row: &Row, priority| Cause {
+            origin: row.series,
+            offset: row.number,
+            born: row.due,
+            priority,
+            branch: 0,
+        };
         let (mut scouted, mut read, mut urgent) = (0, 0, self.outputs.only_lane() == Some(HIGH));
         // Urgent rows do not wait in the file behind those that have no room.
         if let Some(file) =
@@ -222,7 +250,7 @@ impl Slice<'_> {
     /// A worker that is too deep in debt to handle anything needs a loan most.
     fn notice_waiting(&mut self, since: Option<Nanos>) {
         if let Some(born) = since.filter(|_| self.allowance.ration == Ration::Nothing) {
-            self.notice(Cause { origin: 0, offset: 0, born, priority: MEDIUM });
+            self.notice(Cause { born, ..Out::default().cause });
         }
     }
 
@@ -235,7 +263,9 @@ impl Slice<'_> {
     fn emit(&mut self, cause: Cause, index: usize, port: Port, record: Record) -> Rank {
         let priority = self.outputs.classify(&record, cause.priority).unwrap_or_else(|reason| {
             self.totals.unclassified += 1;
-            self.totals.last_unclassified = dead_letter::shortened(reason);
+            let reason = dead_letter::shortened(reason);
+            health::note(self.totals, pb::FaultKind::Unclassified, 1, &reason);
+            self.totals.last_unclassified = reason;
             cause.priority
         });
         self.outputs.emit(Cause { priority, ..cause }, index, port, record, self.activity);

@@ -102,7 +102,7 @@ impl Spool {
     }
 
     fn write_file(&mut self, now: Nanos) -> io::Result<()> {
-        std::fs::create_dir_all(&self.directory)?;
+        weir_mesh::private::create_directory(&self.directory)?;
         let disk = rustix::fs::statvfs(&*self.directory)?;
         if disk.f_bavail.saturating_mul(disk.f_frsize) < RESERVED_BYTES.min(disk.f_blocks * disk.f_frsize / 4)
         {

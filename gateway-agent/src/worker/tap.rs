@@ -53,6 +53,7 @@ impl Taps {
                 priority: PRIORITIES[event.priority].into(),
                 record,
                 skipped: std::mem::take(&mut budget.skipped),
+                pipeline: String::new(),
             });
         }
         let tap =

@@ -21,7 +21,8 @@ use crate::{
         membership::{self, MOST_NODES},
         rejoin, roster,
     },
-    state::State,
+    enrolment::unix_time,
+    state::{self, State},
     traces,
 };
 
@@ -29,6 +30,7 @@ pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
 /// An engine may have to load a job's code.
 const ENGINE_WAIT: Duration = Duration::from_secs(120);
 const LONGEST_TEXT: usize = 2048;
+const DELETIONS_REPEATED: usize = 16;
 
 type Outgoing = mpsc::Sender<Result<pb::AttachResponse, Status>>;
 
@@ -99,25 +101,32 @@ impl ControlService for Control {
         };
         let (cluster, detach, name) = (self.cluster.clone(), self.detach.child_token(), hello.name.clone());
         Caller::speaks_for(caller.clone(), &name)?;
-        let holder = caller.map(|Caller(_, holder)| holder);
-        let admitted = cluster.commit(|state| Ok((state.clone(), admit(state, hello, holder.as_ref())?)));
-        let (before, decisions) = admitted.inspect_err(|refusal| {
+        let holder = caller.map(|Caller(_, holder, _)| holder);
+        let running = hello.running.iter().flat_map(|running| &running.deployments);
+        let running: Vec<_> =
+            running.map(|own| (state::pipeline(own).name.clone(), own.uid.clone())).collect();
+        let admitted = cluster.commit_decided(|state, drafts| {
+            let (before, decisions) = (state.clone(), admit(state, hello, holder.as_ref())?);
+            drafts.extend(decisions.iter().map(|(decision, _)| decision.clone()));
+            Ok((before, decisions))
+        });
+        let ((before, decisions), ids) = admitted.inspect_err(|refusal| {
             if refusal.code() == tonic::Code::FailedPrecondition {
                 cluster.note(&name, |node| {
                     node.refusal = Some((refusal.message().to_owned(), cluster.uptime()))
                 });
             }
         })?;
-        decisions
-            .into_iter()
-            .for_each(|(mut decision, inputs)| drop(cluster.record(&mut decision, Some(&inputs))));
+        for ((decision, inputs), id) in decisions.into_iter().zip(ids) {
+            let _ = cluster.record(&mut pb::Decision { id, ..decision }, Some(&inputs));
+        }
         migrate::finish_committed(&cluster, &before);
         let (outgoing, responses) = mpsc::channel(4);
         cluster.calls.open.lock().insert(name.clone(), (outgoing.clone(), detach.clone()));
         tokio::spawn(async move {
             tracing::info!("{name} attached");
             tokio::select! {
-                () = send_assignments(&cluster, &name, &outgoing) => {}
+                () = send_assignments(&cluster, &name, running, &outgoing) => {}
                 () = receive(&cluster, &name, incoming) => tracing::warn!("{name} is disconnected"),
                 () = detach.cancelled() => {}
             }
@@ -173,6 +182,14 @@ fn admit(
         )));
     }
     let has_run_here = running.store_id == state.store_id;
+    // A store that was restored does not know of later removals, and the agents have been told of them.
+    if has_run_here && state.nodes.get(name).is_some_and(|node| node.awaited) {
+        membership::revoke_keys(
+            state,
+            running.revoked_keys.iter().map(|key| (key.as_str(), None)),
+            unix_time(),
+        );
+    }
     rejoin::catch_up(state, name, running).map_err(|why| {
         tracing::warn!("{name} is refused, and goes on as it is: {why}");
         Status::failed_precondition(why)
@@ -195,7 +212,14 @@ fn admit(
     Ok(if is_replaced { failover::restore_in_place(state, &name) } else { Vec::new() })
 }
 
-async fn send_assignments(cluster: &Cluster, node: &str, outgoing: &Outgoing) {
+/// `running` has the name and the uid of each deployment that the agent has come with.
+async fn send_assignments(
+    cluster: &Cluster,
+    node: &str,
+    mut running: Vec<(String, String)>,
+    outgoing: &Outgoing,
+) {
+    let mut deleted = Vec::new();
     let (mut state, mut sent) = (cluster.watch_state(), None);
     // Room first: a slow agent then gets the newest assignment, and skips those in between.
     while let Ok(room) = outgoing.reserve().await {
@@ -205,8 +229,20 @@ async fn send_assignments(cluster: &Cluster, node: &str, outgoing: &Outgoing) {
             return room.send(Err(refusal::removed("its node was removed")));
         }
         if let Some(share) = share.filter(|share| sent.as_ref() != Some(share)) {
+            let is_deleted = |(name, uid): &(String, String)| {
+                current.deployments.get(name).is_none_or(|own| own.uid != *uid)
+            };
+            // The agent may skip an assignment, so the next ones repeat these.
+            deleted.drain(..deleted.len().saturating_sub(DELETIONS_REPEATED));
+            deleted.extend(running.into_iter().filter(is_deleted).map(|(_, uid)| uid));
+            let assignment = pb::Assignment { deleted: deleted.clone(), ..share.assignment(&current) };
+            running = assignment
+                .deployments
+                .iter()
+                .map(|own| (state::pipeline(own).name.clone(), own.uid.clone()))
+                .collect();
             room.send(Ok(pb::AttachResponse {
-                message: Some(attach_response::Message::Assignment(share.assignment(&current))),
+                message: Some(attach_response::Message::Assignment(assignment)),
             }));
             sent = Some(share);
         } else {

@@ -100,7 +100,9 @@ pub fn restore(backup: &Path, data_dir: &Path, trusts_agents: bool) -> anyhow::R
         Some(Restored { backup_generation: old.generation, resumed_generation: generation, trusts_agents });
     let mut new = State { generation, restored, ..old.clone() };
     new.nodes.values_mut().for_each(|node| std::sync::Arc::make_mut(node).awaited = true);
-    store.save(&old, &new)?;
+    // Any of them may have been used since.
+    std::sync::Arc::make_mut(&mut new.access).invitations.clear();
+    store.save(&old, &new, &mut [])?;
     drop(store);
     fs::rename(path, &target).and_then(|()| sealed::sync(&target))?;
     Ok(Contents { nodes: new.nodes.len(), pipelines: new.names().into_iter().cloned().collect() })
@@ -124,7 +126,7 @@ fn unpack(backup: &Connection, sha256: &str, files: &FileStore) -> anyhow::Resul
     let mut query = backup.prepare("SELECT piece FROM files WHERE sha256 = ?1 ORDER BY rowid")?;
     let mut pieces = query.query_map([sha256], |row| row.get::<_, Vec<u8>>(0))?.peekable();
     let Some(path) = files.path(sha256).filter(|_| pieces.peek().is_some()) else { return Ok(()) };
-    fs::create_dir_all(&files.directory)?;
+    weir_mesh::private::create_directory(&files.directory)?;
     let mut file = tempfile::NamedTempFile::new_in(&files.directory)?;
     pieces.try_for_each(|piece| anyhow::Ok(file.write_all(&piece?)?))?;
     ensure!(identify(file.path())?.0 == sha256, "a carried file in it is damaged");

@@ -33,9 +33,12 @@ use crate::{
 };
 
 const CLAIM_WAIT: Duration = Duration::from_secs(60);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 /// By node. A node that is not connected is absent.
 pub type Statuses = HashMap<String, pb::AgentStatus>;
+
+type Write = Box<dyn FnMut(&Cluster) -> Result<(), Status> + Send>;
 
 pub struct Cluster {
     pub rollouts: Rollouts,
@@ -64,6 +67,8 @@ pub struct Cluster {
     committed: Mutex<Arc<State>>,
     shares: Mutex<(Arc<State>, Shares)>,
     claimed: watch::Sender<HashSet<String>>,
+    /// Writes that the store has refused, oldest first. Each ends a change that was begun, so there are few.
+    owed: Mutex<Vec<Write>>,
 }
 
 /// The right to apply or delete a pipeline, or to begin moves in it.
@@ -73,6 +78,10 @@ impl Drop for Claim<'_> {
     fn drop(&mut self) {
         self.0.claimed.send_modify(|claimed| _ = claimed.remove(&self.1));
     }
+}
+
+fn is_store_failure(status: &Status) -> bool {
+    status.code() == tonic::Code::Internal
 }
 
 fn store_failure(error: anyhow::Error) -> Status {
@@ -102,12 +111,13 @@ pub fn operator_status<'a>(
 
 impl Cluster {
     pub fn new(
-        store: Store,
+        mut store: Store,
         data_dir: PathBuf,
         budget: MoveBudget,
         shutdown: Shutdown,
     ) -> anyhow::Result<Cluster> {
         store.begin_run()?;
+        store.show_drafts(Duration::ZERO)?;
         let state = Arc::new(store.load()?);
         Ok(Cluster {
             rollouts: Rollouts::default(),
@@ -119,7 +129,7 @@ impl Cluster {
             journal: Journal { to_review: Mutex::new(store.decisions_pending()?), ..Journal::default() },
             traces: Traces::default(),
             history: Mutex::default(),
-            files: crate::files(&data_dir),
+            files: crate::files(&data_dir).open()?,
             data_dir,
             budget: Mutex::new(budget),
             unfit: Mutex::default(),
@@ -131,6 +141,7 @@ impl Cluster {
             state: watch::Sender::new(state),
             store: Mutex::new(store),
             claimed: watch::Sender::default(),
+            owed: Mutex::default(),
         })
     }
 
@@ -190,11 +201,20 @@ impl Cluster {
     /// Stores a change and only then lets agents see it. `change` finds the new generation in the
     /// state. If it fails, or the store does, nothing changes.
     pub fn commit<T>(&self, change: impl FnOnce(&mut State) -> Result<T, Status>) -> Result<T, Status> {
+        self.commit_decided(|state, _| change(state)).map(|(value, _)| value)
+    }
+
+    /// The same, for a change that adds drafts of the decisions behind it. Returns the ids under which
+    /// the caller is to record those.
+    pub fn commit_decided<T>(
+        &self,
+        change: impl FnOnce(&mut State, &mut Vec<pb::Decision>) -> Result<T, Status>,
+    ) -> Result<(T, Vec<u64>), Status> {
         block_in_place(|| {
-            let mut store = self.store.lock();
+            let (mut store, mut drafts) = (self.store.lock(), Vec::new());
             let old = self.state();
             let mut new = State { generation: old.generation + 1, ..State::clone(&old) };
-            let value = change(&mut new)?;
+            let value = change(&mut new, &mut drafts)?;
             let mut committed = self.committed.lock();
             settle(&committed, &mut new);
             for (name, deployment) in &mut new.deployments {
@@ -208,11 +228,41 @@ impl Cluster {
                     }
                 }
             }
-            store.save(&old, &new).map_err(store_failure)?;
+            store.save(&old, &new, &mut drafts).map_err(store_failure)?;
             *committed = Arc::new(new);
             self.state.send_replace(committed.clone());
-            Ok(value)
+            Ok((value, drafts.iter().map(|draft| draft.id).collect()))
         })
+    }
+
+    /// For a write that ends a change, and so may not be given up. If the store fails, it is tried again later.
+    pub fn insist<T>(
+        &self,
+        mut write: impl FnMut(&Cluster) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        let outcome = write(self);
+        if outcome.as_ref().is_err_and(is_store_failure) {
+            self.owed.lock().push(Box::new(move |cluster| write(cluster).map(drop)));
+        }
+        outcome
+    }
+
+    fn retry_writes(&self) {
+        let mut store_works = true;
+        block_in_place(|| {
+            self.owed.lock().retain_mut(|write| {
+                store_works = store_works && !write(self).is_err_and(|status| is_store_failure(&status));
+                !store_works
+            })
+        });
+    }
+
+    /// Never returns.
+    pub async fn keep_retrying(&self) {
+        loop {
+            tokio::time::sleep(RETRY_INTERVAL).await;
+            self.retry_writes();
+        }
     }
 
     /// Changes what is not stored of a node, so a store that fails cannot prevent it.
@@ -260,6 +310,8 @@ impl Cluster {
             while !self.claimed.send_if_modified(|claimed| claimed.insert(pipeline.to_owned())) {
                 let _ = released.changed().await;
             }
+            // What is left of the last change must not land in the middle of the next.
+            self.retry_writes();
             Claim(self, pipeline.to_owned())
         };
         let busy =

@@ -12,7 +12,7 @@ use tracing::{Instrument, Span, field::Empty, info_span};
 use weir_proto::v1 as pb;
 
 use crate::{
-    act::enact,
+    act::{enact, watches::Watches},
     cluster::Cluster,
     decide::{
         alternatives::annotate_limits,
@@ -32,6 +32,7 @@ pub async fn run(cluster: &Arc<Cluster>, services: Services) {
     let mut ticks = tokio::time::interval(services.interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut memory, mut reviews) = (Memory::default(), Reviews::default());
+    let mut watches = Watches::default();
     for seed in 0.. {
         ticks.tick().await;
         let started = Instant::now();
@@ -48,6 +49,8 @@ pub async fn run(cluster: &Arc<Cluster>, services: Services) {
         let interval = Interval { cluster, services: &services, tuner_explains: true };
         interval.run(&state, &mut memory, &mut reviews, seed).instrument(span).await;
         *cluster.findings.lock() = memory.findings();
+        let snapshot = cluster.history.lock().snapshot.clone();
+        watches.review(cluster, &state, &snapshot);
         metrics::count_interval(started.elapsed());
     }
 }

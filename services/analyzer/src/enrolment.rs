@@ -6,9 +6,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use parking_lot::Mutex;
 use tonic::{Request, Response, Status};
 use weir_mesh::{
-    Role, Usage, refusal,
+    Caller, Role, Usage, refusal,
     tls::{
         Credentials, Token,
         authority::{self, Applicant, Authority, Subject},
@@ -16,7 +17,10 @@ use weir_mesh::{
 };
 use weir_proto::v1::{self as pb, enrolment_service_server::EnrolmentService};
 
-use crate::{cluster::Cluster, decide::membership};
+use crate::{
+    cluster::Cluster,
+    decide::{membership, tries::Tries},
+};
 
 pub fn unix_time() -> i64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64
@@ -94,6 +98,7 @@ pub fn without_authority() -> Status {
 pub struct Enrolment {
     pub cluster: Arc<Cluster>,
     pub registrar: Option<Arc<Registrar>>,
+    pub tries: Mutex<Tries>,
 }
 
 #[tonic::async_trait]
@@ -107,6 +112,7 @@ impl EnrolmentService for Enrolment {
     }
 
     async fn enrol(&self, request: Request<pb::EnrolRequest>) -> Result<Response<pb::EnrolResponse>, Status> {
+        let address = Caller::of(&request).and_then(|Caller(_, _, address)| address);
         let (registrar, request) =
             (self.registrar.as_ref().ok_or_else(without_authority)?, request.into_inner());
         let applicant = Applicant::from_request(&request.signing_request_pem).map_err(|error| {
@@ -118,7 +124,20 @@ impl EnrolmentService for Enrolment {
             .transpose()?;
         let (hash, key, now) = (token.map(|token| token.hash()), applicant.key(), unix_time());
         // Strangers must not queue for the store.
-        let is_new = membership::entitled(&self.cluster.state(), hash.as_deref(), &key, now)?.1.is_some();
+        let is_new = {
+            let (mut tries, uptime) = (self.tries.lock(), self.cluster.uptime());
+            if hash.is_some() && !tries.allows(address, uptime) {
+                return Err(Status::resource_exhausted(
+                    "too many wrong tokens have come from this address; try again in a minute",
+                ));
+            }
+            let state = self.cluster.state();
+            let entitled = membership::entitled(&state, hash.as_deref(), &key, now);
+            if hash.is_some() && entitled.is_err() {
+                tries.note_wrong(address, uptime);
+            }
+            entitled?.1.is_some()
+        };
         let expires_at = now + registrar.lifetime.as_secs() as i64 + 1;
         let (name, site) = self
             .cluster

@@ -28,15 +28,30 @@ pub fn no_such_decision(id: u64) -> Status {
 
 impl Cluster {
     /// Stores a new decision, stamped with the time and the current trace, or one that was in progress.
+    /// If it has been acted on and the store fails, it is tried again.
     pub fn record(
         &self,
         decision: &mut pb::Decision,
         inputs: Option<&pb::DecisionInputs>,
     ) -> Result<(), Status> {
-        let is_new = decision.id == 0;
+        let is_new = decision.time.is_none();
         if is_new {
             (decision.time, decision.trace_id) = (Some(SystemTime::now().into()), telemetry::trace_id());
         }
+        let outcome = self.try_to_record(decision, inputs, is_new);
+        if outcome.is_err() && decision.id > 0 && decision.outcome() != Outcome::InProgress {
+            let (mut decision, inputs) = (decision.clone(), inputs.cloned());
+            return self.insist(move |cluster| cluster.try_to_record(&mut decision, inputs.as_ref(), is_new));
+        }
+        outcome
+    }
+
+    fn try_to_record(
+        &self,
+        decision: &mut pb::Decision,
+        inputs: Option<&pb::DecisionInputs>,
+        is_new: bool,
+    ) -> Result<(), Status> {
         let is_to_be_reviewed = changed_something(decision);
         decision.effect = is_to_be_reviewed
             .then(|| pb::Effect { kind: pb::EffectKind::Pending.into(), ..Default::default() });
@@ -64,7 +79,7 @@ impl Cluster {
         self.with_store(|store| {
             let Some(mut decision) = store.decision(id)? else { return Ok(()) };
             change(&mut decision);
-            store.record(&mut decision, None).map(drop)
+            store.record(&mut decision, None)
         })?;
         self.journal.changed.send_replace(());
         Ok(())

@@ -15,6 +15,7 @@ pub mod explain;
 mod history;
 mod journal;
 mod metrics;
+mod revocations;
 mod services;
 pub mod state;
 mod status;
@@ -32,7 +33,8 @@ use std::{
 use prost_reflect::DescriptorPool;
 use tonic::service::Routes;
 use weir_mesh::{
-    DataDir, MAX_MESSAGE_BYTES, ServeArgs, Shutdown, Usage, default_address, file_store::FileStore,
+    DataDir, MAX_MESSAGE_BYTES, ServeArgs, Shutdown, Usage, default_address,
+    file_store::{FileServer, FileStore, is_needed_on},
 };
 use weir_model::{
     files::Document,
@@ -50,6 +52,7 @@ use crate::{
     cluster::Cluster,
     decide::{budget::MoveBudget, declare},
     enrolment::{Enrolment, Registrar},
+    revocations::RevocationList,
     services::Services,
     store::Store,
 };
@@ -124,7 +127,7 @@ pub fn read_decision(
 }
 
 fn files(data_dir: &Path) -> FileStore {
-    FileStore { directory: data_dir.join("files"), takes_files: true }
+    FileStore { directory: data_dir.join("files"), takes_files: true, owner: None }
 }
 
 async fn keep_pruning(cluster: &Cluster, kept: Duration) {
@@ -143,9 +146,14 @@ async fn keep_revoking(cluster: &Cluster, services: &Services) {
 }
 
 /// Makes a stored state ready for this run.
-fn take_up(cluster: &Arc<Cluster>, fleet: Option<(Document, pb::Fleet)>) -> anyhow::Result<()> {
+fn take_up(
+    cluster: &Arc<Cluster>,
+    services: &Services,
+    fleet: Option<(Document, pb::Fleet)>,
+) -> anyhow::Result<()> {
     let (document, file) = fleet.unzip();
     let mut state = state::State::clone(&cluster.state());
+    services.revocation_list.iter().try_for_each(|list| list.add_to(&mut state))?;
     if let Err(problems) = declare::start(&mut state, file) {
         return Err(Usage(
             document.map_or(problems.to_string(), |document| document.explain(problems).to_string()),
@@ -177,6 +185,7 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let registrar = args.ca_dir.as_deref().map(open).transpose()?;
     let services = Services {
         tls: listener.tls.clone(),
+        revocation_list: args.ca_dir.as_deref().map(RevocationList::beside),
         monitor: dialer.channel(&args.monitor)?,
         planner: dialer.channel(&args.planner)?,
         tuner: dialer.channel(&args.tuner)?,
@@ -188,7 +197,7 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         MoveBudget::new(args.moves_per_minute),
         shutdown.clone(),
     )?);
-    take_up(&cluster, fleet)?;
+    take_up(&cluster, &services, fleet)?;
     listener.tls.iter().for_each(|own| own.revoke(cluster.state().access.revoked_keys()));
 
     let (api, scraped) = (
@@ -205,8 +214,17 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         detach: detach_agents.clone(),
     });
     let routes = Routes::new(api).add_service(control.max_decoding_message_size(MAX_MESSAGE_BYTES));
-    let routes = routes.add_service(FileServiceServer::new(cluster.files.clone()));
-    let enrolment = EnrolmentServiceServer::new(Enrolment { cluster: cluster.clone(), registrar });
+    let shared = cluster.clone();
+    let may_fetch = move |node: &str, sha256: &str| {
+        is_needed_on(shared.state().deployments.values().map(Arc::as_ref), node, sha256)
+    };
+    let routes =
+        routes.add_service(FileServiceServer::new(FileServer { files: cluster.files.clone(), may_fetch }));
+    let enrolment = EnrolmentServiceServer::new(Enrolment {
+        cluster: cluster.clone(),
+        registrar,
+        tries: Default::default(),
+    });
     let routes = routes.add_service(enrolment.max_decoding_message_size(LARGEST_ENROLMENT));
     let names = [
         analyzer_service_server::SERVICE_NAME,
@@ -223,6 +241,7 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
             () = act::engines::keep_following(&cluster) => {}
             () = act::failover::watch(&cluster, args.lost_after) => {}
             () = traces::keep_gathering(&cluster) => {}
+            () = cluster.keep_retrying() => {}
             () = keep_pruning(&cluster, args.keep_decisions) => {}
         }
         cluster.changes.close();

@@ -114,6 +114,27 @@ fn read_pipeline(status: &pb::PipelineStatus, deployment: &pb::Deployment, readi
         let kind = word(finding.kind().as_str_name(), "FINDING_KIND_");
         add("weir_pipeline_finding", "1 for why it stays late", &[("kind", &kind)], Some(1.0));
     }
+    if let Some(pb::Rejections { operator, share, reason, severe, .. }) = &status.rejections {
+        let labels = [("operator", operator.as_str()), ("reason", &weir_model::faults::pattern(reason))];
+        add(
+            "weir_pipeline_rejected_share",
+            "Of an operator's last records, until that is mended",
+            &labels[..1],
+            Some(*share),
+        );
+        add(
+            "weir_pipeline_rejecting",
+            "Whether an operator rejects most of its records",
+            &labels[..1],
+            Some(f64::from(*severe)),
+        );
+        add(
+            "weir_pipeline_rejection_reason",
+            "1 for the commonest reason, with N for each number",
+            &labels,
+            Some(1.0),
+        );
+    }
     let Some((figures, metrics)) = status.figures.zip(status.metrics.as_ref()) else { return };
     add(
         "weir_pipeline_late",

@@ -9,7 +9,7 @@ use weir_proto::v1::{
     tuner_service_client::TunerServiceClient,
 };
 
-use crate::{cluster::Cluster, decide::policy::Hold};
+use crate::{cluster::Cluster, decide::policy::Hold, revocations::RevocationList};
 
 const LONGEST_CALL: Duration = Duration::from_secs(10);
 const LARGEST_SNAPSHOT: usize = 16 * MAX_MESSAGE_BYTES;
@@ -23,6 +23,7 @@ pub struct Services {
     pub tuner: Channel,
     pub interval: Duration,
     pub tls: Option<Arc<Credentials>>,
+    pub revocation_list: Option<RevocationList>,
 }
 
 /// Keeps a warning up for as long as a service fails. The error is that warning.
@@ -73,6 +74,12 @@ impl Services {
         let Some(own) = &self.tls else { return };
         let keys = cluster.state().access.revoked_keys();
         own.revoke(keys.clone());
+        // The authority's directory may be read-only, and then only the agents remember.
+        if let Some(Err(error)) =
+            self.revocation_list.as_ref().map(|list| list.update(&cluster.state().access))
+        {
+            tracing::debug!("{error:#}");
+        }
         if !keys.is_empty() {
             let _ = MonitorServiceClient::new(self.monitor.with_deadline(BRIEF_WAIT))
                 .set_revoked_keys(pb::SetRevokedKeysRequest { keys })

@@ -1,15 +1,29 @@
 //! Puts desired state, agents' statuses and measurements together for a reader.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use weir_proto::v1::{self as pb, NodeState, OperatorState, PipelineState};
 
 use crate::{
     act::{engines, failover},
     cluster::{Cluster, Statuses, operator_status},
-    decide::{figures, health::metrics_of, liveness::suspicion, placement::misplaced, steering},
+    decide::{
+        figures,
+        health::metrics_of,
+        liveness::suspicion,
+        placement::misplaced,
+        steering,
+        symptoms::{self, Symptoms},
+    },
     state::{self, Node, State, hosts},
 };
+
+/// A worker that has run for this long since it died is well again.
+const RESTART_SHOWN_FOR: Duration = Duration::from_secs(600);
 
 /// How much of a status is wanted.
 #[derive(Default)]
@@ -135,11 +149,18 @@ impl<'a> View<'a> {
         let View { cluster, state, snapshot } = self;
         let finding = cluster.findings.lock().get(&deployment.uid).cloned();
         let figures = figures::measure(state, deployment, snapshot);
-        let status = pb::PipelineStatus {
+        let Symptoms { rejections, problems, warnings } = symptoms::of(state, deployment, snapshot);
+        let mut status = pb::PipelineStatus {
             finding,
             figures,
+            rejections,
             ..pipeline(cluster, state, &cluster.statuses.borrow(), deployment)
         };
+        if !problems.is_empty() {
+            status.set_state(PipelineState::Degraded);
+        }
+        status.problems.extend(problems);
+        status.warnings.splice(..0, warnings);
         if !brief {
             return pb::PipelineStatus {
                 deployment: Some(deployment.clone()),
@@ -206,12 +227,17 @@ fn pipeline(
             if worker.pid == 0 {
                 status.set_state(PipelineState::Degraded);
             }
-        } else if worker.restarts > 0 {
+        } else if worker.restarted_at.is_some_and(is_recent) {
             status.warnings.push(format!(
-                "the worker on {node} has gone back to a checkpoint (restarts: {})",
-                worker.restarts
+                "the worker on {node} has gone back to a checkpoint (restarts: {}, the last at {})",
+                worker.restarts,
+                symptoms::show_time(worker.restarted_at)
             ));
         }
+        let warning = |(name, own): (&String, &pb::OperatorStatus)| {
+            (!own.warning.is_empty()).then(|| format!("`{name}` on {node}: {}", own.warning))
+        };
+        status.warnings.extend(worker.operators.iter().filter_map(warning));
         status.workers.insert(node.to_owned(), worker.clone());
     }
     let uncopied = deployment
@@ -234,6 +260,10 @@ fn pipeline(
         );
     }
     status
+}
+
+fn is_recent(time: prost_types::Timestamp) -> bool {
+    SystemTime::try_from(time).is_ok_and(|time| time.elapsed().unwrap_or_default() < RESTART_SHOWN_FOR)
 }
 
 fn node_problems(

@@ -75,10 +75,16 @@ async fn ask(cluster: &Cluster, node: &str, uid: &str, subject: &Subject) -> Opt
     timeout(ANSWER_WAIT, exchange).await.ok()?
 }
 
+/// The deployment of that name, and its instances. There is at least one.
+fn parts(cluster: &Cluster, name: &str) -> Result<Vec<Arc<pb::Deployment>>, Status> {
+    let parts: Vec<_> = cluster.state().parts(name).cloned().collect();
+    if parts.is_empty() { Ok(vec![cluster.deployment(name)?]) } else { Ok(parts) }
+}
+
 pub fn tail(cluster: &Arc<Cluster>, request: pb::TailEventsRequest) -> Result<Shown, Status> {
-    let (deployment, pb::Tap { operator, output }) =
-        (cluster.deployment(&request.pipeline)?, request.tap.unwrap_or_default());
-    if state::has_engine(&deployment) {
+    let (parts, pb::Tap { operator, output }) =
+        (parts(cluster, &request.pipeline)?, request.tap.unwrap_or_default());
+    if parts.iter().any(|part| state::has_engine(part)) {
         return Err(Status::failed_precondition(format!(
             "the events of `{}` are in its engine, where Weir does not see them",
             request.pipeline
@@ -89,9 +95,13 @@ pub fn tail(cluster: &Arc<Cluster>, request: pb::TailEventsRequest) -> Result<Sh
         return Err(refusal::bad_field("tap.operator", "name an operator, or ask for the output `rejected`"));
     }
     if !operator.is_empty() {
-        let written = state::pipeline(&deployment).operators.iter().find(|written| written.name == operator);
-        let written = written.ok_or_else(|| {
-            no_such(&format!("operator of `{}`", request.pipeline), &operator, deployment.operators.keys())
+        let all = || parts.iter().flat_map(|part| &state::pipeline(part).operators);
+        let written = all().find(|written| written.name == operator).ok_or_else(|| {
+            no_such(
+                &format!("operator of `{}`", request.pipeline),
+                &operator,
+                all().map(|own| &own.name).collect::<BTreeSet<_>>(),
+            )
         })?;
         let config = Config::new("", written)?;
         let outputs = [vec![MAIN, REJECTED], config.routes()].concat();
@@ -99,31 +109,27 @@ pub fn tail(cluster: &Arc<Cluster>, request: pb::TailEventsRequest) -> Result<Sh
             return Err(no_such(&format!("output of `{operator}`"), &output, outputs));
         }
     }
-    Ok(start(cluster, deployment, String::new(), Subject::Tap(pb::Tap { operator, output })))
+    Ok(start(cluster, request.pipeline, String::new(), Subject::Tap(pb::Tap { operator, output })))
 }
 
 pub fn logs(cluster: &Arc<Cluster>, request: pb::GetLogsRequest) -> Result<Shown, Status> {
     let pb::GetLogsRequest { pipeline, node, last, follow } = request;
-    let deployment = cluster.deployment(&pipeline)?;
-    if !node.is_empty() && !agents(&deployment).contains(node.as_str()) {
-        return Err(no_such(&format!("node of `{pipeline}`"), &node, agents(&deployment)));
+    let parts = parts(cluster, &pipeline)?;
+    let nodes: BTreeSet<&str> = parts.iter().flat_map(|part| agents(part)).collect();
+    if !node.is_empty() && !nodes.contains(node.as_str()) {
+        return Err(no_such(&format!("node of `{pipeline}`"), &node, nodes));
     }
     if !node.is_empty() && !follow && !cluster.state().is_connected(&node) {
         return Err(Status::failed_precondition(format!("{node} is disconnected")));
     }
-    Ok(start(
-        cluster,
-        deployment,
-        node,
-        Subject::Logs(pb::LogWatch { last: last.unwrap_or(u32::MAX), follow }),
-    ))
+    Ok(start(cluster, pipeline, node, Subject::Logs(pb::LogWatch { last: last.unwrap_or(u32::MAX), follow })))
 }
 
-fn start(cluster: &Arc<Cluster>, deployment: Arc<pb::Deployment>, only: String, subject: Subject) -> Shown {
+fn start(cluster: &Arc<Cluster>, pipeline: String, only: String, subject: Subject) -> Shown {
     let ((caller, shown), cluster) = (mpsc::channel(4), cluster.clone());
     tokio::spawn(async move {
         tokio::select! {
-            () = follow(&cluster, &deployment, &only, &subject, &caller) => {}
+            () = follow(&cluster, &pipeline, &only, &subject, &caller) => {}
             () = caller.closed() => {}
             () = cluster.shutdown.cancelled() => drop(caller.try_send(Err(Status::unavailable("the analyzer is stopping")))),
         }
@@ -131,46 +137,74 @@ fn start(cluster: &Arc<Cluster>, deployment: Arc<pb::Deployment>, only: String, 
     ReceiverStream::new(shown)
 }
 
-/// Keeps a watch on each of the pipeline's nodes, or on `only`, until the pipeline is gone.
-async fn follow(cluster: &Cluster, first: &pb::Deployment, only: &str, subject: &Subject, caller: &Caller) {
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Worker {
+    pipeline: String,
+    uid: String,
+    node: String,
+}
+
+/// Keeps a watch on each worker of the pipeline and its instances, or on those on `only`, until the pipeline is gone.
+async fn follow(cluster: &Cluster, pipeline: &str, only: &str, subject: &Subject, caller: &Caller) {
     let once = matches!(subject, Subject::Logs(pb::LogWatch { follow: false, .. }));
-    // Returns the node, once it has no more to show.
-    let relay = async |node: String, with_past: bool| {
-        match ask(cluster, &node, &first.uid, subject).await {
+    // Returns the worker, once it has no more to show.
+    let relay = async |worker: Worker, with_past: bool| {
+        let labelled = |mut message: pb::ShowRequest| {
+            message.events.iter_mut().for_each(|event| event.pipeline.clone_from(&worker.pipeline));
+            message.lines.iter_mut().for_each(|line| line.pipeline.clone_from(&worker.pipeline));
+            Ok(message)
+        };
+        match ask(cluster, &worker.node, &worker.uid, subject).await {
             Some(Answer { past, mut live, _call }) => {
-                let _ = caller.send(Ok(if with_past { past } else { Default::default() })).await;
+                let _ = caller.send(labelled(if with_past { past } else { Default::default() })).await;
                 while let Ok(Some(message)) = live.message().await {
-                    let _ = caller.send(Ok(message)).await;
+                    let _ = caller.send(labelled(message)).await;
                 }
             }
             None if once => drop(
-                caller.send(Err(Status::unavailable(format!("the agent on {node} does not answer")))).await,
+                caller
+                    .send(Err(Status::unavailable(format!("the agent on {} does not answer", worker.node))))
+                    .await,
             ),
             None => tokio::time::sleep(REST).await,
         }
-        node
+        worker
+    };
+    let has_it = |part: &&Arc<pb::Deployment>| match subject {
+        Subject::Tap(tap) => tap.operator.is_empty() || part.operators.contains_key(&tap.operator),
+        Subject::Logs(_) => true,
     };
     let (mut states, mut relays) = (cluster.watch_state(), FuturesUnordered::new());
     let (mut watched, mut seen) = (BTreeSet::new(), BTreeSet::new());
     loop {
         let state = states.borrow_and_update().clone();
-        let deployment = state.deployments.get(&state::pipeline(first).name);
-        let Some(deployment) = deployment.filter(|deployment| deployment.uid == first.uid) else { return };
-        let nodes = agents(deployment);
+        let mut workers = BTreeSet::new();
+        for part in state.parts(pipeline).filter(has_it) {
+            let on = |node: &str| Worker {
+                pipeline: state::pipeline(part).name.clone(),
+                uid: part.uid.clone(),
+                node: node.to_owned(),
+            };
+            workers.extend(agents(part).into_iter().map(on));
+        }
+        if workers.is_empty() {
+            return;
+        }
         // A node that comes back to the pipeline has a new worker, with a new past.
-        seen.retain(|node: &String| once || nodes.contains(node.as_str()));
-        for node in
-            nodes.into_iter().filter(|node| state.is_connected(node) && (only.is_empty() || only == *node))
+        seen.retain(|worker| once || workers.contains(worker));
+        for worker in workers
+            .into_iter()
+            .filter(|Worker { node, .. }| state.is_connected(node) && (only.is_empty() || only == node))
         {
-            if !(once && seen.contains(node)) && watched.insert(node.to_owned()) {
-                relays.push(relay(node.to_owned(), seen.insert(node.to_owned())));
+            if !(once && seen.contains(&worker)) && watched.insert(worker.clone()) {
+                relays.push(relay(worker.clone(), seen.insert(worker)));
             }
         }
         if once && relays.is_empty() {
             return;
         }
         tokio::select! {
-            Some(node) = relays.next() => drop(watched.take(&node)),
+            Some(worker) = relays.next() => drop(watched.take(&worker)),
             _ = states.changed() => {}
         }
     }

@@ -48,6 +48,7 @@ impl Store {
     pub fn open(directory: &Path, default: pb::Tuning) -> anyhow::Result<(Store, Tuner)> {
         let directory = DataDir::claim(directory, "tuner")?;
         let (path, mut tuner) = (directory.path().join("tuner.state"), Tuner::new(default));
+        weir_mesh::private::restrict(&path);
         let contents = sealed::read(&path).map(Option::unwrap_or_default);
         if contents
             .iter()

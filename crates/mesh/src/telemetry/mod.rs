@@ -1,6 +1,7 @@
 //! Logs, traces, and W3C trace context.
 
 mod call;
+mod export;
 pub mod logs;
 pub mod recent;
 
@@ -29,14 +30,6 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn export_wanted() -> bool {
-    let exporter = variable("OTEL_TRACES_EXPORTER");
-    let disabled = variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
-    let endpoint = variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").or(variable("OTEL_EXPORTER_OTLP_ENDPOINT"));
-    !disabled
-        && exporter.map_or(endpoint.is_some(), |names| names.split(',').any(|name| name.trim() == "otlp"))
-}
-
 /// For a process that has no runtime and makes no spans.
 pub fn start_logs_only(service: &str) {
     let _ = tracing_subscriber::registry().with(logs::layer(service.to_owned())).try_init();
@@ -57,11 +50,11 @@ impl Telemetry {
         let mut builder = SdkTracerProvider::builder()
             .with_resource(resource)
             .with_span_processor(recent::Keeper(name.clone()));
-        if export_wanted() {
-            match opentelemetry_otlp::SpanExporter::builder().with_tonic().build() {
+        if export::is_wanted() {
+            match export::exporter() {
                 // It sends from a thread of its own, and drops spans when its queue is full.
                 Ok(exporter) => builder = builder.with_batch_exporter(exporter),
-                Err(error) => eprintln!("{service}: traces will not be exported: {error}"),
+                Err(error) => eprintln!("{service}: traces will not be exported: {error:#}"),
             }
         }
         let provider = builder.build();

@@ -122,7 +122,8 @@ pub fn write_files(directory: &Path, files: &[(&str, &str)]) -> anyhow::Result<(
         fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
         let mut file = tempfile::NamedTempFile::new_in(directory)?;
         file.write_all(text.as_bytes())?;
-        let mode = if name.ends_with("key.pem") { 0o600 } else { 0o644 };
+        let is_certificate = name.ends_with(".pem") && !name.ends_with("key.pem");
+        let mode = if is_certificate { 0o644 } else { 0o600 };
         file.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
         // Root may be renewing for another user.
         let _ =

@@ -137,7 +137,8 @@ impl Connected for Secured {
     type ConnectInfo = Caller;
 
     fn connect_info(&self) -> Caller {
-        Caller(self.peer.role.clone(), self.peer.holder.clone())
+        let address = self.stream.get_ref().0.peer_addr().ok().map(|address| address.ip());
+        Caller(self.peer.role.clone(), self.peer.holder.clone(), address)
     }
 }
 

@@ -1,5 +1,7 @@
 //! Settings of the operators that read and write files.
 
+use std::path::Path;
+
 use super::{
     Config, Decoding, Format,
     formats::{decoding, encoding},
@@ -34,6 +36,16 @@ pub enum Pace {
         /// The rate that its highest load stands for. Without it, loads are rows per second.
         peak: Option<f64>,
     },
+}
+
+impl FileSource {
+    /// If its path stands for several files: their directory, and what their names match.
+    pub fn pattern(&self) -> Option<(&Path, glob::Pattern)> {
+        let path = Some(Path::new(&self.path)).filter(|_| self.path.contains(['*', '?']))?;
+        // Only `*` and `?` are special.
+        let name = path.file_name()?.to_str()?.replace('[', "[[]").replace("**", "*");
+        Some((path.parent()?, glob::Pattern::new(&name).ok()?))
+    }
 }
 
 pub(super) fn source(fields: &Fields) -> Option<Config> {

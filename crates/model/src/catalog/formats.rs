@@ -22,10 +22,19 @@ pub struct Decoding {
     pub columns: Vec<String>,
     /// The columns of CSV that stay text, even where they look like numbers.
     pub text: Vec<String>,
+    /// CSV only: what stands between cells, and what starts a fraction. Without them, the text has to show it.
+    pub separator: Option<u8>,
+    pub decimal: Option<Decimal>,
     /// Whether to keep SenML's units.
     pub units: bool,
     /// Messages only: where to put the time at which one arrived.
     pub arrival_field: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decimal {
+    Point,
+    Comma,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -58,15 +67,23 @@ pub(super) fn decoding(fields: &Fields, default: Format) -> Decoding {
     ];
     let format = fields.get("format").and_then(|field| field.choice(&formats));
     let (columns, text, units) = (names(fields, "columns"), names(fields, "text"), flag(fields, "units"));
-    let format = format.unwrap_or(if columns.is_empty() { default } else { Csv });
+    let separators = [(",", b','), (";", b';'), ("|", b'|'), ("tab", b'\t')];
+    let separator = fields.get("separator").and_then(|field| field.choice(&separators));
+    let marks = [("point", Decimal::Point), ("comma", Decimal::Comma)];
+    let decimal = fields.get("decimal").and_then(|field| field.choice(&marks));
+    let format = format.unwrap_or(if columns.is_empty() && separator.is_none() { default } else { Csv });
+    if ![Csv, Value].contains(&format) {
+        fields.refuse("decimal", "only `csv` and `value` have `decimal`", "remove it, or use `format: csv`");
+    }
     if format != Csv {
         fields.refuse("columns", "only CSV has `columns`", "remove it, or use `format: csv`");
+        fields.refuse("separator", "only CSV has `separator`", "remove it, or use `format: csv`");
         fields.refuse("text", "only CSV has `text`", "remove it, or use `format: csv`");
     }
     if format != Senml {
         fields.refuse("units", "only SenML has `units`", "remove it, or use `format: senml`");
     }
-    Decoding { format, columns, text, units, arrival_field: None }
+    Decoding { format, columns, text, separator, decimal, units, arrival_field: None }
 }
 
 pub(super) fn message_decoding(fields: &Fields) -> Decoding {

@@ -190,6 +190,65 @@ impl Config {
         }
     }
 
+    pub fn broker(&self) -> Option<&Broker> {
+        match self {
+            Config::MqttSource(MqttSource { broker, .. }) | Config::MqttSink(MqttSink { broker, .. }) => {
+                Some(broker)
+            }
+            _ => None,
+        }
+    }
+
+    /// If a broker queues messages for it while it is away: that broker's host and port, and its id there.
+    pub fn session(&self, uid: &str, operator: &str) -> Option<(String, u16, String)> {
+        let broker = self.broker().filter(|broker| broker.acknowledged && self.role() == Role::Source)?;
+        let host = if broker.is_local() { "localhost" } else { &broker.host };
+        Some((host.to_owned(), broker.port, broker.client_id(uid, operator)))
+    }
+
+    /// The fields that it names and can do without. If one never comes, its name is likely misspelt.
+    pub fn optional_fields(&self) -> Vec<&str> {
+        use Config::*;
+        let fields: Vec<&String> = match self {
+            Map(map) => {
+                let is_read = |name: &&String| map.set.iter().all(|(set, _)| set != *name);
+                map.keep.iter().chain(&map.drop).filter(is_read).collect()
+            }
+            FileSink { encoding: Encoding::Csv(columns), .. }
+            | MqttSink(self::MqttSink { encoding: Encoding::Csv(columns), .. })
+            | HttpSink(self::HttpSink { encoding: Encoding::Csv(columns), .. }) => columns.iter().collect(),
+            Split(self::Split::Fields(fields))
+            | Interpolate(self::Interpolate { fields, .. })
+            | WindowAverage(self::WindowAverage { fields, .. }) => fields.iter().collect(),
+            CountWindow(self::CountWindow { window }) | TimeWindow(self::TimeWindow { window, .. }) => {
+                return window.inputs().into_iter().map(|(name, _)| name).collect();
+            }
+            Kalman(self::Kalman { series, .. })
+            | SlidingRegression(self::SlidingRegression { series, .. })
+            | DistinctCount(self::DistinctCount { series, .. }) => vec![&series.field],
+            RangeFilter(filter) if !filter.parts => filter.ranges.keys().collect(),
+            _ => Vec::new(),
+        };
+        fields.into_iter().map(String::as_str).collect()
+    }
+
+    /// After how much silence its timers fire, if it has any.
+    pub fn timeout_seconds(&self) -> Option<f64> {
+        use Config::*;
+        match self {
+            Rejoin(patience) | Join(self::Join { patience, .. }) => Some(patience.within_seconds),
+            TimeWindow(window) => Some(window.idle_seconds),
+            CountWindow(self::CountWindow { window: Window { keys, .. } })
+            | Interpolate(self::Interpolate { keys, .. })
+            | Kalman(self::Kalman { series: Series { keys, .. }, .. })
+            | SlidingRegression(self::SlidingRegression { series: Series { keys, .. }, .. })
+            | DistinctCount(self::DistinctCount { series: Series { keys, .. }, .. }) => {
+                keys.forget_after_seconds
+            }
+            _ => None,
+        }
+    }
+
     /// Whether starting it afresh changes what it will emit.
     pub fn has_state(&self) -> bool {
         use Config::*;
@@ -215,7 +274,7 @@ impl Config {
         matches!(self, Config::External(_)) || (self.role() != Role::Transform && self.path().is_none())
     }
 
-    /// Whether state built up under `old` means the same under this.
+    /// Whether state built up under `old` can be carried over to this.
     pub fn continues(&self, old: &Config) -> bool {
         use Config::*;
         match (self, old) {
@@ -226,13 +285,9 @@ impl Config {
             (Join(new), Join(old)) => (&new.key, &new.latest) == (&old.key, &old.latest),
             (CountWindow(new), CountWindow(old)) => new.window.continues(&old.window),
             (TimeWindow(new), TimeWindow(old)) => new.window.continues(&old.window) && new.time == old.time,
-            (WindowAverage(new), WindowAverage(old)) => {
-                (&new.key, &new.fields, new.size) == (&old.key, &old.fields, old.size)
-            }
+            (WindowAverage(new), WindowAverage(old)) => (&new.key, new.size) == (&old.key, old.size),
             (RunningCount(new), RunningCount(old)) => new.key == old.key,
-            (Interpolate(new), Interpolate(old)) => {
-                (&new.keys.fields, &new.fields, new.history) == (&old.keys.fields, &old.fields, old.history)
-            }
+            (Interpolate(new), Interpolate(old)) => new.keys.fields == old.keys.fields,
             (Kalman(new), Kalman(old)) => new.series.continues(&old.series),
             (SlidingRegression(new), SlidingRegression(old)) => new.series.continues(&old.series),
             (DistinctCount(new), DistinctCount(old)) => {

@@ -49,6 +49,29 @@ pub struct Broker {
     pub password: Option<Secret>,
 }
 
+impl Broker {
+    /// By default it is the same after a restart, and within the 23 letters and digits that every broker takes.
+    pub fn client_id(&self, uid: &str, operator: &str) -> String {
+        let own = || format!("weir{uid}{:07x}", crc32fast::hash(operator.as_bytes()) >> 4);
+        self.client_id.clone().unwrap_or_else(own)
+    }
+
+    /// Such a broker is another one on each node.
+    pub fn is_local(&self) -> bool {
+        self.host == "localhost" || self.host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    }
+
+    /// Whether the broker would take the two for one client.
+    pub fn shares_session(&self, other: &Broker, on_one_node: bool) -> bool {
+        let is_one_host =
+            if self.is_local() { other.is_local() && on_one_node } else { self.host == other.host };
+        is_one_host
+            && self.port == other.port
+            && self.client_id.is_some()
+            && self.client_id == other.client_id
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct MqttSource {
     pub broker: Broker,
@@ -188,7 +211,7 @@ fn broker(fields: &Fields) -> Option<Broker> {
     }
     Some(Broker {
         url: url.to_string().trim_end_matches('/').to_owned(),
-        host: url.host()?.to_owned(),
+        host: url.host()?.trim_matches(['[', ']']).to_lowercase(),
         port: url.port_u16().unwrap_or(if tls.is_some() { 8883 } else { 1883 }),
         tls,
         version_5: version_5.unwrap_or(false),

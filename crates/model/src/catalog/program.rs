@@ -1,12 +1,16 @@
 //! Settings of an external operator.
 
-use std::path::{Component, Path};
+use std::{
+    collections::BTreeMap,
+    path::{Component, Path},
+};
 
 use super::{
-    Config,
+    Config, Secret,
+    network::secret,
     settings::{duration, names},
 };
-use crate::files::reader::Fields;
+use crate::files::reader::{Field, Fields};
 
 /// A move waits for a call in progress.
 const LONGEST_TIMEOUT_SECONDS: f64 = 60.0;
@@ -20,7 +24,48 @@ pub struct External {
     pub files: Vec<String>,
     /// A JSON object.
     pub settings: String,
+    /// By the variable of its environment that gets each.
+    pub secrets: BTreeMap<String, Secret>,
     pub timeout_seconds: f64,
+}
+
+impl External {
+    /// The names of the settings that plainly hold a secret, at any depth.
+    pub fn secrets_in_settings(&self) -> Vec<String> {
+        use serde_json::Value;
+        let endings =
+            ["password", "passwd", "secret", "token", "api_key", "apikey", "credential", "credentials"];
+        let (mut found, mut pending) = (Vec::new(), Vec::from_iter(serde_json::from_str(&self.settings)));
+        while let Some(value) = pending.pop() {
+            match value {
+                Value::Array(items) => pending.extend(items),
+                Value::Object(entries) => entries.into_iter().for_each(|(name, value)| {
+                    let plain = name.to_lowercase().replace('-', "_");
+                    if value.is_string() && endings.iter().any(|ending| plain.ends_with(ending)) {
+                        found.push(name);
+                    }
+                    pending.push(value);
+                }),
+                _ => {}
+            }
+        }
+        found
+    }
+}
+
+fn named_secret(name: &str, field: &Field) -> Option<Secret> {
+    let is_variable = name.starts_with(|c: char| c.is_ascii_alphabetic())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    // The loader and the interpreters take code from such variables, past the agent's --allow-program.
+    let loads_code = ["LD_", "PYTHON", "NODE_", "PERL", "RUBY", "JAVA_", "JDK_", "BASH_", "GCONV_"];
+    if !is_variable
+        || name == "PATH"
+        || name.starts_with("WEIR_")
+        || loads_code.iter().any(|own| name.starts_with(own))
+    {
+        return field.fail(format!("`{name}` cannot be a secret's variable"), "call it, say, DB_PASSWORD");
+    }
+    secret(field)
 }
 
 /// Whether a path stays below the directory that it starts in.
@@ -36,6 +81,7 @@ pub(super) fn external(fields: &Fields) -> Option<Config> {
     }
     let settings = fields.get("settings").and_then(|field| field.table(|value| Some(value.json())));
     let settings = serde_json::Value::from_iter(settings.unwrap_or_default()).to_string();
+    let secrets = fields.get("secrets").and_then(|field| field.named_table(named_secret)).unwrap_or_default();
     let timeout_seconds = fields.get("timeout").and_then(duration).unwrap_or(DEFAULT_TIMEOUT_SECONDS);
     if timeout_seconds > LONGEST_TIMEOUT_SECONDS {
         fields.refuse("timeout", "this is too long", "use at most 60s");
@@ -45,6 +91,6 @@ pub(super) fn external(fields: &Fields) -> Option<Config> {
         command if command.first().is_none_or(String::is_empty) => {
             field.fail("no program is named", "write it like [python3, operator.py]")
         }
-        command => Some(Config::External(External { command, files, settings, timeout_seconds })),
+        command => Some(Config::External(External { command, files, settings, secrets, timeout_seconds })),
     }
 }

@@ -1,9 +1,12 @@
 //! Settings of windows and counts.
 
+use jiff::tz::TimeZone;
+
 use super::{
     Config, Keys,
     settings::{
-        DEFAULT_MAX_KEYS, count, distinct_names, duration, keys, max_keys, names, required_text, text_or,
+        DEFAULT_MAX_KEYS, count, distinct_names, duration, keys, max_keys, names, optional_text,
+        required_text, text_or,
     },
 };
 use crate::{
@@ -75,8 +78,17 @@ pub struct TimeWindow {
     pub time: String,
     /// Milliseconds in one unit of `time`, if the user said.
     pub time_unit: Option<f64>,
+    /// How `time` is written if it is text, in the notation of `strftime`, and where it is if it has no offset.
+    pub time_format: Option<String>,
+    pub time_zone: TimeZone,
     pub lateness_millis: u64,
     pub idle_seconds: f64,
+}
+
+impl Function {
+    pub fn needs_numbers(self) -> bool {
+        !matches!(self, Function::Count | Function::First | Function::Last)
+    }
 }
 
 impl Window {
@@ -93,7 +105,7 @@ impl Window {
     pub fn inputs(&self) -> Vec<(&str, bool)> {
         let mut inputs = std::collections::BTreeMap::new();
         for Aggregate { function, field, .. } in &self.aggregates {
-            let numeric = !matches!(function, Function::Count | Function::First | Function::Last);
+            let numeric = function.needs_numbers();
             field.iter().for_each(|field| *inputs.entry(field.as_str()).or_default() |= numeric);
         }
         inputs.into_iter().collect()
@@ -101,7 +113,6 @@ impl Window {
 
     pub(super) fn continues(&self, old: &Window) -> bool {
         (&self.keys.fields, self.size, self.slide) == (&old.keys.fields, old.size, old.slide)
-            && self.inputs() == old.inputs()
     }
 }
 
@@ -176,6 +187,7 @@ pub(super) fn by_time(fields: &Fields) -> Option<Config> {
     let (window, time) = (window(fields, keys, "1min", millis), text_or(fields, "time", "timestamp"));
     let units = [("s", 1e3), ("ms", 1.0), ("us", 1e-3), ("ns", 1e-6)];
     let time_unit = fields.get("time_unit").and_then(|field| field.choice(&units));
+    let (time_format, time_zone) = (time_format(fields), fields.get("time_zone").and_then(time_zone));
     let lateness =
         fields.get("allowed_lateness").filter(|field| field.quantity(&DURATION).is_some_and(|s| s != 0.0));
     let (lateness_millis, idle) =
@@ -184,7 +196,34 @@ pub(super) fn by_time(fields: &Fields) -> Option<Config> {
     // With live data, this never cuts a window short.
     let whole = ((window.size + lateness_millis) as f64 / 1e3).max(LEAST_DEFAULT_IDLE_SECONDS);
     let idle_seconds = idle.unwrap_or(whole);
-    Some(Config::TimeWindow(TimeWindow { window, time, time_unit, lateness_millis, idle_seconds }))
+    let time_zone = time_zone.unwrap_or(TimeZone::UTC);
+    Some(Config::TimeWindow(TimeWindow {
+        window,
+        time,
+        time_unit,
+        time_format,
+        time_zone,
+        lateness_millis,
+        idle_seconds,
+    }))
+}
+
+fn time_zone(field: Field) -> Option<TimeZone> {
+    let name = field.text()?;
+    let unknown = || field.fail(format!("there is no time zone `{name}`"), "write it like Europe/Berlin");
+    TimeZone::get(&name).ok().or_else(unknown)
+}
+
+/// A format is of use only if a date that is written in it can be read back.
+fn time_format(fields: &Fields) -> Option<String> {
+    let format = optional_text(fields, "time_format")?;
+    let written =
+        jiff::fmt::strtime::format(&format, &jiff::Timestamp::UNIX_EPOCH.to_zoned_datetime(TimeZone::UTC));
+    let read = written.and_then(|text| jiff::fmt::strtime::parse(&format, text));
+    if !read.is_ok_and(|time| time.to_datetime().is_ok() || time.to_timestamp().is_ok()) {
+        fields.refuse("time_format", "this does not describe a date", "write it like \"%d.%m.%Y %H:%M:%S\"");
+    }
+    Some(format)
 }
 
 pub(super) fn average(fields: &Fields) -> Option<Config> {

@@ -5,15 +5,17 @@
 
 use cel::{
     Context, ExecutionError, IdedExpr, Value,
-    common::ast::{CallExpr, EntryExpr, Expr, LiteralValue, operators},
+    common::ast::{Expr, LiteralValue, operators},
 };
+
+use super::{budget, children, is_accumulator, wrap};
 
 type Outcome = Result<Value, ExecutionError>;
 type Operation = fn(Value, Value) -> Outcome;
 
 /// CEL's operator, the function that stands in for it, and what that does.
 const LOOSE: [(&str, &str, Operation); 5] = [
-    (operators::ADD, "@add", |a, b| promote(a, b, |a, b| a + b)),
+    (operators::ADD, "@add", |a, b| promote(a, b, |a, b| budget::charge_for((a + b)?))),
     (operators::SUBSTRACT, "@subtract", |a, b| promote(a, b, |a, b| a - b)),
     (operators::MULTIPLY, "@multiply", |a, b| promote(a, b, |a, b| a * b)),
     (operators::DIVIDE, "@divide", divide),
@@ -49,6 +51,7 @@ fn divide(a: Value, b: Value) -> Outcome {
 
 fn remainder(a: Value, b: Value) -> Outcome {
     match (&a, &b, as_float(&a).zip(as_float(&b))) {
+        (_, _, Some((_, 0.0))) => Err(ExecutionError::RemainderByZero(a)),
         (Value::Int(_), Value::Int(_), _) | (_, _, None) => a % b,
         (_, _, Some((a, b))) => Ok((a % b).into()),
     }
@@ -61,44 +64,39 @@ pub(super) fn declare(library: &mut Context) {
     }
 }
 
-pub(super) fn loosen(mut tree: IdedExpr) -> IdedExpr {
-    loosen_in_place(&mut tree);
-    tree
+/// What is known of a value, whatever the record holds.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Known {
+    Nothing,
+    Integer,
+    /// The user has asked for an integer with `int()` or `uint()`, so dividing it truncates.
+    Truncated,
 }
 
-/// Returns whether the value is an integer whatever the record holds. Such arithmetic stays CEL's.
-fn loosen_in_place(node: &mut IdedExpr) -> bool {
-    let entries = match &mut node.expr {
-        Expr::Literal(literal) => return matches!(literal, LiteralValue::Int(_) | LiteralValue::UInt(_)),
-        Expr::Call(call) => {
-            call.target.as_deref_mut().map(loosen_in_place);
-            let integers = call.args.iter_mut().map(loosen_in_place).filter(|integer| *integer).count();
-            for argument in call.args.iter_mut().filter(|_| OF_DOUBLES.contains(&call.func_name.as_str())) {
-                let args = vec![std::mem::take(argument)];
-                argument.expr = Expr::Call(CallExpr { func_name: "double".to_owned(), target: None, args });
-            }
-            super::growth::guard(call);
-            return match LOOSE.iter().find(|(operator, ..)| *operator == call.func_name) {
-                Some(_) if integers == 2 => true,
-                Some((_, name, _)) => {
-                    call.func_name = (*name).to_owned();
-                    false
-                }
-                None => ["int", "uint", "size"].contains(&call.func_name.as_str()),
-            };
-        }
-        Expr::Comprehension(each) => vec![&mut each.iter_range, &mut each.loop_step],
-        Expr::List(list) => list.elements.iter_mut().collect(),
-        Expr::Select(select) => vec![&mut *select.operand],
-        Expr::Map(map) => {
-            let values = map.entries.iter_mut().map(|entry| match &mut entry.expr {
-                EntryExpr::StructField(field) => &mut field.value,
-                EntryExpr::MapEntry(entry) => &mut entry.value,
-            });
-            values.collect()
-        }
-        Expr::Unspecified | Expr::Ident(_) | Expr::Struct(_) => Vec::new(),
+/// Points CEL's operators at the functions above.
+pub(super) fn loosen(node: &mut IdedExpr) -> Known {
+    let operands: Vec<Known> = children(&mut node.expr).into_iter().map(loosen).collect();
+    let call = match &mut node.expr {
+        Expr::Literal(LiteralValue::Int(_) | LiteralValue::UInt(_)) => return Known::Integer,
+        Expr::Call(call) if !call.args.iter().any(is_accumulator) => call,
+        _ => return Known::Nothing,
     };
-    entries.into_iter().for_each(|child| _ = loosen_in_place(child));
-    false
+    if OF_DOUBLES.contains(&call.func_name.as_str()) {
+        call.args.iter_mut().for_each(|argument| wrap(argument, "double"));
+    }
+    super::growth::guard(call);
+    let Some((operator, name, _)) = LOOSE.iter().find(|(operator, ..)| *operator == call.func_name) else {
+        return match call.func_name.as_str() {
+            "int" | "uint" => Known::Truncated,
+            "size" => Known::Integer,
+            _ => Known::Nothing,
+        };
+    };
+    match operands.iter().max().filter(|_| !operands.contains(&Known::Nothing)) {
+        Some(&known) if known == Known::Truncated || *operator != operators::DIVIDE => known,
+        _ => {
+            call.func_name = (*name).to_owned();
+            Known::Nothing
+        }
+    }
 }

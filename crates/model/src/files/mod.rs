@@ -59,16 +59,17 @@ impl Document {
         if bytes.len() as u64 > LARGEST_FILE {
             return Err(whole("it is larger than 16 MiB".to_owned(), "check that it is the right file"));
         }
-        match decode(&bytes) {
+        match crate::text::decode(&bytes) {
             Ok(text) => Document::parse(&name, &text),
-            Err(line) => {
+            Err(text) => {
+                let line =
+                    text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().split('\n').count();
                 Err(FileError::one(&name, "", (line, 1), "this is not UTF-8".into(), "save it as UTF-8"))
             }
         }
     }
 
     pub fn parse(name: &str, text: &str) -> Result<Document, FileError> {
-        let text = text.trim_start_matches('\u{feff}');
         if text.trim().is_empty() {
             return Err(FileError::one(
                 name,
@@ -205,22 +206,6 @@ impl Document {
         faults.sort_by_key(|fault| (fault.line, fault.column));
         FileError { file: self.name.clone(), faults }
     }
-}
-
-/// UTF-8, or the UTF-16 that Windows tools write. The error is the first line that is neither.
-fn decode(bytes: &[u8]) -> Result<String, usize> {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            let line_at = |offset: usize| 1 + bytes[..offset].iter().filter(|byte| **byte == b'\n').count();
-            return std::str::from_utf8(bytes)
-                .map(str::to_owned)
-                .map_err(|error| line_at(error.valid_up_to()));
-        }
-    };
-    let units: Vec<u16> = bytes.as_chunks::<2>().0.iter().map(|pair| unit(*pair)).collect();
-    String::from_utf16(&units).map_err(|_| 1)
 }
 
 impl Fault {

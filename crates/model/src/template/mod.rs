@@ -181,7 +181,8 @@ pub fn check(written: &pb::Pipeline) -> Result<(), Problems> {
         let is_guessed = |path: &String| path.starts_with(&problem.path) && problem.path.contains(".config");
         problem.message.starts_with("unknown key") || !guessed.iter().any(is_guessed)
     };
-    problems.0.extend(validate(&example).err().unwrap_or_default().0.into_iter().filter(is_sure));
+    let found = validate(&example).and_then(|shape| crate::admission::check(written, &shape));
+    problems.0.extend(found.err().unwrap_or_default().0.into_iter().filter(is_sure));
     match &written.for_each {
         Some(for_each) => {
             labels::check("for_each", &for_each.labels, &mut problems);

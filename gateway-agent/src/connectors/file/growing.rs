@@ -18,6 +18,8 @@ pub struct Growing {
     /// How long the file was at the last look.
     seen: u64,
     fingerprint: u32,
+    /// How far it has been read, and the fingerprint of that.
+    read: (u64, u32),
 }
 
 #[derive(PartialEq)]
@@ -39,13 +41,21 @@ pub fn rotations(path: &Path) -> impl Iterator<Item = PathBuf> {
         .map(|entry| entry.path())
 }
 
+/// The file that was rotated next after the one with this inode: `a.log.1`, if that one is now `a.log.2`.
+pub fn next_rotation(path: &Path, inode: u64) -> Option<PathBuf> {
+    let own = rotations(path).find(|other| other.metadata().is_ok_and(|other| other.ino() == inode))?;
+    let age: u32 = own.extension()?.to_str()?.parse().ok().filter(|_| own.with_extension("") == path)?;
+    Some(own.with_extension(age.checked_sub(1)?.to_string())).filter(|next| next.is_file())
+}
+
 impl Growing {
     pub fn open(path: &Path, follow: bool) -> io::Result<Growing> {
         // Opening a pipe would wait for a writer.
         if !path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
-        let mut file = Growing { file: File::open(path)?, at: 0, end: u64::MAX, seen: 0, fingerprint: 0 };
+        let mut file =
+            Growing { file: File::open(path)?, at: 0, end: u64::MAX, seen: 0, fingerprint: 0, read: (0, 0) };
         if follow {
             file.end = 0;
             file.look(path)?;
@@ -78,7 +88,10 @@ impl Growing {
 
     /// Whether what was seen of it has been written over since.
     pub fn is_rewritten(&self) -> io::Result<bool> {
-        Ok(self.length()? < self.end || self.fingerprint(self.end)? != self.fingerprint)
+        let differs = |(length, known): (u64, u32)| {
+            io::Result::Ok(self.length()? < length || self.fingerprint(length)? != known)
+        };
+        Ok(differs(self.read)? || (self.end != u64::MAX && differs((self.end, self.fingerprint))?))
     }
 
     /// Call it only when all up to `end` has been read.
@@ -119,7 +132,14 @@ impl Read for Growing {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let most = self.end.saturating_sub(self.at).min(buffer.len() as u64) as usize;
         let read = self.file.read_at(&mut buffer[..most], self.at)?;
+        // What lies at this offset now is not the rest of the row that came before it.
+        if most > 0 && self.is_rewritten()? {
+            return Err(io::Error::other("it was written over while it was read, so it is read anew"));
+        }
         self.at += read as u64;
+        if read > 0 {
+            self.read = (self.at, self.fingerprint(self.at)?);
+        }
         Ok(read)
     }
 }

@@ -2,6 +2,7 @@
 
 mod growing;
 mod reader;
+mod several;
 mod sink;
 mod source;
 
@@ -14,6 +15,7 @@ use weir_model::{
 };
 
 use crate::formats::trace;
+pub use several::Several;
 pub use sink::{FileSink, check_writable};
 pub use source::Lookahead;
 

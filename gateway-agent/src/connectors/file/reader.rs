@@ -16,7 +16,7 @@ use weir_model::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::growing::{Change, Growing, rotations};
+use super::growing::{Change, Growing, next_rotation, rotations};
 use crate::{
     clock::{self, MILLISECOND, Nanos},
     formats::{
@@ -46,6 +46,8 @@ pub struct Reader {
     at_end: bool,
     /// When a file that is followed was last looked at.
     looked_at: Nanos,
+    /// Until it is reported: why rows may have been missed.
+    pub loss: Option<String>,
     /// With the moment at which it began. Latency counts from when a row is due, not from when
     /// backpressure lets it be read.
     schedule: Option<(Arc<Schedule>, Nanos)>,
@@ -95,20 +97,19 @@ impl State {
         })
     }
 
-    /// For a file that is followed: where it is now. If it is gone, this comes to stand before the next.
-    fn find(&mut self, path: &Path) -> io::Result<PathBuf> {
+    /// Where its file is now. If that is gone, this comes to stand before the one that has its name.
+    fn find(&mut self, path: &Path, follow: bool) -> io::Result<Option<PathBuf>> {
         let is_there = match self.is_of(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => self.fingerprint.is_none(),
+            Err(error) if follow && error.kind() == io::ErrorKind::NotFound => self.fingerprint.is_none(),
             known => known?,
         };
-        let rotated = || rotations(path).find(|other| self.is_of(other).unwrap_or(false));
+        let rotated = || rotations(path).filter(|_| follow).find(|other| self.is_of(other).unwrap_or(false));
         let found = if is_there { Some(path.to_owned()) } else { rotated() };
         if found.is_none() {
-            tracing::warn!("{} was replaced while it was not read, and the old file is gone", path.display());
             (self.byte, self.line, self.earlier_files, self.earlier_rows) =
                 (0, 0, self.earlier_files.wrapping_add(1), self.rows);
         }
-        Ok(found.unwrap_or(path.to_owned()))
+        Ok(found)
     }
 }
 
@@ -119,13 +120,17 @@ impl OpenFile {
             file => file?,
         };
         let bytes = file.length()?;
-        let mut rows = match Rows::new(Lines::new(file)?, &config.decoding, None) {
+        let mut rows = match Rows::of_file(Lines::new(file)?, &config.decoding) {
             rows if state.columns.is_empty() || !config.decoding.columns.is_empty() => rows?,
-            Ok(rows) if rows.columns().iter().any(|name| state.columns.contains(name)) => rows,
+            Ok(rows)
+                if rows.has_numbers() || rows.columns().iter().any(|name| state.columns.contains(name)) =>
+            {
+                rows
+            }
             // A writer whose file was rotated under it does not repeat its header.
             _ => {
                 let decoding = Decoding { columns: state.columns.clone(), ..config.decoding.clone() };
-                Rows::new(Lines::new(Growing::open(path, config.follow)?)?, &decoding, None)?
+                Rows::of_file(Lines::new(Growing::open(path, config.follow)?)?, &decoding)?
             }
         };
         let first_row = rows.lines.position;
@@ -145,7 +150,9 @@ impl Reader {
         now: Nanos,
     ) -> anyhow::Result<Reader> {
         let mut state = State::decode(state).context("its state cannot be read")?;
-        let found = if config.follow { state.find(path) } else { Ok(path.to_owned()) };
+        let found = state.find(path, config.follow);
+        let loss = matches!(found, Ok(None))
+            .then(|| format!("{} was replaced while it was not read, and the old file is gone", config.path));
         let due_now = state.rows as f64 + state.overdue_rows as f64;
         // A trace may begin with silence.
         let begun = |schedule: &Schedule| {
@@ -156,7 +163,7 @@ impl Reader {
             path: path.to_owned(),
             series: xxh3_64(config.path.as_bytes()),
             file: found
-                .and_then(|found| OpenFile::open(config, &found, &state))
+                .and_then(|found| OpenFile::open(config, found.as_deref().unwrap_or(path), &state))
                 .with_context(|| format!("cannot read {}", path.display()))?,
             rows: state.rows,
             earlier: (state.earlier_files, state.earlier_rows),
@@ -164,12 +171,13 @@ impl Reader {
             rows_at_last_loop: None,
             at_end: false,
             looked_at: now,
+            loss,
             schedule: schedule.map(|schedule| (schedule.clone(), begun(&schedule))),
         })
     }
 
     pub fn state(&self, now: Nanos) -> Vec<u8> {
-        let is_rewritten = |file: &Growing| self.config.follow && file.is_rewritten().unwrap_or(false);
+        let is_rewritten = |file: &Growing| file.is_rewritten().unwrap_or(false);
         let lines =
             self.file.as_ref().map(|file| &file.rows.lines).filter(|lines| !is_rewritten(lines.source()));
         let Position { byte, line } = lines.map(|lines| lines.position).unwrap_or_default();
@@ -202,6 +210,29 @@ impl Reader {
     /// How many it has read.
     pub fn rows(&self) -> u64 {
         self.rows
+    }
+
+    /// All rows that were due by then have been read.
+    pub fn caught_up_until(&self, now: Nanos) -> Option<Nanos> {
+        match self.next_due(now) {
+            None => Some(now),
+            Some(due) if self.is_paced() => Some(due.min(now)),
+            Some(_) => self.at_end.then_some(self.looked_at),
+        }
+    }
+
+    pub fn is_at_end(&self) -> bool {
+        self.at_end
+    }
+
+    /// Has the ids of its rows count under another name.
+    pub fn known_as(self, name: &str) -> Reader {
+        Reader { series: xxh3_64(name.as_bytes()), ..self }
+    }
+
+    /// How much of its file it has read.
+    pub fn bytes(&self) -> u64 {
+        self.file.as_ref().map_or(0, |file| file.rows.lines.position.byte)
     }
 
     pub fn is_paced(&self) -> bool {
@@ -291,6 +322,7 @@ impl Reader {
     }
 
     fn look_for_more(&mut self) -> io::Result<bool> {
+        let mut next = None;
         if let Some(file) = &mut self.file {
             match file.rows.lines.source_mut().look(&self.path)? {
                 Change::None => return Ok(false),
@@ -300,12 +332,15 @@ impl Reader {
                     if self.path.metadata().ok().map(|named| named.ino())
                         == Some(file.rows.lines.source().inode()?) => {}
                 Change::Grown => return Ok(true),
-                Change::Replaced => (self.file, self.earlier) = (None, self.with_this_file()),
+                Change::Replaced => {
+                    next = next_rotation(&self.path, file.rows.lines.source().inode()?);
+                    (self.file, self.earlier) = (None, self.with_this_file())
+                }
             }
         }
         self.file = OpenFile::open(
             &self.config,
-            &self.path,
+            next.as_ref().unwrap_or(&self.path),
             &State { columns: self.columns.clone(), ..State::default() },
         )?;
         Ok(self.file.is_some())

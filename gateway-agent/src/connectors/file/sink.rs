@@ -13,12 +13,12 @@ use weir_mesh::sealed;
 use weir_model::catalog::Encoding;
 
 use crate::{
+    durable::sync_or_exit,
     formats::{encode, lines::LONGEST_ROW},
     logic::{Input, Operator, Out},
 };
 
-/// Starts the stored form, before the file's length, its inode, and the rows that are not written. Format 1 has only
-/// those rows, which are UTF-8 and so never start with this.
+/// Starts the stored form, before the file's length, its inode, and the rows that are not written.
 const STATE_MARK: u8 = 0xff;
 
 pub struct FileSink {
@@ -98,7 +98,14 @@ pub fn check_writable(path: &Path, encoding: &Encoding) -> anyhow::Result<()> {
         File::open(path)
             .and_then(|file| file.take(header.len() as u64).read_to_end(&mut start))
             .with_context(|| format!("cannot write {shown}"))?;
-        ensure!(header.starts_with(&start), "{shown} has other columns; write to a new file");
+        // A name is the same with and without the marks that keep it text.
+        let plain =
+            |bytes: &[u8]| bytes.iter().copied().filter(|byte| !b"'\"".contains(byte)).collect::<Vec<_>>();
+        let (header, start) = (plain(&header), plain(&start));
+        ensure!(
+            header.starts_with(&start) || start.starts_with(&header),
+            "{shown} has other columns; write to a new file"
+        );
     } else {
         ensure!(existing.is_dir(), "cannot write {shown}: {} is not a directory", existing.display());
     }
@@ -116,7 +123,6 @@ impl FileSink {
             .and_then(|()| open_for_append(&path, encoding));
         let (file, start) = opened.with_context(|| format!("cannot write {}", path.display()))?;
         let unwritten = match stored {
-            None if !state.is_empty() => state.to_vec(),
             None => start,
             // The file may have got its header since, or lost it.
             Some((_, rows)) => {
@@ -151,7 +157,7 @@ impl FileSink {
             || !self.path.metadata().is_ok_and(|named| (named.dev(), named.ino()) == (own.dev(), own.ino()))
         {
             let start;
-            self.file.sync_data()?;
+            sync_or_exit(&self.file, &self.path.display());
             (self.file, start) = open_for_append(&self.path, &self.encoding)?;
             if !self.unwritten.starts_with(&start) {
                 self.unwritten.splice(..0, start);
@@ -180,7 +186,7 @@ impl Operator for FileSink {
     }
 
     fn close(&mut self) {
-        let _ = self.file.sync_data();
+        sync_or_exit(&self.file, &self.path.display());
     }
 
     fn state(&mut self) -> Vec<u8> {

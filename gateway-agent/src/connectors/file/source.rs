@@ -104,6 +104,14 @@ impl Source for Lookahead {
         self.reader.overdue_rows(now)
     }
 
+    fn caught_up_until(&self, now: Nanos) -> Option<Nanos> {
+        self.reader.caught_up_until(now)
+    }
+
+    fn take_loss(&mut self) -> Option<(u64, String)> {
+        Some((0, self.reader.loss.take()?))
+    }
+
     fn finished(&self) -> bool {
         self.reader.finished()
     }
@@ -122,7 +130,7 @@ impl Source for Lookahead {
 
     fn condition(&self) -> Condition {
         let trouble = self.reader.missing_file().map(|path| format!("{} does not exist yet", path.display()));
-        Condition { trouble: trouble.unwrap_or_default(), address: String::new() }
+        Condition { trouble: trouble.unwrap_or_default(), ..Condition::default() }
     }
 
     fn state(&self, now: Nanos) -> Vec<u8> {

@@ -243,3 +243,101 @@ fn a_sink_takes_no_whole_line_off_a_file_that_someone_has_edited() {
         assert_eq!(fs::read_to_string(&file).unwrap(), found[..kept]);
     }
 }
+
+#[test]
+fn a_file_that_was_replaced_is_read_from_its_top_and_never_from_the_middle_of_a_row() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let open = |state: &[u8]| Reader::open(&config(Format::Value), file.path(), None, state, 0).unwrap();
+    fs::write(&file, "1\n2\n3\n4\n5\n").unwrap();
+    let mut first = open(&[]);
+    let old = (0..4).map(|_| first.next(0, &mut Vec::new()).unwrap().unwrap().series).last();
+    let state = first.state(0);
+    fs::write(&file, "987654.25\n7\n").unwrap();
+    assert_eq!(read(&mut open(&state), 0), [r#"{"value":987654.25}"#, r#"{"value":7}"#]);
+    assert_ne!(open(&state).next(0, &mut Vec::new()).unwrap().map(|row| row.series), old);
+
+    fs::write(&file, "111111\n".repeat(20_000)).unwrap();
+    let (mut running, mut out) = (open(&[]), Vec::new());
+    running.next(0, &mut out).unwrap();
+    fs::write(&file, "22222222\n".repeat(20_000)).unwrap();
+    while running.next(0, &mut out).is_ok_and(|row| row.is_some()) {}
+    assert!(out.iter().all(|record| record.json() == r#"{"value":111111}"#));
+    assert_eq!(read(&mut open(&running.state(0)), 0), vec![r#"{"value":22222222}"#; 20_000]);
+}
+
+#[test]
+fn a_list_of_objects_and_unicode_text_are_read_row_by_row_over_restarts() {
+    let utf16 =
+        |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+    let list = "[\r\n  {\"a\": \"上😀\"},\r\n  {\r\n    \"a\": \"é\"\r\n  }\r\n]\r\n";
+    for (format, bytes) in [
+        (Format::Jsonl, list.into()),
+        (Format::Jsonl, list.replace("\r\n", "").into()),
+        (Format::Jsonl, utf16(list)),
+        (Format::Csv, utf16("a\r\n上😀\r\né\r\n")),
+    ] {
+        let (file, mut state, mut out) = (tempfile::NamedTempFile::new().unwrap(), Vec::new(), Vec::new());
+        fs::write(&file, bytes).unwrap();
+        for _ in 0..3 {
+            let mut reader = Reader::open(&config(format), file.path(), None, &state, 0).unwrap();
+            assert!(reader.next(0, &mut out).unwrap().is_none_or(|row| row.rejection.is_none()));
+            state = reader.state(0);
+        }
+        assert_eq!(out.iter().map(Record::json).collect::<Vec<_>>(), [r#"{"a":"上😀"}"#, r#"{"a":"é"}"#]);
+    }
+}
+
+#[test]
+fn files_that_were_rotated_in_between_are_read_too_each_under_its_own_header() {
+    let directory = tempfile::tempdir().unwrap();
+    let [path, newer, older] = ["a.csv", "a.csv.1", "a.csv.2"].map(|name| directory.path().join(name));
+    let open = |state: &[u8]| {
+        Reader::open(&FileSource { follow: true, ..config(Format::Csv) }, &path, None, state, 0).unwrap()
+    };
+    fs::write(&path, "a\n1\n").unwrap();
+    let mut reader = open(&[]);
+    assert_eq!(read(&mut reader, 0).len(), 1);
+    let state = reader.state(0);
+    append(&path, "2\n");
+    fs::rename(&path, older).unwrap();
+    fs::write(newer, "a\n3\n").unwrap();
+    fs::write(&path, "b\n4\n").unwrap();
+    assert_eq!(read(&mut open(&state), 0), [r#"{"a":2}"#, r#"{"a":3}"#, r#"{"b":4}"#]);
+}
+
+#[test]
+fn a_pattern_gives_every_row_of_every_file_once_and_in_order_over_restarts() {
+    use crate::logic::Source;
+    let directory = tempfile::tempdir().unwrap();
+    let paths = crate::paths::PathPolicy {
+        allowed: vec![directory.path().canonicalize().unwrap()],
+        denied: Vec::new(),
+    };
+    let config = FileSource { path: "inverter-*.csv".into(), follow: true, ..config(Format::Csv) };
+    let (day, mut state) = (|day: u32| directory.path().join(format!("inverter-{day}.csv")), Vec::new());
+    let mut news = || {
+        let mut out = Vec::new();
+        loop {
+            let mut source = Several::open(&config, &paths, &state).unwrap();
+            let row = source.next(0, &mut out).unwrap();
+            state = source.state(0);
+            if row.is_none() {
+                return out.iter().map(|record| record.number("w").unwrap() as u32).collect::<Vec<_>>();
+            }
+        }
+    };
+    assert!(news().is_empty());
+    fs::write(day(9), "w\n1\n2").unwrap();
+    fs::write(directory.path().join("other.csv"), "w\n99\n").unwrap();
+    assert_eq!(news(), [1]);
+    fs::write(day(10), "w\n3\n").unwrap();
+    let yesterday = std::time::SystemTime::now() - std::time::Duration::from_secs(86_400);
+    fs::File::options().append(true).open(day(9)).unwrap().set_modified(yesterday).unwrap();
+    assert_eq!(news(), [2, 3]);
+    fs::write(day(11), "w\n5\n").unwrap();
+    append(&day(10), "4\n");
+    assert_eq!(news(), [4, 5]);
+    fs::rename(day(11), day(12)).unwrap();
+    fs::remove_file(day(9)).unwrap();
+    assert!(news().is_empty());
+}

@@ -1,5 +1,6 @@
 //! MQTT sources and sinks. Each has a connection of its own, which it makes again for as long as it runs.
 
+mod packets;
 mod session;
 mod sink;
 mod source;
@@ -10,12 +11,18 @@ use weir_mesh::{Backoff, Shutdown};
 use weir_model::catalog::Broker;
 
 use super::tls;
-use crate::{background::Notice, host::Host, logic::Blueprint};
+use crate::{
+    background::{Notice, runtime},
+    host::Host,
+};
 pub use sink::publish;
 pub use source::subscribe;
+use {packets::Terms, session::Connection};
 
 /// A connection that lasted this long was no failed attempt.
 const HEALTHY_AFTER: Duration = Duration::from_secs(10);
+/// A worker that is being deleted waits this long for a broker that is away.
+const ENDING_WAIT: Duration = Duration::from_secs(4);
 
 pub struct Credentials {
     login: Option<(String, String)>,
@@ -41,12 +48,10 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    pub fn new(broker: &Broker, blueprint: &Blueprint, host: &Arc<Host>) -> Dialer {
-        // The same after a restart, and within the 23 letters and digits that every broker takes.
-        let own = || format!("weir{}{:07x}", blueprint.uid, crc32fast::hash(blueprint.name.as_bytes()) >> 4);
+    pub fn new(broker: &Broker, client_id: String, host: &Arc<Host>) -> Dialer {
         Dialer {
             broker: broker.clone(),
-            client_id: broker.client_id.clone().unwrap_or_else(own),
+            client_id,
             host: host.clone(),
             backoff: Backoff::new(Duration::from_millis(100), Duration::from_secs(5)),
             dialled_at: tokio::time::Instant::now(),
@@ -54,14 +59,23 @@ impl Dialer {
     }
 
     /// Secrets are read each time, so that new ones take effect.
-    fn dial(&mut self, lasting: bool) -> anyhow::Result<(session::Client, session::Connection)> {
+    async fn dial(&mut self, lasting: bool) -> anyhow::Result<(Connection, Terms)> {
         self.dialled_at = tokio::time::Instant::now();
-        Ok(session::open(
-            &self.broker,
-            &self.client_id,
-            Credentials::read(&self.broker, &self.host)?,
-            lasting,
-        ))
+        let credentials = Credentials::read(&self.broker, &self.host)?;
+        Connection::open(&self.broker, &self.client_id, credentials, lasting).await
+    }
+
+    /// Has the broker forget the subscriptions and the queue of a source that is gone for good.
+    pub fn end_session(mut self) {
+        let end = async {
+            self.dial(false).await?.0.leave().await;
+            anyhow::Ok(())
+        };
+        let ended = runtime()
+            .and_then(|runtime| runtime.block_on(async { tokio::time::timeout(ENDING_WAIT, end).await? }));
+        if let Err(error) = ended {
+            tracing::warn!("the session of {} stays at {}: {error:#}", self.client_id, self.broker.url);
+        }
     }
 
     async fn rest_after(&mut self, failure: anyhow::Error, notice: &Notice, stop: &Shutdown) {

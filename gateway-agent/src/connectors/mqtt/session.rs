@@ -1,250 +1,295 @@
-//! One face for the library's two clients, of MQTT 3.1.1 and of 5.
+//! One connection to a broker.
+//!
+//! The library's own event loop is of no use here: it holds a message of any size in memory, and takes a
+//! large one on a slow link for a dead broker.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
-use anyhow::anyhow;
-use bytes::Bytes;
-use rumqttc::{
-    self as v3, NetworkOptions, Outgoing, TlsConfiguration, Transport,
-    v5::{self, mqttbytes::v5 as packets},
+use anyhow::{Context, bail};
+use bytes::{Buf, BytesMut};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::TcpStream,
+    time::{Instant, sleep_until, timeout},
 };
+use tokio_rustls::TlsConnector;
 use weir_model::catalog::Broker;
 
-use super::Credentials;
+use super::{
+    Credentials,
+    packets::{Dialect, Incoming, Outgoing, Received, Terms, Verdict},
+};
+use crate::connectors::intake::LARGEST_MESSAGE;
 
-const KEEPALIVE: Duration = Duration::from_secs(15);
-const CONNECT_WAIT_SECONDS: u64 = 10;
-const SESSION_EXPIRY_SECONDS: u32 = 86_400;
-/// The protocol's own limit. With a lower one, a broker would send the same large message for ever.
-const LARGEST_PACKET: u32 = (1 << 28) - 1;
-/// Room to acknowledge every packet that can be in flight.
-const MOST_REQUESTS: usize = 1 << 16;
-const MOST_IN_FLIGHT: u16 = 256;
+const CONNECT_WAIT: Duration = Duration::from_secs(10);
+const PING_INTERVAL: Duration = Duration::from_secs(15);
+/// A silent broker gets this long to answer, and the time that the slowest link needs for what it was sent.
+const ANSWER_WAIT: Duration = Duration::from_secs(15);
+const SLOWEST_BYTES_PER_SECOND: usize = 4000;
+const LONGEST_ANSWER_WAIT: Duration = Duration::from_secs(600);
 const GOODBYE_WAIT: Duration = Duration::from_secs(1);
+/// It holds the longest topic, with its properties.
+const HEAD_BYTES: usize = 192 << 10;
 
-pub enum Client {
-    V3(v3::AsyncClient, v3::QoS),
-    V5(v5::AsyncClient, v5::mqttbytes::QoS),
-}
+/// The broker has ended the connection, as some do to refuse a message.
+#[derive(Debug)]
+pub struct HungUp(pub String);
 
-pub enum Connection {
-    V3(Box<v3::EventLoop>),
-    V5(Box<v5::EventLoop>),
-}
-
-pub enum Received {
-    V3(v3::Publish),
-    V5(Box<packets::Publish>),
-}
-
-pub enum Happening {
-    Connected {
-        remembered: bool,
-    },
-    /// By filter, whether the broker allowed it.
-    Subscribed(Vec<bool>),
-    Received(Received),
-    /// With its packet id, which is 0 under QoS 0.
-    Sent(u16),
-    /// With the broker's reason, if it refused the message.
-    Acknowledged(u16, Option<String>),
-    /// The next message to send is larger than the broker takes, and the connection is gone.
-    TooLarge,
-    Other,
-}
-
-/// With `lasting`, the broker keeps the subscriptions, and queues messages, between connections.
-pub fn open(
-    broker: &Broker,
-    client_id: &str,
-    credentials: Credentials,
-    lasting: bool,
-) -> (Client, Connection) {
-    let secure = |config| Transport::Tls(TlsConfiguration::Rustls(Arc::new(config)));
-    let (transport, mut network) = (credentials.tls.map_or(Transport::Tcp, secure), NetworkOptions::new());
-    network.set_connection_timeout(CONNECT_WAIT_SECONDS).set_tcp_nodelay(true);
-    if broker.version_5 {
-        let mut options = v5::MqttOptions::new(client_id, &broker.host, broker.port);
-        options
-            .set_transport(transport)
-            .set_keep_alive(KEEPALIVE)
-            .set_manual_acks(true)
-            .set_clean_start(!lasting);
-        options.set_session_expiry_interval(lasting.then_some(SESSION_EXPIRY_SECONDS));
-        options.set_max_packet_size(Some(LARGEST_PACKET)).set_receive_maximum(Some(MOST_IN_FLIGHT));
-        options.set_outgoing_inflight_upper_limit(MOST_IN_FLIGHT);
-        options.set_connection_timeout(CONNECT_WAIT_SECONDS).set_network_options(network);
-        credentials
-            .login
-            .into_iter()
-            .for_each(|(name, password)| _ = options.set_credentials(name, password));
-        let (client, connection) = v5::AsyncClient::new(options, MOST_REQUESTS);
-        let qos = if broker.acknowledged {
-            v5::mqttbytes::QoS::AtLeastOnce
-        } else {
-            v5::mqttbytes::QoS::AtMostOnce
-        };
-        return (Client::V5(client, qos), Connection::V5(connection.into()));
-    }
-    let mut options = v3::MqttOptions::new(client_id, &broker.host, broker.port);
-    options
-        .set_transport(transport)
-        .set_keep_alive(KEEPALIVE)
-        .set_manual_acks(true)
-        .set_clean_session(!lasting);
-    options.set_max_packet_size(LARGEST_PACKET as usize, LARGEST_PACKET as usize);
-    credentials.login.into_iter().for_each(|(name, password)| _ = options.set_credentials(name, password));
-    let (client, mut connection) = v3::AsyncClient::new(options, MOST_REQUESTS);
-    connection.set_network_options(network);
-    let qos = if broker.acknowledged { v3::QoS::AtLeastOnce } else { v3::QoS::AtMostOnce };
-    (Client::V3(client, qos), Connection::V3(connection.into()))
-}
-
-/// The library's error would show the request, with its payload.
-fn queued<E>(outcome: Result<(), E>) -> anyhow::Result<()> {
-    outcome.map_err(|_| anyhow!("too many requests are waiting"))
-}
-
-impl Client {
-    pub fn subscribe(&self, filters: &[String]) -> anyhow::Result<()> {
-        match self {
-            Client::V3(client, qos) => {
-                queued(client.try_subscribe_many(
-                    filters.iter().map(|path| v3::SubscribeFilter::new(path.clone(), *qos)),
-                ))
-            }
-            Client::V5(client, qos) => {
-                queued(client.try_subscribe_many(filters.iter().map(|path| packets::Filter::new(path, *qos))))
-            }
-        }
-    }
-
-    pub fn unsubscribe(&self, filter: &str) -> anyhow::Result<()> {
-        match self {
-            Client::V3(client, _) => queued(client.try_unsubscribe(filter)),
-            Client::V5(client, _) => queued(client.try_unsubscribe(filter)),
-        }
-    }
-
-    pub fn acknowledge(&self, received: &Received) -> anyhow::Result<()> {
-        match (self, received) {
-            (Client::V3(client, _), Received::V3(message)) => queued(client.try_ack(message)),
-            (Client::V5(client, _), Received::V5(message)) => queued(client.try_ack(message)),
-            _ => Ok(()),
-        }
-    }
-
-    pub fn publish(&self, topic: String, retain: bool, payload: Vec<u8>) -> anyhow::Result<()> {
-        match self {
-            Client::V3(client, qos) => queued(client.try_publish(topic, *qos, retain, payload)),
-            Client::V5(client, qos) => queued(client.try_publish(topic, *qos, retain, payload)),
-        }
-    }
-
-    /// Sends what is queued, such as acknowledgements, and disconnects.
-    pub async fn leave(&self, mut connection: Connection) {
-        let asked = match self {
-            Client::V3(client, _) => client.try_disconnect().is_ok(),
-            Client::V5(client, _) => client.try_disconnect().is_ok(),
-        };
-        // It reads on until the broker hangs up: closing with unread input could undo what was sent.
-        let goodbye = async {
-            while asked && connection.next().await.is_ok_and(|next| !matches!(next, Happening::TooLarge)) {}
-        };
-        let _ = tokio::time::timeout(GOODBYE_WAIT, goodbye).await;
+impl std::fmt::Display for HungUp {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "it has hung up ({})", self.0)
     }
 }
 
-impl Received {
-    pub fn topic(&self) -> String {
-        match self {
-            Received::V3(message) => message.topic.clone(),
-            Received::V5(message) => String::from_utf8_lossy(&message.topic).into_owned(),
-        }
-    }
+impl std::error::Error for HungUp {}
 
-    /// Its packet id, which is 0 under QoS 0, and whether the broker may have sent it before.
-    pub fn packet(&self) -> (u16, bool) {
-        match self {
-            Received::V3(message) => (message.pkid, message.dup),
-            Received::V5(message) => (message.pkid, message.dup),
-        }
-    }
-
-    pub fn payload(&self) -> &Bytes {
-        match self {
-            Received::V3(message) => &message.payload,
-            Received::V5(message) => &message.payload,
-        }
-    }
+/// After an error it is of no more use.
+pub struct Connection {
+    pub dialect: Dialect,
+    reader: Box<dyn AsyncRead + Send + Unpin>,
+    writer: Box<dyn AsyncWrite + Send + Unpin>,
+    unread: BytesMut,
+    unwritten: BytesMut,
+    is_flushed: bool,
+    /// A message that is too large, and how much of it has yet to be passed over.
+    skipping: Option<(Received, usize)>,
+    /// For each packet that awaits an answer, its bytes and those sent since the one before.
+    unanswered: VecDeque<usize>,
+    unasked_bytes: usize,
+    /// When the broker last sent a byte, or came to owe an answer.
+    waiting_since: Instant,
+    sent_at: Instant,
+    ping_interval: Duration,
+    pings_sent: u64,
+    pub pings_answered: u64,
 }
 
-fn of_outgoing(outgoing: Outgoing) -> Happening {
-    match outgoing {
-        Outgoing::Publish(id) => Happening::Sent(id),
-        _ => Happening::Other,
+fn broken(error: io::Error) -> anyhow::Error {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    if [BrokenPipe, ConnectionReset, UnexpectedEof].contains(&error.kind()) {
+        HungUp(error.kind().to_string()).into()
+    } else {
+        error.into()
     }
-}
-
-fn refusal(code: impl std::fmt::Debug) -> anyhow::Error {
-    anyhow!("it refuses the connection ({code:?})")
 }
 
 impl Connection {
-    /// The first call connects. After an error it is of no more use.
-    pub async fn next(&mut self) -> anyhow::Result<Happening> {
-        Ok(match self {
-            Connection::V3(connection) => match connection.poll().await {
-                Ok(v3::Event::Outgoing(outgoing)) => of_outgoing(outgoing),
-                Ok(v3::Event::Incoming(packet)) => match packet {
-                    v3::Packet::ConnAck(answer) => {
-                        Happening::Connected { remembered: answer.session_present }
-                    }
-                    v3::Packet::SubAck(answer) => Happening::Subscribed(
-                        answer
-                            .return_codes
-                            .iter()
-                            .map(|code| *code != v3::SubscribeReasonCode::Failure)
-                            .collect(),
-                    ),
-                    v3::Packet::Publish(message) => Happening::Received(Received::V3(message)),
-                    v3::Packet::PubAck(answer) => Happening::Acknowledged(answer.pkid, None),
-                    _ => Happening::Other,
-                },
-                Err(v3::ConnectionError::ConnectionRefused(code)) => return Err(refusal(code)),
-                Err(error) => return Err(anyhow!("{}", anyhow::Error::from(error).root_cause())),
-            },
-            Connection::V5(connection) => match connection.poll().await {
-                Ok(v5::Event::Outgoing(outgoing)) => of_outgoing(outgoing),
-                Ok(v5::Event::Incoming(packet)) => match packet {
-                    packets::Packet::ConnAck(answer) => {
-                        Happening::Connected { remembered: answer.session_present }
-                    }
-                    packets::Packet::SubAck(answer) => Happening::Subscribed(
-                        answer
-                            .return_codes
-                            .iter()
-                            .map(|code| matches!(code, packets::SubscribeReasonCode::Success(_)))
-                            .collect(),
-                    ),
-                    packets::Packet::Publish(message) => Happening::Received(Received::V5(message.into())),
-                    packets::Packet::PubAck(answer) => Happening::Acknowledged(
-                        answer.pkid,
-                        match answer.reason {
-                            packets::PubAckReason::Success | packets::PubAckReason::NoMatchingSubscribers => {
-                                None
-                            }
-                            reason => Some(format!("the broker refused it ({reason:?})")),
-                        },
-                    ),
-                    _ => Happening::Other,
-                },
-                Err(v5::ConnectionError::MqttState(v5::StateError::OutgoingPacketTooLarge { .. })) => {
-                    Happening::TooLarge
+    pub async fn open(
+        broker: &Broker,
+        client_id: &str,
+        credentials: Credentials,
+        lasting: bool,
+    ) -> anyhow::Result<(Connection, Terms)> {
+        let open = async {
+            let socket = TcpStream::connect((broker.host.as_str(), broker.port)).await?;
+            socket.set_nodelay(true)?;
+            let dialect = Dialect { version_5: broker.version_5, acknowledged: broker.acknowledged };
+            let mut connection = match credentials.tls {
+                Some(config) => {
+                    let name = broker.host.clone().try_into()?;
+                    Connection::over(
+                        TlsConnector::from(Arc::new(config)).connect(name, socket).await?,
+                        dialect,
+                    )
                 }
-                Err(v5::ConnectionError::ConnectionRefused(code)) => return Err(refusal(code)),
-                Err(error) => return Err(anyhow!("{}", anyhow::Error::from(error).root_cause())),
-            },
-        })
+                None => Connection::over(socket, dialect),
+            };
+            connection.send(Outgoing::Connect { client_id, login: credentials.login, lasting })?;
+            let Incoming::Connected(terms) = connection.next(true).await? else {
+                bail!("it does not speak MQTT")
+            };
+            connection.ping_interval =
+                PING_INTERVAL.min(Duration::from_secs(terms.keepalive_seconds.into()) / 2);
+            Ok((connection, terms))
+        };
+        timeout(CONNECT_WAIT, open).await.ok().context("it does not answer")?
+    }
+
+    pub(super) fn over(socket: impl AsyncRead + AsyncWrite + Send + 'static, dialect: Dialect) -> Connection {
+        let (reader, writer) = tokio::io::split(socket);
+        Connection {
+            dialect,
+            reader: Box::new(reader),
+            writer: Box::new(writer),
+            unread: BytesMut::new(),
+            unwritten: BytesMut::new(),
+            is_flushed: true,
+            skipping: None,
+            unanswered: VecDeque::new(),
+            unasked_bytes: 0,
+            waiting_since: Instant::now(),
+            sent_at: Instant::now(),
+            ping_interval: PING_INTERVAL,
+            pings_sent: 0,
+            pings_answered: 0,
+        }
+    }
+
+    /// It is written while [`Connection::next`] is awaited.
+    pub fn send(&mut self, packet: Outgoing) -> anyhow::Result<()> {
+        let is_answered = match packet {
+            Outgoing::Publish { .. } => self.dialect.acknowledged,
+            Outgoing::Acknowledge(_) | Outgoing::Disconnect => false,
+            _ => true,
+        };
+        let bytes = self.dialect.encode(packet)?;
+        (self.unasked_bytes, self.sent_at) = (self.unasked_bytes + bytes.len(), Instant::now());
+        if is_answered {
+            if self.unanswered.is_empty() {
+                self.waiting_since = Instant::now();
+            }
+            self.unanswered.push_back(std::mem::take(&mut self.unasked_bytes));
+        }
+        self.unwritten.unsplit(bytes);
+        Ok(())
+    }
+
+    /// Returns its number. Once `pings_answered` is that, the broker has read all that was sent before it.
+    pub fn ping(&mut self) -> anyhow::Result<u64> {
+        self.pings_sent += 1;
+        self.send(Outgoing::Ping).map(|()| self.pings_sent)
+    }
+
+    pub fn awaits_pong(&self) -> bool {
+        self.pings_answered < self.pings_sent
+    }
+
+    /// Unless it `reads`, it only writes and keeps the connection alive. It may be cancelled at any time.
+    pub async fn next(&mut self, reads: bool) -> anyhow::Result<Incoming> {
+        loop {
+            if let Some(packet) = reads.then(|| self.take_packet()).transpose()?.flatten() {
+                return Ok(packet);
+            }
+            let owed_seconds = self.unanswered.iter().sum::<usize>() / SLOWEST_BYTES_PER_SECOND;
+            let patience = LONGEST_ANSWER_WAIT.min(ANSWER_WAIT + Duration::from_secs(owed_seconds as u64));
+            self.unread.reserve(16 << 10);
+            let is_writing = !self.unwritten.is_empty() || !self.is_flushed;
+            let write = async {
+                match self.unwritten.is_empty() {
+                    true => self.writer.flush().await.map(|()| true),
+                    false => self.writer.write_buf(&mut self.unwritten).await.map(|_| false),
+                }
+            };
+            tokio::select! {
+                biased;
+                read = self.reader.read_buf(&mut self.unread), if reads => {
+                    if read.map_err(broken)? == 0 {
+                        return Err(HungUp("it gave no reason".to_owned()).into());
+                    }
+                    self.waiting_since = Instant::now();
+                }
+                written = write, if is_writing => self.is_flushed = written.map_err(broken)?,
+                () = sleep_until(self.sent_at + self.ping_interval) => drop(self.ping()?),
+                () = sleep_until(self.waiting_since + patience), if reads && !self.unanswered.is_empty() => {
+                    bail!("it has stopped answering")
+                }
+            }
+        }
+    }
+
+    fn take_packet(&mut self) -> anyhow::Result<Option<Incoming>> {
+        if let Some((_, left)) = &mut self.skipping {
+            let passed = self.unread.len().min(*left);
+            self.unread.advance(passed);
+            *left -= passed;
+            return Ok(self
+                .skipping
+                .take_if(|(_, left)| *left == 0)
+                .map(|(start, _)| Incoming::Received(start)));
+        }
+        // After its first byte a packet has its length, written as in protobuf.
+        let mut body = self.unread.get(1..).unwrap_or_default();
+        let length = match prost::decode_length_delimiter(&mut body) {
+            Ok(length) if self.unread.len() - body.len() <= 5 => length,
+            Err(_) if self.unread.len() < 5 => return Ok(None),
+            _ => bail!("it does not speak MQTT"),
+        };
+        let header = self.unread.len() - body.len();
+        if length > LARGEST_MESSAGE + HEAD_BYTES {
+            let Some(head) = body.get(..HEAD_BYTES) else { return Ok(None) };
+            let mut frame = BytesMut::from(&self.unread[..1]);
+            prost::encode_length_delimiter(HEAD_BYTES, &mut frame)?;
+            frame.extend_from_slice(head);
+            let Incoming::Received(start) = self.dialect.decode(frame)? else {
+                bail!("it does not speak MQTT")
+            };
+            self.skipping = Some((Received { is_cut: true, ..start }, header + length));
+            return self.take_packet();
+        }
+        if body.len() < length {
+            return Ok(None);
+        }
+        let packet = self.dialect.decode(self.unread.split_to(header + length))?;
+        match &packet {
+            Incoming::Dismissed(Verdict::Refused(reason)) => return Err(HungUp(reason.clone()).into()),
+            Incoming::Dismissed(Verdict::Later(reason)) => bail!("it has ended the connection ({reason})"),
+            Incoming::Received(_) => {}
+            answer => {
+                self.pings_answered += u64::from(matches!(answer, Incoming::Pong));
+                self.unanswered.pop_front();
+            }
+        }
+        Ok(Some(packet))
+    }
+
+    /// Sends what is queued, such as acknowledgements, and disconnects.
+    pub async fn leave(mut self) {
+        let _ = self.send(Outgoing::Disconnect);
+        // It reads on until the broker hangs up: closing with unread input could undo what was sent.
+        let _ = timeout(GOODBYE_WAIT, async { while self.next(true).await.is_ok() {} }).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DIALECT: Dialect = Dialect { version_5: false, acknowledged: true };
+
+    fn publish(id: u16, bytes: usize) -> Outgoing<'static> {
+        Outgoing::Publish { id, topic: "t", retain: false, payload: vec![b'x'; bytes].into() }
+    }
+
+    /// An emulated link of 256 kbit/s each way, with a large buffer at its near end.
+    fn slow_link() -> (Connection, Connection) {
+        let ((near, near_end), (far, far_end)) = (tokio::io::duplex(4 << 20), tokio::io::duplex(4 << 20));
+        let ((from_near, to_near), (from_far, to_far)) =
+            (tokio::io::split(near_end), tokio::io::split(far_end));
+        for (mut from, mut to) in [(from_near, to_far), (from_far, to_near)] {
+            tokio::spawn(async move {
+                let mut piece = [0; 3200];
+                while let Ok(read @ 1..) = from.read(&mut piece).await {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    to.write_all(&piece[..read]).await.unwrap();
+                }
+            });
+        }
+        (Connection::over(near, DIALECT), Connection::over(far, DIALECT))
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_large_message_crosses_a_slow_link_and_a_silent_broker_is_still_noticed() {
+        let (mut sender, mut receiver) = slow_link();
+        sender.send(publish(1, 1 << 20)).unwrap();
+        let received = tokio::select! {
+            received = receiver.next(true) => received.unwrap(),
+            failure = async { loop { if let Err(failure) = sender.next(true).await { break failure } } } => panic!("{failure}"),
+        };
+        assert!(matches!(received, Incoming::Received(whole) if whole.payload.len() == 1 << 20));
+        let (mut alone, _silent) = slow_link();
+        assert_eq!(alone.next(true).await.err().unwrap().to_string(), "it has stopped answering");
+    }
+
+    #[tokio::test]
+    async fn a_message_past_the_limit_is_passed_over_without_being_held() {
+        let (near, mut far) = tokio::io::duplex(64 << 10);
+        let packets = [publish(1, 32 << 20), publish(2, 5)].map(|packet| DIALECT.encode(packet).unwrap());
+        tokio::spawn(async move { far.write_all(&packets.concat()).await });
+        let mut connection = Connection::over(near, DIALECT);
+        for expected in [(1, true), (2, false)] {
+            let Ok(Incoming::Received(message)) = connection.next(true).await else { panic!() };
+            assert_eq!(((message.id, message.is_cut), &*message.topic), (expected, "t"));
+            assert!(message.payload.len() + connection.unread.capacity() < 1 << 20);
+        }
     }
 }

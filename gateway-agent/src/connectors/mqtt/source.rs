@@ -1,26 +1,35 @@
 //! Subscribes, and acknowledges a message once it is on disk.
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
-use anyhow::{anyhow, bail};
-use tokio::sync::{Semaphore, mpsc};
+use anyhow::anyhow;
+use futures_util::{StreamExt, stream::FuturesOrdered};
 use weir_mesh::Shutdown;
 use weir_model::catalog::MqttSource;
 
-use super::{Dialer, session::Happening};
+use super::{
+    Dialer,
+    packets::{Incoming, Outgoing, Received},
+    session::Connection,
+};
 use crate::{
     background::Job,
-    connectors::intake::{Arrival, Intake, Receipt, Subscriptions},
+    clock,
+    connectors::intake::{Arrival, Intake, Pending, Receipt, Subscriptions},
+    logic::Condition,
 };
 
 /// Beyond this much that the intake has no room for, nothing more is read.
-const HELD_BYTES: u32 = 4 << 20;
+const HELD_BYTES: usize = 4 << 20;
+const MOST_FILTERS_REMEMBERED: usize = 1024;
 
 pub fn subscribe(config: &MqttSource, mut dialer: Dialer, intake: &Arc<Intake>) -> anyhow::Result<Job> {
     let (filters, intake) = (config.topics.clone(), intake.clone());
+    intake.hear(clock::Nanos::MIN);
     Job::start(async move |stop| {
         while !stop.is_cancelled() {
             let Err(failure) = receive(&mut dialer, &filters, &intake, &stop).await else { return };
+            intake.hear(clock::Nanos::MIN);
             dialer.rest_after(failure, &intake.notice, &stop).await;
         }
     })
@@ -43,93 +52,177 @@ fn matches(filter: &str, topic: &str) -> bool {
     levels.next().is_none()
 }
 
-/// Ends well only when told to stop.
+/// One connection's subscriptions.
+struct Subscriber<'a> {
+    intake: &'a Intake,
+    filters: &'a [String],
+    /// All that it had subscribed to before this connection, in any session.
+    earlier: Vec<String>,
+    /// Those that it has asked for on this connection. A packet id is an index here, from 1.
+    asked: Vec<&'a String>,
+    unanswered: usize,
+    condition: Condition,
+}
+
+impl<'a> Subscriber<'a> {
+    fn start(
+        connection: &mut Connection,
+        session: String,
+        remembered: bool,
+        filters: &'a [String],
+        intake: &'a Intake,
+    ) -> anyhow::Result<Subscriber<'a>> {
+        let mut known = intake.subscriptions.lock();
+        let Subscriptions { filters: mut standing, mut earlier, session: last_session } =
+            std::mem::take(&mut *known);
+        earlier.retain(|filter| !standing.contains(filter));
+        earlier.extend(standing.clone());
+        earlier.drain(..earlier.len().saturating_sub(MOST_FILTERS_REMEMBERED));
+        if !remembered {
+            // The broker numbers its packets anew, so an old id says nothing of a new message.
+            intake.forget_receipts();
+            if last_session == session && !standing.is_empty() && connection.dialect.acknowledged {
+                intake.notice.loss(
+                    0,
+                    "the broker has lost its session, with any messages that waited there".to_owned(),
+                );
+            }
+        }
+        standing.retain(|filter| remembered && last_session == session && filters.contains(filter));
+        let asked: Vec<&String> = filters.iter().filter(|filter| !standing.contains(filter)).collect();
+        *known = Subscriptions { session, filters: standing, earlier: earlier.clone() };
+        drop(known);
+        // Each has a packet of its own, since some brokers refuse all the filters in one for the sake of any.
+        (1..).zip(&asked).try_for_each(|(id, filter)| connection.send(Outgoing::Subscribe(id, filter)))?;
+        let retired = earlier.iter().filter(|old| remembered && !filters.contains(old));
+        (0x8000..).zip(retired).try_for_each(|(id, old)| connection.send(Outgoing::Unsubscribe(id, old)))?;
+        let subscriber = Subscriber {
+            intake,
+            filters,
+            earlier,
+            unanswered: asked.len(),
+            asked,
+            condition: Condition::default(),
+        };
+        subscriber.tell();
+        Ok(subscriber)
+    }
+
+    fn tell(&self) {
+        if self.unanswered == 0 {
+            self.intake.notice.tell(self.condition.clone());
+        }
+    }
+
+    fn on_answer(&mut self, id: u16, granted: Option<bool>, wants_qos_1: bool) {
+        let Some(&filter) = self.asked.get(usize::from(id).wrapping_sub(1)) else { return };
+        let mut known = self.intake.subscriptions.lock();
+        match granted {
+            None => {
+                self.condition.trouble = format!("the broker does not allow a subscription to `{filter}`")
+            }
+            // It is asked for again with each connection, so that this is said for as long as it holds.
+            Some(false) if wants_qos_1 => {
+                self.condition.warning =
+                    format!("the broker grants only QoS 0 for `{filter}`, so messages can be lost");
+                let is_new = !known.earlier.contains(filter);
+                known.earlier.extend(is_new.then(|| filter.clone()));
+            }
+            Some(_) => known.filters.push(filter.clone()),
+        }
+        drop(known);
+        self.unanswered = self.unanswered.saturating_sub(1);
+        self.tell();
+    }
+
+    fn wants(&mut self, message: &Received) -> bool {
+        let is_among = |filters: &[String]| filters.iter().any(|filter| matches(filter, &message.topic));
+        // Subscribing again brings the retained messages again, and they are not news.
+        if message.is_retained && !message.is_resent && !self.asked.is_empty() && is_among(&self.earlier) {
+            return false;
+        }
+        if is_among(self.filters) {
+            return true;
+        }
+        // It was queued for a filter that the user has taken out since.
+        if is_among(&self.earlier) {
+            return false;
+        }
+        if self.condition.warning.is_empty() {
+            self.condition.warning = format!(
+                "the broker delivers `{:.200}`, which matches no `topic`; such messages are taken",
+                message.topic
+            );
+            self.tell();
+        }
+        true
+    }
+}
+
+fn weight(arrival: &Option<Arrival>) -> usize {
+    512 + arrival.as_ref().map_or(0, |arrival| arrival.payload.len() + arrival.topic.len())
+}
+
+/// Returns the packet id to acknowledge.
+async fn stored(id: u16, pending: Option<Pending>) -> anyhow::Result<u16> {
+    if let Some(mut pending) = pending {
+        pending.accepted().await.map_err(|why| anyhow!("a message is not acknowledged, since {why}"))?;
+    }
+    Ok(id)
+}
+
+/// It ends well only when it is told to stop.
 async fn receive(
     dialer: &mut Dialer,
     filters: &[String],
     intake: &Intake,
     stop: &Shutdown,
 ) -> anyhow::Result<()> {
-    let (client, mut connection) = dialer.dial(dialer.broker.acknowledged)?;
-    let Some(connected) = stop.run_until_cancelled(connection.next()).await else { return Ok(()) };
-    let remembered = matches!(connected?, Happening::Connected { remembered: true });
-    let session = format!("{} {}", dialer.broker.url, dialer.client_id);
-    let known = Some(intake.subscriptions.lock().clone()).filter(|known| known.session == session);
-    let known = known.unwrap_or_default().filters;
-    known
-        .iter()
-        .filter(|old| remembered && !filters.contains(old))
-        .try_for_each(|old| client.unsubscribe(old))?;
-    // Subscribing again would bring the retained messages again.
-    let new: Vec<String> =
-        filters.iter().filter(|filter| !remembered || !known.contains(filter)).cloned().collect();
-    let subscribed = || {
-        *intake.subscriptions.lock() = Subscriptions { session: session.clone(), filters: filters.to_vec() };
-        intake.notice.all_is_well();
+    let lasting = dialer.broker.acknowledged;
+    let Some(dialled) = stop.run_until_cancelled(dialer.dial(lasting)).await else { return Ok(()) };
+    let ((mut connection, terms), session) =
+        (dialled?, format!("{} {}", dialer.broker.url, dialer.client_id));
+    let mut subscriber = Subscriber::start(&mut connection, session, terms.remembered, filters, intake)?;
+    // Messages wait here for room in the intake. Then many go to disk at once, and are acknowledged in order.
+    let (mut held, mut held_bytes) = (VecDeque::<(u16, bool, Option<Arrival>)>::new(), 0);
+    let mut on_the_way = FuturesOrdered::new();
+    let acknowledge = |connection: &mut Connection, id| {
+        if id > 0 { connection.send(Outgoing::Acknowledge(id)) } else { Ok(()) }
     };
-    if new.is_empty() {
-        subscribed();
-    } else {
-        // If the connection breaks now, the broker remembers a session without them.
-        intake.subscriptions.lock().filters.retain(|filter| remembered && filters.contains(filter));
-        client.subscribe(&new)?;
-    }
-    // The connection is served while messages wait for the intake, so that it stays alive. A broker
-    // sends only so many that are not acknowledged.
-    let (room, (hold, mut held)) = (Semaphore::new(HELD_BYTES as usize), mpsc::unbounded_channel());
-    let serve = async {
-        while let Some(happening) = stop.run_until_cancelled(connection.next()).await {
-            match happening? {
-                Happening::Subscribed(allowed) => {
-                    match allowed.iter().zip(&new).find(|(allowed, _)| !**allowed) {
-                        Some((_, filter)) => bail!("it does not allow a subscription to `{filter}`"),
-                        None => subscribed(),
-                    }
-                }
-                Happening::Received(message) => {
-                    let weight = (message.payload().len() as u32).saturating_add(512).min(HELD_BYTES);
-                    let _ = hold.send((message, stop.run_until_cancelled(room.acquire_many(weight)).await));
-                }
-                _ => {}
-            }
-        }
-        Ok(())
-    };
-    // Many go to disk at once, and are acknowledged in order.
-    let (offered, mut on_the_way) = mpsc::unbounded_channel();
-    let offer = async move {
-        while let Some((message, share)) = held.recv().await {
-            // A session can hold subscriptions from before this operator's time.
-            let (topic, (id, is_resent), mut pending) = (message.topic(), message.packet(), None);
-            if filters.iter().any(|filter| matches(filter, &topic)) {
-                let arrival = Arrival::new(message.payload(), topic);
-                let receipt = Receipt::of_packet(id, is_resent, &arrival);
-                pending = Some(intake.offer(vec![arrival], receipt).await);
-            }
-            let _ = offered.send((message, share, pending));
-        }
-        Ok(())
-    };
-    let acknowledge = async {
-        while let Some((message, _share, pending)) = on_the_way.recv().await {
-            if let Some(mut pending) = pending {
-                pending
-                    .accepted()
-                    .await
-                    .map_err(|why| anyhow!("a message is not acknowledged, since {why}"))?;
-            }
-            client.acknowledge(&message)?;
-        }
-        anyhow::Ok(())
-    };
-    let take = async move {
+    loop {
+        let offer = async {
+            let (id, is_resent, arrival) = held.front()?;
+            let arrival = arrival.as_ref()?;
+            Some(intake.offer(vec![arrival.clone()], Receipt::of_packet(*id, *is_resent, arrival)).await)
+        };
         tokio::select! {
-            served = serve => served,
-            offered = offer => offered,
+            biased;
+            () = stop.cancelled() => break,
+            Some(id) = on_the_way.next() => acknowledge(&mut connection, id?)?,
+            pending = offer, if !held.is_empty() => {
+                if let Some((id, _, arrival)) = held.pop_front() {
+                    held_bytes -= weight(&arrival);
+                    on_the_way.push_back(stored(id, pending));
+                }
+            }
+            () = intake.doubted.notified(), if !connection.awaits_pong() => drop(connection.ping()?),
+            packet = connection.next(held_bytes < HELD_BYTES) => match packet? {
+                Incoming::Subscribed(id, granted) => subscriber.on_answer(id, granted, lasting),
+                Incoming::Received(message) => {
+                    let arrival = subscriber.wants(&message).then(|| Arrival::new(&message.payload, message.topic.clone()));
+                    let arrival = arrival.map(|whole| if message.is_cut { whole.cut() } else { whole });
+                    held_bytes += weight(&arrival);
+                    held.push_back((message.id, message.is_resent, arrival));
+                }
+                Incoming::Pong if held.is_empty() && subscriber.unanswered == 0 => intake.hear(clock::now()),
+                _ => {}
+            },
         }
-    };
-    tokio::try_join!(take, acknowledge)?;
-    client.leave(connection).await;
+    }
+    while let Some(id) = on_the_way.next().await {
+        acknowledge(&mut connection, id?)?;
+    }
+    connection.leave().await;
     Ok(())
 }
 

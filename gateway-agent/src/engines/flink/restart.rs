@@ -12,7 +12,7 @@ use weir_proto::v1 as pb;
 use super::{
     FlinkDriver,
     launch::{self, LOOK_AGAIN, Launch, Start, wall_seconds},
-    rest::root_cause,
+    rest::{Refusal, root_cause},
 };
 use crate::engines::http::text;
 
@@ -203,10 +203,26 @@ impl FlinkDriver {
         let request = json!({"drain": false, "targetDirectory": self.config.savepoints, "triggerId": id});
         let deadline = Instant::now() + STOP_WAIT;
         let mut answer = self.rest.post(&format!("/jobs/{old_job}/stop"), &request).await?;
-        while answer.as_ref().is_ok_and(|answer| answer["status"]["id"] != "COMPLETED") {
+        // The stop goes on whatever becomes of a question about it. Only "not found" says that it has ended.
+        let is_unclear = |refusal: &Refusal| {
+            refusal.status.is_server_error() || [408, 409, 429].contains(&refusal.status.as_u16())
+        };
+        let mut is_accepted = answer.is_ok();
+        while answer.as_ref().map_or_else(
+            |refusal| is_unclear(refusal) || (is_accepted && refusal.status != ::http::StatusCode::NOT_FOUND),
+            |answer| answer["status"]["id"] != "COMPLETED",
+        ) {
             ensure!(Instant::now() < deadline, "the savepoint of job {old_job} is slow");
             tokio::time::sleep(LOOK_AGAIN / 2).await;
-            answer = self.rest.try_get(&format!("/jobs/{old_job}/savepoints/{id}")).await?;
+            let polled = self.rest.try_get(&format!("/jobs/{old_job}/savepoints/{id}")).await?;
+            let is_unknown =
+                polled.as_ref().is_err_and(|refusal| refusal.status == ::http::StatusCode::NOT_FOUND);
+            // The refusal of the stop itself says more than that nothing is known of it.
+            if is_unknown && !is_accepted && answer.is_err() {
+                break;
+            }
+            is_accepted |= polled.is_ok();
+            answer = polled;
         }
         let why = match answer {
             Ok(done) if done["operation"]["location"].is_string() => {
@@ -218,8 +234,12 @@ impl FlinkDriver {
         // Flink forgets an operation after a few minutes, and a job that it stopped only after an hour.
         // A job can also fail between its savepoint and its end.
         if self.rest.job(old_job).await?.is_some_and(|job| ["FINISHED", "FAILED"].contains(&&*job.state)) {
-            let checkpoints =
-                self.rest.try_get(&format!("/jobs/{old_job}/checkpoints")).await?.unwrap_or_default();
+            let checkpoints = match self.rest.try_get(&format!("/jobs/{old_job}/checkpoints")).await? {
+                Err(refusal) if is_unclear(&refusal) => {
+                    anyhow::bail!("Flink answers {}: {}", refusal.status, refusal.cause)
+                }
+                answer => answer.unwrap_or_default(),
+            };
             let last = &checkpoints["latest"]["savepoint"];
             let is_newest = last["id"].as_u64() >= checkpoints["latest"]["completed"]["id"].as_u64();
             if is_newest && last["checkpoint_type"] == "SYNC_SAVEPOINT" && last["external_path"].is_string() {

@@ -110,6 +110,12 @@ impl Entry<'_> {
 
     pub fn value(&self, base: f64) -> Result<Option<Value<'_>>, String> {
         Ok(Some(match (self.v, &self.vs, self.vb) {
+            // An id too long for an integer would lose digits as a float.
+            (Some(raw), None, None)
+                if raw.get().len() > 18 && raw.get().bytes().all(|byte| byte.is_ascii_digit()) =>
+            {
+                Value::parse_number(raw.get()).unwrap_or(Value::Json(raw.get()))
+            }
             (Some(raw), None, None) if base == 0.0 => number(raw).ok_or_else(|| self.not_a_number())?,
             (Some(raw), None, None) => self.based(number(raw).and_then(Value::number), base)?,
             (None, Some(text), None) => Value::Text(&text.0),

@@ -5,13 +5,18 @@ mod pack;
 mod plain_row;
 mod write;
 
+use std::borrow::Cow;
+
 use serde::Deserialize;
 use serde_json::value::RawValue;
 pub use write::{write_pack, write_riotbench};
 
-use super::json::describe;
+use super::json::{describe, with_gaps};
 use crate::record::{Record, RecordBuilder, Value};
 use entry::{Entry, number};
+
+/// An entry takes far more memory than the three bytes in which it can be written.
+const MOST_ENTRIES: usize = 65_536;
 
 #[derive(Clone, Copy, Default)]
 pub struct Options {
@@ -31,7 +36,17 @@ struct RiotBenchRow<'a> {
 
 /// A RIoTBench row gives one record. A pack gives one for each base name and time in it.
 pub fn parse(row: &str, options: Options, out: &mut Vec<Record>) -> Result<(), String> {
+    parse_strictly(row, options, out).or_else(|reason| match with_gaps(row) {
+        Cow::Owned(mended) => parse_strictly(&mended, options, out),
+        Cow::Borrowed(_) => Err(reason),
+    })
+}
+
+fn parse_strictly(row: &str, options: Options, out: &mut Vec<Record>) -> Result<(), String> {
     let row = row.trim();
+    if row.len() > 3 * MOST_ENTRIES && memchr::memchr_iter(b'{', row.as_bytes()).count() > MOST_ENTRIES {
+        return Err(format!("it has more than {MOST_ENTRIES} entries"));
+    }
     let (prefix, json) = row.split_once(',').filter(|_| !row.starts_with(['{', '['])).unwrap_or(("", row));
     if json.trim_start().starts_with('[') {
         return pack::read(&serde_json::from_str::<Vec<Entry>>(json).map_err(not_senml)?, options, out);

@@ -79,7 +79,7 @@ impl Launcher {
                 fs::copy(from, &to)?;
                 fs::set_permissions(
                     &to,
-                    fs::Permissions::from_mode(if file.executable { 0o755 } else { 0o644 }),
+                    fs::Permissions::from_mode(if file.executable { 0o700 } else { 0o600 }),
                 )
             };
             copy().with_context(|| format!("cannot write {}", to.display()))?;
@@ -103,6 +103,9 @@ impl Launcher {
         let mut command = Command::new(&self.program);
         command.args(self.config.command.iter().skip(1)).current_dir(&self.directory).env_clear();
         command.envs(INHERITED.into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
+        for (name, secret) in &self.config.secrets {
+            command.env(name, self.around.host.secret(secret)?);
+        }
         command.env("WEIR_SETTINGS", &self.config.settings);
         Program::start(
             command,

@@ -14,6 +14,7 @@ use prost::Message;
 use weir_mesh::Backoff;
 use weir_model::catalog;
 use weir_proto::v1 as pb;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     clock::{self, Nanos, SECOND},
@@ -57,7 +58,8 @@ pub struct External {
     launcher: Launcher,
     program: Option<Program>,
     snapshot: Bytes,
-    snapshot_at: Nanos,
+    /// `None` until the first, which is taken at once since it tells whether the program has state.
+    snapshot_at: Option<Nanos>,
     journal: Vec<pb::ProcessRequest>,
     journal_bytes: usize,
     pending: VecDeque<Pending>,
@@ -65,6 +67,9 @@ pub struct External {
     /// How many of the pending records were in a batch that failed. They are tried alone.
     suspects: usize,
     strikes: u32,
+    /// How often a snapshot has failed in a row, and then how many batches of the journal to try one after.
+    failed_snapshots: u32,
+    trial_batches: usize,
     backoff: Backoff,
     /// Why the program is not running, and when to start it again.
     failure: Option<(String, Nanos)>,
@@ -80,13 +85,15 @@ impl External {
             launcher: Launcher::new(config, blueprint, around)?,
             program: None,
             snapshot: Bytes::new(),
-            snapshot_at: clock::now() + SNAPSHOT_INTERVAL,
+            snapshot_at: None,
             journal: Vec::new(),
             journal_bytes: 0,
             pending: VecDeque::new(),
             pending_bytes: 0,
             suspects: 0,
             strikes: 0,
+            failed_snapshots: 0,
+            trial_batches: usize::MAX,
             backoff: Backoff::new(Duration::from_millis(100), Duration::from_secs(10)),
             failure: None,
         };
@@ -102,13 +109,61 @@ impl External {
 
     fn take_snapshot(&mut self, program: &mut Program) -> anyhow::Result<()> {
         let started = clock::now();
-        self.snapshot = program.snapshot()?;
+        let snapshot = program.snapshot();
+        self.failed_snapshots = if snapshot.is_ok() { 0 } else { self.failed_snapshots + 1 };
+        self.snapshot = snapshot?;
         (self.journal, self.journal_bytes) = (Vec::new(), 0);
-        self.snapshot_at = clock::now() + SNAPSHOT_INTERVAL.max((clock::now() - started) * SNAPSHOT_SHARE);
+        self.snapshot_at =
+            Some(clock::now() + SNAPSHOT_INTERVAL.max((clock::now() - started) * SNAPSHOT_SHARE));
+        Ok(())
+    }
+
+    /// One step of the search, by halves, for a record in the journal after which no snapshot can be made.
+    /// That record becomes a dead letter, and the state goes on as if it had not come.
+    fn weed(&mut self, out: &mut Out) -> anyhow::Result<()> {
+        let mut program = self.launcher.launch()?;
+        program.restore(self.snapshot.clone())?;
+        // A program that cannot make any snapshot says nothing about a record.
+        program.snapshot()?;
+        let count = self.trial_batches.min(self.journal.len());
+        self.journal[..count].iter().try_for_each(|batch| program.process(batch.clone()).map(drop))?;
+        match (program.snapshot(), self.journal.first().map_or(0, |batch| batch.inputs.len())) {
+            (Ok(snapshot), _) => (self.snapshot, _) = (snapshot, self.journal.drain(..count)),
+            (Err(error), _) if count == 0 || self.launcher.is_stopping() => return Err(error),
+            (Err(_), _) if count > 1 => self.trial_batches = count / 2,
+            (Err(_), records @ 2..) => {
+                let inputs = self.journal[0].inputs.split_off(records / 2);
+                self.journal.insert(1, pb::ProcessRequest { inputs });
+                self.trial_batches = 1;
+            }
+            (Err(error), _) => {
+                self.trial_batches = usize::MAX;
+                for input in self.journal.remove(0).inputs {
+                    let id = (xxh3_64(input.record.as_bytes()), xxh3_64(&self.snapshot) >> 16);
+                    out.cause.born = clock::now();
+                    out.given_up_on(id);
+                    out.reject(
+                        format!("after this record, {error:#}"),
+                        json::parse(&input.record).map_err(anyhow::Error::msg)?,
+                    );
+                }
+            }
+        }
+        self.journal_bytes = self.journal.iter().map(Message::encoded_len).sum();
+        if self.journal.is_empty() {
+            (self.failed_snapshots, self.trial_batches) = (0, usize::MAX);
+        }
         Ok(())
     }
 
     fn work(&mut self, out: &mut Out) -> anyhow::Result<()> {
+        if self.failed_snapshots >= MOST_STRIKES {
+            self.failure = Some((
+                "its program cannot make a snapshot, so its last records are being tried".to_owned(),
+                clock::now(),
+            ));
+            return self.weed(out);
+        }
         let mut program = match self.program.take() {
             Some(program) => program,
             None => self.revive(self.launcher.launch()?)?,
@@ -118,7 +173,7 @@ impl External {
             self.handle_batch(&mut program, out)?;
         }
         let is_long = self.journal_bytes > LONGEST_JOURNAL_BYTES.max(self.snapshot.len());
-        if is_long || (!self.journal.is_empty() && clock::now() >= self.snapshot_at) {
+        if is_long || (!self.journal.is_empty() && Some(clock::now()) >= self.snapshot_at) {
             self.take_snapshot(&mut program)?;
         }
         (self.program, self.failure) = (Some(program), None);
@@ -213,7 +268,8 @@ impl Operator for External {
     }
 
     fn condition(&self) -> Condition {
-        Condition { trouble: self.failure.clone().unwrap_or_default().0, address: String::new() }
+        let stateless = self.snapshot.is_empty() && (self.snapshot_at.is_some() || self.journal.is_empty());
+        Condition { trouble: self.failure.clone().unwrap_or_default().0, stateless, ..Condition::default() }
     }
 
     fn close(&mut self) {

@@ -61,6 +61,7 @@ impl Bench {
             let (mark, text) = step.split_once(' ').filter(|_| !step.starts_with('{')).unwrap_or(("", step));
             self.events += 1;
             out.caused_by(Cause {
+                branch: 0,
                 origin: 7,
                 offset: self.events,
                 born: 0,

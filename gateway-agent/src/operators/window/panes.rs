@@ -5,12 +5,17 @@ use prost::Message;
 use weir_model::catalog::{WINDOW_BOUNDS, Window};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::summary::{Reading, Summary};
+use super::{
+    feed::Feeds,
+    summary::{Reading, Summary},
+};
 use crate::{
     logic::{Cause, Out, stored_rank},
     operators::keyed::bounded_reading,
     record::{Record, RecordBuilder, Value},
 };
+
+const MOST_RUNS: usize = 4;
 
 /// Positions and lengths are in records, or in milliseconds. Windows start at multiples of `slide`.
 pub struct Layout {
@@ -36,6 +41,23 @@ pub struct Panes {
     /// No window that ends by here will be emitted any more.
     #[prost(sint64, optional, tag = "4")]
     pub closed_until: Option<i64>,
+    /// The rest are for windows by time.
+    #[prost(message, optional, boxed, tag = "5")]
+    pub feeds: Option<Box<Feeds>>,
+    /// The windows that it has emitted, as runs between the jumps of its clock. The last is the current one.
+    #[prost(message, repeated, tag = "6")]
+    runs: Vec<Run>,
+    #[prost(bool, tag = "7")]
+    pub has_jumped: bool,
+}
+
+/// From the start of its first window to the end of its last.
+#[derive(Clone, Copy, Message)]
+struct Run {
+    #[prost(sint64, tag = "1")]
+    start: i64,
+    #[prost(sint64, tag = "2")]
+    end: i64,
 }
 
 #[derive(Message)]
@@ -67,7 +89,7 @@ impl Layout {
     /// By input; `None` for a gap.
     pub fn read<'a>(&self, record: &'a Record) -> Result<Vec<Option<Reading<'a>>>, String> {
         let read = |(name, numeric): &(String, bool)| {
-            let value = record.require(name)?;
+            let value = record.get(name).unwrap_or(Value::Null);
             let number = if *numeric { bounded_reading(record, name)? } else { None };
             let raw = record.raw(name).filter(|_| value != Value::Null);
             Ok(raw.map(|raw| Reading {
@@ -80,7 +102,7 @@ impl Layout {
     }
 
     /// Of the first window that ends after `position`.
-    fn first_start(&self, position: i64) -> i64 {
+    pub fn first_start(&self, position: i64) -> i64 {
         ((position - self.size).div_euclid(self.slide) + 1) * self.slide
     }
 }
@@ -91,7 +113,58 @@ impl Panes {
     }
 
     pub fn is_too_late(&self, layout: &Layout, position: i64) -> bool {
+        let last_start = position - position.rem_euclid(layout.slide);
         self.closed_until.is_some_and(|closed| position < layout.first_start(closed))
+            || self.has_emitted(last_start, last_start + layout.size)
+    }
+
+    /// Whether all of that stretch lies within windows that it has emitted.
+    pub fn has_emitted(&self, start: i64, end: i64) -> bool {
+        self.runs.iter().any(|run| run.start <= start && end <= run.end)
+    }
+
+    /// For a key that was stored without runs, and may have emitted anything up to its watermark.
+    pub fn assume_emitted(&mut self) {
+        self.runs.extend(self.closed_until.map(|end| Run { start: i64::MIN, end }));
+    }
+
+    fn note_emitted(&mut self, start: i64, end: i64) {
+        let has_jumped = std::mem::take(&mut self.has_jumped);
+        match self.runs.last_mut().filter(|_| !has_jumped) {
+            Some(run) => *run = Run { start: run.start.min(start), end: run.end.max(end) },
+            None => {
+                if self.runs.len() >= MOST_RUNS {
+                    self.runs.sort_by_key(|run| run.start);
+                    let second = self.runs.remove(1);
+                    self.runs[0].end = self.runs[0].end.max(second.end);
+                }
+                self.runs.reserve_exact(1);
+                self.runs.push(Run { start, end });
+            }
+        }
+    }
+
+    /// Emits the windows that begin after `position`, which a clock that has gone back will not reach.
+    pub fn close_beyond(&mut self, layout: &Layout, position: i64, out: &mut Out) {
+        let beyond = self.panes.split_off(self.panes.partition_point(|pane| pane.start <= position));
+        let (near, closed_until) = (std::mem::replace(&mut self.panes, beyond), self.closed_until);
+        self.has_jumped = true;
+        self.close(layout, i64::MAX, out);
+        (self.panes, self.closed_until, self.has_jumped) = (near, closed_until, true);
+    }
+
+    /// `sources` has, for each new input, its place among the old ones and whether its numbers were read.
+    pub fn rearrange(&mut self, sources: &[Option<(usize, bool)>]) {
+        for pane in &mut self.panes {
+            let carried = |source: &Option<(usize, bool)>| {
+                let old = source.and_then(|(place, _)| pane.summaries.get(place).cloned());
+                let mut summary = old.unwrap_or_default();
+                summary.lacks_readings |= source.is_none();
+                summary.lacks_numbers |= !source.is_some_and(|(_, has_numbers)| has_numbers);
+                summary
+            };
+            pane.summaries = sources.iter().map(carried).collect();
+        }
     }
 
     pub fn add(
@@ -136,7 +209,12 @@ impl Panes {
             if start > first.start {
                 self.panes.drain(..self.panes.partition_point(|pane| pane.start < start));
             } else if start + layout.size <= watermark {
-                self.emit(layout, start, out);
+                if !self.has_emitted(start, start + layout.size) {
+                    self.emit(layout, start, out);
+                    if layout.shows_bounds {
+                        self.note_emitted(start, start + layout.size);
+                    }
+                }
                 self.closed_until = Some(start + layout.size);
             } else {
                 return;

@@ -37,6 +37,11 @@ pub struct Summary {
     last: Vec<u8>,
     #[prost(sint64, tag = "10")]
     last_at: i64,
+    /// An update has added the field since its pane began, or has begun to read it as a number.
+    #[prost(bool, tag = "11")]
+    pub lacks_readings: bool,
+    #[prost(bool, tag = "12")]
+    pub lacks_numbers: bool,
 }
 
 impl Summary {
@@ -54,6 +59,8 @@ impl Summary {
     }
 
     pub fn merge(&mut self, other: &Summary) {
+        self.lacks_readings |= other.lacks_readings;
+        self.lacks_numbers |= other.lacks_numbers;
         if other.count > 0 {
             self.merge_ends((other.first_at, &other.first), (other.last_at, &other.last));
             self.merge_numbers(other);
@@ -94,6 +101,7 @@ impl Summary {
         };
         let variance = self.spread / (self.count as f64 - 1.0);
         match function {
+            _ if self.lacks_readings || (self.lacks_numbers && function.needs_numbers()) => Value::Null,
             Function::Count => Value::Integer(self.count as i64),
             _ if self.count == 0 => Value::Null,
             Function::Sum => as_read(self.sum),

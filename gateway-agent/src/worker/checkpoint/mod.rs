@@ -8,7 +8,6 @@ pub mod store;
 
 use std::{
     fs::File,
-    io,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -23,7 +22,10 @@ use weir_model::durability;
 use weir_proto::v1 as pb;
 
 use super::{Shared, runner::Remote, task::Receipt};
-use crate::clock::{self, MILLISECOND, Nanos, SECOND};
+use crate::{
+    clock::{self, MILLISECOND, Nanos, SECOND},
+    durable::sync_or_exit,
+};
 use copier::{Contents, Copier};
 use store::Store;
 
@@ -34,6 +36,9 @@ const RETRY: Nanos = SECOND;
 /// To spare the disk, each of these in a checkpoint adds an interval, up to the longest.
 const BYTES_PER_INTERVAL: f64 = (4 << 20) as f64;
 const LONGEST_STRETCH_SECONDS: f64 = 4.0;
+/// A checkpoint that no other has followed for this long is written a second time, so that damage to a
+/// worker at rest costs nothing.
+const SPARE_DELAY: Nanos = 3 * SECOND;
 const MOST_ACKS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -130,11 +135,20 @@ pub struct Checkpointer {
     /// The earliest times for one that is needed now, and for one that is needed soon.
     rested_at: Nanos,
     due_at: Nanos,
+    spare_at: Option<Nanos>,
 }
 
 impl Checkpointer {
     pub fn new(shared: Arc<Shared>, store: Store) -> Checkpointer {
-        Checkpointer { shared, store, copier: Copier::default(), rounds: 0, rested_at: 0, due_at: 0 }
+        Checkpointer {
+            shared,
+            store,
+            copier: Copier::default(),
+            rounds: 0,
+            rested_at: 0,
+            due_at: 0,
+            spare_at: None,
+        }
     }
 
     pub fn run(mut self) {
@@ -148,7 +162,7 @@ impl Checkpointer {
                 Need::Now => Some(self.rested_at),
             };
             if notes.stop.is_none() && notes.acks.is_empty() {
-                let wake_at = start_at(&notes).into_iter().chain(copier_at).min();
+                let wake_at = start_at(&notes).into_iter().chain(copier_at).chain(self.spare_at).min();
                 let wait = wake_at.map_or(3600 * SECOND as u64, |at| clock::age(clock::now(), at));
                 desk.changed.wait_for(&mut notes, Duration::from_nanos(wait));
             }
@@ -159,13 +173,20 @@ impl Checkpointer {
             }
             drop(notes);
             if let Some(save) = stop {
-                return if save {
-                    self.attempt(true)
-                };
+                if save {
+                    self.attempt(true);
+                    self.store.write_spare();
+                }
+                return;
             }
             acks.iter().for_each(|(node, ack)| self.copier.on_ack(node, ack));
             if is_due {
                 self.attempt(false);
+            }
+            if self.spare_at.take_if(|at| *at <= clock::now()).is_some()
+                && desk.notes.lock().need == Need::None
+            {
+                self.store.write_spare();
             }
             copier_at = self.copier.step(&self.store.path(), clock::now(), |frame| shared.send(frame));
         }
@@ -225,7 +246,7 @@ impl Checkpointer {
         };
         let mut receipts = Vec::new();
         for ((name, member), Cut { snapshot, file, receipt }) in members.iter().zip(cuts) {
-            file.map_or(Ok(()), sync).with_context(|| format!("cannot sync the file of `{name}`"))?;
+            file.inspect(|file| sync_or_exit(file, &format_args!("the file of `{name}`")));
             checkpoint.operators.extend(snapshot.map(|snapshot| (name.clone(), snapshot)));
             receipts.extend(receipt.map(|receipt| Delivery(member.clone(), receipt)));
         }
@@ -236,6 +257,7 @@ impl Checkpointer {
         let interval = durability::checkpoint_seconds(&deployment.pipeline.clone().unwrap_or_default());
         let stretch = (interval * bytes as f64 / BYTES_PER_INTERVAL).min(LONGEST_STRETCH_SECONDS);
         self.due_at = started + clock::nanos(interval + stretch);
+        self.spare_at = Some(clock::now() + SPARE_DELAY);
         // A move needs the old owner's neighbours here to know of it too.
         let oldest = receipts.iter().map(|Delivery(_, receipt)| receipt.generation).min().unwrap_or_default();
         receipts.iter_mut().for_each(|Delivery(_, receipt)| receipt.generation = oldest);
@@ -262,14 +284,6 @@ impl Checkpointer {
             operators: operators.collect(),
         }
     }
-}
-
-/// A source's file may lie where nothing can be synced.
-fn sync(file: File) -> io::Result<()> {
-    let is_harmless = |error: &io::Error| {
-        matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::ReadOnlyFilesystem)
-    };
-    file.sync_data().or_else(|error| if is_harmless(&error) { Ok(()) } else { Err(error) })
 }
 
 impl Notes {

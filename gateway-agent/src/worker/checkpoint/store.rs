@@ -1,4 +1,5 @@
 //! A worker's directory. Its file `checkpoint` is a CRC-32 and a `Checkpoint`, and is replaced whole.
+//! The one before stays as `checkpoint.previous`, with the spool files that it names, in case of damage.
 
 use std::{
     collections::HashSet,
@@ -11,11 +12,12 @@ use std::{
 use anyhow::Context;
 use bytes::Bytes;
 use prost::Message;
-use weir_mesh::sealed;
+use weir_mesh::{private, sealed};
 use weir_proto::v1 as pb;
 
 use crate::{
     disk::format_version,
+    durable::sync_or_exit,
     worker::{instance::SNAPSHOT_FORMAT, spool},
 };
 
@@ -29,6 +31,11 @@ pub struct Store {
     _lock: File,
     /// The spool files that the last checkpoint names.
     synced: HashSet<PathBuf>,
+    only_in_previous: Vec<PathBuf>,
+    /// The operators in it, each with its instance and its epoch.
+    owned: Vec<(String, u64, u64)>,
+    /// Why it has read the previous checkpoint and not the last.
+    pub setback: Option<String>,
 }
 
 fn entries(directory: &Path, extension: Option<&str>) -> Vec<PathBuf> {
@@ -50,13 +57,20 @@ pub fn decode(bytes: Bytes) -> Result<pb::Checkpoint, String> {
 
 impl Store {
     pub fn open(directory: PathBuf) -> anyhow::Result<Store> {
-        let lock = fs::create_dir_all(&directory).and_then(|()| File::open(&directory));
+        let lock = private::create_directory(&directory).and_then(|()| File::open(&directory));
         let lock = lock.with_context(|| format!("cannot use {}", directory.display()))?;
         for _ in 0..LOCK_ATTEMPTS {
             if lock.try_lock().is_ok() {
                 // The directories of programs whose worker was killed.
                 entries(&directory, Some("files")).iter().for_each(|left| drop(fs::remove_dir_all(left)));
-                return Ok(Store { directory, _lock: lock, synced: HashSet::new() });
+                return Ok(Store {
+                    directory,
+                    _lock: lock,
+                    synced: HashSet::new(),
+                    only_in_previous: Vec::new(),
+                    owned: Vec::new(),
+                    setback: None,
+                });
             }
             std::thread::sleep(LOCK_RETRY);
         }
@@ -67,56 +81,82 @@ impl Store {
         self.directory.join("checkpoint")
     }
 
+    fn previous(&self) -> PathBuf {
+        self.path().with_extension("previous")
+    }
+
     /// An empty one if there is none.
-    pub fn read(&self) -> Result<pb::Checkpoint, String> {
-        let damaged = |path: &Path, cause: &dyn std::fmt::Display| {
-            format!("cannot use {}: {cause}; remove it and restart the agent to start afresh", path.display())
-        };
-        let path = self.path();
-        if let Some(bytes) = sealed::read(&path).map_err(|cause| damaged(&path, &cause))? {
-            return decode(bytes.into()).map_err(|cause| format!("cannot use {}: {cause}", path.display()));
-        }
-        // Format 1 has a file for each operator: OPERATOR.INSTANCE.snapshot.
-        let mut checkpoint = pb::Checkpoint::default();
-        for path in entries(&self.directory, Some("snapshot")) {
-            let read =
-                || io::Result::Ok(pb::OperatorSnapshot::decode(&*sealed::read(&path)?.unwrap_or_default())?);
-            let snapshot = read().map_err(|cause| damaged(&path, &cause))?;
-            let name = path.with_extension("").file_stem().unwrap_or_default().to_string_lossy().into_owned();
-            if checkpoint.operators.get(&name).is_none_or(|other| other.instance < snapshot.instance) {
-                checkpoint.operators.insert(name, snapshot);
+    pub fn read(&mut self) -> Result<pb::Checkpoint, String> {
+        let (path, previous) = (self.path(), self.previous());
+        let unusable = |cause: &dyn std::fmt::Display| format!("cannot use {}: {cause}", path.display());
+        let bytes = match (sealed::read(&path), || sealed::read(&previous)) {
+            (Ok(Some(bytes)), _) => bytes,
+            // A crash came between the two renames of a write, so nothing had been promised on the new one.
+            (Ok(None), previous) => previous().map_err(|cause| unusable(&cause))?.unwrap_or_default(),
+            (Err(cause), previous) => {
+                let fix = "remove it and `checkpoint.previous`, and restart the agent to start afresh";
+                let previous =
+                    previous().ok().flatten().filter(|_| cause.kind() != io::ErrorKind::PermissionDenied);
+                let previous = previous.ok_or_else(|| unusable(&format_args!("{cause}; {fix}")))?;
+                fs::remove_file(self.path()).map_err(|cause| unusable(&cause))?;
+                self.setback = Some(
+                    "its worker's checkpoint was damaged, so it has gone back to the one before".to_owned(),
+                );
+                previous
             }
-        }
+        };
+        let checkpoint = decode(bytes.into()).map_err(|cause| unusable(&cause))?;
+        self.synced = self.spool_files(&checkpoint);
         Ok(checkpoint)
     }
 
     /// Ask before the operators are cut: a file that is written later may be in use though no checkpoint names it.
     pub fn files_so_far(&self) -> Vec<PathBuf> {
-        [entries(&spool::directory(&self.directory), None), entries(&self.directory, Some("snapshot"))]
-            .concat()
+        entries(&spool::directory(&self.directory), None)
     }
 
-    /// On return it survives a power cut, with the files that it names. Those of `earlier` that it does
-    /// not name are removed. Returns its size.
-    pub fn write(&mut self, checkpoint: pb::Checkpoint, earlier: Vec<PathBuf>) -> io::Result<u64> {
+    fn spool_files(&self, checkpoint: &pb::Checkpoint) -> HashSet<PathBuf> {
         let spools = spool::directory(&self.directory);
         let outputs = checkpoint.operators.values().flat_map(|operator| operator.outputs.values());
         let files = outputs.flat_map(|stream| &stream.lanes).flat_map(|lane| &lane.spool_files);
-        let named: HashSet<PathBuf> = files.map(|file| spool::path(&spools, file.id)).collect();
+        files.map(|file| spool::path(&spools, file.id)).collect()
+    }
+
+    /// On return it survives a power cut, with the files that it names. Those of `earlier` that neither it
+    /// nor the one before names are removed. Returns its size.
+    pub fn write(&mut self, checkpoint: pb::Checkpoint, earlier: Vec<PathBuf>) -> io::Result<u64> {
+        let (spools, named) = (spool::directory(&self.directory), self.spool_files(&checkpoint));
         let new: Vec<&PathBuf> = named.difference(&self.synced).collect();
         for path in new.iter().copied().chain(new.first().map(|_| &spools)) {
             match File::open(path) {
                 // Its events are counted as lost when their turn comes.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                file => file?.sync_all()?,
+                file => sync_or_exit(&file?, &path.display()),
             }
         }
+        let owned: Vec<_> =
+            checkpoint.operators.iter().map(|(name, own)| (name.clone(), own.instance, own.epoch)).collect();
         let bytes = checkpoint.encode_to_vec();
         drop(checkpoint);
-        sealed::write(&self.path(), &bytes)?;
-        earlier.iter().filter(|path| !named.contains(*path)).for_each(|path| drop(fs::remove_file(path)));
-        self.synced = named;
+        // One with other operators would be no way back.
+        if owned == self.owned {
+            sealed::write_keeping(&self.path(), &bytes, &self.previous())?;
+        } else {
+            sealed::write(&self.path(), &bytes).and_then(|()| sealed::write(&self.previous(), &bytes))?;
+        }
+        let before = std::mem::replace(&mut self.synced, named);
+        let is_named = |path: &PathBuf| self.synced.contains(path) || before.contains(path);
+        earlier.iter().filter(|path| !is_named(path)).for_each(|path| drop(fs::remove_file(path)));
+        (self.owned, self.only_in_previous) = (owned, before.difference(&self.synced).cloned().collect());
         Ok(bytes.len() as u64)
+    }
+
+    /// Makes the previous checkpoint the same as the last. If that fails, the one before still stands.
+    pub fn write_spare(&mut self) {
+        let last = sealed::read(&self.path()).ok().flatten();
+        if last.is_some_and(|bytes| sealed::write(&self.previous(), &bytes).is_ok()) {
+            self.only_in_previous.drain(..).for_each(|path| drop(fs::remove_file(path)));
+        }
     }
 }
 
@@ -125,24 +165,34 @@ mod tests {
     use super::*;
 
     #[test]
-    fn snapshots_of_the_first_format_become_a_checkpoint() {
+    fn a_damaged_checkpoint_gives_way_to_the_one_before_and_at_rest_that_is_the_same() {
         let directory = tempfile::tempdir().unwrap();
-        let old = directory.path().join("a.b.7.snapshot");
-        sealed::write(&old, b"\x08\x01\x10\x07\x1a\x02hi").unwrap();
         let mut store = Store::open(directory.path().into()).unwrap();
-        let checkpoint = store.read().unwrap();
-        assert_eq!(
-            (checkpoint.operators["a.b"].instance, &checkpoint.operators["a.b"].state[..]),
-            (7, &b"hi"[..])
-        );
-        store.write(checkpoint.clone(), store.files_so_far()).unwrap();
-        assert!(!old.exists() && store.read().unwrap() == checkpoint);
+        let checkpoint = |state: &'static str, epoch| pb::Checkpoint {
+            operators: [(
+                "a".to_owned(),
+                pb::OperatorSnapshot { state: state.into(), epoch, ..Default::default() },
+            )]
+            .into(),
+            ..Default::default()
+        };
+        for (written, rests, expected) in [
+            ([checkpoint("1", 1), checkpoint("2", 1)], false, checkpoint("1", 1)),
+            ([checkpoint("3", 1), checkpoint("4", 1)], true, checkpoint("4", 1)),
+            ([checkpoint("5", 1), checkpoint("6", 2)], false, checkpoint("6", 2)),
+        ] {
+            written.into_iter().for_each(|checkpoint| _ = store.write(checkpoint, Vec::new()).unwrap());
+            rests.then(|| store.write_spare());
+            fs::write(store.path(), "damage").unwrap();
+            assert_eq!(store.read().unwrap(), expected);
+            assert!(store.setback.take().is_some());
+        }
     }
 
     #[test]
     fn a_newer_format_is_told_from_damage() {
         let directory = tempfile::tempdir().unwrap();
-        let store = Store::open(directory.path().into()).unwrap();
+        let mut store = Store::open(directory.path().into()).unwrap();
         sealed::write(&store.path(), b"\x08\x63\x10\x01").unwrap();
         assert!(store.read().unwrap_err().contains("format 99"));
         sealed::write(&store.path(), b"\x08\x02\x1a\x07\x0a\x01a\x12\x02\x08\x62").unwrap();

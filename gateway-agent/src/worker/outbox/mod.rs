@@ -9,11 +9,12 @@ use weir_proto::v1::{self as pb, frame::Body};
 
 use super::{
     event::Event,
+    liveness::{self, Stretch},
     plan::{Neighbour, Output},
     spool::Spool,
 };
 use crate::{
-    clock::{MILLISECOND, Nanos},
+    clock::{self, MILLISECOND, Nanos},
     logic::Port,
 };
 use lane::Lane;
@@ -36,6 +37,9 @@ pub struct Outbox {
     lanes: [Lane; RANKS],
     paused: bool,
     sync_at: Option<Nanos>,
+    /// How often the receiver wants to hear of its progress, and the end of the last stretch that it was told.
+    pub progress_interval: Option<Nanos>,
+    vouched_until: Nanos,
 }
 
 /// What a checkpoint settles, once it is safe.
@@ -65,6 +69,8 @@ impl Outbox {
             }),
             paused: false,
             sync_at: Some(Nanos::MIN),
+            progress_interval: None,
+            vouched_until: Nanos::MIN,
         }
     }
 
@@ -78,7 +84,13 @@ impl Outbox {
 
     pub fn snapshot(&self, now: Nanos) -> pb::StreamSnapshot {
         let lanes = self.lanes.iter().map(|lane| lane.snapshot(now)).collect();
-        pb::StreamSnapshot { series: self.series, run: self.run, unconfirmed: !self.confirmed, lanes }
+        pb::StreamSnapshot {
+            series: self.series,
+            run: self.run,
+            unconfirmed: !self.confirmed,
+            lanes,
+            live_nanos: 0,
+        }
     }
 
     pub fn mark(&self) -> Option<Mark> {
@@ -206,6 +218,9 @@ impl Outbox {
         if (credit.series, credit.run) != (self.series, self.run) {
             return self.resync();
         }
+        let wanted =
+            Some(credit.progress_interval_nanos.min(1 << 61) as Nanos).filter(|interval| *interval > 0);
+        self.progress_interval = wanted.map(liveness::bounded);
         (self.paused, self.confirmed) = (false, self.confirmed || credit.run_is_safe);
         for (lane, position) in self.lanes.iter_mut().zip(&credit.lanes) {
             // Only progress puts the next sync off: credit alone does not show that nothing was lost.
@@ -257,6 +272,21 @@ impl Outbox {
         if !self.is_empty() || !self.confirmed {
             self.sync_at.get_or_insert(now + SYNC_DELAY);
         }
+    }
+
+    /// The report that is due, if any. Spooled events have no numbers yet, so none can be made behind them.
+    pub fn vouch(&mut self, Stretch { since, until }: Stretch, now: Nanos) -> Option<Body> {
+        let is_due = until >= self.vouched_until.saturating_add(self.progress_interval? / 2);
+        (is_due && self.spools().all(Spool::is_empty)).then(|| {
+            self.vouched_until = until;
+            Body::Progress(pb::Progress {
+                series: self.series,
+                run: self.run,
+                since_nanos: clock::age(since, now),
+                until_nanos: clock::age(until, now),
+                ends: self.lanes.iter().map(Lane::end).collect(),
+            })
+        })
     }
 
     pub fn wake_at(&self) -> Option<Nanos> {

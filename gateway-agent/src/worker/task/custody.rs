@@ -77,9 +77,17 @@ impl Task {
         custody.cut = Some((plan.generation, version, instance.burden_bytes()));
         let is_final = plan.duty == Duty::Run && plan.recovery.is_none() && custody.doubtful_move.is_none();
         let marks = is_final.then(|| instance.marks());
-        let operator = Some(pb::Operator::clone(&plan.written));
+        let mut snapshot = pb::OperatorSnapshot {
+            operator: Some(pb::Operator::clone(&plan.written)),
+            ..instance.snapshot(plan, now)
+        };
+        // It has handled nothing since, so a crash in the middle of a trial leaves both ways open.
+        if let Some(((_, state), written)) = instance.engine.before.as_ref().zip(plan.written_before.as_ref())
+        {
+            (snapshot.state, snapshot.operator) = (state.clone().into(), Some(pb::Operator::clone(written)));
+        }
         Cut {
-            snapshot: Some(pb::OperatorSnapshot { operator, ..instance.snapshot(plan, now) }),
+            snapshot: Some(snapshot),
             file,
             receipt: Some(Receipt {
                 generation: plan.generation,

@@ -170,14 +170,7 @@ impl Task {
     }
 
     /// Goes back to a checkpoint.
-    fn recover(&mut self, mut saved: Result<pb::OperatorSnapshot, String>, now: Nanos) {
-        // The pipeline may have been updated since.
-        if let Ok(snapshot) = &mut saved
-            && let Some(Ok(old)) = snapshot.operator.as_ref().map(|old| Config::new("", old))
-            && !self.plan.blueprint.config.continues(&old)
-        {
-            snapshot.state.clear();
-        }
+    fn recover(&mut self, saved: Result<pb::OperatorSnapshot, String>, now: Nanos) {
         self.restore(saved, now);
         self.instance.iter_mut().for_each(Instance::recover);
     }
@@ -193,9 +186,14 @@ impl Task {
             }
             Ok(mut snapshot) => {
                 let state = std::mem::take(&mut snapshot.state);
-                let engine = match self.standby.take() {
-                    Some(mut engine) => (engine.restore(state, cut_at), engine).1,
-                    None => self.engine(state.into(), cut_at),
+                // The pipeline may have been updated since a checkpoint was made.
+                let old = snapshot.operator.as_ref().and_then(|old| Config::new("", old).ok());
+                let engine = match (self.standby.take(), old) {
+                    (Some(mut engine), _) => (engine.restore(state, cut_at), engine).1,
+                    (None, Some(old)) => {
+                        Engine::carrying_over(&self.plan, (old, state.into()), self.around.clone(), cut_at)
+                    }
+                    (None, None) => self.engine(state.into(), cut_at),
                 };
                 self.instance = Some(Instance::new(&self.plan, engine, snapshot, cut_at))
             }
@@ -340,7 +338,7 @@ impl Task {
     pub fn status(&self) -> pb::OperatorStatus {
         let engine = self.instance.as_ref().map(|instance| &instance.engine).or(self.standby.as_ref());
         let failure = engine.and_then(|engine| engine.failure.as_ref());
-        let Condition { trouble, address } =
+        let Condition { trouble, address, warning, stateless } =
             engine.and_then(Engine::logic).map(Logic::condition).unwrap_or_default();
         let fenced = self.fenced.then(|| "it has been replaced on another node".to_owned());
         let error = self.refusal.as_ref().or(fenced.as_ref()).or(failure.map(|(error, _)| error));
@@ -372,6 +370,8 @@ impl Task {
                     .is_some_and(|instance| instance.is_idle() && self.custody.covers(instance)),
             checkpoint_generation: self.custody.safe_generation,
             checkpoint_error: String::new(),
+            warning,
+            stateless,
             spool_is_large: spools().map(|spool| spool.weight).sum::<u64>() > LARGEST_MOVING_SPOOL,
             pause_seconds: self.pause.map(clock::seconds),
         }
@@ -384,6 +384,10 @@ impl Task {
 
     pub fn behind(&self) -> impl Iterator<Item = &str> {
         self.instance.iter().filter(|_| self.runs()).flat_map(Instance::behind)
+    }
+
+    pub fn note_loss(&mut self, reason: &str) {
+        self.instance.iter_mut().for_each(|instance| instance.note_loss(reason));
     }
 
     pub fn is_source(&self) -> bool {

@@ -39,15 +39,16 @@ pub async fn pipeline(
     cluster: Arc<Cluster>,
     request: pb::ApplyPipelineRequest,
 ) -> Result<pb::ApplyPipelineResponse, Status> {
-    let (pipeline, dry_run) = (request.pipeline.unwrap_or_default(), request.dry_run);
+    let pb::ApplyPipelineRequest { pipeline, dry_run, drop_state } = request;
+    let pipeline = pipeline.unwrap_or_default();
     check(&cluster, &pipeline, dry_run)?;
     let state = cluster.state();
     if rollout::is_gradual(&pipeline)
         || state.parts(&pipeline.name).any(|part| state::pipeline(part).part.is_some())
     {
-        return gradually(&cluster, pipeline, dry_run).await;
+        return gradually(&cluster, pipeline, dry_run, drop_state).await;
     }
-    cluster.begin(at_once(cluster.clone(), pipeline, dry_run)).await
+    cluster.begin(at_once(cluster.clone(), pipeline, dry_run, drop_state)).await
 }
 
 /// A revision that does not start leaves no trace.
@@ -55,6 +56,7 @@ async fn at_once(
     cluster: Arc<Cluster>,
     pipeline: pb::Pipeline,
     dry_run: bool,
+    drop_state: bool,
 ) -> Result<pb::ApplyPipelineResponse, Status> {
     let (name, claim) = (&pipeline.name, claim_at_rest(&cluster, &pipeline.name).await?);
     check_names(&cluster.state(), &pipeline)?;
@@ -90,12 +92,17 @@ async fn at_once(
             .collect(),
         ..Default::default()
     };
+    let refusal = converge::unallowed(&revised.update.dropped).filter(|_| !drop_state);
     if dry_run {
-        return Ok(response);
+        return Ok(pb::ApplyPipelineResponse { warnings: refusal.into_iter().collect(), ..response });
+    }
+    if let Some(why) = refusal {
+        return Err(Status::failed_precondition(format!("nothing was changed, since {why}")));
     }
     if is_new || before.as_ref().is_some_and(|before| !before.failures.is_empty()) {
         let revision = pb::Revision {
             state: RevisionState::Good.into(),
+            drops_state: drop_state,
             ..declare::new_revision(&pipeline, SystemTime::now())
         };
         response.revision = cluster.commit(|state| {
@@ -105,6 +112,9 @@ async fn at_once(
             } else {
                 definition.resume()
             }
+            if is_new && pipeline.engine.is_none() {
+                definition.watches.insert(name.clone(), String::new());
+            }
             Ok(definition.number())
         })?;
     }
@@ -112,19 +122,22 @@ async fn at_once(
     let deployment = match converge::start(&cluster, &revised, response.revision).await {
         Ok(deployment) => deployment,
         Err(failure) => {
-            cluster.commit(|state| {
-                if let Some(ours) =
-                    state.definitions.get(name).filter(|ours| ours.number() == response.revision)
+            let (name, number) = (name.clone(), response.revision);
+            let forget = move |state: &mut State| {
+                if let Some(round) = state
+                    .definitions
+                    .get(&name)
+                    .filter(|ours| ours.number() == number)
+                    .map(|ours| ours.round + 1)
                 {
-                    let restored = before.map(|before| state::Definition {
-                        round: ours.round + 1,
-                        ..Arc::unwrap_or_clone(before)
-                    });
-                    state.definitions.remove(name);
+                    let restored =
+                        before.as_deref().map(|before| state::Definition { round, ..before.clone() });
+                    state.definitions.remove(&name);
                     state.definitions.extend(restored.map(|before| (name.clone(), Arc::new(before))));
                 }
                 Ok(())
-            })?;
+            };
+            cluster.insist(move |cluster| cluster.commit(&forget))?;
             return Err(failure);
         }
     };
@@ -136,10 +149,14 @@ async fn gradually(
     cluster: &Cluster,
     pipeline: pb::Pipeline,
     dry_run: bool,
+    drop_state: bool,
 ) -> Result<pb::ApplyPipelineResponse, Status> {
     let name = pipeline.name.clone();
-    let applied =
-        all(cluster, pb::ApplyRequest { pipelines: vec![pipeline], dry_run, ..Default::default() }).await;
+    let applied = all(
+        cluster,
+        pb::ApplyRequest { pipelines: vec![pipeline], dry_run, drop_state, ..Default::default() },
+    )
+    .await;
     let from_inside = |status: Status| {
         let Some(mut problems) = Problems::from_status(&status) else { return status };
         problems
@@ -194,7 +211,15 @@ pub async fn all(cluster: &Cluster, request: pb::ApplyRequest) -> Result<pb::App
     problems.or(())?;
     let change = |state: &mut State| declare::apply(state, &request, SystemTime::now());
     if !request.dry_run {
-        return cluster.commit(change).inspect(|_| cluster.files.sweep(cluster.state().pipelines()));
+        let allowed = |state: &mut State| {
+            let mut response = change(state)?;
+            response
+                .pipelines
+                .iter_mut()
+                .try_for_each(|change| check_allowed(cluster, state, change, request.drop_state))?;
+            Ok(response)
+        };
+        return cluster.commit(allowed).inspect(|_| cluster.files.sweep(cluster.state().pipelines()));
     }
     let mut state = State::clone(&cluster.state());
     let mut response = tokio::task::block_in_place(|| change(&mut state))?;
@@ -215,12 +240,37 @@ pub async fn roll_back(
     cluster.definition(&request.name)?;
     let change = |state: &mut State| declare::roll_back(state, &request, SystemTime::now());
     if !request.dry_run {
-        return cluster.commit(change);
+        return cluster.commit(|state| {
+            let mut response = change(state)?;
+            check_allowed(cluster, state, response.change.get_or_insert_default(), request.drop_state)?;
+            Ok(response)
+        });
     }
     let mut state = State::clone(&cluster.state());
     let mut response = tokio::task::block_in_place(|| change(&mut state))?;
     rehearse(cluster, &state, response.change.get_or_insert_default()).await;
     Ok(response)
+}
+
+/// The rollout drops state only if the newest revision says that the user has allowed it.
+fn check_allowed(
+    cluster: &Cluster,
+    state: &mut State,
+    change: &mut pb::PipelineChange,
+    drop_state: bool,
+) -> Result<(), Status> {
+    let name = &change.name;
+    change.reset_operators.retain(|operator| converge::may_have_state(cluster, state.parts(name), operator));
+    let was_allowed = state.definitions.get(name).is_some_and(|definition| definition.drops_state());
+    if drop_state && !was_allowed && !change.to_update.is_empty() {
+        state.definition_mut(name).into_iter().for_each(state::Definition::allow_dropping_state);
+    }
+    match converge::unallowed(&change.reset_operators).filter(|_| !drop_state) {
+        Some(why) => {
+            Err(Status::failed_precondition(format!("nothing was changed, since for `{name}` {why}")))
+        }
+        None => Ok(()),
+    }
 }
 
 /// Asks the nodes of every instance that would change. `state` is as it would be.
@@ -235,13 +285,16 @@ async fn rehearse(cluster: &Cluster, state: &State, change: &mut pb::PipelineCha
     let mut answers = stream::iter(changing.map(ask).collect::<Vec<_>>()).buffer_unordered(CHECKS_AT_ONCE);
     while let Some((name, answer)) = answers.next().await {
         match answer {
-            Ok(revise::Revised { update, .. }) => reset.extend(update.reset_operators),
+            Ok(revise::Revised { update, .. }) => {
+                reset.extend(update.reset_operators.into_iter().chain(update.dropped))
+            }
             Err(wait) if wait.code() == Code::FailedPrecondition => {
                 _ = change.waiting.insert(name, wait.message().to_owned())
             }
             Err(refusal) => _ = change.problems.insert(name, converge::describe(&refusal)),
         }
     }
+    reset.extend(change.reset_operators.drain(..));
     change.reset_operators = reset.into_iter().collect();
 }
 

@@ -38,6 +38,7 @@ pub async fn approve(cluster: Arc<Cluster>, services: Services, id: u64) -> Resu
 
     let mut decision = pb::Decision {
         id: 0,
+        time: None,
         trigger: pb::Trigger::Approval.into(),
         outcome: Outcome::InProgress.into(),
         reason: format!("a user approved decision {id}; {}", advice.reason),

@@ -17,7 +17,7 @@ use crate::{
     decide::{
         placement::deploy,
         revise::{self, Revised},
-        update::Update,
+        update,
     },
     state::{self, State, hosts},
 };
@@ -55,9 +55,33 @@ pub fn describe(refusal: &Status) -> String {
     first.map_or(refusal.message().to_owned(), |problem| format!("{}; {}", problem.message, problem.fix))
 }
 
+/// Only its workers can tell that a program keeps none.
+pub fn may_have_state<'a>(
+    cluster: &Cluster,
+    deployments: impl Iterator<Item = &'a Arc<pb::Deployment>>,
+    operator: &str,
+) -> bool {
+    let statuses = cluster.statuses.borrow();
+    let is_stateless = |deployment: &Arc<pb::Deployment>| {
+        Some(
+            operator_status(&statuses, &deployment.operators.get(operator)?.node, &deployment.uid, operator)?
+                .stateless,
+        )
+    };
+    deployments.filter_map(is_stateless).min() != Some(true)
+}
+
+/// Why an update is refused, if it drops the state of these operators and the user has not allowed that.
+pub fn unallowed(dropped: &[String]) -> Option<String> {
+    let names =
+        dropped.iter().map(|name| format!("`{name}`")).reduce(|all, name| format!("{all}, {name}"))?;
+    Some(format!("this update cannot keep the state of {names}; pass --drop-state to go on without it"))
+}
+
 /// It changes nothing.
 pub async fn prepare(cluster: &Cluster, state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Status> {
-    let revised = revise::plan(state, &engines::complete(cluster, state, pipeline).await?)?;
+    let mut revised = revise::plan(state, &engines::complete(cluster, state, pipeline).await?)?;
+    revised.update.dropped.retain(|operator| may_have_state(cluster, revised.old.iter(), operator));
     if pipeline.engine.is_none() {
         check_on_nodes(cluster, &revised).await?;
     }
@@ -122,21 +146,54 @@ pub async fn take_places(
     Ok(())
 }
 
+/// Until an update is confirmed, the operators that it changes handle nothing.
 async fn try_out(cluster: &Cluster, revised: &Revised, revision: u64) -> Result<Arc<pb::Deployment>, Status> {
     let deployment = store(cluster, &revised.pipeline, &revised.placement, revision)?;
-    let Err(cause) = until_running(cluster, &deployment).await else { return Ok(deployment) };
-    let Some(old) = &revised.old else {
-        cluster.commit(|state| Ok(state.deployments.remove(&revised.pipeline.name)))?;
-        until_stopped(cluster, &[deployment]).await;
-        return Err(Status::aborted(format!("{cause}; the pipeline was removed")));
+    let cause = match until_running(cluster, &deployment).await {
+        Ok(()) if deployment.previous.is_none() => return Ok(deployment),
+        Ok(()) => match confirm(cluster, revised) {
+            Ok(confirmed) => {
+                let _ = until_running(cluster, &confirmed).await;
+                return Ok(confirmed);
+            }
+            Err(failure) => failure.message().to_owned(),
+        },
+        Err(cause) => cause,
     };
-    let restored =
-        store(cluster, state::pipeline(old), &state::placement(old), state::applied_revision(old))?;
+    let name = revised.pipeline.name.clone();
+    let restored = match &revised.old {
+        None => {
+            cluster.insist(move |cluster| cluster.commit(|state| Ok(state.deployments.remove(&name))))?;
+            until_stopped(cluster, &[deployment]).await;
+            return Err(Status::aborted(format!("{cause}; the pipeline was removed")));
+        }
+        Some(old) if state::has_engine(old) => {
+            store(cluster, state::pipeline(old), &state::placement(old), state::applied_revision(old))?
+        }
+        Some(_) => {
+            cluster.insist(move |cluster| {
+                cluster.commit(|state| Ok(state.deployment_mut(&name).map(update::take_back)))
+            })?;
+            cluster.deployment(&revised.pipeline.name)?
+        }
+    };
     let _ = until_running(cluster, &restored).await;
-    let reset = Update::between(old, &deployment, |_| false).reset_operators;
-    let but =
-        if reset.is_empty() { String::new() } else { format!(", without the state of {}", reset.join(", ")) };
-    Err(Status::aborted(format!("{cause}; the previous revision was applied again{but}")))
+    Err(Status::aborted(format!("{cause}; the previous revision was applied again")))
+}
+
+fn confirm(cluster: &Cluster, revised: &Revised) -> Result<Arc<pb::Deployment>, Status> {
+    let (name, dropped) = (&revised.pipeline.name, &revised.update.dropped);
+    let (decision, ids) = cluster.commit_decided(|state, drafts| {
+        let deployment =
+            state.deployment_mut(name).ok_or_else(|| Status::aborted("the pipeline was deleted"))?;
+        deployment.previous = None;
+        drafts.extend((!dropped.is_empty()).then(|| update::decision(deployment, dropped.clone())));
+        Ok(drafts.first().cloned())
+    })?;
+    for (decision, id) in decision.into_iter().zip(ids) {
+        let _ = cluster.record(&mut pb::Decision { id, ..decision }, None);
+    }
+    cluster.deployment(name)
 }
 
 async fn check_on_nodes(
@@ -197,6 +254,7 @@ fn store(
         let deployment = pb::Deployment {
             uid,
             applied_revision,
+            previous: old.filter(|old| !state::has_engine(old)).cloned().map(Box::new),
             ..deploy(old, pipeline, &shape, placement, state.generation)
         };
         state.deployments.insert(pipeline.name.clone(), Arc::new(deployment));

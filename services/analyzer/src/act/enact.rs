@@ -26,18 +26,24 @@ pub fn settings<'a>(
     if decisions.is_empty() {
         return;
     }
-    let stored = cluster.commit(|state| {
+    let stored = cluster.commit_decided(|state, drafts| {
         let store = |(decision, span): &(&mut pb::Decision, &Span)| {
             let current =
                 state.deployment_mut(&decision.pipeline).filter(|current| current.uid == decision.uid)?;
             round::enact(current, decision);
             current.traceparent = span.in_scope(telemetry::traceparent);
-            Some(())
+            drafts.push(pb::Decision {
+                outcome: Outcome::Done.into(),
+                migrations: Vec::new(),
+                ..pb::Decision::clone(decision)
+            });
+            Some(drafts.len() - 1)
         };
         Ok(decisions.iter().map(store).collect::<Vec<_>>())
     });
     for (index, (decision, _)) in decisions.into_iter().enumerate() {
-        let is_stored = stored.as_ref().is_ok_and(|stored| stored[index].is_some());
+        let id = stored.as_ref().ok().and_then(|(drafts, ids)| Some(ids[drafts[index]?]));
+        let is_stored = id.inspect(|id| decision.id = *id).is_some();
         if !is_stored || decision.migrations.is_empty() {
             decision.set_outcome(if is_stored { Outcome::Done } else { Outcome::Failed });
         }

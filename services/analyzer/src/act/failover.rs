@@ -168,7 +168,7 @@ pub async fn replace_operators(
             if !all_fit(cluster, &deployment, &found).await {
                 return Ok(None);
             }
-            let decision = cluster.commit(|state| {
+            let (decision, ids) = cluster.commit_decided(|state, drafts| {
                 let Some(old) = state.deployments.get(pipeline).cloned() else { return Ok(None) };
                 let known = what_is_known(cluster, &cluster.statuses.borrow(), &old, node, forced);
                 let is_current = state.is_lost(node) && replacements_from(state, &old, &known) == found;
@@ -176,11 +176,15 @@ pub async fn replace_operators(
                 let deployment = state.deployment_mut(pipeline).filter(|_| is_current);
                 Ok(deployment
                     .and_then(|deployment| replace(deployment, &found, epoch, &lost(node)))
+                    .inspect(|decision| drafts.push(decision.clone()))
                     .zip(Some(inputs)))
             })?;
-            let record =
-                |(mut decision, inputs)| cluster.record(&mut decision, Some(&inputs)).map(|()| decision);
-            decision.map(record).transpose()
+            let record = |((decision, inputs), id)| {
+                let mut decision = pb::Decision { id, ..decision };
+                let _ = cluster.record(&mut decision, Some(&inputs));
+                decision
+            };
+            Ok::<_, Status>(decision.into_iter().zip(ids).map(record).next())
         };
         if let Some(decision) =
             attempt.instrument(tracing::info_span!(parent: None, "failover", pipeline, node)).await?

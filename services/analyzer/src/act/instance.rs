@@ -14,9 +14,8 @@ use crate::{
     cluster::{Claim, Cluster},
     decide::{
         declare,
-        health::metrics_of,
         rollout::{Goal, Setback, Task},
-        trial,
+        trial::{self, Verdict},
     },
     services::Services,
     state::{self, Definition, Fallback, Record, State, hosts},
@@ -87,15 +86,29 @@ impl Job<'_> {
             Goal::Remove => return self.remove().await,
             Goal::Try { pipeline, revision, soak_seconds } if *soak_seconds > 0.0 => {
                 self.converge(claim, pipeline, *revision, true).await?;
-                if !self.soak(Duration::from_secs_f64(*soak_seconds)).await? {
-                    return Ok(());
-                }
+                return match self.soak(Duration::from_secs_f64(*soak_seconds)).await? {
+                    None => Ok(()),
+                    Some(Verdict::Worse(why)) => Err(Status::aborted(why)),
+                    Some(verdict) => self.amend(|definition, _| trial::conclude(definition, name, &verdict)),
+                };
             }
             Goal::Try { pipeline, revision, .. } | Goal::Run { pipeline, revision } => {
                 self.converge(claim, pipeline, *revision, false).await?
             }
         }
-        self.amend(|definition, _| drop(definition.trials.remove(name)))
+        self.amend(|definition, deployment| {
+            definition.trials.remove(name);
+            let is_on_trial = |own: &pb::Deployment| {
+                let is_its = |newest: &pb::Revision| {
+                    newest.number == state::applied_revision(own)
+                        && newest.state() == pb::RevisionState::OnTrial
+                };
+                !state::has_engine(own) && definition.revisions.last().is_some_and(is_its)
+            };
+            if deployment.is_some_and(is_on_trial) {
+                definition.watches.entry(name.clone()).or_default();
+            }
+        })
     }
 
     async fn converge(
@@ -107,6 +120,12 @@ impl Job<'_> {
     ) -> Result<(), Status> {
         let (cluster, name) = (self.cluster, &self.task.name);
         let revised = converge::prepare(cluster, &cluster.state(), pipeline).await?;
+        // Going back has to drop whatever the failed revision has added.
+        let may_drop = !matches!(self.task.goal, Goal::Try { .. })
+            || self.definition(&cluster.state()).is_some_and(|own| own.drops_state());
+        if let Some(why) = converge::unallowed(&revised.update.dropped).filter(|_| !may_drop) {
+            return Err(Status::aborted(why));
+        }
         if let Some(old) = revised.old.as_ref().filter(|old| is_trial && state::applied(old) != pipeline) {
             let (pipeline, revision) = (state::applied(old).clone(), state::applied_revision(old));
             let back = Fallback { pipeline, revision, record: self.record().await? };
@@ -134,27 +153,22 @@ impl Job<'_> {
             .snapshot_of(self.cluster, nodes, self.services.deadline())
             .await
             .unwrap_or_default();
-        let mut record =
-            trial::record(&deployment, &self.cluster.statuses.borrow(), metrics_of(&deployment, &snapshot));
-        if let Some(metrics) = shared.as_ref().and_then(|shared| metrics_of(shared, &snapshot)) {
-            record.totals.extend(trial::reception(&self.task.name, metrics));
-        }
-        Ok(record)
+        Ok(trial::record(&self.cluster.state(), &deployment, &self.cluster.statuses.borrow(), &snapshot))
     }
 
-    /// False if it was cut short. The trial is stored, so whatever comes next takes it up.
-    async fn soak(&self, duration: Duration) -> Result<bool, Status> {
+    /// `None` if it was cut short. The trial is stored, so whatever comes next takes it up.
+    async fn soak(&self, duration: Duration) -> Result<Option<Verdict>, Status> {
         let (cluster, name) = (self.cluster, &self.task.name);
         let back =
             self.definition(&cluster.state()).and_then(|definition| definition.trials.get(name).cloned());
-        let Some(Fallback { record: before, .. }) = back else { return Ok(false) };
+        let Some(Fallback { record: before, .. }) = back else { return Ok(None) };
         let (state, first) = (cluster.state(), cluster.deployment(name)?);
         let restarts = trial::restarts(&first, &cluster.statuses.borrow());
         let present: Vec<String> =
             hosts(&first).into_iter().filter(|node| !state.is_given_up(node)).map(str::to_owned).collect();
         let interruption = cluster.until(duration, |state, statuses| {
             let Some(deployment) = self.definition(state).and(state.deployments.get(name)) else {
-                return Some(Ok(false));
+                return Some(Ok(None));
             };
             // On a node that was removed meanwhile, the rest of the soak would prove nothing.
             let absence = present
@@ -168,7 +182,7 @@ impl Job<'_> {
                 .map(Err)
         });
         if let Some(outcome) =
-            cluster.shutdown.run_until_cancelled(interruption).await.unwrap_or(Some(Ok(false)))
+            cluster.shutdown.run_until_cancelled(interruption).await.unwrap_or(Some(Ok(None)))
         {
             return outcome;
         }
@@ -176,7 +190,9 @@ impl Job<'_> {
         let (state, deployment) = (cluster.state(), cluster.deployment(name)?);
         let present = hosts(&deployment).into_iter().filter(|node| !state.is_given_up(node));
         try_join_all(present.map(|node| cluster.calls.check(node, Vec::new())).collect::<Vec<_>>()).await?;
-        trial::decline(&before, &self.record().await?).map_or(Ok(true), |why| Err(Status::aborted(why)))
+        let after = self.record().await?;
+        let judge = || trial::judge(state::pipeline(&deployment), Some(&before), &after.totals);
+        Ok(Some(trial::stuck(&before, &after).map_or_else(judge, Verdict::Worse)))
     }
 
     /// What it has taken in is delivered first, if its nodes and its receivers are there.

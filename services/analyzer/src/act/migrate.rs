@@ -14,7 +14,7 @@ use crate::{
     decide::{
         assignment::check_room,
         placement::{anchor, constraints, is_open_to, is_pinned_to, is_portable, permits},
-        relocation,
+        relocation, update,
     },
     state::{self, State},
 };
@@ -86,13 +86,13 @@ pub async fn carry_out(
                 {
                     return Err(Status::aborted("it was moved by someone else meanwhile"));
                 }
-                transfer.begin(state);
+                transfer.begin(state, hold);
                 Ok(state.generation)
             })
         });
         let steps = async move {
             let committed = transfer
-                .run(cluster, begun.map_err(|status| status.message().to_owned())?, preparing, hold)
+                .run(cluster, begun.map_err(|status| status.message().to_owned())?, preparing)
                 .await?;
             transfer.finish(cluster, committed).await
         };
@@ -122,7 +122,7 @@ pub async fn carry_out(
     }
     let failed = decision.migrations.iter().any(|migration| !migration.error.is_empty());
     decision.set_outcome(if failed { pb::Outcome::Failed } else { pb::Outcome::Done });
-    cluster.record(&mut decision, None)?;
+    let _ = cluster.record(&mut decision, None);
     Ok(decision)
 }
 
@@ -157,19 +157,21 @@ pub async fn by_hand(
     if migration.error.is_empty() { Ok(migration) } else { Err(Status::aborted(migration.error)) }
 }
 
-pub fn set_held(cluster: &Cluster, pipeline: &str, operator: &str, held: bool) -> Result<(), Status> {
+/// Returns whether it was held, or on its way to where it would be.
+pub fn set_held(cluster: &Cluster, pipeline: &str, operator: &str, held: bool) -> Result<bool, Status> {
     let known = cluster.deployment(pipeline)?;
     cluster.commit(|state| {
         let ownership =
             state.deployment_mut(pipeline).and_then(|deployment| deployment.operators.get_mut(operator));
-        ownership
-            .ok_or_else(|| no_such(&format!("operator of `{pipeline}`"), operator, known.operators.keys()))?
-            .held = held;
-        Ok(())
+        let ownership = ownership
+            .ok_or_else(|| no_such(&format!("operator of `{pipeline}`"), operator, known.operators.keys()))?;
+        let would_be =
+            ownership.r#move.as_mut().is_some_and(|pending| std::mem::replace(&mut pending.holds, held));
+        Ok(std::mem::replace(&mut ownership.held, held) || would_be)
     })
 }
 
-/// At start: lets paused sources go on, undoes the moves that an earlier run had not committed,
+/// At start: lets paused sources go on, undoes the updates and moves that an earlier run had not committed,
 /// and finishes those that it had. An engine goes on with its moves, so they are waited for.
 pub fn recover(cluster: &Arc<Cluster>) -> Result<(), Status> {
     cluster.commit(|state| {
@@ -177,6 +179,7 @@ pub fn recover(cluster: &Arc<Cluster>) -> Result<(), Status> {
             state.deployments.values_mut().filter(|own| !state::has_engine(own)).map(Arc::make_mut)
         {
             deployment.quiesce_round = 0;
+            update::take_back(deployment);
             deployment.operators.values_mut().for_each(state::drop_uncommitted_move);
         }
         Ok(())

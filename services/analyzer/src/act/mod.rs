@@ -13,3 +13,4 @@ mod quiesce;
 pub mod remove;
 pub mod rollouts;
 mod transfer;
+pub mod watches;

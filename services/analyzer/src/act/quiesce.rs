@@ -60,5 +60,6 @@ pub async fn empty(cluster: &Cluster, deployment: &pb::Deployment) -> Result<(),
 }
 
 pub fn resume(cluster: &Cluster, pipeline: &str) -> Result<(), Status> {
-    set_round(cluster, pipeline, 0).map(drop)
+    let pipeline = pipeline.to_owned();
+    cluster.insist(move |cluster| set_round(cluster, &pipeline, 0)).map(drop)
 }

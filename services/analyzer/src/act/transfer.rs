@@ -34,7 +34,19 @@ pub type Arrival = pb::OperatorStatus;
 impl Transfer {
     /// Changes the operator's ownership, given the new generation, and returns that generation.
     fn commit(&self, cluster: &Cluster, change: impl FnOnce(&mut pb::Ownership, u64)) -> Result<u64, String> {
-        let commit = cluster.commit(|state| {
+        self.store(cluster, change).map_err(|status| status.message().to_owned())
+    }
+
+    /// The same, for the commit that ends the move. Until that is stored, the operator may be paused.
+    fn conclude(&self, cluster: &Cluster, change: fn(&mut pb::Ownership, u64)) -> Result<u64, String> {
+        let transfer = self.clone();
+        cluster
+            .insist(move |cluster| transfer.store(cluster, change))
+            .map_err(|status| status.message().to_owned())
+    }
+
+    fn store(&self, cluster: &Cluster, change: impl FnOnce(&mut pb::Ownership, u64)) -> Result<u64, Status> {
+        cluster.commit(|state| {
             let generation = state.generation;
             let deployment =
                 state.deployment_mut(&self.pipeline).filter(|deployment| deployment.uid == self.uid);
@@ -46,19 +58,18 @@ impl Transfer {
                 decide::limits::make_room(deployment, &self.from, &self.to);
             }
             Ok(generation)
-        });
-        commit.map_err(|status| status.message().to_owned())
+        })
     }
 
     /// Stores the move. The caller has checked that it may be made, and calls [`Transfer::run`] next.
-    pub fn begin(&self, state: &mut State) {
+    pub fn begin(&self, state: &mut State, holds: bool) {
         let pending = pb::Move {
             id: state.generation,
             from: self.from.clone(),
             to: self.to.clone(),
             phase: MovePhase::Prepare.into(),
             traceparent: telemetry::traceparent(),
-            holds: false,
+            holds,
         };
         let ownership = state
             .deployment_mut(&self.pipeline)
@@ -70,13 +81,7 @@ impl Transfer {
     }
 
     /// `preparing` is the span in which it was begun. Returns the generation of the commit. If it fails, the move has been undone.
-    pub async fn run(
-        &self,
-        cluster: &Cluster,
-        begun: u64,
-        preparing: Span,
-        hold: bool,
-    ) -> Result<u64, String> {
+    pub async fn run(&self, cluster: &Cluster, begun: u64, preparing: Span) -> Result<u64, String> {
         let steps = async {
             self.wait_for(cluster, begun, OperatorState::Prepared).instrument(preparing).await?;
             let transfer = async {
@@ -87,7 +92,7 @@ impl Transfer {
             transfer.instrument(info_span!("migration.transfer")).await?;
             info_span!("migration.commit").in_scope(|| {
                 self.commit(cluster, |ownership, generation| {
-                    (ownership.node, ownership.epoch, ownership.held) = (self.to.clone(), generation, hold);
+                    (ownership.node, ownership.epoch) = (self.to.clone(), generation);
                     enter(ownership, MovePhase::Committed);
                 })
             })
@@ -242,9 +247,11 @@ impl Transfer {
     /// Gives the operator back to its old owner, which still has its state. Returns what to report.
     async fn undo(&self, cluster: &Cluster, cause: String) -> String {
         let undo = async {
-            let generation = self.commit(cluster, |ownership, generation| {
-                if ownership.r#move.take().is_some_and(|pending| pending.phase() == MovePhase::Committed) {
-                    (ownership.node, ownership.epoch) = (self.from.clone(), generation);
+            let generation = self.conclude(cluster, |ownership, generation| {
+                if let Some(committed) =
+                    ownership.r#move.take().filter(|pending| pending.phase() == MovePhase::Committed)
+                {
+                    (ownership.node, ownership.epoch) = (committed.from, generation);
                 }
             })?;
             let thawed = |state: &State, statuses: &Statuses| {
@@ -256,8 +263,8 @@ impl Transfer {
         };
         match undo.instrument(info_span!("migration.undo")).await {
             Ok(()) => format!("{cause}; the move was undone, and `{}` stays on {}", self.operator, self.from),
-            Err(failure) if failure == cause => cause,
-            Err(failure) => format!("{cause}; it could not be undone: {failure}"),
+            Err(_) if cluster.deployment(&self.pipeline).is_err() => cause,
+            Err(_) => format!("{cause}; the move is undone as soon as the analyzer's store works again"),
         }
     }
 
@@ -292,7 +299,10 @@ impl Transfer {
                 None => {}
             }
         };
-        self.commit(cluster, |ownership, _| ownership.r#move = None)?;
+        // It has arrived, whether or not the store takes this at once.
+        let _ = self.conclude(cluster, |ownership, _| {
+            ownership.held = ownership.r#move.take().map_or(ownership.held, |pending| pending.holds)
+        });
         Ok(arrival)
     }
 }

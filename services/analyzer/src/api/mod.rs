@@ -144,8 +144,8 @@ impl AnalyzerService for Api {
     ) -> Reply<pb::ReleaseOperatorResponse> {
         let pb::ReleaseOperatorRequest { pipeline, operator } = request.get_ref();
         require([("pipeline", pipeline), ("operator", operator)])?;
-        migrate::set_held(&self.cluster, pipeline, operator, false)?;
-        Ok(Response::new(pb::ReleaseOperatorResponse {}))
+        let was_held = migrate::set_held(&self.cluster, pipeline, operator, false)?;
+        Ok(Response::new(pb::ReleaseOperatorResponse { was_held }))
     }
 
     async fn drain_node(&self, request: Request<pb::DrainNodeRequest>) -> Reply<pb::DrainNodeResponse> {

@@ -48,6 +48,7 @@ impl Share {
             peers: self.peers.clone(),
             copies: self.copies.clone(),
             revoked_keys: self.access.revoked_keys(),
+            deleted: Vec::new(),
         }
     }
 }

@@ -18,7 +18,7 @@ use super::{
     instances::{Parts, Sites},
     placement::{check_names, misplaced},
     revise::MOST_DEPLOYMENTS,
-    roster,
+    roster, update,
 };
 use crate::{
     explain::differences,
@@ -31,8 +31,7 @@ pub fn start(state: &mut State, file: Option<pb::Fleet>) -> Result<(), Problems>
         state.fleet = Arc::new(state.fleet.with_file(file)?);
     }
     roster::refresh_all(state);
-    let undefined = state.deployments.keys().filter(|name| !state.definitions.contains_key(*name));
-    undefined.cloned().collect::<Vec<_>>().iter().for_each(|name| state.define_as_deployed(name));
+
     Ok(())
 }
 
@@ -186,7 +185,10 @@ fn resume(state: &mut State, name: &str) {
     let silent: BTreeSet<String> = silent.map(|part| state::pipeline(part).name.clone()).collect();
     if let Some(definition) = state.definition_mut(name) {
         let failures = std::mem::take(&mut definition.failures);
-        definition.trials.retain(|name, _| !silent.contains(name) || failures.contains_key(name));
+        let watches = &definition.watches;
+        definition.trials.retain(|name, _| {
+            !silent.contains(name) || failures.contains_key(name) || watches.contains_key(name)
+        });
         definition.resume();
     }
 }
@@ -224,16 +226,26 @@ fn restamp(
             .collect(),
         ..Default::default()
     };
+    let mut dropped = BTreeSet::new();
+    // Without its fleet-wide operators, the revision has no part that could carry on their state.
+    if let Some(shared) = state.deployments.get(name).filter(|_| is_new && !parts.by_name.contains_key(name))
+    {
+        dropped.extend(update::dropped(state::applied(shared), &pb::Pipeline::default()));
+    }
     for (part, wanted) in parts.by_name.iter().filter_map(|(part, made)| Some((part, made.as_ref().ok()?))) {
         match state.deployments.get(part) {
             None => change.to_create.push(part.clone()),
             Some(own) if state::applied(own) != &**wanted || misplaced(state, own).is_some() => {
+                // What an earlier apply has set going was allowed then.
+                if is_restamped(part) {
+                    dropped.extend(update::dropped(state::applied(own), wanted));
+                }
                 change.to_update.push(part.clone())
             }
             Some(_) => {}
         }
     }
-    Ok(change)
+    Ok(pb::PipelineChange { reset_operators: dropped.into_iter().collect(), ..change })
 }
 
 fn part_names(state: &State, name: &str) -> Vec<String> {
@@ -273,6 +285,7 @@ pub fn remove_part(state: &mut State, name: &str) {
     if let Some(definition) = state.definition_mut(state::applied_as(name)) {
         definition.failures.remove(name);
         definition.trials.remove(name);
+        definition.watches.remove(name);
     }
 }
 

@@ -1,6 +1,9 @@
 //! How a node joins with a token, renews, and is removed. Times are in seconds since 1970.
 
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use tonic::Status;
 use weir_mesh::{refusal, tls::Holder};
@@ -16,6 +19,8 @@ const LONGEST_TOKEN_SECONDS: f64 = 90.0 * 86_400.0;
 const REMEMBERED_SECONDS: i64 = 365 * 86_400;
 /// Of a node whose certificates are issued by hand, each with a new key.
 const MOST_KEYS: usize = 64;
+const KEY_DIGITS: usize = 64;
+const LONGEST_CERTIFICATE_SECONDS: i64 = 10 * 366 * 86_400;
 
 fn taken(name: &str) -> Status {
     Status::already_exists(format!(
@@ -168,6 +173,26 @@ pub fn recognise(state: &mut State, hello: &pb::AgentHello, holder: Option<&Hold
     }
     note_key(&mut node.identity, key, *expires_at);
     Ok(())
+}
+
+/// For keys that were revoked after the backup that this store was made of. Each comes with its expiry, if that is known.
+pub fn revoke_keys<'a>(state: &mut State, keys: impl Iterator<Item = (&'a str, Option<i64>)>, now: i64) {
+    let known: BTreeSet<String> = state.access.revoked_keys().into_iter().collect();
+    let is_news =
+        |(key, expiry): &(&str, i64)| key.len() == KEY_DIGITS && *expiry >= now && !known.contains(*key);
+    let keys =
+        keys.map(|(key, expiry)| (key, expiry.unwrap_or(now + LONGEST_CERTIFICATE_SECONDS))).filter(is_news);
+    let keys: BTreeMap<_, _> = keys
+        .take(MOST_NODES.saturating_sub(known.len()))
+        .map(|(key, expiry)| (key.to_owned(), expiry))
+        .collect();
+    if let Some(&kept_until) = keys.values().max() {
+        Arc::make_mut(&mut state.access).revocations.push(Revocation {
+            keys,
+            kept_until,
+            ..Default::default()
+        });
+    }
 }
 
 /// Also takes back an unused token for the name.

@@ -34,7 +34,9 @@ pub mod scenario;
 pub mod settle;
 pub mod staleness;
 pub mod steering;
+pub mod symptoms;
 pub mod trial;
+pub mod tries;
 pub mod update;
 
 #[cfg(test)]

@@ -45,6 +45,7 @@ fn is_own_past(state: &State, assignment: &pb::Assignment) -> bool {
 }
 
 fn adopt(state: &mut State, mut theirs: pb::Deployment, restored: state::Restored) -> Result<(), String> {
+    super::update::take_back(&mut theirs);
     let (name, now) = (state::pipeline(&theirs).name.clone(), state.generation);
     if theirs.operators.values().any(|owner| owner.epoch >= now)
         || validate(state::pipeline(&theirs)).is_err()

@@ -43,7 +43,7 @@ pub struct Reviewed {
 /// Whether there is anything to measure after it.
 pub fn changed_something(decision: &pb::Decision) -> bool {
     match decision.outcome() {
-        pb::Outcome::Done => true,
+        pb::Outcome::Done => decision.dropped_state.is_empty(),
         pb::Outcome::Failed => decision.migrations.iter().any(|migration| migration.error.is_empty()),
         _ => false,
     }

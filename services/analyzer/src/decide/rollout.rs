@@ -22,6 +22,7 @@ use crate::state::{self, Definition, State, written};
 const MOST_AT_ONCE: usize = 32;
 const FIRST_RETRY_SECONDS: f64 = 2.0;
 const LAST_RETRY_SECONDS: f64 = 600.0;
+const STILL_WATCHED: &str = "it has handled too few events since its update, so it is still watched";
 
 /// One change to one instance.
 #[derive(Clone, Debug)]
@@ -110,8 +111,33 @@ impl Outlook<'_> {
         !self.expected.is_empty() && self.state.deployments.get(instance).is_some_and(|own| awaits(own))
     }
 
+    /// A fleet-wide operator stays for as long as an instance feeds it, since an offline site may have events spooled for it.
+    fn feeder(&self, name: &str, goal: &Goal) -> Option<String> {
+        let shared =
+            self.state.deployments.get(name).filter(|own| site_of(state::pipeline(own)).is_none())?;
+        let stays = |entry: &str| match goal {
+            Goal::Try { pipeline, .. } => pipeline.operators.iter().any(|operator| operator.name == entry),
+            Goal::Run { .. } => true,
+            Goal::Remove => false,
+        };
+        shared.partners.values().find_map(|partner| {
+            let may_send = |sender: &str| {
+                partner.operators.get(sender).is_some_and(|owner| !self.state.is_given_up(&owner.node))
+            };
+            let stream =
+                partner.crossings.iter().find(|stream| !stays(&stream.to) && may_send(&stream.from))?;
+            Some(format!(
+                "{} still feeds `{}`, and may have events spooled for it",
+                partner.pipeline, stream.to
+            ))
+        })
+    }
+
     /// What is quick to see of why it has to wait.
     fn absence(&self, name: &str, goal: &Goal) -> Option<String> {
+        if let Some(wait) = self.feeder(name, goal) {
+            return Some(wait);
+        }
         let (Goal::Try { pipeline, .. } | Goal::Run { pipeline, .. }) = goal else { return None };
         match self.state.deployments.get(name) {
             Some(deployment) => {
@@ -160,7 +186,9 @@ fn is_present(state: &State, instance: &str) -> bool {
 
 fn why_halt(outlook: &Outlook, definition: &Definition) -> Option<String> {
     let (written, failed) = (definition.pipeline(), definition.failures.len());
-    let is_silent = |name: &&String| !is_present(outlook.state, name) && !outlook.is_expected(name);
+    let is_silent = |name: &&String| {
+        definition.is_soaking(name) && !is_present(outlook.state, name) && !outlook.is_expected(name)
+    };
     let silent = definition.trials.keys().filter(is_silent).count();
     match () {
         () if definition.is_rolling_back() => None,
@@ -213,7 +241,7 @@ impl Tracker {
             _ => 0,
         };
         // Trials that were cut short are taken up before new ones begin.
-        needs.sort_by_key(|own| (stage(own), !definition.trials.contains_key(&own.0)));
+        needs.sort_by_key(|own| (stage(own), !definition.is_soaking(&own.0)));
 
         let mut pass = Pass::default();
         let mut room = self.room(outlook, definition);
@@ -272,8 +300,17 @@ impl Tracker {
         }
         let held = |goal| Need { goal, ..Need::nothing(InstanceState::Held, "") };
         match (self.newest.by_name.get(name), deployment) {
-            (Some(Ok(pipeline)), _) if runs(pipeline) && !definition.trials.contains_key(name) => {
-                stay.map_or(Need::nothing(InstanceState::Current, ""), Need::task)
+            (Some(Ok(pipeline)), _) if runs(pipeline) && !definition.is_soaking(name) => {
+                let standing = match definition.watches.get(name) {
+                    Some(rejections) if !rejections.is_empty() => {
+                        Need::nothing(InstanceState::Failed, rejections)
+                    }
+                    Some(_) if definition.trials.contains_key(name) => {
+                        Need::nothing(InstanceState::Current, STILL_WATCHED)
+                    }
+                    _ => Need::nothing(InstanceState::Current, ""),
+                };
+                stay.map_or(standing, Need::task)
             }
             (_, None) if is_halted => {
                 let good = self.good.get(name).zip(definition.last_good());
@@ -313,7 +350,11 @@ impl Tracker {
 
     /// How many more tasks may start: of the rest, and of the batch. One that waits for a node takes up no room.
     fn room(&self, outlook: &Outlook, definition: &Definition) -> [usize; 2] {
-        let resuming = definition.trials.keys().filter(|name| outlook.is_expected(name)).count();
+        let resuming = definition
+            .trials
+            .keys()
+            .filter(|name| definition.is_soaking(name) && outlook.is_expected(name))
+            .count();
         let mut room = [MOST_AT_ONCE, rollout::batch(definition.pipeline()).saturating_sub(resuming)];
         for (name, attempts) in &self.attempts {
             if let Some(is_in_batch) = attempts.running.filter(|_| is_present(outlook.state, name)) {
@@ -434,7 +475,9 @@ impl Pass {
         instances.sort_by(|a, b| a.name.cmp(&b.name));
         let has_sites = instances.iter().any(|instance| !instance.site.is_empty());
         let is_proof = |instance: &&pb::InstanceStatus| {
-            instance.state() == InstanceState::Current && instance.site.is_empty() != has_sites
+            instance.state() == InstanceState::Current
+                && instance.site.is_empty() != has_sites
+                && !definition.trials.contains_key(&instance.name)
         };
         let is_out_of_reach = |instance: &&pb::InstanceStatus| {
             instance.state() == InstanceState::Waiting && instance.revision > 0
@@ -443,6 +486,8 @@ impl Pass {
         let needed = instances.iter().filter(is_out_of_reach).count().max(1);
         self.has_proved_good = matches!(state, RolloutState::Complete | RolloutState::Incomplete)
             && definition.revisions.last().is_some_and(|newest| newest.state() == RevisionState::OnTrial)
+            && definition.watches.values().all(String::is_empty)
+            && !definition.trials.contains_key(&definition.pipeline().name)
             && instances.iter().filter(is_proof).count() >= needed;
         self.halt = halt.clone().filter(|_| definition.halt.is_none());
         self.rollout = pb::Rollout {

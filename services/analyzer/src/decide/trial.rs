@@ -2,10 +2,15 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use weir_model::template::far_name;
+use weir_model::{
+    faults,
+    pipeline::fingerprint,
+    template::{crossings, far_name},
+};
 use weir_proto::v1 as pb;
 
-use crate::state::{Record, applied_as, hosts};
+use super::{health::metrics_of, symptoms};
+use crate::state::{self, Definition, Record, State, applied_as, hosts};
 
 /// An operator fails if it rejects this much more of its input than before.
 const MORE_REJECTED: f64 = 0.25;
@@ -62,56 +67,169 @@ pub fn breakdown(
 }
 
 pub fn record(
+    state: &State,
     deployment: &pb::Deployment,
     statuses: &Statuses,
-    metrics: Option<&pb::PipelineMetrics>,
+    snapshot: &pb::Snapshot,
 ) -> Record {
     let troubled = operators(deployment, statuses).filter(|(_, _, status)| !status.error.is_empty());
-    let totals = |operator: &pb::OperatorMetrics| {
-        Some((operator.name.clone(), operator.levels.as_ref()?.totals.clone()?))
-    };
     Record {
         errors: troubled
             .map(|(name, node, status)| (name.clone(), format!("on {node}: {}", status.error)))
             .collect(),
-        totals: metrics.iter().flat_map(|metrics| &metrics.operators).filter_map(totals).collect(),
+        totals: totals(state, deployment, snapshot),
     }
 }
 
 /// What the fleet-wide operators have made of one instance's events, by their far names.
-pub fn reception(instance: &str, shared: &pb::PipelineMetrics) -> BTreeMap<String, pb::OperatorTotals> {
+pub fn reception(
+    state: &State,
+    deployment: &pb::Deployment,
+    snapshot: &pb::Snapshot,
+) -> BTreeMap<String, pb::OperatorTotals> {
+    let instance = &state::pipeline(deployment).name;
+    let shared = state
+        .deployments
+        .get(applied_as(instance))
+        .filter(|shared| deployment.partners.contains_key(&shared.uid));
     let part = |operator: &pb::OperatorMetrics| {
         let all = operator.levels.as_ref()?.totals.as_ref()?;
-        let pb::SenderTotals { events_in, rejected } = *all.from_instances.get(instance)?;
-        let last_rejection = all.last_rejection.clone();
-        let own = pb::OperatorTotals { events_in, rejected, last_rejection, ..Default::default() };
+        let pb::SenderTotals { events_in, rejected, rejections } = all.from_instances.get(instance)?.clone();
+        let own = pb::OperatorTotals {
+            events_in,
+            rejected,
+            faults: rejections.into_iter().collect(),
+            ..Default::default()
+        };
         Some((far_name(applied_as(instance), &operator.name), own))
     };
-    shared.operators.iter().filter_map(part).collect()
+    shared
+        .and_then(|shared| metrics_of(shared, snapshot))
+        .into_iter()
+        .flat_map(|metrics| &metrics.operators)
+        .filter_map(part)
+        .collect()
 }
 
-/// What fails a trial at its end. `before` is from before the update.
-pub fn decline(before: &Record, after: &Record) -> Option<String> {
+/// With its own operators, the fleet-wide ones that an instance feeds.
+pub fn totals(
+    state: &State,
+    deployment: &pb::Deployment,
+    snapshot: &pb::Snapshot,
+) -> BTreeMap<String, pb::OperatorTotals> {
+    let own = symptoms::levels(deployment, snapshot)
+        .filter_map(|(name, levels)| Some((name.clone(), levels.totals.clone()?)));
+    own.chain(reception(state, deployment, snapshot)).collect()
+}
+
+/// What fails a trial at the end of its soak, but not later, when it would have some other cause.
+pub fn stuck(before: &Record, after: &Record) -> Option<String> {
     let stuck = after.errors.iter().find(|(name, _)| !before.errors.contains_key(*name));
-    let rejects = |(name, now): (&String, &pb::OperatorTotals)| {
+    stuck.map(|(name, error)| format!("`{name}` is stuck {error}"))
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    Good,
+    TooFewEvents,
+    /// It rejects most records, though not for its update.
+    Rejecting(String),
+    Worse(String),
+}
+
+/// `before` is from before the update, if there is a way back.
+pub fn judge(
+    pipeline: &pb::Pipeline,
+    before: Option<&Record>,
+    after: &BTreeMap<String, pb::OperatorTotals>,
+) -> Verdict {
+    let mut is_doubtful = false;
+    for (name, now) in after {
+        let Some(before) = before else { break };
         let old = before.totals.get(name).cloned().unwrap_or_default();
         // Counts start again with an operator that is replaced.
         let since = now.events_in.checked_sub(old.events_in).zip(now.rejected.checked_sub(old.rejected));
         let (taken, rejected) = since.unwrap_or((now.events_in, now.rejected));
         let [old, new] = [(old.events_in, old.rejected), (taken, rejected)]
-            .map(|(all, bad)| bad as f64 / all.max(bad).max(1) as f64);
-        (rejected >= LEAST_REJECTED && new > old + MORE_REJECTED).then(|| {
-            format!(
-                "`{name}` rejects {:.0}% of its records, against {:.0}% before; the last: {}",
-                100.0 * new,
-                100.0 * old,
-                now.last_rejection
-            )
-        })
+            .map(|(all, bad)| 100.0 * bad as f64 / all.max(bad).max(1) as f64);
+        let has_risen = new > old + 100.0 * MORE_REJECTED;
+        if has_risen && rejected >= LEAST_REJECTED {
+            let reason =
+                faults::open_rejections(name, now).map_or(now.last_rejection.clone(), |found| found.reason);
+            return Verdict::Worse(format!(
+                "`{name}` rejects {new:.0}% of its records, against {old:.0}% before; the commonest reason: {reason}"
+            ));
+        }
+        is_doubtful |= has_risen;
+    }
+    // A report may be from before the update.
+    let definition = fingerprint(pipeline);
+    let own = || {
+        pipeline
+            .operators
+            .iter()
+            .map(|operator| after.get(&operator.name).filter(|totals| totals.definition == definition))
     };
-    stuck
-        .map(|(name, error)| format!("`{name}` is stuck {error}"))
-        .or_else(|| after.totals.iter().find_map(rejects))
+    let most_taken = own().try_fold(0, |most, totals| {
+        Some(totals?.events_in.saturating_sub(totals?.revised_at_event).max(most))
+    });
+    if pipeline.engine.is_some() {
+        return Verdict::Good;
+    }
+    if most_taken.is_none_or(|taken| taken < LEAST_REJECTED) {
+        return Verdict::TooFewEvents;
+    }
+    let rejecting = after.iter().filter_map(|(name, totals)| faults::open_rejections(name, totals));
+    match rejecting.max_by(|a, b| a.share.total_cmp(&b.share)) {
+        Some(pb::Rejections { severe: true, operator, reason, .. }) => Verdict::Rejecting(format!(
+            "`{operator}` rejects most of its records; the commonest reason: {reason}"
+        )),
+        // One bad record among the first few may be the first of many.
+        Some(few) if few.share >= MORE_REJECTED && few.count < LEAST_REJECTED => Verdict::TooFewEvents,
+        _ if is_doubtful => Verdict::TooFewEvents,
+        _ => Verdict::Good,
+    }
+}
+
+/// For an instance that is watched. `None` if there is nothing new to say.
+pub fn review(
+    state: &State,
+    definition: &Definition,
+    name: &str,
+    snapshot: &pb::Snapshot,
+) -> Option<Verdict> {
+    let deployment = state
+        .deployments
+        .get(name)
+        .filter(|own| own.previous.is_none() && state::applied_revision(own) == definition.number())?;
+    let shared = state.deployments.get(applied_as(name));
+    let is_there =
+        |stream: &pb::Stream| shared.is_some_and(|shared| shared.operators.contains_key(&stream.to));
+    // There is no way back to a revision that feeds a fleet-wide operator which has gone since.
+    let back = definition.trials.get(name).filter(|back| crossings(&back.pipeline).iter().all(is_there));
+    match judge(
+        state::pipeline(deployment),
+        back.map(|back| &back.record),
+        &totals(state, deployment, snapshot),
+    ) {
+        Verdict::TooFewEvents => None,
+        Verdict::Rejecting(_) if definition.watches.get(name).is_some_and(|known| !known.is_empty()) => None,
+        news => Some(news),
+    }
+}
+
+/// Notes the verdict on an instance that runs the newest revision.
+pub fn conclude(definition: &mut Definition, name: &str, verdict: &Verdict) {
+    definition.watches.remove(name);
+    match verdict {
+        Verdict::Good => drop(definition.trials.remove(name)),
+        Verdict::TooFewEvents => drop(definition.watches.insert(name.to_owned(), String::new())),
+        Verdict::Rejecting(what) => drop(definition.watches.insert(name.to_owned(), what.clone())),
+        Verdict::Worse(why) => drop(definition.failures.insert(name.to_owned(), why.clone())),
+    }
+    if matches!(verdict, Verdict::Rejecting(_) | Verdict::Worse(_)) && !definition.is_rolling_back() {
+        definition.advance(pb::RevisionState::Good, pb::RevisionState::OnTrial);
+    }
 }
 
 #[cfg(test)]
@@ -125,14 +243,19 @@ mod tests {
                 .into(),
             ..Record::default()
         };
-        let fails = |before, after| decline(&counted(before), &counted(after)).is_some();
+        let fails = |before, after| {
+            matches!(
+                judge(&Default::default(), Some(&counted(before)), &counted(after).totals),
+                Verdict::Worse(_)
+            )
+        };
         assert!(fails((100_000, 0), (100_050, 40)) && fails((100_000, 0), (50, 40)));
         assert!(!fails((1000, 500), (2000, 1100)) && !fails((1000, 0), (1002, 2)) && !fails((0, 0), (0, 0)));
 
         let waiting =
             Record { errors: [("in".into(), "on gw: no broker".into())].into(), ..Record::default() };
-        assert_eq!(decline(&Record::default(), &waiting).unwrap(), "`in` is stuck on gw: no broker");
-        assert_eq!(decline(&waiting, &waiting), None);
+        assert_eq!(stuck(&Record::default(), &waiting).unwrap(), "`in` is stuck on gw: no broker");
+        assert_eq!(stuck(&waiting, &waiting), None);
 
         let operators = [("in".into(), pb::Ownership { node: "gw".into(), ..Default::default() })].into();
         let deployment = pb::Deployment { operators, ..Default::default() };

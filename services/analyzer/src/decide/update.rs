@@ -11,6 +11,8 @@ pub struct Update {
     pub needs_emptying: bool,
     /// The operators whose state is not kept.
     pub reset_operators: Vec<String>,
+    /// Those of them for which a user has to allow that.
+    pub dropped: Vec<String>,
 }
 
 impl Update {
@@ -41,16 +43,7 @@ impl Update {
             };
             !is_kept
         };
-        let loses_state = |operator: &&pb::Operator| {
-            let successor = state::pipeline(new)
-                .operators
-                .iter()
-                .find(|other| other.name == operator.name && survives(&other.name));
-            let successor = successor.and_then(|successor| Config::new("", successor).ok());
-            Config::new("", operator).is_ok_and(|config| {
-                config.has_state() && successor.is_none_or(|next| !next.continues(&config))
-            })
-        };
+
         // What a source has accepted, a sink has taken or a program is handling is in its state.
         let loses_events = |operator: &pb::Operator| {
             let successor = state::pipeline(new).operators.iter().find(|other| other.name == operator.name);
@@ -63,11 +56,85 @@ impl Update {
                 || old.partners.values().flat_map(|partner| &partner.crossings).any(is_cut)
                 || operators.iter().any(|operator| !has_gone(&operator.name) && loses_events(operator))
                 || Scheduler::of(state::pipeline(old)) != Scheduler::of(state::pipeline(new)),
-            reset_operators: operators
-                .iter()
-                .filter(loses_state)
-                .map(|operator| operator.name.clone())
+            reset_operators: reset(state::pipeline(old), state::pipeline(new), survives)
+                .map(|(name, _)| name.clone())
                 .collect(),
+            dropped: dropped(state::pipeline(old), state::pipeline(new)),
         }
+    }
+}
+
+fn configs(pipeline: &pb::Pipeline) -> impl Iterator<Item = (&String, Config)> {
+    pipeline.operators.iter().filter_map(|operator| Some((&operator.name, Config::new("", operator).ok()?)))
+}
+
+/// The operators of `old` whose state `new` does not carry on.
+fn reset<'a>(
+    old: &'a pb::Pipeline,
+    new: &pb::Pipeline,
+    survives: impl Fn(&str) -> bool,
+) -> impl Iterator<Item = (&'a String, Config)> {
+    configs(old).filter(move |(name, config)| {
+        let successor = new.operators.iter().find(|other| other.name == **name && survives(name));
+        let successor = || Config::new("", successor?).ok();
+        config.has_state() && successor().is_none_or(|next| !next.continues(config))
+    })
+}
+
+/// The operators that would lose what a user can miss. A source's position is missed only if its input is still read.
+pub fn dropped(old: &pb::Pipeline, new: &pb::Pipeline) -> Vec<String> {
+    let is_missed = |(_, config): &(&String, Config)| {
+        let reads_it =
+            |(_, next): (&String, Config)| next.role() == config.role() && next.path() == config.path();
+        config.path().is_none() || configs(new).any(reads_it)
+    };
+    let sessions = |pipeline| {
+        configs(pipeline)
+            .filter_map(|(name, config)| Some((name, config.session("", name)?)))
+            .collect::<Vec<_>>()
+    };
+    let (before, after) = (sessions(old), sessions(new));
+    let is_among =
+        |all: &[(&String, _)], session: &(String, u16, String)| all.iter().any(|(_, other)| other == session);
+    let replaced = before.iter().filter(|(_, session @ (host, port, _))| {
+        !is_among(&after, session)
+            && after.iter().any(|(_, next)| (&next.0, next.1) == (host, *port) && !is_among(&before, next))
+    });
+    let lost = reset(old, new, |_| true).filter(is_missed).map(|(name, _)| name);
+    lost.chain(replaced.map(|(name, _)| *name)).cloned().collect()
+}
+
+/// Ends an update that has not been confirmed, if there is one. The agents still have all state from before it.
+pub fn take_back(deployment: &mut pb::Deployment) {
+    let Some(previous) = deployment.previous.take() else { return };
+    let applied_revision = state::applied_revision(&previous);
+    let pb::Deployment { pipeline, mut operators, shedding, wanted_millicores, .. } = *previous;
+    for (name, owner) in &mut operators {
+        // It may have been restored on another node meanwhile.
+        if let Some(current) =
+            deployment.operators.remove(name).filter(|current| current.instance == owner.instance)
+        {
+            *owner = current;
+        }
+    }
+    *deployment = pb::Deployment {
+        pipeline,
+        operators,
+        shedding,
+        wanted_millicores,
+        applied_revision,
+        revision: deployment.revision + 1,
+        ..std::mem::take(deployment)
+    };
+}
+
+/// The record of an update that a user has allowed to drop state.
+pub fn decision(deployment: &pb::Deployment, dropped_state: Vec<String>) -> pb::Decision {
+    pb::Decision {
+        trigger: pb::Trigger::Apply.into(),
+        outcome: pb::Outcome::Done.into(),
+        reason: format!("revision {} cannot carry on from that state", state::applied_revision(deployment)),
+        dropped_state,
+        ..state::decision_about(deployment)
     }
 }

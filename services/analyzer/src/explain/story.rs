@@ -84,6 +84,10 @@ pub fn headline(decision: &pb::Decision) -> String {
             + " shedding"
     };
     parts.extend(decision.shedding.map(shedding));
+    if !decision.dropped_state.is_empty() {
+        let names = decision.dropped_state.iter().map(|name| format!("`{name}`"));
+        parts.push(format!("dropped the state of {}", listed(names.collect())));
+    }
     if parts.is_empty() {
         parts.push(match decision.finding.as_ref().map(pb::Finding::kind) {
             Some(pb::FindingKind::FleetTooSmall) => "found that the fleet is too small".to_owned(),

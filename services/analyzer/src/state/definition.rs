@@ -23,6 +23,10 @@ pub struct Definition {
     /// Rises whenever a user gives the rollout a new start.
     #[prost(uint64, tag = "5")]
     pub round: u64,
+    /// The instances that run the newest revision and have yet to handle events well with it. Each has
+    /// what it rejects, or nothing. One that also has a trial can still go back.
+    #[prost(btree_map = "string, string", tag = "6")]
+    pub watches: BTreeMap<String, String>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -62,6 +66,21 @@ impl Definition {
         self.revisions.iter().rfind(|revision| revision.state() == RevisionState::Good)
     }
 
+    pub fn drops_state(&self) -> bool {
+        self.revisions.last().is_some_and(|newest| newest.drops_state)
+    }
+
+    /// Instances that have failed for want of this get another try.
+    pub fn allow_dropping_state(&mut self) {
+        self.revisions.last_mut().into_iter().for_each(|newest| newest.drops_state = true);
+        self.resume();
+    }
+
+    /// Whether an instance is in its soak, or on its way back from one.
+    pub fn is_soaking(&self, instance: &str) -> bool {
+        self.trials.contains_key(instance) && !self.watches.contains_key(instance)
+    }
+
     /// Going back is urgent, and to something that has run before.
     pub fn is_rolling_back(&self) -> bool {
         self.revisions
@@ -73,6 +92,7 @@ impl Definition {
     pub fn add(&mut self, revision: pb::Revision) {
         let number = revision.number.max(self.number() + 1);
         self.revisions.push(pb::Revision { number, ..revision });
+        std::mem::take(&mut self.watches).keys().for_each(|instance| _ = self.trials.remove(instance));
         self.resume();
         let good = self.last_good().map(|good| good.number);
         let oldest_kept = self.revisions[self.revisions.len().saturating_sub(REVISIONS_KEPT)].number;

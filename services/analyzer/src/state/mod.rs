@@ -52,9 +52,10 @@ pub fn hosts(deployment: &pb::Deployment) -> BTreeSet<&str> {
     deployment.operators.values().flat_map(nodes_of).collect()
 }
 
-/// Its hosts, and the node that talks to its engine.
+/// Its hosts, those that keep state for an update to be taken back, and the node that talks to its engine.
 pub fn agents(deployment: &pb::Deployment) -> BTreeSet<&str> {
-    hosts(deployment).into_iter().chain(engine::driver(pipeline(deployment))).collect()
+    let earlier = deployment.previous.iter().flat_map(|previous| hosts(previous));
+    hosts(deployment).into_iter().chain(earlier).chain(engine::driver(pipeline(deployment))).collect()
 }
 
 /// Its node, and both ends of its move.

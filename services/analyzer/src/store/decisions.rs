@@ -1,6 +1,9 @@
 //! The record of decisions. What is large and seldom read, their inputs and spans, lies apart in `details`.
 
-use std::{path::Path, time::Duration};
+use std::{
+    path::Path,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Context, ensure};
 use prost::Message;
@@ -9,9 +12,11 @@ use weir_proto::v1::{self as pb, DecisionFilter};
 
 use super::{FILE, Store, check_version, decode};
 
+/// These hold for each kind apart, so that reasons for doing nothing push out no action, and neither a move.
 const DECISIONS_KEPT: i64 = 100_000;
-const DETAILS_KEPT_BYTES: i64 = 256 << 20;
-const FIRST_VERSION_WITH_DETAILS: usize = 3;
+const DETAILS_KEPT_BYTES: i64 = 100 << 20;
+/// The full record of a decision follows its draft within this, if it comes at all.
+const DRAFT_WAIT: Duration = Duration::from_secs(120);
 
 /// A stored format.
 #[derive(Message)]
@@ -44,7 +49,10 @@ impl Selection {
 
 /// The narrowest filter that lets it through.
 fn kind(decision: &pb::Decision) -> i32 {
-    let is_action = !decision.limits.is_empty() || decision.shedding.is_some() || decision.finding.is_some();
+    let is_action = !decision.limits.is_empty()
+        || decision.shedding.is_some()
+        || decision.finding.is_some()
+        || !decision.dropped_state.is_empty();
     match decision.migrations.is_empty() {
         false => DecisionFilter::Moves,
         true if is_action => DecisionFilter::Actions,
@@ -57,15 +65,33 @@ fn decision(row: &rusqlite::Row) -> anyhow::Result<pb::Decision> {
     Ok(pb::Decision { id: row.get::<_, i64>(0)? as u64, ..decode(row, 1)? })
 }
 
-/// Fills in the `kind` of rows that are older than that column.
-pub(super) fn classify(connection: &Connection) -> anyhow::Result<()> {
-    let mut unclassified = connection.prepare("SELECT id, decision FROM decisions WHERE kind < 0")?;
-    let of_row = |row: &rusqlite::Row| Ok((row.get::<_, i64>(0)?, decision(row).map_or(0, |old| kind(&old))));
-    for (id, kind) in unclassified.query_map([], of_row)?.collect::<Result<Vec<_>, _>>()? {
+/// Returns its id.
+fn write(connection: &Connection, decision: &pb::Decision, kind: i32) -> anyhow::Result<u64> {
+    let change: i64 =
         connection
-            .prepare_cached("UPDATE decisions SET kind = ?2 WHERE id = ?1")?
-            .execute(params![id, kind])?;
-    }
+            .query_row("UPDATE store SET changes = changes + 1 RETURNING changes", [], |row| row.get(0))?;
+    let id = (decision.id > 0).then_some(decision.id as i64);
+    let time = decision.time.unwrap_or_default().seconds;
+    let is_pending = decision.effect.as_ref().is_some_and(|effect| effect.kind() == pb::EffectKind::Pending);
+    let row = params![
+        id,
+        decision.pipeline,
+        decision.outcome,
+        decision.encode_to_vec(),
+        time,
+        kind,
+        is_pending,
+        change
+    ];
+    connection.execute("REPLACE INTO decisions VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)", row)?;
+    Ok(connection.last_insert_rowid() as u64)
+}
+
+/// A draft is stored with the change that it makes, so that no crash leaves a change without a record.
+/// Its kind is negative, which hides it until the full record replaces it or is given up on.
+pub(super) fn add_draft(connection: &Connection, draft: &mut pb::Decision) -> anyhow::Result<()> {
+    draft.time = Some(SystemTime::now().into());
+    draft.id = write(connection, draft, -1 - kind(draft))?;
     Ok(())
 }
 
@@ -79,50 +105,35 @@ impl Store {
                 file.context("no store is there")?,
                 OpenFlags::SQLITE_OPEN_READ_ONLY,
             )?;
-            ensure!(
-                check_version(&connection)? >= FIRST_VERSION_WITH_DETAILS,
-                "it is not a store that holds the inputs of decisions"
-            );
+            ensure!(check_version(&connection)? > 0, "it is not a store");
             Ok(Store(connection))
         };
         open().with_context(|| format!("cannot read {}", path.display()))
     }
 
-    /// Adds a decision and gives it its id, or rewrites the one that has its id. Returns the number of the change.
+    /// Adds a decision and gives it its id, or rewrites the one that has its id.
     pub fn record(
         &mut self,
         decision: &mut pb::Decision,
         inputs: Option<&pb::DecisionInputs>,
-    ) -> anyhow::Result<i64> {
+    ) -> anyhow::Result<()> {
         let transaction = self.0.transaction()?;
-        let change: i64 =
-            transaction.query_row("UPDATE store SET changes = changes + 1 RETURNING changes", [], |row| {
-                row.get(0)
-            })?;
-        let id = (decision.id > 0).then_some(decision.id as i64);
-        let time = decision.time.unwrap_or_default().seconds;
-        let is_pending =
-            decision.effect.as_ref().is_some_and(|effect| effect.kind() == pb::EffectKind::Pending);
-        let row = params![
-            id,
-            decision.pipeline,
-            decision.outcome,
-            decision.encode_to_vec(),
-            time,
-            kind(decision),
-            is_pending,
-            change
-        ];
-        transaction.execute("REPLACE INTO decisions VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)", row)?;
-        let id = transaction.last_insert_rowid();
+        let id = write(&transaction, decision, kind(decision))?;
         if let Some(inputs) = inputs {
-            transaction
-                .execute("REPLACE INTO details VALUES (?1, x'', ?2)", params![id, inputs.encode_to_vec()])?;
+            transaction.execute(
+                "REPLACE INTO details VALUES (?1, x'', ?2)",
+                params![id as i64, inputs.encode_to_vec()],
+            )?;
         }
-        transaction.execute("DELETE FROM decisions WHERE id <= ?1", [id - DECISIONS_KEPT])?;
         transaction.commit()?;
-        decision.id = id as u64;
-        Ok(change)
+        decision.id = id;
+        Ok(())
+    }
+
+    pub fn show_drafts(&mut self, older_than: Duration) -> anyhow::Result<()> {
+        let query = "UPDATE decisions SET kind = -1 - kind WHERE kind < 0 AND time <= unixepoch() - ?1";
+        self.0.execute(query, [older_than.as_secs() as i64])?;
+        Ok(())
     }
 
     /// By decision.
@@ -139,13 +150,21 @@ impl Store {
     pub fn prune(&mut self, older_than: Duration) -> anyhow::Result<()> {
         let query = "DELETE FROM decisions WHERE time < min(unixepoch(), (SELECT max(time) FROM decisions)) - ?1 AND outcome != ?2";
         self.0.execute(query, params![older_than.as_secs() as i64, pb::Outcome::InProgress as i32])?;
-        self.prune_details(DETAILS_KEPT_BYTES)
+        self.show_drafts(DRAFT_WAIT)?;
+        self.prune_to(DECISIONS_KEPT, DETAILS_KEPT_BYTES)
     }
 
-    pub(super) fn prune_details(&mut self, kept_bytes: i64) -> anyhow::Result<()> {
+    pub(super) fn prune_to(&mut self, kept: i64, kept_bytes: i64) -> anyhow::Result<()> {
+        let of_its_kind = "OVER (PARTITION BY kind ORDER BY id DESC)";
+        let ranks = format!("SELECT id, outcome, count(*) {of_its_kind} AS rank FROM decisions");
+        self.0.execute(
+&format!("DELETE FROM decisions WHERE id IN (SELECT id FROM ({ranks}) WHERE rank > ?1 AND outcome != ?2)"),
+params![kept, pb::Outcome::InProgress as i32],
+)?;
         self.0.execute("DELETE FROM details WHERE id NOT IN (SELECT id FROM decisions)", [])?;
-        let sizes =
-            "SELECT id, sum(length(spans) + length(inputs)) OVER (ORDER BY id DESC) AS bytes FROM details";
+        let each =
+            "SELECT id, kind, length(spans) + length(inputs) AS size FROM details JOIN decisions USING (id)";
+        let sizes = format!("SELECT id, sum(size) {of_its_kind} AS bytes FROM ({each})");
         self.0.execute(
             &format!("DELETE FROM details WHERE id IN (SELECT id FROM ({sizes}) WHERE bytes > ?1)"),
             [kept_bytes],

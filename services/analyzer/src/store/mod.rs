@@ -10,87 +10,93 @@ use anyhow::Context;
 pub use decisions::Selection;
 use prost::Message;
 use rusqlite::{Connection, params};
+use weir_mesh::private;
+use weir_proto::v1 as pb;
 
 use crate::state::{Declared, Node, Restored, State};
 
 pub const FILE: &str = "weir.db";
 
-/// Each entry takes the schema to the next version. Add to the end; never change one.
-const MIGRATIONS: [&str; 4] = [
-    "
-    CREATE TABLE store (id TEXT NOT NULL, generation INTEGER NOT NULL) STRICT;
-    INSERT INTO store VALUES (lower(hex(randomblob(16))), 0);
-    CREATE TABLE nodes (name TEXT PRIMARY KEY, agent BLOB NOT NULL, drained INTEGER NOT NULL) STRICT;
-    CREATE TABLE deployments (name TEXT PRIMARY KEY, deployment BLOB NOT NULL) STRICT;
-    CREATE TABLE decisions (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        pipeline TEXT NOT NULL,
-        outcome INTEGER NOT NULL,
-        decision BLOB NOT NULL
+/// That of the first release.
+const FIRST_VERSION: usize = 4;
+
+/// The first entry makes that version, and each other one the next. Add to the end; never change one.
+const MIGRATIONS: [&str; 1] = ["
+    CREATE TABLE store (
+        id TEXT NOT NULL,
+        generation INTEGER NOT NULL,
+        backup_generation INTEGER,
+        resumed_generation INTEGER NOT NULL,
+        trusts_agents INTEGER NOT NULL,
+        changes INTEGER NOT NULL
     ) STRICT;
-    CREATE INDEX decisions_by_pipeline ON decisions (pipeline, id);
-",
-    "
-    ALTER TABLE store ADD COLUMN backup_generation INTEGER;
-    ALTER TABLE store ADD COLUMN resumed_generation INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE store ADD COLUMN trusts_agents INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE nodes ADD COLUMN lost INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE nodes ADD COLUMN awaited INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE decisions ADD COLUMN time INTEGER NOT NULL DEFAULT 0;
-    UPDATE decisions SET time = unixepoch();
-    CREATE INDEX decisions_by_time ON decisions (time);
+    INSERT INTO store VALUES (lower(hex(randomblob(16))), 0, NULL, 0, 0, 0);
     CREATE TABLE runs (number INTEGER PRIMARY KEY, id INTEGER NOT NULL, generation INTEGER NOT NULL) STRICT;
     INSERT INTO runs VALUES (1, 0, 0);
-",
-    "
-    ALTER TABLE store ADD COLUMN changes INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE decisions ADD COLUMN kind INTEGER NOT NULL DEFAULT -1;
-    ALTER TABLE decisions ADD COLUMN pending INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE decisions ADD COLUMN change INTEGER NOT NULL DEFAULT 0;
-    DROP INDEX decisions_by_pipeline;
-    CREATE INDEX decisions_by_pipeline ON decisions (pipeline, id, kind);
-    CREATE INDEX decisions_that_move ON decisions (id) WHERE kind >= 2;
-    CREATE INDEX decisions_by_change ON decisions (change);
-    CREATE TABLE details (id INTEGER PRIMARY KEY, spans BLOB NOT NULL, inputs BLOB NOT NULL) STRICT;
-",
-    "
-    ALTER TABLE nodes ADD COLUMN identity BLOB NOT NULL DEFAULT x'';
+    CREATE TABLE nodes (
+        name TEXT PRIMARY KEY,
+        agent BLOB NOT NULL,
+        drained INTEGER NOT NULL,
+        lost INTEGER NOT NULL,
+        awaited INTEGER NOT NULL,
+        identity BLOB NOT NULL
+    ) STRICT;
+    CREATE TABLE deployments (name TEXT PRIMARY KEY, deployment BLOB NOT NULL) STRICT;
     CREATE TABLE definitions (name TEXT PRIMARY KEY, definition BLOB NOT NULL) STRICT;
     CREATE TABLE fleet (declared BLOB NOT NULL, file BLOB NOT NULL) STRICT;
     INSERT INTO fleet VALUES (x'', x'');
     CREATE TABLE access (access BLOB NOT NULL) STRICT;
     INSERT INTO access VALUES (x'');
-",
-];
+    CREATE TABLE decisions (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        pipeline TEXT NOT NULL,
+        outcome INTEGER NOT NULL,
+        decision BLOB NOT NULL,
+        time INTEGER NOT NULL,
+        kind INTEGER NOT NULL,
+        pending INTEGER NOT NULL,
+        change INTEGER NOT NULL
+    ) STRICT;
+    CREATE INDEX decisions_by_pipeline ON decisions (pipeline, id, kind);
+    CREATE INDEX decisions_by_time ON decisions (time);
+    CREATE INDEX decisions_that_move ON decisions (id) WHERE kind >= 2;
+    CREATE INDEX decisions_by_change ON decisions (change);
+    CREATE TABLE details (id INTEGER PRIMARY KEY, spans BLOB NOT NULL, inputs BLOB NOT NULL) STRICT;
+"];
+const VERSION: usize = FIRST_VERSION + MIGRATIONS.len() - 1;
 const RUNS_KEPT: i64 = 100_000;
 
 pub struct Store(Connection);
 
-/// Returns the version, unless it is newer than this release.
+/// Returns how many of the migrations it has had, unless this release cannot read it.
 pub fn check_version(connection: &Connection) -> anyhow::Result<usize> {
-    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    let known = MIGRATIONS.len();
-    anyhow::ensure!(
-        version as usize <= known,
-        "it has schema version {version} and this release knows {known}; upgrade Weir"
-    );
-    Ok(version as usize)
+    let version = connection.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))? as usize;
+    match version {
+        0 => Ok(0),
+        1..FIRST_VERSION => anyhow::bail!("it has schema version {version}, which no release has written"),
+        FIRST_VERSION..=VERSION => Ok(version + 1 - FIRST_VERSION),
+        _ => anyhow::bail!("it has schema version {version} and this release knows {VERSION}; upgrade Weir"),
+    }
 }
 
 impl Store {
     pub fn open(path: &Path) -> anyhow::Result<Store> {
         let open = || -> anyhow::Result<Store> {
+            // SQLite gives its other files the mode of this one.
+            if !path.exists() {
+                private::create(path)?;
+            }
+            ["db", "db-wal", "db-shm"]
+                .iter()
+                .for_each(|ending| private::restrict(&path.with_extension(ending)));
             let mut connection = Connection::open(path)?;
-            let version = check_version(&connection)?;
+            let applied = check_version(&connection)?;
             connection.pragma_update(None, "journal_mode", "WAL")?;
             // A commit transfers ownership of an operator, so it must survive a power cut.
             connection.pragma_update(None, "synchronous", "FULL")?;
             let transaction = connection.transaction()?;
-            MIGRATIONS[version..].iter().try_for_each(|migration| transaction.execute_batch(migration))?;
-            if version < MIGRATIONS.len() {
-                decisions::classify(&transaction)?;
-            }
-            transaction.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?;
+            MIGRATIONS[applied..].iter().try_for_each(|migration| transaction.execute_batch(migration))?;
+            transaction.pragma_update(None, "user_version", VERSION as u32)?;
             transaction.commit()?;
             Ok(Store(connection))
         };
@@ -167,9 +173,10 @@ impl Store {
         Ok(())
     }
 
-    /// Writes what differs, all or nothing.
-    pub fn save(&mut self, old: &State, new: &State) -> anyhow::Result<()> {
+    /// Writes what differs, all or nothing. `drafts` are the decisions behind it, which get their ids.
+    pub fn save(&mut self, old: &State, new: &State, drafts: &mut [pb::Decision]) -> anyhow::Result<()> {
         let transaction = self.0.transaction()?;
+        drafts.iter_mut().try_for_each(|draft| decisions::add_draft(&transaction, draft))?;
         let backup_generation = new.restored.map(|restored| restored.backup_generation as i64);
         transaction.execute(
             "UPDATE store SET generation = ?1, backup_generation = ?2, trusts_agents = ?3, resumed_generation = ?4",

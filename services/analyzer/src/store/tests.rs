@@ -23,14 +23,14 @@ fn what_is_saved_is_loaded_again() {
     state
         .deployments
         .insert("p".into(), Arc::new(pb::Deployment { generation: 7, revision: 2, ..Default::default() }));
-    open().save(&empty, &state).unwrap();
+    open().save(&empty, &state, &mut []).unwrap();
     assert_eq!(open().load().unwrap(), state);
-    open().save(&state, &empty).unwrap();
+    open().save(&state, &empty, &mut []).unwrap();
     assert_eq!(open().load().unwrap(), empty);
 
     let mut decisions =
         ["p", "q", "p"].map(|name| pb::Decision { pipeline: name.into(), ..Default::default() });
-    decisions.iter_mut().for_each(|decision| _ = open().record(decision, None).unwrap());
+    decisions.iter_mut().for_each(|decision| open().record(decision, None).unwrap());
     decisions[0].reason = "rewritten".into();
     open().record(&mut decisions[0], None).unwrap();
     let of_p = Selection { pipeline: "p".into(), ..Selection::default() };
@@ -41,45 +41,55 @@ fn what_is_saved_is_loaded_again() {
 }
 
 #[test]
-fn a_store_of_the_first_version_opens_whole_and_only_old_decisions_are_pruned() {
+fn only_old_decisions_that_have_ended_are_pruned() {
     let directory = tempfile::tempdir().unwrap();
-    let path = directory.path().join("db");
-    let rows = "PRAGMA user_version = 1; UPDATE store SET generation = 9;
-            INSERT INTO nodes VALUES ('gw', x'12026777', 1); INSERT INTO deployments VALUES ('p', x'1802');
-            INSERT INTO decisions VALUES (4, 'p', 4, x'2a026f6b');";
-    Connection::open(&path).unwrap().execute_batch(&format!("{}{rows}", MIGRATIONS[0])).unwrap();
-    let mut store = Store::open(&path).unwrap();
-    let State { generation, nodes, deployments, restored, .. } = store.load().unwrap();
-    assert_eq!((generation, deployments["p"].revision, restored), (9, 2, None));
-    assert!(nodes["gw"].drained && !nodes["gw"].lost && nodes["gw"].agent.name == "gw");
-
-    for (days, outcome) in [(3, pb::Outcome::Done), (3, pb::Outcome::InProgress), (1, pb::Outcome::Done)] {
+    let mut store = Store::open(&directory.path().join("db")).unwrap();
+    for (days, outcome) in [(4, pb::Outcome::Done), (4, pb::Outcome::InProgress), (1, pb::Outcome::Done)] {
         let time = Some((std::time::SystemTime::now() - Duration::from_secs(days * 86_400)).into());
         store
             .record(&mut pb::Decision { time, outcome: outcome.into(), ..Default::default() }, None)
             .unwrap();
     }
     store.prune(Duration::from_secs(2 * 86_400)).unwrap();
-    let kept = store.decisions(&Selection::default(), i64::MAX, 9).unwrap();
-    assert_eq!((kept.iter().map(|decision| decision.id).collect(), &*kept[2].reason), (vec![7, 6, 4], "ok"));
+    assert_eq!(ids(&store), [3, 2]);
+}
+
+fn ids(store: &Store) -> Vec<u64> {
+    store.decisions(&Selection::default(), i64::MAX, 99).unwrap().iter().map(|decision| decision.id).collect()
 }
 
 #[test]
-fn decisions_of_the_second_version_are_sorted_by_kind() {
+fn routine_decisions_push_out_no_move_and_none_of_its_inputs() {
     let directory = tempfile::tempdir().unwrap();
-    let path = directory.path().join("db");
-    // One has a reason alone, one a change of limits, and one a migration.
-    let rows = "PRAGMA user_version = 2; INSERT INTO decisions VALUES
-            (1, 'p', 1, x'2a026f6b', 5), (2, 'p', 4, x'4200', 5), (3, 'p', 4, x'4a00', 5);";
-    Connection::open(&path).unwrap().execute_batch(&[MIGRATIONS[0], MIGRATIONS[1], rows].concat()).unwrap();
-    let store = Store::open(&path).unwrap();
-    let ids = |filter| {
-        let found = store.decisions(&Selection { filter, ..Selection::default() }, i64::MAX, 9).unwrap();
-        found.iter().map(|decision| decision.id).collect::<Vec<_>>()
-    };
-    use pb::DecisionFilter::{Actions, Moves, Unspecified};
-    assert_eq!([Unspecified, Actions, Moves].map(ids), [vec![3, 2, 1], vec![3, 2], vec![3]]);
-    assert_eq!((store.inputs(3).unwrap(), store.spans(3).unwrap()), (None, vec![]));
+    let mut store = Store::open(&directory.path().join("db")).unwrap();
+    let inputs = pb::DecisionInputs { release: "r".repeat(100), ..Default::default() };
+    let moved = pb::Decision { migrations: vec![Default::default()], ..Default::default() };
+    let raised = pb::Decision { limits: vec![Default::default()], ..Default::default() };
+    for mut decision in [vec![moved], vec![raised; 5], vec![pb::Decision::default(); 20]].concat() {
+        store.record(&mut decision, Some(&inputs)).unwrap();
+    }
+    store.prune_to(2, 150).unwrap();
+    assert_eq!(ids(&store), [26, 25, 6, 5, 1]);
+    assert_eq!(
+        [26, 25, 6, 5, 1].map(|id| store.inputs(id).unwrap().is_some()),
+        [true, false, true, false, true]
+    );
+}
+
+#[test]
+fn a_draft_is_listed_once_its_record_has_come_or_is_given_up_on() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut store = Store::open(&directory.path().join("db")).unwrap();
+    let (state, raised) =
+        (store.load().unwrap(), pb::Decision { limits: vec![Default::default()], ..Default::default() });
+    let mut drafts = [raised.clone(), raised];
+    store.save(&state, &state, &mut drafts).unwrap();
+    store.record(&mut drafts[1], None).unwrap();
+    store.prune(Duration::from_secs(86_400)).unwrap();
+    assert_eq!(ids(&store), [2]);
+    store.show_drafts(Duration::ZERO).unwrap();
+    let actions = Selection { filter: pb::DecisionFilter::Actions, ..Selection::default() };
+    assert_eq!(store.decisions(&actions, i64::MAX, 9).unwrap().len(), 2);
 }
 
 #[test]
@@ -87,9 +97,9 @@ fn the_oldest_inputs_go_first_and_their_decisions_stay() {
     let directory = tempfile::tempdir().unwrap();
     let mut store = Store::open(&directory.path().join("db")).unwrap();
     let inputs = pb::DecisionInputs { release: "r".repeat(100), ..Default::default() };
-    (0..3).for_each(|_| _ = store.record(&mut pb::Decision::default(), Some(&inputs)).unwrap());
+    (0..3).for_each(|_| store.record(&mut pb::Decision::default(), Some(&inputs)).unwrap());
     store.record_spans(vec![(3, vec![pb::Span::default()])]).unwrap();
-    store.prune_details(250).unwrap();
+    store.prune_to(9, 250).unwrap();
     assert_eq!([1, 2, 3].map(|id| store.inputs(id).unwrap()), [None, Some(inputs.clone()), Some(inputs)]);
     assert!(store.decision(1).unwrap().is_some() && store.spans(3).unwrap().len() == 1);
 }
@@ -102,20 +112,4 @@ fn a_newer_schema_is_refused_untouched() {
     let before = std::fs::read(&path).unwrap();
     assert!(format!("{:#}", Store::open(&path).err().unwrap()).contains("schema version 99"));
     assert_eq!(std::fs::read(&path).unwrap(), before);
-}
-
-#[test]
-fn a_pipeline_of_the_third_version_becomes_its_own_first_revision() {
-    let directory = tempfile::tempdir().unwrap();
-    let path = directory.path().join("db");
-    let pipeline = Some(pb::Pipeline { name: "p".into(), ..Default::default() });
-    let connection = Connection::open(&path).unwrap();
-    connection.execute_batch(&(MIGRATIONS[..3].concat() + "PRAGMA user_version = 3")).unwrap();
-    let deployment = pb::Deployment { pipeline: pipeline.clone(), revision: 4, ..Default::default() };
-    connection.execute("INSERT INTO deployments VALUES ('p', ?1)", [deployment.encode_to_vec()]).unwrap();
-    let mut state = Store::open(&path).unwrap().load().unwrap();
-    crate::decide::declare::start(&mut state, None).unwrap();
-    assert_eq!(*state.deployments["p"], deployment);
-    let good = state.definitions["p"].last_good().unwrap();
-    assert_eq!((good.number, &good.pipeline), (4, &pipeline));
 }

@@ -265,7 +265,7 @@ fn a_fleet_wide_operator_that_instances_feed_is_replaced_in_two_revisions() {
         bench.apply(&text, false);
         assert_eq!(bench.finish_all(), end);
     }
-    let back = pb::RollbackRequest { name: "v".into(), to_revision: 1, dry_run: false };
+    let back = pb::RollbackRequest { name: "v".into(), to_revision: 1, ..Default::default() };
     let refusal = roll_back(&mut bench.state, &back, SystemTime::UNIX_EPOCH).unwrap_err();
     assert!(refusal.message().contains("`total` would replace `sum`"), "{refusal}");
 }

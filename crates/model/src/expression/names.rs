@@ -1,0 +1,68 @@
+//! The names in an expression: functions that must exist, and fields that are called like a type.
+
+use cel::{
+    ExecutionError, IdedExpr,
+    common::ast::{CallExpr, Expr, LiteralValue, operators},
+};
+
+use super::{STANDARD_LIBRARY, children};
+use crate::suggest;
+
+/// No identifier can have it.
+const FIELD_MARK: char = '#';
+/// Only for suggestions. The library itself says what exists.
+const COMMON_FUNCTIONS: &str = "startsWith endsWith contains matches size int double string split join replace \
+    substring indexOf trim lowerAscii upperAscii math.abs math.round math.floor math.ceil math.sqrt \
+    math.greatest math.least";
+
+fn is_declared(expr: Expr) -> bool {
+    !matches!(
+        STANDARD_LIBRARY.resolve(&IdedExpr { id: 0, expr }),
+        Err(ExecutionError::UndeclaredReference(_))
+    )
+}
+
+pub(super) fn is_namespace(node: &IdedExpr) -> bool {
+    matches!(&node.expr, Expr::Ident(name) if ["math", "strings", "optional"].contains(&name.as_str()))
+}
+
+/// The first function that the library lacks, with a fix. The library has no list to look in, so each
+/// is called with nulls: one that exists then complains of their type.
+pub(super) fn unknown_function(node: &mut IdedExpr) -> Option<(String, String)> {
+    if let Expr::Call(CallExpr { func_name, target, args }) = &node.expr
+        && func_name.starts_with(char::is_alphabetic)
+    {
+        let null = || IdedExpr { id: 0, expr: Expr::Literal(LiteralValue::Null) };
+        let target =
+            target.as_deref().map(|own| Box::new(if is_namespace(own) { own.clone() } else { null() }));
+        let args = args.iter().map(|_| null()).collect();
+        if !is_declared(Expr::Call(CallExpr { func_name: func_name.clone(), target, args })) {
+            return Some((func_name.clone(), suggest(func_name, COMMON_FUNCTIONS.split_whitespace())));
+        }
+    }
+    children(&mut node.expr).into_iter().find_map(unknown_function)
+}
+
+/// Marks the fields that are called like one of CEL's types, which would otherwise stand in for one that
+/// is missing. Such a name means the type only where it is compared with a call of `type()`.
+pub(super) fn hide_type_names(node: &mut IdedExpr) {
+    let is_type_of = |node: &IdedExpr| matches!(&node.expr, Expr::Call(call) if call.func_name == "type");
+    let mark = |name: &mut String| name.extend(is_declared(Expr::Ident(name.clone())).then_some(FIELD_MARK));
+    match &mut node.expr {
+        Expr::Ident(name) => mark(name),
+        Expr::Comprehension(each) => mark(&mut each.iter_var),
+        Expr::Call(call)
+            if [operators::EQUALS, operators::NOT_EQUALS, operators::IN]
+                .contains(&call.func_name.as_str())
+                && call.args.iter().any(is_type_of) =>
+        {
+            return call.args.iter_mut().filter(|side| is_type_of(side)).for_each(hide_type_names);
+        }
+        _ => {}
+    }
+    children(&mut node.expr).into_iter().for_each(hide_type_names);
+}
+
+pub(super) fn as_written(variable: &str) -> &str {
+    variable.trim_end_matches(FIELD_MARK)
+}

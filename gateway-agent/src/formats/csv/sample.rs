@@ -1,0 +1,128 @@
+//! The first rows of a table, which show its separator and where its header is.
+
+use std::io::{self, Read, Seek};
+
+use super::{
+    cells::is_number,
+    invalid,
+    splitter::{Splitter, width},
+};
+use crate::formats::lines::{LONGEST_ROW, Lines, NOT_UTF8, Position};
+
+/// On a tie the first wins.
+pub const SEPARATORS: [u8; 4] = *b",\t;|";
+pub const ROWS_FOR_LAYOUT: usize = 40;
+/// What data loggers write between the names and the readings, in lower case.
+const UNITS: &str = "% c f k v a w s °c °f degc degf volts mv ma kw kwh hz pa kpa hpa mbar bar psi mm m/s km/h \
+    w/m^2 w/m2 ppm rpm lux l/s m3/h %rh ts rn avg smp min max tot std";
+
+pub struct Sample {
+    pub separator: u8,
+    /// Those that are not empty, each with the position after it.
+    pub rows: Vec<(Vec<String>, Position)>,
+    /// The commonest number of cells, and how many rows have it.
+    cells: usize,
+    agreeing: usize,
+}
+
+impl Sample {
+    pub fn take<R: Read + Seek>(
+        lines: &mut Lines<R>,
+        start: Position,
+        separator: u8,
+        most: usize,
+    ) -> io::Result<Sample> {
+        lines.seek(start)?;
+        let (mut splitter, mut rows, mut bytes) = (Splitter::new(separator), Vec::new(), 0);
+        for _ in 0..most {
+            match splitter.next(lines)? {
+                None => break,
+                Some(Ok(cells)) if width(&cells) > 0 && !cells[0].starts_with("sep=") => {
+                    rows.push((cells.into_iter().map(str::to_owned).collect::<Vec<_>>(), lines.position));
+                    bytes += splitter.row.len();
+                }
+                // A header that cannot be read must not be passed over for the row below it.
+                Some(Err(reason)) if rows.is_empty() && reason == NOT_UTF8 => {
+                    let line = lines.position.line;
+                    return Err(invalid(format!(
+                        "line {line} is not UTF-8; save the file as text, in UTF-8"
+                    )));
+                }
+                _ => {}
+            }
+            if bytes > LONGEST_ROW && rows.len() > 1 {
+                break;
+            }
+        }
+        let first = || rows.iter().take(ROWS_FOR_LAYOUT).map(|(cells, _)| cells.len());
+        let count = |wanted: usize| (first().filter(|cells| *cells == wanted).count(), wanted);
+        let (agreeing, cells) = first().map(count).max().unwrap_or_default();
+        Ok(Sample { separator, rows, cells, agreeing: if cells > 1 { agreeing } else { 0 } })
+    }
+
+    /// How many of its rows have that many cells.
+    pub fn fitting(&self, columns: usize) -> usize {
+        self.rows.iter().filter(|(cells, _)| cells.len() == columns).count()
+    }
+
+    /// The right separator has the highest. A tie goes to one that leaves no other inside a cell.
+    pub fn score(&self, columns: usize) -> (usize, usize, bool) {
+        let is_clean =
+            |cell: &String| !cell.bytes().any(|byte| SEPARATORS.contains(&byte)) || is_number(cell);
+        (self.fitting(columns), self.agreeing, self.rows.iter().flat_map(|(cells, _)| cells).all(is_clean))
+    }
+
+    /// The widths of the rows that have the commonest number of cells, in order of size.
+    pub fn widths(&self) -> Vec<usize> {
+        let usual = self.rows.iter().filter(|(cells, _)| cells.len() == self.cells);
+        let mut widths: Vec<usize> = usual.map(|(cells, _)| width(cells)).collect();
+        widths.sort_unstable();
+        widths
+    }
+
+    /// The indices of the header, and of the first row of data.
+    pub fn header(&self) -> Option<(usize, usize)> {
+        let cells = |index: usize| &self.rows[index].0[..];
+        // Campbell's loggers write a station line, the names, the units and the processing.
+        if self.rows.len() > 1 && cells(0)[0] == "TOA5" {
+            return Some((1, self.rows.len().min(4)));
+        }
+        let widths = self.widths();
+        let usual = *widths.get(widths.len() / 2)?;
+        let fitting = || {
+            (0..self.rows.len())
+                .filter(|&index| cells(index).len() >= usual && width(cells(index)) <= self.cells)
+        };
+        let has_number = |index: &usize| cells(*index).iter().any(|cell| is_number(cell));
+        let full = fitting().find(|&index| width(cells(index)) >= usual)?;
+        // Above that may be a header whose last columns have no name, or only a title.
+        let is_header = |above: &usize| match has_number(&full) || self.is_of_units(full) {
+            true => 2 * width(cells(*above)) >= usual,
+            false => {
+                width(cells(*above)) >= (usual - 1).max(2)
+                    && self.rows[*above].1.line + 1 == self.rows[full].1.line
+                    && !fitting().any(|index| has_number(&index))
+            }
+        };
+        let header = fitting().take_while(|index| *index < full).last().filter(is_header).unwrap_or(full);
+        let skipped =
+            (header + 1..self.rows.len()).take(2).take_while(|index| self.is_of_units(*index)).count();
+        Some((header, header + 1 + skipped))
+    }
+
+    /// Whether the row has no number or time, and a unit above some column's numbers.
+    fn is_of_units(&self, index: usize) -> bool {
+        let is_unit = |cell: &String| {
+            let plain = cell.to_lowercase().replace(' ', "");
+            (plain.starts_with('[') && plain.ends_with(']'))
+                || UNITS.split_whitespace().any(|unit| unit == plain)
+        };
+        let has_numbers = |column: usize| {
+            let below = self.rows[index + 1..].iter().take(ROWS_FOR_LAYOUT);
+            below.filter_map(|(cells, _)| cells.get(column)).any(|cell| is_number(cell))
+        };
+        let cells = &self.rows[index].0;
+        !cells.iter().any(|cell| cell.starts_with(|c: char| c.is_ascii_digit()) || is_number(cell))
+            && cells.iter().enumerate().any(|(column, cell)| is_unit(cell) && has_numbers(column))
+    }
+}

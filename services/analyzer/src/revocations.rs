@@ -1,0 +1,40 @@
+//! Keeps the list of revoked keys beside the authority too, where restoring an older store cannot take it back.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use prost::Message;
+use weir_mesh::sealed;
+
+use crate::{
+    decide::membership,
+    enrolment::unix_time,
+    state::{Access, State},
+};
+
+const FILE: &str = "revoked-keys";
+
+#[derive(Clone)]
+pub struct RevocationList(PathBuf);
+
+impl RevocationList {
+    pub fn beside(authority: &Path) -> RevocationList {
+        RevocationList(authority.join(FILE))
+    }
+
+    pub fn add_to(&self, state: &mut State) -> anyhow::Result<()> {
+        let read = || anyhow::Ok(Access::decode(&sealed::read(&self.0)?.unwrap_or_default()[..])?);
+        let listed = read().with_context(|| format!("cannot read {}", self.0.display()))?;
+        let keys = listed.revocations.iter().flat_map(|revocation| &revocation.keys);
+        membership::revoke_keys(state, keys.map(|(key, expiry)| (key.as_str(), Some(*expiry))), unix_time());
+        Ok(())
+    }
+
+    pub fn update(&self, access: &Access) -> anyhow::Result<()> {
+        let listed = Access { revocations: access.revocations.clone(), ..Access::default() }.encode_to_vec();
+        if !listed.is_empty() && sealed::read(&self.0).ok().flatten().as_ref() != Some(&listed) {
+            sealed::write(&self.0, &listed).with_context(|| format!("cannot write {}", self.0.display()))?;
+        }
+        Ok(())
+    }
+}
