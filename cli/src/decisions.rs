@@ -225,6 +225,7 @@ pub fn decision_json(decision: &pb::Decision) -> Value {
         "limits": decision.limits.iter().map(limit).collect::<Value>(),
         "migrations": decision.migrations.iter().map(migration_json).collect::<Value>(),
         "shedding": decision.shedding,
+        "dropped_state": decision.dropped_state,
         "finding": decision.finding.as_ref().map(finding_json),
         "seed": decision.plan.as_ref().map(|plan| plan.seed),
         "iterations": decision.plan.as_ref().map(|plan| plan.iterations),

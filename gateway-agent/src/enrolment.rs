@@ -211,3 +211,13 @@ fn explain(status: Status) -> anyhow::Error {
         _ => cause.context(Away),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_first_releases_record_opens_whole() {
+        let record = super::read_record(&crate::stored::unpack().path().join("enrolled")).unwrap().unwrap();
+        assert_eq!((record.token_sha256.len(), record.monitor.ends_with(":7701")), (64, true));
+        assert!(record.renew_at > 1.79e9);
+    }
+}

@@ -31,6 +31,8 @@ mod queue;
 mod record;
 pub mod rehearsal;
 mod report;
+#[cfg(test)]
+mod stored;
 mod supervisor;
 mod worker;
 

@@ -12,6 +12,9 @@ use weir_proto::v1::{
     operator_service_server::{OperatorService, OperatorServiceServer},
 };
 
+/// With this key in its state it can make no snapshot.
+const SPOILT: &str = "spoilt";
+
 #[derive(Default)]
 struct Counter(Mutex<BTreeMap<String, u64>>);
 
@@ -21,6 +24,7 @@ impl Counter {
         match record["act"].as_str() {
             Some("crash") => std::process::exit(3),
             Some("hang") => std::thread::sleep(std::time::Duration::MAX),
+            Some("spoil") => drop(self.0.lock().unwrap().insert(SPOILT.into(), 1)),
             Some("reject") => {
                 return pb::OperatorResult { records: Vec::new(), rejection: "as asked".into() };
             }
@@ -57,6 +61,9 @@ impl OperatorService for Counter {
         &self,
         _: Request<pb::SnapshotRequest>,
     ) -> Result<Response<Self::SnapshotStream>, Status> {
+        if self.0.lock().unwrap().contains_key(SPOILT) {
+            return Err(Status::internal("this state cannot be saved"));
+        }
         let state = serde_json::to_vec(&*self.0.lock().unwrap()).unwrap();
         let pieces: Vec<_> =
             state.chunks(100).map(|data| Ok(pb::SnapshotResponse { data: data.to_vec().into() })).collect();
@@ -90,6 +97,13 @@ async fn main() {
         variable("WEIR_SETTINGS"),
         std::process::id()
     );
+    if let Ok(password) = std::env::var("DB_PASSWORD") {
+        println!("its password has {} characters", password.len());
+    }
+    if greeting == "slow" {
+        std::thread::sleep(std::time::Duration::from_secs(5));
+std::process::exit(4);
+    }
     std::thread::spawn(|| std::process::exit(std::io::stdin().read(&mut [0]).unwrap() as i32));
     let socket = UnixListenerStream::new(tokio::net::UnixListener::bind(variable("WEIR_SOCKET")).unwrap());
     let service = OperatorServiceServer::new(Counter::default());

@@ -9,6 +9,7 @@ use std::{
 
 /// Like [`File::create`].
 pub fn create(path: &Path) -> io::Result<File> {
+    restrict(path);
     File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
 }
 

@@ -48,6 +48,14 @@ pub fn write_unsynced(path: &Path, contents: &[u8]) -> io::Result<()> {
     replace(path, contents, |_| Ok(()))
 }
 
+/// In place and with no sync, so that the disk sees only the last of many writes. A crash can leave it damaged.
+pub fn overwrite(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let mut file = File::options().write(true).open(path).or_else(|_| crate::private::create(path))?;
+    file.write_all(&crc32fast::hash(contents).to_le_bytes())?;
+    file.write_all(contents)?;
+    file.set_len((size_of::<u32>() + contents.len()) as u64)
+}
+
 pub fn sync(path: &Path) -> io::Result<()> {
     path.ancestors().take(2).try_for_each(|path| File::open(path)?.sync_all())
 }

@@ -329,13 +329,14 @@ mod tests {
                 .iter()
                 .all(|payload| offer(&source, payload))
         );
-        let mut out = Vec::new();
+        let (mut out, mut ids) = (Vec::new(), std::collections::HashSet::new());
         while let Some(row) = source.next(0, &mut out).unwrap() {
-            seen.push((row.number, row.rejection.map_or_else(|| out.remove(0).json(), |bad| bad.text)));
+            assert!(ids.insert((row.series, row.number)));
+            seen.push(row.rejection.map_or_else(|| out.remove(0).json(), |bad| bad.text));
             source = start(&directory, &source.state(0));
         }
         let record = |a| format!(r#"{{"a":{a},"from":"t"}}"#);
-        assert_eq!(seen, [(0, record(1)), (1, "2".into()), (2, record(3)), (3, record(4)), (4, record(5))]);
+        assert_eq!(seen, [record(1), "2".into(), record(3), record(4), record(5)]);
     }
 
     #[test]

@@ -287,4 +287,14 @@ mod tests {
         assert!(!is_taken("java\0-Dweir.node=edge-1\0"));
         assert!(!is_taken("sh\0-c\0java -Dweir.pipeline=counts -Dweir.node=edge-1\0"));
     }
+
+    #[test]
+    fn the_first_releases_journal_says_what_to_put_back() {
+        let stored = crate::stored::unpack();
+        let found: Found = super::super::journal::read(&stored.path().join("engine-journal")).unwrap();
+        assert_eq!(
+            found.cgroups["/sys/fs/cgroup/cpu/weir-adopted"].files["cpu.cfs_quota_us"].trim(),
+            "70000"
+        );
+    }
 }

@@ -1,6 +1,6 @@
 //! A record that must outlive the agent: a CRC-32, then a message whose field 1 is its format.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use prost::Message;
@@ -24,15 +24,16 @@ pub struct Journal<T> {
     pub record: T,
 }
 
+pub fn read<T: Message + Default>(path: &Path) -> anyhow::Result<T> {
+    let Some(bytes) = sealed::read(path)? else { return Ok(T::default()) };
+    ensure!(format_version(&bytes)? <= FORMAT, "a newer release wrote it");
+    Ok(T::decode(&*Stored::decode(&*bytes)?.record)?)
+}
+
 impl<T: Message + Default> Journal<T> {
     /// That of a job which is not deployed is kept in memory.
     pub fn open(job: &Job, name: &str) -> anyhow::Result<Journal<T>> {
         let path = job.directory.as_ref().map(|directory| directory.join(name));
-        let read = |path: &PathBuf| {
-            let Some(bytes) = sealed::read(path)? else { return Ok(T::default()) };
-            ensure!(format_version(&bytes)? <= FORMAT, "a newer release wrote it");
-            Ok(T::decode(&*Stored::decode(&*bytes)?.record)?)
-        };
         let record =
             path.as_ref().map(|path| read(path).with_context(|| format!("cannot use {}", path.display())));
         Ok(Journal { record: record.transpose()?.unwrap_or_default(), path })

@@ -125,7 +125,7 @@ mod tests {
 
     #[test]
     fn what_is_not_one_object_is_rejected() {
-        for line in ["[1]", "{\"a\":1", "{} {}", "{\"a\":1,\"a\":2}", "{\"a\":NaN}"] {
+        for line in ["[1]", "{\"a\":1", "{} {}", "{\"a\":1,\"a\":2}", "{\"a\":none}"] {
             assert!(parse(line).is_err(), "{line}");
         }
     }

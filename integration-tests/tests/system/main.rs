@@ -2,8 +2,10 @@
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 mod adoption;
+mod brokers;
 mod chaos;
 mod crashes;
+mod damage;
 mod decisions;
 mod demo;
 mod endpoints;
@@ -16,6 +18,8 @@ mod external;
 mod factories;
 mod failover;
 mod harness;
+mod health;
+mod leaks;
 mod library;
 mod lifecycle;
 mod machines;
@@ -29,6 +33,9 @@ mod rollouts;
 mod security;
 mod services;
 mod simulate;
+mod stored;
+mod time;
 mod tuning;
 mod tutorial;
+mod updates;
 mod validate;

@@ -56,6 +56,7 @@ fn prometheus_scrapes_every_program_as_a_viewer_and_others_get_no_page() {
     let pinned = counts_pipeline("p", "loop: true, rate: 100").replace("mode: advise", "slo: {p95: 1us}");
     fleet.apply(&pinned).ok();
     fleet.weir(&["migrate", "p/count", "--to", "edge-2"]).ok();
+    fleet.apply(&counts_pipeline("r", "loop: true, rate: 10").replace("key: sensor", "key: sensro")).ok();
     // It has a rollout, and no instance.
     fleet.apply(&format!("for_each: {{kind: nowhere}}\n{}", counts_pipeline("q", "rate: 1"))).ok();
 
@@ -97,6 +98,8 @@ scrape_configs:
         "weir_pipeline_latency_p95_seconds{sink='out',priority='medium'} > weir_pipeline_objective_seconds",
         "weir_grpc_calls_total{side='server',method='weir.v1.TunerService/Tune',code='Ok'} > 0",
         "ALERTS{alertname='WeirPipelineLate',pipeline='p'}",
+        "ALERTS{alertname='WeirMostRecordsRejected',pipeline='r',operator='count'}",
+        "weir_pipeline_rejection_reason{reason=~'.*sensro.*'}",
     ];
     for expression in expected.map(str::to_owned).into_iter().chain(in_rules) {
         eventually(&format!("Prometheus has {expression}"), || query(&address, &expression)?.pop());
@@ -241,4 +244,25 @@ fn under_weir_up_each_program_keeps_its_own_name() {
     eventually("four programs have sent spans", || {
         services().iter().eq(["weir-agent", "weir-analyzer", "weir-monitor", "weir-tuner"]).then_some(())
     });
+}
+
+#[test]
+fn traces_arrive_over_either_protocol_with_or_without_tls_and_gzip() {
+    let _machine = machine();
+    let (runtime, mut fleet) = (tokio::runtime::Runtime::new().unwrap(), Fleet::new());
+    fleet.write_certificates();
+    let (collector, plain) = crate::harness::collector::Collector::start(&runtime);
+    let secure = crate::harness::collector::Collector::behind_tls(&runtime, &plain, &fleet);
+    let ca = fleet.path("ca.pem").display().to_string();
+    for protocol in ["grpc", "http/protobuf"] {
+        for (endpoint, more) in [(&plain, "COMPRESSION=gzip"), (&secure, &format!("CERTIFICATE={ca}"))] {
+            let settings = [format!("PROTOCOL={protocol}"), format!("ENDPOINT={endpoint}"), more.to_owned()]
+                .map(|setting| format!("OTEL_EXPORTER_OTLP_{setting}"));
+            fleet.commands.get_mut("analyzer").unwrap().0 = [&["env".to_owned()], &settings[..]].concat();
+            fleet.start("analyzer");
+            fleet.weir(&["status"]).ok();
+            fleet.end("analyzer", rustix::process::Signal::TERM);
+            assert!(collector.take().iter().any(|span| span.name.ends_with("GetStatus")), "{settings:?}");
+        }
+    }
 }

@@ -50,7 +50,7 @@ fn whole_rows(mut rows: impl BufRead, encoding: &Encoding) -> io::Result<u64> {
         for byte in block {
             read += 1;
             match byte {
-                0 if !has_quotes => return Ok(whole),
+                0 => return Ok(whole),
                 b'"' if has_quotes => quoted = !quoted,
                 b'\n' if !quoted => whole = read,
                 _ => {}
@@ -86,6 +86,12 @@ fn mend(path: &Path, [known, inode]: [u64; 2], encoding: &Encoding) -> io::Resul
             memchr::memrchr(b'\n', &tail).map_or(length, |index| start + index as u64 + 1)
         }
     };
+    // A sync of these rows may have failed, after which the kernel takes them for written.
+    let mut block = vec![0; 1 << 16];
+    for offset in (start..end).step_by(block.len()).filter(|_| is_same) {
+        let piece = &mut block[..(end - offset).min(1 << 16) as usize];
+        file.read_exact_at(piece, offset).and_then(|()| file.write_all_at(piece, offset))?;
+    }
     if end < length && file.metadata()?.len() == length { file.set_len(end) } else { Ok(()) }
 }
 

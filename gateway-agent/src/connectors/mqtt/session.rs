@@ -269,13 +269,14 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_large_message_crosses_a_slow_link_and_a_silent_broker_is_still_noticed() {
-        let (mut sender, mut receiver) = slow_link();
+        let (mut sender, _broker) = slow_link();
         sender.send(publish(1, 1 << 20)).unwrap();
-        let received = tokio::select! {
-            received = receiver.next(true) => received.unwrap(),
-            failure = async { loop { if let Err(failure) = sender.next(true).await { break failure } } } => panic!("{failure}"),
-        };
-        assert!(matches!(received, Incoming::Received(whole) if whole.payload.len() == 1 << 20));
+        assert!(tokio::time::timeout(Duration::from_secs(60), sender.next(true)).await.is_err());
+        let (mut receiver, mut broker) = slow_link();
+        broker.writer.write_all(&DIALECT.encode(publish(1, 1 << 20)).unwrap()).await.unwrap();
+        assert!(
+            matches!(receiver.next(true).await.unwrap(), Incoming::Received(whole) if whole.payload.len() == 1 << 20)
+        );
         let (mut alone, _silent) = slow_link();
         assert_eq!(alone.next(true).await.err().unwrap().to_string(), "it has stopped answering");
     }

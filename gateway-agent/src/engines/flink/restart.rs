@@ -3,8 +3,9 @@
 
 use std::time::Duration;
 
+use ::http::StatusCode;
 use anyhow::ensure;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 use tracing::{Instrument, info_span};
 use weir_proto::v1 as pb;
@@ -53,6 +54,36 @@ fn new_id() -> String {
 
 fn failed(error: String) -> pb::EngineOutcome {
     pb::EngineOutcome { error, ..Default::default() }
+}
+
+type Answer = Result<Value, Refusal>;
+
+fn is_unclear(refusal: &Refusal) -> bool {
+    refusal.status.is_server_error() || [408, 409, 429].contains(&refusal.status.as_u16())
+}
+
+/// `answer` is Flink's to a stop. The stop goes on whatever becomes of a question about it, and only "not
+/// found" says that it has ended.
+async fn await_stop<F: Future<Output = anyhow::Result<Answer>>>(
+    mut answer: Answer,
+    mut poll: impl FnMut() -> F,
+) -> anyhow::Result<Answer> {
+    let (deadline, mut is_accepted) = (Instant::now() + STOP_WAIT, answer.is_ok());
+    while answer.as_ref().map_or_else(
+        |refusal| is_unclear(refusal) || (is_accepted && refusal.status != StatusCode::NOT_FOUND),
+        |answer| answer["status"]["id"] != "COMPLETED",
+    ) {
+        ensure!(Instant::now() < deadline, "the job's savepoint is slow");
+        tokio::time::sleep(LOOK_AGAIN / 2).await;
+        let polled = poll().await?;
+        // The refusal of the stop itself says more than that nothing is known of it.
+        if !is_accepted && polled.as_ref().is_err_and(|refusal| refusal.status == StatusCode::NOT_FOUND) {
+            break;
+        }
+        is_accepted |= polled.is_ok();
+        answer = polled;
+    }
+    Ok(answer)
 }
 
 impl Attempt {
@@ -201,30 +232,9 @@ impl FlinkDriver {
     async fn stop(&self, Attempt { old_job, id, .. }: &Attempt) -> anyhow::Result<Result<String, String>> {
         // Draining would fire every timer, and so change the job's results.
         let request = json!({"drain": false, "targetDirectory": self.config.savepoints, "triggerId": id});
-        let deadline = Instant::now() + STOP_WAIT;
-        let mut answer = self.rest.post(&format!("/jobs/{old_job}/stop"), &request).await?;
-        // The stop goes on whatever becomes of a question about it. Only "not found" says that it has ended.
-        let is_unclear = |refusal: &Refusal| {
-            refusal.status.is_server_error() || [408, 409, 429].contains(&refusal.status.as_u16())
-        };
-        let mut is_accepted = answer.is_ok();
-        while answer.as_ref().map_or_else(
-            |refusal| is_unclear(refusal) || (is_accepted && refusal.status != ::http::StatusCode::NOT_FOUND),
-            |answer| answer["status"]["id"] != "COMPLETED",
-        ) {
-            ensure!(Instant::now() < deadline, "the savepoint of job {old_job} is slow");
-            tokio::time::sleep(LOOK_AGAIN / 2).await;
-            let polled = self.rest.try_get(&format!("/jobs/{old_job}/savepoints/{id}")).await?;
-            let is_unknown =
-                polled.as_ref().is_err_and(|refusal| refusal.status == ::http::StatusCode::NOT_FOUND);
-            // The refusal of the stop itself says more than that nothing is known of it.
-            if is_unknown && !is_accepted && answer.is_err() {
-                break;
-            }
-            is_accepted |= polled.is_ok();
-            answer = polled;
-        }
-        let why = match answer {
+        let first = self.rest.post(&format!("/jobs/{old_job}/stop"), &request).await?;
+        let path = format!("/jobs/{old_job}/savepoints/{id}");
+        let why = match await_stop(first, || self.rest.try_get(&path)).await? {
             Ok(done) if done["operation"]["location"].is_string() => {
                 return Ok(Ok(text(&done["operation"]["location"]).to_owned()));
             }
@@ -254,6 +264,34 @@ impl FlinkDriver {
         let old = std::mem::replace(&mut self.journal.record.savepoint, savepoint.to_owned());
         if !old.is_empty() && old != savepoint {
             let _ = self.rest.post("/savepoint-disposal", &json!({"savepoint-path": old})).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_error_in_the_answer_to_a_poll_does_not_end_the_wait_for_a_stop() {
+        let answer = |status: &u16| match status {
+            200 => Ok(json!({"status": {"id": "COMPLETED"}})),
+            202 => Ok(json!({"status": {"id": "IN_PROGRESS"}})),
+            _ => Err(Refusal { status: StatusCode::from_u16(*status).unwrap(), cause: String::new() }),
+        };
+        for (statuses, outcome) in [
+            (&[202, 500, 429, 202, 200][..], 200),
+            (&[500, 202, 200], 200),
+            (&[500, 404], 500),
+            (&[202, 404], 404),
+            (&[400], 400),
+        ] {
+            let mut answers = statuses.iter().map(answer);
+            let last =
+                await_stop(answers.next().unwrap(), || std::future::ready(Ok(answers.next().unwrap())))
+                    .await
+                    .unwrap();
+            assert_eq!(last.map_or_else(|refusal| refusal.status.as_u16(), |_| 200), outcome, "{statuses:?}");
         }
     }
 }

@@ -96,7 +96,7 @@ impl Sample {
         let has_number = |index: &usize| cells(*index).iter().any(|cell| is_number(cell));
         let full = fitting().find(|&index| width(cells(index)) >= usual)?;
         // Above that may be a header whose last columns have no name, or only a title.
-        let is_header = |above: &usize| match has_number(&full) || self.is_of_units(full) {
+        let is_header = |above: &usize| match has_number(&full) || self.share_of_units(full) == 1.0 {
             true => 2 * width(cells(*above)) >= usual,
             false => {
                 width(cells(*above)) >= (usual - 1).max(2)
@@ -105,13 +105,15 @@ impl Sample {
             }
         };
         let header = fitting().take_while(|index| *index < full).last().filter(is_header).unwrap_or(full);
-        let skipped =
-            (header + 1..self.rows.len()).take(2).take_while(|index| self.is_of_units(*index)).count();
+        let skipped = (header + 1..self.rows.len())
+            .take(2)
+            .take_while(|index| self.share_of_units(*index) > 0.0)
+            .count();
         Some((header, header + 1 + skipped))
     }
 
-    /// Whether the row has no number or time, and a unit above some column's numbers.
-    fn is_of_units(&self, index: usize) -> bool {
+    /// The share of units among the row's cells that stand above numbers. It is 0 if the row has a number or a time.
+    fn share_of_units(&self, index: usize) -> f64 {
         let is_unit = |cell: &String| {
             let plain = cell.to_lowercase().replace(' ', "");
             (plain.starts_with('[') && plain.ends_with(']'))
@@ -122,7 +124,14 @@ impl Sample {
             below.filter_map(|(cells, _)| cells.get(column)).any(|cell| is_number(cell))
         };
         let cells = &self.rows[index].0;
-        !cells.iter().any(|cell| cell.starts_with(|c: char| c.is_ascii_digit()) || is_number(cell))
-            && cells.iter().enumerate().any(|(column, cell)| is_unit(cell) && has_numbers(column))
+        if cells.iter().any(|cell| cell.starts_with(|c: char| c.is_ascii_digit()) || is_number(cell))
+            || !cells.iter().any(is_unit)
+        {
+            return 0.0;
+        }
+        let above_numbers =
+            cells.iter().enumerate().filter(|(column, cell)| !cell.is_empty() && has_numbers(*column));
+        let units: Vec<bool> = above_numbers.map(|(_, cell)| is_unit(cell)).collect();
+        units.iter().filter(|is_unit| **is_unit).count() as f64 / units.len().max(1) as f64
     }
 }

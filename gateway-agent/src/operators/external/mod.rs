@@ -246,7 +246,7 @@ impl Operator for External {
     }
 
     fn flush(&mut self, out: &mut Out) -> anyhow::Result<()> {
-        if self.flush_at().is_none_or(|at| at <= clock::now())
+        if self.failure.as_ref().is_none_or(|(_, retry_at)| *retry_at <= clock::now())
             && let Err(error) = self.work(out)
         {
             let retry_at = clock::now() + self.backoff.next_wait().as_nanos() as Nanos;
@@ -256,7 +256,10 @@ impl Operator for External {
     }
 
     fn flush_at(&self) -> Option<Nanos> {
-        self.failure.as_ref().map(|(_, retry_at)| *retry_at)
+        self.failure
+            .as_ref()
+            .map(|(_, retry_at)| *retry_at)
+            .or(self.snapshot_at.filter(|_| !self.journal.is_empty()))
     }
 
     fn has_room(&self) -> bool {

@@ -64,3 +64,39 @@ fn running_count_counts_each_key_and_bounds_them() {
         (r#"{"k":7.0}"#, r#"{"k":7.0,"n":2}"#),
     ]);
 }
+
+#[test]
+fn an_integer_beyond_64_bits_keeps_every_digit_at_any_depth() {
+    let record = r#"{"sim":{"iccid":89014103211118510720,"all":[89014103211118510721]}}"#;
+    bench("map", "{set: {id: sim.iccid, other: 'sim.all[0]'}, drop: sim}", &[])
+        .check(&[(record, r#"{"id":"89014103211118510720","other":"89014103211118510721"}"#)]);
+    let parts = bench("split", "{list: ids}", &[]).run(&[r#"{"ids":[89014103211118510720]}"#]);
+    assert!(parts[0].contains("89014103211118510720"), "{parts:?}");
+}
+
+#[test]
+fn the_obvious_expressions_give_the_obvious_answers() {
+    bench("map", "{set: {f: 't * (9 / 5) + 32', half: 'int(t) / int(2)'}, drop: t}", &[])
+        .check(&[(r#"{"t":25}"#, r#"{"f":77.0,"half":12}"#)]);
+    assert!(bench("filter", "{expression: \"type == 'alarm'\"}", &[]).run(&["{}"])[0].starts_with('!'));
+    let remainders = bench("map", "{set: {r: 'n % 0'}}", &[]).run(&[r#"{"n":7}"#, r#"{"n":7.0}"#]);
+    assert!(
+        remainders.iter().all(|made| made.starts_with("!cannot set `r`: Remainder by zero")),
+        "{remainders:?}"
+    );
+}
+
+#[test]
+fn macros_nest_and_chain_within_a_budget() {
+    let samples = |count: usize| format!(r#"{{"samples":{:?}}}"#, vec![1000; count]);
+    let count = |expression: &str, items| {
+        bench("map", &format!("{{set: {{n: 'size({expression})'}}, drop: samples}}"), &[])
+            .run(&[samples(items)])
+            .remove(0)
+    };
+    assert_eq!(count("samples.map(x, x * 0.001).filter(x, x == 1)", 20_000), r#"{"n":20000}"#);
+    for square in ["samples.filter(x, samples.all(y, y == x))", "samples.filter(x, !(x + 1 in samples))"] {
+        assert_eq!(count(square, 30), r#"{"n":30}"#);
+        assert!(count(square, 20_000).starts_with('!'), "{square}");
+    }
+}

@@ -66,8 +66,85 @@ fn a_time_in_another_unit_is_not_taken_for_milliseconds() {
     bench("time-window", "{size: 1s, aggregates: {n: count}}", &[]).check(&[
         (r#"{"timestamp":1700000000}"#, "!`timestamp` looks like seconds, not milliseconds; set `time_unit`"),
         (r#"{"timestamp":1700000000000000}"#, "!`timestamp` is too far from now; is `time_unit` right?"),
-        (r#"{"timestamp":"soon"}"#, "!`timestamp` is not a number or a time like 2026-03-01T14:30:00Z"),
+        (
+            r#"{"timestamp":"soon"}"#,
+            "!`timestamp` is not a number or a time like 2026-03-01T14:30:00Z; set `time_format`",
+        ),
     ]);
+}
+
+#[test]
+fn a_missing_field_is_a_gap() {
+    let mut window = bench("count-window", "{size: 3, aggregates: {t: mean(t), p: mean(p)}}", &[]);
+    assert_eq!(
+        window.run(&[r#"{"t":19}"#, r#"{"p":1000}"#, r#"{"t":23,"p":1010}"#]),
+        [r#"{"p":1005.0,"t":21.0}"#]
+    );
+}
+
+/// Each step is a reading's time in seconds after 2023-11-14T22:14:00Z, or `wait SECONDS`. It gives the start of
+/// each window on the same scale with its count, or the start of the reason for a rejection.
+fn minutes(steps: &str) -> String {
+    const START: i64 = 1_700_000_040;
+    let step = |step: &str| {
+        step.parse::<i64>()
+            .map_or(step.to_owned(), |time| format!(r#"{{"timestamp":{}}}"#, 1000 * (START + time)))
+    };
+    let mut window = bench("time-window", "{size: 1min, aggregates: {n: count}}", &[]);
+    let shown =
+        window.run(&steps.split(", ").map(step).collect::<Vec<_>>()).into_iter().map(
+            |made| match json::parse(&made) {
+                Ok(window) => format!(
+                    "{}:{}",
+                    window.number("window_start").unwrap() as i64 / 1000 - START,
+                    window.number("n").unwrap()
+                ),
+                Err(_) => made.chars().take(15).collect(),
+            },
+        );
+    shown.collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn one_odd_time_is_set_aside_and_a_clock_that_has_jumped_is_followed() {
+    // The year 2099, in the middle and as the first reading.
+    assert_eq!(minutes("0, 10, 2380000020, 20, 60, 70, wait 60"), "!its time, 2099 0:3 60:2");
+    assert_eq!(minutes("2380000020, 0, 10, 60, wait 60"), "!its time, 2099 0:2 60:1");
+    assert_eq!(minutes("0, 10, 86400, 20, 60, wait 60"), "!its time, 2023 0:3 60:1");
+    assert_eq!(
+        minutes("0, 10, 2380000020, 2380000030, 2380000040, 2380000080, wait 60"),
+        "0:2 2380000020:3 2380000080:1"
+    );
+    assert_eq!(minutes("0, 10, -3600, -3590, -3580, -3540, wait 60"), "-3600:3 -3540:1 0:2");
+    assert_eq!(minutes("0, 60, -3600, 70, wait 60"), "0:1 !it is late: it 60:2");
+}
+
+#[test]
+fn a_replay_of_old_readings_with_long_gaps_loses_none() {
+    assert_eq!(
+        minutes("0, 86400, 172800, 864000, 31536000, wait 2, wait 60"),
+        "0:1 86400:1 172800:1 864000:1 31536000:1"
+    );
+}
+
+#[test]
+fn a_local_time_is_read_by_its_format_and_zone() {
+    let config = "{size: 1h, time: at, time_format: '%d.%m.%Y %H:%M:%S', time_zone: Europe/Berlin, aggregates: {n: count}}";
+    let run = |times: &[&str]| {
+        let steps = times.iter().map(|at| format!(r#"{{"at":"{at}"}}"#)).chain(["wait 3600".into()]);
+        let windows = bench("time-window", config, &[]).run(&steps.collect::<Vec<_>>());
+        (numbers(&windows, "window_start"), numbers(&windows, "n"))
+    };
+    assert_eq!(run(&["01.03.2026 14:30:00"]), (vec![1_772_370_000_000.0], vec![1.0]));
+    // Summer time ends, and the hour from two comes twice.
+    let twice = [
+        "25.10.2026 02:10:00",
+        "25.10.2026 02:50:00",
+        "25.10.2026 02:10:00",
+        "25.10.2026 02:30:00",
+        "25.10.2026 02:50:00",
+    ];
+    assert_eq!(run(&twice), (vec![1_792_886_400_000.0, 1_792_890_000_000.0], vec![2.0, 3.0]));
 }
 
 proptest! {

@@ -1,5 +1,7 @@
 //! A worker's directory. Its file `checkpoint` is a CRC-32 and a `Checkpoint`, and is replaced whole.
 //! The one before stays as `checkpoint.previous`, with the spool files that it names, in case of damage.
+//! `checkpoint.twin` has the last one again, so that most damage costs nothing. It is overwritten and never
+//! synced, which spares the disk, and starts with the CRC-32 of the one before, which tells if it is current.
 
 use std::{
     collections::HashSet,
@@ -22,6 +24,7 @@ use crate::{
 };
 
 pub const FORMAT: u32 = 2;
+const LARGEST_TWIN: usize = 16 << 20;
 /// The worker of an agent that was killed may still be writing.
 const LOCK_ATTEMPTS: u32 = 300;
 const LOCK_RETRY: Duration = Duration::from_millis(50);
@@ -34,6 +37,8 @@ pub struct Store {
     only_in_previous: Vec<PathBuf>,
     /// The operators in it, each with its instance and its epoch.
     owned: Vec<(String, u64, u64)>,
+    /// Of what `checkpoint.previous` is to hold after the next write.
+    last_crc32: u32,
     /// Why it has read the previous checkpoint and not the last.
     pub setback: Option<String>,
 }
@@ -69,6 +74,7 @@ impl Store {
                     synced: HashSet::new(),
                     only_in_previous: Vec::new(),
                     owned: Vec::new(),
+                    last_crc32: 0,
                     setback: None,
                 });
             }
@@ -85,6 +91,17 @@ impl Store {
         self.path().with_extension("previous")
     }
 
+    fn twin(&self) -> PathBuf {
+        self.path().with_extension("twin")
+    }
+
+    /// `None` unless it has the checkpoint that `previous` has, or the next.
+    fn read_twin(&self, previous: &[u8]) -> Option<Vec<u8>> {
+        let twin = sealed::read(&self.twin()).ok()??;
+        let (before, last) = twin.split_first_chunk()?;
+        (*before == crc32fast::hash(previous).to_le_bytes() || last == previous).then(|| last.to_vec())
+    }
+
     /// An empty one if there is none.
     pub fn read(&mut self) -> Result<pb::Checkpoint, String> {
         let (path, previous) = (self.path(), self.previous());
@@ -98,11 +115,14 @@ impl Store {
                 let previous =
                     previous().ok().flatten().filter(|_| cause.kind() != io::ErrorKind::PermissionDenied);
                 let previous = previous.ok_or_else(|| unusable(&format_args!("{cause}; {fix}")))?;
-                fs::remove_file(self.path()).map_err(|cause| unusable(&cause))?;
-                self.setback = Some(
-                    "its worker's checkpoint was damaged, so it has gone back to the one before".to_owned(),
-                );
-                previous
+                let last = self.read_twin(&previous);
+                self.setback = last.is_none().then(|| {
+                    "its worker's checkpoint was damaged, so it has gone back to the one before".to_owned()
+                });
+                let bytes = last.unwrap_or(previous);
+                tracing::warn!("{} was damaged, and is written anew", path.display());
+                sealed::write(&path, &bytes).map_err(|cause| unusable(&cause))?;
+                bytes
             }
         };
         let checkpoint = decode(bytes.into()).map_err(|cause| unusable(&cause))?;
@@ -144,6 +164,10 @@ impl Store {
         } else {
             sealed::write(&self.path(), &bytes).and_then(|()| sealed::write(&self.previous(), &bytes))?;
         }
+        let before = std::mem::replace(&mut self.last_crc32, crc32fast::hash(&bytes)).to_le_bytes();
+        if bytes.len() <= LARGEST_TWIN {
+            let _ = sealed::overwrite(&self.twin(), &[&before[..], &bytes].concat());
+        }
         let before = std::mem::replace(&mut self.synced, named);
         let is_named = |path: &PathBuf| self.synced.contains(path) || before.contains(path);
         earlier.iter().filter(|path| !is_named(path)).for_each(|path| drop(fs::remove_file(path)));
@@ -165,7 +189,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_damaged_checkpoint_gives_way_to_the_one_before_and_at_rest_that_is_the_same() {
+    fn a_damaged_checkpoint_gives_way_to_its_twin_or_else_to_the_one_before() {
         let directory = tempfile::tempdir().unwrap();
         let mut store = Store::open(directory.path().into()).unwrap();
         let checkpoint = |state: &'static str, epoch| pb::Checkpoint {
@@ -181,8 +205,12 @@ mod tests {
             ([checkpoint("3", 1), checkpoint("4", 1)], true, checkpoint("4", 1)),
             ([checkpoint("5", 1), checkpoint("6", 2)], false, checkpoint("6", 2)),
         ] {
+            let (stale, last) = (fs::read(store.twin()).unwrap_or_default(), written[1].clone());
             written.into_iter().for_each(|checkpoint| _ = store.write(checkpoint, Vec::new()).unwrap());
             rests.then(|| store.write_spare());
+            fs::write(store.path(), "damage").unwrap();
+            assert_eq!((store.read().unwrap(), &store.setback), (last, &None));
+            fs::write(store.twin(), stale).unwrap();
             fs::write(store.path(), "damage").unwrap();
             assert_eq!(store.read().unwrap(), expected);
             assert!(store.setback.take().is_some());

@@ -61,7 +61,7 @@ impl Broker {
     /// Returns once it is subscribed.
     pub fn peer(&self, filter: &str) -> Peer {
         let mut options = MqttOptions::new(format!("test{}", free_port()), "127.0.0.1", self.port);
-        options.set_max_packet_size(16 << 20, 16 << 20);
+        options.set_max_packet_size(16 << 20, 256 << 20);
         let (client, mut connection) = Client::new(options, 64);
         let ((packet, packets), (message, messages)) = (channel(), channel());
         std::thread::spawn(move || {

@@ -59,6 +59,15 @@ streams:
     )
 }
 
+/// A pipeline whose operators each feed the next. Each is the inside of its braces, and starts with its name.
+pub fn chain(name: &str, settings: &str, operators: &[&str]) -> String {
+    let names: Vec<&str> = operators.iter().map(|operator| operator.split(',').next().unwrap()).collect();
+    let streams: String =
+        names.windows(2).map(|pair| format!("  - {{from: {}, to: {}}}\n", pair[0], pair[1])).collect();
+    let operators: String = operators.iter().map(|operator| format!("  - {{name: {operator}}}\n")).collect();
+    format!("name: {name}\nmode: advise\n{settings}\noperators:\n{operators}streams:\n{streams}")
+}
+
 /// Averages in the cloud what would better be averaged at the edge.
 pub fn misplaced_pipeline(settings: &str) -> String {
     let mean = "kind: window-average, config: {key: sensor, fields: [value], size: 10}";
@@ -187,8 +196,10 @@ impl Workspace {
             self.write(name, &authority.pem());
             authority
         };
-        let (key, settings) =
-            (rcgen::KeyPair::generate().unwrap(), rcgen::CertificateParams::new(["localhost".into()]));
+        let (key, settings) = (
+            rcgen::KeyPair::generate().unwrap(),
+            rcgen::CertificateParams::new(["localhost".into(), "::1".into()]),
+        );
         self.write("cert.pem", &settings.unwrap().signed_by(&key, &authority("ca.pem")).unwrap().pem());
         self.write("key.pem", &key.serialize_pem());
         authority("other-ca.pem");
@@ -201,6 +212,41 @@ impl Workspace {
             let problems = self.pipeline(pipeline)["problems"].to_string();
             words.map_or(problems == "[]", |words| problems.contains(words)).then_some(())
         });
+    }
+
+    /// The same for its warnings.
+    #[track_caller]
+    pub fn wait_for_warning(&self, pipeline: &str, words: Option<&str>) {
+        eventually(&format!("the warning of {pipeline} is {words:?}"), || {
+            let warnings = self.pipeline(pipeline)["warnings"].to_string();
+            words.map_or(warnings == "[]", |words| warnings.contains(words)).then_some(())
+        });
+    }
+
+    #[track_caller]
+    pub fn wait_for_events(&self, pipeline: &str, operator: &str, count: u64) {
+        self.operator_when(pipeline, operator, "it has had its events", |own| own["events_in"] == count);
+    }
+
+    /// The reasons of its first dead letters.
+    #[track_caller]
+    pub fn reasons(&self, pipeline: &str, count: usize) -> Vec<String> {
+        let letters = self
+            .weir(&["tail", pipeline, "--rejected", "--count", &count.to_string(), "--duration", "90s"])
+            .ok();
+        letters["events"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|event| event["record"]["reason"].as_str().unwrap().to_owned())
+            .collect()
+    }
+
+    /// All files below a folder of it.
+    pub fn files_in(&self, folder: impl AsRef<std::path::Path>) -> Vec<PathBuf> {
+        let entries =
+            self.directory.path().join(folder).read_dir().unwrap().map(|entry| entry.unwrap().path());
+        entries.flat_map(|path| if path.is_dir() { self.files_in(path) } else { vec![path] }).collect()
     }
 
     pub fn lines_of(&self, name: &str) -> usize {
@@ -249,6 +295,20 @@ nodes:
         );
         let fleet = workspace.write("fleet.yaml", &fleet);
         Cluster::start_in(workspace, |up| _ = up.arg(fleet))
+    }
+
+    /// It may run `test-operator`, which starts only with the file `data/greeting`.
+    pub fn with_program(workspace: Workspace, adjust: impl FnOnce(&mut Command)) -> Cluster {
+        std::fs::create_dir_all(workspace.path("data")).unwrap();
+        workspace.write("data/greeting", "hello\n");
+        let path = format!(
+            "{}:{}",
+            binary("test-operator").parent().unwrap().display(),
+            std::env::var("PATH").unwrap()
+        );
+        Cluster::start_in(workspace, |up| {
+            adjust(up.args(["--allow-program", "test-operator"]).env("PATH", path))
+        })
     }
 
     pub fn start_in(workspace: Workspace, adjust: impl FnOnce(&mut Command)) -> Cluster {

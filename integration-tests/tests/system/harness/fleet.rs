@@ -168,6 +168,22 @@ impl Fleet {
         workers
     }
 
+    /// Stops an agent and its workers for a while, as a machine that hangs.
+    pub fn freeze(&self, node: &str, meanwhile: impl FnOnce()) {
+        let processes = [vec![self.pid(node).into()], self.workers(node)].concat();
+        processes.iter().for_each(|pid| super::signal(*pid, Signal::STOP));
+        meanwhile();
+        processes.iter().for_each(|pid| super::signal(*pid, Signal::CONT));
+    }
+
+    /// Makes the sites `a` and `b` shops, with edge-1 and edge-2. Each has an empty file SITE.jsonl.
+    pub fn declare_shops(&self) {
+        let sites = "sites: [{name: a, kind: edge, labels: {kind: shop}}, {name: b, kind: edge, labels: {kind: shop}}, {name: hub, kind: cloud}]
+nodes: [{name: edge-1, site: a}, {name: edge-2, site: b}, {name: cloud-1, site: hub}, {name: cloud-2, site: hub}]";
+        self.weir(&["apply", &self.write("sites.yaml", sites)]).ok();
+        ["a.jsonl", "b.jsonl"].into_iter().for_each(|name| self.append(name, ""));
+    }
+
     pub fn state_of(&self, node: &str) -> Value {
         let status = self.weir(&["status"]).json;
         let found = status["nodes"].as_array().into_iter().flatten().find(|found| found["name"] == node);

@@ -22,7 +22,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use cluster::{Cluster, Workspace, counts_pipeline, misplaced_pipeline, readings, with_ids};
+pub use cluster::{Cluster, Workspace, chain, counts_pipeline, misplaced_pipeline, readings, with_ids};
 use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 use serde_json::Value;
 

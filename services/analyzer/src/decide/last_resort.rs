@@ -59,7 +59,14 @@ impl LastResort {
                     | Hold::Unavailable(_)
             )
         );
-        self.stuck = if health.late && no_move && !recovering { self.stuck.saturating_add(1) } else { 0 };
+        self.stuck = match () {
+            () if health.late && no_move && !recovering => self.stuck.saturating_add(1),
+            // A starved worker reports fitfully, so its backlog seems to shrink now and then.
+            () if health.late && diagnosis.obstacle() == Obstacle::MaxMillicores => {
+                self.stuck.min(PATIENCE - 1)
+            }
+            () => 0,
+        };
         self.calm = if health.late { 0 } else { self.calm.saturating_add(1) };
 
         if self.calm >= PATIENCE {

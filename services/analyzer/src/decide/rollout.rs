@@ -135,9 +135,6 @@ impl Outlook<'_> {
 
     /// What is quick to see of why it has to wait.
     fn absence(&self, name: &str, goal: &Goal) -> Option<String> {
-        if let Some(wait) = self.feeder(name, goal) {
-            return Some(wait);
-        }
         let (Goal::Try { pipeline, .. } | Goal::Run { pipeline, .. }) = goal else { return None };
         match self.state.deployments.get(name) {
             Some(deployment) => {
@@ -423,7 +420,7 @@ impl Tracker {
                 (InstanceState::Queued, need.reason.clone())
             };
         };
-        if let Some(obstacle) = outlook.obstacle(goal) {
+        if let Some(obstacle) = outlook.feeder(name, goal).or_else(|| outlook.obstacle(goal)) {
             return standing(InstanceState::Waiting, obstacle);
         }
         *room -= 1;
