@@ -102,7 +102,7 @@ async fn main() {
     }
     if greeting == "slow" {
         std::thread::sleep(std::time::Duration::from_secs(5));
-std::process::exit(4);
+        std::process::exit(4);
     }
     std::thread::spawn(|| std::process::exit(std::io::stdin().read(&mut [0]).unwrap() as i32));
     let socket = UnixListenerStream::new(tokio::net::UnixListener::bind(variable("WEIR_SOCKET")).unwrap());

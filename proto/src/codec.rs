@@ -107,7 +107,7 @@ impl<T, U: Message + Default> Decoder for Codec<T, U> {
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<U>, Status> {
         // Tonic hands over a whole message in one piece.
         if is_too_heavy::<U>(buffer.chunk()) {
-            return Err(Status::resource_exhausted(
+            return Err(Status::out_of_range(
                 "this request has far more items than content; leave out the empty ones",
             ));
         }

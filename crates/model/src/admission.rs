@@ -1,5 +1,5 @@
 //! Faults for which a pipeline is refused when it is applied. A pipeline that is already stored with
-//! one of them goes on running, so `validate` does not look for them.
+//! one of them goes on running, so `pipeline::validate`, which agents use too, does not look for them.
 
 use weir_proto::v1 as pb;
 

@@ -195,6 +195,8 @@ mod tests {
         let stated = |mark| stream(Decoding { decimal: Some(mark), ..Default::default() }, &payloads[1..2]);
         assert_eq!(stated(Decimal::Point), [r#"{"a":21,"b":1.013}"#]);
         assert_eq!(stated(Decimal::Comma), [r#"{"a":21,"b":1013}"#]);
+        let with_commas = Decoding { decimal: Some(Decimal::Comma), ..Default::default() };
+        assert_eq!(stream(with_commas, &["1,5;1.5"]), [r#"{"a":1.5,"b":"1.5"}"#]);
 
         let read = stream(Decoding::default(), &["a;b,c", "1|2,7", "1;2,7", "x;y"]);
         assert_eq!(read[..3], [r#"{"a":"a;b","b":"c"}"#, r#"{"a":"1|2","b":7}"#, r#"{"a":"1;2","b":7}"#]);

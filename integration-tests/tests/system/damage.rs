@@ -182,7 +182,7 @@ fn a_record_after_which_a_program_can_make_no_snapshot_becomes_a_dead_letter() {
             &["in, kind: file-source, pin: edge-1, config: {path: in.jsonl, follow: true}", program, SINK],
         ))
         .ok();
-    assert!(cluster.reasons("p", 1)[0].contains("snapshot"));
+    assert!(cluster.reasons("p", 1)[0].starts_with("after this record, its program"));
     cluster.append("in.jsonl", &readings(1, 1));
     cluster.weir(&["migrate", "p/program", "--to", "edge-2"]).ok();
     eventually("it counts on", || cluster.records("out.jsonl", 1).pop().filter(|last| last["n"] == 101));

@@ -90,6 +90,13 @@ fn a_soak_that_saw_no_event_is_followed_by_more_watching() {
     assert_eq!(revision_states(&fleet)[2], "on-trial");
     fleet.append("a.jsonl", &readings(10, 3));
     eventually("the third is good", || (revision_states(&fleet)[2] == "good").then_some(()));
+
+    // A misspelt aggregate rejects nothing.
+    let window = "window, kind: count-window, config: {size: 2, aggregates: {value: max(valeu)}}";
+    fleet.apply(&chain("t", EACH, &[SOURCE, ALARM, window, SINK])).ok();
+    fleet.append("a.jsonl", &readings(100, 3));
+    eventually("the fourth has halted", || (revision_states(&fleet)[3] == "halted").then_some(()));
+    assert!(text(&fleet, &["status"]).contains("`window` names the field `valeu`, which none of its"));
 }
 
 #[test]
@@ -130,7 +137,7 @@ fn a_pipeline_that_its_own_limit_starves_is_told_so() {
     let pipeline = counts_pipeline("p", "loop: true, rate: 3000");
     cluster.apply(&pipeline.replace("mode: advise", "cpu_limit: {min: 10m, max: 10m}")).ok();
     eventually("it has a finding", || {
-        (cluster.pipeline("p")["finding"]["kind"] == "limit_too_low").then_some(())
+        (cluster.pipeline("p")["finding"]["kind"] == "limit-too-low").then_some(())
     });
 }
 

@@ -179,7 +179,7 @@ fn a_request_of_many_empty_items_is_refused() {
         AnalyzerServiceClient::new(channel).apply(request).await.unwrap_err()
     });
     assert!(
-        refusal.code() == tonic::Code::ResourceExhausted && refusal.message().contains("far more items"),
+        refusal.code() == tonic::Code::OutOfRange && refusal.message().contains("far more items"),
         "{refusal}"
     );
 }

@@ -122,7 +122,9 @@ fn nothing_is_lost_or_repeated_over_a_restart_or_a_change_of_topics() {
     for (client_id, filter) in [("one", "a/#"), ("two", "b/#"), ("one", "b/#")] {
         let source = format!("{settings}, client_id: {client_id}");
         cluster
-            .apply(&relay("p", &source, &settings).replace("in/+/reading, 'extra/#'", &format!("'{filter}'")))
+            .apply_dropping_state(
+                &relay("p", &source, &settings).replace("in/+/reading, 'extra/#'", &format!("'{filter}'")),
+            )
             .ok();
     }
     peer.publish("a/x", false, rows(0..1));

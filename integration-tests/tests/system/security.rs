@@ -227,3 +227,55 @@ fn assert_confined(flags: &str, user: &str, key: &str) {
     assert!(said[0] == user && said[1].contains("Permission denied"), "{said:?}");
     assert!((64 << 10..100 << 10).contains(&said[2].parse::<u32>().unwrap()), "{said:?}");
 }
+
+#[test]
+fn an_agent_gets_only_the_carried_files_of_the_pipelines_that_it_runs() {
+    let _machine = machine();
+    let Some(mut fleet) = secure_fleet() else { return };
+    fleet.start_all();
+    fleet.write("in.jsonl", &readings(10, 1));
+    let table = fleet.write("places.csv", "sensor,place\ns0,dock\n");
+    let annotate = "annotate, config: {key: sensor, table: places.csv}";
+    fleet
+        .apply(&counts_pipeline("p", "").replace("running-count, config: {key: sensor, into: n}", annotate))
+        .ok();
+    let (runtime, (sha256, _)) =
+        (tokio::runtime::Runtime::new().unwrap(), weir_mesh::file_store::identify(table.as_ref()).unwrap());
+    let _entered = runtime.enter();
+    for (holder, role) in [("analyzer", Role::Service), ("edge-1", Role::Agent("edge-1".into()))] {
+        let refusal = |asker: &str| {
+            let channel = channel(&fleet.own("ca").join(asker), role.clone(), &fleet.addresses[holder]);
+            let mut client = pb::file_service_client::FileServiceClient::new(channel);
+            runtime
+                .block_on(client.get_file(pb::GetFileRequest { sha256: sha256.clone() }))
+                .err()
+                .map(|status| status.code())
+        };
+        assert_eq!(["cloud-1", "cloud-2"].map(refusal), [None, Some(Code::PermissionDenied)], "{holder}");
+    }
+}
+
+#[test]
+fn an_agent_goes_by_the_memory_limit_of_its_own_cgroup() {
+    let _machine = machine();
+    let is_v1 = Path::new("/sys/fs/cgroup/memory").is_dir();
+    let (parent, file) = if is_v1 {
+        ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")
+    } else {
+        ("/sys/fs/cgroup", "memory.max")
+    };
+    let Ok(group) = tempfile::Builder::new().prefix("limited-").disable_cleanup(true).tempdir_in(parent)
+    else {
+        return skip("it needs root, to make a cgroup");
+    };
+    fs::write(group.path().join(file), (512 << 20).to_string()).unwrap();
+    let mut fleet = Fleet::new();
+    let enter = format!("echo $$ > {}/cgroup.procs; exec \"$@\"", group.path().display());
+    fleet.commands.get_mut("edge-1").unwrap().0 = ["sh", "-c", &enter, "sh"].map(String::from).into();
+    fleet.start_all();
+    let memory =
+        eventually("it has reported", || fleet.weir(&["status"]).ok()["nodes"][2]["memory_bytes"].as_u64());
+    drop(fleet);
+    fs::remove_dir(group.path()).unwrap();
+    assert_eq!(memory, 512 << 20);
+}

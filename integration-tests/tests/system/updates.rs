@@ -43,7 +43,7 @@ fn an_update_that_fails_changes_nothing() {
         chain("p", "", &[SOURCE, PROGRAM, SINK]),
     ]) {
         cluster.append("in.jsonl", &hours(hour..hour + 1));
-        let answer = cluster.weir(&["apply", "--drop-state", &cluster.write("pipeline.yaml", &revision)]);
+        let answer = cluster.apply_dropping_state(&revision);
         answer.fails(1, "there is no greeting; the previous revision was applied again");
     }
 

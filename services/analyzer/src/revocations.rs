@@ -1,6 +1,9 @@
 //! Keeps the list of revoked keys beside the authority too, where restoring an older store cannot take it back.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::{Arc, Once},
+};
 
 use anyhow::Context;
 use prost::Message;
@@ -15,11 +18,11 @@ use crate::{
 const FILE: &str = "revoked-keys";
 
 #[derive(Clone)]
-pub struct RevocationList(PathBuf);
+pub struct RevocationList(PathBuf, Arc<Once>);
 
 impl RevocationList {
     pub fn beside(authority: &Path) -> RevocationList {
-        RevocationList(authority.join(FILE))
+        RevocationList(authority.join(FILE), Arc::new(Once::new()))
     }
 
     pub fn add_to(&self, state: &mut State) -> anyhow::Result<()> {
@@ -30,11 +33,13 @@ impl RevocationList {
         Ok(())
     }
 
-    pub fn update(&self, access: &Access) -> anyhow::Result<()> {
+    pub fn update(&self, access: &Access) {
         let listed = Access { revocations: access.revocations.clone(), ..Access::default() }.encode_to_vec();
-        if !listed.is_empty() && sealed::read(&self.0).ok().flatten().as_ref() != Some(&listed) {
-            sealed::write(&self.0, &listed).with_context(|| format!("cannot write {}", self.0.display()))?;
+        if !listed.is_empty()
+            && sealed::read(&self.0).ok().flatten().as_ref() != Some(&listed)
+            && let Err(error) = sealed::write(&self.0, &listed)
+        {
+            self.1.call_once(|| tracing::warn!("cannot write {} ({error}), so after a restore only the agents will know which keys are revoked", self.0.display()));
         }
-        Ok(())
     }
 }

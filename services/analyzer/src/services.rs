@@ -74,12 +74,7 @@ impl Services {
         let Some(own) = &self.tls else { return };
         let keys = cluster.state().access.revoked_keys();
         own.revoke(keys.clone());
-        // The authority's directory may be read-only, and then only the agents remember.
-        if let Some(Err(error)) =
-            self.revocation_list.as_ref().map(|list| list.update(&cluster.state().access))
-        {
-            tracing::debug!("{error:#}");
-        }
+        self.revocation_list.iter().for_each(|list| list.update(&cluster.state().access));
         if !keys.is_empty() {
             let _ = MonitorServiceClient::new(self.monitor.with_deadline(BRIEF_WAIT))
                 .set_revoked_keys(pb::SetRevokedKeysRequest { keys })

@@ -10,6 +10,8 @@ use std::{
 /// How much is compared, at a file's start and at the end of what is known of it, to tell it from one
 /// that has taken its place.
 const SAMPLE_BYTES: u64 = 1024;
+/// An ending such as `.20260301` is a date, and not an age.
+const LEAST_DATE: u32 = 100_000;
 
 pub struct Growing {
     file: File,
@@ -42,10 +44,18 @@ pub fn rotations(path: &Path) -> impl Iterator<Item = PathBuf> {
 }
 
 /// The file that was rotated next after the one with this inode: `a.log.1`, if that one is now `a.log.2`.
+/// Under other names, such as dated ones, it is the next to have been written whose name differs only in its digits.
 pub fn next_rotation(path: &Path, inode: u64) -> Option<PathBuf> {
     let own = rotations(path).find(|other| other.metadata().is_ok_and(|other| other.ino() == inode))?;
-    let age: u32 = own.extension()?.to_str()?.parse().ok().filter(|_| own.with_extension("") == path)?;
-    Some(own.with_extension(age.checked_sub(1)?.to_string())).filter(|next| next.is_file())
+    let age = own.extension().and_then(|age| age.to_str()?.parse::<u32>().ok());
+    if let Some(age) = age.filter(|age| *age < LEAST_DATE && own.with_extension("") == path) {
+        return Some(own.with_extension(age.checked_sub(1)?.to_string())).filter(|next| next.is_file());
+    }
+    let shape = |file: &Path| weir_model::faults::pattern(&file.to_string_lossy());
+    let rank = |file: PathBuf| Some((file.metadata().ok()?.modified().ok()?, file));
+    let (alike, own) =
+        (rotations(path).filter(|other| other != path && shape(other) == shape(&own)), rank(own.clone())?);
+    alike.filter_map(rank).filter(|other| *other > own).min().map(|(_, next)| next)
 }
 
 impl Growing {

@@ -64,6 +64,7 @@ pub struct Several {
     unread: Vec<(usize, Vec<i64>, bool)>,
     reading: Option<(usize, Vec<i64>, Reader)>,
     scanned_at: Option<Nanos>,
+    loss: Option<String>,
     quiesced: bool,
 }
 
@@ -92,6 +93,7 @@ impl Several {
             unread: Vec::new(),
             reading: None,
             scanned_at: None,
+            loss: None,
             quiesced: false,
         })
     }
@@ -198,7 +200,10 @@ impl Source for Several {
                 None => self.scan(now)?,
                 Some((_, seen, _)) if seen.is_empty() => self.unread.clear(),
                 Some((index, seen, is_whole)) => match self.open_reader(&self.places[index], is_whole, now) {
-                    Ok(reader) => self.reading = Some((index, seen, reader)),
+                    Ok(mut reader) => {
+                        self.loss = reader.loss.take().or(self.loss.take());
+                        self.reading = Some((index, seen, reader));
+                    }
                     // One file that cannot be read holds up no other. It is tried again when it changes.
                     Err(error) => {
                         let place = &mut self.places[index];
@@ -231,6 +236,10 @@ impl Source for Several {
         } else {
             self.scanned_at.filter(|_| self.reading.is_none() && self.unread.is_empty())
         }
+    }
+
+    fn take_loss(&mut self) -> Option<(u64, String)> {
+        Some((0, self.loss.take()?))
     }
 
     fn finished(&self) -> bool {

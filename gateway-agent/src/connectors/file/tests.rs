@@ -289,20 +289,27 @@ fn a_list_of_objects_and_unicode_text_are_read_row_by_row_over_restarts() {
 
 #[test]
 fn files_that_were_rotated_in_between_are_read_too_each_under_its_own_header() {
-    let directory = tempfile::tempdir().unwrap();
-    let [path, newer, older] = ["a.csv", "a.csv.1", "a.csv.2"].map(|name| directory.path().join(name));
-    let open = |state: &[u8]| {
-        Reader::open(&FileSource { follow: true, ..config(Format::Csv) }, &path, None, state, 0).unwrap()
-    };
-    fs::write(&path, "a\n1\n").unwrap();
-    let mut reader = open(&[]);
-    assert_eq!(read(&mut reader, 0).len(), 1);
-    let state = reader.state(0);
-    append(&path, "2\n");
-    fs::rename(&path, older).unwrap();
-    fs::write(newer, "a\n3\n").unwrap();
-    fs::write(&path, "b\n4\n").unwrap();
-    assert_eq!(read(&mut open(&state), 0), [r#"{"a":2}"#, r#"{"a":3}"#, r#"{"b":4}"#]);
+    for names in [
+        ["a.csv", "a.csv.1", "a.csv.2"],
+        ["a.csv", "a-2026-03-02.csv", "a-2026-03-01.csv"],
+        ["a.csv", "a.csv.20260401", "a.csv.20260331"],
+    ] {
+        let directory = tempfile::tempdir().unwrap();
+        let [path, newer, older] = names.map(|name| directory.path().join(name));
+        let open = |state: &[u8]| {
+            Reader::open(&FileSource { follow: true, ..config(Format::Csv) }, &path, None, state, 0).unwrap()
+        };
+        fs::write(&path, "a\n1\n").unwrap();
+        let mut reader = open(&[]);
+        assert_eq!(read(&mut reader, 0).len(), 1);
+        let state = reader.state(0);
+        append(&path, "2\n");
+        fs::rename(&path, older).unwrap();
+        fs::write(newer, "a\n3\n").unwrap();
+        fs::write(directory.path().join("a-other.csv"), "a\n9\n").unwrap();
+        fs::write(&path, "b\n4\n").unwrap();
+        assert_eq!(read(&mut open(&state), 0), [r#"{"a":2}"#, r#"{"a":3}"#, r#"{"b":4}"#], "{names:?}");
+    }
 }
 
 #[test]

@@ -1,8 +1,12 @@
 //! Subscribes, and acknowledges a message once it is on disk.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail};
 use futures_util::{StreamExt, stream::FuturesOrdered};
 use weir_mesh::Shutdown;
 use weir_model::catalog::MqttSource;
@@ -10,7 +14,7 @@ use weir_model::catalog::MqttSource;
 use super::{
     Dialer,
     packets::{Incoming, Outgoing, Received},
-    session::Connection,
+    session::{Connection, HungUp},
 };
 use crate::{
     background::Job,
@@ -22,13 +26,32 @@ use crate::{
 /// Beyond this much that the intake has no room for, nothing more is read.
 const HELD_BYTES: usize = 4 << 20;
 const MOST_FILTERS_REMEMBERED: usize = 1024;
+/// A filter that the broker has hung up on so often in a row is left out for a while, so that the rest flow.
+const MOST_HANG_UPS: u32 = 2;
+const LEFT_OUT_FOR: Duration = Duration::from_secs(600);
+
+/// Some brokers refuse a filter by hanging up.
+#[derive(Default)]
+struct HangUps {
+    by_filter: BTreeMap<String, u32>,
+    /// The filter that has been asked for, and has had no answer.
+    unanswered: Option<String>,
+}
 
 pub fn subscribe(config: &MqttSource, mut dialer: Dialer, intake: &Arc<Intake>) -> anyhow::Result<Job> {
     let (filters, intake) = (config.topics.clone(), intake.clone());
     intake.hear(clock::Nanos::MIN);
     Job::start(async move |stop| {
+        let mut hang_ups = HangUps::default();
         while !stop.is_cancelled() {
-            let Err(failure) = receive(&mut dialer, &filters, &intake, &stop).await else { return };
+            let Err(failure) = receive(&mut dialer, &filters, &mut hang_ups, &intake, &stop).await else {
+                return;
+            };
+            if let Some(filter) =
+                hang_ups.unanswered.take().filter(|_| failure.is::<HungUp>() && filters.len() > 1)
+            {
+                *hang_ups.by_filter.entry(filter).or_default() += 1;
+            }
             intake.hear(clock::Nanos::MIN);
             dialer.rest_after(failure, &intake.notice, &stop).await;
         }
@@ -58,9 +81,10 @@ struct Subscriber<'a> {
     filters: &'a [String],
     /// All that it had subscribed to before this connection, in any session.
     earlier: Vec<String>,
-    /// Those that it has asked for on this connection. A packet id is an index here, from 1.
+    /// Those that it asks for on this connection, one after the other. A packet id is an index here, from 1.
     asked: Vec<&'a String>,
     unanswered: usize,
+    hang_ups: &'a mut HangUps,
     condition: Condition,
 }
 
@@ -70,6 +94,7 @@ impl<'a> Subscriber<'a> {
         session: String,
         remembered: bool,
         filters: &'a [String],
+        hang_ups: &'a mut HangUps,
         intake: &'a Intake,
     ) -> anyhow::Result<Subscriber<'a>> {
         let mut known = intake.subscriptions.lock();
@@ -89,23 +114,33 @@ impl<'a> Subscriber<'a> {
             }
         }
         standing.retain(|filter| remembered && last_session == session && filters.contains(filter));
-        let asked: Vec<&String> = filters.iter().filter(|filter| !standing.contains(filter)).collect();
+        let is_left_out = |filter: &&String| hang_ups.by_filter.get(*filter) >= Some(&MOST_HANG_UPS);
+        let (left_out, asked): (Vec<_>, Vec<_>) =
+            filters.iter().filter(|filter| !standing.contains(filter)).partition(is_left_out);
+        let trouble = left_out
+            .first()
+            .map(|filter| format!("the broker hangs up on a subscription to `{filter}`"))
+            .unwrap_or_default();
         *known = Subscriptions { session, filters: standing, earlier: earlier.clone() };
         drop(known);
-        // Each has a packet of its own, since some brokers refuse all the filters in one for the sake of any.
-        (1..).zip(&asked).try_for_each(|(id, filter)| connection.send(Outgoing::Subscribe(id, filter)))?;
+
         let retired = earlier.iter().filter(|old| remembered && !filters.contains(old));
         (0x8000..).zip(retired).try_for_each(|(id, old)| connection.send(Outgoing::Unsubscribe(id, old)))?;
-        let subscriber = Subscriber {
-            intake,
-            filters,
-            earlier,
-            unanswered: asked.len(),
-            asked,
-            condition: Condition::default(),
-        };
+        let condition = Condition { trouble, ..Condition::default() };
+        let mut subscriber =
+            Subscriber { intake, filters, earlier, unanswered: asked.len(), asked, hang_ups, condition };
+        subscriber.ask_next(connection)?;
         subscriber.tell();
         Ok(subscriber)
+    }
+
+    /// Each has a packet of its own, since some brokers refuse all the filters in one for the sake of any.
+    fn ask_next(&mut self, connection: &mut Connection) -> anyhow::Result<()> {
+        let index = self.asked.len() - self.unanswered;
+        self.hang_ups.unanswered = self.asked.get(index).map(|filter| String::clone(filter));
+        self.asked
+            .get(index)
+            .map_or(Ok(()), |filter| connection.send(Outgoing::Subscribe(index as u16 + 1, filter)))
     }
 
     fn tell(&self) {
@@ -116,6 +151,7 @@ impl<'a> Subscriber<'a> {
 
     fn on_answer(&mut self, id: u16, granted: Option<bool>, wants_qos_1: bool) {
         let Some(&filter) = self.asked.get(usize::from(id).wrapping_sub(1)) else { return };
+        self.hang_ups.by_filter.remove(filter);
         let mut known = self.intake.subscriptions.lock();
         match granted {
             None => {
@@ -175,6 +211,7 @@ async fn stored(id: u16, pending: Option<Pending>) -> anyhow::Result<u16> {
 async fn receive(
     dialer: &mut Dialer,
     filters: &[String],
+    hang_ups: &mut HangUps,
     intake: &Intake,
     stop: &Shutdown,
 ) -> anyhow::Result<()> {
@@ -182,7 +219,9 @@ async fn receive(
     let Some(dialled) = stop.run_until_cancelled(dialer.dial(lasting)).await else { return Ok(()) };
     let ((mut connection, terms), session) =
         (dialled?, format!("{} {}", dialer.broker.url, dialer.client_id));
-    let mut subscriber = Subscriber::start(&mut connection, session, terms.remembered, filters, intake)?;
+    let mut subscriber =
+        Subscriber::start(&mut connection, session, terms.remembered, filters, hang_ups, intake)?;
+    let retry_at = tokio::time::Instant::now() + LEFT_OUT_FOR;
     // Messages wait here for room in the intake. Then many go to disk at once, and are acknowledged in order.
     let (mut held, mut held_bytes) = (VecDeque::<(u16, bool, Option<Arrival>)>::new(), 0);
     let mut on_the_way = FuturesOrdered::new();
@@ -198,6 +237,10 @@ async fn receive(
         tokio::select! {
             biased;
             () = stop.cancelled() => break,
+            () = tokio::time::sleep_until(retry_at), if !subscriber.hang_ups.by_filter.is_empty() => {
+                subscriber.hang_ups.by_filter.clear();
+                bail!("it has hung up on some filters, which are asked for again")
+            }
             Some(id) = on_the_way.next() => acknowledge(&mut connection, id?)?,
             pending = offer, if !held.is_empty() => {
                 if let Some((id, _, arrival)) = held.pop_front() {
@@ -207,7 +250,10 @@ async fn receive(
             }
             () = intake.doubted.notified(), if !connection.awaits_pong() => drop(connection.ping()?),
             packet = connection.next(held_bytes < HELD_BYTES) => match packet? {
-                Incoming::Subscribed(id, granted) => subscriber.on_answer(id, granted, lasting),
+                Incoming::Subscribed(id, granted) => {
+                    subscriber.on_answer(id, granted, lasting);
+                    subscriber.ask_next(&mut connection)?;
+                }
                 Incoming::Received(message) => {
                     let arrival = subscriber.wants(&message).then(|| Arrival::new(&message.payload, message.topic.clone()));
                     let arrival = arrival.map(|whole| if message.is_cut { whole.cut() } else { whole });

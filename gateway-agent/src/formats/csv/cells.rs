@@ -88,7 +88,7 @@ impl Numbers {
         Ok(match self {
             Numbers::Plain => point().filter(|_| cell.contains('.') || !cell.contains([',', ' '])),
             Numbers::With(Decimal::Point) => point(),
-            Numbers::With(Decimal::Comma) => comma().or_else(point),
+            Numbers::With(Decimal::Comma) => comma(),
             Numbers::Either => match (point(), comma()) {
                 (Some(a), Some(b)) if a != b => {
                     let (a, b) = (a.key(), b.key());

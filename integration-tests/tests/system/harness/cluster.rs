@@ -114,6 +114,10 @@ impl Workspace {
         self.weir(&["apply", &self.write("pipeline.yaml", pipeline)])
     }
 
+    pub fn apply_dropping_state(&self, pipeline: &str) -> Answer {
+        self.weir(&["apply", "--drop-state", &self.write("pipeline.yaml", pipeline)])
+    }
+
     pub fn pipeline(&self, name: &str) -> Value {
         let status = self.weir(&["status"]).ok();
         status["pipelines"]

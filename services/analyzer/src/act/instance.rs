@@ -191,7 +191,7 @@ impl Job<'_> {
         let present = hosts(&deployment).into_iter().filter(|node| !state.is_given_up(node));
         try_join_all(present.map(|node| cluster.calls.check(node, Vec::new())).collect::<Vec<_>>()).await?;
         let after = self.record().await?;
-        let judge = || trial::judge(state::pipeline(&deployment), Some(&before), &after.totals);
+        let judge = || trial::judge(state::pipeline(&deployment), Some(&before), &after);
         Ok(Some(trial::stuck(&before, &after).map_or_else(judge, Verdict::Worse)))
     }
 

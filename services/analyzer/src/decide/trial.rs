@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use weir_model::{
+    catalog::Config,
     faults,
     pipeline::fingerprint,
     template::{crossings, far_name},
@@ -16,6 +17,8 @@ use crate::state::{self, Definition, Record, State, applied_as, hosts};
 const MORE_REJECTED: f64 = 0.25;
 /// Fewer could be chance.
 const LEAST_REJECTED: u64 = 3;
+/// A sensor may send only what has changed, but a field that so many records lack is likely misspelt.
+const LEAST_WITHOUT_FIELD: u64 = 50;
 
 /// By node.
 type Statuses = HashMap<String, pb::AgentStatus>;
@@ -77,7 +80,7 @@ pub fn record(
         errors: troubled
             .map(|(name, node, status)| (name.clone(), format!("on {node}: {}", status.error)))
             .collect(),
-        totals: totals(state, deployment, snapshot),
+        ..measurements(state, deployment, snapshot)
     }
 }
 
@@ -112,14 +115,16 @@ pub fn reception(
 }
 
 /// With its own operators, the fleet-wide ones that an instance feeds.
-pub fn totals(
-    state: &State,
-    deployment: &pb::Deployment,
-    snapshot: &pb::Snapshot,
-) -> BTreeMap<String, pb::OperatorTotals> {
-    let own = symptoms::levels(deployment, snapshot)
-        .filter_map(|(name, levels)| Some((name.clone(), levels.totals.clone()?)));
-    own.chain(reception(state, deployment, snapshot)).collect()
+fn measurements(state: &State, deployment: &pb::Deployment, snapshot: &pb::Snapshot) -> Record {
+    let levels = || symptoms::levels(deployment, snapshot);
+    let own = levels().filter_map(|(name, levels)| Some((name.clone(), levels.totals.clone()?)));
+    let absent = levels()
+        .flat_map(|(name, levels)| levels.absent_fields.iter().map(move |field| format!("{name}/{field}")));
+    Record {
+        totals: own.chain(reception(state, deployment, snapshot)).collect(),
+        absent_fields: absent.collect(),
+        ..Record::default()
+    }
 }
 
 /// What fails a trial at the end of its soak, but not later, when it would have some other cause.
@@ -141,7 +146,7 @@ pub enum Verdict {
 pub fn judge(
     pipeline: &pb::Pipeline,
     before: Option<&Record>,
-    after: &BTreeMap<String, pb::OperatorTotals>,
+    Record { totals: after, absent_fields, .. }: &Record,
 ) -> Verdict {
     let mut is_doubtful = false;
     for (name, now) in after {
@@ -179,6 +184,22 @@ pub fn judge(
     if most_taken.is_none_or(|taken| taken < LEAST_REJECTED) {
         return Verdict::TooFewEvents;
     }
+    // A field that is only passed on may well be rare, but a result that is made of it would stay null.
+    let is_new = |absent: &&String| before.is_some_and(|before| !before.absent_fields.contains(absent));
+    for (name, field) in absent_fields.iter().filter(is_new).filter_map(|absent| absent.split_once('/')) {
+        let written = pipeline.operators.iter().find(|operator| operator.name == name);
+        if written.and_then(|written| Config::new("", written).ok()).is_some_and(|config| config.has_state())
+        {
+            let taken =
+                after.get(name).map_or(0, |totals| totals.events_in.saturating_sub(totals.revised_at_event));
+            if taken >= LEAST_WITHOUT_FIELD {
+                return Verdict::Worse(format!(
+                    "`{name}` names the field `{field}`, which none of its {taken} records has had"
+                ));
+            }
+            is_doubtful = true;
+        }
+    }
     let rejecting = after.iter().filter_map(|(name, totals)| faults::open_rejections(name, totals));
     match rejecting.max_by(|a, b| a.share.total_cmp(&b.share)) {
         Some(pb::Rejections { severe: true, operator, reason, .. }) => Verdict::Rejecting(format!(
@@ -210,7 +231,7 @@ pub fn review(
     match judge(
         state::pipeline(deployment),
         back.map(|back| &back.record),
-        &totals(state, deployment, snapshot),
+        &measurements(state, deployment, snapshot),
     ) {
         Verdict::TooFewEvents => None,
         Verdict::Rejecting(_) if definition.watches.get(name).is_some_and(|known| !known.is_empty()) => None,
@@ -244,10 +265,7 @@ mod tests {
             ..Record::default()
         };
         let fails = |before, after| {
-            matches!(
-                judge(&Default::default(), Some(&counted(before)), &counted(after).totals),
-                Verdict::Worse(_)
-            )
+            matches!(judge(&Default::default(), Some(&counted(before)), &counted(after)), Verdict::Worse(_))
         };
         assert!(fails((100_000, 0), (100_050, 40)) && fails((100_000, 0), (50, 40)));
         assert!(!fails((1000, 500), (2000, 1100)) && !fails((1000, 0), (1002, 2)) && !fails((0, 0), (0, 0)));

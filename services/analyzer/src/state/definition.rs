@@ -47,6 +47,9 @@ pub struct Record {
     pub errors: BTreeMap<String, String>,
     #[prost(btree_map = "string, message", tag = "2")]
     pub totals: BTreeMap<String, pb::OperatorTotals>,
+    /// These are not by operator: each is an operator's name, a slash, and a field that it has never had.
+    #[prost(string, repeated, tag = "3")]
+    pub absent_fields: Vec<String>,
 }
 
 pub fn written(revision: &pb::Revision) -> &pb::Pipeline {
