@@ -5,7 +5,10 @@ use std::{fs::File, ops::Range, path::Path};
 use anyhow::{Context, anyhow, bail, ensure};
 use weir_model::trace::Trace;
 
-use super::{csv::Table, lines::Lines};
+use super::{
+    csv::{self, Table},
+    lines::Lines,
+};
 use crate::record::{Record, Value};
 
 const MOST_POINTS: usize = 5_000_000;
@@ -59,7 +62,7 @@ fn point(record: &Record) -> anyhow::Result<Option<(f64, f64)>> {
             _ => bail!("it is not clear which columns to use; call them `timestamp` and `value`"),
         };
     let (time, load) = (columns[time].1, columns[load].1);
-    if load == Value::Null {
+    if load == Value::Null || matches!(time, Value::Text(label) if csv::is_total(label)) {
         return Ok(None);
     }
     let number = load.number().filter(|load| *load >= 0.0);

@@ -65,7 +65,7 @@ impl Annotate {
                 (added, _) => added?,
             }
         }
-        ensure!(!annotate.rows.is_empty(), "it has no rows");
+        ensure!(!annotate.rows.is_empty(), "it has no rows with a key");
         // A record has the id 7.0 as a number, whose key is 7.
         let as_number = |(key, row): (&Vec<u8>, &Record)| {
             let number = Some(lone_value(std::str::from_utf8(key).ok()?))
@@ -79,7 +79,10 @@ impl Annotate {
     }
 
     fn add(&mut self, row: &Record) -> anyhow::Result<()> {
-        let column = &self.config.table_key;
+        let named = self.config.table_key.as_str();
+        let in_other_case =
+            || row.fields().map(|(name, _)| name).find(|name| name.eq_ignore_ascii_case(named));
+        let column = row.get(named).map_or_else(in_other_case, |_| None).unwrap_or(named);
         let key = row.get(column).with_context(|| {
             format!("there is no column `{column}`; name the one to match with `table_key`")
         })?;

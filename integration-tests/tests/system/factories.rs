@@ -138,7 +138,7 @@ fn five_sites_get_a_sixth_a_new_gateway_and_a_bad_revision_that_is_rolled_back()
     alarms(&fleet, &six, "crane");
     assert_regions_are_kept(&fleet);
 
-    // It starts well, and then rejects every reading.
+    // It starts well, and then makes nothing of any reading.
     fleet.end("turin-1", Signal::TERM);
     fleet.write("git/vibration.yaml", &pipeline.replace("max(g)", "max(gee)"));
     let (is_over, workspace) = (AtomicBool::new(false), fleet.workspace.clone());
@@ -159,7 +159,7 @@ fn five_sites_get_a_sixth_a_new_gateway_and_a_bad_revision_that_is_rolled_back()
         (1, &"halted".into(), vec!["akron".into(), "lille".into()]),
         "{rollout}"
     );
-    assert!(bad.stderr.contains("`peaks` rejects"), "{}", bad.stderr);
+    assert!(bad.stderr.contains("`peaks` names the field `gee`"), "{}", bad.stderr);
     assert_eq!(
         ["akron", "lyon"].map(|site| fleet.instance(&format!("vibration@{site}"))),
         ["failed 1", "held 1"]

@@ -98,7 +98,7 @@ streams: [{{from: in, to: sort}}, {{from: sort, to: hot, output: hot}}, {{from: 
     );
     cluster.append("in.csv", "timestamp;t\n0;1,5\n0;60\n0;warm\n0;1;2\n");
     let letters = cluster.records("bad", 2);
-    assert!(letters.contains(&json!({"operator": "in", "reason": "in.csv:5: the row has 3 cells and the header 2", "text": "0;1;2"})));
+    assert!(letters.contains(&json!({"operator": "in", "reason": "in.csv:5: the row has 3 cells and the header 2, with ';' as the `separator`", "text": "0;1;2"})));
     assert!(letters.iter().any(
         |letter| letter["operator"] == "sort" && letter["record"] == json!({"timestamp": 0, "t": "warm"})
     ));

@@ -89,7 +89,7 @@ scrape_configs:
         "count(weir_build_info) == 8",
         "count(process_cpu_seconds_total > 0) == 8",
         "weir_monitor_nodes == 4",
-        "weir_tuner_pipelines == 1",
+        "weir_tuner_pipelines == 2",
         "weir_planner_searches",
         "sum(weir_agent_attached) == 4",
         "weir_agent_worker_events_total{node='edge-2',pipeline='p'} > 0",

@@ -181,7 +181,7 @@ fn operators_and_copies_leave_a_node_whose_labels_rule_it_out_and_a_trial_outliv
     apply(
         &fleet,
         &[("p.yaml", &plain.replace("key: sensor", "key: nothing").replace("placement", "#"))],
-        &["--no-wait"],
+        &["--no-wait", "--drop-state"],
     )
     .ok();
     eventually("the bad revision runs", || (fleet.pipeline("p")["revision"] == 2).then_some(()));

@@ -100,6 +100,17 @@ impl Numbers {
     }
 }
 
+/// `None` unless it may be a number as accountants write it, `(3.25)` or `3.25-`, or one in full-width digits.
+fn respelt(cell: &str) -> Option<String> {
+    let narrow = |c: char| {
+        char::from_u32(u32::from(c).wrapping_sub(0xfee0)).filter(char::is_ascii_graphic).unwrap_or(c)
+    };
+    let negative = cell.strip_prefix('(').and_then(|rest| rest.strip_suffix(')')).or(cell.strip_suffix('-'));
+    negative
+        .map(|magnitude| format!("-{magnitude}"))
+        .or_else(|| (!cell.is_ascii()).then(|| cell.chars().map(narrow).collect()))
+}
+
 pub fn is_number(cell: &str) -> bool {
     Numbers::Either.parse(cell) != Ok(None)
 }
@@ -138,6 +149,8 @@ impl Column {
         for cell in cells.filter(|cell| !cell.is_empty() && !is_failed_reading(cell)) {
             let is_code =
                 || cell.contains(|c: char| c.is_ascii_digit()) && cell.chars().all(char::is_alphanumeric);
+            let plain = respelt(cell).filter(|plain| plain.contains(['.', ',']) || !cell.is_ascii());
+            let cell = plain.as_ref().filter(|plain| is_number(plain)).unwrap_or(cell);
             match is_number(cell).then(|| look(cell)) {
                 Some(Look::Reading) if cell.contains(['.', ',', '-', '\u{2212}']) => measured += 1,
                 Some(Look::Reading) => whole += 1,
@@ -173,6 +186,12 @@ impl Column {
             "true" | "True" | "TRUE" => Value::Bool(true),
             "false" | "False" | "FALSE" => Value::Bool(false),
             _ if self != Column::Words && is_failed_reading(cell) => Value::Null,
+            _ if self == Column::Numbers
+                && let Some(plain) = respelt(cell)
+                && let Some(number) = numbers.parse(&plain)? =>
+            {
+                number
+            }
             _ => match numbers.parse(cell)? {
                 Some(number) if self == Column::Numbers || look(cell) == Look::Reading => number,
                 _ => Value::Text(unescaped(cell)),

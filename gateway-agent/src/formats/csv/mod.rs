@@ -16,14 +16,22 @@ use sample::{ROWS_FOR_LAYOUT, SEPARATORS, Sample};
 use splitter::{Row, Splitter, width};
 
 const ROWS_FOR_TYPES: usize = 1000;
+const TOTALS: [&str; 6] = ["total", "totals", "grand total", "sum", "summe", "gesamt"];
 
 pub struct Table {
     splitter: Splitter,
     pub columns: Vec<String>,
     types: Vec<Column>,
     numbers: Numbers,
+    /// Those of a file that hold no numbers, and that every one of its first rows fills, the last aside.
+    always_filled: Vec<usize>,
     /// Whether its first rows have a column of numbers.
     pub has_numbers: bool,
+}
+
+/// Whether a cell is the label of a report's last row.
+pub fn is_total(cell: &str) -> bool {
+    TOTALS.iter().any(|label| cell.trim_end_matches(':').eq_ignore_ascii_case(label))
 }
 
 fn invalid(cause: String) -> io::Error {
@@ -69,6 +77,14 @@ impl Table {
         for (index, column) in table.types.iter_mut().enumerate().filter(|(_, own)| **own != Column::Text) {
             *column = Column::of(rows().filter_map(|cells| cells.get(index)));
         }
+        let above = || rows().take(rows().len().saturating_sub(1));
+        let is_filled = |index: &usize| {
+            above().len() > 0 && above().all(|cells| cells.get(*index).is_some_and(|cell| !cell.is_empty()))
+        };
+        table.always_filled = (0..table.types.len())
+            .filter(|index| table.types[*index] != Column::Numbers)
+            .filter(is_filled)
+            .collect();
         table.has_numbers = table.types.contains(&Column::Numbers);
         Ok(table)
     }
@@ -110,16 +126,29 @@ impl Table {
             }
         };
         lines.seek(data.checked_sub(1).map_or(start, |last| sample.rows[last].1))?;
-        if let Some(name) = decoding.text.iter().find(|name| !columns.is_empty() && !columns.contains(name)) {
+        let column = |name: &String| {
+            columns
+                .iter()
+                .find(|own| *own == name)
+                .or(columns.iter().find(|own| own.eq_ignore_ascii_case(name)))
+        };
+        if let Some(name) = decoding.text.iter().find(|name| !columns.is_empty() && column(name).is_none()) {
             let fix = suggest(name, columns.iter().map(String::as_str));
             return Err(invalid(format!("there is no column `{name}`; {fix}")));
         }
-        let stated = |name| if decoding.text.contains(name) { Column::Text } else { Column::Unknown };
+        let stated = |name| {
+            if decoding.text.iter().any(|text| column(text) == Some(name)) {
+                Column::Text
+            } else {
+                Column::Unknown
+            }
+        };
         let table = Table {
             splitter: Splitter::new(sample.separator),
             types: columns.iter().map(stated).collect(),
             numbers: decoding.decimal.map_or(usual_numbers(sample.separator), Numbers::With),
             columns,
+            always_filled: Vec::new(),
             has_numbers: false,
         };
         Ok((table, data))
@@ -165,6 +194,10 @@ impl Table {
                 return Err(format!(
                     "the row has {has} cells and the header {wanted}, with {separator:?} as the `separator`"
                 ));
+            }
+            // A meter may well have a channel called `total`, but that comes with its time.
+            if self.always_filled.iter().any(|index| cells[*index].is_empty()) && is_total(cells[0]) {
+                return Err("it looks like a row of totals, and not a reading".to_owned());
             }
             let mut record = RecordBuilder::new(160);
             for ((name, column), cell) in columns.iter().zip(&self.types).zip(cells) {
@@ -240,7 +273,7 @@ mod tests {
             )
         };
         assert_eq!(with_text("version").unwrap(), [r#"{"ip":"10.100.200.123","t":21.5,"version":"1.100"}"#]);
-        assert!(with_text("IP").unwrap_err().to_string().contains("did you mean `ip`"));
+        assert!(with_text("verison").unwrap_err().to_string().contains("did you mean `version`"));
     }
 
     #[test]
@@ -305,5 +338,23 @@ mod tests {
             read("a,b\r\n1,\"x\r\n\r\ny\nz\r\"\r\n2,3\r\n").unwrap()[0],
             r#"{"a":1,"b":"x\r\n\r\ny\nz\r"}"#
         );
+    }
+
+    #[test]
+    fn a_reports_units_totals_and_ways_of_writing_numbers_mislead_nobody() {
+        let rows = read("meter,at,kwh\n,,-\na,9:00,(3.25)\ntotal,9:00,4.5-\nb,9:01,２１．５\nTotal,,13.75\n")
+            .unwrap();
+        let expected = [
+            r#"{"meter":"a","at":"9:00","kwh":-3.25}"#,
+            r#"{"meter":"total","at":"9:00","kwh":-4.5}"#,
+            r#"{"meter":"b","at":"9:01","kwh":21.5}"#,
+            "it looks like a row of totals, and not a reading",
+        ];
+        assert_eq!(rows, expected);
+        assert_eq!(
+            read("Details,,Values\nsensor,place,height\ndock,west,2\n").unwrap(),
+            [r#"{"sensor":"dock","place":"west","height":2}"#]
+        );
+        assert_eq!(read("note,v\n(1),2\n").unwrap(), [r#"{"note":"(1)","v":2}"#]);
     }
 }

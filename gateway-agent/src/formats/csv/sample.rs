@@ -13,7 +13,7 @@ use crate::formats::lines::{LONGEST_ROW, Lines, NOT_UTF8, Position};
 pub const SEPARATORS: [u8; 4] = *b",\t;|";
 pub const ROWS_FOR_LAYOUT: usize = 40;
 /// What data loggers write between the names and the readings, in lower case.
-const UNITS: &str = "% c f k v a w s °c °f degc degf volts mv ma kw kwh hz pa kpa hpa mbar bar psi mm m/s km/h \
+const UNITS: &str = "- % c f k v a w s °c °f degc degf volts mv ma kw kwh hz pa kpa hpa mbar bar psi mm m/s km/h \
     w/m^2 w/m2 ppm rpm lux l/s m3/h %rh ts rn avg smp min max tot std";
 
 pub struct Sample {
@@ -105,6 +105,21 @@ impl Sample {
             }
         };
         let header = fitting().take_while(|index| *index < full).last().filter(is_header).unwrap_or(full);
+        // Labels that span several columns leave gaps, and the names are in the row below them.
+        let is_named = |index: usize| {
+            cells(index)
+                .iter()
+                .take(usual)
+                .all(|cell| !cell.is_empty() && !cell.starts_with(|c: char| c.is_ascii_digit()))
+        };
+        let has_names_below = header + 2 < self.rows.len()
+            && cells(header).iter().skip(1).take(usual - 1).any(String::is_empty)
+            && width(cells(header + 1)) >= usual
+            && is_named(header + 1)
+            && !has_number(&(header + 1))
+            && has_number(&(header + 2))
+            && self.share_of_units(header + 1) < 1.0;
+        let header = header + usize::from(has_names_below);
         let skipped = (header + 1..self.rows.len())
             .take(2)
             .take_while(|index| self.share_of_units(*index) > 0.0)
@@ -116,7 +131,9 @@ impl Sample {
     fn share_of_units(&self, index: usize) -> f64 {
         let is_unit = |cell: &String| {
             let plain = cell.to_lowercase().replace(' ', "");
-            (plain.starts_with('[') && plain.ends_with(']'))
+            (plain.starts_with(['[', '('])
+                && plain.ends_with([']', ')'])
+                && !plain.contains(|c: char| c.is_ascii_digit() && plain.starts_with('(')))
                 || UNITS.split_whitespace().any(|unit| unit == plain)
         };
         let has_numbers = |column: usize| {

@@ -46,7 +46,7 @@ fn a_table_annotates_the_same_however_it_was_saved() {
     }
     for (text, words) in [
         ("id,a\n1,x\n1,y\n", "line 3: `1` has two different rows"),
-        ("ID,a\n1,x\n", "no column `id`; did you mean `ID`"),
+        ("ids,a\n1,x\n", "no column `id`; did you mean `ids`"),
         ("id,a\n", "no rows"),
     ] {
         let refusal = bench("annotate", "{key: id, table: t}", &[("t", text)]).refusal();

@@ -100,3 +100,9 @@ fn macros_nest_and_chain_within_a_budget() {
         assert!(count(square, 20_000).starts_with('!'), "{square}");
     }
 }
+
+#[test]
+fn a_tables_key_column_is_found_in_any_letter_case() {
+    bench("annotate", "{key: sensor, table: t.csv}", &[("t.csv", "SENSOR,place\n1.10,dock\n")])
+        .check(&[(r#"{"sensor":"1.10"}"#, r#"{"sensor":"1.10","place":"dock"}"#)]);
+}

@@ -65,6 +65,10 @@ fn a_time_window_waits_for_stragglers_rejects_the_late_and_closes_when_its_key_i
 fn a_time_in_another_unit_is_not_taken_for_milliseconds() {
     bench("time-window", "{size: 1s, aggregates: {n: count}}", &[]).check(&[
         (r#"{"timestamp":1700000000}"#, "!`timestamp` looks like seconds, not milliseconds; set `time_unit`"),
+        (
+            r#"{"timestamp":46082.6}"#,
+            "!`timestamp` looks like a spreadsheet's count of days; export it as a date, or set `time_unit`",
+        ),
         (r#"{"timestamp":1700000000000000}"#, "!`timestamp` is too far from now; is `time_unit` right?"),
         (
             r#"{"timestamp":"soon"}"#,
@@ -124,6 +128,24 @@ fn a_replay_of_old_readings_with_long_gaps_loses_none() {
     assert_eq!(
         minutes("0, 86400, 172800, 864000, 31536000, wait 2, wait 60"),
         "0:1 86400:1 172800:1 864000:1 31536000:1"
+    );
+}
+
+#[test]
+fn every_spelling_that_can_mean_only_one_day_is_read() {
+    let run = |time| {
+        bench("time-window", "{size: 1min, aggregates: {n: count}}", &[])
+            .run(&[&format!(r#"{{"timestamp":"{time}"}}"#), "wait 60"])
+    };
+    for time in ["2026/03/01 14:30:00", "01.03.2026 14:30:00.5", "1 Mar 2026 14:30", "March 1, 2026 14:30:00"]
+    {
+        assert_eq!(numbers(&run(time), "window_start"), [1_772_375_400_000.0], "{time}");
+    }
+    assert!(
+        ["01/03/2026 14:30:00", "01.03.26 14:30"]
+            .map(run)
+            .iter()
+            .all(|made| made[0].ends_with("set `time_format`"))
     );
 }
 

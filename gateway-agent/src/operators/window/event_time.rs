@@ -9,6 +9,8 @@ use crate::{
 
 /// As milliseconds these are in the first years of 1970; as seconds they are from 2001 on.
 const LIKELY_SECONDS: std::ops::Range<f64> = 1e9..1e11;
+/// A spreadsheet counts the years 2000 to 2064 so.
+const LIKELY_DAYS: std::ops::Range<f64> = 36_526.0..60_000.0;
 /// The year 5138.
 const LAST_MILLIS: f64 = 1e14;
 
@@ -34,6 +36,11 @@ pub fn read(
         (Value::Integer(_), _) if format.is_some() => of_text(&value.key()),
         (_, Some(number)) if unit.is_none() && LIKELY_SECONDS.contains(&number) => {
             return Err(format!("`{field}` looks like seconds, not milliseconds; set `time_unit`"));
+        }
+        (_, Some(days)) if unit.is_none() && days.fract() != 0.0 && LIKELY_DAYS.contains(&days) => {
+            return Err(format!(
+                "`{field}` looks like a spreadsheet's count of days; export it as a date, or set `time_unit`"
+            ));
         }
         // Division is exact where multiplying by a thousandth is not.
         (_, number) => number.map(|number| match unit.unwrap_or(1.0) {

@@ -142,73 +142,80 @@ pub enum Verdict {
     Worse(String),
 }
 
-/// `before` is from before the update, if there is a way back.
-pub fn judge(
-    pipeline: &pb::Pipeline,
-    before: Option<&Record>,
-    Record { totals: after, absent_fields, .. }: &Record,
-) -> Verdict {
-    let mut is_doubtful = false;
-    for (name, now) in after {
-        let Some(before) = before else { break };
+fn taken_since_revision(totals: &pb::OperatorTotals) -> u64 {
+    totals.events_in.saturating_sub(totals.revised_at_event)
+}
+
+/// The operators that reject a larger share than before: what to say of each, and whether that is beyond chance.
+fn more_rejections(before: &Record, after: &Record) -> Vec<(String, bool)> {
+    let rise = |(name, now): (&String, &pb::OperatorTotals)| {
         let old = before.totals.get(name).cloned().unwrap_or_default();
         // Counts start again with an operator that is replaced.
         let since = now.events_in.checked_sub(old.events_in).zip(now.rejected.checked_sub(old.rejected));
         let (taken, rejected) = since.unwrap_or((now.events_in, now.rejected));
         let [old, new] = [(old.events_in, old.rejected), (taken, rejected)]
             .map(|(all, bad)| 100.0 * bad as f64 / all.max(bad).max(1) as f64);
-        let has_risen = new > old + 100.0 * MORE_REJECTED;
-        if has_risen && rejected >= LEAST_REJECTED {
-            let reason =
-                faults::open_rejections(name, now).map_or(now.last_rejection.clone(), |found| found.reason);
-            return Verdict::Worse(format!(
-                "`{name}` rejects {new:.0}% of its records, against {old:.0}% before; the commonest reason: {reason}"
-            ));
-        }
-        is_doubtful |= has_risen;
-    }
-    // A report may be from before the update.
-    let definition = fingerprint(pipeline);
-    let own = || {
-        pipeline
-            .operators
-            .iter()
-            .map(|operator| after.get(&operator.name).filter(|totals| totals.definition == definition))
+        (new > old + 100.0 * MORE_REJECTED).then(|| {
+let reason = faults::open_rejections(name, now).map_or(now.last_rejection.clone(), |found| found.reason);
+let what = format!("`{name}` rejects {new:.0}% of its records, against {old:.0}% before; the commonest reason: {reason}");
+(what, rejected >= LEAST_REJECTED)
+})
     };
-    let most_taken = own().try_fold(0, |most, totals| {
-        Some(totals?.events_in.saturating_sub(totals?.revised_at_event).max(most))
-    });
+    after.totals.iter().filter_map(rise).collect()
+}
+
+/// The same for fields that never come. One that is only passed on may well be rare, so it does not count.
+fn more_absent_fields(pipeline: &pb::Pipeline, before: &Record, after: &Record) -> Vec<(String, bool)> {
+    let describe = |absent: &String| {
+        let (name, field) = absent.split_once('/')?;
+        let written = pipeline.operators.iter().find(|operator| operator.name == name)?;
+        let taken = taken_since_revision(after.totals.get(name)?);
+        let what = format!("`{name}` names the field `{field}`, which none of its {taken} records has had");
+        Config::new("", written).ok()?.has_state().then_some((what, taken >= LEAST_WITHOUT_FIELD))
+    };
+    after
+        .absent_fields
+        .iter()
+        .filter(|absent| !before.absent_fields.contains(absent))
+        .filter_map(describe)
+        .collect()
+}
+
+/// `before` is from before the update, if there is a way back.
+pub fn judge(pipeline: &pb::Pipeline, before: Option<&Record>, after: &Record) -> Verdict {
+    let doubts = before
+        .map(|before| [more_absent_fields(pipeline, before, after), more_rejections(before, after)].concat())
+        .unwrap_or_default();
+    if let Some(sure) = doubts.iter().position(|(_, is_sure)| *is_sure) {
+        // An absent field comes first, and is the likely cause of rejections further on.
+        let cause = if sure > 0 { format!("{}, and ", doubts[0].0) } else { String::new() };
+        return Verdict::Worse(cause + &doubts[sure].0);
+    }
     if pipeline.engine.is_some() {
         return Verdict::Good;
     }
+    // A report may be from before the update.
+    let definition = fingerprint(pipeline);
+    let taken = |operator: &pb::Operator| {
+        after
+            .totals
+            .get(&operator.name)
+            .filter(|totals| totals.definition == definition)
+            .map(taken_since_revision)
+    };
+    let most_taken = pipeline.operators.iter().try_fold(0, |most, operator| Some(taken(operator)?.max(most)));
     if most_taken.is_none_or(|taken| taken < LEAST_REJECTED) {
         return Verdict::TooFewEvents;
     }
-    // A field that is only passed on may well be rare, but a result that is made of it would stay null.
-    let is_new = |absent: &&String| before.is_some_and(|before| !before.absent_fields.contains(absent));
-    for (name, field) in absent_fields.iter().filter(is_new).filter_map(|absent| absent.split_once('/')) {
-        let written = pipeline.operators.iter().find(|operator| operator.name == name);
-        if written.and_then(|written| Config::new("", written).ok()).is_some_and(|config| config.has_state())
-        {
-            let taken =
-                after.get(name).map_or(0, |totals| totals.events_in.saturating_sub(totals.revised_at_event));
-            if taken >= LEAST_WITHOUT_FIELD {
-                return Verdict::Worse(format!(
-                    "`{name}` names the field `{field}`, which none of its {taken} records has had"
-                ));
-            }
-            is_doubtful = true;
-        }
-    }
-    let rejecting = after.iter().filter_map(|(name, totals)| faults::open_rejections(name, totals));
-    match rejecting.max_by(|a, b| a.share.total_cmp(&b.share)) {
+    let rejecting = after.totals.iter().filter_map(|(name, totals)| faults::open_rejections(name, totals));
+    match rejecting.max_by(|a, b| a.severe.cmp(&b.severe).then(a.share.total_cmp(&b.share))) {
         Some(pb::Rejections { severe: true, operator, reason, .. }) => Verdict::Rejecting(format!(
             "`{operator}` rejects most of its records; the commonest reason: {reason}"
         )),
         // One bad record among the first few may be the first of many.
         Some(few) if few.share >= MORE_REJECTED && few.count < LEAST_REJECTED => Verdict::TooFewEvents,
-        _ if is_doubtful => Verdict::TooFewEvents,
-        _ => Verdict::Good,
+        _ if doubts.is_empty() => Verdict::Good,
+        _ => Verdict::TooFewEvents,
     }
 }
 
