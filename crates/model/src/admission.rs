@@ -159,6 +159,9 @@ streams: [{{from: a, to: b}}, {{from: b, to: c}}]"
         };
         let refused = of("settings: {db: {Password: hunter2}}");
         assert!(refused.contains("`Password` would be stored") && !refused.contains("hunter2"), "{refused}");
+        for settings in ["{password: 123456}", "{access_key: a}", "{db: 'postgres://u:hunter2@h/db'}"] {
+            assert!(of(&format!("settings: {settings}")).contains("would be stored"), "{settings}");
+        }
         assert_eq!(of("settings: {key: sensor, max_tokens: 5}, secrets: {DB: {env: WEIR_SECRET_DB}}"), "");
     }
 

@@ -67,6 +67,8 @@ pub struct LiveTime {
     pub vouched: Nanos,
     /// It is measured from here for an event that comes now, since the last moments have yet to be vouched for.
     pub now: Nanos,
+    /// The input is cut off or behind.
+    pub is_stalled: bool,
 }
 
 /// An operator that takes input.

@@ -82,7 +82,11 @@ impl LiveClock {
             }
             None => {}
         }
-        LiveTime { vouched: self.vouched, now: self.vouched + (now - self.until).clamp(0, gap) }
+        LiveTime {
+            vouched: self.vouched,
+            now: self.vouched + (now - self.until).clamp(0, gap),
+            is_stalled: now - self.until > gap,
+        }
     }
 
     pub fn is_stalled(&self, interval: Nanos, now: Nanos) -> bool {

@@ -76,7 +76,7 @@ impl Timekeeper {
         operator.on_clocks(&mut live_inputs(inboxes).map(|(name, inbox)| (name.as_str(), of_input(inbox).1)));
         self.pause(now);
         self.running_since = (!plan.quiesced).then_some(now);
-        LiveTime { vouched: self.clock.vouched, now: self.clock.vouched }
+        LiveTime { vouched: self.clock.vouched, now: self.clock.vouched, is_stalled: false }
     }
 
     /// After an operator's turn. `downstream` is how often the operators that it feeds want reports.

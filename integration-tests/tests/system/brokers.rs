@@ -124,6 +124,7 @@ fn a_huge_message_is_passed_over_and_deleting_a_pipeline_ends_its_session() {
     let cluster = Cluster::start();
     let pipeline = chain("p", "", &[&source(&broker, "topic: in, client_id: gateway"), FILE_SINK]);
     cluster.apply(&pipeline).ok();
+    cluster.apply(&pipeline.replace("name: p", "name: q")).fails(2, "`in` has the `client_id` of p/in");
     let peer = broker.peer("none");
     peer.publish("in", false, [vec![b' '; 255 << 20], br#"{"row":0}"#.to_vec()]);
     cluster.wait_for_lines("out.jsonl", 1);

@@ -7,9 +7,7 @@ use crate::harness::{counts_pipeline, enrolled::Enrolled, eventually, fleet::Fle
 #[track_caller]
 fn is_refused(fleet: &mut Enrolled, machine: &str, token: &str, words: &str) {
     fleet.prepare(machine, token);
-    let output = fleet.command(machine).output().unwrap();
-    let said = String::from_utf8_lossy(&output.stderr);
-    assert!(!output.status.success() && said.contains(words), "{said}");
+    fleet.assert_refused(machine, words);
 }
 
 #[test]

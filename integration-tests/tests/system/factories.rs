@@ -180,8 +180,11 @@ fn five_sites_get_a_sixth_a_new_gateway_and_a_bad_revision_that_is_rolled_back()
     fleet.start("turin-1");
     fleet.wait_for_instance("vibration@turin", "current 4");
     assert!(alarms(&fleet, &six, "oven").values().all(|alarm| alarm["version"] == 4));
-    let revisions = fleet.weir(&["revisions", "vibration"]).ok();
-    let history: Vec<&Value> =
-        revisions["revisions"].as_array().unwrap().iter().map(|own| &own["state"]).collect();
-    assert_eq!(history, ["good", "halted", "good", "good"]);
+    eventually("the last revision has proved good", || {
+        alarms(&fleet, &six[..1], &format!("mill-{}", fleet.lines_of("alarms.jsonl")));
+        let revisions = fleet.weir(&["revisions", "vibration"]).ok();
+        let history: Vec<&Value> =
+            revisions["revisions"].as_array()?.iter().map(|own| &own["state"]).collect();
+        (history == ["good", "halted", "good", "good"]).then_some(())
+    });
 }

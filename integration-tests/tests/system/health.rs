@@ -170,3 +170,32 @@ fn idle_pipelines_leave_their_cpu_to_a_busy_one() {
         (cluster.pipeline("busy")["workers"][0]["mean_limit_millicores"].as_f64() > Some(700.0)).then_some(())
     });
 }
+
+#[test]
+fn a_changed_branch_is_watched_until_events_reach_it_and_going_back_keeps_the_days_total() {
+    let _machine = machine();
+    let fleet = Fleet::running("");
+    fleet.declare_shops();
+    let day = "day, kind: time-window, config: {size: 1d, aggregates: {total: sum(value)}}";
+    let good = chain("t", EACH, &[SOURCE, ALARM, day, SINK]);
+    let send = |hours: std::ops::Range<u64>, value: u32| {
+        hours.for_each(|hour| {
+            fleet.append(
+                "a.jsonl",
+                &format!("{}\n", json!({"timestamp": 1_699_920_000_000 + hour * 600_000, "value": value})),
+            )
+        })
+    };
+    fleet.apply(&good).ok();
+    send(0..6, 10);
+    fleet.wait_for_events("t@a", "day", 6);
+    fleet.apply(&good.replace("sum(value)", "sum(valeu)")).ok();
+    send(6..20, 0);
+    fleet.wait_for_events("t@a", "alarm", 20);
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    assert_eq!(revision_states(&fleet), ["good", "on-trial"]);
+    send(20..80, 10);
+    eventually("the site has gone back", || (fleet.pipeline("t@a")["revision"] == 1).then_some(()));
+    send(144..145, 10);
+    assert_eq!(fleet.records("out.jsonl", 1)[0]["total"], 660);
+}

@@ -63,13 +63,6 @@ fn all_that_is_stored_is_for_its_owner_alone_whatever_the_umask() {
     }
 }
 
-#[track_caller]
-fn is_refused(fleet: &Enrolled, machine: &str, words: &str) {
-    let output = fleet.command(machine).output().unwrap();
-    let said = String::from_utf8_lossy(&output.stderr);
-    assert!(!output.status.success() && said.contains(words), "{said}");
-}
-
 #[test]
 fn a_restore_brings_back_no_revoked_key_and_no_spent_token() {
     let _machine = machine();
@@ -110,7 +103,7 @@ fn a_restore_brings_back_no_revoked_key_and_no_spent_token() {
         assert_ne!(fleet.state_of("stolen"), "ready");
         fleet.end("stolen", Signal::TERM);
         fleet.prepare("second", &token);
-        is_refused(&fleet, "second", "unknown, used or expired");
+        fleet.assert_refused("second", "unknown, used or expired");
     }
 }
 
@@ -121,7 +114,7 @@ fn a_token_outlasts_an_agent_that_cannot_start_and_wrong_ones_are_soon_not_even_
     let token = fleet.invite("gw", "--site plant");
     fleet.prepare("mistyped", &token);
     fleet.add_flags("mistyped", "--allow-path /no/such/directory");
-    is_refused(&fleet, "mistyped", "/no/such/directory");
+    fleet.assert_refused("mistyped", "/no/such/directory");
     fleet.prepare("gw", &token);
     fleet.start("gw");
     fleet.wait_for_state("gw", "ready");

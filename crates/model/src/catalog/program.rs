@@ -33,15 +33,30 @@ impl External {
     /// The names of the settings that plainly hold a secret, at any depth.
     pub fn secrets_in_settings(&self) -> Vec<String> {
         use serde_json::Value;
-        let endings =
-            ["password", "passwd", "secret", "token", "api_key", "apikey", "credential", "credentials"];
+        let endings = [
+            "password",
+            "passwd",
+            "secret",
+            "token",
+            "api_key",
+            "apikey",
+            "credential",
+            "credentials",
+            "access_key",
+            "private_key",
+            "secret_key",
+            "passphrase",
+        ];
         let (mut found, mut pending) = (Vec::new(), Vec::from_iter(serde_json::from_str(&self.settings)));
         while let Some(value) = pending.pop() {
             match value {
                 Value::Array(items) => pending.extend(items),
                 Value::Object(entries) => entries.into_iter().for_each(|(name, value)| {
                     let plain = name.to_lowercase().replace('-', "_");
-                    if value.is_string() && endings.iter().any(|ending| plain.ends_with(ending)) {
+                    // A number under `token` may be a count, but not one under `password`.
+                    let is_named_so = endings.iter().any(|ending| plain.ends_with(ending))
+                        && (value.is_string() || (value.is_number() && plain.contains("pass")));
+                    if is_named_so || value.as_str().is_some_and(has_password) {
                         found.push(name);
                     }
                     pending.push(value);
@@ -51,6 +66,12 @@ impl External {
         }
         found
     }
+}
+
+/// As in `postgres://user:password@host`.
+fn has_password(url: &str) -> bool {
+    let authority = url.split_once("://").and_then(|(_, rest)| rest.split('/').next());
+    authority.and_then(|authority| authority.split_once('@')).is_some_and(|(user, _)| user.contains(':'))
 }
 
 fn named_secret(name: &str, field: &Field) -> Option<Secret> {

@@ -89,6 +89,8 @@ pub(super) fn loosen(node: &mut IdedExpr) -> Known {
         return match call.func_name.as_str() {
             "int" | "uint" => Known::Truncated,
             "size" => Known::Integer,
+            operators::NEGATE | "abs" => operands.last().copied().unwrap_or(Known::Nothing),
+            operators::CONDITIONAL => operands.iter().skip(1).copied().min().unwrap_or(Known::Nothing),
             _ => Known::Nothing,
         };
     };

@@ -233,8 +233,7 @@ impl Publisher {
         let was_alone = flights.is_empty() && last.parcel.sequence < self.alone_until;
         self.alone_until = self.alone_until.max(last.parcel.sequence + 1);
         let Some(HungUp(reason)) = failure.downcast_ref().filter(|_| was_alone) else { return false };
-        let is_familiar = self.taken_topics.contains(&last.topic_hash)
-            && last.bytes <= self.largest_taken + self.largest_taken / 10;
+        let is_familiar = self.taken_topics.contains(&last.topic_hash) && last.bytes <= self.largest_taken;
         self.strikes += 1;
         let is_refused = self.strikes >= if is_familiar { STRIKES_IF_FAMILIAR } else { STRIKES };
         if is_refused {

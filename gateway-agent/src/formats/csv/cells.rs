@@ -23,6 +23,8 @@ pub enum Numbers {
 pub enum Column {
     Unknown,
     Numbers,
+    /// It has only whole numbers, so far, which may be ids.
+    Whole,
     /// It has words and no numbers, so far.
     Words,
     /// Ids, or a column that the user has called text.
@@ -163,10 +165,14 @@ impl Column {
         match () {
             () if measured > 0 => Column::Numbers,
             () if ids > 0 || (codes > 0 && 4 * codes >= whole) => Column::Text,
-            () if whole > 0 => Column::Numbers,
+            () if whole > 0 => Column::Whole,
             () if words > 0 => Column::Words,
             () => Column::Unknown,
         }
+    }
+
+    pub fn has_numbers(self) -> bool {
+        matches!(self, Column::Numbers | Column::Whole)
     }
 
     /// The error is the reason for rejecting the row.
@@ -186,7 +192,7 @@ impl Column {
             "true" | "True" | "TRUE" => Value::Bool(true),
             "false" | "False" | "FALSE" => Value::Bool(false),
             _ if self != Column::Words && is_failed_reading(cell) => Value::Null,
-            _ if self == Column::Numbers
+            _ if self.has_numbers()
                 && let Some(plain) = respelt(cell)
                 && let Some(number) = numbers.parse(&plain)? =>
             {
@@ -194,6 +200,13 @@ impl Column {
             }
             _ => match numbers.parse(cell)? {
                 Some(number) if self == Column::Numbers || look(cell) == Look::Reading => number,
+                Some(number)
+                    if self == Column::Whole
+                        && look(cell) == Look::Doubtful
+                        && cell.contains(['+', '.', ',']) =>
+                {
+                    number
+                }
                 _ => Value::Text(unescaped(cell)),
             },
         })

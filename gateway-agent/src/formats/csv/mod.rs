@@ -82,10 +82,10 @@ impl Table {
             above().len() > 0 && above().all(|cells| cells.get(*index).is_some_and(|cell| !cell.is_empty()))
         };
         table.always_filled = (0..table.types.len())
-            .filter(|index| table.types[*index] != Column::Numbers)
+            .filter(|index| !table.types[*index].has_numbers())
             .filter(is_filled)
             .collect();
-        table.has_numbers = table.types.contains(&Column::Numbers);
+        table.has_numbers = table.types.iter().any(|column| column.has_numbers());
         Ok(table)
     }
 
@@ -298,7 +298,7 @@ mod tests {
         assert_eq!(
             read(text).unwrap(),
             [
-                r#"{"v":2.5,"phone":"+4930123456","id":"01","n":12000.0}"#,
+                r#"{"v":2.5,"phone":"+4930123456","id":"01","n":"12E3"}"#,
                 r#"{"v":-1.0,"phone":"+4930","id":"7A3F","n":7}"#,
                 r#"{"v":4.5,"phone":"4930","id":"12E3","n":"ERR"}"#,
             ]
@@ -351,10 +351,34 @@ mod tests {
             "it looks like a row of totals, and not a reading",
         ];
         assert_eq!(rows, expected);
-        assert_eq!(
-            read("Details,,Values\nsensor,place,height\ndock,west,2\n").unwrap(),
-            [r#"{"sensor":"dock","place":"west","height":2}"#]
-        );
+
         assert_eq!(read("note,v\n(1),2\n").unwrap(), [r#"{"note":"(1)","v":2}"#]);
+    }
+
+    #[test]
+    fn a_first_row_without_a_reading_is_still_a_row() {
+        for (text, first) in [
+            (
+                "sensor,,t\ndock,west,ERR\nyard,east,21.5\n",
+                r#"{"sensor":"dock","column_2":"west","t":"ERR"}"#,
+            ),
+            ("site,t,h\ndock,-,-\nyard,20,50\n", r#"{"site":"dock","t":"-","h":"-"}"#),
+            (
+                "time,t,\n2026-03-01 10:00,NAN,fault\n2026-03-01 10:01,21.5,ok\n",
+                r#"{"time":"2026-03-01 10:00","t":null,"column_3":"fault"}"#,
+            ),
+            (
+                "sensor,t,\ndock,,offline\nyard,21.5,ok\n",
+                r#"{"sensor":"dock","t":null,"column_3":"offline"}"#,
+            ),
+        ] {
+            assert_eq!(read(text).unwrap()[0], first);
+        }
+    }
+
+    #[test]
+    fn an_id_keeps_its_spelling_however_many_plain_ones_came_before() {
+        let rows = read(&format!("id\n{}007\n12E3\n", "12\n".repeat(ROWS_FOR_TYPES))).unwrap();
+        assert_eq!(rows[ROWS_FOR_TYPES..], [r#"{"id":"007"}"#, r#"{"id":"12E3"}"#]);
     }
 }

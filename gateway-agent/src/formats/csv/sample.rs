@@ -7,13 +7,16 @@ use super::{
     invalid,
     splitter::{Splitter, width},
 };
-use crate::formats::lines::{LONGEST_ROW, Lines, NOT_UTF8, Position};
+use crate::formats::{
+    json::is_failed_reading,
+    lines::{LONGEST_ROW, Lines, NOT_UTF8, Position},
+};
 
 /// On a tie the first wins.
 pub const SEPARATORS: [u8; 4] = *b",\t;|";
 pub const ROWS_FOR_LAYOUT: usize = 40;
 /// What data loggers write between the names and the readings, in lower case.
-const UNITS: &str = "- % c f k v a w s °c °f degc degf volts mv ma kw kwh hz pa kpa hpa mbar bar psi mm m/s km/h \
+const UNITS: &str = "% c f k v a w s °c °f degc degf volts mv ma kw kwh hz pa kpa hpa mbar bar psi mm m/s km/h \
     w/m^2 w/m2 ppm rpm lux l/s m3/h %rh ts rn avg smp min max tot std";
 
 pub struct Sample {
@@ -96,7 +99,17 @@ impl Sample {
         let has_number = |index: &usize| cells(*index).iter().any(|cell| is_number(cell));
         let full = fitting().find(|&index| width(cells(index)) >= usual)?;
         // Above that may be a header whose last columns have no name, or only a title.
-        let is_header = |above: &usize| match has_number(&full) || self.share_of_units(full) == 1.0 {
+        let is_no_name = |cell: &String| {
+            is_failed_reading(cell)
+                || cell.starts_with(|c: char| c.is_ascii_digit() && cell.contains([':', '-', '/']))
+        };
+        let is_data = |above: usize| {
+            let lacks_a_cell = |(name, cell): (&String, &String)| !name.is_empty() && cell.is_empty();
+            has_number(&full)
+                || cells(full).iter().any(is_no_name)
+                || (width(cells(above)) > 1 && cells(above).iter().zip(cells(full)).skip(1).any(lacks_a_cell))
+        };
+        let is_header = |above: &usize| match is_data(*above) || self.share_of_units(full) == 1.0 {
             true => 2 * width(cells(*above)) >= usual,
             false => {
                 width(cells(*above)) >= (usual - 1).max(2)
@@ -105,21 +118,7 @@ impl Sample {
             }
         };
         let header = fitting().take_while(|index| *index < full).last().filter(is_header).unwrap_or(full);
-        // Labels that span several columns leave gaps, and the names are in the row below them.
-        let is_named = |index: usize| {
-            cells(index)
-                .iter()
-                .take(usual)
-                .all(|cell| !cell.is_empty() && !cell.starts_with(|c: char| c.is_ascii_digit()))
-        };
-        let has_names_below = header + 2 < self.rows.len()
-            && cells(header).iter().skip(1).take(usual - 1).any(String::is_empty)
-            && width(cells(header + 1)) >= usual
-            && is_named(header + 1)
-            && !has_number(&(header + 1))
-            && has_number(&(header + 2))
-            && self.share_of_units(header + 1) < 1.0;
-        let header = header + usize::from(has_names_below);
+
         let skipped = (header + 1..self.rows.len())
             .take(2)
             .take_while(|index| self.share_of_units(*index) > 0.0)
@@ -129,11 +128,14 @@ impl Sample {
 
     /// The share of units among the row's cells that stand above numbers. It is 0 if the row has a number or a time.
     fn share_of_units(&self, index: usize) -> f64 {
+        // A dash is also how a reading is marked as missing, but then its row says of what.
+        let is_blank = self.rows[index].0.iter().all(|cell| cell.is_empty() || cell == "-");
         let is_unit = |cell: &String| {
             let plain = cell.to_lowercase().replace(' ', "");
             (plain.starts_with(['[', '('])
                 && plain.ends_with([']', ')'])
                 && !plain.contains(|c: char| c.is_ascii_digit() && plain.starts_with('(')))
+                || (is_blank && plain == "-")
                 || UNITS.split_whitespace().any(|unit| unit == plain)
         };
         let has_numbers = |column: usize| {

@@ -79,6 +79,12 @@ fn the_obvious_expressions_give_the_obvious_answers() {
     bench("map", "{set: {f: 't * (9 / 5) + 32', half: 'int(t) / int(2)'}, drop: t}", &[])
         .check(&[(r#"{"t":25}"#, r#"{"f":77.0,"half":12}"#)]);
     assert!(bench("filter", "{expression: \"type == 'alarm'\"}", &[]).run(&["{}"])[0].starts_with('!'));
+    bench(
+        "map",
+        "{set: {a: '-int(n) / 2', b: 'math.abs(int(n)) / 2', c: '(n > 0 ? int(n) : int(0)) / 2'}, drop: n}",
+        &[],
+    )
+    .check(&[(r#"{"n":7}"#, r#"{"a":-3,"b":3,"c":3}"#)]);
     let remainders = bench("map", "{set: {r: 'n % 0'}}", &[]).run(&[r#"{"n":7}"#, r#"{"n":7.0}"#]);
     assert!(
         remainders.iter().all(|made| made.starts_with("!cannot set `r`: Remainder by zero")),

@@ -25,6 +25,10 @@ const LEAST_MEMORY: Nanos = 60 * SECOND;
 const CONFIRMING_READINGS: usize = 3;
 /// A reading after a gap in a replay has its successors within this time, unless it is the last.
 const REPLAY_WAIT: Nanos = SECOND;
+/// A key that waits for another input looks again after a quarter of its age, within these bounds.
+const RECHECK_WAITS: (Nanos, Nanos) = (100 * MILLISECOND, 5 * SECOND);
+/// Clocks that are set differ by less than this.
+const SKEW_MILLIS: i64 = 10_000;
 const MINUTE_MILLIS: i64 = 60_000;
 const DAY_MILLIS: i64 = 86_400_000;
 /// A machine whose clock is before 2025 has not been told the time, and knows nothing of the future.
@@ -34,7 +38,7 @@ pub struct ByTime {
     rules: Rules,
     key: Vec<u8>,
     open: Keyed<Panes>,
-    /// When to believe an odd reading of which key.
+    /// When to look at which key again, for an odd reading or an input that it waits for.
     reviews: BTreeSet<(Nanos, Vec<u8>)>,
 }
 
@@ -57,8 +61,10 @@ struct Key<'a> {
 impl ByTime {
     pub fn new(config: &TimeWindow) -> ByTime {
         let (layout, idle) = (Layout::new(&config.window, true), clock::nanos(config.idle_seconds));
+        let mut clocks = Clocks::default();
+        clocks.keys_are_shared = config.window.keys.fields.is_empty();
         ByTime {
-            rules: Rules { config: config.clone(), layout, idle, clocks: Clocks::default() },
+            rules: Rules { config: config.clone(), layout, idle, clocks },
             key: Vec::new(),
             open: Keyed::new(config.window.keys.max, Some(config.idle_seconds)),
             reviews: BTreeSet::new(),
@@ -67,7 +73,8 @@ impl ByTime {
 }
 
 fn next_review(panes: &Panes) -> Option<Nanos> {
-    panes.feeds.as_ref()?.all.iter().filter_map(|feed| feed.odd.first()?.believed_at).min()
+    let feeds = panes.feeds.as_ref()?;
+    feeds.all.iter().filter_map(|feed| feed.odd.first()?.believed_at).chain(feeds.recheck_at).min()
 }
 
 fn wall_millis() -> Option<i64> {
@@ -105,19 +112,16 @@ impl Rules {
 impl Key<'_> {
     /// Notes that a feed has brought a reading, and returns its index.
     fn hear(&mut self, sender: u64, branch: u32) -> usize {
-        let (Rules { clocks, config, .. }, time) = (self.rules, self.time);
-        let now = |sender| clocks.of(sender, time).map_or(time, |live| live.now);
+        let (Rules { clocks, idle, .. }, time) = (self.rules, self.time);
         if std::mem::take(&mut self.feeds.is_idle) {
-            // Any input may have earlier readings of a new key, but a thousand sites seldom share one.
-            let expected =
-                clocks.senders().filter(|_| !clocks.has_instances || config.window.keys.fields.is_empty());
-            self.feeds.all = expected
-                .map(|sender| Feed { sender, heard_at: now(sender), taken_at: time, ..Feed::default() })
-                .collect();
-            self.feeds.all.shrink_to_fit();
+            (self.feeds.all, self.feeds.born_at) = (Vec::new(), time);
         }
+        let is_it = |feed: &Feed| (feed.sender, feed.branch) == (sender, branch);
+        self.feeds
+            .all
+            .retain(|feed| is_it(feed) || !feed.odd.is_empty() || clocks.silence(feed, time) < *idle);
         let feed = self.feeds.find(sender, branch, time);
-        self.feeds.all[feed].heard_at = now(sender);
+        self.feeds.all[feed].heard_at = clocks.of(sender, time).map_or(time, |live| live.now);
         feed
     }
 
@@ -145,8 +149,10 @@ impl Key<'_> {
         {
             return None;
         }
-        let soon = wall_millis().map_or(i64::MAX, |now| now + 5 * MINUTE_MILLIS);
-        let is_future = millis > soon && (latest <= soon || jump > 366 * DAY_MILLIS);
+        // A clock that is well ahead already says nothing by being so.
+        let is_future = wall_millis().is_some_and(|now| {
+            millis > now + SKEW_MILLIS && (latest <= now + 5 * MINUTE_MILLIS || jump > 366 * DAY_MILLIS)
+        });
         (is_future || jump > layout.size + lateness).then_some((true, !is_future))
     }
 
@@ -185,6 +191,11 @@ impl Key<'_> {
     /// Emits the windows that every feed has passed, unless that feed has fallen silent.
     fn advance(&mut self) {
         let Rules { layout, clocks, idle, .. } = self.rules;
+        if clocks.awaits_other(&self.feeds, self.time) {
+            let wait = ((self.time - self.feeds.born_at) / 4).clamp(RECHECK_WAITS.0, RECHECK_WAITS.1);
+            self.feeds.recheck_at.get_or_insert(self.time + wait);
+            return;
+        }
         let mut slowest = None;
         for feed in &self.feeds.all {
             let is_slower = slowest.is_none_or(|slowest| feed.latest < slowest);
@@ -235,6 +246,9 @@ impl Key<'_> {
     }
 
     fn review(&mut self) {
+        if self.feeds.recheck_at.take_if(|at| *at <= self.time).is_some() {
+            self.advance();
+        }
         for feed in 0..self.feeds.all.len() {
             while self.feeds.all[feed]
                 .odd
@@ -275,6 +289,9 @@ impl Key<'_> {
             self.advance();
             return Some(wait.max(idle / 20));
         }
+        if !self.feeds.is_idle && clocks.awaits_other(&self.feeds, time) {
+            return Some((idle / 20).max(RECHECK_WAITS.0));
+        }
         if std::mem::replace(&mut self.feeds.is_idle, true) {
             return None;
         }
@@ -306,11 +323,14 @@ impl Operator for ByTime {
             return Err(LATE.to_owned());
         }
         let (panes, cause) = (open.touch(key, time)?, out.cause);
-        let (outcome, has_odd) = rules.with_key(panes, time, out, |own| {
-            let feed = own.hear(xxh3_64(sender.as_bytes()), cause.branch);
-            (own.offer(feed, record, millis, cause), !own.feeds.all[feed].odd.is_empty())
+        let (due, sender) = (next_review(panes), xxh3_64(sender.as_bytes()));
+        let (feed, is_new) = rules.with_key(panes, time, out, |own| {
+            let feed = own.hear(sender, cause.branch);
+            (feed, own.feeds.all[feed].latest.is_none())
         });
-        reviews.extend(has_odd.then(|| Some((next_review(panes)?, key.clone()))).flatten());
+        panes.feeds.iter().filter(|_| is_new).for_each(|feeds| rules.clocks.learn_from(feeds));
+        let outcome = rules.with_key(panes, time, out, |own| own.offer(feed, record, millis, cause));
+        reviews.extend(next_review(panes).filter(|at| Some(*at) != due).map(|at| (at, key.clone())));
         outcome
     }
 
@@ -336,6 +356,7 @@ impl Operator for ByTime {
         } else if let Some((key, mut panes)) = self.open.take_silent(time)
             && let Some(wait) = self.rules.with_key(&mut panes, time, out, |own| own.on_silence())
         {
+            self.reviews.extend(next_review(&panes).map(|at| (at, key.clone())));
             self.open.put(key, panes, time + wait - self.rules.idle);
         }
     }
@@ -346,6 +367,10 @@ impl Operator for ByTime {
 
     fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
         self.open.restore(state)?;
+        self.open
+            .entries()
+            .filter_map(|(_, panes)| panes.feeds.as_ref())
+            .for_each(|feeds| self.rules.clocks.learn_from(feeds));
         self.reviews =
             self.open.entries().filter_map(|(key, panes)| Some((next_review(panes)?, key.clone()))).collect();
         Ok(())

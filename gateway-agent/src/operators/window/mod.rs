@@ -19,11 +19,7 @@ use panes::{Layout, Panes};
 /// Each field keeps its summaries. A new one is null in the windows that are open, having seen only part of them.
 pub fn carry_over(old: &Window, new: &Window, state: &[u8]) -> Option<anyhow::Result<Vec<u8>>> {
     let (before, after) = (old.inputs(), new.inputs());
-    let source = |(name, _): &(&str, bool)| {
-        before.iter().position(|(known, _)| known == name).map(|place| (place, before[place].1))
-    };
-    let sources: Vec<_> = after.iter().map(source).collect();
-    (before != after).then(|| Keyed::rewrite(state, |panes: &mut Panes| panes.rearrange(&sources)))
+    (before != after).then(|| Keyed::rewrite(state, |panes: &mut Panes| panes.rearrange(&before, &after)))
 }
 
 pub struct ByCount {

@@ -16,6 +16,7 @@ use crate::{
 };
 
 const MOST_RUNS: usize = 4;
+const MOST_RETIRED: usize = 256;
 
 /// Positions and lengths are in records, or in milliseconds. Windows start at multiples of `slide`.
 pub struct Layout {
@@ -76,6 +77,27 @@ struct Pane {
     origin: u64,
     #[prost(uint64, tag = "6")]
     offset: u64,
+    #[prost(message, repeated, tag = "7")]
+    retired: Vec<Retired>,
+}
+
+/// A field that an update has stopped aggregating. Its pane goes on with it, in case the update is taken back.
+#[derive(Message)]
+struct Retired {
+    #[prost(string, tag = "1")]
+    field: String,
+    #[prost(bool, tag = "2")]
+    is_numeric: bool,
+    #[prost(message, required, tag = "3")]
+    summary: Summary,
+}
+
+/// `None` for a gap.
+fn reading<'a>(record: &'a Record, name: &str, is_numeric: bool) -> Result<Option<Reading<'a>>, String> {
+    let value = record.get(name).unwrap_or(Value::Null);
+    let number = if is_numeric { bounded_reading(record, name)? } else { None };
+    let raw = record.raw(name).filter(|_| value != Value::Null);
+    Ok(raw.map(|raw| Reading { raw: raw.value, number, is_integer: matches!(value, Value::Integer(_)) }))
 }
 
 impl Layout {
@@ -88,17 +110,7 @@ impl Layout {
 
     /// By input; `None` for a gap.
     pub fn read<'a>(&self, record: &'a Record) -> Result<Vec<Option<Reading<'a>>>, String> {
-        let read = |(name, numeric): &(String, bool)| {
-            let value = record.get(name).unwrap_or(Value::Null);
-            let number = if *numeric { bounded_reading(record, name)? } else { None };
-            let raw = record.raw(name).filter(|_| value != Value::Null);
-            Ok(raw.map(|raw| Reading {
-                raw: raw.value,
-                number,
-                is_integer: matches!(value, Value::Integer(_)),
-            }))
-        };
-        self.inputs.iter().map(read).collect()
+        self.inputs.iter().map(|(name, is_numeric)| reading(record, name, *is_numeric)).collect()
     }
 
     /// Of the first window that ends after `position`.
@@ -153,17 +165,33 @@ impl Panes {
         (self.panes, self.closed_until, self.has_jumped) = (near, closed_until, true);
     }
 
-    /// `sources` has, for each new input, its place among the old ones and whether its numbers were read.
-    pub fn rearrange(&mut self, sources: &[Option<(usize, bool)>]) {
+    /// Each input is a field, with whether it is read as a number.
+    pub fn rearrange(&mut self, before: &[(&str, bool)], after: &[(&str, bool)]) {
         for pane in &mut self.panes {
-            let carried = |source: &Option<(usize, bool)>| {
-                let old = source.and_then(|(place, _)| pane.summaries.get(place).cloned());
-                let mut summary = old.unwrap_or_default();
-                summary.lacks_readings |= source.is_none();
-                summary.lacks_numbers |= !source.is_some_and(|(_, has_numbers)| has_numbers);
-                summary
+            let retire = |(&(field, is_numeric), summary): (&(&str, bool), Summary)| Retired {
+                field: field.to_owned(),
+                is_numeric,
+                summary,
             };
-            pane.summaries = sources.iter().map(carried).collect();
+            let current = before.iter().zip(std::mem::take(&mut pane.summaries)).map(retire);
+            // The older of two has seen more.
+            let mut known: Vec<Retired> = pane.retired.drain(..).chain(current).collect();
+            let carried = |&(field, is_numeric): &(&str, bool)| {
+                let of_field = || known.iter().filter(|old| old.field == field);
+                match of_field().find(|old| old.is_numeric || !is_numeric).or(of_field().next()) {
+                    Some(old) => old.summary.clone().lacking(false, !old.is_numeric),
+                    None => Summary::default().lacking(true, true),
+                }
+            };
+            pane.summaries = after.iter().map(carried).collect();
+            known.retain(|old| {
+                !old.summary.lacks_readings
+                    && !after
+                        .iter()
+                        .any(|&(field, is_numeric)| field == old.field && (is_numeric || !old.is_numeric))
+            });
+            known.truncate(MOST_RETIRED);
+            pane.retired = known;
         }
     }
 
@@ -192,13 +220,22 @@ impl Panes {
             self.panes.reserve_exact(usize::from(self.panes.is_empty()));
             let summaries = vec![Summary::default(); readings.len()];
             let (origin, offset) = if layout.shows_bounds { (cause.origin, cause.offset) } else { (0, 0) };
-            self.panes.insert(index, Pane { start, records: 0, priority, summaries, origin, offset });
+            self.panes.insert(
+                index,
+                Pane { start, records: 0, priority, summaries, origin, offset, retired: Vec::new() },
+            );
             index
         });
         let pane = &mut self.panes[index];
         (pane.records, pane.priority) = (pane.records + 1, pane.priority.min(priority));
         for (summary, reading) in pane.summaries.iter_mut().zip(readings) {
             reading.iter().for_each(|reading| summary.add(position, reading));
+        }
+        for Retired { field, is_numeric, summary } in &mut pane.retired {
+            reading(record, field, *is_numeric)
+                .into_iter()
+                .flatten()
+                .for_each(|reading| summary.add(position, &reading));
         }
     }
 

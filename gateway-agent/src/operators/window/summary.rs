@@ -41,10 +41,18 @@ pub struct Summary {
     #[prost(bool, tag = "11")]
     pub lacks_readings: bool,
     #[prost(bool, tag = "12")]
-    pub lacks_numbers: bool,
+    lacks_numbers: bool,
 }
 
 impl Summary {
+    pub fn lacking(self, readings: bool, numbers: bool) -> Summary {
+        Summary {
+            lacks_readings: self.lacks_readings || readings,
+            lacks_numbers: self.lacks_numbers || numbers,
+            ..self
+        }
+    }
+
     pub fn add(&mut self, position: i64, reading: &Reading) {
         self.merge_ends((position, reading.raw), (position, reading.raw));
         let (number, has_floats) = (reading.number.unwrap_or_default(), !reading.is_integer);

@@ -43,6 +43,14 @@ impl Enrolled {
         self.wait_for_state(node, "ready");
     }
 
+    /// That an agent which is prepared ends at once, and says these words.
+    #[track_caller]
+    pub fn assert_refused(&self, machine: &str, words: &str) {
+        let output = self.command(machine).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && said.contains(words), "{said}");
+    }
+
     pub fn node(&self, name: &str) -> Value {
         self.weir(&["node", "list", name]).ok()["nodes"][0].clone()
     }

@@ -161,7 +161,7 @@ impl Job<'_> {
         let (cluster, name) = (self.cluster, &self.task.name);
         let back =
             self.definition(&cluster.state()).and_then(|definition| definition.trials.get(name).cloned());
-        let Some(Fallback { record: before, .. }) = back else { return Ok(None) };
+        let Some(back) = back else { return Ok(None) };
         let (state, first) = (cluster.state(), cluster.deployment(name)?);
         let restarts = trial::restarts(&first, &cluster.statuses.borrow());
         let present: Vec<String> =
@@ -191,8 +191,8 @@ impl Job<'_> {
         let present = hosts(&deployment).into_iter().filter(|node| !state.is_given_up(node));
         try_join_all(present.map(|node| cluster.calls.check(node, Vec::new())).collect::<Vec<_>>()).await?;
         let after = self.record().await?;
-        let judge = || trial::judge(state::pipeline(&deployment), Some(&before), &after);
-        Ok(Some(trial::stuck(&before, &after).map_or_else(judge, Verdict::Worse)))
+        let judge = || trial::judge(state::pipeline(&deployment), Some(&back), &after);
+        Ok(Some(trial::stuck(&back.record, &after).map_or_else(judge, Verdict::Worse)))
     }
 
     /// What it has taken in is delivered first, if its nodes and its receivers are there.

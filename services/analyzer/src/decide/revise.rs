@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use tonic::Status;
 use weir_model::{
+    catalog::Config,
     engine,
     pipeline::{Shape, validate},
 };
@@ -48,6 +49,7 @@ pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Status> {
             None => Status::failed_precondition(why),
         }
     })?;
+    check_sessions(state, pipeline, &shape, &placement).map_err(Status::invalid_argument)?;
     if old.is_none() && state.deployments.len() >= MOST_DEPLOYMENTS {
         return Err(Status::resource_exhausted(format!(
             "an analyzer takes at most {MOST_DEPLOYMENTS} pipelines and instances"
@@ -70,6 +72,45 @@ pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Status> {
             && old.operators == new.operators
     });
     Ok(Revised { pipeline: pipeline.clone(), shape, old: old.cloned(), placement, update, is_unchanged })
+}
+
+fn client_id(operator: &pb::Operator) -> Option<&prost_types::Value> {
+    operator.config.as_ref()?.fields.get("client_id")
+}
+
+/// Two clients with one id would evict each other at their broker.
+fn check_sessions(
+    state: &State,
+    pipeline: &pb::Pipeline,
+    shape: &Shape,
+    placement: &BTreeMap<String, String>,
+) -> Result<(), String> {
+    let brokers = shape
+        .graph
+        .names
+        .iter()
+        .zip(&shape.configs)
+        .filter_map(|(name, config)| Some((name, config.broker()?)));
+    for (name, broker) in brokers.filter(|(_, broker)| broker.client_id.is_some()) {
+        let own_id = pipeline.operators.iter().find(|operator| operator.name == *name).and_then(client_id);
+        for (other, deployment) in state.deployments.iter().filter(|(other, _)| **other != pipeline.name) {
+            let is_rival = |operator: &&pb::Operator| {
+                let on_one_node =
+                    deployment.operators.get(&operator.name).map(|owner| &owner.node) == placement.get(name);
+                client_id(operator) == own_id
+                    && Config::new("", operator).is_ok_and(|config| {
+                        config.broker().is_some_and(|theirs| broker.shares_session(theirs, on_one_node))
+                    })
+            };
+            if let Some(rival) = state::pipeline(deployment).operators.iter().find(is_rival) {
+                return Err(format!(
+                    "`{name}` has the `client_id` of {other}/{}, and the broker allows one client for each; give it another",
+                    rival.name
+                ));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Why a pipeline as it was written has to wait for a node.

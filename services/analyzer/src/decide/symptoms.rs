@@ -58,6 +58,9 @@ fn warnings(name: &str, levels: &pb::OperatorLevels, is_sink: bool) -> Vec<Strin
         let when = format!("({}, the last at {})", fault.count, show_time(fault.last_time));
         let reason = fault.reasons.first().map_or("", |commonest| &commonest.text);
         Some(match fault.kind() {
+            FaultKind::Lost if fault.count == 0 => {
+                format!("`{name}` may have lost events, last at {}: {reason}", show_time(fault.last_time))
+            }
             FaultKind::Lost => format!("`{name}` may have lost events {when}: {reason}"),
             FaultKind::Unclassified => format!(
                 "the priority rule of `{name}` has failed on records {when}; the commonest reason: {reason}"

@@ -1,17 +1,18 @@
 //! Whether an instance is the worse for an update. Lateness does not count: CPU and moves are the remedies for that.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use weir_model::{
     catalog::Config,
     faults,
     pipeline::fingerprint,
-    template::{crossings, far_name},
+    streams::REJECTED,
+    template::{crossings, far_name, split_far_name},
 };
 use weir_proto::v1 as pb;
 
 use super::{health::metrics_of, symptoms};
-use crate::state::{self, Definition, Record, State, applied_as, hosts};
+use crate::state::{self, Definition, Fallback, Record, State, applied_as, hosts};
 
 /// An operator fails if it rejects this much more of its input than before.
 const MORE_REJECTED: f64 = 0.25;
@@ -136,6 +137,7 @@ pub fn stuck(before: &Record, after: &Record) -> Option<String> {
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
     Good,
+    Unmeasured,
     TooFewEvents,
     /// It rejects most records, though not for its update.
     Rejecting(String),
@@ -147,7 +149,11 @@ fn taken_since_revision(totals: &pb::OperatorTotals) -> u64 {
 }
 
 /// The operators that reject a larger share than before: what to say of each, and whether that is beyond chance.
-fn more_rejections(before: &Record, after: &Record) -> Vec<(String, bool)> {
+fn more_rejections(
+    before: &Record,
+    after: &Record,
+    is_affected: impl Fn(&str) -> bool,
+) -> Vec<(String, bool)> {
     let rise = |(name, now): (&String, &pb::OperatorTotals)| {
         let old = before.totals.get(name).cloned().unwrap_or_default();
         // Counts start again with an operator that is replaced.
@@ -161,7 +167,7 @@ let what = format!("`{name}` rejects {new:.0}% of its records, against {old:.0}%
 (what, rejected >= LEAST_REJECTED)
 })
     };
-    after.totals.iter().filter_map(rise).collect()
+    after.totals.iter().filter(|(name, _)| is_affected(name)).filter_map(rise).collect()
 }
 
 /// The same for fields that never come. One that is only passed on may well be rare, so it does not count.
@@ -181,11 +187,52 @@ fn more_absent_fields(pipeline: &pb::Pipeline, before: &Record, after: &Record) 
         .collect()
 }
 
-/// `before` is from before the update, if there is a way back.
-pub fn judge(pipeline: &pb::Pipeline, before: Option<&Record>, after: &Record) -> Verdict {
-    let doubts = before
-        .map(|before| [more_absent_fields(pipeline, before, after), more_rejections(before, after)].concat())
-        .unwrap_or_default();
+/// The operators that have other settings or inputs than in `old`, or all if there is none.
+fn changed<'a>(pipeline: &'a pb::Pipeline, old: Option<&pb::Pipeline>) -> BTreeSet<&'a str> {
+    let inputs = |pipeline: &pb::Pipeline, name: &str| -> Vec<_> {
+        pipeline
+            .streams
+            .iter()
+            .filter(|stream| stream.to == name)
+            .map(|stream| (stream.from.clone(), stream.outputs.clone()))
+            .collect()
+    };
+    let is_changed = |operator: &&pb::Operator| {
+        old.is_none_or(|old| {
+            !old.operators.contains(operator)
+                || inputs(old, &operator.name) != inputs(pipeline, &operator.name)
+        })
+    };
+    pipeline.operators.iter().filter(is_changed).map(|operator| operator.name.as_str()).collect()
+}
+
+/// With all that they feed, at any distance.
+fn with_followers<'a>(pipeline: &'a pb::Pipeline, mut names: BTreeSet<&'a str>) -> BTreeSet<&'a str> {
+    while let Some(stream) =
+        pipeline.streams.iter().find(|stream| names.contains(&*stream.from) && !names.contains(&*stream.to))
+    {
+        names.insert(&stream.to);
+    }
+    names
+}
+
+/// Such an operator has no events while all is well.
+fn takes_only_dead_letters(pipeline: &pb::Pipeline, name: &str) -> bool {
+    let inputs = pipeline.streams.iter().filter(|stream| stream.to == name);
+    inputs.map(|stream| stream.outputs == [REJECTED]).min() == Some(true)
+}
+
+/// `back` is from before the update, if there is a way back.
+pub fn judge(pipeline: &pb::Pipeline, back: Option<&Fallback>, after: &Record) -> Verdict {
+    let changed = changed(pipeline, back.map(|back| &back.pipeline));
+    // A watch can last long, and what then goes wrong ahead of all changes is not the update's doing.
+    let affected = with_followers(pipeline, changed.clone());
+    let is_affected =
+        |name: &str| affected.is_empty() || affected.contains(name) || split_far_name(name).is_some();
+    let doubts = |Fallback { record: before, .. }: &Fallback| {
+        [more_absent_fields(pipeline, before, after), more_rejections(before, after, is_affected)].concat()
+    };
+    let doubts = back.map(doubts).unwrap_or_default();
     if let Some(sure) = doubts.iter().position(|(_, is_sure)| *is_sure) {
         // An absent field comes first, and is the likely cause of rejections further on.
         let cause = if sure > 0 { format!("{}, and ", doubts[0].0) } else { String::new() };
@@ -196,17 +243,16 @@ pub fn judge(pipeline: &pb::Pipeline, before: Option<&Record>, after: &Record) -
     }
     // A report may be from before the update.
     let definition = fingerprint(pipeline);
-    let taken = |operator: &pb::Operator| {
-        after
-            .totals
-            .get(&operator.name)
-            .filter(|totals| totals.definition == definition)
-            .map(taken_since_revision)
+    let taken = |name: &str| {
+        after.totals.get(name).filter(|totals| totals.definition == definition).map(taken_since_revision)
     };
-    let most_taken = pipeline.operators.iter().try_fold(0, |most, operator| Some(taken(operator)?.max(most)));
-    if most_taken.is_none_or(|taken| taken < LEAST_REJECTED) {
-        return Verdict::TooFewEvents;
-    }
+    let Some(most_taken) =
+        pipeline.operators.iter().try_fold(0, |most, operator| Some(taken(&operator.name)?.max(most)))
+    else {
+        return Verdict::Unmeasured;
+    };
+    let is_tried = most_taken >= LEAST_REJECTED
+        && changed.iter().all(|name| taken(name) > Some(0) || takes_only_dead_letters(pipeline, name));
     let rejecting = after.totals.iter().filter_map(|(name, totals)| faults::open_rejections(name, totals));
     match rejecting.max_by(|a, b| a.severe.cmp(&b.severe).then(a.share.total_cmp(&b.share))) {
         Some(pb::Rejections { severe: true, operator, reason, .. }) => Verdict::Rejecting(format!(
@@ -214,7 +260,7 @@ pub fn judge(pipeline: &pb::Pipeline, before: Option<&Record>, after: &Record) -
         )),
         // One bad record among the first few may be the first of many.
         Some(few) if few.share >= MORE_REJECTED && few.count < LEAST_REJECTED => Verdict::TooFewEvents,
-        _ if doubts.is_empty() => Verdict::Good,
+        _ if is_tried && doubts.is_empty() => Verdict::Good,
         _ => Verdict::TooFewEvents,
     }
 }
@@ -235,13 +281,11 @@ pub fn review(
         |stream: &pb::Stream| shared.is_some_and(|shared| shared.operators.contains_key(&stream.to));
     // There is no way back to a revision that feeds a fleet-wide operator which has gone since.
     let back = definition.trials.get(name).filter(|back| crossings(&back.pipeline).iter().all(is_there));
-    match judge(
-        state::pipeline(deployment),
-        back.map(|back| &back.record),
-        &measurements(state, deployment, snapshot),
-    ) {
-        Verdict::TooFewEvents => None,
-        Verdict::Rejecting(_) if definition.watches.get(name).is_some_and(|known| !known.is_empty()) => None,
+    let was_rejecting = definition.watches.get(name).is_some_and(|known| !known.is_empty());
+    match judge(state::pipeline(deployment), back, &measurements(state, deployment, snapshot)) {
+        Verdict::Unmeasured => None,
+        Verdict::TooFewEvents if !was_rejecting => None,
+        Verdict::Rejecting(_) if was_rejecting => None,
         news => Some(news),
     }
 }
@@ -251,7 +295,9 @@ pub fn conclude(definition: &mut Definition, name: &str, verdict: &Verdict) {
     definition.watches.remove(name);
     match verdict {
         Verdict::Good => drop(definition.trials.remove(name)),
-        Verdict::TooFewEvents => drop(definition.watches.insert(name.to_owned(), String::new())),
+        Verdict::Unmeasured | Verdict::TooFewEvents => {
+            drop(definition.watches.insert(name.to_owned(), String::new()))
+        }
         Verdict::Rejecting(what) => drop(definition.watches.insert(name.to_owned(), what.clone())),
         Verdict::Worse(why) => drop(definition.failures.insert(name.to_owned(), why.clone())),
     }
@@ -272,7 +318,14 @@ mod tests {
             ..Record::default()
         };
         let fails = |before, after| {
-            matches!(judge(&Default::default(), Some(&counted(before)), &counted(after)), Verdict::Worse(_))
+            matches!(
+                judge(
+                    &Default::default(),
+                    Some(&Fallback { record: counted(before), ..Default::default() }),
+                    &counted(after)
+                ),
+                Verdict::Worse(_)
+            )
         };
         assert!(fails((100_000, 0), (100_050, 40)) && fails((100_000, 0), (50, 40)));
         assert!(!fails((1000, 500), (2000, 1100)) && !fails((1000, 0), (1002, 2)) && !fails((0, 0), (0, 0)));
