@@ -378,7 +378,7 @@ mod tests {
 
     #[test]
     fn an_id_keeps_its_spelling_however_many_plain_ones_came_before() {
-        let rows = read(&format!("id\n{}007\n12E3\n", "12\n".repeat(ROWS_FOR_TYPES))).unwrap();
+        let rows = read(format!("id\n{}007\n12E3\n", "12\n".repeat(ROWS_FOR_TYPES))).unwrap();
         assert_eq!(rows[ROWS_FOR_TYPES..], [r#"{"id":"007"}"#, r#"{"id":"12E3"}"#]);
     }
 }
