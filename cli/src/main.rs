@@ -1,34 +1,18 @@
 //! `weir`: the client, the offline planner, the local cluster, and every role in one binary.
 
-mod apply;
-mod backup;
-mod bundle;
-mod carried;
-mod certs;
-mod client;
-mod decisions;
-mod demo;
-mod evaluate;
-mod explain;
-mod health;
+mod commands;
+mod common;
 mod local;
-mod manage;
-mod node;
-mod output;
-mod plan;
-mod replay;
-mod simulate;
-mod snapshot;
-mod status;
-mod up;
-mod validate;
-mod watch;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::output::{Failure, Outcome, Report};
+use commands::{
+    apply, backup, certs, decisions, demo, evaluate, explain, health, manage, node, plan, replay, simulate,
+    snapshot, status, up, validate, watch,
+};
+use common::output::{Failure, Outcome, Report};
 
 /// Keeps stream pipelines on edge gateways and cloud machines within their latency objectives
 #[derive(Parser)]
@@ -121,7 +105,7 @@ fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") => {
             let message = error.to_string();
-            return output::finish(
+            return crate::common::output::finish(
                 true,
                 Err(Failure::BadInput(message.trim_start_matches("error: ").trim_end().to_owned())),
             );
@@ -163,7 +147,7 @@ fn main() -> ExitCode {
         Command::Release(args) => block_on(args.run(&server)),
         Command::Drain(args) => block_on(args.run(&server)),
     };
-    output::finish(json, outcome)
+    crate::common::output::finish(json, outcome)
 }
 
 fn completions(shell: clap_complete::Shell) -> Outcome {

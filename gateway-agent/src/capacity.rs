@@ -2,9 +2,8 @@
 
 use std::hint::black_box;
 
+use weir_operators::api::clock;
 use weir_proto::v1 as pb;
-
-use crate::clock;
 
 const ROUNDS: u32 = 200_000;
 /// Three shifts, three exclusive ors, a multiplication, and the loop's own three.

@@ -46,7 +46,7 @@ pub async fn follow(node: &Arc<Node>, analyzer: Channel, analyzer_address: &str,
             tracing::warn!("not attached to the analyzer, and trying again: {failure}");
             last_failure = failure.to_owned();
         }
-        if ended.as_ref().is_some_and(weir_mesh::refusal::is_removal) {
+        if ended.as_ref().is_some_and(weir_model::refusal::is_removal) {
             node.leave();
             tokio::time::sleep(REMOVED_WAIT).await;
         }
@@ -86,7 +86,7 @@ async fn attach(
             Some(attach_response::Message::Assignment(assignment)) => node.assign(assignment),
             Some(attach_response::Message::Check(pb::Check { id, pipeline: Some(pipeline), .. })) => {
                 let (checking, results) =
-                    (crate::engines::check(node.clone(), id, pipeline), results.clone());
+                    (crate::engines::check(node.engines.clone(), id, pipeline), results.clone());
                 tokio::spawn(async move {
                     results.send(attach_request::Message::CheckResult(checking.await)).await
                 });

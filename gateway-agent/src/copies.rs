@@ -16,9 +16,11 @@ use std::{
 use parking_lot::Mutex;
 use prost::Message;
 use weir_mesh::{private, sealed};
+use weir_operators::api::clock;
 use weir_proto::v1::{self as pb, frame::Body};
+use weir_worker::LARGEST_SNAPSHOT;
 
-use crate::{clock, disk::is_uid, node::Node, worker::LARGEST_SNAPSHOT};
+use crate::{disk::is_uid, node::Node};
 
 /// A packet that finds no room is dropped, and sent again.
 const MOST_PACKETS: usize = 256;
@@ -27,16 +29,16 @@ const PIECE_BYTES: u64 = 1 << 20;
 const HEADER_BYTES: u64 = size_of::<u32>() as u64;
 
 /// `None` only wakes the thread.
-type Letter = Option<(String, pb::Packet)>;
+type CopyMessage = Option<(String, pb::Packet)>;
 
 pub struct Copies {
-    letters: SyncSender<Letter>,
+    letters: SyncSender<CopyMessage>,
     /// Those of an assignment that the thread has yet to see.
     duties: Mutex<Option<Vec<pb::CopyDuty>>>,
 }
 
 impl Copies {
-    pub fn new() -> (Copies, Receiver<Letter>) {
+    pub fn new() -> (Copies, Receiver<CopyMessage>) {
         let (letters, mail) = sync_channel(MOST_PACKETS);
         (Copies { letters, duties: Mutex::default() }, mail)
     }
@@ -55,18 +57,25 @@ impl Copies {
 }
 
 /// Never returns.
-pub fn keep(node: &Arc<Node>, mail: Receiver<Letter>) {
-    let mut shelf =
-        Shelf { directory: node.disk.path().join("copies"), duties: Vec::new(), arriving: HashMap::new() };
-    for letter in mail {
-        let duties =
-            node.copies.duties.lock().take().filter(|duties| *duties != shelf.duties || duties.is_empty());
-        let mut has_changed = duties.map(|duties| shelf.assign(duties)).is_some();
-        if let Some((from, packet)) = letter
+pub fn keep(node: &Arc<Node>, mail: Receiver<CopyMessage>) {
+    let mut copy_store = CopyStore {
+        directory: node.disk.path().join("copies"),
+        duties: Vec::new(),
+        arriving: HashMap::new(),
+    };
+    for message in mail {
+        let duties = node
+            .copies
+            .duties
+            .lock()
+            .take()
+            .filter(|duties| *duties != copy_store.duties || duties.is_empty());
+        let mut has_changed = duties.map(|duties| copy_store.assign(duties)).is_some();
+        if let Some((from, packet)) = message
             && let Ok(frame) = pb::Frame::decode(packet.frame)
         {
             let to = frame.from.clone();
-            match shelf.answer(&packet.uid, &from, frame, &mut has_changed) {
+            match copy_store.answer(&packet.uid, &from, frame, &mut has_changed) {
                 Ok(None) => {}
                 Ok(body) => {
                     let frame = pb::Frame { to, body, ..Default::default() }.encode_to_vec().into();
@@ -79,14 +88,14 @@ pub fn keep(node: &Arc<Node>, mail: Receiver<Letter>) {
             }
         }
         if has_changed {
-            let held = shelf.held();
+            let held = copy_store.held();
             node.status
                 .send_if_modified(|status| std::mem::replace(&mut status.copies, held.clone()) != held);
         }
     }
 }
 
-struct Shelf {
+struct CopyStore {
     directory: PathBuf,
     duties: Vec<pb::CopyDuty>,
     /// By uid and node.
@@ -109,7 +118,7 @@ fn files(directory: &Path) -> impl Iterator<Item = (PathBuf, String, String)> + 
     })
 }
 
-impl Shelf {
+impl CopyStore {
     fn duty(&self, uid: &str, node: &str) -> Option<&pb::CopyDuty> {
         self.duties.iter().find(|duty| duty.uid == uid && duty.node == node)
     }
@@ -232,15 +241,15 @@ mod tests {
     #[test]
     fn only_its_node_writes_a_copy_and_only_its_readers_read_it() {
         let directory = tempfile::tempdir().unwrap();
-        let mut shelf =
-            Shelf { directory: directory.path().into(), duties: Vec::new(), arriving: HashMap::new() };
+        let mut copy_store =
+            CopyStore { directory: directory.path().into(), duties: Vec::new(), arriving: HashMap::new() };
         let duty = pb::CopyDuty {
             uid: "u".into(),
             node: "a.1".into(),
             readers: vec!["b".into()],
             ..Default::default()
         };
-        let put = |shelf: &mut Shelf, from, data: &'static [u8]| {
+        let put = |copy_store: &mut CopyStore, from, data: &'static [u8]| {
             let (crc32, total_bytes) = (crc32fast::hash(data), data.len() as u64);
             let chunk = pb::Chunk {
                 move_id: crc32.into(),
@@ -252,34 +261,34 @@ mod tests {
             };
             let frame =
                 pb::Frame { epoch: total_bytes, body: Some(Body::Chunk(chunk)), ..Default::default() };
-            shelf.answer("u", from, frame, &mut false).unwrap().is_some()
+            copy_store.answer("u", from, frame, &mut false).unwrap().is_some()
         };
-        let get = |shelf: &mut Shelf, from| {
+        let get = |copy_store: &mut CopyStore, from| {
             let frame = pb::Frame {
                 to: "a.1".into(),
                 body: Some(Body::ChunkAck(Default::default())),
                 ..Default::default()
             };
-            let Some(Body::Chunk(chunk)) = shelf.answer("u", from, frame, &mut false).unwrap() else {
+            let Some(Body::Chunk(chunk)) = copy_store.answer("u", from, frame, &mut false).unwrap() else {
                 return None;
             };
             Some(chunk.data)
         };
-        shelf.assign(vec![duty.clone()]);
+        copy_store.assign(vec![duty.clone()]);
         assert!(
-            put(&mut shelf, "a.1", b"earlier")
-                && put(&mut shelf, "a.1", b"later")
-                && !put(&mut shelf, "b", b"forged")
+            put(&mut copy_store, "a.1", b"earlier")
+                && put(&mut copy_store, "a.1", b"later")
+                && !put(&mut copy_store, "b", b"forged")
         );
-        shelf.assign(vec![pb::CopyDuty { frozen: true, ..duty.clone() }]);
-        assert!(!put(&mut shelf, "a.1", b"replaced"));
-        shelf.assign(vec![pb::CopyDuty { replaced_at: 1, ..duty.clone() }]);
-        assert!(!put(&mut shelf, "a.1", b"unaware"));
+        copy_store.assign(vec![pb::CopyDuty { frozen: true, ..duty.clone() }]);
+        assert!(!put(&mut copy_store, "a.1", b"replaced"));
+        copy_store.assign(vec![pb::CopyDuty { replaced_at: 1, ..duty.clone() }]);
+        assert!(!put(&mut copy_store, "a.1", b"unaware"));
         assert_eq!(
-            (get(&mut shelf, "b"), get(&mut shelf, "c"), shelf.held()[0].epoch),
+            (get(&mut copy_store, "b"), get(&mut copy_store, "c"), copy_store.held()[0].epoch),
             (Some("later".into()), None, 5)
         );
-        shelf.assign(Vec::new());
+        copy_store.assign(Vec::new());
         assert_eq!(directory.path().read_dir().unwrap().count(), 0);
     }
 }

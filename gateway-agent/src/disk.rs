@@ -10,7 +10,10 @@ use std::{
 use anyhow::Context;
 use parking_lot::Mutex;
 use prost::Message;
-use weir_mesh::{DataDir, private, sealed};
+use weir_mesh::{
+    DataDir, private,
+    sealed::{self, format_version},
+};
 use weir_proto::v1 as pb;
 
 const FORMAT: u32 = 1;
@@ -44,16 +47,6 @@ impl Saver {
 /// A uid names a directory and a cgroup.
 pub fn is_uid(uid: &str) -> bool {
     !uid.is_empty() && uid.chars().all(|c| c.is_ascii_alphanumeric())
-}
-
-/// Field 1 of a stored message. The rest of a newer format might not decode at all.
-pub fn format_version(stored: &[u8]) -> Result<u32, prost::DecodeError> {
-    #[derive(Message)]
-    struct Header {
-        #[prost(uint32, tag = "1")]
-        format_version: u32,
-    }
-    Ok(Header::decode(stored)?.format_version)
 }
 
 /// The file `agent.state`, after a CRC-32.

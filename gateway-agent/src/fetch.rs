@@ -7,8 +7,9 @@ use futures_util::StreamExt;
 use tonic::Status;
 use weir_mesh::{Backoff, Channel};
 use weir_proto::v1::{self as pb, file_service_client::FileServiceClient};
+use weir_worker::plan::Duty;
 
-use crate::{node::Node, worker::plan::Duty};
+use crate::node::Node;
 
 /// The analyzer is waiting, and gives a move that shows no progress only a little longer.
 const PEER_WAIT: Duration = Duration::from_secs(2);

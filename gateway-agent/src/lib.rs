@@ -1,45 +1,28 @@
 //! The agent: runs pipelines on a node, enforces their CPU limits and migrates their operators.
 
-mod background;
 mod capacity;
-mod cell;
-mod clock;
-mod connectors;
+mod channels;
+pub mod confinement;
 mod control;
 mod copies;
 pub mod cpu;
 mod disk;
-mod durable;
 mod engines;
 mod enrolment;
-#[cfg(any(test, fuzzing))]
-pub mod exercise;
-mod expression;
-mod feed;
 mod fetch;
-mod formats;
-mod host;
 mod limiter;
-mod logic;
 mod metrics;
 mod move_spans;
 mod node;
-mod operators;
-mod paths;
 mod peers;
-mod queue;
-mod record;
-pub mod rehearsal;
 mod report;
 #[cfg(test)]
 mod stored;
 mod supervisor;
-mod worker;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context;
-pub use formats::trace::read as read_trace;
 use tonic::service::Routes;
 use weir_mesh::{
     Dialer, Listener, MAX_MESSAGE_BYTES, Role, ServeArgs, Shutdown, Usage, default_address,
@@ -47,31 +30,27 @@ use weir_mesh::{
     tls::TlsArgs,
 };
 use weir_model::{
-    Problems,
-    pipeline::check_name,
+    Problems, check_name,
     units::{CORES, SIZE, Unit, parse_duration},
 };
+use weir_operators::api::{host::Host, paths::PathPolicy};
 use weir_proto::v1::{
     self as pb,
     file_service_server::{self, FileServiceServer},
     peer_service_server::{self, PeerServiceServer},
 };
-pub use worker::run_if_asked as run_worker_if_asked;
+pub use weir_worker::process::run_if_asked as run_worker_if_asked;
 
 use crate::{
-    cell::Cell,
     cpu::Enforcer,
     disk::Disk,
     enrolment::Enrolment,
-    host::Host,
-    node::{Means, Node},
-    paths::PathPolicy,
+    node::{Node, NodeDependencies, NodeSettings},
 };
+use confinement::Confinement;
 
 const MOST_UNSENT_SPANS: usize = 256;
 const ALL_INTERFACES: &str = "0.0.0.0:7704";
-/// What is idle is reported or probed once in this many intervals, since gateways pay for their traffic.
-const IDLE_INTERVALS: u32 = 12;
 
 /// Run pipelines on this machine
 #[derive(clap::Parser)]
@@ -189,13 +168,13 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let analyzer = dialer.channel(&args.analyzer)?;
     let (listener, address) = listen(args, &dialer, enrolment.is_some()).await?;
     let key = dialer.tls.as_ref().map(|own| std::path::absolute(own.key_file())).transpose()?;
-    let key_directories = key.as_deref().map(cell::key_directories).transpose()?.unwrap_or_default();
-    let cell = cell(args, key, key_directories)?;
-    let host = host(args, &disk, &cell)?;
+    let key_directories = key.as_deref().map(confinement::key_directories).transpose()?.unwrap_or_default();
+    let confinement = confinement(args, key, key_directories)?;
+    let host = host(args, &disk, &confinement)?;
 
     let enforcer =
         Enforcer::new(args.enforcement, args.cgroup_root.as_deref(), &cpu::group_name(&name, disk.path()))?;
-    enforcer.limit_memory(cell.shared_memory_bytes);
+    enforcer.limit_memory(confinement.shared_memory_bytes);
     let capacity = capacity::measure(args.cores, args.memory, enforcer.ceiling_millicores);
     let site_kind = if args.site_kind == "cloud" { pb::SiteKind::Cloud } else { pb::SiteKind::Edge };
     let hello = pb::AgentHello {
@@ -212,19 +191,17 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     };
     let interval = args.report_interval.max(Duration::from_millis(50));
     let peer_dialer = Dialer { proxy: args.peer_proxy.clone().map(|proxy| (proxy, String::new())), ..dialer };
-    let (peers, lendable) =
-        (peers::Peers::new(peer_dialer, interval), if args.no_lending { 0 } else { capacity.millicores });
     weir_mesh::telemetry::recent::keep(MOST_UNSENT_SPANS);
-    let engines = engines::Engines {
-        args: args.engines.clone(),
+    let settings = NodeSettings {
+        name,
         report_interval: interval,
         capacity_millicores: capacity.millicores,
-        switchboard: Default::default(),
-        claims: Default::default(),
+        lends: !args.no_lending,
+        engines: args.engines.clone(),
     };
-    let node = Node::start(name, Means { disk, host, cell, enforcer, peers, engines }, lendable)?;
+    let node = Node::start(settings, NodeDependencies { disk, host, confinement, enforcer, peer_dialer })?;
     if let Some(path) = &args.engines.engine_socket {
-        match engines::serve(&node, path) {
+        match engines::serve(&node.engines, path) {
             Ok(serving) => drop(node.tasks.spawn(serving)),
             Err(refusal) => {
                 node.stop().await;
@@ -235,8 +212,8 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let scraped = node.clone();
     let listener = listener.with_readings(move |readings| metrics::read(&scraped, readings));
 
-    let peer_service =
-        PeerServiceServer::new(peers::Service(node.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let peer_service = PeerServiceServer::new(peers::Service(node.peers.clone()))
+        .max_decoding_message_size(MAX_MESSAGE_BYTES);
     let holder = node.clone();
     let may_fetch = move |peer: &str, sha256: &str| holder.shares_file_with(peer, sha256);
     let files = FileServiceServer::new(FileServer { files: node.host.files.clone(), may_fetch });
@@ -259,11 +236,15 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     tokio::join!(serve, steer).0
 }
 
-fn cell(args: &Args, key: Option<PathBuf>, key_directories: Vec<PathBuf>) -> Result<Cell, Usage> {
+fn confinement(
+    args: &Args,
+    key: Option<PathBuf>,
+    key_directories: Vec<PathBuf>,
+) -> Result<Confinement, Usage> {
     let usual = capacity::installed_memory() / 4 * 3;
     let memory_bytes = args.worker_memory.map_or(usual, |bytes| bytes as u64);
-    Ok(Cell {
-        user: cell::user(args.worker_user.as_deref())?,
+    Ok(Confinement {
+        user: confinement::user(args.worker_user.as_deref())?,
         key,
         key_directories,
         memory_bytes,
@@ -280,7 +261,7 @@ async fn check_before_joining(args: &Args, disk: &Disk, dialer: &Dialer) -> anyh
     args.monitor.iter().try_for_each(|monitor| {
         dialer.channel(monitor).map(drop).or_else(|_| Dialer::visit(monitor, None).map(drop))
     })?;
-    host(args, disk, &cell(args, None, vec![disk.path().join(enrolment::DIRECTORY)])?)?;
+    host(args, disk, &confinement(args, None, vec![disk.path().join(enrolment::DIRECTORY)])?)?;
     let address = args.listen.as_deref().unwrap_or(ALL_INTERFACES);
     tokio::net::TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
     if args.enforcement == cpu::Wanted::Cgroup {
@@ -321,7 +302,7 @@ fn node_name(args: &Args, dialer: &Dialer) -> Result<String, Usage> {
     }
 }
 
-fn host(args: &Args, disk: &Disk, cell: &Cell) -> anyhow::Result<Host> {
+fn host(args: &Args, disk: &Disk, confinement: &Confinement) -> anyhow::Result<Host> {
     let resolve = |paths: &[PathBuf]| -> Result<Vec<PathBuf>, Usage> {
         let one = |path: &PathBuf| {
             path.canonicalize().map_err(|error| Usage(format!("cannot use {}: {error}", path.display())))
@@ -331,7 +312,7 @@ fn host(args: &Args, disk: &Disk, cell: &Cell) -> anyhow::Result<Host> {
     let secret_paths = resolve(&args.secret_path)?;
     let denied = [resolve(&args.deny_path)?, vec![disk.path().to_owned()], secret_paths.clone()].concat();
     let (allowed, files) = (resolve(&args.allow_path)?, disk.path().join("files"));
-    for closed in &cell.key_directories {
+    for closed in &confinement.key_directories {
         let overlaps = |open: &&PathBuf| open.starts_with(closed) || closed.starts_with(open);
         if let Some(open) = allowed.iter().chain(&secret_paths).find(overlaps) {
             let (open, closed) = (open.display(), closed.display());
@@ -344,7 +325,7 @@ fn host(args: &Args, disk: &Disk, cell: &Cell) -> anyhow::Result<Host> {
     let store = FileStore {
         directory: files.clone(),
         takes_files: false,
-        owner: cell.user.as_ref().map(|user| (user.uid, user.gid)),
+        owner: confinement.user.as_ref().map(|user| (user.uid, user.gid)),
     };
     let files = store.open().with_context(|| format!("cannot make {}", files.display()))?;
     Ok(Host {

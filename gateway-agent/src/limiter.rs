@@ -1,12 +1,10 @@
 //! One worker's CPU limit: it sets what is assigned and lent, and keeps account of what was in force.
 
 use weir_model::pipeline::LEAST_MILLICORES;
+use weir_operators::api::clock::{self, Nanos};
 use weir_proto::{v1 as pb, worker::Limit};
 
-use crate::{
-    clock::{self, Nanos},
-    cpu::Group,
-};
+use crate::cpu::Group;
 
 #[derive(Default)]
 pub struct Limiter {

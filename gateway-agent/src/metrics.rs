@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use weir_mesh::metrics::Readings;
+use weir_mesh::telemetry::metrics::Readings;
 use weir_proto::v1 as pb;
 
 use crate::node::Node;

@@ -14,38 +14,43 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 use weir_mesh::{MAX_MESSAGE_BYTES, Shutdown};
-use weir_model::{lending::Lender, priority};
+use weir_model::pipeline::{lending::Lender, priority};
+use weir_operators::api::host::Host;
 use weir_proto::{
     v1 as pb,
     worker::{self as wire, to_worker},
 };
 
 use crate::{
-    cell::{self, Cell},
+    channels::{queue::Queue, watch::WatchBuffer},
+    confinement::{self, Confinement},
     copies::{self, Copies},
     cpu::Enforcer,
     disk::{Disk, is_uid},
     engines::{self, Engines},
-    feed::Feed,
     fetch::{self, Wanted},
-    host::Host,
     metrics::Usage,
     peers::{self, Peers},
-    queue::Queue,
     supervisor::Supervisor,
 };
 
 /// Samples wait here only until the next report.
 const MOST_SAMPLES: usize = 4096;
 
-/// What a node works with.
-pub struct Means {
+pub struct NodeSettings {
+    pub name: String,
+    pub report_interval: std::time::Duration,
+    pub capacity_millicores: u32,
+    /// Whether it lends spare CPU to workers that are late.
+    pub lends: bool,
+    pub engines: engines::Args,
+}
+pub struct NodeDependencies {
     pub disk: Disk,
     pub host: Host,
-    pub cell: Cell,
+    pub confinement: Confinement,
     pub enforcer: Enforcer,
-    pub peers: Peers,
-    pub engines: Engines,
+    pub peer_dialer: weir_mesh::Dialer,
 }
 
 pub struct Node {
@@ -53,12 +58,12 @@ pub struct Node {
     pub program: PathBuf,
     pub disk: Disk,
     pub host: Host,
-    pub cell: Cell,
+    pub confinement: Confinement,
     pub copies: Copies,
     pub wanted_files: watch::Sender<BTreeMap<String, Wanted>>,
-    pub enforcer: Enforcer,
-    pub peers: Peers,
-    pub engines: Engines,
+    pub enforcer: Arc<Enforcer>,
+    pub peers: Arc<Peers>,
+    pub engines: Arc<Engines>,
     pub status: watch::Sender<pb::AgentStatus>,
     pub lender: watch::Sender<Lender>,
     /// What limits and loans may add up to; 0 turns lending off.
@@ -76,37 +81,74 @@ struct WorkerHandle {
     /// `None` once the node has no part in the deployment.
     desired: watch::Sender<Option<Arc<pb::Deployment>>>,
     queue: Arc<Queue<wire::ToWorker>>,
-    feed: Arc<Feed>,
+    feed: Arc<WatchBuffer>,
     usage: Usage,
     /// The memory that is set aside for it, by its last sample.
     reserve_bytes: u64,
 }
 
+impl engines::Registry for Node {
+    fn add_sample(&self, sample: pb::WorkerSample) {
+        Node::add_sample(self, sample);
+    }
+
+    fn retire(&self, uid: &str) -> bool {
+        Node::retire(self, uid)
+    }
+}
+
 impl Node {
     /// It runs what ran before, without waiting for the control plane.
-    pub fn start(name: String, means: Means, lendable_millicores: u32) -> anyhow::Result<Arc<Node>> {
-        let Means { disk, host, cell, enforcer, peers, engines } = means;
-        let (copies, mail) = Copies::new();
-        let node = Arc::new(Node {
-            name,
-            program: std::env::current_exe().context("cannot find this program, to start workers with")?,
-            disk,
-            host,
-            cell,
-            copies,
-            wanted_files: watch::Sender::default(),
-            enforcer,
-            peers,
-            engines,
-            status: watch::Sender::default(),
-            lender: watch::Sender::default(),
-            lendable_millicores,
-            attached: AtomicBool::default(),
-            stopping: Shutdown::new(),
-            tasks: TaskTracker::new(),
-            in_force: Mutex::default(),
-            workers: Mutex::default(),
-            samples: Mutex::default(),
+    pub fn start(settings: NodeSettings, dependencies: NodeDependencies) -> anyhow::Result<Arc<Node>> {
+        let NodeSettings { name, report_interval, capacity_millicores, lends, engines: args } = settings;
+        let NodeDependencies { disk, host, confinement, enforcer, peer_dialer } = dependencies;
+        let program = std::env::current_exe().context("cannot find this program, to start workers with")?;
+        let (status, stopping, tasks) = (watch::Sender::default(), Shutdown::new(), TaskTracker::new());
+        let (enforcer, (copies, mail)) = (Arc::new(enforcer), Copies::new());
+        let engines = Arc::new(Engines {
+            node: name.clone(),
+            host: host.clone(),
+            enforcer: enforcer.clone(),
+            status: status.clone(),
+            stopping: stopping.clone(),
+            args,
+            report_interval,
+            capacity_millicores,
+            call_router: Default::default(),
+            claims: Default::default(),
+        });
+        let node = Arc::new_cyclic(|own: &std::sync::Weak<Node>| {
+            let own = own.clone();
+            let local = peers::LocalEnd {
+                name: name.clone(),
+                status: status.clone(),
+                deliver: Box::new(move |from, packet| {
+                    _ = own.upgrade().map(|node| node.deliver(from, packet))
+                }),
+                stopping: stopping.clone(),
+                tasks: tasks.clone(),
+            };
+            Node {
+                name,
+                program,
+                disk,
+                host,
+                confinement,
+                copies,
+                wanted_files: watch::Sender::default(),
+                enforcer,
+                peers: Arc::new(Peers::new(local, peer_dialer, report_interval)),
+                engines,
+                status,
+                lender: watch::Sender::default(),
+                lendable_millicores: if lends { capacity_millicores } else { 0 },
+                attached: AtomicBool::default(),
+                stopping,
+                tasks,
+                in_force: Mutex::default(),
+                workers: Mutex::default(),
+                samples: Mutex::default(),
+            }
         });
         let holder = node.clone();
         std::thread::Builder::new().name("copies".to_owned()).spawn(move || copies::keep(&holder, mail))?;
@@ -159,7 +201,7 @@ impl Node {
         *self.in_force.lock() = assignment.clone();
         self.copies.assign(assignment.copies);
         self.peers.revoke(assignment.revoked_keys);
-        peers::connect(self, assignment.peers);
+        peers::connect(&self.peers, assignment.peers);
         let mut pipelines = assignment.deployments.iter().flat_map(|deployment| &deployment.pipeline);
         self.peers.paced.store(pipelines.any(priority::uses_lanes), Ordering::Relaxed);
         self.lender.send_modify(|lender| {
@@ -188,7 +230,17 @@ impl Node {
             let (node, desired) = (self.clone(), handle.desired.subscribe());
             let (queue, feed) = (handle.queue.clone(), handle.feed.clone());
             if has_engine {
-                self.tasks.spawn(engines::Supervisor { node, uid: uid.clone(), desired, queue, feed }.run());
+                let (engines, directory) = (self.engines.clone(), self.disk.snapshots(&uid));
+                let supervisor = engines::Supervisor {
+                    engines,
+                    registry: node,
+                    directory,
+                    uid: uid.clone(),
+                    desired,
+                    queue,
+                    feed,
+                };
+                self.tasks.spawn(supervisor.run());
             } else {
                 self.tasks.spawn(Supervisor::new(node, uid.clone(), desired, queue, feed).run());
             }
@@ -214,7 +266,7 @@ impl Node {
         unwanted
     }
 
-    pub fn feed(&self, uid: &str) -> Option<Arc<Feed>> {
+    pub fn feed(&self, uid: &str) -> Option<Arc<WatchBuffer>> {
         Some(self.workers.lock().get(uid)?.feed.clone())
     }
 
@@ -239,7 +291,7 @@ impl Node {
         let pids: Vec<(String, u32)> =
             self.status.borrow().workers.iter().map(|(uid, worker)| (uid.clone(), worker.pid)).collect();
         for (uid, pid) in pids {
-            let reserve_bytes = cell::memory_reserve(cell::used_memory(pid));
+            let reserve_bytes = confinement::memory_reserve(confinement::used_memory(pid));
             self.workers
                 .lock()
                 .get_mut(&uid)
@@ -249,8 +301,8 @@ impl Node {
         let workers = self.workers.lock();
         let reserved: u64 = workers.values().map(|handle| handle.reserve_bytes).sum();
         for handle in workers.values() {
-            let memory_share_bytes = cell::memory_share(
-                self.cell.shared_memory_bytes,
+            let memory_share_bytes = confinement::memory_share(
+                self.confinement.shared_memory_bytes,
                 workers.len(),
                 reserved - handle.reserve_bytes,
             );
@@ -263,7 +315,7 @@ impl Node {
         let workers = self.workers.lock();
         let others =
             workers.iter().filter(|(other, _)| *other != uid).map(|(_, handle)| handle.reserve_bytes);
-        cell::memory_share(self.cell.shared_memory_bytes, workers.len(), others.sum())
+        confinement::memory_share(self.confinement.shared_memory_bytes, workers.len(), others.sum())
     }
 
     pub fn add_sample(&self, sample: pb::WorkerSample) {

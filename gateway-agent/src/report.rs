@@ -6,7 +6,7 @@ use tokio::time::MissedTickBehavior;
 use weir_mesh::Channel;
 use weir_proto::v1::{self as pb, monitor_service_client::MonitorServiceClient};
 
-use crate::{IDLE_INTERVALS, node::Node};
+use crate::{node::Node, peers::IDLE_INTERVALS};
 
 /// Longer than a quota's period, so that a throttled worker answers too. A later sample goes
 /// with the next report.

@@ -25,14 +25,19 @@ use tokio::{
 };
 use tokio_util::codec::LengthDelimitedCodec;
 use weir_mesh::{Backoff, telemetry};
-use weir_model::priority::Ration;
+use weir_model::pipeline::priority::Ration;
+use weir_operators::api::clock;
 use weir_proto::{
     v1 as pb,
     worker::{self as wire, from_worker, to_worker},
 };
+use weir_worker::process;
 
 use crate::{
-    cell, clock, feed::Feed, limiter::Limiter, move_spans::MoveSpans, node::Node, queue::Queue, worker,
+    channels::{queue::Queue, watch::WatchBuffer},
+    limiter::Limiter,
+    move_spans::MoveSpans,
+    node::Node,
 };
 
 /// Time enough to write a large checkpoint.
@@ -48,7 +53,7 @@ pub struct Supervisor {
     uid: String,
     desired: Desired,
     queue: Arc<Queue<wire::ToWorker>>,
-    feed: Arc<Feed>,
+    feed: Arc<WatchBuffer>,
 }
 
 /// One run of the worker process.
@@ -66,7 +71,7 @@ impl Supervisor {
         uid: String,
         desired: Desired,
         queue: Arc<Queue<wire::ToWorker>>,
-        feed: Arc<Feed>,
+        feed: Arc<WatchBuffer>,
     ) -> Supervisor {
         Supervisor { node, uid, desired, queue, feed }
     }
@@ -118,10 +123,10 @@ impl Supervisor {
 
     async fn run_process(&self, pipeline: &str, after_crash: bool) -> anyhow::Result<()> {
         let directory = self.node.disk.snapshots(&self.uid);
-        let furnished = tokio::task::block_in_place(|| self.node.cell.furnish(&directory));
+        let furnished = tokio::task::block_in_place(|| self.node.confinement.prepare_directory(&directory));
         furnished.with_context(|| format!("cannot make {}", directory.display()))?;
         let (mut child, socket, printed) =
-            spawn(&self.node, pipeline).with_context(|| match &self.node.cell.launcher {
+            spawn(&self.node, pipeline).with_context(|| match &self.node.confinement.launcher {
                 Some(launcher) => format!("cannot start it through {}", launcher.display()),
                 None => "cannot start it".to_owned(),
             })?;
@@ -191,15 +196,15 @@ impl Supervisor {
 fn spawn(node: &Node, pipeline: &str) -> std::io::Result<(Child, UnixStream, pipe::Receiver)> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     ours.set_nonblocking(true)?;
-    let mut command = Command::new(node.cell.launcher.as_ref().unwrap_or(&node.program));
-    if node.cell.launcher.is_some() {
+    let mut command = Command::new(node.confinement.launcher.as_ref().unwrap_or(&node.program));
+    if node.confinement.launcher.is_some() {
         command.arg(&node.program);
     }
-    if node.cell.user.is_some() {
+    if node.confinement.user.is_some() {
         command.env_remove("HOME").env_remove("USER");
     }
     // In a group of its own, so that a terminal's Ctrl-C reaches it only as an orderly stop.
-    command.args([worker::SUBCOMMAND, pipeline]).process_group(0).kill_on_drop(true);
+    command.args([process::SUBCOMMAND, pipeline]).process_group(0).kill_on_drop(true);
     let (printed, output) = std::io::pipe()?;
     let child = command.stdin(OwnedFd::from(theirs)).stdout(output.try_clone()?).stderr(output).spawn()?;
     Ok((child, UnixStream::from_std(ours)?, pipe::Receiver::from_owned_fd(printed.into())?))
@@ -207,12 +212,12 @@ fn spawn(node: &Node, pipeline: &str) -> std::io::Result<(Child, UnixStream, pip
 
 /// What a worker prints goes to the agent's own log, and to those who ask for it. Returns why it
 /// failed, if it said so.
-async fn relay(printed: pipe::Receiver, node: String, pipeline: String, feed: Arc<Feed>) -> String {
+async fn relay(printed: pipe::Receiver, node: String, pipeline: String, feed: Arc<WatchBuffer>) -> String {
     let (mut printed, mut line, mut cause) = (BufReader::new(printed), Vec::new(), String::new());
     while (&mut printed).take(LONGEST_LINE).read_until(b'\n', &mut line).await.is_ok_and(|read| read > 0) {
         let text = String::from_utf8_lossy(line.trim_ascii_end()).into_owned();
         telemetry::logs::relay("", ("pipeline", &pipeline), &text);
-        if let Some(failure) = text.strip_prefix(crate::durable::FAILURE_PREFIX) {
+        if let Some(failure) = text.strip_prefix(weir_operators::api::fsync::FAILURE_PREFIX) {
             cause = format!(": {failure}");
         } else if text.starts_with("memory allocation of") {
             cause = ", at its memory limit".to_owned();
@@ -229,7 +234,7 @@ fn latest(desired: &mut Desired) -> Option<Arc<pb::Deployment>> {
 }
 
 async fn send(output: &mut BufWriter<OwnedWriteHalf>, message: wire::ToWorker) -> std::io::Result<()> {
-    output.write_all(&worker::framed(&message)).await
+    output.write_all(&process::framed(&message)).await
 }
 
 impl Run<'_> {
@@ -237,16 +242,22 @@ impl Run<'_> {
         let Supervisor { node, uid, queue, feed, .. } = self.supervisor;
         let (mut output, mut desired) = (BufWriter::new(output), self.supervisor.desired.clone());
         let mut next = Some(to_worker::Message::Setup(wire::Setup {
-            user: node.cell.user.clone(),
+            user: node.confinement.user.clone(),
             after_crash: self.after_crash,
-            hidden_file: node.cell.key.as_ref().map(|key| key.display().to_string()).unwrap_or_default(),
+            hidden_file: node
+                .confinement
+                .key
+                .as_ref()
+                .map(|key| key.display().to_string())
+                .unwrap_or_default(),
             hidden_directories: node
-                .cell
+                .confinement
                 .key_directories
                 .iter()
                 .map(|closed| closed.display().to_string())
                 .collect(),
-            memory_bytes: Some(node.cell.memory_bytes).filter(|_| !self.limiter.lock().limits_memory()),
+            memory_bytes: Some(node.confinement.memory_bytes)
+                .filter(|_| !self.limiter.lock().limits_memory()),
             ..node.host.to_setup(&node.name, node.disk.snapshots(uid))
         }));
         let (mut lender, mut assigned, mut limit) = (node.lender.subscribe(), None, None);
@@ -308,10 +319,12 @@ impl Run<'_> {
         };
         let _entered = telemetry::child_of(span, &deployment.traceparent).entered();
         let limit = self.set_limit(wanted);
-        self.limiter.lock().limit_memory(cell::memory_limit(node.cell.memory_bytes, deployment));
+        self.limiter
+            .lock()
+            .limit_memory(weir_worker::memory_limit(node.confinement.memory_bytes, deployment));
         self.spans.lock().on_deployment(deployment, &node.name);
         self.supervisor.update(|status| {
-            let has_duty = |ownership| worker::plan::Duty::of(ownership, &node.name).is_some();
+            let has_duty = |ownership| weir_worker::plan::Duty::of(ownership, &node.name).is_some();
             status.operators.retain(|name, _| deployment.operators.get(name).is_some_and(has_duty));
         });
         limit
@@ -332,7 +345,7 @@ impl Run<'_> {
     async fn read(&self, input: OwnedReadHalf) {
         let Supervisor { node, uid, .. } = self.supervisor;
         let mut frames =
-            LengthDelimitedCodec::builder().max_frame_length(worker::LARGEST_MESSAGE).new_read(input);
+            LengthDelimitedCodec::builder().max_frame_length(process::LARGEST_MESSAGE).new_read(input);
         while let Some(Ok(frame)) = frames.next().await {
             match wire::FromWorker::decode(frame.freeze()).ok().and_then(|message| message.message) {
                 Some(from_worker::Message::Routed(wire::Routed { node: to, packet })) => {

@@ -14,5 +14,8 @@ pub mod worker {
     tonic::include_proto!("weir.worker.v1");
 }
 
+/// This is the largest message on any connection: several times a scenario of 5,000 nodes.
+pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
+
 /// The public API's descriptors, for gRPC reflection.
 pub const FILE_DESCRIPTOR_SET: &[u8] = tonic::include_file_descriptor_set!("descriptors");

@@ -2,7 +2,10 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use weir_model::{latency::LatencyHistogram, pipeline::validate, streams, template};
+use weir_model::{
+    latency::LatencyHistogram,
+    pipeline::{streams, template, validate},
+};
 use weir_proto::v1::{self as pb, MovePhase, OperatorState};
 
 const MEAN_RATE: f64 = 1000.0;

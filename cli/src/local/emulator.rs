@@ -18,7 +18,7 @@ use tokio::{
     sync::mpsc,
     time::{Instant, sleep_until, timeout},
 };
-use weir_model::{
+use weir_model::scenario::{
     fleet::{Fleet, NodeIndex},
     network::HopIndex,
 };

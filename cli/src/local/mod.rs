@@ -6,14 +6,14 @@ mod process;
 use std::{ffi::OsString, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use emulator::Emulator;
-use process::Process;
 use weir_agent::cpu;
 use weir_mesh::{DataDir, Usage, tls::TlsArgs};
-use weir_model::{Problems, files::Document, fleet::Fleet, pipeline::check_name};
+use weir_model::{Problems, check_name, files::Document, scenario::fleet::Fleet};
 use weir_proto::v1 as pb;
 
-use crate::{client, output::Failure};
+use crate::common::{client, output::Failure};
+use emulator::Emulator;
+use process::Process;
 
 pub const DEFAULT_FLEET: &str = include_str!("default-fleet.yaml");
 const ANY_PORT: &str = "127.0.0.1:0";

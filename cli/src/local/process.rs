@@ -11,7 +11,7 @@ use tokio::{
 };
 use weir_mesh::{Backoff, READY_PREFIX, Shutdown, Usage, telemetry::logs, tls::TlsArgs};
 
-use crate::output::note;
+use crate::common::output::note;
 
 const START_WAIT: Duration = Duration::from_secs(30);
 /// Longer than any role's own drain.

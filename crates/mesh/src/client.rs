@@ -21,9 +21,10 @@ use tonic::{Status, body::Body, transport::Endpoint};
 use tower::{Service, ServiceExt};
 
 use crate::{
-    Backoff, FRAME_BYTES, KEEPALIVE, Role, Usage, WINDOW_BYTES,
+    Backoff, FRAME_BYTES, WINDOW_BYTES,
+    settings::{KEEPALIVE, Usage},
     telemetry::Call,
-    tls::{self, Credentials, TlsArgs},
+    tls::{self, Credentials, TlsArgs, access::Role},
 };
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(10);
@@ -218,7 +219,10 @@ impl Service<http::Request<Body>> for Channel {
             let outcome = match tokio::time::timeout_at(expires, transport.oneshot(request)).await {
                 Ok(Ok(response)) => Ok(response),
                 Ok(Err(error)) if Instant::now() < expires => {
-                    Err(Status::unavailable(format!("the connection failed: {}", root_cause(&error))))
+                    let mut status =
+                        Status::unavailable(format!("the connection failed: {}", root_cause(&error)));
+                    status.set_source(Arc::new(error));
+                    Err(status)
                 }
                 _ => Err(late()),
             };
@@ -226,6 +230,12 @@ impl Service<http::Request<Body>> for Channel {
             outcome
         })
     }
+}
+
+/// Whether a call failed because nothing listens at the address.
+pub fn is_connection_refused(status: &Status) -> bool {
+    let mut causes = std::iter::successors(status.source(), |cause| (*cause).source());
+    causes.any(|cause| cause.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::ConnectionRefused))
 }
 
 fn root_cause(error: &(dyn Error + 'static)) -> String {

@@ -7,13 +7,24 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use crate::{Caller, Role, private, refusal};
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, stream, stream::BoxStream};
+use futures_util::{
+    Stream, StreamExt,
+    stream::{self, BoxStream},
+};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tonic::{Request, Response, Status, Streaming};
+use weir_model::refusal;
 use weir_proto::v1::{self as pb, file_service_server::FileService};
+
+use crate::{
+    private,
+    tls::{
+        access::{Caller, Role},
+        hex,
+    },
+};
 
 pub const LARGEST_FILE: u64 = 256 << 20;
 const PIECE_BYTES: u64 = 64 << 10;
@@ -50,10 +61,6 @@ pub fn is_needed_on<'a>(
         deployment.operators.values().any(is_there)
             && operators.flat_map(|operator| operator.files.values()).any(|file| file.sha256 == sha256)
     })
-}
-
-pub(crate) fn hex(digest: Sha256) -> String {
-    digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// A file's hash and size.

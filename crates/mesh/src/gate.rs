@@ -14,7 +14,7 @@ use tonic::{Status, body::Body};
 use tower::{Service, ServiceExt};
 use tracing::Instrument;
 
-use crate::{Caller, telemetry::Call};
+use crate::{telemetry::Call, tls::access::Caller};
 
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
                               connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";

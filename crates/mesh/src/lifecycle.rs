@@ -6,7 +6,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::{ServeArgs, telemetry::Telemetry};
+use crate::{ServeArgs, settings::Usage, telemetry::Telemetry};
 
 /// Cancelled when the program should drain and stop.
 pub type Shutdown = CancellationToken;
@@ -49,18 +49,6 @@ pub fn allow_many_connections() {
         let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
     }
 }
-
-/// A fault in what the user asked for, as against a failure to do it. It exits with status 2.
-#[derive(Debug)]
-pub struct Usage(pub String);
-
-impl std::fmt::Display for Usage {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Usage {}
 
 /// A shutdown that SIGTERM, SIGINT and SIGHUP trigger.
 pub fn on_signal() -> std::io::Result<Shutdown> {

@@ -15,10 +15,11 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 use tower::Service;
 
 use crate::{
-    Dialer, FRAME_BYTES, KEEPALIVE, Role, Shutdown, Usage, WINDOW_BYTES,
+    Dialer, FRAME_BYTES, Shutdown, WINDOW_BYTES,
     gate::{Gate, Guard},
-    metrics::Readings,
-    tls::{self, Credentials, TlsArgs},
+    settings::{KEEPALIVE, Usage},
+    telemetry::metrics::Readings,
+    tls::{self, Credentials, TlsArgs, access::Role},
 };
 
 /// Starts the one line that a program prints to standard output. Its address follows.

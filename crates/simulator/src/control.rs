@@ -2,10 +2,10 @@
 
 use std::time::{Duration, SystemTime};
 
-use weir_analyzer::{
-    decide::{
-        limits,
-        policy::Hold,
+use weir_control::{
+    limits,
+    policy::{
+        Hold,
         review::{self, Reviews},
         round::{Memory, Round, enact},
     },

@@ -17,10 +17,11 @@ mod world;
 
 use std::collections::BTreeMap;
 
+use weir_model::{pipeline::priority::RANKS, trace::Trace};
+use weir_proto::v1 as pb;
+
 pub use outcome::{Outcome, PipelineOutcome, Point, Totals};
 pub use setup::Simulation;
-use weir_model::{priority::RANKS, trace::Trace};
-use weir_proto::v1 as pb;
 
 /// What the scenario leaves open. Times are in seconds.
 #[derive(Clone, Debug)]

@@ -1,7 +1,7 @@
 //! What a run came to.
 
-use weir_analyzer::{decide::health::assess, state};
-use weir_model::{priority::RANKS, slo};
+use weir_control::{health::assess, state};
+use weir_model::pipeline::{priority::RANKS, slo};
 use weir_proto::v1 as pb;
 
 use crate::Simulation;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use weir_model::{
     Problems,
-    fleet::Fleet,
     graph::OperatorIndex,
     latency::LatencyHistogram,
-    priority::{PRIORITIES, RANKS, Rank},
+    pipeline::priority::{PRIORITIES, RANKS, Rank},
+    scenario::fleet::Fleet,
 };
 use weir_monitor::History;
 use weir_proto::v1 as pb;

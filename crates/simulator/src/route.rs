@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use weir_model::{
-    fleet::NodeIndex,
     graph::{OperatorIndex, StreamIndex},
-    network::HopIndex,
+    scenario::{fleet::NodeIndex, network::HopIndex},
 };
 
 use crate::Simulation;

@@ -2,11 +2,13 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use weir_analyzer::{
-    decide::limits,
+use weir_control::{
+    limits,
     state::{Node, State},
 };
-use weir_model::{Problems, graph::OperatorIndex, labels, priority::MEDIUM, scenario::Scenario, suggest};
+use weir_model::{
+    Problems, graph::OperatorIndex, labels, pipeline::priority::MEDIUM, scenario::Scenario, suggest,
+};
 use weir_planner::Options;
 use weir_proto::v1::{self as pb, priority_rule::Rule};
 
@@ -64,7 +66,7 @@ impl Simulation {
 
     fn first_state(&self) -> State {
         let fleet = &self.scenario.fleet;
-        let node = |node: &weir_model::fleet::Node| {
+        let node = |node: &weir_model::scenario::fleet::Node| {
             let agent = pb::AgentHello {
                 name: node.name.clone(),
                 site: fleet.sites[node.site].name.clone(),

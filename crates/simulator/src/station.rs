@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use weir_model::{
     graph::{OperatorIndex, StreamIndex},
-    priority::{RANKS, Rank, Ration, Turns},
+    pipeline::priority::{RANKS, Rank, Ration, Turns},
 };
 
 /// Beyond this many parcels in a lane, they are merged, so that a day's backlog fits in memory.

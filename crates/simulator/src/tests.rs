@@ -1,8 +1,10 @@
 use weir_model::{
     files::Document,
-    priority::{HIGH, LOW, parse_scheduling},
+    pipeline::{
+        priority::{HIGH, LOW, parse_scheduling},
+        tuning,
+    },
     trace::Trace,
-    tuning,
 };
 use weir_proto::v1::FindingKind;
 

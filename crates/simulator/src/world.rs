@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use weir_analyzer::state::{self, State};
+use weir_control::state::{self, State};
 use weir_model::{
-    fleet::NodeIndex,
     graph::OperatorIndex,
-    lending::{self, Lender},
-    priority::{self, HIGH, LONGEST_BATCH_WAIT_SECONDS, RANKS, Scheduler},
-    shedding, slo,
+    pipeline::{
+        lending::{self, Lender},
+        priority::{self, HIGH, LONGEST_BATCH_WAIT_SECONDS, RANKS, Scheduler},
+        shedding, slo,
+    },
+    scenario::fleet::NodeIndex,
 };
 
 use crate::{
@@ -23,7 +25,7 @@ use crate::{
 
 /// With priorities, a worker keeps its other work this far under its quota, and urgent events
 /// leave the others their floors.
-const REST_SHARE: f64 = weir_model::priority::SHORT_OF_THE_QUOTA;
+const REST_SHARE: f64 = weir_model::pipeline::priority::SHORT_OF_THE_QUOTA;
 const URGENT_SHARE: f64 = 0.85;
 
 #[derive(Clone)]

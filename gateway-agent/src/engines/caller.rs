@@ -15,15 +15,14 @@ use prost::Message;
 use tokio::{net::UnixListener, time::Instant};
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{Response, Status};
-use weir_mesh::{Usage, refusal};
-use weir_model::catalog::Caller;
+use weir_mesh::Usage;
+use weir_model::{catalog::Caller, refusal};
 use weir_proto::v1::{
     self as pb,
     engine_service_server::{EngineService, EngineServiceServer},
 };
 
 use super::{Counter, Driver, Job, Placement, Request, journal::Journal};
-use crate::node::Node;
 
 /// What an engine has said counts for this long.
 const MEMORY: Duration = Duration::from_secs(30);
@@ -35,7 +34,7 @@ const MOST_BYTES: usize = 32 << 20;
 
 /// By pipeline.
 #[derive(Default)]
-pub struct Switchboard {
+pub struct CallRouter {
     plans: Mutex<HashMap<String, Placement>>,
     views: Mutex<Recent<String, pb::EngineView>>,
     tasks: Mutex<Recent<(String, String), pb::TaskCounters>>,
@@ -66,7 +65,7 @@ impl<K: Ord, T> Recent<K, T> {
     }
 }
 
-struct Service(Arc<Node>);
+struct Service(Arc<super::Engines>);
 
 fn check_name(pipeline: &str) -> Result<(), Status> {
     if (1..=127).contains(&pipeline.len()) {
@@ -82,8 +81,7 @@ impl EngineService for Service {
         &self,
         request: tonic::Request<pb::GetPlanRequest>,
     ) -> Result<Response<pb::GetPlanResponse>, Status> {
-        let (pb::GetPlanRequest { pipeline, view }, board) =
-            (request.into_inner(), &self.0.engines.switchboard);
+        let (pb::GetPlanRequest { pipeline, view }, board) = (request.into_inner(), &self.0.call_router);
         check_name(&pipeline)?;
         let view = view.ok_or_else(|| refusal::bad_field("view", "`view` is missing"))?;
         let (placement, bytes) =
@@ -103,13 +101,13 @@ impl EngineService for Service {
             let bytes = task.encoded_len();
             ((pipeline.clone(), task.series.clone()), task, bytes)
         };
-        self.0.engines.switchboard.tasks.lock().add(tasks.into_iter().map(entry))?;
+        self.0.call_router.tasks.lock().add(tasks.into_iter().map(entry))?;
         Ok(Response::new(pb::CountResponse {}))
     }
 }
 
 /// Binds at once. What it returns serves until the node stops.
-pub fn serve(node: &Arc<Node>, path: &Path) -> Result<impl Future<Output = ()> + use<>, Usage> {
+pub fn serve(engines: &Arc<super::Engines>, path: &Path) -> Result<impl Future<Output = ()> + use<>, Usage> {
     let bind = || {
         let is_socket = path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket());
         if is_socket && std::os::unix::net::UnixStream::connect(path).is_err() {
@@ -120,8 +118,8 @@ pub fn serve(node: &Arc<Node>, path: &Path) -> Result<impl Future<Output = ()> +
     };
     let listener = bind()
         .map_err(|error| Usage(format!("--engine-socket: cannot listen on {}: {error}", path.display())))?;
-    let service = EngineServiceServer::new(Service(node.clone())).max_decoding_message_size(LARGEST_CALL);
-    let (stopping, path) = (node.stopping.clone(), path.to_owned());
+    let service = EngineServiceServer::new(Service(engines.clone())).max_decoding_message_size(LARGEST_CALL);
+    let (stopping, path) = (engines.stopping.clone(), path.to_owned());
     Ok(async move {
         let serving = tonic::transport::Server::builder()
             .serve_with_incoming(service, UnixListenerStream::new(listener));
@@ -134,7 +132,7 @@ pub fn serve(node: &Arc<Node>, path: &Path) -> Result<impl Future<Output = ()> +
 
 fn check_socket(job: &Job) -> anyhow::Result<()> {
     ensure!(
-        job.node.engines.args.engine_socket.is_some(),
+        job.engines.args.engine_socket.is_some(),
         "this engine calls the agent, which has no --engine-socket"
     );
     Ok(())
@@ -151,7 +149,7 @@ impl CallerCounter {
 #[tonic::async_trait]
 impl Counter for CallerCounter {
     async fn count(&mut self) -> anyhow::Result<Vec<pb::TaskCounters>> {
-        let tasks = self.0.node.engines.switchboard.tasks.lock();
+        let tasks = self.0.engines.call_router.tasks.lock();
         Ok(tasks
             .iter()
             .filter(|((pipeline, _), _)| *pipeline == self.0.name)
@@ -178,11 +176,11 @@ impl CallerDriver {
     }
 
     fn publish(&self, plan: &Placement) {
-        self.job.node.engines.switchboard.plans.lock().insert(self.job.name.clone(), plan.clone());
+        self.job.engines.call_router.plans.lock().insert(self.job.name.clone(), plan.clone());
     }
 
     fn latest(&self) -> Option<pb::EngineView> {
-        let views = self.job.node.engines.switchboard.views.lock();
+        let views = self.job.engines.call_router.views.lock();
         views.iter().find(|(pipeline, _)| **pipeline == self.job.name).map(|(_, view)| view.clone())
     }
 
@@ -216,7 +214,7 @@ impl CallerDriver {
 impl Drop for CallerDriver {
     fn drop(&mut self) {
         if self.job.directory.is_some() {
-            self.job.node.engines.switchboard.plans.lock().remove(&self.job.name);
+            self.job.engines.call_router.plans.lock().remove(&self.job.name);
         }
     }
 }

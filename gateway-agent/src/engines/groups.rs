@@ -114,7 +114,8 @@ fn marked(job: &Job) -> Vec<u32> {
         .flatten()
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let is_ours = |pid: &u32| {
-        fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| is_marked(&line, &job.node.name, &job.name))
+        fs::read(format!("/proc/{pid}/cmdline"))
+            .is_ok_and(|line| is_marked(&line, &job.engines.node, &job.name))
     };
     block_in_place(|| pids.filter(is_ours).collect())
 }
@@ -149,14 +150,14 @@ impl Grouped {
     }
 
     async fn limit_adopted(&mut self, adopted: &Adopted, millicores: Option<u32>) -> anyhow::Result<()> {
-        let path = locate(adopted, &self.job.node.engines.args).await?;
+        let path = locate(adopted, &self.job.engines.args).await?;
         // systemd gives a unit the controller only with its first quota.
         self.cgroup = Foreign::open(&path).or_else(|_| Foreign::without_controller(&path)).ok();
         let in_force = self.cgroup.as_ref().and_then(Foreign::quota_millicores);
         let Some(millicores) = millicores else { return Ok(()) };
         if self.claim.is_none() {
             let refusal = format!("the pipeline `{}` tunes it already", self.job.name);
-            self.claim = Some(self.job.node.engines.claims.take(&path.to_string_lossy(), &refusal)?);
+            self.claim = Some(self.job.engines.claims.take(&path.to_string_lossy(), &refusal)?);
         }
         match adopted {
             _ if in_force == Some(millicores) => return Ok(()),
@@ -178,15 +179,14 @@ impl Grouped {
     }
 
     fn limit_marked(&mut self, millicores: Option<u32>) -> anyhow::Result<()> {
-        let (node, name) = (&self.job.node, &self.job.name);
+        let (enforcer, name) = (&self.job.engines.enforcer, &self.job.name);
         self.marked = marked(&self.job);
         let own = match &mut self.own {
             Some(own) => own,
-            empty => empty.insert(node.enforcer.group(&format!("{name}-engine"))?),
+            empty => empty.insert(enforcer.group(&format!("{name}-engine"))?),
         };
         let Some(millicores) = millicores else { return Ok(()) };
-        let (cgroup, millicores) =
-            (Foreign::open(own.path())?, millicores.min(node.enforcer.ceiling_millicores));
+        let (cgroup, millicores) = (Foreign::open(own.path())?, millicores.min(enforcer.ceiling_millicores));
         if cgroup.quota_millicores() != Some(millicores) {
             cgroup.limit(millicores)?;
         }
@@ -230,7 +230,7 @@ impl Worker for Grouped {
             .or_else(|| self.cgroup.as_ref()?.members().into_iter().min())
             .unwrap_or_default();
         // Advice for a worker without a quota starts from all that it can use.
-        let unlimited = millicores.map_or(self.job.node.engines.capacity_millicores, |_| 0);
+        let unlimited = millicores.map_or(self.job.engines.capacity_millicores, |_| 0);
         Ok(match outcome {
             Ok(()) => Limited {
                 millicores: self.cgroup.as_ref().and_then(Foreign::quota_millicores).unwrap_or(unlimited),
@@ -243,11 +243,11 @@ impl Worker for Grouped {
 
     async fn observe(&mut self) -> anyhow::Result<Reading> {
         let tasks = self.counter.count().await?;
-        let Job { node, name, .. } = &self.job;
+        let Job { engines, name, .. } = &self.job;
         ensure!(
             self.adopted.is_some() || !self.marked.is_empty() || tasks.is_empty(),
             "no process here has both -Dweir.node={} and -Dweir.pipeline={name} among its arguments",
-            node.name
+            engines.node
         );
         Ok(Reading {
             tasks,

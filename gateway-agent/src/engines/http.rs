@@ -8,8 +8,7 @@ use http::{HeaderValue, Method, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
 use serde_json::Value;
 use weir_model::catalog::Server;
-
-use crate::{connectors::tls, host::Host};
+use weir_operators::{api::host::Host, connectors::tls};
 
 pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
 const LARGEST_ANSWER: usize = 32 << 20;

@@ -4,10 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use prost::Message;
-use weir_mesh::sealed;
+use weir_mesh::sealed::{self, format_version};
 
 use super::Job;
-use crate::disk::format_version;
 
 const FORMAT: u32 = 1;
 

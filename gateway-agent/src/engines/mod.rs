@@ -16,13 +16,12 @@ mod supervisor;
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
-pub use caller::{Switchboard, serve};
-pub use claims::Claims;
-pub use supervisor::Supervisor;
 use weir_model::catalog::EngineConfig;
 use weir_proto::v1 as pb;
 
-use crate::node::Node;
+pub use caller::{CallRouter, serve};
+pub use claims::Claims;
+pub use supervisor::{Registry, Supervisor};
 
 /// Operator to node.
 type Placement = BTreeMap<String, String>;
@@ -47,18 +46,25 @@ pub struct Args {
     pub kube_credentials: Option<PathBuf>,
 }
 
+/// This is all that the drivers of engines know of their node.
 pub struct Engines {
+    /// This is the node's name.
+    pub node: String,
+    pub host: weir_operators::api::host::Host,
+    pub enforcer: Arc<crate::cpu::Enforcer>,
+    pub status: tokio::sync::watch::Sender<pb::AgentStatus>,
+    pub stopping: weir_mesh::Shutdown,
     pub args: Args,
     pub report_interval: Duration,
     pub capacity_millicores: u32,
-    pub switchboard: Switchboard,
+    pub call_router: CallRouter,
     pub claims: Claims,
 }
 
 /// One pipeline on one agent.
 #[derive(Clone)]
 struct Job {
-    node: Arc<Node>,
+    engines: Arc<Engines>,
     name: String,
     /// Where it keeps what must outlive the agent. `None` until it is deployed.
     directory: Option<PathBuf>,
@@ -159,8 +165,8 @@ fn worker(job: &Job, pipeline: &pb::Pipeline) -> anyhow::Result<Box<dyn Worker>>
 }
 
 /// Answers a check of a pipeline with an engine.
-pub async fn check(node: Arc<Node>, id: u64, pipeline: pb::Pipeline) -> pb::CheckResult {
-    let job = Job { node, name: pipeline.name.clone(), directory: None };
+pub async fn check(engines: Arc<Engines>, id: u64, pipeline: pb::Pipeline) -> pb::CheckResult {
+    let job = Job { engines, name: pipeline.name.clone(), directory: None };
     match async { driver(&job, &pipeline)?.preview(&pipeline).await }.await {
         Ok(view) => pb::CheckResult { id, view: Some(view), ..Default::default() },
         Err(error) => pb::CheckResult {

@@ -1,6 +1,7 @@
 //! Any running process: one operator that stays where it is, with its latency on a Prometheus page.
 
 use weir_model::catalog;
+use weir_operators::api::clock;
 use weir_proto::v1 as pb;
 
 use super::{
@@ -8,7 +9,7 @@ use super::{
     http::{self, Http},
     prometheus,
 };
-use crate::{clock, cpu::Foreign};
+use crate::cpu::Foreign;
 
 const OPERATOR: &str = "process";
 
@@ -20,19 +21,19 @@ pub struct Process {
 
 impl Process {
     pub fn new(job: &Job, config: catalog::Process) -> anyhow::Result<Process> {
-        Ok(Process { job: job.clone(), http: Http::to(&config.metrics, &job.node.host)?, config })
+        Ok(Process { job: job.clone(), http: Http::to(&config.metrics, &job.engines.host)?, config })
     }
 
     async fn page(&self) -> anyhow::Result<String> {
         let server = &self.config.metrics;
-        self.http.scrape(server.url.to_string(), http::token(server, &self.job.node.host)?).await
+        self.http.scrape(server.url.to_string(), http::token(server, &self.job.engines.host)?).await
     }
 }
 
 #[tonic::async_trait]
 impl Driver for Process {
     async fn view(&mut self) -> anyhow::Result<pb::EngineView> {
-        let node = &self.job.node.name;
+        let node = &self.job.engines.node;
         Ok(pb::EngineView {
             operators: vec![OPERATOR.to_owned()],
             placement: [(OPERATOR.to_owned(), node.clone())].into(),
@@ -46,10 +47,11 @@ impl Driver for Process {
     }
 
     async fn preview(&mut self, pipeline: &pb::Pipeline) -> anyhow::Result<pb::EngineView> {
-        let path = groups::locate(&self.config.group, &self.job.node.engines.args).await?;
+        let path = groups::locate(&self.config.group, &self.job.engines.args).await?;
         prometheus::check(&self.page().await?, &self.config.series, pipeline)?;
         let limit = Foreign::open(&path).ok().and_then(|cgroup| cgroup.quota_millicores());
-        let limits_millicores = limit.map(|limit| (self.job.node.name.clone(), limit)).into_iter().collect();
+        let limits_millicores =
+            limit.map(|limit| (self.job.engines.node.clone(), limit)).into_iter().collect();
         Ok(pb::EngineView { limits_millicores, ..self.view().await? })
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, bail, ensure};
-use weir_model::{catalog::Histogram, slo, suggest, units::show_duration};
+use weir_model::{catalog::Histogram, pipeline::slo, suggest, units::show_duration};
 use weir_proto::v1 as pb;
 
 /// A bucket's events are spread evenly over so many narrower ones, as `histogram_quantile` assumes.

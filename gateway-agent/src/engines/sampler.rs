@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use weir_model::streams;
+use weir_model::pipeline::streams;
 use weir_proto::v1 as pb;
 
 use super::{CpuTime, Reading};

@@ -5,11 +5,12 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use tokio::{sync::watch, time::timeout};
 use tracing::Instrument;
 use weir_mesh::telemetry;
-use weir_model::{engine, priority::Ration};
+use weir_model::pipeline::{engine, priority::Ration};
+use weir_operators::api::clock;
 use weir_proto::{v1 as pb, worker as wire};
 
 use super::{Driver, Job, Request, Worker, journal::Journal, sampler::Sampler};
-use crate::{clock, feed::Feed, node::Node, queue::Queue};
+use crate::channels::{queue::Queue, watch::WatchBuffer};
 
 /// A job that was stopped for a restart is not left so, even if its pipeline is deleted meanwhile.
 const LAST_TRIES: u32 = 20;
@@ -17,13 +18,24 @@ const RELEASE_WAIT: Duration = Duration::from_secs(15);
 
 type Desired = watch::Receiver<Option<Arc<pb::Deployment>>>;
 
+/// The node keeps a list of its workers, and a supervisor reports to that.
+pub trait Registry: Send + Sync {
+    fn add_sample(&self, sample: pb::WorkerSample);
+
+    /// Forgets a stopped worker, unless it has been asked for again. Returns whether it has.
+    fn retire(&self, uid: &str) -> bool;
+}
+
 pub struct Supervisor {
-    pub node: Arc<Node>,
+    pub engines: Arc<super::Engines>,
+    pub registry: Arc<dyn Registry>,
+    /// The job keeps here what must outlive the agent.
+    pub directory: std::path::PathBuf,
     pub uid: String,
     pub desired: Desired,
     /// It hears of each report through this.
     pub queue: Arc<Queue<wire::ToWorker>>,
-    pub feed: Arc<Feed>,
+    pub feed: Arc<WatchBuffer>,
 }
 
 fn pipeline(deployment: &pb::Deployment) -> pb::Pipeline {
@@ -59,13 +71,13 @@ fn now() -> f64 {
 
 impl Supervisor {
     pub async fn run(self) {
-        while !self.node.stopping.is_cancelled() && !self.node.retire(&self.uid) {
-            tokio::join!(self.work(), self.node.stopping.run_until_cancelled(self.drive()));
+        while !self.engines.stopping.is_cancelled() && !self.registry.retire(&self.uid) {
+            tokio::join!(self.work(), self.engines.stopping.run_until_cancelled(self.drive()));
         }
     }
 
     fn update(&self, change: impl FnOnce(&mut pb::WorkerStatus)) {
-        self.node.status.send_if_modified(|status| {
+        self.engines.status.send_if_modified(|status| {
             let worker = status.workers.entry(self.uid.clone()).or_default();
             let before = worker.clone();
             change(worker);
@@ -75,15 +87,15 @@ impl Supervisor {
 
     fn job(&self, deployment: &pb::Deployment) -> Job {
         Job {
-            node: self.node.clone(),
+            engines: self.engines.clone(),
             name: pipeline(deployment).name,
-            directory: Some(self.node.disk.snapshots(&self.uid)),
+            directory: Some(self.directory.clone()),
         }
     }
 
     fn say(&self, job: &Job, text: String) {
         tracing::info!(pipeline = job.name, "{text}");
-        self.feed.add_line(&self.node.name, text);
+        self.feed.add_line(&self.engines.node, text);
     }
 
     /// The next deployment in which this node has a part, or `None` once there is no deployment.
@@ -94,8 +106,8 @@ impl Supervisor {
 
     async fn work(&self) {
         let is_host =
-            |deployment: &pb::Deployment| deployment.limits_millicores.contains_key(&self.node.name);
-        let stopping = &self.node.stopping;
+            |deployment: &pb::Deployment| deployment.limits_millicores.contains_key(&self.engines.node);
+        let stopping = &self.engines.stopping;
         while let Some(first) = stopping.run_until_cancelled(self.next(is_host)).await.flatten() {
             let is_same = |now: &pb::Deployment| is_host(now) && engine_of(now) == engine_of(&first);
             match super::worker(&self.job(&first), &pipeline(&first)) {
@@ -108,7 +120,7 @@ impl Supervisor {
                 }
                 Err(error) => {
                     self.update(|status| status.error = format!("{error:#}"));
-                    stopping.run_until_cancelled(tokio::time::sleep(self.node.engines.report_interval)).await;
+                    stopping.run_until_cancelled(tokio::time::sleep(self.engines.report_interval)).await;
                 }
             }
         }
@@ -121,11 +133,11 @@ impl Supervisor {
             let Some(deployment) = desired.borrow_and_update().clone().filter(|now| is_same(now)) else {
                 return;
             };
-            let millicores = limit_on(&deployment, &self.node.name);
+            let millicores = limit_on(&deployment, &self.engines.node);
             let span = match std::mem::replace(&mut asked, millicores) == millicores {
                 true => tracing::Span::none(),
                 false => telemetry::child_of(
-                    tracing::info_span!("agent.set_limit", node = self.node.name, millicores),
+                    tracing::info_span!("agent.set_limit", node = self.engines.node, millicores),
                     &deployment.traceparent,
                 ),
             };
@@ -154,8 +166,7 @@ impl Supervisor {
                     self.queue.clear();
                 }
                 tokio::time::sleep_until(
-                    *due_at
-                        .get_or_insert(tokio::time::Instant::now() + self.node.engines.report_interval / 2),
+                    *due_at.get_or_insert(tokio::time::Instant::now() + self.engines.report_interval / 2),
                 )
                 .await
             };
@@ -178,7 +189,7 @@ impl Supervisor {
         let here = deployment
             .operators
             .iter()
-            .filter(|(name, owner)| owner.node == self.node.name && found.contains(name));
+            .filter(|(name, owner)| owner.node == self.engines.node && found.contains(name));
         let running = pb::OperatorStatus {
             state: pb::OperatorState::Running.into(),
             generation: deployment.generation,
@@ -188,15 +199,15 @@ impl Supervisor {
             status.operators = here.map(|(name, _)| (name.clone(), running.clone())).collect()
         });
         sampler
-            .sample(deployment, &self.node.name, reading, now())
+            .sample(deployment, &self.engines.node, reading, now())
             .into_iter()
-            .for_each(|sample| self.node.add_sample(sample));
+            .for_each(|sample| self.registry.add_sample(sample));
         Ok(())
     }
 
     async fn drive(&self) {
         let drives =
-            |own: &pb::Deployment| own.pipeline.as_ref().and_then(engine::driver) == Some(&self.node.name);
+            |own: &pb::Deployment| own.pipeline.as_ref().and_then(engine::driver) == Some(&self.engines.node);
         while let Some(first) = self.next(drives).await {
             let job = self.job(&first);
             match Journal::open(&job, "outcome")
@@ -220,7 +231,7 @@ impl Supervisor {
                     self.update(|status| {
                         status.engine = Some(pb::EngineStatus { view: None, error, outcome: Some(outcome) })
                     });
-                    tokio::time::sleep(self.node.engines.report_interval).await;
+                    tokio::time::sleep(self.engines.report_interval).await;
                 }
             }
         }
@@ -251,7 +262,7 @@ impl Supervisor {
             let error = view.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
             let status = pb::EngineStatus { view: view.ok(), error, outcome: Some(journal.record.clone()) };
             self.update(|worker| worker.engine = Some(status));
-            let _ = timeout(self.node.engines.report_interval, desired.changed()).await;
+            let _ = timeout(self.engines.report_interval, desired.changed()).await;
         }
     }
 
@@ -263,7 +274,7 @@ impl Supervisor {
         deployment: &pb::Deployment,
     ) -> anyhow::Result<()> {
         let pending = deployment.operators.values().find_map(|owner| owner.r#move.as_ref());
-        let span = tracing::info_span!("agent.steer", node = self.node.name, pipeline = job.name);
+        let span = tracing::info_span!("agent.steer", node = self.engines.node, pipeline = job.name);
         let span = telemetry::child_of(
             span,
             pending.map_or(&deployment.traceparent, |pending| &pending.traceparent),

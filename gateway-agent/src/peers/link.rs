@@ -5,18 +5,21 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{FutureExt, StreamExt, stream, stream::BoxStream};
+use futures_util::{
+    FutureExt, StreamExt,
+    stream::{self, BoxStream},
+};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming};
 use weir_mesh::{Backoff, Caller, Channel, MAX_MESSAGE_BYTES};
-use weir_model::priority::Ration;
+use weir_model::pipeline::priority::Ration;
+use weir_operators::api::clock;
 use weir_proto::v1::{
     self as pb, peer_message::Message, peer_service_client::PeerServiceClient,
     peer_service_server::PeerService,
 };
 
-use super::{Peer, pacer::Pacer, pieces::Joiner, probe::Probe};
-use crate::{IDLE_INTERVALS, clock, node::Node};
+use super::{IDLE_INTERVALS, Peer, Peers, pacer::Pacer, pieces::Joiner, probe::Probe};
 
 /// The agent whose name sorts first dials. The other does too, if it has heard nothing for this long.
 const SECOND_DIALLER_WAIT: Duration = Duration::from_secs(2);
@@ -28,8 +31,8 @@ fn wrap(message: Message) -> pb::PeerMessage {
     pb::PeerMessage { message: Some(message) }
 }
 
-async fn next_message(node: &Node, peer: &Peer) -> pb::PeerMessage {
-    let paced = || node.peers.paced.load(Ordering::Relaxed);
+async fn next_message(peers: &Peers, peer: &Peer) -> pb::PeerMessage {
+    let paced = || peers.paced.load(Ordering::Relaxed);
     let message = peer.queue.pop(|| if paced() { peer.pacer.lock().ration() } else { Ration::All }).await;
     if let Some(Message::Packet(packet)) = &message.message
         && paced()
@@ -42,19 +45,19 @@ async fn next_message(node: &Node, peer: &Peer) -> pb::PeerMessage {
 
 /// The link to a peer, for as long as this lives.
 struct Link {
-    node: Arc<Node>,
+    peers: Arc<Peers>,
     name: String,
     peer: Arc<Peer>,
     closed: Arc<CancellationToken>,
 }
 
 impl Link {
-    fn new(node: &Arc<Node>, name: &str, peer: &Arc<Peer>) -> Link {
+    fn new(peers: &Arc<Peers>, name: &str, peer: &Arc<Peer>) -> Link {
         Link {
-            node: node.clone(),
+            peers: peers.clone(),
             name: name.to_owned(),
             peer: peer.clone(),
-            closed: Arc::new(node.stopping.child_token()),
+            closed: Arc::new(peers.local.stopping.child_token()),
         }
     }
 
@@ -64,12 +67,12 @@ impl Link {
 
     /// It takes from the queue only once the link is in use, so a failed attempt loses nothing.
     fn outgoing(&self) -> BoxStream<'static, pb::PeerMessage> {
-        let (node, peer, closed) = (self.node.clone(), self.peer.clone(), self.closed.clone());
+        let (peers, peer, closed) = (self.peers.clone(), self.peer.clone(), self.closed.clone());
         let in_use = async move {
             let is_this = |link: &Option<_>| link.as_ref().is_some_and(|link| Arc::ptr_eq(link, &closed));
             let _ = peer.link.subscribe().wait_for(is_this).await;
-            stream::unfold((node, peer), async |(node, peer)| {
-                Some((next_message(&node, &peer).await, (node, peer)))
+            stream::unfold((peers, peer), async |(peers, peer)| {
+                Some((next_message(&peers, &peer).await, (peers, peer)))
             })
         };
         stream::once(in_use)
@@ -79,7 +82,7 @@ impl Link {
     }
 
     fn publish(&self, linked: bool) {
-        self.node.status.send_modify(|status| {
+        self.peers.local.status.send_modify(|status| {
             status.linked.retain(|name| *name != self.name);
             status.linked.extend(linked.then(|| self.name.clone()));
         });
@@ -107,7 +110,7 @@ impl Link {
     }
 
     async fn keep_probing(&self) {
-        let (mut gap, mut skipped, interval) = (FIRST_PROBE_GAP, 0, self.node.peers.probe_interval);
+        let (mut gap, mut skipped, interval) = (FIRST_PROBE_GAP, 0, self.peers.probe_interval);
         loop {
             skipped += 1;
             if gap < interval
@@ -130,7 +133,7 @@ impl Link {
                 self.peer.is_in_use.store(true, Ordering::Relaxed);
                 let Some(packet) = joiner.add(piece) else { return };
                 let sent_at = self.peer.probe.lock().to_local(packet.sent_at, now);
-                self.node.deliver(&self.name, pb::Packet { sent_at, ..packet });
+                (self.peers.local.deliver)(&self.name, pb::Packet { sent_at, ..packet });
             }
             Message::Ping(ping) => {
                 self.peer
@@ -170,18 +173,19 @@ impl Drop for Link {
 }
 
 /// Dials whenever there is no link. It ends only for an address that cannot be used.
-pub(super) async fn keep_dialling(node: Arc<Node>, name: String, address: String, peer: Arc<Peer>) {
-    let channel = match node.peers.channel(&node.name, &name, &address) {
+pub(super) async fn keep_dialling(peers: Arc<Peers>, name: String, address: String, peer: Arc<Peer>) {
+    let channel = match peers.channel(&peers.local.name, &name, &address) {
         Ok(channel) => channel.for_streams(),
         Err(error) => return tracing::warn!("cannot dial {name}: {error}"),
     };
     let (mut link, mut backoff, mut failures) = (peer.link.subscribe(), Backoff::default(), 0);
     loop {
         let _ = link.wait_for(Option::is_none).await;
-        if node.name > name && tokio::time::timeout(SECOND_DIALLER_WAIT, link.changed()).await.is_ok() {
+        if peers.local.name > name && tokio::time::timeout(SECOND_DIALLER_WAIT, link.changed()).await.is_ok()
+        {
             continue;
         }
-        match dial(Link::new(&node, &name, &peer), &channel).await {
+        match dial(Link::new(&peers, &name, &peer), &channel).await {
             Ok(()) => (failures, _) = (0, backoff.reset()),
             Err(status) => {
                 failures += 1;
@@ -196,7 +200,8 @@ pub(super) async fn keep_dialling(node: Arc<Node>, name: String, address: String
 }
 
 async fn dial(link: Link, channel: &Channel) -> Result<(), Status> {
-    let hello = wrap(Message::Hello(pb::PeerHello { from: link.node.name.clone(), to: link.name.clone() }));
+    let hello =
+        wrap(Message::Hello(pb::PeerHello { from: link.peers.local.name.clone(), to: link.name.clone() }));
     let outgoing = stream::iter([hello])
         .chain(link.outgoing())
         .map(|message| pb::ExchangeRequest { message: Some(message) })
@@ -208,7 +213,7 @@ async fn dial(link: Link, channel: &Channel) -> Result<(), Status> {
     Ok(())
 }
 
-pub struct Service(pub Arc<Node>);
+pub struct Service(pub Arc<Peers>);
 
 #[tonic::async_trait]
 impl PeerService for Service {
@@ -218,20 +223,22 @@ impl PeerService for Service {
         &self,
         request: Request<Streaming<pb::ExchangeRequest>>,
     ) -> Result<Response<Self::ExchangeStream>, Status> {
-        let (node, caller, mut incoming) = (&self.0, Caller::of(&request), request.into_inner());
+        let (peers, caller, mut incoming) = (&self.0, Caller::of(&request), request.into_inner());
         let first = tokio::time::timeout(HELLO_WAIT, incoming.message()).await.unwrap_or(Ok(None))?;
         let Some(Message::Hello(hello)) = first.and_then(|request| request.message?.message) else {
             return Err(Status::invalid_argument("the first message must be a hello"));
         };
         Caller::speaks_for(caller, &hello.from)?;
-        if hello.to != node.name {
-            return Err(Status::failed_precondition(format!("this is {}, not {:.63}", node.name, hello.to)));
+        if hello.to != peers.local.name {
+            return Err(Status::failed_precondition(format!(
+                "this is {}, not {:.63}",
+                peers.local.name, hello.to
+            )));
         }
-        let peer =
-            node.peers.accept(&hello.from).ok_or_else(|| Status::resource_exhausted("too many peers"))?;
-        let link = Link::new(node, &hello.from, &peer);
+        let peer = peers.accept(&hello.from).ok_or_else(|| Status::resource_exhausted("too many peers"))?;
+        let link = Link::new(peers, &hello.from, &peer);
         let outgoing = link.outgoing().map(|message| Ok(pb::ExchangeResponse { message: Some(message) }));
-        node.tasks.spawn(link.run(incoming.map(|request| Ok(request?.message)).boxed()));
+        peers.local.tasks.spawn(link.run(incoming.map(|request| Ok(request?.message)).boxed()));
         Ok(Response::new(outgoing.boxed()))
     }
 }

@@ -14,26 +14,40 @@ use std::{
     time::Duration,
 };
 
-pub use link::Service;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use weir_mesh::{Channel, Dialer, Role, Usage};
-use weir_model::priority;
+use weir_model::pipeline::priority;
+use weir_operators::api::clock::{self, Nanos, SECOND};
 use weir_proto::v1::{self as pb, peer_message::Message};
 
-use crate::{
-    clock::{self, Nanos, SECOND},
-    node::Node,
-    queue::Queue,
-};
+use crate::channels::queue::Queue;
+pub use link::Service;
 use pacer::Pacer;
 use probe::Probe;
 
 const MOST_PEERS: usize = 4096;
 const LINK_WAIT: Nanos = 5 * SECOND;
 
+/// What is idle is reported or probed once in this many intervals, since gateways pay for their traffic.
+pub const IDLE_INTERVALS: u32 = 12;
+
+/// It takes the sender's name, and the packet.
+type Deliver = Box<dyn Fn(&str, pb::Packet) + Send + Sync>;
+
+/// This is all that links know of the node at their own end.
+pub struct LocalEnd {
+    pub name: String,
+    /// Links keep its list of linked nodes up to date.
+    pub status: watch::Sender<pb::AgentStatus>,
+    pub deliver: Deliver,
+    pub stopping: weir_mesh::Shutdown,
+    pub tasks: tokio_util::task::TaskTracker,
+}
+
 pub struct Peers {
+    local: LocalEnd,
     dialer: Dialer,
     probe_interval: Duration,
     known: Mutex<HashMap<String, Entry>>,
@@ -62,8 +76,8 @@ struct Peer {
 }
 
 impl Peers {
-    pub fn new(dialer: Dialer, probe_interval: Duration) -> Peers {
-        Peers { dialer, probe_interval, known: Mutex::default(), paced: AtomicBool::default() }
+    pub fn new(local: LocalEnd, dialer: Dialer, probe_interval: Duration) -> Peers {
+        Peers { local, dialer, probe_interval, known: Mutex::default(), paced: AtomicBool::default() }
     }
 
     pub fn revoke(&self, keys: Vec<String>) {
@@ -115,8 +129,8 @@ impl Peers {
 }
 
 /// Keeps links to exactly the peers of an assignment, and to those who call.
-pub fn connect(node: &Arc<Node>, addresses: BTreeMap<String, String>) {
-    let mut known = node.peers.known.lock();
+pub fn connect(peers: &Arc<Peers>, addresses: BTreeMap<String, String>) {
+    let mut known = peers.known.lock();
     known.retain(|name, entry| {
         let link = entry.peer.link.borrow().clone();
         let keep = addresses.contains_key(name) || (entry.dialling.is_none() && link.is_some());
@@ -126,10 +140,10 @@ pub fn connect(node: &Arc<Node>, addresses: BTreeMap<String, String>) {
     for (name, address) in addresses {
         let entry = known.entry(name.clone()).or_default();
         if entry.dialling.as_ref().is_none_or(|(dialled, _)| *dialled != address) {
-            let stop = node.stopping.child_token();
+            let stop = peers.local.stopping.child_token();
             entry.dialling = Some((address.clone(), stop.clone().drop_guard()));
-            let dialling = link::keep_dialling(node.clone(), name, address, entry.peer.clone());
-            node.tasks.spawn(async move { stop.run_until_cancelled(dialling).await });
+            let dialling = link::keep_dialling(peers.clone(), name, address, entry.peer.clone());
+            peers.local.tasks.spawn(async move { stop.run_until_cancelled(dialling).await });
         }
     }
 }

@@ -6,10 +6,10 @@
 
 use std::collections::VecDeque;
 
-use weir_model::priority::Ration;
+use weir_model::pipeline::priority::Ration;
+use weir_operators::api::clock::{MILLISECOND, Nanos, SECOND};
 
 use super::pieces::PIECE_BYTES;
-use crate::clock::{MILLISECOND, Nanos, SECOND};
 
 /// The queueing that it aims to stay under.
 const TARGET: Nanos = 15 * MILLISECOND;

@@ -1,10 +1,9 @@
 //! Cuts large frames up, so that an urgent one waits for a piece of another and not for all of it.
 
 use bytes::BytesMut;
-use weir_model::priority::{self, RANKS};
+use weir_model::pipeline::priority::{self, RANKS};
 use weir_proto::v1 as pb;
-
-use crate::worker::LARGEST_MESSAGE;
+use weir_worker::LARGEST_MESSAGE;
 
 /// A thirtieth of a second at 1 Mbit/s.
 pub const PIECE_BYTES: usize = 4096;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::clock::Nanos;
+use weir_operators::api::clock::Nanos;
 
 const ROUND_TRIPS_KEPT: usize = 8;
 /// Two quartz clocks drift apart by less than one part in this many.
@@ -53,8 +53,9 @@ impl Probe {
 
 #[cfg(test)]
 mod tests {
+    use weir_operators::api::clock::{MILLISECOND as MS, SECOND};
+
     use super::*;
-    use crate::clock::{MILLISECOND as MS, SECOND};
 
     #[test]
     fn a_clock_that_is_off_or_steps_does_not_change_transit_time() {

@@ -3,38 +3,22 @@
 //! [`decide`] is pure. `act` carries decisions out by storing desired state, which agents follow.
 
 mod act;
-mod agents;
 mod api;
-pub mod backup;
 mod cluster;
-mod control_loop;
-mod dashboard;
-pub mod decide;
-mod enrolment;
-pub mod explain;
-mod history;
-mod journal;
-mod metrics;
-mod revocations;
-mod services;
-pub mod state;
-mod status;
 mod store;
-mod traces;
-mod watch;
 
 use std::{
     path::{Path, PathBuf},
     process::ExitCode,
-    sync::{Arc, LazyLock},
+    sync::Arc,
     time::Duration,
 };
 
-use prost_reflect::DescriptorPool;
 use tonic::service::Routes;
+use weir_control::{policy::budget::MoveBudget, rollout::declare};
 use weir_mesh::{
     DataDir, MAX_MESSAGE_BYTES, ServeArgs, Shutdown, Usage, default_address,
-    file_store::{FileServer, FileStore, is_needed_on},
+    file_store::{FileServer, is_needed_on},
 };
 use weir_model::{
     files::Document,
@@ -48,23 +32,16 @@ use weir_proto::v1::{
     file_service_server::{self, FileServiceServer},
 };
 
-use crate::{
-    cluster::Cluster,
-    decide::{budget::MoveBudget, declare},
-    enrolment::{Enrolment, Registrar},
-    revocations::RevocationList,
-    services::Services,
-    store::Store,
-};
+use crate::{cluster::Cluster, store::Store};
+use api::enrolment::{Enrolment, Registrar};
+use cluster::{revocations::RevocationList, services::Services};
+pub use store::backup;
 
 /// How long changes in progress get to finish, or be undone, after a signal.
 const SETTLE_WAIT: Duration = Duration::from_secs(6);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(600);
 /// Strangers may send it.
 const LARGEST_ENROLMENT: usize = 16 << 10;
-
-static CONTRACTS: LazyLock<DescriptorPool> =
-    LazyLock::new(|| DescriptorPool::decode(weir_proto::FILE_DESCRIPTOR_SET).unwrap_or_default());
 
 /// Run the control loop and keep the record
 #[derive(clap::Parser, Debug)]
@@ -126,10 +103,6 @@ pub fn read_decision(
     store.decision(id)?.map(|decision| Ok((decision, store.inputs(id)?))).transpose()
 }
 
-fn files(data_dir: &Path) -> FileStore {
-    FileStore { directory: data_dir.join("files"), takes_files: true, owner: None }
-}
-
 async fn keep_pruning(cluster: &Cluster, kept: Duration) {
     loop {
         let _ = cluster.with_store(|store| store.prune(kept));
@@ -152,7 +125,7 @@ fn take_up(
     fleet: Option<(Document, pb::Fleet)>,
 ) -> anyhow::Result<()> {
     let (document, file) = fleet.unzip();
-    let mut state = state::State::clone(&cluster.state());
+    let mut state = weir_control::state::State::clone(&cluster.state());
     services.revocation_list.iter().try_for_each(|list| list.add_to(&mut state))?;
     if let Err(problems) = declare::start(&mut state, file) {
         return Err(Usage(
@@ -161,7 +134,7 @@ fn take_up(
         .into());
     }
     cluster.commit(|stored| {
-        *stored = state::State { generation: stored.generation, ..state };
+        *stored = weir_control::state::State { generation: stored.generation, ..state };
         Ok(())
     })?;
     Ok(act::migrate::recover(cluster)?)
@@ -173,8 +146,8 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     };
     let fleet = args.fleet.as_deref().map(read).transpose().map_err(|error| Usage(error.to_string()))?;
     let dialer = args.serve.dialer()?;
-    weir_mesh::telemetry::recent::keep(traces::MOST_WAITING_SPANS);
-    metrics::start_counting();
+    weir_mesh::telemetry::recent::keep(crate::cluster::traces::MOST_WAITING_SPANS);
+    crate::cluster::counters::start_counting();
     let directory = DataDir::claim(&args.data_dir, "analyzer")?;
     let listener = args.serve.bind(&args.listen).await?.with_visitors(args.ca_dir.is_some());
     let monitor = args.advertise_monitor.as_ref().unwrap_or(&args.monitor);
@@ -204,12 +177,12 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         api::Api { cluster: cluster.clone(), services: services.clone(), registrar: registrar.clone() },
         cluster.clone(),
     );
-    let listener = listener.with_pages(dashboard::pages(api.clone()));
-    let listener = listener.with_readings(move |readings| metrics::read(&scraped, readings));
+    let listener = listener.with_pages(crate::api::dashboard::pages(api.clone()));
+    let listener = listener.with_readings(move |readings| crate::api::metrics::read(&scraped, readings));
     let api = AnalyzerServiceServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES);
     // Agents stay attached through the drain, to hear of the moves that it undoes.
     let detach_agents = Shutdown::new();
-    let control = ControlServiceServer::new(agents::Control {
+    let control = ControlServiceServer::new(crate::api::agents::Control {
         cluster: cluster.clone(),
         detach: detach_agents.clone(),
     });
@@ -223,7 +196,7 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let enrolment = EnrolmentServiceServer::new(Enrolment {
         cluster: cluster.clone(),
         registrar,
-        tries: Default::default(),
+        attempts: Default::default(),
     });
     let routes = routes.add_service(enrolment.max_decoding_message_size(LARGEST_ENROLMENT));
     let names = [
@@ -235,18 +208,18 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let steer = async {
         tokio::select! {
             () = shutdown.cancelled() => {}
-            () = control_loop::run(&cluster, services.clone()) => {}
+            () = crate::act::control_loop::run(&cluster, services.clone()) => {}
             () = act::rollouts::keep_rolling(&cluster, &services) => {}
             () = keep_revoking(&cluster, &services) => {}
             () = act::engines::keep_following(&cluster) => {}
             () = act::failover::watch(&cluster, args.lost_after) => {}
-            () = traces::keep_gathering(&cluster) => {}
+            () = crate::cluster::traces::keep_gathering(&cluster) => {}
             () = cluster.keep_retrying() => {}
             () = keep_pruning(&cluster, args.keep_decisions) => {}
         }
         cluster.changes.close();
         let _ = tokio::time::timeout(SETTLE_WAIT, cluster.changes.wait()).await;
-        let _ = traces::gather(&cluster);
+        let _ = crate::cluster::traces::gather(&cluster);
         detach_agents.cancel();
     };
     let serve = async {

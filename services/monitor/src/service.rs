@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use tonic::{Request, Response, Status};
-use weir_mesh::{Caller, metrics::Readings, tls::Credentials};
+use weir_mesh::{Caller, telemetry::metrics::Readings, tls::Credentials};
 use weir_proto::v1::{self as pb, monitor_service_server::MonitorService};
 
 use crate::History;

@@ -1,13 +1,13 @@
 //! The deployments that Veith et al. compare with. Neither looks at where operators run now.
 
-use weir_model::{
+use weir_model::scenario::{
+    Placement, Scenario,
     cost::{Breach, Evaluator},
     fleet::NodeIndex,
-    scenario::{Placement, Scenario},
 };
 use weir_proto::v1::SiteKind;
 
-use crate::{Watcher, choices};
+use crate::search::{choices, options::Watcher};
 
 /// Everything in the cloud; or, for TCEP, on the node in the middle of the ranking by spare CPU,
 /// and in the cloud if that breaks a constraint. Operators that time runs out for stay where they are.

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 
 use weir_model::{
-    cost::Evaluator,
     graph::OperatorIndex,
-    scenario::{Placement, Scenario},
+    scenario::{Placement, Scenario, cost::Evaluator},
 };
 
-use crate::{auto::Sieve, choices::Score};
+use crate::{auto::Sieve, search::choices::Score};
 
 /// A gain below this is rounding.
 const NOISE: f64 = 1e-12;

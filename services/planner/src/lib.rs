@@ -4,23 +4,23 @@
 
 mod auto;
 mod baselines;
-mod choices;
 mod idle;
 mod mcts;
-mod options;
 mod pareto;
 mod plan;
 mod proof;
+mod search;
 mod service;
 #[cfg(test)]
 mod tests;
 
 use std::{process::ExitCode, sync::Arc};
 
-pub use options::{Options, Watcher};
-pub use plan::{plan, plan_untimed};
 use weir_mesh::{MAX_MESSAGE_BYTES, ServeArgs, default_address};
 use weir_proto::v1::planner_service_server::PlannerServiceServer;
+
+pub use plan::{plan, plan_untimed};
+pub use search::options::{Options, Watcher};
 
 /// Decide where operators run
 #[derive(clap::Parser, Debug)]

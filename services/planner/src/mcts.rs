@@ -6,16 +6,14 @@
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use weir_model::{
-    cost::Evaluator,
-    fleet::NodeIndex,
     graph::OperatorIndex,
-    scenario::{Placement, Scenario},
+    scenario::{Placement, Scenario, cost::Evaluator, fleet::NodeIndex},
 };
 use weir_proto::v1::Algorithm;
 
-use crate::{
-    Options, Watcher,
+use crate::search::{
     choices::{self, Score},
+    options::{Options, Watcher},
 };
 
 /// Bounds the memory of a long search. Rollouts go on from a full tree.

@@ -2,7 +2,13 @@
 
 use weir_model::scenario::{Placement, Scenario, Terms};
 
-use crate::{Options, Watcher, choices, plan::search};
+use crate::{
+    plan::search,
+    search::{
+        choices,
+        options::{Options, Watcher},
+    },
+};
 
 /// A part of another watcher's time.
 struct Slice<'a> {

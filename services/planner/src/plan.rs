@@ -7,10 +7,11 @@ use weir_model::{
 use weir_proto::v1::{self as pb, Algorithm, Verdict};
 
 use crate::{
-    Options, Watcher, auto, baselines,
+    auto, baselines,
     idle::undo_idle_moves,
     mcts, pareto,
     proof::{self, Finding},
+    search::options::{Options, Watcher},
 };
 
 /// Searches until the iterations are done or the watcher's time is up. Baselines aside, the plan

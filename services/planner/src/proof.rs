@@ -4,15 +4,17 @@
 //! breaks, all of its completions break too.
 
 use weir_model::{
-    cost::{Breach, Evaluator},
-    fleet::NodeIndex,
     graph::OperatorIndex,
-    scenario::{Placement, Scenario},
+    scenario::{
+        Placement, Scenario,
+        cost::{Breach, Evaluator},
+        fleet::NodeIndex,
+    },
     units::{show_bytes, show_number},
 };
 use weir_proto::v1::{self as pb, ViolationKind};
 
-use crate::choices;
+use crate::search::choices;
 
 /// Operators priced in the exhaustive search, in all. It is a count, so that answers repeat.
 const EFFORT: usize = 1_000_000;

@@ -6,12 +6,12 @@ use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
 use weir_mesh::{
     Shutdown,
-    metrics::{Counter, Readings},
+    telemetry::metrics::{Counter, Readings},
 };
 use weir_model::scenario::Scenario;
 use weir_proto::v1::{self as pb, planner_service_server::PlannerService};
 
-use crate::Options;
+use crate::search::options::Options;
 
 /// Each holds a scenario and a thread. Callers beyond this are told to come back.
 const MOST_AT_ONCE: usize = 16;

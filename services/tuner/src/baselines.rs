@@ -4,10 +4,7 @@ use std::collections::BTreeMap;
 
 use weir_proto::v1 as pb;
 
-use crate::{
-    capacity::Claim,
-    strategy::{Measured, assigned},
-};
+use crate::proposal::{Measured, assigned, capacity::Claim};
 
 const DEFAULT_STEP_MILLICORES: u32 = 50;
 /// These four are the defaults of the Kubernetes Vertical Pod Autoscaler for CPU.

@@ -3,14 +3,13 @@
 //! [`Tuner::tune`] reads no clock and takes no seed: the same requests give the same limits.
 
 mod baselines;
-mod capacity;
-mod gaussian_process;
+mod memory;
+mod proposal;
 mod request;
 mod safe;
 mod service;
 mod step;
 mod store;
-mod strategy;
 #[cfg(test)]
 mod tests;
 mod tuner;
@@ -18,12 +17,12 @@ mod vrebalance;
 
 use std::{path::PathBuf, process::ExitCode, sync::Arc};
 
-pub use step::replay;
-pub use tuner::Tuner;
 use weir_mesh::{MAX_MESSAGE_BYTES, ServeArgs, Shutdown, default_address};
 use weir_proto::v1::{self as pb, tuner_service_server::TunerServiceServer};
 
 use crate::{service::Service, store::Store};
+pub use step::replay;
+pub use tuner::Tuner;
 
 /// Decide how much CPU each worker gets
 #[derive(clap::Parser, Debug)]
@@ -37,7 +36,7 @@ pub struct Args {
     data_dir: Option<PathBuf>,
     /// For pipelines that name none: safe-bo, queueing, vrebalance[:ei|pi|lcb], static[:MILLICORES],
     /// hill-climb[:MILLICORES] or usage-percentile
-    #[arg(long, value_parser = weir_model::tuning::parse, default_value = "safe-bo")]
+    #[arg(long, value_parser = weir_model::pipeline::tuning::parse, default_value = "safe-bo")]
     strategy: pb::Tuning,
     #[command(flatten)]
     serve: ServeArgs,

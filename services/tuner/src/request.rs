@@ -5,7 +5,10 @@ use std::{
     collections::{HashMap, HashSet},
 };
 
-use weir_model::{Problems, pipeline::check_millicores, tuning};
+use weir_model::{
+    Problems,
+    pipeline::{check_millicores, tuning},
+};
 use weir_proto::v1 as pb;
 
 use crate::tuner::MOST_PIPELINES;

@@ -5,7 +5,8 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::{sync::Notify, task::block_in_place};
 use tonic::{Request, Response, Status};
-use weir_mesh::{metrics::Readings, refusal};
+use weir_mesh::telemetry::metrics::Readings;
+use weir_model::refusal;
 use weir_proto::v1::{self as pb, tuner_service_server::TunerService};
 
 use crate::{Tuner, store::Store};

@@ -5,8 +5,11 @@ use prost::{Message, bytes::Bytes};
 use weir_proto::v1 as pb;
 
 use crate::{
-    capacity::{self, Claim},
-    strategy::{Measured, Memory, Proposal, assigned},
+    memory::Memory,
+    proposal::{
+        Measured, Proposal, assigned,
+        capacity::{self, Claim},
+    },
     tuner::answer,
 };
 

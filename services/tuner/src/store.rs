@@ -10,7 +10,7 @@ use prost::Message;
 use weir_mesh::{DataDir, sealed};
 use weir_proto::v1 as pb;
 
-use crate::{Tuner, strategy::Memory};
+use crate::{Tuner, memory::Memory};
 
 const FORMAT: u32 = 1;
 

@@ -11,10 +11,14 @@ use weir_model::Problems;
 use weir_proto::v1::{self as pb, Obstacle, Strategy};
 
 use crate::{
-    capacity::{self, Claim},
+    memory::Memory,
+    proposal::{
+        Measured, Proposal,
+        capacity::{self, Claim},
+        saturated,
+    },
     request,
     step::{Contest, Seat, Step},
-    strategy::{Measured, Memory, Proposal, saturated},
 };
 
 /// Beyond this, the pipelines that were tuned longest ago are forgotten.

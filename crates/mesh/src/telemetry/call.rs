@@ -11,8 +11,11 @@ use tracing::{Span, field::Empty};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use weir_proto::v1 as pb;
 
-use super::{SERVICE, context_of, continue_from, recent};
-use crate::metrics::{Counter, Histogram};
+use super::{
+    SERVICE, context_of, continue_from,
+    metrics::{Counter, Histogram},
+    recent,
+};
 
 const CONTEXT_HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 /// The W3C header, in which a server names its span and says how long that took.

@@ -3,11 +3,11 @@
 mod call;
 mod export;
 pub mod logs;
+pub mod metrics;
 pub mod recent;
 
 use std::{collections::HashMap, env, sync::OnceLock, time::Duration};
 
-pub(crate) use call::Call;
 use opentelemetry::{
     Key, KeyValue,
     propagation::TextMapPropagator,
@@ -17,6 +17,8 @@ use opentelemetry_sdk::{Resource, propagation::TraceContextPropagator, trace::Sd
 use tracing::{Level, Span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+
+pub(crate) use call::Call;
 
 /// A dead collector delays an exit by no more than this.
 const FLUSH_WAIT: Duration = Duration::from_secs(2);

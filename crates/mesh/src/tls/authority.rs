@@ -14,8 +14,8 @@ use rcgen::{
     ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
 };
 
-use super::{CA_FILE, CA_KEY_FILE, UNIT_PREFIX, certificate::ENROLLED_AT, fingerprint};
-use crate::{Role, Usage};
+use super::{CA_FILE, CA_KEY_FILE, UNIT_PREFIX, access::Role, certificate::ENROLLED_AT, fingerprint};
+use crate::settings::Usage;
 
 /// A gateway's clock may be behind.
 const BACKDATED: Duration = Duration::from_secs(86_400);

@@ -6,7 +6,7 @@ use x509_parser::{
     prelude::{X509Certificate, X509Version},
 };
 
-use crate::Role;
+use super::access::Role;
 
 /// Without it, a company's own authority would make admins of a department.
 pub const UNIT_PREFIX: &str = "weir-";
@@ -31,7 +31,7 @@ pub struct Holder {
 
 /// A SHA-256, in hex.
 pub fn fingerprint(bytes: &[u8]) -> String {
-    crate::file_store::hex(Sha256::new_with_prefix(bytes))
+    super::hex(Sha256::new_with_prefix(bytes))
 }
 
 pub fn read(der: &[u8]) -> Claims {

@@ -26,8 +26,7 @@ use rustls::{
     server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier, danger::ClientCertVerifier},
 };
 
-use super::{Holder, certificate};
-use crate::Role;
+use super::{Holder, access::Role, certificate};
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const LARGEST_FILE: u64 = 1 << 20;

@@ -1,5 +1,6 @@
 //! Mutual TLS. A peer is known by its certificate's role and not by its address, which on a gateway changes.
 
+pub mod access;
 pub mod authority;
 mod certificate;
 mod credentials;
@@ -8,14 +9,13 @@ mod token;
 
 use std::{path::PathBuf, sync::Arc};
 
+use crate::settings::Usage;
 use certificate::UNIT_PREFIX;
 pub use certificate::{Holder, fingerprint};
 pub(crate) use credentials::visitor;
 pub use credentials::{Credentials, provider};
 pub(crate) use stream::{Secured, accept, connect, visit};
 pub use token::Token;
-
-use crate::Usage;
 
 /// What `weir certs init` calls the key of its authority.
 pub const CA_KEY_FILE: &str = "ca-key.pem";
@@ -58,4 +58,8 @@ impl TlsArgs {
             _ => Err(Usage("TLS needs --tls-dir, or all of --tls-ca, --tls-cert and --tls-key".to_owned())),
         }
     }
+}
+
+pub(crate) fn hex(digest: sha2::Sha256) -> String {
+    sha2::Digest::finalize(digest).iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -21,10 +21,11 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use tonic::transport::server::Connected;
 
 use super::{
+    access::{Caller, REVOKED, Role},
     certificate::{self, Claims},
     credentials::{Credentials, Settings},
 };
-use crate::{Caller, KEEPALIVE, Role, access::REVOKED};
+use crate::settings::KEEPALIVE;
 
 /// How long a caller without a certificate may stay.
 const VISIT: Duration = Duration::from_secs(20);

@@ -8,7 +8,7 @@ use super::{
     },
     transforms::otherwise,
 };
-use crate::{files::reader::Fields, units::NUMBER};
+use crate::{basics::units::NUMBER, reader::Fields};
 
 /// A sketch takes kilobytes.
 const DEFAULT_MAX_SKETCHES: u64 = 10_000;

@@ -11,7 +11,7 @@ use super::{
     read_kind,
     settings::{count_or, duration, optional_text, required_text, text_or},
 };
-use crate::{Problems, files::reader::Fields};
+use crate::{basics::problem::Problems, reader::Fields};
 
 const DEFAULT_RESUME_SECONDS: f64 = 60.0;
 /// The analyzer waits for a stop, a resume and the way back.

@@ -8,8 +8,8 @@ use super::{
     settings::{count, flag, number, required_text},
 };
 use crate::{
-    files::reader::{Field, Fields},
-    units::NUMBER,
+    basics::units::NUMBER,
+    reader::{Field, Fields},
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]

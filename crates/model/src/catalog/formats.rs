@@ -1,7 +1,7 @@
 //! How sources read records, and how sinks write them.
 
 use super::settings::{flag, names, optional_text};
-use crate::files::reader::Fields;
+use crate::reader::Fields;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {

@@ -4,7 +4,7 @@ use super::{
     Config,
     settings::{DEFAULT_MAX_KEYS, duration, max_keys, names, optional_text},
 };
-use crate::files::reader::Fields;
+use crate::reader::Fields;
 
 const DEFAULT_WAIT_SECONDS: f64 = 10.0;
 

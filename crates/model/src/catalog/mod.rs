@@ -11,19 +11,15 @@ mod settings;
 mod transforms;
 mod windows;
 
-use weir_proto::v1 as pb;
-
 pub use self::{
     analytics::*, engines::*, files::*, formats::*, joins::*, network::*, program::*, settings::Keys,
     transforms::*, windows::*,
 };
+use weir_proto::v1 as pb;
+
 use crate::{
-    Problems,
-    files::{
-        reader::{self, Fields},
-        tree::Tree,
-    },
-    suggest,
+    basics::problem::{Problems, suggest},
+    reader::{self, Fields, tree::Tree},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -299,3 +295,8 @@ impl Config {
         }
     }
 }
+
+pub const MAIN: &str = "main";
+
+/// Every operator's dead letters.
+pub const REJECTED: &str = "rejected";

@@ -9,7 +9,7 @@ use super::{
     formats::{encoding, message_decoding},
     settings::{count_or, distinct_names, flag, optional_text, required_text},
 };
-use crate::files::reader::{Field, Fields};
+use crate::reader::{Field, Fields};
 
 /// A pipeline chooses where a secret is sent, so it may not name just any variable of the agent.
 pub const SECRET_PREFIX: &str = "WEIR_SECRET_";

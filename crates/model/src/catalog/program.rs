@@ -10,7 +10,7 @@ use super::{
     network::secret,
     settings::{duration, names},
 };
-use crate::files::reader::{Field, Fields};
+use crate::reader::{Field, Fields};
 
 /// A move waits for a call in progress.
 const LONGEST_TIMEOUT_SECONDS: f64 = 60.0;

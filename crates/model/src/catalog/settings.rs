@@ -3,9 +3,9 @@
 use std::ops::RangeInclusive;
 
 use crate::{
+    basics::units::{DURATION, NUMBER, show_duration},
     expression::Expression,
-    files::reader::{Field, Fields},
-    units::{DURATION, NUMBER, show_duration},
+    reader::{Field, Fields},
 };
 
 /// Sized for a small gateway.

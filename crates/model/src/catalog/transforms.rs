@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Config,
+    Config, MAIN, REJECTED,
     settings::{expression, flag, names, text_or},
 };
 use crate::{
+    basics::units::NUMBER,
     expression::Expression,
-    files::reader::{Field, Fields},
-    streams::{MAIN, REJECTED},
-    units::NUMBER,
+    reader::{Field, Fields},
 };
 
 #[derive(Clone, Debug, PartialEq)]

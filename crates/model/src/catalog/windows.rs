@@ -10,9 +10,8 @@ use super::{
     },
 };
 use crate::{
-    files::reader::{Field, Fields},
-    suggest,
-    units::DURATION,
+    basics::{problem::suggest, units::DURATION},
+    reader::{Field, Fields},
 };
 
 /// These two kinds keep only a few numbers for a key.

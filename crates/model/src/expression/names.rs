@@ -6,7 +6,7 @@ use cel::{
 };
 
 use super::{STANDARD_LIBRARY, children};
-use crate::suggest;
+use crate::basics::problem::suggest;
 
 /// No identifier can have it.
 const FIELD_MARK: char = '#';

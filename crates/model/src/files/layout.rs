@@ -2,12 +2,16 @@
 
 use weir_proto::v1::{self as pb, priority_rule::Rule};
 
-use super::reader::{Field, Fields};
 use crate::{
-    labels,
-    priority::{self, NAMES, PRIORITIES},
-    streams, tuning,
-    units::{BANDWIDTH, CORES, DURATION, NUMBER, SIZE},
+    basics::{
+        labels,
+        units::{BANDWIDTH, CORES, DURATION, NUMBER, SIZE},
+    },
+    pipeline::{
+        priority::{self, NAMES, PRIORITIES},
+        streams, tuning,
+    },
+    reader::{Field, Fields},
 };
 
 pub(super) fn scenario(fields: &Fields) -> pb::Scenario {

@@ -2,18 +2,23 @@
 
 mod layout;
 pub mod models;
-pub(crate) mod reader;
 pub mod schema;
-pub(crate) mod tree;
 pub mod writer;
 
 use std::{fmt, fs::File, io::Read, path::Path};
 
 use weir_proto::v1 as pb;
 
-use crate::{Problem, Problems, catalog, fleet::Fleet, scenario::Scenario, template};
-use reader::Fields;
-use tree::{Position, Tree};
+use crate::{
+    basics::problem::{Problem, Problems},
+    catalog,
+    pipeline::template,
+    reader::{
+        Fields,
+        tree::{Position, Tree},
+    },
+    scenario::{Scenario, fleet::Fleet},
+};
 
 /// Twenty times a scenario of 5,000 nodes.
 const LARGEST_FILE: u64 = 16 << 20;
@@ -59,7 +64,7 @@ impl Document {
         if bytes.len() as u64 > LARGEST_FILE {
             return Err(whole("it is larger than 16 MiB".to_owned(), "check that it is the right file"));
         }
-        match crate::text::decode(&bytes) {
+        match crate::basics::text::decode(&bytes) {
             Ok(text) => Document::parse(&name, &text),
             Err(text) => {
                 let line =
@@ -161,7 +166,7 @@ impl Document {
 
     /// Whether it has this key at its top.
     pub fn has(&self, key: &str) -> bool {
-        matches!(&self.root.value, tree::Value::Map(entries) if entries.iter().any(|(name, _)| name == key))
+        matches!(&self.root.value, crate::reader::tree::Value::Map(entries) if entries.iter().any(|(name, _)| name == key))
     }
 
     fn read<M: Default, T>(
@@ -169,7 +174,7 @@ impl Document {
         layout: fn(&Fields) -> M,
         validate: impl FnOnce(M) -> Result<T, Problems>,
     ) -> Result<T, FileError> {
-        let (message, mut problems) = reader::read(&self.root, "", layout);
+        let (message, mut problems) = crate::reader::read(&self.root, "", layout);
         problems.0.truncate(MOST_FAULTS);
         match validate(message) {
             Ok(value) if problems.is_empty() => return Ok(value),

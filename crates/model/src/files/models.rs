@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::reader::Fields;
-use crate::units::NUMBER;
+use crate::{basics::units::NUMBER, reader::Fields};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum DecisionTree {

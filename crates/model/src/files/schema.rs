@@ -2,8 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::{layout, reader};
-use crate::catalog::{ENGINES, KINDS, Kind};
+use super::layout;
+use crate::{
+    catalog::{ENGINES, KINDS, Kind},
+    reader,
+};
 
 fn document(title: &str, mut schema: Value, required: &[&str]) -> Value {
     schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();

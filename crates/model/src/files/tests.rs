@@ -96,7 +96,7 @@ fn names_that_look_like_other_things_stay_names() {
 #[test]
 fn files_saved_on_windows_read_the_same() {
     let read = |bytes: &[u8]| {
-        Document::parse("f", &crate::text::decode(bytes).unwrap()).unwrap().pipeline().unwrap()
+        Document::parse("f", &crate::basics::text::decode(bytes).unwrap()).unwrap().pipeline().unwrap()
     };
     let windows = format!("\u{feff}{}", PIPELINE.replace('\n', "\r\n"));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 use weir_proto::v1 as pb;
 
-use crate::units::word;
+use crate::basics::units::word;
 
 /// Measurements have no more than this.
 const SIGNIFICANT_DIGITS: usize = 5;

@@ -5,15 +5,13 @@ use std::{collections::HashMap, time::Duration};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use weir_model::catalog::Flink;
+use weir_operators::api::clock;
 use weir_proto::v1 as pb;
 
 use super::{plan::Plan, rest::Rest};
-use crate::{
-    clock,
-    engines::{
-        Counter, Job,
-        http::{items, text},
-    },
+use crate::engines::{
+    Counter, Job,
+    http::{items, text},
 };
 
 /// A request makes the JobManager fetch its TaskManagers' metrics, and is answered from the last ones.
@@ -94,7 +92,7 @@ fn add_gauges(task: &mut pb::TaskCounters, gauges: &[Value]) {
 
 impl FlinkCounter {
     pub fn new(job: &Job, config: &Flink) -> anyhow::Result<FlinkCounter> {
-        let (rest, node) = (Rest::new(job, &config.rest)?, job.node.name.clone());
+        let (rest, node) = (Rest::new(job, &config.rest)?, job.engines.node.clone());
         Ok(FlinkCounter { rest, node, readings: 0, gauges: HashMap::new(), state_bytes: HashMap::new() })
     }
 

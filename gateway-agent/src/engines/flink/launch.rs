@@ -6,9 +6,10 @@ use anyhow::{Context, anyhow, ensure};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 use weir_model::catalog::Flink;
+use weir_operators::api::host::Host;
 
 use super::rest::Rest;
-use crate::{engines::Placement, host::Host};
+use crate::engines::Placement;
 
 pub const LOOK_AGAIN: Duration = Duration::from_millis(100);
 /// A job that fails on its first events does so within this.

@@ -9,16 +9,16 @@ mod restart;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-pub use counter::FlinkCounter;
-use launch::Launch;
-use plan::Plan;
-use rest::Rest;
-use restart::Attempt;
 use tokio::time::Instant;
 use weir_model::catalog::Flink;
 use weir_proto::v1 as pb;
 
 use super::{Driver, Job, Placement, Request, claims::Claim, groups, journal::Journal};
+pub use counter::FlinkCounter;
+use launch::Launch;
+use plan::Plan;
+use rest::Rest;
+use restart::Attempt;
 
 /// Until a restart has been measured.
 const GUESSED_PAUSE_SECONDS: f64 = 3.0;
@@ -81,7 +81,7 @@ impl FlinkDriver {
 
     /// What the request takes, or `None` if the job is as asked. It stops nothing that could be seen not to resume.
     async fn prepare(&mut self, request: &Request) -> anyhow::Result<Option<Attempt>> {
-        let (current, host) = (self.rest.current().await?, &self.job.node.host);
+        let (current, host) = (self.rest.current().await?, &self.job.engines.host);
         let record = &mut self.journal.record;
         if let Some((job, plan)) = &current {
             // A job that somebody else submitted is taken to be the one that the pipeline describes.
@@ -109,7 +109,7 @@ impl FlinkDriver {
             (None, Some(savepoint)) => (None, savepoint),
             (None, None) if request.is_first && record.running.is_none() => {
                 if self.config.from_savepoint.is_none() {
-                    self.job.node.engines.claims.take(&self.job.name, "")?;
+                    self.job.engines.claims.take(&self.job.name, "")?;
                 }
                 (None, self.config.from_savepoint.clone().unwrap_or_default())
             }
@@ -147,12 +147,12 @@ impl Driver for FlinkDriver {
 
     async fn preview(&mut self, _: &pb::Pipeline) -> anyhow::Result<pb::EngineView> {
         let now = self.view().await?;
-        let (host, name) = (&self.job.node.host, &self.job.name);
+        let (host, name) = (&self.job.engines.host, &self.job.name);
         ensure!(!now.nodes.is_empty(), "no TaskManager offers an external resource `weir-NODE`");
         if let Some(workers) =
-            self.config.workers.as_ref().filter(|_| now.nodes.contains(&self.job.node.name))
+            self.config.workers.as_ref().filter(|_| now.nodes.contains(&self.job.engines.node))
         {
-            groups::locate(workers, &self.job.node.engines.args).await?;
+            groups::locate(workers, &self.job.engines.args).await?;
         }
         let written =
             Launch::new(&self.config, Placement::new(), None, host)?.plan(&self.rest, host, name).await?;

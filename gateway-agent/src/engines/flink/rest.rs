@@ -67,7 +67,7 @@ pub fn root_cause(trace: &str) -> String {
 impl Rest {
     pub fn new(job: &Job, server: &Server) -> anyhow::Result<Rest> {
         Ok(Rest {
-            http: Http::to(server, &job.node.host)?,
+            http: Http::to(server, &job.engines.host)?,
             job: job.clone(),
             server: server.clone(),
             plans: HashMap::new(),
@@ -84,7 +84,7 @@ impl Rest {
         let url = format!("{}{path}", self.server.url.to_string().trim_end_matches('/'));
         let wait = if path.starts_with("/jars/") { SUBMIT_WAIT } else { ANSWER_WAIT };
         let call =
-            Call { method, body, wait, ..Call::get(url, http::token(&self.server, &self.job.node.host)?) };
+            Call { method, body, wait, ..Call::get(url, http::token(&self.server, &self.job.engines.host)?) };
         let answer = self.http.call(call).await?;
         // A proxy says so of a JobManager that is away, and a JobManager while it has no leader.
         ensure!(!(502..=504).contains(&answer.status.as_u16()), "Flink answers {}", answer.status);

@@ -121,7 +121,7 @@ impl FlinkDriver {
         let refusal = format!(
             "an earlier pipeline of this name is still restarting its job{place}; wait for it, or give `from_savepoint`"
         );
-        self.claim = self.job.node.engines.claims.take(&self.job.name, &refusal).ok();
+        self.claim = self.job.engines.claims.take(&self.job.name, &refusal).ok();
     }
 
     /// Ends an attempt that must submit nothing more.
@@ -207,7 +207,7 @@ impl FlinkDriver {
             self.store(Some(attempt))?;
             let submitted = launch.submit(
                 &self.rest,
-                &self.job.node.host,
+                &self.job.engines.host,
                 &self.job.name,
                 &attempt.id,
                 &attempt.savepoint,

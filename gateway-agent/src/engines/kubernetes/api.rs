@@ -7,13 +7,11 @@ use http::Method;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use weir_model::catalog;
+use weir_operators::connectors::tls;
 
-use crate::{
-    connectors::tls,
-    engines::{
-        Args,
-        http::{Call, Http, text},
-    },
+use crate::engines::{
+    Args,
+    http::{Call, Http, text},
 };
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";

@@ -6,11 +6,10 @@ mod pod;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, ensure};
-use api::Api;
 use futures_util::future::join_all;
-use pod::{Cpu, Pod};
 use serde_json::Value;
 use weir_model::catalog;
+use weir_operators::api::clock;
 use weir_proto::v1 as pb;
 
 use super::{
@@ -19,10 +18,9 @@ use super::{
     journal::Journal,
     prometheus,
 };
-use crate::{
-    clock,
-    cpu::{self, Foreign},
-};
+use crate::cpu::{self, Foreign};
+use api::Api;
+use pod::{Cpu, Pod};
 
 /// Below the root: `kubepods`, the QoS class, the pod and the container, and perhaps a kubelet in a container.
 const CGROUP_DEPTH: usize = 6;
@@ -61,7 +59,7 @@ pub struct Pods {
 impl Pods {
     pub fn new(job: &Job, config: catalog::Pods) -> anyhow::Result<Pods> {
         Ok(Pods {
-            api: Api::new(&job.node.engines.args)?,
+            api: Api::new(&job.engines.args)?,
             scraper: Http::new(None)?,
             found: Journal::open(job, "pods")?,
             job: job.clone(),
@@ -135,7 +133,7 @@ impl Pods {
             .filter(|id| !id.is_empty() && !self.cgroups.contains_key(*id));
         for id in new.cloned().collect::<Vec<_>>() {
             let all =
-                self.job.node.engines.args.allow_cgroup.iter().flat_map(|tree| cpu::tree(tree, CGROUP_DEPTH));
+                self.job.engines.args.allow_cgroup.iter().flat_map(|tree| cpu::tree(tree, CGROUP_DEPTH));
             // CRI-O gives a container's monitor a group with the same id in its name.
             let is_its = |name: &str| name.contains(&id) && !name.contains("conmon");
             // Version 1 has one in each hierarchy, and the pod's processes cannot be seen from here.
@@ -204,7 +202,7 @@ impl Driver for Pods {
         let pods = self.everywhere().await?;
         let view = view_of(&pods);
         let nearest =
-            pods.iter().max_by_key(|pod| pod.node == self.job.node.name).context(view.error.clone())?;
+            pods.iter().max_by_key(|pod| pod.node == self.job.engines.node).context(view.error.clone())?;
         prometheus::check(&self.page(nearest).await?, &self.config.series, pipeline)?;
         Ok(view)
     }
@@ -214,7 +212,7 @@ impl Driver for Pods {
 impl Worker for Pods {
     async fn limit(&mut self, millicores: Option<u32>) -> anyhow::Result<Limited> {
         self.here.clear();
-        let listed = self.api.list(&self.config, Some(&self.job.node.name)).await?;
+        let listed = self.api.list(&self.config, Some(&self.job.engines.node)).await?;
         self.let_go(&listed).await;
         let pods = self.live(&listed)?;
         let (count, mut note) = (pods.len() as u32, None);

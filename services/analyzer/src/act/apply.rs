@@ -8,21 +8,24 @@ use std::{
 
 use futures_util::{StreamExt, stream};
 use tonic::{Code, Status};
-use weir_model::{Problems, pipeline::check_files, rollout, template};
+use weir_control::{
+    membership::roster,
+    placement::{check_names, place, steering},
+    rollout::{
+        declare::{self, within},
+        instances::Parts,
+        revise,
+    },
+    state::{self, State, differences},
+};
+use weir_model::{
+    Problems,
+    pipeline::{check_files, rollout, template},
+};
 use weir_proto::v1::{self as pb, ApplyResult, InstanceState, RevisionState};
 
 use super::converge::{self, claim_at_rest};
-use crate::{
-    cluster::{Cluster, no_such},
-    decide::{
-        declare::{self, within},
-        instances::Parts,
-        placement::{check_names, place},
-        revise, roster, steering,
-    },
-    explain::differences,
-    state::{self, State},
-};
+use crate::cluster::{Cluster, no_such};
 
 /// Agents that have only just started, or lost the analyzer, are back within this.
 const AGENTS_WAIT: Duration = Duration::from_secs(5);
@@ -209,7 +212,7 @@ pub async fn all(cluster: &Cluster, request: pb::ApplyRequest) -> Result<pb::App
         problems.0.extend(within(&format!("pipelines[{index}]"), found).0);
     }
     problems.or(())?;
-    let change = |state: &mut State| declare::apply(state, &request, SystemTime::now());
+    let change = |state: &mut State| declare::apply(state, &request, SystemTime::now()).map_err(Status::from);
     if !request.dry_run {
         let allowed = |state: &mut State| {
             let mut response = change(state)?;
@@ -224,7 +227,7 @@ pub async fn all(cluster: &Cluster, request: pb::ApplyRequest) -> Result<pb::App
     let mut state = State::clone(&cluster.state());
     let mut response = tokio::task::block_in_place(|| change(&mut state))?;
     for change in &mut response.pipelines {
-        rehearse(cluster, &state, change).await;
+        preview(cluster, &state, change).await;
     }
     Ok(response)
 }
@@ -235,10 +238,11 @@ pub async fn roll_back(
 ) -> Result<pb::RollbackResponse, Status> {
     if let Some((pipeline, _)) = request.name.split_once('@') {
         let why = format!("all instances share their revisions, so roll back `{pipeline:.63}`");
-        return Err(weir_mesh::refusal::bad_field("name", why));
+        return Err(weir_model::refusal::bad_field("name", why));
     }
     cluster.definition(&request.name)?;
-    let change = |state: &mut State| declare::roll_back(state, &request, SystemTime::now());
+    let change =
+        |state: &mut State| declare::roll_back(state, &request, SystemTime::now()).map_err(Status::from);
     if !request.dry_run {
         return cluster.commit(|state| {
             let mut response = change(state)?;
@@ -248,7 +252,7 @@ pub async fn roll_back(
     }
     let mut state = State::clone(&cluster.state());
     let mut response = tokio::task::block_in_place(|| change(&mut state))?;
-    rehearse(cluster, &state, response.change.get_or_insert_default()).await;
+    preview(cluster, &state, response.change.get_or_insert_default()).await;
     Ok(response)
 }
 
@@ -274,7 +278,7 @@ fn check_allowed(
 }
 
 /// Asks the nodes of every instance that would change. `state` is as it would be.
-async fn rehearse(cluster: &Cluster, state: &State, change: &mut pb::PipelineChange) {
+async fn preview(cluster: &Cluster, state: &State, change: &mut pb::PipelineChange) {
     let Some(definition) = state.definitions.get(&change.name) else { return };
     let (parts, mut reset) = (Parts::of(definition.pipeline(), &roster::sites(state)), BTreeSet::new());
     let changing =

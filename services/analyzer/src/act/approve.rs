@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use tonic::Status;
-use weir_mesh::refusal::not_now;
+use weir_control::{
+    health::figures,
+    policy::{review::changed_something, staleness},
+};
+use weir_model::refusal::not_now;
 use weir_proto::v1::{self as pb, Outcome};
 
 use super::enact;
-use crate::{
-    cluster::Cluster,
-    decide::{figures, review::changed_something, staleness},
-    services::Services,
-};
+use crate::cluster::{Cluster, services::Services};
 
 pub async fn approve(cluster: Arc<Cluster>, services: Services, id: u64) -> Result<pb::Decision, Status> {
     let claim = cluster.claim(&cluster.decision(id)?.pipeline).await?;

@@ -8,19 +8,22 @@ use std::{
 
 use futures_util::future::try_join_all;
 use tonic::Status;
-use weir_model::{Problems, pipeline::validate, streams};
-use weir_proto::v1::{self as pb, OperatorState};
-
-use super::{engines, failover, migrate, quiesce};
-use crate::{
-    cluster::{Claim, Cluster, Statuses, operator_status},
-    decide::{
-        placement::deploy,
+use weir_control::{
+    placement::deploy,
+    rollout::{
         revise::{self, Revised},
         update,
     },
     state::{self, State, hosts},
 };
+use weir_model::{
+    Problems,
+    pipeline::{streams, validate},
+};
+use weir_proto::v1::{self as pb, OperatorState};
+
+use super::{engines, failover, migrate, quiesce};
+use crate::cluster::{Claim, Cluster, Statuses, operator_status};
 
 const MOVES_WAIT: Duration = Duration::from_secs(30);
 const START_WAIT: Duration = Duration::from_secs(30);

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use tonic::Status;
-use weir_mesh::refusal;
+use weir_control::{
+    failover::relocation::evacuation,
+    placement::tie,
+    state::{self, hosts},
+};
+use weir_model::refusal;
 use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 
 use super::{converge::claim_at_rest, failover, migrate};
-use crate::{
-    cluster::{Cluster, no_such},
-    decide::{placement::tie, relocation::evacuation},
-    state::{self, hosts},
-};
+use crate::cluster::{Cluster, no_such};
 
 pub async fn drain(
     cluster: Arc<Cluster>,

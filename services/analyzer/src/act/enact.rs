@@ -4,14 +4,12 @@ use std::time::SystemTime;
 
 use tonic::Status;
 use tracing::Span;
+use weir_control::policy::{review, round};
 use weir_mesh::telemetry;
 use weir_proto::v1::{self as pb, Outcome};
 
 use super::migrate;
-use crate::{
-    cluster::{Claim, Cluster},
-    decide::{review, round},
-};
+use crate::cluster::{Claim, Cluster};
 
 /// Stores all but their moves, at once. Each comes with its span, and stays in progress only if it has moves to make.
 pub fn settings<'a>(

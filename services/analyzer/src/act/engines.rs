@@ -3,16 +3,16 @@
 use std::{sync::Arc, time::Duration};
 
 use tonic::Status;
+use weir_control::{
+    placement::steering,
+    state::{self, State, hosts},
+};
 use weir_mesh::telemetry;
-use weir_model::{Problems, engine};
+use weir_model::{Problems, pipeline::engine};
 use weir_proto::v1 as pb;
 
 use super::migrate;
-use crate::{
-    cluster::{Cluster, Statuses},
-    decide::steering,
-    state::{self, State, hosts},
-};
+use crate::cluster::{Cluster, Statuses};
 
 /// Longer than a stop, a resume and the way back may take.
 const RESTART_WAIT: Duration = Duration::from_secs(45 * 60);
@@ -38,7 +38,7 @@ pub async fn complete(
         problems.add("engine", format!("on {driver}: {why}"), "correct the setting, or the engine");
         return Err(problems.into());
     };
-    steering::adopt(state, pipeline, &driver, view)
+    Ok(steering::adopt(state, pipeline, &driver, view)?)
 }
 
 pub fn driver_status<'a>(

@@ -8,17 +8,14 @@ use std::{
 
 use tonic::Status;
 use tracing::Instrument;
-use weir_proto::v1::{self as pb, relocation_inputs::Cause};
-
-use crate::{
-    cluster::{Cluster, Statuses, operator_status},
-    decide::{
-        failover::{Replacement, Replacements, lost, replace, replacements_from},
-        liveness::{Liveness, suspicion},
-        relocation,
-    },
+use weir_control::{
+    failover::{Replacement, Replacements, lost, relocation, replace, replacements_from},
+    membership::liveness::{Liveness, suspicion},
     state::{self, State, hosts},
 };
+use weir_proto::v1::{self as pb, relocation_inputs::Cause};
+
+use crate::cluster::{Cluster, Statuses, operator_status};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 /// Several times the longest that an agent waits before it calls, or dials, again.

@@ -4,24 +4,23 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
 use tonic::{Code, Status};
+use weir_control::{
+    rollout::{
+        declare,
+        tracker::{Goal, Task, TaskError},
+        trial::{self, Verdict},
+    },
+    state::{self, Definition, Fallback, Record, State, hosts},
+};
 use weir_proto::v1 as pb;
 
 use super::{
     converge::{self, claim_at_rest},
     quiesce,
 };
-use crate::{
-    cluster::{Claim, Cluster},
-    decide::{
-        declare,
-        rollout::{Goal, Setback, Task},
-        trial::{self, Verdict},
-    },
-    services::Services,
-    state::{self, Definition, Fallback, Record, State, hosts},
-};
+use crate::cluster::{Claim, Cluster, services::Services};
 
-pub async fn run(cluster: &Cluster, services: &Services, task: &Task) -> Result<(), Setback> {
+pub async fn run(cluster: &Cluster, services: &Services, task: &Task) -> Result<(), TaskError> {
     let job = Job { cluster, services, task };
     let Err(status) = job.run().await else { return Ok(()) };
     let state = cluster.state();
@@ -41,7 +40,7 @@ pub async fn run(cluster: &Cluster, services: &Services, task: &Task) -> Result<
             definition.trials.remove(&task.name);
         }
     });
-    if counts && stored.is_ok() { Ok(()) } else { Err(Setback { reason, is_failure }) }
+    if counts && stored.is_ok() { Ok(()) } else { Err(TaskError { reason, is_failure }) }
 }
 
 struct Job<'a> {

@@ -5,19 +5,18 @@ use std::sync::Arc;
 use futures_util::{TryFutureExt, future::join_all};
 use tonic::Status;
 use tracing::{Instrument, field::Empty, info_span};
-use weir_model::engine;
+use weir_control::{
+    assignment::check_room,
+    failover::relocation,
+    placement::{anchor, constraints, is_open_to, is_pinned_to, is_portable, permits},
+    rollout::update,
+    state::{self, State},
+};
+use weir_model::pipeline::engine;
 use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 
 use super::{engines, transfer::Transfer};
-use crate::{
-    cluster::{Claim, Cluster, no_such},
-    decide::{
-        assignment::check_room,
-        placement::{anchor, constraints, is_open_to, is_pinned_to, is_portable, permits},
-        relocation, update,
-    },
-    state::{self, State},
-};
+use crate::cluster::{Claim, Cluster, no_such};
 
 /// A move of an operator from wherever it is now. The error says why it may not be made.
 pub fn propose(state: &State, pipeline: &str, operator: &str, to: &str) -> Result<pb::Migration, Status> {

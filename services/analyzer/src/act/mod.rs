@@ -2,6 +2,7 @@
 
 pub mod apply;
 pub mod approve;
+pub mod control_loop;
 mod converge;
 pub mod drain;
 pub mod enact;

@@ -4,13 +4,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use tonic::Status;
+use weir_control::state::{self, State};
 use weir_model::pipeline::validate;
 use weir_proto::v1 as pb;
 
-use crate::{
-    cluster::{Cluster, Statuses, operator_status},
-    state::{self, State},
-};
+use crate::cluster::{Cluster, Statuses, operator_status};
 
 const EMPTY_WAIT: Duration = Duration::from_secs(120);
 

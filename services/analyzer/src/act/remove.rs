@@ -3,16 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use tonic::Status;
+use weir_control::{failover::relocation::evacuation, membership, placement::tie, state};
 use weir_proto::v1 as pb;
 
 use super::drain;
-use crate::{
-    cluster::{Cluster, no_such},
-    decide::{membership, placement::tie, relocation::evacuation},
-    enrolment::unix_time,
-    services::Services,
-    state,
-};
+use crate::cluster::{Cluster, no_such, services::Services, unix_time};
 
 const DETACH_WAIT: Duration = Duration::from_secs(5);
 

@@ -7,70 +7,22 @@ use std::{
 };
 
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
-use tokio::{sync::watch, task::block_in_place};
-use tonic::Status;
+use tokio::task::block_in_place;
 use tracing::Instrument;
-use weir_model::rollout::is_settled;
+use weir_control::{
+    rollout::tracker::{FleetView, Pass, Task, TaskError, Tracker},
+    state::{self, State},
+};
 use weir_proto::v1 as pb;
 
 use super::instance;
-use crate::{
-    cluster::{Cluster, no_such},
-    decide::rollout::{Outlook, Pass, Setback, Task, Tracker},
-    services::Services,
-    state::{self, State},
-};
+use crate::cluster::{Cluster, rollout_reports::Report, services::Services};
 
 /// After a pass it rests so many times as long, so that a large fleet's changes are taken several at once.
 const REST: u32 = 4;
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 /// After a start, a node that has not called in this time is offline.
 const RETURN_SECONDS: f64 = 30.0;
-const REPORT_WAIT: Duration = Duration::from_secs(30);
-const LONGEST_WAIT: Duration = Duration::from_secs(3000);
-
-#[derive(Default)]
-pub struct Report {
-    /// Of the state that it was made from.
-    generation: u64,
-    pub by_name: BTreeMap<String, pb::Rollout>,
-}
-
-#[derive(Default)]
-pub struct Rollouts(watch::Sender<Arc<Report>>);
-
-impl Rollouts {
-    pub fn latest(&self) -> Arc<Report> {
-        self.0.borrow().clone()
-    }
-
-    async fn first(
-        &self,
-        cluster: &Cluster,
-        wait: Duration,
-        is_wanted: impl Fn(&Report) -> bool,
-    ) -> Option<Arc<Report>> {
-        let (generation, mut reports) = (cluster.state().generation, self.0.subscribe());
-        let found = tokio::time::timeout(
-            wait,
-            reports.wait_for(|report| report.generation >= generation && is_wanted(report)),
-        );
-        Some(cluster.shutdown.run_until_cancelled(found).await?.ok()?.ok()?.clone())
-    }
-
-    /// One that has seen all that is stored by now, or else the latest.
-    pub async fn fresh(&self, cluster: &Cluster) -> Arc<Report> {
-        self.first(cluster, REPORT_WAIT, |_| true).await.unwrap_or_else(|| self.latest())
-    }
-
-    pub async fn until_settled(&self, cluster: &Cluster, name: &str) -> Result<pb::Rollout, Status> {
-        let report =
-            self.first(cluster, LONGEST_WAIT, |report| report.by_name.get(name).is_none_or(is_settled)).await;
-        let report = report.ok_or_else(|| Status::unavailable("it is stored, and its rollout goes on"))?;
-        report.by_name.get(name).cloned().ok_or_else(|| no_such("pipeline", name, report.by_name.keys()))
-    }
-}
-
 /// Never returns.
 pub async fn keep_rolling(cluster: &Arc<Cluster>, services: &Services) {
     let (mut states, mut trackers, mut running) =
@@ -95,7 +47,7 @@ pub async fn keep_rolling(cluster: &Arc<Cluster>, services: &Services) {
             announce(before.by_name.get(&rollout.name), &rollout);
             by_name.insert(rollout.name.clone(), rollout);
         }
-        cluster.rollouts.0.send_replace(Arc::new(Report { generation: state.generation, by_name }));
+        cluster.rollouts.publish(Report { generation: state.generation, by_name });
         tokio::time::sleep(rest).await;
 
         let now = cluster.uptime();
@@ -126,11 +78,11 @@ fn look(
     now: f64,
 ) -> Vec<Pass> {
     trackers.retain(|name, _| state.definitions.contains_key(name));
-    let outlook = Outlook::new(state, expected, now);
+    let fleet_view = FleetView::new(state, expected, now);
     state
         .definitions
         .iter()
-        .map(|(name, definition)| trackers.entry(name.clone()).or_default().pass(&outlook, definition))
+        .map(|(name, definition)| trackers.entry(name.clone()).or_default().pass(&fleet_view, definition))
         .collect()
 }
 
@@ -138,7 +90,7 @@ fn begin(
     cluster: &Arc<Cluster>,
     services: &Services,
     task: Task,
-) -> impl Future<Output = (Task, Result<(), Setback>)> + use<> {
+) -> impl Future<Output = (Task, Result<(), TaskError>)> + use<> {
     let span = tracing::info_span!(parent: None, "rollout", pipeline = task.name);
     let (shared, services, own) = (cluster.clone(), services.clone(), task.clone());
     let ended =
@@ -147,7 +99,7 @@ fn begin(
         (
             task,
             outcome.unwrap_or_else(|status| {
-                Err(Setback { reason: status.message().to_owned(), is_failure: true })
+                Err(TaskError { reason: status.message().to_owned(), is_failure: true })
             }),
         )
     })

@@ -4,15 +4,12 @@ use std::time::Duration;
 
 use tonic::Status;
 use tracing::{Instrument, Span, info_span};
+use weir_control::state::{self, State, hosts};
 use weir_mesh::telemetry;
 use weir_model::catalog::Config;
 use weir_proto::v1::{self as pb, MovePhase, OperatorState};
 
-use crate::{
-    cluster::{Cluster, Statuses, operator_status},
-    decide,
-    state::{self, State, hosts},
-};
+use crate::cluster::{Cluster, Statuses, operator_status};
 
 /// A phase that shows no progress for this long has failed.
 const STALL: Duration = Duration::from_secs(10);
@@ -55,7 +52,7 @@ impl Transfer {
             let ownership = deployment.operators.get_mut(&self.operator).ok_or_else(deleted)?;
             change(ownership, generation);
             if ownership.epoch == generation && ownership.node == self.to {
-                decide::limits::make_room(deployment, &self.from, &self.to);
+                weir_control::limits::make_room(deployment, &self.from, &self.to);
             }
             Ok(generation)
         })
@@ -216,7 +213,7 @@ impl Transfer {
     fn unlinked(&self, deployment: &pb::Deployment, statuses: &Statuses) -> Option<String> {
         let placement = state::placement(deployment);
         let neighbours =
-            decide::placement::neighbours(state::pipeline(deployment), &self.operator, &placement);
+            weir_control::placement::neighbours(state::pipeline(deployment), &self.operator, &placement);
         let linked = |node: &str| {
             node == self.to
                 || statuses.get(&self.to).is_some_and(|status| status.linked.iter().any(|peer| peer == node))
@@ -224,7 +221,7 @@ impl Transfer {
         // A neighbour that is down holds events up wherever this operator is.
         let is_up = |node: &&str| statuses.contains_key(*node);
         let own = std::iter::once(self.from.as_str()).chain(neighbours.filter(is_up));
-        let partners = decide::partners::nodes(deployment, &self.operator).filter(is_up);
+        let partners = weir_control::assignment::partners::nodes(deployment, &self.operator).filter(is_up);
         own.filter(|node| hosts(deployment).contains(node))
             .chain(partners)
             .find(|node| !linked(node))

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use weir_proto::v1 as pb;
-
-use crate::{
-    cluster::Cluster,
-    decide::trial::{self, Verdict},
+use weir_control::{
+    rollout::trial::{self, Verdict},
     state::State,
 };
+use weir_proto::v1 as pb;
+
+use crate::cluster::Cluster;
 
 /// The instances that looked good in the last interval, each with its rollout's round.
 #[derive(Default)]

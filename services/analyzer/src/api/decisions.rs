@@ -4,11 +4,15 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tonic::Status;
-use weir_mesh::refusal;
+use weir_control::explain;
+use weir_model::refusal;
 use weir_proto::v1::{self as pb, decision_inputs::Occasion, interval_inputs::Planning};
 
 use super::paging;
-use crate::{cluster::Cluster, explain, store::Selection, traces};
+use crate::{
+    cluster::{Cluster, traces},
+    store::Selection,
+};
 
 const CHANGES_AT_ONCE: u32 = 100;
 const CHANGE: &str = "change:";

@@ -1,17 +1,19 @@
 //! The calls that read the fleet and its pipelines.
 
 use tonic::Status;
+use weir_control::{
+    explain,
+    health::{assess, figures},
+    placement::{scenario, topology::Topology},
+    state,
+};
 use weir_proto::v1 as pb;
 
-use super::{Api, paging};
-use crate::{
-    cluster::{Cluster, no_such},
-    decide::{atlas::Atlas, figures, health::assess, scenario},
-    explain,
-    services::BRIEF_WAIT,
-    state,
+use super::{
+    Api, paging,
     status::{self, Scope, View},
 };
+use crate::cluster::{Cluster, no_such, services::BRIEF_WAIT};
 
 async fn measure(api: &Api) -> Result<pb::Snapshot, String> {
     api.services.snapshot(&api.cluster, BRIEF_WAIT).await
@@ -118,7 +120,7 @@ pub async fn scenario(api: &Api, pipeline: &str) -> Result<pb::GetScenarioRespon
     let (scenario, warnings) = match only {
         None => scenario::whole(&state, &snapshot),
         Some(deployment) => assess(&deployment, &snapshot)
-            .and_then(|health| scenario::build(&Atlas::of(&state, &snapshot), &deployment, health.metrics))
+            .and_then(|health| scenario::build(&Topology::of(&state, &snapshot), &deployment, health.metrics))
             .map(|scenario| (scenario, Vec::new()))
             .map_err(|why| Status::failed_precondition(format!("`{pipeline}` is not measured: {why}")))?,
     };

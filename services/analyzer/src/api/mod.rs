@@ -1,24 +1,28 @@
 //! The analyzer's gRPC face.
 
+pub mod agents;
+pub mod dashboard;
 mod decisions;
+pub mod enrolment;
 mod fleet;
+pub mod metrics;
 mod paging;
+pub mod status;
 
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status};
-use weir_mesh::{file_store::pieces, refusal};
+use weir_mesh::file_store::pieces;
+use weir_model::refusal;
 use weir_proto::v1::{self as pb, analyzer_service_server::AnalyzerService};
 
 use crate::{
     act::{apply, approve, drain, migrate, remove},
-    backup,
-    cluster::Cluster,
-    enrolment::{self, Registrar},
-    services::Services,
-    watch,
+    cluster::{Cluster, services::Services, tail},
+    store::backup,
 };
+use enrolment::Registrar;
 
 #[derive(Clone)]
 pub struct Api {
@@ -155,13 +159,13 @@ impl AnalyzerService for Api {
 
     async fn tail_events(&self, request: Request<pb::TailEventsRequest>) -> Reply<Self::TailEventsStream> {
         require([("pipeline", &request.get_ref().pipeline)])?;
-        let shown = watch::tail(&self.cluster, request.into_inner())?;
+        let shown = tail::events(&self.cluster, request.into_inner())?;
         Ok(Response::new(shown.map(|shown| Ok(pb::TailEventsResponse { events: shown?.events })).boxed()))
     }
 
     async fn get_logs(&self, request: Request<pb::GetLogsRequest>) -> Reply<Self::GetLogsStream> {
         require([("pipeline", &request.get_ref().pipeline)])?;
-        let shown = watch::logs(&self.cluster, request.into_inner())?;
+        let shown = tail::logs(&self.cluster, request.into_inner())?;
         Ok(Response::new(shown.map(|shown| Ok(pb::GetLogsResponse { lines: shown?.lines })).boxed()))
     }
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Bound};
 
 use tonic::Status;
-use weir_mesh::refusal;
+use weir_model::refusal;
 
 const DEFAULT_PAGE: u32 = 50;
 const LARGEST_PAGE: u32 = 500;

@@ -1,19 +1,26 @@
 //! The analyzer's SQLite database. Rows hold `weir.v1` messages, beside the columns to find them by.
 
+pub mod backup;
 mod decisions;
+
+/// These are the files that pipelines carry.
+pub fn files(data_dir: &Path) -> FileStore {
+    FileStore { directory: data_dir.join("files"), takes_files: true, owner: None }
+}
+
 #[cfg(test)]
 mod tests;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use anyhow::Context;
-pub use decisions::Selection;
 use prost::Message;
 use rusqlite::{Connection, params};
-use weir_mesh::private;
+use weir_control::state::{Declared, Node, Restored, State};
+use weir_mesh::{file_store::FileStore, private};
 use weir_proto::v1 as pb;
 
-use crate::state::{Declared, Node, Restored, State};
+pub use decisions::Selection;
 
 pub const FILE: &str = "weir.db";
 

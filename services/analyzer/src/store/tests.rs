@@ -10,11 +10,11 @@ fn what_is_saved_is_loaded_again() {
     let open = || Store::open(&directory.path().join("db")).unwrap();
     let empty = open().load().unwrap();
     let mut state = State { generation: 7, ..empty.clone() };
-    let identity = crate::state::Identity { enrolled_key: "k".into(), ..Default::default() };
+    let identity = weir_control::state::Identity { enrolled_key: "k".into(), ..Default::default() };
     state.nodes.insert("gw".into(), Node { drained: true, lost: true, identity, ..Node::default() }.into());
     state.definitions.insert(
         "p".into(),
-        crate::state::Definition { halt: Some("why".into()), ..Default::default() }.into(),
+        weir_control::state::Definition { halt: Some("why".into()), ..Default::default() }.into(),
     );
     Arc::make_mut(&mut state.access).invitations.insert("next".into(), Default::default());
     let site = pb::Site { name: "lyon".into(), kind: pb::SiteKind::Edge.into(), ..Default::default() };

@@ -4,7 +4,7 @@
 //! ever be worth it. So a leaf treats its allowance as paid. UCT halves the range of allowances
 //! to find where rollouts are best spent, and every leaf takes what helps it from every rollout.
 
-use weir_model::fleet::NodeIndex;
+use weir_model::scenario::fleet::NodeIndex;
 
 use super::{
     NOISE, Standing, in_parallel,

@@ -1,10 +1,8 @@
 //! The cost model, kept up to date as operators move. A change costs only its own streams' hops.
 
 use weir_model::{
-    fleet::NodeIndex,
     graph::{OperatorIndex, StreamIndex},
-    network::HopIndex,
-    scenario::{Scenario, Terms},
+    scenario::{Scenario, Terms, fleet::NodeIndex, network::HopIndex},
 };
 
 /// A queue over its limit is priced as if at it. Its violation is counted apart, and the sums stay

@@ -14,14 +14,11 @@ use std::sync::{
 };
 
 use rand::SeedableRng;
-use weir_model::{
-    cost::Evaluator,
-    scenario::{Placement, Scenario},
-};
+use weir_model::scenario::{Placement, Scenario, cost::Evaluator};
 
-use crate::{
-    Options, Watcher,
+use crate::search::{
     choices::{self, Score},
+    options::{Options, Watcher},
 };
 use ladder::Ladder;
 use ledger::Ledger;

@@ -1,14 +1,17 @@
 //! A rollout: anneals each region in turn, and keeps the best that it saw there.
 
 use rand::{RngExt, seq::IndexedRandom};
-use weir_model::{fleet::NodeIndex, graph::OperatorIndex, network::HopEnds};
+use weir_model::{
+    graph::OperatorIndex,
+    scenario::{fleet::NodeIndex, network::HopEnds},
+};
 
 use super::{
     Random, Standing,
     ledger::{Change, Ledger},
     terrain::{Region, Terrain},
 };
-use crate::Watcher;
+use crate::search::options::Watcher;
 
 /// Temperatures, as powers of ten of a region's share of the cost. Crossing a WAN link changes
 /// the cost by a tenth, and a better node in the same site by a ten-thousandth.

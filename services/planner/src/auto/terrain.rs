@@ -4,9 +4,11 @@ use std::cmp::Ordering;
 
 use rand::RngExt;
 use weir_model::{
-    fleet::{NodeIndex, SiteIndex},
     graph::OperatorIndex,
-    scenario::Scenario,
+    scenario::{
+        Scenario,
+        fleet::{NodeIndex, SiteIndex},
+    },
 };
 
 use super::Random;

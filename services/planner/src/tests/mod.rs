@@ -3,10 +3,16 @@ mod checker;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rand::{RngExt, SeedableRng};
-use weir_model::{cost::Evaluator, files::Document, scenario::Scenario};
+use weir_model::{
+    files::Document,
+    scenario::{Scenario, cost::Evaluator},
+};
 use weir_proto::v1::{self as pb, Algorithm, Verdict};
 
-use crate::{Options, choices::Score, plan};
+use crate::{
+    plan,
+    search::{choices::Score, options::Options},
+};
 
 const EXAMPLE: &str = include_str!("../../../../examples/scenario.yaml");
 

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::{forecast::Outlook, latency::Condition};
-use crate::strategy::{Measured, assigned};
+use crate::proposal::{Measured, assigned};
 
 /// The latency model is asked about utilisations from 2% to 99.4%, this far apart in log odds, and
 /// up to eight times closer where its answer changes by more than `COARSEST`.

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use weir_model::tuning::LARGEST_GROWTH;
+use weir_model::pipeline::tuning::LARGEST_GROWTH;
 use weir_proto::v1 as pb;
 
-use crate::strategy::{Measured, saturated};
+use crate::proposal::{Measured, saturated};
 
 /// For a worker that is full and late with no backlog to tell by how much, as when it drops events.
 const BLIND_GROWTH: f64 = 1.5;

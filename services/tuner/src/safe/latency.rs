@@ -4,7 +4,7 @@
 //! process learns a floor under that wait and a factor on it, which varies smoothly with
 //! utilisation, load and the cost of an event. Latencies here are shares of the objective.
 
-use crate::gaussian_process::{GaussianProcess, climb, rational_quadratic};
+use crate::proposal::gaussian_process::{GaussianProcess, climb, rational_quadratic};
 
 /// The 95th percentile of an exponential wait, in means.
 const TAIL: f64 = 3.0;

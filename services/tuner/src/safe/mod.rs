@@ -11,10 +11,7 @@ mod suspicion;
 
 use weir_proto::v1 as pb;
 
-use crate::{
-    capacity::Claim,
-    strategy::{Measured, Proposal, assigned, utilisation},
-};
+use crate::proposal::{Measured, Proposal, assigned, capacity::Claim, utilisation};
 use choice::{Choice, Chooser};
 use demand::Demand;
 use forecast::Forecast;

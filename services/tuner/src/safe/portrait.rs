@@ -7,7 +7,7 @@ use super::{
     choice::{Chooser, condition_at},
     latency::Condition,
 };
-use crate::strategy::Measured;
+use crate::proposal::Measured;
 
 const CURVE_POINTS: u32 = 60;
 /// Nearer to full, the curve says only "very late".

@@ -1,6 +1,6 @@
 //! Finds out whether CPU is why a pipeline is late, by doubling it and looking.
 
-use crate::strategy::{Measured, saturated, utilisation};
+use crate::proposal::{Measured, saturated, utilisation};
 
 /// One late interval may be a burst that has passed.
 const LATE_BEFORE_A_TRIAL: u32 = 2;

@@ -22,7 +22,7 @@ pub struct Worker {
 }
 
 pub fn tuner(strategy: &str) -> Tuner {
-    Tuner::new(weir_model::tuning::parse(strategy).unwrap())
+    Tuner::new(weir_model::pipeline::tuning::parse(strategy).unwrap())
 }
 
 pub fn request(capacity_millicores: u32, pipelines: Vec<pb::TunePipeline>) -> pb::TuneRequest {

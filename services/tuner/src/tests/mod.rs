@@ -2,11 +2,11 @@ mod gateway;
 mod published;
 mod safe;
 
-use gateway::{Worker, pipeline, request, tuner};
 use proptest::prelude::*;
 use weir_proto::v1 as pb;
 
 use crate::store::Store;
+use gateway::{Worker, pipeline, request, tuner};
 
 const STRATEGIES: [&str; 6] =
     ["safe-bo", "queueing", "vrebalance", "static:4000", "hill-climb:200", "usage-percentile"];
@@ -103,7 +103,8 @@ proptest! {
 fn a_restart_changes_nothing_and_after_damage_limits_hold() {
     for strategy in STRATEGIES {
         let directory = tempfile::tempdir().unwrap();
-        let open = || Store::open(directory.path(), weir_model::tuning::parse(strategy).unwrap()).unwrap();
+        let open =
+            || Store::open(directory.path(), weir_model::pipeline::tuning::parse(strategy).unwrap()).unwrap();
         let [mut unbroken, mut restarted] =
             [(); 2].map(|()| Worker::new(strategy, 1000, |busy| 9.0 / (1.0 - busy)));
         (unbroken.noise, restarted.noise) = (0.05, 0.05);

@@ -5,10 +5,7 @@ mod surrogate;
 
 use weir_proto::v1 as pb;
 
-use crate::{
-    capacity::Claim,
-    strategy::{Measured, assigned},
-};
+use crate::proposal::{Measured, assigned, capacity::Claim};
 
 const LEAST_TRIALS: usize = 5;
 const MOST_TRIALS: usize = 16;

@@ -8,7 +8,7 @@ use statrs::distribution::{Continuous, ContinuousCDF, Normal};
 use weir_proto::v1::Acquisition;
 
 use super::Trial;
-use crate::gaussian_process::{GaussianProcess, climb, rational_quadratic};
+use crate::proposal::gaussian_process::{GaussianProcess, climb, rational_quadratic};
 
 const STEP_MILLICORES: u32 = 50;
 /// Enough to meet every limit of one worker within the default bounds.

@@ -1,0 +1,20 @@
+//! One module for each command of `weir`, or for a few that belong together.
+
+pub mod apply;
+pub mod backup;
+pub mod certs;
+pub mod decisions;
+pub mod demo;
+pub mod evaluate;
+pub mod explain;
+pub mod health;
+pub mod manage;
+pub mod node;
+pub mod plan;
+pub mod replay;
+pub mod simulate;
+pub mod snapshot;
+pub mod status;
+pub mod up;
+pub mod validate;
+pub mod watch;

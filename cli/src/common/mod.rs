@@ -1,0 +1,6 @@
+//! What several commands need: the connection to the analyzer, users' files, and printing.
+
+pub mod bundle;
+pub mod carried;
+pub mod client;
+pub mod output;

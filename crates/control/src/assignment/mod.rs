@@ -1,0 +1,138 @@
+//! Each node's part of the desired state. All are worked out in one pass, since each depends on its neighbours'.
+
+pub mod copies;
+pub mod partners;
+pub mod probing;
+pub mod settle;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use prost::Message;
+use weir_proto::v1 as pb;
+
+use crate::state::{self, Access, State};
+
+/// Half the largest message, so that there is room for peers, and for an assignment to come back in a hello.
+const LARGEST_SHARE_BYTES: usize = weir_proto::MAX_MESSAGE_BYTES / 2;
+const MOST_PROBED: usize = 8;
+
+/// An assignment that is cheap to make and to compare.
+#[derive(Default)]
+pub struct Share {
+    deployments: Vec<Arc<pb::Deployment>>,
+    copies: Vec<pb::CopyDuty>,
+    peers: BTreeMap<String, String>,
+    access: Arc<Access>,
+}
+
+impl PartialEq for Share {
+    fn eq(&self, other: &Share) -> bool {
+        let stamp = |deployment: &Arc<pb::Deployment>| (deployment.generation, deployment.uid.clone());
+        self.deployments.iter().map(stamp).eq(other.deployments.iter().map(stamp))
+            && (&self.copies, &self.peers) == (&other.copies, &other.peers)
+            && (Arc::ptr_eq(&self.access, &other.access)
+                || self.access.revocations == other.access.revocations)
+    }
+}
+
+impl Share {
+    pub fn assignment(&self, state: &State) -> pb::Assignment {
+        pb::Assignment {
+            store_id: state.store_id.clone(),
+            generation: state.generation,
+            run: state.runs.last().map_or(0, |(id, _)| *id),
+            deployments: self
+                .deployments
+                .iter()
+                .map(|deployment| pb::Deployment::clone(deployment))
+                .collect(),
+            peers: self.peers.clone(),
+            copies: self.copies.clone(),
+            revoked_keys: self.access.revoked_keys(),
+            deleted: Vec::new(),
+        }
+    }
+}
+
+fn workers(deployment: &pb::Deployment) -> BTreeSet<&str> {
+    let mut nodes = state::agents(deployment);
+    deployment.withheld_from.iter().for_each(|node| _ = nodes.remove(node.as_str()));
+    nodes
+}
+
+/// The nodes that exchange its events or copies, or may come to.
+fn peers_within<'a>(deployment: &'a pb::Deployment, nodes: &BTreeSet<&'a str>) -> Vec<(&'a str, &'a str)> {
+    let pipeline = state::pipeline(deployment);
+    // Pods may be on hundreds of nodes, which have nothing to say to each other.
+    if pipeline.engine.is_some() && pipeline.streams.is_empty() {
+        return Vec::new();
+    }
+    // An engine may have workers where Weir's probes would not otherwise reach.
+    let idle = || pipeline.steering.iter().flat_map(|own| &own.nodes).take(MOST_PROBED).map(String::as_str);
+    let pairs_of = |&node: &&'a str| {
+        let peers = nodes.range(..node).copied().chain(copies::holders(deployment, node)).chain(idle());
+        peers.map(move |peer| (node, peer))
+    };
+    nodes.iter().flat_map(pairs_of).collect()
+}
+
+/// By connected node.
+pub type Shares = HashMap<String, Arc<Share>>;
+
+pub fn shares(state: &State) -> Shares {
+    let connected = state.nodes.iter().filter(|(_, node)| node.connected);
+    let empty = || Share { access: state.access.clone(), ..Share::default() };
+    let mut shares: HashMap<&str, Share> = connected.map(|(name, _)| (name.as_str(), empty())).collect();
+    let mut pairs = probing::pairs(state);
+    for deployment in state.deployments.values() {
+        let nodes = workers(deployment);
+        for &node in &nodes {
+            shares.get_mut(node).into_iter().for_each(|share| share.deployments.push(deployment.clone()));
+        }
+        pairs.extend(peers_within(deployment, &nodes));
+        // Only from the senders' side, which has one partner and not hundreds.
+        for partner in deployment.partners.values() {
+            for stream in &partner.crossings {
+                let ends = deployment.operators.get(&stream.from).zip(partner.operators.get(&stream.to));
+                for (from, to) in ends.into_iter() {
+                    pairs.extend(
+                        state::nodes_of(from).flat_map(|from| state::nodes_of(to).map(move |to| (from, to))),
+                    );
+                }
+            }
+        }
+        let recoveries = || deployment.operators.values().flat_map(|owner| &owner.recovery);
+        let holders = deployment.copy_holders.values().chain(recoveries().map(|recovery| &recovery.holder));
+        for holder in holders.collect::<BTreeSet<_>>() {
+            shares
+                .get_mut(holder.as_str())
+                .into_iter()
+                .for_each(|share| share.copies.extend(copies::duties(deployment, holder)));
+        }
+    }
+    for (node, peer) in pairs.into_iter().filter(|(a, b)| a != b).flat_map(|(a, b)| [(a, b), (b, a)]) {
+        let known = state.nodes.get(peer).filter(|peer| !peer.identity.removed);
+        if let Some((share, known)) =
+            shares.get_mut(node).filter(|share| !share.peers.contains_key(peer)).zip(known)
+        {
+            share.peers.insert(peer.to_owned(), known.agent.address.clone());
+        }
+    }
+    shares.into_iter().map(|(name, share)| (name.to_owned(), Arc::new(share))).collect()
+}
+
+/// The error says that a node's assignment would be too large with this deployment in it.
+pub fn check_room(state: &State, node: &str, deployment: &pb::Deployment) -> Result<(), String> {
+    let name = &state::pipeline(deployment).name;
+    let is_beside = |other: &&pb::Deployment| {
+        other.limits_millicores.contains_key(node) && state::pipeline(other).name != *name
+    };
+    let others = state.deployments.values().map(Arc::as_ref).filter(is_beside);
+    match others.chain([deployment]).map(Message::encoded_len).sum() {
+        ..=LARGEST_SHARE_BYTES => Ok(()),
+        _ => Err(format!("the pipelines on {node} would be more than 8 MiB of configuration")),
+    }
+}

@@ -1,0 +1,63 @@
+//! Tells the instances of a pipeline and its fleet-wide operators where each other's operators are.
+
+use std::collections::BTreeMap;
+
+use weir_model::pipeline::template::{crossings, site_of};
+use weir_proto::v1 as pb;
+
+use crate::state::{self, State};
+
+/// `deployment` as the other end of `streams` sees it. What that end has no use for would only disturb it.
+fn partner(
+    deployment: &pb::Deployment,
+    streams: &[pb::Stream],
+    end: fn(&pb::Stream) -> &String,
+) -> pb::Partner {
+    let owner = |stream: &pb::Stream| {
+        let pb::Ownership { node, epoch, instance, r#move, .. } =
+            deployment.operators.get(end(stream))?.clone();
+        let r#move =
+            r#move.map(|pb::Move { id, from, to, .. }| pb::Move { id, from, to, ..Default::default() });
+        Some((end(stream).clone(), pb::Ownership { node, epoch, instance, r#move, ..Default::default() }))
+    };
+    pb::Partner {
+        pipeline: state::pipeline(deployment).name.clone(),
+        operators: streams.iter().filter_map(owner).collect(),
+        crossings: streams.to_vec(),
+    }
+}
+
+/// `changed` names the pipelines, as they were applied, of which some part has moved, come or gone.
+pub fn settle<'a>(state: &mut State, changed: impl IntoIterator<Item = &'a str>) {
+    for name in changed {
+        let shared = state.deployments.get(name).filter(|shared| state::pipeline(shared).part.is_some());
+        let mut wanted: BTreeMap<String, BTreeMap<String, pb::Partner>> =
+            [(name.to_owned(), BTreeMap::new())].into();
+        for instance in state.parts(name).filter(|part| site_of(state::pipeline(part)).is_some()) {
+            let mut streams = crossings(state::pipeline(instance)).to_vec();
+            streams.retain(|stream| shared.is_some_and(|shared| shared.operators.contains_key(&stream.to)));
+            let own = wanted.entry(state::pipeline(instance).name.clone()).or_default();
+            let Some(shared) = shared.filter(|_| !streams.is_empty()) else { continue };
+            own.insert(shared.uid.clone(), partner(shared, &streams, |stream| &stream.to));
+            let sender = partner(instance, &streams, |stream| &stream.from);
+            wanted.entry(name.to_owned()).or_default().insert(instance.uid.clone(), sender);
+        }
+        for (name, partners) in wanted {
+            if state.deployments.get(&name).is_some_and(|deployment| deployment.partners != partners)
+                && let Some(deployment) = state.deployment_mut(&name)
+            {
+                deployment.partners = partners;
+            }
+        }
+    }
+}
+
+/// The nodes that one of its operators exchanges events with in other deployments.
+pub fn nodes<'a>(deployment: &'a pb::Deployment, operator: &'a str) -> impl Iterator<Item = &'a str> {
+    let of_partner = move |partner: &'a pb::Partner| {
+        let own =
+            partner.crossings.iter().filter(move |stream| stream.from == operator || stream.to == operator);
+        own.filter_map(|stream| partner.operators.get(&stream.from).or(partner.operators.get(&stream.to)))
+    };
+    deployment.partners.values().flat_map(of_partner).flat_map(state::nodes_of)
+}

@@ -1,0 +1,67 @@
+//! What follows from a change of the desired state, and is stored with it.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use super::{copies, partners};
+use crate::{
+    limits,
+    membership::roster,
+    state::{self, State},
+};
+
+/// Where two states differ in what decides who talks to whom.
+pub struct Differences {
+    pub nodes: BTreeSet<String>,
+    /// Those that have come, gone, been updated, or had an operator moved.
+    pub deployments: BTreeSet<String>,
+}
+
+impl Differences {
+    pub fn between(old: &State, new: &State) -> Differences {
+        let is_same_node = |(name, node): &(&String, &Arc<_>)| {
+            old.nodes.get(*name).is_some_and(|was| Arc::ptr_eq(was, node))
+        };
+        let is_same = |name: &&String| {
+            old.deployments.get(*name).zip(new.deployments.get(*name)).is_some_and(|(old, new)| {
+                Arc::ptr_eq(old, new)
+                    || (&old.uid, old.revision, &old.operators) == (&new.uid, new.revision, &new.operators)
+            })
+        };
+        Differences {
+            nodes: new
+                .nodes
+                .iter()
+                .filter(|node| !is_same_node(node))
+                .map(|(name, _)| name.clone())
+                .collect(),
+            deployments: old
+                .deployments
+                .keys()
+                .chain(new.deployments.keys())
+                .filter(|name| !is_same(name))
+                .cloned()
+                .collect(),
+        }
+    }
+}
+
+/// `settled` is the last state that went through this.
+pub fn settle(settled: &State, state: &mut State) {
+    let differences = Differences::between(settled, state);
+    let mut affected: BTreeSet<String> = differences.nodes.clone();
+    for (one, other) in [(settled, &*state), (&*state, settled)] {
+        let is_changed = |(name, own): &(&String, &Arc<_>)| {
+            other.deployments.get(*name).is_none_or(|twin| !Arc::ptr_eq(own, twin))
+        };
+        for (_, deployment) in one.deployments.iter().filter(is_changed) {
+            let limited = deployment.wanted_millicores.keys().chain(deployment.limits_millicores.keys());
+            affected.extend(state::hosts(deployment).into_iter().map(str::to_owned).chain(limited.cloned()));
+        }
+    }
+    limits::settle_on(state, |node| affected.contains(node));
+    copies::settle(state, &differences);
+    let applied_as: BTreeSet<&str> =
+        differences.deployments.iter().map(|name| state::applied_as(name)).collect();
+    partners::settle(state, applied_as);
+    roster::forget_removed(state);
+}

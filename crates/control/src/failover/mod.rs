@@ -1,0 +1,191 @@
+//! What becomes of the operators of a node whose disk is gone, or out of reach.
+
+pub mod rejoin;
+pub mod relocation;
+
+use std::collections::BTreeMap;
+
+use weir_proto::v1::{self as pb, relocation_inputs::Cause};
+
+use crate::{
+    placement::{alternatives::rejected, anchor, candidates, is_pinned_to, is_portable, neighbours},
+    state::{self, State, hosts},
+};
+
+/// Where an operator of a lost node goes, and what it starts from.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Replacement {
+    pub to: String,
+    /// `None`: afresh.
+    pub recovery: Option<pb::Recovery>,
+}
+
+/// By operator of the lost node: its replacement, or why it waits.
+pub type Replacements = BTreeMap<String, Result<Replacement, String>>;
+
+/// `held` gives the copies that a connected node holds, and `is_unfit` takes an operator and a node.
+/// With `forced`, state that has no copy is given up.
+pub fn replacements<'a>(
+    state: &State,
+    held: impl Fn(&str) -> Option<&'a [pb::HeldCopy]>,
+    is_unfit: impl Fn(&str, &str) -> bool,
+    deployment: &pb::Deployment,
+    node: &str,
+    forced: bool,
+) -> Replacements {
+    let (pipeline, mut placement) = (state::pipeline(deployment), state::placement(deployment));
+    let mut replacements = Replacements::new();
+    for operator in &pipeline.operators {
+        let Some(owner) = deployment.operators.get(&operator.name).filter(|owner| owner.node == node) else {
+            continue;
+        };
+        if state::has_engine(deployment) {
+            replacements.insert(operator.name.clone(), Err("only its engine can recover it".to_owned()));
+            continue;
+        }
+        let has_copy = |recovery: &pb::Recovery| {
+            // One that never got going here is still whole in the copy that it was to come from.
+            let is_recent = |copy: &pb::HeldCopy| owner.recovery.is_some() || copy.epoch >= owner.epoch;
+            let is_it = |copy: &pb::HeldCopy| {
+                copy.uid == deployment.uid && copy.node == recovery.from && is_recent(copy)
+            };
+            held(&recovery.holder).map(|copies| copies.iter().any(is_it))
+        };
+        let recovery = match copy_of(deployment, owner) {
+            Some(recovery) if has_copy(&recovery) == Some(true) => {
+                Ok(Some(pb::Recovery { optional: forced, ..recovery }))
+            }
+            Some(recovery)
+                if has_copy(&recovery).is_none() && !(forced && state.is_lost(&recovery.holder)) =>
+            {
+                let holder = recovery.holder;
+                Err(format!(
+                    "its copy is on {holder}, which is not connected; if both are gone, `weir drain --lost` {holder} and then {node}"
+                ))
+            }
+            _ if forced => Ok(None),
+            _ => Err(format!("there is no copy of its state; `weir drain {node} --lost` starts it afresh")),
+        };
+        let preferred = neighbours(pipeline, &operator.name, &placement).chain(hosts(deployment));
+        let holder = deployment.copy_holders.get(node).map(String::as_str);
+        let to = candidates(state, pipeline, operator, preferred.chain(holder))
+            .find(|to| !is_unfit(&operator.name, to))
+            .map(str::to_owned);
+        // Once a user gives the node up, another that the same selector picks will do.
+        let has_other_match = forced && to.is_some() && is_portable(operator);
+        let is_pinned_here =
+            state.nodes.get(node).is_some_and(|lost| is_pinned_to(operator, lost)) && !has_other_match;
+        let replacement = match anchor(operator).filter(|_| operator.pin.is_empty() || is_pinned_here) {
+            Some(reason) => Err(reason),
+            None if owner.r#move.is_some() => Err("its move is being undone".to_owned()),
+            None => recovery.and_then(|recovery| {
+                Ok(Replacement {
+                    to: to.ok_or("no other node that it may run on is ready, and allows its program")?,
+                    recovery,
+                })
+            }),
+        };
+        placement
+            .extend(replacement.iter().map(|replacement| (operator.name.clone(), replacement.to.clone())));
+        replacements.insert(operator.name.clone(), replacement);
+    }
+    // What passes between them is safe only if all go back to the same copy.
+    let is_guarded = |operator: &&pb::Operator| {
+        anchor(operator).is_none()
+            && deployment.operators.get(&operator.name).is_some_and(|owner| owner.copied)
+    };
+    let mut guarded = pipeline.operators.iter().filter(is_guarded).map(|operator| &operator.name);
+    if let Some(stuck) = guarded.find(|name| !forced && replacements.get(*name).is_some_and(Result::is_err)) {
+        let ready = replacements.values_mut().filter(|replacement| replacement.is_ok());
+        ready.for_each(|replacement| *replacement = Err(format!("it goes only together with `{stuck}`")));
+    }
+    replacements
+}
+
+/// The same, from what a decision records.
+pub fn replacements_from(state: &State, deployment: &pb::Deployment, lost: &pb::LostNode) -> Replacements {
+    let held = |holder: &str| Some(&lost.copies.get(holder)?.copies[..]);
+    let is_unfit = |operator: &str, node: &str| lost.unfit.contains(&format!("{operator}/{node}"));
+    replacements(state, held, is_unfit, deployment, &lost.node, lost.forced)
+}
+
+pub fn lost(node: &str) -> String {
+    format!("{node} is lost")
+}
+
+fn copy_of(deployment: &pb::Deployment, owner: &pb::Ownership) -> Option<pb::Recovery> {
+    let holder = deployment.copy_holders.get(&owner.node).filter(|_| owner.copied);
+    let own = holder.map(|holder| pb::Recovery {
+        from: owner.node.clone(),
+        holder: holder.clone(),
+        optional: false,
+    });
+    owner.recovery.clone().or(own)
+}
+
+/// The new epoch fences the old owner. Returns the record of it, if anything was replaced.
+pub fn replace(
+    deployment: &mut pb::Deployment,
+    replacements: &Replacements,
+    epoch: u64,
+    cause: &str,
+) -> Option<pb::Decision> {
+    let (decision, mut migrations, mut sources) = (state::decision_about(deployment), Vec::new(), Vec::new());
+    for (name, owner) in &mut deployment.operators {
+        let Some(Ok(Replacement { to, recovery })) = replacements.get(name) else { continue };
+        let from = std::mem::replace(&mut owner.node, to.clone());
+        deployment.replaced_at.insert(from.clone(), epoch);
+        (owner.epoch, owner.recovery, owner.held) = (epoch, recovery.clone(), owner.held && from == *to);
+        migrations.push(pb::Migration {
+            pipeline: decision.pipeline.clone(),
+            operator: name.clone(),
+            from,
+            to: to.clone(),
+            ..Default::default()
+        });
+        sources.push(match recovery {
+            Some(pb::Recovery { holder, optional: true, .. }) => {
+                format!("`{name}` starts from its copy if {holder} has one, and else afresh")
+            }
+            Some(recovery) => format!("`{name}` is restored from its copy on {}", recovery.holder),
+            None => format!("`{name}` starts afresh, and its state is lost"),
+        });
+    }
+    (!migrations.is_empty()).then(|| pb::Decision {
+        trigger: pb::Trigger::NodeLost.into(),
+        outcome: pb::Outcome::Done.into(),
+        reason: format!("{cause}; {}; events that only the old disk had may be lost", sources.join("; ")),
+        migrations,
+        alternatives: vec![rejected(
+            "wait for the old disk",
+            "it is gone, or the pipeline's `failover` says not to wait",
+        )],
+        ..decision
+    })
+}
+
+/// For a node whose agent has been replaced: its operators stay, and take what their copies have.
+pub fn restore_in_place(state: &mut State, node: &str) -> Vec<(pb::Decision, pb::DecisionInputs)> {
+    let (epoch, mut decisions) = (state.generation, Vec::new());
+    for deployment in state.deployments.values_mut() {
+        if deployment.copy_holders.values().any(|holder| holder == node) {
+            // The change makes its workers send new copies.
+            std::sync::Arc::make_mut(deployment).generation = epoch;
+        }
+        if hosts(deployment).contains(node) && !state::has_engine(deployment) {
+            let inputs = relocation::inputs(&State::default(), deployment, Cause::NewDisk(node.to_owned()));
+            decisions.extend(restore(std::sync::Arc::make_mut(deployment), node, epoch).zip(Some(inputs)));
+        }
+    }
+    decisions
+}
+
+pub fn restore(deployment: &mut pb::Deployment, node: &str, epoch: u64) -> Option<pb::Decision> {
+    let own = deployment.operators.iter().filter(|(_, owner)| owner.node == node && owner.r#move.is_none());
+    let replacement = |(name, owner): (&String, &pb::Ownership)| {
+        let recovery = copy_of(deployment, owner).map(|recovery| pb::Recovery { optional: true, ..recovery });
+        (name.clone(), Ok(Replacement { to: node.to_owned(), recovery }))
+    };
+    let replacements: Replacements = own.map(replacement).collect();
+    replace(deployment, &replacements, epoch, &format!("{node} has a new agent, without the old one's disk"))
+}

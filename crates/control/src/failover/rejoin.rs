@@ -1,0 +1,109 @@
+//! Catches a store that was restored from a backup up with what its agents have done since.
+//!
+//! Epochs and revisions only rise, so the order in which agents return does not matter.
+
+use std::sync::Arc;
+
+use weir_model::pipeline::validate;
+use weir_proto::v1 as pb;
+
+use crate::{
+    placement::permits,
+    state::{self, State, hosts},
+};
+
+/// `running` is what the agent of `node` had in force. The error says why it cannot join.
+pub fn catch_up(state: &mut State, node: &str, running: pb::Assignment) -> Result<(), String> {
+    if running.store_id != state.store_id {
+        return Ok(());
+    }
+    if !is_own_past(state, &running) && !running.deployments.is_empty() {
+        let fix = "start the analyzer on its newest --data-dir, or on one that `weir restore` has made";
+        return Err(format!("this agent has seen a later state of this store; {fix}"));
+    }
+    let is_first_call = state.nodes.get(node).is_none_or(|node| node.awaited || !node.has_attached());
+    let is_news =
+        |restored: &state::Restored| is_first_call && running.generation > restored.backup_generation;
+    let Some(restored) = state.restored.filter(is_news) else { return Ok(()) };
+    for deployment in state.deployments.values_mut() {
+        let has_stopped = running.deployments.iter().all(|theirs| theirs.uid != deployment.uid);
+        let is_from_backup =
+            |owner: &pb::Ownership| owner.node == node && owner.epoch <= restored.backup_generation;
+        if has_stopped && deployment.operators.values().any(is_from_backup) {
+            Arc::make_mut(deployment).withheld_from.push(node.to_owned());
+        }
+    }
+    let changed =
+        running.deployments.into_iter().filter(|theirs| theirs.generation > restored.backup_generation);
+    changed.into_iter().try_for_each(|theirs| adopt(state, theirs, restored))
+}
+
+fn is_own_past(state: &State, assignment: &pb::Assignment) -> bool {
+    let mut since = state.runs.iter().skip_while(|(id, _)| *id != assignment.run);
+    let last_generation = since.next().map(|_| since.next().map_or(state.generation, |(_, found)| *found));
+    let predates_restore = |restored: state::Restored| assignment.generation < restored.resumed_generation;
+    last_generation.is_some_and(|last| assignment.generation <= last)
+        || state.restored.is_some_and(predates_restore)
+}
+
+fn adopt(state: &mut State, mut theirs: pb::Deployment, restored: state::Restored) -> Result<(), String> {
+    crate::rollout::update::take_back(&mut theirs);
+    let (name, now) = (state::pipeline(&theirs).name.clone(), state.generation);
+    if theirs.operators.values().any(|owner| owner.epoch >= now)
+        || validate(state::pipeline(&theirs)).is_err()
+    {
+        return Err(format!("this agent runs a pipeline `{name:.63}` that this store cannot have given it"));
+    }
+    let born = |deployment: &pb::Deployment| deployment.operators.values().map(|owner| owner.instance).min();
+    let is_newer = |ours: &Arc<pb::Deployment>| match ours.uid == theirs.uid {
+        true => theirs.revision > ours.revision,
+        false => born(&theirs) > born(ours),
+    };
+    let ours = state.deployments.get(&name).cloned();
+    // An agent has no right to say what a pipeline is.
+    if ours.as_ref().is_none_or(is_newer) {
+        if !restored.trusts_agents {
+            let fix = "restore a newer backup, or this one with --trust-agents";
+            return Err(format!(
+                "this agent runs a revision of `{name}` that is newer than the backup; {fix}"
+            ));
+        }
+        theirs.operators.values_mut().for_each(state::drop_uncommitted_move);
+        let is_part = state::pipeline(&theirs).part.is_some();
+        let revision = state::applied_revision(&theirs);
+        state.deployments.insert(name.clone(), Arc::new(pb::Deployment { quiesce_round: 0, ..theirs }));
+        state.define_as_deployed(&name);
+        // The pipeline that it was made of is not known, and the backup's must not replace it unasked.
+        if let Some(definition) =
+            state.definition_mut(state::applied_as(&name)).filter(|ours| is_part && revision > ours.number())
+        {
+            definition.halt = Some("instances run a revision that is newer than the backup".to_owned());
+        }
+        return Ok(());
+    }
+    let Some(mut ours) = ours.filter(|ours| ours.uid == theirs.uid).map(Arc::unwrap_or_clone) else {
+        return Ok(());
+    };
+    for operator in ours.pipeline.iter().flat_map(|pipeline| &pipeline.operators) {
+        let Some((own, mut owner)) =
+            ours.operators.get_mut(&operator.name).zip(theirs.operators.remove(&operator.name))
+        else {
+            continue;
+        };
+        let may_be_there = state
+            .nodes
+            .get(&owner.node)
+            .filter(|node| !node.agent.name.is_empty())
+            .map_or(operator.pin.is_empty(), |node| {
+                ours.pipeline.iter().all(|pipeline| permits(pipeline, operator, node))
+            });
+        if owner.epoch > own.epoch && owner.instance == own.instance && may_be_there {
+            state::drop_uncommitted_move(&mut owner);
+            *own = owner;
+        }
+    }
+    let (withheld, had_it_later) = (std::mem::take(&mut ours.withheld_from), hosts(&ours));
+    ours.withheld_from = withheld.into_iter().filter(|node| had_it_later.contains(node.as_str())).collect();
+    state.deployments.insert(name, Arc::new(ours));
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! How a pipeline is doing, by one interval's measurements.
+
+pub mod figures;
+pub mod symptoms;
+
+use weir_model::{
+    pipeline::slo::{self, Objective},
+    units::{show_duration, show_number},
+};
+use weir_proto::v1 as pb;
+
+use crate::state::{self, hosts};
+
+#[derive(Clone, Debug)]
+pub struct Health<'a> {
+    pub metrics: &'a pb::PipelineMetrics,
+    /// The objective that is nearest to being missed, or furthest beyond, with its p95.
+    pub worst: Option<(Objective, f64)>,
+    pub loosest_seconds: f64,
+    pub backlog_events: u64,
+    /// More is waiting than arrives within the loosest objective.
+    pub behind: bool,
+    /// It is behind, misses an objective, or meets them only by shedding.
+    pub late: bool,
+}
+
+pub fn metrics_of<'a>(
+    deployment: &pb::Deployment,
+    snapshot: &'a pb::Snapshot,
+) -> Option<&'a pb::PipelineMetrics> {
+    let name = &state::pipeline(deployment).name;
+    let from = &snapshot.pipelines[snapshot.pipelines.partition_point(|metrics| metrics.name < *name)..];
+    from.iter().take_while(|metrics| metrics.name == *name).find(|metrics| metrics.uid == deployment.uid)
+}
+
+/// The error says what is unknown. Nothing is decided on part of a picture.
+pub fn assess<'a>(deployment: &pb::Deployment, snapshot: &'a pb::Snapshot) -> Result<Health<'a>, String> {
+    let metrics = metrics_of(deployment, snapshot).ok_or("no worker has reported")?;
+    for (name, ownership) in &deployment.operators {
+        if !metrics.operators.iter().any(|operator| operator.name == *name && operator.node == ownership.node)
+        {
+            return Err(format!("{} has not reported on `{name}`", ownership.node));
+        }
+    }
+    let objectives = slo::objectives(state::pipeline(deployment));
+    let loosest_seconds = slo::range(&objectives, |_, _| true).1;
+    let measured = objectives
+        .into_iter()
+        .filter_map(|objective| objective.p95_seconds(metrics).map(|p95| (objective, p95)));
+    let worst = measured.max_by(|a, b| (a.1 / a.0.seconds).total_cmp(&(b.1 / b.0.seconds)));
+    let backlog_events =
+        workers(deployment, metrics).map(|worker| worker.backlog_events).fold(0, u64::saturating_add);
+    let behind = backlog_events as f64 > (metrics.offered_per_second * loosest_seconds).max(1.0);
+    let missed = worst.as_ref().is_some_and(|(objective, p95)| *p95 > objective.seconds);
+    let late = behind || missed || metrics.shed_per_second > 0.0;
+    Ok(Health { metrics, worst, loosest_seconds, backlog_events, behind, late })
+}
+
+/// Without those that have stopped since they reported.
+pub fn workers<'a>(
+    deployment: &'a pb::Deployment,
+    metrics: &'a pb::PipelineMetrics,
+) -> impl Iterator<Item = &'a pb::WorkerMetrics> {
+    let hosts = hosts(deployment);
+    metrics.workers.iter().filter(move |worker| hosts.contains(worker.node.as_str()))
+}
+
+impl Health<'_> {
+    pub fn trigger(&self) -> pb::Trigger {
+        if self.late { pb::Trigger::Late } else { pb::Trigger::OnTime }
+    }
+
+    /// It cannot do all that is offered.
+    pub fn overloaded(&self) -> bool {
+        self.behind || self.metrics.shed_per_second > 0.0
+    }
+
+    pub fn summary(&self) -> String {
+        let latency = self.worst.as_ref().map_or("p95 is unknown".to_owned(), |(objective, p95)| {
+            format!(
+                "{} is {} against {}",
+                objective.name(),
+                show_duration(*p95),
+                show_duration(objective.seconds)
+            )
+        });
+        let mut summary = format!("{latency} at {} events/s", show_number(self.metrics.offered_per_second));
+        let lent: f64 = self.metrics.workers.iter().map(|worker| worker.lent_millicores).sum();
+        let notes = [
+            self.behind.then(|| format!("{} events waiting", self.backlog_events)),
+            (self.metrics.shed_per_second > 0.0)
+                .then(|| format!("{} events/s shed", show_number(self.metrics.shed_per_second))),
+            (lent > 0.0).then(|| format!("{}m of CPU on loan", lent.ceil())),
+        ];
+        for (note, joint) in notes.into_iter().flatten().zip([", with ", " and ", " and "]) {
+            summary.extend([joint, &note]);
+        }
+        summary
+    }
+}

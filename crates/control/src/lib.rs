@@ -1,0 +1,19 @@
+//! Everything that the analyzer decides, as functions of values. Nothing here waits, reads a
+//! clock or draws a random number, so a test or a simulator runs the code that production runs.
+//!
+//! Each folder imports only from those before it: `state`, `health`, `limits`, `placement`, `membership`,
+//! `assignment`, `rollout`, `failover`, `policy`, `explain`.
+
+pub mod assignment;
+pub mod explain;
+pub mod failover;
+pub mod health;
+pub mod limits;
+pub mod membership;
+pub mod placement;
+pub mod policy;
+pub mod rollout;
+pub mod state;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,204 @@
+//! CPU limits: what the tuner is asked, and the rules that every stored limit obeys.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    ops::RangeInclusive,
+};
+
+use weir_model::pipeline::{self, LEAST_MILLICORES, fit_to_capacity, tuning::LARGEST_GROWTH};
+use weir_proto::v1 as pb;
+
+use crate::{
+    health::{Health, workers},
+    state::{self, State, hosts},
+};
+
+/// Nothing is known of a new worker, so it starts with room and the tuner takes back what is spare.
+const STARTING_MILLICORES: u32 = 1000;
+/// On a full node it starts with this, at the cost of its neighbours.
+const CROWDED_STARTING_MILLICORES: u32 = 500;
+/// A snapshot is made and read by one thread.
+const MOVE_LIFT_MILLICORES: u32 = 1000;
+
+fn bounds(deployment: &pb::Deployment) -> RangeInclusive<u32> {
+    pipeline::bounds(state::pipeline(deployment))
+}
+
+fn capacity(state: &State, node: &str) -> u32 {
+    state.nodes.get(node).map_or(0, |node| node.agent.capacity_millicores)
+}
+
+/// Tells what is left of each node.
+fn unassigned(state: &State) -> impl Fn(&str) -> u32 {
+    let mut assigned: HashMap<&str, u32> = HashMap::new();
+    for (node, limit) in state.deployments.values().flat_map(|deployment| &deployment.limits_millicores) {
+        let total = assigned.entry(node).or_default();
+        *total = total.saturating_add(*limit);
+    }
+    move |node| capacity(state, node).saturating_sub(assigned.get(node).copied().unwrap_or_default())
+}
+
+/// The nodes on which the tuner's raises fit only together with its cuts.
+pub fn crowded(state: &State, tuned: &pb::TuneResponse) -> BTreeSet<String> {
+    let unassigned = unassigned(state);
+    let mut raises: BTreeMap<&str, u32> = BTreeMap::new();
+    for pb::TunedLimit { pipeline, node, millicores, .. } in &tuned.limits {
+        let in_force =
+            state.deployments.get(pipeline).and_then(|deployment| deployment.limits_millicores.get(node));
+        let total = raises.entry(node).or_default();
+        *total = total.saturating_add(in_force.map_or(0, |limit| millicores.saturating_sub(*limit)));
+    }
+    raises
+        .into_iter()
+        .filter(|(node, raise)| *raise > unassigned(node))
+        .map(|(node, _)| node.to_owned())
+        .collect()
+}
+
+/// Works out the limits in force from the wanted ones: within each pipeline's bounds, fitted to
+/// each node's capacity, and lifted at both ends of a move, whose pause is mostly CPU time.
+pub fn settle(state: &mut State) {
+    settle_on(state, |_| true);
+}
+
+/// The same, for the nodes that `is_affected` picks. They must include those that a worker has left.
+pub fn settle_on(state: &mut State, is_affected: impl Fn(&str) -> bool) {
+    let mut by_node: BTreeMap<&str, Vec<(&String, &pb::Deployment)>> = BTreeMap::new();
+    // By pipeline: the wanted limits, and those in force.
+    let mut settled: BTreeMap<String, [BTreeMap<String, u32>; 2]> = BTreeMap::new();
+    for (name, deployment) in &state.deployments {
+        let mut nodes = deployment.operators.values().flat_map(state::nodes_of);
+        if nodes.any(&is_affected) || deployment.limits_millicores.keys().any(|node| is_affected(node)) {
+            let mut limits = [&deployment.wanted_millicores, &deployment.limits_millicores].map(Clone::clone);
+            limits.iter_mut().for_each(|limits| limits.retain(|node, _| !is_affected(node)));
+            settled.insert(name.clone(), limits);
+            hosts(deployment)
+                .into_iter()
+                .filter(|node| is_affected(node))
+                .for_each(|node| by_node.entry(node).or_default().push((name, deployment)));
+        }
+    }
+    for (node, workers) in by_node {
+        let in_force = workers.iter().filter_map(|(_, deployment)| deployment.limits_millicores.get(node));
+        let left = in_force.fold(capacity(state, node), |left, limit| left.saturating_sub(*limit));
+        let starting = left.clamp(CROWDED_STARTING_MILLICORES, STARTING_MILLICORES);
+        let wanted = |deployment: &pb::Deployment| {
+            // What an engine runs may be at work already, and must not be squeezed.
+            let adopted = state::pipeline(deployment).steering.as_ref();
+            let found = adopted.map(|own| {
+                own.found_millicores
+                    .get(node)
+                    .copied()
+                    .unwrap_or(left.max(starting).min(*bounds(deployment).end()))
+            });
+            deployment.wanted_millicores.get(node).copied().or(found).unwrap_or(starting)
+        };
+        let bounded =
+            workers.iter().map(|(_, own)| wanted(own).clamp(*bounds(own).start(), *bounds(own).end()));
+        let fitted = fit_to_capacity(&bounded.collect::<Vec<_>>(), capacity(state, node));
+        let mut spare = capacity(state, node) - fitted.iter().sum::<u32>();
+        for ((name, deployment), limit) in workers.into_iter().zip(fitted) {
+            let restarts_all = state::has_engine(deployment);
+            let moving = state::moves(deployment)
+                .any(|(_, pending)| restarts_all || pending.from == node || pending.to == node);
+            let lift = if moving {
+                spare.min(MOVE_LIFT_MILLICORES).min(bounds(deployment).end() - limit)
+            } else {
+                0
+            };
+            spare -= lift;
+            let [all_wanted, in_force] = settled.entry(name.clone()).or_default();
+            all_wanted.insert(node.to_owned(), wanted(deployment));
+            in_force.insert(node.to_owned(), (limit + lift).max(LEAST_MILLICORES));
+        }
+    }
+    for (name, [wanted, in_force]) in settled {
+        let old = &state.deployments[&name];
+        if (&old.wanted_millicores, &old.limits_millicores) != (&wanted, &in_force)
+            && let Some(deployment) = state.deployment_mut(&name)
+        {
+            (deployment.wanted_millicores, deployment.limits_millicores) = (wanted, in_force);
+        }
+    }
+}
+
+/// At a move's commit. The target was tuned for less work than has arrived, so it keeps as much
+/// of its lift as the sender had.
+pub fn make_room(deployment: &mut pb::Deployment, from: &str, to: &str) {
+    let arriving = deployment.wanted_millicores.get(from).copied().unwrap_or_default();
+    let lifted = deployment.limits_millicores.get(to).copied().unwrap_or_default();
+    if state::pipeline(deployment).mode() != pb::Mode::Advise
+        && let Some(wanted) = deployment.wanted_millicores.get_mut(to)
+    {
+        *wanted = lifted.clamp(*wanted, wanted.saturating_add(arriving));
+    }
+}
+
+/// False if an engine has a worker that takes no limit.
+pub fn are_enforced(deployment: &pb::Deployment, health: &Health) -> bool {
+    !state::has_engine(deployment)
+        || workers(deployment, health.metrics).all(|worker| worker.limit_millicores > 0)
+}
+
+/// Scales a worker's use by the work offered to its operators over the work that they did. `None`
+/// when too little got through to tell.
+fn demand(metrics: &pb::PipelineMetrics, worker: &pb::WorkerMetrics) -> Option<f64> {
+    let (mut offered, mut done) = (0.0, 0.0);
+    for operator in metrics.operators.iter().filter(|operator| operator.node == worker.node) {
+        let load = operator.offered_per_second?;
+        let cost = operator.cpu_seconds_per_event.or((load == 0.0).then_some(0.0))?;
+        (offered, done) = (offered + load * cost, done + operator.processed_per_second * cost);
+    }
+    Some(worker.used_millicores * if done > 0.0 { (offered / done).min(LARGEST_GROWTH) } else { 1.0 })
+}
+
+/// Limits of pipelines that are not being tuned stay as they are, so they are not the tuner's to give.
+pub fn tune_request(
+    state: &State,
+    tuned: &[(&pb::Deployment, &Health)],
+    interval_seconds: f64,
+) -> pb::TuneRequest {
+    let unassigned = unassigned(state);
+    let mut capacities: BTreeMap<&str, u32> = BTreeMap::new();
+    for (node, limit) in tuned.iter().flat_map(|(deployment, _)| &deployment.limits_millicores) {
+        *capacities.entry(node).or_insert_with(|| unassigned(node)) += limit;
+    }
+    let pipeline = |(deployment, health): &(&pb::Deployment, &Health)| {
+        let worker = |worker: &pb::WorkerMetrics| pb::TuneWorker {
+            node: worker.node.clone(),
+            limit_millicores: Some(worker.mean_limit_millicores.round() as u32)
+                .filter(|mean| *mean > 0)
+                .unwrap_or(worker.limit_millicores),
+            assigned_millicores: deployment.limits_millicores.get(&worker.node).copied(),
+            lent_millicores: Some(worker.lent_millicores),
+            throttled_share: Some(worker.throttled_share),
+            demand_millicores: demand(health.metrics, worker),
+            used_millicores: worker.used_millicores,
+            backlog_events: worker.backlog_events as f64,
+        };
+        pb::TunePipeline {
+            name: state::pipeline(deployment).name.clone(),
+            // The tuner knows one objective, so the worst is scaled to the loosest.
+            slo_p95_ms: health.loosest_seconds * 1e3,
+            p95_ms: health
+                .worst
+                .as_ref()
+                .map(|(objective, p95)| p95 / objective.seconds * health.loosest_seconds * 1e3),
+            tuning: state::pipeline(deployment).tuning,
+            events_per_second: health.metrics.offered_per_second,
+            processed_per_second: Some(health.metrics.processed_per_second),
+            min_millicores: Some(*bounds(deployment).start()),
+            max_millicores: Some(*bounds(deployment).end()),
+            workers: workers(deployment, health.metrics).map(worker).collect(),
+        }
+    };
+    let node = |(name, capacity_millicores): (&str, u32)| pb::TuneNode {
+        name: name.to_owned(),
+        capacity_millicores,
+    };
+    pb::TuneRequest {
+        interval_seconds,
+        nodes: capacities.into_iter().map(node).collect(),
+        pipelines: tuned.iter().map(pipeline).collect(),
+    }
+}

@@ -1,0 +1,271 @@
+//! Where operators may run, and where they go when nothing has been measured.
+
+pub mod alternatives;
+pub mod pricing;
+pub mod scenario;
+pub mod steering;
+pub mod topology;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use weir_model::pipeline::durability::anchor;
+use weir_model::{
+    Problems,
+    catalog::Config,
+    labels::{self, is_selector},
+    pipeline::{
+        Shape, engine, streams,
+        template::{has_variable, site_of},
+    },
+    suggest,
+};
+use weir_proto::v1 as pb;
+
+use crate::state::{self, Node, State};
+
+/// By `pin` and `allow`.
+pub fn permits(pipeline: &pb::Pipeline, operator: &pb::Operator, node: &Node) -> bool {
+    let is_home = || home(pipeline, operator).is_none_or(|site| node.agent.site == site);
+    (operator.pin.is_empty() || is_pinned_to(operator, node)) && is_home() && allows(pipeline, operator, node)
+}
+
+pub fn is_pinned_to(operator: &pb::Operator, node: &Node) -> bool {
+    operator.pin == node.agent.name || labels::selects(&operator.pin, &node.labels)
+}
+
+/// In an instance, a source and a selector mean its own site unless they name another.
+fn home<'a>(pipeline: &'a pb::Pipeline, operator: &pb::Operator) -> Option<&'a str> {
+    site_of(pipeline).filter(|_| match operator.pin.as_str() {
+        "" => streams::is_source(pipeline, &operator.name),
+        pin => is_selector(pin) && !labels::tests(pin, labels::SITE),
+    })
+}
+
+/// Whether its data may be there, if only as a copy.
+pub fn allows(pipeline: &pb::Pipeline, operator: &pb::Operator, node: &Node) -> bool {
+    let is_allowed = |allow: &&Vec<String>| allow.is_empty() || allow.iter().any(|place| node.is_in(place));
+    [&pipeline.allow, &operator.allow].iter().all(is_allowed)
+        && pipeline.steering.as_ref().is_none_or(|steering| steering.nodes.contains(&node.agent.name))
+}
+
+/// Whether it could take its state to another node, if no pin held it.
+pub fn is_portable(operator: &pb::Operator) -> bool {
+    let is_an_engines = operator.kind.is_empty();
+    is_an_engines || Config::new("", operator).is_ok_and(|config| config.anchor().is_none())
+}
+
+/// Why only a user may move it. An engine could move a source or a sink, but not what is behind them.
+pub fn tie(pipeline: &pb::Pipeline, operator: &pb::Operator) -> Option<String> {
+    let is_an_end =
+        || streams::is_source(pipeline, &operator.name) || streams::is_sink(pipeline, &operator.name);
+    let reason = || "it is a source or a sink, which only `weir migrate` moves".to_owned();
+    anchor(operator).or_else(|| (pipeline.engine.is_some() && is_an_end()).then(reason))
+}
+
+pub fn is_free(pipeline: &pb::Pipeline, operator: &pb::Operator) -> bool {
+    tie(pipeline, operator).is_none()
+}
+
+/// A pin by name holds even on a drained node, and any pin on one that is not schedulable.
+pub fn is_open_to(operator: &pb::Operator, node: &Node) -> bool {
+    node.is_open() || operator.pin == node.agent.name || (!operator.pin.is_empty() && !node.drained)
+}
+
+/// An operator that runs where it no longer may, as after a change of labels, and that node.
+pub fn misplaced<'a>(state: &State, deployment: &'a pb::Deployment) -> Option<(&'a str, &'a str)> {
+    let pipeline = state::pipeline(deployment);
+    pipeline.operators.iter().find_map(|operator| {
+        let node = &deployment.operators.get(&operator.name)?.node;
+        (!permits(pipeline, operator, state.nodes.get(node)?))
+            .then_some((operator.name.as_str(), node.as_str()))
+    })
+}
+
+/// The nodes that can take the operator now, the `preferred` ones first. For an instance its own site
+/// comes next, and then clouds.
+pub fn candidates<'a>(
+    state: &'a State,
+    pipeline: &'a pb::Pipeline,
+    operator: &'a pb::Operator,
+    preferred: impl Iterator<Item = &'a str>,
+) -> impl Iterator<Item = &'a str> {
+    let (all, site) = (|| state.nodes.values(), site_of(pipeline));
+    let at_home = all().filter(move |node| Some(node.agent.site.as_str()) == site);
+    let in_clouds = all().filter(move |node| site.is_some() && node.is_in_cloud());
+    let nodes =
+        preferred.filter_map(|name| state.nodes.get(name)).chain(at_home).chain(in_clouds).chain(all());
+    let can_take = nodes
+        .filter(|node| node.connected && permits(pipeline, operator, node) && is_open_to(operator, node));
+    can_take.map(|node| node.agent.name.as_str())
+}
+
+/// The nodes of the operators that feed this one, then of those that it feeds.
+pub fn neighbours<'a>(
+    pipeline: &'a pb::Pipeline,
+    operator: &'a str,
+    placement: &'a BTreeMap<String, String>,
+) -> impl Iterator<Item = &'a str> {
+    let upstream =
+        pipeline.streams.iter().filter(move |stream| stream.to == operator).map(|stream| &stream.from);
+    let downstream =
+        pipeline.streams.iter().filter(move |stream| stream.from == operator).map(|stream| &stream.to);
+    upstream.chain(downstream).filter_map(|name| placement.get(name)).map(String::as_str)
+}
+
+/// Checks that every node and site that the pipeline names exists, and that they agree. What depends on
+/// the site, and what selects, may be for nodes that have yet to join.
+pub fn check_names(state: &State, pipeline: &pb::Pipeline) -> Result<(), Problems> {
+    let mut problems = Problems::default();
+    let nodes = || state.nodes.keys().map(String::as_str);
+    let sites = state
+        .nodes
+        .values()
+        .map(|node| &node.agent.site)
+        .chain(state.fleet.message.sites.iter().map(|site| &site.name));
+    let places: BTreeSet<&str> = nodes().chain(sites.map(String::as_str)).collect();
+    let is_a_name = |place: &str| {
+        !(place.is_empty() || is_selector(place) || (pipeline.for_each.is_some() && has_variable(place)))
+    };
+    // False if it cannot be told what it allows.
+    let check_allow = |at: &str, allow: &[String], problems: &mut Problems| {
+        let is_unknown = |(_, place): &(usize, &String)| is_a_name(place) && !places.contains(place.as_str());
+        for (item, place) in allow.iter().enumerate().filter(is_unknown) {
+            let fix = suggest(place, places.iter().copied());
+            problems.add(format!("{at}allow[{item}]"), format!("no node or site is called `{place}`"), fix);
+        }
+        allow.iter().enumerate().all(|item| !is_unknown(&item) && !has_variable(item.1))
+    };
+    let mut driver = pipeline.engine.iter().map(|engine| &engine.pin);
+    if let Some(node) = driver.find(|pin| is_a_name(pin) && !state.nodes.contains_key(*pin)) {
+        problems.add("engine.pin", format!("no node is called `{node}`"), suggest(node, nodes()));
+    }
+    let shared_is_sound = check_allow("", &pipeline.allow, &mut problems);
+    for (index, operator) in pipeline.operators.iter().enumerate() {
+        let name = &operator.name;
+        let is_sound = check_allow(&format!("operators[{index}]."), &operator.allow, &mut problems)
+            && shared_is_sound
+            && !has_variable(&operator.pin);
+        for (path, node) in [
+            (format!("operators[{index}].pin"), Some(&operator.pin)),
+            (format!("placement.{name}"), pipeline.placement.get(name)),
+        ] {
+            match node.filter(|node| is_a_name(node)).map(|node| (node, state.nodes.get(node))) {
+                Some((node, None)) => {
+                    problems.add(path, format!("no node is called `{node}`"), suggest(node, nodes()))
+                }
+                Some((node, Some(host))) if is_sound && !permits(pipeline, operator, host) => {
+                    problems.add(
+                        path,
+                        format!("the `pin` or `allow` of `{name}` rules out {node}"),
+                        "make them agree",
+                    );
+                }
+                _ => {}
+            }
+        }
+    }
+    problems.or(())
+}
+
+/// All that limits where it runs, in words.
+pub fn constraints(pipeline: &pb::Pipeline, operator: &pb::Operator) -> String {
+    let listed = |what: &str, allow: &[String]| {
+        (!allow.is_empty()).then(|| format!("{what} `allow` is {}", allow.join(", ")))
+    };
+    let parts = [
+        (!operator.pin.is_empty()).then(|| format!("its `pin` is {}", operator.pin)),
+        home(pipeline, operator).map(|site| format!("it belongs at {site}")),
+        listed("its", &operator.allow),
+        listed("the pipeline's", &pipeline.allow),
+        pipeline.steering.as_ref().map(|steering| match steering.nodes.join(", ") {
+            nodes if nodes.is_empty() => "its engine has no workers".to_owned(),
+            nodes => format!("its engine has workers on {nodes}"),
+        }),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", and ")
+}
+
+/// A node for every operator. One that runs already stays, if it may. The error says who has nowhere to go.
+pub fn place(
+    state: &State,
+    pipeline: &pb::Pipeline,
+    shape: &Shape,
+) -> Result<BTreeMap<String, String>, String> {
+    let running = state.deployments.get(&pipeline.name).map(|deployment| &deployment.operators);
+    let runs_on = |name: &str, node: &str| {
+        running.and_then(|running| running.get(name)).is_some_and(|owner| owner.node == node)
+    };
+    let mut placement = BTreeMap::new();
+    for operator in &pipeline.operators {
+        let now = running.and_then(|running| running.get(&operator.name)).map(|ownership| &ownership.node);
+        let may_be_on =
+            |node: &&String| state.nodes.get(*node).is_some_and(|node| permits(pipeline, operator, node));
+        let (stays, pin) = (now.filter(may_be_on), Some(&operator.pin).filter(may_be_on));
+        let asked = pipeline
+            .placement
+            .get(&operator.name)
+            .filter(|node| may_be_on(node) && state.nodes[*node].is_open());
+        placement.extend(stays.or(pin).or(asked).map(|node| (operator.name.clone(), node.clone())));
+    }
+    for operator in shape.graph.order.iter().map(|&index| &pipeline.operators[index]) {
+        let name = &operator.name;
+        let node = placement
+            .get(name)
+            .map(String::as_str)
+            .or_else(|| candidates(state, pipeline, operator, neighbours(pipeline, name, &placement)).next());
+        match node.map(str::to_owned) {
+            Some(node) if state.is_connected(&node) || (state.is_given_up(&node) && runs_on(name, &node)) => {
+                placement.insert(name.clone(), node)
+            }
+            Some(node) => return Err(format!("`{name}` belongs on {node}, whose agent is not connected")),
+            None => {
+                let why = Some(constraints(pipeline, operator)).filter(|why| !why.is_empty());
+                return Err(format!(
+                    "no node that `{name}` may run on is ready{}",
+                    why.map(|why| format!(" ({why})")).unwrap_or_default()
+                ));
+            }
+        };
+    }
+    Ok(placement)
+}
+
+/// The deployment that runs `pipeline`. An operator that can carry its state to its new node stays
+/// where it is for now: it gets there by a move. A new deployment has no uid yet.
+pub fn deploy(
+    old: Option<&pb::Deployment>,
+    pipeline: &pb::Pipeline,
+    shape: &Shape,
+    placement: &BTreeMap<String, String>,
+    generation: u64,
+) -> pb::Deployment {
+    let mut old = old.cloned().unwrap_or_default();
+    let ownership = |(index, name): (usize, &String)| {
+        let node = placement.get(name)?;
+        let can_move = shape
+            .configs
+            .get(index)
+            .map_or(engine::cannot_move(pipeline).is_none(), |config| config.anchor().is_none());
+        let kept = old.operators.remove(name).filter(|kept| kept.node == *node || can_move);
+        let fresh = pb::Ownership {
+            node: node.clone(),
+            epoch: generation,
+            instance: generation,
+            ..Default::default()
+        };
+        Some((name.clone(), kept.unwrap_or(fresh)))
+    };
+    let operators = shape.graph.names.iter().enumerate().filter_map(ownership).collect();
+    if old.pipeline.as_ref().is_some_and(|own| own.engine.is_some() && own.mode() != pb::Mode::Advise) {
+        old.limited_nodes = old.limits_millicores.keys().cloned().collect();
+    }
+    pb::Deployment {
+        pipeline: Some(pipeline.clone()),
+        revision: old.revision + 1,
+        operators,
+        withheld_from: Vec::new(),
+        steered_at: if pipeline.engine.is_some() { generation } else { 0 },
+        shedding: old.shedding && pipeline.shedding.is_some() && pipeline.mode() != pb::Mode::Advise,
+        ..old
+    }
+}

@@ -1,0 +1,200 @@
+//! Writes a running pipeline and its fleet down as a scenario, from what was measured.
+
+use std::collections::BTreeMap;
+
+use weir_model::{
+    labels::is_selector,
+    pipeline::{
+        engine, slo, streams,
+        template::{crossings, receiver, site_of},
+    },
+};
+use weir_proto::v1 as pb;
+
+use super::{allows, is_free, topology::Topology};
+use crate::{
+    health::assess,
+    state::{self, State},
+};
+
+type Terms = (Option<pb::Objective>, Option<pb::Prices>, Option<f64>, f64);
+
+fn terms(state: &State, deployment: &pb::Deployment) -> Terms {
+    let pb::Pipeline { objective, prices, pause_budget_seconds, .. } = *state::pipeline(deployment);
+    let restart_seconds =
+        engine::abilities(state::pipeline(deployment)).map_or(0.0, |own| own.restart_seconds);
+    (objective, prices.or(state.fleet.message.prices), pause_budget_seconds, restart_seconds)
+}
+
+/// The error says what has not been measured.
+pub fn build(
+    topology: &Topology,
+    deployment: &pb::Deployment,
+    metrics: &pb::PipelineMetrics,
+) -> Result<pb::Scenario, String> {
+    let mut scenario = topology.around(deployment, metrics);
+    (scenario.objective, scenario.prices, scenario.pause_budget_seconds, scenario.restart_seconds) =
+        terms(topology.state, deployment);
+    add_pipeline(&mut scenario, topology.state, deployment, metrics, "").map(|()| scenario)
+}
+
+/// Every pipeline on the whole fleet, and what was left out.
+pub fn whole(state: &State, snapshot: &pb::Snapshot) -> (pb::Scenario, Vec<String>) {
+    let (mut scenario, mut all_terms) = (Topology::of(state, snapshot).whole(), Vec::new());
+    let is_absent = |name: &&String| scenario.nodes.iter().all(|node| node.name != **name);
+    let mut warnings: Vec<_> = state
+        .nodes
+        .keys()
+        .filter(is_absent)
+        .map(|name| format!("{name} is left out, since it does not report"))
+        .collect();
+    for (name, deployment) in &state.deployments {
+        let added = assess(deployment, snapshot).and_then(|health| {
+            add_pipeline(&mut scenario, state, deployment, health.metrics, &format!("{name}/"))
+        });
+        match added {
+            Ok(()) => all_terms.push(terms(state, deployment)),
+            Err(why) => warnings.push(format!("{name} is left out, since {why}")),
+        }
+    }
+    all_terms.dedup();
+    match all_terms[..] {
+        [] => {}
+        [shared] => (scenario.objective, scenario.prices, scenario.pause_budget_seconds, scenario.restart_seconds) = shared,
+        _ => warnings.push(
+            "the pipelines differ in `objective`, `prices`, `pause_budget` or `engine`, so the defaults stand"
+                .to_owned(),
+        ),
+    }
+    (scenario, warnings)
+}
+
+/// All of it or nothing, with `prefix` before its operators' names.
+fn add_pipeline(
+    scenario: &mut pb::Scenario,
+    state: &State,
+    deployment: &pb::Deployment,
+    metrics: &pb::PipelineMetrics,
+    prefix: &str,
+) -> Result<(), String> {
+    let (pipeline, nodes) = (state::pipeline(deployment), &scenario.nodes);
+    let renamed = |name: &str| format!("{prefix}{name}");
+    // Dead letters are rare and in no hurry, so their paths must not pull at the others.
+    let (flow, mut placement) = (streams::main_flow(pipeline), state::placement(deployment));
+    placement.retain(|name, _| flow.contains(name.as_str()));
+    if let Some(silent) = placement.values().find(|host| nodes.iter().all(|node| node.name != **host)) {
+        return Err(format!("{silent} is not connected"));
+    }
+    let objectives = slo::objectives(pipeline);
+    // What an instance sends to fleet-wide operators ends, for the planner, in a sink on their node.
+    let far_node = |stream: &pb::Stream| {
+        let node = &deployment.partners.values().next()?.operators.get(&stream.to)?.node;
+        nodes.iter().any(|known| known.name == *node).then(|| node.clone())
+    };
+    let in_flow =
+        |stream: &&pb::Stream| flow.contains(stream.from.as_str()) && streams::carries_results(stream);
+    let leaving: Vec<&pb::Stream> =
+        crossings(pipeline).iter().filter(in_flow).filter(|stream| far_node(stream).is_some()).collect();
+    let measured = |name: &str| metrics.operators.iter().find(|measured| measured.name == name);
+    let stream = |written: &pb::Stream| {
+        let share =
+            measured(&written.from).and_then(|from| from.output_shares.get(&receiver(pipeline, written)));
+        // Dead letters on the same stream can make it more than 1.
+        pb::Stream {
+            share: share.map(|share| share.min(1.0)),
+            from: renamed(&written.from),
+            to: renamed(&receiver(pipeline, written)),
+            ..written.clone()
+        }
+    };
+    let operators =
+        pipeline.operators.iter().filter(|written| flow.contains(written.name.as_str())).map(|written| {
+            let measured = measured(&written.name);
+            let is_source = streams::is_source(pipeline, &written.name);
+            let mut operator = measured
+                .and_then(|measured| operator(written, measured, is_source))
+                .ok_or(format!("the load on `{}` is not known", written.name))?;
+            let owner = deployment.operators.get(&written.name);
+            operator.allow = allowed(state, pipeline, written, owner, nodes);
+            // The planner does not see the streams from all instances, so it cannot price a move of their end.
+            let is_fed_from_afar = site_of(pipeline).is_none()
+                && crossings(pipeline).iter().any(|stream| stream.to == written.name);
+            let has_nowhere =
+                operator.allow.is_empty() && !(written.allow.is_empty() && pipeline.allow.is_empty());
+            let fixed = owner
+                .filter(|owner| owner.held || is_fed_from_afar || has_nowhere || !is_free(pipeline, written));
+            (operator.name, operator.pin) =
+                (renamed(&written.name), fixed.map(|owner| owner.node.clone()).unwrap_or_default());
+            if streams::is_sink(pipeline, &written.name)
+                && leaving.iter().all(|stream| stream.from != written.name)
+            {
+                // All priorities take the same path, so it has to do for the most demanding.
+                let tightest = written
+                    .slo
+                    .or(pipeline.slo)
+                    .map(|_| slo::range(&objectives, |sink, _| sink == written.name).0);
+                operator.max_latency_seconds = written.max_latency_seconds.or(tightest);
+            }
+            Ok(operator)
+        });
+    let operators: Vec<_> = operators.collect::<Result<_, String>>()?;
+    let far_ends: BTreeMap<String, String> =
+        leaving.iter().filter_map(|stream| Some((receiver(pipeline, stream), far_node(stream)?))).collect();
+    let far_end = |(name, node): (&String, &String)| pb::Operator {
+        name: renamed(name),
+        pin: node.clone(),
+        ..Default::default()
+    };
+    scenario.operators.extend(operators.into_iter().chain(far_ends.iter().map(far_end)));
+    scenario.streams.extend(pipeline.streams.iter().filter(in_flow).chain(leaving).map(stream));
+    scenario
+        .placement
+        .extend(placement.into_iter().chain(far_ends).map(|(name, node)| (renamed(&name), node)));
+    Ok(())
+}
+
+/// Its `allow` in a scenario of these nodes, which have no labels.
+fn allowed(
+    state: &State,
+    pipeline: &pb::Pipeline,
+    written: &pb::Operator,
+    owner: Option<&pb::Ownership>,
+    nodes: &[pb::Node],
+) -> Vec<String> {
+    let avoids =
+        |node: &String| owner.is_some_and(|owner| *node != owner.node && owner.avoids.contains_key(node));
+    let is_plain = pipeline.allow.is_empty()
+        && pipeline.engine.is_none()
+        && !written.allow.iter().any(|place| is_selector(place));
+    if is_plain && owner.is_none_or(|owner| owner.avoids.is_empty()) {
+        let exists = |place: &&String| nodes.iter().any(|node| node.name == **place || node.site == **place);
+        return written.allow.iter().filter(exists).cloned().collect();
+    }
+    let is_allowed = |name: &&String| {
+        !avoids(name) && state.nodes.get(*name).is_some_and(|node| allows(pipeline, written, node))
+    };
+    nodes.iter().map(|node| &node.name).filter(is_allowed).cloned().collect()
+}
+
+/// A figure in the pipeline's file stands in only for what has had no events to be measured by.
+fn operator(written: &pb::Operator, measured: &pb::OperatorMetrics, is_source: bool) -> Option<pb::Operator> {
+    let offered = measured.offered_per_second?;
+    let levels = measured.levels.clone().unwrap_or_default();
+    let size = measured.input_size_bytes.or(written.event_size_bytes).unwrap_or_default();
+    let size_ratio = measured.output_size_bytes.filter(|_| size > 0.0).map(|output| output / size);
+    Some(pb::Operator {
+        rate: is_source.then_some(offered),
+        event_size_bytes: is_source.then_some(size),
+        cpu_seconds: measured.cpu_seconds_per_event.unwrap_or(written.cpu_seconds),
+        selectivity: measured.selectivity.or(written.selectivity),
+        size_ratio: size_ratio.or(written.size_ratio),
+        // A move carries the queue too. A source's backlog is still in its file.
+        state_bytes: Some(
+            levels.state_bytes as f64 + if is_source { 0.0 } else { levels.backlog_events as f64 * size },
+        ),
+        config: None,
+        files: BTreeMap::new(),
+        fleet_wide: false,
+        ..written.clone()
+    })
+}

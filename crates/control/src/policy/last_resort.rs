@@ -1,0 +1,126 @@
+//! The foot of the ladder, for a pipeline that stays late when CPU and moves have nothing more to
+//! offer: shed if it allows that, and say plainly what is wrong.
+
+use weir_proto::v1::{self as pb, FindingKind, Obstacle};
+
+use super::{Hold, PATIENCE};
+use crate::{health::Health, state};
+
+#[derive(Clone, prost::Message)]
+pub struct LastResort {
+    /// Intervals in a row: late with no remedy left, and on time.
+    #[prost(uint32, tag = "1")]
+    stuck: u32,
+    #[prost(uint32, tag = "2")]
+    calm: u32,
+    /// In advise mode, what it has advised.
+    #[prost(bool, tag = "3")]
+    advised_shedding: bool,
+    #[prost(message, optional, tag = "4")]
+    pub finding: Option<pb::Finding>,
+}
+
+/// What is new, with the reason.
+#[derive(Debug, PartialEq)]
+pub struct Step {
+    pub shedding: Option<bool>,
+    pub reason: String,
+}
+
+impl LastResort {
+    /// Another interval on time would change nothing.
+    pub fn is_at_rest(&self) -> bool {
+        self.calm >= PATIENCE
+    }
+
+    /// `hold` is why no move is made. `recovering`: more CPU may yet put it right.
+    pub fn step(
+        &mut self,
+        deployment: &pb::Deployment,
+        health: &Health,
+        diagnosis: &pb::Diagnosis,
+        (hold, recovering): (Option<&Hold>, bool),
+    ) -> Option<Step> {
+        let pipeline = state::pipeline(deployment);
+        let advises = state::advises(deployment);
+        // Advice to stop is given once, though it is not followed.
+        let shedding = (advises && self.advised_shedding)
+            || (deployment.shedding && !(advises && self.calm >= PATIENCE));
+        let no_move = matches!(
+            hold,
+            Some(
+                Hold::NothingMovable
+                    | Hold::NoBetterPlacement
+                    | Hold::NothingFits(_)
+                    | Hold::WouldBeLate
+                    | Hold::Unavailable(_)
+            )
+        );
+        self.stuck = match () {
+            () if health.late && no_move && !recovering => self.stuck.saturating_add(1),
+            // A starved worker reports fitfully, so its backlog seems to shrink now and then.
+            () if health.late && diagnosis.obstacle() == Obstacle::MaxMillicores => {
+                self.stuck.min(PATIENCE - 1)
+            }
+            () => 0,
+        };
+        self.calm = if health.late { 0 } else { self.calm.saturating_add(1) };
+
+        if self.calm >= PATIENCE {
+            let had_finding = self.finding.take().is_some();
+            self.advised_shedding = false;
+            return (had_finding || shedding).then(|| Step {
+                shedding: shedding.then_some(false),
+                reason: if shedding { "it is on time with nothing shed" } else { "it is on time again" }
+                    .to_owned(),
+            });
+        }
+        if self.stuck < PATIENCE {
+            return None;
+        }
+        // Without the planner, it is not known that no move would help.
+        let finding = hold
+            .filter(|hold| !matches!(hold, Hold::Unavailable(_)))
+            .and_then(|hold| find(health, diagnosis, hold));
+        let kind_before = self.finding.as_ref().map(|finding| finding.kind);
+        let is_new = finding.as_ref().is_some_and(|finding| Some(finding.kind) != kind_before);
+        self.finding = finding.or(self.finding.take());
+        let sheds = pipeline.shedding.is_some() && health.overloaded() && !shedding;
+        self.advised_shedding |= sheds;
+        let cause = self
+            .finding
+            .as_ref()
+            .map_or("it stays late, and neither more CPU nor a move is on offer", |finding| &finding.message);
+        (is_new || sheds).then(|| Step { shedding: sheds.then_some(true), reason: cause.to_owned() })
+    }
+}
+
+fn find(health: &Health, diagnosis: &pb::Diagnosis, hold: &Hold) -> Option<pb::Finding> {
+    let (cpu, moves) = (&diagnosis.message, hold.explain());
+    let (kind, message) = match diagnosis.obstacle() {
+        Obstacle::NodeFull => (
+            FindingKind::FleetTooSmall,
+            format!("this fleet is too small: {cpu}, and {moves}; add CPU or lower the load"),
+        ),
+        Obstacle::MaxMillicores => (
+            FindingKind::LimitTooLow,
+            format!(
+                "its CPU limit is too low: {cpu}, and {moves}; raise `cpu_limit` or the static limit, or lower the load"
+            ),
+        ),
+        Obstacle::NotCpu if health.overloaded() => (
+            FindingKind::FleetTooSmall,
+            format!(
+                "this fleet is too small: a link, a disk or a single core cannot carry the load, since {cpu}, and {moves}"
+            ),
+        ),
+        Obstacle::NotCpu => (
+            FindingKind::ObjectiveOutOfReach,
+            format!(
+                "its objective is out of this fleet's reach: {cpu}, and {moves}; shorten its path or loosen its `slo`"
+            ),
+        ),
+        Obstacle::Unspecified => return None,
+    };
+    Some(pb::Finding { kind: kind.into(), message })
+}

@@ -1,0 +1,329 @@
+//! When to act on what the tuner and the planner propose: the cheapest remedy first, and only
+//! for a cause that lasts.
+
+pub mod budget;
+pub mod effect;
+pub mod last_resort;
+pub mod pipeline_round;
+pub mod replay;
+pub mod review;
+pub mod round;
+pub mod staleness;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use weir_model::units::{show_bytes, show_duration};
+use weir_proto::v1 as pb;
+
+use crate::{health::Health, placement::is_free, state};
+use staleness::is_same_limit;
+
+/// More CPU is given at once. A cut or a move must be wanted in this many intervals in a row.
+pub(super) const PATIENCE: u32 = 3;
+/// A limit is cut once so many intervals in a row have asked for this share of it or less. Noise
+/// often asks for a slight cut a few times over, so that takes longer.
+const CUTS: [(usize, f64); 2] = [(PATIENCE as usize, 0.75), (12, 0.9)];
+/// Intervals after a move, or an attempt at one, in which no other is planned.
+const COOLDOWN: u32 = 6;
+/// A new pipeline's first intervals, with cold caches and empty windows, are no guide to its costs.
+const WARM_UP: u32 = 3;
+/// A move must save this share of the cost, and this much of it, with its pause priced in.
+const LEAST_GAIN: (f64, f64) = (0.05, 0.002);
+/// A saving may use latency up to this share of the objective.
+const LATENCY_HEADROOM: f64 = 0.8;
+
+/// Why nothing was done.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Hold {
+    Unknown(String),
+    Unavailable(String),
+    Moving,
+    Idle,
+    NothingMovable,
+    MoreCpuFirst,
+    Draining,
+    Cooldown,
+    NoBetterPlacement,
+    NothingFits(String),
+    WouldBeLate,
+    Watching,
+}
+
+impl Hold {
+    /// These are stored.
+    fn kind(&self) -> u32 {
+        match self {
+            Hold::Unknown(_) => 1,
+            Hold::Unavailable(_) => 2,
+            Hold::Moving => 3,
+            Hold::Idle => 4,
+            Hold::NothingMovable => 5,
+            Hold::MoreCpuFirst => 6,
+            Hold::Draining => 7,
+            Hold::Cooldown => 8,
+            Hold::NoBetterPlacement => 9,
+            Hold::NothingFits(_) => 10,
+            Hold::WouldBeLate => 11,
+            Hold::Watching => 12,
+        }
+    }
+
+    pub fn explain(&self) -> String {
+        match self {
+            Hold::Unknown(what) => return format!("its state is unknown, so nothing changes: {what}"),
+            Hold::Unavailable(why) => return format!("it stays where it is: {why}"),
+            Hold::NothingFits(why) => return format!("no placement was found that carries the load: {why}"),
+            Hold::Moving => "a move is under way, or has only just ended",
+            Hold::Idle => "no load is offered, so there is nothing to place by",
+            Hold::NothingMovable => "every operator is pinned, held, or a source or a sink",
+            Hold::MoreCpuFirst => "more CPU is being tried before any move",
+            Hold::Draining => "nothing is moved or cut while its backlog shrinks",
+            Hold::Cooldown => "it has not run long enough where it is to be judged",
+            Hold::NoBetterPlacement => "no other placement saves enough to be worth a pause",
+            Hold::WouldBeLate => "a cheaper placement would endanger the latency objective",
+            Hold::Watching => "a better placement was found, and is taken if it stays better",
+        }
+        .to_owned()
+    }
+}
+
+/// What the policy remembers of one pipeline. Time is counted in intervals.
+#[derive(Clone, prost::Message)]
+pub struct Policy {
+    #[prost(uint64, optional, tag = "1")]
+    epoch: Option<u64>,
+    #[prost(uint32, tag = "2")]
+    cooldown: u32,
+    #[prost(uint32, tag = "3")]
+    gainful_intervals: u32,
+    /// By node.
+    #[prost(btree_map = "string, message", tag = "4")]
+    cuts: BTreeMap<String, Cuts>,
+    #[prost(uint64, tag = "5")]
+    backlog_events: u64,
+    #[prost(bool, tag = "6")]
+    pub draining: bool,
+    /// It has just been given more CPU, which may well be enough.
+    #[prost(bool, tag = "7")]
+    raised: bool,
+    /// Its kind, or 0 after an action.
+    #[prost(uint32, tag = "8")]
+    last_hold: u32,
+    #[prost(message, optional, tag = "9")]
+    advice: Option<Advice>,
+}
+
+/// Those that have been wanted in a row, oldest first.
+#[derive(Clone, PartialEq, prost::Message)]
+struct Cuts {
+    #[prost(uint32, repeated, tag = "1")]
+    millicores: Vec<u32>,
+}
+
+/// In advise mode: what has been advised for this revision and placement, and could still be approved.
+#[derive(Clone, prost::Message)]
+struct Advice {
+    #[prost(uint64, tag = "1")]
+    revision: u64,
+    #[prost(message, repeated, tag = "2")]
+    limits: Vec<pb::LimitChange>,
+    /// By operator.
+    #[prost(btree_map = "string, string", tag = "3")]
+    moves: BTreeMap<String, String>,
+}
+
+impl Policy {
+    /// Opens an interval. Only with the health that it returns may the other steps be taken.
+    pub fn observe<'a>(
+        &mut self,
+        deployment: &pb::Deployment,
+        health: Result<Health<'a>, String>,
+    ) -> Result<Health<'a>, Hold> {
+        let epoch = Some(state::epoch(deployment));
+        let before = std::mem::replace(&mut self.epoch, epoch);
+        // The interval in which a move ended was measured partly under the old placement.
+        let moved = state::moves(deployment).next().is_some() || (before.is_some() && before != epoch);
+        self.cooldown = match before {
+            _ if moved => COOLDOWN,
+            None => WARM_UP,
+            Some(_) => self.cooldown.saturating_sub(1),
+        };
+        self.raised = false;
+        let standing = self.advice.take().filter(|advice| advice.revision == deployment.revision && !moved);
+        self.advice = state::advises(deployment)
+            .then(|| standing.unwrap_or(Advice { revision: deployment.revision, ..Advice::default() }));
+        let health = if moved { Err(Hold::Moving) } else { health.map_err(Hold::Unknown) };
+        match &health {
+            Ok(health) => {
+                let before = std::mem::replace(&mut self.backlog_events, health.backlog_events);
+                self.draining = health.behind && health.backlog_events < before;
+            }
+            Err(_) => {
+                (self.gainful_intervals, self.cuts, self.backlog_events) = (0, BTreeMap::new(), u64::MAX)
+            }
+        }
+        health
+    }
+
+    /// The changes to make, each with the tuner's reason. The strategies that exist to be compared
+    /// with are followed to the letter, and so is a cut on a `crowded` node, where a neighbour waits for it.
+    pub fn limits<'a>(
+        &mut self,
+        deployment: &pb::Deployment,
+        health: &Health,
+        tuned: impl Iterator<Item = &'a pb::TunedLimit>,
+        diagnosis: &pb::Diagnosis,
+        crowded: &BTreeSet<String>,
+    ) -> Vec<(pb::LimitChange, &'a str)> {
+        let mut cuts = std::mem::take(&mut self.cuts);
+        let damped = matches!(
+            diagnosis.strategy(),
+            pb::Strategy::Unspecified | pb::Strategy::SafeBo | pb::Strategy::Queueing
+        );
+        let change = |tuned: &'a pb::TunedLimit| {
+            let (from_millicores, mut to_millicores) =
+                (*deployment.limits_millicores.get(&tuned.node)?, tuned.millicores);
+            if to_millicores > from_millicores {
+                self.raised |= diagnosis.obstacle() == pb::Obstacle::Unspecified;
+            } else if to_millicores == from_millicores || (damped && health.behind) {
+                return None;
+            } else if damped && !crowded.contains(&tuned.node) {
+                let mut wanted = cuts.remove(&tuned.node).unwrap_or_default().millicores;
+                wanted.drain(..wanted.len().saturating_sub(CUTS[1].0));
+                wanted.push(to_millicores);
+                let Some(mildest) = lasting_cut(&wanted, from_millicores) else {
+                    self.cuts.insert(tuned.node.clone(), Cuts { millicores: wanted });
+                    return None;
+                };
+                to_millicores = mildest;
+            }
+            Some((
+                pb::LimitChange { node: tuned.node.clone(), from_millicores, to_millicores },
+                tuned.reason.as_str(),
+            ))
+        };
+        tuned.filter_map(change).collect()
+    }
+
+    /// Whether to ask the planner in this interval.
+    pub fn may_plan(&mut self, deployment: &pb::Deployment, health: &Health) -> Result<(), Hold> {
+        let pipeline = state::pipeline(deployment);
+        let free = |operator: &pb::Operator| {
+            is_free(pipeline, operator)
+                && deployment.operators.get(&operator.name).is_some_and(|owner| !owner.held)
+        };
+        let hold = match () {
+            () if !pipeline.operators.iter().any(free) => Hold::NothingMovable,
+            () if health.metrics.offered_per_second == 0.0 => Hold::Idle,
+            () if self.draining => Hold::Draining,
+            () if health.late && self.raised && pipeline.mode() != pb::Mode::Advise => Hold::MoreCpuFirst,
+            () if self.cooldown > 0 => Hold::Cooldown,
+            () => return Ok(()),
+        };
+        self.gainful_intervals = 0;
+        Err(hold)
+    }
+
+    /// The reason to carry the plan out, or why not to.
+    pub fn judge(&mut self, health: &Health, plan: Result<&pb::PlanResponse, Hold>) -> Result<String, Hold> {
+        let reason = plan.and_then(|plan| worth_it(health, plan));
+        self.gainful_intervals = if reason.is_ok() { self.gainful_intervals.saturating_add(1) } else { 0 };
+        if self.gainful_intervals < PATIENCE {
+            return reason.and(Err(Hold::Watching));
+        }
+        // Advice moves nothing, and stands for as long as it is good.
+        if self.advice.is_none() {
+            (self.gainful_intervals, self.cooldown) = (0, COOLDOWN);
+        }
+        reason
+    }
+
+    /// Whether CPU that was just given, or a backlog that is shrinking, may yet put it right.
+    pub fn is_recovering(&self) -> bool {
+        self.raised || self.draining
+    }
+
+    pub fn found_no_move(&self) -> bool {
+        [Hold::NoBetterPlacement, Hold::WouldBeLate].iter().any(|hold| hold.kind() == self.last_hold)
+    }
+
+    /// Advice that is not followed would otherwise be recorded again and again.
+    pub fn is_new_advice(&mut self, limits: &[pb::LimitChange]) -> bool {
+        let Some(advice) = &mut self.advice else { return true };
+        let is_advised = |new: &pb::LimitChange| {
+            advice.limits.iter().any(|old| {
+                (&old.node, old.from_millicores) == (&new.node, new.from_millicores)
+                    && is_same_limit(old.to_millicores, new.to_millicores)
+            })
+        };
+        let is_new = !limits.iter().all(is_advised);
+        if is_new {
+            advice.limits = limits.to_vec();
+        }
+        is_new
+    }
+
+    pub fn is_new_move(&mut self, moves: &[pb::PlannedMove]) -> bool {
+        let moves: BTreeMap<_, _> =
+            moves.iter().map(|planned| (planned.operator.clone(), planned.to.clone())).collect();
+        self.advice.as_mut().is_none_or(|advice| std::mem::replace(&mut advice.moves, moves.clone()) != moves)
+    }
+
+    /// Whether this is another kind of reason than the last, and so worth recording. `None` is an action.
+    pub fn is_news(&mut self, hold: Option<&Hold>) -> bool {
+        if hold.is_some() {
+            self.advice.iter_mut().for_each(|advice| advice.moves.clear());
+        }
+        let kind = hold.map_or(0, Hold::kind);
+        std::mem::replace(&mut self.last_hold, kind) != kind
+    }
+}
+
+fn lasting_cut(wanted: &[u32], limit: u32) -> Option<u32> {
+    CUTS.iter().find_map(|&(intervals, share)| {
+        let mildest = *wanted[wanted.len().checked_sub(intervals)?..].iter().max()?;
+        (f64::from(mildest) <= share * f64::from(limit)).then_some(mildest)
+    })
+}
+
+pub fn worth_it(health: &Health, plan: &pb::PlanResponse) -> Result<String, Hold> {
+    let [before, after] =
+        [&plan.before, &plan.after].map(|evaluation| evaluation.clone().unwrap_or_default());
+    let fault = |evaluation: &pb::Evaluation| {
+        evaluation.violations.first().map(|first| first.message.clone()).unwrap_or_default()
+    };
+    let (cost_before, cost_after) = match (before.cost, after.cost) {
+        (_, None) => {
+            let blocker = plan.blockers.first().map(|first| first.message.clone());
+            return Err(Hold::NothingFits(blocker.unwrap_or_default()));
+        }
+        _ if plan.migrations.is_empty() => return Err(Hold::NoBetterPlacement),
+        (None, Some(_)) => return Ok(format!("where it runs now, {}", fault(&before))),
+        (Some(before), Some(after)) => (before, after),
+    };
+    if cost_before - cost_after < (LEAST_GAIN.0 * cost_before).max(LEAST_GAIN.1) {
+        return Err(Hold::NoBetterPlacement);
+    }
+    let [old, new] = [before, after].map(|evaluation| evaluation.metrics.unwrap_or_default());
+    // The model sums over all paths, so no single path gains more latency than this.
+    let added = new.latency_s() - old.latency_s();
+    let (objective, p95) = health
+        .worst
+        .as_ref()
+        .map_or((health.loosest_seconds, old.latency_s()), |(objective, p95)| (objective.seconds, *p95));
+    if added > (LATENCY_HEADROOM * objective - p95).max(LEAST_GAIN.0 * p95.min(objective)) {
+        return Err(Hold::WouldBeLate);
+    }
+    let changes = [
+        ("WAN traffic", [old, new].map(|metrics| show_bytes(metrics.wan_bytes_per_s()) + "/s")),
+        ("path latency", [old, new].map(|metrics| show_duration(metrics.latency_s()))),
+    ];
+    let changed = changes.into_iter().filter(|(_, [old, new])| old != new);
+    let changes =
+        changed.zip([": ", ", "]).map(|((what, [old, new]), joint)| format!("{joint}{what} {old} -> {new}"));
+    Ok(format!(
+        "the plan is {:.0}% cheaper{}",
+        100.0 * (1.0 - cost_after / cost_before),
+        String::from_iter(changes)
+    ))
+}

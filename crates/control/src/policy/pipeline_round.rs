@@ -1,0 +1,199 @@
+//! One pipeline's part in a round. It notes all that it is told, so that it can be replayed alone.
+
+use std::collections::{BTreeSet, HashSet};
+
+use prost::Message;
+use weir_proto::v1::{self as pb, decision_inputs::Occasion, interval_inputs::Planning};
+
+use super::{
+    Hold, Policy,
+    last_resort::{LastResort, Step},
+};
+use crate::{
+    health::{Health, assess, metrics_of},
+    placement::{alternatives::rejected, pricing::Pricing},
+    state,
+};
+
+/// This and all that it holds are a stored format.
+#[derive(Clone, Message)]
+pub struct PipelineMemory {
+    #[prost(message, required, tag = "1")]
+    pub policy: Policy,
+    #[prost(message, required, tag = "2")]
+    pub last_resort: LastResort,
+}
+
+pub struct PipelineRound<'a> {
+    pub deployment: &'a pb::Deployment,
+    pub health: Result<Health<'a>, Hold>,
+    /// Also while a move keeps it from being judged.
+    pub figures: Option<pb::Figures>,
+    pub metrics: Option<&'a pb::PipelineMetrics>,
+    diagnosis: pb::Diagnosis,
+    remembered: &'a mut PipelineMemory,
+    /// Without the metrics, which are copied only when a decision is recorded.
+    pub inputs: pb::IntervalInputs,
+}
+
+impl<'a> PipelineRound<'a> {
+    /// The error in `snapshot` says why there is none.
+    pub fn open(
+        deployment: &'a pb::Deployment,
+        snapshot: Result<&'a pb::Snapshot, &String>,
+        remembered: &'a mut PipelineMemory,
+    ) -> PipelineRound<'a> {
+        let inputs = pb::IntervalInputs {
+            memory: remembered.encode_to_vec().into(),
+            monitor_error: snapshot.err().cloned().unwrap_or_default(),
+            ..Default::default()
+        };
+        let metrics = snapshot.ok().and_then(|snapshot| metrics_of(deployment, snapshot));
+        let health = snapshot.map_err(String::clone).and_then(|snapshot| assess(deployment, snapshot));
+        let health = remembered.policy.observe(deployment, health);
+        PipelineRound {
+            deployment,
+            health,
+            figures: None,
+            metrics,
+            diagnosis: Default::default(),
+            remembered,
+            inputs,
+        }
+    }
+
+    /// Of the decision that it has just made.
+    pub fn recorded_inputs(&self) -> pb::DecisionInputs {
+        let interval = pb::IntervalInputs { metrics: self.metrics.cloned(), ..self.inputs.clone() };
+        state::decision_inputs(self.deployment, Occasion::Interval(interval))
+    }
+
+    /// Whether CPU that was just given, or a backlog that is shrinking, may yet put it right.
+    pub fn is_recovering(&self) -> bool {
+        let policy = &self.remembered.policy;
+        if state::advises(self.deployment) { policy.draining } else { policy.is_recovering() }
+    }
+
+    /// It is on time, with nothing under way, and its last plan found no move to make.
+    pub fn is_content(&self) -> bool {
+        let PipelineMemory { policy, last_resort } = &*self.remembered;
+        let is_well = self.health.as_ref().is_ok_and(|health| !health.late);
+        is_well && !self.deployment.shedding && policy.found_no_move() && last_resort.is_at_rest()
+    }
+
+    pub fn limits(&mut self, tuned: &pb::TuneResponse, crowded: &BTreeSet<String>) -> Option<pb::Decision> {
+        let (name, health) = (&state::pipeline(self.deployment).name, self.health.as_ref().ok()?);
+        let own = self.inputs.tuned.insert(pb::TuneResponse {
+            limits: tuned.limits.iter().filter(|limit| limit.pipeline == *name).cloned().collect(),
+            diagnoses: tuned
+                .diagnoses
+                .iter()
+                .filter(|diagnosis| diagnosis.pipeline == *name)
+                .cloned()
+                .collect(),
+            warnings: Vec::new(),
+        });
+        self.inputs.crowded =
+            own.limits.iter().filter_map(|limit| crowded.get(&limit.node).cloned()).collect();
+        self.diagnosis = own.diagnoses.first().cloned().unwrap_or_default();
+        let policy = &mut self.remembered.policy;
+        let changes = policy.limits(self.deployment, health, own.limits.iter(), &self.diagnosis, crowded);
+        // The workers of a pipeline share most of their reason, which is said once.
+        let reasons: Vec<String> =
+            changes.iter().map(|(change, reason)| format!("on {} {reason}", change.node)).collect();
+        let mut said = HashSet::new();
+        let reasons: Vec<&str> =
+            reasons.iter().flat_map(|reason| reason.split("; ")).filter(|part| said.insert(*part)).collect();
+        let limits: Vec<_> = changes.into_iter().map(|(change, _)| change).collect();
+        let is_news = !limits.is_empty() && policy.is_new_advice(&limits);
+        is_news.then(|| pb::Decision { limits, ..self.action(&reasons.join("; ")) })
+    }
+
+    /// What to plan by, or why not to plan.
+    pub fn may_plan(&mut self) -> Result<&'a pb::PipelineMetrics, Hold> {
+        let health = self.health.as_ref().map_err(Hold::clone)?;
+        self.remembered.policy.may_plan(self.deployment, health).map(|()| health.metrics)
+    }
+
+    pub fn conclude(
+        &mut self,
+        planned: Result<(pb::PlanRequest, pb::PlanResponse), Hold>,
+    ) -> Option<pb::Decision> {
+        let PipelineMemory { policy, last_resort } = &mut *self.remembered;
+        let (health, plan) =
+            (self.health.as_ref(), planned.as_ref().map(|(_, plan)| plan).map_err(Hold::clone));
+        let verdict = health.map_err(Hold::clone).and_then(|health| policy.judge(health, plan.clone()));
+        let is_news = policy.is_news(verdict.as_ref().err());
+        let remedies = (verdict.as_ref().err(), policy.is_recovering());
+        let step = health
+            .ok()
+            .and_then(|health| last_resort.step(self.deployment, health, &self.diagnosis, remedies));
+        let mut decision = match (&verdict, plan, &step) {
+            (Ok(reason), Ok(plan), _) if policy.is_new_move(&plan.migrations) => self.moves(reason, plan),
+            (_, _, Some(Step { shedding: Some(_), reason })) => self.action(reason),
+            (_, _, Some(Step { reason, .. })) => self.decision(pb::Outcome::NoAction, reason),
+            (Err(hold), _, None) if is_news => self.decision(pb::Outcome::NoAction, &hold.explain()),
+            _ => return None,
+        };
+        if let Some(step) = step {
+            (decision.shedding, decision.finding) =
+                (step.shedding, self.remembered.last_resort.finding.clone());
+            let more_cpu = Some(&self.diagnosis.message).filter(|obstacle| !obstacle.is_empty());
+            decision.alternatives.extend(more_cpu.map(|obstacle| rejected("give it more CPU", obstacle)));
+        }
+        self.inputs.concluded = true;
+        self.inputs.planning = match planned {
+            Ok((request, plan)) => {
+                Some(Planning::PlanRequest(self.weigh(&mut decision, request, plan, verdict.err())))
+            }
+            Err(Hold::Unknown(what)) => Some(Planning::Unmeasured(what)),
+            Err(Hold::Unavailable(why)) => Some(Planning::Unavailable(why)),
+            Err(_) => None,
+        };
+        Some(decision)
+    }
+
+    /// Adds what the search found. Returns the request that gives the same plan again.
+    fn weigh(
+        &self,
+        decision: &mut pb::Decision,
+        request: pb::PlanRequest,
+        plan: pb::PlanResponse,
+        hold: Option<Hold>,
+    ) -> pb::PlanRequest {
+        if let Some(pricing) =
+            request.scenario.as_ref().and_then(|scenario| Pricing::new(scenario, self.deployment))
+        {
+            let declined = hold.filter(|_| !plan.migrations.is_empty());
+            decision.alternatives.extend(declined.map(|hold| pricing.declined(&plan, &hold.explain())));
+            pricing.annotate(decision);
+        }
+        let pb::PlanResponse { before, after, iterations, .. } = plan;
+        decision.plan =
+            Some(pb::PlanRecord { scenario: None, seed: request.seed, iterations, before, after });
+        pb::PlanRequest { iterations: Some(iterations), time_limit_seconds: None, ..request }
+    }
+
+    fn decision(&self, outcome: pb::Outcome, reason: &str) -> pb::Decision {
+        let health = self.health.as_ref().ok();
+        pb::Decision {
+            trigger: health.map_or(pb::Trigger::Unknown, Health::trigger).into(),
+            reason: health.map_or(reason.to_owned(), |health| format!("{}; {reason}", health.summary())),
+            outcome: outcome.into(),
+            observed: self.figures,
+            ..state::decision_about(self.deployment)
+        }
+    }
+
+    fn action(&self, reason: &str) -> pb::Decision {
+        self.decision(state::outcome_of_action(self.deployment), reason)
+    }
+
+    fn moves(&self, reason: &str, plan: &pb::PlanResponse) -> pb::Decision {
+        let migration = |planned: &pb::PlannedMove| pb::Migration {
+            predicted_pause_seconds: planned.pause_seconds,
+            ..state::migration(self.deployment, &planned.operator, &planned.to)
+        };
+        pb::Decision { migrations: plan.migrations.iter().map(migration).collect(), ..self.action(reason) }
+    }
+}

@@ -1,0 +1,92 @@
+//! Makes a recorded decision again, from its inputs alone.
+
+use anyhow::{Context, anyhow};
+use prost::Message;
+use weir_proto::v1::{self as pb, decision_inputs::Occasion, interval_inputs::Planning};
+
+use super::{
+    Hold,
+    pipeline_round::{PipelineMemory, PipelineRound},
+    review,
+};
+use crate::failover::relocation;
+
+/// The other services' logic, which the analyzer does not link.
+pub struct Advisers<'a> {
+    /// Takes a tuner model's `replay`.
+    pub tune: &'a dyn Fn(&[u8]) -> anyhow::Result<pb::TuneResponse>,
+    pub plan: &'a dyn Fn(&pb::PlanRequest) -> anyhow::Result<pb::PlanResponse>,
+}
+
+/// `None` if this time there is nothing to record.
+pub fn replay(inputs: &pb::DecisionInputs, advisers: &Advisers) -> anyhow::Result<Option<pb::Decision>> {
+    let unknown = "its inputs are of a kind that this release does not know; upgrade Weir";
+    let deployment = inputs.deployment.as_ref().context(unknown)?;
+    match inputs.occasion.as_ref().context(unknown)? {
+        Occasion::Interval(interval) => replay_interval(deployment, interval, advisers),
+        Occasion::Review(review) => Ok(review::undo(deployment, review)),
+        Occasion::Relocation(inputs) => {
+            let state = relocation::recall(inputs, deployment);
+            Ok(relocation::decide(&state, deployment, inputs.cause.as_ref().context(unknown)?))
+        }
+    }
+}
+
+fn replay_interval(
+    deployment: &pb::Deployment,
+    inputs: &pb::IntervalInputs,
+    advisers: &Advisers,
+) -> anyhow::Result<Option<pb::Decision>> {
+    let mut remembered =
+        PipelineMemory::decode(inputs.memory.clone()).context("the loop's memory is damaged")?;
+    let snapshot = pb::Snapshot { pipelines: inputs.metrics.iter().cloned().collect(), ..Default::default() };
+    let snapshot = if inputs.monitor_error.is_empty() { Ok(&snapshot) } else { Err(&inputs.monitor_error) };
+    let mut case = PipelineRound::open(deployment, snapshot, &mut remembered);
+    let tuned = match &*inputs.tuner_replay {
+        [] => inputs.tuned.clone().unwrap_or_default(),
+        recorded => (advisers.tune)(recorded).context("the tuner's part cannot be replayed")?,
+    };
+    let on_limits = case.limits(&tuned, &inputs.crowded.iter().cloned().collect());
+    if !inputs.concluded {
+        return Ok(on_limits);
+    }
+    let planned = match (case.may_plan(), inputs.planning.clone()) {
+        (Err(hold), _) => Err(hold),
+        (Ok(_), Some(Planning::Unmeasured(what))) => Err(Hold::Unknown(what)),
+        (Ok(_), Some(Planning::Unavailable(why))) => Err(Hold::Unavailable(why)),
+        (Ok(_), Some(Planning::PlanRequest(request))) => {
+            let plan = (advisers.plan)(&request).context("the planner's part cannot be replayed")?;
+            Ok((request, plan))
+        }
+        (Ok(_), None) => {
+            return Err(anyhow!("this release would ask the planner, and no scenario was recorded"));
+        }
+    };
+    Ok(case.conclude(planned))
+}
+
+/// What was decided, without how it went, what it was compared with, or where it is stored.
+pub fn answer(decision: &pb::Decision) -> pb::Decision {
+    let pb::Decision {
+        pipeline, trigger, reason, limits, migrations, plan, shedding, finding, undoes, ..
+    } = decision.clone();
+    let chosen = |pb::Migration { pipeline, operator, from, to, .. }| pb::Migration {
+        pipeline,
+        operator,
+        from,
+        to,
+        ..Default::default()
+    };
+    pb::Decision {
+        pipeline,
+        trigger,
+        reason,
+        limits,
+        migrations: migrations.into_iter().map(chosen).collect(),
+        plan: plan.map(|plan| pb::PlanRecord { scenario: None, ..plan }),
+        shedding,
+        finding,
+        undoes,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,152 @@
+//! One interval of the control loop, as questions for the tuner and the planner and decisions
+//! from their answers. Whoever drives it does the asking and the acting.
+
+use std::collections::{BTreeSet, HashMap};
+
+use weir_model::scenario::fleet::Fleet;
+use weir_proto::v1 as pb;
+
+use super::{
+    Hold,
+    pipeline_round::{PipelineMemory, PipelineRound},
+};
+use crate::{
+    health::figures,
+    limits,
+    placement::{scenario, topology::Topology},
+    state::{self, State},
+};
+
+const ITERATIONS_PER_OPERATOR: u64 = 20;
+/// Of the pipelines that are content, so that a large fleet's plans do not crowd out its next limits.
+const MOST_ROUTINE_PLANS: usize = 128;
+
+/// What the loop remembers between intervals, by deployment uid.
+#[derive(Default)]
+pub struct Memory(HashMap<String, PipelineMemory>);
+
+pub struct Round<'a> {
+    state: &'a State,
+    topology: Option<Topology<'a>>,
+    seed: u64,
+    /// Worked out once from the tuner's answer: the crowded nodes, and each pipeline's part.
+    tuned: Option<(BTreeSet<String>, HashMap<String, pb::TuneResponse>)>,
+    /// By pipeline name.
+    pub cases: Vec<PipelineRound<'a>>,
+}
+
+impl Memory {
+    /// By deployment uid.
+    pub fn findings(&self) -> HashMap<String, pb::Finding> {
+        self.0.iter().filter_map(|(uid, own)| Some((uid.clone(), own.last_resort.finding.clone()?))).collect()
+    }
+
+    /// The error in `snapshot` says why there is none.
+    pub fn begin<'a>(
+        &'a mut self,
+        state: &'a State,
+        fleet: &'a Fleet,
+        snapshot: Result<&'a pb::Snapshot, &String>,
+        seed: u64,
+    ) -> Round<'a> {
+        let by_uid: HashMap<&String, &pb::Deployment> =
+            state.deployments.values().map(|deployment| (&deployment.uid, &**deployment)).collect();
+        self.0 = by_uid.keys().map(|&uid| (uid.clone(), self.0.remove(uid).unwrap_or_default())).collect();
+        let case = |(uid, remembered): (&String, &'a mut PipelineMemory)| {
+            let deployment = *by_uid.get(uid)?;
+            let mut case = PipelineRound::open(deployment, snapshot, remembered);
+            case.figures = snapshot.ok().and_then(|snapshot| figures::measure(state, deployment, snapshot));
+            Some(case)
+        };
+        let mut cases: Vec<PipelineRound> = self.0.iter_mut().filter_map(case).collect();
+        cases.sort_by_key(|case| &state::pipeline(case.deployment).name);
+        Round {
+            state,
+            topology: snapshot.ok().map(|snapshot| Topology::new(state, fleet, snapshot)),
+            seed,
+            tuned: None,
+            cases,
+        }
+    }
+}
+
+impl<'a> Round<'a> {
+    pub fn case(&self, pipeline: &str) -> Option<&PipelineRound<'a>> {
+        let index = self.cases.binary_search_by_key(&pipeline, |case| &state::pipeline(case.deployment).name);
+        self.cases.get(index.ok()?)
+    }
+
+    /// `None` if nothing is known of any pipeline.
+    pub fn tune_request(&self, interval_seconds: f64) -> Option<pb::TuneRequest> {
+        let known: Vec<_> = self
+            .cases
+            .iter()
+            .filter_map(|case| Some((case.deployment, case.health.as_ref().ok()?)))
+            .filter(|(deployment, health)| limits::are_enforced(deployment, health))
+            .collect();
+        (!known.is_empty()).then(|| limits::tune_request(self.state, &known, interval_seconds))
+    }
+
+    /// The first step for a case: what to do about the tuner's answer.
+    pub fn limits(&mut self, case: usize, tuned: &pb::TuneResponse) -> Option<pb::Decision> {
+        let (crowded, parts) =
+            self.tuned.get_or_insert_with(|| (limits::crowded(self.state, tuned), by_pipeline(tuned)));
+        let case = &mut self.cases[case];
+        case.limits(&parts.remove(&state::pipeline(case.deployment).name).unwrap_or_default(), crowded)
+    }
+
+    /// The cases that take the remaining steps. In a large fleet, those that are content take turns.
+    pub fn due(&self) -> Vec<usize> {
+        let turns = self.cases.iter().filter(|case| case.is_content()).count().div_ceil(MOST_ROUTINE_PLANS);
+        let has_turn = |index: usize| (index as u64).wrapping_add(self.seed).is_multiple_of(turns as u64);
+        (0..self.cases.len()).filter(|&index| !self.cases[index].is_content() || has_turn(index)).collect()
+    }
+
+    /// The second: what to ask the planner, or why not to.
+    pub fn plan_request(&mut self, case: usize) -> Result<pb::PlanRequest, Hold> {
+        let case = &mut self.cases[case];
+        let metrics = case.may_plan()?;
+        let topology = self.topology.as_ref().ok_or(Hold::Unknown("nothing was measured".to_owned()))?;
+        let scenario = scenario::build(topology, case.deployment, metrics).map_err(Hold::Unknown)?;
+        Ok(pb::PlanRequest {
+            iterations: Some(ITERATIONS_PER_OPERATOR * scenario.operators.len() as u64),
+            scenario: Some(scenario),
+            seed: self.seed,
+            ..Default::default()
+        })
+    }
+
+    /// The last: what to do about the plan, or about having none.
+    pub fn conclude(
+        &mut self,
+        case: usize,
+        planned: Result<(pb::PlanRequest, pb::PlanResponse), Hold>,
+    ) -> Option<pb::Decision> {
+        self.cases[case].conclude(planned)
+    }
+}
+
+fn by_pipeline(tuned: &pb::TuneResponse) -> HashMap<String, pb::TuneResponse> {
+    let mut parts: HashMap<String, pb::TuneResponse> = HashMap::new();
+    tuned
+        .limits
+        .iter()
+        .for_each(|limit| parts.entry(limit.pipeline.clone()).or_default().limits.push(limit.clone()));
+    for diagnosis in &tuned.diagnoses {
+        parts.entry(diagnosis.pipeline.clone()).or_default().diagnoses.push(diagnosis.clone());
+    }
+    parts
+}
+
+/// Makes the part of a decision that is only a change of desired state: all but its moves.
+pub fn enact(deployment: &mut pb::Deployment, decision: &pb::Decision) {
+    deployment
+        .wanted_millicores
+        .extend(decision.limits.iter().map(|change| (change.node.clone(), change.to_millicores)));
+    if state::has_engine(deployment) {
+        deployment.limited_nodes.extend(decision.limits.iter().map(|change| change.node.clone()));
+        deployment.limited_nodes.sort();
+        deployment.limited_nodes.dedup();
+    }
+    deployment.shedding = decision.shedding.unwrap_or(deployment.shedding);
+}

@@ -1,0 +1,531 @@
+//! Which instances of a pipeline to change next, and when to stop.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    sync::Arc,
+};
+
+use weir_model::pipeline::{
+    rollout,
+    template::{entry_missing, site_of},
+};
+use weir_proto::v1::{self as pb, InstanceState, RevisionState, RolloutState};
+
+use super::{
+    instances::{Parts, Sites},
+    revise,
+};
+use crate::{
+    placement::{misplaced, steering},
+    state::{self, Definition, State, written},
+};
+
+/// Creations and removals disturb nothing that runs, so they are not held to the batch.
+const MOST_AT_ONCE: usize = 32;
+const FIRST_RETRY_SECONDS: f64 = 2.0;
+const LAST_RETRY_SECONDS: f64 = 600.0;
+const STILL_WATCHED: &str = "it has handled too few events since its update, so it is still watched";
+
+/// One change to one instance.
+#[derive(Clone, Debug)]
+pub struct Task {
+    pub name: String,
+    /// The definition's, when this was decided.
+    pub round: u64,
+    pub goal: Goal,
+}
+
+#[derive(Clone, Debug)]
+pub enum Goal {
+    /// A revision that could be bad. If the instance fails with it, that counts against the rollout.
+    Try {
+        pipeline: Arc<pb::Pipeline>,
+        revision: u64,
+        soak_seconds: f64,
+    },
+    /// For what has nothing to go back to, or is going back.
+    Run {
+        pipeline: Arc<pb::Pipeline>,
+        revision: u64,
+    },
+    Remove,
+}
+
+/// Why a task did not get there. It is tried again.
+#[derive(Clone, Debug)]
+pub struct TaskError {
+    pub reason: String,
+    /// As opposed to a node that was away, or a move that was in the way.
+    pub is_failure: bool,
+}
+
+#[derive(Default)]
+struct Attempts {
+    round: u64,
+    /// Of the task that is running: whether it counts towards the batch.
+    running: Option<bool>,
+    count: i32,
+    not_before: f64,
+    task_error: Option<TaskError>,
+}
+
+/// What is remembered of one pipeline between passes.
+#[derive(Default)]
+pub struct Tracker {
+    newest: Parts,
+    good: Parts,
+    attempts: BTreeMap<String, Attempts>,
+}
+
+#[derive(Default)]
+pub struct Pass {
+    pub rollout: pb::Rollout,
+    pub tasks: Vec<Task>,
+    /// These three are for [`Pass::store`].
+    halt: Option<String>,
+    has_proved_good: bool,
+    /// Those that the newest revision leaves as they are.
+    renumbered: Vec<String>,
+}
+
+/// What one pass knows of the fleet.
+pub struct FleetView<'a> {
+    state: &'a State,
+    sites: Sites,
+    connected_sites: HashSet<&'a str>,
+    /// The nodes that have not had time to find an analyzer that has just started.
+    expected: &'a BTreeSet<String>,
+    /// In seconds, on the caller's clock.
+    now: f64,
+}
+
+impl FleetView<'_> {
+    pub fn new<'a>(state: &'a State, expected: &'a BTreeSet<String>, now: f64) -> FleetView<'a> {
+        let connected = state.nodes.values().filter(|node| node.connected);
+        let connected_sites = connected.map(|node| node.agent.site.as_str()).collect();
+        FleetView { state, sites: crate::membership::roster::sites(state), connected_sites, expected, now }
+    }
+
+    /// It is not known to be offline, so a rollout neither passes it by nor ends without it.
+    fn is_expected(&self, instance: &str) -> bool {
+        let awaits =
+            |own: &pb::Deployment| state::hosts(own).iter().any(|node| self.expected.contains(*node));
+        !self.expected.is_empty() && self.state.deployments.get(instance).is_some_and(|own| awaits(own))
+    }
+
+    /// A fleet-wide operator stays for as long as an instance feeds it, since an offline site may have events spooled for it.
+    fn feeder(&self, name: &str, goal: &Goal) -> Option<String> {
+        let shared =
+            self.state.deployments.get(name).filter(|own| site_of(state::pipeline(own)).is_none())?;
+        let stays = |entry: &str| match goal {
+            Goal::Try { pipeline, .. } => pipeline.operators.iter().any(|operator| operator.name == entry),
+            Goal::Run { .. } => true,
+            Goal::Remove => false,
+        };
+        shared.partners.values().find_map(|partner| {
+            let may_send = |sender: &str| {
+                partner.operators.get(sender).is_some_and(|owner| !self.state.is_given_up(&owner.node))
+            };
+            let stream =
+                partner.crossings.iter().find(|stream| !stays(&stream.to) && may_send(&stream.from))?;
+            Some(format!(
+                "{} still feeds `{}`, and may have events spooled for it",
+                partner.pipeline, stream.to
+            ))
+        })
+    }
+
+    /// What is quick to see of why it has to wait.
+    fn absence(&self, name: &str, goal: &Goal) -> Option<String> {
+        let (Goal::Try { pipeline, .. } | Goal::Run { pipeline, .. }) = goal else { return None };
+        match self.state.deployments.get(name) {
+            Some(deployment) => {
+                self.state.absent_host(deployment).map(|node| format!("{node} is disconnected"))
+            }
+            None => site_of(pipeline)
+                .filter(|site| {
+                    !self.connected_sites.contains(site)
+                        && pipeline.engine.is_none()
+                        && pipeline
+                            .operators
+                            .iter()
+                            .all(|operator| operator.pin.is_empty() || operator.pin.contains('='))
+                })
+                .map(|site| format!("no node at {site} is connected")),
+        }
+    }
+
+    fn obstacle(&self, goal: &Goal) -> Option<String> {
+        let (Goal::Try { pipeline, .. } | Goal::Run { pipeline, .. }) = goal else { return None };
+        revise::obstacle(self.state, pipeline)
+    }
+}
+
+/// Where an instance stands once it needs no task, and the task that it needs first.
+struct Need {
+    state: InstanceState,
+    reason: String,
+    goal: Option<Goal>,
+}
+
+impl Need {
+    fn nothing(state: InstanceState, reason: impl Into<String>) -> Need {
+        Need { state, reason: reason.into(), goal: None }
+    }
+
+    fn task(goal: Goal) -> Need {
+        let reason = if matches!(goal, Goal::Remove) { "it is to be removed" } else { "" };
+        Need { goal: Some(goal), ..Need::nothing(InstanceState::Queued, reason) }
+    }
+}
+
+fn is_present(state: &State, instance: &str) -> bool {
+    state.deployments.get(instance).is_none_or(|own| state.absent_host(own).is_none())
+}
+
+fn why_halt(fleet_view: &FleetView, definition: &Definition) -> Option<String> {
+    let (written, failed) = (definition.pipeline(), definition.failures.len());
+    let is_silent = |name: &&String| {
+        definition.is_soaking(name) && !is_present(fleet_view.state, name) && !fleet_view.is_expected(name)
+    };
+    let silent = definition.trials.keys().filter(is_silent).count();
+    match () {
+        () if definition.is_rolling_back() => None,
+        () if failed > written.rollout.unwrap_or_default().max_failures as usize
+            || definition.failures.contains_key(&written.name) =>
+        {
+            definition.failures.keys().next().map(|first| match failed {
+                1 => format!("{first} failed"),
+                _ => format!("{first} and {} more failed", failed - 1),
+            })
+        }
+        // One outage explains a batch. More looks like a revision that takes its gateways down.
+        () if silent > rollout::batch(written) => {
+            Some(format!("{silent} instances went offline while they were being updated"))
+        }
+        () => None,
+    }
+}
+
+impl Tracker {
+    /// The tasks that it returns count as running until [`Tracker::finish`].
+    pub fn pass(&mut self, fleet_view: &FleetView, definition: &Definition) -> Pass {
+        let (state, written_now) = (fleet_view.state, definition.pipeline());
+        let halt = definition.halt.clone().or_else(|| why_halt(fleet_view, definition));
+        self.newest.refresh(written_now, &fleet_view.sites);
+        match definition.last_good().filter(|_| halt.is_some()) {
+            Some(good) => self.good.refresh(written(good), &fleet_view.sites),
+            None => self.good = Parts::default(),
+        }
+        let running = state.parts(&written_now.name).map(|part| &state::pipeline(part).name);
+        let names: BTreeSet<&String> =
+            running.chain(self.newest.by_name.keys()).chain(self.good.by_name.keys()).collect();
+        let mut needs: Vec<(String, Need)> = names
+            .into_iter()
+            .map(|name| (name.clone(), self.need(state, definition, name, halt.is_some())))
+            .collect();
+        self.attempts.retain(|name, attempts| {
+            let has_goal = || {
+                needs
+                    .binary_search_by_key(&name, |(name, _)| name)
+                    .is_ok_and(|index| needs[index].1.goal.is_some())
+            };
+            attempts.running.is_some() || (attempts.round == definition.round && has_goal())
+        });
+        let shared_goes_last = self.drops_an_entry(state, &written_now.name);
+        let stage = |(name, need): &(String, Need)| match need.goal {
+            Some(Goal::Remove) => 3,
+            _ if *name != written_now.name => 1,
+            _ if shared_goes_last => 2,
+            _ => 0,
+        };
+        // Trials that were cut short are taken up before new ones begin.
+        needs.sort_by_key(|own| (stage(own), !definition.is_soaking(&own.0)));
+
+        let mut pass = Pass::default();
+        let mut room = self.room(fleet_view, definition);
+        let mut earlier_are_done = true;
+        for stage in needs.chunk_by(|a, b| stage(a) == stage(b)) {
+            for (name, need) in stage {
+                let (own, reason) = self.schedule(
+                    fleet_view,
+                    (name, definition.round),
+                    need,
+                    earlier_are_done.then_some(&mut room),
+                    &mut pass.tasks,
+                );
+                let revision = state.deployments.get(name).map_or(0, |part| state::applied_revision(part));
+                let is_current = own == InstanceState::Current;
+                pass.renumbered.extend((is_current && revision != definition.number()).then(|| name.clone()));
+                pass.rollout.instances.push(pb::InstanceStatus {
+                    name: name.clone(),
+                    site: name.split_once('@').map(|(_, site)| site.to_owned()).unwrap_or_default(),
+                    state: own.into(),
+                    revision: if is_current { definition.number() } else { revision },
+                    reason,
+                });
+            }
+            earlier_are_done = !pass.has(InstanceState::Queued) && !pass.has(InstanceState::Updating);
+        }
+        pass.conclude(definition, halt)
+    }
+
+    fn need(&self, state: &State, definition: &Definition, name: &str, is_halted: bool) -> Need {
+        let (deployment, revision) = (state.deployments.get(name), definition.number());
+        let runs = |pipeline: &pb::Pipeline| deployment.is_some_and(|own| state::applied(own) == pipeline);
+        let is_astray = |own: &&Arc<pb::Deployment>| {
+            misplaced(state, own).is_some() || steering::needs_another_driver(state, own)
+        };
+        let stay = deployment.filter(is_astray).map(|own| Goal::Run {
+            pipeline: state::applied(own).clone().into(),
+            revision: state::applied_revision(own),
+        });
+        if let Some(node) = deployment.and_then(|own| own.withheld_from.first()) {
+            return Need::nothing(
+                InstanceState::Waiting,
+                format!("{node} stopped it after the backup was made; apply it again"),
+            );
+        }
+        if let Some(failure) = definition
+            .failures
+            .get(name)
+            .filter(|_| deployment.is_some() && self.newest.by_name.contains_key(name))
+        {
+            let back = definition
+                .trials
+                .get(name)
+                .map(|back| Goal::Run { pipeline: back.pipeline.clone().into(), revision: back.revision });
+            return Need { goal: back.or(stay), ..Need::nothing(InstanceState::Failed, failure) };
+        }
+        let held = |goal| Need { goal, ..Need::nothing(InstanceState::Held, "") };
+        match (self.newest.by_name.get(name), deployment) {
+            (Some(Ok(pipeline)), _) if runs(pipeline) && !definition.is_soaking(name) => {
+                let standing = match definition.watches.get(name) {
+                    Some(rejections) if !rejections.is_empty() => {
+                        Need::nothing(InstanceState::Failed, rejections)
+                    }
+                    Some(_) if definition.trials.contains_key(name) => {
+                        Need::nothing(InstanceState::Current, STILL_WATCHED)
+                    }
+                    _ => Need::nothing(InstanceState::Current, ""),
+                };
+                stay.map_or(standing, Need::task)
+            }
+            (_, None) if is_halted => {
+                let good = self.good.get(name).zip(definition.last_good());
+                held(
+                    good.map(|(pipeline, good)| Goal::Run {
+                        pipeline: pipeline.clone(),
+                        revision: good.number,
+                    }),
+                )
+            }
+            (Some(Err(problems)), _) => Need::nothing(
+                InstanceState::Failed,
+                problems.0.first().map(ToString::to_string).unwrap_or_default(),
+            ),
+            (Some(Ok(pipeline)), None) => Need::task(Goal::Run { pipeline: pipeline.clone(), revision }),
+            (Some(Ok(pipeline)), _) if !is_halted || runs(pipeline) => {
+                let is_watched = !definition.is_rolling_back() && rollout::is_gradual(definition.pipeline());
+                let soak_seconds =
+                    if is_watched { rollout::soak_seconds(definition.pipeline()) } else { 0.0 };
+                Need::task(Goal::Try { pipeline: pipeline.clone(), revision, soak_seconds })
+            }
+            (None, _)
+                if !is_halted
+                    || (definition.last_good().is_some() && !self.good.by_name.contains_key(name)) =>
+            {
+                Need::task(Goal::Remove)
+            }
+            _ => held(stay),
+        }
+    }
+
+    /// Then the instances must stop sending to it first. Otherwise it must be there before they start to.
+    fn drops_an_entry(&self, state: &State, shared: &str) -> bool {
+        let both = state.deployments.get(shared).zip(self.newest.get(shared));
+        both.is_some_and(|(old, new)| entry_missing(state::pipeline(old), new).is_some())
+    }
+
+    /// How many more tasks may start: of the rest, and of the batch. One that waits for a node takes up no room.
+    fn room(&self, fleet_view: &FleetView, definition: &Definition) -> [usize; 2] {
+        let resuming = definition
+            .trials
+            .keys()
+            .filter(|name| definition.is_soaking(name) && fleet_view.is_expected(name))
+            .count();
+        let mut room = [MOST_AT_ONCE, rollout::batch(definition.pipeline()).saturating_sub(resuming)];
+        for (name, attempts) in &self.attempts {
+            if let Some(is_in_batch) = attempts.running.filter(|_| is_present(fleet_view.state, name)) {
+                room[usize::from(is_in_batch)] = room[usize::from(is_in_batch)].saturating_sub(1);
+            }
+        }
+        room
+    }
+
+    /// Starts its task, if it has one and may. Without `room`, it is not its turn.
+    fn schedule(
+        &mut self,
+        fleet_view: &FleetView,
+        (name, round): (&str, u64),
+        need: &Need,
+        room: Option<&mut [usize; 2]>,
+        tasks: &mut Vec<Task>,
+    ) -> (InstanceState, String) {
+        let attempts = self.attempts.get(name);
+        let (is_running, task_error) = (
+            attempts.is_some_and(|own| own.running.is_some()),
+            attempts.and_then(|own| own.task_error.clone()),
+        );
+        let standing = |state: InstanceState, reason: String| match (need.state, state) {
+            // Why it failed matters more than how it fares on its way back.
+            (InstanceState::Failed, InstanceState::Waiting | InstanceState::Failed) => {
+                (need.state, format!("{}; it has yet to go back: {reason}", need.reason))
+            }
+            _ => (state, reason),
+        };
+        let busy = || match task_error.clone().filter(|task_error| task_error.is_failure) {
+            Some(failure) => standing(InstanceState::Failed, failure.reason),
+            None => (InstanceState::Updating, need.reason.clone()),
+        };
+        let Some(goal) = &need.goal else {
+            return if is_running && is_present(fleet_view.state, name) {
+                busy()
+            } else {
+                (need.state, need.reason.clone())
+            };
+        };
+        if let Some(absence) = fleet_view.absence(name, goal) {
+            let is_on_its_way = need.state == InstanceState::Queued && fleet_view.is_expected(name);
+            return standing(if is_on_its_way { need.state } else { InstanceState::Waiting }, absence);
+        }
+        if is_running {
+            return busy();
+        }
+        if attempts.is_some_and(|own| own.not_before > fleet_view.now) {
+            let TaskError { reason, is_failure } = task_error.unwrap_or(TaskError {
+                reason: "its operators could not all move".to_owned(),
+                is_failure: false,
+            });
+            return standing(if is_failure { InstanceState::Failed } else { InstanceState::Waiting }, reason);
+        }
+        let is_in_batch = matches!(goal, Goal::Try { .. });
+        let mut unlimited = 1;
+        // Going back waits for nothing.
+        let room = if need.state == InstanceState::Failed {
+            Some(&mut unlimited)
+        } else {
+            room.map(|room| &mut room[usize::from(is_in_batch)])
+        };
+        let Some(room) = room.filter(|room| **room > 0) else {
+            return if task_error.as_ref().is_some_and(|task_error| task_error.is_failure) {
+                busy()
+            } else {
+                (InstanceState::Queued, need.reason.clone())
+            };
+        };
+        if let Some(obstacle) = fleet_view.feeder(name, goal).or_else(|| fleet_view.obstacle(goal)) {
+            return standing(InstanceState::Waiting, obstacle);
+        }
+        *room -= 1;
+        tasks.push(Task { name: name.to_owned(), round, goal: goal.clone() });
+        let attempts = self.attempts.entry(name.to_owned()).or_default();
+        (attempts.round, attempts.running) = (round, Some(is_in_batch));
+        busy()
+    }
+
+    pub fn finish(&mut self, task: &Task, outcome: Result<(), TaskError>, now: f64) {
+        let Some(attempts) = self.attempts.get_mut(&task.name) else { return };
+        // A failed trial is followed by the way back. Whatever else ends and is still needed has got nowhere.
+        let is_over = outcome.is_ok() && matches!(task.goal, Goal::Try { .. });
+        let wait = if is_over {
+            0.0
+        } else {
+            (FIRST_RETRY_SECONDS * 2f64.powi(attempts.count)).min(LAST_RETRY_SECONDS)
+        };
+        *attempts = Attempts {
+            round: task.round,
+            running: None,
+            count: (attempts.count + 1).min(32),
+            not_before: now + wait,
+            task_error: outcome.err(),
+        };
+    }
+
+    /// When a task is next due, if one is held back.
+    pub fn next_retry(&self, now: f64) -> Option<f64> {
+        self.attempts.values().map(|own| own.not_before).filter(|at| *at > now).min_by(f64::total_cmp)
+    }
+}
+
+impl Pass {
+    fn has(&self, state: InstanceState) -> bool {
+        self.rollout.instances.iter().any(|instance| instance.state() == state)
+    }
+
+    fn conclude(mut self, definition: &Definition, halt: Option<String>) -> Pass {
+        let state = match () {
+            () if halt.is_some() => RolloutState::Halted,
+            () if self.has(InstanceState::Queued) || self.has(InstanceState::Updating) => {
+                RolloutState::Progressing
+            }
+            () if self.has(InstanceState::Failed) => RolloutState::Incomplete,
+            () => RolloutState::Complete,
+        };
+        let instances = &mut self.rollout.instances;
+        instances.sort_by(|a, b| a.name.cmp(&b.name));
+        let has_sites = instances.iter().any(|instance| !instance.site.is_empty());
+        let is_proof = |instance: &&pb::InstanceStatus| {
+            instance.state() == InstanceState::Current
+                && instance.site.is_empty() != has_sites
+                && !definition.trials.contains_key(&instance.name)
+        };
+        let is_out_of_reach = |instance: &&pb::InstanceStatus| {
+            instance.state() == InstanceState::Waiting && instance.revision > 0
+        };
+        // An outage of most sites ends the rollout too, and says little of the revision.
+        let needed = instances.iter().filter(is_out_of_reach).count().max(1);
+        self.has_proved_good = matches!(state, RolloutState::Complete | RolloutState::Incomplete)
+            && definition.revisions.last().is_some_and(|newest| newest.state() == RevisionState::OnTrial)
+            && definition.watches.values().all(String::is_empty)
+            && !definition.trials.contains_key(&definition.pipeline().name)
+            && instances.iter().filter(is_proof).count() >= needed;
+        self.halt = halt.clone().filter(|_| definition.halt.is_none());
+        self.rollout = pb::Rollout {
+            name: definition.pipeline().name.clone(),
+            revision: definition.number(),
+            state: state.into(),
+            has_for_each: definition.pipeline().for_each.is_some(),
+            halt_reason: halt.unwrap_or_default(),
+            ..self.rollout
+        };
+        self
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.halt.is_some() || self.has_proved_good || !self.renumbered.is_empty()
+    }
+
+    /// `seen` is the state that it was made from. What has changed since is left to the next pass.
+    pub fn store(&self, seen: &State, state: &mut State) {
+        let name = &self.rollout.name;
+        let round = seen.definitions.get(name).map(|definition| definition.round);
+        let Some(definition) =
+            state.definition_mut(name).filter(|definition| Some(definition.round) == round)
+        else {
+            return;
+        };
+        self.halt.iter().for_each(|why| definition.stop(why.clone()));
+        if self.has_proved_good {
+            definition.advance(RevisionState::OnTrial, RevisionState::Good);
+        }
+        for name in &self.renumbered {
+            let revision = seen.deployments.get(name).map(|deployment| deployment.revision);
+            if let Some(deployment) =
+                state.deployment_mut(name).filter(|deployment| Some(deployment.revision) == revision)
+            {
+                deployment.applied_revision = self.rollout.revision;
+            }
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! What replacing one revision with another does to what is running.
+
+use weir_model::{
+    catalog::Config,
+    pipeline::{priority::Scheduler, template::crossings},
+};
+use weir_proto::v1 as pb;
+
+use crate::state;
+
+#[derive(Debug, Default)]
+pub struct Update {
+    /// Events would be lost with a stream or an operator that goes, or overtaken under another scheduler.
+    pub needs_emptying: bool,
+    /// The operators whose state is not kept.
+    pub reset_operators: Vec<String>,
+    /// Those of them for which a user has to allow that.
+    pub dropped: Vec<String>,
+}
+
+impl Update {
+    /// An operator whose node `is_gone` has no events left to lose, and its successor gets those that wait for it.
+    pub fn between(old: &pb::Deployment, new: &pb::Deployment, is_gone: impl Fn(&str) -> bool) -> Update {
+        if state::has_engine(old) {
+            return Update::default();
+        }
+        let instance = |deployment: &pb::Deployment, name: &str| {
+            deployment.operators.get(name).map(|owner| owner.instance)
+        };
+        let survives = |name: &str| instance(old, name) == instance(new, name);
+        let has_gone = |name: &str| old.operators.get(name).is_some_and(|owner| is_gone(&owner.node));
+        let stream_survives = |stream: &pb::Stream| {
+            let same = |other: &pb::Stream| (&other.from, &other.to) == (&stream.from, &stream.to);
+            [&stream.from, &stream.to].iter().all(|end| survives(end) || has_gone(end))
+                && state::pipeline(new).streams.iter().any(same)
+        };
+        // A crossing whose other end has gone could never be emptied.
+        let is_cut = |stream: &pb::Stream| {
+            let same = |other: &pb::Stream| (&other.from, &other.to) == (&stream.from, &stream.to);
+            let is_kept = match old.operators.contains_key(&stream.from) {
+                true => {
+                    has_gone(&stream.from)
+                        || (survives(&stream.from) && crossings(state::pipeline(new)).iter().any(same))
+                }
+                false => has_gone(&stream.to) || survives(&stream.to),
+            };
+            !is_kept
+        };
+
+        // What a source has accepted, a sink has taken or a program is handling is in its state.
+        let loses_events = |operator: &pb::Operator| {
+            let successor = state::pipeline(new).operators.iter().find(|other| other.name == operator.name);
+            let [old, new] = [Some(operator), successor].map(|operator| Config::new("", operator?).ok());
+            old.zip(new).is_some_and(|(old, new)| old.holds_events() && !new.continues(&old))
+        };
+        let pb::Pipeline { operators, streams, .. } = state::pipeline(old);
+        Update {
+            needs_emptying: !streams.iter().all(stream_survives)
+                || old.partners.values().flat_map(|partner| &partner.crossings).any(is_cut)
+                || operators.iter().any(|operator| !has_gone(&operator.name) && loses_events(operator))
+                || Scheduler::of(state::pipeline(old)) != Scheduler::of(state::pipeline(new)),
+            reset_operators: reset(state::pipeline(old), state::pipeline(new), survives)
+                .map(|(name, _)| name.clone())
+                .collect(),
+            dropped: dropped(state::pipeline(old), state::pipeline(new)),
+        }
+    }
+}
+
+fn configs(pipeline: &pb::Pipeline) -> impl Iterator<Item = (&String, Config)> {
+    pipeline.operators.iter().filter_map(|operator| Some((&operator.name, Config::new("", operator).ok()?)))
+}
+
+/// The operators of `old` whose state `new` does not carry on.
+fn reset<'a>(
+    old: &'a pb::Pipeline,
+    new: &pb::Pipeline,
+    survives: impl Fn(&str) -> bool,
+) -> impl Iterator<Item = (&'a String, Config)> {
+    configs(old).filter(move |(name, config)| {
+        let successor = new.operators.iter().find(|other| other.name == **name && survives(name));
+        let successor = || Config::new("", successor?).ok();
+        config.has_state() && successor().is_none_or(|next| !next.continues(config))
+    })
+}
+
+/// The operators that would lose what a user can miss. A source's position is missed only if its input is still read.
+pub fn dropped(old: &pb::Pipeline, new: &pb::Pipeline) -> Vec<String> {
+    let is_missed = |(_, config): &(&String, Config)| {
+        let reads_it =
+            |(_, next): (&String, Config)| next.role() == config.role() && next.path() == config.path();
+        config.path().is_none() || configs(new).any(reads_it)
+    };
+    let sessions = |pipeline| {
+        configs(pipeline)
+            .filter_map(|(name, config)| Some((name, config.session("", name)?)))
+            .collect::<Vec<_>>()
+    };
+    let (before, after) = (sessions(old), sessions(new));
+    let is_among =
+        |all: &[(&String, _)], session: &(String, u16, String)| all.iter().any(|(_, other)| other == session);
+    let replaced = before.iter().filter(|(_, session @ (host, port, _))| {
+        !is_among(&after, session)
+            && after.iter().any(|(_, next)| (&next.0, next.1) == (host, *port) && !is_among(&before, next))
+    });
+    let lost = reset(old, new, |_| true).filter(is_missed).map(|(name, _)| name);
+    lost.chain(replaced.map(|(name, _)| *name)).cloned().collect()
+}
+
+/// Ends an update that has not been confirmed, if there is one. The agents still have all state from before it.
+pub fn take_back(deployment: &mut pb::Deployment) {
+    let Some(previous) = deployment.previous.take() else { return };
+    let applied_revision = state::applied_revision(&previous);
+    let pb::Deployment { pipeline, mut operators, shedding, wanted_millicores, .. } = *previous;
+    for (name, owner) in &mut operators {
+        // It may have been restored on another node meanwhile.
+        if let Some(current) =
+            deployment.operators.remove(name).filter(|current| current.instance == owner.instance)
+        {
+            *owner = current;
+        }
+    }
+    *deployment = pb::Deployment {
+        pipeline,
+        operators,
+        shedding,
+        wanted_millicores,
+        applied_revision,
+        revision: deployment.revision + 1,
+        ..std::mem::take(deployment)
+    };
+}
+
+/// The record of an update that a user has allowed to drop state.
+pub fn decision(deployment: &pb::Deployment, dropped_state: Vec<String>) -> pb::Decision {
+    pb::Decision {
+        trigger: pb::Trigger::Apply.into(),
+        outcome: pb::Outcome::Done.into(),
+        reason: format!("revision {} cannot carry on from that state", state::applied_revision(deployment)),
+        dropped_state,
+        ..state::decision_about(deployment)
+    }
+}

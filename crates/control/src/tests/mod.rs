@@ -1,0 +1,275 @@
+mod engines;
+mod fleets;
+mod reviews;
+mod rollouts;
+mod survival;
+
+use std::sync::Arc;
+
+use weir_model::{files::Document, pipeline::validate, scenario::Scenario};
+use weir_proto::v1 as pb;
+
+use crate::{
+    health::assess,
+    limits,
+    placement::{self, scenario, topology::Topology},
+    policy::{Hold, Policy},
+    state::{Node, State},
+};
+
+const PIPELINE: &str = "name: p
+slo: {p95: 200ms}
+operators:
+  - {name: in, kind: file-source, pin: edge, config: {path: in}}
+  - {name: count, kind: running-count, config: {key: k}}
+  - {name: out, kind: file-sink, pin: cloud, config: {path: out}}
+streams: [{from: in, to: count}, {from: count, to: out}]
+";
+
+fn fleet() -> State {
+    let node = |name: &str| {
+        let agent = pb::AgentHello {
+            name: name.into(),
+            site: format!("{name}-site"),
+            capacity_millicores: 1000,
+            ..Default::default()
+        };
+        (name.to_owned(), Arc::new(Node { agent, connected: true, ..Node::default() }))
+    };
+    State { nodes: ["edge", "cloud"].map(node).into(), generation: 1, ..State::default() }
+}
+
+fn apply(state: &mut State, text: &str) -> Arc<pb::Deployment> {
+    let pipeline = Document::parse("test", text).unwrap().pipeline().unwrap();
+    let shape = validate(&pipeline).unwrap();
+    state.generation += 1;
+    let placement = placement::place(state, &pipeline, &shape).unwrap();
+    let deployment = placement::deploy(
+        state.deployments.get(&pipeline.name).map(Arc::as_ref),
+        &pipeline,
+        &shape,
+        &placement,
+        state.generation,
+    );
+    let deployment = pb::Deployment { uid: pipeline.name.clone(), ..deployment };
+    state.deployments.insert(pipeline.name.clone(), Arc::new(deployment));
+    limits::settle(state);
+    state.deployments[&pipeline.name].clone()
+}
+
+fn snapshot(deployment: &pb::Deployment, p95_seconds: f64, backlog_events: u64) -> pb::Snapshot {
+    let operator = |(name, ownership): (&String, &pb::Ownership)| pb::OperatorMetrics {
+        name: name.clone(),
+        node: ownership.node.clone(),
+        offered_per_second: Some(1000.0),
+        input_size_bytes: Some(200.0),
+        output_size_bytes: Some(100.0),
+        selectivity: Some(1.0),
+        cpu_seconds_per_event: Some(1e-5),
+        latencies: Vec::from_iter((name == "out").then(|| pb::PriorityLatency {
+            histogram: Some(pb::Histogram {
+                upper_bounds_micros: vec![(p95_seconds * 1e6) as u64],
+                counts: vec![1],
+            }),
+            ..Default::default()
+        })),
+        ..Default::default()
+    };
+    let capacity = Some(pb::Capacity { millicores: 1000, memory_bytes: 1 << 30, speed: 3.0 });
+    pb::Snapshot {
+        nodes: ["edge", "cloud"].map(|name| pb::NodeMetrics { name: name.into(), capacity }).into(),
+        links: vec![pb::LinkLatency { from: "edge".into(), to: "cloud".into(), latency_seconds: 0.04 }],
+        pipelines: vec![pb::PipelineMetrics {
+            name: crate::state::pipeline(deployment).name.clone(),
+            uid: deployment.uid.clone(),
+            offered_per_second: 1000.0,
+            p95_seconds: Some(p95_seconds),
+            workers: vec![pb::WorkerMetrics { node: "edge".into(), backlog_events, ..Default::default() }],
+            operators: deployment.operators.iter().map(operator).collect(),
+            ..Default::default()
+        }],
+        ..Default::default()
+    }
+}
+
+fn plan(cost_after: f64, added_latency: f64) -> pb::PlanResponse {
+    let priced = |cost, latency| {
+        let metrics = Some(pb::Metrics { latency_s: Some(latency), ..Default::default() });
+        Some(pb::Evaluation { feasible: true, cost: Some(cost), metrics, violations: vec![] })
+    };
+    let migrations = vec![pb::PlannedMove::default()];
+    pb::PlanResponse {
+        before: priced(0.5, 0.04),
+        after: priced(cost_after, 0.04 + added_latency),
+        migrations,
+        ..Default::default()
+    }
+}
+
+struct Loop(Policy, pb::Deployment);
+
+impl Loop {
+    /// Past its warm-up.
+    fn new() -> Loop {
+        let mut run = Loop(Policy::default(), pb::Deployment::clone(&apply(&mut fleet(), PIPELINE)));
+        for _ in 0..3 {
+            let calm = snapshot(&run.1, 0.05, 0);
+            assert_eq!(run.interval(&calm, 1000, &plan(0.1, 0.0)), (None, Err(Hold::Cooldown)));
+        }
+        run
+    }
+
+    /// One interval in which the tuner wants `millicores` on the edge. Returns the limit set, and the verdict on `plan`.
+    fn interval(
+        &mut self,
+        snapshot: &pb::Snapshot,
+        millicores: u32,
+        plan: &pb::PlanResponse,
+    ) -> (Option<u32>, Result<(), Hold>) {
+        let Loop(policy, deployment) = self;
+        let health = match policy.observe(deployment, assess(deployment, snapshot)) {
+            Ok(health) => health,
+            Err(hold) => return (None, Err(hold)),
+        };
+        let tuned = pb::TunedLimit { node: "edge".into(), millicores, ..Default::default() };
+        let limit = policy
+            .limits(deployment, &health, [&tuned].into_iter(), &Default::default(), &Default::default())
+            .pop()
+            .map(|(change, _)| change.to_millicores);
+        deployment.limits_millicores.extend(limit.map(|limit| ("edge".to_owned(), limit)));
+        (limit, policy.may_plan(deployment, &health).and_then(|()| policy.judge(&health, Ok(plan))).map(drop))
+    }
+}
+
+#[test]
+fn cuts_and_moves_wait_for_a_cause_that_lasts_and_raises_do_not() {
+    let mut run = Loop::new();
+    let (calm, better) = (snapshot(&run.1, 0.05, 0), plan(0.3, 0.0));
+    assert_eq!(run.interval(&calm, 200, &better), (None, Err(Hold::Watching)));
+    assert_eq!(run.interval(&calm, 300, &better), (None, Err(Hold::Watching)));
+    assert_eq!(run.interval(&calm, 200, &better), (Some(300), Ok(())));
+    assert_eq!(run.interval(&calm, 350, &better), (Some(350), Err(Hold::Cooldown)));
+}
+
+#[test]
+fn a_slight_cut_waits_longer() {
+    let mut run = Loop::new();
+    run.1.limits_millicores.insert("edge".into(), 1000);
+    let calm = snapshot(&run.1, 0.05, 0);
+    let cuts: Vec<_> = (0..12).map(|_| run.interval(&calm, 850, &plan(0.5, 0.0)).0).collect();
+    assert_eq!(cuts, [&[None; 11][..], &[Some(850)]].concat());
+}
+
+#[test]
+fn noise_moves_nothing_and_limits_settle() {
+    let mut run = Loop::new();
+    let calm = snapshot(&run.1, 0.05, 0);
+    let mut changes = 0;
+    for interval in 0..200 {
+        let noise = [0.9, 1.1, 1.0, 0.92, 1.08, 0.97, 1.03][interval % 7];
+        let (limit, verdict) = run.interval(&calm, (500.0 * noise) as u32, &plan(0.5 * noise, 0.0));
+        assert!(verdict.is_err());
+        changes += usize::from(limit.is_some());
+    }
+    assert_eq!((changes, run.1.limits_millicores["edge"]), (1, 550));
+}
+
+#[test]
+fn a_silent_agent_stops_cuts_and_moves() {
+    let mut run = Loop::new();
+    let (calm, better) = (snapshot(&run.1, 0.05, 0), plan(0.3, 0.0));
+    let mut partial = calm.clone();
+    partial.pipelines[0].operators.retain(|operator| operator.node != "cloud");
+    for snapshot in [&calm, &calm, &partial, &calm, &calm] {
+        let (limit, verdict) = run.interval(snapshot, 150, &better);
+        assert!(limit.is_none() && verdict.is_err());
+    }
+    assert!(run.interval(&partial, 150, &better).1.unwrap_err().explain().contains("unknown"));
+}
+
+#[test]
+fn lateness_gets_cpu_first_and_a_shrinking_backlog_is_left_to_shrink() {
+    let mut run = Loop::new();
+    run.1.limits_millicores.insert("edge".into(), 300);
+    let mut late =
+        |backlog, millicores| run.interval(&snapshot(&run.1, 2.0, backlog), millicores, &plan(0.3, 0.0));
+    assert_eq!(late(9000, 1000), (Some(1000), Err(Hold::MoreCpuFirst)));
+    for backlog in [8000, 7000, 6000, 5000] {
+        assert_eq!(late(backlog, 150), (None, Err(Hold::Draining)));
+    }
+    assert_eq!([6000, 7000, 8000].map(|backlog| late(backlog, 1000).1.is_ok()), [false, false, true]);
+}
+
+#[test]
+fn no_saving_is_bought_with_lateness() {
+    let mut run = Loop::new();
+    assert_eq!(run.interval(&snapshot(&run.1, 0.05, 0), 1000, &plan(0.1, 0.15)).1, Err(Hold::WouldBeLate));
+}
+
+#[test]
+fn the_scenario_is_made_of_measurements() {
+    let mut state = fleet();
+    let deployment = apply(&mut state, &PIPELINE.replace("name: count,", "name: count, cpu: 1s,"));
+    let mut snapshot = snapshot(&deployment, 0.05, 0);
+    let neighbour = pb::WorkerMetrics { node: "edge".into(), used_millicores: 400.0, ..Default::default() };
+    snapshot.pipelines.push(pb::PipelineMetrics { workers: vec![neighbour], ..Default::default() });
+    let built =
+        scenario::build(&Topology::of(&state, &snapshot), &deployment, &snapshot.pipelines[0]).unwrap();
+    assert_eq!(
+        (built.nodes[1].cores(), built.nodes[1].speed(), built.links[0].latency_seconds),
+        (0.6, 3.0, 0.04)
+    );
+    assert_eq!((built.operators[1].cpu_seconds, built.operators[2].max_latency_seconds), (1e-5, Some(0.2)));
+    let scenario = Scenario::new(&built).unwrap();
+    assert_eq!(scenario.evaluate(&scenario.current).metrics.unwrap().wan_bytes_per_s, Some(50_000.0));
+}
+
+#[test]
+fn limits_never_add_up_to_more_than_a_node_has() {
+    let mut state = fleet();
+    for name in ["a", "b", "c", "d", "e", "f", "g", "h"] {
+        apply(&mut state, &PIPELINE.replace("name: p", &format!("name: {name}")));
+        let limits: Vec<u32> =
+            state.deployments.values().map(|deployment| deployment.limits_millicores["edge"]).collect();
+        assert!(limits.iter().sum::<u32>() <= 1000 && limits.iter().all(|limit| *limit >= 125), "{limits:?}");
+    }
+}
+
+#[test]
+fn an_update_keeps_operators_where_they_are_unless_it_forbids_that() {
+    let mut state = fleet();
+    let first = apply(&mut state, PIPELINE);
+    assert_eq!(first.operators["count"].node, "edge", "it starts beside what feeds it");
+    let second = apply(
+        &mut state,
+        &format!("{}placement: {{count: cloud}}", PIPELINE.replace("pin: cloud", "pin: edge")),
+    );
+    assert_eq!((second.revision, &second.operators["count"]), (2, &first.operators["count"]));
+    assert!(
+        second.operators["out"].node == "edge"
+            && second.operators["out"].instance > first.operators["out"].instance
+    );
+}
+
+#[test]
+fn a_limit_that_was_held_down_or_lifted_comes_back() {
+    let mut state = fleet();
+    let limit = |state: &mut State| {
+        limits::settle(state);
+        state.deployments["p"].limits_millicores["edge"]
+    };
+    apply(&mut state, PIPELINE);
+    apply(&mut state, &PIPELINE.replace("name: p", "name: neighbour"));
+    assert_eq!(limit(&mut state), 500);
+    state.deployments.remove("neighbour");
+    assert_eq!(limit(&mut state), 1000);
+
+    state.deployment_mut("p").unwrap().wanted_millicores.insert("edge".into(), 150);
+    for (pending, expected) in [
+        (Some(pb::Move { from: "edge".into(), to: "cloud".into(), ..Default::default() }), 1000),
+        (None, 150),
+    ] {
+        state.deployment_mut("p").unwrap().operators.get_mut("count").unwrap().r#move = pending;
+        assert_eq!(limit(&mut state), expected);
+    }
+}

@@ -1,0 +1,11 @@
+//! What the rest of the model is written in: problems, units, labels, graphs and measurements.
+
+pub mod faults;
+pub mod graph;
+pub mod labels;
+pub mod latency;
+pub mod problem;
+pub mod refusal;
+pub mod text;
+pub mod trace;
+pub mod units;

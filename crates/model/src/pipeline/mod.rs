@@ -1,0 +1,307 @@
+//! Checks a pipeline, as far as that can be done without a fleet.
+
+mod admission;
+pub mod durability;
+pub mod engine;
+pub mod figures;
+pub mod lending;
+pub mod priority;
+pub mod rollout;
+pub mod shedding;
+pub mod slo;
+pub mod streams;
+pub mod template;
+pub mod tuning;
+mod variables;
+
+use std::{ops::RangeInclusive, path::Path};
+
+use prost::Message;
+use prost_types::value::Kind;
+use weir_proto::v1 as pb;
+
+use crate::{
+    basics::{
+        graph::Graph,
+        labels,
+        problem::{Problems, check_name},
+    },
+    catalog::{self, Config, FileSource, Role},
+};
+use priority::Classifier;
+
+pub const DEFAULT_MILLICORES: RangeInclusive<u32> = 150..=4000;
+/// The kernel refuses a quota under 1 ms in a period of 100 ms.
+pub const LEAST_MILLICORES: u32 = 10;
+const MOST_MILLICORES: u32 = 1_000_000;
+pub const DEFAULT_BUFFER_BYTES: f64 = (2 << 20) as f64;
+const LARGEST_BUFFER_BYTES: f64 = (16 << 20) as f64;
+/// Each operator has a thread.
+const MOST_OPERATORS: usize = 512;
+const MOST_STREAMS: usize = 4096;
+const MOST_EXPRESSIONS: usize = 4096;
+/// Protobuf decoders stop at 100 levels, of which a mapping takes three, and messages that carry a pipeline some more.
+const DEEPEST_CONFIG: usize = 24;
+const LARGEST_BYTES: usize = 2 << 20;
+/// Less would not start a worker.
+const LEAST_MEMORY_BYTES: f64 = (32 << 20) as f64;
+
+/// The structure of a valid pipeline.
+#[derive(Debug)]
+pub struct Shape {
+    pub graph: Graph,
+    /// These two are empty if it has an engine.
+    pub configs: Vec<Config>,
+    pub classifiers: Vec<Option<Classifier>>,
+}
+
+pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
+    let mut problems = Problems::default();
+    match &pipeline.part {
+        None => check_name("name", &pipeline.name, &mut problems),
+        Some(_) => pipeline.name.splitn(2, '@').for_each(|half| check_name("name", half, &mut problems)),
+    }
+    rollout::check(pipeline, &mut problems);
+    check_allow("allow", &pipeline.allow, &mut problems);
+    pipeline.slo.iter().for_each(|slo| slo::check("slo", slo, &mut problems));
+    tuning::check("tuning", &pipeline.tuning.unwrap_or_default(), &mut problems);
+    priority::check_scheduling(pipeline.scheduling.unwrap_or_default(), &mut problems);
+    shedding::check(pipeline, &mut problems);
+    if pb::Mode::try_from(pipeline.mode).is_err() {
+        problems.add("mode", "unknown mode", "use auto or advise");
+    }
+    figures::check_weights(pipeline.objective, &mut problems);
+    figures::check_prices(pipeline.prices, &mut problems);
+    problems.non_negative("", "pause_budget_seconds", pipeline.pause_budget_seconds.unwrap_or_default());
+    let limit = pipeline.cpu_limit.unwrap_or_default();
+    check_millicores("cpu_limit", limit.min_millicores, limit.max_millicores, &mut problems);
+    if pipeline.memory_limit_bytes.is_some_and(|bytes| !(LEAST_MEMORY_BYTES..1e15).contains(&bytes)) {
+        problems.add("memory_limit_bytes", "a memory limit must be at least 32 MiB", "write it like 200MiB");
+    }
+    if !fits(pipeline, &mut problems) {
+        return Err(problems);
+    }
+    if let Some(engine) = &pipeline.engine {
+        engine::check(pipeline, engine, &mut problems);
+        let graph = match pipeline.operators.is_empty() && pipeline.steering.is_none() {
+            true => Some(Graph::default()),
+            false => Graph::check(&pipeline.operators, &pipeline.streams, &mut problems),
+        };
+        return problems.or(Shape {
+            graph: graph.unwrap_or_default(),
+            configs: Vec::new(),
+            classifiers: Vec::new(),
+        });
+    }
+    durability::check(pipeline, &mut problems);
+    for (index, stream) in pipeline.streams.iter().enumerate() {
+        check_stream(&format!("streams[{index}]"), stream, &mut problems);
+    }
+
+    let graph = Graph::check(&pipeline.operators, &pipeline.streams, &mut problems);
+    let (mut configs, mut classifiers) = (Vec::new(), Vec::new());
+    for (index, operator) in pipeline.operators.iter().enumerate() {
+        let at = format!("operators[{index}]");
+        if !operator.name.is_empty() {
+            check_name(&format!("{at}.name"), &operator.name, &mut problems);
+        }
+        figures::check_figures(&at, operator, &mut problems);
+        labels::check_place(format!("{at}.pin"), &operator.pin, &mut problems);
+        check_allow(&format!("{at}.allow"), &operator.allow, &mut problems);
+        match Config::new(&at, operator) {
+            Ok(config) => {
+                if operator.rate.is_some()
+                    && matches!(config, Config::FileSource(FileSource { pace: None, .. }))
+                {
+                    problems.add(
+                        format!("{at}.rate"),
+                        "`rate` here would not pace the source",
+                        "move it into `config`",
+                    );
+                }
+                graph.iter().for_each(|graph| streams::check(pipeline, graph, index, &config, &mut problems));
+                figures::check_latency_bounds(&at, operator, config.role() == Role::Sink, &mut problems);
+                if !operator.id_field.is_empty() && config.role() != Role::Sink {
+                    problems.add(format!("{at}.id_field"), "only a sink has `id_field`", "move it to a sink");
+                }
+                classifiers.push(check_priority(&at, operator, config.role(), &mut problems));
+                configs.push(config);
+            }
+            Err(found) => problems.0.extend(found.0),
+        }
+    }
+    let Some(graph) = graph else { return Err(problems) };
+    for name in pipeline.placement.keys().take(MOST_OPERATORS + 1) {
+        graph.require(format!("placement.{name}"), name, &mut problems);
+    }
+    problems.or(Shape { graph, configs, classifiers })
+}
+
+/// Whether it is small enough to be checked further.
+pub(crate) fn fits(pipeline: &pb::Pipeline, problems: &mut Problems) -> bool {
+    let with_expressions =
+        pipeline.operators.iter().filter(|operator| ["map", "route"].contains(&operator.kind.as_str()));
+    let settings =
+        with_expressions.flat_map(|operator| &operator.config).flat_map(|config| config.fields.values());
+    let entries = |setting: &prost_types::Value| match &setting.kind {
+        Some(Kind::StructValue(table)) => table.fields.len(),
+        Some(Kind::ListValue(list)) => list.values.len(),
+        _ => 0,
+    };
+    let is_small = pipeline.encoded_len() <= LARGEST_BYTES;
+    if !is_small {
+        problems.add(
+            "operators",
+            "the pipeline is larger than 2 MiB",
+            "move long tables to carried files, or split it",
+        );
+    }
+    let depth = |operator: &pb::Operator| {
+        operator.config.as_ref().map_or(0, |config| depth_of(config.fields.values()))
+    };
+    let too_deep = pipeline.operators.iter().position(|operator| depth(operator) > DEEPEST_CONFIG);
+    if let Some(index) = too_deep {
+        problems.add(
+            format!("operators[{index}].config"),
+            format!("it is nested more than {DEEPEST_CONFIG} deep"),
+            "flatten it",
+        );
+    }
+    let engine_config = pipeline.engine.iter().flat_map(|engine| &engine.config);
+    is_small
+        && problems.at_most(
+            "engine.config",
+            depth_of(engine_config.flat_map(|config| config.fields.values())),
+            DEEPEST_CONFIG,
+        )
+        && too_deep.is_none()
+        && problems.at_most("operators", pipeline.operators.len(), MOST_OPERATORS)
+        && problems.at_most("streams", pipeline.streams.len(), MOST_STREAMS)
+        && problems.at_most("expressions", settings.map(entries).sum(), MOST_EXPRESSIONS)
+}
+
+fn depth_of<'a>(values: impl Iterator<Item = &'a prost_types::Value>) -> usize {
+    let below = |value: &prost_types::Value| match &value.kind {
+        Some(Kind::StructValue(table)) => depth_of(table.fields.values()),
+        Some(Kind::ListValue(list)) => depth_of(list.values.iter()),
+        _ => 0,
+    };
+    1 + values.map(below).max().unwrap_or_default()
+}
+
+fn check_priority(
+    at: &str,
+    operator: &pb::Operator,
+    role: Role,
+    problems: &mut Problems,
+) -> Option<Classifier> {
+    let priority_at = format!("{at}.priority");
+    let rule = operator.priority.as_ref()?;
+    if role == Role::Sink {
+        problems.add(&priority_at, "a sink has no output to give a priority", "move `priority` to a source");
+    }
+    Classifier::check(&priority_at, rule, problems)
+}
+
+/// Whether agents may lend its workers spare CPU.
+pub fn may_borrow(pipeline: &pb::Pipeline) -> bool {
+    let by_default = pipeline.mode() != pb::Mode::Advise && pipeline.engine.is_none();
+    pipeline.cpu_limit.and_then(|limit| limit.lend).unwrap_or(by_default)
+}
+
+pub fn bounds(pipeline: &pb::Pipeline) -> RangeInclusive<u32> {
+    let limit = pipeline.cpu_limit.unwrap_or_default();
+    millicore_bounds(limit.min_millicores, limit.max_millicores)
+}
+
+/// The bounds on a worker's limit. A default gives way to a bound that was set.
+pub fn millicore_bounds(min: Option<u32>, max: Option<u32>) -> RangeInclusive<u32> {
+    let min = min.unwrap_or((*DEFAULT_MILLICORES.start()).min(max.unwrap_or(u32::MAX)));
+    min..=max.unwrap_or((*DEFAULT_MILLICORES.end()).max(min))
+}
+
+pub fn check_millicores(path: &str, min: Option<u32>, max: Option<u32>, problems: &mut Problems) {
+    let bounds = millicore_bounds(min, max);
+    if *bounds.start() < LEAST_MILLICORES || *bounds.end() > MOST_MILLICORES {
+        problems.add(
+            path,
+            "a CPU limit must be from 10 millicores to 1,000 cores",
+            "use a limit in that range",
+        );
+    } else if bounds.is_empty() {
+        problems.add(path, "the least CPU limit is above the greatest", "swap them");
+    }
+}
+
+pub(crate) fn check_allow(at: &str, allow: &[String], problems: &mut Problems) {
+    allow
+        .iter()
+        .enumerate()
+        .for_each(|(index, place)| labels::check_place(format!("{at}[{index}]"), place, problems));
+}
+
+fn check_stream(at: &str, stream: &pb::Stream, problems: &mut Problems) {
+    if stream.share.is_some_and(|share| share != 1.0) {
+        problems.add(
+            format!("{at}.share"),
+            "a stream of a pipeline takes all of an output",
+            "remove `share`, and divide events with a `route`",
+        );
+    }
+    if stream.buffer_bytes.is_some_and(|bytes| !(1.0..=LARGEST_BUFFER_BYTES).contains(&bytes)) {
+        problems.add(
+            format!("{at}.buffer_bytes"),
+            "a buffer must be from 1 byte to 16 MiB",
+            "write it like 2MiB",
+        );
+    }
+}
+
+/// Checks that each operator has the files that it names. A file's reader adds them after `validate`.
+pub fn check_files(
+    pipeline: &pb::Pipeline,
+    is_stored: impl Fn(&pb::CarriedFile) -> bool,
+) -> Result<(), Problems> {
+    let mut problems = Problems::default();
+    for (index, operator) in pipeline.operators.iter().enumerate() {
+        let Ok(config) = Config::new("", operator) else { continue };
+        let (at, is_program) = (format!("operators[{index}]"), matches!(config, Config::External(_)));
+        for (setting, name) in config.carried_files() {
+            let below = |file: &String| is_program && Path::new(file).starts_with(name);
+            if !operator.files.contains_key(name) && !operator.files.keys().any(below) {
+                problems.add(
+                    format!("{at}.config.{setting}"),
+                    format!("`{name}` is not in `files`"),
+                    "add it there",
+                );
+            }
+        }
+        for (name, file) in &operator.files {
+            if !is_stored(file) {
+                let fix = "give it to FileService first, and check its hash and size";
+                problems.add(format!("{at}.files"), format!("the analyzer does not have `{name}`"), fix);
+            } else if is_program && !catalog::stays_inside(name) {
+                problems.add(format!("{at}.files"), format!("`{name}` is not a relative path"), "rename it");
+            }
+        }
+    }
+    problems.or(())
+}
+
+/// Shares a node out. Limits below an equal share are kept whole, so a greedy worker cannot starve
+/// a modest one; the others get equal parts of the rest.
+pub fn fit_to_capacity(wanted: &[u32], capacity: u32) -> Vec<u32> {
+    let mut smallest_first: Vec<usize> = (0..wanted.len()).collect();
+    smallest_first.sort_by_key(|&index| wanted[index]);
+    let (mut granted, mut left) = (wanted.to_vec(), capacity);
+    for (served, index) in smallest_first.into_iter().enumerate() {
+        granted[index] = wanted[index].min(left / (wanted.len() - served) as u32);
+        left -= granted[index];
+    }
+    granted
+}
+
+/// Tells which revision a worker's report is of.
+pub fn fingerprint(pipeline: &pb::Pipeline) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(&prost::Message::encode_to_vec(pipeline))
+}

@@ -1,0 +1,157 @@
+//! Which latency objective holds for which events.
+
+use weir_proto::v1 as pb;
+
+use super::{
+    priority::{NAMES, RANKS, Rank, rank},
+    streams,
+};
+use crate::basics::{latency::LatencyHistogram, problem::Problems};
+
+/// Events without an objective are only kept from falling behind.
+pub const DEFAULT_SECONDS: f64 = 1.0;
+const LONGEST_SECONDS: f64 = 30.0 * 86_400.0;
+
+/// One bound, and the events whose 95th percentile it bounds.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Objective {
+    /// Where it was written: on a sink or the pipeline, for a priority or the rest.
+    pub sink: Option<String>,
+    pub priority: Option<Rank>,
+    pub seconds: f64,
+    covers: Vec<(String, Rank)>,
+}
+
+fn by_priority(slo: &pb::Slo) -> [Option<f64>; RANKS] {
+    [slo.high_p95_seconds, slo.medium_p95_seconds, slo.low_p95_seconds]
+}
+
+/// Each sink and priority falls under exactly one: the first there is of the sink's for the priority,
+/// the sink's `p95`, the pipeline's for the priority, and the pipeline's `p95`.
+pub fn objectives(pipeline: &pb::Pipeline) -> Vec<Objective> {
+    let mut objectives: Vec<Objective> = Vec::new();
+    // Dead letters are in no hurry, unless their sink says so.
+    let flow = streams::main_flow(pipeline);
+    let is_sink = |operator: &&pb::Operator| {
+        streams::is_sink(pipeline, &operator.name)
+            && (flow.contains(operator.name.as_str()) || operator.slo.is_some())
+    };
+    for operator in pipeline.operators.iter().filter(is_sink) {
+        for rank in 0..RANKS {
+            let written = |sink: Option<&String>, slo: Option<pb::Slo>| {
+                let own = by_priority(&slo?)[rank].map(|seconds| (sink.cloned(), Some(rank), seconds));
+                own.or_else(|| Some((sink.cloned(), None, slo?.p95_seconds?)))
+            };
+            let (sink, priority, seconds) = written(Some(&operator.name), operator.slo)
+                .or_else(|| written(None, pipeline.slo))
+                .unwrap_or((None, None, DEFAULT_SECONDS));
+            let covered = (operator.name.clone(), rank);
+            match objectives.iter_mut().find(|known| (&known.sink, known.priority) == (&sink, priority)) {
+                Some(known) => known.covers.push(covered),
+                None => objectives.push(Objective { sink, priority, seconds, covers: vec![covered] }),
+            }
+        }
+    }
+    objectives
+}
+
+/// The tightest and the loosest of those that cover some sink and priority for which `wanted` holds.
+pub fn range(objectives: &[Objective], wanted: impl Fn(&str, Rank) -> bool) -> (f64, f64) {
+    let covering =
+        objectives.iter().filter(|objective| objective.covers.iter().any(|(sink, rank)| wanted(sink, *rank)));
+    let bounds = covering.map(|objective| (objective.seconds, objective.seconds));
+    bounds.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((DEFAULT_SECONDS, DEFAULT_SECONDS))
+}
+
+/// The latencies of the sinks and priorities for which `wanted` holds, merged.
+pub fn latencies(metrics: &pb::PipelineMetrics, wanted: impl Fn(&str, Rank) -> bool) -> LatencyHistogram {
+    let mut merged = LatencyHistogram::default();
+    for sink in &metrics.operators {
+        let lanes = sink.latencies.iter().filter(|lane| wanted(&sink.name, rank(lane.priority())));
+        lanes.flat_map(|lane| &lane.histogram).for_each(|histogram| merged.merge(histogram));
+    }
+    merged
+}
+
+impl Objective {
+    /// `None` if none of its events finished.
+    pub fn p95_seconds(&self, metrics: &pb::PipelineMetrics) -> Option<f64> {
+        let covered =
+            |sink: &str, rank| self.covers.iter().any(|own| (own.0.as_str(), own.1) == (sink, rank));
+        latencies(metrics, covered).quantile_seconds(0.95)
+    }
+
+    pub fn covers_sink(&self, name: &str) -> bool {
+        self.covers.iter().any(|(sink, _)| sink == name)
+    }
+
+    /// Such as "p95 of high priority at `alarms`".
+    pub fn name(&self) -> String {
+        let priority = self.priority.map(|rank| format!(" of {} priority", NAMES[rank]));
+        let sink = self.sink.as_ref().map(|sink| format!(" at `{sink}`"));
+        format!("p95{}{}", priority.unwrap_or_default(), sink.unwrap_or_default())
+    }
+}
+
+pub(crate) fn check(at: &str, slo: &pb::Slo, problems: &mut Problems) {
+    if *slo == pb::Slo::default() {
+        problems.add(at, "the objective has no bound", "add one, as in `p95: 200ms` or `high: 50ms`");
+    }
+    let lanes = NAMES.into_iter().map(|name| format!("{name}_p95_seconds")).zip(by_priority(slo));
+    for (field, seconds) in lanes.chain([("p95_seconds".to_owned(), slo.p95_seconds)]) {
+        match seconds {
+            Some(seconds) if seconds > LONGEST_SECONDS => problems.add(
+                format!("{at}.{field}"),
+                "an objective is at most 30 days",
+                "write it like 200ms",
+            ),
+            seconds => seconds.into_iter().for_each(|seconds| _ = problems.positive(at, &field, seconds)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sink_of_dead_letters_has_no_objective_but_its_own() {
+        let text = "name: p
+slo: {p95: 10ms}
+operators:
+  - {name: in, kind: file-source, config: {path: a}}
+  - {name: out, kind: file-sink, config: {path: b}}
+  - {name: bad, kind: file-sink, config: {path: c}}
+streams: [{from: in, to: out}]
+dead_letters: bad";
+        let covered = |text: &str| {
+            let objectives =
+                objectives(&crate::files::Document::parse("f", text).unwrap().pipeline().unwrap());
+            let covers = |sink| {
+                objectives.iter().any(|objective| objective.covers.iter().any(|(name, _)| name == sink))
+            };
+            ["out", "bad"].map(covers)
+        };
+        assert_eq!(covered(text), [true, false]);
+        assert_eq!(covered(&text.replace("name: bad,", "name: bad, slo: {p95: 1s},")), [true, true]);
+    }
+    use crate::{files::Document, pipeline::priority::HIGH};
+
+    #[test]
+    fn a_sink_comes_before_its_pipeline_and_a_priority_before_the_rest() {
+        let text = "name: p
+slo: {p95: 200ms, high: 50ms}
+operators:
+  - {name: in, kind: file-source, config: {path: in}}
+  - {name: alarms, kind: file-sink, slo: {low: 3s}, config: {path: a}}
+  - {name: archive, kind: file-sink, slo: {p95: 10s}, config: {path: b}}
+streams: [{from: in, to: alarms}, {from: in, to: archive}]";
+        let objectives = objectives(&Document::parse("test", text).unwrap().pipeline().unwrap());
+        let table = ["alarms", "archive"].map(|name| {
+            [0, 1, 2].map(|wanted| range(&objectives, |sink, rank| (sink, rank) == (name, wanted)).0)
+        });
+        assert_eq!(table, [[0.05, 0.2, 3.0], [10.0; 3]]);
+        assert_eq!(range(&objectives, |_, rank| rank == HIGH), (0.05, 10.0));
+        assert_eq!(objectives[2].name(), "p95 of low priority at `alarms`");
+    }
+}

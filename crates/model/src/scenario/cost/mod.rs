@@ -1,0 +1,245 @@
+//! Prices a placement. The equations are in `docs/scenarios.md`.
+
+mod breach;
+
+use std::ops::Range;
+
+use weir_proto::v1 as pb;
+
+use super::{Scenario, Terms, fleet::NodeIndex, network::HopIndex};
+use crate::basics::graph::OperatorIndex;
+pub use breach::Breach;
+
+/// Prices placements of one scenario, and reuses its memory between them.
+pub struct Evaluator<'a> {
+    scenario: &'a Scenario,
+    busy: Vec<f64>,
+    memory: Vec<f64>,
+    load: Vec<f64>,
+    /// The hops of all streams, and each stream's part of them.
+    hops: Vec<HopIndex>,
+    routes: Vec<Range<usize>>,
+    /// Of each operator (in the end, of the slowest path through it), and of each stream.
+    operator_seconds: Vec<f64>,
+    stream_seconds: Vec<f64>,
+    /// Window waits are left out of latency here. A metric that has no value is infinite.
+    pub metrics: Terms,
+    pub breaches: Vec<Breach>,
+}
+
+/// The time to serve one event in a queue that is busy for `utilisation` of the time.
+pub fn queued_seconds(service_seconds: f64, utilisation: f64) -> f64 {
+    if utilisation < 1.0 { service_seconds / (1.0 - utilisation) } else { f64::INFINITY }
+}
+
+impl Scenario {
+    pub fn evaluate(&self, placement: &[Option<NodeIndex>]) -> pb::Evaluation {
+        let mut evaluator = Evaluator::new(self);
+        let cost = evaluator.cost(placement);
+        let finite = |value: f64| value.is_finite().then_some(value);
+        let Terms { latency, wan, money, downtime } = evaluator.metrics;
+        let feasible = evaluator.breaches.is_empty();
+        pb::Evaluation {
+            feasible,
+            violations: evaluator.breaches.iter().map(|breach| breach.describe(self, placement)).collect(),
+            cost: finite(cost).filter(|_| feasible),
+            metrics: Some(pb::Metrics {
+                latency_s: finite(latency + self.window_wait_seconds),
+                wan_bytes_per_s: finite(wan),
+                usd_per_month: finite(money),
+                downtime_s: finite(downtime),
+            }),
+        }
+    }
+
+    /// What one unit of each metric adds to the cost.
+    pub fn unit_costs(&self) -> Terms {
+        let unit = |weight: f64, scale: f64| if scale > 0.0 { weight / scale } else { 0.0 };
+        Terms {
+            latency: unit(self.weights.latency, self.scales.latency),
+            wan: unit(self.weights.wan, self.scales.wan),
+            money: unit(self.weights.money, self.scales.money),
+            downtime: unit(self.weights.downtime, self.scales.downtime),
+        }
+    }
+
+    /// How long an operator is paused on its way from its current node; infinite with no route.
+    pub fn pause_seconds(&self, operator: OperatorIndex, to: NodeIndex) -> f64 {
+        self.pause_with(operator, to, &mut Vec::new())
+    }
+
+    /// The same, in memory that the caller reuses.
+    pub fn pause_with(&self, operator: OperatorIndex, to: NodeIndex, route: &mut Vec<HopIndex>) -> f64 {
+        route.clear();
+        let Some(from) = self.current[operator] else { return 0.0 };
+        let network = &self.fleet.network;
+        if !network.route(from, to, route) {
+            return f64::INFINITY;
+        }
+        let bytes = self.operators[operator].bytes;
+        let hops = route.iter().map(|&hop| network.hops[hop]);
+        let restart = if from == to { 0.0 } else { self.restart_seconds };
+        hops.fold(restart, |sum, hop| sum + hop.transmission_seconds(bytes) + hop.latency_seconds)
+    }
+
+    /// Whether a move with this pause fits the budget. A budget of 0 forbids every move.
+    pub fn within_budget(&self, pause_seconds: f64) -> bool {
+        self.pause_budget_seconds.is_none_or(|budget| budget > 0.0 && pause_seconds <= budget)
+    }
+}
+
+impl<'a> Evaluator<'a> {
+    pub fn new(scenario: &'a Scenario) -> Self {
+        Evaluator {
+            scenario,
+            busy: vec![0.0; scenario.fleet.nodes.len()],
+            memory: vec![0.0; scenario.fleet.nodes.len()],
+            load: vec![0.0; scenario.fleet.network.hops.len()],
+            hops: Vec::new(),
+            routes: Vec::new(),
+            operator_seconds: vec![0.0; scenario.operators.len()],
+            stream_seconds: vec![0.0; scenario.streams.len()],
+            metrics: Terms::default(),
+            breaches: Vec::new(),
+        }
+    }
+
+    /// Fills in `metrics` and `breaches`. The cost means something only without breaches.
+    pub fn cost(&mut self, placement: &[Option<NodeIndex>]) -> f64 {
+        self.metrics = Terms::default();
+        self.breaches.clear();
+        self.operator_seconds.fill(0.0);
+        self.stream_seconds.fill(0.0);
+        self.price_operators(placement);
+        self.route_streams(placement);
+        self.price_hops();
+        self.price_moves(placement);
+        self.check_ceilings();
+        let (units, metrics) = (self.scenario.unit_costs(), self.metrics);
+        let term = |unit: f64, metric: f64| if unit > 0.0 { unit * metric } else { 0.0 };
+        term(units.latency, metrics.latency)
+            + term(units.wan, metrics.wan)
+            + term(units.money, metrics.money)
+            + term(units.downtime, metrics.downtime)
+    }
+
+    fn price_operators(&mut self, placement: &[Option<NodeIndex>]) {
+        let Scenario { operators, fleet, shared, max_utilisation, .. } = self.scenario;
+        for (operator, node) in operators.iter().zip(placement) {
+            let Some(node) = *node else { continue };
+            let host = &fleet.nodes[node];
+            self.busy[node] += operator.rate * operator.cpu_seconds / (host.speed * host.cores);
+            self.memory[node] += operator.bytes;
+        }
+        for (index, (operator, node)) in operators.iter().zip(placement).enumerate() {
+            let Some(node) = *node else {
+                self.breaches.push(Breach::Undeployed(index));
+                self.metrics.latency = f64::INFINITY;
+                continue;
+            };
+            if !self.scenario.permits(index, node) {
+                self.breaches.push(Breach::Forbidden(index, node));
+            }
+            let host = &fleet.nodes[node];
+            let utilisation = operator.rate * operator.cpu_seconds / host.speed;
+            if utilisation >= *max_utilisation {
+                self.breaches.push(Breach::OperatorCpu { operator: index, node, utilisation });
+            }
+            let service = operator.cpu_seconds / (host.speed * host.cores.min(1.0));
+            let neighbours = if *shared { self.busy[node] } else { 0.0 };
+            self.operator_seconds[index] = queued_seconds(service, neighbours.max(operator.rate * service));
+            self.metrics.latency += operator.paths * self.operator_seconds[index];
+        }
+        // Taking each total checks a node once, and leaves it clear for the next placement.
+        for &node in placement.iter().flatten() {
+            let (utilisation, bytes) =
+                (std::mem::take(&mut self.busy[node]), std::mem::take(&mut self.memory[node]));
+            if utilisation >= *max_utilisation {
+                self.breaches.push(Breach::NodeCpu { node, utilisation });
+            }
+            if bytes > fleet.nodes[node].memory_bytes {
+                self.breaches.push(Breach::Memory { node, bytes });
+            }
+        }
+    }
+
+    fn route_streams(&mut self, placement: &[Option<NodeIndex>]) {
+        let Scenario { streams, graph, fleet, .. } = self.scenario;
+        self.hops.clear();
+        self.routes.clear();
+        for (index, (stream, &(from, to))) in streams.iter().zip(&graph.streams).enumerate() {
+            let start = self.hops.len();
+            if let (Some(from), Some(to)) = (placement[from], placement[to]) {
+                if !fleet.network.route(from, to, &mut self.hops) {
+                    self.breaches.push(Breach::NoStreamRoute(index));
+                    self.metrics.latency = f64::INFINITY;
+                }
+                let (from, to) = (fleet.nodes[from].site, fleet.nodes[to].site);
+                if from != to {
+                    self.metrics.wan += stream.rate * stream.size_bytes;
+                }
+                if fleet.sites[from].kind != fleet.sites[to].kind {
+                    self.metrics.money += stream.usd_per_month;
+                }
+            } else {
+                (self.metrics.wan, self.metrics.money) = (f64::INFINITY, f64::INFINITY);
+            }
+            for &hop in &self.hops[start..] {
+                self.metrics.money += fleet.network.hops[hop].usd_per_month(stream.rate * stream.size_bytes);
+                self.load[hop] +=
+                    stream.rate * fleet.network.hops[hop].transmission_seconds(stream.size_bytes);
+            }
+            self.routes.push(start..self.hops.len());
+        }
+    }
+
+    fn price_hops(&mut self) {
+        let Scenario { streams, fleet, shared, max_utilisation, .. } = self.scenario;
+        for ((stream, route), seconds) in streams.iter().zip(&self.routes).zip(&mut self.stream_seconds) {
+            for &index in &self.hops[route.clone()] {
+                let hop = fleet.network.hops[index];
+                let service = hop.transmission_seconds(stream.size_bytes);
+                let utilisation = if *shared { self.load[index] } else { stream.rate * service };
+                *seconds += queued_seconds(service, utilisation) + hop.latency_seconds;
+            }
+            self.metrics.latency += stream.paths * *seconds;
+        }
+        for &hop in &self.hops {
+            let utilisation = std::mem::take(&mut self.load[hop]);
+            if utilisation >= *max_utilisation {
+                self.breaches.push(Breach::Bandwidth { hop, utilisation });
+            }
+        }
+    }
+
+    fn check_ceilings(&mut self) {
+        let Scenario { operators, graph, .. } = self.scenario;
+        for &operator in &graph.order {
+            let arrival = |&stream: &usize| {
+                self.operator_seconds[graph.streams[stream].0] + self.stream_seconds[stream]
+            };
+            let seconds = graph.inputs[operator].iter().map(arrival).fold(0.0, f64::max)
+                + self.operator_seconds[operator];
+            self.operator_seconds[operator] = seconds;
+            if operators[operator].max_latency_seconds.is_some_and(|ceiling| seconds > ceiling) {
+                self.breaches.push(Breach::Latency { operator, seconds });
+            }
+        }
+    }
+
+    fn price_moves(&mut self, placement: &[Option<NodeIndex>]) {
+        for (operator, (from, to)) in self.scenario.current.iter().zip(placement).enumerate() {
+            let Some(to) = to.filter(|to| from.is_some_and(|from| from != *to)) else { continue };
+            let seconds = self.scenario.pause_seconds(operator, to);
+            self.metrics.downtime = self.metrics.downtime.max(seconds);
+            if seconds.is_infinite() {
+                self.breaches.push(Breach::NoMoveRoute(operator));
+            } else if !self.scenario.within_budget(seconds) {
+                self.breaches.push(Breach::Downtime { operator, seconds });
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

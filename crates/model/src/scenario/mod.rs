@@ -1,0 +1,283 @@
+//! A validated scenario, with everything worked out that no placement changes.
+
+pub mod cost;
+pub mod fleet;
+pub mod network;
+
+use weir_proto::v1 as pb;
+
+pub use crate::pipeline::figures::Terms;
+use crate::{
+    basics::{
+        graph::{Graph, OperatorIndex},
+        labels,
+        problem::Problems,
+    },
+    pipeline::figures::{Prices, check_figures, check_latency_bounds, check_prices, check_weights},
+};
+use fleet::{Fleet, NodeIndex, Place};
+
+pub(crate) const SECONDS_PER_MONTH: f64 = 2_592_000.0;
+const MINUTES_PER_MONTH: f64 = 43_200.0;
+/// The scale of downtime where there is no pause budget.
+const DEFAULT_DOWNTIME_SCALE: f64 = 10.0;
+
+/// Each operator's node; `None` where it is not deployed.
+pub type Placement = Vec<Option<NodeIndex>>;
+
+#[derive(Debug)]
+pub struct Scenario {
+    pub fleet: Fleet,
+    pub graph: Graph,
+    pub operators: Vec<Operator>,
+    pub streams: Vec<Stream>,
+    pub current: Placement,
+    /// They add up to 1.
+    pub weights: Terms,
+    pub scales: Terms,
+    pub pause_budget_seconds: Option<f64>,
+    pub restart_seconds: f64,
+    pub max_utilisation: f64,
+    /// Whether neighbours on a node or link slow each other.
+    pub shared: bool,
+    /// Summed over all paths. It is the same in every placement.
+    pub window_wait_seconds: f64,
+}
+
+#[derive(Debug, Default)]
+pub struct Operator {
+    /// Events per second that reach it.
+    pub rate: f64,
+    pub cpu_seconds: f64,
+    /// Code and state.
+    pub bytes: f64,
+    /// The number of source-to-sink paths through it.
+    pub paths: f64,
+    pub max_latency_seconds: Option<f64>,
+    pub pin: Option<NodeIndex>,
+    /// Empty: anywhere.
+    pub allow: Vec<Place>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Stream {
+    pub rate: f64,
+    pub size_bytes: f64,
+    pub paths: f64,
+    /// What it costs if it is billed.
+    pub usd_per_month: f64,
+}
+
+impl Scenario {
+    pub fn new(message: &pb::Scenario) -> Result<Scenario, Problems> {
+        let mut problems = Problems::default();
+        let fleet = Fleet::check(message, &mut problems);
+        let graph = Graph::check(&message.operators, &message.streams, &mut problems);
+        let operators = message.operators.iter().enumerate().map(|(index, operator)| {
+            let at = format!("operators[{index}]");
+            check_figures(&at, operator, &mut problems);
+            if let Some(graph) = &graph {
+                check_source_figures(&at, operator, graph.inputs[index].is_empty(), &mut problems);
+                check_latency_bounds(&at, operator, graph.outputs[index].is_empty(), &mut problems);
+            }
+            constraints(&at, operator, message.placement.get(&operator.name), &fleet, &mut problems)
+        });
+        let operators: Vec<Operator> = operators.collect();
+        for (index, stream) in message.streams.iter().enumerate() {
+            check_share(&format!("streams[{index}]"), "share", stream.share.unwrap_or(1.0), &mut problems);
+        }
+        let weights = check_weights(message.objective, &mut problems);
+        let prices = check_prices(message.prices, &mut problems);
+        let budget = message
+            .pause_budget_seconds
+            .map(|value| problems.non_negative("", "pause_budget_seconds", value));
+        let restart_seconds = problems.non_negative("", "restart_seconds", message.restart_seconds);
+        let max_utilisation = message.max_utilisation.unwrap_or(0.9);
+        if max_utilisation == 0.0 {
+            problems.positive("", "max_utilisation", max_utilisation);
+        }
+        check_share("", "max_utilisation", max_utilisation, &mut problems);
+        let Some(graph) = graph else { return Err(problems) };
+
+        let mut current: Placement = operators.iter().map(|operator| operator.pin).collect();
+        for (name, node) in &message.placement {
+            let node = fleet.require_node(format!("placement.{name}"), node, &mut problems);
+            if let Some(operator) = graph.require(format!("placement.{name}"), name, &mut problems) {
+                current[operator] = node;
+            }
+        }
+        let mut scenario = problems.or(Scenario {
+            streams: vec![Stream::default(); graph.streams.len()],
+            fleet,
+            graph,
+            operators,
+            current,
+            weights,
+            scales: Terms::default(),
+            pause_budget_seconds: budget,
+            restart_seconds,
+            max_utilisation,
+            shared: message.queueing() != pb::Queueing::Isolated,
+            window_wait_seconds: 0.0,
+        })?;
+        scenario.count_paths();
+        scenario.follow_flows(message, &prices);
+        scenario.set_scales()?;
+        Ok(scenario)
+    }
+
+    pub fn set_objective(&mut self, objective: pb::Objective) -> Result<(), Problems> {
+        let mut problems = Problems::default();
+        let weights = check_weights(Some(objective), &mut problems);
+        self.weights = problems.or(weights)?;
+        Ok(())
+    }
+
+    /// Whether `pin`, `allow` and `schedulable` let an operator be on a node.
+    pub fn permits(&self, operator: OperatorIndex, node: NodeIndex) -> bool {
+        let Operator { pin, allow, .. } = &self.operators[operator];
+        let host = &self.fleet.nodes[node];
+        pin.map_or(host.schedulable, |pin| pin == node)
+            && (allow.is_empty()
+                || allow.contains(&Place::Node(node))
+                || allow.contains(&Place::Site(host.site)))
+    }
+
+    fn count_paths(&mut self) {
+        let graph = &self.graph;
+        let mut from_sources = vec![0.0; self.operators.len()];
+        for &operator in &graph.order {
+            from_sources[operator] =
+                graph.upstream(operator).map(|up| from_sources[up]).sum::<f64>().max(1.0);
+        }
+        let mut to_sinks = vec![0.0; self.operators.len()];
+        for &operator in graph.order.iter().rev() {
+            to_sinks[operator] = graph.downstream(operator).map(|down| to_sinks[down]).sum::<f64>().max(1.0);
+            self.operators[operator].paths = from_sources[operator] * to_sinks[operator];
+        }
+        for (stream, &(from, to)) in self.streams.iter_mut().zip(&graph.streams) {
+            stream.paths = from_sources[from] * to_sinks[to];
+        }
+    }
+
+    fn follow_flows(&mut self, message: &pb::Scenario, prices: &Prices) {
+        for &index in &self.graph.order {
+            let given = &message.operators[index];
+            let inputs = self.graph.inputs[index].iter().map(|&stream| &self.streams[stream]);
+            let rate = given.rate.unwrap_or_else(|| inputs.clone().map(|stream| stream.rate).sum());
+            let mean_size = || inputs.map(|stream| stream.rate * stream.size_bytes).sum::<f64>() / rate;
+            let size = given.event_size_bytes.unwrap_or_else(|| if rate > 0.0 { mean_size() } else { 0.0 });
+
+            let operator = &mut self.operators[index];
+            operator.rate = rate;
+            operator.cpu_seconds = given.cpu_seconds;
+            operator.bytes = given.memory_bytes + given.state_bytes.unwrap_or(given.window * size);
+            if rate > 0.0 {
+                self.window_wait_seconds += operator.paths * given.window / rate;
+            }
+            for &output in &self.graph.outputs[index] {
+                let stream = &mut self.streams[output];
+                stream.rate =
+                    rate * given.selectivity.unwrap_or(1.0) * message.streams[output].share.unwrap_or(1.0);
+                stream.size_bytes = size * given.size_ratio.unwrap_or(1.0);
+                stream.usd_per_month = prices.monthly(stream.rate, stream.size_bytes);
+            }
+        }
+    }
+
+    fn set_scales(&mut self) -> Result<(), Problems> {
+        let sources = self.operators.iter().zip(&self.graph.inputs).filter(|(_, inputs)| inputs.is_empty());
+        let paths: f64 = sources.map(|(source, _)| source.paths).sum();
+        let work: f64 = self.operators.iter().map(|operator| operator.paths * operator.cpu_seconds).sum();
+        self.scales = Terms {
+            latency: 2.0 * self.fleet.network.span_seconds() * paths + work,
+            wan: self.streams.iter().map(|stream| stream.rate * stream.size_bytes).sum(),
+            money: self.streams.iter().map(|stream| stream.usd_per_month).sum(),
+            downtime: self.pause_budget_seconds.unwrap_or(DEFAULT_DOWNTIME_SCALE),
+        };
+        // As if every stream also took the dearest link.
+        let metered = self.fleet.network.hops.iter().map(|hop| hop.usd_per_month(self.scales.wan));
+        self.scales.money += metered.fold(0.0, f64::max);
+        let mut problems = Problems::default();
+        if !(self.scales.latency + self.scales.wan + self.scales.money + self.window_wait_seconds).is_finite()
+        {
+            let message = "the graph's paths or flows are too large to count";
+            problems.add("streams", message, "check its selectivities and size ratios, or split it");
+        }
+        problems.or(())
+    }
+}
+
+impl Prices {
+    fn monthly(&self, rate: f64, size_bytes: f64) -> f64 {
+        let messages_per_event = (size_bytes / self.message_size_bytes - 1e-9).ceil().max(1.0);
+        let messages = rate * messages_per_event * SECONDS_PER_MONTH * self.million_messages;
+        (messages + MINUTES_PER_MONTH * self.million_connection_minutes) / 1e6
+    }
+}
+
+/// `None` for a name. A scenario's names may have `=` in them.
+fn selected(path: &str, place: &str, fleet: &Fleet, problems: &mut Problems) -> Option<Vec<NodeIndex>> {
+    let nodes = (labels::is_selector(place) && fleet.find(place).is_none()).then(|| fleet.select(place))?;
+    if nodes.is_empty() {
+        problems.add(path, format!("no node has the labels `{place}`"), "label a node or its site");
+    }
+    Some(nodes)
+}
+
+fn constraints(
+    at: &str,
+    operator: &pb::Operator,
+    now: Option<&String>,
+    fleet: &Fleet,
+    problems: &mut Problems,
+) -> Operator {
+    let mut allow = Vec::new();
+    for (index, place) in operator.allow.iter().enumerate() {
+        let path = format!("{at}.allow[{index}]");
+        match selected(&path, place, fleet, problems) {
+            Some(nodes) => allow.extend(nodes.into_iter().map(Place::Node)),
+            None => allow.extend(fleet.require_place(path, place, problems)),
+        }
+    }
+    let (path, now) = (format!("{at}.pin"), now.and_then(|node| fleet.node(node)));
+    let is_allowed = |node: NodeIndex| {
+        allow.contains(&Place::Node(node)) || allow.contains(&Place::Site(fleet.nodes[node].site))
+    };
+    let pin = match selected(&path, &operator.pin, fleet, problems) {
+        Some(nodes) => nodes.into_iter().min_by_key(|node| (!is_allowed(*node), Some(*node) != now)),
+        None if operator.pin.is_empty() => None,
+        None => fleet.require_node(path, &operator.pin, problems),
+    };
+    Operator { pin, allow, max_latency_seconds: operator.max_latency_seconds, ..Operator::default() }
+}
+
+fn check_source_figures(at: &str, operator: &pb::Operator, is_source: bool, problems: &mut Problems) {
+    let name = &operator.name;
+    for (field, key, example, value) in [
+        ("rate", "rate", "2000", operator.rate),
+        ("event_size_bytes", "event_size", "400B", operator.event_size_bytes),
+    ] {
+        let (message, fix) = match (is_source, value) {
+            (true, None) => (
+                format!("`{name}` has no input, so it is a source and needs `{key}`"),
+                format!("add `{key}: {example}`, or a stream to it"),
+            ),
+            (false, Some(_)) => {
+                (format!("only a source takes `{key}`, and `{name}` has an input"), format!("remove `{key}`"))
+            }
+            _ => continue,
+        };
+        problems.add(format!("{at}.{field}"), message, fix);
+    }
+}
+
+fn check_share(parent: &str, field: &str, share: f64, problems: &mut Problems) {
+    if !(0.0..=1.0).contains(&share) {
+        problems.add(
+            crate::basics::problem::join(parent, field),
+            format!("{share} is not a share"),
+            "use a number from 0 to 1",
+        );
+    }
+}

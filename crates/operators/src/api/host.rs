@@ -1,0 +1,97 @@
+//! What pipelines may use on this node: files, secrets, programs and addresses.
+
+use std::{fs::File, io::Read, path::PathBuf};
+
+use anyhow::{Context, ensure};
+use weir_mesh::file_store::FileStore;
+use weir_model::{catalog::Secret, text};
+use weir_proto::worker::Setup;
+
+use super::{
+    clock::{self, Nanos, SECOND},
+    paths::PathPolicy,
+};
+
+const LARGEST_SECRET_FILE: u64 = 1 << 20;
+/// Time enough to come again to where the last worker was.
+const WARINESS: Nanos = 60 * SECOND;
+
+#[derive(Clone, Debug, Default)]
+pub struct Host {
+    pub paths: PathPolicy,
+    /// Where secrets may be read besides. Sources and sinks may not use these.
+    pub secret_paths: Vec<PathBuf>,
+    pub programs: Vec<String>,
+    /// Whether operators may listen beyond loopback for anyone.
+    pub insecure: bool,
+    pub files: FileStore,
+    /// Outside a worker: where carried files lie under their own names.
+    pub unpacked_files: Option<PathBuf>,
+    /// A directory that goes when the deployment does.
+    pub scratch: PathBuf,
+    /// After a crash: until when to look for a record that is to blame.
+    pub wary_until: Option<Nanos>,
+}
+
+impl Host {
+    pub fn to_setup(&self, node: &str, snapshot_directory: PathBuf) -> Setup {
+        let texts = |paths: &[PathBuf]| paths.iter().map(|path| path.display().to_string()).collect();
+        Setup {
+            node: node.to_owned(),
+            snapshot_directory: snapshot_directory.display().to_string(),
+            allowed_paths: texts(&self.paths.allowed),
+            denied_paths: texts(&self.paths.denied),
+            secret_paths: texts(&self.secret_paths),
+            allowed_programs: self.programs.clone(),
+            insecure: self.insecure,
+            file_directory: self.files.directory.display().to_string(),
+            ..Setup::default()
+        }
+    }
+
+    pub fn from_setup(setup: &Setup) -> Host {
+        let paths = |texts: &[String]| texts.iter().map(PathBuf::from).collect();
+        Host {
+            paths: PathPolicy { allowed: paths(&setup.allowed_paths), denied: paths(&setup.denied_paths) },
+            secret_paths: paths(&setup.secret_paths),
+            programs: setup.allowed_programs.clone(),
+            insecure: setup.insecure,
+            files: FileStore { directory: setup.file_directory.clone().into(), ..FileStore::default() },
+            unpacked_files: None,
+            wary_until: setup.after_crash.then(|| clock::now() + WARINESS),
+            scratch: setup.snapshot_directory.clone().into(),
+        }
+    }
+
+    pub fn read_secret_file(&self, path: &str) -> anyhow::Result<Vec<u8>> {
+        let allowed = [&self.secret_paths[..], &self.paths.allowed].concat();
+        ensure!(!allowed.is_empty(), "the agent has no place for {path}; start it with --secret-path DIR");
+        let denied =
+            self.paths.denied.iter().filter(|denied| !self.secret_paths.contains(denied)).cloned().collect();
+        let (path, mut contents) = (PathPolicy { allowed, denied }.resolve(path)?, Vec::new());
+        let mut read = || {
+            ensure!(path.metadata()?.is_file(), "it is not a regular file");
+            Ok(File::open(&path)?.take(LARGEST_SECRET_FILE).read_to_end(&mut contents)?)
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(contents)
+    }
+
+    /// No error holds the value.
+    pub fn secret(&self, secret: &Secret) -> anyhow::Result<String> {
+        let (value, place) = match secret {
+            Secret::Plain(text) => return Ok(text.clone()),
+            Secret::Variable(name) => {
+                let value = std::env::var_os(name)
+                    .with_context(|| format!("{name} is not set in the agent's environment"))?;
+                (value.into_string().ok(), name)
+            }
+            Secret::File(path) => (text::decode(&self.read_secret_file(path)?).ok().map(String::from), path),
+        };
+        // Editors add a line break.
+        let value = value.map(|value| value.trim_end_matches(['\r', '\n']).to_owned());
+        value
+            .filter(|value| (1..=0xffff).contains(&value.len()))
+            .with_context(|| format!("{place} is empty, too long or not UTF-8"))
+    }
+}

@@ -1,0 +1,136 @@
+//! What an operator makes, and what that came from.
+
+use bytes::Bytes;
+use weir_model::pipeline::priority::{LOW, MEDIUM, Rank};
+use weir_record::Record;
+
+use super::clock::{self, Nanos};
+
+/// One of an operator's outputs.
+pub type Port = usize;
+pub const MAIN: Port = 0;
+pub const REJECTED: Port = 1;
+pub const FIRST_ROUTE: Port = 2;
+
+/// What a record inherits from the event, the row or the timer that it was made from.
+#[derive(Clone, Copy, Debug)]
+pub struct Cause {
+    pub origin: u64,
+    pub offset: u64,
+    pub born: Nanos,
+    pub priority: Rank,
+    /// Tells apart the streams that were merged on its way, or is 0.
+    pub branch: u32,
+}
+
+pub enum Made {
+    Record(Port, Record),
+    Rejection(String, Record),
+}
+
+pub struct Item {
+    pub cause: Cause,
+    /// Tells the items of one cause apart.
+    pub index: usize,
+    pub made: Made,
+}
+
+pub struct Out {
+    pub items: Vec<Item>,
+    pub cause: Cause,
+    index: usize,
+}
+
+/// A record that an operator has taken and not yet finished, as it is stored.
+#[derive(Clone, prost::Message)]
+pub struct Taken {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub record: Bytes,
+    #[prost(fixed64, tag = "2")]
+    origin: u64,
+    #[prost(uint64, tag = "3")]
+    offset: u64,
+    #[prost(uint32, tag = "4")]
+    priority: u32,
+    #[prost(uint64, tag = "5")]
+    age_nanos: u64,
+    #[prost(fixed32, tag = "6")]
+    branch: u32,
+}
+
+impl Taken {
+    pub fn new(record: &Record, cause: Cause) -> Taken {
+        let (Cause { origin, offset, branch, .. }, age_nanos) = (cause, clock::age(cause.born, clock::now()));
+        Taken { record: record.0.clone(), origin, offset, priority: cause.priority as u32, age_nanos, branch }
+    }
+
+    pub fn into_parts(self) -> (Record, Cause) {
+        let Taken { record, origin, offset, priority, age_nanos, branch } = self;
+        let born = clock::birth(age_nanos, clock::now());
+        (Record(record), Cause { origin, offset, born, priority: stored_rank(priority), branch })
+    }
+}
+
+pub fn stored_rank(priority: u32) -> Rank {
+    LOW.min(priority as Rank)
+}
+
+impl Cause {
+    /// The event's id, as users see it.
+    pub fn id(&self) -> String {
+        format!("{:016x}-{}", self.origin, self.offset)
+    }
+}
+
+impl Default for Out {
+    fn default() -> Out {
+        Out {
+            items: Vec::new(),
+            cause: Cause { origin: 0, offset: 0, born: 0, priority: MEDIUM, branch: 0 },
+            index: 0,
+        }
+    }
+}
+
+impl Out {
+    /// What follows comes from this.
+    pub fn caused_by(&mut self, cause: Cause) {
+        (self.cause, self.index) = (cause, 0);
+    }
+
+    /// What follows comes from a timer's giving up on the event with this id, and has the same ids in any run.
+    pub fn given_up_on(&mut self, (origin, offset): (u64, u64)) {
+        self.caused_by(Cause { origin: !origin, offset, ..self.cause });
+    }
+
+    fn add(&mut self, made: Made, cause: Cause) {
+        self.items.push(Item { cause, index: self.index, made });
+        self.index += 1;
+    }
+
+    pub fn push(&mut self, record: Record) {
+        self.push_to(MAIN, record);
+    }
+
+    pub fn push_to(&mut self, port: Port, record: Record) {
+        self.add(Made::Record(port, record), self.cause);
+    }
+
+    /// For what is made of several records, and is as urgent as the most urgent of them.
+    pub fn push_as(&mut self, priority: Rank, record: Record) {
+        self.add(Made::Record(MAIN, record), Cause { priority, branch: 0, ..self.cause });
+    }
+
+    /// For what must have the same id whichever event or timer sets it off.
+    pub fn push_with_id(&mut self, (origin, offset): (u64, u64), priority: Rank, record: Record) {
+        self.items.push(Item {
+            cause: Cause { origin, offset, priority, branch: 0, ..self.cause },
+            index: 0,
+            made: Made::Record(MAIN, record),
+        });
+    }
+
+    pub fn reject(&mut self, reason: String, record: Record) {
+        self.add(Made::Rejection(reason, record), self.cause);
+    }
+}

@@ -1,0 +1,147 @@
+//! Posts records to a URL, in order, and tries again until each is taken or refused.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri, header};
+use http_body_util::{BodyExt, Full, Limited};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use weir_mesh::Backoff;
+use weir_model::catalog::{Encoding, HttpSink};
+use weir_record::formats::encode;
+
+use super::{
+    outlet::{Outlet, Parcel},
+    tls,
+};
+use crate::api::{background::Job, host::Host};
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+const ANSWER_WAIT: Duration = Duration::from_secs(30);
+const LONGEST_RETRY_WAIT: Duration = Duration::from_secs(10);
+const LONGEST_ASKED_WAIT: Duration = Duration::from_secs(300);
+/// These are about the record. Any other answer is about the server or the settings, and would be the same for all.
+const REFUSALS: [StatusCode; 4] = [
+    StatusCode::BAD_REQUEST,
+    StatusCode::CONFLICT,
+    StatusCode::PAYLOAD_TOO_LARGE,
+    StatusCode::UNPROCESSABLE_ENTITY,
+];
+
+pub struct Poster {
+    client: tls::HttpClient,
+    url: Uri,
+    headers: HeaderMap,
+}
+
+enum Failure {
+    Refused(String),
+    /// With the wait that the server asks for.
+    Retry(anyhow::Error, Option<Duration>),
+}
+
+fn url(config: &HttpSink, host: &Host) -> anyhow::Result<Uri> {
+    let mut url = config.url.to_string();
+    for (name, value) in &config.query {
+        url.push(if url.contains('?') { '&' } else { '?' });
+        url.extend(
+            utf8_percent_encode(name, RESERVED)
+                .chain(["="])
+                .chain(utf8_percent_encode(&host.secret(value)?, RESERVED)),
+        );
+    }
+    url.parse().context("`query` makes the URL too long")
+}
+
+impl Poster {
+    pub fn new(config: &HttpSink, host: &Host) -> anyhow::Result<Poster> {
+        let content_type = match (&config.encoding, config.batch) {
+            (Encoding::Jsonl, 1) => "application/json",
+            (Encoding::Senml, 1) => "application/senml+json",
+            (Encoding::Jsonl | Encoding::Senml, _) => "application/x-ndjson",
+            (Encoding::Csv(_), _) => "text/csv",
+            (Encoding::RiotBench, _) => "text/plain",
+        };
+        let mut headers =
+            HeaderMap::from_iter([(header::CONTENT_TYPE, HeaderValue::from_static(content_type))]);
+        let token = config.token.iter().map(|token| ("authorization", "Bearer ", token));
+        for (name, prefix, value) in
+            config.headers.iter().map(|(name, value)| (name.as_str(), "", value)).chain(token)
+        {
+            let value = HeaderValue::try_from(format!("{prefix}{}", host.secret(value)?));
+            let mut value = value.with_context(|| format!("the value for `{name}` cannot be a header's"))?;
+            value.set_sensitive(true);
+            headers.insert(name.parse::<HeaderName>()?, value);
+        }
+        let tls = config.tls.as_ref().map_or_else(tls::trusting_nobody, |files| tls::client(files, host))?;
+        Ok(Poster { client: tls::http_client(tls), url: url(config, host)?, headers })
+    }
+
+    async fn post(&self, config: &HttpSink, parcels: &[Parcel]) -> Result<(), Failure> {
+        let mut body = encode::header(&config.encoding);
+        for parcel in parcels {
+            encode::write_row(&config.encoding, &parcel.record, &mut body).map_err(Failure::Refused)?;
+            body.push(b'\n');
+        }
+        let mut request = http::Request::new(Full::from(body));
+        (*request.method_mut(), *request.uri_mut()) = (http::Method::POST, self.url.clone());
+        *request.headers_mut() = self.headers.clone();
+        if let [only] = parcels
+            && let Ok(id) = only.cause.id().try_into()
+        {
+            request.headers_mut().insert("weir-event-id", id);
+        }
+        let exchange = async {
+            let (answer, body) = self.client.request(request).await?.into_parts();
+            // Reading it lets the connection be used again. It is not shown, since it may echo a secret.
+            let _ = Limited::new(body, 1 << 20).collect().await;
+            anyhow::Ok(answer)
+        };
+        let answer = tokio::time::timeout(ANSWER_WAIT, exchange)
+            .await
+            .unwrap_or_else(|_| Err(anyhow!("it does not answer")));
+        let answer = answer.map_err(|error| Failure::Retry(error, None))?;
+        let asked = answer.headers.get(header::RETRY_AFTER).and_then(|wait| wait.to_str().ok()?.parse().ok());
+        match answer.status {
+            status if status.is_success() => Ok(()),
+            status if REFUSALS.contains(&status) => {
+                Err(Failure::Refused(format!("the server answered {status}")))
+            }
+            status => Err(Failure::Retry(anyhow!("it answers {status}"), asked.map(Duration::from_secs))),
+        }
+    }
+}
+
+pub fn start(config: &HttpSink, host: &Arc<Host>, outlet: &Arc<Outlet>) -> anyhow::Result<Job> {
+    let (mut poster, config, host, outlet) =
+        (Poster::new(config, host)?, config.clone(), host.clone(), outlet.clone());
+    outlet.notice.all_is_well();
+    Job::start(async move |stop| {
+        let mut backoff = Backoff::new(Duration::from_millis(100), LONGEST_RETRY_WAIT);
+        // Up to here records go alone, to find the one that spoilt a batch.
+        let mut alone_until = 0;
+        let most = |alone_until: u64| if outlet.positions()[1] < alone_until { 1 } else { config.batch };
+        while let Some(parcels) = stop.run_until_cancelled(outlet.next(0, most(alone_until), false)).await {
+            let end = parcels.last().map_or(0, |last| last.sequence + 1);
+            match (poster.post(&config, &parcels).await, &parcels[..]) {
+                (Ok(()), _) => outlet.delivered_before(end),
+                (Err(Failure::Refused(reason)), [only]) => outlet.refuse(only.clone(), reason),
+                (Err(Failure::Refused(_)), _) => alone_until = end,
+                (Err(Failure::Retry(error, asked)), _) => {
+                    let server = config.url.authority().map_or("", |server| server.as_str());
+                    outlet.notice.trouble(format!(
+                        "cannot post to {server}, and trying again: {}",
+                        error.root_cause()
+                    ));
+                    let wait = backoff.next_wait().max(asked.unwrap_or_default().min(LONGEST_ASKED_WAIT));
+                    stop.run_until_cancelled(tokio::time::sleep(wait)).await;
+                    // A secret may have been replaced.
+                    poster = Poster::new(&config, &host).unwrap_or(poster);
+                    continue;
+                }
+            }
+            backoff.reset();
+            outlet.notice.all_is_well();
+        }
+    })
+}

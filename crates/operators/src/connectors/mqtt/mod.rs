@@ -1,0 +1,89 @@
+//! MQTT sources and sinks. Each has a connection of its own, which it makes again for as long as it runs.
+
+mod packets;
+mod session;
+mod sink;
+mod source;
+
+use std::{sync::Arc, time::Duration};
+
+use weir_mesh::{Backoff, Shutdown};
+use weir_model::catalog::Broker;
+
+use super::tls;
+use crate::api::{
+    background::{Notice, runtime},
+    host::Host,
+};
+use packets::Terms;
+use session::Connection;
+pub use sink::publish;
+pub use source::subscribe;
+
+/// A connection that lasted this long was no failed attempt.
+const HEALTHY_AFTER: Duration = Duration::from_secs(10);
+/// A worker that is being deleted waits this long for a broker that is away.
+const ENDING_WAIT: Duration = Duration::from_secs(4);
+
+pub struct Credentials {
+    login: Option<(String, String)>,
+    tls: Option<rustls::ClientConfig>,
+}
+
+impl Credentials {
+    pub fn read(broker: &Broker, host: &Host) -> anyhow::Result<Credentials> {
+        let [username, password] = [&broker.username, &broker.password]
+            .map(|secret| secret.as_ref().map(|secret| host.secret(secret)).transpose());
+        let password = password?.unwrap_or_default();
+        let tls = broker.tls.as_ref().map(|files| tls::client(files, host)).transpose()?;
+        Ok(Credentials { login: username?.map(|username| (username, password)), tls })
+    }
+}
+
+pub struct Dialer {
+    broker: Broker,
+    client_id: String,
+    host: Arc<Host>,
+    backoff: Backoff,
+    dialled_at: tokio::time::Instant,
+}
+
+impl Dialer {
+    pub fn new(broker: &Broker, client_id: String, host: &Arc<Host>) -> Dialer {
+        Dialer {
+            broker: broker.clone(),
+            client_id,
+            host: host.clone(),
+            backoff: Backoff::new(Duration::from_millis(100), Duration::from_secs(5)),
+            dialled_at: tokio::time::Instant::now(),
+        }
+    }
+
+    /// Secrets are read each time, so that new ones take effect.
+    async fn dial(&mut self, lasting: bool) -> anyhow::Result<(Connection, Terms)> {
+        self.dialled_at = tokio::time::Instant::now();
+        let credentials = Credentials::read(&self.broker, &self.host)?;
+        Connection::open(&self.broker, &self.client_id, credentials, lasting).await
+    }
+
+    /// Has the broker forget the subscriptions and the queue of a source that is gone for good.
+    pub fn end_session(mut self) {
+        let end = async {
+            self.dial(false).await?.0.leave().await;
+            anyhow::Ok(())
+        };
+        let ended = runtime()
+            .and_then(|runtime| runtime.block_on(async { tokio::time::timeout(ENDING_WAIT, end).await? }));
+        if let Err(error) = ended {
+            tracing::warn!("the session of {} stays at {}: {error:#}", self.client_id, self.broker.url);
+        }
+    }
+
+    async fn rest_after(&mut self, failure: anyhow::Error, notice: &Notice, stop: &Shutdown) {
+        notice.trouble(format!("cannot use {}, and trying again: {failure:#}", self.broker.url));
+        if self.dialled_at.elapsed() > HEALTHY_AFTER {
+            self.backoff.reset();
+        }
+        stop.run_until_cancelled(tokio::time::sleep(self.backoff.next_wait())).await;
+    }
+}

@@ -1,0 +1,244 @@
+//! Publishes records in order, and keeps each until the broker has answered for it.
+
+use std::{
+    collections::{BTreeMap, HashSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::bail;
+use weir_mesh::Shutdown;
+use weir_model::catalog::{MqttSink, is_topic};
+use weir_record::{Record, Value, formats::encode};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{
+    Dialer,
+    packets::{Incoming, Outgoing, Terms, Verdict},
+    session::{Connection, HungUp},
+};
+use crate::{
+    api::background::Job,
+    connectors::outlet::{Outlet, Parcel},
+};
+
+/// At a stop, so that what is in flight need not be sent again.
+const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_millis(700);
+/// A record is a dead letter once the broker has hung up on it alone so often. If the broker has taken its
+/// like before, the cause is more likely a quota, so that takes minutes.
+const STRIKES: u32 = 4;
+const STRIKES_IF_FAMILIAR: u32 = 100;
+const MOST_TOPICS_REMEMBERED: usize = 4096;
+
+/// A record on its way to the broker.
+struct Flight {
+    parcel: Parcel,
+    /// Its packet id; or under QoS 0, the number of the ping that follows it.
+    answered_by: u64,
+    topic_hash: u64,
+    bytes: usize,
+}
+
+/// What lasts from one connection to the next.
+struct Publisher {
+    config: MqttSink,
+    outlet: Arc<Outlet>,
+    flights: VecDeque<Flight>,
+    /// Records that are done with while an earlier one is not, each with the reason if it was refused.
+    settled: BTreeMap<u64, (Parcel, Option<String>)>,
+    /// Up to here records go alone, since one of them may have ended a connection.
+    alone_until: u64,
+    strikes: u32,
+    taken_topics: HashSet<u64>,
+    largest_taken: usize,
+}
+
+pub fn publish(config: &MqttSink, mut dialer: Dialer, outlet: &Arc<Outlet>) -> anyhow::Result<Job> {
+    let mut publisher = Publisher {
+        config: config.clone(),
+        outlet: outlet.clone(),
+        flights: VecDeque::new(),
+        settled: BTreeMap::new(),
+        alone_until: 0,
+        strikes: 0,
+        taken_topics: HashSet::new(),
+        largest_taken: 0,
+    };
+    Job::start(async move |stop| {
+        while !stop.is_cancelled() {
+            let Err(failure) = publisher.run(&mut dialer, &stop).await else { return };
+            if publisher.blame(&failure) {
+                dialer.backoff.reset();
+            }
+            dialer.rest_after(failure, &publisher.outlet.notice, &stop).await;
+        }
+    })
+}
+
+fn topic(template: &[String], record: &Record) -> Result<String, String> {
+    let mut topic = String::new();
+    for (index, piece) in template.iter().enumerate() {
+        match (index % 2 == 1).then(|| record.require(piece)).transpose()? {
+            None => topic += piece,
+            Some(Value::Null) => return Err(format!("the field `{piece}` is null")),
+            Some(value) => topic += &value.key(),
+        }
+    }
+    // A broker hangs up on those who send it such characters.
+    let is_noncharacter = |c: char| matches!(c as u32, 0xfdd0..=0xfdef) || c as u32 & 0xfffe == 0xfffe;
+    if is_topic(&topic) && !topic.contains(is_noncharacter) {
+        Ok(topic)
+    } else {
+        Err(format!("{topic:?} cannot be a topic"))
+    }
+}
+
+impl Publisher {
+    /// It ends well only when it is told to stop.
+    async fn run(&mut self, dialer: &mut Dialer, stop: &Shutdown) -> anyhow::Result<()> {
+        let Some(dialled) = stop.run_until_cancelled(dialer.dial(false)).await else { return Ok(()) };
+        let ((mut connection, terms), outlet) = (dialled?, self.outlet.clone());
+        let mut next = outlet.positions()[1];
+        // Only a connection that has been seen to work counts against a record.
+        if next < self.alone_until {
+            connection.ping()?;
+            stop.run_until_cancelled(connection.next(true)).await.transpose()?;
+        } else {
+            outlet.notice.all_is_well();
+        }
+        while !stop.is_cancelled() {
+            let is_alone = outlet.positions()[1] < self.alone_until;
+            let room = if is_alone { 1 } else { terms.most_in_flight }.saturating_sub(self.flights.len());
+            tokio::select! {
+                () = stop.cancelled() => {}
+                packet = connection.next(true) => self.on_packet(packet?, &connection)?,
+                parcels = outlet.next(next, room, false), if room > 0 => {
+                    next = parcels.last().map_or(next, |last| last.sequence + 1);
+                    self.send(parcels, &mut connection, terms)?;
+                }
+            }
+        }
+        let land = async {
+            while !self.flights.is_empty() {
+                let packet = connection.next(true).await?;
+                self.on_packet(packet, &connection)?;
+            }
+            anyhow::Ok(())
+        };
+        let _ = tokio::time::timeout(ACKNOWLEDGEMENT_WAIT, land).await;
+        connection.leave().await;
+        Ok(())
+    }
+
+    fn send(
+        &mut self,
+        mut parcels: Vec<Parcel>,
+        connection: &mut Connection,
+        terms: Terms,
+    ) -> anyhow::Result<()> {
+        let before = self.flights.len();
+        parcels.retain(|parcel| !self.settled.contains_key(&parcel.sequence));
+        for parcel in parcels {
+            let mut payload = Vec::new();
+            let written = encode::write_row(&self.config.encoding, &parcel.record, &mut payload);
+            let topic = match written.and_then(|()| topic(&self.config.topic, &parcel.record)) {
+                Ok(topic) => topic,
+                Err(reason) => {
+                    self.settle(parcel, Some(reason));
+                    continue;
+                }
+            };
+            // Beside these, a packet has the topic's length, its id, its properties' length and its header.
+            let (id, body) = ((parcel.sequence % 0xffff) as u16 + 1, topic.len() + payload.len() + 3);
+            let body = body + if connection.dialect.acknowledged { 2 } else { 0 };
+            let bytes = 1 + prost::length_delimiter_len(body) + body;
+            if bytes > terms.largest_packet {
+                let reason =
+                    format!("it is larger than the {} bytes that the broker takes", terms.largest_packet);
+                self.settle(parcel, Some(reason));
+                continue;
+            }
+            connection.send(Outgoing::Publish {
+                id,
+                topic: &topic,
+                retain: self.config.retain,
+                payload: payload.into(),
+            })?;
+            self.flights.push_back(Flight {
+                parcel,
+                answered_by: id.into(),
+                topic_hash: xxh3_64(topic.as_bytes()),
+                bytes,
+            });
+        }
+        // Nothing else would show that the broker has hung up on one of them, and never read the rest.
+        if !connection.dialect.acknowledged && self.flights.len() > before {
+            let ping = connection.ping()?;
+            self.flights.range_mut(before..).for_each(|flight| flight.answered_by = ping);
+        }
+        Ok(())
+    }
+
+    fn on_packet(&mut self, packet: Incoming, connection: &Connection) -> anyhow::Result<()> {
+        match packet {
+            Incoming::Acknowledged(_, Verdict::Later(reason)) => bail!("it takes no more for now ({reason})"),
+            Incoming::Acknowledged(id, verdict) => {
+                let index = self.flights.iter().position(|flight| flight.answered_by == u64::from(id));
+                match (index.and_then(|index| self.flights.remove(index)), verdict) {
+                    (Some(flight), Verdict::Refused(reason)) => {
+                        self.settle(flight.parcel, Some(format!("the broker refused it ({reason})")))
+                    }
+                    (flight, _) => flight.into_iter().for_each(|flight| self.on_taken(flight)),
+                }
+            }
+            Incoming::Pong if !connection.dialect.acknowledged => {
+                while let Some(flight) =
+                    self.flights.pop_front_if(|flight| flight.answered_by <= connection.pings_answered)
+                {
+                    self.on_taken(flight);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn on_taken(&mut self, flight: Flight) {
+        self.largest_taken = self.largest_taken.max(flight.bytes);
+        self.taken_topics
+            .extend((self.taken_topics.len() < MOST_TOPICS_REMEMBERED).then_some(flight.topic_hash));
+        self.settle(flight.parcel, None);
+    }
+
+    /// The outlet hears of records in their order.
+    fn settle(&mut self, parcel: Parcel, refusal: Option<String>) {
+        if parcel.sequence < self.alone_until {
+            self.strikes = 0;
+            self.outlet.notice.all_is_well();
+        }
+        self.settled.insert(parcel.sequence, (parcel, refusal));
+        while let Some((parcel, refusal)) = self.settled.remove(&self.outlet.positions()[1]) {
+            match refusal {
+                Some(reason) => self.outlet.refuse(parcel, reason),
+                None => self.outlet.delivered_before(parcel.sequence + 1),
+            }
+        }
+    }
+
+    /// For a connection that has ended. True if that has made a dead letter.
+    fn blame(&mut self, failure: &anyhow::Error) -> bool {
+        let mut flights = std::mem::take(&mut self.flights);
+        let Some(last) = flights.pop_back() else { return false };
+        let was_alone = flights.is_empty() && last.parcel.sequence < self.alone_until;
+        self.alone_until = self.alone_until.max(last.parcel.sequence + 1);
+        let Some(HungUp(reason)) = failure.downcast_ref().filter(|_| was_alone) else { return false };
+        let is_familiar = self.taken_topics.contains(&last.topic_hash) && last.bytes <= self.largest_taken;
+        self.strikes += 1;
+        let is_refused = self.strikes >= if is_familiar { STRIKES_IF_FAMILIAR } else { STRIKES };
+        if is_refused {
+            let advice = "it may be too large, or its topic not allowed";
+            self.settle(last.parcel, Some(format!("the broker hangs up on it ({reason}); {advice}")));
+        }
+        is_refused
+    }
+}

@@ -1,0 +1,288 @@
+//! Subscribes, and acknowledges a message once it is on disk.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{anyhow, bail};
+use futures_util::{StreamExt, stream::FuturesOrdered};
+use weir_mesh::Shutdown;
+use weir_model::catalog::MqttSource;
+
+use super::{
+    Dialer,
+    packets::{Incoming, Outgoing, Received},
+    session::{Connection, HungUp},
+};
+use crate::{
+    api::{Condition, background::Job, clock},
+    connectors::intake::{Arrival, Intake, Pending, Receipt, Subscriptions},
+};
+
+/// Beyond this much that the intake has no room for, nothing more is read.
+const HELD_BYTES: usize = 4 << 20;
+const MOST_FILTERS_REMEMBERED: usize = 1024;
+/// A filter that the broker has hung up on so often in a row is left out for a while, so that the rest flow.
+const MOST_HANG_UPS: u32 = 2;
+const LEFT_OUT_FOR: Duration = Duration::from_secs(600);
+
+/// Some brokers refuse a filter by hanging up.
+#[derive(Default)]
+struct HangUps {
+    by_filter: BTreeMap<String, u32>,
+    /// The filter that has been asked for, and has had no answer.
+    unanswered: Option<String>,
+}
+
+pub fn subscribe(config: &MqttSource, mut dialer: Dialer, intake: &Arc<Intake>) -> anyhow::Result<Job> {
+    let (filters, intake) = (config.topics.clone(), intake.clone());
+    intake.hear(clock::Nanos::MIN);
+    Job::start(async move |stop| {
+        let mut hang_ups = HangUps::default();
+        while !stop.is_cancelled() {
+            let Err(failure) = receive(&mut dialer, &filters, &mut hang_ups, &intake, &stop).await else {
+                return;
+            };
+            if let Some(filter) =
+                hang_ups.unanswered.take().filter(|_| failure.is::<HungUp>() && filters.len() > 1)
+            {
+                *hang_ups.by_filter.entry(filter).or_default() += 1;
+            }
+            intake.hear(clock::Nanos::MIN);
+            dialer.rest_after(failure, &intake.notice, &stop).await;
+        }
+    })
+}
+
+fn matches(filter: &str, topic: &str) -> bool {
+    let shared = filter.strip_prefix("$share/").and_then(|group| Some(group.split_once('/')?.1));
+    // Some brokers have other prefixes of their own, which they take off.
+    if shared.is_none() && filter.starts_with('$') && !topic.starts_with('$') {
+        return true;
+    }
+    let mut levels = topic.split('/');
+    for wanted in shared.unwrap_or(filter).split('/') {
+        match (wanted, levels.next()) {
+            ("#", _) => return true,
+            (_, Some(level)) if wanted == "+" || wanted == level => {}
+            _ => return false,
+        }
+    }
+    levels.next().is_none()
+}
+
+/// One connection's subscriptions.
+struct Subscriber<'a> {
+    intake: &'a Intake,
+    filters: &'a [String],
+    /// All that it had subscribed to before this connection, in any session.
+    earlier: Vec<String>,
+    /// Those that it asks for on this connection, one after the other. A packet id is an index here, from 1.
+    asked: Vec<&'a String>,
+    unanswered: usize,
+    hang_ups: &'a mut HangUps,
+    condition: Condition,
+}
+
+impl<'a> Subscriber<'a> {
+    fn start(
+        connection: &mut Connection,
+        session: String,
+        remembered: bool,
+        filters: &'a [String],
+        hang_ups: &'a mut HangUps,
+        intake: &'a Intake,
+    ) -> anyhow::Result<Subscriber<'a>> {
+        let mut known = intake.subscriptions.lock();
+        let Subscriptions { filters: mut standing, mut earlier, session: last_session } =
+            std::mem::take(&mut *known);
+        earlier.retain(|filter| !standing.contains(filter));
+        earlier.extend(standing.clone());
+        earlier.drain(..earlier.len().saturating_sub(MOST_FILTERS_REMEMBERED));
+        if !remembered {
+            // The broker numbers its packets anew, so an old id says nothing of a new message.
+            intake.forget_receipts();
+            if last_session == session && !standing.is_empty() && connection.dialect.acknowledged {
+                intake.notice.loss(
+                    0,
+                    "the broker has lost its session, with any messages that waited there".to_owned(),
+                );
+            }
+        }
+        standing.retain(|filter| remembered && last_session == session && filters.contains(filter));
+        let is_left_out = |filter: &&String| hang_ups.by_filter.get(*filter) >= Some(&MOST_HANG_UPS);
+        let (left_out, asked): (Vec<_>, Vec<_>) =
+            filters.iter().filter(|filter| !standing.contains(filter)).partition(is_left_out);
+        let trouble = left_out
+            .first()
+            .map(|filter| format!("the broker hangs up on a subscription to `{filter}`"))
+            .unwrap_or_default();
+        *known = Subscriptions { session, filters: standing, earlier: earlier.clone() };
+        drop(known);
+
+        let retired = earlier.iter().filter(|old| remembered && !filters.contains(old));
+        (0x8000..).zip(retired).try_for_each(|(id, old)| connection.send(Outgoing::Unsubscribe(id, old)))?;
+        let condition = Condition { trouble, ..Condition::default() };
+        let mut subscriber =
+            Subscriber { intake, filters, earlier, unanswered: asked.len(), asked, hang_ups, condition };
+        subscriber.ask_next(connection)?;
+        subscriber.tell();
+        Ok(subscriber)
+    }
+
+    /// Each has a packet of its own, since some brokers refuse all the filters in one for the sake of any.
+    fn ask_next(&mut self, connection: &mut Connection) -> anyhow::Result<()> {
+        let index = self.asked.len() - self.unanswered;
+        self.hang_ups.unanswered = self.asked.get(index).map(|filter| String::clone(filter));
+        self.asked
+            .get(index)
+            .map_or(Ok(()), |filter| connection.send(Outgoing::Subscribe(index as u16 + 1, filter)))
+    }
+
+    fn tell(&self) {
+        if self.unanswered == 0 {
+            self.intake.notice.tell(self.condition.clone());
+        }
+    }
+
+    fn on_answer(&mut self, id: u16, granted: Option<bool>, wants_qos_1: bool) {
+        let Some(&filter) = self.asked.get(usize::from(id).wrapping_sub(1)) else { return };
+        self.hang_ups.by_filter.remove(filter);
+        let mut known = self.intake.subscriptions.lock();
+        match granted {
+            None => {
+                self.condition.trouble = format!("the broker does not allow a subscription to `{filter}`")
+            }
+            // It is asked for again with each connection, so that this is said for as long as it holds.
+            Some(false) if wants_qos_1 => {
+                self.condition.warning =
+                    format!("the broker grants only QoS 0 for `{filter}`, so messages can be lost");
+                let is_new = !known.earlier.contains(filter);
+                known.earlier.extend(is_new.then(|| filter.clone()));
+            }
+            Some(_) => known.filters.push(filter.clone()),
+        }
+        drop(known);
+        self.unanswered = self.unanswered.saturating_sub(1);
+        self.tell();
+    }
+
+    fn wants(&mut self, message: &Received) -> bool {
+        let is_among = |filters: &[String]| filters.iter().any(|filter| matches(filter, &message.topic));
+        // Subscribing again brings the retained messages again, and they are not news.
+        if message.is_retained && !message.is_resent && !self.asked.is_empty() && is_among(&self.earlier) {
+            return false;
+        }
+        if is_among(self.filters) {
+            return true;
+        }
+        // It was queued for a filter that the user has taken out since.
+        if is_among(&self.earlier) {
+            return false;
+        }
+        if self.condition.warning.is_empty() {
+            self.condition.warning = format!(
+                "the broker delivers `{:.200}`, which matches no `topic`; such messages are taken",
+                message.topic
+            );
+            self.tell();
+        }
+        true
+    }
+}
+
+fn weight(arrival: &Option<Arrival>) -> usize {
+    512 + arrival.as_ref().map_or(0, |arrival| arrival.payload.len() + arrival.topic.len())
+}
+
+/// Returns the packet id to acknowledge.
+async fn stored(id: u16, pending: Option<Pending>) -> anyhow::Result<u16> {
+    if let Some(mut pending) = pending {
+        pending.accepted().await.map_err(|why| anyhow!("a message is not acknowledged, since {why}"))?;
+    }
+    Ok(id)
+}
+
+/// It ends well only when it is told to stop.
+async fn receive(
+    dialer: &mut Dialer,
+    filters: &[String],
+    hang_ups: &mut HangUps,
+    intake: &Intake,
+    stop: &Shutdown,
+) -> anyhow::Result<()> {
+    let lasting = dialer.broker.acknowledged;
+    let Some(dialled) = stop.run_until_cancelled(dialer.dial(lasting)).await else { return Ok(()) };
+    let ((mut connection, terms), session) =
+        (dialled?, format!("{} {}", dialer.broker.url, dialer.client_id));
+    let mut subscriber =
+        Subscriber::start(&mut connection, session, terms.remembered, filters, hang_ups, intake)?;
+    let retry_at = tokio::time::Instant::now() + LEFT_OUT_FOR;
+    // Messages wait here for room in the intake. Then many go to disk at once, and are acknowledged in order.
+    let (mut held, mut held_bytes) = (VecDeque::<(u16, bool, Option<Arrival>)>::new(), 0);
+    let mut on_the_way = FuturesOrdered::new();
+    let acknowledge = |connection: &mut Connection, id| {
+        if id > 0 { connection.send(Outgoing::Acknowledge(id)) } else { Ok(()) }
+    };
+    loop {
+        let offer = async {
+            let (id, is_resent, arrival) = held.front()?;
+            let arrival = arrival.as_ref()?;
+            Some(intake.offer(vec![arrival.clone()], Receipt::of_packet(*id, *is_resent, arrival)).await)
+        };
+        tokio::select! {
+            biased;
+            () = stop.cancelled() => break,
+            () = tokio::time::sleep_until(retry_at), if !subscriber.hang_ups.by_filter.is_empty() => {
+                subscriber.hang_ups.by_filter.clear();
+                bail!("it has hung up on some filters, which are asked for again")
+            }
+            Some(id) = on_the_way.next() => acknowledge(&mut connection, id?)?,
+            pending = offer, if !held.is_empty() => {
+                if let Some((id, _, arrival)) = held.pop_front() {
+                    held_bytes -= weight(&arrival);
+                    on_the_way.push_back(stored(id, pending));
+                }
+            }
+            () = intake.doubted.notified(), if !connection.awaits_pong() => drop(connection.ping()?),
+            packet = connection.next(held_bytes < HELD_BYTES) => match packet? {
+                Incoming::Subscribed(id, granted) => {
+                    subscriber.on_answer(id, granted, lasting);
+                    subscriber.ask_next(&mut connection)?;
+                }
+                Incoming::Received(message) => {
+                    let arrival = subscriber.wants(&message).then(|| Arrival::new(&message.payload, message.topic.clone()));
+                    let arrival = arrival.map(|whole| if message.is_cut { whole.cut() } else { whole });
+                    held_bytes += weight(&arrival);
+                    held.push_back((message.id, message.is_resent, arrival));
+                }
+                Incoming::Pong if held.is_empty() && subscriber.unanswered == 0 => intake.hear(clock::now()),
+                _ => {}
+            },
+        }
+    }
+    while let Some(id) = on_the_way.next().await {
+        acknowledge(&mut connection, id?)?;
+    }
+    connection.leave().await;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::matches;
+
+    #[test]
+    fn filters_match_as_the_standard_says() {
+        for (filter, topic) in
+            [("a/#", "a"), ("a/+/c", "a//c"), ("$SYS/#", "$SYS/x"), ("$share/g/a/+", "a/b")]
+        {
+            assert!(matches(filter, topic), "{filter}");
+        }
+        for (filter, topic) in [("a/+", "a"), ("a/+", "a/b/c"), ("a", "A"), ("$share/g/a", "g/a")] {
+            assert!(!matches(filter, topic), "{filter}");
+        }
+    }
+}

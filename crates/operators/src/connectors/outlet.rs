@@ -1,0 +1,235 @@
+//! Records that a network sink has taken and not yet delivered. They are its state.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use prost::Message;
+use tokio::sync::Notify;
+use weir_record::Record;
+
+use crate::api::{
+    Cause, Condition, Input, Operator, OperatorContext, Out, Taken,
+    background::{Job, Notice},
+};
+
+/// Beyond this, events wait in the sink's input, where urgent ones can pass and latency is counted.
+const FULL_BYTES: usize = 256 << 10;
+
+#[derive(Clone)]
+pub struct Parcel {
+    pub sequence: u64,
+    pub record: Record,
+    pub cause: Cause,
+}
+
+/// The stored form.
+#[derive(Message)]
+struct State {
+    #[prost(message, repeated, tag = "1")]
+    parcels: Vec<Taken>,
+    /// The sequence numbers of the first of them, and of the first that is not delivered.
+    #[prost(uint64, tag = "2")]
+    first: u64,
+    #[prost(uint64, tag = "3")]
+    delivered: u64,
+    /// The sink went on after this, so a crash may have lost what it gave later numbers to.
+    #[prost(bool, tag = "4")]
+    running: bool,
+    #[prost(message, optional, tag = "5")]
+    jump: Option<Jump>,
+}
+
+/// Where the sequence numbers went on after the last crash, and where they stood before.
+#[derive(Clone, Copy, Message)]
+struct Jump {
+    #[prost(uint64, tag = "1")]
+    to: u64,
+    #[prost(uint64, tag = "2")]
+    first: u64,
+    #[prost(uint64, tag = "3")]
+    delivered: u64,
+    #[prost(uint64, tag = "4")]
+    end: u64,
+}
+
+pub struct Outlet {
+    parcels: Mutex<Parcels>,
+    added: Notify,
+    pub notice: Notice,
+    /// How much to keep of what is delivered, for those who ask again.
+    kept_bytes: usize,
+}
+
+#[derive(Default)]
+struct Parcels {
+    queue: VecDeque<Parcel>,
+    first: u64,
+    delivered: u64,
+    bytes: usize,
+    undelivered_bytes: usize,
+    refused: Vec<(Parcel, String)>,
+    jump: Option<Jump>,
+}
+
+fn weight(parcel: &Parcel) -> usize {
+    parcel.record.0.len() + 96
+}
+
+impl Parcels {
+    fn restore(state: &[u8]) -> anyhow::Result<Parcels> {
+        let State { parcels: stored, mut first, mut delivered, running, mut jump } = State::decode(state)?;
+        if running {
+            // By the clock, so that two runs from one checkpoint do not share numbers either.
+            let end = first + stored.len() as u64;
+            let to = jiff::Timestamp::now().as_microsecond().unsigned_abs().max(end + (1 << 32));
+            jump = Some(Jump { to, first, delivered, end });
+            (first, delivered) = (to, to + delivered.saturating_sub(first));
+        }
+        let mut parcels = Parcels { first, jump, ..Parcels::default() };
+        stored.into_iter().map(Taken::into_parts).for_each(|(record, cause)| parcels.push(record, cause));
+        parcels.delivered = delivered.clamp(first, parcels.end());
+        parcels.undelivered_bytes = parcels.from(parcels.delivered).map(weight).sum();
+        Ok(parcels)
+    }
+
+    fn end(&self) -> u64 {
+        self.first + self.queue.len() as u64
+    }
+
+    fn push(&mut self, record: Record, cause: Cause) {
+        let parcel = Parcel { sequence: self.end(), record, cause };
+        (self.bytes, self.undelivered_bytes) =
+            (self.bytes + weight(&parcel), self.undelivered_bytes + weight(&parcel));
+        self.queue.push_back(parcel);
+    }
+
+    fn from(&self, sequence: u64) -> impl Iterator<Item = &Parcel> {
+        self.queue.range((sequence.saturating_sub(self.first) as usize).min(self.queue.len())..)
+    }
+}
+
+impl Outlet {
+    /// The sequence numbers of the first record that it holds, the first to deliver, and the next to come.
+    pub fn positions(&self) -> [u64; 3] {
+        let parcels = self.parcels.lock();
+        [parcels.first, parcels.delivered, parcels.end()]
+    }
+
+    /// Where to resume for one who may name a number from before a crash.
+    pub fn renumbered(&self, sequence: u64) -> u64 {
+        let parcels = self.parcels.lock();
+        let Some(Jump { to, first, delivered, end }) = parcels.jump.filter(|jump| sequence < jump.to) else {
+            return sequence;
+        };
+        let known = if sequence <= end { sequence } else { delivered };
+        parcels.first.max(to + known.saturating_sub(first))
+    }
+
+    /// Waits for one, and gives those that are not delivered from `sequence` on, or with `again` all from there.
+    pub async fn next(&self, sequence: u64, most: usize, again: bool) -> Vec<Parcel> {
+        loop {
+            let added = self.added.notified();
+            let found: Vec<Parcel> = {
+                let (parcels, mut bytes) = (self.parcels.lock(), 0);
+                let fits = |parcel: &&Parcel| (bytes < FULL_BYTES, bytes += weight(parcel)).0;
+                let start = if again { sequence } else { sequence.max(parcels.delivered) };
+                parcels.from(start).take(most).take_while(fits).cloned().collect()
+            };
+            if !found.is_empty() {
+                return found;
+            }
+            added.await;
+        }
+    }
+
+    pub fn delivered_before(&self, sequence: u64) {
+        let mut parcels = self.parcels.lock();
+        let (was_full, before) = (parcels.undelivered_bytes >= FULL_BYTES, parcels.delivered);
+        parcels.delivered = sequence.min(parcels.end()).max(before);
+        parcels.undelivered_bytes -=
+            parcels.from(before).take((parcels.delivered - before) as usize).map(weight).sum::<usize>();
+        while parcels.bytes - parcels.undelivered_bytes > self.kept_bytes
+            && let Some(oldest) = parcels.queue.pop_front()
+        {
+            (parcels.first, parcels.bytes) = (parcels.first + 1, parcels.bytes - weight(&oldest));
+        }
+        if was_full || parcels.undelivered_bytes == 0 || !parcels.refused.is_empty() {
+            (self.notice.wake)();
+        }
+    }
+
+    /// Makes it a dead letter. All before it must have been delivered.
+    pub fn refuse(&self, parcel: Parcel, reason: String) {
+        let next = parcel.sequence + 1;
+        self.parcels.lock().refused.push((parcel, reason));
+        self.delivered_before(next);
+    }
+}
+
+pub struct OutletSink {
+    outlet: Arc<Outlet>,
+    job: Option<Job>,
+    has_news: bool,
+}
+
+impl OutletSink {
+    pub fn start(
+        kept_bytes: usize,
+        state: &[u8],
+        context: &OperatorContext,
+        job: impl FnOnce(&Arc<Outlet>) -> anyhow::Result<Job>,
+    ) -> anyhow::Result<OutletSink> {
+        let parcels = Mutex::new(Parcels::restore(state).context("its state cannot be read")?);
+        let notice = Notice::new(context.wake.clone());
+        let outlet = Arc::new(Outlet { parcels, added: Notify::new(), notice, kept_bytes });
+        let job = Some(job(&outlet)?);
+        outlet.notice.wait_for_first_word();
+        Ok(OutletSink { outlet, job, has_news: false })
+    }
+}
+
+impl Operator for OutletSink {
+    fn process(&mut self, input: &Input, out: &mut Out) -> Result<(), String> {
+        self.outlet.parcels.lock().push(Record(input.record.detached()), out.cause);
+        self.has_news = true;
+        Ok(())
+    }
+
+    fn flush(&mut self, out: &mut Out) -> anyhow::Result<()> {
+        if std::mem::take(&mut self.has_news) {
+            self.outlet.added.notify_waiters();
+        }
+        for (parcel, reason) in std::mem::take(&mut self.outlet.parcels.lock().refused) {
+            out.caused_by(parcel.cause);
+            out.reject(reason, parcel.record);
+        }
+        Ok(())
+    }
+
+    fn has_room(&self) -> bool {
+        self.outlet.parcels.lock().undelivered_bytes < FULL_BYTES
+    }
+
+    fn is_drained(&self) -> bool {
+        let parcels = self.outlet.parcels.lock();
+        parcels.undelivered_bytes == 0 && parcels.refused.is_empty()
+    }
+
+    fn condition(&self) -> Condition {
+        self.outlet.notice.condition()
+    }
+
+    fn close(&mut self) {
+        self.job = None;
+    }
+
+    fn state(&mut self) -> Vec<u8> {
+        let parcels = self.outlet.parcels.lock();
+        // What has been refused and not yet reported is simply tried again.
+        let all = parcels.queue.iter().chain(parcels.refused.iter().map(|(parcel, _)| parcel));
+        let all = all.map(|parcel| Taken::new(&parcel.record, parcel.cause)).collect();
+        let Parcels { first, delivered, jump, .. } = *parcels;
+        State { parcels: all, first, delivered, running: self.job.is_some(), jump }.encode_to_vec()
+    }
+}

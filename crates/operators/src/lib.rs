@@ -1,0 +1,10 @@
+//! Operators: the traits in [`api`], and the kinds that implement them. They know nothing of workers, streams
+//! or checkpoints.
+
+pub mod api;
+pub mod connectors;
+pub mod dry_run;
+#[cfg(any(test, fuzzing))]
+pub mod invariants;
+mod registry;
+pub mod transforms;

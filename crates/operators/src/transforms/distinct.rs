@@ -1,0 +1,67 @@
+//! Estimates how many different values a field has had: HyperLogLog, read with Ertl's estimator
+//! (2017), which needs no correction for small counts.
+
+use prost::Message;
+use weir_model::catalog::DistinctCount;
+use weir_record::{Record, Value};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::per_key::Step;
+
+#[derive(Message)]
+pub struct Sketch {
+    /// For each share of the hashes, the latest position at which one had its first 1.
+    #[prost(bytes = "vec", tag = "1")]
+    registers: Vec<u8>,
+    /// How many registers hold each position.
+    #[prost(uint32, repeated, tag = "2")]
+    tally: Vec<u32>,
+}
+
+impl Sketch {
+    fn estimate(&self) -> f64 {
+        let (size, Some((&empty, used))) = (self.registers.len() as f64, self.tally.split_first()) else {
+            return 0.0;
+        };
+        let weighted = used.iter().rev().fold(0.0, |sum, count| (sum + f64::from(*count)) / 2.0);
+        // What the empty registers stand for: x + x^2 + 2x^4 + 4x^8 and so on.
+        let share = f64::from(empty) / size;
+        let powers = std::iter::successors(Some((share * share, 1.0)), |(power, factor)| {
+            Some((power * power, factor * 2.0))
+        });
+        let series: f64 = powers
+            .take(64)
+            .take_while(|(power, _)| *power > 1e-30)
+            .map(|(power, factor)| power * factor)
+            .sum();
+        size * size / (2.0 * std::f64::consts::LN_2 * (weighted + size * (share + series)))
+    }
+}
+
+impl Step for DistinctCount {
+    type State = Sketch;
+    type Reading = Option<u64>;
+
+    /// Sketches are stored, so the hash never changes.
+    fn read(&self, record: &Record) -> Result<Option<u64>, String> {
+        let value = record.get(&self.series.field).unwrap_or(Value::Null);
+        Ok((value != Value::Null).then(|| xxh3_64(value.key().as_bytes())))
+    }
+
+    fn step(&self, sketch: &mut Sketch, hash: Option<u64>, record: &Record) -> Option<Record> {
+        let (size, positions) = (1 << self.precision, 65 - self.precision);
+        if sketch.registers.len() != size || sketch.tally.len() != positions as usize + 1 {
+            *sketch = Sketch { registers: vec![0; size], tally: vec![0; positions as usize + 1] };
+            sketch.tally[0] = size as u32;
+        }
+        if let Some(hash) = hash {
+            let register = &mut sketch.registers[(hash >> (64 - self.precision)) as usize];
+            let position = ((hash << self.precision).leading_zeros() + 1).min(positions) as u8;
+            if position > *register {
+                sketch.tally[usize::from(std::mem::replace(register, position))] -= 1;
+                sketch.tally[usize::from(position)] += 1;
+            }
+        }
+        Some(record.with(&[(&self.series.into, Value::Integer(sketch.estimate().round() as i64))]))
+    }
+}

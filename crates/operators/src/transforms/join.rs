@@ -1,0 +1,186 @@
+//! Merges the records of several streams that share a key.
+
+use bytes::Bytes;
+use prost::Message;
+use weir_model::{catalog, pipeline::priority::Rank};
+use weir_record::Record;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::keyed::{Keyed, write_key};
+use crate::api::{
+    Cause, Input, Operator, Out,
+    clock::{self, Nanos},
+    stored_rank,
+};
+
+#[derive(Message)]
+struct Held {
+    #[prost(bytes = "bytes", tag = "1")]
+    record: Bytes,
+    #[prost(uint32, tag = "2")]
+    priority: u32,
+    #[prost(int64, tag = "3")]
+    since: Nanos,
+    /// Its event's id.
+    #[prost(fixed64, tag = "4")]
+    origin: u64,
+    #[prost(uint64, tag = "5")]
+    offset: u64,
+}
+
+#[derive(Message)]
+struct Side {
+    #[prost(string, tag = "1")]
+    sender: String,
+    /// Oldest first, and never empty.
+    #[prost(message, repeated, tag = "2")]
+    records: Vec<Held>,
+}
+
+#[derive(Message)]
+struct Sides {
+    #[prost(message, repeated, tag = "1")]
+    sides: Vec<Side>,
+}
+
+/// The stored form.
+#[derive(Message)]
+struct State {
+    #[prost(bytes = "vec", tag = "1")]
+    waiting: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    latest: Vec<u8>,
+}
+
+pub struct Join {
+    config: catalog::Join,
+    /// Those whose records are used once each.
+    partners: Vec<String>,
+    key: Vec<u8>,
+    /// A key's timer runs from its oldest record.
+    waiting: Keyed<Sides>,
+    waiting_records: u64,
+    latest: Keyed<Sides>,
+}
+
+impl Sides {
+    fn of(&mut self, sender: &str) -> &mut Vec<Held> {
+        let index = self.sides.iter().position(|side| side.sender == sender).unwrap_or(self.sides.len());
+        if index == self.sides.len() {
+            self.sides.push(Side { sender: sender.to_owned(), records: Vec::new() });
+        }
+        &mut self.sides[index].records
+    }
+
+    fn first(&self, sender: &str) -> Option<&Held> {
+        self.sides.iter().find(|side| side.sender == sender)?.records.first()
+    }
+
+    fn oldest(&self) -> Option<Nanos> {
+        self.sides.iter().filter_map(|side| Some(side.records.first()?.since)).min()
+    }
+}
+
+impl Join {
+    pub fn new(config: &catalog::Join, senders: &[String]) -> Join {
+        Join {
+            config: config.clone(),
+            partners: senders.iter().filter(|sender| !config.latest.contains(sender)).cloned().collect(),
+            key: Vec::new(),
+            waiting: Keyed::new(u64::MAX, Some(config.patience.within_seconds)),
+            waiting_records: 0,
+            latest: Keyed::new(config.patience.max_keys, None),
+        }
+    }
+
+    /// Takes the first record of each side. Where they share a field, the earlier stream's stands.
+    fn merge(&mut self, key: &[u8], sides: &mut Sides) -> (Rank, Record) {
+        sides.sides.sort_by_key(|side| self.partners.iter().position(|partner| *partner == side.sender));
+        let firsts = sides.sides.iter_mut().filter(|side| !side.records.is_empty());
+        let firsts: Vec<Held> = firsts.map(|side| side.records.remove(0)).collect();
+        sides.sides.retain(|side| !side.records.is_empty());
+        self.waiting_records = self.waiting_records.saturating_sub(firsts.len() as u64);
+        let latest = self.config.latest.iter().filter_map(|sender| self.latest.get(key)?.first(sender));
+        let records = firsts.iter().chain(latest).map(|held| Record(held.record.clone()));
+        let merged = records.reduce(|merged, next| merged.completed_by(&next));
+        let priority = firsts.iter().map(|held| held.priority).min().unwrap_or_default();
+        (stored_rank(priority), merged.unwrap_or_else(|| Record::from_iter([])))
+    }
+
+    fn put_back(&mut self, key: Vec<u8>, sides: Sides) {
+        if let Some(oldest) = sides.oldest() {
+            self.waiting.put(key, sides, oldest);
+        }
+    }
+}
+
+impl Operator for Join {
+    fn process(&mut self, &Input { record, sender, time }: &Input, out: &mut Out) -> Result<(), String> {
+        write_key(&self.config.key, record, &mut self.key)?;
+        let Cause { origin, offset, priority, .. } = out.cause;
+        let held = Held { record: record.detached(), priority: priority as u32, since: time, origin, offset };
+        if self.config.latest.iter().any(|latest| latest == sender) {
+            *self.latest.touch(&self.key, time)?.of(sender) = vec![held];
+            return Ok(());
+        }
+        let has = |partner: &String| {
+            partner == sender
+                || self.waiting.get(&self.key).is_some_and(|sides| sides.first(partner).is_some())
+        };
+        let (complete, most) = (self.partners.iter().all(has), self.config.patience.max_keys);
+        if !complete && self.waiting_records >= most {
+            return Err(format!("{most} records are already waiting; raise `max_keys`"));
+        }
+        let (key, mut sides) =
+            self.waiting.take(&self.key).unwrap_or_else(|| (self.key.clone(), Sides::default()));
+        sides.of(sender).push(held);
+        self.waiting_records += 1;
+        if complete {
+            let (priority, merged) = self.merge(&key, &mut sides);
+            out.push_as(priority, merged);
+        }
+        self.put_back(key, sides);
+        Ok(())
+    }
+
+    fn next_timer(&self) -> Option<Nanos> {
+        self.waiting.next_timer()
+    }
+
+    fn on_timer(&mut self, time: Nanos, out: &mut Out) {
+        let Some((key, mut sides)) = self.waiting.take_silent(time) else { return };
+        let expired = time - clock::nanos(self.config.patience.within_seconds);
+        while sides.oldest().is_some_and(|since| since <= expired) {
+            let firsts = sides.sides.iter().filter_map(|side| side.records.first());
+            let id = firsts.map(|held| (xxh3_64_with_seed(&held.record, held.origin), held.offset)).min();
+            out.given_up_on(id.unwrap_or_default());
+            let absent = self.partners.iter().find(|partner| sides.first(partner).is_none());
+            let reason =
+                format!("nothing with its key came from `{}` in time", absent.map_or("", String::as_str));
+            match self.merge(&key, &mut sides) {
+                (priority, merged) if self.config.patience.emit_incomplete => out.push_as(priority, merged),
+                (_, merged) => out.reject(reason, merged),
+            }
+        }
+        self.put_back(key, sides);
+    }
+
+    fn state(&mut self) -> Vec<u8> {
+        State { waiting: self.waiting.state(), latest: self.latest.state() }.encode_to_vec()
+    }
+
+    fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
+        let State { waiting, latest } = State::decode(state)?;
+        self.waiting.restore(&waiting)?;
+        let sides = self.waiting.values().flat_map(|sides| &sides.sides);
+        self.waiting_records = sides.map(|side| side.records.len() as u64).sum();
+        self.latest.restore(&latest)
+    }
+
+    fn state_bytes(&self) -> u64 {
+        let sample =
+            self.waiting.values().flat_map(|sides| &sides.sides).find_map(|side| side.records.first());
+        self.waiting_records * sample.map_or(0, |held| held.encoded_len() as u64 + 32)
+            + self.latest.state_bytes()
+    }
+}

@@ -1,0 +1,199 @@
+//! Something kept for each key, with a bound on the keys and a timer on each.
+
+use hashbrown::{
+    HashMap,
+    hash_map::{self, EntryRef},
+};
+use prost::Message;
+use weir_record::Record;
+
+use crate::api::clock::{self, Nanos};
+
+const LONGEST_KEY: usize = 1024;
+/// Timers are found by looking at all keys, so they may be late by this share of their length.
+const SWEEPS_PER_TIMEOUT: Nanos = 10;
+/// Squares and sums of such readings stay finite.
+const LARGEST_READING: f64 = 1e150;
+
+pub struct Keyed<T> {
+    entries: HashMap<Vec<u8>, (T, Nanos)>,
+    max_keys: u64,
+    timeout: Option<Nanos>,
+    swept_at: Nanos,
+    sweep_at: Option<Nanos>,
+    /// Those that the last sweep found silent, the longest last.
+    silent: Vec<Vec<u8>>,
+}
+
+/// The stored form is a run of these, each after its length and followed by its value after that one's.
+#[derive(Message)]
+struct Stored {
+    #[prost(bytes = "vec", tag = "1")]
+    key: Vec<u8>,
+    #[prost(int64, tag = "2")]
+    touched_at: Nanos,
+}
+
+/// Puts the key that `fields` give a record into `key`.
+pub fn write_key(fields: &[String], record: &Record, key: &mut Vec<u8>) -> Result<(), String> {
+    key.clear();
+    for field in fields {
+        key.extend_from_slice(&record.key(field)?);
+        // UTF-8 has no such byte.
+        key.push(0xff);
+    }
+    if key.len() > LONGEST_KEY { Err(format!("its key is longer than {LONGEST_KEY} bytes")) } else { Ok(()) }
+}
+
+/// A reading that is safe to add up.
+pub fn bounded_reading(record: &Record, field: &str) -> Result<Option<f64>, String> {
+    match record.reading(field)? {
+        Some(reading) if reading.abs() > LARGEST_READING => Err(format!("`{field}` is too large to add up")),
+        reading => Ok(reading),
+    }
+}
+
+impl<T: Message + Default> Keyed<T> {
+    pub fn new(max_keys: u64, timeout_seconds: Option<f64>) -> Keyed<T> {
+        let timeout = timeout_seconds.map(clock::nanos);
+        Keyed {
+            entries: HashMap::default(),
+            max_keys,
+            timeout,
+            swept_at: 0,
+            sweep_at: None,
+            silent: Vec::new(),
+        }
+    }
+
+    pub fn get(&self, key: &[u8]) -> Option<&T> {
+        self.entries.get(key).map(|(value, _)| value)
+    }
+
+    /// Its timer runs from `touched_at`, which may be past or still to come.
+    pub fn put(&mut self, key: Vec<u8>, value: T, touched_at: Nanos) {
+        self.arm(touched_at);
+        self.entries.insert(key, (value, touched_at));
+    }
+
+    /// Restarts the key's timer. Forgetting a key would give wrong results silently, so one beyond the
+    /// bound is an error.
+    pub fn touch(&mut self, key: &[u8], time: Nanos) -> Result<&mut T, String> {
+        self.arm(time);
+        let is_full = self.entries.len() as u64 >= self.max_keys;
+        let (value, touched_at) = match self.entries.entry_ref(key) {
+            EntryRef::Vacant(_) if is_full => {
+                return Err(format!("there are already {} keys; raise `max_keys`", self.max_keys));
+            }
+            entry => entry.or_default(),
+        };
+        *touched_at = time;
+        Ok(value)
+    }
+
+    pub fn take(&mut self, key: &[u8]) -> Option<(Vec<u8>, T)> {
+        self.entries.remove_entry(key).map(|(key, (value, _))| (key, value))
+    }
+
+    fn arm(&mut self, touched_at: Nanos) {
+        if let Some(timeout) = self.timeout {
+            let due = touched_at.saturating_add(timeout).max(self.swept_at + timeout / SWEEPS_PER_TIMEOUT);
+            self.sweep_at = Some(self.sweep_at.map_or(due, |at| at.min(due)));
+        }
+    }
+
+    pub fn next_timer(&self) -> Option<Nanos> {
+        if self.silent.is_empty() { self.sweep_at } else { Some(self.swept_at) }
+    }
+
+    /// Removes a key whose timer has run out by `time`.
+    pub fn take_silent(&mut self, time: Nanos) -> Option<(Vec<u8>, T)> {
+        let since = time - self.timeout?;
+        if self.silent.is_empty() && self.sweep_at.take_if(|at| *at <= time).is_some() {
+            let timers = || self.entries.iter().map(|(key, (_, touched_at))| (*touched_at, key));
+            let mut silent: Vec<_> = timers().filter(|(at, _)| *at <= since).collect();
+            silent.sort_unstable_by(|a, b| b.cmp(a));
+            let next = timers().map(|(at, _)| at).filter(|at| *at > since).min();
+            (self.silent, self.swept_at) = (silent.into_iter().map(|(_, key)| key.clone()).collect(), time);
+            next.into_iter().for_each(|touched_at| self.arm(touched_at));
+        }
+        match self.entries.entry(self.silent.pop()?) {
+            hash_map::Entry::Occupied(entry) if entry.get().1 <= since => {
+                let (key, (value, _)) = entry.remove_entry();
+                Some((key, value))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.entries.values().map(|(value, _)| value)
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (&Vec<u8>, &T)> {
+        self.entries.iter().map(|(key, (value, _))| (key, value))
+    }
+
+    /// It leaves the key's timer as it is.
+    pub fn get_mut(&mut self, key: &[u8]) -> Option<&mut T> {
+        self.entries.get_mut(key).map(|(value, _)| value)
+    }
+
+    /// The stored form, with a change to each key's value.
+    pub fn rewrite(state: &[u8], change: impl Fn(&mut T)) -> anyhow::Result<Vec<u8>> {
+        let mut all = Keyed::new(u64::MAX, None);
+        all.restore(state)?;
+        all.entries.values_mut().for_each(|(value, _)| change(value));
+        Ok(all.state())
+    }
+
+    pub fn state(&self) -> Vec<u8> {
+        let (mut state, mut stored) = (Vec::with_capacity(self.state_bytes() as usize), Stored::default());
+        for (key, (value, touched_at)) in &self.entries {
+            stored.key.clear();
+            stored.key.extend_from_slice(key);
+            stored.touched_at = *touched_at;
+            // A vector has room.
+            let _ = stored.encode_length_delimited(&mut state).and(value.encode_length_delimited(&mut state));
+        }
+        state
+    }
+
+    pub fn restore(&mut self, mut state: &[u8]) -> anyhow::Result<()> {
+        while !state.is_empty() {
+            let Stored { key, touched_at } = Stored::decode_length_delimited(&mut state)?;
+            self.put(key, T::decode_length_delimited(&mut state)?, touched_at);
+        }
+        Ok(())
+    }
+
+    /// From a few of its keys.
+    pub fn state_bytes(&self) -> u64 {
+        let sample =
+            self.entries.iter().take(8).map(|(key, (value, _))| key.len() + value.encoded_len() + 12);
+        let (count, bytes) = sample.fold((0, 0), |(count, total), bytes| (count + 1, total + bytes));
+        (bytes * self.entries.len()).checked_div(count).unwrap_or(0) as u64
+    }
+}
+
+/// The methods of an operator whose state is all in one [`Keyed`].
+macro_rules! state_is_in {
+    ($keyed:ident) => {
+        fn next_timer(&self) -> Option<crate::api::clock::Nanos> {
+            self.$keyed.next_timer()
+        }
+
+        fn state(&mut self) -> Vec<u8> {
+            self.$keyed.state()
+        }
+
+        fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
+            self.$keyed.restore(state)
+        }
+
+        fn state_bytes(&self) -> u64 {
+            self.$keyed.state_bytes()
+        }
+    };
+}
+pub(super) use state_is_in;

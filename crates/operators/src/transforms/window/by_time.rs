@@ -1,0 +1,384 @@
+//! Windows of event time. Each key has its own watermark, so a sensor whose clock is wrong makes no other
+//! late, and one odd reading does not move it.
+
+use std::collections::BTreeSet;
+
+use weir_model::catalog::TimeWindow;
+use weir_record::Record;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{
+    event_time,
+    feed::{Clocks, Feed, Feeds, Odd},
+    panes::{Layout, Panes},
+};
+use crate::{
+    api::{
+        Cause, Input, LiveTime, Operator, Out, Taken,
+        clock::{self, MILLISECOND, Nanos, SECOND},
+    },
+    transforms::keyed::{Keyed, write_key},
+};
+
+const LATE: &str = "it is late: its windows have closed";
+/// How long, at least, a key that has fallen silent remembers which of its windows are closed.
+const LEAST_MEMORY: Nanos = 60 * SECOND;
+/// So many odd readings in a row show that a clock has jumped.
+const CONFIRMING_READINGS: usize = 3;
+/// A reading after a gap in a replay has its successors within this time, unless it is the last.
+const REPLAY_WAIT: Nanos = SECOND;
+/// A key that waits for another input looks again after a quarter of its age, within these bounds.
+const RECHECK_WAITS: (Nanos, Nanos) = (100 * MILLISECOND, 5 * SECOND);
+/// Clocks that are set differ by less than this.
+const SKEW_MILLIS: i64 = 10_000;
+const MINUTE_MILLIS: i64 = 60_000;
+const DAY_MILLIS: i64 = 86_400_000;
+/// A machine whose clock is before 2025 has not been told the time, and knows nothing of the future.
+const FIRST_SET_CLOCK_MILLIS: i64 = 1_735_689_600_000;
+
+pub struct ByTime {
+    rules: Rules,
+    key: Vec<u8>,
+    open: Keyed<Panes>,
+    /// When to look at which key again, for an odd reading or an input that it waits for.
+    reviews: BTreeSet<(Nanos, Vec<u8>)>,
+}
+
+struct Rules {
+    config: TimeWindow,
+    layout: Layout,
+    idle: Nanos,
+    clocks: Clocks,
+}
+
+/// One key at one moment.
+struct Key<'a> {
+    rules: &'a Rules,
+    panes: &'a mut Panes,
+    feeds: Box<Feeds>,
+    time: Nanos,
+    out: &'a mut Out,
+}
+
+impl ByTime {
+    pub fn new(config: &TimeWindow) -> ByTime {
+        let (layout, idle) = (Layout::new(&config.window, true), clock::nanos(config.idle_seconds));
+        let mut clocks = Clocks::default();
+        clocks.keys_are_shared = config.window.keys.fields.is_empty();
+        ByTime {
+            rules: Rules { config: config.clone(), layout, idle, clocks },
+            key: Vec::new(),
+            open: Keyed::new(config.window.keys.max, Some(config.idle_seconds)),
+            reviews: BTreeSet::new(),
+        }
+    }
+}
+
+fn next_review(panes: &Panes) -> Option<Nanos> {
+    let feeds = panes.feeds.as_ref()?;
+    feeds.all.iter().filter_map(|feed| feed.odd.first()?.believed_at).chain(feeds.recheck_at).min()
+}
+
+fn wall_millis() -> Option<i64> {
+    Some(jiff::Timestamp::now().as_millisecond()).filter(|now| *now > FIRST_SET_CLOCK_MILLIS)
+}
+
+impl Rules {
+    fn with_key<T>(
+        &self,
+        panes: &mut Panes,
+        time: Nanos,
+        out: &mut Out,
+        work: impl FnOnce(&mut Key) -> T,
+    ) -> T {
+        let feeds = panes.feeds.take().unwrap_or_else(|| {
+            panes.assume_emitted();
+            Box::new(Feeds { is_idle: panes.is_empty(), ..Feeds::default() })
+        });
+        let mut key = Key { rules: self, panes, feeds, time, out };
+        let outcome = work(&mut key);
+        key.panes.feeds = Some(key.feeds);
+        outcome
+    }
+
+    fn lateness(&self) -> i64 {
+        self.config.lateness_millis as i64
+    }
+
+    /// How far a reading may be from the last without being odd, if no time has passed between the two.
+    fn tolerance(&self) -> i64 {
+        self.lateness() + self.layout.size.saturating_mul(10).clamp(1000, MINUTE_MILLIS)
+    }
+}
+
+impl Key<'_> {
+    /// Notes that a feed has brought a reading, and returns its index.
+    fn hear(&mut self, sender: u64, branch: u32) -> usize {
+        let (Rules { clocks, idle, .. }, time) = (self.rules, self.time);
+        if std::mem::take(&mut self.feeds.is_idle) {
+            (self.feeds.all, self.feeds.born_at) = (Vec::new(), time);
+        }
+        let is_it = |feed: &Feed| (feed.sender, feed.branch) == (sender, branch);
+        self.feeds
+            .all
+            .retain(|feed| is_it(feed) || !feed.odd.is_empty() || clocks.silence(feed, time) < *idle);
+        let feed = self.feeds.find(sender, branch, time);
+        self.feeds.all[feed].heard_at = clocks.of(sender, time).map_or(time, |live| live.now);
+        feed
+    }
+
+    /// `None` for a reading in line with those before it. Otherwise it says whether the reading is ahead of
+    /// them, and whether it may be believed by itself.
+    fn oddness(&self, feed: usize, millis: i64) -> Option<(bool, bool)> {
+        let (Rules { layout, .. }, feed) = (self.rules, &self.feeds.all[feed]);
+        let is_borne_out = self.feeds.last_odd.is_some_and(|odd| (1..DAY_MILLIS).contains(&(millis - odd)));
+        let Some(latest) = feed.latest.or(self.panes.latest) else {
+            return (!is_borne_out && millis > wall_millis()? + DAY_MILLIS).then_some((true, false));
+        };
+        let (jump, lateness) = (millis - latest, self.rules.lateness());
+        if jump.abs() <= self.rules.tolerance() {
+            return None;
+        }
+        if jump < 0 {
+            // Going back into windows that were emitted would emit them twice.
+            let may_follow = self.feeds.all.len() == 1 && !self.panes.has_emitted(millis, millis + 1);
+            return (may_follow && self.panes.is_too_late(layout, millis)).then_some((false, false));
+        }
+        let is_explained = jump <= lateness + 2 * (self.time - feed.taken_at) / MILLISECOND;
+        if is_explained
+            || is_borne_out
+            || layout.first_start(latest - lateness) + layout.size > millis - lateness
+        {
+            return None;
+        }
+        // A clock that is well ahead already says nothing by being so.
+        let is_future = wall_millis().is_some_and(|now| {
+            millis > now + SKEW_MILLIS && (latest <= now + 5 * MINUTE_MILLIS || jump > 366 * DAY_MILLIS)
+        });
+        (is_future || jump > layout.size + lateness).then_some((true, !is_future))
+    }
+
+    fn offer(&mut self, feed: usize, record: &Record, millis: i64, cause: Cause) -> Result<(), String> {
+        let Some((is_ahead, is_likely)) = self.oddness(feed, millis) else {
+            self.take(feed, record, millis, cause)?;
+            self.set_aside(feed, |_| true);
+            return Ok(());
+        };
+        let reach = millis + self.rules.tolerance().max(self.rules.layout.size);
+        self.set_aside(feed, |odd| odd.is_ahead != is_ahead || odd.millis > reach);
+        let (event, believed_at) =
+            (Taken::new(&Record(record.detached()), cause), is_likely.then_some(self.time + REPLAY_WAIT));
+        self.feeds.all[feed].odd.push(Odd { event, millis, is_ahead, believed_at });
+        if self.feeds.all[feed].odd.len() >= CONFIRMING_READINGS {
+            self.believe(feed);
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, feed: usize, record: &Record, millis: i64, cause: Cause) -> Result<(), String> {
+        let layout = &self.rules.layout;
+        if self.panes.is_too_late(layout, millis) {
+            return Err(LATE.to_owned());
+        }
+        self.panes.add(layout, millis, record, &layout.read(record)?, cause);
+        let feed = &mut self.feeds.all[feed];
+        (feed.latest, feed.taken_at, self.feeds.last_odd) = (feed.latest.max(Some(millis)), self.time, None);
+        self.advance();
+        if self.feeds.went_back_at.take_if(|at| self.time - *at >= self.rules.idle).is_some() {
+            self.panes.close_beyond(layout, self.panes.latest.unwrap_or(millis), self.out);
+        }
+        Ok(())
+    }
+
+    /// Emits the windows that every feed has passed, unless that feed has fallen silent.
+    fn advance(&mut self) {
+        let Rules { layout, clocks, idle, .. } = self.rules;
+        if clocks.awaits_other(&self.feeds, self.time) {
+            let wait = ((self.time - self.feeds.born_at) / 4).clamp(RECHECK_WAITS.0, RECHECK_WAITS.1);
+            self.feeds.recheck_at.get_or_insert(self.time + wait);
+            return;
+        }
+        let mut slowest = None;
+        for feed in &self.feeds.all {
+            let is_slower = slowest.is_none_or(|slowest| feed.latest < slowest);
+            if is_slower && (self.feeds.all.len() == 1 || clocks.silence(feed, self.time) < *idle) {
+                slowest = Some(feed.latest);
+            }
+        }
+        if let Some(watermark) = slowest.flatten().map(|latest| latest - self.rules.lateness()) {
+            self.panes.close(layout, watermark, self.out);
+            self.panes.closed_until = self.panes.closed_until.max(Some(watermark));
+        }
+    }
+
+    /// Follows the clock to the feed's first odd reading, and judges the others from there.
+    fn believe(&mut self, feed: usize) {
+        for (index, odd) in std::mem::take(&mut self.feeds.all[feed].odd).into_iter().enumerate() {
+            let (record, cause) = odd.event.into_parts();
+            if index == 0 && !odd.is_ahead {
+                (self.panes.latest, self.panes.closed_until, self.feeds.all[feed].latest) =
+                    (None, None, None);
+                self.feeds.went_back_at = Some(self.time);
+            }
+            let judge = if index == 0 { Key::take } else { Key::offer };
+            if let Err(reason) = judge(self, feed, &record, odd.millis, cause) {
+                self.reject(reason, record, cause);
+            }
+            self.panes.has_jumped |= index == 0;
+        }
+    }
+
+    fn set_aside(&mut self, feed: usize, is_belied: impl Fn(&Odd) -> bool) {
+        let belied: Vec<Odd> = self.feeds.all[feed].odd.extract_if(.., |odd| is_belied(odd)).collect();
+        for Odd { event, millis, is_ahead, .. } in belied {
+            let time = jiff::Timestamp::from_millisecond(millis).unwrap_or_default();
+            let ahead =
+                || format!("its time, {time}, is far ahead, and the readings around it do not bear that out");
+            let (record, cause) = event.into_parts();
+            self.reject(if is_ahead { ahead() } else { LATE.to_owned() }, record, cause);
+        }
+    }
+
+    /// For another record than the one at hand.
+    fn reject(&mut self, reason: String, record: Record, cause: Cause) {
+        let at_hand = self.out.cause;
+        self.out.caused_by(cause);
+        self.out.reject(reason, record);
+        self.out.caused_by(at_hand);
+    }
+
+    fn review(&mut self) {
+        if self.feeds.recheck_at.take_if(|at| *at <= self.time).is_some() {
+            self.advance();
+        }
+        for feed in 0..self.feeds.all.len() {
+            while self.feeds.all[feed]
+                .odd
+                .first()
+                .and_then(|odd| odd.believed_at)
+                .is_some_and(|at| at <= self.time)
+            {
+                self.believe(feed);
+            }
+        }
+    }
+
+    /// For a key that no event has touched for long. Returns how long to wait before looking at it again,
+    /// or `None` if it can be forgotten.
+    fn on_silence(&mut self) -> Option<Nanos> {
+        let (Rules { layout, clocks, idle, .. }, time) = (self.rules, self.time);
+        let is_silent = |feed: &Feed| clocks.silence(feed, time) >= *idle;
+        for feed in 0..self.feeds.all.len() {
+            while let Some(first) =
+                self.feeds.all[feed].odd.first().filter(|_| is_silent(&self.feeds.all[feed]))
+            {
+                if first.believed_at.is_some() || self.feeds.all[feed].odd.len() > 1 {
+                    self.believe(feed);
+                } else {
+                    self.feeds.last_odd = first.is_ahead.then_some(first.millis);
+                    self.set_aside(feed, |_| true);
+                }
+            }
+        }
+        let waits = self
+            .feeds
+            .all
+            .iter()
+            .filter(|feed| !is_silent(feed))
+            .map(|feed| idle - clocks.silence(feed, time));
+        if let Some(wait) = waits.min() {
+            self.feeds.all.retain(|feed| !is_silent(feed));
+            self.advance();
+            return Some(wait.max(idle / 20));
+        }
+        if !self.feeds.is_idle && clocks.awaits_other(&self.feeds, time) {
+            return Some((idle / 20).max(RECHECK_WAITS.0));
+        }
+        if std::mem::replace(&mut self.feeds.is_idle, true) {
+            return None;
+        }
+        self.panes.close(layout, i64::MAX, self.out);
+        self.feeds.went_back_at = None;
+        // A slow sensor whose clock has jumped needs its next reading to show that.
+        let millis =
+            if self.feeds.last_odd.is_some() { DAY_MILLIS } else { layout.size + self.rules.lateness() };
+        let memory = (millis * MILLISECOND).max(LEAST_MEMORY);
+        for feed in &mut self.feeds.all {
+            feed.heard_at = clocks.of(feed.sender, time).map_or(time, |live| live.vouched) + memory - idle;
+        }
+        Some(memory)
+    }
+}
+
+impl Operator for ByTime {
+    fn process(&mut self, &Input { record, time, sender }: &Input, out: &mut Out) -> Result<(), String> {
+        let ByTime { rules, key, open, reviews } = self;
+        write_key(&rules.layout.window.keys.fields, record, key)?;
+        let millis = event_time::read(&rules.config, record, || open.get(key)?.latest)?;
+        rules.layout.read(record)?;
+        // What is plainly late does not keep its key from being forgotten.
+        let is_late = |panes: &Panes| {
+            let is_near = panes.latest.is_some_and(|latest| latest - millis <= rules.tolerance());
+            panes.is_too_late(&rules.layout, millis) && (is_near || panes.has_emitted(millis, millis + 1))
+        };
+        if open.get(key).is_some_and(is_late) {
+            return Err(LATE.to_owned());
+        }
+        let (panes, cause) = (open.touch(key, time)?, out.cause);
+        let (due, sender) = (next_review(panes), xxh3_64(sender.as_bytes()));
+        let (feed, is_new) = rules.with_key(panes, time, out, |own| {
+            let feed = own.hear(sender, cause.branch);
+            (feed, own.feeds.all[feed].latest.is_none())
+        });
+        panes.feeds.iter().filter(|_| is_new).for_each(|feeds| rules.clocks.learn_from(feeds));
+        let outcome = rules.with_key(panes, time, out, |own| own.offer(feed, record, millis, cause));
+        reviews.extend(next_review(panes).filter(|at| Some(*at) != due).map(|at| (at, key.clone())));
+        outcome
+    }
+
+    fn watches_each_input(&self) -> bool {
+        true
+    }
+
+    fn on_clocks(&mut self, clocks: &mut dyn Iterator<Item = (&str, LiveTime)>) {
+        self.rules.clocks.set(clocks);
+    }
+
+    fn next_timer(&self) -> Option<Nanos> {
+        self.reviews.first().map(|(at, _)| *at).into_iter().chain(self.open.next_timer()).min()
+    }
+
+    fn on_timer(&mut self, time: Nanos, out: &mut Out) {
+        if self.reviews.first().is_some_and(|(at, _)| *at <= time) {
+            let Some((_, key)) = self.reviews.pop_first() else { return };
+            if let Some(panes) = self.open.get_mut(&key) {
+                self.rules.with_key(panes, time, out, |own| own.review());
+                self.reviews.extend(next_review(panes).map(|at| (at, key)));
+            }
+        } else if let Some((key, mut panes)) = self.open.take_silent(time)
+            && let Some(wait) = self.rules.with_key(&mut panes, time, out, |own| own.on_silence())
+        {
+            self.reviews.extend(next_review(&panes).map(|at| (at, key.clone())));
+            self.open.put(key, panes, time + wait - self.rules.idle);
+        }
+    }
+
+    fn state(&mut self) -> Vec<u8> {
+        self.open.state()
+    }
+
+    fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
+        self.open.restore(state)?;
+        self.open
+            .entries()
+            .filter_map(|(_, panes)| panes.feeds.as_ref())
+            .for_each(|feeds| self.rules.clocks.learn_from(feeds));
+        self.reviews =
+            self.open.entries().filter_map(|(key, panes)| Some((next_review(panes)?, key.clone()))).collect();
+        Ok(())
+    }
+
+    fn state_bytes(&self) -> u64 {
+        self.open.state_bytes()
+    }
+}

@@ -1,0 +1,55 @@
+//! Reads a record's own time.
+
+use weir_model::catalog::TimeWindow;
+use weir_record::{Record, Value, formats::time};
+
+/// As milliseconds these are in the first years of 1970; as seconds they are from 2001 on.
+const LIKELY_SECONDS: std::ops::Range<f64> = 1e9..1e11;
+/// A spreadsheet counts the years 2000 to 2064 so.
+const LIKELY_DAYS: std::ops::Range<f64> = 36_526.0..60_000.0;
+/// The year 5138.
+const LAST_MILLIS: f64 = 1e14;
+
+/// In Unix milliseconds. `latest` is that of the readings before it, and tells which of two hours is meant
+/// when summer time ends.
+pub fn read(
+    config: &TimeWindow,
+    record: &Record,
+    latest: impl FnOnce() -> Option<i64>,
+) -> Result<i64, String> {
+    let (field, unit, format) = (&config.time, config.time_unit, config.time_format.as_deref());
+    let value = record.require(field)?;
+    let of_text = |text: &str| {
+        let [earlier, later] =
+            time::parse(text, format, &config.time_zone)?.map(|moment| moment.as_millisecond());
+        let has_gone_back =
+            earlier != later && latest().is_some_and(|latest| latest - earlier > (later - earlier) / 4);
+        Some(if has_gone_back { later } else { earlier } as f64)
+    };
+    let millis = match (value, value.number()) {
+        (Value::Text(text), _) => of_text(text),
+        // A cell such as 20260301143000 has been read as a number.
+        (Value::Integer(_), _) if format.is_some() => of_text(&value.key()),
+        (_, Some(number)) if unit.is_none() && LIKELY_SECONDS.contains(&number) => {
+            return Err(format!("`{field}` looks like seconds, not milliseconds; set `time_unit`"));
+        }
+        (_, Some(days)) if unit.is_none() && days.fract() != 0.0 && LIKELY_DAYS.contains(&days) => {
+            return Err(format!(
+                "`{field}` looks like a spreadsheet's count of days; export it as a date, or set `time_unit`"
+            ));
+        }
+        // Division is exact where multiplying by a thousandth is not.
+        (_, number) => number.map(|number| match unit.unwrap_or(1.0) {
+            unit if unit < 1.0 => number / unit.recip().round(),
+            unit => (number * unit * 1e3).round() / 1e3,
+        }),
+    };
+    match (millis, format) {
+        (Some(millis), _) if millis.abs() < LAST_MILLIS => Ok(millis.floor() as i64),
+        (Some(_), _) => Err(format!("`{field}` is too far from now; is `time_unit` right?")),
+        (None, Some(format)) => Err(format!("`{field}` is not a time like {format}")),
+        (None, None) => {
+            Err(format!("`{field}` is not a number or a time like 2026-03-01T14:30:00Z; set `time_format`"))
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The streams that feed one key of a time window. Each has its own order and its own outages, so the key's
+//! watermark is that of the one which is furthest behind. These are stored formats.
+
+use hashbrown::HashMap;
+use prost::Message;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::api::{LiveTime, Taken, clock::Nanos};
+
+#[derive(Message)]
+pub struct Feeds {
+    #[prost(message, repeated, tag = "1")]
+    pub all: Vec<Feed>,
+    /// Its windows were closed for its silence, and it is only remembered.
+    #[prost(bool, tag = "2")]
+    pub is_idle: bool,
+    /// The time of a reading that was set aside for being alone, until another bears it out or belies it.
+    #[prost(sint64, optional, tag = "3")]
+    pub last_odd: Option<i64>,
+    /// Since when it follows a clock that has gone back, while windows from before are open.
+    #[prost(int64, optional, tag = "4")]
+    pub went_back_at: Option<Nanos>,
+    /// When its first reading came, or the first after a silence.
+    #[prost(int64, tag = "5")]
+    pub born_at: Nanos,
+    /// While it waits for an input that has not fed it: when to look again.
+    #[prost(int64, optional, tag = "6")]
+    pub recheck_at: Option<Nanos>,
+}
+
+#[derive(Message)]
+pub struct Feed {
+    /// A hash of the sender's name.
+    #[prost(fixed64, tag = "1")]
+    pub sender: u64,
+    #[prost(fixed32, tag = "2")]
+    pub branch: u32,
+
+    #[prost(sint64, optional, tag = "3")]
+    pub latest: Option<i64>,
+    /// When it last brought a reading: on its input's live clock, and on the operator's own.
+    #[prost(int64, tag = "4")]
+    pub heard_at: Nanos,
+    #[prost(int64, tag = "5")]
+    pub taken_at: Nanos,
+    /// Oldest first.
+    #[prost(message, repeated, tag = "6")]
+    pub odd: Vec<Odd>,
+}
+
+/// A reading whose time is far from that of those before it. It waits to see whether the next ones agree.
+#[derive(Message)]
+pub struct Odd {
+    #[prost(message, required, tag = "1")]
+    pub event: Taken,
+    #[prost(sint64, tag = "2")]
+    pub millis: i64,
+    #[prost(bool, tag = "3")]
+    pub is_ahead: bool,
+    /// When it is believed even if no other has come. One from the future or the past has no such time.
+    #[prost(int64, optional, tag = "4")]
+    pub believed_at: Option<Nanos>,
+}
+
+/// The live clock of each input, by the hash of its sender, and what is known of the keys that each brings.
+#[derive(Default)]
+pub struct Clocks {
+    by_sender: HashMap<u64, LiveTime>,
+    stalled: Vec<u64>,
+    /// Of the input that has vouched for the least.
+    longest_lag: Nanos,
+    has_instances: bool,
+    /// By sender: the branches that have brought readings.
+    branches: HashMap<u64, Vec<u32>>,
+    /// Some key has had several feeds, so any may.
+    pub keys_are_shared: bool,
+}
+
+impl Clocks {
+    pub fn set(&mut self, clocks: &mut dyn Iterator<Item = (&str, LiveTime)>) {
+        self.by_sender.clear();
+        self.stalled.clear();
+        (self.has_instances, self.longest_lag) = (false, 0);
+        for (sender, time) in clocks {
+            let hash = xxh3_64(sender.as_bytes());
+            self.by_sender.insert(hash, time);
+            self.stalled.extend(time.is_stalled.then_some(hash));
+            self.longest_lag = self.longest_lag.max(time.now - time.vouched);
+            self.has_instances |= weir_model::pipeline::template::split_far_name(sender).is_some();
+        }
+        if self.branches.len() > self.by_sender.len() {
+            self.branches.retain(|sender, _| self.by_sender.contains_key(sender));
+        }
+    }
+
+    /// For a key that has got another feed, or is restored.
+    pub fn learn_from(&mut self, feeds: &Feeds) {
+        self.keys_are_shared |= feeds.all.len() > 1;
+        for feed in &feeds.all {
+            let branches = self.branches.entry(feed.sender).or_default();
+            branches.extend((!branches.contains(&feed.branch)).then_some(feed.branch));
+        }
+    }
+
+    /// Whether a stream that has not fed the key may have readings of it on their way: it is cut off or behind,
+    /// or has not reported since the key began. Where each stream has keys of its own, as the sites of a
+    /// fleet mostly have, one's outage must not hold up the rest.
+    pub fn awaits_other(&self, feeds: &Feeds, time: Nanos) -> bool {
+        let may_feed = |sender: &u64| {
+            let fed = feeds.all.iter().filter(|feed| feed.sender == *sender).count();
+            match self.branches.get(sender) {
+                Some(branches) => self.keys_are_shared && fed < branches.len(),
+                None => self.keys_are_shared || !self.has_instances,
+            }
+        };
+        let is_unheard = |live: &LiveTime| time - (live.now - live.vouched) <= feeds.born_at;
+        self.stalled.iter().any(may_feed)
+            || (time - self.longest_lag <= feeds.born_at
+                && self.by_sender.iter().any(|(sender, live)| is_unheard(live) && may_feed(sender)))
+    }
+
+    /// An operator that no worker runs has only its own `time`. `None` is for an input that is gone.
+    pub fn of(&self, sender: u64, time: Nanos) -> Option<LiveTime> {
+        self.by_sender.get(&sender).copied().or(self.by_sender.is_empty().then_some(LiveTime {
+            vouched: time,
+            now: time,
+            is_stalled: false,
+        }))
+    }
+
+    /// How long the feed is known to have been silent.
+    pub fn silence(&self, feed: &Feed, time: Nanos) -> Nanos {
+        self.of(feed.sender, time).map_or(Nanos::MAX, |live| live.vouched.saturating_sub(feed.heard_at))
+    }
+}
+
+impl Feeds {
+    /// The index of a feed, which it adds if it is new.
+    pub fn find(&mut self, sender: u64, branch: u32, time: Nanos) -> usize {
+        let is_it = |feed: &Feed| (feed.sender, feed.branch) == (sender, branch);
+        let index = self.all.iter().position(is_it).unwrap_or(self.all.len());
+        if index == self.all.len() {
+            self.all.reserve_exact(usize::from(self.all.is_empty()));
+            self.all.push(Feed { sender, branch, taken_at: time, ..Feed::default() });
+        }
+        index
+    }
+}

@@ -1,0 +1,124 @@
+//! All that the aggregates need to know of one field, in a form that can be merged.
+
+use prost::Message;
+use weir_model::catalog::Function;
+use weir_record::Value;
+
+/// Up to here a float holds every integer.
+const EXACT_INTEGERS: f64 = (1u64 << 53) as f64;
+
+pub struct Reading<'a> {
+    pub raw: &'a [u8],
+    pub number: Option<f64>,
+    pub is_integer: bool,
+}
+
+#[derive(Clone, Message)]
+pub struct Summary {
+    #[prost(uint64, tag = "1")]
+    count: u64,
+    #[prost(double, tag = "2")]
+    sum: f64,
+    /// Of the squares of the distances from the mean, which stays accurate where that of squares does not.
+    #[prost(double, tag = "3")]
+    spread: f64,
+    #[prost(double, tag = "4")]
+    min: f64,
+    #[prost(double, tag = "5")]
+    max: f64,
+    #[prost(bool, tag = "6")]
+    has_floats: bool,
+    #[prost(bytes = "vec", tag = "7")]
+    first: Vec<u8>,
+    #[prost(sint64, tag = "8")]
+    first_at: i64,
+    #[prost(bytes = "vec", tag = "9")]
+    last: Vec<u8>,
+    #[prost(sint64, tag = "10")]
+    last_at: i64,
+    /// An update has added the field since its pane began, or has begun to read it as a number.
+    #[prost(bool, tag = "11")]
+    pub lacks_readings: bool,
+    #[prost(bool, tag = "12")]
+    lacks_numbers: bool,
+}
+
+impl Summary {
+    pub fn lacking(self, readings: bool, numbers: bool) -> Summary {
+        Summary {
+            lacks_readings: self.lacks_readings || readings,
+            lacks_numbers: self.lacks_numbers || numbers,
+            ..self
+        }
+    }
+
+    pub fn add(&mut self, position: i64, reading: &Reading) {
+        self.merge_ends((position, reading.raw), (position, reading.raw));
+        let (number, has_floats) = (reading.number.unwrap_or_default(), !reading.is_integer);
+        self.merge_numbers(&Summary {
+            count: 1,
+            sum: number,
+            min: number,
+            max: number,
+            has_floats,
+            ..Summary::default()
+        });
+    }
+
+    pub fn merge(&mut self, other: &Summary) {
+        self.lacks_readings |= other.lacks_readings;
+        self.lacks_numbers |= other.lacks_numbers;
+        if other.count > 0 {
+            self.merge_ends((other.first_at, &other.first), (other.last_at, &other.last));
+            self.merge_numbers(other);
+        }
+    }
+
+    fn merge_ends(&mut self, first: (i64, &[u8]), last: (i64, &[u8])) {
+        if self.count == 0 || first.0 < self.first_at {
+            self.first_at = first.0;
+            first.1.clone_into(&mut self.first);
+        }
+        if self.count == 0 || last.0 >= self.last_at {
+            self.last_at = last.0;
+            last.1.clone_into(&mut self.last);
+        }
+    }
+
+    fn merge_numbers(&mut self, other: &Summary) {
+        let (own, others) = (self.count as f64, other.count as f64);
+        if self.count == 0 {
+            (self.min, self.max) = (other.min, other.max);
+        } else {
+            (self.min, self.max) = (self.min.min(other.min), self.max.max(other.max));
+            self.spread += (other.sum / others - self.sum / own).powi(2) * (own * others / (own + others));
+        }
+        (self.count, self.sum, self.spread) =
+            (self.count + other.count, self.sum + other.sum, self.spread + other.spread);
+        self.has_floats |= other.has_floats;
+    }
+
+    pub fn value(&self, function: Function) -> Value<'_> {
+        let as_read = |number: f64| {
+            if self.has_floats || number.abs() >= EXACT_INTEGERS {
+                Value::float(number)
+            } else {
+                Value::Integer(number as i64)
+            }
+        };
+        let variance = self.spread / (self.count as f64 - 1.0);
+        match function {
+            _ if self.lacks_readings || (self.lacks_numbers && function.needs_numbers()) => Value::Null,
+            Function::Count => Value::Integer(self.count as i64),
+            _ if self.count == 0 => Value::Null,
+            Function::Sum => as_read(self.sum),
+            Function::Mean => Value::float(self.sum / self.count as f64),
+            Function::Min => as_read(self.min),
+            Function::Max => as_read(self.max),
+            Function::Variance => Value::float(variance),
+            Function::Stddev => Value::float(variance.sqrt()),
+            Function::First => Value::decode(&self.first).unwrap_or(Value::Null),
+            Function::Last => Value::decode(&self.last).unwrap_or(Value::Null),
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Between text and records. An error is the reason for which a row is rejected.
+
+pub mod csv;
+pub mod encode;
+mod flat_json;
+pub mod json;
+pub mod lines;
+pub mod message;
+pub mod rows;
+pub mod senml;
+mod text;
+pub mod time;
+
+/// A row that cannot be used.
+#[derive(Debug, PartialEq)]
+pub struct BadRow {
+    pub reason: String,
+    pub text: String,
+}
+
+impl BadRow {
+    pub fn new(reason: String, row: &[u8]) -> BadRow {
+        let row = row.strip_suffix(b"\n").unwrap_or(row);
+        // Of a row that is too long, only the start was ever read.
+        let kept = if row.len() > lines::LONGEST_ROW { &row[..1024] } else { row };
+        BadRow { reason, text: String::from_utf8_lossy(kept).into_owned() }
+    }
+
+    /// Says where it came from.
+    pub fn at(self, place: impl std::fmt::Display) -> BadRow {
+        BadRow { reason: format!("{place}: {}", self.reason), ..self }
+    }
+}
+
+/// Records are small, so a scan beats a set until they are not.
+fn repeated_name<'a>(names: impl ExactSizeIterator<Item = &'a str> + Clone) -> Option<&'a str> {
+    if names.len() <= 16 {
+        return names
+            .clone()
+            .enumerate()
+            .find(|(index, name)| names.clone().take(*index).any(|other| other == *name))
+            .map(|(_, name)| name);
+    }
+    let mut seen = std::collections::HashSet::new();
+    names.into_iter().find(|name| !seen.insert(*name))
+}

@@ -1,0 +1,115 @@
+//! Reads the rows of a text in any format.
+
+use std::io::{self, Read, Seek};
+
+use weir_model::catalog::{Decoding, Format};
+
+use super::{
+    BadRow,
+    csv::{self, Table},
+    json,
+    lines::{LONGEST_ROW, Lines, NOT_UTF8, TOO_LONG},
+    senml,
+};
+use crate::{Record, Value};
+
+pub struct Rows<R> {
+    pub lines: Lines<R>,
+    format: Format,
+    senml: senml::Options,
+    table: Option<Table>,
+    buffer: Vec<u8>,
+    numbers: csv::Numbers,
+    /// Its JSON is a list, or is indented, so lines do not divide it.
+    has_items: bool,
+}
+
+impl<R: Read + Seek> Rows<R> {
+    /// Stands at the first row.
+    pub fn of_file(mut lines: Lines<R>, decoding: &Decoding) -> io::Result<Rows<R>> {
+        let table = (decoding.format == Format::Csv).then(|| Table::of_file(&mut lines, decoding));
+        Rows::new(lines, decoding, table.transpose()?, None)
+    }
+
+    /// `now_millis` is what relative times count from, if that is known.
+    pub fn new(
+        mut lines: Lines<R>,
+        decoding: &Decoding,
+        table: Option<Table>,
+        now_millis: Option<i64>,
+    ) -> io::Result<Rows<R>> {
+        let has_items = decoding.format == Format::Jsonl
+            && match lines.peek()?.trim_ascii_start() {
+                [b'[', rest @ ..] => matches!(rest.trim_ascii_start(), [] | [b'{' | b']', ..]),
+                [b'{', rest @ ..] => {
+                    matches!(rest.iter().find(|byte| **byte != b' '), Some(b'\r' | b'\n'))
+                        && rest.trim_ascii_start().starts_with(b"\"")
+                }
+                _ => false,
+            };
+        let (senml, numbers) =
+            (senml::Options { units: decoding.units, now_millis }, decoding.decimal.into());
+        Ok(Rows { lines, format: decoding.format, senml, table, buffer: Vec::new(), numbers, has_items })
+    }
+
+    /// Whether it is CSV with numbers below its header, which shows that this is one.
+    pub fn has_numbers(&self) -> bool {
+        self.table.as_ref().is_some_and(|table| table.has_numbers)
+    }
+
+    /// Empty unless it is CSV.
+    pub fn columns(&self) -> &[String] {
+        self.table.as_ref().map_or(&[], |table| &table.columns)
+    }
+
+    /// `None` at the end of the text. An empty row appends nothing.
+    pub fn read(&mut self, out: &mut Vec<Record>) -> io::Result<Option<Result<(), BadRow>>> {
+        if let Some(table) = &mut self.table {
+            let row = table.next(&mut self.lines)?;
+            let bad = |reason| BadRow::new(reason, table.row());
+            return Ok(row.map(|row| row.map(|record| out.extend(record)).map_err(bad)));
+        }
+        self.buffer.clear();
+        let read = if self.has_items { Lines::read_item } else { Lines::read };
+        if !read(&mut self.lines, &mut self.buffer)? {
+            return Ok(None);
+        }
+        if self.format == Format::Senml && self.read_open_pack(out)? {
+            return Ok(Some(Ok(())));
+        }
+        Ok(Some(self.parse_line(out).map_err(|reason| BadRow::new(reason, &self.buffer))))
+    }
+
+    fn parse_line(&self, out: &mut Vec<Record>) -> Result<(), String> {
+        if self.buffer.len() > LONGEST_ROW {
+            return Err(TOO_LONG.into());
+        }
+        let line = std::str::from_utf8(&self.buffer[..self.buffer.len() - 1]).map_err(|_| NOT_UTF8)?;
+        match self.format {
+            _ if line.trim().is_empty() => {}
+            Format::Senml => senml::parse(line, self.senml, out)?,
+            Format::Jsonl => out.push(json::parse(line)?),
+            Format::Value => out.push(
+                [("value", csv::Column::Unknown.read(line.trim(), self.numbers)?)].into_iter().collect(),
+            ),
+            Format::Lines | Format::Csv => out.push([("line", Value::Text(line))].into_iter().collect()),
+        }
+        Ok(())
+    }
+
+    /// Reads on while the line in the buffer leaves a SenML pack open. Unless that gives a sound
+    /// pack, it goes back, so that one broken line costs no other.
+    fn read_open_pack(&mut self, out: &mut Vec<Record>) -> io::Result<bool> {
+        let is_open = |row: &[u8]| row.trim_ascii().starts_with(b"[") && !row.trim_ascii().ends_with(b"]");
+        if !is_open(&self.buffer) {
+            return Ok(false);
+        }
+        let (mut pack, after_first_line) = (self.buffer.clone(), self.lines.position);
+        while is_open(&pack) && pack.len() <= LONGEST_ROW && self.lines.read_ahead(&mut pack)? {}
+        let sound = std::str::from_utf8(&pack).is_ok_and(|pack| senml::parse(pack, self.senml, out).is_ok());
+        if !sound {
+            self.lines.give_back(after_first_line)?;
+        }
+        Ok(sound)
+    }
+}

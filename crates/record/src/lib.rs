@@ -1,0 +1,255 @@
+//! An event's fields: a flat CBOR map, the same in memory as on the wire, so that crossing
+//! between nodes costs no parsing.
+
+mod builder;
+pub mod formats;
+mod json_text;
+mod raw;
+
+use std::{borrow::Cow, io::Write};
+
+use bytes::Bytes;
+use minicbor::{Decoder, data::Type};
+use smallvec::SmallVec;
+
+pub use builder::RecordBuilder;
+pub use json_text::write_text;
+pub use raw::RawField;
+use raw::RawFields;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record(pub Bytes);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Value<'a> {
+    Null,
+    Bool(bool),
+    Integer(i64),
+    /// Always finite.
+    Float(f64),
+    Text(&'a str),
+    /// A list, an object, or a number that would not survive as an `i64` or an `f64`.
+    Json(&'a str),
+}
+
+impl Record {
+    pub fn raw_fields(&self) -> RawFields<'_> {
+        RawFields(self.0.get(1..).unwrap_or_default())
+    }
+
+    pub fn fields(&self) -> impl Iterator<Item = (&str, Value<'_>)> {
+        self.raw_fields()
+            .map_while(|field| Some((std::str::from_utf8(field.name).ok()?, Value::decode(field.value)?)))
+    }
+
+    // With `find`, the walk is not inlined, and this is what operators spend most of their time on.
+    #[allow(clippy::manual_find)]
+    #[inline]
+    pub fn raw(&self, name: &str) -> Option<RawField<'_>> {
+        for field in self.raw_fields() {
+            if field.is(name) {
+                return Some(field);
+            }
+        }
+        None
+    }
+
+    /// [`Value::key`] of a field that it must have.
+    pub fn key(&self, name: &str) -> Result<Cow<'_, [u8]>, String> {
+        match self.raw(name).and_then(|field| field.text()) {
+            Some(text) => Ok(text.into()),
+            None => Ok(self.require(name)?.key().into_owned().into_bytes().into()),
+        }
+    }
+
+    /// The [`RawField::value`]s of several fields, in one pass.
+    pub fn raw_values<const N: usize>(&self, names: [&str; N]) -> [Option<&[u8]>; N] {
+        let (mut values, mut missing) = ([None; N], N);
+        for field in self.raw_fields() {
+            let Some(index) = names.iter().position(|name| field.is(name)) else { continue };
+            missing -= usize::from(values[index].replace(field.value).is_none());
+            if missing == 0 {
+                break;
+            }
+        }
+        values
+    }
+
+    pub fn get(&self, name: &str) -> Option<Value<'_>> {
+        Value::decode(self.raw(name)?.value)
+    }
+
+    /// A copy that does not keep alive the block that the record lies in.
+    pub fn detached(&self) -> Bytes {
+        Bytes::copy_from_slice(&self.0)
+    }
+
+    /// The error says why the record is rejected.
+    pub fn require(&self, name: &str) -> Result<Value<'_>, String> {
+        self.get(name).ok_or_else(|| format!("the record has no field `{name}`"))
+    }
+
+    pub fn number(&self, name: &str) -> Result<f64, String> {
+        self.require(name)?.number().ok_or_else(|| format!("the field `{name}` is not a number"))
+    }
+
+    /// Null and a missing field are gaps, and anything else that is not a number an error.
+    pub fn reading(&self, name: &str) -> Result<Option<f64>, String> {
+        self.get(name).map_or(Ok(None), |value| value.reading(name))
+    }
+
+    /// A copy in which these fields replace those of the same name, or come last.
+    pub fn with(&self, changes: &[(&str, Value)]) -> Record {
+        let mut builder = RecordBuilder::new(self.0.len() + 32 * changes.len());
+        let mut replaced = 0;
+        for field in self.raw_fields() {
+            match changes.iter().find(|(name, _)| field.is(name)) {
+                Some((name, value)) => (replaced, ()) = (replaced + 1, builder.push(name, *value)),
+                None => builder.copy(field),
+            }
+        }
+        let is_new = |name: &str| replaced == 0 || (replaced < changes.len() && self.raw(name).is_none());
+        changes.iter().filter(|(name, _)| is_new(name)).for_each(|(name, value)| builder.push(name, *value));
+        builder.finish()
+    }
+
+    /// Its own fields, then those of `other` that it lacks.
+    pub fn completed_by(&self, other: &Record) -> Record {
+        let mut builder = RecordBuilder::new(self.0.len() + other.0.len());
+        builder.copy_all(self);
+        let own: SmallVec<[&[u8]; 24]> = self.raw_fields().map(|field| field.name).collect();
+        let is_new = |field: &RawField| !own.contains(&field.name);
+        other.raw_fields().filter(is_new).for_each(|field| builder.copy(field));
+        builder.finish()
+    }
+
+    pub fn json(&self) -> String {
+        let mut text = Vec::with_capacity(2 * self.0.len());
+        self.write_json(&mut text);
+        String::from_utf8(text).unwrap_or_default()
+    }
+
+    pub fn write_json(&self, out: &mut Vec<u8>) {
+        out.push(b'{');
+        for (index, field) in self.raw_fields().enumerate() {
+            if index > 0 {
+                out.push(b',');
+            }
+            write_text(field.name, out);
+            out.push(b':');
+            match field.text() {
+                Some(text) => write_text(text, out),
+                None => Value::decode(field.value).unwrap_or(Value::Null).write_json(out),
+            }
+        }
+        out.push(b'}');
+    }
+}
+
+impl<'a> Value<'a> {
+    /// A number in decimal notation. Whole numbers too long for an `i64` are not read, since a
+    /// float would change their digits.
+    pub fn parse_number(text: &str) -> Option<Value<'static>> {
+        if text.bytes().any(|byte| matches!(byte, b'.' | b'e' | b'E')) {
+            text.parse().ok().filter(|number: &f64| number.is_finite()).map(Value::Float)
+        } else {
+            text.parse().ok().map(Value::Integer)
+        }
+    }
+
+    pub fn number(self) -> Option<f64> {
+        match self {
+            Value::Integer(number) => Some(number as f64),
+            Value::Float(number) => Some(number),
+            Value::Json(text) => text.parse().ok().filter(|number: &f64| number.is_finite()),
+            _ => None,
+        }
+    }
+
+    /// The value as a key: `7`, `7.0` and `"7"` are the same sensor.
+    pub fn key(self) -> Cow<'a, str> {
+        match self {
+            Value::Text(text) | Value::Json(text) => text.into(),
+            Value::Integer(number) => number.to_string().into(),
+            Value::Float(number) => number.to_string().into(),
+            Value::Bool(value) => value.to_string().into(),
+            Value::Null => "null".into(),
+        }
+    }
+
+    /// As the reading called `name`.
+    pub fn reading(self, name: &str) -> Result<Option<f64>, String> {
+        match self.number() {
+            None if self != Value::Null => Err(format!("the field `{name}` is not a number")),
+            reading => Ok(reading),
+        }
+    }
+
+    /// Null for what is not finite.
+    pub fn float(number: f64) -> Value<'static> {
+        if number.is_finite() { Value::Float(number) } else { Value::Null }
+    }
+
+    /// From [`RawField::value`].
+    pub fn decode(raw: &'a [u8]) -> Option<Value<'a>> {
+        if let [0xfb, bits @ ..] = raw {
+            return Some(Value::Float(f64::from_be_bytes(bits.try_into().ok()?)));
+        }
+        let mut decoder = Decoder::new(raw);
+        match decoder.datatype().ok()? {
+            Type::Null => decoder.null().ok().map(|()| Value::Null),
+            Type::Bool => decoder.bool().ok().map(Value::Bool),
+            Type::String => decoder.str().ok().map(Value::Text),
+            Type::Tag => {
+                decoder.tag().ok()?;
+                std::str::from_utf8(decoder.bytes().ok()?).ok().map(Value::Json)
+            }
+            _ => decoder.i64().ok().map(Value::Integer),
+        }
+    }
+
+    pub fn write_json(self, out: &mut Vec<u8>) {
+        // Writing to a vector cannot fail.
+        let _ = match self {
+            Value::Null => serde_json::to_writer(out, &()),
+            Value::Bool(value) => serde_json::to_writer(out, &value),
+            Value::Integer(number) => serde_json::to_writer(out, &number),
+            Value::Float(number) => return json_text::write_float(number, out),
+            Value::Text(text) => return write_text(text.as_bytes(), out),
+            Value::Json(text) => out.write_all(text.as_bytes()).map_err(serde_json::Error::io),
+        };
+    }
+}
+
+impl<'a> FromIterator<(&'a str, Value<'a>)> for Record {
+    fn from_iter<I: IntoIterator<Item = (&'a str, Value<'a>)>>(fields: I) -> Record {
+        let mut builder = RecordBuilder::new(160);
+        fields.into_iter().for_each(|(name, value)| builder.push(name, value));
+        builder.finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn fields_come_back_whatever_their_length(
+            name in ".{0,300}", text in ".{0,30}", repeats in 0..3000usize, integer: i64, shift in 0..64u32, float in -1e300..1e300
+        ) {
+            let (text, flag) = (text.repeat(repeats), Value::Bool(integer > 0));
+            let values = [Value::Text(&text), Value::Json(&text), Value::Integer(integer >> shift), Value::Float(float), flag, Value::Null];
+            let fields: Vec<_> = values.into_iter().map(|value| (name.as_str(), value)).collect();
+            let record: Record = fields.iter().copied().collect();
+            prop_assert_eq!(record.fields().collect::<Vec<_>>(), fields);
+        }
+
+        #[test]
+        fn damaged_bytes_give_no_more_fields_than_they_could_hold(bytes: Vec<u8>) {
+            prop_assert!(Record(bytes.clone().into()).raw_fields().count() <= bytes.len() / 2);
+        }
+    }
+}

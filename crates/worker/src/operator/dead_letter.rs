@@ -1,0 +1,35 @@
+//! What becomes of input that an operator cannot use.
+
+use weir_proto::v1 as pb;
+use weir_record::{Record, Value};
+
+/// A file of bad rows must not become a log of bad rows.
+const REJECTIONS_LOGGED: u64 = 10;
+
+/// Of a larger record a dead letter has only the start, so that any stream and any sink can carry it.
+const LARGEST_EVIDENCE: usize = 4 << 20;
+
+pub fn shortened(mut reason: String) -> String {
+    reason.truncate(reason.floor_char_boundary(300));
+    reason
+}
+
+/// Counts a rejection, and makes its dead letter. `evidence` is the record, or the text that gave none.
+pub fn write(totals: &mut pb::OperatorTotals, operator: &str, reason: String, evidence: Value) -> Record {
+    (totals.rejected, totals.last_rejection) = (totals.rejected + 1, shortened(reason));
+    let reason = &totals.last_rejection.clone();
+    super::health::note(totals, pb::FaultKind::Rejected, 1, reason);
+    let evidence = match evidence {
+        Value::Json(text) | Value::Text(text) if text.len() > LARGEST_EVIDENCE => {
+            Value::Text(&text[..text.floor_char_boundary(1024)])
+        }
+        whole => whole,
+    };
+    if totals.rejected <= REJECTIONS_LOGGED || totals.rejected.is_power_of_two() {
+        tracing::warn!(operator, rejected = totals.rejected, "rejected a record: {reason}");
+    }
+    let name = if matches!(evidence, Value::Json(_)) { "record" } else { "text" };
+    [("operator", Value::Text(operator)), ("reason", Value::Text(reason)), (name, evidence)]
+        .into_iter()
+        .collect()
+}

@@ -1,0 +1,175 @@
+//! An operator's logic, kept alive through failures: it holds on to its state and tries again.
+
+use std::fs::File;
+
+use bytes::Bytes;
+use weir_model::catalog::Config;
+use weir_operators::{
+    api::{
+        Logic, OperatorContext, OperatorSpec, Out,
+        clock::{Nanos, SECOND},
+    },
+    transforms::carry_over,
+};
+
+use crate::plan::Plan;
+
+const FIRST_RETRY: Nanos = SECOND;
+const LONGEST_RETRY: Nanos = 8 * SECOND;
+
+pub struct Executor {
+    spec: OperatorSpec,
+    pub context: OperatorContext,
+    /// Or the state to build it from.
+    logic: Result<Logic, Vec<u8>>,
+    /// With the time of the next attempt.
+    pub failure: Option<(String, Nanos)>,
+    retry_delay: Nanos,
+    /// The state that a move brought, until it changes. Encoding it again for a checkpoint would add to the pause.
+    pub as_arrived: Option<Bytes>,
+    /// While an update is on trial that has changed its state: the settings and the state from before.
+    pub before: Option<(Config, Vec<u8>)>,
+}
+
+fn is_permission_denied(error: &anyhow::Error) -> bool {
+    error.chain().any(|cause| {
+        let errno = cause.downcast_ref::<rustix::io::Errno>().map(|errno| errno.kind());
+        errno.or(cause.downcast_ref().map(std::io::Error::kind)) == Some(std::io::ErrorKind::PermissionDenied)
+    })
+}
+
+impl Executor {
+    pub fn new(spec: OperatorSpec, state: Vec<u8>, context: OperatorContext, now: Nanos) -> Executor {
+        let mut executor = Executor {
+            spec,
+            context,
+            logic: Err(state),
+            failure: None,
+            retry_delay: FIRST_RETRY,
+            as_arrived: None,
+            before: None,
+        };
+        executor.build(now);
+        executor
+    }
+
+    /// For one that was built ahead of a move, without state.
+    pub fn restore(&mut self, state: Bytes, now: Nanos) {
+        match self.logic.as_mut().map(|logic| logic.restore(&state)) {
+            Ok(Ok(())) => {
+                self.as_arrived = Some(state);
+                return;
+            }
+            Ok(Err(error)) => self.note_failure(&error, now),
+            Err(_) => {}
+        }
+        self.logic = Err(state.to_vec());
+    }
+
+    /// For state that was built under `old`. It keeps what it can, and during a trial the original too.
+    pub fn carrying_over(
+        plan: &Plan,
+        (old, state): (Config, Vec<u8>),
+        context: OperatorContext,
+        now: Nanos,
+    ) -> Executor {
+        let new = |state| Executor::new(plan.spec.clone(), state, context, now);
+        match carry_over(&old, &plan.spec.config, &state) {
+            Some(carried) => Executor { before: plan.is_held.then_some((old, state)), ..new(carried) },
+            None => new(state),
+        }
+    }
+
+    pub fn reconfigure(&mut self, plan: &Plan, now: Nanos) {
+        if plan.spec != self.spec {
+            // The old logic goes first: it may hold a port that the new one needs.
+            self.close(now);
+            let old = self.before.take().unwrap_or_else(|| (self.spec.config.clone(), self.state(now)));
+            *self = Executor::carrying_over(plan, old, self.context.clone(), now);
+        }
+        self.before.take_if(|_| !plan.is_held);
+        if plan.is_parked {
+            self.close(now);
+        } else if self.failure.is_none() {
+            self.build(now);
+        }
+    }
+
+    fn build(&mut self, now: Nanos) {
+        let Err(state) = &self.logic else { return };
+        match Logic::new(&self.spec, state, &self.context, now) {
+            Ok(logic) => (self.logic, self.failure) = (Ok(logic), None),
+            Err(error) => self.note_failure(&error, now),
+        }
+    }
+
+    fn note_failure(&mut self, error: &anyhow::Error, now: Nanos) {
+        let mut failure = format!("{error:#}");
+        if is_permission_denied(error) {
+            failure += &format!(
+                "; workers run as the user {}, by the agent's --worker-user",
+                rustix::process::geteuid().as_raw()
+            );
+        }
+        self.failure = Some((failure, now + self.retry_delay));
+        self.retry_delay = (self.retry_delay * 2).min(LONGEST_RETRY);
+    }
+
+    /// Keeps only the state.
+    pub fn close(&mut self, now: Nanos) {
+        let logic = std::mem::replace(&mut self.logic, Err(Vec::new()));
+        self.logic = Err(logic.map_or_else(|state| state, |logic| logic.into_state(now)));
+    }
+
+    pub fn fail(&mut self, error: &anyhow::Error, now: Nanos) {
+        self.close(now);
+        self.note_failure(error, now);
+    }
+
+    /// The logic, if it works or can be made to.
+    pub fn ready(&mut self, now: Nanos, out: &mut Out) -> Option<&mut Logic> {
+        if self.failure.as_ref().is_some_and(|(_, retry_at)| *retry_at <= now) {
+            self.build(now);
+            if let Ok(Logic::Operator(operator)) = &mut self.logic
+                && let Err(error) = operator.flush(out)
+            {
+                self.fail(&error, now);
+            }
+        } else if self.failure.is_none() {
+            self.retry_delay = FIRST_RETRY;
+        }
+        self.logic.as_mut().ok()
+    }
+
+    pub fn logic(&self) -> Option<&Logic> {
+        self.logic.as_ref().ok()
+    }
+
+    /// Its state is about to go into a checkpoint. Returns a file that has to be synced with that.
+    pub fn on_cut(&mut self) -> Option<File> {
+        match self.logic.as_mut().ok()? {
+            Logic::Source(source) => source.on_cut(),
+            Logic::Operator(operator) => operator.written_file(),
+        }
+    }
+
+    pub fn compact(&mut self) {
+        if let Ok(Logic::Operator(operator)) = &mut self.logic {
+            operator.compact();
+        }
+    }
+
+    pub fn on_written(&mut self) {
+        if let Ok(Logic::Source(source)) = &mut self.logic {
+            source.on_written();
+        }
+    }
+
+    pub fn awaits_checkpoint(&self) -> bool {
+        matches!(&self.logic, Ok(Logic::Source(source)) if source.awaits_checkpoint())
+    }
+
+    pub fn state(&mut self, now: Nanos) -> Vec<u8> {
+        self.logic.as_mut().map_or_else(|state| state.clone(), |logic| logic.state(now))
+    }
+}

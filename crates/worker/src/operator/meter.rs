@@ -1,0 +1,159 @@
+//! Counts what an operator does between samples.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use weir_model::{
+    latency::LatencyHistogram,
+    pipeline::priority::{PRIORITIES, RANKS, Rank},
+};
+use weir_operators::api::clock::{self, Nanos};
+use weir_proto::v1 as pb;
+
+use crate::stream::event::Event;
+
+/// What happened in one turn of an operator's loop.
+#[derive(Default)]
+pub struct Activity {
+    pub events_in: u64,
+    pub bytes_in: u64,
+    pub events_out: u64,
+    pub bytes_out: u64,
+    pub shed_events: u64,
+    /// For each event that reached a sink: its priority, and its age in nanoseconds.
+    pub latencies: Vec<(Rank, u64)>,
+    /// Some event had used much of its objective by the time that its turn came.
+    pub endangered: bool,
+    /// How long the turn took, and for a source how late its rows were read, in all.
+    pub elapsed: Nanos,
+    pub read_late_seconds: f64,
+    /// The input and the output that still wait at its end.
+    pub left_waiting: [u64; 2],
+    /// By outgoing stream.
+    pub stream_events: Vec<u64>,
+    /// The outputs that someone is watching, and what left by those or as a dead letter.
+    pub watched: Vec<String>,
+    pub tapped: Vec<(Arc<str>, Event)>,
+}
+
+/// Shared between an operator's thread and the one that takes samples.
+#[derive(Default)]
+pub struct Meter {
+    sample: pb::OperatorSample,
+    latencies: [Option<LatencyHistogram>; RANKS],
+    running_since: Option<Nanos>,
+    /// Sources only: rows that are due and unread, now and at the last sample.
+    overdue: Option<u64>,
+    overdue_before: u64,
+    timing: pb::Timing,
+    waiting: [u64; 2],
+}
+
+impl Meter {
+    pub fn describe(&mut self, name: &str, epoch: u64, inputs: Vec<String>, outputs: Vec<String>) {
+        let mut transits = std::mem::take(&mut self.timing.transits);
+        let carry_over = |sender: String| (sender.clone(), transits.remove(&sender).unwrap_or_default());
+        self.timing.transits = inputs.into_iter().map(carry_over).collect();
+        if outputs != self.sample.outputs {
+            self.sample.output_events.clear();
+        }
+        (self.sample.name, self.sample.epoch, self.sample.outputs) = (name.to_owned(), epoch, outputs);
+    }
+
+    pub fn on_batch(&mut self, sender: &str, events: usize, transit_nanos: u64) {
+        if let Some(transit) = self.timing.transits.get_mut(sender) {
+            transit.events += events as u64;
+            transit.seconds += events as f64 * transit_nanos as f64 / 1e9;
+        }
+    }
+
+    /// `levels` is `None` while the operator does not run here.
+    pub fn record(
+        &mut self,
+        now: Nanos,
+        activity: Activity,
+        cpu: Nanos,
+        levels: Option<(pb::OperatorLevels, Option<u64>)>,
+    ) {
+        self.count_time(now);
+        self.running_since = levels.is_some().then_some(now);
+        let Some((levels, overdue)) = levels else { return };
+        (self.sample.levels, self.overdue) = (Some(levels), overdue);
+        self.waiting = activity.left_waiting;
+        self.timing.queued_seconds += activity.read_late_seconds;
+        self.timing.handling_seconds += activity.events_in as f64 * clock::seconds(activity.elapsed);
+        self.sample.events_in += activity.events_in;
+        self.sample.bytes_in += activity.bytes_in;
+        self.sample.events_out += activity.events_out;
+        self.sample.bytes_out += activity.bytes_out;
+        self.sample.shed_events += activity.shed_events;
+        self.sample.output_events.resize(self.sample.outputs.len(), 0);
+        self.sample
+            .output_events
+            .iter_mut()
+            .zip(activity.stream_events)
+            .for_each(|(sum, events)| *sum += events);
+        self.sample.cpu_seconds += clock::seconds(cpu);
+        for (lane, nanos) in activity.latencies {
+            self.latencies[lane].get_or_insert_default().record(nanos.div_ceil(1000), 1);
+        }
+    }
+
+    fn count_time(&mut self, now: Nanos) {
+        if let Some(since) = self.running_since.as_mut().filter(|since| **since < now) {
+            let seconds = clock::seconds(now - std::mem::replace(since, now));
+            self.sample.seconds += seconds;
+            // By Little's law, so that no event needs a timestamp of its own.
+            self.timing.queued_seconds += self.waiting[0] as f64 * seconds;
+            self.timing.unsent_seconds += self.waiting[1] as f64 * seconds;
+        }
+    }
+
+    /// `None` if the operator has not run here since the last sample.
+    pub fn take(&mut self, now: Nanos) -> Option<pb::OperatorSample> {
+        self.count_time(now);
+        let pb::OperatorSample { name, epoch, outputs, levels, .. } = self.sample.clone();
+        let next = pb::OperatorSample { name, epoch, outputs, levels, ..Default::default() };
+        let mut sample = std::mem::replace(&mut self.sample, next);
+        let transits: BTreeMap<_, _> =
+            self.timing.transits.keys().map(|sender| (sender.clone(), pb::Transit::default())).collect();
+        sample.timing =
+            Some(std::mem::replace(&mut self.timing, pb::Timing { transits, ..Default::default() }));
+        sample.offered_events = self.overdue.map(|overdue| {
+            (sample.events_in + overdue).saturating_sub(std::mem::replace(&mut self.overdue_before, overdue))
+                as f64
+        });
+        for (histogram, priority) in self.latencies.iter_mut().zip(PRIORITIES) {
+            let histogram = histogram.take().map(|histogram| histogram.to_message());
+            sample.latencies.extend(
+                histogram.is_some().then(|| pb::PriorityLatency { priority: priority.into(), histogram }),
+            );
+        }
+        (sample.seconds > 0.0).then_some(sample)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weir_operators::api::clock::SECOND;
+
+    use super::*;
+
+    #[test]
+    fn waits_are_summed_over_events_and_start_anew_with_each_sample() {
+        let mut meter = Meter::default();
+        meter.describe("b", 1, vec!["a".into()], vec![]);
+        meter.on_batch("a", 10, SECOND as u64 / 4);
+        meter.on_batch("stranger", 10, SECOND as u64);
+        let turn =
+            Activity { events_in: 4, elapsed: SECOND / 2, left_waiting: [6, 1], ..Activity::default() };
+        meter.record(0, turn, 0, Some(Default::default()));
+        let timing = meter.take(2 * SECOND).unwrap().timing.unwrap();
+        assert_eq!((timing.queued_seconds, timing.handling_seconds, timing.unsent_seconds), (12.0, 2.0, 2.0));
+        assert_eq!(timing.transits, [("a".into(), pb::Transit { events: 10, seconds: 2.5 })].into());
+        let timing = meter.take(3 * SECOND).unwrap().timing.unwrap();
+        assert_eq!(
+            (timing.queued_seconds, timing.handling_seconds, timing.transits["a"].events),
+            (6.0, 0.0, 0)
+        );
+    }
+}

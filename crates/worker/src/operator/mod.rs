@@ -1,0 +1,12 @@
+//! One running operator: its logic between its inboxes and its outboxes, and what is measured of it.
+
+pub mod dead_letter;
+pub mod executor;
+pub mod health;
+pub mod meter;
+pub mod outputs;
+pub mod running;
+pub mod slice;
+pub mod suspects;
+pub mod tap;
+pub mod timekeeper;

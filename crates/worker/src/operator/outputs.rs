@@ -1,0 +1,187 @@
+//! What an operator's records go through on their way out: they get a priority, and then a lane.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use weir_model::pipeline::priority::{
+    self, Classifier, HIGH, LONGEST_BATCH_WAIT_SECONDS, RANKS, Rank, Scheduler,
+};
+use weir_operators::{
+    api::{
+        Cause, MAIN, Port, REJECTED,
+        clock::{self, Nanos},
+    },
+    transforms::expression,
+};
+use weir_proto::v1 as pb;
+use weir_record::{Record, Value};
+
+use super::meter::Activity;
+use crate::{
+    plan::{Plan, ServiceLevel},
+    stream::{
+        event::{Event, derive_origin, origin_of},
+        outbox::Outbox,
+    },
+};
+
+pub struct Outputs {
+    origin: u64,
+    pub service: ServiceLevel,
+    pub streams: BTreeMap<String, Outbox>,
+    port_names: Vec<Arc<str>>,
+    /// How many inputs the operator has handled here.
+    pub inputs: u64,
+    /// Of all the events that it has given to its streams.
+    pub pushed_weight: u64,
+    /// The micro-batch that is filling, and when it goes even if it is not full.
+    pub held: Vec<(Port, Event)>,
+    pub release_at: Option<Nanos>,
+}
+
+impl Outputs {
+    /// The ages in `held` are as of `cut_at`.
+    pub fn new(plan: &Plan, held: Vec<pb::Event>, cut_at: Nanos) -> Outputs {
+        let port = |event: &pb::Event| {
+            plan.port_names.iter().position(|name| **name == event.output).unwrap_or(MAIN)
+        };
+        Outputs {
+            origin: derive_origin(origin_of(&plan.spec.name), origin_of(&plan.spec.uid)),
+            service: plan.service.clone(),
+            streams: BTreeMap::new(),
+            port_names: plan.port_names.clone(),
+            held: held.into_iter().map(|event| (port(&event), Event::from_message(event, cut_at))).collect(),
+            release_at: None,
+            inputs: 0,
+            pushed_weight: 0,
+        }
+    }
+
+    /// Call it before the streams change.
+    pub fn reconfigure(&mut self, plan: &Plan) {
+        if self.port_names != plan.port_names {
+            self.release(&mut Activity::default());
+        }
+        (self.service, self.port_names) = (plan.service.clone(), plan.port_names.clone());
+    }
+
+    pub fn held_messages(&self, now: Nanos) -> Vec<pb::Event> {
+        let output =
+            |port: Port| if port == MAIN { String::new() } else { self.port_names[port].to_string() };
+        self.held
+            .iter()
+            .map(|(port, event)| pb::Event { output: output(*port), ..event.to_message(now) })
+            .collect()
+    }
+
+    /// By lane.
+    pub fn room(&self) -> [bool; RANKS] {
+        let both = |a: [bool; RANKS], b: [bool; RANKS]| std::array::from_fn(|lane| a[lane] && b[lane]);
+        self.streams.values().map(Outbox::room).fold([true; RANKS], both)
+    }
+
+    /// While events are only added, every lane has room until `pushed_weight` reaches this.
+    pub fn roomy_until(&self) -> u64 {
+        let free = self.streams.values().map(Outbox::free_bytes).min().unwrap_or(u64::MAX);
+        self.pushed_weight.saturating_add(free)
+    }
+
+    /// A record that the rule says nothing about keeps `inherited`. The error says why it could not say.
+    pub fn classify(&self, record: &Record, inherited: Rank) -> Result<Rank, String> {
+        let named =
+            |name: &str| priority::named(name).ok_or_else(|| format!("`{name}` is not high, medium or low"));
+        match &self.service.classifier {
+            None => Ok(inherited),
+            Some(Classifier::Fixed(priority)) => Ok(*priority),
+            Some(Classifier::Field(name)) => match record.get(name) {
+                None | Some(Value::Null) => Ok(inherited),
+                Some(Value::Bool(urgent)) => Ok(if urgent { HIGH } else { inherited }),
+                Some(value) => named(&value.key()),
+            },
+            Some(Classifier::Expression(rule)) => match expression::evaluate(rule, record)? {
+                expression::Value::Null => Ok(inherited),
+                expression::Value::Bool(urgent) => Ok(if urgent { HIGH } else { inherited }),
+                expression::Value::String(name) => named(&name),
+                other => Err(format!("the expression gave {}, not a priority", other.type_of())),
+            },
+        }
+    }
+
+    /// Whether its output can take other lanes than its input came in.
+    pub fn sorts_into_lanes(&self) -> bool {
+        self.service.scheduler == Scheduler::Priority && self.service.classifier.is_some()
+    }
+
+    /// The lane that all of a source's rows take, if that is known before they are read.
+    pub fn only_lane(&self) -> Option<Rank> {
+        match self.service.classifier {
+            Some(Classifier::Fixed(priority)) => Some(self.service.scheduler.lane(priority)),
+            _ => (!self.sorts_into_lanes()).then_some(priority::MEDIUM),
+        }
+    }
+
+    /// `index` tells the records of one cause apart.
+    pub fn emit(&mut self, cause: Cause, index: usize, port: Port, record: Record, activity: &mut Activity) {
+        let origin = derive_origin(derive_origin(cause.origin, self.origin), index as u64);
+        let Cause { offset, born, priority, branch, .. } = cause;
+        let event = Event { origin, offset, born, priority, branch, record };
+        self.tap(port, &event, activity);
+        if port == REJECTED {
+            return self.push(port, event, activity);
+        }
+        activity.events_out += 1;
+        activity.bytes_out += event.wire_bytes();
+        match self.service.scheduler {
+            Scheduler::MicroBatch(size) if self.service.classifier.is_some() => {
+                self.held.push((port, event));
+                if self.held.len() >= size {
+                    self.release(activity);
+                }
+            }
+            _ => self.push(port, event, activity),
+        }
+    }
+
+    pub fn tap(&self, port: Port, event: &Event, activity: &mut Activity) {
+        let name = &self.port_names[port];
+        if port == REJECTED || activity.watched.iter().any(|watched| **watched == **name) {
+            activity.tapped.push((name.clone(), event.clone()));
+        }
+    }
+
+    pub fn release_if_due(&mut self, now: Nanos, activity: &mut Activity) {
+        if !self.held.is_empty()
+            && *self.release_at.get_or_insert(now + clock::nanos(LONGEST_BATCH_WAIT_SECONDS)) <= now
+        {
+            self.release(activity);
+        }
+    }
+
+    fn release(&mut self, activity: &mut Activity) {
+        let mut batch = std::mem::take(&mut self.held);
+        batch.sort_by_key(|(_, event)| event.priority);
+        batch.into_iter().for_each(|(port, event)| self.push(port, event, activity));
+        self.release_at = None;
+    }
+
+    fn push(&mut self, port: Port, event: Event, activity: &mut Activity) {
+        let lane = self.service.scheduler.lane(event.priority);
+        self.pushed_weight += event.weight();
+        activity.stream_events.resize(self.streams.len(), 0);
+        let takers = self
+            .streams
+            .values_mut()
+            .zip(&mut activity.stream_events)
+            .filter(|(outbox, _)| outbox.ports.contains(&port));
+        // The last gets the event itself.
+        let mut last: Option<&mut Outbox> = None;
+        for (outbox, events) in takers {
+            *events += 1;
+            last.replace(outbox)
+                .into_iter()
+                .for_each(|earlier| earlier.push(lane, event.clone(), self.inputs));
+        }
+        if let Some(last) = last {
+            last.push(lane, event, self.inputs);
+        }
+    }
+}

@@ -1,0 +1,505 @@
+//! An operator with its streams: everything that moves when it does.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    path::Path,
+    sync::Arc,
+};
+
+use weir_model::{
+    catalog::Role,
+    pipeline::{
+        priority::{HIGH, NAMES, RANKS, Ration},
+        template::split_far_name,
+    },
+};
+use weir_operators::api::{
+    Logic, Out,
+    clock::{MILLISECOND, Nanos},
+};
+use weir_proto::v1::{self as pb, frame::Body};
+
+use super::{
+    executor::Executor,
+    health::{self, Health},
+    meter::Activity,
+    outputs::Outputs,
+    slice::{Allowance, Inputs, Slice},
+    suspects::Suspects,
+    timekeeper::Timekeeper,
+};
+use crate::{
+    plan::{Duty, Neighbour, Plan},
+    stream::{
+        inbox::{self, Inbox},
+        liveness::Stretch,
+        outbox::{self, Outbox},
+        spool::{self, Spool},
+    },
+};
+
+pub const SNAPSHOT_FORMAT: u32 = 2;
+/// A source that is held back still wakes, to count the load that it is not taking. So does a timer.
+const BLOCKED_TICK: Nanos = 50 * MILLISECOND;
+
+pub struct RunningOperator {
+    name: String,
+    pub executor: Executor,
+    inputs: Inputs,
+    outputs: Outputs,
+    totals: pb::OperatorTotals,
+    timekeeper: Timekeeper,
+    health: Health,
+    suspects: Option<Suspects>,
+    /// When a source was meant to read its last rows, so that one late turn does not put off the next.
+    read_at: Nanos,
+    spools: Arc<Path>,
+}
+
+/// Where its streams stood at a checkpoint, by the operator at the other end.
+#[derive(Clone, Debug, Default)]
+pub struct Marks {
+    inputs: BTreeMap<String, inbox::Mark>,
+    outputs: BTreeMap<String, outbox::Mark>,
+}
+
+fn note_loss(operator: &str, totals: &mut pb::OperatorTotals, events: u64, reason: &str) {
+    tracing::error!(operator, events, "events may have been lost: {reason}");
+    totals.lost = totals.lost.saturating_add(events);
+    health::note(totals, pb::FaultKind::Lost, events, reason);
+}
+
+fn note_shed(totals: &mut pb::OperatorTotals, lane: usize, events: u64, activity: &mut Activity) {
+    if events > 0 {
+        totals.shed.resize(RANKS, 0);
+        totals.shed[lane] += events;
+        activity.shed_events += events;
+        health::note(totals, pb::FaultKind::Shed, events, NAMES[lane]);
+    }
+}
+
+impl RunningOperator {
+    /// `snapshot` was cut at `cut_at`, and `engine` has its state. An empty one starts the operator afresh.
+    pub fn new(
+        plan: &Plan,
+        executor: Executor,
+        mut snapshot: pb::OperatorSnapshot,
+        cut_at: Nanos,
+    ) -> RunningOperator {
+        let mut instance = RunningOperator {
+            name: plan.spec.name.clone(),
+            spools: spool::directory(&executor.context.host.scratch).into(),
+            suspects: Suspects::open(
+                &executor.context.host.scratch,
+                &plan.spec.name,
+                executor.context.host.wary_until,
+            ),
+            health: Health::new(std::mem::take(&mut snapshot.seen_fields)),
+            executor,
+            inputs: Inputs::default(),
+            outputs: Outputs::new(plan, std::mem::take(&mut snapshot.held), cut_at),
+            totals: snapshot.totals.take().unwrap_or_default(),
+            timekeeper: Timekeeper::new(snapshot.running_nanos, cut_at),
+            read_at: cut_at,
+        };
+        instance.connect(plan, snapshot, cut_at);
+        instance
+    }
+
+    pub fn reconfigure(&mut self, plan: &Plan, now: Nanos) {
+        self.executor.reconfigure(plan, now);
+        self.outputs.reconfigure(plan);
+        self.connect(plan, pb::OperatorSnapshot::default(), now);
+    }
+
+    fn connect(&mut self, plan: &Plan, mut saved: pb::OperatorSnapshot, cut_at: Nanos) {
+        self.health.configure(plan, &mut self.totals);
+        // An instance that has gone was told that its events are safe here.
+        let is_left = |name: &String| split_far_name(name).is_some() && !plan.inputs.contains_key(name);
+        for (name, saved) in saved.inputs.extract_if(.., |name, _| is_left(name)) {
+            self.inputs.streams.insert(name, Inbox::new(Neighbour::default(), saved, cut_at));
+        }
+        self.inputs.streams.retain(|name, inbox| {
+            plan.inputs.contains_key(name) || (is_left(name) && inbox.queued_events() > 0)
+        });
+        for (name, sender) in &plan.inputs {
+            let open = || Inbox::new(sender.clone(), saved.inputs.remove(name).unwrap_or_default(), cut_at);
+            self.inputs.streams.entry(name.clone()).or_insert_with(open).configure(sender);
+        }
+        let feeding: HashSet<&str> =
+            plan.inputs.keys().filter_map(|name| Some(split_far_name(name)?.0)).collect();
+        self.totals.from_instances.retain(|instance, _| feeding.contains(instance.as_str()));
+        self.outputs.streams.retain(|name, _| plan.outputs.contains_key(name));
+        for (name, output) in &plan.outputs {
+            let saved = saved.outputs.remove(name).unwrap_or_default();
+            let open = || Outbox::new(output.receiver.clone(), saved, &self.spools, cut_at);
+            self.outputs.streams.entry(name.clone()).or_insert_with(open).configure(output);
+        }
+    }
+
+    /// For a move. Its clock stands still until it works again.
+    pub fn freeze(&mut self, plan: &Plan, now: Nanos) -> pb::OperatorSnapshot {
+        self.timekeeper.pause(now);
+        self.outputs.streams.values_mut().for_each(|outbox| outbox.load_spools(now));
+        self.count_casualties(&mut Activity::default());
+        self.executor.compact();
+        self.snapshot(plan, now)
+    }
+
+    pub fn snapshot(&mut self, plan: &Plan, now: Nanos) -> pb::OperatorSnapshot {
+        let (inputs, outputs) = (self.inputs.streams.iter(), self.outputs.streams.iter());
+        pb::OperatorSnapshot {
+            format_version: SNAPSHOT_FORMAT,
+            instance: plan.instance,
+            epoch: plan.epoch,
+            operator: None,
+            state: self.executor.as_arrived.take().unwrap_or_else(|| self.executor.state(now).into()),
+            inputs: inputs.map(|(name, inbox)| (name.clone(), inbox.snapshot(now))).collect(),
+            outputs: outputs.map(|(name, outbox)| (name.clone(), outbox.snapshot(now))).collect(),
+            totals: Some(self.totals.clone()),
+            held: self.outputs.held_messages(now),
+            running_nanos: self.timekeeper.time(now) as u64,
+            seen_fields: self.health.seen.clone(),
+        }
+    }
+
+    pub fn marks(&self) -> Marks {
+        let (inputs, outputs) = (self.inputs.streams.iter(), self.outputs.streams.iter());
+        Marks {
+            inputs: inputs.map(|(name, inbox)| (name.clone(), inbox.mark())).collect(),
+            outputs: outputs.filter_map(|(name, outbox)| Some((name.clone(), outbox.mark()?))).collect(),
+        }
+    }
+
+    /// It will never go back before these marks, and its neighbours may know.
+    pub fn commit(&mut self, marks: &Marks) {
+        for (name, inbox) in &mut self.inputs.streams {
+            if marks.inputs.get(name).is_some_and(|mark| inbox.release(mark)) {
+                inbox.announce(false);
+            }
+        }
+        for (name, outbox) in &mut self.outputs.streams {
+            marks.outputs.get(name).inspect(|mark| outbox.settle(mark));
+        }
+    }
+
+    fn counted(&self) -> u64 {
+        let pb::OperatorTotals { events_in, events_out, rejected, lost, shed, .. } = &self.totals;
+        [events_in, events_out, rejected, lost].into_iter().chain(shed).fold(0, |sum, n| n.wrapping_add(sum))
+    }
+
+    /// It changes whenever there is something new to put in a checkpoint.
+    pub fn version(&self) -> [u64; 4] {
+        [
+            self.counted(),
+            self.inputs.streams.values().map(Inbox::version).fold(0, u64::wrapping_add),
+            self.outputs.streams.values().map(Outbox::version).fold(0, u64::wrapping_add),
+            self.executor.logic().is_some_and(Logic::is_drained).into(),
+        ]
+    }
+
+    /// Grows with what its neighbours must keep until its next checkpoint: the events that it has been
+    /// sent, and fingerprints of those that it has sent. So it does with the spool files that wait to be removed.
+    pub fn burden_bytes(&self) -> u64 {
+        let inputs = self.inputs.streams.values().filter(|inbox| !inbox.sender.shares_fate);
+        let outputs = self.outputs.streams.values().filter(|outbox| !outbox.receiver.shares_fate);
+        let retired = self.spools().map(|spool| spool.retired_weight);
+        inputs
+            .map(|inbox| inbox.received_bytes)
+            .chain(retired)
+            .chain(outputs.map(|outbox| 64 * outbox.sent_events()))
+            .sum()
+    }
+
+    /// For one that was made from a checkpoint.
+    pub fn recover(&mut self) {
+        self.outputs.streams.values_mut().for_each(Outbox::recover);
+        self.thaw();
+    }
+
+    /// Another owner may have gone on from where it stands.
+    pub fn rerun(&mut self) {
+        self.outputs.streams.values_mut().for_each(Outbox::rerun);
+    }
+
+    /// The operator at the other end of a stream.
+    pub fn neighbour(&self, name: &str) -> Option<&Neighbour> {
+        let sender = self.inputs.streams.get(name).map(|inbox| &inbox.sender);
+        sender.or_else(|| self.outputs.streams.get(name).map(|outbox| &outbox.receiver))
+    }
+
+    /// For a frame whose node may speak for its sender. One from a newer owner is proof of its move, even
+    /// before the assignment says so.
+    pub fn on_frame(&mut self, node: &str, frame: pb::Frame, sent_at: Nanos) {
+        let pb::Frame { from, epoch, body, .. } = frame;
+        if let Some(inbox) = self.inputs.streams.get_mut(&from) {
+            inbox.sender.follow(node, epoch);
+            match body {
+                Some(Body::Batch(batch)) => inbox.on_batch(batch, sent_at),
+                Some(Body::Sync(sync)) => inbox.on_sync(&sync),
+                Some(Body::Progress(progress)) => inbox.on_progress(progress, sent_at),
+                _ => {}
+            }
+        } else if let Some(outbox) = self.outputs.streams.get_mut(&from) {
+            outbox.follow(node, epoch);
+            match body {
+                Some(Body::Credit(credit)) => outbox.on_credit(&credit),
+                Some(Body::Pause(_)) => outbox.on_pause(),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn spools(&self) -> impl Iterator<Item = &Spool> {
+        self.outputs.streams.values().flat_map(Outbox::spools)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.executor.logic().is_some_and(Logic::is_drained)
+            && self.outputs.held.is_empty()
+            && self.inputs.streams.values().all(|inbox| inbox.queued_events() == 0)
+            && self.outputs.streams.values().all(Outbox::is_empty)
+    }
+
+    /// The senders from which events wait that are not urgent.
+    pub fn behind(&self) -> impl Iterator<Item = &str> {
+        let waiting = |inbox: &Inbox| (HIGH + 1..RANKS).any(|lane| inbox.has(lane));
+        self.inputs.streams.iter().filter(move |(_, inbox)| waiting(inbox)).map(|(name, _)| name.as_str())
+    }
+
+    pub fn pause_inputs(&self, mut send: impl FnMut(&str, &Neighbour, Body)) {
+        self.inputs
+            .streams
+            .iter()
+            .for_each(|(name, inbox)| send(name, &inbox.sender, Body::Pause(pb::Pause {})));
+    }
+
+    /// Asks again for whatever was ignored while it was stopped.
+    pub fn thaw(&mut self) {
+        self.inputs.streams.values_mut().for_each(|inbox| inbox.announce(true));
+        self.outputs.streams.values_mut().for_each(Outbox::resync);
+    }
+
+    /// Handles one slice of events. True if it was a full one.
+    pub fn work(&mut self, plan: &Plan, now: Nanos, allowance: Allowance, activity: &mut Activity) -> bool {
+        let is_sink = plan.spec.config.role() == Role::Sink;
+        // Not before a move is final: the old owner would not fire them between the same events.
+        let fires_timers = plan.duty == Duty::Run && !plan.quiesced && !plan.is_held;
+        let allowance =
+            if plan.is_held { Allowance { ration: Ration::Nothing, ..allowance } } else { allowance };
+        let downstream = self.outputs.streams.values().filter_map(|outbox| outbox.progress_interval).min();
+        self.suspects.take_if(|suspects| suspects.until < now);
+        let (counted_before, tick) = (self.counted(), self.outputs.service.source_tick);
+        let (
+            RunningOperator {
+                name,
+                executor,
+                inputs,
+                outputs,
+                totals,
+                read_at,
+                timekeeper,
+                health,
+                suspects,
+                ..
+            },
+            mut out,
+        ) = (&mut *self, Out::default());
+        let (read_before, emitted_before) = (activity.events_in, activity.events_out);
+        let id_field = Some(plan.written.id_field.as_str()).filter(|field| !field.is_empty());
+        let mut slice = Slice {
+            name,
+            now,
+            time: 0,
+            marks_branches: plan.marks_branches,
+            health,
+            suspects: suspects.as_ref(),
+            is_sink,
+            is_last: plan.is_last,
+            id_field,
+            allowance,
+            outputs,
+            totals,
+            activity,
+        };
+        let outcome = match executor.ready(now, &mut out) {
+            Some(Logic::Source(source)) => {
+                source.quiesce(plan.quiesced || plan.is_held);
+                let due = source.next_due(now).unwrap_or(now);
+                let outcome = slice.read(source.as_mut());
+                if slice.activity.events_in > read_before {
+                    *read_at = due.max(*read_at + tick).min(now);
+                }
+                timekeeper.probe(
+                    source.as_ref(),
+                    downstream.filter(|_| !plan.quiesced && !plan.is_held),
+                    now,
+                );
+                if let Some((events, reason)) = source.take_loss() {
+                    note_loss(name, slice.totals, events, &reason);
+                }
+                outcome
+            }
+            Some(Logic::Operator(operator)) => {
+                let has_timers = plan.spec.config.timeout_seconds().is_some();
+                if has_timers {
+                    slice.time = timekeeper.read(operator.as_mut(), &mut inputs.streams, plan, now).now;
+                }
+                let outcome = slice.process(operator.as_mut(), inputs, &mut out);
+                // The reports that waited behind this slice's events count now.
+                let time = (has_timers || downstream.is_some())
+                    .then(|| timekeeper.read(operator.as_mut(), &mut inputs.streams, plan, now));
+                let timers_left = time.is_some_and(|time| {
+                    fires_timers && slice.fire_timers(operator.as_mut(), time.vouched, &mut out)
+                });
+                timekeeper.ask(operator.as_ref(), &mut inputs.streams, plan, downstream, now);
+                outcome.map(|more| more || timers_left)
+            }
+            None => {
+                (timekeeper.stretch, timekeeper.probe_at) = (None, None);
+                inputs.streams.values_mut().for_each(|inbox| inbox.want_progress(None, now));
+                Ok(false)
+            }
+        };
+        totals.events_out += activity.events_out - emitted_before;
+        if fires_timers || self.counted() != counted_before {
+            self.executor.as_arrived = None;
+        }
+        outcome.inspect_err(|error| self.executor.fail(error, now)).unwrap_or(false)
+    }
+
+    /// Drops the waiting events that are stale, if the plan says to, and with them all that are less urgent.
+    pub fn shed(&mut self, now: Nanos, activity: &mut Activity) {
+        let mut gives_way = false;
+        for (lane, staleness) in self.outputs.service.staleness.into_iter().enumerate() {
+            let Some(staleness) = staleness.map(|own| if gives_way { Default::default() } else { own })
+            else {
+                continue;
+            };
+            let queued = self.inputs.streams.values_mut().map(|inbox| inbox.shed(lane, staleness, now));
+            let unsent =
+                self.outputs.streams.values_mut().map(|outbox| outbox.shed(lane, staleness.age, now));
+            let shed: u64 = queued.chain(unsent).sum();
+            note_shed(&mut self.totals, lane, shed, activity);
+            gives_way |= shed > 0;
+        }
+    }
+
+    fn count_casualties(&mut self, activity: &mut Activity) {
+        let RunningOperator { name, inputs, outputs, totals, .. } = self;
+        let mut lost = inputs
+            .streams
+            .values_mut()
+            .map(|inbox| std::mem::take(&mut inbox.lost))
+            .fold(0, u64::saturating_add);
+        for outbox in outputs.streams.values_mut() {
+            for lane in 0..RANKS {
+                let (dropped, unreadable) = outbox.take_casualties(lane);
+                lost = lost.saturating_add(unreadable);
+                note_shed(totals, lane, dropped, activity);
+            }
+        }
+        if lost > 0 {
+            note_loss(name, totals, lost, "events on its streams have gone with a disk or a damaged file");
+        }
+    }
+
+    pub fn note_loss(&mut self, reason: &str) {
+        note_loss(&self.name, &mut self.totals, 0, reason);
+    }
+
+    pub fn tend(&mut self, now: Nanos, holding: bool) {
+        self.outputs.streams.values_mut().for_each(|outbox| outbox.tend(now, holding));
+    }
+
+    pub fn flush(
+        &mut self,
+        now: Nanos,
+        activity: &mut Activity,
+        mut send: impl FnMut(&str, &Neighbour, Body),
+    ) {
+        self.outputs.release_if_due(now, activity);
+        self.count_casualties(activity);
+        self.health.age(&mut self.totals, now);
+        // Events that are held for a micro-batch have no numbers yet.
+        let held_since = self.outputs.held.first().map_or(now, |(_, event)| event.born);
+        let stretch = self.timekeeper.stretch.map(|own| Stretch { until: own.until.min(held_since), ..own });
+        for (name, outbox) in &mut self.outputs.streams {
+            outbox.flush(now, |receiver, body| send(name, receiver, body));
+            stretch
+                .and_then(|stretch| outbox.vouch(stretch, now))
+                .into_iter()
+                .for_each(|report| send(name, &outbox.receiver, report));
+        }
+        for (name, inbox) in &mut self.inputs.streams {
+            inbox.credit(now).into_iter().for_each(|credit| send(name, &inbox.sender, credit));
+        }
+        let [queued, unsent] = self.waiting();
+        activity.left_waiting = [queued, unsent + self.outputs.held.len() as u64];
+    }
+
+    /// Events of its input, and of its output.
+    fn waiting(&self) -> [u64; 2] {
+        [
+            self.inputs.streams.values().map(Inbox::queued_events).sum(),
+            self.outputs.streams.values().map(Outbox::unsent_events).sum(),
+        ]
+    }
+
+    /// When there will be something to do even if no frame comes.
+    pub fn wake_at(&self, now: Nanos) -> Option<Nanos> {
+        let room = self.outputs.room();
+        let reads = room == [true; RANKS] || (room[HIGH] && self.outputs.only_lane().is_none());
+        let tick = if reads { self.outputs.service.source_tick } else { BLOCKED_TICK };
+        let own = match self.executor.logic() {
+            // A turn that read nothing, as for a credit, must not put the next row off.
+            Some(Logic::Source(source)) => source
+                .next_due(now)
+                .map(|due| due.max(if due > now && reads { self.read_at } else { now } + tick)),
+            Some(Logic::Operator(operator)) => {
+                let timer = operator.next_timer().map(|due| due - self.timekeeper.time(now));
+                let timer = timer.filter(|wait| *wait <= 0 || self.timekeeper.runs_by_itself());
+                let timer = timer.map(|wait| now + if wait > 0 { wait } else { BLOCKED_TICK });
+                timer.into_iter().chain(operator.flush_at()).min()
+            }
+            None => None,
+        };
+        let streams = self
+            .inputs
+            .streams
+            .values()
+            .map(Inbox::wake_at)
+            .chain(self.outputs.streams.values().map(Outbox::wake_at));
+        let retry_at = self.executor.failure.as_ref().map(|(_, retry_at)| *retry_at);
+        streams
+            .chain([own, retry_at, self.outputs.release_at, self.timekeeper.probe_at, self.health.age_at])
+            .flatten()
+            .min()
+    }
+
+    /// With the input that waits, if the load comes into the deployment here.
+    pub fn levels(&self, plan: &Plan, now: Nanos) -> (pb::OperatorLevels, Option<u64>) {
+        let (state_bytes, finished, overdue) = match self.executor.logic() {
+            Some(Logic::Source(source)) => (0, source.finished(), Some(source.overdue_rows(now))),
+            Some(Logic::Operator(operator)) => (operator.state_bytes(), false, None),
+            None => (0, false, None),
+        };
+        let [queued, unsent] = self.waiting();
+        let backlog_events = (queued + unsent).saturating_add(overdue.unwrap_or_default());
+        let levels = pb::OperatorLevels {
+            backlog_events,
+            state_bytes,
+            finished,
+            totals: Some(self.totals.clone()),
+            absent_fields: self.health.absent_fields(&self.totals),
+            awaited_input: self
+                .timekeeper
+                .awaited_input(&self.inputs.streams, now)
+                .cloned()
+                .unwrap_or_default(),
+            spooled_events: self.spools().map(|spool| spool.events).sum(),
+            spooled_bytes: self.spools().map(|spool| spool.weight).sum(),
+        };
+        (levels, overdue.or(plan.is_first.then_some(queued)))
+    }
+}

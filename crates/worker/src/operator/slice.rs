@@ -1,0 +1,287 @@
+//! One slice of an operator's work: which events get their turn, and what becomes of them.
+
+use std::collections::BTreeMap;
+
+use weir_model::{
+    faults,
+    pipeline::{
+        priority::{HIGH, MEDIUM, RANKS, Rank, Ration, Turns},
+        template::split_far_name,
+    },
+};
+use weir_operators::api::{
+    Cause, Input, Item, MAIN, Made, Operator, Out, Port, REJECTED, Row, Source,
+    clock::{self, Nanos},
+};
+use weir_proto::v1 as pb;
+use weir_record::{Record, Value};
+
+use super::{
+    dead_letter,
+    health::{self, Health},
+    meter::Activity,
+    outputs::Outputs,
+    suspects::Suspects,
+};
+use crate::stream::{
+    event::{Event, derive_origin, origin_of},
+    inbox::Inbox,
+};
+
+/// With the rest of its batch, a record has to fit in one message between two agents.
+const LARGEST_RECORD: usize = 15 << 20;
+
+/// How much an operator may do before it reads its mail again.
+#[derive(Clone, Copy)]
+pub struct Allowance {
+    pub ration: Ration,
+    pub events: usize,
+}
+
+#[derive(Default)]
+pub struct Inputs {
+    pub streams: BTreeMap<String, Inbox>,
+    lanes: Turns,
+    /// Within a lane, streams take turns.
+    next_stream: [usize; RANKS],
+}
+
+pub struct Slice<'a> {
+    pub name: &'a str,
+    pub now: Nanos,
+    /// The same moment on the operator's own clock.
+    pub time: Nanos,
+    /// Whether its output is marked with the input that it came from.
+    pub marks_branches: bool,
+    pub health: &'a mut Health,
+    pub suspects: Option<&'a Suspects>,
+    pub is_sink: bool,
+    pub is_last: bool,
+    pub id_field: Option<&'a str>,
+
+    pub allowance: Allowance,
+    pub outputs: &'a mut Outputs,
+    pub totals: &'a mut pb::OperatorTotals,
+    pub activity: &'a mut Activity,
+}
+
+impl Slice<'_> {
+    /// This and `read` return whether there may be more to do at once.
+    pub fn process(
+        &mut self,
+        operator: &mut dyn Operator,
+        inputs: &mut Inputs,
+        out: &mut Out,
+    ) -> anyhow::Result<bool> {
+        // Asking every lane before every event would take a twentieth of a light pipeline's CPU.
+        let (mut handled, roomy_until) = (0, self.outputs.roomy_until());
+        while handled < self.allowance.events && operator.has_room() {
+            let room =
+                if self.outputs.pushed_weight < roomy_until { [true; RANKS] } else { self.outputs.room() };
+            debug_assert_eq!(room, self.outputs.room());
+            // What it is about to classify may need any lane.
+            let fits = |lane: Rank| {
+                if lane != HIGH && self.outputs.sorts_into_lanes() {
+                    room == [true; RANKS]
+                } else {
+                    room[lane]
+                }
+            };
+            let waiting = std::array::from_fn(|lane| {
+                fits(lane) && inputs.streams.values().any(|inbox| inbox.has(lane))
+            });
+            let Some(lane) = inputs.lanes.pick(waiting, self.allowance.ration) else { break };
+            inputs.lanes.served(lane, 1.0, waiting);
+            let Some((sender, event)) = inputs.pop(lane) else { break };
+            handled += 1;
+            self.handle(operator, sender, event, out);
+        }
+        self.notice_waiting(inputs.streams.values().filter_map(Inbox::oldest).min());
+        let was_full = !operator.has_room();
+        let flushed = operator.flush(out);
+        self.pass_on(out);
+        flushed.map(|()| handled == self.allowance.events || (was_full && operator.has_room()))
+    }
+
+    fn handle(&mut self, operator: &mut dyn Operator, sender: &str, mut event: Event, out: &mut Out) {
+        if let Some(field) = self.id_field {
+            event.record = event.record.with(&[(field, Value::Text(&event.cause().id()))]);
+        }
+        if self.is_last {
+            self.activity.latencies.push((event.priority, clock::age(event.born, self.now)));
+        }
+        if self.is_sink {
+            self.outputs.tap(MAIN, &event, self.activity);
+        }
+        self.count_input(event.wire_bytes());
+        self.notice(event.cause());
+        self.health.look_at(&event.record);
+        if self.marks_branches {
+            event.branch = derive_origin(origin_of(sender), event.branch.into()) as u32;
+        }
+        out.caused_by(event.cause());
+        let (rejected_before, input) =
+            (self.totals.rejected, Input { record: &event.record, sender, time: self.time });
+        let allowed = self.suspects.map_or(Ok(()), |suspects| suspects.begin(&event));
+        if let Err(reason) = allowed.and_then(|()| operator.process(&input, out)) {
+            out.reject(reason, event.record);
+        }
+        self.pass_on(out);
+        self.suspects.inspect(|suspects| suspects.end());
+        if let Some((instance, _)) = split_far_name(sender) {
+            // Looked up first, so that only an instance's first event copies its name.
+            let own = match self.totals.from_instances.get_mut(instance) {
+                Some(own) => own,
+                None => self.totals.from_instances.entry(instance.to_owned()).or_default(),
+            };
+            own.events_in += 1;
+            if let rejected @ 1.. = self.totals.rejected - rejected_before {
+                own.rejected += rejected;
+                let fault = own.rejections.get_or_insert_with(|| pb::Fault {
+                    kind: pb::FaultKind::Rejected.into(),
+                    ..Default::default()
+                });
+                faults::note(
+                    fault,
+                    rejected,
+                    &self.totals.last_rejection,
+                    own.events_in,
+                    std::time::SystemTime::now(),
+                );
+            }
+        }
+    }
+
+    /// Fires those that are due by `time`, and returns whether more are.
+    pub fn fire_timers(&mut self, operator: &mut dyn Operator, time: Nanos, out: &mut Out) -> bool {
+        for _ in 0..self.allowance.events {
+            let may = self.allowance.ration == Ration::All && self.outputs.room() == [true; RANKS];
+            if !may || operator.next_timer().is_none_or(|due| due > time) {
+                return false;
+            }
+            // The operator takes the ids from the events that it gives up on, which are the same in any run.
+            out.caused_by(Cause { born: self.now, ..Out::default().cause });
+            operator.on_timer(time, out);
+            self.pass_on(out);
+        }
+        true
+    }
+
+    fn pass_on(&mut self, out: &mut Out) {
+        for Item { cause, index, made } in out.items.drain(..) {
+            match made {
+                Made::Record(_, record) if record.0.len() > LARGEST_RECORD => {
+                    let reason = "the record that it has made is larger than 15 MiB".to_owned();
+                    self.reject(cause, index, reason, Value::Json(&record.json()))
+                }
+                Made::Record(port, record) => _ = self.emit(cause, index, port, record),
+                Made::Rejection(reason, record) => {
+                    self.reject(cause, index, reason, Value::Json(&record.json()))
+                }
+            }
+        }
+    }
+
+    pub fn read(&mut self, source: &mut dyn Source) -> anyhow::Result<bool> {
+        let (mut records, Allowance { ration, events }) = (Vec::new(), self.allowance);
+        let cause = |row: &Row, priority| Cause {
+            origin: row.series,
+            offset: row.number,
+            born: row.due,
+            priority,
+            branch: 0,
+        };
+        let (mut scouted, mut read, mut urgent) = (0, 0, self.outputs.only_lane() == Some(HIGH));
+        // Urgent rows do not wait in the file behind those that have no room.
+        if let Some(file) =
+            source.lookahead().filter(|file| self.outputs.only_lane().is_none() && file.can_scout())
+        {
+            while ration != Ration::Nothing && scouted < events {
+                let room = self.outputs.room();
+                if !room[HIGH] || (room == [true; RANKS] && !file.is_scouting()) {
+                    break;
+                }
+                let Some(row) = file.scout(self.now, &mut records)? else { break };
+                scouted += 1;
+                for (index, record) in records.drain(..).enumerate() {
+                    if self.outputs.classify(&record, MEDIUM) == Ok(HIGH) {
+                        file.take_early(row.number, index);
+                        self.outputs.emit(cause(&row, HIGH), index, MAIN, record, self.activity);
+                    }
+                }
+            }
+            urgent = !file.is_scouting();
+        } else if source.lookahead().is_none() {
+            // Only by reading a message can it tell whether that is urgent.
+            urgent |= self.outputs.only_lane().is_none();
+        }
+        let may_read = ration == Ration::All || (ration == Ration::Urgent && urgent);
+        while may_read && read < events && self.outputs.room() == [true; RANKS] {
+            let Some(row) = source.next(self.now, &mut records)? else { break };
+            let cause = cause(&row, MEDIUM);
+            read += 1;
+            self.count_input(row.bytes);
+            self.activity.read_late_seconds += clock::age(row.due, self.now) as f64 / 1e9;
+            if let Some(bad) = row.rejection {
+                self.reject(cause, 0, bad.reason, Value::Text(&bad.text));
+            }
+            for (index, record) in records.drain(..).enumerate() {
+                if !source.lookahead().is_some_and(|file| file.was_taken_early(row.number, index)) {
+                    let priority = self.emit(cause, index, MAIN, record);
+                    self.notice(Cause { priority, ..cause });
+                    self.activity
+                        .latencies
+                        .extend(self.is_last.then(|| (priority, clock::age(row.due, self.now))));
+                }
+            }
+        }
+        self.notice_waiting(source.next_due(self.now));
+        Ok(scouted == events || read == events)
+    }
+
+    fn count_input(&mut self, bytes: u64) {
+        self.totals.events_in += 1;
+        self.outputs.inputs += 1;
+        self.activity.events_in += 1;
+        self.activity.bytes_in += bytes;
+    }
+
+    fn notice(&mut self, cause: Cause) {
+        self.activity.endangered |=
+            self.now.saturating_sub(cause.born) > self.outputs.service.endangered_after[cause.priority];
+    }
+
+    /// A worker that is too deep in debt to handle anything needs a loan most.
+    fn notice_waiting(&mut self, since: Option<Nanos>) {
+        if let Some(born) = since.filter(|_| self.allowance.ration == Ration::Nothing) {
+            self.notice(Cause { born, ..Out::default().cause });
+        }
+    }
+
+    fn reject(&mut self, cause: Cause, index: usize, reason: String, evidence: Value) {
+        let letter = dead_letter::write(self.totals, self.name, reason, evidence);
+        self.outputs.emit(cause, index, REJECTED, letter, self.activity);
+    }
+
+    /// Returns the priority that the record got.
+    fn emit(&mut self, cause: Cause, index: usize, port: Port, record: Record) -> Rank {
+        let priority = self.outputs.classify(&record, cause.priority).unwrap_or_else(|reason| {
+            self.totals.unclassified += 1;
+            let reason = dead_letter::shortened(reason);
+            health::note(self.totals, pb::FaultKind::Unclassified, 1, &reason);
+            self.totals.last_unclassified = reason;
+            cause.priority
+        });
+        self.outputs.emit(Cause { priority, ..cause }, index, port, record, self.activity);
+        priority
+    }
+}
+
+impl Inputs {
+    fn pop(&mut self, lane: Rank) -> Option<(&str, Event)> {
+        let streams = self.streams.iter_mut().enumerate().filter(|(_, (_, inbox))| inbox.has(lane));
+        let (index, (sender, inbox)) = streams.min_by_key(|(index, _)| *index < self.next_stream[lane])?;
+        self.next_stream[lane] = index + 1;
+        Some((sender, inbox.pop(lane)?))
+    }
+}

@@ -1,0 +1,319 @@
+//! What a deployment asks of each operator on one node.
+
+pub mod partners;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use weir_model::{
+    Problems,
+    catalog::Config,
+    pipeline::{
+        self, DEFAULT_BUFFER_BYTES, durability, lending,
+        priority::{self, Classifier, RANKS, Scheduler},
+        shedding, slo, streams,
+    },
+};
+use weir_operators::api::{
+    OperatorSpec, Port,
+    clock::{self, Nanos},
+};
+use weir_proto::v1::{self as pb, MovePhase};
+
+/// Waking every operator costs more than most events do, so a source spends this share of the
+/// tightest objective, within these bounds, on letting rows gather.
+const TICK_SHARE: f64 = 0.04;
+const TICK_SECONDS: (f64, f64) = (0.002, 0.008);
+/// Within a node there is no round trip to cover, and events that wait in short queues are still in the
+/// CPU's cache when their turn comes. Priorities and shedding need long ones, to have something to choose from.
+const LOCAL_BUFFER_BYTES: f64 = (256 << 10) as f64;
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub generation: u64,
+    pub instance: u64,
+    pub epoch: u64,
+    pub written: Arc<pb::Operator>,
+    pub spec: OperatorSpec,
+    /// By the operator at the other end.
+    pub inputs: BTreeMap<String, Neighbour>,
+    pub outputs: BTreeMap<String, Output>,
+    pub port_names: Vec<Arc<str>>,
+    pub duty: Duty,
+    /// Of the move that it is in, in whatever phase.
+    pub move_id: Option<u64>,
+    pub recovery: Option<pb::Recovery>,
+    /// It could be restored from its copy, so nothing is safe with it until that is in the copy.
+    pub guarded: bool,
+    /// Sources read nothing, and timers wait.
+    pub quiesced: bool,
+    /// A hash of the pipeline.
+    pub definition: u64,
+    /// An update is not yet known to start. An operator that it changes handles nothing meanwhile, and one
+    /// that it removes is parked with its state.
+    pub is_on_trial: bool,
+    pub is_held: bool,
+    pub is_parked: bool,
+    pub written_before: Option<Arc<pb::Operator>>,
+    /// It merges streams, and a time window may need to tell them apart.
+    pub marks_branches: bool,
+    /// Within this deployment. An instance's latency ends where its events leave for fleet-wide operators.
+    pub is_first: bool,
+    pub is_last: bool,
+    pub service: ServiceLevel,
+}
+
+#[derive(Clone, Debug)]
+pub struct ServiceLevel {
+    pub scheduler: Scheduler,
+    pub classifier: Option<Classifier>,
+    /// By priority: the age from which an event's objective is in danger.
+    pub endangered_after: [Nanos; RANKS],
+    /// By priority, while it sheds.
+    pub staleness: [Option<Staleness>; RANKS],
+    /// A fast source wakes no more often than this, and sends what has fallen due together.
+    pub source_tick: Nanos,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Staleness {
+    pub age: Nanos,
+    /// How much of that it must have spent in an operator's input, to be shed there.
+    pub wait: Nanos,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Neighbour {
+    pub node: String,
+    pub epoch: u64,
+    pub instance: u64,
+    /// The nodes that may speak for it: its owner, or both ends of its move.
+    pub speakers: Vec<String>,
+    /// Whatever happens, both ends go back to the same checkpoint.
+    pub shares_fate: bool,
+    pub buffer_bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Output {
+    pub receiver: Neighbour,
+    /// Those that the stream takes.
+    pub ports: Vec<Port>,
+    pub limits: [Limits; RANKS],
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Duty {
+    Run,
+    /// Stop, and send a snapshot.
+    Send {
+        move_id: u64,
+        to: String,
+    },
+    /// Stay stopped: the move is committed, but could still have to be undone.
+    Keep,
+    Receive {
+        move_id: u64,
+        from: String,
+    },
+    /// Run from the snapshot. Input is not released, so that the old owner could take over again.
+    TakeOver,
+}
+
+impl Duty {
+    pub fn of(ownership: &pb::Ownership, node: &str) -> Option<Duty> {
+        let Some(pending) = &ownership.r#move else { return (ownership.node == node).then_some(Duty::Run) };
+        let move_id = pending.id;
+        Some(match pending.phase() {
+            MovePhase::Committed if pending.to == node => Duty::TakeOver,
+            _ if pending.to == node => Duty::Receive { move_id, from: pending.from.clone() },
+            _ if pending.from != node => return None,
+            MovePhase::Committed => Duty::Keep,
+            MovePhase::Transfer => Duty::Send { move_id, to: pending.to.clone() },
+            MovePhase::Prepare | MovePhase::Unspecified => Duty::Run,
+        })
+    }
+}
+
+impl Neighbour {
+    pub fn of(pb::Ownership { node, epoch, instance, r#move, .. }: &pb::Ownership) -> Neighbour {
+        let ends = |pending: &pb::Move| vec![pending.from.clone(), pending.to.clone()];
+        let speakers = r#move.as_ref().map_or_else(|| vec![node.clone()], ends);
+        Neighbour { node: node.clone(), epoch: *epoch, instance: *instance, speakers, ..Neighbour::default() }
+    }
+
+    /// Follows the operator to a newer owner. True if that is news.
+    pub fn follow(&mut self, node: &str, epoch: u64) -> bool {
+        let newer = epoch > self.epoch;
+        if newer {
+            (self.node, self.epoch) = (node.to_owned(), epoch);
+        }
+        newer
+    }
+
+    /// Takes what an assignment says, unless a frame has shown the outcome of a move in it. True if the
+    /// owner changes.
+    pub fn update(&mut self, assigned: &Neighbour) -> bool {
+        let known = std::mem::replace(self, assigned.clone());
+        if assigned.speakers.len() > 1 && assigned.speakers.contains(&known.node) {
+            self.follow(&known.node, known.epoch);
+        }
+        (&self.node, self.epoch) != (&known.node, known.epoch)
+    }
+
+    pub fn may_speak(&self, node: &str, epoch: u64) -> bool {
+        let is_new_owner = epoch > self.epoch && self.speakers.iter().any(|speaker| speaker == node);
+        is_new_owner || (epoch == self.epoch && node == self.node)
+    }
+}
+
+/// A plan for each operator that has a duty on `node`, each before those that feed it.
+pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Plan)>, Problems> {
+    let mut plans = own_plans(deployment, node)?;
+    let Some(previous) = deployment.previous.as_deref() else { return Ok(plans) };
+    let mut before: BTreeMap<String, Plan> = own_plans(previous, node)?.into_iter().collect();
+    let ports = |plan: &Plan| {
+        plan.outputs.iter().map(|(to, output)| (to.clone(), output.ports.clone())).collect::<Vec<_>>()
+    };
+    for (name, plan) in &mut plans {
+        let old = before.remove(name);
+        let is_same =
+            |old: &Plan| (&old.written, &old.spec, ports(old)) == (&plan.written, &plan.spec, ports(plan));
+        (plan.is_on_trial, plan.is_held) = (true, !old.as_ref().is_some_and(is_same));
+        plan.written_before = old.map(|old| old.written);
+    }
+    let generation = deployment.generation;
+    let park = |(name, old)| {
+        (name, Plan { generation, duty: Duty::Keep, is_on_trial: true, is_parked: true, ..old })
+    };
+    Ok(before.into_iter().map(park).chain(plans).collect())
+}
+
+fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Plan)>, Problems> {
+    let pipeline = deployment.pipeline.clone().unwrap_or_default();
+    let shape = pipeline::validate(&pipeline)?;
+    let sorts_or_sheds = priority::uses_lanes(&pipeline) || pipeline.shedding.is_some();
+    let guarded: BTreeSet<&String> = (pipeline.operators.iter())
+        .filter(|operator| pipeline.failover && durability::anchor(operator).is_none())
+        .map(|operator| &operator.name)
+        .filter(|name| deployment.operators.get(*name).is_some_and(|owner| owner.copied))
+        .collect();
+    let neighbour = |stream: &pb::Stream, name: &String| {
+        let [from, to, own] = [&stream.from, &stream.to, name].map(|name| deployment.operators.get(name));
+        let (from, to) = (from?, to?);
+        let is_short = from.node == to.node && !sorts_or_sheds;
+        let default = if is_short { LOCAL_BUFFER_BYTES } else { DEFAULT_BUFFER_BYTES };
+        let at_rest = [from, to].iter().all(|end| end.r#move.is_none() && end.recovery.is_none());
+        let neighbour = Neighbour {
+            shares_fate: from.node == to.node
+                && at_rest
+                && guarded.contains(&stream.from) == guarded.contains(&stream.to),
+            buffer_bytes: stream.buffer_bytes.unwrap_or(default) as u64,
+            ..Neighbour::of(own?)
+        };
+        Some((name.clone(), neighbour))
+    };
+    let definition = pipeline::fingerprint(&pipeline);
+    // An instance does not know what the fleet-wide operators are.
+    let may_have_windows =
+        pipeline.part.is_some() || shape.configs.iter().any(|config| matches!(config, Config::TimeWindow(_)));
+    let stale_after = shedding::stale_after(&pipeline);
+    let objectives = slo::objectives(&pipeline);
+    let tightest = |priority| slo::range(&objectives, |_, rank| rank == priority).0;
+    let service = ServiceLevel {
+        scheduler: Scheduler::of(&pipeline),
+        classifier: None,
+        source_tick: clock::nanos(
+            (TICK_SHARE * slo::range(&objectives, |_, _| true).0).clamp(TICK_SECONDS.0, TICK_SECONDS.1),
+        ),
+        endangered_after: std::array::from_fn(|priority| clock::nanos(lending::DANGER * tightest(priority))),
+        staleness: stale_after.map(|seconds| {
+            let age = clock::nanos(seconds.filter(|_| deployment.shedding)?);
+            // Up to twice this passes at each input, so all of them together add about `age`.
+            Some(Staleness { age, wait: age / (2 * pipeline.operators.len().max(1)) as Nanos })
+        }),
+    };
+    let plan = |((name, config), classifier): ((String, Config), Option<Classifier>)| {
+        let ownership = deployment.operators.get(&name)?;
+        let streams = || pipeline.streams.iter();
+        let port_names: Vec<Arc<str>> = [weir_model::catalog::MAIN, weir_model::catalog::REJECTED]
+            .into_iter()
+            .chain(config.routes())
+            .map(Arc::from)
+            .collect();
+        let output = |(stream, name, receiver): (&pb::Stream, String, Neighbour)| {
+            let is_taken = |port: &Port| streams::outputs(stream).any(|output| *output == *port_names[*port]);
+            let limits = stale_after.map(|stale_after| Limits {
+                buffer_bytes: receiver.buffer_bytes,
+                spool_bytes: durability::spool_bytes(stream),
+                when_full: stream.when_full(),
+                sheddable: stale_after.is_some() && pipeline.mode() != pb::Mode::Advise,
+            });
+            (name, Output { receiver, ports: (0..port_names.len()).filter(is_taken).collect(), limits })
+        };
+        let receivers = streams().filter(|stream| stream.from == name).filter_map(|stream| {
+            neighbour(stream, &stream.to).map(|(name, receiver)| (stream, name, receiver))
+        });
+        let senders = streams().filter(|stream| stream.to == name && matches!(config, Config::Join(_)));
+        let written = pipeline.operators.iter().find(|operator| operator.name == name)?;
+        let spec = OperatorSpec {
+            name: name.clone(),
+            uid: deployment.uid.clone(),
+            files: written.files.clone(),
+            senders: senders.map(|stream| stream.from.clone()).collect(),
+            config,
+        };
+        let inputs: BTreeMap<String, Neighbour> = streams()
+            .filter(|stream| stream.to == name)
+            .filter_map(|stream| neighbour(stream, &stream.from))
+            .chain(partners::senders(deployment, &name))
+            .collect();
+        // A fleet-wide operator marks from its first instance on, so that no mark changes when a second joins.
+        let merges = inputs.len() > 1 || inputs.keys().any(|sender| sender.contains('/'));
+        let plan = Plan {
+            definition,
+            is_on_trial: false,
+            is_held: false,
+            is_parked: false,
+            written_before: None,
+            marks_branches: may_have_windows && merges && !matches!(spec.config, Config::TimeWindow(_)),
+            duty: Duty::of(ownership, node)?,
+            move_id: ownership.r#move.as_ref().map(|pending| pending.id),
+            recovery: ownership.recovery.clone(),
+            guarded: guarded.contains(&name),
+            written: Arc::new(written.clone()),
+            generation: deployment.generation,
+            quiesced: deployment.quiesce_round > 0,
+            instance: ownership.instance,
+            epoch: ownership.epoch,
+            spec,
+            service: ServiceLevel { classifier, ..service.clone() },
+            inputs,
+            outputs: receivers.chain(partners::receivers(deployment, &name)).map(output).collect(),
+            is_first: streams::is_source(&pipeline, &name),
+            is_last: streams::is_sink(&pipeline, &name),
+            port_names,
+        };
+        Some((name, plan))
+    };
+    let mut plans: Vec<_> =
+        shape.graph.names.into_iter().zip(shape.configs).zip(shape.classifiers).map(plan).collect();
+    Ok(shape.graph.order.iter().rev().filter_map(|index| plans[*index].take()).collect())
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Limits {
+    pub buffer_bytes: u64,
+    pub spool_bytes: u64,
+    pub when_full: pb::WhenFull,
+    /// The pipeline's `shedding` covers this lane.
+    pub sheddable: bool,
+}
+
+/// The agent's own limit, or the pipeline's if that is lower.
+pub fn memory_limit(most: u64, deployment: &pb::Deployment) -> u64 {
+    let asked = deployment.pipeline.as_ref().and_then(|pipeline| pipeline.memory_limit_bytes);
+    asked.map_or(most, |asked| most.min(asked as u64))
+}

@@ -1,0 +1,281 @@
+//! The thread that writes a worker's checkpoints.
+//!
+//! A round cuts the operators one by one, each before those that feed it, and events flow on. Until its
+//! own cut an operator keeps all that it has sent, so what its receivers' cuts lack is in its own.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+        mpsc,
+    },
+    time::Duration,
+};
+
+use anyhow::Context;
+use parking_lot::{Condvar, Mutex, RwLock};
+use weir_model::pipeline::durability;
+use weir_operators::api::{
+    clock::{self, MILLISECOND, Nanos, SECOND},
+    fsync::sync_or_exit,
+};
+use weir_proto::v1 as pb;
+
+use super::{
+    Shared,
+    copier::{Contents, Copier},
+    runner::Remote,
+};
+use crate::{
+    storage::Store,
+    task::{Cut, Need, Receipt},
+};
+
+/// An operator may be waiting for its program to start.
+const CUT_WAIT: Duration = Duration::from_secs(60);
+const SHORTEST_REST: Nanos = 5 * MILLISECOND;
+const RETRY: Nanos = SECOND;
+/// To spare the disk, each of these in a checkpoint adds an interval, up to the longest.
+const BYTES_PER_INTERVAL: f64 = (4 << 20) as f64;
+const LONGEST_STRETCH_SECONDS: f64 = 4.0;
+/// A checkpoint that no other has followed for this long is written a second time, so that damage to a
+/// worker at rest costs nothing.
+const SPARE_DELAY: Nanos = 3 * SECOND;
+const MOST_ACKS: usize = 1024;
+
+pub struct CutOrder {
+    pub round: u64,
+    /// The operator is to end with it.
+    pub last: bool,
+    pub reply: mpsc::SyncSender<Cut>,
+}
+
+pub struct Delivery(Remote, Receipt);
+
+impl Delivery {
+    pub fn deliver(self) {
+        self.0.order(|orders| orders.receipts.push(self.1));
+    }
+}
+
+/// How the other threads reach this one.
+#[derive(Default)]
+pub struct CheckpointMailbox {
+    requests: Mutex<Requests>,
+    changed: Condvar,
+    /// The round under way, or 0.
+    round: AtomicU64,
+    /// Why the last checkpoint could not be written.
+    pub failure: RwLock<String>,
+}
+
+#[derive(Default)]
+struct Requests {
+    need: Need,
+    deployment: Arc<pb::Deployment>,
+    /// Each before those that feed it.
+    members: Arc<Vec<(String, Remote)>>,
+    acks: Vec<(String, pb::ChunkAck)>,
+    /// Whether to write a last one.
+    stop: Option<bool>,
+}
+
+impl CheckpointMailbox {
+    fn note(&self, change: impl FnOnce(&mut Requests)) {
+        change(&mut self.requests.lock());
+        self.changed.notify_one();
+    }
+
+    pub fn ask(&self, need: Need) {
+        self.note(|requests| requests.need = requests.need.max(need));
+    }
+
+    pub fn assign(&self, deployment: pb::Deployment, members: Vec<(String, Remote)>) {
+        self.note(|requests| {
+            if *requests.members != members {
+                (requests.members, requests.need) = (members.into(), requests.need.max(Need::Soon));
+            }
+            requests.deployment = deployment.into();
+        });
+    }
+
+    pub fn on_ack(&self, node: String, ack: pb::ChunkAck) {
+        self.note(|requests| requests.acks.extend((requests.acks.len() < MOST_ACKS).then_some((node, ack))));
+    }
+
+    pub fn stop(&self, save: bool) {
+        self.note(|requests| requests.stop = Some(save));
+    }
+
+    pub fn round(&self) -> u64 {
+        self.round.load(Ordering::SeqCst)
+    }
+}
+
+pub struct Checkpointer {
+    shared: Arc<Shared>,
+    store: Store,
+    copier: Copier,
+    rounds: u64,
+    /// The earliest times for one that is needed now, and for one that is needed soon.
+    rested_at: Nanos,
+    due_at: Nanos,
+    spare_at: Option<Nanos>,
+}
+
+impl Checkpointer {
+    pub fn new(shared: Arc<Shared>, store: Store) -> Checkpointer {
+        Checkpointer {
+            shared,
+            store,
+            copier: Copier::default(),
+            rounds: 0,
+            rested_at: 0,
+            due_at: 0,
+            spare_at: None,
+        }
+    }
+
+    pub fn run(mut self) {
+        let shared = self.shared.clone();
+        let (mailbox, mut copier_at) = (&shared.checkpoints, None);
+        loop {
+            let mut requests = mailbox.requests.lock();
+            let start_at = |requests: &Requests| match requests.need {
+                Need::None => None,
+                Need::Soon => Some(self.due_at.max(self.rested_at)),
+                Need::Now => Some(self.rested_at),
+            };
+            if requests.stop.is_none() && requests.acks.is_empty() {
+                let wake_at = start_at(&requests).into_iter().chain(copier_at).chain(self.spare_at).min();
+                let wait = wake_at.map_or(3600 * SECOND as u64, |at| clock::age(clock::now(), at));
+                mailbox.changed.wait_for(&mut requests, Duration::from_nanos(wait));
+            }
+            let (acks, stop) = (std::mem::take(&mut requests.acks), requests.stop);
+            let is_due = start_at(&requests).is_some_and(|at| at <= clock::now());
+            if is_due {
+                requests.need = Need::None;
+            }
+            drop(requests);
+            if let Some(save) = stop {
+                if save {
+                    self.attempt(true);
+                    self.store.write_spare();
+                }
+                return;
+            }
+            acks.iter().for_each(|(node, ack)| self.copier.on_ack(node, ack));
+            if is_due {
+                self.attempt(false);
+            }
+            if self.spare_at.take_if(|at| *at <= clock::now()).is_some()
+                && mailbox.requests.lock().need == Need::None
+            {
+                self.store.write_spare();
+            }
+            copier_at = self.copier.step(&self.store.path(), clock::now(), |frame| shared.send(frame));
+        }
+    }
+
+    fn attempt(&mut self, last: bool) {
+        let (shared, started) = (self.shared.clone(), clock::now());
+        let (mailbox, members) = (&shared.checkpoints, shared.checkpoints.requests.lock().members.clone());
+        self.rounds += 1;
+        mailbox.round.store(self.rounds, Ordering::SeqCst);
+        let outcome = self.write(&members, last, started);
+        mailbox.round.store(0, Ordering::SeqCst);
+        self.rested_at = clock::now() + if outcome.is_ok() { SHORTEST_REST } else { RETRY };
+        if !matches!(outcome, Ok(true)) {
+            mailbox.ask(Need::Now);
+        }
+        let failure = outcome.err().map(|error| format!("{error:#}")).unwrap_or_default();
+        if std::mem::replace(&mut *mailbox.failure.write(), failure.clone()) != failure {
+            match failure.as_str() {
+                "" => tracing::info!("checkpoints are written again"),
+                failure => tracing::error!("no checkpoint can be made, so its sources wait: {failure}"),
+            }
+            members.iter().for_each(|(_, member)| member.order(|_| {}));
+        }
+    }
+
+    /// False if the operators changed meanwhile.
+    fn write(
+        &mut self,
+        members: &Arc<Vec<(String, Remote)>>,
+        last: bool,
+        started: Nanos,
+    ) -> anyhow::Result<bool> {
+        let (mailbox, earlier) = (&self.shared.checkpoints, self.store.files_so_far());
+        let mut cuts = Vec::new();
+        for (name, member) in members.iter() {
+            let (reply, cut) = mpsc::sync_channel(1);
+            member.order(|orders| orders.cut = Some(CutOrder { round: self.rounds, last, reply }));
+            let give_up = clock::now() + CUT_WAIT.as_nanos() as Nanos;
+            cuts.push(loop {
+                match cut.recv_timeout(Duration::from_millis(50)) {
+                    Ok(cut) => break cut,
+                    // One that was retired never answers.
+                    Err(_) if mailbox.requests.lock().is_void(members, last) => return Ok(false),
+                    Err(_) => anyhow::ensure!(clock::now() < give_up, "`{name}` does not answer"),
+                }
+            });
+        }
+        let deployment = match &*mailbox.requests.lock() {
+            requests if requests.is_void(members, last) || members.is_empty() => {
+                return Ok(members.is_empty());
+            }
+            requests => requests.deployment.clone(),
+        };
+        let mut checkpoint = pb::Checkpoint {
+            format_version: crate::storage::FORMAT,
+            deployment: Some(pb::Deployment::clone(&deployment)),
+            ..Default::default()
+        };
+        let mut receipts = Vec::new();
+        for ((name, member), Cut { snapshot, file, receipt }) in members.iter().zip(cuts) {
+            file.inspect(|file| sync_or_exit(file, &format_args!("the file of `{name}`")));
+            checkpoint.operators.extend(snapshot.map(|snapshot| (name.clone(), snapshot)));
+            receipts.extend(receipt.map(|receipt| Delivery(member.clone(), receipt)));
+        }
+        let contents = self.contents(&deployment, &checkpoint);
+        let written = self.store.write(checkpoint, earlier);
+        let bytes = written.with_context(|| format!("cannot write {}", self.store.path().display()))?;
+
+        let interval = durability::checkpoint_seconds(&deployment.pipeline.clone().unwrap_or_default());
+        let stretch = (interval * bytes as f64 / BYTES_PER_INTERVAL).min(LONGEST_STRETCH_SECONDS);
+        self.due_at = started + clock::nanos(interval + stretch);
+        self.spare_at = Some(clock::now() + SPARE_DELAY);
+        // A move needs the old owner's neighbours here to know of it too.
+        let oldest = receipts.iter().map(|Delivery(_, receipt)| receipt.generation).min().unwrap_or_default();
+        receipts.iter_mut().for_each(|Delivery(_, receipt)| receipt.generation = oldest);
+        receipts.iter().for_each(|Delivery(member, _)| member.order(|orders| orders.written = true));
+        let (guarded, safe): (Vec<_>, _) =
+            receipts.into_iter().partition(|Delivery(_, receipt)| receipt.guarded);
+        safe.into_iter().for_each(Delivery::deliver);
+        self.copier.on_checkpoint(contents, guarded);
+        Ok(true)
+    }
+
+    fn contents(&self, deployment: &pb::Deployment, checkpoint: &pb::Checkpoint) -> Contents {
+        let node = &self.shared.node;
+        let own = || deployment.operators.iter().filter(|(_, owner)| owner.node == *node);
+        // The copy that an operator is still to be restored from may be this node's own.
+        let is_restoring =
+            own().any(|(name, owner)| owner.recovery.is_some() && !checkpoint.operators.contains_key(name));
+        let copied = own().filter(|(_, owner)| owner.copied && !is_restoring);
+        let operators =
+            copied.filter_map(|(name, _)| Some((name.clone(), checkpoint.operators.get(name)?.epoch)));
+        Contents {
+            holder: deployment.copy_holders.get(node).cloned().unwrap_or_default(),
+            replaced_at: deployment.replaced_at.get(node).copied().unwrap_or_default(),
+            operators: operators.collect(),
+        }
+    }
+}
+
+impl Requests {
+    /// Whether a round that began with these members is of no use any more.
+    fn is_void(&self, members: &Arc<Vec<(String, Remote)>>, last: bool) -> bool {
+        !last && (!Arc::ptr_eq(&self.members, members) || self.stop == Some(false))
+    }
+}

@@ -1,0 +1,330 @@
+//! The worker process: one pipeline's operators on one node.
+//!
+//! Frames for other nodes go through its agent, on the socket
+//! that is its standard input.
+
+mod checkpointer;
+mod confinement;
+mod copier;
+mod runner;
+mod sessions;
+mod throttle;
+
+use std::{
+    collections::HashMap,
+    io::{self, BufReader, Read, Write},
+    os::{fd::AsFd, unix::net::UnixStream},
+    process::ExitCode,
+    sync::Arc,
+};
+
+use anyhow::Context;
+use parking_lot::{Mutex, RwLock};
+use prost::Message;
+use signal_hook::{
+    consts::{SIGINT, SIGTERM},
+    iterator::Signals,
+};
+use weir_model::pipeline::priority::{self, HIGH, LOW, MEDIUM, PRIORITIES, Rank};
+use weir_operators::api::{
+    clock::{self, Nanos},
+    fsync::FAILURE_PREFIX,
+    host::Host,
+};
+use weir_proto::{
+    v1::{self as pb, frame::Body},
+    worker::{self as wire, from_worker, to_worker},
+};
+
+use crate::{
+    plan::{self, partners::Partners},
+    storage::Store,
+    task::Addressed,
+};
+use checkpointer::{CheckpointMailbox, Checkpointer};
+use runner::{Mailbox, Runner};
+use sessions::Sessions;
+use throttle::Throttle;
+
+/// The first argument that makes a Weir binary a worker. The pipeline's name follows, for `ps`.
+pub const SUBCOMMAND: &str = "worker";
+
+/// A batch or a deployment, with room to spare.
+pub const LARGEST_MESSAGE: usize = 32 << 20;
+
+/// What all operators' threads use.
+struct Shared {
+    node: String,
+    host: Arc<Host>,
+    taps: RwLock<Vec<pb::Tap>>,
+    checkpoints: CheckpointMailbox,
+    throttle: Mutex<Throttle>,
+    mailboxes: RwLock<HashMap<String, Mailbox>>,
+    partners: RwLock<Partners>,
+    agent: Mutex<UnixStream>,
+    /// Until an operator has reported it: why the worker has not gone on from its last checkpoint.
+    setback: Mutex<Option<String>>,
+}
+
+impl Shared {
+    fn send(&self, mut addressed: Addressed) {
+        let Some(uid) = self.partners.read().readdress(&mut addressed.frame) else { return };
+        if addressed.node == self.node && !addressed.for_copies && uid.is_empty() {
+            return self.deliver(addressed);
+        }
+        let packet = pb::Packet {
+            uid,
+            lane: PRIORITIES[if addressed.for_copies { LOW } else { lane_of(&addressed.frame) }].into(),
+            for_copies: addressed.for_copies,
+            sent_at: addressed.sent_at,
+            frame: addressed.frame.encode_to_vec().into(),
+            ..Default::default()
+        };
+        self.tell_agent(from_worker::Message::Routed(wire::Routed {
+            node: addressed.node,
+            packet: Some(packet),
+        }));
+    }
+
+    fn deliver(&self, addressed: Addressed) {
+        if let ("", Some(Body::ChunkAck(ack))) = (addressed.frame.to.as_str(), &addressed.frame.body) {
+            self.checkpoints.on_ack(addressed.node, *ack);
+        } else if let Some(mailbox) = self.mailboxes.read().get(&addressed.frame.to) {
+            let _ = mailbox.try_send(Some(Box::new(addressed)));
+        }
+    }
+
+    /// The outputs of an operator that someone is watching.
+    fn watched(&self, operator: &str) -> Vec<String> {
+        self.taps.read().iter().filter(|tap| tap.operator == operator).map(|tap| tap.output.clone()).collect()
+    }
+
+    fn report(&self, operator: &str, status: pb::OperatorStatus) {
+        self.tell_agent(from_worker::Message::Update(wire::OperatorUpdate {
+            operator: operator.to_owned(),
+            status: Some(status),
+        }));
+    }
+
+    fn report_strain(&self, now: Nanos, endangered: bool) {
+        let strain = self.throttle.lock().strain(now, endangered);
+        strain.into_iter().for_each(|strain| self.tell_agent(from_worker::Message::Strain(strain)));
+    }
+
+    fn tell_agent(&self, message: from_worker::Message) {
+        let bytes = framed(&wire::FromWorker { message: Some(message) });
+        // If the agent is gone, the reading side stops the worker.
+        let _ = self.agent.lock().write_all(&bytes);
+    }
+}
+
+/// A message after its length, to be written at once.
+pub fn framed(message: &impl Message) -> Vec<u8> {
+    let length = message.encoded_len();
+    let mut bytes = Vec::with_capacity(size_of::<u32>() + length);
+    bytes.extend((length as u32).to_be_bytes());
+    // A vector has room.
+    let _ = message.encode(&mut bytes);
+    bytes
+}
+
+fn lane_of(frame: &pb::Frame) -> Rank {
+    match &frame.body {
+        Some(Body::Batch(batch)) => priority::rank(batch.lane()),
+        // If it overtook the batches that it speaks of, they would seem lost.
+        Some(Body::Sync(sync)) => {
+            sync.lanes.iter().rposition(|lane| lane.sent > lane.retained).unwrap_or(HIGH)
+        }
+        Some(Body::Chunk(_) | Body::Progress(_)) => MEDIUM,
+        _ => HIGH,
+    }
+}
+
+struct Worker {
+    shared: Arc<Shared>,
+    runners: HashMap<String, Runner>,
+    /// They may still have a program to end, and its files to remove.
+    retiring: Vec<std::thread::JoinHandle<()>>,
+    /// Where no cgroup sees to it: the most that any pipeline may have, and what this one may.
+    memory_bytes: Option<(u64, u64)>,
+    sessions: Sessions,
+    /// What was on disk at the start, or why that cannot be read. Operators take their parts out.
+    stored: Result<pb::Checkpoint, String>,
+    /// The clock and the CPU time at the last sample.
+    sampled: (Nanos, Nanos),
+}
+
+/// Runs as a worker if this process was started as one.
+pub fn run_if_asked() -> Option<ExitCode> {
+    std::env::args_os().nth(1).filter(|argument| argument == SUBCOMMAND)?;
+    weir_mesh::telemetry::start_logs_only("weir-worker");
+    // One dead thread would stall the pipeline unseen. A dead worker is reported and restarted.
+    let report_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report_panic(panic);
+        std::process::exit(101);
+    }));
+    Some(run().map_or_else(
+        |error| {
+            let _ = writeln!(io::stderr(), "{FAILURE_PREFIX}{error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    ))
+}
+
+fn run() -> anyhow::Result<()> {
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    socket.local_addr().context("only an agent starts a worker")?;
+    let mut input = BufReader::with_capacity(16 << 10, socket.try_clone()?);
+    let to_worker::Message::Setup(setup) = receive(&mut input)? else {
+        anyhow::bail!("the agent sent no setup")
+    };
+    confinement::enter(&setup)?;
+    stop_on_signal(socket.try_clone()?)?;
+    let store = Store::open(setup.snapshot_directory.clone().into());
+    let mut store = store.with_context(|| format!("as the user {}", rustix::process::geteuid().as_raw()))?;
+    let stored = store.read();
+    let shared = Arc::new(Shared {
+        host: Arc::new(Host::from_setup(&setup)),
+        node: setup.node,
+        taps: RwLock::default(),
+        checkpoints: CheckpointMailbox::default(),
+        throttle: Mutex::default(),
+        mailboxes: RwLock::default(),
+        partners: RwLock::default(),
+        agent: Mutex::new(socket),
+        setback: Mutex::new(store.setback.take()),
+    });
+    let checkpointer = Checkpointer::new(shared.clone(), store);
+    // One that cannot be read is left as it is.
+    *shared.checkpoints.failure.write() = stored.as_ref().err().cloned().unwrap_or_default();
+    let writer = std::thread::Builder::new().name("checkpoints".to_owned());
+    let writer = stored.is_ok().then(|| writer.spawn(move || checkpointer.run())).transpose()?;
+    let mut worker = Worker {
+        shared,
+        stored,
+        memory_bytes: setup.memory_bytes.map(|most| (most, most)),
+        sessions: Sessions::default(),
+        runners: HashMap::new(),
+        retiring: Vec::new(),
+        sampled: (clock::now(), clock::process_cpu()),
+    };
+    let outcome = worker.serve(&mut input);
+    // Without word from the agent, state is saved for the next worker.
+    worker.runners.values().for_each(|runner| runner.stopping.cancel());
+    worker.shared.checkpoints.stop(outcome.as_ref().map_or(true, |stop| stop.save));
+    writer.into_iter().for_each(|thread| drop(thread.join()));
+    let stopping: Vec<_> = worker.runners.into_values().map(Runner::stop).collect();
+    stopping.into_iter().chain(worker.retiring).for_each(|thread| drop(thread.join()));
+    if outcome.as_ref().is_ok_and(|stop| stop.deleted) {
+        worker.sessions.end_all();
+    }
+    let closed = |error: &anyhow::Error| error.is::<AgentGone>();
+    outcome.map(drop).or_else(|error| if closed(&error) { Ok(()) } else { Err(error) })
+}
+
+/// A service manager may signal every process of the agent at once. That must lose nothing.
+fn stop_on_signal(socket: UnixStream) -> io::Result<()> {
+    let mut signals = Signals::new([SIGTERM, SIGINT])?;
+    std::thread::spawn(move || signals.forever().next().map(|_| socket.shutdown(std::net::Shutdown::Read)));
+    Ok(())
+}
+
+#[derive(Debug)]
+struct AgentGone;
+
+impl std::fmt::Display for AgentGone {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the agent is gone")
+    }
+}
+
+fn receive(input: &mut impl Read) -> anyhow::Result<to_worker::Message> {
+    let mut length = [0; 4];
+    input.read_exact(&mut length).context(AgentGone)?;
+    let mut bytes = vec![0; (u32::from_be_bytes(length) as usize).min(LARGEST_MESSAGE)];
+    input.read_exact(&mut bytes).context(AgentGone)?;
+    wire::ToWorker::decode(bytes::Bytes::from(bytes))?.message.context("the agent sent an empty message")
+}
+
+impl Worker {
+    fn serve(&mut self, input: &mut impl Read) -> anyhow::Result<wire::Stop> {
+        loop {
+            match receive(input)? {
+                to_worker::Message::Routed(wire::Routed { node, packet }) => {
+                    let pb::Packet { sent_at, frame, .. } = packet.unwrap_or_default();
+                    match pb::Frame::decode(frame) {
+                        Ok(frame) => {
+                            self.shared.deliver(Addressed { node, frame, sent_at, for_copies: false })
+                        }
+                        Err(error) => tracing::warn!("{node} sent a frame that cannot be read: {error}"),
+                    }
+                }
+                to_worker::Message::Desired(desired) => self.converge(desired)?,
+                to_worker::Message::Limit(limit) => {
+                    self.shared.throttle.lock().set(limit, clock::now(), clock::process_cpu())
+                }
+                to_worker::Message::Taps(wire::Taps { taps }) => *self.shared.taps.write() = taps,
+                to_worker::Message::TakeSample(request) => {
+                    self.limit_memory(request.memory_share_bytes, self.runners.len());
+                    self.sample()
+                }
+                to_worker::Message::Stop(stop) => return Ok(stop),
+                to_worker::Message::Setup(_) => anyhow::bail!("the agent sent a second setup"),
+            }
+        }
+    }
+
+    fn converge(&mut self, desired: wire::Desired) -> anyhow::Result<()> {
+        let assigned = desired.deployment.context("no deployment")?;
+        // A power cut can leave the agent with an older assignment than the checkpoint was made under.
+        let stored = self.stored.as_ref().ok().and_then(|stored| stored.deployment.as_ref());
+        let deployment =
+            stored.filter(|stored| stored.generation > assigned.generation).cloned().unwrap_or(assigned);
+        let reserves = deployment.pipeline.as_ref().is_some_and(priority::uses_lanes);
+        self.shared.throttle.lock().reserve(reserves, clock::now(), clock::process_cpu());
+        let plans = plan::plans(&deployment, &self.shared.node)?;
+        self.memory_bytes = self.memory_bytes.map(|(most, _)| (most, plan::memory_limit(most, &deployment)));
+        self.limit_memory(desired.memory_share_bytes, plans.len());
+        self.retiring.extend(self.sessions.follow(&deployment, &plans, &self.shared.host));
+        let retired = |name: &String, runner: &mut Runner| {
+            !plans.iter().any(|(planned, plan)| planned == name && plan.instance == runner.instance)
+        };
+        self.retiring.retain(|thread| !thread.is_finished());
+        self.retiring.extend(self.runners.extract_if(retired).map(|(_, runner)| runner.stop()));
+        let mut saved = self.stored.as_mut().map(|stored| std::mem::take(&mut stored.operators));
+        for (name, plan) in &plans {
+            if !self.runners.contains_key(name) {
+                let saved = saved.as_mut().map(|saved| saved.remove(name)).map_err(|cause| cause.to_string());
+                self.runners
+                    .insert(name.clone(), Runner::spawn(name, plan.instance, saved, self.shared.clone())?);
+            }
+        }
+        let members: Vec<_> =
+            plans.iter().map(|(name, _)| (name.clone(), self.runners[name].remote.clone())).collect();
+        *self.shared.mailboxes.write() =
+            members.iter().map(|(name, remote)| (name.clone(), remote.mailbox.clone())).collect();
+        *self.shared.partners.write() = Partners::of(&deployment);
+        self.shared.checkpoints.assign(deployment, members);
+        plans.into_iter().for_each(|(name, plan)| self.runners[&name].converge(plan));
+        Ok(())
+    }
+
+    fn limit_memory(&self, share_bytes: u64, operators: usize) {
+        self.memory_bytes.inspect(|(_, own)| confinement::limit_memory(share_bytes.min(*own), operators));
+    }
+
+    fn sample(&mut self) {
+        let (now, cpu) = (clock::now(), clock::process_cpu());
+        let (then, cpu_then) = std::mem::replace(&mut self.sampled, (now, cpu));
+        let throttled = self.shared.throttle.lock().take_held_back();
+        self.shared.tell_agent(from_worker::Message::Sample(pb::WorkerSample {
+            seconds: clock::seconds((now - then).max(1)),
+            cpu_seconds: clock::seconds(cpu - cpu_then),
+            throttled_seconds: clock::seconds(throttled),
+            operators: self.runners.values().filter_map(|runner| runner.meter.lock().take(now)).collect(),
+            ..Default::default()
+        }));
+    }
+}

@@ -1,0 +1,381 @@
+//! The receiving end of a stream. It takes each event once and in order, whatever the link does.
+
+use std::collections::VecDeque;
+
+use weir_model::pipeline::priority::{PRIORITIES, RANKS, Rank};
+use weir_operators::api::clock::{self, MILLISECOND, Nanos};
+use weir_proto::v1::{self as pb, frame::Body};
+
+use super::{
+    event::Event,
+    liveness::{LiveClock, Stretch, longest_gap},
+    repeats::Repeats,
+};
+use crate::plan::{Neighbour, Staleness};
+
+/// Credit for a trickle of events waits this long, so that one message answers many.
+const CREDIT_DELAY: Nanos = 100 * MILLISECOND;
+/// Beyond the largest buffer and a batch: only a sender that ignores its credit gets here.
+const MOST_QUEUED_BYTES: u64 = 48 << 20;
+/// An operator that only waits for its next CPU quota or two is not behind.
+const LONGEST_LULL: Nanos = 200 * MILLISECOND;
+
+/// Of the reports that wait behind events.
+const MOST_REPORTS: usize = 16;
+
+pub struct Inbox {
+    pub sender: Neighbour,
+    /// 0 until the sender names one.
+    series: u64,
+    run: u64,
+    /// The series and run that it would still follow after a crash.
+    safe_run: Option<(u64, u64)>,
+    lanes: [Lane; RANKS],
+    /// All that it has ever taken in.
+    pub received_bytes: u64,
+    /// Events that the sender no longer had, until they are reported.
+    pub lost: u64,
+    /// Bytes taken in or handed on since the last credit.
+    untold_bytes: u64,
+    credit_at: Option<Nanos>,
+    rewind: bool,
+    pub clock: LiveClock,
+    /// What the sender has vouched for: behind the events that are handled, and behind those that are not.
+    vouched: Option<Stretch>,
+    reports: VecDeque<(Vec<u64>, Stretch)>,
+    /// How often it wants such reports, and when to say so again if none comes.
+    wanted: Option<(Nanos, Nanos)>,
+}
+
+#[derive(Default)]
+struct Lane {
+    queue: VecDeque<Event>,
+    bytes: u64,
+    received: u64,
+    released: u64,
+    settled: u64,
+    repeats: Repeats,
+    /// What it had received when the sender came to share its checkpoints. Once that is settled,
+    /// nothing can come twice.
+    remember_before: u64,
+    /// The gap that has been asked for. Every batch behind it would otherwise ask again.
+    asked_from: Option<u64>,
+    /// While shedding: since when the operator has not got to the end of the queue.
+    behind_since: Option<Nanos>,
+    /// When it last looked for stale events, and what it had received by then.
+    looked: (Nanos, u64),
+}
+
+/// What a checkpoint lets it release, once that is safe.
+#[derive(Clone, Debug)]
+pub struct Mark {
+    run: (u64, u64),
+    received: [u64; RANKS],
+}
+
+impl Lane {
+    fn new(saved: pb::LaneSnapshot, cut_at: Nanos) -> Lane {
+        let received = saved.first_sequence.wrapping_add(saved.events.len() as u64);
+        let mut lane = Lane {
+            received,
+            released: saved.receiver.map_or(0, |receiver| receiver.released),
+            settled: saved.settled,
+            remember_before: if saved.recent.is_empty() { 0 } else { received },
+            repeats: Repeats::new(saved.recent, saved.repeatable),
+            ..Lane::default()
+        };
+        saved.events.into_iter().for_each(|event| lane.push(Event::from_message(event, cut_at)));
+        lane
+    }
+
+    fn snapshot(&self, now: Nanos) -> pb::LaneSnapshot {
+        let (recent, repeatable) = self.repeats.snapshot();
+        pb::LaneSnapshot {
+            // The queue can hold events from before the numbers last went back.
+            first_sequence: self.received.wrapping_sub(self.queue.len() as u64),
+            events: self.queue.iter().map(|event| event.to_message(now)).collect(),
+            receiver: Some(pb::ReceiverPosition { released: self.released, ..Default::default() }),
+            settled: self.settled,
+            recent,
+            repeatable,
+            ..Default::default()
+        }
+    }
+
+    fn push(&mut self, event: Event) {
+        self.bytes += event.weight();
+        self.queue.push_back(event);
+    }
+
+    /// Returns the weight of the events, repeats included.
+    fn take_in(&mut self, events: impl Iterator<Item = pb::Event>, shares_fate: bool, sent_at: Nanos) -> u64 {
+        let (remember, mut weight) = (!shares_fate || self.settled < self.remember_before, 0);
+        for message in events {
+            let (is_repeat, event) =
+                (self.repeats.is_repeat(&message, remember), Event::from_message(message, sent_at));
+            (self.received, weight) = (self.received.wrapping_add(1), weight + event.weight());
+            if !is_repeat {
+                self.push(event);
+            }
+        }
+        if !shares_fate {
+            self.remember_before = self.received;
+        }
+        self.repeats.keep_last(if remember { self.received.saturating_sub(self.settled) } else { 0 });
+        weight
+    }
+
+    /// Takes events again from `sequence` on, apart from those that it has.
+    fn go_back(&mut self, sequence: u64) {
+        self.repeats.expect_again(self.received.saturating_sub(sequence));
+        self.received = self.received.min(sequence);
+        (self.released, self.settled) = (self.released.min(sequence), self.settled.min(sequence));
+        self.asked_from = None;
+    }
+}
+
+impl Inbox {
+    pub fn new(sender: Neighbour, snapshot: pb::StreamSnapshot, cut_at: Nanos) -> Inbox {
+        let mut saved = snapshot.lanes.into_iter();
+        Inbox {
+            sender,
+            series: snapshot.series,
+            run: snapshot.run,
+            safe_run: None,
+            lanes: std::array::from_fn(|_| Lane::new(saved.next().unwrap_or_default(), cut_at)),
+            received_bytes: 0,
+            lost: 0,
+            untold_bytes: 0,
+            credit_at: Some(Nanos::MIN),
+            rewind: false,
+            clock: LiveClock::new(snapshot.live_nanos, cut_at),
+            vouched: None,
+            reports: VecDeque::new(),
+            wanted: None,
+        }
+    }
+
+    pub fn configure(&mut self, sender: &Neighbour) {
+        // Another operator under the same name may well make the same events, and means to.
+        if sender.instance != self.sender.instance {
+            self.lanes.iter_mut().for_each(|lane| lane.repeats = Repeats::default());
+        }
+        self.sender.update(sender);
+        self.announce(false);
+    }
+
+    pub fn snapshot(&self, now: Nanos) -> pb::StreamSnapshot {
+        let lanes = self.lanes.iter().map(|lane| lane.snapshot(now)).collect();
+        pb::StreamSnapshot {
+            series: self.series,
+            run: self.run,
+            unconfirmed: false,
+            lanes,
+            live_nanos: self.clock.vouched as u64,
+        }
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark { run: (self.series, self.run), received: self.lanes.each_ref().map(|lane| lane.received) }
+    }
+
+    /// Lets the sender forget what came before the mark. True if that is news.
+    pub fn release(&mut self, mark: &Mark) -> bool {
+        let mut is_news = false;
+        if mark.run == (self.series, self.run) {
+            is_news = self.safe_run.replace(mark.run) != Some(mark.run);
+            for (lane, received) in self.lanes.iter_mut().zip(mark.received) {
+                is_news |= received > lane.released;
+                lane.released = lane.released.max(received);
+            }
+        }
+        is_news
+    }
+
+    /// It changes whenever a new checkpoint would let it release more.
+    pub fn version(&self) -> u64 {
+        self.lanes.iter().fold(self.series ^ self.run, |sum, lane| sum.wrapping_add(lane.received))
+    }
+
+    pub fn on_batch(&mut self, batch: pb::Batch, sent_at: Nanos) {
+        if (batch.series, batch.run) != (self.series, self.run) {
+            return self.announce(false);
+        }
+        let Some(index) = PRIORITIES.iter().position(|priority| *priority == batch.lane()) else { return };
+        let lane = &mut self.lanes[index];
+        lane.settled = lane.settled.max(batch.settled);
+        match lane.received.checked_sub(batch.first_sequence) {
+            Some(known) if lane.bytes < MOST_QUEUED_BYTES => {
+                let fresh = batch.events.into_iter().skip(known as usize);
+                let weight = lane.take_in(fresh, self.sender.shares_fate, sent_at);
+                self.received_bytes += weight;
+                self.untold_bytes += weight.max(1);
+            }
+            None if lane.asked_from.replace(lane.received) != Some(lane.received) => self.announce(true),
+            _ => {}
+        }
+    }
+
+    pub fn on_sync(&mut self, sync: &pb::Sync) {
+        let new_series = sync.series != self.series;
+        if !new_series && sync.run < self.run {
+            return self.announce(false);
+        }
+        let mut missing = false;
+        for (lane, position) in self.lanes.iter_mut().zip(&sync.lanes) {
+            if new_series {
+                lane.go_back(0);
+            } else {
+                self.lost = self.lost.saturating_add(position.retained.saturating_sub(lane.received));
+            }
+            if sync.run != self.run {
+                lane.go_back(position.settled);
+            }
+            if lane.received < position.retained {
+                lane.repeats.keep_last(0);
+                lane.received = position.retained;
+            }
+            lane.settled = lane.settled.max(position.settled);
+            lane.repeats.keep_last(lane.received.saturating_sub(lane.settled));
+            missing |= lane.received < position.sent;
+        }
+        if (self.series, self.run) != (sync.series, sync.run) {
+            self.reports.clear();
+        }
+        (self.series, self.run) = (sync.series, sync.run);
+        self.announce(missing);
+    }
+
+    pub fn on_progress(&mut self, progress: pb::Progress, sent_at: Nanos) {
+        let is_current = (progress.series, progress.run) == (self.series, self.run);
+        let Some((interval, ask_at)) = self.wanted.as_mut().filter(|_| is_current) else {
+            return self.announce(false);
+        };
+        *ask_at = sent_at + longest_gap(*interval) / 2;
+        let [since, until] =
+            [progress.since_nanos, progress.until_nanos].map(|age| clock::birth(age, sent_at));
+        self.reports.truncate(MOST_REPORTS - 1);
+        self.reports.push_back((progress.ends, Stretch { since, until }));
+    }
+
+    /// Asks the sender for reports at that interval, or for none.
+    pub fn want_progress(&mut self, interval: Option<Nanos>, now: Nanos) {
+        if self.wanted.map(|(interval, _)| interval) != interval
+            || self.wanted.is_some_and(|(_, ask_at)| ask_at <= now)
+        {
+            self.wanted = interval.map(|interval| (interval, now + longest_gap(interval) / 2));
+            self.announce(false);
+        }
+    }
+
+    /// The last stretch whose events have all been taken out.
+    pub fn vouched(&mut self) -> Option<Stretch> {
+        let has_passed = |(ends, _): &mut (Vec<u64>, Stretch)| {
+            self.lanes
+                .iter()
+                .zip(ends)
+                .all(|(lane, end)| lane.received.saturating_sub(lane.queue.len() as u64) >= *end)
+        };
+        while let Some((_, stretch)) = self.reports.pop_front_if(has_passed) {
+            self.vouched = Some(stretch);
+        }
+        self.vouched
+    }
+
+    /// Sends credit at the next chance. With `rewind`, it asks again for all that it lacks.
+    pub fn announce(&mut self, rewind: bool) {
+        self.credit_at = Some(Nanos::MIN);
+        self.rewind |= rewind;
+    }
+
+    pub fn has(&self, lane: Rank) -> bool {
+        !self.lanes[lane].queue.is_empty()
+    }
+
+    pub fn pop(&mut self, lane: Rank) -> Option<Event> {
+        let lane = &mut self.lanes[lane];
+        let event = lane.queue.pop_front()?;
+        lane.bytes -= event.weight();
+        self.untold_bytes += event.weight();
+        if lane.queue.is_empty() {
+            lane.behind_since = None;
+        }
+        Some(event)
+    }
+
+    /// Drops a lane's stale events, and counts them. Those that only came a long way are spared:
+    /// behind an operator that sheds all events are nearly stale, and none would ever arrive.
+    pub fn shed(&mut self, index: Rank, Staleness { age, wait }: Staleness, now: Nanos) -> u64 {
+        let lane = &mut self.lanes[index];
+        let Some(since) = lane.queue.front().map(|_| *lane.behind_since.get_or_insert(now)) else { return 0 };
+        if now - since < LONGEST_LULL.min(age / 2) || now < lane.looked.0.saturating_add(wait) {
+            return 0;
+        }
+        let (_, received_then) = std::mem::replace(&mut lane.looked, (now, lane.received));
+        let newcomers = if wait > 0 { lane.received.wrapping_sub(received_then) } else { 0 };
+        let waited = lane.queue.iter().take(lane.queue.len().saturating_sub(newcomers as usize));
+        let stale = waited.take_while(|event| now.saturating_sub(event.born) > age).count();
+        (0..stale).for_each(|_| drop(self.pop(index)));
+        stale as u64
+    }
+
+    /// When the event was due that has waited longest.
+    pub fn oldest(&self) -> Option<Nanos> {
+        self.lanes.iter().filter_map(|lane| Some(lane.queue.front()?.born)).min()
+    }
+
+    pub fn queued_events(&self) -> u64 {
+        self.lanes.iter().map(|lane| lane.queue.len() as u64).sum()
+    }
+
+    /// The credit that is due, if any.
+    pub fn credit(&mut self, now: Nanos) -> Option<Body> {
+        if self.untold_bytes > 0 {
+            self.credit_at.get_or_insert(now + CREDIT_DELAY);
+        }
+        self.credit_at.take_if(|at| *at <= now || self.untold_bytes >= self.sender.buffer_bytes / 4)?;
+        self.untold_bytes = 0;
+        // A crash takes both ends back to the same moment, so there is nothing to wait for.
+        if self.sender.shares_fate {
+            self.release(&self.mark());
+        }
+        let position = |lane: &Lane| {
+            let free_bytes = self.sender.buffer_bytes.saturating_sub(lane.bytes);
+            pb::ReceiverPosition { received: lane.received, released: lane.released, free_bytes }
+        };
+        Some(Body::Credit(pb::Credit {
+            series: self.series,
+            run: self.run,
+            run_is_safe: self.safe_run == Some((self.series, self.run)),
+            lanes: self.lanes.iter().map(position).collect(),
+            rewind: std::mem::take(&mut self.rewind),
+            progress_interval_nanos: self.wanted.map_or(0, |(interval, _)| interval as u64),
+        }))
+    }
+
+    pub fn wake_at(&self) -> Option<Nanos> {
+        self.credit_at.into_iter().chain(self.wanted.map(|(_, ask_at)| ask_at)).min()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weir_model::pipeline::priority::LOW;
+
+    use super::*;
+
+    #[test]
+    fn an_overloaded_operator_stays_busy_though_all_events_arrive_stale() {
+        let sender = Neighbour { buffer_bytes: 1 << 20, ..Neighbour::default() };
+        let mut inbox = Inbox::new(sender, Default::default(), 0);
+        let staleness = Staleness { age: 100 * MILLISECOND, wait: 10 * MILLISECOND };
+        let (mut served, mut shed) = (0, 0);
+        for now in (1000..2000).map(|tick| tick * MILLISECOND) {
+            inbox.lanes[LOW].take_in((0..2).map(|_| pb::Event::default()), true, 0);
+            shed += inbox.shed(LOW, staleness, now);
+            served += u64::from(inbox.pop(LOW).is_some());
+        }
+        assert_eq!((served, shed + inbox.queued_events()), (1000, 1000));
+        assert!(inbox.queued_events() <= 40);
+    }
+}

@@ -1,0 +1,10 @@
+//! The two ends of a stream, with the spools and the transfers of state that use the same links.
+
+pub mod event;
+pub mod inbox;
+pub mod liveness;
+pub mod outbox;
+pub mod repeats;
+pub mod send_lane;
+pub mod spool;
+pub mod transfer;

@@ -1,0 +1,292 @@
+//! The sending end of a stream. It keeps each event until that is safe with the receiver.
+
+use std::{path::Path, sync::Arc};
+
+use weir_model::pipeline::priority::{PRIORITIES, RANKS, Rank};
+use weir_operators::api::{
+    Port,
+    clock::{self, MILLISECOND, Nanos},
+};
+use weir_proto::v1::{self as pb, frame::Body};
+
+use super::{
+    event::Event,
+    liveness::{self, Stretch},
+    send_lane::Lane,
+    spool::Spool,
+};
+use crate::plan::{Neighbour, Output};
+
+/// Silence this long, with events waiting, may mean a lost frame.
+const SYNC_DELAY: Nanos = 500 * MILLISECOND;
+/// How far an operator may overfill one lane with what it makes from the input of another.
+const OVERFLOW_BYTES: i64 = 2 << 20;
+
+pub struct Outbox {
+    pub receiver: Neighbour,
+    pub ports: Vec<Port>,
+    /// The operator's count of inputs at the last push, and by how many the inputs lead twice the pushes of late.
+    sparseness: (u64, u64),
+    series: u64,
+    run: u64,
+    /// Until the receiver has this run safe, it may have to go back to where the run began, so nothing settles.
+    confirmed: bool,
+    lanes: [Lane; RANKS],
+    paused: bool,
+    sync_at: Option<Nanos>,
+    /// How often the receiver wants to hear of its progress, and the end of the last stretch that it was told.
+    pub progress_interval: Option<Nanos>,
+    vouched_until: Nanos,
+}
+
+/// What a checkpoint settles, once it is safe.
+#[derive(Clone, Debug)]
+pub struct Mark {
+    run: u64,
+    never_sent: [u64; RANKS],
+}
+
+impl Outbox {
+    pub fn new(
+        receiver: Neighbour,
+        snapshot: pb::StreamSnapshot,
+        spools: &Arc<Path>,
+        cut_at: Nanos,
+    ) -> Outbox {
+        let mut saved = snapshot.lanes.into_iter();
+        Outbox {
+            receiver,
+            ports: Vec::new(),
+            sparseness: (0, 0),
+            series: if snapshot.series == 0 { rand::random_range(1..=u64::MAX) } else { snapshot.series },
+            run: snapshot.run,
+            confirmed: !snapshot.unconfirmed,
+            lanes: std::array::from_fn(|_| {
+                Lane::new(saved.next().unwrap_or_default(), spools.clone(), cut_at)
+            }),
+            paused: false,
+            sync_at: Some(Nanos::MIN),
+            progress_interval: None,
+            vouched_until: Nanos::MIN,
+        }
+    }
+
+    pub fn configure(&mut self, Output { receiver, ports, limits }: &Output) {
+        self.ports.clone_from(ports);
+        self.lanes.iter_mut().zip(limits).for_each(|(lane, limits)| lane.limits = *limits);
+        if self.receiver.update(receiver) {
+            self.on_new_owner();
+        }
+    }
+
+    pub fn snapshot(&self, now: Nanos) -> pb::StreamSnapshot {
+        let lanes = self.lanes.iter().map(|lane| lane.snapshot(now)).collect();
+        pb::StreamSnapshot {
+            series: self.series,
+            run: self.run,
+            unconfirmed: !self.confirmed,
+            lanes,
+            live_nanos: 0,
+        }
+    }
+
+    pub fn mark(&self) -> Option<Mark> {
+        self.confirmed
+            .then(|| Mark { run: self.run, never_sent: self.lanes.each_ref().map(|lane| lane.never_sent) })
+    }
+
+    pub fn settle(&mut self, mark: &Mark) {
+        for (lane, never_sent) in self.lanes.iter_mut().zip(mark.never_sent).filter(|_| mark.run == self.run)
+        {
+            lane.settled = lane.settled.max(never_sent);
+        }
+    }
+
+    /// For one that was made from a checkpoint, which an earlier run may have gone beyond.
+    pub fn recover(&mut self) {
+        self.mark().inspect(|mark| self.settle(mark));
+        self.rerun();
+    }
+
+    /// Says that the events from `settled` on may not be those that the receiver has under their numbers.
+    pub fn rerun(&mut self) {
+        // Two runs from one checkpoint must differ too.
+        self.run = (self.run | 0xffff_ffff).saturating_add(rand::random_range(1..=0xffff_ffff));
+        self.confirmed = false;
+        for lane in &mut self.lanes {
+            lane.receiver = pb::ReceiverPosition { received: lane.first, ..Default::default() };
+            lane.rewind();
+        }
+        self.resync();
+    }
+
+    /// `inputs` counts what its operator has handled.
+    pub fn push(&mut self, lane: Rank, mut event: Event, inputs: u64) {
+        // A record keeps its neighbours' memory alive. Where most of those are dropped, a queue would
+        // hold many times its weight.
+        let (before, lead) = self.sparseness;
+        self.sparseness = (inputs, (lead + inputs.saturating_sub(before)).saturating_sub(2).min(1024));
+        if self.sparseness.1 > 0 {
+            event.record.0 = event.record.detached();
+        }
+        self.lanes[lane].push(event);
+    }
+
+    /// By lane.
+    pub fn room(&self) -> [bool; RANKS] {
+        let free = self.lanes.each_ref().map(Lane::free_bytes);
+        if free.iter().any(|free| *free <= -OVERFLOW_BYTES) {
+            [false; RANKS]
+        } else {
+            free.map(|free| free > 0)
+        }
+    }
+
+    /// What its fullest lane could still take.
+    pub fn free_bytes(&self) -> u64 {
+        self.lanes.iter().map(|lane| lane.free_bytes().max(0) as u64).min().unwrap_or_default()
+    }
+
+    pub fn shed(&mut self, lane: Rank, stale_after: Nanos, now: Nanos) -> u64 {
+        self.lanes[lane].shed(stale_after, now)
+    }
+
+    /// Since the last call: what a lane's policy has dropped, and what it has lost with files.
+    pub fn take_casualties(&mut self, lane: Rank) -> (u64, u64) {
+        let lane = &mut self.lanes[lane];
+        (std::mem::take(&mut lane.dropped), std::mem::take(&mut lane.spool.lost))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.lanes.iter().all(Lane::is_empty)
+    }
+
+    pub fn unsent_events(&self) -> u64 {
+        let unsent = |lane: &Lane| lane.end().saturating_sub(lane.sent.max(lane.first)) + lane.spool.events;
+        self.lanes.iter().map(unsent).sum()
+    }
+
+    pub fn spools(&self) -> impl Iterator<Item = &Spool> {
+        self.lanes.iter().map(|lane| &lane.spool)
+    }
+
+    pub fn load_spools(&mut self, now: Nanos) {
+        self.lanes.iter_mut().for_each(|lane| lane.spool.load_all(now));
+    }
+
+    /// How many events it has ever sent.
+    pub fn sent_events(&self) -> u64 {
+        self.lanes.iter().map(|lane| lane.never_sent).sum()
+    }
+
+    /// It rises whenever a new checkpoint would say something else of this stream.
+    pub fn version(&self) -> u64 {
+        self.sent_events() + self.lanes.iter().map(|lane| lane.first).sum::<u64>() + u64::from(self.confirmed)
+    }
+
+    pub fn follow(&mut self, node: &str, epoch: u64) {
+        if self.receiver.follow(node, epoch) {
+            self.on_new_owner();
+        }
+    }
+
+    /// Sends it what the old one may not have had. Its credit came with the snapshot.
+    fn on_new_owner(&mut self) {
+        self.lanes.iter_mut().for_each(Lane::rewind);
+        self.paused = false;
+        self.resync();
+    }
+
+    /// Asks the receiver where it stands, at the next chance.
+    pub fn resync(&mut self) {
+        self.sync_at = Some(Nanos::MIN);
+    }
+
+    pub fn on_pause(&mut self) {
+        self.paused = true;
+    }
+
+    pub fn on_credit(&mut self, credit: &pb::Credit) {
+        // It has heard from a run that no checkpoint here knows of, and ignores lower ones.
+        if credit.series == self.series && credit.run > self.run {
+            self.run = credit.run;
+            return self.rerun();
+        }
+        if (credit.series, credit.run) != (self.series, self.run) {
+            return self.resync();
+        }
+        let wanted =
+            Some(credit.progress_interval_nanos.min(1 << 61) as Nanos).filter(|interval| *interval > 0);
+        self.progress_interval = wanted.map(liveness::bounded);
+        (self.paused, self.confirmed) = (false, self.confirmed || credit.run_is_safe);
+        for (lane, position) in self.lanes.iter_mut().zip(&credit.lanes) {
+            // Only progress puts the next sync off: credit alone does not show that nothing was lost.
+            let progress = lane.on_position(*position);
+            self.sync_at.take_if(|at| *at != Nanos::MIN && progress);
+            // It has lost what it had released, and a sync lets it count that.
+            if position.received < lane.first {
+                self.sync_at = Some(Nanos::MIN);
+            }
+            if credit.rewind || lane.sent < position.received {
+                lane.rewind();
+            }
+        }
+    }
+
+    /// Forgets what has been released, unless it is `holding` that for a checkpoint, and makes room.
+    pub fn tend(&mut self, now: Nanos, holding: bool) {
+        for lane in &mut self.lanes {
+            if !holding {
+                lane.drop_released();
+            }
+            lane.tend(now);
+        }
+    }
+
+    /// Sends all that credit allows. A batch is whatever has gathered, so nothing waits for one to fill.
+    pub fn flush(&mut self, now: Nanos, mut send: impl FnMut(&Neighbour, Body)) {
+        let (series, run) = (self.series, self.run);
+        if self.sync_at.take_if(|at| *at <= now).is_some() {
+            let position = |lane: &Lane| pb::SenderPosition {
+                retained: lane.first,
+                sent: lane.sent,
+                settled: lane.settled,
+            };
+            send(
+                &self.receiver,
+                Body::Sync(pb::Sync { series, run, lanes: self.lanes.iter().map(position).collect() }),
+            );
+        }
+        for (lane, priority) in self.lanes.iter_mut().zip(PRIORITIES).filter(|_| !self.paused) {
+            while let Some((first_sequence, events)) = lane.next_batch(now) {
+                let (settled, lane) = (lane.settled, priority.into());
+                send(
+                    &self.receiver,
+                    Body::Batch(pb::Batch { series, run, lane, first_sequence, settled, events }),
+                );
+            }
+        }
+        if !self.is_empty() || !self.confirmed {
+            self.sync_at.get_or_insert(now + SYNC_DELAY);
+        }
+    }
+
+    /// The report that is due, if any. Spooled events have no numbers yet, so none can be made behind them.
+    pub fn vouch(&mut self, Stretch { since, until }: Stretch, now: Nanos) -> Option<Body> {
+        let is_due = until >= self.vouched_until.saturating_add(self.progress_interval? / 2);
+        (is_due && self.spools().all(Spool::is_empty)).then(|| {
+            self.vouched_until = until;
+            Body::Progress(pb::Progress {
+                series: self.series,
+                run: self.run,
+                since_nanos: clock::age(since, now),
+                until_nanos: clock::age(until, now),
+                ends: self.lanes.iter().map(Lane::end).collect(),
+            })
+        })
+    }
+
+    pub fn wake_at(&self) -> Option<Nanos> {
+        self.sync_at
+    }
+}

@@ -1,0 +1,402 @@
+//! One operator's life on one node: it runs, or it is on its way in or out.
+//!
+//! A task has no thread, socket or clock of its own, so tests can drive many through any order
+//! of assignments and any loss of frames.
+
+mod checkpointing;
+mod fetch;
+
+use prost::Message;
+use weir_model::{catalog::Config, pipeline::template::split_far_name};
+use weir_operators::api::{
+    Condition, Logic, OperatorContext,
+    clock::{self, Nanos},
+};
+use weir_proto::v1::{self as pb, OperatorState, frame::Body};
+
+use crate::{
+    operator::{
+        executor::Executor,
+        meter::Activity,
+        running::{RunningOperator, SNAPSHOT_FORMAT},
+        slice::Allowance,
+    },
+    plan::{Duty, Plan},
+    stream::transfer::{Download, Upload, WINDOW_BYTES},
+};
+use checkpointing::CheckpointStatus;
+pub use checkpointing::{Cut, Need, Receipt};
+use fetch::Fetch;
+
+/// A move holds the spools in memory.
+const LARGEST_MOVING_SPOOL: u64 = 64 << 20;
+const MOST_FENCES: usize = 16;
+
+/// A frame, and the node that it goes to or came from.
+#[derive(Clone)]
+pub struct Addressed {
+    pub node: String,
+    pub frame: pb::Frame,
+    /// When the ages in the frame held.
+    pub sent_at: Nanos,
+    /// It is for the node's agent, as the holder of a copy.
+    pub for_copies: bool,
+}
+
+/// An operator's part of the checkpoint on disk, or why that cannot be read.
+pub type Saved = Result<Option<pb::OperatorSnapshot>, String>;
+
+pub struct Task {
+    name: String,
+    context: OperatorContext,
+    plan: Plan,
+    /// Absent until a snapshot has arrived.
+    instance: Option<RunningOperator>,
+    /// Built while it waits for one, so that loading its files and starting its program add nothing to the pause.
+    standby: Option<Executor>,
+    upload: Option<Upload>,
+    download: Option<Download>,
+    fetch: Option<Fetch>,
+    /// Why a snapshot could not be used.
+    refusal: Option<String>,
+    pause: Option<Nanos>,
+    pause_inputs: bool,
+    checkpointing: CheckpointStatus,
+    /// A neighbour has said that it was replaced.
+    fenced: bool,
+    /// To be told the same: an operator, its old node, and its new epoch.
+    fences: Vec<(String, String, u64)>,
+}
+
+impl Task {
+    pub fn new(plan: Plan, saved: Saved, context: OperatorContext, now: Nanos) -> Task {
+        let mut task = Task {
+            name: plan.spec.name.clone(),
+            context,
+            plan: plan.clone(),
+            instance: None,
+            standby: None,
+            upload: None,
+            download: None,
+            fetch: None,
+            refusal: None,
+            pause: None,
+            pause_inputs: false,
+            checkpointing: CheckpointStatus::default(),
+            fenced: false,
+            fences: Vec::new(),
+        };
+        // One that is arriving must not take what an earlier stay has left here.
+        let is_arriving =
+            plan.recovery.is_some() || matches!(plan.duty, Duty::Receive { .. } | Duty::TakeOver);
+        let is_own = |saved: &pb::OperatorSnapshot| {
+            saved.instance == plan.instance && (!is_arriving || saved.epoch == plan.epoch)
+        };
+        if let Some(saved) = saved.map(|saved| saved.filter(is_own)).transpose() {
+            task.recover(saved, now);
+            task.checkpointing.doubtful_move = plan.move_id;
+        }
+        task.converge(plan, now);
+        task
+    }
+
+    pub fn converge(&mut self, plan: Plan, now: Nanos) {
+        let (was_running, is_new_epoch) = (self.runs(), plan.epoch != self.plan.epoch);
+        self.checkpointing.doubtful_move.take_if(|id| plan.move_id != Some(*id));
+        (self.plan, self.fenced) = (plan, false);
+        if let Duty::Receive { move_id, .. } = self.plan.duty {
+            if self.download.as_ref().is_none_or(|download| download.move_id != move_id) {
+                self.forget();
+                (self.download, self.standby) =
+                    (Some(Download::new(move_id)), Some(self.executor(Vec::new(), now)));
+            }
+        } else if self.plan.recovery.is_some() && (is_new_epoch || self.is_blank()) {
+            self.forget();
+            self.fetch = Some(Fetch::new());
+        } else if self.plan.recovery.is_none()
+            && self.instance.is_none()
+            && self.refusal.is_none()
+            && matches!(self.plan.duty, Duty::Run | Duty::Send { .. })
+        {
+            self.start_afresh(now);
+        }
+        let Some(instance) = &mut self.instance else { return };
+        instance.reconfigure(&self.plan, now);
+        if is_new_epoch && self.download.is_none() {
+            instance.rerun();
+        }
+        match &self.plan.duty {
+            Duty::Send { move_id, .. }
+                if self.upload.as_ref().is_some_and(|upload| upload.move_id == *move_id) => {}
+            Duty::Send { move_id, .. } => {
+                let snapshot = instance.freeze(&self.plan, now).encode_to_vec().into();
+                (self.upload, self.pause_inputs) =
+                    (Some(Upload::new(*move_id, snapshot, WINDOW_BYTES, now)), true);
+            }
+            Duty::TakeOver if !was_running => {
+                self.pause =
+                    self.download.as_ref().map(|download| clock::age(download.stopped_at, now) as Nanos);
+            }
+            Duty::Run => {
+                if !was_running {
+                    instance.thaw();
+                }
+                (self.upload, self.download) = (None, None);
+            }
+            Duty::Keep => self.upload = None,
+            Duty::TakeOver | Duty::Receive { .. } => {}
+        }
+    }
+
+    fn is_blank(&self) -> bool {
+        self.instance.is_none() && self.refusal.is_none() && self.fetch.is_none()
+    }
+
+    fn forget(&mut self) {
+        (self.instance, self.standby, self.refusal, self.pause) = (None, None, None, None);
+        (self.upload, self.download, self.fetch, self.checkpointing) =
+            (None, None, None, CheckpointStatus::default());
+    }
+
+    fn start_afresh(&mut self, now: Nanos) {
+        (self.standby, self.fetch) = (None, None);
+        self.instance =
+            Some(RunningOperator::new(&self.plan, self.executor(Vec::new(), now), Default::default(), now));
+    }
+
+    fn executor(&self, state: Vec<u8>, now: Nanos) -> Executor {
+        Executor::new(self.plan.spec.clone(), state, self.context.clone(), now)
+    }
+
+    fn runs(&self) -> bool {
+        self.instance.is_some() && !self.fenced && matches!(self.plan.duty, Duty::Run | Duty::TakeOver)
+    }
+
+    /// Goes back to a checkpoint.
+    fn recover(&mut self, saved: Result<pb::OperatorSnapshot, String>, now: Nanos) {
+        self.restore(saved, now);
+        self.instance.iter_mut().for_each(RunningOperator::recover);
+    }
+
+    fn restore(&mut self, snapshot: Result<pb::OperatorSnapshot, String>, cut_at: Nanos) {
+        match snapshot {
+            Ok(snapshot) if snapshot.format_version > SNAPSHOT_FORMAT => {
+                self.refusal =
+                    Some(format!("its snapshot has format {}; upgrade this agent", snapshot.format_version));
+            }
+            Ok(snapshot) if snapshot.instance != self.plan.instance => {
+                self.refusal = Some("the snapshot is of another operator".to_owned());
+            }
+            Ok(mut snapshot) => {
+                let state = std::mem::take(&mut snapshot.state);
+                // The pipeline may have been updated since a checkpoint was made.
+                let old = snapshot.operator.as_ref().and_then(|old| Config::new("", old).ok());
+                let executor = match (self.standby.take(), old) {
+                    (Some(mut executor), _) => (executor.restore(state, cut_at), executor).1,
+                    (None, Some(old)) => {
+                        Executor::carrying_over(&self.plan, (old, state.into()), self.context.clone(), cut_at)
+                    }
+                    (None, None) => self.executor(state.into(), cut_at),
+                };
+                self.instance = Some(RunningOperator::new(&self.plan, executor, snapshot, cut_at))
+            }
+            Err(reason) => self.refusal = Some(reason),
+        }
+    }
+
+    fn on_copy(&mut self, copy: Result<pb::Checkpoint, String>, now: Nanos) {
+        let pb::Recovery { from, holder, optional } = self.plan.recovery.clone().unwrap_or_default();
+        let own = copy.map(|mut copy| {
+            copy.operators.remove(&self.name).filter(|own| own.instance == self.plan.instance)
+        });
+        self.fetch = None;
+        match own.transpose() {
+            None if optional => {
+                tracing::warn!(
+                    operator = self.name,
+                    "it starts afresh, since {holder} has no copy of its state"
+                );
+                self.start_afresh(now);
+            }
+            own => {
+                let own = own.unwrap_or(Err("it is not in it".to_owned()));
+                self.recover(
+                    own.map_err(|cause| {
+                        format!("cannot restore it from the copy of {from} on {holder}: {cause}")
+                    }),
+                    now,
+                )
+            }
+        }
+    }
+
+    pub fn on_frame(&mut self, Addressed { node, frame, sent_at, .. }: Addressed, now: Nanos) {
+        match (&frame.body, &self.plan.duty) {
+            (Some(Body::Chunk(chunk)), Duty::Receive { from, .. }) if node == *from => {
+                let Some(download) = &mut self.download else { return };
+                if let Some(whole) = download.on_chunk(chunk, sent_at).transpose() {
+                    let decode = |bytes| {
+                        pb::OperatorSnapshot::decode(bytes)
+                            .map_err(|error| format!("its snapshot cannot be read: {error}"))
+                    };
+                    let stopped_at = download.stopped_at;
+                    self.restore(whole.and_then(decode), stopped_at);
+                }
+            }
+            (Some(Body::Chunk(chunk)), _)
+                if self.plan.recovery.as_ref().is_some_and(|at| at.holder == node) =>
+            {
+                if let Some(copy) = self.fetch.as_mut().and_then(|fetch| fetch.on_chunk(chunk, sent_at)) {
+                    self.on_copy(copy, now);
+                }
+            }
+            (Some(Body::ChunkAck(ack)), Duty::Send { to, .. }) if node == *to => {
+                self.upload.iter_mut().for_each(|upload| upload.on_ack(ack))
+            }
+            // Its state must stay what the snapshot says.
+            (_, Duty::Send { .. } | Duty::Keep) => {}
+            // A restored target queues what neighbours send who heard of the commit first.
+            _ => self.on_stream_frame(node, frame, sent_at),
+        }
+    }
+
+    fn on_stream_frame(&mut self, node: String, frame: pb::Frame, sent_at: Nanos) {
+        let Some(instance) = &mut self.instance else { return };
+        let Some(neighbour) = instance.neighbour(&frame.from) else { return };
+        match (&frame.body, neighbour.may_speak(&node, frame.epoch)) {
+            (Some(Body::Fence(fence)), may_speak) => {
+                self.fenced |= may_speak && fence.epoch > self.plan.epoch
+            }
+            // Instances are to fleet-wide operators what sources are to others. They will send it again.
+            (Some(Body::Batch(_)), _) if self.plan.quiesced && split_far_name(&frame.from).is_some() => {}
+            (_, true) => instance.on_frame(&node, frame, sent_at),
+            _ if frame.epoch < neighbour.epoch
+                && node != neighbour.node
+                && self.fences.len() < MOST_FENCES =>
+            {
+                self.fences.push((frame.from, node, neighbour.epoch))
+            }
+            _ => {}
+        }
+    }
+
+    /// Does a slice of work, and appends the frames that are due. Returns when it next has something to
+    /// do, frames aside. While it is `holding`, it forgets nothing that it has sent.
+    pub fn step(
+        &mut self,
+        now: Nanos,
+        allowance: Allowance,
+        holding: bool,
+        activity: &mut Activity,
+        out: &mut Vec<Addressed>,
+    ) -> Option<Nanos> {
+        let for_copies = self.fetch.is_some();
+        let Task { name, plan, .. } = self;
+        let mut send = |to: &str, node: &str, body: Body| {
+            let frame =
+                pb::Frame { from: name.clone(), to: to.to_owned(), epoch: plan.epoch, body: Some(body) };
+            out.push(Addressed { node: node.to_owned(), frame, sent_at: now, for_copies });
+        };
+        self.fences
+            .drain(..)
+            .for_each(|(to, node, epoch)| send(&to, &node, Body::Fence(pb::Fence { epoch })));
+        if let Some((fetch, recovery)) = self.fetch.as_mut().zip(plan.recovery.as_ref()) {
+            fetch
+                .request(now)
+                .into_iter()
+                .for_each(|request| send(&recovery.from, &recovery.holder, request));
+            return Some(fetch.ask_at);
+        }
+        match (&plan.duty, &mut self.instance) {
+            (Duty::Run | Duty::TakeOver, Some(instance)) if !self.fenced => {
+                instance.tend(now, holding);
+                // Not before the move is final: the old owner would not drop the same events.
+                if plan.duty == Duty::Run {
+                    instance.shed(now, activity);
+                }
+                let more = instance.work(plan, now, allowance, activity);
+                // A source that is behind reads rows that are stale already.
+                if plan.duty == Duty::Run && plan.inputs.is_empty() {
+                    instance.shed(now, activity);
+                }
+                instance.flush(now, activity, |to, neighbour, body| send(to, &neighbour.node, body));
+                if more { Some(now) } else { instance.wake_at(now) }
+            }
+            (Duty::Send { to, .. }, Some(instance)) => {
+                if std::mem::take(&mut self.pause_inputs) {
+                    instance.pause_inputs(|to, neighbour, body| send(to, &neighbour.node, body));
+                }
+                let upload = self.upload.as_mut()?;
+                upload.flush(now, |chunk| send(name, to, Body::Chunk(chunk)));
+                upload.wake_at()
+            }
+            (Duty::Receive { from, .. }, _) => {
+                send(name, from, Body::ChunkAck(self.download.as_mut()?.take_ack()?));
+                None
+            }
+            _ => None,
+        }
+    }
+
+    pub fn status(&self) -> pb::OperatorStatus {
+        let executor = self.instance.as_ref().map(|instance| &instance.executor).or(self.standby.as_ref());
+        let failure = executor.and_then(|executor| executor.failure.as_ref());
+        let Condition { trouble, address, warning, stateless } =
+            executor.and_then(Executor::logic).map(Logic::condition).unwrap_or_default();
+        let fenced = self.fenced.then(|| "it has been replaced on another node".to_owned());
+        let error = self.refusal.as_ref().or(fenced.as_ref()).or(failure.map(|(error, _)| error));
+        let spools = || self.instance.iter().flat_map(RunningOperator::spools);
+        let trouble = spools().find_map(|spool| Some(spool.failure.clone()?.0)).unwrap_or(trouble);
+        let state = match (&self.plan.duty, self.instance.is_some()) {
+            _ if error.is_some() => OperatorState::Failed,
+            _ if self.fetch.is_some() => OperatorState::Fetching,
+            (Duty::Receive { .. }, false) => OperatorState::Prepared,
+            (Duty::Receive { .. }, true) => OperatorState::Restored,
+            (Duty::Run | Duty::TakeOver, true) => OperatorState::Running,
+            (Duty::Send { .. } | Duty::Keep, true) => OperatorState::Paused,
+            (_, false) => OperatorState::Empty,
+        };
+        let download = self.download.as_ref().or(self.fetch.as_ref().map(|fetch| &fetch.download));
+        let received = download.map(|download| download.received);
+        pb::OperatorStatus {
+            state: state.into(),
+            generation: self.plan.generation,
+            error: error.cloned().unwrap_or(trouble),
+            address,
+            transferred_bytes: received
+                .or(self.upload.as_ref().map(|upload| upload.acknowledged))
+                .unwrap_or_default(),
+            idle: self.plan.quiesced
+                && self
+                    .instance
+                    .as_ref()
+                    .is_some_and(|instance| instance.is_idle() && self.checkpointing.covers(instance)),
+            checkpoint_generation: self.checkpointing.safe_generation,
+            checkpoint_error: String::new(),
+            warning,
+            stateless,
+            spool_is_large: spools().map(|spool| spool.weight).sum::<u64>() > LARGEST_MOVING_SPOOL,
+            pause_seconds: self.pause.map(clock::seconds),
+        }
+    }
+
+    /// `None` while it does not run.
+    pub fn levels(&self, now: Nanos) -> Option<(pb::OperatorLevels, Option<u64>)> {
+        self.instance.as_ref().filter(|_| self.runs()).map(|instance| instance.levels(&self.plan, now))
+    }
+
+    pub fn behind(&self) -> impl Iterator<Item = &str> {
+        self.instance.iter().filter(|_| self.runs()).flat_map(RunningOperator::behind)
+    }
+
+    pub fn note_loss(&mut self, reason: &str) {
+        self.instance.iter_mut().for_each(|instance| instance.note_loss(reason));
+    }
+
+    pub fn is_source(&self) -> bool {
+        self.plan.inputs.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests;

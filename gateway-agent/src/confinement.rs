@@ -1,0 +1,111 @@
+//! What the agent keeps its workers from: its own user, its key, and the machine's memory.
+
+use std::{
+    fs, io,
+    os::unix::fs::{MetadataExt, PermissionsExt, lchown},
+    path::{Path, PathBuf},
+};
+
+use weir_mesh::{Usage, tls::CA_KEY_FILE};
+use weir_proto::worker::User;
+
+/// Where there is no account of that name.
+const NOBODY: u32 = 65_534;
+
+pub struct Confinement {
+    /// `None` for the agent's own.
+    pub user: Option<User>,
+    /// Absolute.
+    pub key: Option<PathBuf>,
+    pub key_directories: Vec<PathBuf>,
+    /// For one worker, and for all of them together.
+    pub memory_bytes: u64,
+    pub shared_memory_bytes: u64,
+    /// What each worker is started through.
+    pub launcher: Option<PathBuf>,
+}
+
+/// `wanted` is a name, `UID` or `UID:GID`.
+pub fn user(wanted: Option<&str>) -> Result<Option<User>, Usage> {
+    let own = rustix::process::geteuid();
+    let Some(name) = wanted.or(own.is_root().then_some("nobody")) else { return Ok(None) };
+    let (uid, gid) = name.split_once(':').unwrap_or((name, name));
+    let account = name.parse().map_or_else(|_| uzers::get_user_by_name(name), uzers::get_user_by_uid);
+    let user = match (account, uid.parse().ok().zip(gid.parse().ok())) {
+        (Some(account), _) => User {
+            uid: account.uid(),
+            gid: account.primary_group_id(),
+            groups: account
+                .groups()
+                .unwrap_or_default()
+                .iter()
+                .map(uzers::Group::gid)
+                .filter(|gid| *gid != 0)
+                .collect(),
+        },
+        // The largest id means "no change" to the kernel.
+        (None, Some((uid, gid))) if uid != u32::MAX && gid != u32::MAX => {
+            User { uid, gid, groups: Vec::new() }
+        }
+        _ if wanted.is_none() => User { uid: NOBODY, gid: NOBODY, groups: Vec::new() },
+        _ => return Err(Usage(format!("--worker-user: no user is called `{name}`"))),
+    };
+    match user.uid == own.as_raw() {
+        true => Ok(None),
+        false if own.is_root() => Ok(Some(user)),
+        false => Err(Usage(format!("only root can run workers as `{name}`; remove --worker-user"))),
+    }
+}
+
+/// The directory that names a key and the one that it really lies in, or the authority's if they are in that.
+pub fn key_directories(key: &Path) -> io::Result<Vec<PathBuf>> {
+    let closed = |path: &Path| {
+        let own = path.parent().unwrap_or(path).canonicalize()?;
+        Ok(own.parent().filter(|above| above.join(CA_KEY_FILE).exists()).unwrap_or(&own).to_owned())
+    };
+    [key, &key.canonicalize()?].into_iter().map(closed).collect()
+}
+
+/// What is set aside for a worker that uses so much, so that it can grow a little.
+pub fn memory_reserve(used_bytes: u64) -> u64 {
+    used_bytes + used_bytes / 4 + (8 << 20)
+}
+
+/// What a worker may use beside the reserves of the others. An equal share is always its own, so that one
+/// which overruns is the one that fails.
+pub fn memory_share(shared_bytes: u64, workers: usize, reserved_by_others: u64) -> u64 {
+    shared_bytes.saturating_sub(reserved_by_others).max(shared_bytes / workers.max(1) as u64)
+}
+
+/// Of a process's own, and not of the files that it maps. It is 0 where there is no `/proc`.
+pub fn used_memory(pid: u32) -> u64 {
+    let statistics = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
+    let pages =
+        |index| statistics.split(' ').nth(index).and_then(|pages| pages.parse::<u64>().ok()).unwrap_or(0);
+    pages(1).saturating_sub(pages(2)) * rustix::param::page_size() as u64
+}
+
+impl Confinement {
+    /// Makes a worker's directory, for it alone.
+    pub fn prepare_directory(&self, directory: &Path) -> io::Result<()> {
+        if !directory.exists() {
+            weir_mesh::private::create_passage(directory)?;
+            weir_mesh::sealed::sync(directory)?;
+        }
+        fs::set_permissions(directory, fs::Permissions::from_mode(0o700))?;
+        match &self.user {
+            Some(user) if directory.metadata()?.uid() != user.uid => hand_over(directory, user, 0),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The directory itself goes last, so that one cut short is done again.
+fn hand_over(path: &Path, user: &User, depth: usize) -> io::Result<()> {
+    let found = path.symlink_metadata()?;
+    if found.is_dir() && depth < 2 {
+        fs::read_dir(path)?.try_for_each(|entry| hand_over(&entry?.path(), user, depth + 1))?;
+    }
+    // A second name could be one that a worker gave to somebody else's file.
+    if found.is_dir() || found.nlink() == 1 { lchown(path, Some(user.uid), Some(user.gid)) } else { Ok(()) }
+}

@@ -1,0 +1,205 @@
+//! The control loop: each interval it fetches measurements, asks the tuner and the planner, lets
+//! the policy decide, and records and carries out the result, all in one trace.
+
+use std::{
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
+
+use tokio::time::MissedTickBehavior;
+use tonic::Status;
+use tracing::{Instrument, Span, field::Empty, info_span};
+use weir_control::{
+    membership::liveness::suspicion,
+    placement::alternatives::annotate_limits,
+    policy::{
+        Hold,
+        pipeline_round::PipelineRound,
+        review::{self, Reviewed, Reviews},
+        round::{Memory, Round},
+    },
+    state::{self, State},
+};
+use weir_proto::v1 as pb;
+
+use super::{enact, watches::Watches};
+use crate::cluster::{Cluster, counters, services::Services};
+
+/// Never returns.
+pub async fn run(cluster: &Arc<Cluster>, services: Services) {
+    let mut ticks = tokio::time::interval(services.interval);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (mut memory, mut reviews) = (Memory::default(), Reviews::default());
+    let mut watches = Watches::default();
+    for seed in 0.. {
+        ticks.tick().await;
+        let started = Instant::now();
+        forgive(cluster);
+        std::mem::take(&mut *cluster.journal.to_review.lock())
+            .into_iter()
+            .for_each(|decision| reviews.add(decision));
+        let state = cluster.state();
+        let span = if state.deployments.is_empty() {
+            Span::none()
+        } else {
+            info_span!(parent: None, "decision", seed)
+        };
+        let interval = Interval { cluster, services: &services, tuner_explains: true };
+        interval.run(&state, &mut memory, &mut reviews, seed).instrument(span).await;
+        *cluster.findings.lock() = memory.findings();
+        let snapshot = cluster.history.lock().snapshot.clone();
+        watches.review(cluster, &state, &snapshot);
+        counters::count_interval(started.elapsed());
+    }
+}
+
+/// Lets operators go to the nodes that they have avoided for long enough.
+fn forgive(cluster: &Cluster) {
+    let now = SystemTime::now();
+    if cluster.state().deployments.values().any(|deployment| review::may_forgive(deployment, now)) {
+        let _ = cluster.commit(|state| {
+            review::forgive(state, now);
+            Ok(())
+        });
+    }
+}
+
+struct Interval<'a> {
+    cluster: &'a Arc<Cluster>,
+    services: &'a Services,
+    /// After one failure, the other decisions of this interval do not wait for the tuner's model too.
+    tuner_explains: bool,
+}
+
+impl Interval<'_> {
+    async fn run(mut self, state: &State, memory: &mut Memory, reviews: &mut Reviews, seed: u64) {
+        let Interval { cluster, services, .. } = self;
+        let snapshot = match state.deployments.is_empty() {
+            true => Ok(Arc::default()),
+            false => services.snapshot(cluster, services.deadline()).await.map(Arc::new),
+        };
+        let mut round = memory.begin(state, &state.fleet.checked, snapshot.as_deref(), seed);
+        let tuned = match round.tune_request(services.interval.as_secs_f64()) {
+            Some(request) => Arc::new(services.tune(cluster, request).await),
+            None => Arc::default(),
+        };
+        {
+            let mut history = cluster.history.lock();
+            (history.snapshot, history.tuned) = (snapshot.clone().unwrap_or_default(), tuned.clone());
+            history.add(&round.cases, SystemTime::now());
+        }
+        self.set_limits(&mut round, &tuned).await;
+        // Under suspicion nothing may move, so nothing is judged that might have to be undone.
+        let reviewed = if suspicion(state).is_some() { Vec::new() } else { reviews.step(&round) };
+        for Reviewed { decision_id, effect, undo } in reviewed {
+            counters::count_effect(&effect);
+            let _ = cluster.amend(decision_id, |decision| decision.effect = Some(effect));
+            if let Some((case, (undo, inputs))) =
+                undo.and_then(|undo| Some((round.case(&undo.0.pipeline)?, undo)))
+            {
+                span_of(&undo).in_scope(|| act(cluster, case.deployment, undo, inputs));
+            }
+        }
+        self.place(&mut round).await;
+    }
+
+    /// Limits come first for all pipelines: neither a slow planner nor the record may delay anyone's CPU.
+    async fn set_limits(&mut self, round: &mut Round<'_>, tuned: &pb::TuneResponse) {
+        let cases = 0..round.cases.len();
+        let set = |case| {
+            let decision = round.limits(case, tuned)?;
+            let span = span_of(&decision);
+            Some((case, decision, span))
+        };
+        let mut decisions: Vec<_> = cases.filter_map(set).collect();
+        enact::settings(self.cluster, decisions.iter_mut().map(|(_, decision, span)| (decision, &*span)));
+        for (case, mut decision, span) in decisions {
+            let case = &mut round.cases[case];
+            let model = self.model(case, &decision).instrument(span.clone()).await;
+            annotate_limits(&mut decision, case.deployment, model.as_ref());
+            let _ = span.in_scope(|| self.cluster.record(&mut decision, Some(&case.recorded_inputs())));
+        }
+    }
+
+    /// Notes the tuner's inputs in the case.
+    async fn model(
+        &mut self,
+        case: &mut PipelineRound<'_>,
+        decision: &pb::Decision,
+    ) -> Option<pb::TunerModel> {
+        case.inputs.tuned.as_ref().filter(|tuned| self.tuner_explains && !tuned.diagnoses.is_empty())?;
+        let limits_millicores =
+            decision.limits.iter().map(|change| (change.node.clone(), change.to_millicores)).collect();
+        let model = self
+            .services
+            .model(pb::GetModelRequest { pipeline: decision.pipeline.clone(), limits_millicores })
+            .await;
+        self.tuner_explains = model.is_ok();
+        model.ok().inspect(|model| case.inputs.tuner_replay = model.replay.clone())
+    }
+
+    async fn place(&mut self, round: &mut Round<'_>) {
+        let Interval { cluster, services, .. } = *self;
+        // After one failure, the other pipelines of this interval do not wait for the planner too.
+        let mut failure = None;
+        for index in round.due() {
+            let deployment = round.cases[index].deployment;
+            let planned = match (round.plan_request(index), failure.clone()) {
+                (Ok(request), None) => {
+                    let span = info_span!("plan", pipeline = state::pipeline(deployment).name);
+                    let plan = services.plan(cluster, request.clone(), &mut failure).instrument(span).await;
+                    plan.and_then(|plan| may_move(cluster, deployment, &plan).map(|()| (request, plan)))
+                }
+                (Ok(_), Some(failure)) => Err(Hold::Unavailable(failure)),
+                (Err(hold), _) => Err(hold),
+            };
+            let Some(mut decision) = round.conclude(index, planned) else { continue };
+            let (case, span) = (&mut round.cases[index], span_of(&decision));
+            enact::settings(cluster, [(&mut decision, &span)]);
+            if case.inputs.tuner_replay.is_empty() {
+                self.model(case, &decision).instrument(span.clone()).await;
+            }
+            span.in_scope(|| act(cluster, deployment, decision, case.recorded_inputs()));
+        }
+    }
+}
+
+/// A decision's own branch of the interval's trace. Recording it fills in its id.
+fn span_of(decision: &pb::Decision) -> Span {
+    info_span!("act", pipeline = decision.pipeline, decision = Empty)
+}
+
+/// What holds for the fleet as a whole. Advice moves nothing, and is always given.
+fn may_move(cluster: &Cluster, deployment: &pb::Deployment, plan: &pb::PlanResponse) -> Result<(), Hold> {
+    if plan.migrations.is_empty() || state::advises(deployment) {
+        return Ok(());
+    }
+    let budget = cluster.budget.lock();
+    let spent = || format!("the fleet has had its {} moves a minute", budget.per_minute);
+    let refusal = suspicion(&cluster.state())
+        .or_else(|| (!budget.allows(plan.migrations.len(), cluster.uptime())).then(spent));
+    refusal.map_or(Ok(()), |why| Err(Hold::Unavailable(why)))
+}
+
+/// Records a decision about `deployment`, and begins its moves if they are meant to be made.
+fn act(
+    cluster: &Arc<Cluster>,
+    deployment: &pb::Deployment,
+    mut decision: pb::Decision,
+    inputs: pb::DecisionInputs,
+) {
+    if decision.outcome() != pb::Outcome::InProgress {
+        return drop(cluster.record(&mut decision, Some(&inputs)));
+    }
+    cluster.budget.lock().spend(decision.migrations.len(), cluster.uptime());
+    let (shared, planned_for) = (cluster.clone(), (deployment.revision, deployment.operators.clone()));
+    // Not waited for: the loop goes on while operators move.
+    drop(cluster.begin(async move {
+        let claim = shared.claim(&decision.pipeline).await?;
+        let current = shared.deployment(&decision.pipeline)?;
+        if (current.revision, &current.operators) != (planned_for.0, &planned_for.1) {
+            return Err(Status::aborted("a user changed the pipeline meanwhile"));
+        }
+        enact::moves(&shared, claim, decision, Some(inputs)).await
+    }));
+}

@@ -1,0 +1,148 @@
+//! Gives out tokens, and certificates to the gateways that bring them.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tonic::{Request, Response, Status};
+use weir_control::membership::{self, token_attempts::TokenAttempts};
+use weir_mesh::{
+    Caller, Role, Usage,
+    tls::{
+        Credentials, Token,
+        authority::{self, Applicant, Authority, Subject},
+    },
+};
+use weir_model::refusal;
+use weir_proto::v1::{self as pb, enrolment_service_server::EnrolmentService};
+
+use crate::cluster::{Cluster, unix_time};
+
+pub struct Registrar {
+    authority: Authority,
+    /// Follows each certificate, where the authority is not itself among those trusted.
+    intermediates: String,
+    own: Arc<Credentials>,
+    lifetime: Duration,
+    monitor: String,
+}
+
+impl Registrar {
+    pub fn open(
+        directory: &Path,
+        own: Option<Arc<Credentials>>,
+        lifetime: Duration,
+        monitor: String,
+    ) -> anyhow::Result<Registrar> {
+        let own =
+            own.ok_or_else(|| Usage("--ca-dir needs the analyzer to use TLS; pass --tls-dir".to_owned()))?;
+        let mut registrar = Registrar {
+            authority: Authority::open(directory)?,
+            intermediates: String::new(),
+            own,
+            lifetime,
+            monitor,
+        };
+        let applicant = Applicant::from_request(&authority::signing_request(&authority::new_key()?)?)?;
+        for intermediates in [String::new(), registrar.authority.certificates.clone()] {
+            registrar.intermediates = intermediates;
+            if registrar.own.trusts(&registrar.certify(&applicant, "trial", "trial")?) {
+                return Ok(registrar);
+            }
+        }
+        let fix = "use the directory from which its own certificate was issued";
+        Err(Usage(format!(
+            "the analyzer would not trust what the authority in {} issues; {fix}",
+            directory.display()
+        ))
+        .into())
+    }
+
+    fn certify(&self, applicant: &Applicant, name: &str, site: &str) -> anyhow::Result<String> {
+        let subject = Subject {
+            role: &Role::Agent(name.to_owned()),
+            name,
+            hosts: Vec::new(),
+            site: Some(site),
+            valid_for: self.lifetime,
+        };
+        Ok(self.authority.certify(applicant, subject)? + &self.intermediates)
+    }
+
+    pub fn invite(
+        &self,
+        cluster: &Cluster,
+        request: pb::InviteNodeRequest,
+    ) -> Result<pb::InviteNodeResponse, Status> {
+        let token = Token::generate(&self.own.authorities_pem());
+        let hash = Token::parse(&token).map(|token| token.hash()).unwrap_or_default();
+        let invitation =
+            cluster.commit(|state| Ok(membership::invite(state, request, hash, unix_time())?))?;
+        let expires_at = Some(prost_types::Timestamp { seconds: invitation.expires_at, nanos: 0 });
+        let warnings = membership::doubt_site(&cluster.state(), &invitation.site).into_iter().collect();
+        Ok(pb::InviteNodeResponse { token, site: invitation.site, expires_at, warnings })
+    }
+}
+
+pub fn without_authority() -> Status {
+    Status::failed_precondition("this analyzer cannot enrol nodes; start it with --tls-dir and --ca-dir")
+}
+
+pub struct Enrolment {
+    pub cluster: Arc<Cluster>,
+    pub registrar: Option<Arc<Registrar>>,
+    pub attempts: Mutex<TokenAttempts>,
+}
+
+#[tonic::async_trait]
+impl EnrolmentService for Enrolment {
+    async fn get_authorities(
+        &self,
+        _: Request<pb::GetAuthoritiesRequest>,
+    ) -> Result<Response<pb::GetAuthoritiesResponse>, Status> {
+        let registrar = self.registrar.as_ref().ok_or_else(without_authority)?;
+        Ok(Response::new(pb::GetAuthoritiesResponse { authorities_pem: registrar.own.authorities_pem() }))
+    }
+
+    async fn enrol(&self, request: Request<pb::EnrolRequest>) -> Result<Response<pb::EnrolResponse>, Status> {
+        let address = Caller::of(&request).and_then(|Caller(_, _, address)| address);
+        let (registrar, request) =
+            (self.registrar.as_ref().ok_or_else(without_authority)?, request.into_inner());
+        let applicant = Applicant::from_request(&request.signing_request_pem).map_err(|error| {
+            refusal::bad_field("signing_request_pem", format!("the signing request cannot be used: {error}"))
+        })?;
+        let malformed = || refusal::bad_field("token", "this is not a token from `weir node invite`");
+        let token = (!request.token.is_empty())
+            .then(|| Token::parse(&request.token).ok_or_else(malformed))
+            .transpose()?;
+        let (hash, key, now) = (token.map(|token| token.hash()), applicant.key(), unix_time());
+        // Strangers must not queue for the store.
+        let is_new = {
+            let (mut attempts, uptime) = (self.attempts.lock(), self.cluster.uptime());
+            if hash.is_some() && !attempts.allows(address, uptime) {
+                return Err(Status::resource_exhausted(
+                    "too many wrong tokens have come from this address; try again in a minute",
+                ));
+            }
+            let state = self.cluster.state();
+            let entitled = membership::entitled(&state, hash.as_deref(), &key, now);
+            if hash.is_some() && entitled.is_err() {
+                attempts.note_wrong(address, uptime);
+            }
+            entitled?.1.is_some()
+        };
+        let expires_at = now + registrar.lifetime.as_secs() as i64 + 1;
+        let (name, site) = self
+            .cluster
+            .commit(|state| Ok(membership::enrol(state, hash.as_deref(), &key, (now, expires_at))?))?;
+        let certificate_pem = registrar
+            .certify(&applicant, &name, &site)
+            .map_err(|error| Status::internal(format!("{error:#}")))?;
+        tracing::info!("{name} {}", if is_new { "has enrolled" } else { "has renewed its certificate" });
+        Ok(Response::new(pb::EnrolResponse {
+            certificate_pem,
+            authorities_pem: registrar.own.authorities_pem(),
+            monitor: registrar.monitor.clone(),
+            valid_for_seconds: registrar.lifetime.as_secs_f64(),
+        }))
+    }
+}

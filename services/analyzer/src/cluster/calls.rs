@@ -1,0 +1,82 @@
+//! Puts questions to agents, over the calls that they keep open.
+
+use std::{collections::HashMap, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::timeout,
+};
+use tonic::Status;
+use weir_mesh::Shutdown;
+use weir_model::refusal;
+use weir_proto::v1::{self as pb, attach_response};
+
+pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
+
+/// An engine may have to load a job's code.
+const ENGINE_WAIT: Duration = Duration::from_secs(120);
+
+pub type Outgoing = mpsc::Sender<Result<pb::AttachResponse, Status>>;
+
+#[derive(Default)]
+pub struct Calls {
+    /// By node, with what ends the call.
+    open: Mutex<HashMap<String, (Outgoing, Shutdown)>>,
+    waiting: Mutex<HashMap<u64, oneshot::Sender<pb::CheckResult>>>,
+}
+
+impl Calls {
+    /// Cancelling `end` ends the agent's call.
+    pub fn attach(&self, node: &str, call: Outgoing, end: Shutdown) {
+        self.open.lock().insert(node.to_owned(), (call, end));
+    }
+
+    pub fn detach(&self, node: &str) {
+        self.open.lock().remove(node);
+    }
+
+    /// Passes an agent's answer to whoever has asked.
+    pub fn answer(&self, result: pb::CheckResult) {
+        if let Some(asker) = self.waiting.lock().remove(&result.id) {
+            let _ = asker.send(result);
+        }
+    }
+
+    /// `None` if the agent is not connected.
+    pub async fn send(&self, node: &str, message: attach_response::Message) -> Option<()> {
+        let (call, _) = self.open.lock().get(node).cloned()?;
+        call.send(Ok(pb::AttachResponse { message: Some(message) })).await.ok()
+    }
+
+    /// Tells its agent that the node is removed, and ends its call.
+    pub fn dismiss(&self, node: &str) {
+        if let Some((call, end)) = self.open.lock().get(node) {
+            let _ = call.try_send(Err(refusal::removed("its node was removed")));
+            end.cancel();
+        }
+    }
+
+    /// Whether operators could run on its node.
+    pub async fn check(&self, node: &str, operators: Vec<pb::Operator>) -> Result<pb::CheckResult, Status> {
+        self.ask(node, pb::Check { operators, ..Default::default() }, ANSWER_WAIT).await
+    }
+
+    /// What the pipeline's engine says of its job.
+    pub async fn describe(&self, node: &str, pipeline: &pb::Pipeline) -> Result<pb::CheckResult, Status> {
+        self.ask(node, pb::Check { pipeline: Some(pipeline.clone()), ..Default::default() }, ENGINE_WAIT)
+            .await
+    }
+
+    async fn ask(&self, node: &str, check: pb::Check, wait: Duration) -> Result<pb::CheckResult, Status> {
+        let (id, (answer, answered)) = (rand::random(), oneshot::channel());
+        self.waiting.lock().insert(id, answer);
+        let exchange = async {
+            self.send(node, attach_response::Message::Check(pb::Check { id, ..check })).await?;
+            answered.await.ok()
+        };
+        let result = timeout(wait, exchange).await.ok().flatten();
+        self.waiting.lock().remove(&id);
+        result.ok_or_else(|| Status::failed_precondition(format!("the agent on {node} does not answer")))
+    }
+}

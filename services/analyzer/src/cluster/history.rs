@@ -1,0 +1,72 @@
+//! What the control loop has lately seen. It is kept in memory only.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use prost::Message;
+use weir_control::{
+    health::{figures, workers},
+    policy::pipeline_round::PipelineRound,
+};
+use weir_model::pipeline::priority::PRIORITIES;
+use weir_proto::v1 as pb;
+
+const INTERVALS_KEPT: usize = 240;
+
+#[derive(Default)]
+pub struct History {
+    /// Of the last interval. They are empty if their service gave no answer.
+    pub snapshot: Arc<pb::Snapshot>,
+    pub tuned: Arc<pb::TuneResponse>,
+    /// By deployment uid. Encoded, a point takes a quarter of the memory.
+    points: HashMap<String, VecDeque<Vec<u8>>>,
+}
+
+impl History {
+    /// Forgets the pipelines that are not among `cases`.
+    pub fn add(&mut self, cases: &[PipelineRound], now: SystemTime) {
+        let mut old = std::mem::take(&mut self.points);
+        for case in cases {
+            let mut points = old.remove(&case.deployment.uid).unwrap_or_default();
+            if points.len() >= INTERVALS_KEPT {
+                points.pop_front();
+            }
+            points.push_back(
+                pb::HistoryPoint { time: Some(now.into()), ..point(case).unwrap_or_default() }
+                    .encode_to_vec(),
+            );
+            self.points.insert(case.deployment.uid.clone(), points);
+        }
+    }
+
+    pub fn points(&self, uid: &str) -> Vec<pb::HistoryPoint> {
+        self.points
+            .get(uid)
+            .into_iter()
+            .flatten()
+            .flat_map(|point| pb::HistoryPoint::decode(&point[..]))
+            .collect()
+    }
+}
+
+fn point(case: &PipelineRound) -> Option<pb::HistoryPoint> {
+    let (figures, metrics) = case.figures.zip(case.metrics)?;
+    let all = figures::by_priority(case.deployment, metrics);
+    let worst = |priority: &pb::Priority| {
+        figures::worst(all.iter().filter(|point| point.priority() == *priority)).cloned()
+    };
+    let worker = |worker: &pb::WorkerMetrics| pb::WorkerPoint {
+        node: worker.node.clone(),
+        limit_millicores: worker.mean_limit_millicores,
+        used_millicores: worker.used_millicores,
+    };
+    Some(pb::HistoryPoint {
+        time: None,
+        figures: Some(figures),
+        priorities: PRIORITIES.iter().filter_map(worst).collect(),
+        workers: workers(case.deployment, metrics).map(worker).collect(),
+    })
+}

@@ -1,0 +1,96 @@
+//! Records decisions, and tells all who follow them: logs, counters, watchers and the loop's reviews.
+
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tonic::Status;
+use weir_control::{explain::headline, policy::review::changed_something};
+use weir_mesh::telemetry;
+use weir_model::refusal;
+use weir_proto::v1::{self as pb, Outcome};
+
+use super::{Cluster, counters};
+
+#[derive(Default)]
+pub struct Journal {
+    /// Wakes watchers.
+    pub changed: watch::Sender<()>,
+    /// Carried out, and not yet taken up by the control loop.
+    pub to_review: Mutex<Vec<pb::Decision>>,
+}
+
+pub fn no_such_decision(id: u64) -> Status {
+    refusal::not_found(
+        "decision",
+        &id.to_string(),
+        format!("there is no decision {id}; `weir decisions` lists those that are kept"),
+    )
+}
+
+impl Cluster {
+    /// Stores a new decision, stamped with the time and the current trace, or one that was in progress.
+    /// If it has been acted on and the store fails, it is tried again.
+    pub fn record(
+        &self,
+        decision: &mut pb::Decision,
+        inputs: Option<&pb::DecisionInputs>,
+    ) -> Result<(), Status> {
+        let is_new = decision.time.is_none();
+        if is_new {
+            (decision.time, decision.trace_id) = (Some(SystemTime::now().into()), telemetry::trace_id());
+        }
+        let outcome = self.try_to_record(decision, inputs, is_new);
+        if outcome.is_err() && decision.id > 0 && decision.outcome() != Outcome::InProgress {
+            let (mut decision, inputs) = (decision.clone(), inputs.cloned());
+            return self.insist(move |cluster| cluster.try_to_record(&mut decision, inputs.as_ref(), is_new));
+        }
+        outcome
+    }
+
+    fn try_to_record(
+        &self,
+        decision: &mut pb::Decision,
+        inputs: Option<&pb::DecisionInputs>,
+        is_new: bool,
+    ) -> Result<(), Status> {
+        let is_to_be_reviewed = changed_something(decision);
+        decision.effect = is_to_be_reviewed
+            .then(|| pb::Effect { kind: pb::EffectKind::Pending.into(), ..Default::default() });
+        self.with_store(|store| store.record(decision, inputs))?;
+        self.journal.changed.send_replace(());
+        tracing::Span::current().record("decision", decision.id);
+        if is_to_be_reviewed {
+            self.journal.to_review.lock().push(decision.clone());
+        }
+        self.traces.follow(decision, is_new);
+        let pb::Decision { id, pipeline, reason, .. } = &*decision;
+        match decision.outcome() {
+            Outcome::InProgress => return Ok(()),
+            Outcome::NoAction if decision.finding.is_none() => {
+                tracing::debug!(decision = id, pipeline, reason, "{}", headline(decision))
+            }
+            _ => tracing::info!(decision = id, pipeline, reason, "{}", headline(decision)),
+        }
+        counters::count_decision(decision);
+        Ok(())
+    }
+
+    /// Adds what has become known of a decision since. One that was pruned meanwhile stays so.
+    pub fn amend(&self, id: u64, change: impl FnOnce(&mut pb::Decision)) -> Result<(), Status> {
+        self.with_store(|store| {
+            let Some(mut decision) = store.decision(id)? else { return Ok(()) };
+            change(&mut decision);
+            store.record(&mut decision, None)
+        })?;
+        self.journal.changed.send_replace(());
+        Ok(())
+    }
+
+    pub fn decision(&self, id: u64) -> Result<pb::Decision, Status> {
+        if id == 0 {
+            return Err(refusal::bad_field("id", "there is no decision 0; the first is 1"));
+        }
+        self.with_store(|store| store.decision(id))?.ok_or_else(|| no_such_decision(id))
+    }
+}

@@ -1,0 +1,342 @@
+//! The analyzer's shared state: what should be, which is stored, and what agents say is.
+
+pub mod calls;
+pub mod counters;
+pub mod history;
+pub mod journal;
+pub mod revocations;
+pub mod rollout_reports;
+pub mod services;
+pub mod tail;
+pub mod traces;
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tokio::{sync::watch, task::block_in_place};
+use tokio_util::task::TaskTracker;
+use tonic::Status;
+use tracing::Instrument;
+use weir_control::{
+    assignment::{Share, Shares, settle::settle, shares},
+    policy::budget::MoveBudget,
+    state::{Definition, Node, State},
+};
+use weir_mesh::{Shutdown, file_store::FileStore, telemetry};
+use weir_model::{refusal, suggest};
+use weir_proto::v1 as pb;
+
+use crate::store::Store;
+use calls::Calls;
+use history::History;
+use journal::Journal;
+use rollout_reports::Rollouts;
+use tail::Watches;
+use traces::Traces;
+
+const CLAIM_WAIT: Duration = Duration::from_secs(60);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+
+/// By node. A node that is not connected is absent.
+pub type Statuses = HashMap<String, pb::AgentStatus>;
+
+type Write = Box<dyn FnMut(&Cluster) -> Result<(), Status> + Send>;
+
+pub struct Cluster {
+    pub rollouts: Rollouts,
+    pub statuses: watch::Sender<Statuses>,
+    pub calls: Calls,
+    pub watches: Watches,
+    pub journal: Journal,
+    pub traces: Traces,
+    pub history: Mutex<History>,
+    pub data_dir: PathBuf,
+    pub files: FileStore,
+    pub budget: Mutex<MoveBudget>,
+    /// By uid, operator and node: when that node last said that it could not run it.
+    pub unfit: Mutex<HashMap<[String; 3], Instant>>,
+    started: Instant,
+    /// By the service that they are about.
+    pub warnings: Mutex<BTreeMap<&'static str, String>>,
+    /// By deployment uid.
+    pub findings: Mutex<HashMap<String, pb::Finding>>,
+    pub shutdown: Shutdown,
+    pub changes: TaskTracker,
+    state: watch::Sender<Arc<State>>,
+    /// Its lock also puts commits in order.
+    store: Mutex<Store>,
+    /// The state as it was last stored, without what has been noted since.
+    committed: Mutex<Arc<State>>,
+    shares: Mutex<(Arc<State>, Shares)>,
+    claimed: watch::Sender<HashSet<String>>,
+    /// Writes that the store has refused, oldest first. Each ends a change that was begun, so there are few.
+    owed: Mutex<Vec<Write>>,
+}
+
+/// The right to apply or delete a pipeline, or to begin moves in it.
+pub struct Claim<'a>(&'a Cluster, String);
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        self.0.claimed.send_modify(|claimed| _ = claimed.remove(&self.1));
+    }
+}
+
+fn is_store_failure(status: &Status) -> bool {
+    status.code() == tonic::Code::Internal
+}
+
+fn store_failure(error: anyhow::Error) -> Status {
+    tracing::error!("the store failed: {error:#}");
+    Status::internal(format!("the analyzer's store failed: {error:#}"))
+}
+
+/// `what` begins with the kind of thing.
+pub fn no_such(what: &str, name: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> Status {
+    let known: Vec<_> = known.into_iter().collect();
+    let fix = suggest(name, known.iter().map(AsRef::as_ref));
+    refusal::not_found(
+        what.split(' ').next().unwrap_or(what),
+        name,
+        format!("no {what} is called `{name:.63}`; {fix}"),
+    )
+}
+
+pub fn operator_status<'a>(
+    statuses: &'a Statuses,
+    node: &str,
+    uid: &str,
+    operator: &str,
+) -> Option<&'a pb::OperatorStatus> {
+    statuses.get(node)?.workers.get(uid)?.operators.get(operator)
+}
+
+impl Cluster {
+    pub fn new(
+        mut store: Store,
+        data_dir: PathBuf,
+        budget: MoveBudget,
+        shutdown: Shutdown,
+    ) -> anyhow::Result<Cluster> {
+        store.begin_run()?;
+        store.show_drafts(Duration::ZERO)?;
+        let state = Arc::new(store.load()?);
+        Ok(Cluster {
+            rollouts: Rollouts::default(),
+            committed: Mutex::new(state.clone()),
+            shares: Mutex::default(),
+            statuses: watch::Sender::default(),
+            calls: Calls::default(),
+            watches: Watches::default(),
+            journal: Journal { to_review: Mutex::new(store.decisions_pending()?), ..Journal::default() },
+            traces: Traces::default(),
+            history: Mutex::default(),
+            files: crate::store::files(&data_dir).open()?,
+            data_dir,
+            budget: Mutex::new(budget),
+            unfit: Mutex::default(),
+            started: Instant::now(),
+            warnings: Mutex::default(),
+            findings: Mutex::default(),
+            shutdown,
+            changes: TaskTracker::new(),
+            state: watch::Sender::new(state),
+            store: Mutex::new(store),
+            claimed: watch::Sender::default(),
+            owed: Mutex::default(),
+        })
+    }
+
+    /// In seconds.
+    pub fn uptime(&self) -> f64 {
+        self.started.elapsed().as_secs_f64()
+    }
+
+    pub fn state(&self) -> Arc<State> {
+        self.state.borrow().clone()
+    }
+
+    pub fn watch_state(&self) -> watch::Receiver<Arc<State>> {
+        self.state.subscribe()
+    }
+
+    pub fn deployment(&self, name: &str) -> Result<Arc<pb::Deployment>, Status> {
+        let state = self.state();
+        state.deployments.get(name).cloned().ok_or_else(|| {
+            match (state.definitions.get(name), state.parts(name).next()) {
+                (_, Some(instance)) => {
+                    let example = &weir_control::state::pipeline(instance).name;
+                    refusal::not_found(
+                        "pipeline",
+                        name,
+                        format!("`{name}` runs as instances; name one, such as `{example}`"),
+                    )
+                }
+                (Some(_), None) => refusal::not_found(
+                    "pipeline",
+                    name,
+                    format!("`{name}` does not run yet; `weir status {name}` says why"),
+                ),
+                (None, None) => no_such("pipeline", name, state.deployments.keys()),
+            }
+        })
+    }
+
+    pub fn definition(&self, name: &str) -> Result<Arc<Definition>, Status> {
+        let state = self.state();
+        state
+            .definitions
+            .get(name)
+            .cloned()
+            .ok_or_else(|| no_such("pipeline", name, state.definitions.keys()))
+    }
+
+    /// A connected node's share of the newest state, and that state.
+    pub fn share(&self, node: &str) -> (Arc<State>, Option<Arc<Share>>) {
+        let (mut cached, state) = (self.shares.lock(), self.state());
+        if !Arc::ptr_eq(&cached.0, &state) {
+            *cached = (state.clone(), shares(&state));
+        }
+        (state, cached.1.get(node).cloned())
+    }
+
+    /// Stores a change and only then lets agents see it. `change` finds the new generation in the
+    /// state. If it fails, or the store does, nothing changes.
+    pub fn commit<T>(&self, change: impl FnOnce(&mut State) -> Result<T, Status>) -> Result<T, Status> {
+        self.commit_decided(|state, _| change(state)).map(|(value, _)| value)
+    }
+
+    /// The same, for a change that adds drafts of the decisions behind it. Returns the ids under which
+    /// the caller is to record those.
+    pub fn commit_decided<T>(
+        &self,
+        change: impl FnOnce(&mut State, &mut Vec<pb::Decision>) -> Result<T, Status>,
+    ) -> Result<(T, Vec<u64>), Status> {
+        block_in_place(|| {
+            let (mut store, mut drafts) = (self.store.lock(), Vec::new());
+            let old = self.state();
+            let mut new = State { generation: old.generation + 1, ..State::clone(&old) };
+            let value = change(&mut new, &mut drafts)?;
+            let mut committed = self.committed.lock();
+            settle(&committed, &mut new);
+            for (name, deployment) in &mut new.deployments {
+                let old = old.deployments.get(name);
+                if old.is_none_or(|old| !Arc::ptr_eq(old, deployment) && old != deployment) {
+                    let deployment = Arc::make_mut(deployment);
+                    deployment.generation = new.generation;
+                    // A change may have named a span of its own.
+                    if old.is_none_or(|old| old.traceparent == deployment.traceparent) {
+                        deployment.traceparent = telemetry::traceparent();
+                    }
+                }
+            }
+            store.save(&old, &new, &mut drafts).map_err(store_failure)?;
+            *committed = Arc::new(new);
+            self.state.send_replace(committed.clone());
+            Ok((value, drafts.iter().map(|draft| draft.id).collect()))
+        })
+    }
+
+    /// For a write that ends a change, and so may not be given up. If the store fails, it is tried again later.
+    pub fn insist<T>(
+        &self,
+        mut write: impl FnMut(&Cluster) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        let outcome = write(self);
+        if outcome.as_ref().is_err_and(is_store_failure) {
+            self.owed.lock().push(Box::new(move |cluster| write(cluster).map(drop)));
+        }
+        outcome
+    }
+
+    fn retry_writes(&self) {
+        let mut store_works = true;
+        block_in_place(|| {
+            self.owed.lock().retain_mut(|write| {
+                store_works = store_works && !write(self).is_err_and(|status| is_store_failure(&status));
+                !store_works
+            })
+        });
+    }
+
+    /// Never returns.
+    pub async fn keep_retrying(&self) {
+        loop {
+            tokio::time::sleep(RETRY_INTERVAL).await;
+            self.retry_writes();
+        }
+    }
+
+    /// Changes what is not stored of a node, so a store that fails cannot prevent it.
+    pub fn note(&self, name: &str, change: impl FnOnce(&mut Node)) {
+        block_in_place(|| {
+            let _in_order = self.store.lock();
+            self.state.send_modify(|state| _ = Arc::make_mut(state).node_mut(name).map(change));
+        });
+    }
+
+    pub fn disconnect(&self, name: &str) {
+        self.statuses.send_modify(|statuses| drop(statuses.remove(name)));
+        self.note(name, |node| node.connected = false);
+    }
+
+    pub fn with_store<T>(&self, work: impl FnOnce(&mut Store) -> anyhow::Result<T>) -> Result<T, Status> {
+        block_in_place(|| work(&mut self.store.lock())).map_err(store_failure)
+    }
+
+    /// The first answer that `look` gives within `wait`. It looks again at every change.
+    pub async fn until<T>(
+        &self,
+        wait: Duration,
+        mut look: impl FnMut(&State, &Statuses) -> Option<T>,
+    ) -> Option<T> {
+        let (mut state, mut statuses) = (self.state.subscribe(), self.statuses.subscribe());
+        let watch = async {
+            loop {
+                let current = state.borrow_and_update().clone();
+                if let Some(answer) = look(&current, &statuses.borrow_and_update()) {
+                    return answer;
+                }
+                tokio::select! {
+                    _ = state.changed() => {}
+                    _ = statuses.changed() => {}
+                }
+            }
+        };
+        tokio::time::timeout(wait, watch).await.ok()
+    }
+
+    pub async fn claim(&self, pipeline: &str) -> Result<Claim<'_>, Status> {
+        let mut released = self.claimed.subscribe();
+        let take = async {
+            while !self.claimed.send_if_modified(|claimed| claimed.insert(pipeline.to_owned())) {
+                let _ = released.changed().await;
+            }
+            // What is left of the last change must not land in the middle of the next.
+            self.retry_writes();
+            Claim(self, pipeline.to_owned())
+        };
+        let busy =
+            |_| Status::unavailable(format!("another change to `{pipeline}` is still going on; try again"));
+        tokio::time::timeout(CLAIM_WAIT, take).await.map_err(busy)
+    }
+
+    /// Starts a change that is finished or undone whether or not anyone waits for it.
+    pub fn begin<T, F>(&self, change: F) -> impl Future<Output = Result<T, Status>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, Status>> + Send + 'static,
+    {
+        let task = self.changes.spawn(change.in_current_span());
+        async { task.await.map_err(|error| Status::internal(error.to_string()))? }
+    }
+}
+
+pub fn unix_time() -> i64 {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64
+}

@@ -1,0 +1,60 @@
+//! The latest word on every rollout, for callers to read and to wait on.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use tokio::sync::watch;
+use tonic::Status;
+use weir_model::pipeline::rollout::is_settled;
+use weir_proto::v1 as pb;
+
+use super::{Cluster, no_such};
+
+const REPORT_WAIT: Duration = Duration::from_secs(30);
+
+const LONGEST_WAIT: Duration = Duration::from_secs(3000);
+
+#[derive(Default)]
+pub struct Report {
+    /// Of the state that it was made from.
+    pub generation: u64,
+    pub by_name: BTreeMap<String, pb::Rollout>,
+}
+
+#[derive(Default)]
+pub struct Rollouts(watch::Sender<Arc<Report>>);
+
+impl Rollouts {
+    pub fn publish(&self, report: Report) {
+        self.0.send_replace(Arc::new(report));
+    }
+
+    pub fn latest(&self) -> Arc<Report> {
+        self.0.borrow().clone()
+    }
+
+    async fn first(
+        &self,
+        cluster: &Cluster,
+        wait: Duration,
+        is_wanted: impl Fn(&Report) -> bool,
+    ) -> Option<Arc<Report>> {
+        let (generation, mut reports) = (cluster.state().generation, self.0.subscribe());
+        let found = tokio::time::timeout(
+            wait,
+            reports.wait_for(|report| report.generation >= generation && is_wanted(report)),
+        );
+        Some(cluster.shutdown.run_until_cancelled(found).await?.ok()?.ok()?.clone())
+    }
+
+    /// One that has seen all that is stored by now, or else the latest.
+    pub async fn fresh(&self, cluster: &Cluster) -> Arc<Report> {
+        self.first(cluster, REPORT_WAIT, |_| true).await.unwrap_or_else(|| self.latest())
+    }
+
+    pub async fn until_settled(&self, cluster: &Cluster, name: &str) -> Result<pb::Rollout, Status> {
+        let report =
+            self.first(cluster, LONGEST_WAIT, |report| report.by_name.get(name).is_none_or(is_settled)).await;
+        let report = report.ok_or_else(|| Status::unavailable("it is stored, and its rollout goes on"))?;
+        report.by_name.get(name).cloned().ok_or_else(|| no_such("pipeline", name, report.by_name.keys()))
+    }
+}

@@ -1,0 +1,117 @@
+//! The analyzer's calls to the other three services.
+
+use std::{sync::Arc, time::Duration};
+
+use tonic::{Response, Status};
+use weir_control::policy::Hold;
+use weir_mesh::{Channel, MAX_MESSAGE_BYTES, tls::Credentials};
+use weir_proto::v1::{
+    self as pb, monitor_service_client::MonitorServiceClient, planner_service_client::PlannerServiceClient,
+    tuner_service_client::TunerServiceClient,
+};
+
+use super::{Cluster, revocations::RevocationList};
+
+const LONGEST_CALL: Duration = Duration::from_secs(10);
+const LARGEST_SNAPSHOT: usize = 16 * MAX_MESSAGE_BYTES;
+/// For what only adds to an answer, which must not hang on a service that does.
+pub const BRIEF_WAIT: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct Services {
+    pub monitor: Channel,
+    pub planner: Channel,
+    pub tuner: Channel,
+    pub interval: Duration,
+    pub tls: Option<Arc<Credentials>>,
+    pub revocation_list: Option<RevocationList>,
+}
+
+/// Keeps a warning up for as long as a service fails. The error is that warning.
+fn answer<T>(
+    cluster: &Cluster,
+    service: &'static str,
+    outcome: Result<Response<T>, Status>,
+) -> Result<T, String> {
+    let mut warnings = cluster.warnings.lock();
+    let outcome = outcome
+        .map(Response::into_inner)
+        .map_err(|status| format!("the {service} gave no answer: {}", weir_mesh::describe(&status)));
+    match &outcome {
+        Ok(_) => drop(warnings.remove(service)),
+        Err(warning) if warnings.insert(service, warning.clone()).is_none() => tracing::warn!("{warning}"),
+        Err(_) => {}
+    }
+    outcome
+}
+
+impl Services {
+    pub fn deadline(&self) -> Duration {
+        self.interval.clamp(Duration::from_secs(1), LONGEST_CALL)
+    }
+
+    pub async fn snapshot(&self, cluster: &Cluster, deadline: Duration) -> Result<pb::Snapshot, String> {
+        self.snapshot_of(cluster, [], deadline).await
+    }
+
+    /// Of all nodes, if it names none.
+    pub async fn snapshot_of(
+        &self,
+        cluster: &Cluster,
+        nodes: impl IntoIterator<Item = &str>,
+        deadline: Duration,
+    ) -> Result<pb::Snapshot, String> {
+        let mut monitor = MonitorServiceClient::new(self.monitor.with_deadline(deadline))
+            .max_decoding_message_size(LARGEST_SNAPSHOT);
+        let nodes = nodes.into_iter().map(str::to_owned).collect();
+        let outcome = monitor
+            .get_snapshot(pb::GetSnapshotRequest { window_seconds: self.interval.as_secs_f64(), nodes })
+            .await;
+        Ok(answer(cluster, "monitor", outcome)?.snapshot.unwrap_or_default())
+    }
+
+    /// Tells this program's own listener, and the monitor, whose keys to refuse. Agents read it in their assignments.
+    pub async fn revoke(&self, cluster: &Cluster) {
+        let Some(own) = &self.tls else { return };
+        let keys = cluster.state().access.revoked_keys();
+        own.revoke(keys.clone());
+        self.revocation_list.iter().for_each(|list| list.update(&cluster.state().access));
+        if !keys.is_empty() {
+            let _ = MonitorServiceClient::new(self.monitor.with_deadline(BRIEF_WAIT))
+                .set_revoked_keys(pb::SetRevokedKeysRequest { keys })
+                .await;
+        }
+    }
+
+    pub async fn tune(&self, cluster: &Cluster, request: pb::TuneRequest) -> pb::TuneResponse {
+        let mut tuner = TunerServiceClient::new(self.tuner.with_deadline(self.deadline()))
+            .max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let tuned = answer(cluster, "tuner", tuner.tune(request).await).unwrap_or_default();
+        if !tuned.warnings.is_empty() {
+            cluster.warnings.lock().insert("tuner", tuned.warnings.join("; "));
+        }
+        tuned
+    }
+
+    pub async fn model(&self, request: pb::GetModelRequest) -> Result<pb::TunerModel, Status> {
+        let mut tuner = TunerServiceClient::new(self.tuner.with_deadline(BRIEF_WAIT));
+        Ok(tuner.get_model(request).await?.into_inner().model.unwrap_or_default())
+    }
+
+    pub async fn plan(
+        &self,
+        cluster: &Cluster,
+        request: pb::PlanRequest,
+        failure: &mut Option<String>,
+    ) -> Result<pb::PlanResponse, Hold> {
+        let request =
+            pb::PlanRequest { time_limit_seconds: Some(self.deadline().as_secs_f64() / 4.0), ..request };
+        match PlannerServiceClient::new(self.planner.with_deadline(self.deadline())).plan(request).await {
+            Err(refusal) if refusal.code() == tonic::Code::InvalidArgument => {
+                Err(Hold::Unavailable(format!("the planner refused its scenario: {}", refusal.message())))
+            }
+            outcome => answer(cluster, "planner", outcome)
+                .map_err(|warning| Hold::Unavailable(failure.insert(warning).clone())),
+        }
+    }
+}

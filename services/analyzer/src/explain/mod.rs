@@ -1,9 +1,0 @@
-//! Puts decisions and latencies into plain words, once for the CLI, the dashboard and every other client.
-
-mod diff;
-mod latency;
-mod story;
-
-pub use diff::differences;
-pub use latency::breakdown;
-pub use story::{headline, tell};
