@@ -6,7 +6,7 @@ use weir_operators::api::clock;
 use weir_proto::v1 as pb;
 
 const ROUNDS: u32 = 200_000;
-/// Three shifts, three exclusive ors, a multiplication, and the loop's own three.
+/// A round has three shifts, three exclusive ors, a multiplication and three instructions for the loop.
 const INSTRUCTIONS_PER_ROUND: f64 = 10.0;
 const TRIALS: usize = 9;
 
@@ -20,15 +20,15 @@ pub fn measure(cores: Option<f64>, memory_bytes: Option<f64>, ceiling_millicores
     }
 }
 
-/// The machine's, or what this process's cgroups allow if that is less.
+/// Returns the machine's memory, or what this process's cgroups allow if that is less.
 pub fn installed_memory() -> u64 {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     system.total_memory().min(crate::cpu::memory_limit().unwrap_or(u64::MAX))
 }
 
-/// One core's instructions per nanosecond, on a fixed chain of integer work; the reference core does 1.
-/// It counts CPU time and keeps the best trial, so a busy or throttled machine reads the same.
+/// Measures one core's instructions per nanosecond on a fixed chain of integer work; the reference core does
+/// 1. It counts CPU time and keeps the best trial, so a busy or throttled machine reads the same.
 fn speed() -> f64 {
     let trial = |_| {
         let (start, mut value) = (clock::thread_cpu(), black_box(1u64));

@@ -9,19 +9,19 @@ use std::{
 use weir_mesh::{Usage, tls::CA_KEY_FILE};
 use weir_proto::worker::User;
 
-/// Where there is no account of that name.
+/// Workers get this id where there is no account called `nobody`.
 const NOBODY: u32 = 65_534;
 
 pub struct Confinement {
-    /// `None` for the agent's own.
+    /// `None` means that workers run as the agent's own user.
     pub user: Option<User>,
-    /// Absolute.
+    /// The path of the agent's key is absolute.
     pub key: Option<PathBuf>,
     pub key_directories: Vec<PathBuf>,
-    /// For one worker, and for all of them together.
+    /// These are the limits for one worker and for all workers together.
     pub memory_bytes: u64,
     pub shared_memory_bytes: u64,
-    /// What each worker is started through.
+    /// Each worker is started through this program.
     pub launcher: Option<PathBuf>,
 }
 
@@ -57,7 +57,8 @@ pub fn user(wanted: Option<&str>) -> Result<Option<User>, Usage> {
     }
 }
 
-/// The directory that names a key and the one that it really lies in, or the authority's if they are in that.
+/// Returns the directories to hide for a key: that of its path and that of its symlink target. If a
+/// directory's parent holds the CA's key, the parent is hidden instead.
 pub fn key_directories(key: &Path) -> io::Result<Vec<PathBuf>> {
     let closed = |path: &Path| {
         let own = path.parent().unwrap_or(path).canonicalize()?;
@@ -66,18 +67,18 @@ pub fn key_directories(key: &Path) -> io::Result<Vec<PathBuf>> {
     [key, &key.canonicalize()?].into_iter().map(closed).collect()
 }
 
-/// What is set aside for a worker that uses so much, so that it can grow a little.
+/// Returns the memory to set aside for a worker that uses so much, with room to grow a little.
 pub fn memory_reserve(used_bytes: u64) -> u64 {
     used_bytes + used_bytes / 4 + (8 << 20)
 }
 
-/// What a worker may use beside the reserves of the others. An equal share is always its own, so that one
-/// which overruns is the one that fails.
+/// Returns what a worker may use beside the others' reserves. It always gets at least an equal share, so that
+/// the worker which overruns is the one that fails.
 pub fn memory_share(shared_bytes: u64, workers: usize, reserved_by_others: u64) -> u64 {
     shared_bytes.saturating_sub(reserved_by_others).max(shared_bytes / workers.max(1) as u64)
 }
 
-/// Of a process's own, and not of the files that it maps. It is 0 where there is no `/proc`.
+/// Returns a process's resident memory without the files that it maps, or 0 where there is no `/proc`.
 pub fn used_memory(pid: u32) -> u64 {
     let statistics = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
     let pages =
@@ -86,7 +87,7 @@ pub fn used_memory(pid: u32) -> u64 {
 }
 
 impl Confinement {
-    /// Makes a worker's directory, for it alone.
+    /// Makes a worker's directory, which only the worker's user may open.
     pub fn prepare_directory(&self, directory: &Path) -> io::Result<()> {
         if !directory.exists() {
             weir_mesh::private::create_passage(directory)?;
@@ -100,12 +101,12 @@ impl Confinement {
     }
 }
 
-/// The directory itself goes last, so that one cut short is done again.
+/// Gives a tree to `user`. The directory itself goes last, so that an interrupted run is repeated.
 fn hand_over(path: &Path, user: &User, depth: usize) -> io::Result<()> {
     let found = path.symlink_metadata()?;
     if found.is_dir() && depth < 2 {
         fs::read_dir(path)?.try_for_each(|entry| hand_over(&entry?.path(), user, depth + 1))?;
     }
-    // A second name could be one that a worker gave to somebody else's file.
+    // A file with several hard links is skipped, since a worker could have linked somebody else's file.
     if found.is_dir() || found.nlink() == 1 { lchown(path, Some(user.uid), Some(user.gid)) } else { Ok(()) }
 }

@@ -21,10 +21,10 @@ use crate::node::Node;
 const WORKER_WAIT: Duration = Duration::from_secs(2);
 /// The analyzer asks again after this.
 const LONGEST_SHOW: Duration = Duration::from_secs(3600);
-/// Only a store that is restored from a backup takes a removed node back.
+/// The wait is long because only a store that is restored from a backup takes a removed node back.
 const REMOVED_WAIT: Duration = Duration::from_secs(600);
 
-/// Never returns. While the analyzer is away, the assignment in force stays so.
+/// Follows the analyzer's assignments for ever. While the analyzer is away, the last one stays in force.
 pub async fn follow(node: &Arc<Node>, analyzer: Channel, analyzer_address: &str, hello: pb::AgentHello) {
     let (mut backoff, mut last_failure) = (Backoff::default(), String::new());
     loop {
@@ -54,7 +54,7 @@ pub async fn follow(node: &Arc<Node>, analyzer: Channel, analyzer_address: &str,
     }
 }
 
-/// For an address on all interfaces: the same on the one that leads to the analyzer. Nothing is sent.
+/// Turns a wildcard address into that of the interface which leads to the analyzer. It sends nothing.
 async fn facing(listening: &str, analyzer: &str) -> Option<String> {
     let own = listening.parse::<SocketAddr>().ok().filter(|own| own.ip().is_unspecified())?;
     let socket = tokio::net::UdpSocket::bind((own.ip(), 0)).await.ok()?;
@@ -107,7 +107,7 @@ async fn attach(
     Ok(())
 }
 
-/// The spans that continue a trace of the analyzer's, as they finish.
+/// Yields the spans that continue one of the analyzer's traces, as they finish.
 fn spans() -> impl Stream<Item = attach_request::Message> {
     stream::repeat(()).filter_map(|()| async {
         recent::added().await;

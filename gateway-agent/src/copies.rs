@@ -33,7 +33,7 @@ type CopyMessage = Option<(String, pb::Packet)>;
 
 pub struct Copies {
     letters: SyncSender<CopyMessage>,
-    /// Those of an assignment that the thread has yet to see.
+    /// These are the duties from an assignment that the thread has yet to see.
     duties: Mutex<Option<Vec<pb::CopyDuty>>>,
 }
 
@@ -56,7 +56,7 @@ impl Copies {
     }
 }
 
-/// Never returns.
+/// Stores and serves copies for ever.
 pub fn keep(node: &Arc<Node>, mail: Receiver<CopyMessage>) {
     let mut copy_store = CopyStore {
         directory: node.disk.path().join("copies"),
@@ -98,7 +98,7 @@ pub fn keep(node: &Arc<Node>, mail: Receiver<CopyMessage>) {
 struct CopyStore {
     directory: PathBuf,
     duties: Vec<pb::CopyDuty>,
-    /// By uid and node.
+    /// The key is the deployment's uid and the sending node.
     arriving: HashMap<(String, String), Arrival>,
 }
 
@@ -109,7 +109,7 @@ struct Arrival {
     crc32: crc32fast::Hasher,
 }
 
-/// Each file in a directory, with the two parts of its name.
+/// Returns each file in a directory, with the parts of its name before and after the first dot.
 fn files(directory: &Path) -> impl Iterator<Item = (PathBuf, String, String)> + use<> {
     fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| {
         let name = entry.file_name().to_string_lossy().into_owned();
@@ -134,7 +134,7 @@ impl CopyStore {
         }
     }
 
-    /// The newest whole one, with its epoch.
+    /// Returns the epoch and the path of a node's newest whole copy.
     fn find(&self, uid: &str, node: &str) -> Option<(u64, PathBuf)> {
         let own = files(&self.directory.join(uid)).filter(|(_, _, name)| name == node);
         own.filter_map(|(path, epoch, _)| Some((epoch.parse().ok()?, path))).max()
@@ -147,7 +147,7 @@ impl CopyStore {
         self.duties.iter().filter_map(held).collect()
     }
 
-    /// Nothing, to a node that the assignment does not name.
+    /// Stores or reads a chunk. A node that the assignment does not allow to do so gets no answer.
     fn answer(
         &mut self,
         uid: &str,
@@ -220,7 +220,7 @@ impl CopyStore {
         Ok(ack)
     }
 
-    /// Without a copy, a chunk of nothing.
+    /// Reads a chunk of a node's copy. The chunk is empty if there is no copy.
     fn read(&self, uid: &str, node: &str, offset: u64) -> io::Result<pb::Chunk> {
         let Some((_, path)) = self.find(uid, node) else { return Ok(pb::Chunk::default()) };
         let (file, mut header) = (File::open(path)?, [0; HEADER_BYTES as usize]);

@@ -22,7 +22,7 @@ const TRASH: &str = "snapshots.removed";
 pub struct Disk {
     directory: DataDir,
     pub id: String,
-    /// The assignment that was in force when the agent last stopped.
+    /// This assignment was in force when the agent last stopped.
     pub assignment: Option<pb::Assignment>,
     saver: Arc<Saver>,
 }
@@ -44,12 +44,12 @@ impl Saver {
     }
 }
 
-/// A uid names a directory and a cgroup.
+/// Returns whether a uid is safe to use in the name of a directory or a cgroup.
 pub fn is_uid(uid: &str) -> bool {
     !uid.is_empty() && uid.chars().all(|c| c.is_ascii_alphanumeric())
 }
 
-/// The file `agent.state`, after a CRC-32.
+/// The file `agent.state` holds this message after a CRC-32.
 #[derive(Message)]
 struct State {
     #[prost(uint32, tag = "1")]
@@ -63,7 +63,7 @@ impl Disk {
         let directory = DataDir::claim(path, "agent")?;
         let own = ["agent.id", "agent.state", "snapshots", "copies", "engines"];
         own.iter().for_each(|name| private::restrict(&directory.path().join(name)));
-        // Whatever an agent that was killed had begun to remove.
+        // An agent that was killed may have left files that it had begun to remove.
         let _ = fs::remove_dir_all(directory.path().join(TRASH));
         let id_path = directory.path().join("agent.id");
         let id = match fs::read_to_string(&id_path) {
@@ -102,8 +102,8 @@ impl Disk {
         self.directory.path()
     }
 
-    /// In the background, since a paused operator may be waiting. A worker's checkpoint has the deployment
-    /// too, so none of them acts on what a crash could undo.
+    /// Saves the assignment in the background, since a paused operator may be waiting. A worker's checkpoint
+    /// has the deployment too, so no worker acts on what a crash could undo.
     pub fn save(&self, assignment: pb::Assignment) {
         if self.saver.unsaved.lock().replace(assignment).is_none() {
             let saver = self.saver.clone();

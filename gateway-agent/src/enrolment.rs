@@ -19,11 +19,11 @@ use weir_proto::v1::{self as pb, enrolment_service_client::EnrolmentServiceClien
 pub const DIRECTORY: &str = "identity";
 const FORMAT: u32 = 1;
 const RECORD_FILE: &str = "enrolment.json";
-/// Kept until it is certified, so that an answer which was lost can be asked for again.
+/// The new key is kept until it is certified, so that a lost answer can be asked for again.
 const NEXT_KEY_FILE: &str = "next-key.pem";
-/// For an analyzer that is away when a new gateway first starts.
+/// A new gateway waits this long for an analyzer that is away at its first start.
 const JOIN_WAIT: Duration = Duration::from_secs(600);
-/// The clock may be set meanwhile.
+/// Sleeps are bounded because the clock may be set meanwhile.
 const LONGEST_SLEEP: Duration = Duration::from_secs(600);
 
 #[derive(Serialize, Deserialize)]
@@ -31,11 +31,11 @@ struct Record {
     format_version: u32,
     token_sha256: String,
     monitor: String,
-    /// In seconds since 1970.
+    /// The time is in seconds since 1970.
     renew_at: f64,
 }
 
-/// The identity of a node that has joined with a token.
+/// This is the identity of a node that has joined with a token.
 pub struct Enrolment {
     pub directory: PathBuf,
     analyzer: String,
@@ -47,7 +47,7 @@ fn now() -> f64 {
 }
 
 impl Enrolment {
-    /// `None` for a node that has not joined, and has no token to. One that has needs no analyzer to start.
+    /// Returns `None` if the node has not joined and has no token. One that has joined needs no analyzer.
     pub async fn open(
         data_dir: &Path,
         analyzer: &str,
@@ -87,7 +87,7 @@ impl Enrolment {
         }
     }
 
-    /// Never returns. The new files are in force without a restart.
+    /// Renews the certificate for ever. The new files take effect without a restart.
     pub async fn keep_renewing(mut self) {
         let mut backoff = Backoff::new(Duration::from_secs(1), LONGEST_SLEEP);
         loop {
@@ -176,14 +176,14 @@ async fn enrol(analyzer: &str, trusted: &str, key: &str, token: &str) -> anyhow:
     Ok(client.enrol(request).await.map_err(explain)?.into_inner())
 }
 
-/// The record goes last, so that a crash before it leads to asking again.
+/// Writes the identity's files. The record goes last, so that a crash before it leads to asking again.
 fn keep(
     directory: &Path,
     key: &str,
     answer: pb::EnrolResponse,
     token_sha256: String,
 ) -> anyhow::Result<Record> {
-    // Jittered, so that gateways which joined together do not renew together.
+    // The time has jitter, so that gateways which joined together do not renew together.
     let renew_at = now() + answer.valid_for_seconds.max(1.0) * rand::random_range(0.5..0.66);
     let record = Record { format_version: FORMAT, token_sha256, monitor: answer.monitor, renew_at };
     let files = [

@@ -17,11 +17,11 @@ const PEER_WAIT: Duration = Duration::from_secs(2);
 #[derive(Clone, PartialEq)]
 pub struct Wanted {
     file: pb::CarriedFile,
-    /// The name and address of a node that has it.
+    /// These are the name and address of a node that has the file.
     holder: Option<(String, String)>,
 }
 
-/// By hash.
+/// Returns the files that this node's operators need, keyed by their SHA-256.
 pub fn wanted(assignment: &pb::Assignment, node: &str) -> BTreeMap<String, Wanted> {
     let mut wanted = BTreeMap::new();
     for deployment in &assignment.deployments {
@@ -46,7 +46,7 @@ pub fn wanted(assignment: &pb::Assignment, node: &str) -> BTreeMap<String, Wante
     wanted
 }
 
-/// Never returns.
+/// Fetches the missing files for ever.
 pub async fn keep_fetching(node: &Node, analyzer: Channel) {
     let (mut wanted, mut backoff) =
         (node.wanted_files.subscribe(), Backoff::new(Duration::from_millis(100), Duration::from_secs(10)));
@@ -76,7 +76,7 @@ pub async fn keep_fetching(node: &Node, analyzer: Channel) {
     }
 }
 
-/// Returns where it came from.
+/// Fetches a file, and returns where it came from.
 async fn fetch(
     node: &Node,
     file: &pb::CarriedFile,

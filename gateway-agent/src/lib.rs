@@ -274,7 +274,7 @@ async fn check_before_joining(args: &Args, disk: &Disk, dialer: &Dialer) -> anyh
     Ok(())
 }
 
-/// With the address to advertise. An unspecified one is completed at each call to the analyzer.
+/// Returns the listener and the address to advertise. A wildcard is resolved at each call to the analyzer.
 async fn listen(args: &Args, dialer: &Dialer, has_joined: bool) -> anyhow::Result<(Listener, String)> {
     let default = if has_joined { ALL_INTERFACES } else { default_address::AGENT };
     let listener = Listener::bind(args.listen.as_deref().unwrap_or(default), dialer).await?;

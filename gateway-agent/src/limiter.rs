@@ -11,10 +11,10 @@ pub struct Limiter {
     group: Option<Group>,
     asked: Option<(u32, u32)>,
     in_force: Limit,
-    /// Since the last sample: nanoseconds, and their products with the limit and with the loan.
+    /// These are the nanoseconds since the last sample, and their products with the limit and with the loan.
     sums: [f64; 3],
     summed_at: Option<Nanos>,
-    /// The kernel's count of throttled seconds, at the last sample and at the last look.
+    /// These are the kernel's counts of throttled seconds at the last sample and at the last check.
     sampled_throttling: f64,
     seen_throttling: f64,
 }
@@ -28,7 +28,7 @@ impl Limiter {
         self.asked == Some((assigned, lent))
     }
 
-    /// Returns what the worker is to be told.
+    /// Sets the limit, and returns what the worker is to be told.
     pub fn set(&mut self, assigned: u32, lent: u32, status: &mut pb::WorkerStatus) -> Limit {
         self.asked = Some((assigned, lent));
         let millicores = assigned.max(LEAST_MILLICORES).saturating_add(lent);
@@ -64,7 +64,7 @@ impl Limiter {
         }
     }
 
-    /// A worker that was killed has left its programs behind.
+    /// Kills the programs that a killed worker has left in its cgroup.
     pub fn end_stragglers(&self) {
         self.group.iter().for_each(Group::kill_all);
     }
@@ -73,7 +73,7 @@ impl Limiter {
         self.group.iter().for_each(|group| drop(group.limit(None)));
     }
 
-    /// Whether the kernel has held the worker back since the last look or sample.
+    /// Returns whether the kernel has throttled the worker since the last check or sample.
     pub fn was_throttled(&mut self) -> bool {
         let throttling =
             self.group.as_ref().and_then(Group::throttled_seconds).unwrap_or(self.seen_throttling);
@@ -86,7 +86,7 @@ impl Limiter {
         self.sums.iter_mut().zip(rates).for_each(|(sum, rate)| *sum += rate * elapsed);
     }
 
-    /// Adds what only the agent knows.
+    /// Adds to a sample what only the agent knows: the kernel's throttling, the limit and the loan.
     pub fn complete(&mut self, sample: &mut pb::WorkerSample) {
         self.was_throttled();
         sample.throttled_seconds += (self.seen_throttling

@@ -1,3 +1,4 @@
+//! The `weir-agent` binary, which also runs as a worker when the agent starts it as one.
 use clap::Parser;
 
 fn main() -> std::process::ExitCode {

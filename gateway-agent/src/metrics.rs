@@ -7,7 +7,7 @@ use weir_proto::v1 as pb;
 
 use crate::node::Node;
 
-/// A worker's samples, summed since its pipeline came to this node.
+/// Usage is the sum of a worker's samples since its pipeline came to this node.
 #[derive(Clone, Default)]
 pub struct Usage {
     cpu_seconds: f64,

@@ -8,13 +8,13 @@ use weir_proto::v1::{self as pb, MovePhase, OperatorState};
 
 #[derive(Default)]
 pub struct MoveSpans {
-    /// By operator.
+    /// The key is the operator's name.
     phases: HashMap<String, Phase>,
 }
 
 struct Phase {
     key: (u64, MovePhase),
-    /// It ends at this state, or with the phase.
+    /// The span ends when the operator reaches `ends_at`, or else with the phase.
     span: Option<Span>,
     ends_at: Option<OperatorState>,
 }

@@ -41,7 +41,7 @@ pub struct NodeSettings {
     pub name: String,
     pub report_interval: std::time::Duration,
     pub capacity_millicores: u32,
-    /// Whether it lends spare CPU to workers that are late.
+    /// If this is set, the node lends spare CPU to workers that are late.
     pub lends: bool,
     pub engines: engines::Args,
 }
@@ -66,24 +66,24 @@ pub struct Node {
     pub engines: Arc<Engines>,
     pub status: watch::Sender<pb::AgentStatus>,
     pub lender: watch::Sender<Lender>,
-    /// What limits and loans may add up to; 0 turns lending off.
+    /// Limits and loans may add up to this much. A value of 0 turns lending off.
     lendable_millicores: u32,
     pub attached: AtomicBool,
     pub stopping: Shutdown,
     pub tasks: TaskTracker,
     in_force: Mutex<pb::Assignment>,
-    /// By deployment uid.
+    /// The key is the deployment's uid.
     workers: Mutex<HashMap<String, WorkerHandle>>,
     samples: Mutex<Vec<pb::WorkerSample>>,
 }
 
 struct WorkerHandle {
-    /// `None` once the node has no part in the deployment.
+    /// The value is `None` once the node has no part in the deployment.
     desired: watch::Sender<Option<Arc<pb::Deployment>>>,
     queue: Arc<Queue<wire::ToWorker>>,
     feed: Arc<WatchBuffer>,
     usage: Usage,
-    /// The memory that is set aside for it, by its last sample.
+    /// This much memory is set aside for the worker, based on its use at the last sample.
     reserve_bytes: u64,
 }
 
@@ -98,7 +98,7 @@ impl engines::Registry for Node {
 }
 
 impl Node {
-    /// It runs what ran before, without waiting for the control plane.
+    /// Starts the node with its last assignment, without waiting for the control plane.
     pub fn start(settings: NodeSettings, dependencies: NodeDependencies) -> anyhow::Result<Arc<Node>> {
         let NodeSettings { name, report_interval, capacity_millicores, lends, engines: args } = settings;
         let NodeDependencies { disk, host, confinement, enforcer, peer_dialer } = dependencies;
@@ -168,7 +168,7 @@ impl Node {
         weir_mesh::file_store::is_needed_on(self.in_force.lock().deployments.iter(), peer, sha256)
     }
 
-    /// Then any analyzer may have the node.
+    /// Returns whether the node has no workers, in which case any analyzer may take it over.
     pub fn is_idle(&self) -> bool {
         self.workers.lock().is_empty()
     }
@@ -187,7 +187,7 @@ impl Node {
         self.disk.sweep(|uid| running.iter().any(|running| running == uid));
     }
 
-    /// For a node that was removed. Its operators have been given up, or run elsewhere by now.
+    /// Stops all work on a node that was removed. Its operators have been given up, or run elsewhere by now.
     pub fn leave(self: &Arc<Self>) {
         let pb::Assignment { store_id, generation, run, revoked_keys, .. } = self.in_force();
         self.assign(pb::Assignment { store_id, generation, run, revoked_keys, ..Default::default() });
@@ -254,7 +254,7 @@ impl Node {
 
     /// Forgets a stopped worker, unless it has been asked for again.
     pub fn retire(&self, uid: &str) -> bool {
-        // An older assignment must not find the worker's checkpoint gone.
+        // The assignment is saved first, so that an older one cannot find the worker's checkpoint gone.
         self.disk.flush();
         let mut workers = self.workers.lock();
         let unwanted = workers.get(uid).is_none_or(|handle| handle.desired.borrow().is_none());
@@ -274,7 +274,7 @@ impl Node {
         if to == self.name { self.deliver(to, packet) } else { self.peers.send(to, packet) }
     }
 
-    /// Whether `from` may send it is for the operator to say, or for the holder of the copy.
+    /// Delivers a packet. The operator, or the holder of the copy, checks whether `from` may send it.
     pub fn deliver(&self, from: &str, packet: pb::Packet) {
         if packet.for_copies {
             self.copies.deliver(from, packet);
@@ -328,17 +328,17 @@ impl Node {
         }
     }
 
-    /// By deployment uid.
+    /// Returns each worker's usage with its deployment's uid.
     pub fn usage(&self) -> Vec<(String, Usage)> {
         self.workers.lock().iter().map(|(uid, handle)| (uid.clone(), handle.usage.clone())).collect()
     }
 
-    /// Newest first.
+    /// Takes the waiting samples, newest first.
     pub fn take_samples(&self) -> Vec<pb::WorkerSample> {
         std::mem::take(&mut self.samples.lock())
     }
 
-    /// Workers save their state and end, and links close.
+    /// Stops the node, and waits while workers save their state and links close.
     pub async fn stop(&self) {
         self.stopping.cancel();
         self.tasks.close();

@@ -8,13 +8,13 @@ use weir_proto::v1::{self as pb, monitor_service_client::MonitorServiceClient};
 
 use crate::{node::Node, peers::IDLE_INTERVALS};
 
-/// Longer than a quota's period, so that a throttled worker answers too. A later sample goes
-/// with the next report.
+/// This is longer than a quota's period, so that a throttled worker answers too. A later sample goes with the
+/// next report.
 const SAMPLE_WAIT: Duration = Duration::from_millis(120);
-/// The monitor takes none longer.
+/// The monitor accepts no longer interval.
 const LONGEST_INTERVAL_SECONDS: f64 = 86_400.0;
 
-/// Never returns. A report that fails is dropped: the monitor counts that time as unknown.
+/// Reports for ever. A report that fails is dropped, and the monitor counts that time as unknown.
 pub async fn keep_reporting(node: &Node, monitor: Channel, capacity: pb::Capacity, interval: Duration) {
     let mut client = MonitorServiceClient::new(monitor.with_deadline(interval.max(Duration::from_secs(3))));
     let mut ticks = tokio::time::interval(interval);
@@ -49,7 +49,7 @@ pub async fn keep_reporting(node: &Node, monitor: Channel, capacity: pb::Capacit
 /// Leaves out the reports that would only say again that nothing happens.
 #[derive(Default)]
 struct Lull {
-    /// What the last report said, if it was of an idle node.
+    /// This is what the last report said, if the node was idle.
     said: Option<Vec<String>>,
     skipped: u32,
 }
@@ -70,7 +70,7 @@ impl Lull {
     }
 }
 
-/// `None` if events move or wait.
+/// Summarizes an idle node's report. Returns `None` if events move or wait.
 fn gist(report: &pb::ReportRequest) -> Option<Vec<String>> {
     let mut facts: Vec<String> = report.links.iter().map(|link| link.to.clone()).collect();
     for pb::WorkerSample { uid, limit_millicores, operators, .. } in &report.workers {

@@ -1,4 +1,4 @@
-//! For tests: what the first release has stored.
+//! Unpacks, for tests, the files that the first release stored.
 
 pub fn unpack() -> tempfile::TempDir {
     let (directory, archive) =

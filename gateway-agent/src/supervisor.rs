@@ -40,7 +40,7 @@ use crate::{
     node::Node,
 };
 
-/// Time enough to write a large checkpoint.
+/// This is enough time to write a large checkpoint.
 const STOP_WAIT: Duration = Duration::from_secs(20);
 /// A worker that lived this long was not in a crash loop.
 const HEALTHY_AFTER: Duration = Duration::from_secs(30);
@@ -56,7 +56,7 @@ pub struct Supervisor {
     feed: Arc<WatchBuffer>,
 }
 
-/// One run of the worker process.
+/// This is one run of the worker process.
 struct Run<'a> {
     supervisor: &'a Supervisor,
     pipeline: &'a str,
@@ -151,7 +151,7 @@ impl Supervisor {
         let (input, output) = socket.into_split();
         let told_to_stop = AtomicBool::new(false);
         let talk = async {
-            // Reading goes on after the stop, so that the worker does not block on its last words.
+            // Reading goes on after the stop, so that the worker does not block on its last messages.
             let write = async {
                 let _ = run.write(output, &told_to_stop).await;
                 std::future::pending().await
@@ -166,11 +166,11 @@ impl Supervisor {
             loop {
                 self.stop_wanted().await;
                 if self.node.stopping.is_cancelled() {
-                    // A starved worker would be slow to save.
+                    // The limit is lifted, since a starved worker would be slow to save.
                     run.limiter.lock().lift();
                 }
                 tokio::time::sleep(STOP_WAIT).await;
-                // It may have been wanted again before it was told to stop.
+                // The worker may have been wanted again before it was told to stop.
                 if told_to_stop.load(Ordering::Relaxed) || self.stop_wanted().now_or_never().is_some() {
                     break;
                 }
@@ -203,15 +203,14 @@ fn spawn(node: &Node, pipeline: &str) -> std::io::Result<(Child, UnixStream, pip
     if node.confinement.user.is_some() {
         command.env_remove("HOME").env_remove("USER");
     }
-    // In a group of its own, so that a terminal's Ctrl-C reaches it only as an orderly stop.
+    // The worker has its own process group, so that Ctrl-C reaches it only as an orderly stop.
     command.args([process::SUBCOMMAND, pipeline]).process_group(0).kill_on_drop(true);
     let (printed, output) = std::io::pipe()?;
     let child = command.stdin(OwnedFd::from(theirs)).stdout(output.try_clone()?).stderr(output).spawn()?;
     Ok((child, UnixStream::from_std(ours)?, pipe::Receiver::from_owned_fd(printed.into())?))
 }
 
-/// What a worker prints goes to the agent's own log, and to those who ask for it. Returns why it
-/// failed, if it said so.
+/// Passes what a worker prints to the agent's log and to watchers. Returns why it failed, if it said so.
 async fn relay(printed: pipe::Receiver, node: String, pipeline: String, feed: Arc<WatchBuffer>) -> String {
     let (mut printed, mut line, mut cause) = (BufReader::new(printed), Vec::new(), String::new());
     while (&mut printed).take(LONGEST_LINE).read_until(b'\n', &mut line).await.is_ok_and(|read| read > 0) {
@@ -228,7 +227,7 @@ async fn relay(printed: pipe::Receiver, node: String, pipeline: String, feed: Ar
     cause
 }
 
-/// The channel is free again on return, since the node writes to it while it holds other locks.
+/// Clones the value so as to unlock the channel, which the node writes to while it holds other locks.
 fn latest(desired: &mut Desired) -> Option<Arc<pb::Deployment>> {
     desired.borrow_and_update().clone()
 }
@@ -303,10 +302,10 @@ impl Run<'_> {
         }
     }
 
-    /// This and the next return the limit if it has changed.
+    /// Applies a deployment. Like `set_limit`, it returns the limit if that has changed.
     fn converge(&self, deployment: &pb::Deployment, assigned: &mut Option<u32>) -> Option<wire::Limit> {
         let node = &self.supervisor.node;
-        // A node that an update leaves keeps its limit until that is known to start.
+        // A node that an update leaves keeps its limit until the update is known to start.
         let limit_in = |deployment: &pb::Deployment| deployment.limits_millicores.get(&node.name).copied();
         let wanted =
             limit_in(deployment).or_else(|| limit_in(deployment.previous.as_ref()?)).unwrap_or(u32::MAX);
@@ -341,7 +340,7 @@ impl Run<'_> {
         limit
     }
 
-    /// Ends when the worker does.
+    /// Handles the worker's messages until the worker ends.
     async fn read(&self, input: OwnedReadHalf) {
         let Supervisor { node, uid, .. } = self.supervisor;
         let mut frames =

@@ -22,7 +22,7 @@ pub struct Queue<T> {
 #[derive(Default)]
 struct Waiting<T> {
     control: VecDeque<T>,
-    /// Each with its total weight.
+    /// Each lane is stored with the total weight of its messages.
     lanes: [(VecDeque<T>, usize); RANKS],
     turns: Turns,
 }
@@ -41,7 +41,7 @@ impl<T: prost::Message> Queue<T> {
         }
     }
 
-    /// Ahead of all lanes, and whatever the ration.
+    /// Queues a message that goes ahead of all lanes, whatever the ration.
     pub fn push_control(&self, message: T) {
         let control = &mut self.waiting.lock().control;
         control.drain(..(control.len() + 1).saturating_sub(MOST_CONTROL_MESSAGES));
@@ -53,7 +53,7 @@ impl<T: prost::Message> Queue<T> {
         self.waiting.lock().lanes.iter_mut().for_each(|lane| *lane = (VecDeque::new(), 0));
     }
 
-    /// Has the reader look at its ration again.
+    /// Makes the reader check its ration again.
     pub fn wake(&self) {
         self.changed.notify_one();
     }

@@ -15,7 +15,7 @@ const MOST_LINES: usize = 1000;
 const MOST_DEAD_LETTERS: usize = 100;
 const MOST_KEPT_BYTES: usize = 1 << 20;
 const MOST_WATCHERS: usize = 32;
-/// A watcher that falls further behind misses some, so that it holds nothing up.
+/// A watcher that falls further behind misses messages, so that it holds nothing up.
 const MOST_WAITING: usize = 1024;
 const MOST_WAITING_BYTES: usize = 4 << 20;
 
@@ -41,7 +41,7 @@ struct Recent<T> {
 struct Watcher {
     subject: Subject,
     sender: mpsc::Sender<pb::ShowRequest>,
-    /// Sent since it was last seen to have caught up.
+    /// This counts the bytes sent since the watcher was last seen to have caught up.
     bytes: usize,
     missed: u64,
 }
@@ -112,7 +112,8 @@ impl WatchBuffer {
             .for_each(|message| state.dead_letters.add(message, MOST_DEAD_LETTERS));
     }
 
-    /// Its first message is the past. `None` if too many are watching. Call [`WatchBuffer::tidy`] after dropping it.
+    /// Adds a watcher, whose first message has the recent history. Returns `None` if too many are watching.
+    /// Call [`WatchBuffer::tidy`] after dropping the receiver.
     pub fn watch(&self, id: u64, subject: Subject) -> Option<mpsc::Receiver<pb::ShowRequest>> {
         let ((sender, receiver), mut past) =
             (mpsc::channel(MOST_WAITING), pb::ShowRequest { id, ..Default::default() });

@@ -24,7 +24,7 @@ impl Foreign {
         Ok(Foreign { version, path: path.to_owned() })
     }
 
-    /// Version 2 counts CPU time even where it cannot limit it.
+    /// Opens a group without the `cpu` controller, since version 2 counts CPU time even there.
     pub fn without_controller(path: &Path) -> anyhow::Result<Foreign> {
         read(path, "cpu.stat")?;
         Ok(Foreign { version: Version::V2, path: path.to_owned() })
@@ -42,7 +42,7 @@ impl Foreign {
         group::set_quota(self.version, &self.path, Some(millicores))
     }
 
-    /// All that [`Foreign::limit`] changes, as files and their contents.
+    /// Returns the name and the contents of each file that [`Foreign::limit`] changes.
     pub fn settings(&self) -> Vec<(String, String)> {
         let files: &[&str] = match self.version {
             Version::V1 => &["cpu.cfs_period_us", "cpu.cfs_quota_us", "cpu.cfs_burst_us"],
@@ -55,7 +55,7 @@ impl Foreign {
     }
 
     pub fn restore<'a>(&self, settings: impl Fn(&str) -> Option<&'a String>) -> anyhow::Result<()> {
-        // The kernel checks each setting against the others.
+        // The quota is lifted first, since the kernel checks each setting against the others.
         group::set_quota(self.version, &self.path, None)?;
         self.settings()
             .iter()
@@ -66,7 +66,7 @@ impl Foreign {
         group::throttled_seconds(self.version, &self.path).unwrap_or_default()
     }
 
-    /// `None` where version 1 keeps that in another hierarchy.
+    /// Returns the CPU time used, or `None` where version 1 counts it in another hierarchy.
     pub fn used_seconds(&self) -> Option<f64> {
         match self.version {
             Version::V1 => Some(read(&self.path, "cpuacct.usage").ok()?.trim().parse::<f64>().ok()? / 1e9),
@@ -74,7 +74,7 @@ impl Foreign {
         }
     }
 
-    /// Its own processes, and those of the groups below it.
+    /// Returns the group's own processes and those of the groups below it.
     pub fn members(&self) -> Vec<u32> {
         let listed = |path: PathBuf| read(&path, "cgroup.procs").unwrap_or_default();
         let lists: String = tree(&self.path, 8).into_iter().map(listed).collect();
@@ -86,17 +86,17 @@ impl Foreign {
     }
 }
 
-/// A directory, and those down to `depth` below it.
+/// Returns a directory and its subdirectories, down to `depth` levels.
 pub fn tree(path: &Path, depth: usize) -> Vec<PathBuf> {
     let entries = fs::read_dir(path).into_iter().flatten().flatten().filter(|_| depth > 0);
     let children = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     children.flat_map(|child| tree(&child.path(), depth - 1)).chain([path.to_owned()]).collect()
 }
 
-/// Of a process that runs.
+/// Returns the CPU time that a running process has used.
 pub fn process_seconds(pid: u32) -> Option<f64> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    // Its name, in brackets, may have spaces.
+    // The process's name, in brackets, may contain spaces.
     let ticks =
         stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2).map(|ticks| ticks.parse::<f64>().ok());
     Some(ticks.sum::<Option<f64>>()? / rustix::param::clock_ticks_per_second() as f64)

@@ -19,14 +19,14 @@ pub enum Version {
     V2,
 }
 
-/// A cgroup that Weir made. Dropping it removes it.
+/// This is a cgroup that Weir made. Dropping it removes it.
 #[derive(Debug)]
 pub struct Group {
     version: Version,
     path: PathBuf,
 }
 
-/// Never creates the file: a directory without it is no cgroup.
+/// Writes a cgroup file. It never creates one, since a directory without the file is no cgroup.
 pub(super) fn write(directory: &Path, file: &str, value: impl ToString) -> anyhow::Result<()> {
     let (path, value) = (directory.join(file), value.to_string());
     let written =
@@ -49,7 +49,7 @@ pub(super) fn hand_down(directory: &Path) -> anyhow::Result<()> {
     write(directory, "cgroup.subtree_control", if has_memory { "+cpu +memory" } else { "+cpu" })
 }
 
-/// `None` without a quota.
+/// Returns the group's quota, or `None` if it has none.
 pub(super) fn quota_millicores(version: Version, directory: &Path) -> Option<u32> {
     let text = match version {
         Version::V1 => {
@@ -62,7 +62,7 @@ pub(super) fn quota_millicores(version: Version, directory: &Path) -> Option<u32
     (quota * 1000).checked_div(period)?.try_into().ok()
 }
 
-/// Returns what the kernel then says that it is.
+/// Sets or lifts the quota, and returns the value that the kernel then reports.
 pub(super) fn set_quota(
     version: Version,
     path: &Path,
@@ -71,7 +71,7 @@ pub(super) fn set_quota(
     let quota =
         millicores.map(|millicores| u64::from(millicores.max(LEAST_MILLICORES)) * PERIOD_MICROS / 1000);
     let burst = if version == Version::V1 { "cpu.cfs_burst_us" } else { "cpu.max.burst" };
-    // The kernel refuses a quota below the burst. Before 5.14 there is no burst.
+    // The burst is cleared first, since the kernel refuses a quota below it. Linux has none before 5.14.
     let has_burst = write(path, burst, 0).is_ok();
     match version {
         Version::V1 => {
@@ -141,7 +141,7 @@ impl Group {
         members.for_each(|pid| _ = kill_process(pid, Signal::KILL));
     }
 
-    /// Sets the quota, or lifts it, and returns what the kernel then says that it is.
+    /// Sets or lifts the quota, and returns the value that the kernel then reports.
     pub fn limit(&self, millicores: Option<u32>) -> anyhow::Result<Option<u32>> {
         set_quota(self.version, &self.path, millicores)
     }
@@ -151,12 +151,12 @@ impl Group {
     }
 
     pub fn limit_memory(&self, bytes: u64) -> anyhow::Result<()> {
-        // Swap would let it go on past its limit, and slow the whole machine. A kernel may have none.
+        // Swap would let the group exceed its limit and slow the machine. A kernel may lack this file.
         let _ = write(&self.path, "memory.swap.max", 0);
         write(&self.path, "memory.max", bytes)
     }
 
-    /// Since the group was made.
+    /// Returns how long the group has been throttled since it was made.
     pub fn throttled_seconds(&self) -> Option<f64> {
         throttled_seconds(self.version, &self.path)
     }

@@ -10,7 +10,7 @@ use rustix::fs::{Access, access};
 
 use super::group::{Group, Version, hand_down, lists, quota_millicores, read, remove_tree, write};
 
-/// Where this process stands in the hierarchy that has the `cpu` controller.
+/// This is where a process stands in the hierarchy that has a given controller.
 #[derive(Debug, PartialEq)]
 struct Position {
     version: Version,
@@ -18,18 +18,18 @@ struct Position {
     own: PathBuf,
 }
 
-/// A cgroup to make groups in. Dropping it moves this process back, if it had to leave. Otherwise
-/// `cpu` stays handed out, since other groups may have come to rely on it.
+/// The base is the cgroup in which Weir makes its groups. Dropping it moves this process back, if it had to
+/// leave. Otherwise `cpu` stays enabled for the children, since other groups may have come to rely on it.
 #[derive(Debug)]
 pub struct Base {
     pub(super) version: Version,
     pub(super) ceiling_millicores: u32,
     path: PathBuf,
-    /// Where this process moved to, to leave the base free of processes.
+    /// This process moved to this group, to leave the base free of processes.
     refuge: Option<Group>,
 }
 
-/// From the text of `/proc/self/mountinfo` and `/proc/self/cgroup`. A controller is in one
+/// Finds the position from the text of `/proc/self/mountinfo` and `/proc/self/cgroup`. A controller is in one
 /// hierarchy only, so where version 1 has it, version 2 does not.
 fn locate(controller: &str, mountinfo: &str, membership: &str) -> Option<Position> {
     let has_it = |list: &str| list.split(',').any(|name| name == controller);
@@ -66,7 +66,7 @@ fn position(process: &str) -> anyhow::Result<Position> {
         .context("no cgroup hierarchy with the cpu controller is mounted")
 }
 
-/// The tightest of this process's cgroup and those above it.
+/// Returns the tightest memory limit of this process's cgroup and those above it.
 pub fn memory_limit() -> Option<u64> {
     let [mountinfo, membership] = ["/proc/self/mountinfo", "/proc/self/cgroup"].map(fs::read_to_string);
     let Position { version, mount, own } = locate("memory", &mountinfo.ok()?, &membership.ok()?)?;
@@ -75,7 +75,7 @@ pub fn memory_limit() -> Option<u64> {
     above.filter_map(|directory| read(directory, file).ok()?.trim().parse().ok()).min()
 }
 
-/// Of the hierarchy that has the `cpu` controller.
+/// Returns the mount point of the hierarchy that has the `cpu` controller.
 pub fn mount() -> anyhow::Result<PathBuf> {
     Ok(position("self")?.mount)
 }
@@ -93,7 +93,7 @@ fn writable(directory: &Path) -> bool {
 }
 
 impl Base {
-    /// `root`, or else this process's own cgroup, or else the nearest above it that was delegated.
+    /// Claims `root` if it is given, or else this process's own cgroup or the nearest delegated one above it.
     pub fn claim(root: Option<&Path>) -> anyhow::Result<Base> {
         let Position { version, mount, own } = position("self")?;
         let first_choice = root.unwrap_or(&own);
@@ -108,7 +108,7 @@ impl Base {
         let mut base = at(first_choice);
         let Err(obstacle) = base.prepare() else { return Ok(base) };
         let mut delegated = above.skip(1).filter(|_| root.is_none() && version == Version::V2);
-        // Its children already have quotas of their own, so nothing there has to change.
+        // The children of such a group already have the `cpu` controller, so nothing has to change.
         let ready = |directory: &&Path| writable(directory) && lists_cpu(directory, "cgroup.subtree_control");
         delegated.find(ready).map(at).ok_or(obstacle)
     }
@@ -140,7 +140,8 @@ impl Base {
         hand_down(&self.path)
     }
 
-    /// An earlier run that was killed left `cpu` handed out. Its groups go first, or the kernel refuses.
+    /// Takes back the `cpu` controller that a killed run left enabled. That run's groups go first, or the
+    /// kernel refuses.
     fn clear_after_a_crash(&self) -> anyhow::Result<()> {
         let children = fs::read_dir(&self.path)?.flatten();
         children
@@ -197,7 +198,7 @@ mod tests {
             Some((Version::V2, "/sys/fs/cgroup/user.slice/a.scope".into()))
         );
 
-        // A container on a hybrid host: its own group is the root of the mount.
+        // This is a container on a hybrid host, whose own group is the root of the mount.
         let hybrid = format!(
             "{V2}31 25 0:27 /box/1 /cg/cpuset rw - cgroup cgroup rw,cpuset\n32 25 0:28 /box/1 /cg/cpu rw - cgroup cgroup rw,cpu,cpuacct\n"
         );

@@ -24,16 +24,16 @@ pub enum Wanted {
 
 pub(crate) struct Enforcer {
     pub kind: pb::Enforcement,
-    /// Why no cgroup is used.
+    /// This says why no cgroup is used.
     pub note: String,
-    /// The tightest quota above the workers. Version 1 refuses a higher one below it.
+    /// This is the tightest quota above the workers. Version 1 refuses a higher one below it.
     pub ceiling_millicores: u32,
     /// The agent's group is removed before the base is given back.
     claimed: Mutex<Option<(Group, Base)>>,
 }
 
-/// The name of an agent's cgroup. A data directory has one agent, so no two share a name, and
-/// an agent finds what it left behind when it was killed.
+/// Returns the name of an agent's cgroup. A data directory has one agent, so no two share a name, and an
+/// agent finds what it left behind when it was killed.
 pub fn group_name(node: &str, data_dir: &Path) -> String {
     format!("weir-{node}-{:08x}", crc32fast::hash(data_dir.as_os_str().as_bytes()))
 }
@@ -70,7 +70,7 @@ impl Enforcer {
         }
     }
 
-    /// Puts a process in a cgroup of its own. `None` where workers throttle themselves.
+    /// Puts a process in a cgroup of its own. Returns `None` where workers throttle themselves.
     pub fn confine(&self, name: &str, pid: u32) -> anyhow::Result<Option<Group>> {
         let Some((group, _)) = &*self.claimed.lock() else { return Ok(None) };
         let child = group.child(name)?;
@@ -78,7 +78,7 @@ impl Enforcer {
         Ok(Some(child))
     }
 
-    /// An empty one, for processes that cannot throttle themselves.
+    /// Makes an empty group for processes that cannot throttle themselves.
     pub fn group(&self, name: &str) -> anyhow::Result<Group> {
         let claimed = self.claimed.lock();
         claimed

@@ -24,15 +24,15 @@ use weir_proto::v1::{
 
 use super::{Counter, Driver, Job, Placement, Request, journal::Journal};
 
-/// What an engine has said counts for this long.
+/// An engine's view and counters expire after this long.
 const MEMORY: Duration = Duration::from_secs(30);
-/// An engine that has only just started calls within this.
+/// An engine that has only just started calls within this time.
 const FIRST_CALL_WAIT: Duration = Duration::from_secs(15);
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 const LARGEST_CALL: usize = 1 << 20;
 const MOST_BYTES: usize = 32 << 20;
 
-/// By pipeline.
+/// The router holds what engines and their drivers exchange, by pipeline name.
 #[derive(Default)]
 pub struct CallRouter {
     plans: Mutex<HashMap<String, Placement>>,
@@ -40,7 +40,7 @@ pub struct CallRouter {
     tasks: Mutex<Recent<(String, String), pb::TaskCounters>>,
 }
 
-/// Each with when it came, and its size.
+/// Each entry is stored with its arrival time and its size.
 #[derive(Default)]
 struct Recent<K, T>(BTreeMap<K, (T, Instant, usize)>);
 
@@ -106,7 +106,7 @@ impl EngineService for Service {
     }
 }
 
-/// Binds at once. What it returns serves until the node stops.
+/// Binds the socket at once, and returns a future that serves it until the node stops.
 pub fn serve(engines: &Arc<super::Engines>, path: &Path) -> Result<impl Future<Output = ()> + use<>, Usage> {
     let bind = || {
         let is_socket = path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket());
@@ -161,7 +161,7 @@ impl Counter for CallerCounter {
 pub struct CallerDriver {
     job: Job,
     patience: Duration,
-    /// The last plan that the job ran under.
+    /// This is the last plan that the job ran under.
     good: Journal<pb::GetPlanResponse>,
 }
 
@@ -203,7 +203,7 @@ impl CallerDriver {
     async fn reach(&self, plan: &Placement) -> Option<pb::EngineView> {
         self.publish(plan);
         let has_arrived = |view: &pb::EngineView| {
-            // Again, since the driver of a deleted pipeline of this name may yet remove it.
+            // The plan is published again, since a deleted pipeline of this name may yet remove it.
             self.publish(plan);
             view.running && view.placement == *plan
         };

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 #[derive(Default)]
 pub struct Claims(Mutex<HashMap<String, Weak<str>>>);
 
-/// It lasts until it is dropped, and holds the words with which others are turned away.
+/// A claim lasts until it is dropped. Its text is the error that other claimants get.
 pub type Claim = Arc<str>;
 
 impl Claims {

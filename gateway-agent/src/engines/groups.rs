@@ -17,16 +17,16 @@ use crate::cpu::{self, Foreign, Group};
 
 const SYSTEMD_WAIT: Duration = Duration::from_secs(10);
 
-/// What to put back. It is stored before anything is changed.
+/// These are the original settings to put back. They are stored before anything is changed.
 #[derive(prost::Message)]
 struct Found {
-    /// By unit: its quota in millicores, or 0 for none.
+    /// Each systemd unit maps to its quota in millicores, or to 0 if it had none.
     #[prost(btree_map = "string, uint32", tag = "1")]
     units: BTreeMap<String, u32>,
-    /// By path.
+    /// The key is the cgroup's path.
     #[prost(btree_map = "string, message", tag = "2")]
     cgroups: BTreeMap<String, Settings>,
-    /// By process: the cgroup that it was taken from.
+    /// Each process id maps to the cgroup that the process was taken from.
     #[prost(btree_map = "uint32, string", tag = "3")]
     homes: BTreeMap<u32, String>,
 }
@@ -39,14 +39,14 @@ struct Settings {
 
 pub struct Grouped {
     job: Job,
-    /// `None`: the processes that name this node and this pipeline on their command lines.
+    /// `None` selects the processes that name this node and this pipeline on their command lines.
     adopted: Option<Adopted>,
     counter: Box<dyn Counter>,
     found: Journal<Found>,
     own: Option<Group>,
-    /// On the adopted cgroup. A second pipeline would take the first one's limit for the original.
+    /// The adopted cgroup is claimed, or a second pipeline would take the first one's limit for the original.
     claim: Option<Claim>,
-    /// These two are from the last limit.
+    /// The last call to `limit` found these two.
     cgroup: Option<Foreign>,
     marked: Vec<u32>,
 }
@@ -64,7 +64,7 @@ async fn systemctl(arguments: &[&str]) -> anyhow::Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
-/// systemd would write over a quota that was set behind its back.
+/// Sets the quota through systemd, which would overwrite one that was written to the cgroup directly.
 async fn set_unit_quota(unit: &str, millicores: u32) -> anyhow::Result<()> {
     let quota =
         if millicores == 0 { String::new() } else { format!("{}.{}%", millicores / 10, millicores % 10) };
@@ -76,7 +76,7 @@ async fn set_unit_quota(unit: &str, millicores: u32) -> anyhow::Result<()> {
     }
 }
 
-/// Its cgroup's directory, if the agent's flags let pipelines have it.
+/// Returns the directory of an adopted cgroup, if the agent's flags let pipelines use it.
 pub async fn locate(adopted: &Adopted, args: &Args) -> anyhow::Result<PathBuf> {
     match adopted {
         Adopted::Unit(unit) => {
@@ -193,7 +193,7 @@ impl Grouped {
         let inside = cgroup.members();
         self.found.record.homes.retain(|pid, _| inside.contains(pid));
         for &pid in self.marked.iter().filter(|pid| !inside.contains(pid)) {
-            // It has just ended.
+            // A process without a cgroup has just ended.
             let Some(home) = cpu::of_process(pid) else { continue };
             self.found.record.homes.insert(pid, home.display().to_string());
             self.found.save()?;
@@ -203,7 +203,7 @@ impl Grouped {
         Ok(())
     }
 
-    /// Children that they have had since go along.
+    /// Moves the processes back to their original cgroups, with any children that they have started since.
     fn send_home(&mut self, homes: &BTreeMap<u32, String>) {
         for pid in self.own.iter().flat_map(|own| Foreign::open(own.path())).flat_map(|own| own.members()) {
             let Some(home) = homes.get(&pid).or(homes.values().next()) else { continue };

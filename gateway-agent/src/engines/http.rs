@@ -21,7 +21,7 @@ pub struct Call<'a> {
     pub method: Method,
     pub url: String,
     pub token: Option<String>,
-    /// With its type.
+    /// The body comes with its content type.
     pub body: Option<(&'a str, Vec<u8>)>,
     pub accept: &'a str,
     pub wait: Duration,
@@ -81,7 +81,7 @@ impl Http {
         answer.map_err(|error| anyhow!("cannot reach {server}: {}", error.root_cause()))
     }
 
-    /// A Prometheus page. What else the server says is not shown, since it may be anything.
+    /// Fetches a Prometheus page. The body of an error is not shown, since it may be anything.
     pub async fn scrape(&self, url: String, token: Option<String>) -> anyhow::Result<String> {
         let answer =
             self.call(Call { accept: "text/plain;version=0.0.4", ..Call::get(url.clone(), token) }).await?;
@@ -90,7 +90,7 @@ impl Http {
     }
 }
 
-/// Read for each call, since it may have been replaced.
+/// Reads the server's token. It is read for each call, since it may have been replaced.
 pub fn token(server: &Server, host: &Host) -> anyhow::Result<Option<String>> {
     server.token.as_ref().map(|token| host.secret(token)).transpose()
 }

@@ -30,7 +30,7 @@ pub fn read<T: Message + Default>(path: &Path) -> anyhow::Result<T> {
 }
 
 impl<T: Message + Default> Journal<T> {
-    /// That of a job which is not deployed is kept in memory.
+    /// Opens a journal. A job that is not deployed keeps its journal only in memory.
     pub fn open(job: &Job, name: &str) -> anyhow::Result<Journal<T>> {
         let path = job.directory.as_ref().map(|directory| directory.join(name));
         let record =

@@ -23,7 +23,7 @@ pub use caller::{CallRouter, serve};
 pub use claims::Claims;
 pub use supervisor::{Registry, Supervisor};
 
-/// Operator to node.
+/// A placement maps each operator to its node.
 type Placement = BTreeMap<String, String>;
 
 #[derive(clap::Args, Clone, Default)]
@@ -61,18 +61,18 @@ pub struct Engines {
     pub claims: Claims,
 }
 
-/// One pipeline on one agent.
+/// A job is one pipeline on one agent.
 #[derive(Clone)]
 struct Job {
     engines: Arc<Engines>,
     name: String,
-    /// Where it keeps what must outlive the agent. `None` until it is deployed.
+    /// The job keeps here what must outlive the agent. It is `None` until the job is deployed.
     directory: Option<PathBuf>,
 }
 
-/// What the analyzer asks of an engine.
+/// A request is what the analyzer asks of an engine.
 struct Request {
-    /// The deployment's `steered_at`.
+    /// This is the deployment's `steered_at`.
     id: u64,
     placement: Placement,
     /// The pipeline has only just been applied, so there is no state to lose.
@@ -83,17 +83,18 @@ struct Request {
 trait Driver: Send {
     async fn view(&mut self) -> anyhow::Result<pb::EngineView>;
 
-    /// The job as it would be under this pipeline.
+    /// Returns the job as it would be under this pipeline.
     async fn preview(&mut self, _: &pb::Pipeline) -> anyhow::Result<pb::EngineView> {
         self.view().await
     }
 
-    /// Brings the job to the placement, or else back. An error means that the end is not known yet, and it is asked again.
+    /// Brings the job to the placement, or else back to the old one. An error means that the outcome is not
+    /// known yet, and the call is repeated.
     async fn steer(&mut self, _: &Request) -> anyhow::Result<pb::EngineOutcome> {
         Ok(pb::EngineOutcome::default())
     }
 
-    /// Goes on with whatever a request has left undone. False if there is still some.
+    /// Continues whatever a request has left undone. Returns false if some is still left.
     async fn tidy(&mut self) -> bool {
         true
     }
@@ -101,9 +102,9 @@ trait Driver: Send {
 
 #[derive(Default)]
 struct Limited {
-    /// Read back. 0 if there is none.
+    /// This is the limit that was read back, or 0 if there is none.
     millicores: u32,
-    /// Why it is not what was asked for.
+    /// This says why the limit is not what was asked for.
     note: String,
     pid: u32,
 }
@@ -117,13 +118,13 @@ struct CpuTime {
 #[derive(Default)]
 struct Reading {
     tasks: Vec<pb::TaskCounters>,
-    /// By process or group, since each began.
+    /// Each process or cgroup maps to its total CPU time since it began.
     cpu: BTreeMap<String, CpuTime>,
 }
 
 #[tonic::async_trait]
 trait Worker: Send {
-    /// `None` only reads the limit that it has. It is called before every look, so it must be cheap.
+    /// Sets the limit, or with `None` only reads it. It is called before every reading, so it must be cheap.
     async fn limit(&mut self, millicores: Option<u32>) -> anyhow::Result<Limited>;
 
     async fn observe(&mut self) -> anyhow::Result<Reading>;
@@ -132,7 +133,7 @@ trait Worker: Send {
     async fn release(&mut self);
 }
 
-/// The part of a [`Worker`] that differs between engines whose processes are in cgroups.
+/// A counter is the part of a [`Worker`] that differs between engines whose processes are in cgroups.
 #[tonic::async_trait]
 trait Counter: Send {
     async fn count(&mut self) -> anyhow::Result<Vec<pb::TaskCounters>>;

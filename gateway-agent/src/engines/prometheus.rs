@@ -6,7 +6,7 @@ use anyhow::{Context, bail, ensure};
 use weir_model::{catalog::Histogram, pipeline::slo, suggest, units::show_duration};
 use weir_proto::v1 as pb;
 
-/// A bucket's events are spread evenly over so many narrower ones, as `histogram_quantile` assumes.
+/// A bucket's events are spread evenly over this many narrower ones, as `histogram_quantile` assumes.
 const SLICES: u64 = 20;
 const MOST_BUCKETS: usize = 500;
 
@@ -32,7 +32,7 @@ fn parse(line: &str) -> Option<Line<'_>> {
     Some(Line { name, labels, value: rest.split_whitespace().next()?.parse().ok()? })
 }
 
-/// The text up to its closing quote, and what follows that.
+/// Returns the unescaped text up to the closing quote, and what follows the quote.
 fn unquote(text: &str) -> Option<(String, &str)> {
     let (mut value, mut characters) = (String::new(), text.chars());
     loop {
@@ -51,12 +51,12 @@ fn lines<'a>(page: &'a str, name: &'a str) -> impl Iterator<Item = Line<'a>> {
         .filter(move |line| line.name == name && line.value.is_finite() && line.value >= 0.0)
 }
 
-/// Over all its labels. `None` if the page does not have it.
+/// Sums a metric over all its labels. Returns `None` if the page does not have it.
 pub fn sum(page: &str, name: &str) -> Option<f64> {
     lines(page, name).map(|line| line.value).reduce(|sum, value| sum + value)
 }
 
-/// Over the series that `labels` selects. A label that the gauge does not have at all selects nothing out.
+/// Sums a gauge over the series that `labels` selects. A label that the gauge never has is ignored.
 fn backlog(page: &str, name: &str, labels: &BTreeMap<String, String>) -> Option<f64> {
     let all: Vec<Line> = lines(page, name).collect();
     let known: Vec<_> = labels
@@ -68,7 +68,7 @@ fn backlog(page: &str, name: &str, labels: &BTreeMap<String, String>) -> Option<
     (!all.is_empty()).then(|| all.iter().filter(is_wanted).map(|line| line.value).sum())
 }
 
-/// Cumulative counts by bound in microseconds, in which `+Inf` is the greatest number.
+/// Returns the cumulative counts by bound in microseconds, with `+Inf` as `u64::MAX`.
 fn buckets(page: &str, series: &Histogram) -> anyhow::Result<BTreeMap<u64, u64>> {
     let (name, mut buckets) = (format!("{}_bucket", series.histogram), BTreeMap::new());
     let is_wanted =
@@ -106,7 +106,7 @@ fn buckets(page: &str, series: &Histogram) -> anyhow::Result<BTreeMap<u64, u64>>
     Ok(buckets)
 }
 
-/// The error says that the histogram could not show a missed objective.
+/// Checks that the histogram could show a missed objective.
 pub fn check(page: &str, series: &Histogram, pipeline: &pb::Pipeline) -> anyhow::Result<()> {
     counters(page, series)?;
     let buckets = buckets(page, series)?;
@@ -127,14 +127,14 @@ pub fn check(page: &str, series: &Histogram, pipeline: &pb::Pipeline) -> anyhow:
     Ok(())
 }
 
-/// Without its names and its time. Events beyond the last bound count as up to twice that.
+/// Reads the counters, without names or a time. Events past the last bound count as up to twice it.
 pub fn counters(page: &str, series: &Histogram) -> anyhow::Result<pb::TaskCounters> {
     let (mut slices, mut lower, mut below) = (BTreeMap::<u64, u64>::new(), 0u64, 0);
     for (bound, cumulative) in buckets(page, series)? {
         let upper = if bound == u64::MAX { lower.saturating_mul(2) } else { bound };
         let count = cumulative - std::mem::replace(&mut below, cumulative);
         for slice in 0..SLICES {
-            // Dealt in turn, so that no slice's count ever falls.
+            // The remainder is dealt out in a fixed order, so that no slice's count ever falls.
             let dealt = count / SLICES + u64::from(slice * 7 % SLICES < count % SLICES);
             let width = u128::from(upper - lower) * u128::from(slice + 1) / u128::from(SLICES);
             *slices.entry(lower + width as u64).or_default() += dealt;

@@ -9,7 +9,7 @@ use super::{CpuTime, Reading};
 
 #[derive(Default)]
 pub struct Sampler {
-    /// By series.
+    /// The key is the task's series.
     tasks: BTreeMap<String, pb::TaskCounters>,
     cpu: BTreeMap<String, CpuTime>,
     /// These are seconds on a steady clock.
@@ -19,7 +19,7 @@ pub struct Sampler {
     granted_cpu_seconds: f64,
 }
 
-/// What a task did between two readings. `None` if it was not counted again, or has started over.
+/// Returns what a task did between two readings, or `None` if it was not counted again or has started over.
 fn difference(old: &pb::TaskCounters, new: &pb::TaskCounters) -> Option<pb::TaskCounters> {
     let lane = |lane: &pb::PriorityLatency| {
         let before = old.latencies.iter().find(|before| before.priority == lane.priority);
@@ -59,10 +59,10 @@ fn buckets(lane: Option<&pb::PriorityLatency>) -> BTreeMap<u64, u64> {
         .collect()
 }
 
-/// One task's last two readings, and their difference.
+/// A step is one task's last two readings and their difference.
 type Step<'a> = (&'a pb::TaskCounters, &'a pb::TaskCounters, pb::TaskCounters);
 
-/// Its `cpu_seconds` are its busy time as yet.
+/// Builds an operator's sample. Its `cpu_seconds` hold the busy time until `share_out` replaces them.
 fn operator(deployment: &pb::Deployment, name: &str, steps: &[Step]) -> Option<pb::OperatorSample> {
     let pipeline = deployment.pipeline.as_ref()?;
     let seconds = steps.iter().map(|(.., done)| done.seconds).sum::<f64>() / steps.len() as f64;
@@ -105,7 +105,7 @@ fn operator(deployment: &pb::Deployment, name: &str, steps: &[Step]) -> Option<p
     })
 }
 
-/// By busy time, or evenly where the engine tells none.
+/// Divides the CPU among the operators by busy time, or evenly where the engine reports none.
 fn share_out(cores: f64, operators: &mut [pb::OperatorSample]) {
     let all_busy: f64 = operators.iter().map(|own| own.cpu_seconds / own.seconds).sum();
     let even = 1.0 / operators.len() as f64;
@@ -121,7 +121,7 @@ impl Sampler {
         (self.limit_millicores, self.limited_at) = (millicores, now);
     }
 
-    /// `None` for the first reading, and for one without a process that the last had too.
+    /// Returns a sample, or `None` for the first reading and for one that shares no process with the last.
     pub fn sample(
         &mut self,
         deployment: &pb::Deployment,

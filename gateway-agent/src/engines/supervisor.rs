@@ -12,7 +12,7 @@ use weir_proto::{v1 as pb, worker as wire};
 use super::{Driver, Job, Request, Worker, journal::Journal, sampler::Sampler};
 use crate::channels::{queue::Queue, watch::WatchBuffer};
 
-/// A job that was stopped for a restart is not left so, even if its pipeline is deleted meanwhile.
+/// A job that was stopped for a restart gets this many tries to resume, even if its pipeline is deleted.
 const LAST_TRIES: u32 = 20;
 const RELEASE_WAIT: Duration = Duration::from_secs(15);
 
@@ -33,7 +33,7 @@ pub struct Supervisor {
     pub directory: std::path::PathBuf,
     pub uid: String,
     pub desired: Desired,
-    /// It hears of each report through this.
+    /// The supervisor learns of each report to the monitor through this queue.
     pub queue: Arc<Queue<wire::ToWorker>>,
     pub feed: Arc<WatchBuffer>,
 }
@@ -58,7 +58,7 @@ fn request(deployment: &pb::Deployment) -> Request {
     }
 }
 
-/// `None` while its limit there is only advice.
+/// Returns the limit on a node, or `None` while that is only advice.
 fn limit_on(deployment: &pb::Deployment, node: &String) -> Option<u32> {
     let only_advises = deployment.pipeline.as_ref()?.mode() == pb::Mode::Advise;
     let may_limit = !only_advises || deployment.limited_nodes.contains(node);
@@ -98,7 +98,7 @@ impl Supervisor {
         self.feed.add_line(&self.engines.node, text);
     }
 
-    /// The next deployment in which this node has a part, or `None` once there is no deployment.
+    /// Waits for a deployment in which this node has a part. Returns `None` once there is no deployment.
     async fn next(&self, has_part: impl Fn(&pb::Deployment) -> bool) -> Option<Arc<pb::Deployment>> {
         let mut desired = self.desired.clone();
         desired.wait_for(|deployment| deployment.as_deref().is_none_or(&has_part)).await.ok()?.clone()
@@ -159,7 +159,7 @@ impl Supervisor {
                 (status.limit_millicores, status.pid) = (limited.millicores, limited.pid);
                 status.error = if trouble.is_empty() { limited.note } else { trouble.clone() };
             });
-            // Halfway between two reports, so that each takes exactly one sample along.
+            // Readings fall halfway between two reports, so that each report carries exactly one sample.
             let halfway = async {
                 if due_at.is_none() {
                     self.queue.pop(|| Ration::All).await;
@@ -289,7 +289,7 @@ impl Supervisor {
         }
         journal.record =
             pb::EngineOutcome { steered_at: deployment.steered_at, of_moves: pending.is_some(), ..outcome };
-        // Without the record it is only asked again.
+        // If the record is lost, the request is only repeated.
         let _ = journal.save().inspect_err(|error| tracing::warn!("{error:#}"));
         Ok(())
     }

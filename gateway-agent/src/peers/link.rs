@@ -43,7 +43,7 @@ async fn next_message(peers: &Peers, peer: &Peer) -> pb::PeerMessage {
     message
 }
 
-/// The link to a peer, for as long as this lives.
+/// The link to a peer stays open for as long as this value lives.
 struct Link {
     peers: Arc<Peers>,
     name: String,
@@ -65,7 +65,7 @@ impl Link {
         self.peer.link.borrow().as_ref().is_some_and(|current| Arc::ptr_eq(current, &self.closed))
     }
 
-    /// It takes from the queue only once the link is in use, so a failed attempt loses nothing.
+    /// Streams the queue only once the link is in use, so that a failed attempt loses nothing.
     fn outgoing(&self) -> BoxStream<'static, pb::PeerMessage> {
         let (peers, peer, closed) = (self.peers.clone(), self.peer.clone(), self.closed.clone());
         let in_use = async move {
@@ -89,7 +89,7 @@ impl Link {
     }
 
     async fn run(self, mut incoming: BoxStream<'static, Result<Option<pb::PeerMessage>, Status>>) {
-        // The peer may have rebooted, and its clock with it.
+        // The estimates start afresh, since the peer may have rebooted and reset its clock.
         *self.peer.probe.lock() = Probe::default();
         *self.peer.pacer.lock() = Pacer::default();
         self.peer.link.send_replace(Some(self.closed.clone())).inspect(|older| older.cancel());
@@ -189,7 +189,7 @@ pub(super) async fn keep_dialling(peers: Arc<Peers>, name: String, address: Stri
             Ok(()) => (failures, _) = (0, backoff.reset()),
             Err(status) => {
                 failures += 1;
-                // A peer that is only restarting is not worth a line.
+                // The warning waits for six failures, since the peer may only be restarting.
                 if failures == 6 {
                     tracing::warn!("cannot reach {name} at {address}: {}", weir_mesh::describe(&status));
                 }
@@ -207,7 +207,7 @@ async fn dial(link: Link, channel: &Channel) -> Result<(), Status> {
         .map(|message| pb::ExchangeRequest { message: Some(message) })
         .boxed();
     let mut client = PeerServiceClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    // Boxed, since the compiler cannot otherwise prove that a call with a boxed stream is `Send`.
+    // The future is boxed, since the compiler cannot otherwise prove that this call is `Send`.
     let incoming = client.exchange(outgoing).boxed().await?.into_inner();
     link.run(incoming.map(|response| Ok(response?.message)).boxed()).await;
     Ok(())

@@ -30,10 +30,10 @@ use probe::Probe;
 const MOST_PEERS: usize = 4096;
 const LINK_WAIT: Nanos = 5 * SECOND;
 
-/// What is idle is reported or probed once in this many intervals, since gateways pay for their traffic.
+/// An idle node reports, and an idle link is probed, once in this many intervals, since traffic costs money.
 pub const IDLE_INTERVALS: u32 = 12;
 
-/// It takes the sender's name, and the packet.
+/// The callback takes the sender's name and the packet.
 type Deliver = Box<dyn Fn(&str, pb::Packet) + Send + Sync>;
 
 /// This is all that links know of the node at their own end.
@@ -58,7 +58,7 @@ pub struct Peers {
 #[derive(Default)]
 struct Entry {
     peer: Arc<Peer>,
-    /// For a peer in the assignment: its address, and what stops the dialling when dropped.
+    /// A peer in the assignment has its address here, and a guard that stops the dialling when dropped.
     dialling: Option<(String, DropGuard)>,
 }
 
@@ -67,11 +67,11 @@ struct Peer {
     queue: Queue<pb::PeerMessage>,
     probe: Mutex<Probe>,
     pacer: Mutex<Pacer>,
-    /// Since when packets have found no link.
+    /// Packets have found no link since this time.
     unlinked_since: Mutex<Option<Nanos>>,
     /// A packet has gone either way since the last probe.
     is_in_use: AtomicBool,
-    /// Cancelling it closes the link.
+    /// Cancelling the token closes the link.
     link: watch::Sender<Option<Arc<CancellationToken>>>,
 }
 
@@ -88,7 +88,7 @@ impl Peers {
 
     pub fn channel(&self, from: &str, to: &str, address: &str) -> Result<Channel, Usage> {
         let mut dialer = self.dialer.clone();
-        // For a proxy that treats pairs of nodes differently, as the link emulator does.
+        // The headers let a proxy treat pairs of nodes differently, as the link emulator does.
         dialer
             .proxy
             .iter_mut()
@@ -96,8 +96,8 @@ impl Peers {
         dialer.channel_to(Role::Agent(to.to_owned()), address)
     }
 
-    /// It waits in a queue for a link that is only just down. After that it is dropped, and sent again by
-    /// its operator: the link would otherwise come back to hours of stale frames.
+    /// Queues a packet. If the link has been down for long, the packet is dropped and its operator sends it
+    /// again, or the link would come back to hours of stale frames.
     pub fn send(&self, to: &str, packet: pb::Packet) {
         let Some(peer) = self.known.lock().get(to).map(|entry| entry.peer.clone()) else { return };
         peer.is_in_use.store(true, Ordering::Relaxed);

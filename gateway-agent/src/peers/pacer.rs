@@ -11,21 +11,21 @@ use weir_operators::api::clock::{MILLISECOND, Nanos, SECOND};
 
 use super::pieces::PIECE_BYTES;
 
-/// The queueing that it aims to stay under.
+/// The pacer aims to keep the queueing delay under this.
 const TARGET: Nanos = 15 * MILLISECOND;
 const FIRST_WINDOW: f64 = 32_768.0;
 const LEAST_WINDOW: f64 = 2.0 * PIECE_BYTES as f64;
-/// Answers open the window, and if they came further apart it would be sent in bursts.
+/// Marks are at most this many bytes apart, since rarer answers would open the window in bursts.
 const WIDEST_MARK_GAP: f64 = 32_768.0;
-/// What urgent events may have in flight beyond twice the window.
+/// Urgent events may have this much in flight beyond twice the window.
 const URGENT_BYTES: f64 = 65_536.0;
-/// A route can change, so the idle round trip is the least of two periods this long.
+/// A route can change, so the idle round trip is the least seen in the last two periods of this length.
 const PERIOD: Nanos = 30 * SECOND;
 
 pub struct Pacer {
     window: f64,
     congested_once: bool,
-    /// Totals of bytes. A mark's number is the total at which it was sent.
+    /// These are running totals of bytes. A mark's number is the total at which it was sent.
     sent: u64,
     arrived: u64,
     marks: VecDeque<Mark>,
@@ -82,7 +82,7 @@ impl Pacer {
         let Some(Mark { number, sent_at, mut in_flight }) = answered.last() else { return };
         self.arrived = number;
         if now >= self.period_ends {
-            // The queue is let run empty, or it would come to count as part of the route.
+            // The window shrinks to drain the queue, or queueing would come to count as part of the route.
             (self.least_round_trips, self.period_ends) =
                 ([self.least_round_trips[1], Nanos::MAX], now + PERIOD);
             (self.window, in_flight) = (self.window / 4.0, in_flight / 4.0);

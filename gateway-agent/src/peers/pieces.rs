@@ -5,7 +5,7 @@ use weir_model::pipeline::priority::{self, RANKS};
 use weir_proto::v1 as pb;
 use weir_worker::LARGEST_MESSAGE;
 
-/// A thirtieth of a second at 1 Mbit/s.
+/// A piece takes a thirtieth of a second at 1 Mbit/s.
 pub const PIECE_BYTES: usize = 4096;
 
 pub fn cut(packet: pb::Packet) -> impl Iterator<Item = pb::Packet> {
@@ -17,12 +17,12 @@ pub fn cut(packet: pb::Packet) -> impl Iterator<Item = pb::Packet> {
     })
 }
 
-/// By lane: the frame so far, and the time that all its pieces carry.
+/// For each lane, the joiner holds the frame so far and the `sent_at` that all its pieces carry.
 #[derive(Default)]
 pub struct Joiner([(BytesMut, i64); RANKS]);
 
 impl Joiner {
-    /// The whole packet, once this completes it. One with a piece missing is lost like any other.
+    /// Returns the whole packet if this piece completes it. A packet with a piece missing is dropped.
     pub fn add(&mut self, piece: pb::Packet) -> Option<pb::Packet> {
         let (frame, sent_at) = &mut self.0[priority::rank(piece.lane())];
         match (piece.bytes_before as usize, piece.bytes_after) {

@@ -16,7 +16,7 @@ pub struct Probe {
 
 #[derive(Clone, Copy)]
 struct Offset {
-    /// The peer's clock minus ours, give or take `error`.
+    /// This is the peer's clock minus ours, give or take `error`.
     ahead: Nanos,
     error: Nanos,
     measured_at: Nanos,
@@ -40,12 +40,12 @@ impl Probe {
         self.best = self.best.filter(still_better).or(Some(new));
     }
 
-    /// One way, without queueing.
+    /// Returns the one-way latency without queueing.
     pub fn latency(&self) -> Option<Nanos> {
         self.round_trips.iter().min().map(|round_trip| round_trip / 2)
     }
 
-    /// A past moment on the peer's clock, on ours. Before the first probe, transit counts as instant.
+    /// Converts a past moment from the peer's clock to ours. Before the first probe, it returns `now`.
     pub fn to_local(&self, theirs: Nanos, now: Nanos) -> Nanos {
         self.best.map_or(now, |best| theirs.saturating_sub(best.ahead).min(now))
     }

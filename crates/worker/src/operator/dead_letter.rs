@@ -3,10 +3,10 @@
 use weir_proto::v1 as pb;
 use weir_record::{Record, Value};
 
-/// A file of bad rows must not become a log of bad rows.
+/// Rejections beyond this many are seldom logged, so that a file of bad rows does not flood the log.
 const REJECTIONS_LOGGED: u64 = 10;
 
-/// Of a larger record a dead letter has only the start, so that any stream and any sink can carry it.
+/// A dead letter has only the start of a larger record, so that any stream and any sink can carry it.
 const LARGEST_EVIDENCE: usize = 4 << 20;
 
 pub fn shortened(mut reason: String) -> String {
@@ -14,7 +14,7 @@ pub fn shortened(mut reason: String) -> String {
     reason
 }
 
-/// Counts a rejection, and makes its dead letter. `evidence` is the record, or the text that gave none.
+/// Counts a rejection and makes its dead letter. `evidence` is the record, or the text that did not parse.
 pub fn write(totals: &mut pb::OperatorTotals, operator: &str, reason: String, evidence: Value) -> Record {
     (totals.rejected, totals.last_rejection) = (totals.rejected + 1, shortened(reason));
     let reason = &totals.last_rejection.clone();

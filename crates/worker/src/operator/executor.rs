@@ -20,14 +20,15 @@ const LONGEST_RETRY: Nanos = 8 * SECOND;
 pub struct Executor {
     spec: OperatorSpec,
     pub context: OperatorContext,
-    /// Or the state to build it from.
+    /// While the logic is not built, `Err` holds the state to build it from.
     logic: Result<Logic, Vec<u8>>,
-    /// With the time of the next attempt.
+    /// This is the last error and the time of the next attempt.
     pub failure: Option<(String, Nanos)>,
     retry_delay: Nanos,
-    /// The state that a move brought, until it changes. Encoding it again for a checkpoint would add to the pause.
+    /// The state that a move brought is kept until it changes, since encoding it again for a checkpoint would
+    /// lengthen the pause.
     pub as_arrived: Option<Bytes>,
-    /// While an update is on trial that has changed its state: the settings and the state from before.
+    /// The old settings and state are kept here while an update that changed the state is on trial.
     pub before: Option<(Config, Vec<u8>)>,
 }
 
@@ -53,7 +54,7 @@ impl Executor {
         executor
     }
 
-    /// For one that was built ahead of a move, without state.
+    /// Loads the state into an executor that was built without any, ahead of a move.
     pub fn restore(&mut self, state: Bytes, now: Nanos) {
         match self.logic.as_mut().map(|logic| logic.restore(&state)) {
             Ok(Ok(())) => {
@@ -66,7 +67,8 @@ impl Executor {
         self.logic = Err(state.to_vec());
     }
 
-    /// For state that was built under `old`. It keeps what it can, and during a trial the original too.
+    /// Builds an executor from state that was made under the settings `old`. It carries over what it can, and
+    /// keeps the original during a trial.
     pub fn carrying_over(
         plan: &Plan,
         (old, state): (Config, Vec<u8>),
@@ -115,7 +117,7 @@ impl Executor {
         self.retry_delay = (self.retry_delay * 2).min(LONGEST_RETRY);
     }
 
-    /// Keeps only the state.
+    /// Drops the logic and keeps only its state.
     pub fn close(&mut self, now: Nanos) {
         let logic = std::mem::replace(&mut self.logic, Err(Vec::new()));
         self.logic = Err(logic.map_or_else(|state| state, |logic| logic.into_state(now)));
@@ -126,7 +128,7 @@ impl Executor {
         self.note_failure(error, now);
     }
 
-    /// The logic, if it works or can be made to.
+    /// Returns the logic if it works, after rebuilding it if a retry is due.
     pub fn ready(&mut self, now: Nanos, out: &mut Out) -> Option<&mut Logic> {
         if self.failure.as_ref().is_some_and(|(_, retry_at)| *retry_at <= now) {
             self.build(now);
@@ -145,7 +147,7 @@ impl Executor {
         self.logic.as_ref().ok()
     }
 
-    /// Its state is about to go into a checkpoint. Returns a file that has to be synced with that.
+    /// Tells the logic that its state is going into a checkpoint. Returns a file to sync with the checkpoint.
     pub fn on_cut(&mut self) -> Option<File> {
         match self.logic.as_mut().ok()? {
             Logic::Source(source) => source.on_cut(),

@@ -13,11 +13,11 @@ const AGEING_INTERVAL: Nanos = 3 * SECOND;
 
 #[derive(Default)]
 pub struct Health {
-    /// The fields that its settings name, by whether a record has had them.
+    /// The fields that the operator's settings name are `seen` once a record has had them.
     pub seen: Vec<String>,
     unseen: Vec<String>,
 
-    /// When to see whether a fault is over.
+    /// This is when to check next whether a fault is over.
     pub age_at: Option<Nanos>,
 }
 
@@ -26,7 +26,7 @@ pub fn note(totals: &mut pb::OperatorTotals, kind: FaultKind, count: u64, reason
     faults::note(faults::of_kind(totals, kind), count, reason, events_in, SystemTime::now());
 }
 
-/// Each comes with the count of events that it goes by.
+/// Returns each fault with the count of input events by which it ages.
 fn all_faults(totals: &mut pb::OperatorTotals) -> impl Iterator<Item = (&mut pb::Fault, u64)> {
     let of_senders =
         totals.from_instances.values_mut().filter_map(|own| Some((own.rejections.as_mut()?, own.events_in)));
@@ -39,7 +39,7 @@ impl Health {
     }
 
     pub fn configure(&mut self, plan: &Plan, totals: &mut pb::OperatorTotals) {
-        // An update that is taken back has mended nothing.
+        // An update on trial may be rolled back, so it does not count as mending any fault yet.
         if plan.is_on_trial {
             return;
         }

@@ -11,7 +11,7 @@ use weir_proto::v1 as pb;
 
 use crate::stream::event::Event;
 
-/// What happened in one turn of an operator's loop.
+/// This records what happened in one turn of an operator's loop.
 #[derive(Default)]
 pub struct Activity {
     pub events_in: u64,
@@ -19,29 +19,29 @@ pub struct Activity {
     pub events_out: u64,
     pub bytes_out: u64,
     pub shed_events: u64,
-    /// For each event that reached a sink: its priority, and its age in nanoseconds.
+    /// Each event that reached a sink adds its priority and its age in nanoseconds.
     pub latencies: Vec<(Rank, u64)>,
-    /// Some event had used much of its objective by the time that its turn came.
+    /// Some event had used up much of its latency objective before it was handled.
     pub endangered: bool,
-    /// How long the turn took, and for a source how late its rows were read, in all.
+    /// These are how long the turn took and, for a source, the total lateness of the rows that it read.
     pub elapsed: Nanos,
     pub read_late_seconds: f64,
-    /// The input and the output that still wait at its end.
+    /// These count the input events and the output events that still wait at the end of the turn.
     pub left_waiting: [u64; 2],
-    /// By outgoing stream.
+    /// There is one count for each outgoing stream.
     pub stream_events: Vec<u64>,
-    /// The outputs that someone is watching, and what left by those or as a dead letter.
+    /// `watched` names the outputs that someone is watching. `tapped` has their events and all dead letters.
     pub watched: Vec<String>,
     pub tapped: Vec<(Arc<str>, Event)>,
 }
 
-/// Shared between an operator's thread and the one that takes samples.
+/// An operator's thread shares its meter with the thread that takes samples.
 #[derive(Default)]
 pub struct Meter {
     sample: pb::OperatorSample,
     latencies: [Option<LatencyHistogram>; RANKS],
     running_since: Option<Nanos>,
-    /// Sources only: rows that are due and unread, now and at the last sample.
+    /// These count the input that is due and unread, now and at the last sample, where load comes in.
     overdue: Option<u64>,
     overdue_before: u64,
     timing: pb::Timing,
@@ -102,13 +102,13 @@ impl Meter {
         if let Some(since) = self.running_since.as_mut().filter(|since| **since < now) {
             let seconds = clock::seconds(now - std::mem::replace(since, now));
             self.sample.seconds += seconds;
-            // By Little's law, so that no event needs a timestamp of its own.
+            // Little's law gives the total wait, so no event needs a timestamp of its own.
             self.timing.queued_seconds += self.waiting[0] as f64 * seconds;
             self.timing.unsent_seconds += self.waiting[1] as f64 * seconds;
         }
     }
 
-    /// `None` if the operator has not run here since the last sample.
+    /// Returns the sample, or `None` if the operator has not run here since the last one.
     pub fn take(&mut self, now: Nanos) -> Option<pb::OperatorSample> {
         self.count_time(now);
         let pb::OperatorSample { name, epoch, outputs, levels, .. } = self.sample.clone();

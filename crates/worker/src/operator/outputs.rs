@@ -29,11 +29,11 @@ pub struct Outputs {
     pub service: ServiceLevel,
     pub streams: BTreeMap<String, Outbox>,
     port_names: Vec<Arc<str>>,
-    /// How many inputs the operator has handled here.
+    /// This counts the inputs that the operator has handled here.
     pub inputs: u64,
-    /// Of all the events that it has given to its streams.
+    /// This is the total weight of the events that it has given to its streams.
     pub pushed_weight: u64,
-    /// The micro-batch that is filling, and when it goes even if it is not full.
+    /// `held` is the micro-batch that is filling. It is sent at `release_at` even if it is not full.
     pub held: Vec<(Port, Event)>,
     pub release_at: Option<Nanos>,
 }
@@ -56,7 +56,7 @@ impl Outputs {
         }
     }
 
-    /// Call it before the streams change.
+    /// Applies a new plan. It must run before the streams change, since it may flush the micro-batch.
     pub fn reconfigure(&mut self, plan: &Plan) {
         if self.port_names != plan.port_names {
             self.release(&mut Activity::default());
@@ -73,7 +73,7 @@ impl Outputs {
             .collect()
     }
 
-    /// By lane.
+    /// Returns, for each lane, whether every stream has room in it.
     pub fn room(&self) -> [bool; RANKS] {
         let both = |a: [bool; RANKS], b: [bool; RANKS]| std::array::from_fn(|lane| a[lane] && b[lane]);
         self.streams.values().map(Outbox::room).fold([true; RANKS], both)
@@ -85,7 +85,7 @@ impl Outputs {
         self.pushed_weight.saturating_add(free)
     }
 
-    /// A record that the rule says nothing about keeps `inherited`. The error says why it could not say.
+    /// Returns a record's priority, or `inherited` if the rule gives none. An error says why the rule failed.
     pub fn classify(&self, record: &Record, inherited: Rank) -> Result<Rank, String> {
         let named =
             |name: &str| priority::named(name).ok_or_else(|| format!("`{name}` is not high, medium or low"));
@@ -106,12 +106,12 @@ impl Outputs {
         }
     }
 
-    /// Whether its output can take other lanes than its input came in.
+    /// Returns whether an output event can take a different lane from its input.
     pub fn sorts_into_lanes(&self) -> bool {
         self.service.scheduler == Scheduler::Priority && self.service.classifier.is_some()
     }
 
-    /// The lane that all of a source's rows take, if that is known before they are read.
+    /// Returns the lane that all of a source's rows take, if that is known before they are read.
     pub fn only_lane(&self) -> Option<Rank> {
         match self.service.classifier {
             Some(Classifier::Fixed(priority)) => Some(self.service.scheduler.lane(priority)),
@@ -172,7 +172,7 @@ impl Outputs {
             .values_mut()
             .zip(&mut activity.stream_events)
             .filter(|(outbox, _)| outbox.ports.contains(&port));
-        // The last gets the event itself.
+        // The last stream gets the event itself, which saves a clone.
         let mut last: Option<&mut Outbox> = None;
         for (outbox, events) in takers {
             *events += 1;

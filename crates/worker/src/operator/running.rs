@@ -39,7 +39,7 @@ use crate::{
 };
 
 pub const SNAPSHOT_FORMAT: u32 = 2;
-/// A source that is held back still wakes, to count the load that it is not taking. So does a timer.
+/// A blocked source still wakes this often, to count the load that it is not taking. So does a blocked timer.
 const BLOCKED_TICK: Nanos = 50 * MILLISECOND;
 
 pub struct RunningOperator {
@@ -51,12 +51,12 @@ pub struct RunningOperator {
     timekeeper: Timekeeper,
     health: Health,
     suspects: Option<Suspects>,
-    /// When a source was meant to read its last rows, so that one late turn does not put off the next.
+    /// This is when a source's last read was scheduled, so that one late turn does not delay the next.
     read_at: Nanos,
     spools: Arc<Path>,
 }
 
-/// Where its streams stood at a checkpoint, by the operator at the other end.
+/// Marks say where an operator's streams stood at a checkpoint. The key is the operator at the other end.
 #[derive(Clone, Debug, Default)]
 pub struct Marks {
     inputs: BTreeMap<String, inbox::Mark>,
@@ -79,7 +79,7 @@ fn note_shed(totals: &mut pb::OperatorTotals, lane: usize, events: u64, activity
 }
 
 impl RunningOperator {
-    /// `snapshot` was cut at `cut_at`, and `engine` has its state. An empty one starts the operator afresh.
+    /// `snapshot` was cut at `cut_at`, and `executor` has its state. An empty snapshot starts it afresh.
     pub fn new(
         plan: &Plan,
         executor: Executor,
@@ -114,7 +114,7 @@ impl RunningOperator {
 
     fn connect(&mut self, plan: &Plan, mut saved: pb::OperatorSnapshot, cut_at: Nanos) {
         self.health.configure(plan, &mut self.totals);
-        // An instance that has gone was told that its events are safe here.
+        // An instance that has left was told that its events are safe here, so they must still be handled.
         let is_left = |name: &String| split_far_name(name).is_some() && !plan.inputs.contains_key(name);
         for (name, saved) in saved.inputs.extract_if(.., |name, _| is_left(name)) {
             self.inputs.streams.insert(name, Inbox::new(Neighbour::default(), saved, cut_at));
@@ -137,7 +137,7 @@ impl RunningOperator {
         }
     }
 
-    /// For a move. Its clock stands still until it works again.
+    /// Takes the snapshot for a move. The operator's clock stands still until it works again.
     pub fn freeze(&mut self, plan: &Plan, now: Nanos) -> pb::OperatorSnapshot {
         self.timekeeper.pause(now);
         self.outputs.streams.values_mut().for_each(|outbox| outbox.load_spools(now));
@@ -171,7 +171,7 @@ impl RunningOperator {
         }
     }
 
-    /// It will never go back before these marks, and its neighbours may know.
+    /// Lets the neighbours know that the operator will never go back before these marks.
     pub fn commit(&mut self, marks: &Marks) {
         for (name, inbox) in &mut self.inputs.streams {
             if marks.inputs.get(name).is_some_and(|mark| inbox.release(mark)) {
@@ -188,7 +188,7 @@ impl RunningOperator {
         [events_in, events_out, rejected, lost].into_iter().chain(shed).fold(0, |sum, n| n.wrapping_add(sum))
     }
 
-    /// It changes whenever there is something new to put in a checkpoint.
+    /// Returns a value that changes whenever there is something new to put in a checkpoint.
     pub fn version(&self) -> [u64; 4] {
         [
             self.counted(),
@@ -198,8 +198,8 @@ impl RunningOperator {
         ]
     }
 
-    /// Grows with what its neighbours must keep until its next checkpoint: the events that it has been
-    /// sent, and fingerprints of those that it has sent. So it does with the spool files that wait to be removed.
+    /// Returns a count that grows with what must be kept until the next checkpoint. Neighbours keep the
+    /// events that they sent and fingerprints of those that they received, and used spool files stay on disk.
     pub fn burden_bytes(&self) -> u64 {
         let inputs = self.inputs.streams.values().filter(|inbox| !inbox.sender.shares_fate);
         let outputs = self.outputs.streams.values().filter(|outbox| !outbox.receiver.shares_fate);
@@ -211,25 +211,25 @@ impl RunningOperator {
             .sum()
     }
 
-    /// For one that was made from a checkpoint.
+    /// Resumes the streams of an operator that was restored from a checkpoint.
     pub fn recover(&mut self) {
         self.outputs.streams.values_mut().for_each(Outbox::recover);
         self.thaw();
     }
 
-    /// Another owner may have gone on from where it stands.
+    /// Starts a new run on each output, since another owner may have sent events beyond this state.
     pub fn rerun(&mut self) {
         self.outputs.streams.values_mut().for_each(Outbox::rerun);
     }
 
-    /// The operator at the other end of a stream.
+    /// Returns the operator at the other end of a stream.
     pub fn neighbour(&self, name: &str) -> Option<&Neighbour> {
         let sender = self.inputs.streams.get(name).map(|inbox| &inbox.sender);
         sender.or_else(|| self.outputs.streams.get(name).map(|outbox| &outbox.receiver))
     }
 
-    /// For a frame whose node may speak for its sender. One from a newer owner is proof of its move, even
-    /// before the assignment says so.
+    /// Handles a frame whose node may speak for its sender. A frame from a newer owner proves that the sender
+    /// has moved, even before the assignment says so.
     pub fn on_frame(&mut self, node: &str, frame: pb::Frame, sent_at: Nanos) {
         let pb::Frame { from, epoch, body, .. } = frame;
         if let Some(inbox) = self.inputs.streams.get_mut(&from) {
@@ -261,7 +261,7 @@ impl RunningOperator {
             && self.outputs.streams.values().all(Outbox::is_empty)
     }
 
-    /// The senders from which events wait that are not urgent.
+    /// Returns the senders whose less urgent events are waiting here.
     pub fn behind(&self) -> impl Iterator<Item = &str> {
         let waiting = |inbox: &Inbox| (HIGH + 1..RANKS).any(|lane| inbox.has(lane));
         self.inputs.streams.iter().filter(move |(_, inbox)| waiting(inbox)).map(|(name, _)| name.as_str())
@@ -280,10 +280,10 @@ impl RunningOperator {
         self.outputs.streams.values_mut().for_each(Outbox::resync);
     }
 
-    /// Handles one slice of events. True if it was a full one.
+    /// Handles one slice of events. Returns true if there may be more to do at once.
     pub fn work(&mut self, plan: &Plan, now: Nanos, allowance: Allowance, activity: &mut Activity) -> bool {
         let is_sink = plan.spec.config.role() == Role::Sink;
-        // Not before a move is final: the old owner would not fire them between the same events.
+        // Timers wait until a move is final, since the old owner would not fire them between the same events.
         let fires_timers = plan.duty == Duty::Run && !plan.quiesced && !plan.is_held;
         let allowance =
             if plan.is_held { Allowance { ration: Ration::Nothing, ..allowance } } else { allowance };
@@ -368,7 +368,7 @@ impl RunningOperator {
         outcome.inspect_err(|error| self.executor.fail(error, now)).unwrap_or(false)
     }
 
-    /// Drops the waiting events that are stale, if the plan says to, and with them all that are less urgent.
+    /// Drops the stale waiting events if the plan says to. Once a lane sheds, less urgent ones drop all.
     pub fn shed(&mut self, now: Nanos, activity: &mut Activity) {
         let mut gives_way = false;
         for (lane, staleness) in self.outputs.service.staleness.into_iter().enumerate() {
@@ -438,7 +438,7 @@ impl RunningOperator {
         activity.left_waiting = [queued, unsent + self.outputs.held.len() as u64];
     }
 
-    /// Events of its input, and of its output.
+    /// Returns how many input events and how many output events are waiting.
     fn waiting(&self) -> [u64; 2] {
         [
             self.inputs.streams.values().map(Inbox::queued_events).sum(),
@@ -446,13 +446,13 @@ impl RunningOperator {
         ]
     }
 
-    /// When there will be something to do even if no frame comes.
+    /// Returns when there will be something to do even if no frame comes.
     pub fn wake_at(&self, now: Nanos) -> Option<Nanos> {
         let room = self.outputs.room();
         let reads = room == [true; RANKS] || (room[HIGH] && self.outputs.only_lane().is_none());
         let tick = if reads { self.outputs.service.source_tick } else { BLOCKED_TICK };
         let own = match self.executor.logic() {
-            // A turn that read nothing, as for a credit, must not put the next row off.
+            // A turn that read nothing, such as one that only took a credit, must not delay the next row.
             Some(Logic::Source(source)) => source
                 .next_due(now)
                 .map(|due| due.max(if due > now && reads { self.read_at } else { now } + tick)),
@@ -477,7 +477,7 @@ impl RunningOperator {
             .min()
     }
 
-    /// With the input that waits, if the load comes into the deployment here.
+    /// Returns the levels and, if load enters the deployment here, how much input is waiting.
     pub fn levels(&self, plan: &Plan, now: Nanos) -> (pb::OperatorLevels, Option<u64>) {
         let (state_bytes, finished, overdue) = match self.executor.logic() {
             Some(Logic::Source(source)) => (0, source.finished(), Some(source.overdue_rows(now))),

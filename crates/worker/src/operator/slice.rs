@@ -31,7 +31,7 @@ use crate::stream::{
 /// With the rest of its batch, a record has to fit in one message between two agents.
 const LARGEST_RECORD: usize = 15 << 20;
 
-/// How much an operator may do before it reads its mail again.
+/// An allowance says how much an operator may do before it reads its mailbox again.
 #[derive(Clone, Copy)]
 pub struct Allowance {
     pub ration: Ration,
@@ -49,9 +49,9 @@ pub struct Inputs {
 pub struct Slice<'a> {
     pub name: &'a str,
     pub now: Nanos,
-    /// The same moment on the operator's own clock.
+    /// This is `now` on the operator's own clock.
     pub time: Nanos,
-    /// Whether its output is marked with the input that it came from.
+    /// If this is set, each output event is marked with the input that it came from.
     pub marks_branches: bool,
     pub health: &'a mut Health,
     pub suspects: Option<&'a Suspects>,
@@ -66,7 +66,7 @@ pub struct Slice<'a> {
 }
 
 impl Slice<'_> {
-    /// This and `read` return whether there may be more to do at once.
+    /// Handles waiting events. Like `read`, it returns whether there may be more to do at once.
     pub fn process(
         &mut self,
         operator: &mut dyn Operator,
@@ -79,7 +79,7 @@ impl Slice<'_> {
             let room =
                 if self.outputs.pushed_weight < roomy_until { [true; RANKS] } else { self.outputs.room() };
             debug_assert_eq!(room, self.outputs.room());
-            // What it is about to classify may need any lane.
+            // An event that is about to be classified may need room in any lane.
             let fits = |lane: Rank| {
                 if lane != HIGH && self.outputs.sorts_into_lanes() {
                     room == [true; RANKS]
@@ -129,7 +129,7 @@ impl Slice<'_> {
         self.pass_on(out);
         self.suspects.inspect(|suspects| suspects.end());
         if let Some((instance, _)) = split_far_name(sender) {
-            // Looked up first, so that only an instance's first event copies its name.
+            // The lookup comes first, so that only an instance's first event copies its name.
             let own = match self.totals.from_instances.get_mut(instance) {
                 Some(own) => own,
                 None => self.totals.from_instances.entry(instance.to_owned()).or_default(),
@@ -152,14 +152,14 @@ impl Slice<'_> {
         }
     }
 
-    /// Fires those that are due by `time`, and returns whether more are.
+    /// Fires the timers that are due by `time`, and returns whether more may be due.
     pub fn fire_timers(&mut self, operator: &mut dyn Operator, time: Nanos, out: &mut Out) -> bool {
         for _ in 0..self.allowance.events {
             let may = self.allowance.ration == Ration::All && self.outputs.room() == [true; RANKS];
             if !may || operator.next_timer().is_none_or(|due| due > time) {
                 return false;
             }
-            // The operator takes the ids from the events that it gives up on, which are the same in any run.
+            // A timer's output takes its ids from the events that timed out, so they are the same in any run.
             out.caused_by(Cause { born: self.now, ..Out::default().cause });
             operator.on_timer(time, out);
             self.pass_on(out);
@@ -212,7 +212,7 @@ impl Slice<'_> {
             }
             urgent = !file.is_scouting();
         } else if source.lookahead().is_none() {
-            // Only by reading a message can it tell whether that is urgent.
+            // This source can tell whether a message is urgent only by reading it.
             urgent |= self.outputs.only_lane().is_none();
         }
         let may_read = ration == Ration::All || (ration == Ration::Urgent && urgent);
@@ -251,7 +251,7 @@ impl Slice<'_> {
             self.now.saturating_sub(cause.born) > self.outputs.service.endangered_after[cause.priority];
     }
 
-    /// A worker that is too deep in debt to handle anything needs a loan most.
+    /// Flags late events that are still waiting, since a worker with no CPU left needs a loan most.
     fn notice_waiting(&mut self, since: Option<Nanos>) {
         if let Some(born) = since.filter(|_| self.allowance.ration == Ration::Nothing) {
             self.notice(Cause { born, ..Out::default().cause });

@@ -1,6 +1,6 @@
-//! Finds the record that a worker dies of, as when it exhausts the memory. After a crash, each operator
-//! notes on disk which record it has in hand. The file has that one's fingerprint, and then those of the
-//! records that it had in hand when it died before.
+//! Finds the record that crashes a worker, as when it exhausts the memory. After a crash, each operator notes
+//! on disk which record it is handling. The file has that record's fingerprint, followed by those of the
+//! records that it was handling in earlier crashes.
 
 use std::{
     fs::{self, File},
@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::stream::event::Event;
 
-/// One death could be another operator's doing.
+/// A record is rejected only after two crashes, since one could be another operator's fault.
 const MOST_STRIKES: usize = 2;
 const MOST_REMEMBERED: usize = 4096;
 
@@ -25,7 +25,7 @@ pub struct Suspects {
 }
 
 impl Suspects {
-    /// `until` is for how long to watch. `None` if the last worker did not die, or nothing can be noted.
+    /// Watches records up to `until`. Returns `None` if no worker crashed or the file cannot be written.
     pub fn open(directory: &Path, operator: &str, until: Option<Nanos>) -> Option<Suspects> {
         let path = directory.join(format!("{operator}.suspects"));
         let Some(until) = until else { return fs::remove_file(path).ok().and(None) };
@@ -38,7 +38,7 @@ impl Suspects {
         Some(Suspects { file, fatal, until })
     }
 
-    /// The error is the reason for which it must not be handled.
+    /// Notes that the event is being handled. An error says why it must not be.
     pub fn begin(&self, event: &Event) -> Result<(), String> {
         let fingerprint = xxh3_64_with_seed(&event.record.0, event.origin ^ event.offset);
         if self.fatal.iter().filter(|fatal| **fatal == fingerprint).count() >= MOST_STRIKES {

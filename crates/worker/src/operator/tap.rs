@@ -8,7 +8,7 @@ use weir_proto::{v1 as pb, worker::Tapped};
 
 use crate::stream::event::Event;
 
-/// For each output, in a second.
+/// These limits apply to each output in each second.
 const MOST_EVENTS: u64 = 1000;
 const MOST_BYTES: usize = 2 << 20;
 
@@ -20,7 +20,7 @@ struct Budget {
     skipped: u64,
 }
 
-/// By output.
+/// The key is the output's name.
 #[derive(Default)]
 pub struct Taps(BTreeMap<Arc<str>, Budget>);
 
@@ -36,7 +36,7 @@ impl Taps {
         for (output, event) in events {
             let budget = self.0.entry(output.clone()).or_default();
             if now >= budget.ends_at {
-                // A count from long ago was for another watcher.
+                // An old count of skipped events belonged to another watcher, so it is dropped.
                 let skipped = if now < budget.ends_at + SECOND { budget.skipped } else { 0 };
                 *budget = Budget { ends_at: now + SECOND, events: 0, bytes: 0, skipped };
             }

@@ -18,18 +18,19 @@ use crate::{
 type Inboxes = BTreeMap<String, Inbox>;
 
 pub struct Timekeeper {
-    /// It runs while all inputs are live; or, for an operator that watches each by itself, while it runs.
+    /// The clock runs while all inputs are live. If the operator watches each input separately, the clock
+    /// runs whenever the operator does.
     clock: LiveClock,
     running_since: Option<Nanos>,
-    /// How often it needs reports, while it has a timer set.
+    /// While a timer is set, the operator needs progress reports this often.
     own_interval: Option<Nanos>,
-    /// What it could vouch for to the operators that it feeds.
+    /// This is the time that the operator can vouch for to those that it feeds.
     pub stretch: Option<Stretch>,
-    /// When a source is next to show that it is live.
+    /// This is when a source must next show that it is live.
     pub probe_at: Option<Nanos>,
 }
 
-/// An instance that has gone has no node, and only its last events left to give.
+/// Skips each instance that has left, and so has no node, once its last events are handled.
 fn live_inputs(inboxes: &mut Inboxes) -> impl Iterator<Item = (&String, &mut Inbox)> {
     inboxes.iter_mut().filter(|(_, inbox)| !inbox.sender.node.is_empty() || inbox.queued_events() > 0)
 }
@@ -45,12 +46,12 @@ impl Timekeeper {
         }
     }
 
-    /// Its clock, as of its last turn or, if that runs by itself, as of `now`.
+    /// Returns the operator's time as of its last turn, or as of `now` if its clock runs by itself.
     pub fn time(&self, now: Nanos) -> Nanos {
         self.clock.vouched + self.running_since.map_or(0, |since| now - since)
     }
 
-    /// Whether a timer falls due as time passes, and not only when a report comes.
+    /// Returns whether a timer falls due as time passes, and not only when a report comes.
     pub fn runs_by_itself(&self) -> bool {
         self.running_since.is_some()
     }
@@ -59,7 +60,7 @@ impl Timekeeper {
         (self.clock.vouched, self.running_since) = (self.time(now), None);
     }
 
-    /// Counts what the inputs have vouched for.
+    /// Advances the clocks by the time that the inputs have vouched for.
     pub fn read(
         &mut self,
         operator: &mut dyn Operator,
@@ -82,7 +83,7 @@ impl Timekeeper {
         LiveTime { vouched: self.clock.vouched, now: self.clock.vouched, is_stalled: false }
     }
 
-    /// After an operator's turn. `downstream` is how often the operators that it feeds want reports.
+    /// Asks the inputs for progress reports after a turn. `downstream` is how often receivers want them.
     pub fn ask(
         &mut self,
         operator: &dyn Operator,
@@ -98,7 +99,7 @@ impl Timekeeper {
         self.stretch.take_if(|_| !operator.is_drained());
     }
 
-    /// After a source's turn.
+    /// Probes a source after its turn if that is due, and extends the time that it vouches for.
     pub fn probe(&mut self, source: &dyn Source, interval: Option<Nanos>, now: Nanos) {
         let Some(interval) = interval else { return self.probe_at = None };
         if self.probe_at.is_none_or(|at| at <= now) {
@@ -111,7 +112,7 @@ impl Timekeeper {
         }
     }
 
-    /// An input whose outage keeps a timer from running.
+    /// Returns an input whose outage keeps a timer from running.
     pub fn awaited_input<'a>(&self, inboxes: &'a Inboxes, now: Nanos) -> Option<&'a String> {
         let interval = self.own_interval?;
         inboxes

@@ -37,29 +37,30 @@ pub struct Plan {
     pub epoch: u64,
     pub written: Arc<pb::Operator>,
     pub spec: OperatorSpec,
-    /// By the operator at the other end.
+    /// The key of both maps is the operator at the other end.
     pub inputs: BTreeMap<String, Neighbour>,
     pub outputs: BTreeMap<String, Output>,
     pub port_names: Vec<Arc<str>>,
     pub duty: Duty,
-    /// Of the move that it is in, in whatever phase.
+    /// This identifies the move that the operator is in, whatever its phase.
     pub move_id: Option<u64>,
     pub recovery: Option<pb::Recovery>,
-    /// It could be restored from its copy, so nothing is safe with it until that is in the copy.
+    /// The operator could be restored from its copy, so its checkpoint is safe only once it is copied.
     pub guarded: bool,
     /// Sources read nothing, and timers wait.
     pub quiesced: bool,
-    /// A hash of the pipeline.
+    /// This is a hash of the pipeline.
     pub definition: u64,
-    /// An update is not yet known to start. An operator that it changes handles nothing meanwhile, and one
-    /// that it removes is parked with its state.
+    /// An update is on trial until it is known to start. Meanwhile an operator that it changes is held and
+    /// handles nothing, and one that it removes is parked with its state.
     pub is_on_trial: bool,
     pub is_held: bool,
     pub is_parked: bool,
     pub written_before: Option<Arc<pb::Operator>>,
     /// It merges streams, and a time window may need to tell them apart.
     pub marks_branches: bool,
-    /// Within this deployment. An instance's latency ends where its events leave for fleet-wide operators.
+    /// These refer to this deployment only. An instance's latency ends where its events leave for fleet-wide
+    /// operators.
     pub is_first: bool,
     pub is_last: bool,
     pub service: ServiceLevel,
@@ -69,9 +70,9 @@ pub struct Plan {
 pub struct ServiceLevel {
     pub scheduler: Scheduler,
     pub classifier: Option<Classifier>,
-    /// By priority: the age from which an event's objective is in danger.
+    /// For each priority, this is the age from which an event's objective is in danger.
     pub endangered_after: [Nanos; RANKS],
-    /// By priority, while it sheds.
+    /// While the pipeline sheds, this says for each priority when an event is stale.
     pub staleness: [Option<Staleness>; RANKS],
     /// A fast source wakes no more often than this, and sends what has fallen due together.
     pub source_tick: Nanos,
@@ -80,7 +81,7 @@ pub struct ServiceLevel {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Staleness {
     pub age: Nanos,
-    /// How much of that it must have spent in an operator's input, to be shed there.
+    /// An event is shed from an operator's input only after it has waited there this long.
     pub wait: Nanos,
 }
 
@@ -89,7 +90,7 @@ pub struct Neighbour {
     pub node: String,
     pub epoch: u64,
     pub instance: u64,
-    /// The nodes that may speak for it: its owner, or both ends of its move.
+    /// These nodes may send frames in its name: its owner, or both ends of its move.
     pub speakers: Vec<String>,
     /// Whatever happens, both ends go back to the same checkpoint.
     pub shares_fate: bool,
@@ -99,7 +100,7 @@ pub struct Neighbour {
 #[derive(Clone, Debug)]
 pub struct Output {
     pub receiver: Neighbour,
-    /// Those that the stream takes.
+    /// The stream takes the events of these ports.
     pub ports: Vec<Port>,
     pub limits: [Limits; RANKS],
 }
@@ -107,18 +108,18 @@ pub struct Output {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Duty {
     Run,
-    /// Stop, and send a snapshot.
+    /// The operator stops and sends a snapshot.
     Send {
         move_id: u64,
         to: String,
     },
-    /// Stay stopped: the move is committed, but could still have to be undone.
+    /// The operator stays stopped: the move is committed, but could still have to be undone.
     Keep,
     Receive {
         move_id: u64,
         from: String,
     },
-    /// Run from the snapshot. Input is not released, so that the old owner could take over again.
+    /// The operator runs from the snapshot. It releases no input, so the old owner could take over again.
     TakeOver,
 }
 
@@ -144,7 +145,7 @@ impl Neighbour {
         Neighbour { node: node.clone(), epoch: *epoch, instance: *instance, speakers, ..Neighbour::default() }
     }
 
-    /// Follows the operator to a newer owner. True if that is news.
+    /// Follows the operator to a newer owner. Returns true if the epoch is newer than the known one.
     pub fn follow(&mut self, node: &str, epoch: u64) -> bool {
         let newer = epoch > self.epoch;
         if newer {
@@ -153,8 +154,8 @@ impl Neighbour {
         newer
     }
 
-    /// Takes what an assignment says, unless a frame has shown the outcome of a move in it. True if the
-    /// owner changes.
+    /// Adopts what an assignment says, unless a frame has already shown how its move ended. Returns true if
+    /// the owner changes.
     pub fn update(&mut self, assigned: &Neighbour) -> bool {
         let known = std::mem::replace(self, assigned.clone());
         if assigned.speakers.len() > 1 && assigned.speakers.contains(&known.node) {
@@ -169,7 +170,7 @@ impl Neighbour {
     }
 }
 
-/// A plan for each operator that has a duty on `node`, each before those that feed it.
+/// Returns a plan for each operator that has a duty on `node`, each before those that feed it.
 pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Plan)>, Problems> {
     let mut plans = own_plans(deployment, node)?;
     let Some(previous) = deployment.previous.as_deref() else { return Ok(plans) };
@@ -231,7 +232,7 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
         endangered_after: std::array::from_fn(|priority| clock::nanos(lending::DANGER * tightest(priority))),
         staleness: stale_after.map(|seconds| {
             let age = clock::nanos(seconds.filter(|_| deployment.shedding)?);
-            // Up to twice this passes at each input, so all of them together add about `age`.
+            // An event can wait up to twice `wait` at each input, so all inputs together add about `age`.
             Some(Staleness { age, wait: age / (2 * pipeline.operators.len().max(1)) as Nanos })
         }),
     };
@@ -312,7 +313,7 @@ pub struct Limits {
     pub sheddable: bool,
 }
 
-/// The agent's own limit, or the pipeline's if that is lower.
+/// Returns the agent's memory limit for a worker, or the pipeline's if that is lower.
 pub fn memory_limit(most: u64, deployment: &pb::Deployment) -> u64 {
     let asked = deployment.pipeline.as_ref().and_then(|pipeline| pipeline.memory_limit_bytes);
     asked.map_or(most, |asked| most.min(asked as u64))

@@ -7,13 +7,13 @@ use weir_proto::v1 as pb;
 
 use super::Neighbour;
 
-/// The receiver has one for each instance.
+/// The buffer is small because the receiver has one for each instance.
 const DEFAULT_BUFFER_BYTES: f64 = (256 << 10) as f64;
 
 #[derive(Default)]
 pub struct Partners {
     own_name: String,
-    /// By pipeline.
+    /// The key is the partner's pipeline name.
     uids: HashMap<String, String>,
 }
 
@@ -44,7 +44,7 @@ fn neighbour(stream: &pb::Stream, owner: Option<&pb::Ownership>) -> Neighbour {
     Neighbour { buffer_bytes, ..owner.map(Neighbour::of).unwrap_or_default() }
 }
 
-/// The instances' operators that feed a fleet-wide one.
+/// Returns the instances' operators that feed a fleet-wide operator.
 pub fn senders(deployment: &pb::Deployment, operator: &str) -> BTreeMap<String, Neighbour> {
     let streams = deployment
         .partners
@@ -57,8 +57,8 @@ pub fn senders(deployment: &pb::Deployment, operator: &str) -> BTreeMap<String, 
     streams.filter_map(sender).collect()
 }
 
-/// The fleet-wide operators that an instance's feeds. One that does not run yet is on no node, so
-/// that its events wait as they do for any receiver that is away.
+/// Returns the fleet-wide operators that an instance's operator feeds. One that does not run yet has no node,
+/// so its events wait as they do for any receiver that is away.
 pub fn receivers<'a>(
     deployment: &'a pb::Deployment,
     operator: &str,

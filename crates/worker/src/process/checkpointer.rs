@@ -31,11 +31,11 @@ use crate::{
     task::{Cut, Need, Receipt},
 };
 
-/// An operator may be waiting for its program to start.
+/// The wait is long because an operator may be waiting for its program to start.
 const CUT_WAIT: Duration = Duration::from_secs(60);
 const SHORTEST_REST: Nanos = 5 * MILLISECOND;
 const RETRY: Nanos = SECOND;
-/// To spare the disk, each of these in a checkpoint adds an interval, up to the longest.
+/// To spare the disk, a checkpoint delays the next by one interval per this many bytes, up to a limit.
 const BYTES_PER_INTERVAL: f64 = (4 << 20) as f64;
 const LONGEST_STRETCH_SECONDS: f64 = 4.0;
 /// A checkpoint that no other has followed for this long is written a second time, so that damage to a
@@ -45,7 +45,7 @@ const MOST_ACKS: usize = 1024;
 
 pub struct CutOrder {
     pub round: u64,
-    /// The operator is to end with it.
+    /// If this is set, the operator ends after this cut.
     pub last: bool,
     pub reply: mpsc::SyncSender<Cut>,
 }
@@ -58,14 +58,14 @@ impl Delivery {
     }
 }
 
-/// How the other threads reach this one.
+/// Other threads reach the checkpoint thread through this.
 #[derive(Default)]
 pub struct CheckpointMailbox {
     requests: Mutex<Requests>,
     changed: Condvar,
-    /// The round under way, or 0.
+    /// This is the number of the round under way, or 0 between rounds.
     round: AtomicU64,
-    /// Why the last checkpoint could not be written.
+    /// This says why the last checkpoint could not be written, and is empty if it was.
     pub failure: RwLock<String>,
 }
 
@@ -73,10 +73,10 @@ pub struct CheckpointMailbox {
 struct Requests {
     need: Need,
     deployment: Arc<pb::Deployment>,
-    /// Each before those that feed it.
+    /// Each operator comes before those that feed it.
     members: Arc<Vec<(String, Remote)>>,
     acks: Vec<(String, pb::ChunkAck)>,
-    /// Whether to write a last one.
+    /// `Some` stops the thread, and says whether to write a last checkpoint first.
     stop: Option<bool>,
 }
 
@@ -117,7 +117,7 @@ pub struct Checkpointer {
     store: Store,
     copier: Copier,
     rounds: u64,
-    /// The earliest times for one that is needed now, and for one that is needed soon.
+    /// These are the earliest starts for a checkpoint that is needed now and for one that is needed soon.
     rested_at: Nanos,
     due_at: Nanos,
     spare_at: Option<Nanos>,
@@ -198,7 +198,7 @@ impl Checkpointer {
         }
     }
 
-    /// False if the operators changed meanwhile.
+    /// Cuts the operators and writes the checkpoint. Returns false if the operators changed meanwhile.
     fn write(
         &mut self,
         members: &Arc<Vec<(String, Remote)>>,
@@ -214,7 +214,7 @@ impl Checkpointer {
             cuts.push(loop {
                 match cut.recv_timeout(Duration::from_millis(50)) {
                     Ok(cut) => break cut,
-                    // One that was retired never answers.
+                    // An operator that was retired never answers.
                     Err(_) if mailbox.requests.lock().is_void(members, last) => return Ok(false),
                     Err(_) => anyhow::ensure!(clock::now() < give_up, "`{name}` does not answer"),
                 }
@@ -245,7 +245,7 @@ impl Checkpointer {
         let stretch = (interval * bytes as f64 / BYTES_PER_INTERVAL).min(LONGEST_STRETCH_SECONDS);
         self.due_at = started + clock::nanos(interval + stretch);
         self.spare_at = Some(clock::now() + SPARE_DELAY);
-        // A move needs the old owner's neighbours here to know of it too.
+        // Each receipt gives the oldest generation, since a move needs the neighbours here to know of it too.
         let oldest = receipts.iter().map(|Delivery(_, receipt)| receipt.generation).min().unwrap_or_default();
         receipts.iter_mut().for_each(|Delivery(_, receipt)| receipt.generation = oldest);
         receipts.iter().for_each(|Delivery(member, _)| member.order(|orders| orders.written = true));
@@ -274,7 +274,7 @@ impl Checkpointer {
 }
 
 impl Requests {
-    /// Whether a round that began with these members is of no use any more.
+    /// Returns whether a round that began with these members has become useless.
     fn is_void(&self, members: &Arc<Vec<(String, Remote)>>, last: bool) -> bool {
         !last && (!Arc::ptr_eq(&self.members, members) || self.stop == Some(false))
     }

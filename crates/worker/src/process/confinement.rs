@@ -6,12 +6,12 @@ use anyhow::{Context, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use weir_proto::worker::Setup;
 
-/// A thread's stack counts whole, though little of it is used.
+/// A thread's whole stack counts against the data limit, though little of it is used.
 const STACK_BYTES: u64 = 2 << 20;
 const OTHER_THREADS: u64 = 8;
 const MOST_THREADS: u64 = 1024;
 
-/// Call it while there is only one thread: Linux keeps all of this for each thread apart.
+/// Confines the process. It must run while there is one thread, since Linux applies this per thread.
 pub fn enter(setup: &Setup) -> anyhow::Result<()> {
     if let Some(user) = &setup.user {
         system::become_user(user).with_context(|| format!("cannot become the user {}", user.uid))?;
@@ -24,7 +24,7 @@ pub fn enter(setup: &Setup) -> anyhow::Result<()> {
     let key = Path::new(&setup.hidden_file);
     let can_read_key = || !setup.hidden_file.is_empty() && File::open(key).is_ok();
     let fix = "run the agent as root with a key that only root can read, or on a kernel with Landlock";
-    // The agent's own user could read it later, though not now.
+    // A worker that runs as the agent's own user could read the key later, even if it cannot now.
     if can_read_key() || (setup.user.is_none() && !setup.hidden_file.is_empty()) {
         let kept = [&setup.snapshot_directory, &setup.file_directory].map(Path::new);
         let closed: Vec<&Path> = setup.hidden_directories.iter().map(Path::new).collect();
@@ -34,7 +34,7 @@ pub fn enter(setup: &Setup) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Where no cgroup does it. It bounds what each process asks for, and not what all of them touch.
+/// Limits memory where no cgroup does. It bounds what each process allocates, not what all of them use.
 pub fn limit_memory(bytes: u64, operators: usize) {
     let stacks = (operators as u64 + OTHER_THREADS) * STACK_BYTES;
     let maximum = getrlimit(Resource::Data).maximum;
@@ -63,14 +63,15 @@ mod system {
         Ok(set_no_new_privs(true)?)
     }
 
-    /// Landlock can only allow. So it allows all that lies beside the way down to the key's directory,
-    /// which is closed whole, since a renewed key is a new file. False on a kernel without it.
+    /// Landlock can only allow, so this allows everything beside the path to the key's directory. That
+    /// directory is closed whole, since a renewed key is a new file. Returns false on a kernel without
+    /// Landlock.
     pub fn hide(closed: &[&Path], kept: &[&Path]) -> anyhow::Result<bool> {
         let is_on_the_way = |path: &Path| closed.iter().any(|closed| closed.starts_with(path));
         let is_closed = |path: &Path| closed.iter().any(|closed| path.starts_with(closed));
         let above = closed.iter().flat_map(|closed| closed.ancestors()).filter(|path| !is_closed(path));
         let beside = above.flat_map(|directory| directory.read_dir().into_iter().flatten().flatten());
-        // A rule on a link would hold for what it leads to, which has a rule of its own if it may.
+        // Symlinks are skipped, since a rule on one would open its target, which may be closed.
         let beside = beside.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink()));
         let open = beside.map(|entry| entry.path()).chain(kept.iter().map(PathBuf::from));
         // Moving a file between directories is refused unless a rule allows it.

@@ -17,11 +17,11 @@ use crate::{
 /// A copy that nobody waits for is made this often, and takes at most this much of a link on average.
 const IDLE_INTERVAL: Nanos = 30 * SECOND;
 const IDLE_BYTES_PER_SECOND: f64 = 65_536.0;
-/// Events wait behind what is in flight.
+/// The windows are small because events wait behind the bytes that are in flight.
 const IDLE_WINDOW_BYTES: u64 = 128 << 10;
 const GUARDED_WINDOW_BYTES: u64 = 2 << 20;
 
-/// The holder, and the operators in the copy with their epochs.
+/// This names a copy's holder, and the operators in the copy with their epochs.
 #[derive(Clone, Default, PartialEq)]
 pub struct Contents {
     pub holder: String,
@@ -32,7 +32,7 @@ pub struct Contents {
 #[derive(Default)]
 pub struct Copier {
     contents: Contents,
-    /// Of the checkpoint on disk, if that has not been copied, and of the one on its way.
+    /// These hold the receipts of the checkpoint that is yet to be copied, and of the one being uploaded.
     waiting: Option<Vec<Delivery>>,
     upload: Option<(Upload, Vec<Delivery>)>,
     next_at: Nanos,

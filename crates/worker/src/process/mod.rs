@@ -46,13 +46,13 @@ use runner::{Mailbox, Runner};
 use sessions::Sessions;
 use throttle::Throttle;
 
-/// The first argument that makes a Weir binary a worker. The pipeline's name follows, for `ps`.
+/// This first argument makes a Weir binary a worker. The pipeline's name follows, for `ps`.
 pub const SUBCOMMAND: &str = "worker";
 
-/// A batch or a deployment, with room to spare.
+/// This fits a batch or a deployment, with room to spare.
 pub const LARGEST_MESSAGE: usize = 32 << 20;
 
-/// What all operators' threads use.
+/// All operators' threads share this.
 struct Shared {
     node: String,
     host: Arc<Host>,
@@ -62,7 +62,7 @@ struct Shared {
     mailboxes: RwLock<HashMap<String, Mailbox>>,
     partners: RwLock<Partners>,
     agent: Mutex<UnixStream>,
-    /// Until an operator has reported it: why the worker has not gone on from its last checkpoint.
+    /// This says why the worker could not use its last checkpoint, until an operator has reported it.
     setback: Mutex<Option<String>>,
 }
 
@@ -94,7 +94,7 @@ impl Shared {
         }
     }
 
-    /// The outputs of an operator that someone is watching.
+    /// Returns the outputs of an operator that someone is watching.
     fn watched(&self, operator: &str) -> Vec<String> {
         self.taps.read().iter().filter(|tap| tap.operator == operator).map(|tap| tap.output.clone()).collect()
     }
@@ -118,12 +118,12 @@ impl Shared {
     }
 }
 
-/// A message after its length, to be written at once.
+/// Encodes a message behind its length, so that one write sends both.
 pub fn framed(message: &impl Message) -> Vec<u8> {
     let length = message.encoded_len();
     let mut bytes = Vec::with_capacity(size_of::<u32>() + length);
     bytes.extend((length as u32).to_be_bytes());
-    // A vector has room.
+    // Encoding into a vector cannot fail.
     let _ = message.encode(&mut bytes);
     bytes
 }
@@ -131,7 +131,7 @@ pub fn framed(message: &impl Message) -> Vec<u8> {
 fn lane_of(frame: &pb::Frame) -> Rank {
     match &frame.body {
         Some(Body::Batch(batch)) => priority::rank(batch.lane()),
-        // If it overtook the batches that it speaks of, they would seem lost.
+        // If a sync overtook the batches that it describes, they would seem lost.
         Some(Body::Sync(sync)) => {
             sync.lanes.iter().rposition(|lane| lane.sent > lane.retained).unwrap_or(HIGH)
         }
@@ -143,14 +143,14 @@ fn lane_of(frame: &pb::Frame) -> Rank {
 struct Worker {
     shared: Arc<Shared>,
     runners: HashMap<String, Runner>,
-    /// They may still have a program to end, and its files to remove.
+    /// These threads may still have a program to end and its files to remove.
     retiring: Vec<std::thread::JoinHandle<()>>,
-    /// Where no cgroup sees to it: the most that any pipeline may have, and what this one may.
+    /// Where no cgroup limits memory, these are the limit for any pipeline and the limit for this one.
     memory_bytes: Option<(u64, u64)>,
     sessions: Sessions,
-    /// What was on disk at the start, or why that cannot be read. Operators take their parts out.
+    /// This is the checkpoint found at the start, or why it cannot be read. Operators take their parts out.
     stored: Result<pb::Checkpoint, String>,
-    /// The clock and the CPU time at the last sample.
+    /// These are the clock and the CPU time at the last sample.
     sampled: (Nanos, Nanos),
 }
 
@@ -197,7 +197,7 @@ fn run() -> anyhow::Result<()> {
         setback: Mutex::new(store.setback.take()),
     });
     let checkpointer = Checkpointer::new(shared.clone(), store);
-    // One that cannot be read is left as it is.
+    // A checkpoint that cannot be read is left as it is, so no writer is started.
     *shared.checkpoints.failure.write() = stored.as_ref().err().cloned().unwrap_or_default();
     let writer = std::thread::Builder::new().name("checkpoints".to_owned());
     let writer = stored.is_ok().then(|| writer.spawn(move || checkpointer.run())).transpose()?;
@@ -278,7 +278,7 @@ impl Worker {
 
     fn converge(&mut self, desired: wire::Desired) -> anyhow::Result<()> {
         let assigned = desired.deployment.context("no deployment")?;
-        // A power cut can leave the agent with an older assignment than the checkpoint was made under.
+        // A power cut can leave the agent with an assignment that is older than the checkpoint's.
         let stored = self.stored.as_ref().ok().and_then(|stored| stored.deployment.as_ref());
         let deployment =
             stored.filter(|stored| stored.generation > assigned.generation).cloned().unwrap_or(assigned);

@@ -33,9 +33,9 @@ use crate::{
 /// A frame that finds the mailbox full is dropped, and sent again like any lost one.
 const MAILBOX_FRAMES: usize = 4096;
 const PROGRESS_REPORTS: Nanos = 200 * MILLISECOND;
-/// How often an operator looks whether its files have come.
+/// An operator checks this often whether its files have arrived.
 const FILE_POLL: Nanos = 10 * MILLISECOND;
-/// A slice bounds how long an urgent event, or a move, waits for the operator to look up.
+/// A slice's length bounds how long an urgent event or a move waits for the operator to notice it.
 const SLICE_CPU: Nanos = MILLISECOND;
 const FEWEST_EVENTS: usize = 16;
 const MOST_EVENTS: usize = 1024;
@@ -45,18 +45,18 @@ const LONGEST_FAST: Nanos = 100 * MILLISECOND;
 /// `None` only wakes the thread.
 pub type Mailbox = SyncSender<Option<Box<Addressed>>>;
 
-/// Kept apart from the mailbox, so that it is never dropped and never waits.
+/// Orders are kept apart from the mailbox, so that they are never dropped and never wait.
 #[derive(Default)]
 pub struct Orders {
     plan: Option<Plan>,
     stop: bool,
-    /// Its last cut is on disk.
+    /// The operator's last cut is on disk.
     pub written: bool,
     pub receipts: Vec<Receipt>,
     pub cut: Option<CutOrder>,
 }
 
-/// How other threads reach an operator's.
+/// Other threads reach an operator's thread through this.
 #[derive(Clone)]
 pub struct Remote {
     pub mailbox: Mailbox,
@@ -91,7 +91,7 @@ impl Runner {
         let (meter, orders) = (Arc::default(), Arc::default());
         let (woken, waker, stopping) = (Arc::new(AtomicBool::new(false)), mailbox.clone(), Shutdown::new());
         let is_woken = woken.clone();
-        // Once is enough, and more would crowd frames out of the mailbox.
+        // One wake-up is enough, and more would crowd frames out of the mailbox.
         let wake = move || _ = is_woken.swap(true, Ordering::AcqRel) || waker.try_send(None).is_ok();
         let driver = Driver {
             context: OperatorContext {
@@ -158,9 +158,9 @@ struct Driver {
     mail: Receiver<Option<Box<Addressed>>>,
     meter: Arc<Mutex<Meter>>,
     orders: Arc<Mutex<Orders>>,
-    /// Until there is a task to take it.
+    /// The saved snapshot waits here until there is a task to take it.
     saved: Saved,
-    /// The last round that it was cut in, and what it has asked for since.
+    /// These are the last round in which the operator was cut, and the need that it has reported since.
     cut_round: u64,
     asked: Need,
 }
@@ -177,11 +177,11 @@ impl Driver {
             let first = self.mail.recv_timeout(wait).ok();
             let mail: Vec<_> =
                 first.into_iter().chain(self.mail.try_iter().take(MAILBOX_FRAMES)).flatten().collect();
-            // After the mail, so that no credit in it is from a cut of a round that it has not seen begin.
+            // The round is read after the mail, so no credit in the mail is from a round not yet seen.
             let round = self.shared.checkpoints.round();
             let Orders { plan, stop, written, receipts, cut } = std::mem::take(&mut *self.orders.lock());
             self.woken.swap(false, Ordering::AcqRel);
-            // The plan before stays in force until the new one's files are here.
+            // The old plan stays in force until the new one's files are here.
             next_plan = plan.or(next_plan);
             let fetching = next_plan.as_ref().and_then(|plan| self.fetching(plan));
             if let Some(plan) = next_plan.take_if(|_| fetching.is_none()) {
@@ -216,7 +216,7 @@ impl Driver {
             let (ration, throttled_until) =
                 self.shared.throttle.lock().ration(&self.name, now, clock::process_cpu);
             let checkpoint_error = self.shared.checkpoints.failure.read().clone();
-            // Without checkpoints, a crash would repeat ever more.
+            // Sources wait while checkpoints fail, or a crash would repeat more and more events.
             let waits = task.is_source() && !checkpoint_error.is_empty();
             let allowance = pace.allowance(now, if waits { Ration::Nothing } else { ration });
             wake_at = task.step(now, allowance, round > self.cut_round, &mut activity, &mut frames);
@@ -244,7 +244,7 @@ impl Driver {
         }
     }
 
-    /// The status to report, while some of a plan's files are missing.
+    /// Returns the status to report while some of a plan's files are missing.
     fn fetching(&self, plan: &Plan) -> Option<pb::OperatorStatus> {
         let (store, files) = (&self.shared.host.files, || plan.spec.files.values());
         files().any(|file| !store.has(file)).then(|| pb::OperatorStatus {
@@ -264,7 +264,7 @@ impl Driver {
             None => {
                 let saved = std::mem::replace(&mut self.saved, Ok(None));
                 let task = task.insert(Task::new(plan, saved, self.context.clone(), clock::now()));
-                // One operator says it for the whole worker.
+                // One operator reports the loss for the whole worker.
                 self.shared.setback.lock().take().into_iter().for_each(|reason| task.note_loss(&reason));
             }
         }
@@ -283,7 +283,7 @@ impl Driver {
         }
     }
 
-    /// A change of state goes at once; the progress of a transfer, now and then.
+    /// Reports a change of state at once, and the progress of a transfer only now and then.
     fn report(&self, status: pb::OperatorStatus, (last, at): &mut (pb::OperatorStatus, Nanos), now: Nanos) {
         let changed =
             pb::OperatorStatus { transferred_bytes: last.transferred_bytes, ..status.clone() } != *last;

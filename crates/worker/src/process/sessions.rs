@@ -12,12 +12,12 @@ use weir_proto::v1 as pb;
 
 use crate::plan::Plan;
 
-/// By the broker's host and port, and the client's id.
+/// The key is the broker's host and port, and the client's id.
 #[derive(Default)]
 pub struct Sessions(BTreeMap<(String, u16, String), Dialer>);
 
 impl Sessions {
-    /// Returns the thread that ends those which an update has left behind.
+    /// Records the sessions in use. Returns a thread that ends those which an update has left behind.
     pub fn follow(
         &mut self,
         deployment: &pb::Deployment,

@@ -14,24 +14,24 @@ use weir_proto::worker::{Limit, Strain};
 
 /// A bucket holds the CPU time that its limit grants in this long.
 const PERIOD: Nanos = 100 * MILLISECOND;
-/// Waking costs CPU too, so it is not done for scraps.
+/// Waking costs CPU too, so no wait is shorter than this.
 const SHORTEST_WAIT: Nanos = 5 * MILLISECOND;
 
 #[derive(Default)]
 pub struct Throttle {
     limit: Limit,
     reserves: bool,
-    /// Nanoseconds of CPU that are left: of the limit, and of the limit without its loan.
+    /// These are the nanoseconds of CPU that are left, with the loan and without it.
     balance: f64,
     own_balance: f64,
-    /// The clock and the process's CPU time when the balances were last worked out.
+    /// These are the clock and the process's CPU time when the balances were last updated.
     settled: (Nanos, Nanos),
     held_back: Nanos,
-    /// What has not been told yet, and the earliest time to tell it.
+    /// This is the strain that is not yet reported, and the earliest time to report it.
     strain: Option<Strain>,
     tell_at: Nanos,
     overdrawn: bool,
-    /// By operator: the senders whose less urgent events it has yet to handle.
+    /// For each operator, this lists the senders whose less urgent events it has yet to handle.
     behind: BTreeMap<String, Vec<String>>,
 }
 
@@ -41,7 +41,7 @@ impl Throttle {
         self.limit = limit;
     }
 
-    /// Whether to keep CPU in hand for urgent events.
+    /// Sets whether to keep CPU in reserve for urgent events.
     pub fn reserve(&mut self, reserves: bool, now: Nanos, cpu: Nanos) {
         self.settle(now, cpu);
         self.reserves = reserves;
@@ -58,7 +58,7 @@ impl Throttle {
     fn settle(&mut self, now: Nanos, cpu: Nanos) {
         let (elapsed, used) = ((now - self.settled.0).max(0), cpu - self.settled.1);
         self.settled = (now.max(self.settled.0), cpu);
-        // Urgent work may overdraw, and a debt that only the kernel collects is soon forgotten.
+        // Urgent work may overdraw. Where the kernel enforces the limit, debt is capped at one bucket.
         let refill = |balance: f64, cores: f64, forgives: bool| {
             let depth = PERIOD as f64 * cores;
             (balance + elapsed as f64 * cores - used as f64)
@@ -90,7 +90,7 @@ impl Throttle {
             && self.behind.values().flatten().any(|sender| sender == operator)
     }
 
-    /// What an operator may do now, and if not all, when to ask again.
+    /// Returns what an operator may do now and, if it is restricted, when to ask again.
     pub fn ration(
         &mut self,
         operator: &str,
@@ -109,7 +109,7 @@ impl Throttle {
         (if urgent { Ration::Urgent } else { Ration::Nothing }, Some(now + wait.clamp(SHORTEST_WAIT, PERIOD)))
     }
 
-    /// What to tell the agent now, if anything.
+    /// Returns the strain to report to the agent now, if any.
     pub fn strain(&mut self, now: Nanos, endangered: bool) -> Option<Strain> {
         let borrowing = self.own_balance < 0.0;
         if endangered || borrowing {

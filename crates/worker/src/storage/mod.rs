@@ -1,7 +1,8 @@
-//! A worker's directory. Its file `checkpoint` is a CRC-32 and a `Checkpoint`, and is replaced whole.
-//! The one before stays as `checkpoint.previous`, with the spool files that it names, in case of damage.
-//! `checkpoint.twin` has the last one again, so that most damage costs nothing. It is overwritten and never
-//! synced, which spares the disk, and starts with the CRC-32 of the one before, which tells if it is current.
+//! A worker's directory. Its file `checkpoint` is a CRC-32 and a `Checkpoint`, and is replaced whole. The one
+//! before stays as `checkpoint.previous`, with the spool files that it names, in case of damage.
+//! `checkpoint.twin` duplicates the last one, so that most damage costs nothing. The twin is overwritten and
+//! never synced, which spares the disk. It starts with the previous checkpoint's CRC-32, which tells whether
+//! it is current.
 
 use std::{
     collections::HashSet,
@@ -25,21 +26,21 @@ use crate::{operator::running::SNAPSHOT_FORMAT, stream::spool};
 
 pub const FORMAT: u32 = 2;
 const LARGEST_TWIN: usize = 16 << 20;
-/// The worker of an agent that was killed may still be writing.
+/// The lock is retried because the worker of an agent that was killed may still be writing.
 const LOCK_ATTEMPTS: u32 = 300;
 const LOCK_RETRY: Duration = Duration::from_millis(50);
 
 pub struct Store {
     directory: PathBuf,
     _lock: File,
-    /// The spool files that the last checkpoint names.
+    /// These are the spool files that the last checkpoint names.
     synced: HashSet<PathBuf>,
     only_in_previous: Vec<PathBuf>,
-    /// The operators in it, each with its instance and its epoch.
+    /// These are the operators in the last checkpoint, each with its incarnation and its epoch.
     owned: Vec<(String, u64, u64)>,
-    /// Of what `checkpoint.previous` is to hold after the next write.
+    /// This is the CRC-32 of what `checkpoint.previous` will hold after the next write.
     last_crc32: u32,
-    /// Why it has read the previous checkpoint and not the last.
+    /// This says why the store read the previous checkpoint and not the last.
     pub setback: Option<String>,
 }
 
@@ -66,7 +67,7 @@ impl Store {
         let lock = lock.with_context(|| format!("cannot use {}", directory.display()))?;
         for _ in 0..LOCK_ATTEMPTS {
             if lock.try_lock().is_ok() {
-                // The directories of programs whose worker was killed.
+                // A worker that was killed leaves its programs' directories behind.
                 entries(&directory, Some("files")).iter().for_each(|left| drop(fs::remove_dir_all(left)));
                 return Ok(Store {
                     directory,
@@ -95,14 +96,14 @@ impl Store {
         self.path().with_extension("twin")
     }
 
-    /// `None` unless it has the checkpoint that `previous` has, or the next.
+    /// Returns the twin's checkpoint if that is `previous` or the one after it.
     fn read_twin(&self, previous: &[u8]) -> Option<Vec<u8>> {
         let twin = sealed::read(&self.twin()).ok()??;
         let (before, last) = twin.split_first_chunk()?;
         (*before == crc32fast::hash(previous).to_le_bytes() || last == previous).then(|| last.to_vec())
     }
 
-    /// An empty one if there is none.
+    /// Reads the last checkpoint, or returns an empty one if there is none.
     pub fn read(&mut self) -> Result<pb::Checkpoint, String> {
         let (path, previous) = (self.path(), self.previous());
         let unusable = |cause: &dyn std::fmt::Display| format!("cannot use {}: {cause}", path.display());
@@ -130,7 +131,8 @@ impl Store {
         Ok(checkpoint)
     }
 
-    /// Ask before the operators are cut: a file that is written later may be in use though no checkpoint names it.
+    /// Lists the spool files. It must run before the cut, since a later file may be in use though no
+    /// checkpoint names it.
     pub fn files_so_far(&self) -> Vec<PathBuf> {
         entries(&spool::directory(&self.directory), None)
     }
@@ -142,14 +144,14 @@ impl Store {
         files.map(|file| spool::path(&spools, file.id)).collect()
     }
 
-    /// On return it survives a power cut, with the files that it names. Those of `earlier` that neither it
-    /// nor the one before names are removed. Returns its size.
+    /// Writes a checkpoint so that it and the files that it names survive a power cut, and returns its size.
+    /// Files in `earlier` that neither it nor the previous checkpoint names are removed.
     pub fn write(&mut self, checkpoint: pb::Checkpoint, earlier: Vec<PathBuf>) -> io::Result<u64> {
         let (spools, named) = (spool::directory(&self.directory), self.spool_files(&checkpoint));
         let new: Vec<&PathBuf> = named.difference(&self.synced).collect();
         for path in new.iter().copied().chain(new.first().map(|_| &spools)) {
             match File::open(path) {
-                // Its events are counted as lost when their turn comes.
+                // A missing file's events are counted as lost when their turn comes.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 file => sync_or_exit(&file?, &path.display()),
             }
@@ -158,7 +160,7 @@ impl Store {
             checkpoint.operators.iter().map(|(name, own)| (name.clone(), own.instance, own.epoch)).collect();
         let bytes = checkpoint.encode_to_vec();
         drop(checkpoint);
-        // One with other operators would be no way back.
+        // The previous checkpoint is a fallback only if it has the same operators.
         if owned == self.owned {
             sealed::write_keeping(&self.path(), &bytes, &self.previous())?;
         } else {

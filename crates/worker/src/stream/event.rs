@@ -12,7 +12,7 @@ use weir_record::Record;
 pub struct Event {
     pub origin: u64,
     pub offset: u64,
-    /// When the event that triggered it was due at its source, on this machine's clock.
+    /// This is when the event that triggered it was due at its source, on this machine's clock.
     pub born: Nanos,
     pub priority: Rank,
     pub branch: u32,
@@ -25,12 +25,12 @@ impl Event {
         Cause { origin, offset, born, priority, branch }
     }
 
-    /// What it takes of a buffer: its record, and about what the rest needs in memory.
+    /// Returns the bytes that it takes in a buffer: its record, plus an estimate for the other fields.
     pub fn weight(&self) -> u64 {
         self.record.0.len() as u64 + 64
     }
 
-    /// About what it takes on a link.
+    /// Estimates the bytes that it takes on a link.
     pub fn wire_bytes(&self) -> u64 {
         self.record.0.len() as u64 + 24
     }
@@ -41,14 +41,14 @@ impl Event {
             offset: self.offset,
             age_nanos: clock::age(self.born, now),
             record: self.record.0.clone(),
-            // The default takes no bytes.
+            // Medium is sent as the default value, which takes no bytes.
             priority: if self.priority == MEDIUM { 0 } else { PRIORITIES[self.priority].into() },
             output: String::new(),
             branch: self.branch,
         }
     }
 
-    /// `aged_at` is the moment at which the message's age held.
+    /// `aged_at` is the moment at which the message's age was measured.
     pub fn from_message(message: pb::Event, aged_at: Nanos) -> Event {
         let born = clock::birth(message.age_nanos, aged_at);
         let priority = priority::rank(message.priority());

@@ -15,35 +15,35 @@ use crate::plan::{Neighbour, Staleness};
 
 /// Credit for a trickle of events waits this long, so that one message answers many.
 const CREDIT_DELAY: Nanos = 100 * MILLISECOND;
-/// Beyond the largest buffer and a batch: only a sender that ignores its credit gets here.
+/// This exceeds the largest buffer plus a batch, so only a sender that ignores its credit reaches it.
 const MOST_QUEUED_BYTES: u64 = 48 << 20;
 /// An operator that only waits for its next CPU quota or two is not behind.
 const LONGEST_LULL: Nanos = 200 * MILLISECOND;
 
-/// Of the reports that wait behind events.
+/// At most this many progress reports wait behind events.
 const MOST_REPORTS: usize = 16;
 
 pub struct Inbox {
     pub sender: Neighbour,
-    /// 0 until the sender names one.
+    /// The series is 0 until the sender names one.
     series: u64,
     run: u64,
-    /// The series and run that it would still follow after a crash.
+    /// This is the series and run that the inbox would still follow after a crash.
     safe_run: Option<(u64, u64)>,
     lanes: [Lane; RANKS],
-    /// All that it has ever taken in.
+    /// This is the weight of all that the inbox has ever taken in.
     pub received_bytes: u64,
-    /// Events that the sender no longer had, until they are reported.
+    /// This counts the events that the sender no longer had, until they are reported.
     pub lost: u64,
-    /// Bytes taken in or handed on since the last credit.
+    /// This counts the bytes taken in or handed on since the last credit.
     untold_bytes: u64,
     credit_at: Option<Nanos>,
     rewind: bool,
     pub clock: LiveClock,
-    /// What the sender has vouched for: behind the events that are handled, and behind those that are not.
+    /// `vouched` is the last report whose events are all handled. `reports` still wait behind events.
     vouched: Option<Stretch>,
     reports: VecDeque<(Vec<u64>, Stretch)>,
-    /// How often it wants such reports, and when to say so again if none comes.
+    /// This is how often the inbox wants progress reports, and when to ask again if none comes.
     wanted: Option<(Nanos, Nanos)>,
 }
 
@@ -55,18 +55,18 @@ struct Lane {
     released: u64,
     settled: u64,
     repeats: Repeats,
-    /// What it had received when the sender came to share its checkpoints. Once that is settled,
-    /// nothing can come twice.
+    /// This is what the lane had received when the sender came to share its checkpoints. Once that is
+    /// settled, nothing can come twice.
     remember_before: u64,
-    /// The gap that has been asked for. Every batch behind it would otherwise ask again.
+    /// This is the gap that was last asked for. Every batch behind it would otherwise ask again.
     asked_from: Option<u64>,
-    /// While shedding: since when the operator has not got to the end of the queue.
+    /// While shedding is on, the queue has not been empty since this time.
     behind_since: Option<Nanos>,
-    /// When it last looked for stale events, and what it had received by then.
+    /// This is when the lane last looked for stale events, and what it had received by then.
     looked: (Nanos, u64),
 }
 
-/// What a checkpoint lets it release, once that is safe.
+/// A mark says what a checkpoint lets the inbox release, once the checkpoint is safe.
 #[derive(Clone, Debug)]
 pub struct Mark {
     run: (u64, u64),
@@ -156,7 +156,7 @@ impl Inbox {
     }
 
     pub fn configure(&mut self, sender: &Neighbour) {
-        // Another operator under the same name may well make the same events, and means to.
+        // A new incarnation of the sender may make the same events on purpose, so they are no repeats.
         if sender.instance != self.sender.instance {
             self.lanes.iter_mut().for_each(|lane| lane.repeats = Repeats::default());
         }
@@ -179,7 +179,7 @@ impl Inbox {
         Mark { run: (self.series, self.run), received: self.lanes.each_ref().map(|lane| lane.received) }
     }
 
-    /// Lets the sender forget what came before the mark. True if that is news.
+    /// Lets the sender forget what came before the mark. Returns true if the sender needs to be told.
     pub fn release(&mut self, mark: &Mark) -> bool {
         let mut is_news = false;
         if mark.run == (self.series, self.run) {
@@ -192,7 +192,7 @@ impl Inbox {
         is_news
     }
 
-    /// It changes whenever a new checkpoint would let it release more.
+    /// Returns a value that changes whenever a new checkpoint would let the inbox release more.
     pub fn version(&self) -> u64 {
         self.lanes.iter().fold(self.series ^ self.run, |sum, lane| sum.wrapping_add(lane.received))
     }
@@ -268,7 +268,7 @@ impl Inbox {
         }
     }
 
-    /// The last stretch whose events have all been taken out.
+    /// Returns the last reported stretch whose events have all left the queue.
     pub fn vouched(&mut self) -> Option<Stretch> {
         let has_passed = |(ends, _): &mut (Vec<u64>, Stretch)| {
             self.lanes
@@ -303,8 +303,8 @@ impl Inbox {
         Some(event)
     }
 
-    /// Drops a lane's stale events, and counts them. Those that only came a long way are spared:
-    /// behind an operator that sheds all events are nearly stale, and none would ever arrive.
+    /// Drops a lane's stale events and counts them. It spares those that have not waited here: behind an
+    /// operator that sheds, all events are nearly stale, so none would ever arrive.
     pub fn shed(&mut self, index: Rank, Staleness { age, wait }: Staleness, now: Nanos) -> u64 {
         let lane = &mut self.lanes[index];
         let Some(since) = lane.queue.front().map(|_| *lane.behind_since.get_or_insert(now)) else { return 0 };
@@ -319,7 +319,7 @@ impl Inbox {
         stale as u64
     }
 
-    /// When the event was due that has waited longest.
+    /// Returns when the oldest waiting event was due at its source.
     pub fn oldest(&self) -> Option<Nanos> {
         self.lanes.iter().filter_map(|lane| Some(lane.queue.front()?.born)).min()
     }
@@ -328,7 +328,7 @@ impl Inbox {
         self.lanes.iter().map(|lane| lane.queue.len() as u64).sum()
     }
 
-    /// The credit that is due, if any.
+    /// Returns the credit that is due, if any.
     pub fn credit(&mut self, now: Nanos) -> Option<Body> {
         if self.untold_bytes > 0 {
             self.credit_at.get_or_insert(now + CREDIT_DELAY);

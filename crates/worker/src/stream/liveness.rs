@@ -13,7 +13,7 @@ const LONGEST_HICCUP: Nanos = SECOND;
 const REPORTS_PER_TIMEOUT: Nanos = 10;
 const INTERVALS: (Nanos, Nanos) = (20 * MILLISECOND, 60 * SECOND);
 
-/// How often timers of that length need to hear from their inputs.
+/// Returns how often timers of that length need to hear from their inputs.
 pub fn interval_for(timeout: Nanos) -> Nanos {
     bounded(timeout / REPORTS_PER_TIMEOUT)
 }
@@ -27,7 +27,7 @@ pub fn longest_gap(interval: Nanos) -> Nanos {
     LONGEST_LAG + 3 * interval
 }
 
-/// Time without an outage, on this machine's clock.
+/// A stretch is a span of time without an outage, on this machine's clock.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Stretch {
     pub since: Nanos,
@@ -39,7 +39,7 @@ impl Stretch {
         Stretch { since: moment, until: moment }
     }
 
-    /// For a source that is asked once in each `interval`.
+    /// Extends the stretch of a source that is probed once in each `interval`. A longer gap restarts it.
     pub fn extend(&mut self, until: Nanos, interval: Nanos) {
         if until - self.until > interval + LONGEST_HICCUP {
             self.since = until;
@@ -47,7 +47,7 @@ impl Stretch {
         self.until = self.until.max(until);
     }
 
-    /// What they all vouch for, if each does for any.
+    /// Returns the time that all the stretches cover, or `None` if any is missing.
     pub fn common(mut all: impl Iterator<Item = Option<Stretch>>, now: Nanos) -> Option<Stretch> {
         let always = Stretch { since: now - longest_gap(INTERVALS.1), until: now };
         all.try_fold(always, |common, own| {
@@ -56,11 +56,11 @@ impl Stretch {
     }
 }
 
-/// A clock that runs only through time which is vouched for.
+/// This clock runs only through time that is vouched for.
 #[derive(Clone, Copy)]
 pub struct LiveClock {
     pub vouched: Nanos,
-    /// The moment up to which time has been counted or passed over.
+    /// Time up to this moment has been counted or skipped.
     until: Nanos,
 }
 

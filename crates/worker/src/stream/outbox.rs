@@ -17,15 +17,15 @@ use super::{
 };
 use crate::plan::{Neighbour, Output};
 
-/// Silence this long, with events waiting, may mean a lost frame.
+/// A silence this long, with events waiting, may mean that a frame was lost.
 const SYNC_DELAY: Nanos = 500 * MILLISECOND;
-/// How far an operator may overfill one lane with what it makes from the input of another.
+/// An operator may overfill one lane by this much with what it makes from the input of another.
 const OVERFLOW_BYTES: i64 = 2 << 20;
 
 pub struct Outbox {
     pub receiver: Neighbour,
     pub ports: Vec<Port>,
-    /// The operator's count of inputs at the last push, and by how many the inputs lead twice the pushes of late.
+    /// This is the input count at the last push, and the recent excess of inputs over two per push.
     sparseness: (u64, u64),
     series: u64,
     run: u64,
@@ -34,12 +34,12 @@ pub struct Outbox {
     lanes: [Lane; RANKS],
     paused: bool,
     sync_at: Option<Nanos>,
-    /// How often the receiver wants to hear of its progress, and the end of the last stretch that it was told.
+    /// These are how often the receiver wants progress reports, and the end of the last stretch reported.
     pub progress_interval: Option<Nanos>,
     vouched_until: Nanos,
 }
 
-/// What a checkpoint settles, once it is safe.
+/// A mark says which events a checkpoint settles, once the checkpoint is safe.
 #[derive(Clone, Debug)]
 pub struct Mark {
     run: u64,
@@ -102,15 +102,15 @@ impl Outbox {
         }
     }
 
-    /// For one that was made from a checkpoint, which an earlier run may have gone beyond.
+    /// Starts a new run after a restore, since an earlier run may have gone beyond the checkpoint.
     pub fn recover(&mut self) {
         self.mark().inspect(|mark| self.settle(mark));
         self.rerun();
     }
 
-    /// Says that the events from `settled` on may not be those that the receiver has under their numbers.
+    /// Starts a new run, in which events from `settled` on may differ from those that the receiver has.
     pub fn rerun(&mut self) {
-        // Two runs from one checkpoint must differ too.
+        // The step is random because two runs from one checkpoint must differ too.
         self.run = (self.run | 0xffff_ffff).saturating_add(rand::random_range(1..=0xffff_ffff));
         self.confirmed = false;
         for lane in &mut self.lanes {
@@ -122,8 +122,8 @@ impl Outbox {
 
     /// `inputs` counts what its operator has handled.
     pub fn push(&mut self, lane: Rank, mut event: Event, inputs: u64) {
-        // A record keeps its neighbours' memory alive. Where most of those are dropped, a queue would
-        // hold many times its weight.
+        // A record shares its memory with its neighbours. If most of those are dropped, it is copied, or the
+        // queue would hold many times its weight.
         let (before, lead) = self.sparseness;
         self.sparseness = (inputs, (lead + inputs.saturating_sub(before)).saturating_sub(2).min(1024));
         if self.sparseness.1 > 0 {
@@ -132,7 +132,7 @@ impl Outbox {
         self.lanes[lane].push(event);
     }
 
-    /// By lane.
+    /// Returns, for each lane, whether it has room.
     pub fn room(&self) -> [bool; RANKS] {
         let free = self.lanes.each_ref().map(Lane::free_bytes);
         if free.iter().any(|free| *free <= -OVERFLOW_BYTES) {
@@ -142,7 +142,7 @@ impl Outbox {
         }
     }
 
-    /// What its fullest lane could still take.
+    /// Returns how much its fullest lane could still take.
     pub fn free_bytes(&self) -> u64 {
         self.lanes.iter().map(|lane| lane.free_bytes().max(0) as u64).min().unwrap_or_default()
     }
@@ -151,7 +151,7 @@ impl Outbox {
         self.lanes[lane].shed(stale_after, now)
     }
 
-    /// Since the last call: what a lane's policy has dropped, and what it has lost with files.
+    /// Returns how many events a lane has dropped by policy and lost with files since the last call.
     pub fn take_casualties(&mut self, lane: Rank) -> (u64, u64) {
         let lane = &mut self.lanes[lane];
         (std::mem::take(&mut lane.dropped), std::mem::take(&mut lane.spool.lost))
@@ -174,12 +174,12 @@ impl Outbox {
         self.lanes.iter_mut().for_each(|lane| lane.spool.load_all(now));
     }
 
-    /// How many events it has ever sent.
+    /// Returns how many events it has ever sent.
     pub fn sent_events(&self) -> u64 {
         self.lanes.iter().map(|lane| lane.never_sent).sum()
     }
 
-    /// It rises whenever a new checkpoint would say something else of this stream.
+    /// Returns a value that rises whenever a new checkpoint would record this stream differently.
     pub fn version(&self) -> u64 {
         self.sent_events() + self.lanes.iter().map(|lane| lane.first).sum::<u64>() + u64::from(self.confirmed)
     }
@@ -190,7 +190,7 @@ impl Outbox {
         }
     }
 
-    /// Sends it what the old one may not have had. Its credit came with the snapshot.
+    /// Sends the new owner what the old one may have missed. The credit moved with the snapshot.
     fn on_new_owner(&mut self) {
         self.lanes.iter_mut().for_each(Lane::rewind);
         self.paused = false;
@@ -207,7 +207,7 @@ impl Outbox {
     }
 
     pub fn on_credit(&mut self, credit: &pb::Credit) {
-        // It has heard from a run that no checkpoint here knows of, and ignores lower ones.
+        // The receiver has heard from a run that no checkpoint here knows of, and ignores lower ones.
         if credit.series == self.series && credit.run > self.run {
             self.run = credit.run;
             return self.rerun();
@@ -223,7 +223,7 @@ impl Outbox {
             // Only progress puts the next sync off: credit alone does not show that nothing was lost.
             let progress = lane.on_position(*position);
             self.sync_at.take_if(|at| *at != Nanos::MIN && progress);
-            // It has lost what it had released, and a sync lets it count that.
+            // The receiver has lost events that it had released, and a sync lets it count them.
             if position.received < lane.first {
                 self.sync_at = Some(Nanos::MIN);
             }
@@ -271,7 +271,8 @@ impl Outbox {
         }
     }
 
-    /// The report that is due, if any. Spooled events have no numbers yet, so none can be made behind them.
+    /// Returns the progress report that is due. There is none while events are spooled, since those have no
+    /// numbers yet.
     pub fn vouch(&mut self, Stretch { since, until }: Stretch, now: Nanos) -> Option<Body> {
         let is_due = until >= self.vouched_until.saturating_add(self.progress_interval? / 2);
         (is_due && self.spools().all(Spool::is_empty)).then(|| {

@@ -1,7 +1,7 @@
-//! Knows an event again when its sender, back at a checkpoint, makes it a second time.
+//! Recognizes an event that its sender makes a second time after going back to a checkpoint.
 //!
-//! Sequence numbers cannot tell: with several inputs or priorities, a sender may make its events in
-//! another order. One that comes with the same id but other contents is no repeat, and passes.
+//! Sequence numbers cannot tell: with several inputs or priorities, a sender may make its events in another
+//! order. An event with the same id but other contents is no repeat, and passes.
 
 use std::collections::VecDeque;
 
@@ -9,16 +9,16 @@ use hashbrown::HashSet;
 use weir_proto::v1 as pb;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// Far more than a sender makes between two checkpoints. Forgetting lets a repeat through, and loses nothing.
+/// A sender makes far fewer between two checkpoints. Forgetting one lets a repeat through, and loses nothing.
 const MOST_FINGERPRINTS: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Repeats {
-    /// Of the last events received, without a gap.
+    /// These are the fingerprints of the last events received, without a gap.
     recent: VecDeque<u64>,
-    /// Those that an earlier run delivered and this one has not.
+    /// These are the fingerprints of events that an earlier run delivered and this one has not.
     repeatable: HashSet<u64>,
-    /// New events since the last repeat.
+    /// This counts the new events since the last repeat.
     misses: usize,
 }
 
@@ -31,7 +31,7 @@ impl Repeats {
         (self.recent.iter().copied().collect(), self.repeatable.iter().copied().collect())
     }
 
-    /// To be asked once for each event, in order.
+    /// Returns whether the event is a repeat. It must be called once for each event, in order.
     pub fn is_repeat(&mut self, event: &pb::Event, remember: bool) -> bool {
         if !remember && self.repeatable.is_empty() {
             return false;

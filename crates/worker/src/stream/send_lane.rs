@@ -11,32 +11,32 @@ use super::{
 };
 use crate::plan::Limits;
 
-/// Keeps one stream from holding a shared link for long.
+/// This limit keeps one stream from holding a shared link for long.
 const LARGEST_BATCH_BYTES: u64 = 512 << 10;
-/// What a receiver may have that is not safe with it yet. It makes a checkpoint well before that.
+/// At most this much is sent and not yet released. The receiver makes a checkpoint well before that.
 const MOST_UNSAFE_BYTES: u64 = 32 << 20;
 /// A receiver that takes nothing for this long is not merely slow.
 const STALL: Nanos = SECOND;
 
 pub struct Lane {
     pub limits: Limits,
-    /// Each with the weight of all events before it.
+    /// Each event is stored with the total weight of the events before it.
     retained: VecDeque<(u64, Event)>,
     total_weight: u64,
-    /// The sequence number of the first retained event, and of the first not sent.
+    /// These are the sequence numbers of the first retained event and of the first unsent one.
     pub first: u64,
     pub sent: u64,
-    /// The first that has never left, whatever was rewound since.
+    /// This is the number of the first event that was never sent. A rewind does not lower it.
     pub never_sent: u64,
     pub settled: u64,
     pub receiver: pb::ReceiverPosition,
     pub spool: Spool,
-    /// How much the spool may hold now.
+    /// The spool may hold this much for now.
     ceiling: u64,
-    /// Since when events have waited and the receiver has taken none.
+    /// Events have waited since this time, and the receiver has taken none.
     waiting_since: Option<Nanos>,
     stalled: bool,
-    /// By its policy, until they are reported.
+    /// This counts the events that the lane's policy dropped, until they are reported.
     pub dropped: u64,
 }
 
@@ -92,7 +92,7 @@ impl Lane {
             .map_or(self.total_weight, |(before, _)| *before)
     }
 
-    /// In memory, and not with the receiver yet.
+    /// Returns the weight of the events in memory that the receiver does not have yet.
     fn waiting_weight(&self) -> u64 {
         self.total_weight - self.weight_before(self.receiver.received)
     }
@@ -111,8 +111,8 @@ impl Lane {
         }
     }
 
-    /// What it could still take, or has taken beyond that. One buffer's worth may be in flight, and one
-    /// more may wait.
+    /// Returns the room left, which is negative if the lane is overfull. One buffer's worth may be in flight,
+    /// and one more may wait.
     pub fn free_bytes(&self) -> i64 {
         if self.policy() != WhenFull::Wait {
             i64::MAX

@@ -15,7 +15,7 @@ use weir_proto::v1 as pb;
 use super::event::Event;
 
 pub const FILE_WEIGHT: u64 = 256 << 10;
-/// Left free for checkpoints, without which no spool could be emptied again.
+/// This much disk is left free for checkpoints, without which no spool could be emptied again.
 const RESERVED_BYTES: u64 = 64 << 20;
 const RETRY: Nanos = SECOND;
 
@@ -29,18 +29,18 @@ pub fn path(directory: &Path, id: u64) -> PathBuf {
 
 pub struct Spool {
     directory: Arc<Path>,
-    /// Oldest first, each with the moment at which it was written.
+    /// The oldest file comes first, and each has the moment at which it was written.
     files: VecDeque<(pb::SpoolFile, Nanos)>,
-    /// What follows the files.
+    /// These events follow those in the files, and are still in memory.
     newest: VecDeque<Event>,
     newest_weight: u64,
     pub weight: u64,
     pub events: u64,
-    /// Those of files that could not be read, until they are reported.
+    /// This counts the events of unreadable files, until they are reported.
     pub lost: u64,
-    /// Of all the files that it has finished with.
+    /// This is the total weight of the files that the spool has finished with.
     pub retired_weight: u64,
-    /// Why no file can be written, and when to try again.
+    /// This says why a file could not be written or read, and when to try again.
     pub failure: Option<(String, Nanos)>,
 }
 
@@ -136,7 +136,7 @@ impl Spool {
         Some(event)
     }
 
-    /// The oldest file's events, or else the oldest event.
+    /// Passes the oldest file's events, or else the oldest event, to `each`. Returns false if it cannot.
     pub fn take(&mut self, now: Nanos, mut each: impl FnMut(Event)) -> bool {
         let Some(&(file, written_at)) = self.files.front() else {
             return self.pop_newest().map(each).is_some();
@@ -164,11 +164,11 @@ impl Spool {
         self.pop_file().map_or_else(|| self.pop_newest().is_some().into(), |(file, _)| file.events)
     }
 
-    /// For a move, which carries no files.
+    /// Loads all events into memory for a move, which carries no files.
     pub fn load_all(&mut self, now: Nanos) {
         let mut all = Vec::new();
         while self.take(now, |event| all.push(event)) {}
-        // After a file that cannot be read for now, the order could not be kept.
+        // A file that cannot be read now is lost with all later files, since the order could not be kept.
         all.extend(std::iter::from_fn(|| self.pop_newest()));
         self.lost += std::iter::from_fn(|| self.pop_file()).map(|(file, _)| file.events).sum::<u64>();
         all.into_iter().for_each(|event| self.push(event));

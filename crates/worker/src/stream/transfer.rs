@@ -80,10 +80,10 @@ impl Upload {
 pub struct Download {
     pub move_id: u64,
     pub received: u64,
-    /// When the sender stopped the operator, on this machine's clock.
+    /// This is when the sender stopped the operator, on this machine's clock.
     pub stopped_at: Nanos,
     data: Vec<u8>,
-    /// The length and checksum of the snapshot that `data` is a part of.
+    /// These are the length and checksum of the snapshot that `data` is a part of.
     whole: (u64, u32),
     asked_from: Option<u64>,
     ack: Option<pb::ChunkAck>,
@@ -94,7 +94,7 @@ impl Download {
         Download { move_id, ..Download::default() }
     }
 
-    /// The whole snapshot, once, when this chunk completes it.
+    /// Returns the whole snapshot if this chunk completes it, which happens only once.
     pub fn on_chunk(&mut self, chunk: &pb::Chunk, sent_at: Nanos) -> Result<Option<Bytes>, String> {
         if chunk.move_id != self.move_id {
             return Ok(None);

@@ -11,29 +11,29 @@ use crate::{
     plan::Duty,
 };
 
-/// Well below what a sender keeps before it waits.
+/// This is well below what a sender keeps before it waits.
 const MOST_BURDEN_BYTES: u64 = 12 << 20;
 
-/// Comes back to the task once the checkpoint that it is from is safe.
+/// A receipt comes back to the task once its checkpoint is safe.
 #[derive(Clone, Debug)]
 pub struct Receipt {
     pub generation: u64,
-    /// It is safe only once it is in the copy.
+    /// The checkpoint is safe only once it has been copied.
     pub guarded: bool,
     epoch: u64,
     version: [u64; 4],
-    /// Absent while another node might still take over from an earlier state.
+    /// There are no marks while another node might still take over from an earlier state.
     marks: Option<Marks>,
 }
 
 #[derive(Default)]
 pub struct CheckpointStatus {
-    /// The generation, version and burden at the last cut.
+    /// These are the generation, version and burden at the last cut.
     cut: Option<(u64, [u64; 4], u64)>,
-    /// Those of the last safe checkpoint.
+    /// These are the generation and version of the last safe checkpoint.
     pub safe_generation: u64,
     safe_version: Option<[u64; 4]>,
-    /// The move that it was in when it came back from disk. It may have sent a snapshot that it does not remember.
+    /// The task was restored from disk during this move, so it may have sent a snapshot and forgotten it.
     pub doubtful_move: Option<u64>,
 }
 
@@ -48,7 +48,7 @@ impl Task {
         let Some(instance) = self.instance.as_ref().filter(|_| self.runs()) else { return Need::None };
         let Some((generation, version, burden)) = self.checkpointing.cut else { return Need::Now };
         let plan = &self.plan;
-        // The analyzer is waiting for these.
+        // The analyzer is waiting for a checkpoint in these cases.
         let is_awaited = plan.quiesced || plan.move_id.is_some() || plan.recovery.is_some();
         let is_behind = generation != plan.generation;
         match () {
@@ -62,7 +62,8 @@ impl Task {
         }
     }
 
-    /// With `last`, it is of no more use. A snapshot that is still on its way in is the sender's to keep.
+    /// Takes the task's part of a checkpoint. With `last`, it closes the logic first. An operator that is
+    /// still arriving gives nothing, since the sender keeps its state.
     pub fn cut(&mut self, now: Nanos, last: bool) -> Cut {
         let Task { plan, checkpointing, .. } = self;
         let Some(instance) = self.instance.as_mut().filter(|_| !matches!(plan.duty, Duty::Receive { .. }))
@@ -81,7 +82,7 @@ impl Task {
             operator: Some(pb::Operator::clone(&plan.written)),
             ..instance.snapshot(plan, now)
         };
-        // It has handled nothing since, so a crash in the middle of a trial leaves both ways open.
+        // The state from before the trial is saved, so the update can still go either way after a crash.
         if let Some(((_, state), written)) =
             instance.executor.before.as_ref().zip(plan.written_before.as_ref())
         {
@@ -100,7 +101,7 @@ impl Task {
         }
     }
 
-    /// Its last cut is on this node's disk.
+    /// Tells the logic that its last cut is on this node's disk.
     pub fn on_written(&mut self) {
         self.instance.iter_mut().for_each(|instance| instance.executor.on_written());
     }
@@ -123,11 +124,11 @@ pub enum Need {
     Now,
 }
 
-/// An operator's part of a round.
+/// A cut is one operator's part of a checkpoint round.
 #[derive(Default)]
 pub struct Cut {
     pub snapshot: Option<pb::OperatorSnapshot>,
-    /// Output that the snapshot takes as written.
+    /// The snapshot counts this output file as written, so it must be synced first.
     pub file: Option<File>,
     pub receipt: Option<Receipt>,
 }

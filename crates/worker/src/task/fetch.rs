@@ -24,7 +24,7 @@ impl Fetch {
         })
     }
 
-    /// The checkpoint, once it is whole. It is empty if the holder has none.
+    /// Returns the checkpoint once it is whole. It is empty if the holder has none.
     pub fn on_chunk(&mut self, chunk: &pb::Chunk, sent_at: Nanos) -> Option<Result<pb::Checkpoint, String>> {
         if chunk.total_bytes == 0 {
             return Some(Ok(pb::Checkpoint::default()));

@@ -28,43 +28,43 @@ use checkpointing::CheckpointStatus;
 pub use checkpointing::{Cut, Need, Receipt};
 use fetch::Fetch;
 
-/// A move holds the spools in memory.
+/// Spools above this size are reported as large, since a move holds them in memory.
 const LARGEST_MOVING_SPOOL: u64 = 64 << 20;
 const MOST_FENCES: usize = 16;
 
-/// A frame, and the node that it goes to or came from.
+/// This is a frame with the node that it goes to or came from.
 #[derive(Clone)]
 pub struct Addressed {
     pub node: String,
     pub frame: pb::Frame,
-    /// When the ages in the frame held.
+    /// The ages in the frame were measured at this time.
     pub sent_at: Nanos,
-    /// It is for the node's agent, as the holder of a copy.
+    /// The frame is for the node's agent, as the holder of a copy.
     pub for_copies: bool,
 }
 
-/// An operator's part of the checkpoint on disk, or why that cannot be read.
+/// This is an operator's part of the checkpoint on disk, or why that cannot be read.
 pub type Saved = Result<Option<pb::OperatorSnapshot>, String>;
 
 pub struct Task {
     name: String,
     context: OperatorContext,
     plan: Plan,
-    /// Absent until a snapshot has arrived.
+    /// An arriving operator is absent until its snapshot is here.
     instance: Option<RunningOperator>,
-    /// Built while it waits for one, so that loading its files and starting its program add nothing to the pause.
+    /// This is built before the snapshot arrives, so that its files and program add nothing to the pause.
     standby: Option<Executor>,
     upload: Option<Upload>,
     download: Option<Download>,
     fetch: Option<Fetch>,
-    /// Why a snapshot could not be used.
+    /// This says why a snapshot could not be used.
     refusal: Option<String>,
     pause: Option<Nanos>,
     pause_inputs: bool,
     checkpointing: CheckpointStatus,
-    /// A neighbour has said that it was replaced.
+    /// A neighbour has said that this operator was replaced.
     fenced: bool,
-    /// To be told the same: an operator, its old node, and its new epoch.
+    /// These replaced neighbours must be told so. Each entry has an operator, its old node and its new epoch.
     fences: Vec<(String, String, u64)>,
 }
 
@@ -86,7 +86,7 @@ impl Task {
             fenced: false,
             fences: Vec::new(),
         };
-        // One that is arriving must not take what an earlier stay has left here.
+        // An arriving operator must not take the state that an earlier stay has left here.
         let is_arriving =
             plan.recovery.is_some() || matches!(plan.duty, Duty::Receive { .. } | Duty::TakeOver);
         let is_own = |saved: &pb::OperatorSnapshot| {
@@ -253,9 +253,9 @@ impl Task {
             (Some(Body::ChunkAck(ack)), Duty::Send { to, .. }) if node == *to => {
                 self.upload.iter_mut().for_each(|upload| upload.on_ack(ack))
             }
-            // Its state must stay what the snapshot says.
+            // Frames are ignored, since the state must stay what the snapshot says.
             (_, Duty::Send { .. } | Duty::Keep) => {}
-            // A restored target queues what neighbours send who heard of the commit first.
+            // A restored target queues the frames of neighbours that heard of the commit first.
             _ => self.on_stream_frame(node, frame, sent_at),
         }
     }
@@ -267,7 +267,7 @@ impl Task {
             (Some(Body::Fence(fence)), may_speak) => {
                 self.fenced |= may_speak && fence.epoch > self.plan.epoch
             }
-            // Instances are to fleet-wide operators what sources are to others. They will send it again.
+            // A quiesce stops instances' batches as it stops sources. The instances will send them again.
             (Some(Body::Batch(_)), _) if self.plan.quiesced && split_far_name(&frame.from).is_some() => {}
             (_, true) => instance.on_frame(&node, frame, sent_at),
             _ if frame.epoch < neighbour.epoch
@@ -310,7 +310,7 @@ impl Task {
         match (&plan.duty, &mut self.instance) {
             (Duty::Run | Duty::TakeOver, Some(instance)) if !self.fenced => {
                 instance.tend(now, holding);
-                // Not before the move is final: the old owner would not drop the same events.
+                // Shedding waits until the move is final, since the old owner would not drop the same events.
                 if plan.duty == Duty::Run {
                     instance.shed(now, activity);
                 }
@@ -380,7 +380,7 @@ impl Task {
         }
     }
 
-    /// `None` while it does not run.
+    /// Returns the operator's levels, or `None` while it does not run.
     pub fn levels(&self, now: Nanos) -> Option<(pb::OperatorLevels, Option<u64>)> {
         self.instance.as_ref().filter(|_| self.runs()).map(|instance| instance.levels(&self.plan, now))
     }

@@ -16,9 +16,9 @@ use crate::engines::{
 
 /// A request makes the JobManager fetch its TaskManagers' metrics, and is answered from the last ones.
 const FETCH_WAIT: Duration = Duration::from_millis(250);
-/// What changes seldom is asked for once in so many readings.
+/// Values that seldom change are fetched once in this many readings.
 const SELDOM: u32 = 10;
-/// The library's gauge: `BOUND:COUNT,…`, with bounds in microseconds.
+/// Weir's Flink library writes this gauge as `BOUND:COUNT,…`, with bounds in microseconds.
 const LATENCY: &str = ".weirLatency";
 const PENDING: &str = ".pendingRecords";
 
@@ -26,19 +26,19 @@ pub struct FlinkCounter {
     rest: Rest,
     node: String,
     readings: u32,
-    /// These two are by vertex.
+    /// Gauge ids are keyed by the task's series, and state sizes by the vertex's id.
     gauges: HashMap<String, Vec<String>>,
     state_bytes: HashMap<String, u64>,
 }
 
-/// A bounded source that has ended is idle, and not unknown.
+/// Returns empty counters for a finished vertex, so that a bounded source counts as idle and not unknown.
 fn finished(plan: &Plan, job: &str, vertex: &Value, seconds: f64) -> Option<pb::TaskCounters> {
     let id = text(&vertex["id"]);
     let operator = plan.vertices.get(id).filter(|_| vertex["status"] == "FINISHED")?.operator.clone();
     Some(pb::TaskCounters { operator, series: format!("{job}/{id}/finished"), seconds, ..Default::default() })
 }
 
-/// `None` unless it runs, and all its subtasks have been heard from.
+/// Returns a vertex's counters, or `None` unless it runs and all its subtasks have reported.
 fn counters(plan: &Plan, job: &str, vertex: &Value) -> Option<pb::TaskCounters> {
     let (id, metrics) = (text(&vertex["id"]), &vertex["metrics"]);
     let own = plan.vertices.get(id).filter(|_| vertex["status"] == "RUNNING")?;
@@ -163,7 +163,7 @@ mod tests {
 
     use super::*;
 
-    /// With the keys of a vertex in `GET /jobs/:id`.
+    /// Reads a source vertex that has the same keys as in `GET /jobs/:id`.
     fn source(busy: Value, is_complete: bool) -> Option<pb::TaskCounters> {
         let plan = json!({"nodes": [
             {"id": "1", "description": "[weir p read a]"},

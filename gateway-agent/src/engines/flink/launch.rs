@@ -12,17 +12,17 @@ use super::rest::Rest;
 use crate::engines::Placement;
 
 pub const LOOK_AGAIN: Duration = Duration::from_millis(100);
-/// A job that fails on its first events does so within this.
+/// A job that fails on its first events does so within this time.
 const PROBATION: Duration = Duration::from_secs(2);
 const LARGEST_JAR: u64 = 512 << 20;
 
-/// All that it takes to submit a job again. A stored format.
+/// A launch has all that it takes to submit a job again. It is stored on disk.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Launch {
-    /// On this node.
+    /// This is the jar's path on this node.
     #[prost(string, tag = "1")]
     pub path: String,
-    /// On the cluster, by its content. So a move runs the same code, even if the file has been replaced.
+    /// The jar's name on the cluster is its hash, so a move runs the same code even if the file is replaced.
     #[prost(string, tag = "2")]
     pub jar: String,
     #[prost(string, optional, tag = "3")]
@@ -34,10 +34,10 @@ pub struct Launch {
 }
 
 pub enum Start {
-    /// Since then, in seconds since 1970.
+    /// The job has run since this time, in seconds since 1970.
     Running(f64),
     Failed(String),
-    /// Another job from the same savepoint could double the output.
+    /// Nothing more may be submitted, since another job from the same savepoint could double the output.
     OutOfHand(String),
 }
 
@@ -45,7 +45,7 @@ pub fn wall_seconds() -> f64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
-/// With its name on the cluster.
+/// Returns the jar's name on the cluster and its contents.
 fn read_jar(path: &str, host: &Host) -> anyhow::Result<(String, Vec<u8>)> {
     let path = host.paths.resolve(path)?;
     let read = || {
@@ -76,7 +76,7 @@ impl Launch {
         Ok(Launch { path, jar, entry_class, args, placement })
     }
 
-    /// The jar's id. It is uploaded if the cluster does not have it.
+    /// Returns the jar's id, after uploading the jar if the cluster does not have it.
     pub async fn provide(&self, rest: &Rest, host: &Host) -> anyhow::Result<String> {
         if let Some(id) = rest.jar(&self.jar).await? {
             return Ok(id);
@@ -101,7 +101,7 @@ impl Launch {
         })
     }
 
-    /// Runs its `main` only as far as the graph.
+    /// Returns the job's plan, for which Flink runs `main` only until the graph is built.
     pub async fn plan(&self, rest: &Rest, host: &Host, pipeline: &str) -> anyhow::Result<Value> {
         let answer = rest
             .post(&format!("/jars/{}/plan", self.provide(rest, host).await?), &self.request(pipeline))
@@ -109,7 +109,7 @@ impl Launch {
         Ok(answer.map_err(|refusal| anyhow!("the job cannot be built: {}", refusal.cause))?["plan"].take())
     }
 
-    /// Under an id of the caller's, so that doing it twice starts one job. The inner error is Flink's refusal.
+    /// Submits the job under `id`, so that doing it twice starts one job. The inner error is Flink's refusal.
     pub async fn submit(
         &self,
         rest: &Rest,
@@ -130,20 +130,20 @@ impl Launch {
             }
             Err(error) => Some(format!("{error:#}")),
         };
-        // One that fails while it is set up is refused, and listed all the same.
+        // Flink can refuse a job and list it all the same, so a refusal counts only if the job is not alive.
         let is_alive = refusal.is_some() && rest.job(id).await?.is_some_and(|job| !job.has_ended());
         Ok(refusal.filter(|_| !is_alive).map_or(Ok(()), Err))
     }
 }
 
-/// Whether it has made a checkpoint, after which going back to the savepoint would repeat committed output.
+/// Returns whether the job has made a checkpoint, after which going back would repeat committed output.
 pub async fn has_progressed(rest: &Rest, id: &str) -> anyhow::Result<bool> {
     let checkpoints = rest.try_get(&format!("/jobs/{id}/checkpoints")).await?;
     Ok(checkpoints
         .is_ok_and(|checkpoints| checkpoints["counts"]["completed"].as_u64().is_some_and(|count| count > 0)))
 }
 
-/// `None` if Flink does not know the job.
+/// Waits for a job to start or fail. Returns `None` if Flink does not know the job.
 pub async fn watch(rest: &Rest, id: &str, patience: Duration) -> anyhow::Result<Option<Start>> {
     let (deadline, mut up_since) = (Instant::now() + patience, None::<(Instant, f64)>);
     let state = loop {
@@ -172,7 +172,7 @@ pub async fn watch(rest: &Rest, id: &str, patience: Duration) -> anyhow::Result<
     })))
 }
 
-/// An error means that it may still run.
+/// Cancels a job and waits for its end. An error means that it may still run.
 pub async fn cancel(rest: &Rest, id: &str) -> anyhow::Result<()> {
     let deadline = Instant::now() + Duration::from_secs(60);
     rest.cancel(id).await?;

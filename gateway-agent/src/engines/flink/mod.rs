@@ -20,24 +20,24 @@ use plan::Plan;
 use rest::Rest;
 use restart::Attempt;
 
-/// Until a restart has been measured.
+/// This guess is used until a restart has been measured.
 const GUESSED_PAUSE_SECONDS: f64 = 3.0;
 const STRANDED_WAIT: Duration = Duration::from_secs(30);
 
-/// A stored format.
+/// The driver stores this on disk.
 #[derive(prost::Message)]
 struct Record {
-    /// What a failed restart goes back to.
+    /// A failed restart goes back to this launch.
     #[prost(message, optional, tag = "1")]
     running: Option<Launch>,
-    /// The id of the last job.
+    /// This is the id of the last job.
     #[prost(string, tag = "2")]
     job: String,
     #[prost(message, optional, tag = "3")]
     attempt: Option<Attempt>,
     #[prost(double, optional, tag = "4")]
     pause_seconds: Option<f64>,
-    /// The last that Weir made.
+    /// This is the last savepoint that Weir made.
     #[prost(string, tag = "5")]
     savepoint: String,
 }
@@ -48,7 +48,7 @@ pub struct FlinkDriver {
     rest: Rest,
     journal: Journal<Record>,
     tidied_at: Option<Instant>,
-    /// While it restarts the job, which can outlast its pipeline.
+    /// The driver claims the pipeline's name during a restart, which can outlast the pipeline.
     claim: Option<Claim>,
 }
 
@@ -61,7 +61,7 @@ impl FlinkDriver {
         Ok(driver)
     }
 
-    /// Why no job runs.
+    /// Explains why no job runs.
     async fn absence(&self) -> anyhow::Result<String> {
         let Record { job, savepoint, attempt, .. } = &self.journal.record;
         if let Some(attempt) = attempt {
@@ -79,7 +79,8 @@ impl FlinkDriver {
         ))
     }
 
-    /// What the request takes, or `None` if the job is as asked. It stops nothing that could be seen not to resume.
+    /// Returns the restart that the request needs, or `None` if the job is as asked. It first checks what it
+    /// can, so that a job which could not resume is not stopped.
     async fn prepare(&mut self, request: &Request) -> anyhow::Result<Option<Attempt>> {
         let (current, host) = (self.rest.current().await?, &self.job.engines.host);
         let record = &mut self.journal.record;
@@ -176,7 +177,7 @@ impl Driver for FlinkDriver {
         };
         match begun.await {
             Ok(Some(attempt)) => {
-                // One that was interrupted says nothing of the next pause.
+                // Only this attempt's pause is kept, since an interrupted one says nothing of the next.
                 let outcome = self.carry_on(attempt).await?;
                 self.journal.record.pause_seconds =
                     outcome.pause_seconds.or(self.journal.record.pause_seconds);

@@ -15,7 +15,7 @@ use crate::engines::{
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
-    /// By id.
+    /// The key is the vertex's id.
     pub vertices: BTreeMap<String, Vertex>,
     pub placement: Placement,
 }
@@ -23,11 +23,11 @@ pub struct Plan {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Vertex {
     pub operator: String,
-    /// Their ids.
+    /// These are the ids of the vertices that feed it.
     pub inputs: Vec<String>,
 }
 
-/// Each with its pipeline, its operator, and perhaps its node.
+/// Returns a vertex's marks, each with its pipeline, its operator and perhaps its node.
 fn marks(vertex: &Value) -> impl Iterator<Item = Vec<String>> {
     let inside =
         text(&vertex["description"]).split("[weir ").skip(1).filter_map(|rest| Some(rest.split_once(']')?.0));
@@ -78,7 +78,7 @@ impl Plan {
         Ok(read)
     }
 
-    /// Each between two operators, with the ids of its vertices.
+    /// Returns the edges between different operators. Each end has a vertex's id and its operator.
     pub fn crossings(&self) -> impl Iterator<Item = [(&String, &String); 2]> {
         let edges = self.vertices.iter().flat_map(move |(id, to)| {
             to.inputs.iter().map(move |from| [(from, &self.vertices[from].operator), (id, &to.operator)])
@@ -86,7 +86,7 @@ impl Plan {
         edges.filter(|[from, to]| from.1 != to.1)
     }
 
-    /// Its graph and its placement.
+    /// Returns the job's graph and its placement.
     pub fn view(&self) -> pb::EngineView {
         let depth = |operator: &String| {
             let mut upstream = BTreeSet::from([operator]);

@@ -13,27 +13,27 @@ use crate::engines::{
     http::{self, ANSWER_WAIT, Call, Http, items, text},
 };
 
-/// For the calls that run a job's `main`.
+/// The calls that upload a jar or run a job's `main` may take this long.
 const SUBMIT_WAIT: Duration = Duration::from_secs(90);
-/// A TaskManager offers an external resource of this name and its node's.
+/// A TaskManager offers an external resource whose name is this prefix and its node's name.
 const RESOURCE_PREFIX: &str = "weir-";
 
 pub struct Rest {
     job: Job,
     server: Server,
     http: Http,
-    /// By job id. `None` for those of other pipelines.
+    /// The key is the job's id. Other pipelines' jobs have `None`.
     plans: HashMap<String, Option<Plan>>,
 }
 
-/// Flink has answered, and has not done it.
+/// Flink has answered a request with an error.
 #[derive(Debug)]
 pub struct Refusal {
     pub status: StatusCode,
     pub cause: String,
 }
 
-/// A job in the overview, which unlike its own page is never from a cache.
+/// This is a job as the overview lists it. Unlike the job's own page, the overview is never cached.
 #[derive(Clone, Debug)]
 pub struct Listed {
     pub id: String,
@@ -51,7 +51,7 @@ impl Listed {
     }
 }
 
-/// The innermost cause in a Java stack trace.
+/// Returns the innermost cause in a Java stack trace.
 pub fn root_cause(trace: &str) -> String {
     let innermost = trace.lines().rev().find_map(|line| line.strip_prefix("Caused by: "));
     let line = innermost
@@ -74,7 +74,7 @@ impl Rest {
         })
     }
 
-    /// The outer error means that it is not known what came of it.
+    /// Calls the API. The outer error means that the outcome is unknown.
     async fn call(
         &self,
         method: Method,
@@ -86,7 +86,7 @@ impl Rest {
         let call =
             Call { method, body, wait, ..Call::get(url, http::token(&self.server, &self.job.engines.host)?) };
         let answer = self.http.call(call).await?;
-        // A proxy says so of a JobManager that is away, and a JobManager while it has no leader.
+        // These come from a proxy whose JobManager is away, or from a JobManager without a leader.
         ensure!(!(502..=504).contains(&answer.status.as_u16()), "Flink answers {}", answer.status);
         let body = answer.json().context("`rest` is not a JobManager's API")?;
         let cause = || root_cause(&items(&body["errors"]).iter().map(text).collect::<Vec<_>>().join("\n"));
@@ -131,7 +131,7 @@ impl Rest {
         sent.map(drop).map_err(|refusal| anyhow!("Flink does not take the jar: {}", refusal.cause))
     }
 
-    /// The id of the jar that was uploaded under this name.
+    /// Returns the id of the jar that was uploaded under this name.
     pub async fn jar(&self, name: &str) -> anyhow::Result<Option<String>> {
         let jars =
             self.get("/jars").await.context("cannot list jars, for which `web.submit.enable` must be on")?;
@@ -141,7 +141,7 @@ impl Rest {
             .map(|jar| text(&jar["id"]).to_owned()))
     }
 
-    /// Newest first.
+    /// Returns all jobs, newest first.
     pub async fn jobs(&self) -> anyhow::Result<Vec<Listed>> {
         let overview = self.get("/jobs/overview").await?;
         let mut jobs: Vec<&Value> =
@@ -163,7 +163,7 @@ impl Rest {
         Ok(self.jobs().await?.into_iter().find(|job| job.id == id))
     }
 
-    /// The pipeline's job, unless that has ended.
+    /// Returns the pipeline's job, unless that has ended.
     pub async fn current(&mut self) -> anyhow::Result<Option<(Listed, Plan)>> {
         let mut jobs = self.jobs().await?;
         jobs.retain(|job| !job.has_ended());
@@ -188,7 +188,7 @@ impl Rest {
         Ok(found.pop())
     }
 
-    /// The nodes that have a TaskManager.
+    /// Returns the nodes that have a TaskManager.
     pub async fn nodes(&self) -> anyhow::Result<Vec<String>> {
         let listed = self.get("/taskmanagers").await?;
         let resources = items(&listed["taskmanagers"])
@@ -200,7 +200,7 @@ impl Rest {
         Ok(names.map(str::to_owned).collect::<std::collections::BTreeSet<_>>().into_iter().collect())
     }
 
-    /// The newest, if it has had one.
+    /// Returns the cause of the job's latest failure, if it has had one.
     pub async fn failure(&self, job: &str) -> Option<String> {
         let exceptions = self.get(&format!("/jobs/{job}/exceptions?maxExceptions=1")).await.ok()?;
         items(&exceptions["exceptionHistory"]["entries"])

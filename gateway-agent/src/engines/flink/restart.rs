@@ -20,30 +20,30 @@ use crate::engines::http::text;
 /// Flink gives up on a checkpoint after 10 minutes, unless it is told otherwise.
 const STOP_WAIT: Duration = Duration::from_secs(660);
 
-/// A stored format.
+/// An attempt records how far one restart has got. It is stored on disk.
 #[derive(Clone, prost::Message)]
 pub struct Attempt {
     #[prost(uint64, tag = "1")]
     pub request: u64,
     #[prost(message, required, tag = "2")]
     target: Launch,
-    /// The job to stop. Empty once it has, or if there is none.
+    /// This is the job to stop. It is empty once that has stopped, or if there is none.
     #[prost(string, tag = "3")]
     old_job: String,
     #[prost(string, tag = "4")]
     pub savepoint: String,
-    /// In seconds since 1970.
+    /// This is when the stop began, in seconds since 1970.
     #[prost(double, optional, tag = "5")]
     stopped_at: Option<f64>,
-    /// Of the stop, and then of the job that is being started.
+    /// This is the id of the stop request, and later of the job that is being started.
     #[prost(string, tag = "6")]
     id: String,
     #[prost(bool, tag = "7")]
     is_submitted: bool,
-    /// Why the target did not run. With one, it is on its way back.
+    /// This says why the target did not run. Once it is set, the attempt goes back to the old launch.
     #[prost(string, tag = "8")]
     failure: String,
-    /// The way back has been refused too, so no job runs.
+    /// The old launch has failed too, so no job runs.
     #[prost(bool, tag = "9")]
     pub is_stranded: bool,
 }
@@ -62,8 +62,8 @@ fn is_unclear(refusal: &Refusal) -> bool {
     refusal.status.is_server_error() || [408, 409, 429].contains(&refusal.status.as_u16())
 }
 
-/// `answer` is Flink's to a stop. The stop goes on whatever becomes of a question about it, and only "not
-/// found" says that it has ended.
+/// Polls until a stop ends, starting from Flink's `answer` to it. A failed poll does not end the stop, so
+/// only "not found" ends the wait for one that was accepted.
 async fn await_stop<F: Future<Output = anyhow::Result<Answer>>>(
     mut answer: Answer,
     mut poll: impl FnMut() -> F,
@@ -76,7 +76,7 @@ async fn await_stop<F: Future<Output = anyhow::Result<Answer>>>(
         ensure!(Instant::now() < deadline, "the job's savepoint is slow");
         tokio::time::sleep(LOOK_AGAIN / 2).await;
         let polled = poll().await?;
-        // The refusal of the stop itself says more than that nothing is known of it.
+        // The error from the stop request says more than this "not found", so it is kept.
         if !is_accepted && polled.as_ref().is_err_and(|refusal| refusal.status == StatusCode::NOT_FOUND) {
             break;
         }
@@ -113,7 +113,7 @@ impl FlinkDriver {
         Ok(())
     }
 
-    /// So that a new pipeline of this name does not find no job, and start one without its state.
+    /// Claims the name during an attempt, or a new pipeline of this name would start a job without its state.
     pub(super) fn renew_claim(&mut self) {
         self.claim = None;
         let Some(Attempt { savepoint, .. }) = &self.journal.record.attempt else { return };
@@ -129,7 +129,7 @@ impl FlinkDriver {
         self.store(None).map(|()| failed(why))
     }
 
-    /// An error means that Flink could not be asked, and leaves the attempt where it was.
+    /// Continues an attempt. An error means that Flink could not be asked, and the attempt stays open.
     pub(super) async fn carry_on(&mut self, mut attempt: Attempt) -> anyhow::Result<pb::EngineOutcome> {
         if !attempt.old_job.is_empty() {
             match self.stop(&attempt).instrument(info_span!("agent.savepoint")).await? {
@@ -228,7 +228,7 @@ impl FlinkDriver {
         }))
     }
 
-    /// The savepoint, or why there is none.
+    /// Stops the job, and returns the savepoint or why there is none.
     async fn stop(&self, Attempt { old_job, id, .. }: &Attempt) -> anyhow::Result<Result<String, String>> {
         // Draining would fire every timer, and so change the job's results.
         let request = json!({"drain": false, "targetDirectory": self.config.savepoints, "triggerId": id});
@@ -259,7 +259,7 @@ impl FlinkDriver {
         Ok(Err(why))
     }
 
-    /// Nothing can need the one before any more.
+    /// Records the new savepoint and disposes of the one before, which nothing can need any more.
     async fn replace_savepoint(&mut self, savepoint: &str) {
         let old = std::mem::replace(&mut self.journal.record.savepoint, savepoint.to_owned());
         if !old.is_empty() && old != savepoint {

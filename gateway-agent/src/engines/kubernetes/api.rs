@@ -27,7 +27,7 @@ pub fn authority(host: &str, port: &str) -> String {
 }
 
 impl Api {
-    /// The server is the agent's to name, so that no pipeline can send the token elsewhere.
+    /// Only the agent's settings name the server, so that no pipeline can send the token elsewhere.
     pub fn new(args: &Args) -> anyhow::Result<Api> {
         let in_cluster = || {
             let [host, port] =
@@ -48,7 +48,7 @@ impl Api {
     }
 
     async fn call(&self, path: String, patch: Option<Value>) -> anyhow::Result<Value> {
-        // The kubelet replaces it before it expires.
+        // The token is read each time, since the kubelet replaces it before it expires.
         let token = self.credentials.join("token");
         let token =
             std::fs::read_to_string(&token).with_context(|| format!("cannot read {}", token.display()))?;
@@ -69,7 +69,7 @@ impl Api {
         Ok(body)
     }
 
-    /// From the server's cache, since every node asks all the time.
+    /// Lists pods from the server's cache, since every node asks all the time.
     pub async fn list(&self, config: &catalog::Pods, node: Option<&str>) -> anyhow::Result<Value> {
         let encoded = |text: &str| utf8_percent_encode(text, NON_ALPHANUMERIC).to_string();
         let labels: Vec<String> =

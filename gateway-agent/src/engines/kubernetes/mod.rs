@@ -1,4 +1,4 @@
-//! Pods. Those on one node are one operator, named after it, and share that node's limit equally.
+//! Kubernetes pods. Those on one node are one operator, named after the node, and share its limit equally.
 
 mod api;
 mod pod;
@@ -22,18 +22,18 @@ use crate::cpu::{self, Foreign};
 use api::Api;
 use pod::{Cpu, Pod};
 
-/// Below the root: `kubepods`, the QoS class, the pod and the container, and perhaps a kubelet in a container.
+/// The levels are `kubepods`, QoS class, pod and container, plus more if the kubelet runs in a container.
 const CGROUP_DEPTH: usize = 6;
 const CPU_COUNTER: &str = "process_cpu_seconds_total";
 
 #[derive(prost::Message)]
 struct Found {
-    /// By uid.
+    /// The key is the pod's uid.
     #[prost(btree_map = "string, message", tag = "1")]
     pods: BTreeMap<String, Original>,
 }
 
-/// What a pod had before its first resize. It has the names too, since the pod may lose its labels.
+/// This is what a pod had before its first resize. It has the names too, since the pod may lose its labels.
 #[derive(Clone, PartialEq, prost::Message)]
 struct Original {
     #[prost(string, tag = "1")]
@@ -50,9 +50,9 @@ pub struct Pods {
     api: Api,
     scraper: Http,
     found: Journal<Found>,
-    /// From the last limit.
+    /// The last call to `limit` found these pods on this node.
     here: Vec<Pod>,
-    /// By container id.
+    /// The key is the container's id.
     cgroups: BTreeMap<String, Option<Foreign>>,
 }
 
@@ -87,7 +87,7 @@ impl Pods {
         self.scraper.scrape(url, None).await.with_context(|| format!("pod {}", pod.name))
     }
 
-    /// Notes what the pod has before it first changes that.
+    /// Resizes a pod. It stores the pod's original CPU before the first change.
     async fn give(&mut self, pod: &Pod, millicores: u32) -> anyhow::Result<Pod> {
         let found = self.found.record.pods.get(&pod.uid).map(|original| original.cpu);
         let wanted = pod.resized(found.unwrap_or(pod.asked), millicores);
@@ -108,12 +108,12 @@ impl Pods {
         self.api.resize(&self.config, pod, pod::patch(uid, container, *cpu)).await.map(drop)
     }
 
-    /// Of the pods that are no longer listed. One that is only not live now may be so again.
+    /// Restores and forgets the pods that are no longer listed. A listed pod may become live again.
     async fn let_go(&mut self, listed: &Value) {
         let is_listed = |uid: &str| items(&listed["items"]).iter().any(|pod| pod["metadata"]["uid"] == uid);
         let gone: Vec<_> = self.found.record.pods.extract_if(.., |uid, _| !is_listed(uid)).collect();
         for (uid, original) in &gone {
-            // Most have been deleted, which the server refuses.
+            // Most of these pods have been deleted, so the server refuses the resize.
             if let Err(error) = self.give_back(uid, original).await {
                 tracing::debug!(pipeline = self.job.name, "{error:#}");
             }
@@ -123,7 +123,7 @@ impl Pods {
         }
     }
 
-    /// Only to read: the kubelet owns them.
+    /// Finds the containers' cgroups. They are only read, since the kubelet owns them.
     fn find_cgroups(&mut self) {
         self.cgroups.retain(|id, _| self.here.iter().any(|pod| pod.container_id == *id));
         let new = self
@@ -136,7 +136,8 @@ impl Pods {
                 self.job.engines.args.allow_cgroup.iter().flat_map(|tree| cpu::tree(tree, CGROUP_DEPTH));
             // CRI-O gives a container's monitor a group with the same id in its name.
             let is_its = |name: &str| name.contains(&id) && !name.contains("conmon");
-            // Version 1 has one in each hierarchy, and the pod's processes cannot be seen from here.
+            // Version 1 has a group in each hierarchy. Only one that counts CPU time will do, since the pod's
+            // processes cannot be seen from here.
             let cgroup = tokio::task::block_in_place(|| {
                 all.filter(|path| path.file_name().is_some_and(|name| is_its(&name.to_string_lossy())))
                     .find_map(|path| Foreign::open(&path).ok().filter(|own| own.used_seconds().is_some()))
@@ -216,7 +217,7 @@ impl Worker for Pods {
         self.let_go(&listed).await;
         let pods = self.live(&listed)?;
         let (count, mut note) = (pods.len() as u32, None);
-        // A limit that is just what they have, as at the start, leaves unequal pods as they are.
+        // A limit that equals the pods' total, as at the start, leaves unequal pods as they are.
         let asked: u64 = pods.iter().map(|pod| u64::from(pod.asked.limit)).sum();
         let wanted = millicores.filter(|millicores| u64::from(*millicores) != asked);
         for (index, mut pod) in pods.into_iter().enumerate() {
@@ -240,7 +241,7 @@ impl Worker for Pods {
         Ok(Limited { millicores: in_force.unwrap_or_default(), note: note.unwrap_or_default(), pid: 0 })
     }
 
-    /// A pod that is starting has no page yet, so it is an error only if none has.
+    /// A pod that is starting has no metrics page yet, so this fails only if no pod can be read.
     async fn observe(&mut self) -> anyhow::Result<Reading> {
         self.find_cgroups();
         let (pages, mut reading) =

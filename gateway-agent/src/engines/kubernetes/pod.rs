@@ -6,7 +6,7 @@ use weir_model::pipeline::LEAST_MILLICORES;
 
 use crate::engines::http::{items, text};
 
-/// In millicores. A stored format.
+/// Both values are in millicores. They are stored on disk.
 #[derive(Clone, Copy, PartialEq, prost::Message)]
 pub struct Cpu {
     #[prost(uint32, tag = "1")]
@@ -22,12 +22,12 @@ pub struct Pod {
     pub node: String,
     pub address: String,
     pub container: String,
-    /// The runtime's. It changes when the container restarts.
+    /// The container runtime gives this id, which changes when the container restarts.
     pub container_id: String,
     pub asked: Cpu,
-    /// What the kubelet says is in force.
+    /// The kubelet reports this limit as the one in force.
     pub limit_in_force: Option<u32>,
-    /// Why the kubelet has not carried out the last resize.
+    /// This says why the kubelet has not carried out the last resize.
     pub obstacle: Option<String>,
     is_guaranteed: bool,
 }
@@ -41,7 +41,7 @@ fn millicores(quantity: &Value) -> Option<u32> {
     values.next().map(|value| value.ceil() as u32)
 }
 
-/// Whether it runs, is past its startup probes, and is not on its way out.
+/// Returns whether a pod runs, is past its startup probes, and is not being deleted.
 pub fn is_live(pod: &Value) -> bool {
     let is_starting = |container: &Value| container["started"] == false;
     pod["status"]["phase"] == "Running"
@@ -50,7 +50,7 @@ pub fn is_live(pod: &Value) -> bool {
 }
 
 impl Pod {
-    /// The error says why it cannot be resized in place.
+    /// Reads a pod. An error says why it cannot be resized in place.
     pub fn read(pod: &Value, container: Option<&str>) -> anyhow::Result<Pod> {
         let (name, status) = (text(&pod["metadata"]["name"]), &pod["status"]);
         let spec = match (items(&pod["spec"]["containers"]), container) {
@@ -109,7 +109,7 @@ impl Pod {
     }
 }
 
-/// With the uid, it fails on a successor of the same name.
+/// Builds a resize patch. It has the uid, so that it fails on a newer pod of the same name.
 pub fn patch(uid: &str, container: &str, Cpu { request, limit }: Cpu) -> Value {
     let resources =
         json!({"requests": {"cpu": format!("{request}m")}, "limits": {"cpu": format!("{limit}m")}});

@@ -18,17 +18,17 @@ use crate::{
 const NODES: [&str; 3] = ["a", "b", "c"];
 pub const ROWS: usize = 2000;
 
-/// Those still to be cut, and the cuts so far.
+/// A round has the operators still to be cut, the cuts so far, and their receipts.
 type Round = (VecDeque<String>, pb::Checkpoint, Vec<(String, Receipt)>);
 
 #[derive(Default)]
 struct Machine {
-    /// Each before those that feed it.
+    /// Each operator comes before those that feed it.
     members: Vec<String>,
     round: Option<Round>,
     disk: pb::Checkpoint,
     copy: pb::Checkpoint,
-    /// It gets no assignment before then.
+    /// The machine gets no assignment before this time.
     deaf_until: Nanos,
     replaced_at: u64,
 }
@@ -39,13 +39,13 @@ pub struct Cluster {
     pub now: Nanos,
     context: OperatorContext,
     pub deployment: pb::Deployment,
-    /// By node and operator.
+    /// Machines are keyed by node, and tasks by node and operator.
     machines: BTreeMap<String, Machine>,
     pub tasks: BTreeMap<(String, String), Task>,
-    /// By sender and receiver.
+    /// The key is the sending node and the receiving node.
     links: BTreeMap<(String, String), VecDeque<Addressed>>,
     faults: f64,
-    /// The chance in each tick of a crash, and of the replacement of a node.
+    /// These are the chances, in each tick, of a crash and of the replacement of a node.
     pub harm: [f64; 2],
     pub moves: usize,
     pub undone: usize,
@@ -189,7 +189,7 @@ streams:
         self.deployment.operators.insert(name.into(), ownership);
     }
 
-    /// One step of a round: it begins, cuts an operator, or is written.
+    /// Takes one step of a round: it begins the round, cuts an operator, or writes the checkpoint.
     fn checkpoint(&mut self, node: &str) {
         let machine = self.machines.get_mut(node).unwrap();
         let key = |name: &str| (node.to_owned(), name.to_owned());

@@ -1,3 +1,4 @@
+//! Tests of tasks through moves, crashes and lost frames on a simulated cluster.
 mod cluster;
 
 use std::{collections::HashSet, path::Path};
@@ -176,7 +177,8 @@ fn a_stalled_sink_holds_the_source_back() {
     assert!(overdue.unwrap() > 900);
 }
 
-/// When a source wants its next turn after each of these, in microseconds. Rows are due every 5 ms, and a tick is 4 ms.
+/// Returns when a source wants its next turn after each of `turns`, in microseconds. Rows are due every 5 ms,
+/// and a tick is 4 ms.
 fn wakes_after(turns: &[Nanos]) -> Vec<Nanos> {
     let directory = tempfile::tempdir().unwrap();
     let mut cluster = Cluster::new(directory.path(), 0, "2MiB", 0.0);
