@@ -1,8 +1,7 @@
-//! Weir's vocabulary: its files, their validation, and the cost model.
+//! Weir's model: its files, their validation, and the cost model.
 //!
-//! A file is read into the same `weir.v1` message that a gRPC caller would send, and one
-//! validation serves both. It reports [`Problem`]s by field path, which a [`files::Document`]
-//! turns into lines.
+//! A file is read into the same `weir.v1` message that a gRPC caller would send, and one validation serves
+//! both. It reports [`Problem`]s by field path, which a [`files::Document`] turns into lines.
 //!
 //! Each folder imports only from those before it: `basics`, `expression`, `reader`, `catalog`, `pipeline`,
 //! `scenario`, `files`.

@@ -41,7 +41,7 @@ static CONFIGS: LazyLock<Vec<Config>> = LazyLock::new(|| {
     configs
 });
 
-/// The first byte chooses what to exercise, and how; the rest is its input.
+/// The first byte chooses which invariant to check, and the rest is its input.
 pub fn any(data: &[u8]) {
     let Some((&choice, input)) = data.split_first() else { return };
     match (usize::from(choice), String::from_utf8_lossy(input)) {
@@ -86,7 +86,7 @@ fn write(record: &Record) {
     let _ = (record.key("k"), record.reading("v"), record.completed_by(record));
 }
 
-/// A file is used, or each of its faults has a fix.
+/// Every file is either accepted, or refused with a fix.
 fn document(text: &str) {
     let errors = match Document::parse("", text) {
         Err(error) => vec![error],
@@ -110,7 +110,7 @@ fn evaluate(text: &str) {
     }
 }
 
-/// State that is taken can be worked with. Returns what it has become.
+/// An operator must be able to work with any state that it accepts. Returns the state after one record.
 fn restore(config: &Config, state: &[u8]) -> Option<Vec<u8>> {
     let spec =
         OperatorSpec { senders: vec!["left".into(), "right".into()], ..OperatorSpec::of(config.clone()) };
@@ -127,7 +127,7 @@ fn restore(config: &Config, state: &[u8]) -> Option<Vec<u8>> {
     Some(operator.state())
 }
 
-/// Sound inputs for [`any`], to start from.
+/// Returns valid inputs for [`any`], as seeds for the fuzzer.
 pub fn samples() -> Vec<Vec<u8>> {
     let texts = [
         (0, RECORD),

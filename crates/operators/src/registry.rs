@@ -11,7 +11,7 @@ use crate::{
 };
 
 impl Logic {
-    /// An empty `state` starts it afresh.
+    /// An empty `state` starts the operator afresh.
     pub fn new(
         spec: &OperatorSpec,
         state: &[u8],
@@ -28,7 +28,7 @@ impl Logic {
 }
 
 impl Host {
-    /// Whether operators could run here. It creates and changes nothing.
+    /// Checks whether operators could run on this node. It creates and changes nothing.
     pub fn check(&self, check: &pb::Check) -> pb::CheckResult {
         let mut result = pb::CheckResult { id: check.id, ..Default::default() };
         for operator in &check.operators {
@@ -40,7 +40,7 @@ impl Host {
         result
     }
 
-    /// Returns what identifies its file, if it has one that exists.
+    /// Returns the identity of the operator's file, if it has one that exists.
     fn check_one(&self, operator: &pb::Operator) -> anyhow::Result<Option<String>> {
         let config = Config::new("", operator)?;
         match &config {

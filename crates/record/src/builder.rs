@@ -7,7 +7,7 @@ use minicbor::{Encoder, data::Tag};
 
 use crate::{RawField, Record, Value};
 
-/// The IANA tag for embedded JSON.
+/// This is IANA's CBOR tag for embedded JSON.
 const EMBEDDED_JSON: Tag = Tag::new(262);
 /// A block lives as long as any record in it, so what is kept for long is [`Record::detached`].
 const BLOCK_BYTES: usize = 4096;
@@ -29,7 +29,7 @@ impl RecordBuilder {
         RecordBuilder(encoder)
     }
 
-    /// The caller sees to it that names differ.
+    /// The caller must make sure that names differ.
     #[inline]
     pub fn push(&mut self, name: &str, value: Value) {
         self.push_text(name);

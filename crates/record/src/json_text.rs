@@ -1,4 +1,4 @@
-//! Short cuts for writing the usual values as JSON, exactly as serde_json would.
+//! Fast paths for writing the usual values as JSON, exactly as serde_json would.
 
 /// Most text needs no escapes, and seeing that at a glance is much faster than escaping it.
 pub fn write_text(text: &[u8], out: &mut Vec<u8>) {
@@ -12,7 +12,7 @@ pub fn write_text(text: &[u8], out: &mut Vec<u8>) {
     }
 }
 
-/// Readings have few decimals. One of up to 15 digits is the shortest text for its float.
+/// Most readings have few decimals. A decimal of up to 15 digits is already the shortest text for its float.
 pub fn write_float(number: f64, out: &mut Vec<u8>) {
     let scaled = (number.abs() * 1e4 + 0.5) as u64;
     if !(1..1_000_000_000_000_000).contains(&scaled) || scaled as f64 / 1e4 != number.abs() {

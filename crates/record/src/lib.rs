@@ -25,10 +25,10 @@ pub enum Value<'a> {
     Null,
     Bool(bool),
     Integer(i64),
-    /// Always finite.
+    /// The number is always finite.
     Float(f64),
     Text(&'a str),
-    /// A list, an object, or a number that would not survive as an `i64` or an `f64`.
+    /// This is JSON text for a list, an object, or a number that would not survive as `i64` or `f64`.
     Json(&'a str),
 }
 
@@ -54,7 +54,7 @@ impl Record {
         None
     }
 
-    /// [`Value::key`] of a field that it must have.
+    /// Returns the [`Value::key`] of a field that the record must have.
     pub fn key(&self, name: &str) -> Result<Cow<'_, [u8]>, String> {
         match self.raw(name).and_then(|field| field.text()) {
             Some(text) => Ok(text.into()),
@@ -62,7 +62,7 @@ impl Record {
         }
     }
 
-    /// The [`RawField::value`]s of several fields, in one pass.
+    /// Finds the [`RawField::value`]s of several fields in one pass.
     pub fn raw_values<const N: usize>(&self, names: [&str; N]) -> [Option<&[u8]>; N] {
         let (mut values, mut missing) = ([None; N], N);
         for field in self.raw_fields() {
@@ -79,7 +79,7 @@ impl Record {
         Value::decode(self.raw(name)?.value)
     }
 
-    /// A copy that does not keep alive the block that the record lies in.
+    /// Returns a copy that does not keep the record's shared block alive.
     pub fn detached(&self) -> Bytes {
         Bytes::copy_from_slice(&self.0)
     }
@@ -93,12 +93,12 @@ impl Record {
         self.require(name)?.number().ok_or_else(|| format!("the field `{name}` is not a number"))
     }
 
-    /// Null and a missing field are gaps, and anything else that is not a number an error.
+    /// Null and a missing field are gaps. Anything else that is not a number is an error.
     pub fn reading(&self, name: &str) -> Result<Option<f64>, String> {
         self.get(name).map_or(Ok(None), |value| value.reading(name))
     }
 
-    /// A copy in which these fields replace those of the same name, or come last.
+    /// Returns a copy in which these fields replace those of the same name, or come last.
     pub fn with(&self, changes: &[(&str, Value)]) -> Record {
         let mut builder = RecordBuilder::new(self.0.len() + 32 * changes.len());
         let mut replaced = 0;
@@ -113,7 +113,7 @@ impl Record {
         builder.finish()
     }
 
-    /// Its own fields, then those of `other` that it lacks.
+    /// Returns this record's fields, followed by those of `other` that it lacks.
     pub fn completed_by(&self, other: &Record) -> Record {
         let mut builder = RecordBuilder::new(self.0.len() + other.0.len());
         builder.copy_all(self);
@@ -147,8 +147,8 @@ impl Record {
 }
 
 impl<'a> Value<'a> {
-    /// A number in decimal notation. Whole numbers too long for an `i64` are not read, since a
-    /// float would change their digits.
+    /// Parses a number in decimal notation. Whole numbers too long for an `i64` are not read, since a float
+    /// would change their digits.
     pub fn parse_number(text: &str) -> Option<Value<'static>> {
         if text.bytes().any(|byte| matches!(byte, b'.' | b'e' | b'E')) {
             text.parse().ok().filter(|number: &f64| number.is_finite()).map(Value::Float)
@@ -166,7 +166,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// The value as a key: `7`, `7.0` and `"7"` are the same sensor.
+    /// Returns the value as a key, so that `7`, `7.0` and `"7"` are the same sensor.
     pub fn key(self) -> Cow<'a, str> {
         match self {
             Value::Text(text) | Value::Json(text) => text.into(),
@@ -177,7 +177,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// As the reading called `name`.
+    /// Returns the number, or `None` for null. Any other value is an error about the field `name`.
     pub fn reading(self, name: &str) -> Result<Option<f64>, String> {
         match self.number() {
             None if self != Value::Null => Err(format!("the field `{name}` is not a number")),
@@ -185,12 +185,12 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// Null for what is not finite.
+    /// Makes a float, or null if the number is not finite.
     pub fn float(number: f64) -> Value<'static> {
         if number.is_finite() { Value::Float(number) } else { Value::Null }
     }
 
-    /// From [`RawField::value`].
+    /// Decodes a [`RawField::value`].
     pub fn decode(raw: &'a [u8]) -> Option<Value<'a>> {
         if let [0xfb, bits @ ..] = raw {
             return Some(Value::Float(f64::from_be_bytes(bits.try_into().ok()?)));

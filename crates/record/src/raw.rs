@@ -1,6 +1,6 @@
 //! Walks the fields of a record without decoding them.
 
-/// A field as it lies in a record. Passing over one, or copying it, decodes nothing.
+/// This is a field as it lies in a record. Skipping or copying one decodes nothing.
 #[derive(Clone, Copy)]
 pub struct RawField<'a> {
     pub name: &'a [u8],
@@ -8,7 +8,7 @@ pub struct RawField<'a> {
     pub(super) whole: &'a [u8],
 }
 
-/// Where the content of the CBOR item at the start of `bytes` begins, and where it ends.
+/// Returns where the content of the CBOR item at the start of `bytes` begins and ends.
 #[inline(always)]
 fn extent(bytes: &[u8]) -> Option<(usize, usize)> {
     let head = match bytes {
@@ -33,7 +33,7 @@ fn extent(bytes: &[u8]) -> Option<(usize, usize)> {
 }
 
 impl<'a> RawField<'a> {
-    /// Its value's bytes, if that is text.
+    /// Returns the value's bytes, if the value is text.
     #[inline]
     pub fn text(&self) -> Option<&'a [u8]> {
         self.value.get(extent(self.value).filter(|_| self.value[0] >> 5 == 3)?.0..)
@@ -50,7 +50,7 @@ impl<'a> RawField<'a> {
     }
 }
 
-/// It ends at the first byte that makes no sense.
+/// The iterator ends at the first byte that is not a valid field.
 pub struct RawFields<'a>(pub(super) &'a [u8]);
 
 impl<'a> Iterator for RawFields<'a> {

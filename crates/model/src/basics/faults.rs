@@ -1,24 +1,24 @@
-//! Keeps track of an operator's recent mishaps: how many, why, when last, and whether they are over.
+//! Tracks an operator's recent faults: how many, why, when the last was, and whether they are over.
 
 use std::time::{Duration, SystemTime};
 
 use weir_proto::v1::{self as pb, FaultKind};
 
-/// The share of rejections is taken over so many events.
+/// The share of rejections is measured over this many recent events.
 const HISTORY_EVENTS: u64 = 16;
-/// Fewer could be chance.
+/// A fault is severe only from this many rejections on, since fewer could be chance.
 const LEAST_SEVERE: u32 = 3;
 const MOST_REASONS: usize = 4;
-/// A fault is over after three of its own gaps without it, within these bounds.
+/// A fault is over once it has been absent for three times its last gap, within these bounds.
 const QUIET_SECONDS: (f64, f64) = (20.0, 3600.0);
-/// Nothing mends a loss, so it is shown until someone can have seen it.
+/// Nothing repairs a loss, so it is shown for long enough that someone will see it.
 const LOSS_SECONDS: f64 = 86_400.0;
 
 fn without_digits(reason: &str) -> impl Iterator<Item = char> {
     reason.chars().filter(|c| !c.is_ascii_digit())
 }
 
-/// The reason with `N` for each number, so that it is the same for all records with one fault.
+/// Replaces each number in the reason with `N`, so that all records with one fault share a pattern.
 pub fn pattern(reason: &str) -> String {
     let pieces = reason.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
     pieces
@@ -43,7 +43,7 @@ fn history(fault: &pb::Fault, events_in: u64) -> u32 {
     (fault.history << since) & ((1 << HISTORY_EVENTS) - 1)
 }
 
-/// `events_in` counts the events that it befell.
+/// Records that the fault has occurred. `events_in` already includes the events that it hit.
 pub fn note(fault: &mut pb::Fault, count: u64, reason: &str, events_in: u64, now: SystemTime) {
     if std::mem::take(&mut fault.mended) {
         (fault.count, fault.reasons) = (0, Vec::new());
@@ -65,7 +65,7 @@ pub fn note(fault: &mut pb::Fault, count: u64, reason: &str, events_in: u64, now
     reasons.sort_by_key(|own| std::cmp::Reverse(own.count));
 }
 
-/// Marks it as mended if it is over. Silence alone mends no fault that comes with an event.
+/// Marks the fault as mended if it is over. A fault that events cause is not mended until more events come.
 pub fn age(fault: &mut pb::Fault, events_in: u64, now: SystemTime) {
     let quiet = match fault.kind() {
         FaultKind::Lost => LOSS_SECONDS,
@@ -86,7 +86,7 @@ fn is_severe(fault: &pb::Fault, events_in: u64) -> bool {
         && 2 * u64::from(bad) >= events_in.min(HISTORY_EVENTS)
 }
 
-/// `None` if it has rejected nothing, or that is mended.
+/// Returns the operator's rejections, or `None` if it has rejected nothing or the fault is mended.
 pub fn open_rejections(operator: &str, totals: &pb::OperatorTotals) -> Option<pb::Rejections> {
     let fault = totals.faults.iter().find(|fault| fault.kind() == FaultKind::Rejected && !fault.mended)?;
     Some(rejections(operator, fault, totals.events_in))

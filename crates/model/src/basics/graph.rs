@@ -12,21 +12,21 @@ const MOST_STREAMS: usize = 100_000;
 pub type OperatorIndex = usize;
 pub type StreamIndex = usize;
 
-/// Indices are those of the message's lists.
+/// Operators and streams have the same indices here as in the message's lists.
 #[derive(Debug, Default)]
 pub struct Graph {
     pub names: Vec<String>,
-    /// From and to.
+    /// Each pair holds the sending operator and the receiving one.
     pub streams: Vec<(OperatorIndex, OperatorIndex)>,
     pub inputs: Vec<Vec<StreamIndex>>,
     pub outputs: Vec<Vec<StreamIndex>>,
-    /// Breadth first from the sources, each operator after all that feed it.
+    /// The order is breadth first from the sources, with each operator after all that feed it.
     pub order: Vec<OperatorIndex>,
     indices: HashMap<String, OperatorIndex>,
 }
 
 impl Graph {
-    /// `None` when problems were added.
+    /// Builds the graph, or adds problems and returns `None`.
     pub(crate) fn check(
         operators: &[pb::Operator],
         streams: &[pb::Stream],
@@ -126,7 +126,7 @@ impl Graph {
         }
     }
 
-    /// Walking upstream through operators that could not be sorted must come round.
+    /// Finds the cycle by walking upstream through unsorted operators, which must lead back to one of them.
     fn report_cycle(&self, mut operator: OperatorIndex, waiting: &[usize], problems: &mut Problems) {
         let mut step_at = HashMap::new();
         let mut walked: Vec<StreamIndex> = Vec::new();

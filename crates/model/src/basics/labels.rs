@@ -6,19 +6,19 @@ use super::problem::Problems;
 
 pub type Labels = BTreeMap<String, String>;
 
-/// Every site has this one, with its own name, unless it is given another value.
+/// Every site has this label. Its value is the site's name, unless the user gives another.
 pub const SITE: &str = "site";
 const MOST_LABELS: usize = 64;
 const LONGEST_KEY: usize = 128;
 const LONGEST_VALUE: usize = 512;
 
-/// Later `layers` come before earlier ones.
+/// Merges the site's label with `layers`, of which later ones override earlier ones.
 pub fn layered<'a>(site: &str, layers: impl IntoIterator<Item = &'a Labels>) -> Labels {
     let given = layers.into_iter().flatten().map(|(key, value)| (key.clone(), value.clone()));
     std::iter::once((SITE.to_owned(), site.to_owned())).chain(given).collect()
 }
 
-/// No name of a running node or site has `=` in it.
+/// An `=` marks a selector, since no name of a running node or site contains one.
 pub fn is_selector(place: &str) -> bool {
     place.contains('=')
 }
@@ -43,7 +43,7 @@ fn is_key(key: &str) -> bool {
     (1..=LONGEST_KEY).contains(&key.len()) && key.chars().all(|c| c.is_alphanumeric() || "-_./".contains(c))
 }
 
-/// A name passes.
+/// Checks the syntax of a selector. A plain name always passes.
 pub(crate) fn check_place(path: impl Into<String>, place: &str, problems: &mut Problems) {
     let is_term = |term: &str| term.split_once('=').is_some_and(|(key, _)| is_key(key.trim()));
     if is_selector(place) && (place.contains("==") || !place.split(',').all(is_term)) {

@@ -2,7 +2,7 @@
 
 use weir_proto::v1 as pb;
 
-/// An hour. Anything longer is counted as this.
+/// A latency of more than an hour is counted as an hour.
 const LONGEST_MICROS: u64 = 3_600_000_000;
 
 #[derive(Clone, Debug)]
@@ -17,7 +17,7 @@ impl Default for LatencyHistogram {
 
 impl LatencyHistogram {
     pub fn record(&mut self, micros: u64, count: u64) {
-        // It grows to fit, so a bounded value is never refused. Bounding counts keeps sums in range.
+        // The histogram grows to fit, so it refuses no bounded value. Bounding counts keeps sums in range.
         let _ = self.0.record_n(micros.min(LONGEST_MICROS), count.min(1 << 40));
     }
 

@@ -1,4 +1,4 @@
-//! What the rest of the model is written in: problems, units, labels, graphs and measurements.
+//! The model's building blocks: problems, units, labels, graphs and measurements.
 
 pub mod faults;
 pub mod graph;

@@ -5,25 +5,25 @@ use std::fmt;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, FieldViolation, StatusExt};
 
-/// More would help nobody, and would overflow the header that carries a gRPC status.
+/// More problems would help nobody, and would overflow the header that carries a gRPC status.
 const MOST_SENT: usize = 12;
 const LONGEST_SENT: usize = 280;
 const MOST_SUGGESTIONS: usize = 64;
 const CHECK_THE_NAME: &str = "check the name";
 const FIX_SEPARATOR: &str = "; fix: ";
 
-/// Keeps every product of input figures finite.
+/// This bound keeps every product of input figures finite.
 const LARGEST_FIGURE: f64 = 1e18;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Problem {
-    /// Such as `operators[2].pin`.
+    /// The path names the field at fault, such as `operators[2].pin`.
     pub path: String,
     pub message: String,
     pub fix: String,
 }
 
-/// Everything found wrong with one input.
+/// This holds everything that was found wrong with one input.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Problems(pub Vec<Problem>);
 
@@ -36,7 +36,7 @@ impl Problems {
         self.0.is_empty()
     }
 
-    /// False, after adding a problem, if there are more than `most` of `what`.
+    /// Adds a problem and returns false if there are more than `most` of `what`.
     pub fn at_most(&mut self, what: &str, count: usize, most: usize) -> bool {
         if count > most {
             self.add(what, format!("there are more than {most} {what}"), "split it into several");
@@ -44,12 +44,12 @@ impl Problems {
         count <= most
     }
 
-    /// [`suggest`], until there are more problems than anyone reads: it is slow among many names.
+    /// Calls [`suggest`] only while there are few problems, because it is slow among many names.
     pub fn suggest<'a>(&self, name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
         if self.0.len() < MOST_SUGGESTIONS { suggest(name, known) } else { CHECK_THE_NAME.to_owned() }
     }
 
-    /// `value` if nothing was found wrong.
+    /// Returns `value` if nothing was found wrong, and the problems otherwise.
     pub fn or<T>(self, value: T) -> Result<T, Problems> {
         if self.is_empty() { Ok(value) } else { Err(self) }
     }
@@ -83,7 +83,7 @@ impl Problems {
         value
     }
 
-    /// The problems that a status made from `Problems` carries.
+    /// Recovers the problems from a status that was made from `Problems`.
     pub fn from_status(status: &Status) -> Option<Problems> {
         let violations = status.get_details_bad_request()?.field_violations;
         let problem = |violation: FieldViolation| {
@@ -99,7 +99,7 @@ pub(crate) fn join(parent: &str, field: &str) -> String {
     if parent.is_empty() { field.to_owned() } else { format!("{parent}.{field}") }
 }
 
-/// A fix for a name that is not among `known`.
+/// Suggests a fix for a name that is not among `known`.
 pub fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     const MOST_LISTED: usize = 16;
     const LONGEST_COMPARED: usize = 128;
@@ -152,7 +152,7 @@ impl From<Problems> for Status {
     }
 }
 
-/// Names of pipelines, operators and running nodes end up in paths and on command lines.
+/// Checks the name of a pipeline, operator or running node, since it ends up in paths and on command lines.
 pub fn check_name(path: &str, name: &str, problems: &mut Problems) {
     let valid = name.len() <= 63
         && name.starts_with(char::is_alphanumeric)

@@ -5,7 +5,7 @@ use tonic_types::{ErrorDetails, StatusExt};
 
 use super::problem::Problems;
 
-/// The kinds go by what the caller can do next.
+/// Refusals are grouped by what the caller can do next.
 #[derive(Clone, Debug)]
 pub enum Refusal {
     /// These fields are wrong.
@@ -14,7 +14,7 @@ pub enum Refusal {
     Invalid(String),
     /// The same request may succeed once the fleet has changed.
     NotReady(String),
-    /// It would fail on the fleet as it is meant to be.
+    /// The request would fail even with the fleet in its intended state.
     Failed(String),
     LimitReached(String),
     AlreadyExists(String),
@@ -56,7 +56,7 @@ pub fn bad_field(field: &str, message: impl Into<String>) -> Status {
     Status::with_error_details(Code::InvalidArgument, message, details)
 }
 
-/// `kind` is such as `pipeline`.
+/// `kind` is the type of the missing resource, such as `pipeline`.
 pub fn not_found(kind: &str, name: &str, message: String) -> Status {
     let details = ErrorDetails::with_resource_info(kind, format!("{name:.128}"), "", "");
     Status::with_error_details(Code::NotFound, message, details)

@@ -1,11 +1,11 @@
 //! A load that changes over time.
 
-/// Moments in seconds from the first, in order, each with its load.
+/// Each point holds a time in seconds since the first point, and its load. The points are in order.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Trace(Vec<(f64, f64)>);
 
 impl Trace {
-    /// Points may come in any order. Those of one moment, as when clocks go back, are averaged.
+    /// Points may come in any order. Points with the same time, as when clocks go back, are averaged.
     pub fn new(mut points: Vec<(f64, f64)>) -> Result<Trace, String> {
         if let Some((_, load)) = points.iter().find(|(_, load)| !(0.0..1e18).contains(load)) {
             return Err(format!("{load} is not a load; use numbers from 0 up"));
@@ -22,13 +22,13 @@ impl Trace {
         }
     }
 
-    /// The last point lasts as long as the one before it.
+    /// Returns the trace's length, in which the last point lasts as long as the one before it.
     pub fn seconds(&self) -> f64 {
         let [.., (before, _), (last, _)] = self.0[..] else { return 0.0 };
         2.0 * last - before
     }
 
-    /// It starts again when it ends. Between two points it ramps, or with `steps` it holds.
+    /// Returns the load at a time. The trace repeats, and ramps between points unless `steps` is set.
     pub fn at(&self, seconds: f64, steps: bool) -> f64 {
         let seconds = seconds.rem_euclid(self.seconds());
         let next = self.0.partition_point(|(at, _)| *at <= seconds).max(1);
@@ -40,7 +40,7 @@ impl Trace {
     }
 }
 
-/// When each row is due, under a load in rows per second that ramps between points and repeats.
+/// A schedule says when each row is due, under a rate that ramps between points and repeats.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Schedule(Vec<Milestone>);
 
@@ -56,7 +56,7 @@ impl Schedule {
         Schedule::through([(0.0, rate), (1.0, rate)].into_iter())
     }
 
-    /// The trace at `speed` times its own, with its highest load at `peak`.
+    /// Plays the trace `speed` times as fast, scaled so that its highest load is `peak`.
     pub fn new(trace: &Trace, speed: f64, peak: Option<f64>) -> Result<Schedule, String> {
         let highest = trace.0.iter().map(|(_, load)| *load).fold(0.0, f64::max);
         if highest == 0.0 {
@@ -77,8 +77,8 @@ impl Schedule {
         Schedule(points.scan(start, next).collect())
     }
 
-    /// The start of the stretch in which `measure` reaches `value`, the rate's rise per second there, and
-    /// what is left of `value`.
+    /// Returns the start of the segment in which `measure` reaches `value`, the rate's rise per second there,
+    /// and what is left of `value`.
     fn locate(&self, value: f64, measure: fn(&Milestone) -> f64) -> (Milestone, f64, f64) {
         let end = self.0[self.0.len() - 1];
         let laps = (value / measure(&end)).floor();

@@ -1,22 +1,22 @@
 //! Quantities as people write them, and back.
 
-/// A kind of quantity.
+/// A unit says how one kind of quantity is written.
 pub struct Unit {
     pub what: &'static str,
     pub example: &'static str,
-    /// The factor of a suffix; the empty suffix is a bare number.
+    /// This gives the factor of a suffix. The empty suffix stands for a bare number.
     factor: fn(&str) -> Option<f64>,
 }
 
-/// In seconds.
+/// A duration is parsed into seconds.
 pub const DURATION: Unit =
     Unit { what: "a duration", example: "75ms (ns, us, ms, s, min, h or d)", factor: seconds };
-/// In bits per second.
+/// A bandwidth is parsed into bits per second.
 pub const BANDWIDTH: Unit =
     Unit { what: "a bandwidth", example: "100Mbps (bps, Kbps, Mbps or Gbps)", factor: bits_per_second };
-/// In bytes.
+/// A size is parsed into bytes.
 pub const SIZE: Unit = Unit { what: "a size", example: "512MiB (B, KB to TB, or KiB to TiB)", factor: bytes };
-/// In cores.
+/// An amount of CPU is parsed into cores.
 pub const CORES: Unit = Unit { what: "a number of cores", example: "1.5 or 500m", factor: cores };
 pub const NUMBER: Unit =
     Unit { what: "a number", example: "2000 or 0.5", factor: |suffix| suffix.is_empty().then_some(1.0) };
@@ -80,7 +80,7 @@ impl Unit {
         }
     }
 
-    /// A number without a unit. Zero is the same in all of them.
+    /// Accepts a number without a suffix if the quantity needs none, or if the number is zero.
     pub fn bare(&self, number: f64) -> Result<f64, String> {
         let factor = (self.factor)("").or((number == 0.0).then_some(1.0));
         factor
@@ -93,7 +93,7 @@ impl Unit {
     }
 }
 
-/// Of a certificate or a token.
+/// Parses the lifetime of a certificate or a token.
 pub fn parse_lifetime(text: &str) -> Result<std::time::Duration, String> {
     let seconds = DURATION.parse(text).map_err(|error| format!("{error}; write it like 90d"))?;
     let is_sane = (1.0..=36_500.0 * 86_400.0).contains(&seconds);
@@ -102,7 +102,7 @@ pub fn parse_lifetime(text: &str) -> Result<std::time::Duration, String> {
         .ok_or("it must be from 1s to 36500d".to_owned())
 }
 
-/// For command-line flags.
+/// Parses a duration that is given as a command-line flag.
 pub fn parse_duration(text: &str) -> Result<std::time::Duration, String> {
     const LONGEST_SECONDS: f64 = 366.0 * 86_400.0;
     match DURATION.parse(text).map_err(|error| format!("{error}; {}", DURATION.fix()))? {
@@ -113,7 +113,7 @@ pub fn parse_duration(text: &str) -> Result<std::time::Duration, String> {
     }
 }
 
-/// Three significant digits, or all of the whole ones.
+/// Shows about three significant digits, but never drops a digit before the point.
 pub fn show_number(value: f64) -> String {
     match value.abs() {
         size if size == 0.0 || size >= 99.95 => format!("{value:.0}"),
@@ -138,7 +138,7 @@ pub fn show_bytes(bytes: f64) -> String {
     }
 }
 
-/// A protobuf enum's value as users read it: `ENFORCEMENT_CGROUP_V1` less its prefix is `cgroup-v1`.
+/// Spells a protobuf enum's value for users: `ENFORCEMENT_CGROUP_V1` without its prefix is `cgroup-v1`.
 pub fn word(name: &str, prefix: &str) -> String {
     name.trim_start_matches(prefix).to_lowercase().replace('_', "-")
 }

@@ -10,11 +10,11 @@ use super::{
 };
 use crate::{basics::units::NUMBER, reader::Fields};
 
-/// A sketch takes kilobytes.
+/// This default is lower than for other keys, because each sketch takes kilobytes.
 const DEFAULT_MAX_SKETCHES: u64 = 10_000;
 const LONGEST_HISTORY: u64 = 10_000;
 
-/// One field of each key's records, and where the result goes.
+/// A series names one field of each key's records, and the field that takes the result.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Series {
     pub keys: Keys,
@@ -26,11 +26,11 @@ pub struct Series {
 pub struct BloomFilter {
     pub field: String,
     pub members: String,
-    /// What ends a member, on lines that hold more.
+    /// This text ends a member on lines that hold more columns.
     pub key_separator: Option<String>,
     pub false_positive_rate: f64,
     pub otherwise: Otherwise,
-    /// What `otherwise: clear` clears.
+    /// `otherwise: clear` sets this field to null.
     pub clear: String,
 }
 
@@ -40,7 +40,7 @@ pub struct Annotate {
     pub table: String,
     pub table_key: String,
     pub decoding: Decoding,
-    /// What follows the first column, where that differs from the other separators.
+    /// This separator follows the first column, if that differs from the other separators.
     pub key_separator: Option<String>,
     pub otherwise: Otherwise,
 }
@@ -50,7 +50,7 @@ pub struct Interpolate {
     pub keys: Keys,
     pub fields: Vec<String>,
     pub history: usize,
-    /// For a gap with no readings before it.
+    /// This value fills a gap that has no readings before it.
     pub default: Option<f64>,
 }
 
@@ -60,7 +60,7 @@ pub struct Kalman {
     pub process_noise: f64,
     pub sensor_noise: f64,
     pub initial_error: f64,
-    /// Without it, a key's first reading.
+    /// If this is not set, a key's first reading is the initial estimate.
     pub initial_estimate: Option<f64>,
 }
 
@@ -74,7 +74,7 @@ pub struct SlidingRegression {
 #[derive(Clone, Debug, PartialEq)]
 pub struct DistinctCount {
     pub series: Series,
-    /// A sketch has two to this power of registers.
+    /// A sketch has `2^precision` registers.
     pub precision: u32,
 }
 

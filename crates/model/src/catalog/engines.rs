@@ -14,13 +14,13 @@ use super::{
 use crate::{basics::problem::Problems, reader::Fields};
 
 const DEFAULT_RESUME_SECONDS: f64 = 60.0;
-/// The analyzer waits for a stop, a resume and the way back.
+/// The timeout is bounded because the analyzer waits for a stop, a resume and a rollback.
 const LONGEST_RESUME_SECONDS: f64 = 600.0;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum EngineConfig {
     Flink(Box<Flink>),
-    /// One that calls EngineService.
+    /// The engine itself calls `EngineService`.
     Caller(Caller),
     Process(Box<Process>),
     Kubernetes(Box<Pods>),
@@ -33,7 +33,7 @@ pub struct Server {
     pub token: Option<Secret>,
 }
 
-/// A group of processes that somebody else has made.
+/// This names a group of processes that Weir did not start.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Adopted {
     Unit(String),
@@ -46,7 +46,7 @@ pub struct Flink {
     pub jar: String,
     pub entry_class: Option<String>,
     pub args: Vec<String>,
-    /// Default: the cluster's own.
+    /// Savepoints go to this directory, or by default to the cluster's own.
     pub savepoints: Option<String>,
     pub from_savepoint: Option<String>,
     pub workers: Option<Adopted>,
@@ -59,10 +59,10 @@ pub struct Caller {
     pub resume_seconds: f64,
 }
 
-/// What to read from a Prometheus page.
+/// These settings say what to read from a Prometheus page.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Histogram {
-    /// In seconds.
+    /// The histogram of this name must be in seconds.
     pub histogram: String,
     pub labels: BTreeMap<String, String>,
     pub backlog: Option<String>,
@@ -79,7 +79,7 @@ pub struct Process {
 pub struct Pods {
     pub namespace: String,
     pub selector: BTreeMap<String, String>,
-    /// Default: the only one.
+    /// The default is the pod's only container.
     pub container: Option<String>,
     pub port: u16,
     pub path: String,

@@ -16,30 +16,30 @@ use crate::{
 pub struct FileSource {
     pub path: String,
     pub decoding: Decoding,
-    /// Without it, rows are read as fast as the pipeline takes them.
+    /// Without a pace, rows are read as fast as the pipeline takes them.
     pub pace: Option<Pace>,
     pub looped: bool,
-    /// Whether to wait for more at the end of the file.
+    /// If this is set, the source waits for more rows at the end of the file.
     pub follow: bool,
-    /// The most rows to read, over all loops.
+    /// The source reads at most this many rows, over all loops.
     pub limit: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Pace {
-    /// Rows per second.
+    /// The rate is in rows per second.
     Rate(f64),
     Trace {
         file: String,
-        /// Seconds of the trace in one second.
+        /// This many seconds of the trace are played in one second.
         speed: f64,
-        /// The rate that its highest load stands for. Without it, loads are rows per second.
+        /// The trace's highest load is scaled to this rate. Without it, loads are rows per second.
         peak: Option<f64>,
     },
 }
 
 impl FileSource {
-    /// If its path stands for several files: their directory, and what their names match.
+    /// Returns the directory and the pattern for file names, if the path has a wildcard.
     pub fn pattern(&self) -> Option<(&Path, glob::Pattern)> {
         let path = Some(Path::new(&self.path)).filter(|_| self.path.contains(['*', '?']))?;
         // Only `*` and `?` are special.

@@ -18,16 +18,16 @@ pub enum Format {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Decoding {
     pub format: Format,
-    /// For CSV that has no header.
+    /// These name the columns of CSV that has no header.
     pub columns: Vec<String>,
-    /// The columns of CSV that stay text, even where they look like numbers.
+    /// These CSV columns stay text, even where they look like numbers.
     pub text: Vec<String>,
-    /// CSV only: what stands between cells, and what starts a fraction. Without them, the text has to show it.
+    /// These are the CSV separator and decimal mark. If unset, they are inferred from the text.
     pub separator: Option<u8>,
     pub decimal: Option<Decimal>,
-    /// Whether to keep SenML's units.
+    /// If this is set, SenML's units are kept.
     pub units: bool,
-    /// Messages only: where to put the time at which one arrived.
+    /// A network source puts each message's arrival time in this field.
     pub arrival_field: Option<String>,
 }
 

@@ -14,19 +14,19 @@ pub enum Split {
     List(String),
 }
 
-/// How long records wait for the others, and what becomes of them then.
+/// These settings say how long records wait for their partners, and what happens to them after that.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Patience {
     pub within_seconds: f64,
     pub max_keys: u64,
-    /// They go on as they are, and do not become dead letters.
+    /// If this is set, incomplete records are emitted instead of becoming dead letters.
     pub emit_incomplete: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Join {
     pub key: Vec<String>,
-    /// The senders whose last record for a key is kept, and added to what the others send.
+    /// The last record of each key from these senders is kept, and added to what the others send.
     pub latest: Vec<String>,
     pub patience: Patience,
 }

@@ -138,7 +138,7 @@ impl Config {
         }
     }
 
-    /// The file on its node that it reads or writes.
+    /// Returns the path of the file that the operator reads or writes on its node.
     pub fn path(&self) -> Option<&str> {
         match self {
             Config::FileSource(FileSource { path, .. }) | Config::FileSink { path, .. } => Some(path),
@@ -146,7 +146,7 @@ impl Config {
         }
     }
 
-    /// What ties it to its node: paths, addresses and secrets mean something else on another.
+    /// Says what ties the operator to its node. Paths, addresses and secrets mean something else on another.
     pub fn anchor(&self) -> Option<String> {
         Some(match self {
             Config::MqttSource(MqttSource { broker, .. }) | Config::MqttSink(MqttSink { broker, .. }) => {
@@ -162,7 +162,7 @@ impl Config {
         })
     }
 
-    /// The files that go wherever it does, each after the setting that names it.
+    /// Lists the files that travel with the operator, as pairs of a setting and a file name.
     pub fn carried_files(&self) -> Vec<(&'static str, &str)> {
         match self {
             Config::FileSource(FileSource { pace: Some(Pace::Trace { file, .. }), .. }) => {
@@ -178,7 +178,7 @@ impl Config {
         }
     }
 
-    /// Its outputs beside the main one and its dead letters.
+    /// Lists the operator's outputs other than the main one and its dead letters.
     pub fn routes(&self) -> Vec<&str> {
         match self {
             Config::Route(route) => route.routes.iter().map(|(name, _)| name.as_str()).collect(),
@@ -195,14 +195,14 @@ impl Config {
         }
     }
 
-    /// If a broker queues messages for it while it is away: that broker's host and port, and its id there.
+    /// Returns the broker's host and port and the client id, if a broker queues messages for the operator.
     pub fn session(&self, uid: &str, operator: &str) -> Option<(String, u16, String)> {
         let broker = self.broker().filter(|broker| broker.acknowledged && self.role() == Role::Source)?;
         let host = if broker.is_local() { "localhost" } else { &broker.host };
         Some((host.to_owned(), broker.port, broker.client_id(uid, operator)))
     }
 
-    /// The fields that it names and can do without. If one never comes, its name is likely misspelt.
+    /// Lists the fields that the operator names but can do without. One that never comes is likely misspelt.
     pub fn optional_fields(&self) -> Vec<&str> {
         use Config::*;
         let fields: Vec<&String> = match self {
@@ -228,7 +228,7 @@ impl Config {
         fields.into_iter().map(String::as_str).collect()
     }
 
-    /// After how much silence its timers fire, if it has any.
+    /// Returns how much silence makes the operator's timers fire, if it has any.
     pub fn timeout_seconds(&self) -> Option<f64> {
         use Config::*;
         match self {
@@ -245,7 +245,7 @@ impl Config {
         }
     }
 
-    /// Whether starting it afresh changes what it will emit.
+    /// Returns whether starting the operator afresh changes what it will emit.
     pub fn has_state(&self) -> bool {
         use Config::*;
         matches!(
@@ -265,12 +265,12 @@ impl Config {
         )
     }
 
-    /// Whether its state can hold events that are only passing through.
+    /// Returns whether the operator's state can hold events that are only passing through.
     pub fn holds_events(&self) -> bool {
         matches!(self, Config::External(_)) || (self.role() != Role::Transform && self.path().is_none())
     }
 
-    /// Whether state built up under `old` can be carried over to this.
+    /// Returns whether state that was built up under `old` can be carried over to these settings.
     pub fn continues(&self, old: &Config) -> bool {
         use Config::*;
         match (self, old) {
@@ -290,7 +290,7 @@ impl Config {
                 new.series.continues(&old.series) && new.precision == old.precision
             }
             (External(new), External(old)) => new.command == old.command,
-            // The rest hold only what is on its way through them.
+            // The other kinds hold only the events that are passing through them.
             _ => std::mem::discriminant(self) == std::mem::discriminant(old),
         }
     }
@@ -298,5 +298,5 @@ impl Config {
 
 pub const MAIN: &str = "main";
 
-/// Every operator's dead letters.
+/// Every operator sends its dead letters to the output of this name.
 pub const REJECTED: &str = "rejected";

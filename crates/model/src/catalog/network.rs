@@ -13,25 +13,25 @@ use crate::reader::{Field, Fields};
 
 /// A pipeline chooses where a secret is sent, so it may not name just any variable of the agent.
 pub const SECRET_PREFIX: &str = "WEIR_SECRET_";
-/// Ends the message of every problem that is about a secret in a file.
+/// This text ends the message of every problem about a secret that is written in a pipeline's file.
 pub(crate) const WOULD_BE_STORED: &str = "would be stored with the pipeline";
 const LONGEST_TOPIC: usize = 1024;
 
-/// Where the agent finds a value.
+/// A secret says where the agent finds a value.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Secret {
     Variable(String),
     File(String),
-    /// Not secret after all, such as a user's name.
+    /// The value is given directly because it is not secret, such as a user's name.
     Plain(String),
 }
 
-/// PEM files on the operator's node.
+/// These are paths of PEM files on the operator's node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tls {
-    /// Who may sign the other side's certificate.
+    /// This file holds the authorities that may sign the other side's certificate.
     pub ca: Option<String>,
-    /// Its own certificate and key.
+    /// These files hold the operator's own certificate and key.
     pub identity: Option<(String, String)>,
 }
 
@@ -42,7 +42,7 @@ pub struct Broker {
     pub port: u16,
     pub tls: Option<Tls>,
     pub version_5: bool,
-    /// QoS 1, and not 0.
+    /// True means QoS 1, and false means QoS 0.
     pub acknowledged: bool,
     pub client_id: Option<String>,
     pub username: Option<Secret>,
@@ -50,18 +50,18 @@ pub struct Broker {
 }
 
 impl Broker {
-    /// By default it is the same after a restart, and within the 23 letters and digits that every broker takes.
+    /// The default id survives restarts, and fits in the 23 letters and digits that every broker accepts.
     pub fn client_id(&self, uid: &str, operator: &str) -> String {
         let own = || format!("weir{uid}{:07x}", crc32fast::hash(operator.as_bytes()) >> 4);
         self.client_id.clone().unwrap_or_else(own)
     }
 
-    /// Such a broker is another one on each node.
+    /// A loopback address names a different broker on each node.
     pub fn is_local(&self) -> bool {
         self.host == "localhost" || self.host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
     }
 
-    /// Whether the broker would take the two for one client.
+    /// Returns whether the broker would take the two for one client.
     pub fn shares_session(&self, other: &Broker, on_one_node: bool) -> bool {
         let is_one_host =
             if self.is_local() { other.is_local() && on_one_node } else { self.host == other.host };
@@ -83,13 +83,13 @@ pub struct MqttSource {
 #[derive(Clone, Debug, PartialEq)]
 pub struct MqttSink {
     pub broker: Broker,
-    /// Text, and between each two pieces of it the name of a field.
+    /// The pieces alternate between literal text and the name of a field, starting with text.
     pub topic: Vec<String>,
     pub retain: bool,
     pub encoding: Encoding,
 }
 
-/// Where an operator listens, and whom it lets in.
+/// An endpoint says where an operator listens, and whom it lets in.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Endpoint {
     pub listen: String,
@@ -103,9 +103,9 @@ pub struct HttpSink {
     pub tls: Option<Tls>,
     pub token: Option<Secret>,
     pub headers: BTreeMap<String, Secret>,
-    /// Added to the URL's own.
+    /// These parameters are added to the URL's own query.
     pub query: BTreeMap<String, Secret>,
-    /// The most records in one request.
+    /// One request carries at most this many records.
     pub batch: usize,
     pub encoding: Encoding,
 }
@@ -222,7 +222,7 @@ fn broker(fields: &Fields) -> Option<Broker> {
     })
 }
 
-/// Whether a broker takes this as a topic to publish to.
+/// Returns whether a broker accepts this text as a topic to publish to.
 pub fn is_topic(text: &str) -> bool {
     (1..=LONGEST_TOPIC).contains(&text.len()) && !text.contains(|c: char| c.is_control() || "+#".contains(c))
 }

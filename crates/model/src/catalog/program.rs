@@ -12,25 +12,25 @@ use super::{
 };
 use crate::reader::{Field, Fields};
 
-/// A move waits for a call in progress.
+/// The timeout is bounded because a move waits for a call in progress.
 const LONGEST_TIMEOUT_SECONDS: f64 = 60.0;
 const DEFAULT_TIMEOUT_SECONDS: f64 = 10.0;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct External {
-    /// The program, then its arguments.
+    /// The first item is the program, and the rest are its arguments.
     pub command: Vec<String>,
-    /// Files and directories.
+    /// Each name is that of a file or of a directory.
     pub files: Vec<String>,
-    /// A JSON object.
+    /// The text is a JSON object.
     pub settings: String,
-    /// By the variable of its environment that gets each.
+    /// The key is the environment variable in which the program gets the secret.
     pub secrets: BTreeMap<String, Secret>,
     pub timeout_seconds: f64,
 }
 
 impl External {
-    /// The names of the settings that plainly hold a secret, at any depth.
+    /// Returns the names of the settings that plainly hold a secret, at any depth.
     pub fn secrets_in_settings(&self) -> Vec<String> {
         use serde_json::Value;
         let endings = [
@@ -68,7 +68,7 @@ impl External {
     }
 }
 
-/// As in `postgres://user:password@host`.
+/// Returns whether the URL holds a password, as `postgres://user:password@host` does.
 fn has_password(url: &str) -> bool {
     let authority = url.split_once("://").and_then(|(_, rest)| rest.split('/').next());
     authority.and_then(|authority| authority.split_once('@')).is_some_and(|(user, _)| user.contains(':'))
@@ -89,7 +89,7 @@ fn named_secret(name: &str, field: &Field) -> Option<Secret> {
     secret(field)
 }
 
-/// Whether a path stays below the directory that it starts in.
+/// Returns whether a path stays below the directory that it starts in.
 pub fn stays_inside(path: &str) -> bool {
     Path::new(path).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }

@@ -8,14 +8,14 @@ use crate::{
     reader::{Field, Fields},
 };
 
-/// Sized for a small gateway.
+/// This default is sized for a small gateway.
 pub(super) const DEFAULT_MAX_KEYS: u64 = 100_000;
 const DURATION_SECONDS: RangeInclusive<f64> = 0.001..=366.0 * 86_400.0;
 
-/// How an operator groups records, and how it bounds the groups.
+/// These settings say how an operator groups records, and how it bounds the groups.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Keys {
-    /// Without any, all records are one group.
+    /// If there are no fields, all records form one group.
     pub fields: Vec<String>,
     pub max: u64,
     /// A key that is silent this long is forgotten.
@@ -50,7 +50,7 @@ pub(super) fn text_or(fields: &Fields, key: &'static str, default: &str) -> Stri
     optional_text(fields, key).unwrap_or_else(|| default.to_owned())
 }
 
-/// They become the names of a record's fields, so they must differ.
+/// Reads names that must differ, since they become the names of a record's fields.
 pub(super) fn distinct_names(field: Field) -> Option<Vec<String>> {
     let (names, mut seen) = (field.names()?, std::collections::HashSet::new());
     match names.iter().find(|name| !seen.insert(*name)) {
@@ -98,7 +98,7 @@ pub(super) fn number(fields: &Fields, key: &'static str, range: RangeInclusive<f
     }
 }
 
-/// In seconds.
+/// Reads a duration and returns it in seconds.
 pub(super) fn duration(field: Field) -> Option<f64> {
     match field.quantity(&DURATION)? {
         seconds if DURATION_SECONDS.contains(&seconds) => Some(seconds),

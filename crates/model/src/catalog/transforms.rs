@@ -18,7 +18,7 @@ pub struct Filter(pub Expression);
 #[derive(Clone, Debug, PartialEq)]
 pub struct Map {
     pub set: Vec<(String, Expression)>,
-    /// Unless empty, the only fields of the input that stay.
+    /// If this is not empty, only these fields of the input stay.
     pub keep: Vec<String>,
     pub drop: Vec<String>,
 }
@@ -28,18 +28,18 @@ pub struct Route {
     pub routes: Vec<(String, Expression)>,
 }
 
-/// Both ends are inside it.
+/// The range includes both ends.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Range {
     pub min: f64,
     pub max: f64,
 }
 
-/// What becomes of a record that fails a test.
+/// This says what happens to a record that fails a test.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Otherwise {
     Drop,
-    /// It goes on, with null for what failed.
+    /// The record goes on, with null in the field that failed.
     Clear,
     Reject,
 }
@@ -47,7 +47,7 @@ pub enum Otherwise {
 #[derive(Clone, Debug, PartialEq)]
 pub struct RangeFilter {
     pub ranges: BTreeMap<String, Range>,
-    /// Whether records are the parts that `split` makes.
+    /// If this is set, the records are the parts that `split` makes.
     pub parts: bool,
     pub otherwise: Otherwise,
 }

@@ -14,9 +14,9 @@ use crate::{
     reader::{Field, Fields},
 };
 
-/// These two kinds keep only a few numbers for a key.
+/// `window-average` and `running-count` keep only a few numbers for a key, so they allow more keys.
 const DEFAULT_MAX_TALLIES: u64 = 1_000_000;
-/// Each output merges this many at most.
+/// A window is merged from at most this many panes.
 const MOST_PANES: u64 = 10_000;
 const LEAST_DEFAULT_IDLE_SECONDS: f64 = 5.0;
 pub const WINDOW_BOUNDS: [&str; 2] = ["window_start", "window_end"];
@@ -53,7 +53,7 @@ pub enum Function {
 pub struct Aggregate {
     pub into: String,
     pub function: Function,
-    /// Only `count` can do without.
+    /// Only `count` needs no field.
     pub field: Option<String>,
 }
 
@@ -75,9 +75,9 @@ pub struct CountWindow {
 pub struct TimeWindow {
     pub window: Window,
     pub time: String,
-    /// Milliseconds in one unit of `time`, if the user said.
+    /// One unit of `time` is this many milliseconds, if the user set a unit.
     pub time_unit: Option<f64>,
-    /// How `time` is written if it is text, in the notation of `strftime`, and where it is if it has no offset.
+    /// A `time` that is text has this `strftime` format, and is in `time_zone` unless it has an offset.
     pub time_format: Option<String>,
     pub time_zone: TimeZone,
     pub lateness_millis: u64,
@@ -91,7 +91,7 @@ impl Function {
 }
 
 impl Window {
-    /// The longest stretch of which every window is a whole number.
+    /// Returns the length of a pane, which is the greatest common divisor of `size` and `slide`.
     pub fn pane(&self) -> u64 {
         let (mut a, mut b) = (self.size, self.slide);
         while b > 0 {
@@ -100,7 +100,7 @@ impl Window {
         a
     }
 
-    /// The fields that are aggregated, in order, each with whether it must be a number.
+    /// Returns the aggregated fields, sorted by name, each with whether it must be a number.
     pub fn inputs(&self) -> Vec<(&str, bool)> {
         let mut inputs = std::collections::BTreeMap::new();
         for Aggregate { function, field, .. } in &self.aggregates {
@@ -192,7 +192,7 @@ pub(super) fn by_time(fields: &Fields) -> Option<Config> {
     let (lateness_millis, idle) =
         (lateness.and_then(millis).unwrap_or(0), fields.get("idle_timeout").and_then(duration));
     let window = window?;
-    // With live data, this never cuts a window short.
+    // With live data, this default idle timeout never cuts a window short.
     let whole = ((window.size + lateness_millis) as f64 / 1e3).max(LEAST_DEFAULT_IDLE_SECONDS);
     let idle_seconds = idle.unwrap_or(whole);
     let time_zone = time_zone.unwrap_or(TimeZone::UTC);

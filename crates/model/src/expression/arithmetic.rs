@@ -13,7 +13,7 @@ use super::{budget, children, is_accumulator, wrap};
 type Outcome = Result<Value, ExecutionError>;
 type Operation = fn(Value, Value) -> Outcome;
 
-/// CEL's operator, the function that stands in for it, and what that does.
+/// Each entry holds a CEL operator, the name of the function that replaces it, and that function.
 const LOOSE: [(&str, &str, Operation); 5] = [
     (operators::ADD, "@add", |a, b| promote(a, b, |a, b| budget::charge_for((a + b)?))),
     (operators::SUBSTRACT, "@subtract", |a, b| promote(a, b, |a, b| a - b)),
@@ -22,7 +22,7 @@ const LOOSE: [(&str, &str, Operation); 5] = [
     (operators::MODULO, "@remainder", remainder),
 ];
 
-/// The functions of `math` that take only doubles.
+/// These functions of `math` take only doubles.
 const OF_DOUBLES: [&str; 7] = ["round", "floor", "ceil", "trunc", "isNaN", "isInf", "isFinite"];
 
 fn as_float(value: &Value) -> Option<f64> {
@@ -59,12 +59,12 @@ fn remainder(a: Value, b: Value) -> Outcome {
 
 pub(super) fn declare(library: &mut Context) {
     for (_, name, operation) in LOOSE {
-        // No function of CEL's has such a name.
+        // This cannot fail, since no CEL function has such a name.
         let _ = library.add_function(name, move |a: Value, b: Value| operation(a, b));
     }
 }
 
-/// What is known of a value, whatever the record holds.
+/// This says what is known about a value's type, whatever the record holds.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Known {
     Nothing,
@@ -73,7 +73,7 @@ pub(super) enum Known {
     Truncated,
 }
 
-/// Points CEL's operators at the functions above.
+/// Replaces CEL's arithmetic operators with the functions above.
 pub(super) fn loosen(node: &mut IdedExpr) -> Known {
     let operands: Vec<Known> = children(&mut node.expr).into_iter().map(loosen).collect();
     let call = match &mut node.expr {

@@ -14,10 +14,10 @@ use cel::{
 
 use super::{children, is_accumulator, names::is_namespace, wrap};
 
-/// A step is a value, or so many bytes of a text. It is enough to map the longest list that a row can hold.
+/// A step is one value or `BYTES_PER_STEP` bytes of text. The budget can map the longest list in a row.
 const STEPS: u64 = 2_000_000;
 const BYTES_PER_STEP: usize = 16;
-/// A pattern is compiled at each use.
+/// A regular expression costs extra, because it is compiled at each use.
 const STEPS_PER_PATTERN: u64 = 50;
 const EXHAUSTED: &str = "the expression takes too much work for this record (over 2,000,000 steps)";
 
@@ -25,7 +25,7 @@ thread_local! {
     static LEFT: Cell<u64> = const { Cell::new(0) };
 }
 
-/// The error stands even if the expression could do without the part that ran out.
+/// Evaluates with a fresh budget. Running out is an error even if the result did not need that part.
 pub(super) fn within<T>(evaluate: impl FnOnce() -> T) -> Result<T, String> {
     LEFT.set(STEPS);
     let outcome = evaluate();
@@ -39,7 +39,7 @@ fn spend(steps: impl FnOnce() -> u64) -> Result<(), ExecutionError> {
     if LEFT.get() == 0 { Err(ExecutionError::function_error("budget", EXHAUSTED)) } else { Ok(()) }
 }
 
-/// For what `+` has made, which can grow outside a loop too.
+/// Charges for the result of `+`, which can grow outside a loop too.
 pub(super) fn charge_for(sum: Value) -> Result<Value, ExecutionError> {
     match &sum {
         Value::String(text) => spend(|| (text.len() / BYTES_PER_STEP) as u64)?,
@@ -69,7 +69,7 @@ fn charge<'a, 'v, const EXTRA: u64>(call: &mut FunctionContext<'a, 'v>) -> Meter
 }
 
 pub(super) fn declare(library: &mut Context) {
-    // No function of CEL's has such a name.
+    // This cannot fail, since no CEL function has such a name.
     let _ = library.add_function("@charge", Box::new(charge::<0>) as Meter);
     let _ = library.add_function("@pattern", Box::new(charge::<STEPS_PER_PATTERN>) as Meter);
 }
@@ -81,7 +81,7 @@ pub(super) fn meter_loops(node: &mut IdedExpr, in_loop: bool) {
         wrap(&mut each.iter_range, "@charge");
         return meter_loops(&mut each.loop_step, true);
     }
-    // So many of its operands, from the first on, cost the same whatever their size.
+    // The first `free` operands cost the same whatever their size, so they are not metered.
     let (free, meter) = match &node.expr {
         Expr::Call(call) if call.args.iter().any(is_accumulator) => (usize::MAX, ""),
         Expr::Call(call) => match call.func_name.as_str() {

@@ -38,12 +38,12 @@ fn join(list: Value, separator: Value) -> Outcome {
 }
 
 pub(super) fn declare(library: &mut Context) {
-    // No function of CEL's has such a name.
+    // This cannot fail, since no CEL function has such a name.
     let _ = library.add_function("@replace", replace);
     let _ = library.add_function("@join", join);
 }
 
-/// Points a call of the library's `replace` or `join` at these.
+/// Redirects a call of the library's `replace` or `join` to the bounded version here.
 pub(super) fn guard(call: &mut CallExpr) {
     let default = match (call.func_name.as_str(), call.args.len()) {
         ("replace", 2) => Some(LiteralValue::Int((-1).into())),

@@ -16,12 +16,12 @@ use cel::{
     common::ast::{CallExpr, EntryExpr, Expr},
 };
 
-/// The variable for `has(record.x)`, and for fields whose names are not identifiers.
+/// This variable serves `has(record.x)`, and fields whose names are not identifiers.
 pub const WHOLE_RECORD: &str = "record";
-/// With the nesting, it bounds how deep parsing and evaluation recurse.
+/// This length and the nesting limit bound how deep parsing and evaluation recurse.
 const LONGEST_TEXT: usize = 2048;
 const DEEPEST_NESTING: u16 = 32;
-/// The generated parser's frames are large.
+/// The generated parser has large stack frames.
 const PARSER_STACK_BYTES: usize = 64 << 20;
 
 const MOST_REMEMBERED: usize = 8192;
@@ -42,7 +42,7 @@ static STANDARD_LIBRARY: LazyLock<Context<'static, 'static>> = LazyLock::new(|| 
     library
 });
 
-/// A pipeline is checked again at each step of a move, and parsing is slow.
+/// Expressions are cached, because parsing is slow and a pipeline is checked again at each step of a move.
 static COMPILED: LazyLock<Mutex<HashMap<String, Expression>>> = LazyLock::new(Mutex::default);
 
 #[derive(Clone, Debug)]
@@ -50,7 +50,7 @@ pub struct Expression {
     text: String,
     tree: Arc<IdedExpr>,
     variables: Vec<String>,
-    /// A function that it calls and that does not exist, with what to do about that.
+    /// If the expression calls a function that does not exist, this holds its name and a fix.
     unknown_function: Option<(String, String)>,
 }
 
@@ -151,8 +151,8 @@ fn wrap(node: &mut IdedExpr, function: &str) {
     node.expr = Expr::Call(CallExpr { func_name: function.to_owned(), target: None, args });
 }
 
-/// Whether it names what a macro gathers its result in. The evaluator is linear only while it
-/// recognises the steps that do so, so no rewrite may touch them.
+/// Returns whether the node names the variable in which a macro gathers its result. The evaluator is linear
+/// only while it recognises the steps that do so, so no rewrite may touch them.
 fn is_accumulator(node: &IdedExpr) -> bool {
     matches!(&node.expr, Expr::Ident(name) if name.starts_with('@'))
 }

@@ -8,9 +8,9 @@ use cel::{
 use super::{STANDARD_LIBRARY, children};
 use crate::basics::problem::suggest;
 
-/// No identifier can have it.
+/// No identifier can contain this character.
 const FIELD_MARK: char = '#';
-/// Only for suggestions. The library itself says what exists.
+/// This list serves only for suggestions. The library itself says which functions exist.
 const COMMON_FUNCTIONS: &str = "startsWith endsWith contains matches size int double string split join replace \
     substring indexOf trim lowerAscii upperAscii math.abs math.round math.floor math.ceil math.sqrt \
     math.greatest math.least";
@@ -26,8 +26,8 @@ pub(super) fn is_namespace(node: &IdedExpr) -> bool {
     matches!(&node.expr, Expr::Ident(name) if ["math", "strings", "optional"].contains(&name.as_str()))
 }
 
-/// The first function that the library lacks, with a fix. The library has no list to look in, so each
-/// is called with nulls: one that exists then complains of their type.
+/// Returns the first function that the library lacks, with a fix. The library has no list to look in, so each
+/// function is called with nulls: one that exists then complains of their type.
 pub(super) fn unknown_function(node: &mut IdedExpr) -> Option<(String, String)> {
     if let Expr::Call(CallExpr { func_name, target, args }) = &node.expr
         && func_name.starts_with(char::is_alphabetic)

@@ -71,7 +71,7 @@ pub(super) fn pipeline(fields: &Fields) -> pb::Pipeline {
     pipeline
 }
 
-/// For a parser whose errors have their fix after a semicolon.
+/// Reads a key with a parser whose errors have their fix after a semicolon.
 fn parsed<T>(fields: &Fields, key: &'static str, parse: fn(&str) -> Result<T, String>) -> Option<T> {
     let field = fields.get(key)?;
     parse(&field.text()?).map(Some).unwrap_or_else(|error| {
@@ -202,7 +202,7 @@ fn operator(fields: &Fields) -> pb::Operator {
     }
 }
 
-/// A name, or a selector.
+/// Reads a name or a selector.
 fn place(field: &Field) -> Option<String> {
     field.text_or_table(|terms| {
         match terms.iter().find(|(key, value)| key.contains([',', '=']) || value.contains(',')) {

@@ -20,20 +20,20 @@ use crate::{
     scenario::{Scenario, fleet::Fleet},
 };
 
-/// Twenty times a scenario of 5,000 nodes.
+/// This is twenty times the size of a scenario with 5,000 nodes.
 const LARGEST_FILE: u64 = 16 << 20;
 const DEEPEST_NESTING: usize = 64;
-/// Finding the line of each takes time.
+/// Faults are bounded because finding the line of each takes time.
 const MOST_FAULTS: usize = 1000;
 
-/// A parsed file.
+/// A document is a parsed file.
 pub struct Document {
     name: String,
     text: String,
     root: Tree,
 }
 
-/// Everything found wrong with a file.
+/// This holds everything that was found wrong with a file.
 #[derive(Debug)]
 pub struct FileError {
     pub file: String,
@@ -42,7 +42,7 @@ pub struct FileError {
 
 #[derive(Debug)]
 pub struct Fault {
-    /// From 1; 0 when the fault is with the whole file.
+    /// Lines count from 1. The line is 0 when the fault is with the whole file.
     pub line: usize,
     pub column: usize,
     pub problem: Problem,
@@ -54,7 +54,7 @@ impl Document {
         Document::open_as(path.display().to_string(), path)
     }
 
-    /// Errors call it `name`.
+    /// Opens the file at `path`, and calls it `name` in errors.
     pub fn open_as(name: String, path: &Path) -> Result<Document, FileError> {
         let whole = |message: String, fix| FileError::one(&name, "", (0, 0), message, fix);
         let mut bytes = Vec::new();
@@ -122,24 +122,24 @@ impl Document {
         self.read(layout::scenario, |message| Scenario::new(&message))
     }
 
-    /// A valid scenario, as it was written.
+    /// Validates the scenario, and returns it as it was written.
     pub fn scenario_message(&self) -> Result<pb::Scenario, FileError> {
         self.read(layout::scenario, |message| Scenario::new(&message).map(|_| message))
     }
 
-    /// The fleet of a fleet file, or of a whole scenario.
+    /// Reads the fleet from a fleet file or from a whole scenario.
     pub fn fleet(&self) -> Result<Fleet, FileError> {
         self.read(layout::scenario, |message| Fleet::new(&message))
     }
 
-    /// What a fleet file declares. It may name sites of other files, so [`Fleet::declared`] checks the sum.
+    /// Reads a fleet file. It may name sites of other files, so [`Fleet::declared`] checks them together.
     pub fn fleet_message(&self) -> Result<pb::Fleet, FileError> {
         self.read(layout::scenario, |pb::Scenario { sites, links, nodes, prices, .. }| {
             Ok(pb::Fleet { sites, links, nodes, prices })
         })
     }
 
-    /// Whether its nodes exist is for the analyzer to say.
+    /// Reads and checks a pipeline. Only the analyzer can say whether its nodes exist.
     pub fn pipeline(&self) -> Result<pb::Pipeline, FileError> {
         self.pipeline_with(|_| Problems::default())
     }
@@ -164,7 +164,7 @@ impl Document {
         self.read(models::linear_model, |model| model.ok_or_else(Problems::default))
     }
 
-    /// Whether it has this key at its top.
+    /// Returns whether the file has this key at its top level.
     pub fn has(&self, key: &str) -> bool {
         matches!(&self.root.value, crate::reader::tree::Value::Map(entries) if entries.iter().any(|(name, _)| name == key))
     }
@@ -180,7 +180,7 @@ impl Document {
             Ok(value) if problems.is_empty() => return Ok(value),
             Ok(_) => {}
             Err(invalid) => {
-                // A value that could not be read is also missing or zero: say the first thing only.
+                // An unreadable value is also missing or zero, so only the first problem is reported.
                 let item = |problem: &Problem| problem.path.split('.').next().unwrap_or_default().to_owned();
                 let unread: std::collections::HashSet<String> = problems.0.iter().map(item).collect();
                 let config_was_read = |item: &str| {
@@ -200,7 +200,7 @@ impl Document {
         Err(self.explain(problems))
     }
 
-    /// Finds the lines of problems in what this file was read as.
+    /// Finds the line of each problem in the message that was read from this file.
     pub fn explain(&self, problems: Problems) -> FileError {
         let lines: Vec<&str> = self.text.lines().collect();
         // A line with a secret on it must not end up in a log, whatever is wrong with it.

@@ -8,7 +8,7 @@ use crate::{basics::units::NUMBER, reader::Fields};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum DecisionTree {
-    /// Text, a number or a boolean.
+    /// A leaf holds text, a number or a boolean.
     Leaf(Value),
     Branch {
         field: String,

@@ -1,3 +1,4 @@
+//! Tests of reading files and reporting their faults.
 use super::*;
 
 const PIPELINE: &str = "name: counts

@@ -5,7 +5,7 @@ use weir_proto::v1 as pb;
 
 use crate::basics::units::word;
 
-/// Measurements have no more than this.
+/// Measurements have no more significant digits than this.
 const SIGNIFICANT_DIGITS: usize = 5;
 
 fn rounded(value: f64) -> f64 {
@@ -19,7 +19,7 @@ fn number(value: impl Into<Option<f64>>) -> Value {
     }
 }
 
-/// `units` are from large to small.
+/// `units` must be ordered from large to small.
 fn quantity(value: impl Into<Option<f64>>, units: &[(f64, &str)]) -> Value {
     let written = |value: f64| {
         let (factor, name) = units.iter().find(|(factor, _)| value >= *factor).or(units.last())?;
@@ -125,7 +125,7 @@ fn without_blanks(value: Value) -> Option<Value> {
     (![Value::Null, json!(""), json!([]), json!({})].contains(&kept)).then_some(kept)
 }
 
-/// A mapping, with a line for each item of its lists and of its `placement`.
+/// Writes a mapping as YAML, with a line for each item of its lists and of its `placement`.
 pub fn yaml(document: &Value) -> String {
     let entry = |(key, value): (&String, &Value)| match value {
         Value::Array(items) => format!(
@@ -153,7 +153,7 @@ fn flow(value: &Value) -> String {
     }
 }
 
-/// In quotes, unless no YAML parser could take it for anything but this text.
+/// Quotes the text, unless no YAML parser could take it for anything else.
 fn scalar(text: &str) -> String {
     const KEYWORDS: [&str; 12] =
         ["true", "false", "null", "yes", "no", "on", "off", "y", "n", "nan", "inf", "infinity"];

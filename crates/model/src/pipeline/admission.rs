@@ -32,7 +32,7 @@ pub fn check(written: &pb::Pipeline, shape: &Shape) -> Result<(), Problems> {
     problems.or(())
 }
 
-/// Each comes after the setting that holds it.
+/// Returns an operator's expressions, each paired with the setting that holds it.
 fn expressions<'a>(config: &'a Config, classifier: Option<&'a Classifier>) -> Vec<(String, &'a Expression)> {
     let named = |setting: &str, all: &'a [(String, Expression)]| {
         all.iter().map(|(name, expression)| (format!("config.{setting}.{name}"), expression)).collect()

@@ -1,4 +1,4 @@
-//! What a pipeline asks for against crashes, cut links and lost nodes.
+//! A pipeline's settings for surviving crashes, cut links and lost nodes.
 
 use weir_proto::v1 as pb;
 
@@ -9,7 +9,7 @@ use crate::{
 
 const DEFAULT_CHECKPOINT_SECONDS: f64 = 1.0;
 const DEFAULT_SPOOL_BYTES: f64 = (256 << 20) as f64;
-/// A checkpoint names each of a spool's files.
+/// A spool is bounded because a checkpoint names each of its files.
 const LARGEST_SPOOL_BYTES: f64 = (16u64 << 30) as f64;
 
 pub fn checkpoint_seconds(pipeline: &pb::Pipeline) -> f64 {
@@ -20,7 +20,7 @@ pub fn spool_bytes(stream: &pb::Stream) -> u64 {
     stream.spool_bytes.unwrap_or(DEFAULT_SPOOL_BYTES) as u64
 }
 
-/// Why the operator can never leave its node, if it cannot.
+/// Returns why the operator can never leave its node, or `None` if it can.
 pub fn anchor(operator: &pb::Operator) -> Option<String> {
     if !operator.pin.is_empty() {
         let kind = if labels::is_selector(&operator.pin) { "a node with " } else { "" };

@@ -13,12 +13,12 @@ use crate::{
     catalog::EngineConfig,
 };
 
-/// As the user applied it.
+/// Returns the pipeline as the user applied it.
 pub fn written(pipeline: &pb::Pipeline) -> &pb::Pipeline {
     pipeline.steering.as_ref().and_then(|steering| steering.written.as_deref()).unwrap_or(pipeline)
 }
 
-/// The node whose agent talks to its engine.
+/// Returns the node whose agent talks to the pipeline's engine.
 pub fn driver(pipeline: &pb::Pipeline) -> Option<&str> {
     pipeline.steering.as_ref().map(|steering| steering.driver.as_str())
 }
@@ -27,7 +27,7 @@ pub fn abilities(pipeline: &pb::Pipeline) -> Option<&pb::EngineAbilities> {
     pipeline.steering.as_ref()?.abilities.as_ref()
 }
 
-/// Why its engine moves nothing.
+/// Returns why the pipeline's engine cannot move operators, or `None` if it can.
 pub fn cannot_move(pipeline: &pb::Pipeline) -> Option<&str> {
     abilities(pipeline).map(|abilities| abilities.cannot_move.as_str()).filter(|why| !why.is_empty())
 }

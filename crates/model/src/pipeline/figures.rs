@@ -80,7 +80,7 @@ pub(crate) fn check_latency_bounds(
     }
 }
 
-/// A figure for each of the four metrics.
+/// This holds a figure for each of the four metrics.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Terms {
     pub latency: f64,

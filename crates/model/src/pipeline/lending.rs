@@ -1,5 +1,5 @@
-//! The agent's reflex: between the tuner's intervals, it lends CPU to workers whose limits endanger their
-//! objectives. What is unassigned goes first, and then what other workers leave unused.
+//! Lends CPU, between the tuner's intervals, to workers whose limits endanger their objectives. The agent
+//! lends unassigned CPU first, and then what other workers leave unused.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use super::{bounds, fit_to_capacity, may_borrow};
 
 /// An event that has used this share of its objective before it is handled is in danger.
 pub const DANGER: f64 = 0.4;
-/// How often a worker that is under strain says so.
+/// A worker that is under strain reports it this often.
 pub const STRAIN_REPORT_SECONDS: f64 = 0.05;
 /// A loan ends when its worker has not needed it for this long.
 const TERM_SECONDS: f64 = 1.0;
@@ -19,11 +19,11 @@ const LEAST_RAISE_MILLICORES: u32 = 250;
 /// A worker keeps twice what it uses, and enough to wake up and ask for the rest.
 const LEAST_KEPT_MILLICORES: u32 = 30;
 
-/// One node's loans. Times are seconds on any steady clock.
+/// A lender manages one node's loans. Times are seconds on any monotonic clock.
 #[derive(Clone, Debug, Default)]
 pub struct Lender {
     spare_millicores: u32,
-    /// By deployment uid.
+    /// The key is the deployment's uid.
     accounts: BTreeMap<String, Account>,
 }
 
@@ -34,14 +34,14 @@ struct Account {
     asked: u32,
     lent: u32,
     ends_at: f64,
-    /// Whether others may borrow of its own limit, what it was last seen to use, and what they have of it.
+    /// If `gives` is set, others may borrow the worker's unused limit. `given` is how much they have.
     gives: bool,
     used: Option<u32>,
     given: u32,
 }
 
 impl Lender {
-    /// Limits come before loans, which shrink to what is left.
+    /// Takes in the workers' limits. Limits come before loans, which shrink to what is left.
     pub fn assign<'a>(
         &mut self,
         node: &str,
@@ -54,7 +54,7 @@ impl Lender {
             let Some(&assigned) = deployment.limits_millicores.get(node) else { continue };
             let borrower = deployment.pipeline.as_ref().filter(|pipeline| may_borrow(pipeline));
             let most_lent = borrower.map_or(0, |pipeline| bounds(pipeline).end().saturating_sub(assigned));
-            // A least limit that the user has set is a promise.
+            // A minimum limit that the user has set is a promise, so none of it is lent.
             let gives =
                 borrower.is_some_and(|own| own.cpu_limit.is_none_or(|limit| limit.min_millicores.is_none()));
             let old = before.remove(&deployment.uid).unwrap_or_default();
@@ -67,7 +67,7 @@ impl Lender {
         self.share_out();
     }
 
-    /// A worker needs its loan still; or, if `starved`, more than it has. True if any loan changed.
+    /// Extends a worker's loan, and seeks more CPU if it is `starved`. Returns true if a loan changed.
     pub fn on_strain(&mut self, uid: &str, starved: bool, now: f64) -> bool {
         let Some(account) = self.accounts.get_mut(uid) else { return false };
         account.ends_at = now + TERM_SECONDS;
@@ -80,18 +80,18 @@ impl Lender {
         starved && self.share_out()
     }
 
-    /// For each sample of a worker. True if any loan changed.
+    /// Records a sample of a worker's CPU use. Returns true if any loan changed.
     pub fn on_use(&mut self, uid: &str, millicores: u32) -> bool {
         self.accounts.get_mut(uid).into_iter().for_each(|account| account.used = Some(millicores));
         self.accounts.values().any(|account| account.asked > 0) && self.share_out()
     }
 
-    /// How much of a worker's own limit is lent to others.
+    /// Returns how much of a worker's own limit is lent to others.
     pub fn given(&self, uid: &str) -> u32 {
         self.accounts.get(uid).map_or(0, |account| account.given)
     }
 
-    /// True if any loan changed.
+    /// Ends the loans that have expired. Returns true if any loan changed.
     pub fn end_loans(&mut self, now: f64) -> bool {
         self.accounts
             .values_mut()
@@ -100,7 +100,7 @@ impl Lender {
         self.share_out()
     }
 
-    /// With the time at which it ends unless it is needed again.
+    /// Returns a worker's loan in millicores, and the time at which it ends unless it is needed again.
     pub fn loan(&self, uid: &str) -> Option<(u32, f64)> {
         self.accounts
             .get(uid)

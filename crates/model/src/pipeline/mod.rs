@@ -36,21 +36,21 @@ pub const LEAST_MILLICORES: u32 = 10;
 const MOST_MILLICORES: u32 = 1_000_000;
 pub const DEFAULT_BUFFER_BYTES: f64 = (2 << 20) as f64;
 const LARGEST_BUFFER_BYTES: f64 = (16 << 20) as f64;
-/// Each operator has a thread.
+/// Operators are bounded because each has a thread.
 const MOST_OPERATORS: usize = 512;
 const MOST_STREAMS: usize = 4096;
 const MOST_EXPRESSIONS: usize = 4096;
-/// Protobuf decoders stop at 100 levels, of which a mapping takes three, and messages that carry a pipeline some more.
+/// Protobuf decoders stop at 100 levels. A mapping takes three, and the enclosing messages take some more.
 const DEEPEST_CONFIG: usize = 24;
 const LARGEST_BYTES: usize = 2 << 20;
-/// Less would not start a worker.
+/// A worker would not start with less memory.
 const LEAST_MEMORY_BYTES: f64 = (32 << 20) as f64;
 
-/// The structure of a valid pipeline.
+/// A shape is the structure of a valid pipeline.
 #[derive(Debug)]
 pub struct Shape {
     pub graph: Graph,
-    /// These two are empty if it has an engine.
+    /// `configs` and `classifiers` are empty if the pipeline has an engine.
     pub configs: Vec<Config>,
     pub classifiers: Vec<Option<Classifier>>,
 }
@@ -137,7 +137,7 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
     problems.or(Shape { graph, configs, classifiers })
 }
 
-/// Whether it is small enough to be checked further.
+/// Returns whether the pipeline is small enough to be checked further.
 pub(crate) fn fits(pipeline: &pb::Pipeline, problems: &mut Problems) -> bool {
     let with_expressions =
         pipeline.operators.iter().filter(|operator| ["map", "route"].contains(&operator.kind.as_str()));
@@ -203,7 +203,7 @@ fn check_priority(
     Classifier::check(&priority_at, rule, problems)
 }
 
-/// Whether agents may lend its workers spare CPU.
+/// Returns whether agents may lend spare CPU to the pipeline's workers.
 pub fn may_borrow(pipeline: &pb::Pipeline) -> bool {
     let by_default = pipeline.mode() != pb::Mode::Advise && pipeline.engine.is_none();
     pipeline.cpu_limit.and_then(|limit| limit.lend).unwrap_or(by_default)
@@ -214,7 +214,7 @@ pub fn bounds(pipeline: &pb::Pipeline) -> RangeInclusive<u32> {
     millicore_bounds(limit.min_millicores, limit.max_millicores)
 }
 
-/// The bounds on a worker's limit. A default gives way to a bound that was set.
+/// Returns the bounds on a worker's CPU limit. A default gives way to a bound that was set.
 pub fn millicore_bounds(min: Option<u32>, max: Option<u32>) -> RangeInclusive<u32> {
     let min = min.unwrap_or((*DEFAULT_MILLICORES.start()).min(max.unwrap_or(u32::MAX)));
     min..=max.unwrap_or((*DEFAULT_MILLICORES.end()).max(min))
@@ -288,8 +288,8 @@ pub fn check_files(
     problems.or(())
 }
 
-/// Shares a node out. Limits below an equal share are kept whole, so a greedy worker cannot starve
-/// a modest one; the others get equal parts of the rest.
+/// Divides a node's CPU among workers. Limits below an equal share are kept whole, so a greedy worker cannot
+/// starve a modest one; the others get equal parts of the rest.
 pub fn fit_to_capacity(wanted: &[u32], capacity: u32) -> Vec<u32> {
     let mut smallest_first: Vec<usize> = (0..wanted.len()).collect();
     smallest_first.sort_by_key(|&index| wanted[index]);
@@ -301,7 +301,7 @@ pub fn fit_to_capacity(wanted: &[u32], capacity: u32) -> Vec<u32> {
     granted
 }
 
-/// Tells which revision a worker's report is of.
+/// Hashes the pipeline, to tell which revision a worker's report is about.
 pub fn fingerprint(pipeline: &pb::Pipeline) -> u64 {
     xxhash_rust::xxh3::xxh3_64(&prost::Message::encode_to_vec(pipeline))
 }

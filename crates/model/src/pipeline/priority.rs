@@ -4,7 +4,7 @@ use weir_proto::v1::{self as pb, priority_rule::Rule};
 
 use crate::{basics::problem::Problems, expression::Expression};
 
-/// A priority as an index, most urgent first. Queues have a lane for each.
+/// A rank is a priority as an index, with the most urgent first. Queues have a lane for each.
 pub type Rank = usize;
 pub const HIGH: Rank = 0;
 pub const MEDIUM: Rank = 1;
@@ -16,11 +16,11 @@ pub const NAMES: [&str; RANKS] = ["high", "medium", "low"];
 /// A lane that waits is owed this much for each unit that another lane is served. With all three
 /// busy, that gives medium a tenth and low a twentieth.
 const FLOORS: [f64; RANKS] = [0.0, 1.0 / 9.0, 1.0 / 19.0];
-/// The share of an enforced limit that may be used while only urgent events have more to come.
+/// Non-urgent work stops at this share of an enforced limit, which keeps the rest for urgent events.
 pub const SHORT_OF_THE_QUOTA: f64 = 0.97;
 const DEFAULT_BATCH_SIZE: u32 = 10;
 const LARGEST_BATCH_SIZE: u32 = 1000;
-/// A micro-batch that has not filled in this long goes as it is.
+/// A micro-batch that has not filled in this time is sent as it is.
 pub const LONGEST_BATCH_WAIT_SECONDS: f64 = 1.0;
 
 pub fn rank(priority: pb::Priority) -> Rank {
@@ -31,16 +31,16 @@ pub fn named(name: &str) -> Option<Rank> {
     NAMES.iter().position(|known| known.eq_ignore_ascii_case(name.trim()))
 }
 
-/// How much of a scarce thing, CPU or a link, may be used now.
+/// A ration says how much of a scarce resource, CPU or a link, may be used now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ration {
     All,
-    /// What is left is kept for urgent events, and for the floors of the others.
+    /// What is left is kept for urgent events, and for the minimum shares of the other lanes.
     Urgent,
     Nothing,
 }
 
-/// Strict priority, but with a floor under each lane.
+/// This serves lanes by strict priority, but guarantees the lower lanes a minimum share.
 #[derive(Clone, Debug, Default)]
 pub struct Turns {
     owed: [f64; RANKS],
@@ -57,14 +57,14 @@ impl Turns {
         owed.or_else(|| (0..allowed).find(|&lane| waiting[lane]))
     }
 
-    /// Notes that `lane` got `amount`, in events or bytes, while these were waiting.
+    /// Notes that `lane` was served `amount`, in events or bytes, while the lanes in `waiting` had work.
     pub fn served(&mut self, lane: Rank, amount: f64, waiting: [bool; RANKS]) {
         let had_to_wait = waiting[..lane].contains(&true);
         for (other, owed) in self.owed.iter_mut().enumerate() {
             if other != lane && waiting[other] {
                 *owed += FLOORS[other] * amount;
             } else if other == lane {
-                // Service that it got anyway must not count against its floor for long.
+                // Service that the lane got anyway must not count against its minimum share for long.
                 *owed = (*owed - amount).max(if had_to_wait { f64::MIN } else { -amount });
             }
         }
@@ -96,13 +96,13 @@ impl Scheduler {
     }
 }
 
-/// Whether some of a pipeline's events can overtake others.
+/// Returns whether some of a pipeline's events can overtake others.
 pub fn uses_lanes(pipeline: &pb::Pipeline) -> bool {
     Scheduler::of(pipeline) == Scheduler::Priority
         && pipeline.operators.iter().any(|operator| operator.priority.is_some())
 }
 
-/// `priority`, `fifo`, `micro-batch` or `micro-batch:SIZE`.
+/// Parses `priority`, `fifo`, `micro-batch` or `micro-batch:SIZE`.
 pub fn parse_scheduling(text: &str) -> Result<pb::Scheduling, String> {
     let text = text.trim().to_lowercase();
     let (name, size) = text.split_once(':').map_or((text.as_str(), None), |(name, size)| (name, Some(size)));
@@ -127,7 +127,7 @@ pub(crate) fn check_scheduling(scheduling: pb::Scheduling, problems: &mut Proble
     }
 }
 
-/// An operator's way of setting priorities.
+/// A classifier is an operator's rule for setting priorities.
 #[derive(Clone, Debug)]
 pub enum Classifier {
     Fixed(Rank),

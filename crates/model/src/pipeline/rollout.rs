@@ -6,16 +6,16 @@ use crate::basics::problem::Problems;
 
 const DEFAULT_BATCH: u32 = 3;
 const LARGEST_BATCH: u32 = 1000;
-/// Two reports of an agent, at its default interval.
+/// This covers two reports of an agent at its default interval.
 const DEFAULT_SOAK_SECONDS: f64 = 10.0;
 const LONGEST_SOAK_SECONDS: f64 = 86_400.0;
 
-/// Whether its instances are watched after an update. Any other pipeline only has to start.
+/// Returns whether the pipeline's instances are watched after an update. Other pipelines only have to start.
 pub fn is_gradual(pipeline: &pb::Pipeline) -> bool {
     pipeline.for_each.is_some() || pipeline.rollout.is_some()
 }
 
-/// Whether nothing more will happen until a node returns, a retry is due, or a user acts.
+/// Returns whether nothing more will happen until a node returns, a retry is due, or a user acts.
 pub fn is_settled(rollout: &pb::Rollout) -> bool {
     !rollout
         .instances

@@ -8,14 +8,14 @@ use super::{
 };
 use crate::basics::problem::Problems;
 
-/// The events that are kept take as long again to finish, or a little more.
+/// Events are shed at a third of their objective, since those kept need at least as long again to finish.
 const DEFAULT_SHARE_OF_OBJECTIVE: f64 = 1.0 / 3.0;
 
 fn most_urgent(shedding: &pb::Shedding) -> Rank {
     if shedding.up_to() == pb::Priority::Unspecified { LOW } else { rank(shedding.up_to()) }
 }
 
-/// By priority: the age in seconds from which a waiting event may be dropped, if it ever may.
+/// Returns, for each priority, the age in seconds from which a waiting event may be dropped, if ever.
 pub fn stale_after(pipeline: &pb::Pipeline) -> [Option<f64>; RANKS] {
     let objectives = slo::objectives(pipeline);
     std::array::from_fn(|priority| {

@@ -8,14 +8,14 @@ use super::{
 };
 use crate::basics::{latency::LatencyHistogram, problem::Problems};
 
-/// Events without an objective are only kept from falling behind.
+/// Events without an objective get this loose one, which only keeps them from falling behind.
 pub const DEFAULT_SECONDS: f64 = 1.0;
 const LONGEST_SECONDS: f64 = 30.0 * 86_400.0;
 
-/// One bound, and the events whose 95th percentile it bounds.
+/// An objective bounds the 95th percentile of the latency of some events.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Objective {
-    /// Where it was written: on a sink or the pipeline, for a priority or the rest.
+    /// These say where it was written. `None` means the whole pipeline, or all remaining priorities.
     pub sink: Option<String>,
     pub priority: Option<Rank>,
     pub seconds: f64,
@@ -26,11 +26,11 @@ fn by_priority(slo: &pb::Slo) -> [Option<f64>; RANKS] {
     [slo.high_p95_seconds, slo.medium_p95_seconds, slo.low_p95_seconds]
 }
 
-/// Each sink and priority falls under exactly one: the first there is of the sink's for the priority,
-/// the sink's `p95`, the pipeline's for the priority, and the pipeline's `p95`.
+/// Lists the objectives. Each pair of a sink and a priority falls under the first that exists of these: the
+/// sink's for that priority, the sink's `p95`, the pipeline's for that priority, the pipeline's `p95`.
 pub fn objectives(pipeline: &pb::Pipeline) -> Vec<Objective> {
     let mut objectives: Vec<Objective> = Vec::new();
-    // Dead letters are in no hurry, unless their sink says so.
+    // A sink that takes only dead letters has no objective, unless it sets one itself.
     let flow = streams::main_flow(pipeline);
     let is_sink = |operator: &&pb::Operator| {
         streams::is_sink(pipeline, &operator.name)
@@ -55,7 +55,7 @@ pub fn objectives(pipeline: &pb::Pipeline) -> Vec<Objective> {
     objectives
 }
 
-/// The tightest and the loosest of those that cover some sink and priority for which `wanted` holds.
+/// Returns the tightest and the loosest objective that covers a sink and priority for which `wanted` holds.
 pub fn range(objectives: &[Objective], wanted: impl Fn(&str, Rank) -> bool) -> (f64, f64) {
     let covering =
         objectives.iter().filter(|objective| objective.covers.iter().any(|(sink, rank)| wanted(sink, *rank)));
@@ -63,7 +63,7 @@ pub fn range(objectives: &[Objective], wanted: impl Fn(&str, Rank) -> bool) -> (
     bounds.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((DEFAULT_SECONDS, DEFAULT_SECONDS))
 }
 
-/// The latencies of the sinks and priorities for which `wanted` holds, merged.
+/// Merges the latencies of the sinks and priorities for which `wanted` holds.
 pub fn latencies(metrics: &pb::PipelineMetrics, wanted: impl Fn(&str, Rank) -> bool) -> LatencyHistogram {
     let mut merged = LatencyHistogram::default();
     for sink in &metrics.operators {
@@ -74,7 +74,7 @@ pub fn latencies(metrics: &pb::PipelineMetrics, wanted: impl Fn(&str, Rank) -> b
 }
 
 impl Objective {
-    /// `None` if none of its events finished.
+    /// Returns the measured p95, or `None` if none of the objective's events finished.
     pub fn p95_seconds(&self, metrics: &pb::PipelineMetrics) -> Option<f64> {
         let covered =
             |sink: &str, rank| self.covers.iter().any(|own| (own.0.as_str(), own.1) == (sink, rank));
@@ -85,7 +85,7 @@ impl Objective {
         self.covers.iter().any(|(sink, _)| sink == name)
     }
 
-    /// Such as "p95 of high priority at `alarms`".
+    /// Returns a name for users, such as "p95 of high priority at `alarms`".
     pub fn name(&self) -> String {
         let priority = self.priority.map(|rank| format!(" of {} priority", NAMES[rank]));
         let sink = self.sink.as_ref().map(|sink| format!(" at `{sink}`"));

@@ -17,22 +17,22 @@ pub fn outputs(stream: &pb::Stream) -> impl Iterator<Item = &str> {
     stream.outputs.iter().map(String::as_str).chain(stream.outputs.is_empty().then_some(MAIN))
 }
 
-/// Whether it takes more than dead letters.
+/// Returns whether the stream takes more than dead letters.
 pub fn carries_results(stream: &pb::Stream) -> bool {
     outputs(stream).any(|output| output != REJECTED)
 }
 
-/// In an instance, also one whose results all go to fleet-wide operators.
+/// In an instance, an operator whose results all go to fleet-wide operators counts as a sink too.
 pub fn is_sink(pipeline: &pb::Pipeline, operator: &str) -> bool {
     !pipeline.streams.iter().any(|stream| stream.from == operator && carries_results(stream))
 }
 
-/// In the fleet-wide part, also one that only instances feed.
+/// In the fleet-wide part, an operator that only instances feed counts as a source too.
 pub fn is_source(pipeline: &pb::Pipeline, operator: &str) -> bool {
     pipeline.streams.iter().all(|stream| stream.to != operator)
 }
 
-/// `from`, and all that it leads to along the streams that pass.
+/// Returns `from`, and all operators that it leads to along the streams for which `passes` holds.
 fn reach<'a>(
     pipeline: &'a pb::Pipeline,
     from: impl Iterator<Item = &'a str>,
@@ -48,20 +48,20 @@ fn reach<'a>(
     reached
 }
 
-/// All operators but those that only ever see dead letters.
+/// Returns all operators except those that only ever see dead letters.
 pub fn main_flow(pipeline: &pb::Pipeline) -> BTreeSet<&str> {
     let names = pipeline.operators.iter().map(|operator| operator.name.as_str());
     let sources = names.filter(|name| is_source(pipeline, name));
     reach(pipeline, sources, carries_results)
 }
 
-/// Sends `target` the dead letters that no stream takes yet, unless they arise behind it. The error
-/// is a message and its fix.
+/// Sends `target` the dead letters that no stream takes yet, unless they arise in it or downstream of it. The
+/// error is a message and its fix.
 pub(crate) fn connect_dead_letters(
     pipeline: &mut pb::Pipeline,
     target: &str,
 ) -> Result<(), (String, String)> {
-    // Validation says what is wrong with one that is too large.
+    // A pipeline that is too large is skipped here, and validation reports it.
     if !super::fits(pipeline, &mut Problems::default()) {
         return Ok(());
     }
@@ -76,7 +76,7 @@ pub(crate) fn connect_dead_letters(
             .iter()
             .any(|stream| stream.from == name && outputs(stream).any(|output| output == REJECTED))
     };
-    // Those of a fleet-wide operator belong to no one site.
+    // The dead letters of a fleet-wide operator belong to no one site.
     let is_shared = |name: &str| pipeline.operators.iter().any(|own| own.name == name && own.fleet_wide);
     let may_send =
         |name: &&str| !behind.contains(name) && !taken(name) && (is_shared(target) || !is_shared(name));
@@ -104,7 +104,7 @@ pub(crate) fn check(
     problems: &mut Problems,
 ) {
     let (name, routes, is_sink) = (&graph.names[index], config.routes(), config.role() == Role::Sink);
-    // Crossings were checked as streams of the whole pipeline.
+    // Streams between an instance and the fleet-wide part were checked as part of the whole pipeline.
     let crossings = template::crossings(pipeline);
     if crossings.iter().all(|crossing| crossing.to != *name) {
         check_inputs(graph, index, config, problems);

@@ -20,19 +20,19 @@ use crate::{
     pipeline,
 };
 
-/// It passes for a name, a number or a part of a path.
+/// This stand-in for a variable is valid as a name, a number or a part of a path.
 const EXAMPLE: &str = "1";
 
 pub fn instance_name(pipeline: &str, site: &str) -> String {
     format!("{pipeline}@{site}")
 }
 
-/// What an operator of another part is called in frames.
+/// Returns the name that frames use for an operator of another part.
 pub fn far_name(pipeline: &str, operator: &str) -> String {
     format!("{pipeline}/{operator}")
 }
 
-/// The pipeline and the operator, if it is a [`far_name`].
+/// Splits a [`far_name`] into its pipeline and its operator, or returns `None` for any other name.
 pub fn split_far_name(name: &str) -> Option<(&str, &str)> {
     name.split_once('/')
 }
@@ -41,19 +41,19 @@ pub fn crossings(pipeline: &pb::Pipeline) -> &[pb::Stream] {
     pipeline.part.as_ref().map_or(&[], |part| &part.crossings)
 }
 
-/// An operator of the fleet-wide part `fed` that instances feed, and that `other` lacks.
+/// Finds an operator of the fleet-wide part `fed` that instances feed, and that `other` lacks.
 pub fn entry_missing<'a>(fed: &'a pb::Pipeline, other: &pb::Pipeline) -> Option<&'a str> {
     let mut entries = crossings(fed).iter().map(|stream| stream.to.as_str());
     entries.find(|entry| other.operators.iter().all(|operator| operator.name != *entry))
 }
 
-/// What the sender of a stream or a crossing calls its other end.
+/// Returns the name by which the sender of a stream or a crossing knows its receiver.
 pub fn receiver(pipeline: &pb::Pipeline, stream: &pb::Stream) -> String {
     let far = pipeline.part.as_ref().filter(|part| part.crossings.contains(stream));
     far.map_or_else(|| stream.to.clone(), |part| far_name(&part.of, &stream.to))
 }
 
-/// `None` for what is not an instance.
+/// Returns an instance's site, or `None` if the pipeline is not an instance.
 pub fn site_of(pipeline: &pb::Pipeline) -> Option<&str> {
     pipeline.part.as_ref().map(|part| part.site.as_str()).filter(|site| !site.is_empty())
 }
@@ -63,7 +63,7 @@ pub fn is_for(template: &pb::Pipeline, site_labels: &Labels) -> bool {
     template.for_each.as_ref().is_some_and(|for_each| for_each.labels.iter().all(has))
 }
 
-/// The whole pipeline with its variables filled in. Fleet-wide operators are left as they are.
+/// Returns the whole pipeline with its variables filled in. Fleet-wide operators are left as they are.
 fn filled(
     template: &pb::Pipeline,
     mut value: impl FnMut(&str, Variable) -> Result<String, String>,
@@ -90,7 +90,7 @@ fn filled(
     whole
 }
 
-/// The operators of `whole` that belong to the site, or with none the fleet-wide ones.
+/// Keeps the operators of `whole` that belong to the site, or the fleet-wide ones if `site` is empty.
 fn cut(template: &pb::Pipeline, mut whole: pb::Pipeline, site: &str) -> pb::Pipeline {
     let own = template.operators.iter().filter(|operator| operator.fleet_wide == site.is_empty());
     let own: BTreeSet<&String> = own.map(|operator| &operator.name).collect();
@@ -103,12 +103,12 @@ fn cut(template: &pb::Pipeline, mut whole: pb::Pipeline, site: &str) -> pb::Pipe
     pb::Pipeline { part: Some(part), for_each: None, rollout: None, ..whole }
 }
 
-/// Problems have the template's paths.
+/// Makes the instance for one site. The paths of its problems refer to the template.
 pub fn instance(template: &pb::Pipeline, site: &str, site_labels: &Labels) -> Result<pb::Pipeline, Problems> {
     let value = |path: &str, variable: Variable| match variable {
         Variable::Site => Ok(site.to_owned()),
         Variable::Label(key) => match site_labels.get(key) {
-            // It would add terms to a selector, or turn a name into one.
+            // Such a value would add terms to a selector, or turn a name into one.
             Some(value) if is_place(path) && value.contains([',', '=']) => {
                 Err(format!("the label `{key}` of {site} has `,` or `=` in it, and so names no place"))
             }
@@ -134,7 +134,7 @@ fn is_place(path: &str) -> bool {
         && (path.ends_with(".pin") || path.contains("allow[") || path.starts_with("placement."))
 }
 
-/// `None` if no operator is fleet-wide. It keeps the entries of `allow` that depend on no site.
+/// Returns the fleet-wide part, if there is one. It keeps the entries of `allow` that depend on no site.
 pub fn fleet_wide(template: &pb::Pipeline) -> Option<pb::Pipeline> {
     template.operators.iter().find(|operator| operator.fleet_wide)?;
     let mut part = cut(template, template.clone(), "");
@@ -145,7 +145,7 @@ pub fn fleet_wide(template: &pb::Pipeline) -> Option<pb::Pipeline> {
     Some(part)
 }
 
-/// With a stand-in for each variable, and the paths that have one. Any other pipeline is its own example.
+/// Fills each variable with a stand-in, and lists the paths that got one. Other pipelines stay as they are.
 pub fn example(template: &pb::Pipeline) -> (pb::Pipeline, Vec<String>, Problems) {
     let (mut guessed, mut problems) = (Vec::new(), Problems::default());
     let Some(pb::ForEach { labels }) = &template.for_each else {

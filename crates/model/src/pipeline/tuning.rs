@@ -53,7 +53,7 @@ pub fn parse(text: &str) -> Result<pb::Tuning, String> {
         .map_or(Ok(tuning), |problem| Err(format!("{}; write it like {name}:200", problem.message)))
 }
 
-/// What [`parse`] reads back.
+/// Writes the text that [`parse`] reads back.
 pub fn show(tuning: &pb::Tuning) -> String {
     let name =
         STRATEGIES.iter().find(|(_, strategy)| *strategy == tuning.strategy()).unwrap_or(&STRATEGIES[0]).0;

@@ -1,6 +1,6 @@
 //! Takes typed values out of a [`Tree`], and notes every fault instead of stopping at the first.
 //!
-//! Run on no file at all, the same code sketches the JSON Schema of what it would have read.
+//! Run on no file at all, the same code generates the JSON Schema of what it would have read.
 
 pub mod tree;
 
@@ -14,7 +14,7 @@ use crate::basics::{
 };
 use tree::{Tree, Value};
 
-/// One value, with its path.
+/// A field is one value, with its path.
 pub(crate) struct Field<'a> {
     pub tree: &'a Tree,
     path: String,
@@ -22,7 +22,7 @@ pub(crate) struct Field<'a> {
     sketch: Option<Sketch>,
 }
 
-/// The schemas that a value was read as.
+/// A sketch collects the schemas that a value was read as.
 #[derive(Clone, Default)]
 struct Sketch(Rc<RefCell<Vec<Json>>>);
 
@@ -36,15 +36,15 @@ impl Sketch {
     }
 }
 
-/// A mapping that is being read. A key that nobody asks for is reported as unknown.
+/// This is a mapping that is being read. A key that nobody asks for is reported as unknown.
 pub(crate) struct Fields<'a> {
     field: &'a Field<'a>,
     entries: &'a [(String, Tree)],
-    /// Each with whether it is required.
+    /// These keys have been asked for. The flag says whether the key is required.
     asked: RefCell<Vec<(&'static str, bool, Option<Sketch>)>>,
 }
 
-/// The schema of the mapping that `read` reads.
+/// Returns the schema of the mapping that `read` reads.
 pub(crate) fn schema<T>(read: impl FnOnce(&Fields) -> T) -> Json {
     let (tree, sketch) = (Tree { value: Value::Map(Vec::new()), at: (0, 0) }, Sketch::default());
     let problems = &RefCell::default();
@@ -73,7 +73,7 @@ impl<'a> Field<'a> {
         Field { tree, path, problems: self.problems, sketch: None }
     }
 
-    /// While sketching: notes the schema, and has the reader take the value as absent.
+    /// While a schema is being generated, this notes it and returns `None`, so the value counts as absent.
     fn sketched_as(&self, schema: impl FnOnce() -> Json) -> Option<()> {
         let Some(sketch) = &self.sketch else { return Some(()) };
         let schema = schema();
@@ -93,7 +93,7 @@ impl<'a> Field<'a> {
         self.tree.to_json()
     }
 
-    /// Text for another language, in which a number is text too.
+    /// Reads text in another language, such as CEL, in which a number is text too.
     pub fn code(&self) -> Option<String> {
         self.sketched_as(|| json!({"type": ["string", "number", "boolean"]}))?;
         if let Value::Float(number) = self.tree.value { Some(format!("{number:?}")) } else { self.text() }
@@ -165,7 +165,7 @@ impl<'a> Field<'a> {
         Some(items.iter().enumerate().map(item).collect())
     }
 
-    /// A list of names, or a single one.
+    /// Reads a list of names, or a single name.
     pub fn names(&self) -> Option<Vec<String>> {
         self.one_or_list(|item| item.text())
     }
@@ -181,7 +181,7 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// Text, or a table of texts that `join` makes one of.
+    /// Reads text, or a table of texts that `join` combines into one.
     pub fn text_or_table(
         &self,
         join: impl FnOnce(BTreeMap<String, String>) -> Option<String>,
@@ -202,7 +202,7 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// A value that has a short form and a long one.
+    /// Reads a value that has a short form, and a long form as a mapping.
     pub fn one_or_mapping<T>(
         &self,
         one: impl FnOnce(&Field) -> Option<T>,
@@ -215,7 +215,7 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// A mapping whose keys the user chooses.
+    /// Reads a mapping whose keys the user chooses.
     pub fn table<T>(&self, read: impl Fn(&Field) -> Option<T>) -> Option<BTreeMap<String, T>> {
         self.named_table(|_, field| read(field))
     }
@@ -229,7 +229,7 @@ impl<'a> Field<'a> {
         Some(self.entries()?.iter().filter_map(entry).collect())
     }
 
-    /// A mapping whose keys are fixed.
+    /// Reads a mapping whose keys are fixed.
     pub fn mapping<T>(&self, read: impl FnOnce(&Fields) -> T) -> Option<T> {
         let fields = Fields { field: self, entries: self.entries()?, asked: RefCell::default() };
         let value = read(&fields);
@@ -254,14 +254,14 @@ impl<'a> Fields<'a> {
         self.ask(key, false)
     }
 
-    /// For a key whose absence means something else than an empty value would.
+    /// Returns a key even if it has no value, for keys where that differs from being absent.
     pub fn get_present(&self, key: &'static str) -> Option<Field<'a>> {
         let as_written = || self.entries.iter().find(|(name, _)| name == key);
         self.get(key).or_else(|| Some(self.field.child(&as_written()?.1, join(&self.field.path, key))))
     }
 
     fn ask(&self, key: &'static str, required: bool) -> Option<Field<'a>> {
-        // A key that is asked for again is required, or refused, only in some cases.
+        // A second request for a key is conditional, so only the first one goes into the schema.
         if self.asked.borrow().iter().all(|asked| asked.0 != key) {
             let sketch = self.field.sketch.as_ref().map(|_| Sketch::default());
             self.asked.borrow_mut().push((key, required, sketch.clone()));
@@ -291,7 +291,7 @@ impl<'a> Fields<'a> {
         self.get(key).and_then(|field| field.fail::<()>(message, fix));
     }
 
-    /// Empty when absent.
+    /// Returns the key's text, which is empty if the key is absent.
     pub fn text(&self, key: &'static str) -> String {
         self.get(key).and_then(|field| field.text()).unwrap_or_default()
     }

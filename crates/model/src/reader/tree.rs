@@ -6,16 +6,16 @@ use prost_types::value::Kind;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
-/// The path of everything below a key repeats it.
+/// Keys are bounded because the path of everything below a key repeats it.
 const LONGEST_KEY: usize = 1024;
 
-/// A line and a column, from 1. Zero for a value that came from no file.
+/// A position is a line and a column, counted from 1. Both are 0 for a value that came from no file.
 pub(crate) type Position = (usize, usize);
 
 #[derive(Debug)]
 pub(crate) struct Tree {
     pub value: Value,
-    /// For the value of a key, where the key stands.
+    /// For a value in a mapping, this is the position of its key.
     pub at: Position,
 }
 
@@ -45,7 +45,7 @@ impl Value {
 }
 
 impl Tree {
-    /// The position of the field at `path`, or of its nearest parent that exists.
+    /// Returns the position of the field at `path`, or of its nearest parent that exists.
     pub fn locate(&self, path: &str) -> Position {
         let path = path.trim_start_matches(['.', ']']);
         let child = match &self.value {

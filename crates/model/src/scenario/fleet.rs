@@ -18,7 +18,7 @@ const MOST_SITES: usize = 4096;
 const MOST_LINKS: usize = 32_768;
 const MOST_NODES: usize = 20_000;
 
-/// Bandwidth is not probed, so this stands in where nobody has said it.
+/// Bandwidth is not probed, so this is assumed where the user has not stated it.
 pub const DEFAULT_LAN_BPS: f64 = 1e9;
 
 pub type NodeIndex = usize;
@@ -32,7 +32,7 @@ pub struct Fleet {
     names: HashMap<String, Place>,
 }
 
-/// What a name in a fleet stands for.
+/// A place is the site or node that a name in a fleet stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
     Site(SiteIndex),
@@ -56,7 +56,7 @@ pub struct Node {
     pub memory_bytes: f64,
     pub lan: Hop,
     pub schedulable: bool,
-    /// Without its site's.
+    /// These are the node's own labels, without those of its site.
     pub labels: Labels,
 }
 
@@ -68,7 +68,7 @@ impl Fleet {
         problems.or(fleet)
     }
 
-    /// For a running fleet, whose agents measure what a scenario has to be told.
+    /// Validates a running fleet. It may leave out figures that its agents measure, which a scenario may not.
     pub fn declared(message: &pb::Fleet) -> Result<Fleet, Problems> {
         let (pb::Fleet { mut sites, links, mut nodes, prices }, mut problems) =
             (message.clone(), Problems::default());
@@ -83,7 +83,7 @@ impl Fleet {
         problems.or(fleet)
     }
 
-    /// The nodes that a selector picks.
+    /// Returns the nodes that a selector picks.
     pub fn select(&self, selector: &str) -> Vec<NodeIndex> {
         let is_selected = |node: &Node| {
             let site = self.sites.get(node.site);
@@ -264,7 +264,7 @@ impl Fleet {
     }
 }
 
-/// What is applied to a running fleet has names that agents can have, and labels that can be selected.
+/// Checks that a running fleet's names are ones that agents can have, and that its labels can be selected.
 pub fn check_names(message: &pb::Fleet, problems: &mut Problems) {
     let sites = message
         .sites

@@ -19,10 +19,10 @@ use fleet::{Fleet, NodeIndex, Place};
 
 pub(crate) const SECONDS_PER_MONTH: f64 = 2_592_000.0;
 const MINUTES_PER_MONTH: f64 = 43_200.0;
-/// The scale of downtime where there is no pause budget.
+/// Downtime is scaled by this many seconds when there is no pause budget.
 const DEFAULT_DOWNTIME_SCALE: f64 = 10.0;
 
-/// Each operator's node; `None` where it is not deployed.
+/// A placement holds each operator's node, or `None` if the operator is not deployed.
 pub type Placement = Vec<Option<NodeIndex>>;
 
 #[derive(Debug)]
@@ -32,30 +32,30 @@ pub struct Scenario {
     pub operators: Vec<Operator>,
     pub streams: Vec<Stream>,
     pub current: Placement,
-    /// They add up to 1.
+    /// The weights add up to 1.
     pub weights: Terms,
     pub scales: Terms,
     pub pause_budget_seconds: Option<f64>,
     pub restart_seconds: f64,
     pub max_utilisation: f64,
-    /// Whether neighbours on a node or link slow each other.
+    /// If this is set, neighbours on a node or link slow each other.
     pub shared: bool,
-    /// Summed over all paths. It is the same in every placement.
+    /// This wait is summed over all paths, and is the same in every placement.
     pub window_wait_seconds: f64,
 }
 
 #[derive(Debug, Default)]
 pub struct Operator {
-    /// Events per second that reach it.
+    /// This many events reach the operator each second.
     pub rate: f64,
     pub cpu_seconds: f64,
-    /// Code and state.
+    /// The size covers both code and state.
     pub bytes: f64,
-    /// The number of source-to-sink paths through it.
+    /// This many source-to-sink paths pass through the operator.
     pub paths: f64,
     pub max_latency_seconds: Option<f64>,
     pub pin: Option<NodeIndex>,
-    /// Empty: anywhere.
+    /// An empty list allows every node.
     pub allow: Vec<Place>,
 }
 
@@ -64,7 +64,7 @@ pub struct Stream {
     pub rate: f64,
     pub size_bytes: f64,
     pub paths: f64,
-    /// What it costs if it is billed.
+    /// The stream costs this much if it crosses between edge and cloud.
     pub usd_per_month: f64,
 }
 
@@ -133,7 +133,7 @@ impl Scenario {
         Ok(())
     }
 
-    /// Whether `pin`, `allow` and `schedulable` let an operator be on a node.
+    /// Returns whether `pin`, `allow` and `schedulable` let an operator be on a node.
     pub fn permits(&self, operator: OperatorIndex, node: NodeIndex) -> bool {
         let Operator { pin, allow, .. } = &self.operators[operator];
         let host = &self.fleet.nodes[node];
@@ -195,7 +195,7 @@ impl Scenario {
             money: self.streams.iter().map(|stream| stream.usd_per_month).sum(),
             downtime: self.pause_budget_seconds.unwrap_or(DEFAULT_DOWNTIME_SCALE),
         };
-        // As if every stream also took the dearest link.
+        // The scale assumes that every stream also takes the most expensive link.
         let metered = self.fleet.network.hops.iter().map(|hop| hop.usd_per_month(self.scales.wan));
         self.scales.money += metered.fold(0.0, f64::max);
         let mut problems = Problems::default();
@@ -216,7 +216,7 @@ impl Prices {
     }
 }
 
-/// `None` for a name. A scenario's names may have `=` in them.
+/// Returns the nodes that a selector picks, or `None` for a name. A scenario's names may contain `=`.
 fn selected(path: &str, place: &str, fleet: &Fleet, problems: &mut Problems) -> Option<Vec<NodeIndex>> {
     let nodes = (labels::is_selector(place) && fleet.find(place).is_none()).then(|| fleet.select(place))?;
     if nodes.is_empty() {

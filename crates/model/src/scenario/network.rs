@@ -6,7 +6,7 @@ use super::fleet::{NodeIndex, SiteIndex};
 
 pub type HopIndex = usize;
 
-/// One direction of an access link or a WAN link.
+/// A hop is one direction of an access link or a WAN link.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Hop {
     pub latency_seconds: f64,
@@ -19,7 +19,7 @@ impl Hop {
         bytes_per_second * self.price_per_gb * (super::SECONDS_PER_MONTH / 1e9)
     }
 
-    /// How long the hop is busy with this many bytes.
+    /// Returns how long the hop is busy with this many bytes.
     pub fn transmission_seconds(&self, bytes: f64) -> f64 {
         8.0 * bytes / self.bandwidth_bps
     }
@@ -30,7 +30,7 @@ pub(crate) struct WanLink {
     pub hop: Hop,
 }
 
-/// What a hop connects.
+/// This says what a hop connects.
 pub enum HopEnds {
     Up(NodeIndex),
     Down(NodeIndex),
@@ -39,20 +39,20 @@ pub enum HopEnds {
 
 #[derive(Debug, Default)]
 pub struct Network {
-    /// Up and down for each node, then both directions of each WAN link.
+    /// The uplink and downlink of each node come first, and then both directions of each WAN link.
     pub hops: Vec<Hop>,
     site_of: Vec<SiteIndex>,
-    /// From and to, for each WAN hop.
+    /// Each pair holds the sites at the start and the end of a WAN hop.
     wan_ends: Vec<[SiteIndex; 2]>,
     leaving: Vec<Vec<HopIndex>>,
-    /// By origin, made on first use: a large fleet sends from few of its sites.
+    /// Each origin has a tree of routes. It is made on first use, since a large fleet sends from few sites.
     trees: Vec<OnceLock<Vec<Option<Arrival>>>>,
 }
 
-/// How the best route reaches a site.
+/// An arrival says how the best route reaches a site.
 #[derive(Clone, Copy, Debug)]
 struct Arrival {
-    /// Whole nanoseconds, so that equal routes tie exactly.
+    /// Latency is in whole nanoseconds, so that equal routes tie exactly.
     nanos: u64,
     narrowest_bps: f64,
     price_per_gb: f64,
@@ -96,7 +96,7 @@ impl Network {
         self.wan_ends[hop - 2 * self.site_of.len()]
     }
 
-    /// Appends the hops between two nodes, in order. False, with nothing appended, if there is no route.
+    /// Appends the hops between two nodes, in order. Returns false and appends nothing if there is no route.
     pub fn route(&self, from: NodeIndex, to: NodeIndex, hops: &mut Vec<HopIndex>) -> bool {
         if from == to {
             return true;
@@ -117,12 +117,12 @@ impl Network {
         true
     }
 
-    /// The sites that one link joins to this one, each with that link.
+    /// Returns the sites that one link joins to this one, each with that link.
     pub fn adjacent(&self, site: SiteIndex) -> impl ExactSizeIterator<Item = (SiteIndex, Hop)> {
         self.leaving[site].iter().map(|&hop| (self.wan_ends_of(hop)[1], self.hops[hop]))
     }
 
-    /// The WAN route between two sites, seen as one hop.
+    /// Returns the WAN route between two sites, summed up as one hop.
     pub fn between(&self, from: SiteIndex, to: SiteIndex) -> Option<Hop> {
         let arrival = self.tree(from)[to]?;
         Some(Hop {
@@ -132,7 +132,7 @@ impl Network {
         })
     }
 
-    /// The longest route between two connected sites, with the longest access link at each end.
+    /// Returns the latency of the longest route between two sites, with the longest access link at each end.
     pub fn span_seconds(&self) -> f64 {
         let farthest = |origin| self.search(origin).into_iter().flatten().map(|arrival| arrival.nanos).max();
         let wan_nanos = (0..self.leaving.len()).filter_map(farthest).max().unwrap_or_default();
@@ -145,7 +145,7 @@ impl Network {
         self.trees[origin].get_or_init(|| self.search(origin))
     }
 
-    /// Dijkstra's search, by least latency and then by the widest narrowest link.
+    /// Runs Dijkstra's search for the least latency. A tie goes to the route with the widest bottleneck.
     fn search(&self, origin: SiteIndex) -> Vec<Option<Arrival>> {
         // Positive floats sort as their bits do.
         let rank = |arrival: &Arrival| (Reverse(arrival.nanos), arrival.narrowest_bps.to_bits());

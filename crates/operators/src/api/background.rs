@@ -12,7 +12,8 @@ use weir_mesh::Shutdown;
 use super::Condition;
 
 const STOP_WAIT: Duration = Duration::from_secs(2);
-/// So that `apply` returns with subscriptions in place, or with the reason why they are not.
+/// An operator waits this long for its job's first report, so that `apply` returns with subscriptions in
+/// place or with the reason why they are not.
 const FIRST_WORD_WAIT: Duration = Duration::from_secs(3);
 
 pub fn runtime() -> anyhow::Result<&'static Runtime> {
@@ -26,7 +27,7 @@ pub fn runtime() -> anyhow::Result<&'static Runtime> {
     RUNTIME.as_ref().map_err(|error| anyhow::anyhow!("cannot start a thread: {error}"))
 }
 
-/// A task that has ended by the time that this is dropped.
+/// A job is a background task. Dropping it stops the task and waits for it to end.
 pub struct Job {
     stop: Shutdown,
     task: JoinHandle<()>,
@@ -54,12 +55,12 @@ impl Drop for Job {
     }
 }
 
-/// How a job tells its operator that there is news, and how it is doing.
+/// Through a notice, a job wakes its operator and tells it how it is doing.
 pub struct Notice {
     pub wake: Arc<dyn Fn() + Send + Sync>,
     condition: Mutex<Option<Condition>>,
     told: Condvar,
-    /// Until the operator reports it: how many events were lost, as far as that is known, and why.
+    /// This holds how many events are known to be lost, and why, until the operator reports it.
     pub loss: Mutex<Option<(u64, String)>>,
 }
 

@@ -6,13 +6,13 @@ use std::{
     io::{self, ErrorKind, Write},
 };
 
-/// What a worker's last words start with, for its agent to report.
+/// A worker's fatal error message starts with this, so that its agent can report it.
 pub const FAILURE_PREFIX: &str = "weir worker: ";
 
-/// After a failed sync the kernel takes the data for written, so a second one would succeed and prove
-/// nothing. The worker ends instead, and the next writes all since the last checkpoint anew.
+/// After a failed sync the kernel treats the data as written, so a second sync would prove nothing. The
+/// worker exits instead, and the next one rewrites everything since the last checkpoint.
 pub fn sync_or_exit(file: &File, name: &dyn Display) {
-    // A source's file may lie where nothing can be synced.
+    // A source's file may be on a file system that cannot be synced.
     let is_harmless =
         |error: &io::Error| matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::ReadOnlyFilesystem);
     if let Some(error) = file.sync_data().err().filter(|error| !is_harmless(error)) {

@@ -13,23 +13,23 @@ use super::{
 };
 
 const LARGEST_SECRET_FILE: u64 = 1 << 20;
-/// Time enough to come again to where the last worker was.
+/// This is enough time for a new worker to reach the point where the last one crashed.
 const WARINESS: Nanos = 60 * SECOND;
 
 #[derive(Clone, Debug, Default)]
 pub struct Host {
     pub paths: PathPolicy,
-    /// Where secrets may be read besides. Sources and sinks may not use these.
+    /// Secrets may also be read from these directories. File sources and sinks may not use them.
     pub secret_paths: Vec<PathBuf>,
     pub programs: Vec<String>,
-    /// Whether operators may listen beyond loopback for anyone.
+    /// If this is set, operators may listen beyond loopback without TLS and authentication.
     pub insecure: bool,
     pub files: FileStore,
-    /// Outside a worker: where carried files lie under their own names.
+    /// Outside a worker, carried files lie in this directory under their own names.
     pub unpacked_files: Option<PathBuf>,
-    /// A directory that goes when the deployment does.
+    /// This directory is removed with the deployment.
     pub scratch: PathBuf,
-    /// After a crash: until when to look for a record that is to blame.
+    /// After a crash, the worker looks for a record that is to blame until this time.
     pub wary_until: Option<Nanos>,
 }
 
@@ -77,7 +77,7 @@ impl Host {
         Ok(contents)
     }
 
-    /// No error holds the value.
+    /// Looks up a secret. No error message contains its value.
     pub fn secret(&self, secret: &Secret) -> anyhow::Result<String> {
         let (value, place) = match secret {
             Secret::Plain(text) => return Ok(text.clone()),
@@ -88,7 +88,7 @@ impl Host {
             }
             Secret::File(path) => (text::decode(&self.read_secret_file(path)?).ok().map(String::from), path),
         };
-        // Editors add a line break.
+        // The final line break is trimmed, because editors add one.
         let value = value.map(|value| value.trim_end_matches(['\r', '\n']).to_owned());
         value
             .filter(|value| (1..=0xffff).contains(&value.len()))

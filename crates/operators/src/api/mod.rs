@@ -19,69 +19,69 @@ use clock::Nanos;
 use host::Host;
 pub use output::*;
 
-/// All that an operator is built from.
+/// A spec holds everything that an operator is built from.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OperatorSpec {
     pub name: String,
-    /// The deployment's.
+    /// This is the deployment's uid.
     pub uid: String,
     pub config: Config,
     pub files: BTreeMap<String, pb::CarriedFile>,
-    /// Joins only: the operators that feed it, in the order of their streams.
+    /// A join gets the operators that feed it here, in the order of their streams.
     pub senders: Vec<String>,
 }
 
 #[derive(Clone)]
 pub struct OperatorContext {
     pub host: Arc<Host>,
-    /// Gives the operator a turn. Any thread may call it.
+    /// Calling this gives the operator a turn. Any thread may call it.
     pub wake: Arc<dyn Fn() + Send + Sync>,
-    /// Cancelled when the operator is to stop, so that it need not wait for a program.
+    /// This is cancelled when the operator must stop, so that it does not keep waiting for a program.
     pub stopping: Shutdown,
 }
 
-/// What to tell users of an operator that runs.
+/// A condition is what users are told about a running operator.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Condition {
-    /// What it is waiting for. Empty when all is well.
+    /// This says what the operator is waiting for. It is empty when all is well.
     pub trouble: String,
     pub address: String,
-    /// What is amiss, though it works.
+    /// This says what is wrong although the operator works.
     pub warning: String,
-    /// Of a program: it has nothing to save.
+    /// This is set if the operator's external program has no state to save.
     pub stateless: bool,
 }
 
 pub struct Input<'a> {
     pub record: &'a Record,
     pub sender: &'a str,
-    /// On the operator's own clock, which stands still while it moves or is stopped, and unless it
-    /// watches each input by itself, during an outage of any.
+    /// The time is on the operator's own clock, which stands still while the operator moves or is stopped. It
+    /// also stands still during an outage of any input, unless the operator watches each input separately.
     pub time: Nanos,
 }
 
-/// A reading of a clock that runs only while an input is known to be live and caught up.
+/// This is a reading of a clock that runs only while an input is known to be live and caught up.
 #[derive(Clone, Copy, Debug)]
 pub struct LiveTime {
-    /// Silence is measured up to here.
+    /// The input is confirmed live up to this time, so silence is measured up to here.
     pub vouched: Nanos,
-    /// It is measured from here for an event that comes now, since the last moments have yet to be vouched for.
+    /// The silence after an event that comes now starts here, since the latest moments are not yet confirmed.
     pub now: Nanos,
     /// The input is cut off or behind.
     pub is_stalled: bool,
 }
 
-/// An operator that takes input.
+/// Every operator that takes input implements this trait.
 pub trait Operator: Send {
     /// The error is the reason for rejecting the record, which then changes no state.
     fn process(&mut self, input: &Input, out: &mut Out) -> Result<(), String>;
 
-    /// Called after every turn. While it fails, it is tried again and no more records come.
+    /// The worker calls this after every turn. While it fails, it is tried again and no more records come.
     fn flush(&mut self, _: &mut Out) -> anyhow::Result<()> {
         Ok(())
     }
 
-    /// When it needs a turn on the machine's clock, whatever its input.
+    /// Returns when the operator needs a turn, on the machine's clock, even if no input comes.
     fn flush_at(&self) -> Option<Nanos> {
         None
     }
@@ -90,20 +90,20 @@ pub trait Operator: Send {
         true
     }
 
-    /// Whether it has passed on all that it took and is not meant to keep.
+    /// Returns whether the operator has passed on all that it took and is not meant to keep.
     fn is_drained(&self) -> bool {
         true
     }
 
-    /// Whether it judges silence for each input apart. It then gets [`Operator::on_clocks`] before each turn.
+    /// Returns whether it times each input separately. If so, [`Operator::on_clocks`] precedes each turn.
     fn watches_each_input(&self) -> bool {
         false
     }
 
-    /// By sender.
+    /// Takes the live clock of each input, paired with the sender's name.
     fn on_clocks(&mut self, _: &mut dyn Iterator<Item = (&str, LiveTime)>) {}
 
-    /// On its own clock.
+    /// Returns when the next timer is due, on the operator's own clock.
     fn next_timer(&self) -> Option<Nanos> {
         None
     }
@@ -118,32 +118,32 @@ pub trait Operator: Send {
     /// Ends what it does in the background, so that its state stays as it is.
     fn close(&mut self) {}
 
-    /// Before a move: makes its state quicker to restore.
+    /// Makes the state quicker to restore, ahead of a move.
     fn compact(&mut self) {}
 
-    /// What [`Operator::restore`] takes to carry on from here. This is a stored format.
+    /// Returns what [`Operator::restore`] takes to carry on from here. This is a stored format.
     fn state(&mut self) -> Vec<u8> {
         Vec::new()
     }
 
-    /// Output that its state takes as written, and that a checkpoint therefore has to sync.
+    /// Returns the output file that the state counts as written, which a checkpoint therefore has to sync.
     fn written_file(&self) -> Option<File> {
         None
     }
 
-    /// Called at most once, before any input. A sink never moves, and is given its state when it is built.
+    /// This runs at most once, before any input. A sink never moves, and gets its state when built.
     fn restore(&mut self, _state: &[u8]) -> anyhow::Result<()> {
         Ok(())
     }
 
-    /// About the length of [`Operator::state`], without making it.
+    /// Estimates the length of [`Operator::state`] without encoding it.
     fn state_bytes(&self) -> u64 {
         0
     }
 }
 
 pub struct Row {
-    /// Names the run of rows that `number` counts in. With it, that is the row's id.
+    /// This names the run of rows that `number` counts in. The two together are the row's id.
     pub series: u64,
     pub number: u64,
     pub due: Nanos,
@@ -155,19 +155,19 @@ pub trait Source: Send {
     /// Reads a row if one is due, and appends its records.
     fn next(&mut self, now: Nanos, out: &mut Vec<Record>) -> anyhow::Result<Option<Row>>;
 
-    /// When to ask for a row again. `None` when there are no more, or it will wake the operator itself.
+    /// Returns when to ask again, or `None` if no rows remain or the source will wake the operator.
     fn next_due(&self, now: Nanos) -> Option<Nanos>;
 
-    /// Those that are due and unread.
+    /// Returns how many rows are due and unread.
     fn overdue_rows(&self, now: Nanos) -> u64;
 
-    /// It has given all that there was up to this moment. `None` while it has a backlog or is cut off.
+    /// Returns the moment up to which all input has been read, or `None` during a backlog or an outage.
     fn caught_up_until(&self, now: Nanos) -> Option<Nanos>;
 
-    /// Has it make sure that it is not cut off, if that takes asking.
+    /// Makes the source check that it is not cut off, if it has to ask a peer to know that.
     fn probe(&self) {}
 
-    /// Once for each time that input has gone: how many events, if that is known, and why.
+    /// Reports each loss of input once: how many events were lost, if that is known, and why.
     fn take_loss(&mut self) -> Option<(u64, String)> {
         None
     }
@@ -176,14 +176,14 @@ pub trait Source: Send {
         false
     }
 
-    /// While quiesced, it gives only what it has accepted and could not get again.
+    /// While quiesced, the source gives only what it has accepted and could not get again.
     fn quiesce(&mut self, quiesced: bool);
 
     fn is_drained(&self) -> bool {
         true
     }
 
-    /// If it can read ahead for urgent rows.
+    /// Returns the source as a [`Lookahead`], if it can read ahead for urgent rows.
     fn lookahead(&mut self) -> Option<&mut dyn Lookahead> {
         None
     }
@@ -192,38 +192,38 @@ pub trait Source: Send {
         Condition::default()
     }
 
-    /// Its state is about to go into a checkpoint. Returns a file that has to be synced with that.
+    /// The source's state is about to go into a checkpoint. Returns a file that has to be synced with it.
     fn on_cut(&mut self) -> Option<File> {
         None
     }
 
-    /// That checkpoint is on disk.
+    /// The checkpoint that [`Source::on_cut`] announced is now on disk.
     fn on_written(&mut self) {}
 
-    /// Whether it accepts nothing until then.
+    /// Returns whether the source needs a checkpoint before it accepts any input.
     fn awaits_checkpoint(&self) -> bool {
         false
     }
 
-    /// Accepts no more, so that its state stays as it is.
+    /// Stops accepting input, so that the state stays as it is.
     fn close(&mut self) {}
 
-    /// What its constructor takes to carry on from here. This is a stored format.
+    /// Returns what the source's constructor takes to carry on from here. This is a stored format.
     fn state(&self, now: Nanos) -> Vec<u8>;
 }
 
-/// A source that can read ahead for urgent rows, while the others wait where they are.
+/// Such a source can read ahead for urgent rows, while the other rows wait where they are.
 pub trait Lookahead {
     fn can_scout(&self) -> bool;
 
     fn is_scouting(&self) -> bool;
 
-    /// The next row that is due and that neither reader has seen. [`Source::next`] will give it again.
+    /// Reads the next due row that neither reader has seen. [`Source::next`] will give it again.
     fn scout(&mut self, now: Nanos, out: &mut Vec<Record>) -> anyhow::Result<Option<Row>>;
 
     fn take_early(&mut self, row: u64, index: usize);
 
-    /// To be asked once for each record that [`Source::next`] gives.
+    /// Call this once for each record that [`Source::next`] gives.
     fn was_taken_early(&mut self, row: u64, index: usize) -> bool;
 }
 
@@ -238,7 +238,7 @@ impl OperatorSpec {
         OperatorSpec { name, uid, config, files: BTreeMap::new(), senders: Vec::new() }
     }
 
-    /// Where one of its carried files lies.
+    /// Returns the path of one of the operator's carried files.
     pub fn file(&self, name: &str, context: &OperatorContext) -> anyhow::Result<PathBuf> {
         if let Some(directory) = &context.host.unpacked_files {
             return Ok(directory.join(name));
@@ -249,7 +249,7 @@ impl OperatorSpec {
 }
 
 impl OperatorContext {
-    /// For an operator that no worker runs.
+    /// Makes a context for an operator that runs outside a worker.
     pub fn alone(host: Host) -> OperatorContext {
         OperatorContext { host: Arc::new(host), wake: Arc::new(|| {}), stopping: Shutdown::new() }
     }

@@ -6,20 +6,20 @@ use weir_record::Record;
 
 use super::clock::{self, Nanos};
 
-/// One of an operator's outputs.
+/// A port is the index of one of an operator's outputs.
 pub type Port = usize;
 pub const MAIN: Port = 0;
 pub const REJECTED: Port = 1;
 pub const FIRST_ROUTE: Port = 2;
 
-/// What a record inherits from the event, the row or the timer that it was made from.
+/// A cause is what a record inherits from the event, the row or the timer that it was made from.
 #[derive(Clone, Copy, Debug)]
 pub struct Cause {
     pub origin: u64,
     pub offset: u64,
     pub born: Nanos,
     pub priority: Rank,
-    /// Tells apart the streams that were merged on its way, or is 0.
+    /// This tells apart the streams that were merged on the record's way, or is 0 if none were.
     pub branch: u32,
 }
 
@@ -30,7 +30,7 @@ pub enum Made {
 
 pub struct Item {
     pub cause: Cause,
-    /// Tells the items of one cause apart.
+    /// The index tells the items of one cause apart.
     pub index: usize,
     pub made: Made,
 }
@@ -41,7 +41,7 @@ pub struct Out {
     index: usize,
 }
 
-/// A record that an operator has taken and not yet finished, as it is stored.
+/// This is the stored form of a record that an operator has taken and not yet finished.
 #[derive(Clone, prost::Message)]
 pub struct Taken {
     #[prost(bytes = "bytes", tag = "1")]
@@ -76,7 +76,7 @@ pub fn stored_rank(priority: u32) -> Rank {
 }
 
 impl Cause {
-    /// The event's id, as users see it.
+    /// Returns the event's id as users see it.
     pub fn id(&self) -> String {
         format!("{:016x}-{}", self.origin, self.offset)
     }
@@ -93,12 +93,12 @@ impl Default for Out {
 }
 
 impl Out {
-    /// What follows comes from this.
+    /// Sets the cause of the output that follows.
     pub fn caused_by(&mut self, cause: Cause) {
         (self.cause, self.index) = (cause, 0);
     }
 
-    /// What follows comes from a timer's giving up on the event with this id, and has the same ids in any run.
+    /// Marks what follows as the timeout of the event with this id, so its ids are the same in any run.
     pub fn given_up_on(&mut self, (origin, offset): (u64, u64)) {
         self.caused_by(Cause { origin: !origin, offset, ..self.cause });
     }
@@ -116,12 +116,12 @@ impl Out {
         self.add(Made::Record(port, record), self.cause);
     }
 
-    /// For what is made of several records, and is as urgent as the most urgent of them.
+    /// Emits a record that is made of several others. `priority` is that of the most urgent of them.
     pub fn push_as(&mut self, priority: Rank, record: Record) {
         self.add(Made::Record(MAIN, record), Cause { priority, branch: 0, ..self.cause });
     }
 
-    /// For what must have the same id whichever event or timer sets it off.
+    /// Emits a record that must have the same id whichever event or timer triggers it.
     pub fn push_with_id(&mut self, (origin, offset): (u64, u64), priority: Rank, record: Record) {
         self.items.push(Item {
             cause: Cause { origin, offset, priority, branch: 0, ..self.cause },

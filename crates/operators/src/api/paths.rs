@@ -4,16 +4,16 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 
-/// All its directories are absolute and free of symbolic links.
+/// All of a policy's directories are absolute and free of symbolic links.
 #[derive(Clone, Debug, Default)]
 pub struct PathPolicy {
-    /// Relative paths start at the first.
+    /// Relative paths start at the first of these directories.
     pub allowed: Vec<PathBuf>,
     pub denied: Vec<PathBuf>,
 }
 
 impl PathPolicy {
-    /// Where `path` leads, once links are followed, if pipelines may use that. It need not exist.
+    /// Follows the links in `path`, and fails unless pipelines may use the result. The file need not exist.
     pub fn resolve(&self, path: &str) -> anyhow::Result<PathBuf> {
         let Some(base) = self.allowed.first() else {
             bail!("the agent allows no files; start it with --allow-path DIR")

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::api::background::runtime;
 
-/// What a subscriber that reconnects can have again.
+/// This many bytes of delivered events are kept for a subscriber that reconnects.
 pub const KEPT_BYTES: usize = 4 << 20;
 const MOST_MESSAGES: usize = 100_000;
 const MOST_EVENTS_IN_A_RESPONSE: usize = 1024;
@@ -67,7 +67,7 @@ impl PublishService for Intake {
 #[derive(Clone)]
 struct Subscribers {
     outlet: Arc<Outlet>,
-    /// By subscriber: the first event that it has not been sent.
+    /// This maps each subscriber to the first event that it has not been sent.
     positions: Arc<Mutex<HashMap<u64, u64>>>,
 }
 
@@ -77,7 +77,7 @@ struct Subscriber {
 }
 
 impl Subscriber {
-    /// `None` leaves.
+    /// Sets the subscriber's position, or removes the subscriber if it is `None`.
     fn stand_at(&self, position: Option<u64>) {
         let mut positions = self.all.positions.lock();
         positions.remove(&self.id);

@@ -20,7 +20,7 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b
 const ANSWER_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_RETRY_WAIT: Duration = Duration::from_secs(10);
 const LONGEST_ASKED_WAIT: Duration = Duration::from_secs(300);
-/// These are about the record. Any other answer is about the server or the settings, and would be the same for all.
+/// These statuses are about the record. Any other is about the server or the settings, and would hit all.
 const REFUSALS: [StatusCode; 4] = [
     StatusCode::BAD_REQUEST,
     StatusCode::CONFLICT,
@@ -36,7 +36,7 @@ pub struct Poster {
 
 enum Failure {
     Refused(String),
-    /// With the wait that the server asks for.
+    /// The duration is the wait that the server asks for.
     Retry(anyhow::Error, Option<Duration>),
 }
 
@@ -93,7 +93,7 @@ impl Poster {
         }
         let exchange = async {
             let (answer, body) = self.client.request(request).await?.into_parts();
-            // Reading it lets the connection be used again. It is not shown, since it may echo a secret.
+            // Reading the body lets the connection be reused. It is not shown, since it may echo a secret.
             let _ = Limited::new(body, 1 << 20).collect().await;
             anyhow::Ok(answer)
         };
@@ -118,7 +118,7 @@ pub fn start(config: &HttpSink, host: &Arc<Host>, outlet: &Arc<Outlet>) -> anyho
     outlet.notice.all_is_well();
     Job::start(async move |stop| {
         let mut backoff = Backoff::new(Duration::from_millis(100), LONGEST_RETRY_WAIT);
-        // Up to here records go alone, to find the one that spoilt a batch.
+        // Records before this sequence number are sent singly, to find the one that spoilt a batch.
         let mut alone_until = 0;
         let most = |alone_until: u64| if outlet.positions()[1] < alone_until { 1 } else { config.batch };
         while let Some(parcels) = stop.run_until_cancelled(outlet.next(0, most(alone_until), false)).await {
@@ -135,7 +135,7 @@ pub fn start(config: &HttpSink, host: &Arc<Host>, outlet: &Arc<Outlet>) -> anyho
                     ));
                     let wait = backoff.next_wait().max(asked.unwrap_or_default().min(LONGEST_ASKED_WAIT));
                     stop.run_until_cancelled(tokio::time::sleep(wait)).await;
-                    // A secret may have been replaced.
+                    // The client is rebuilt, because a secret may have been replaced.
                     poster = Poster::new(&config, &host).unwrap_or(poster);
                     continue;
                 }

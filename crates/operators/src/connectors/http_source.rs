@@ -13,7 +13,7 @@ use tokio::{sync::Semaphore, time::timeout};
 
 use super::intake::{Arrival, Intake, LARGEST_MESSAGE, ROOM_WAIT, Receipt};
 
-/// Of all bodies that are being read, or that wait for room.
+/// This bounds the total size of all bodies that are being read or are waiting for room.
 const MOST_BYTES_IN_HAND: usize = 4 * LARGEST_MESSAGE;
 const BODY_WAIT: Duration = Duration::from_secs(30);
 

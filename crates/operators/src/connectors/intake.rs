@@ -15,16 +15,16 @@ use crate::api::{
 };
 
 pub const LARGEST_MESSAGE: usize = 4 << 20;
-/// So much of a larger one goes into its dead letter.
+/// This many bytes of a message that is too large go into its dead letter.
 const KEPT_START: usize = 1024;
-/// Beyond this, senders wait.
+/// Once the intake holds this many bytes, senders wait.
 const FULL_BYTES: usize = 4 << 20;
-/// How long a caller waits for room before it is told to try again.
+/// A caller waits this long for room before it is told to try again.
 pub const ROOM_WAIT: Duration = Duration::from_secs(5);
 const DISK_WAIT: Duration = Duration::from_secs(30);
-/// More than a broker or a busy client has in flight.
+/// This is more messages than a broker or a busy client has in flight.
 const MOST_RECEIPTS: usize = 2048;
-/// In a receipt of MQTT's, the packet id lies above these.
+/// An MQTT receipt has this many bits of hash, and the packet id above them.
 const HASH_BITS: u32 = 48;
 
 #[derive(Clone, prost::Message)]
@@ -38,20 +38,20 @@ pub struct Arrival {
     /// Only the start of the payload is kept.
     #[prost(bool, tag = "4")]
     pub too_large: bool,
-    /// In place of a message: the rows that follow count in this series.
+    /// If this is set, the arrival is no message, but a mark that the following rows count in this series.
     #[prost(fixed64, optional, tag = "5")]
     pub new_series: Option<u64>,
-    /// Its place in the journal, from which its rows have their ids. Those that were stored without one have
-    /// their rows numbered in turn.
+    /// This is the message's number in the journal, from which its rows get their ids. Messages that were
+    /// stored without one have their rows numbered in turn.
     #[prost(uint64, optional, tag = "6")]
     pub number: Option<u64>,
 }
 
-/// What tells an offer from one that is made again because its acknowledgement was lost.
+/// A receipt identifies a message, so that one which is resent after a lost acknowledgement is taken once.
 #[derive(Clone, Copy)]
 pub enum Receipt {
     None,
-    /// The sender's own.
+    /// This is the hash of the sender's own idempotency key.
     Key(u64),
     Packet {
         receipt: u64,
@@ -59,15 +59,15 @@ pub enum Receipt {
     },
 }
 
-/// The topic filters that a broker remembers for a source.
+/// These are the topic filters that a broker remembers for a source.
 #[derive(Clone, prost::Message)]
 pub struct Subscriptions {
-    /// The broker, and the client's id.
+    /// The session is named by the broker's URL and the client's id.
     #[prost(string, tag = "1")]
     pub session: String,
     #[prost(string, repeated, tag = "2")]
     pub filters: Vec<String>,
-    /// Those that it has had before, in this session or in another.
+    /// The source has had these filters before, in this session or in another.
     #[prost(string, repeated, tag = "3")]
     pub earlier: Vec<String>,
 }
@@ -78,23 +78,23 @@ pub struct Intake {
     offered: Condvar,
     pub notice: Notice,
     pub subscriptions: Mutex<Subscriptions>,
-    /// Asks a source that has a broker to find out whether that is still there.
+    /// Notifying this asks a source that has a broker to check that the broker is still there.
     pub doubted: Notify,
 }
 
 #[derive(Default)]
 pub(super) struct Waiting {
     pub arrivals: VecDeque<(Nanos, Arrival)>,
-    /// How many messages have ever been accepted, and the receipts of the last.
+    /// `accepted` counts all messages ever accepted, and `receipts` holds those of the latest ones.
     pub accepted: u64,
     pub receipts: VecDeque<u64>,
-    /// Not in the journal yet.
+    /// These offers are not in the journal yet.
     offers: Vec<Offer>,
-    /// Of both.
+    /// This is the size of the arrivals and the offers together.
     pub bytes: usize,
     shut: bool,
     closed: bool,
-    /// If a broker stands between it and its senders: when that last showed that it had nothing more.
+    /// If the source has a broker, this is when the broker last showed that it had nothing more to send.
     heard_at: Option<Nanos>,
 }
 
@@ -105,11 +105,11 @@ struct Offer {
     answer: oneshot::Sender<Result<(), String>>,
 }
 
-/// An offer on its way to disk.
+/// This stands for an offer that is on its way to disk.
 pub struct Pending(oneshot::Receiver<Result<(), String>>);
 
 impl Pending {
-    /// The error says why it must not be acknowledged.
+    /// Waits until the offer is on disk. The error says why it must not be acknowledged.
     pub async fn accepted(&mut self) -> Result<(), String> {
         let answer = tokio::time::timeout(DISK_WAIT, &mut self.0).await;
         answer.ok().and_then(Result::ok).unwrap_or_else(|| Err("the disk does not answer".to_owned()))
@@ -137,7 +137,7 @@ impl Receipt {
     fn is_among<'a>(self, mut known: impl Iterator<Item = &'a u64>) -> bool {
         match self {
             Receipt::Key(key) => known.any(|known| *known == key),
-            // From a broker that reuses ids at once, it may as well be a new message that says the same.
+            // If the broker reuses ids at once, this may be a new message with the same content.
             Receipt::Packet { receipt, is_resent: true } => {
                 known.filter(|known| *known >> HASH_BITS == receipt >> HASH_BITS).eq([&receipt])
             }
@@ -149,7 +149,7 @@ impl Receipt {
 impl Arrival {
     pub fn new(payload: &[u8], topic: String) -> Arrival {
         let arrival = |payload| Arrival {
-            // It is a copy, so that it does not keep a whole read buffer alive.
+            // The payload is copied, so that it does not keep a whole read buffer alive.
             payload: Bytes::copy_from_slice(payload),
             topic,
             unix_millis: jiff::Timestamp::now().as_millisecond(),
@@ -158,7 +158,7 @@ impl Arrival {
         if payload.len() > LARGEST_MESSAGE { arrival(&payload[..KEPT_START]).cut() } else { arrival(payload) }
     }
 
-    /// Marks it as too large.
+    /// Marks the message as too large, and keeps only its start.
     pub fn cut(self) -> Arrival {
         let payload = Bytes::copy_from_slice(&self.payload[..self.payload.len().min(KEPT_START)]);
         Arrival { payload, too_large: true, ..self }
@@ -179,7 +179,7 @@ impl Waiting {
 }
 
 impl Intake {
-    /// It is shut at first.
+    /// The intake starts shut, so senders wait until it is opened.
     pub(super) fn new(waiting: Waiting, notice: Notice, subscriptions: Subscriptions) -> Arc<Intake> {
         let (waiting, subscriptions) =
             (Mutex::new(Waiting { shut: true, ..waiting }), Mutex::new(subscriptions));
@@ -198,7 +198,7 @@ impl Intake {
         (self.notice.wake)();
     }
 
-    /// Until when all that was sent to it has been taken out. `None` while senders are kept waiting.
+    /// Returns the moment up to which all input has been taken out, or `None` while senders must wait.
     pub(super) fn caught_up_until(&self, now: Nanos) -> Option<Nanos> {
         let waiting = self.waiting.lock();
         let oldest =
@@ -211,7 +211,7 @@ impl Intake {
         self.waiting.lock().receipts.clear();
     }
 
-    /// Sends them all to disk, once there is room. If it is cancelled, it has taken none.
+    /// Queues the messages for the journal once there is room. If the call is cancelled, none was taken.
     pub async fn offer(&self, arrivals: Vec<Arrival>, receipt: Receipt) -> Pending {
         let (at, (answer, pending)) = (clock::now(), oneshot::channel());
         loop {
@@ -229,13 +229,13 @@ impl Intake {
         }
     }
 
-    /// For a caller that waits. The error says why it has to send them again.
+    /// Offers the messages and waits until they are on disk. The error says why they must be sent again.
     pub async fn accept(&self, arrivals: Vec<Arrival>, receipt: Receipt) -> Result<(), String> {
         let pending = tokio::time::timeout(ROOM_WAIT, self.offer(arrivals, receipt)).await;
         pending.map_err(|_| "the pipeline has no room".to_owned())?.accepted().await
     }
 
-    /// Until it is closed. All that has been offered during one sync goes with the next.
+    /// Writes offers to the journal until the intake closes. All offers made during one sync share the next.
     pub(super) fn keep_writing(&self, mut journal: Writer) {
         loop {
             let mut waiting = self.waiting.lock();

@@ -21,12 +21,12 @@ use crate::api::{
     clock::{self, Nanos},
 };
 
-/// The stored form.
+/// This is the stored form of the source.
 #[derive(prost::Message)]
 struct State {
     #[prost(message, repeated, tag = "1")]
     arrivals: Vec<Arrival>,
-    /// How many rows of the first of them have been read.
+    /// This many rows of the first arrival have been read.
     #[prost(uint64, tag = "2")]
     rows_of_first: u64,
     #[prost(uint64, tag = "3")]
@@ -35,7 +35,7 @@ struct State {
     subscriptions: Subscriptions,
     #[prost(fixed64, tag = "5")]
     series: u64,
-    /// The id of its journal, and the number of the first message there that it does not have.
+    /// These are the journal's id, and the number of its first message that this state lacks.
     #[prost(fixed64, tag = "6")]
     journal: u64,
     #[prost(uint64, tag = "7")]
@@ -45,12 +45,12 @@ struct State {
     /// An earlier checkpoint names the journal too.
     #[prost(bool, tag = "9")]
     is_known: bool,
-    /// What its CSV has between cells, once a message has shown that.
+    /// This is the CSV separator, once a message has shown it.
     #[prost(uint32, optional, tag = "10")]
     separator: Option<u32>,
 }
 
-/// The message whose rows are being read.
+/// This holds the message whose rows are being read.
 struct Reading {
     at: Nanos,
     arrival: Arrival,
@@ -65,9 +65,9 @@ pub struct IntakeSource {
     writer: Option<JoinHandle<()>>,
     /// Until a checkpoint names the journal, nobody would find it after a crash.
     is_known: bool,
-    /// How many messages it had accepted at its last cut.
+    /// The source had accepted this many messages when its state last went into a checkpoint.
     cut: Option<u64>,
-    /// The same for its last checkpoint. The journal reaches back to the one before, in case of damage.
+    /// This is that count for the last written checkpoint. The journal goes back one more, in case of damage.
     written: u64,
     separator: Option<u8>,
     decoding: Decoding,
@@ -102,7 +102,7 @@ impl IntakeSource {
             Journal { directory: context.host.scratch.join(format!("{name}.journal")), id: journal };
         let is_found = journal.exists();
         if !is_found {
-            // Its rows are new ones, whatever numbers a lost disk had given out.
+            // The rows get a new series, since a lost disk may already have given out their numbers.
             journal.id = rand::random();
             arrivals.push(Arrival { new_series: Some(rand::random()), ..Arrival::default() });
         }
@@ -186,7 +186,7 @@ impl Source for IntakeSource {
             }
             let rejection = row.err().map(|bad| if topic.is_empty() { bad } else { bad.at(topic) });
             let bytes = if reading.rows == 0 { payload.len() as u64 } else { 0 };
-            // A message's ids do not depend on those before it, of which damage may take one.
+            // A message's ids do not depend on earlier messages, since damage may destroy one of those.
             let (series, number) = match reading.arrival.number {
                 Some(number) => (xxh3_64_with_seed(&reading.rows.to_le_bytes(), self.series), number),
                 None => (self.series, self.rows),
@@ -386,10 +386,10 @@ mod tests {
         send(&source, 7, true);
         post(&source);
         assert_eq!(ids(&mut source).len(), 0);
-        // One that never came, and one whose id says nothing.
+        // Packet 8 never came before, and id 1 was reused, so neither counts as a duplicate.
         [8, 1].into_iter().for_each(|id| send(&source, id, true));
         assert_eq!(ids(&mut source).len(), 2);
-        // In a new session, an old id is a new message's.
+        // In a new session, an old id belongs to a new message.
         source.intake.forget_receipts();
         send(&source, 7, true);
         assert_eq!(ids(&mut source).len(), 1);

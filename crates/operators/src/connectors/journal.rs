@@ -1,6 +1,6 @@
-//! What a network source has acknowledged since its last checkpoint. A file is `ID.FIRST`, after the
-//! journal and the number of its first message, and holds entries, each after its length and its CRC-32.
-//! Its version is that of the checkpoint which names it.
+//! The journal holds what a network source has acknowledged since its last checkpoint. A file is named
+//! `ID.FIRST`, after the journal and the number of its first message. Each entry in it follows its length and
+//! its CRC-32. The format's version is that of the checkpoint which names the journal.
 
 //! Each message has an entry of its own, with its number, so that damage costs only what it has touched.
 
@@ -24,16 +24,16 @@ pub struct Entry {
     pub arrivals: Vec<Arrival>,
     #[prost(fixed64, repeated, tag = "2")]
     pub receipts: Vec<u64>,
-    /// More entries follow that were written with it. If a crash has cut them off, none was acknowledged.
+    /// More entries of the same write follow. If a crash has cut them off, none was acknowledged.
     #[prost(bool, tag = "3")]
     pub goes_on: bool,
 }
 
-/// What a journal has from some message on.
+/// This holds what a journal has from some message on.
 #[derive(Default)]
 pub struct Contents {
     pub entries: Vec<Entry>,
-    /// The number of the next message, and how many before it are missing.
+    /// `next` is the number of the next message, and `lost` counts the missing ones before it.
     pub next: u64,
     pub lost: u64,
 }
@@ -46,13 +46,13 @@ pub struct Journal {
 
 pub struct Writer {
     journal: Journal,
-    /// With its length. After a failure there is none, since what follows a torn entry could not be read.
+    /// This is the open file and its length. A failure drops it, so nothing follows a torn entry.
     file: Option<(File, usize)>,
     next: u64,
 }
 
 impl Journal {
-    /// Each with the number of its first message, in order. `None` stands for another journal's.
+    /// Lists the files in order, each with its first message's number, or `None` if from another journal.
     fn files(&self) -> Vec<(Option<u64>, PathBuf)> {
         let prefix = format!("{:016x}.", self.id);
         let first = |path: &Path| path.file_name()?.to_str()?.strip_prefix(&prefix)?.parse().ok();
@@ -66,7 +66,7 @@ impl Journal {
         self.files().iter().any(|(first, _)| first.is_some())
     }
 
-    /// It begins with the message numbered `from`.
+    /// Reads the journal, starting at the message numbered `from`.
     pub fn read(&self, from: u64) -> io::Result<Contents> {
         let (mut entries, mut next) = (Vec::<(u64, Entry)>::new(), from);
         for (first, path) in self.files() {
@@ -94,7 +94,7 @@ impl Journal {
         Ok(contents)
     }
 
-    /// Once a checkpoint names this journal and has the messages before `number`.
+    /// Deletes old files, once a checkpoint names this journal and covers the messages before `number`.
     pub fn forget_before(&self, number: u64) {
         let files = self.files();
         for (index, (first, path)) in files.iter().enumerate() {
@@ -116,21 +116,21 @@ impl Journal {
     }
 }
 
-/// The entry at the start of `bytes`, with its length there.
+/// Decodes the entry at the start of `bytes`, and returns it with its encoded length.
 fn entry_at(bytes: &[u8]) -> Option<(Entry, usize)> {
     let length = HEADER_BYTES.saturating_add(u32::from_le_bytes(*bytes.first_chunk()?) as usize);
     Some((checked(bytes.get(..length)?)?, length))
 }
 
-/// Whatever its header says of its length.
+/// Decodes an entry if its checksum holds, whatever length its header states.
 fn checked(whole: &[u8]) -> Option<Entry> {
     let (header, body) = whole.split_at_checked(HEADER_BYTES)?;
-    // Every entry starts with the tag of a message, which spares most sums while the next entry is sought.
+    // Every entry starts with this tag, which saves most checksums during a search for the next entry.
     (body.first() == Some(&0x0a) && crc32fast::hash(body).to_le_bytes() == header[4..])
         .then(|| Entry::decode(body).ok())?
 }
 
-/// Its entries, each with the number of its first message, and the number that follows them all.
+/// Returns a file's entries, each with the number of its first message, and the number that follows them.
 fn read_file(mut rest: &[u8], mut number: u64) -> (Vec<(u64, Entry)>, u64) {
     let mut entries: Vec<(u64, Entry)> = Vec::new();
     while !rest.is_empty() {
@@ -168,7 +168,7 @@ fn is_torn(bytes: &[u8]) -> bool {
 }
 
 impl Writer {
-    /// On return it survives a power cut.
+    /// Appends the entry and syncs it, so that it survives a power cut.
     pub fn append(&mut self, entry: &Entry) -> io::Result<()> {
         let (mut file, length) = match self.file.take().filter(|(_, length)| *length < FILE_BYTES) {
             Some(open) => open,

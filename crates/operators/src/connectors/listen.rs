@@ -39,12 +39,12 @@ use crate::api::{
 
 const MOST_CONNECTIONS: usize = 256;
 const MOST_CALLS_ON_A_CONNECTION: u32 = 32;
-/// For a handshake, and for the head of a request.
+/// A client gets this long to send its first byte, and again for the TLS handshake.
 const OPENING_WAIT: Duration = Duration::from_secs(10);
-/// Long enough to answer what has been accepted.
+/// This is long enough to answer the requests that have been accepted.
 const CLOSING_WAIT: Duration = Duration::from_millis(300);
 
-/// Where to listen, and whom to let in.
+/// These settings say where to listen, and whom to let in.
 pub struct ServerSettings {
     addresses: Vec<SocketAddr>,
     tls: Option<TlsAcceptor>,
@@ -93,7 +93,7 @@ pub fn start(endpoint: &Endpoint, host: &Host, notice: &Notice, routes: Router) 
     })
 }
 
-/// An operator that this one replaces may still be letting go of the port.
+/// Retries for a moment, because an operator that this one replaces may still hold the port.
 async fn bind(addresses: &[SocketAddr]) -> std::io::Result<TcpListener> {
     for _ in 0..20 {
         match TcpListener::bind(addresses).await {
@@ -108,7 +108,7 @@ async fn bind(addresses: &[SocketAddr]) -> std::io::Result<TcpListener> {
 
 async fn greet(socket: TcpStream, tls: Option<TlsAcceptor>, routes: Router, stop: Shutdown) {
     let _ = socket.set_nodelay(true);
-    // One that never speaks would keep its place for ever.
+    // A client that never speaks would otherwise keep its connection slot for ever.
     if !matches!(timeout(OPENING_WAIT, socket.peek(&mut [0])).await, Ok(Ok(1..))) {
         return;
     }

@@ -90,7 +90,7 @@ pub fn sink(
     }))
 }
 
-/// Whether a source or a sink could run on this node. It changes nothing, and dials nobody.
+/// Checks that a source or a sink could run on this node. It changes nothing and makes no connection.
 pub fn check(config: &Config, host: &Host) -> anyhow::Result<()> {
     match config {
         Config::FileSource(source) if source.pattern().is_some() => {

@@ -13,7 +13,7 @@ use crate::api::{
     background::{Job, Notice},
 };
 
-/// Beyond this, events wait in the sink's input, where urgent ones can pass and latency is counted.
+/// Beyond this many bytes, events wait in the sink's input, where urgent ones can pass and latency counts.
 const FULL_BYTES: usize = 256 << 10;
 
 #[derive(Clone)]
@@ -23,24 +23,24 @@ pub struct Parcel {
     pub cause: Cause,
 }
 
-/// The stored form.
+/// This is the stored form of an outlet.
 #[derive(Message)]
 struct State {
     #[prost(message, repeated, tag = "1")]
     parcels: Vec<Taken>,
-    /// The sequence numbers of the first of them, and of the first that is not delivered.
+    /// These are the sequence numbers of the first parcel, and of the first that is not delivered.
     #[prost(uint64, tag = "2")]
     first: u64,
     #[prost(uint64, tag = "3")]
     delivered: u64,
-    /// The sink went on after this, so a crash may have lost what it gave later numbers to.
+    /// The sink ran on after this state was saved, so later sequence numbers may already be used.
     #[prost(bool, tag = "4")]
     running: bool,
     #[prost(message, optional, tag = "5")]
     jump: Option<Jump>,
 }
 
-/// Where the sequence numbers went on after the last crash, and where they stood before.
+/// A jump records where the sequence numbers resumed after the last crash, and where they stood before.
 #[derive(Clone, Copy, Message)]
 struct Jump {
     #[prost(uint64, tag = "1")]
@@ -57,7 +57,7 @@ pub struct Outlet {
     parcels: Mutex<Parcels>,
     added: Notify,
     pub notice: Notice,
-    /// How much to keep of what is delivered, for those who ask again.
+    /// This many bytes of delivered records are kept for subscribers that ask again.
     kept_bytes: usize,
 }
 
@@ -80,7 +80,7 @@ impl Parcels {
     fn restore(state: &[u8]) -> anyhow::Result<Parcels> {
         let State { parcels: stored, mut first, mut delivered, running, mut jump } = State::decode(state)?;
         if running {
-            // By the clock, so that two runs from one checkpoint do not share numbers either.
+            // New numbers come from the clock, so that two runs from one checkpoint share none either.
             let end = first + stored.len() as u64;
             let to = jiff::Timestamp::now().as_microsecond().unsigned_abs().max(end + (1 << 32));
             jump = Some(Jump { to, first, delivered, end });
@@ -110,13 +110,13 @@ impl Parcels {
 }
 
 impl Outlet {
-    /// The sequence numbers of the first record that it holds, the first to deliver, and the next to come.
+    /// Returns the sequence numbers of the first record held, the first to deliver, and the next to come.
     pub fn positions(&self) -> [u64; 3] {
         let parcels = self.parcels.lock();
         [parcels.first, parcels.delivered, parcels.end()]
     }
 
-    /// Where to resume for one who may name a number from before a crash.
+    /// Returns where to resume for a subscriber whose sequence number may be from before a crash.
     pub fn renumbered(&self, sequence: u64) -> u64 {
         let parcels = self.parcels.lock();
         let Some(Jump { to, first, delivered, end }) = parcels.jump.filter(|jump| sequence < jump.to) else {
@@ -126,7 +126,7 @@ impl Outlet {
         parcels.first.max(to + known.saturating_sub(first))
     }
 
-    /// Waits for one, and gives those that are not delivered from `sequence` on, or with `again` all from there.
+    /// Waits for records from `sequence` on. It skips those already delivered, unless `again` is set.
     pub async fn next(&self, sequence: u64, most: usize, again: bool) -> Vec<Parcel> {
         loop {
             let added = self.added.notified();
@@ -159,7 +159,7 @@ impl Outlet {
         }
     }
 
-    /// Makes it a dead letter. All before it must have been delivered.
+    /// Makes the record a dead letter. All records before it must have been delivered.
     pub fn refuse(&self, parcel: Parcel, reason: String) {
         let next = parcel.sequence + 1;
         self.parcels.lock().refused.push((parcel, reason));

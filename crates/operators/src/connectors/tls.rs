@@ -37,7 +37,7 @@ fn identity(
     ))
 }
 
-/// Without `ca`, the system's.
+/// Loads the authorities in `ca`, or the system's if there is no `ca`.
 fn roots(ca: Option<&str>, host: &Host) -> anyhow::Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match ca {
@@ -56,12 +56,12 @@ pub fn client(tls: &Tls, host: &Host) -> anyhow::Result<ClientConfig> {
     builder.with_client_auth_cert(chain, key).context("`cert` and `key` cannot be used")
 }
 
-/// For a client that speaks only plaintext, but whose library wants TLS settings.
+/// Makes TLS settings for a client that speaks only plaintext, but whose library requires them.
 pub fn trusting_nobody() -> anyhow::Result<ClientConfig> {
     trusting(b"")
 }
 
-/// For a client without a certificate, which trusts only those in `pem`.
+/// Makes TLS settings for a client that has no certificate and trusts only the authorities in `pem`.
 pub fn trusting(pem: &[u8]) -> anyhow::Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten());

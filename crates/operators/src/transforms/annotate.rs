@@ -12,16 +12,16 @@ use weir_record::{
 
 use crate::api::{Input, Operator, Out};
 
-/// It is held in memory, at a few times this.
+/// The table is held in memory, where it takes a few times its size on disk.
 const LARGEST_TABLE: u64 = 32 << 20;
-/// Each row has the names of the columns in it.
+/// Memory has its own bound, because each row repeats the names of the columns.
 const LARGEST_IN_MEMORY: usize = 256 << 20;
 const MOST_COLUMNS: usize = 1024;
 
 pub struct Annotate {
     config: catalog::Annotate,
     rows: HashMap<Vec<u8>, Record>,
-    /// Every column, null.
+    /// This record has null in every column.
     blank: Record,
     bytes: usize,
 }
@@ -44,7 +44,7 @@ impl Annotate {
                     .into()
             }
         };
-        // As numbers, the ids 1.1 and 1.10 would be one.
+        // The key column is read as text, because as numbers the ids 1.1 and 1.10 would be the same.
         let decoding = Decoding {
             text: [&config.decoding.text[..], std::slice::from_ref(&config.table_key)].concat(),
             ..config.decoding.clone()
@@ -66,7 +66,7 @@ impl Annotate {
             }
         }
         ensure!(!annotate.rows.is_empty(), "it has no rows with a key");
-        // A record has the id 7.0 as a number, whose key is 7.
+        // A record holds the id 7.0 as a number, whose key is `7`, so the row gets that key too.
         let as_number = |(key, row): (&Vec<u8>, &Record)| {
             let number = Some(lone_value(std::str::from_utf8(key).ok()?))
                 .filter(|value| matches!(value, Value::Float(_)))?;

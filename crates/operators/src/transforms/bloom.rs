@@ -14,7 +14,7 @@ use crate::api::{Input, Operator, Out};
 
 pub struct BloomFilter {
     config: catalog::BloomFilter,
-    /// It is given hashes that every node agrees on, so a move changes no answer.
+    /// The filter is given hashes that every node agrees on, so a move changes no answer.
     filter: fastbloom::BloomFilter,
 }
 
@@ -24,12 +24,12 @@ fn each_member(path: &Path, separator: Option<&str>, mut each: impl FnMut(&str))
         let member = std::str::from_utf8(&line)
             .with_context(|| format!("line {} is not UTF-8", lines.position.line))?;
         let member = separator.and_then(|separator| member.split(separator).next()).unwrap_or(member);
-        // A spreadsheet may have quoted it.
+        // A spreadsheet may have quoted the member.
         let member = member.trim().trim_matches('"');
         if !member.is_empty() {
             each(member);
         }
-        // A record has the id 7.0 as a number, whose key is 7.
+        // A record holds the id 7.0 as a number, whose key is `7`, so that key is a member too.
         if let number @ Value::Float(_) = lone_value(member)
             && number.key() != member
         {

@@ -10,10 +10,10 @@ use super::per_key::Step;
 
 #[derive(Message)]
 pub struct Sketch {
-    /// For each share of the hashes, the latest position at which one had its first 1.
+    /// Each register holds the highest position of the first 1 bit among the hashes that fall into it.
     #[prost(bytes = "vec", tag = "1")]
     registers: Vec<u8>,
-    /// How many registers hold each position.
+    /// This counts how many registers hold each position.
     #[prost(uint32, repeated, tag = "2")]
     tally: Vec<u32>,
 }
@@ -24,7 +24,7 @@ impl Sketch {
             return 0.0;
         };
         let weighted = used.iter().rev().fold(0.0, |sum, count| (sum + f64::from(*count)) / 2.0);
-        // What the empty registers stand for: x + x^2 + 2x^4 + 4x^8 and so on.
+        // The empty registers contribute the series x + x^2 + 2x^4 + 4x^8 and so on.
         let share = f64::from(empty) / size;
         let powers = std::iter::successors(Some((share * share, 1.0)), |(power, factor)| {
             Some((power * power, factor * 2.0))
@@ -42,7 +42,7 @@ impl Step for DistinctCount {
     type State = Sketch;
     type Reading = Option<u64>;
 
-    /// Sketches are stored, so the hash never changes.
+    /// Sketches are stored, so the hash function must never change.
     fn read(&self, record: &Record) -> Result<Option<u64>, String> {
         let value = record.get(&self.series.field).unwrap_or(Value::Null);
         Ok((value != Value::Null).then(|| xxh3_64(value.key().as_bytes())))

@@ -95,7 +95,7 @@ fn to_json(value: &Value) -> Result<serde_json::Value, String> {
         Value::Float(number) => return Err(format!("the expression gave {number}")),
         Value::String(text) => text.as_str().into(),
         Value::List(items) => items.iter().map(to_json).collect::<Result<_, _>>()?,
-        // Sorted, so that the same input gives the same text.
+        // Keys are sorted, so that the same input gives the same text.
         Value::Map(map) => {
             let entries = map.map.iter().map(|(key, value)| Ok((key.to_string(), to_json(value)?)));
             entries.collect::<Result<BTreeMap<_, _>, String>>()?.into_iter().collect()

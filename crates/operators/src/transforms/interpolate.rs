@@ -12,7 +12,7 @@ use super::{
 
 #[derive(Message)]
 pub struct Histories {
-    /// As many for each field, oldest first. NaN stands for one that has not come yet.
+    /// Each field has `history` readings, oldest first. NaN stands for one that has not come yet.
     #[prost(double, repeated, tag = "1")]
     readings: Vec<f64>,
 }

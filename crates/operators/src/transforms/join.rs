@@ -21,7 +21,7 @@ struct Held {
     priority: u32,
     #[prost(int64, tag = "3")]
     since: Nanos,
-    /// Its event's id.
+    /// `origin` and `offset` are the id of the record's event.
     #[prost(fixed64, tag = "4")]
     origin: u64,
     #[prost(uint64, tag = "5")]
@@ -32,7 +32,7 @@ struct Held {
 struct Side {
     #[prost(string, tag = "1")]
     sender: String,
-    /// Oldest first, and never empty.
+    /// The oldest record comes first, and the list is never empty.
     #[prost(message, repeated, tag = "2")]
     records: Vec<Held>,
 }
@@ -43,7 +43,7 @@ struct Sides {
     sides: Vec<Side>,
 }
 
-/// The stored form.
+/// This is the stored form of a join.
 #[derive(Message)]
 struct State {
     #[prost(bytes = "vec", tag = "1")]
@@ -54,7 +54,7 @@ struct State {
 
 pub struct Join {
     config: catalog::Join,
-    /// Those whose records are used once each.
+    /// Each record from these senders is used only once.
     partners: Vec<String>,
     key: Vec<u8>,
     /// A key's timer runs from its oldest record.
@@ -93,7 +93,7 @@ impl Join {
         }
     }
 
-    /// Takes the first record of each side. Where they share a field, the earlier stream's stands.
+    /// Merges the first record of each side. Where they share a field, the earlier stream's value wins.
     fn merge(&mut self, key: &[u8], sides: &mut Sides) -> (Rank, Record) {
         sides.sides.sort_by_key(|side| self.partners.iter().position(|partner| *partner == side.sender));
         let firsts = sides.sides.iter_mut().filter(|side| !side.records.is_empty());

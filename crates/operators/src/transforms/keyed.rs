@@ -1,4 +1,4 @@
-//! Something kept for each key, with a bound on the keys and a timer on each.
+//! State for each key, with a bound on the number of keys and a timer on each.
 
 use hashbrown::{
     HashMap,
@@ -10,7 +10,7 @@ use weir_record::Record;
 use crate::api::clock::{self, Nanos};
 
 const LONGEST_KEY: usize = 1024;
-/// Timers are found by looking at all keys, so they may be late by this share of their length.
+/// Timers are found by sweeping all keys, so one may be late by its timeout divided by this.
 const SWEEPS_PER_TIMEOUT: Nanos = 10;
 /// Squares and sums of such readings stay finite.
 const LARGEST_READING: f64 = 1e150;
@@ -21,11 +21,11 @@ pub struct Keyed<T> {
     timeout: Option<Nanos>,
     swept_at: Nanos,
     sweep_at: Option<Nanos>,
-    /// Those that the last sweep found silent, the longest last.
+    /// The last sweep found these keys silent. The one that has been silent longest comes last.
     silent: Vec<Vec<u8>>,
 }
 
-/// The stored form is a run of these, each after its length and followed by its value after that one's.
+/// In the stored form, each key is one of these followed by its value. Both are length-delimited.
 #[derive(Message)]
 struct Stored {
     #[prost(bytes = "vec", tag = "1")]
@@ -39,13 +39,13 @@ pub fn write_key(fields: &[String], record: &Record, key: &mut Vec<u8>) -> Resul
     key.clear();
     for field in fields {
         key.extend_from_slice(&record.key(field)?);
-        // UTF-8 has no such byte.
+        // This byte separates the fields, since it never occurs in UTF-8.
         key.push(0xff);
     }
     if key.len() > LONGEST_KEY { Err(format!("its key is longer than {LONGEST_KEY} bytes")) } else { Ok(()) }
 }
 
-/// A reading that is safe to add up.
+/// Returns a field's reading, or an error if it is too large to add up safely.
 pub fn bounded_reading(record: &Record, field: &str) -> Result<Option<f64>, String> {
     match record.reading(field)? {
         Some(reading) if reading.abs() > LARGEST_READING => Err(format!("`{field}` is too large to add up")),
@@ -70,7 +70,7 @@ impl<T: Message + Default> Keyed<T> {
         self.entries.get(key).map(|(value, _)| value)
     }
 
-    /// Its timer runs from `touched_at`, which may be past or still to come.
+    /// The key's timer runs from `touched_at`, which may be in the past or the future.
     pub fn put(&mut self, key: Vec<u8>, value: T, touched_at: Nanos) {
         self.arm(touched_at);
         self.entries.insert(key, (value, touched_at));
@@ -134,12 +134,12 @@ impl<T: Message + Default> Keyed<T> {
         self.entries.iter().map(|(key, (value, _))| (key, value))
     }
 
-    /// It leaves the key's timer as it is.
+    /// Returns the key's value without restarting its timer.
     pub fn get_mut(&mut self, key: &[u8]) -> Option<&mut T> {
         self.entries.get_mut(key).map(|(value, _)| value)
     }
 
-    /// The stored form, with a change to each key's value.
+    /// Applies `change` to each key's value in a stored state, and returns the new state.
     pub fn rewrite(state: &[u8], change: impl Fn(&mut T)) -> anyhow::Result<Vec<u8>> {
         let mut all = Keyed::new(u64::MAX, None);
         all.restore(state)?;
@@ -153,7 +153,7 @@ impl<T: Message + Default> Keyed<T> {
             stored.key.clear();
             stored.key.extend_from_slice(key);
             stored.touched_at = *touched_at;
-            // A vector has room.
+            // Encoding into a vector cannot fail.
             let _ = stored.encode_length_delimited(&mut state).and(value.encode_length_delimited(&mut state));
         }
         state
@@ -167,7 +167,7 @@ impl<T: Message + Default> Keyed<T> {
         Ok(())
     }
 
-    /// From a few of its keys.
+    /// Estimates the size of the state from a few of its keys.
     pub fn state_bytes(&self) -> u64 {
         let sample =
             self.entries.iter().take(8).map(|(key, (value, _))| key.len() + value.encoded_len() + 12);
@@ -176,7 +176,7 @@ impl<T: Message + Default> Keyed<T> {
     }
 }
 
-/// The methods of an operator whose state is all in one [`Keyed`].
+/// Defines the methods of an operator whose state is all in one [`Keyed`].
 macro_rules! state_is_in {
     ($keyed:ident) => {
         fn next_timer(&self) -> Option<crate::api::clock::Nanos> {

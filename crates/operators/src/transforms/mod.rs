@@ -55,7 +55,7 @@ pub fn build(spec: &OperatorSpec, context: &OperatorContext) -> anyhow::Result<B
     })
 }
 
-/// What state that was built under `old` is under `new`, if it is not the same.
+/// Converts state that was built under `old` for use under `new`. Returns `None` if it needs no change.
 pub fn carry_over(old: &Config, new: &Config, state: &[u8]) -> Option<Vec<u8>> {
     let carried = match (old, new) {
         _ if !new.continues(old) => return Some(Vec::new()),

@@ -1,4 +1,4 @@
-//! The frame of the operators that update something small for a key, and add to each record.
+//! The shared part of the operators that keep a small state for each key and add fields to each record.
 
 use prost::Message;
 use weir_model::catalog::Keys;
@@ -11,7 +11,7 @@ pub trait Step: Send {
     type State: Message + Default;
     type Reading;
 
-    /// All that can go wrong does so here, before any state changes.
+    /// Everything that can fail does so here, before any state changes.
     fn read(&self, record: &Record) -> Result<Self::Reading, String>;
 
     fn step(&self, state: &mut Self::State, reading: Self::Reading, record: &Record) -> Option<Record>;

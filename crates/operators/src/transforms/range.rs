@@ -23,7 +23,7 @@ impl RangeFilter {
     }
 
     fn is_outside(&self, record: &Record, field: &str, Range { min, max }: &Range) -> Result<bool, String> {
-        // A gap is what clearing leaves.
+        // Clearing leaves gaps itself, so with `otherwise: clear` a gap is no error.
         let reading = if self.otherwise == Otherwise::Clear {
             record.reading(field)?
         } else {

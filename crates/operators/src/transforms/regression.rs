@@ -6,7 +6,7 @@ use weir_record::{Record, Value};
 
 use super::{keyed::bounded_reading, per_key::Step};
 
-/// A key's last readings, oldest first.
+/// This holds a key's last readings, oldest first.
 #[derive(Message)]
 pub struct Recent {
     #[prost(double, repeated, tag = "1")]

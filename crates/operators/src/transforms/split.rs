@@ -13,21 +13,21 @@ use crate::api::{Input, Operator, Out, clock::Nanos, stored_rank};
 
 pub const FIELD: &str = "field";
 pub const VALUE: &str = "value";
-/// What the parts of one record share, how many they are, and the place of an item in its list.
+/// These fields hold the id that a record's parts share, their number, and an item's index in its list.
 const ID: &str = "_split";
 const PARTS: &str = "_parts";
 const ITEM: &str = "_item";
-/// Each part repeats the rest of its record.
+/// The total is bounded because each part repeats the rest of its record.
 const MOST_BYTES_OF_PARTS: usize = 16 << 20;
 
 fn is_of_a_part(field: &RawField) -> bool {
     [FIELD, VALUE, ID, PARTS, ITEM].iter().any(|name| field.is(name))
 }
 
-/// What the parts of `record` have in common.
+/// Returns the fields that all parts of `record` have in common.
 fn stem(record: &Record, taken: &[String], parts: usize, out: &Out) -> Result<Record, String> {
     let mut stem = RecordBuilder::new(record.0.len() + 32);
-    // Short enough to pass through any language's JSON.
+    // The id has 53 bits, so that it passes through any language's JSON unchanged.
     let id = (out.cause.origin ^ out.cause.offset.wrapping_mul(0x9e37_79b9_7f4a_7c15)) >> 11;
     stem.push(ID, Value::Integer(id as i64));
     stem.push(PARTS, Value::Integer(parts as i64));
@@ -116,7 +116,7 @@ impl Rejoin {
 }
 
 impl Gathered {
-    /// The other fields are those of the part that came first.
+    /// Puts the parts together. Fields that were not split come from the part that arrived first.
     fn merge(self) -> Record {
         let parts: SmallVec<[Record; 8]> = self.parts.into_iter().map(Record).collect();
         let Some(first) = parts.first() else { return Record::from_iter([]) };

@@ -12,27 +12,27 @@ use prost::{
 };
 use weir_model::pipeline::priority::{LOW, Rank};
 
-/// In the stored form: a string for each key, then the [`Columns`].
+/// The stored form has a string with this tag for each key, and then the [`Columns`].
 const KEY_TAG: u32 = 1;
-/// Well within what a move can carry.
+/// This bound is well within what a move can carry.
 const MOST_KEY_BYTES: usize = 512 << 20;
 
 pub struct Tally<'a> {
     pub count: &'a mut u64,
-    /// A [`Rank`].
+    /// The priority is a [`Rank`].
     pub priority: &'a mut u8,
     pub sums: &'a mut [f64],
 }
 
 pub struct Tallies {
-    /// Each key's row.
+    /// This table finds each key's row.
     rows: HashTable<u32>,
     hasher: DefaultHashBuilder,
-    /// As they are stored, and where each lies.
+    /// `keys` holds the keys in their stored form, and `places` holds the start and length of each.
     keys: Vec<u8>,
     places: Vec<(usize, u32)>,
     columns: Columns,
-    /// Rows whose count is not 0. The others are as good as gone, and are cleared out in bulk.
+    /// This counts the rows whose count is not 0. The others are dead, and are cleared out in bulk.
     in_use: u64,
     max_keys: u64,
     sums_per_key: usize,
@@ -68,7 +68,7 @@ impl Tallies {
         }
     }
 
-    /// The same keys, with `change` making each one's new sums from its old ones.
+    /// Keeps the keys, and lets `change` make each one's new sums from its old ones.
     pub fn with_sums(mut self, sums_per_key: usize, change: impl Fn(&[f64]) -> Vec<f64>) -> Tallies {
         self.columns.sums = self.columns.sums.chunks(self.sums_per_key.max(1)).flat_map(change).collect();
         Tallies { sums_per_key, ..self }
@@ -122,7 +122,7 @@ impl Tallies {
         Tally { count: &mut counts[row], priority: &mut priorities[row], sums }
     }
 
-    /// Has `change` work on a key's tally. One that it leaves with a count of 0 is forgotten.
+    /// Applies `change` to a key's tally. A key that it leaves with a count of 0 is forgotten.
     ///
     /// Forgetting any other would give wrong results silently, so a key beyond the bound is an error.
     pub fn update<T>(&mut self, key: &str, change: impl FnOnce(Tally) -> T) -> Result<T, String> {
@@ -168,7 +168,7 @@ impl Tallies {
     pub fn state(&self) -> Vec<u8> {
         let mut state = Vec::with_capacity(self.keys.len() + self.columns.encoded_len());
         state.extend_from_slice(&self.keys);
-        // A vector has room.
+        // Encoding into a vector cannot fail.
         let _ = self.columns.encode(&mut state);
         state
     }

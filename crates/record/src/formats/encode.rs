@@ -1,4 +1,4 @@
-//! From records to text.
+//! Writes records as text.
 
 use weir_model::catalog::Encoding;
 
@@ -19,7 +19,7 @@ pub fn write_row(encoding: &Encoding, record: &Record, out: &mut Vec<u8>) -> Res
     Ok(())
 }
 
-/// What a file or a request starts with.
+/// Returns the header that a file or a request starts with. Only CSV has one.
 pub fn header(encoding: &Encoding) -> Vec<u8> {
     let mut header = Vec::new();
     if let Encoding::Csv(columns) = encoding {

@@ -1,4 +1,4 @@
-//! A short cut for the usual record: an object of plain scalars, read in one pass. Whatever it does not
+//! A fast path for the usual record: an object of plain scalars, read in one pass. Whatever it does not
 //! recognise, right or wrong, is left to the general parser.
 
 use crate::{Record, RecordBuilder, Value};
@@ -8,7 +8,7 @@ const MOST_FIELDS: usize = 32;
 pub struct Cursor<'a>(pub &'a str);
 
 impl<'a> Cursor<'a> {
-    /// The next byte that is not a space.
+    /// Skips spaces and returns the next byte.
     #[inline]
     pub fn peek(&mut self) -> Option<u8> {
         while let Some(rest) = self.0.strip_prefix(' ') {
@@ -22,11 +22,11 @@ impl<'a> Cursor<'a> {
         (self.peek()? == byte).then(|| self.0 = &self.0[1..])
     }
 
-    /// Up to the first byte for which `ends` holds, which must be ASCII.
+    /// Takes the text up to the first byte for which `ends` holds, which must be ASCII.
     #[inline]
     fn until(&mut self, ends: impl Fn(u8) -> bool) -> Option<&'a str> {
         let (bytes, mut at) = (self.0.as_bytes(), 0);
-        // Whole blocks, which the compiler tests at once.
+        // The scan goes by whole blocks, which the compiler can test at once.
         while bytes
             .get(at..at + 16)
             .is_some_and(|block| !block.iter().fold(false, |any, byte| any | ends(*byte)))
@@ -59,7 +59,7 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// A number of up to 15 digits, without an exponent. Its digits and the power of ten are then both
+/// Parses a number of up to 15 digits, without an exponent. Its digits and the power of ten are then both
 /// exact as floats, so dividing them rounds as a full parser does.
 pub fn plain_number(text: &str) -> Option<Value<'static>> {
     let digits = text.strip_prefix('-').unwrap_or(text).as_bytes();

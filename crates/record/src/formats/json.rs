@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 
 use crate::{Record, RecordBuilder, Value};
 
-/// Borrowed unless it has escapes.
+/// The text is borrowed unless it has escapes.
 #[derive(Deserialize)]
 pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
@@ -51,7 +51,7 @@ pub fn parse(line: &str) -> Result<Record, String> {
     })
 }
 
-/// Whether this is what C, Python or JavaScript prints for a reading that has failed.
+/// Returns whether this is what C, Python or JavaScript prints for a reading that has failed.
 pub(super) fn is_failed_reading(word: &str) -> bool {
     let word = word.strip_prefix(['-', '+']).unwrap_or(word);
     ["nan", "NaN", "NAN", "inf", "Inf", "INF", "Infinity"].contains(&word)

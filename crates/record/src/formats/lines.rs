@@ -12,21 +12,21 @@ const MOST_CREDIT: i64 = 16 << 20;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Position {
     pub byte: u64,
-    /// How many lines are behind it.
+    /// This many lines come before the position.
     pub line: u64,
 }
 
 pub struct Lines<R> {
     text: Text<R>,
-    /// How the last line ended.
+    /// The last line ended with these bytes.
     pub ending: &'static [u8],
     pub position: Position,
-    /// Reading earns it, and reading ahead in vain costs more, so that no text takes quadratic time.
+    /// Reading earns credit and reading ahead in vain costs more, so that no text takes quadratic time.
     credit: i64,
 }
 
 impl<R: Read + Seek> Lines<R> {
-    /// Stands after the byte-order mark, if there is one.
+    /// The reader starts after the byte-order mark, if there is one.
     pub fn new(source: R) -> io::Result<Lines<R>> {
         Lines::with_capacity(64 << 10, source)
     }
@@ -36,7 +36,7 @@ impl<R: Read + Seek> Lines<R> {
         Ok(Lines { text, ending: b"", position: Position { byte, line: 0 }, credit: MOST_CREDIT })
     }
 
-    /// Some of what comes next.
+    /// Returns some of the bytes that come next, without consuming them.
     pub fn peek(&mut self) -> io::Result<&[u8]> {
         self.text.available()
     }
@@ -55,7 +55,7 @@ impl<R: Read + Seek> Lines<R> {
         Ok(())
     }
 
-    /// Like [`Lines::read`], for a row that may turn out not to go on. False too if that has happened too often.
+    /// Reads a line that may have to be given back. It also returns false once the credit is used up.
     pub fn read_ahead(&mut self, row: &mut Vec<u8>) -> io::Result<bool> {
         Ok(self.credit > 0 && self.read(row)?)
     }
@@ -66,9 +66,9 @@ impl<R: Read + Seek> Lines<R> {
         self.seek(position)
     }
 
-    /// Appends the next line and a `\n`, however the line ended. False at the end of the file.
-    /// Of a row longer than [`LONGEST_ROW`], only enough to tell so is kept. NULs around a line are
-    /// padding, from a C string or from a power cut, and are left out.
+    /// Appends the next line and a `\n`, however the line ended. Returns false at the end of the file. Of a
+    /// row longer than [`LONGEST_ROW`], only enough to tell so is kept. NULs around a line are padding, from
+    /// a C string or from a power cut, and are left out.
     pub fn read(&mut self, row: &mut Vec<u8>) -> io::Result<bool> {
         let (start, before) = (self.position.byte, row.len());
         loop {
@@ -98,7 +98,7 @@ impl<R: Read + Seek> Lines<R> {
         Ok(found)
     }
 
-    /// Like [`Lines::read`], for the next item of a JSON list, or the next of several indented objects.
+    /// Works like [`Lines::read`], but for the next item of a JSON list or the next indented object.
     pub fn read_item(&mut self, row: &mut Vec<u8>) -> io::Result<bool> {
         let (mut depth, mut quoted, mut escaped, mut is_whole) = (0u64, false, false, false);
         while !is_whole {

@@ -25,7 +25,7 @@ pub enum Message {
 }
 
 impl Message {
-    /// One of a stream. `separator` is what the stream's CSV has had between its cells so far.
+    /// Opens one message of a stream. `separator` is the CSV separator that the stream has used so far.
     pub fn new(
         payload: Bytes,
         decoding: &Decoding,
@@ -62,7 +62,7 @@ impl Message {
         }
     }
 
-    /// `None` unless it is one JSON object, or one SenML pack.
+    /// Returns `None` unless the text is one JSON object or one SenML pack.
     fn of_document(
         payload: &Bytes,
         text: &str,
@@ -99,7 +99,7 @@ impl Message {
         }
     }
 
-    /// The line that was read last, if it is read by lines.
+    /// Returns the number of the last line read, if the message is read by lines.
     pub fn line(&self) -> Option<u64> {
         if let Message::Rows(rows) = self { Some(rows.lines.position.line) } else { None }
     }
@@ -171,7 +171,7 @@ mod tests {
         );
     }
 
-    /// Each message's first record, or the reason for rejecting it.
+    /// Returns each message's first record, or the reason for rejecting it.
     fn stream(decoding: Decoding, payloads: &[&'static str]) -> Vec<String> {
         let (columns, mut separator) = (vec!["a".to_owned(), "b".to_owned()], None);
         let decoding = Decoding { format: Format::Csv, columns, ..decoding };

@@ -1,4 +1,4 @@
-//! Between text and records. An error is the reason for which a row is rejected.
+//! Converts between text and records. An error is the reason for which a row is rejected.
 
 pub mod csv;
 pub mod encode;
@@ -11,7 +11,7 @@ pub mod senml;
 mod text;
 pub mod time;
 
-/// A row that cannot be used.
+/// This holds a row that cannot be used, and the reason.
 #[derive(Debug, PartialEq)]
 pub struct BadRow {
     pub reason: String,
@@ -26,13 +26,13 @@ impl BadRow {
         BadRow { reason, text: String::from_utf8_lossy(kept).into_owned() }
     }
 
-    /// Says where it came from.
+    /// Prefixes the reason with the place that the row came from.
     pub fn at(self, place: impl std::fmt::Display) -> BadRow {
         BadRow { reason: format!("{place}: {}", self.reason), ..self }
     }
 }
 
-/// Records are small, so a scan beats a set until they are not.
+/// Finds a name that occurs twice. Most records are small, and for those a scan is faster than a set.
 fn repeated_name<'a>(names: impl ExactSizeIterator<Item = &'a str> + Clone) -> Option<&'a str> {
     if names.len() <= 16 {
         return names

@@ -20,12 +20,12 @@ pub struct Rows<R> {
     table: Option<Table>,
     buffer: Vec<u8>,
     numbers: csv::Numbers,
-    /// Its JSON is a list, or is indented, so lines do not divide it.
+    /// The JSON is a list or is indented, so lines do not divide it into rows.
     has_items: bool,
 }
 
 impl<R: Read + Seek> Rows<R> {
-    /// Stands at the first row.
+    /// The reader starts at the first row of data.
     pub fn of_file(mut lines: Lines<R>, decoding: &Decoding) -> io::Result<Rows<R>> {
         let table = (decoding.format == Format::Csv).then(|| Table::of_file(&mut lines, decoding));
         Rows::new(lines, decoding, table.transpose()?, None)
@@ -52,17 +52,17 @@ impl<R: Read + Seek> Rows<R> {
         Ok(Rows { lines, format: decoding.format, senml, table, buffer: Vec::new(), numbers, has_items })
     }
 
-    /// Whether it is CSV with numbers below its header, which shows that this is one.
+    /// Returns whether the text is CSV with numbers below its first row, which shows that row to be a header.
     pub fn has_numbers(&self) -> bool {
         self.table.as_ref().is_some_and(|table| table.has_numbers)
     }
 
-    /// Empty unless it is CSV.
+    /// Returns the names of the CSV columns. Other formats have none.
     pub fn columns(&self) -> &[String] {
         self.table.as_ref().map_or(&[], |table| &table.columns)
     }
 
-    /// `None` at the end of the text. An empty row appends nothing.
+    /// Appends the next row's records, or returns `None` at the end. An empty row appends nothing.
     pub fn read(&mut self, out: &mut Vec<Record>) -> io::Result<Option<Result<(), BadRow>>> {
         if let Some(table) = &mut self.table {
             let row = table.next(&mut self.lines)?;

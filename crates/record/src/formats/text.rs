@@ -1,4 +1,4 @@
-//! A source of bytes as UTF-8, whatever its byte-order mark says that it is.
+//! Decodes a source of bytes into UTF-8, from the encoding that its byte-order mark names.
 
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 
@@ -13,7 +13,7 @@ pub struct Text<R> {
 }
 
 impl<R: Read + Seek> Text<R> {
-    /// Also returns where the text starts.
+    /// Returns the reader, and the offset at which the text starts.
     pub fn new(capacity: usize, source: R) -> io::Result<(Text<R>, u64)> {
         let mut source = BufReader::with_capacity(capacity, source);
         let (encoding, mark) = Encoding::for_bom(source.fill_buf()?).unwrap_or((UTF_8, 0));
@@ -22,14 +22,14 @@ impl<R: Read + Seek> Text<R> {
         Ok((Text { source, decoder, decoded: Vec::new(), consumed: 0 }, mark as u64))
     }
 
-    /// `byte` counts in the source.
+    /// `byte` is an offset in the source, not in the decoded text.
     pub fn seek(&mut self, byte: u64) -> io::Result<()> {
         self.decoder = self.decoder.as_ref().map(|old| old.encoding().new_decoder_without_bom_handling());
         self.consumed = self.decoded.len();
         self.source.seek(SeekFrom::Start(byte)).map(drop)
     }
 
-    /// It is empty only at the end.
+    /// Returns the buffered text, which is empty only at the end of the source.
     #[inline]
     pub fn available(&mut self) -> io::Result<&[u8]> {
         let Some(decoder) = &mut self.decoder else { return self.source.fill_buf() };
@@ -47,7 +47,7 @@ impl<R: Read + Seek> Text<R> {
         Ok(&self.decoded[self.consumed..])
     }
 
-    /// Returns how many bytes of the source those were.
+    /// Consumes decoded bytes, and returns how many bytes of the source they were.
     #[inline]
     pub fn consume(&mut self, bytes: usize) -> u64 {
         if self.decoder.is_none() {

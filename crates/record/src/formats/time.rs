@@ -2,19 +2,19 @@
 
 use jiff::{Timestamp, civil::DateTime, fmt::strtime, tz::TimeZone};
 
-/// The other spellings that can mean only one day. With slashes, either the day or the month may come first.
+/// Parses other spellings that can mean only one day. Those with slashes are ambiguous, so they are left out.
 fn spelt_out(text: &str) -> Option<DateTime> {
     let dates = ["%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"];
     let formats =
         dates.iter().flat_map(|date| [" %H:%M:%S%.f", " %H:%M", ""].map(|time| format!("{date}{time}")));
-    // `%Y` takes a year of two digits as it stands.
+    // `%Y` takes a year of two digits literally, so such years are refused.
     formats
         .filter_map(|format| DateTime::strptime(format, text.trim()).ok())
         .find(|local| local.year() >= 1000)
 }
 
-/// The moments that the text can stand for, the earlier first. They differ in the hour that comes twice
-/// when summer time ends. Without a `format` it is like 2026-03-01 14:30:00, with or without an offset.
+/// Returns the moments that the text can stand for, the earlier first. They differ in the hour that comes
+/// twice when summer time ends. The default format is like 2026-03-01 14:30:00, with or without an offset.
 pub fn parse(text: &str, format: Option<&str>, zone: &TimeZone) -> Option<[Timestamp; 2]> {
     let local: DateTime = match format {
         Some(format) => {

@@ -1,3 +1,4 @@
+//! Tests of pipelines with `for_each`.
 use super::*;
 use crate::files::Document;
 

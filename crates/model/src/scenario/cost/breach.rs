@@ -1,4 +1,4 @@
-//! Broken constraints, and how they read.
+//! Broken constraints, and the messages that describe them.
 
 use weir_proto::v1::{self as pb, ViolationKind};
 
@@ -16,7 +16,7 @@ use crate::{
 
 const MOST_NAMED: usize = 6;
 
-/// A constraint that a placement breaks.
+/// A breach is a constraint that a placement breaks.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Breach {
     Undeployed(OperatorIndex),
@@ -45,7 +45,7 @@ pub enum Breach {
         operator: OperatorIndex,
         seconds: f64,
     },
-    /// Of the slowest path to a sink.
+    /// The slowest path to a sink takes longer than the sink's `max_latency`.
     Latency {
         operator: OperatorIndex,
         seconds: f64,

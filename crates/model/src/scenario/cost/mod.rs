@@ -16,10 +16,10 @@ pub struct Evaluator<'a> {
     busy: Vec<f64>,
     memory: Vec<f64>,
     load: Vec<f64>,
-    /// The hops of all streams, and each stream's part of them.
+    /// `hops` holds the hops of all streams, and `routes` holds each stream's range in it.
     hops: Vec<HopIndex>,
     routes: Vec<Range<usize>>,
-    /// Of each operator (in the end, of the slowest path through it), and of each stream.
+    /// Each operator and stream has a latency. An operator's finally includes its slowest input path.
     operator_seconds: Vec<f64>,
     stream_seconds: Vec<f64>,
     /// Window waits are left out of latency here. A metric that has no value is infinite.
@@ -27,7 +27,7 @@ pub struct Evaluator<'a> {
     pub breaches: Vec<Breach>,
 }
 
-/// The time to serve one event in a queue that is busy for `utilisation` of the time.
+/// Returns the time to serve one event in a queue that is busy for `utilisation` of the time.
 pub fn queued_seconds(service_seconds: f64, utilisation: f64) -> f64 {
     if utilisation < 1.0 { service_seconds / (1.0 - utilisation) } else { f64::INFINITY }
 }
@@ -52,7 +52,7 @@ impl Scenario {
         }
     }
 
-    /// What one unit of each metric adds to the cost.
+    /// Returns what one unit of each metric adds to the cost.
     pub fn unit_costs(&self) -> Terms {
         let unit = |weight: f64, scale: f64| if scale > 0.0 { weight / scale } else { 0.0 };
         Terms {
@@ -63,12 +63,12 @@ impl Scenario {
         }
     }
 
-    /// How long an operator is paused on its way from its current node; infinite with no route.
+    /// Returns how long a move from its current node pauses an operator. It is infinite if there is no route.
     pub fn pause_seconds(&self, operator: OperatorIndex, to: NodeIndex) -> f64 {
         self.pause_with(operator, to, &mut Vec::new())
     }
 
-    /// The same, in memory that the caller reuses.
+    /// Works like [`Scenario::pause_seconds`], with a route buffer that the caller reuses.
     pub fn pause_with(&self, operator: OperatorIndex, to: NodeIndex, route: &mut Vec<HopIndex>) -> f64 {
         route.clear();
         let Some(from) = self.current[operator] else { return 0.0 };
@@ -82,7 +82,7 @@ impl Scenario {
         hops.fold(restart, |sum, hop| sum + hop.transmission_seconds(bytes) + hop.latency_seconds)
     }
 
-    /// Whether a move with this pause fits the budget. A budget of 0 forbids every move.
+    /// Returns whether a move with this pause fits the budget. A budget of 0 forbids every move.
     pub fn within_budget(&self, pause_seconds: f64) -> bool {
         self.pause_budget_seconds.is_none_or(|budget| budget > 0.0 && pause_seconds <= budget)
     }

@@ -1,9 +1,10 @@
+//! Tests of the cost model.
 use weir_proto::v1::ViolationKind;
 
 use super::*;
 use crate::files::Document;
 
-/// Figures that can be followed on paper: a 1,000-byte event takes 1 ms on each of three hops.
+/// These figures can be followed on paper: a 1,000-byte event takes 1 ms on each of three hops.
 const LINE: &str = "
 sites:
   - {name: plant, kind: edge, lan: {latency: 1ms, bandwidth: 8Mbps}}

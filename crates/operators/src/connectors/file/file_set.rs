@@ -22,31 +22,31 @@ use crate::api::{
 };
 
 const SCAN_INTERVAL: Nanos = 250 * MILLISECOND;
-/// A file that has a successor is taken to be whole, and its last row too, once it has been still for this long.
+/// A file that has a successor counts as complete, last row included, once it is unchanged for this long.
 const SETTLING: Duration = Duration::from_secs(2);
 const MOST_FILES: usize = 20_000;
 
-/// What is known of one file. It is a stored format.
+/// A place holds what is known of one file. It is a stored format.
 #[derive(Clone, Message)]
 struct Place {
     #[prost(string, tag = "1")]
     name: String,
     #[prost(uint64, tag = "2")]
     inode: u64,
-    /// The name that it was first seen under, and when. Its rows' ids come from this.
+    /// This holds the name and inode that the file was first seen with. Its rows' ids come from this.
     #[prost(string, tag = "3")]
     identity: String,
     #[prost(bytes = "vec", tag = "4")]
     reader: Vec<u8>,
-    /// Its length and its time of change when it was last read to its end.
+    /// These are the file's length and modification time when it was last read to its end.
     #[prost(int64, repeated, tag = "5")]
     seen: Vec<i64>,
-    /// Its last line has no end yet, and has not been read.
+    /// The file's last line has no line break yet, and has not been read.
     #[prost(bool, tag = "6")]
     has_open_line: bool,
 }
 
-/// The stored form. Its tag is none that a source of one file has.
+/// This is the stored form. Its tag differs from all those in the state of a single-file source.
 #[derive(Message)]
 struct State {
     #[prost(message, repeated, tag = "5")]
@@ -57,9 +57,9 @@ pub struct FileSet {
     config: FileSource,
     paths: PathPolicy,
     directory: PathBuf,
-    /// In the order of their names.
+    /// The places are in the order of their files' names.
     places: Vec<Place>,
-    /// The places that had more to read at the last scan, the first last. Each says whether it is whole.
+    /// These places had more to read at the last scan, in reverse order. The flag marks complete files.
     unread: Vec<(usize, Vec<i64>, bool)>,
     reading: Option<(usize, Vec<i64>, Reader)>,
     scanned_at: Option<Nanos>,
@@ -67,7 +67,7 @@ pub struct FileSet {
     quiesced: bool,
 }
 
-/// Numbers count by their value, so that `day-9` comes before `day-10`.
+/// Makes a sort key in which numbers count by their value, so that `day-9` comes before `day-10`.
 fn order(name: &str) -> Vec<(usize, Vec<u8>)> {
     let pieces = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
     let key = |piece: &[u8]| {
@@ -161,7 +161,7 @@ impl FileSet {
             if place.seen != stamp(file) || (is_whole && place.has_open_line) {
                 self.unread.push((index, stamp(file), is_whole));
             } else if is_succeeded && place.has_open_line && changed.elapsed().is_ok() {
-                // Its last row comes before those of later files.
+                // Later files wait, because this file's last row comes before theirs.
                 self.unread.push((index, Vec::new(), false));
             }
             self.places.push(Place { name: name.clone(), inode: file.ino(), ..place });

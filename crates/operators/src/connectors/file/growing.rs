@@ -7,20 +7,20 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// How much is compared, at a file's start and at the end of what is known of it, to tell it from one
-/// that has taken its place.
+/// This many bytes are compared, at a file's start and at the end of its known part, to tell it from a file
+/// that has replaced it.
 const SAMPLE_BYTES: u64 = 1024;
-/// An ending such as `.20260301` is a date, and not an age.
+/// A suffix from this number up, such as `.20260301`, is a date and not a rotation count.
 const LEAST_DATE: u32 = 100_000;
 
 pub struct Growing {
     file: File,
     at: u64,
     pub end: u64,
-    /// How long the file was at the last look.
+    /// The file had this length at the last look.
     seen: u64,
     fingerprint: u32,
-    /// How far it has been read, and the fingerprint of that.
+    /// This holds how far the file has been read, and the fingerprint of that part.
     read: (u64, u32),
 }
 
@@ -28,11 +28,11 @@ pub struct Growing {
 pub enum Change {
     None,
     Grown,
-    /// It was emptied, or another file has its name, and all that it still had has been read.
+    /// The file was rewritten, or another file has its name and the old one has been read to its end.
     Replaced,
 }
 
-/// The files that `path` may have been rotated to: `a.log.1` or `a-2026.log`, for `a.log`.
+/// Lists the files that `path` may have been rotated to, such as `a.log.1` or `a-2026.log` for `a.log`.
 pub fn rotations(path: &Path) -> impl Iterator<Item = PathBuf> {
     let stem = path.file_stem().unwrap_or_default().as_encoded_bytes();
     let beside =
@@ -43,8 +43,8 @@ pub fn rotations(path: &Path) -> impl Iterator<Item = PathBuf> {
         .map(|entry| entry.path())
 }
 
-/// The file that was rotated next after the one with this inode: `a.log.1`, if that one is now `a.log.2`.
-/// Under other names, such as dated ones, it is the next to have been written whose name differs only in its digits.
+/// Finds the file that was rotated next after the one with this inode: `a.log.1`, if that one is `a.log.2`.
+/// Under other names, such as dated ones, it is the next written file whose name differs only in its digits.
 pub fn next_rotation(path: &Path, inode: u64) -> Option<PathBuf> {
     let own = rotations(path).find(|other| other.metadata().is_ok_and(|other| other.ino() == inode))?;
     let age = own.extension().and_then(|age| age.to_str()?.parse::<u32>().ok());
@@ -85,7 +85,7 @@ impl Growing {
         self.file.try_clone().ok()
     }
 
-    /// Of its first `length` bytes.
+    /// Hashes the start and the end of the file's first `length` bytes.
     pub fn fingerprint(&self, length: u64) -> io::Result<u32> {
         let (size, mut sample) = (length.min(SAMPLE_BYTES), crc32fast::Hasher::new());
         for start in [0, length - size] {
@@ -96,7 +96,7 @@ impl Growing {
         Ok(sample.finalize())
     }
 
-    /// Whether what was seen of it has been written over since.
+    /// Returns whether the part of the file that was seen has been overwritten since.
     pub fn is_rewritten(&self) -> io::Result<bool> {
         let differs = |(length, known): (u64, u32)| {
             io::Result::Ok(self.length()? < length || self.fingerprint(length)? != known)
@@ -104,9 +104,9 @@ impl Growing {
         Ok(differs(self.read)? || (self.end != u64::MAX && differs((self.end, self.fingerprint))?))
     }
 
-    /// Call it only when all up to `end` has been read.
+    /// Checks the file for changes. Call it only when everything up to `end` has been read.
     pub fn look(&mut self, path: &Path) -> io::Result<Change> {
-        // In this order, so that no line can be added between the last look and the switch.
+        // The name is checked first, so no line can be added between the last look and the switch.
         let successor =
             path.metadata().ok().filter(|named| named.len() > 0).map(|named| (named.dev(), named.ino()));
         let own = self.file.metadata()?;

@@ -13,16 +13,16 @@ use weir_record::{
 };
 
 const MOST_POINTS: usize = 5_000_000;
-/// As seconds this is beyond the year 5000, so such a number is milliseconds.
+/// As seconds this is beyond the year 5000, so a number from here up means milliseconds.
 const LEAST_EPOCH_MILLIS: f64 = 1e11;
-/// 1982 to 2119, as a spreadsheet counts days.
+/// A spreadsheet numbers the days from 1982 to 2119 in this range.
 const SERIAL_DAYS: Range<f64> = 30_000.0..80_000.0;
 
 pub fn read(path: &Path) -> anyhow::Result<Trace> {
     read_as(&path.display().to_string(), path)
 }
 
-/// Errors call it `name`.
+/// Reads the trace at `path`, and calls it `name` in errors.
 pub fn read_as(name: &str, path: &Path) -> anyhow::Result<Trace> {
     let read = || {
         ensure!(path.metadata()?.is_file(), "it is not a regular file");
@@ -47,7 +47,7 @@ pub fn read_as(name: &str, path: &Path) -> anyhow::Result<Trace> {
     read().with_context(|| format!("cannot use {name} as a trace"))
 }
 
-/// `None` for a time without a load, which is unknown and not zero.
+/// Returns `None` for a row of totals, and for a time without a load, which is unknown and not zero.
 fn point(record: &Record) -> anyhow::Result<Option<(f64, f64)>> {
     // A column without a name is a spreadsheet's row number.
     let columns: Vec<(&str, Value)> =

@@ -36,21 +36,21 @@ pub struct Reader {
     config: FileSource,
     path: PathBuf,
     series: u64,
-    /// `None` while a file that is followed does not exist.
+    /// This is `None` while a followed file does not exist.
     file: Option<OpenFile>,
-    /// Those of the last row that a file which is followed has given.
+    /// These are the columns of the last row that a followed file has given.
     columns: Vec<String>,
     rows: u64,
-    /// How many files it has left behind, and their rows. Each file's rows have ids of their own.
+    /// This counts the files already left behind, and their rows. Each file's rows have ids of their own.
     earlier: (u64, u64),
     /// A file with no rows must not be looped for ever.
     rows_at_last_loop: Option<u64>,
     at_end: bool,
-    /// When a file that is followed was last looked at.
+    /// A followed file was last checked at this time.
     looked_at: Nanos,
-    /// Until it is reported: why rows may have been missed.
+    /// This says why rows may have been missed, until that is reported.
     pub loss: Option<String>,
-    /// With the moment at which it began. Latency counts from when a row is due, not from when
+    /// The schedule is paired with its start. Latency counts from when a row is due, not from when
     /// backpressure lets it be read.
     schedule: Option<(Arc<Schedule>, Nanos)>,
 }
@@ -61,7 +61,7 @@ struct OpenFile {
     bytes: u64,
 }
 
-/// The stored form.
+/// This is the stored form of a reader.
 #[derive(Message)]
 struct State {
     #[prost(uint64, tag = "1")]
@@ -72,10 +72,10 @@ struct State {
     rows: u64,
     #[prost(uint64, tag = "4")]
     overdue_rows: u64,
-    /// Of what has been read.
+    /// The fingerprint covers the part of the file that has been read.
     #[prost(fixed32, optional, tag = "5")]
     fingerprint: Option<u32>,
-    /// Of a file that is followed.
+    /// Columns are stored only for a followed file.
     #[prost(string, repeated, tag = "6")]
     columns: Vec<String>,
     #[prost(uint64, optional, tag = "7")]
@@ -87,7 +87,7 @@ struct State {
 }
 
 impl State {
-    /// Whether this is the file that it was reading, or a copy of that.
+    /// Returns whether `path` is the file that was being read, or a copy of it.
     fn is_of(&self, path: &Path) -> io::Result<bool> {
         let file = Growing::open(path, false)?;
         Ok(match self.byte {
@@ -99,7 +99,7 @@ impl State {
         })
     }
 
-    /// Where its file is now. If that is gone, this comes to stand before the one that has its name.
+    /// Finds where the file is now. If it is gone, the state is reset for the file that has its name.
     fn find(&mut self, path: &Path, follow: bool) -> io::Result<Option<PathBuf>> {
         let is_there = match self.is_of(path) {
             Err(error) if follow && error.kind() == io::ErrorKind::NotFound => self.fingerprint.is_none(),
@@ -196,12 +196,12 @@ impl Reader {
         (self.earlier.0.wrapping_add(1), self.rows)
     }
 
-    /// Its writer may not have synced what has been read, and after a power cut it would seem another file.
+    /// Returns the followed file so it can be synced. Otherwise a power cut could make it seem another file.
     pub fn followed_file(&self) -> Option<File> {
         self.file.as_ref().filter(|_| self.config.follow)?.rows.lines.source().handle()
     }
 
-    /// A second reader at the same row, on the same schedule.
+    /// Opens a second reader at the same row, on the same schedule.
     pub fn fork(&self, now: Nanos) -> anyhow::Result<Reader> {
         Ok(Reader {
             schedule: self.schedule.clone(),
@@ -209,12 +209,12 @@ impl Reader {
         })
     }
 
-    /// How many it has read.
+    /// Returns how many rows have been read.
     pub fn rows(&self) -> u64 {
         self.rows
     }
 
-    /// All rows that were due by then have been read.
+    /// Returns the moment up to which all due rows have been read.
     pub fn caught_up_until(&self, now: Nanos) -> Option<Nanos> {
         match self.next_due(now) {
             None => Some(now),
@@ -227,12 +227,12 @@ impl Reader {
         self.at_end
     }
 
-    /// Has the ids of its rows count under another name.
+    /// Derives the rows' ids from `name` instead of the file's path.
     pub fn known_as(self, name: &str) -> Reader {
         Reader { series: xxh3_64(name.as_bytes()), ..self }
     }
 
-    /// How much of its file it has read.
+    /// Returns how many bytes of the file have been read.
     pub fn bytes(&self) -> u64 {
         self.file.as_ref().map_or(0, |file| file.rows.lines.position.byte)
     }
@@ -241,7 +241,7 @@ impl Reader {
         self.schedule.is_some()
     }
 
-    /// The file that it is waiting for, if it follows one that does not exist.
+    /// Returns the path of the followed file, if that does not exist yet.
     pub fn missing_file(&self) -> Option<&Path> {
         self.file.is_none().then_some(&self.path)
     }
@@ -250,7 +250,7 @@ impl Reader {
         (self.at_end && !self.config.follow) || self.config.limit.is_some_and(|limit| self.rows >= limit)
     }
 
-    /// When the next row is due, or may be there; `None` when there are no more.
+    /// Returns when the next row is due or may have arrived, or `None` if there are no more.
     pub fn next_due(&self, now: Nanos) -> Option<Nanos> {
         (!self.finished()).then(|| match &self.schedule {
             Some((schedule, start)) => start + clock::nanos(schedule.seconds_until(self.rows as f64)),
@@ -259,7 +259,7 @@ impl Reader {
         })
     }
 
-    /// How many of the rows that are due are left in the file is estimated from its size.
+    /// Counts the rows that are due and unread. How many are left in the file is estimated from its size.
     pub fn overdue_rows(&self, now: Nanos) -> u64 {
         let behind = self.behind_schedule(now);
         let Some(file) = self.file.as_ref().filter(|_| !self.config.looped && self.rows > 0) else {
@@ -296,7 +296,7 @@ impl Reader {
         Ok(None)
     }
 
-    /// A row's length, and what is wrong with it. `None` for an empty row, and at the end of the file.
+    /// Returns a row's length and any fault in it, or `None` for an empty row and at the end of the file.
     fn read(&mut self, now: Nanos, out: &mut Vec<Record>) -> io::Result<Option<(u64, Option<BadRow>)>> {
         if let Some(file) = self.file.as_mut().filter(|_| !self.at_end) {
             let (start, records) = (file.rows.lines.position, out.len());

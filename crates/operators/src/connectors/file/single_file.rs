@@ -10,19 +10,19 @@ use weir_record::Record;
 use super::reader::Reader;
 use crate::api::{Condition, Row, Source, clock::Nanos};
 
-/// Beyond this, urgent rows wait like the rest.
+/// Once this many records have been taken early, urgent rows wait like the rest.
 const MOST_TAKEN_EARLY: usize = 1 << 20;
 
 pub struct SingleFile {
     reader: Reader,
     quiesced: bool,
-    /// A second reader, further on in the same file.
+    /// The scout is a second reader, further on in the same file.
     scout: Option<Reader>,
-    /// The records that the scout has sent and the reader has yet to pass: a row's number, and an index in it.
+    /// The scout has sent these records, and the reader has yet to pass them. Each is a row and an index.
     taken: VecDeque<(u64, u32)>,
 }
 
-/// The stored form.
+/// This is the stored form of the source.
 #[derive(Message)]
 struct State {
     #[prost(bytes = "vec", tag = "1")]

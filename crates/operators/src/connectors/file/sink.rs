@@ -15,18 +15,18 @@ use weir_record::formats::{encode, lines::LONGEST_ROW};
 
 use crate::api::{Input, Operator, Out, fsync::sync_or_exit};
 
-/// Starts the stored form, before the file's length, its inode, and the rows that are not written.
+/// The stored form starts with this byte. The file's length, its inode and the unwritten rows follow.
 const STATE_MARK: u8 = 0xff;
 
 pub struct FileSink {
     path: PathBuf,
     file: File,
     encoding: Encoding,
-    /// The rows that a full disk has not taken yet.
+    /// These rows are not written yet, as when the disk is full.
     unwritten: Vec<u8>,
 }
 
-/// With what must be written before the first record.
+/// Opens the file, and also returns what must be written before the first record.
 fn open_for_append(path: &Path, encoding: &Encoding) -> io::Result<(File, Vec<u8>)> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let file = File::options().read(true).append(true).create(true).open(path)?;
@@ -38,7 +38,7 @@ fn open_for_append(path: &Path, encoding: &Encoding) -> io::Result<(File, Vec<u8
     Ok((file, if last == *b"\n" { Vec::new() } else { b"\n".to_vec() }))
 }
 
-/// Where the last whole row ends. A power cut can leave zeros in place of what it was writing.
+/// Returns where the last whole row ends. A power cut can leave zeros in place of what was being written.
 fn whole_rows(mut rows: impl BufRead, encoding: &Encoding) -> io::Result<u64> {
     let (has_quotes, mut quoted) = (matches!(encoding, Encoding::Csv(_)), false);
     let (mut whole, mut read) = (0, 0);
@@ -60,7 +60,7 @@ fn whole_rows(mut rows: impl BufRead, encoding: &Encoding) -> io::Result<u64> {
     }
 }
 
-/// Takes off the row that a crash has torn, which comes again. The file had `known` bytes at the checkpoint.
+/// Removes a row that a crash tore, since it comes again. The file had `known` bytes at the checkpoint.
 fn mend(path: &Path, [known, inode]: [u64; 2], encoding: &Encoding) -> io::Result<()> {
     let mut file = match File::options().read(true).write(true).open(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -76,14 +76,14 @@ fn mend(path: &Path, [known, inode]: [u64; 2], encoding: &Encoding) -> io::Resul
     let mut rest = BufReader::new((&file).take(length - start));
     let end = match is_same {
         true => start + whole_rows(rest, encoding)?,
-        // Others may have written this one, so only an open last line is taken for torn.
+        // Others may have written this file, so only an unfinished last line counts as torn.
         false => {
             let mut tail = Vec::new();
             rest.read_to_end(&mut tail)?;
             memchr::memrchr(b'\n', &tail).map_or(length, |index| start + index as u64 + 1)
         }
     };
-    // A sync of these rows may have failed, after which the kernel takes them for written.
+    // These rows are written again, because after a failed sync the kernel treats them as written.
     let mut block = vec![0; 1 << 16];
     for offset in (start..end).step_by(block.len()).filter(|_| is_same) {
         let piece = &mut block[..(end - offset).min(1 << 16) as usize];
@@ -101,7 +101,7 @@ pub fn check_writable(path: &Path, encoding: &Encoding) -> anyhow::Result<()> {
         File::open(path)
             .and_then(|file| file.take(header.len() as u64).read_to_end(&mut start))
             .with_context(|| format!("cannot write {shown}"))?;
-        // A name is the same with and without the marks that keep it text.
+        // A column's name is the same with and without the quotes that keep it text.
         let plain =
             |bytes: &[u8]| bytes.iter().copied().filter(|byte| !b"'\"".contains(byte)).collect::<Vec<_>>();
         let (header, start) = (plain(&header), plain(&start));
@@ -135,7 +135,7 @@ impl FileSink {
         Ok(FileSink { path, file, encoding: encoding.clone(), unwritten })
     }
 
-    /// If the disk fills, the part of a row that it took is taken off again.
+    /// Writes the pending rows. If the disk fills, a partly written row is removed again.
     fn write(&mut self) -> io::Result<()> {
         let mut done = 0;
         while done < self.unwritten.len() {

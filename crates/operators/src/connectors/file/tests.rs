@@ -1,3 +1,4 @@
+//! Tests of the file connectors.
 use std::{fs, io::Write, path::Path};
 
 use weir_model::catalog::{Decoding, Format};
@@ -27,7 +28,7 @@ fn looped(pace: Option<Pace>, limit: Option<u64>) -> FileSource {
     FileSource { pace, looped: true, limit, ..config(Format::Jsonl) }
 }
 
-/// All that is due.
+/// Reads all rows that are due.
 fn read(reader: &mut Reader, now: Nanos) -> Vec<String> {
     let (mut seen, mut out) = (Vec::new(), Vec::new());
     while let Some(row) = reader.next(now, &mut out).unwrap() {

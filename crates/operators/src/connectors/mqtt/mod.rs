@@ -1,4 +1,4 @@
-//! MQTT sources and sinks. Each has a connection of its own, which it makes again for as long as it runs.
+//! MQTT sources and sinks. Each has its own connection, and reconnects for as long as it runs.
 
 mod packets;
 mod session;
@@ -20,7 +20,7 @@ use session::Connection;
 pub use sink::publish;
 pub use source::subscribe;
 
-/// A connection that lasted this long was no failed attempt.
+/// A connection that lasted this long does not count as a failed attempt.
 const HEALTHY_AFTER: Duration = Duration::from_secs(10);
 /// A worker that is being deleted waits this long for a broker that is away.
 const ENDING_WAIT: Duration = Duration::from_secs(4);
@@ -66,7 +66,7 @@ impl Dialer {
         Connection::open(&self.broker, &self.client_id, credentials, lasting).await
     }
 
-    /// Has the broker forget the subscriptions and the queue of a source that is gone for good.
+    /// Makes the broker forget the subscriptions and the queue of a source that is gone for good.
     pub fn end_session(mut self) {
         let end = async {
             self.dial(false).await?.0.leave().await;

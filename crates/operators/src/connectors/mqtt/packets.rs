@@ -1,4 +1,4 @@
-//! One face for the packets of MQTT 3.1.1 and of 5, which the library encodes and decodes.
+//! One interface to the packets of MQTT 3.1.1 and 5, which the library encodes and decodes.
 
 use anyhow::bail;
 use bytes::{Bytes, BytesMut};
@@ -7,8 +7,8 @@ use rumqttc::{
     v5::mqttbytes::{self as v5_common, v5},
 };
 
-/// What the broker is told to expect. No ping can be sent in the middle of a packet, so this has to cover
-/// a large message on a slow link.
+/// The broker is told this keepalive. No ping can be sent in the middle of a packet, so this has to cover a
+/// large message on a slow link.
 const KEEPALIVE_SECONDS: u16 = 300;
 const SESSION_EXPIRY_SECONDS: u32 = 86_400;
 pub const MOST_IN_FLIGHT: u16 = 256;
@@ -16,7 +16,7 @@ pub const MOST_IN_FLIGHT: u16 = 256;
 #[derive(Clone, Copy)]
 pub struct Dialect {
     pub version_5: bool,
-    /// QoS 1, and not 0.
+    /// True means QoS 1, and false means QoS 0.
     pub acknowledged: bool,
 }
 
@@ -42,7 +42,7 @@ pub enum Outgoing<'a> {
 
 pub enum Incoming {
     Connected(Terms),
-    /// Whether the broker grants QoS 1, or `None` if it refuses the filter.
+    /// The flag says whether the broker grants QoS 1. It is `None` if the broker refuses the filter.
     Subscribed(u16, Option<bool>),
     Received(Received),
     Acknowledged(u16, Verdict),
@@ -52,7 +52,7 @@ pub enum Incoming {
     Other,
 }
 
-/// What a broker says when it accepts a connection.
+/// A broker states these terms when it accepts a connection.
 #[derive(Clone, Copy)]
 pub struct Terms {
     pub remembered: bool,
@@ -62,7 +62,7 @@ pub struct Terms {
 }
 
 pub struct Received {
-    /// It is 0 under QoS 0.
+    /// The id is 0 under QoS 0.
     pub id: u16,
     pub is_resent: bool,
     pub is_retained: bool,
@@ -72,12 +72,12 @@ pub struct Received {
     pub is_cut: bool,
 }
 
-/// Each but the first has the broker's reason.
+/// Every verdict but `Taken` holds the broker's reason.
 pub enum Verdict {
     Taken,
-    /// It is about the message.
+    /// The broker objects to the message itself.
     Refused(String),
-    /// It is about the broker or the connection, and may pass.
+    /// The trouble is with the broker or the connection, and may pass.
     Later(String),
 }
 
@@ -121,7 +121,7 @@ impl Dialect {
         let qos = if self.acknowledged { v5_common::QoS::AtLeastOnce } else { v5_common::QoS::AtMostOnce };
         match packet {
             Outgoing::Connect { client_id, login, lasting } => {
-                // It states no largest packet, since the broker would then drop larger ones unseen.
+                // The client states no largest packet, since the broker would then drop larger ones silently.
                 let properties = Some(v5::ConnectProperties {
                     session_expiry_interval: lasting.then_some(SESSION_EXPIRY_SECONDS),
                     receive_maximum: Some(MOST_IN_FLIGHT),

@@ -28,7 +28,7 @@ const ANSWER_WAIT: Duration = Duration::from_secs(15);
 const SLOWEST_BYTES_PER_SECOND: usize = 4000;
 const LONGEST_ANSWER_WAIT: Duration = Duration::from_secs(600);
 const GOODBYE_WAIT: Duration = Duration::from_secs(1);
-/// It holds the longest topic, with its properties.
+/// This much of an oversized packet is decoded, which is enough for the longest topic and its properties.
 const HEAD_BYTES: usize = 192 << 10;
 
 /// The broker has ended the connection, as some do to refuse a message.
@@ -43,7 +43,7 @@ impl std::fmt::Display for HungUp {
 
 impl std::error::Error for HungUp {}
 
-/// After an error it is of no more use.
+/// A connection cannot be used again after an error.
 pub struct Connection {
     pub dialect: Dialect,
     reader: Box<dyn AsyncRead + Send + Unpin>,
@@ -51,12 +51,12 @@ pub struct Connection {
     unread: BytesMut,
     unwritten: BytesMut,
     is_flushed: bool,
-    /// A message that is too large, and how much of it has yet to be passed over.
+    /// This holds a message that is too large, and how many of its bytes are still to be skipped.
     skipping: Option<(Received, usize)>,
-    /// For each packet that awaits an answer, its bytes and those sent since the one before.
+    /// Each unanswered packet has an entry, which counts its bytes and those sent since the one before.
     unanswered: VecDeque<usize>,
     unasked_bytes: usize,
-    /// When the broker last sent a byte, or came to owe an answer.
+    /// At this time the broker last sent a byte, or began to owe an answer.
     waiting_since: Instant,
     sent_at: Instant,
     ping_interval: Duration,
@@ -125,7 +125,7 @@ impl Connection {
         }
     }
 
-    /// It is written while [`Connection::next`] is awaited.
+    /// Queues a packet, which is written while [`Connection::next`] is awaited.
     pub fn send(&mut self, packet: Outgoing) -> anyhow::Result<()> {
         let is_answered = match packet {
             Outgoing::Publish { .. } => self.dialect.acknowledged,
@@ -144,7 +144,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Returns its number. Once `pings_answered` is that, the broker has read all that was sent before it.
+    /// Returns the ping's number. Once `pings_answered` reaches it, the broker has read all that came before.
     pub fn ping(&mut self) -> anyhow::Result<u64> {
         self.pings_sent += 1;
         self.send(Outgoing::Ping).map(|()| self.pings_sent)
@@ -154,7 +154,7 @@ impl Connection {
         self.pings_answered < self.pings_sent
     }
 
-    /// Unless it `reads`, it only writes and keeps the connection alive. It may be cancelled at any time.
+    /// Waits for a packet. Without `reads`, it only writes and keeps the connection alive. It is cancel-safe.
     pub async fn next(&mut self, reads: bool) -> anyhow::Result<Incoming> {
         loop {
             if let Some(packet) = reads.then(|| self.take_packet()).transpose()?.flatten() {
@@ -235,7 +235,7 @@ impl Connection {
     /// Sends what is queued, such as acknowledgements, and disconnects.
     pub async fn leave(mut self) {
         let _ = self.send(Outgoing::Disconnect);
-        // It reads on until the broker hangs up: closing with unread input could undo what was sent.
+        // The client reads until the broker hangs up: closing with unread input could undo what was sent.
         let _ = timeout(GOODBYE_WAIT, async { while self.next(true).await.is_ok() {} }).await;
     }
 }
@@ -250,7 +250,7 @@ mod tests {
         Outgoing::Publish { id, topic: "t", retain: false, payload: vec![b'x'; bytes].into() }
     }
 
-    /// An emulated link of 256 kbit/s each way, with a large buffer at its near end.
+    /// Emulates a link of 256 kbit/s each way, with a large buffer at its near end.
     fn slow_link() -> (Connection, Connection) {
         let ((near, near_end), (far, far_end)) = (tokio::io::duplex(4 << 20), tokio::io::duplex(4 << 20));
         let ((from_near, to_near), (from_far, to_far)) =

@@ -22,31 +22,31 @@ use crate::{
     connectors::outlet::{Outlet, Parcel},
 };
 
-/// At a stop, so that what is in flight need not be sent again.
+/// A stopping sink waits this long for acknowledgements, so that records in flight need not be sent again.
 const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_millis(700);
-/// A record is a dead letter once the broker has hung up on it alone so often. If the broker has taken its
-/// like before, the cause is more likely a quota, so that takes minutes.
+/// A record becomes a dead letter once the broker has hung up on it this often when it was sent alone. If the
+/// broker has taken similar records before, the cause is more likely a quota, so the sink tries for minutes.
 const STRIKES: u32 = 4;
 const STRIKES_IF_FAMILIAR: u32 = 100;
 const MOST_TOPICS_REMEMBERED: usize = 4096;
 
-/// A record on its way to the broker.
+/// A flight is a record on its way to the broker.
 struct Flight {
     parcel: Parcel,
-    /// Its packet id; or under QoS 0, the number of the ping that follows it.
+    /// This is the record's packet id or, under QoS 0, the number of the ping that follows it.
     answered_by: u64,
     topic_hash: u64,
     bytes: usize,
 }
 
-/// What lasts from one connection to the next.
+/// The publisher holds what lasts from one connection to the next.
 struct Publisher {
     config: MqttSink,
     outlet: Arc<Outlet>,
     flights: VecDeque<Flight>,
-    /// Records that are done with while an earlier one is not, each with the reason if it was refused.
+    /// These records are finished while an earlier one is not. A refused one comes with the reason.
     settled: BTreeMap<u64, (Parcel, Option<String>)>,
-    /// Up to here records go alone, since one of them may have ended a connection.
+    /// Records before this sequence number are sent singly, since one of them may have ended a connection.
     alone_until: u64,
     strikes: u32,
     taken_topics: HashSet<u64>,
@@ -94,7 +94,7 @@ fn topic(template: &[String], record: &Record) -> Result<String, String> {
 }
 
 impl Publisher {
-    /// It ends well only when it is told to stop.
+    /// Runs one connection. It returns `Ok` only when it is told to stop.
     async fn run(&mut self, dialer: &mut Dialer, stop: &Shutdown) -> anyhow::Result<()> {
         let Some(dialled) = stop.run_until_cancelled(dialer.dial(false)).await else { return Ok(()) };
         let ((mut connection, terms), outlet) = (dialled?, self.outlet.clone());
@@ -148,7 +148,7 @@ impl Publisher {
                     continue;
                 }
             };
-            // Beside these, a packet has the topic's length, its id, its properties' length and its header.
+            // A packet also holds the topic's length, an id, the properties' length and a header.
             let (id, body) = ((parcel.sequence % 0xffff) as u16 + 1, topic.len() + payload.len() + 3);
             let body = body + if connection.dialect.acknowledged { 2 } else { 0 };
             let bytes = 1 + prost::length_delimiter_len(body) + body;
@@ -171,7 +171,7 @@ impl Publisher {
                 bytes,
             });
         }
-        // Nothing else would show that the broker has hung up on one of them, and never read the rest.
+        // Under QoS 0, only a ping shows whether the broker read these records or hung up on one of them.
         if !connection.dialect.acknowledged && self.flights.len() > before {
             let ping = connection.ping()?;
             self.flights.range_mut(before..).for_each(|flight| flight.answered_by = ping);
@@ -210,7 +210,7 @@ impl Publisher {
         self.settle(flight.parcel, None);
     }
 
-    /// The outlet hears of records in their order.
+    /// Finishes a record. The outlet is told of finished records in their order.
     fn settle(&mut self, parcel: Parcel, refusal: Option<String>) {
         if parcel.sequence < self.alone_until {
             self.strikes = 0;
@@ -225,7 +225,7 @@ impl Publisher {
         }
     }
 
-    /// For a connection that has ended. True if that has made a dead letter.
+    /// Counts a lost connection against the records in flight. Returns true if that has made a dead letter.
     fn blame(&mut self, failure: &anyhow::Error) -> bool {
         let mut flights = std::mem::take(&mut self.flights);
         let Some(last) = flights.pop_back() else { return false };

@@ -21,10 +21,10 @@ use crate::{
     connectors::intake::{Arrival, Intake, Pending, Receipt, Subscriptions},
 };
 
-/// Beyond this much that the intake has no room for, nothing more is read.
+/// Once this many bytes are waiting for room in the intake, nothing more is read.
 const HELD_BYTES: usize = 4 << 20;
 const MOST_FILTERS_REMEMBERED: usize = 1024;
-/// A filter that the broker has hung up on so often in a row is left out for a while, so that the rest flow.
+/// A filter that the broker has hung up on this often in a row is left out for a while, so the rest can flow.
 const MOST_HANG_UPS: u32 = 2;
 const LEFT_OUT_FOR: Duration = Duration::from_secs(600);
 
@@ -32,7 +32,7 @@ const LEFT_OUT_FOR: Duration = Duration::from_secs(600);
 #[derive(Default)]
 struct HangUps {
     by_filter: BTreeMap<String, u32>,
-    /// The filter that has been asked for, and has had no answer.
+    /// This filter has been asked for and has had no answer.
     unanswered: Option<String>,
 }
 
@@ -73,13 +73,13 @@ fn matches(filter: &str, topic: &str) -> bool {
     levels.next().is_none()
 }
 
-/// One connection's subscriptions.
+/// A subscriber manages one connection's subscriptions.
 struct Subscriber<'a> {
     intake: &'a Intake,
     filters: &'a [String],
-    /// All that it had subscribed to before this connection, in any session.
+    /// The source had subscribed to these filters before this connection, in any session.
     earlier: Vec<String>,
-    /// Those that it asks for on this connection, one after the other. A packet id is an index here, from 1.
+    /// These filters are asked for in turn on this connection. A packet id is an index here, counted from 1.
     asked: Vec<&'a String>,
     unanswered: usize,
     hang_ups: &'a mut HangUps,
@@ -132,7 +132,7 @@ impl<'a> Subscriber<'a> {
         Ok(subscriber)
     }
 
-    /// Each has a packet of its own, since some brokers refuse all the filters in one for the sake of any.
+    /// Each filter gets its own packet, since some brokers refuse a whole packet because of one filter.
     fn ask_next(&mut self, connection: &mut Connection) -> anyhow::Result<()> {
         let index = self.asked.len() - self.unanswered;
         self.hang_ups.unanswered = self.asked.get(index).map(|filter| String::clone(filter));
@@ -155,7 +155,7 @@ impl<'a> Subscriber<'a> {
             None => {
                 self.condition.trouble = format!("the broker does not allow a subscription to `{filter}`")
             }
-            // It is asked for again with each connection, so that this is said for as long as it holds.
+            // The filter is asked for again on each connection, so the warning lasts as long as it is true.
             Some(false) if wants_qos_1 => {
                 self.condition.warning =
                     format!("the broker grants only QoS 0 for `{filter}`, so messages can be lost");
@@ -178,7 +178,7 @@ impl<'a> Subscriber<'a> {
         if is_among(self.filters) {
             return true;
         }
-        // It was queued for a filter that the user has taken out since.
+        // The message was queued for a filter that the user has since removed.
         if is_among(&self.earlier) {
             return false;
         }
@@ -197,7 +197,7 @@ fn weight(arrival: &Option<Arrival>) -> usize {
     512 + arrival.as_ref().map_or(0, |arrival| arrival.payload.len() + arrival.topic.len())
 }
 
-/// Returns the packet id to acknowledge.
+/// Waits until the message is on disk, and returns the packet id to acknowledge.
 async fn stored(id: u16, pending: Option<Pending>) -> anyhow::Result<u16> {
     if let Some(mut pending) = pending {
         pending.accepted().await.map_err(|why| anyhow!("a message is not acknowledged, since {why}"))?;
@@ -205,7 +205,7 @@ async fn stored(id: u16, pending: Option<Pending>) -> anyhow::Result<u16> {
     Ok(id)
 }
 
-/// It ends well only when it is told to stop.
+/// Runs one connection. It returns `Ok` only when it is told to stop.
 async fn receive(
     dialer: &mut Dialer,
     filters: &[String],

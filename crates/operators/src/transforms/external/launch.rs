@@ -18,7 +18,7 @@ use weir_proto::v1 as pb;
 use super::program::Program;
 use crate::api::{OperatorContext, OperatorSpec, host::Host};
 
-/// The rest of the agent's environment may hold secrets.
+/// A program inherits only these variables, since the rest of the agent's environment may hold secrets.
 const INHERITED: [&str; 10] =
     ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "PYTHONPATH", "VIRTUAL_ENV", "JAVA_HOME"];
 
@@ -30,7 +30,7 @@ pub struct Launcher {
     context: OperatorContext,
 }
 
-/// The program's path, which is relative if it is one of the operator's own files.
+/// Returns the program's path, which is relative if it is one of the operator's own files.
 pub fn find_program(
     config: &External,
     files: &BTreeMap<String, pb::CarriedFile>,
@@ -70,7 +70,7 @@ impl Launcher {
         let directory =
             tempfile::Builder::new().prefix(&spec.name).suffix(".files").tempdir_in(&context.host.scratch);
         let directory = directory.context("cannot make a directory for its program")?;
-        // Copies, since a program may change them.
+        // The files are copied, since a program may change them.
         for (name, file) in spec.files.iter().filter(|(name, _)| stays_inside(name)) {
             let (from, to) = (spec.file(name, context)?, directory.path().join(name));
             let copy = || {
@@ -97,7 +97,7 @@ impl Launcher {
         self.context.stopping.is_cancelled()
     }
 
-    /// It is the worker's child, and so in the worker's cgroup.
+    /// Starts the program as the worker's child, so that it runs in the worker's cgroup.
     pub fn launch(&self) -> anyhow::Result<Program> {
         let mut command = Command::new(&self.program);
         command.args(self.config.command.iter().skip(1)).current_dir(&self.directory).env_clear();

@@ -33,7 +33,7 @@ const BATCH_BYTES: usize = 1 << 20;
 const SNAPSHOT_INTERVAL: Nanos = 5 * SECOND;
 const SNAPSHOT_SHARE: Nanos = 50;
 const LONGEST_JOURNAL_BYTES: usize = 4 << 20;
-/// A record that the program dies of this often, given it alone, is a dead letter.
+/// A record becomes a dead letter once the program has failed on it this often when given it alone.
 const MOST_STRIKES: u32 = 2;
 
 struct Pending {
@@ -42,14 +42,14 @@ struct Pending {
     input: pb::OperatorInput,
 }
 
-/// The stored form.
+/// This is the stored form of the operator.
 #[derive(Message)]
 struct State {
     #[prost(bytes = "bytes", tag = "1")]
     snapshot: Bytes,
     #[prost(message, repeated, tag = "2")]
     journal: Vec<pb::ProcessRequest>,
-    /// Not handled yet, each with its sender.
+    /// These records are not handled yet. `senders` holds the sender of each.
     #[prost(message, repeated, tag = "3")]
     pending: Vec<Taken>,
     #[prost(string, repeated, tag = "4")]
@@ -60,20 +60,20 @@ pub struct External {
     launcher: Launcher,
     program: Option<Program>,
     snapshot: Bytes,
-    /// `None` until the first, which is taken at once since it tells whether the program has state.
+    /// This is when a snapshot is due. `None` means at once, as the first shows if the program has state.
     snapshot_at: Option<Nanos>,
     journal: Vec<pb::ProcessRequest>,
     journal_bytes: usize,
     pending: VecDeque<Pending>,
     pending_bytes: usize,
-    /// How many of the pending records were in a batch that failed. They are tried alone.
+    /// This many of the pending records were in a batch that failed. They are tried one at a time.
     suspects: usize,
     strikes: u32,
-    /// How often a snapshot has failed in a row, and then how many batches of the journal to try one after.
+    /// Snapshots have failed this often in a row. The next is tried after `trial_batches` batches.
     failed_snapshots: u32,
     trial_batches: usize,
     backoff: Backoff,
-    /// Why the program is not running, and when to start it again.
+    /// This says why the program is not running, and when to start it again.
     failure: Option<(String, Nanos)>,
 }
 
@@ -120,7 +120,7 @@ impl External {
         Ok(())
     }
 
-    /// One step of the search, by halves, for a record in the journal after which no snapshot can be made.
+    /// Takes one step of a binary search for a record in the journal after which no snapshot can be made.
     /// That record becomes a dead letter, and the state goes on as if it had not come.
     fn weed(&mut self, out: &mut Out) -> anyhow::Result<()> {
         let mut program = self.launcher.launch()?;
@@ -209,7 +209,7 @@ impl External {
         }
     }
 
-    /// Of the first pending record.
+    /// Emits the outcome of the first pending record.
     fn finish(&mut self, outcome: Result<Vec<Record>, String>, out: &mut Out) {
         let Some(Pending { record, cause, input }) = self.pending.pop_front() else { return };
         self.pending_bytes -= input.record.len();

@@ -44,9 +44,9 @@ pub struct Program {
 struct Process {
     child: Child,
     last_line: Arc<Mutex<String>>,
-    /// The CPU time that has been counted as the operator's.
+    /// This much CPU time has been counted as the operator's.
     charged: Nanos,
-    /// Only its owner can reach the socket in it.
+    /// Only the directory's owner can reach the socket in it.
     directory: TempDir,
 }
 
@@ -66,7 +66,7 @@ fn relay(
         }
         line.clear();
     }
-    // Its output closes a moment before it can be waited for.
+    // The program's output closes a moment before its exit can be waited for.
     std::thread::sleep(Duration::from_millis(20));
     wake();
 }
@@ -74,7 +74,7 @@ fn relay(
 impl Process {
     fn check_alive(&mut self) -> anyhow::Result<()> {
         let Some(status) = self.child.try_wait()? else { return Ok(()) };
-        // Its last words may still be in the pipe.
+        // The program's last output may still be in the pipe.
         std::thread::sleep(Duration::from_millis(20));
         match self.last_line.lock().as_str() {
             "" => bail!("its program ended ({status})"),
@@ -82,7 +82,7 @@ impl Process {
         }
     }
 
-    /// Linux only. Its own children count once it has waited for them.
+    /// Counts the program's CPU time as the operator's, on Linux only. Its children count once it reaps them.
     fn charge(&mut self) -> Option<()> {
         let statistics = std::fs::read_to_string(format!("/proc/{}/stat", self.child.id())).ok()?;
         let times = statistics.rsplit_once(") ")?.1.split(' ').skip(11).take(4);
@@ -113,7 +113,7 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         self.charge();
-        // Whatever it has started is in its group.
+        // Whatever the program has started is in its process group.
         let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
         let _ = self.child.kill();
         let _ = self.child.wait();
@@ -127,7 +127,7 @@ impl Program {
         call_timeout: Duration,
         context: &OperatorContext,
     ) -> anyhow::Result<Program> {
-        // Not in the agent's directory, whose path may be too long for a socket's.
+        // The socket is not in the agent's directory, whose path may be too long for a socket.
         let private = std::fs::Permissions::from_mode(0o700);
         let directory = tempfile::Builder::new()
             .prefix("weir-")
@@ -176,7 +176,7 @@ impl Program {
         self.process.charge();
         outcome.with_context(|| format!("its program did not answer {method} within {wait:?}"))?.or_else(
             |status| {
-                // If it has died, that says more than the broken connection does.
+                // If the program has died, that says more than the broken connection does.
                 std::thread::sleep(Duration::from_millis(50));
                 self.check_alive()?;
                 bail!("its program failed {method}: {}", weir_mesh::describe(&status))
@@ -189,7 +189,7 @@ impl Program {
         Ok(self.call("Process", self.timeout, client.process(batch))?.into_inner().results)
     }
 
-    /// State can be large, so this and the next may take as long as a start.
+    /// State can be large, so a snapshot or a restore may take as long as a start.
     pub fn snapshot(&mut self) -> anyhow::Result<Bytes> {
         let mut client = self.client.clone();
         self.call("Snapshot", self.timeout.max(START_WAIT), async {

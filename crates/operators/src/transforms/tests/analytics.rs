@@ -1,3 +1,4 @@
+//! Tests of the operators that clean, enrich, estimate and score.
 use super::*;
 
 #[test]
@@ -101,7 +102,7 @@ fn a_distinct_count_is_close_at_every_size_and_ignores_repeats() {
     let mut sketch = bench("distinct-count", "{field: id}", &[]);
     let estimates = numbers(&sketch.run(&ids), "distinct");
     assert_eq!(estimates[..3], [1.0, 2.0, 3.0]);
-    // Three standard errors of 4,096 registers.
+    // The tolerance is three standard errors for 4,096 registers.
     for (count, estimate) in (1..).zip(&estimates) {
         assert!(
             (estimate - f64::from(count)).abs() <= 0.049 * f64::from(count) + 1.0,

@@ -1,3 +1,4 @@
+//! Tests of `split` and `join`.
 use super::*;
 
 #[test]

@@ -27,7 +27,7 @@ struct Bench {
     _files: tempfile::TempDir,
 }
 
-/// `left` and `right` feed it.
+/// Sets up an operator that the senders `left` and `right` feed.
 fn bench(kind: &str, config: &str, files: &[(&str, &str)]) -> Bench {
     let directory = tempfile::tempdir().unwrap();
     files.iter().for_each(|(name, text)| std::fs::write(directory.path().join(name), text).unwrap());
@@ -94,7 +94,7 @@ impl Bench {
         out.items.into_iter().map(show).collect()
     }
 
-    /// Each step with what it should give, joined by ` | `.
+    /// Runs each step and compares its outputs, joined by ` | `, with the expected text.
     #[track_caller]
     fn check(&mut self, steps: &[(&str, &str)]) {
         for (step, expected) in steps {

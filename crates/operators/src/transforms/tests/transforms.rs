@@ -1,3 +1,4 @@
+//! Tests of the simple transforms.
 use super::*;
 
 #[test]

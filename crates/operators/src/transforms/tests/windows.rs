@@ -1,3 +1,4 @@
+//! Tests of the window operators.
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
@@ -111,7 +112,7 @@ fn minutes(steps: &str) -> String {
 
 #[test]
 fn one_odd_time_is_set_aside_and_a_clock_that_has_jumped_is_followed() {
-    // The year 2099, in the middle and as the first reading.
+    // A reading from the year 2099 comes in the middle, and then as the first one.
     assert_eq!(minutes("0, 10, 2380000020, 20, 60, 70, wait 60"), "!its time, 2099 0:3 60:2");
     assert_eq!(minutes("2380000020, 0, 10, 60, wait 60"), "!its time, 2099 0:2 60:1");
     assert_eq!(minutes("0, 10, 86400, 20, 60, wait 60"), "!its time, 2023 0:3 60:1");

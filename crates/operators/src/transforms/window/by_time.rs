@@ -21,15 +21,15 @@ use crate::{
 };
 
 const LATE: &str = "it is late: its windows have closed";
-/// How long, at least, a key that has fallen silent remembers which of its windows are closed.
+/// A key that has fallen silent remembers for at least this long which of its windows are closed.
 const LEAST_MEMORY: Nanos = 60 * SECOND;
-/// So many odd readings in a row show that a clock has jumped.
+/// This many odd readings in a row show that a clock has jumped.
 const CONFIRMING_READINGS: usize = 3;
 /// A reading after a gap in a replay has its successors within this time, unless it is the last.
 const REPLAY_WAIT: Nanos = SECOND;
 /// A key that waits for another input looks again after a quarter of its age, within these bounds.
 const RECHECK_WAITS: (Nanos, Nanos) = (100 * MILLISECOND, 5 * SECOND);
-/// Clocks that are set differ by less than this.
+/// Clocks that are set correctly differ by less than this.
 const SKEW_MILLIS: i64 = 10_000;
 const MINUTE_MILLIS: i64 = 60_000;
 const DAY_MILLIS: i64 = 86_400_000;
@@ -40,7 +40,7 @@ pub struct ByTime {
     rules: Rules,
     key: Vec<u8>,
     open: Keyed<Panes>,
-    /// When to look at which key again, for an odd reading or an input that it waits for.
+    /// Each entry says when to look at a key again, because of an odd reading or an input that it waits for.
     reviews: BTreeSet<(Nanos, Vec<u8>)>,
 }
 
@@ -51,7 +51,7 @@ struct Rules {
     clocks: Clocks,
 }
 
-/// One key at one moment.
+/// This holds what is needed to work on one key at one moment.
 struct Key<'a> {
     rules: &'a Rules,
     panes: &'a mut Panes,
@@ -105,14 +105,14 @@ impl Rules {
         self.config.lateness_millis as i64
     }
 
-    /// How far a reading may be from the last without being odd, if no time has passed between the two.
+    /// Returns how far a reading may be from the last without being odd, if no time has passed.
     fn tolerance(&self) -> i64 {
         self.lateness() + self.layout.size.saturating_mul(10).clamp(1000, MINUTE_MILLIS)
     }
 }
 
 impl Key<'_> {
-    /// Notes that a feed has brought a reading, and returns its index.
+    /// Notes that a feed has brought a reading, and returns the feed's index.
     fn hear(&mut self, sender: u64, branch: u32) -> usize {
         let (Rules { clocks, idle, .. }, time) = (self.rules, self.time);
         if std::mem::take(&mut self.feeds.is_idle) {
@@ -127,8 +127,8 @@ impl Key<'_> {
         feed
     }
 
-    /// `None` for a reading in line with those before it. Otherwise it says whether the reading is ahead of
-    /// them, and whether it may be believed by itself.
+    /// Returns `None` for a reading in line with those before it. Otherwise it says whether the reading is
+    /// ahead of them, and whether it may be believed by itself.
     fn oddness(&self, feed: usize, millis: i64) -> Option<(bool, bool)> {
         let (Rules { layout, .. }, feed) = (self.rules, &self.feeds.all[feed]);
         let is_borne_out = self.feeds.last_odd.is_some_and(|odd| (1..DAY_MILLIS).contains(&(millis - odd)));
@@ -151,7 +151,7 @@ impl Key<'_> {
         {
             return None;
         }
-        // A clock that is well ahead already says nothing by being so.
+        // If the clock was well ahead already, being in the future is no evidence against a reading.
         let is_future = wall_millis().is_some_and(|now| {
             millis > now + SKEW_MILLIS && (latest <= now + 5 * MINUTE_MILLIS || jump > 366 * DAY_MILLIS)
         });
@@ -239,7 +239,7 @@ impl Key<'_> {
         }
     }
 
-    /// For another record than the one at hand.
+    /// Rejects a record other than the one that is being processed.
     fn reject(&mut self, reason: String, record: Record, cause: Cause) {
         let at_hand = self.out.cause;
         self.out.caused_by(cause);
@@ -263,7 +263,7 @@ impl Key<'_> {
         }
     }
 
-    /// For a key that no event has touched for long. Returns how long to wait before looking at it again,
+    /// Handles a key that no event has touched for long. Returns how long to wait before looking at it again,
     /// or `None` if it can be forgotten.
     fn on_silence(&mut self) -> Option<Nanos> {
         let (Rules { layout, clocks, idle, .. }, time) = (self.rules, self.time);
@@ -316,7 +316,7 @@ impl Operator for ByTime {
         write_key(&rules.layout.window.keys.fields, record, key)?;
         let millis = event_time::read(&rules.config, record, || open.get(key)?.latest)?;
         rules.layout.read(record)?;
-        // What is plainly late does not keep its key from being forgotten.
+        // A record that is plainly late does not keep its key from being forgotten.
         let is_late = |panes: &Panes| {
             let is_near = panes.latest.is_some_and(|latest| latest - millis <= rules.tolerance());
             panes.is_too_late(&rules.layout, millis) && (is_near || panes.has_emitted(millis, millis + 1))

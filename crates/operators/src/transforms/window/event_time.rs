@@ -5,13 +5,13 @@ use weir_record::{Record, Value, formats::time};
 
 /// As milliseconds these are in the first years of 1970; as seconds they are from 2001 on.
 const LIKELY_SECONDS: std::ops::Range<f64> = 1e9..1e11;
-/// A spreadsheet counts the years 2000 to 2064 so.
+/// A spreadsheet numbers the days of the years 2000 to 2064 in this range.
 const LIKELY_DAYS: std::ops::Range<f64> = 36_526.0..60_000.0;
-/// The year 5138.
+/// This time lies in the year 5138.
 const LAST_MILLIS: f64 = 1e14;
 
-/// In Unix milliseconds. `latest` is that of the readings before it, and tells which of two hours is meant
-/// when summer time ends.
+/// Returns the time in Unix milliseconds. `latest` is the time of the readings before it, and tells which of
+/// two hours is meant when summer time ends.
 pub fn read(
     config: &TimeWindow,
     record: &Record,

@@ -11,26 +11,26 @@ use crate::api::{LiveTime, Taken, clock::Nanos};
 pub struct Feeds {
     #[prost(message, repeated, tag = "1")]
     pub all: Vec<Feed>,
-    /// Its windows were closed for its silence, and it is only remembered.
+    /// The key fell silent and its windows were closed, so it is only being remembered.
     #[prost(bool, tag = "2")]
     pub is_idle: bool,
-    /// The time of a reading that was set aside for being alone, until another bears it out or belies it.
+    /// This is the time of a lone odd reading that was rejected, until another confirms or contradicts it.
     #[prost(sint64, optional, tag = "3")]
     pub last_odd: Option<i64>,
-    /// Since when it follows a clock that has gone back, while windows from before are open.
+    /// Since this time the key has followed a clock that went back, while windows from before are still open.
     #[prost(int64, optional, tag = "4")]
     pub went_back_at: Option<Nanos>,
-    /// When its first reading came, or the first after a silence.
+    /// The key's first reading, or its first after a silence, came at this time.
     #[prost(int64, tag = "5")]
     pub born_at: Nanos,
-    /// While it waits for an input that has not fed it: when to look again.
+    /// While the key waits for an input that has not fed it, this says when to look again.
     #[prost(int64, optional, tag = "6")]
     pub recheck_at: Option<Nanos>,
 }
 
 #[derive(Message)]
 pub struct Feed {
-    /// A hash of the sender's name.
+    /// This is a hash of the sender's name.
     #[prost(fixed64, tag = "1")]
     pub sender: u64,
     #[prost(fixed32, tag = "2")]
@@ -38,17 +38,17 @@ pub struct Feed {
 
     #[prost(sint64, optional, tag = "3")]
     pub latest: Option<i64>,
-    /// When it last brought a reading: on its input's live clock, and on the operator's own.
+    /// The feed last brought a reading at these times, on its input's live clock and on the operator's own.
     #[prost(int64, tag = "4")]
     pub heard_at: Nanos,
     #[prost(int64, tag = "5")]
     pub taken_at: Nanos,
-    /// Oldest first.
+    /// The oldest reading comes first.
     #[prost(message, repeated, tag = "6")]
     pub odd: Vec<Odd>,
 }
 
-/// A reading whose time is far from that of those before it. It waits to see whether the next ones agree.
+/// An odd reading has a time far from those before it. It waits to see whether the next ones agree.
 #[derive(Message)]
 pub struct Odd {
     #[prost(message, required, tag = "1")]
@@ -57,20 +57,20 @@ pub struct Odd {
     pub millis: i64,
     #[prost(bool, tag = "3")]
     pub is_ahead: bool,
-    /// When it is believed even if no other has come. One from the future or the past has no such time.
+    /// The reading is believed at this time even if no other comes. One from the future or the past has none.
     #[prost(int64, optional, tag = "4")]
     pub believed_at: Option<Nanos>,
 }
 
-/// The live clock of each input, by the hash of its sender, and what is known of the keys that each brings.
+/// This holds each input's live clock, by the hash of its sender, and what is known of the keys it brings.
 #[derive(Default)]
 pub struct Clocks {
     by_sender: HashMap<u64, LiveTime>,
     stalled: Vec<u64>,
-    /// Of the input that has vouched for the least.
+    /// This is the largest gap between `now` and `vouched` among the inputs.
     longest_lag: Nanos,
     has_instances: bool,
-    /// By sender: the branches that have brought readings.
+    /// This maps each sender to its branches that have brought readings.
     branches: HashMap<u64, Vec<u32>>,
     /// Some key has had several feeds, so any may.
     pub keys_are_shared: bool,
@@ -93,7 +93,7 @@ impl Clocks {
         }
     }
 
-    /// For a key that has got another feed, or is restored.
+    /// Learns the feeds of a key that has gained one or has been restored.
     pub fn learn_from(&mut self, feeds: &Feeds) {
         self.keys_are_shared |= feeds.all.len() > 1;
         for feed in &feeds.all {
@@ -102,9 +102,9 @@ impl Clocks {
         }
     }
 
-    /// Whether a stream that has not fed the key may have readings of it on their way: it is cut off or behind,
-    /// or has not reported since the key began. Where each stream has keys of its own, as the sites of a
-    /// fleet mostly have, one's outage must not hold up the rest.
+    /// Returns whether a stream that has not fed the key may have readings of it on their way: it is cut off
+    /// or behind, or has not reported since the key began. Where each stream has keys of its own, as the
+    /// sites of a fleet mostly have, one's outage must not hold up the rest.
     pub fn awaits_other(&self, feeds: &Feeds, time: Nanos) -> bool {
         let may_feed = |sender: &u64| {
             let fed = feeds.all.iter().filter(|feed| feed.sender == *sender).count();
@@ -119,7 +119,7 @@ impl Clocks {
                 && self.by_sender.iter().any(|(sender, live)| is_unheard(live) && may_feed(sender)))
     }
 
-    /// An operator that no worker runs has only its own `time`. `None` is for an input that is gone.
+    /// Returns an input's live clock, or `None` if the input is gone. Outside a worker, it is `time`.
     pub fn of(&self, sender: u64, time: Nanos) -> Option<LiveTime> {
         self.by_sender.get(&sender).copied().or(self.by_sender.is_empty().then_some(LiveTime {
             vouched: time,
@@ -128,14 +128,14 @@ impl Clocks {
         }))
     }
 
-    /// How long the feed is known to have been silent.
+    /// Returns how long the feed is known to have been silent.
     pub fn silence(&self, feed: &Feed, time: Nanos) -> Nanos {
         self.of(feed.sender, time).map_or(Nanos::MAX, |live| live.vouched.saturating_sub(feed.heard_at))
     }
 }
 
 impl Feeds {
-    /// The index of a feed, which it adds if it is new.
+    /// Returns the index of a feed, and adds the feed if it is new.
     pub fn find(&mut self, sender: u64, branch: u32, time: Nanos) -> usize {
         let is_it = |feed: &Feed| (feed.sender, feed.branch) == (sender, branch);
         let index = self.all.iter().position(is_it).unwrap_or(self.all.len());

@@ -13,7 +13,7 @@ use crate::api::{Input, Operator, Out, clock::Nanos};
 pub use by_time::ByTime;
 use panes::{Layout, Panes};
 
-/// Each field keeps its summaries. A new one is null in the windows that are open, having seen only part of them.
+/// Each field keeps its summaries. A new field is null in open windows, since it saw only part of them.
 pub fn carry_over(old: &Window, new: &Window, state: &[u8]) -> Option<anyhow::Result<Vec<u8>>> {
     let (before, after) = (old.inputs(), new.inputs());
     (before != after).then(|| Keyed::rewrite(state, |panes: &mut Panes| panes.rearrange(&before, &after)))

@@ -30,29 +30,29 @@ pub struct Layout {
 
 #[derive(Message)]
 pub struct Panes {
-    /// A record of the key's fields.
+    /// This is a record that holds the key's fields.
     #[prost(bytes = "bytes", tag = "1")]
     key: Bytes,
-    /// In order.
+    /// The panes are sorted by their start.
     #[prost(message, repeated, tag = "2")]
     panes: Vec<Pane>,
-    /// The furthest position so far.
+    /// This is the furthest position so far.
     #[prost(sint64, optional, tag = "3")]
     pub latest: Option<i64>,
-    /// No window that ends by here will be emitted any more.
+    /// No window that ends at or before this position will be emitted any more.
     #[prost(sint64, optional, tag = "4")]
     pub closed_until: Option<i64>,
-    /// The rest are for windows by time.
+    /// This field and those below serve only time windows.
     #[prost(message, optional, boxed, tag = "5")]
     pub feeds: Option<Box<Feeds>>,
-    /// The windows that it has emitted, as runs between the jumps of its clock. The last is the current one.
+    /// The emitted windows form runs between the jumps of the key's clock. The last run is the current one.
     #[prost(message, repeated, tag = "6")]
     runs: Vec<Run>,
     #[prost(bool, tag = "7")]
     pub has_jumped: bool,
 }
 
-/// From the start of its first window to the end of its last.
+/// A run reaches from the start of its first window to the end of its last.
 #[derive(Clone, Copy, Message)]
 struct Run {
     #[prost(sint64, tag = "1")]
@@ -69,10 +69,10 @@ struct Pane {
     records: u64,
     #[prost(uint32, tag = "3")]
     priority: u32,
-    /// By input.
+    /// There is one summary for each input field.
     #[prost(message, repeated, tag = "4")]
     summaries: Vec<Summary>,
-    /// Windows by time only: the id of its first event.
+    /// In a time window, `origin` and `offset` are the id of the pane's first event.
     #[prost(fixed64, tag = "5")]
     origin: u64,
     #[prost(uint64, tag = "6")]
@@ -81,7 +81,7 @@ struct Pane {
     retired: Vec<Retired>,
 }
 
-/// A field that an update has stopped aggregating. Its pane goes on with it, in case the update is taken back.
+/// An update has stopped aggregating this field. Its pane keeps it current, in case of a rollback.
 #[derive(Message)]
 struct Retired {
     #[prost(string, tag = "1")]
@@ -92,7 +92,7 @@ struct Retired {
     summary: Summary,
 }
 
-/// `None` for a gap.
+/// Reads one field, and returns `None` for a gap.
 fn reading<'a>(record: &'a Record, name: &str, is_numeric: bool) -> Result<Option<Reading<'a>>, String> {
     let value = record.get(name).unwrap_or(Value::Null);
     let number = if is_numeric { bounded_reading(record, name)? } else { None };
@@ -108,12 +108,12 @@ impl Layout {
         Layout { window: window.clone(), size, slide, pane, inputs, shows_bounds }
     }
 
-    /// By input; `None` for a gap.
+    /// Returns a reading for each input field, or `None` for a gap.
     pub fn read<'a>(&self, record: &'a Record) -> Result<Vec<Option<Reading<'a>>>, String> {
         self.inputs.iter().map(|(name, is_numeric)| reading(record, name, *is_numeric)).collect()
     }
 
-    /// Of the first window that ends after `position`.
+    /// Returns the start of the first window that ends after `position`.
     pub fn first_start(&self, position: i64) -> i64 {
         ((position - self.size).div_euclid(self.slide) + 1) * self.slide
     }
@@ -130,12 +130,12 @@ impl Panes {
             || self.has_emitted(last_start, last_start + layout.size)
     }
 
-    /// Whether all of that stretch lies within windows that it has emitted.
+    /// Returns whether the whole range lies within windows that were emitted.
     pub fn has_emitted(&self, start: i64, end: i64) -> bool {
         self.runs.iter().any(|run| run.start <= start && end <= run.end)
     }
 
-    /// For a key that was stored without runs, and may have emitted anything up to its watermark.
+    /// Assumes that a key which was stored without runs has emitted everything up to its watermark.
     pub fn assume_emitted(&mut self) {
         self.runs.extend(self.closed_until.map(|end| Run { start: i64::MIN, end }));
     }
@@ -174,7 +174,7 @@ impl Panes {
                 summary,
             };
             let current = before.iter().zip(std::mem::take(&mut pane.summaries)).map(retire);
-            // The older of two has seen more.
+            // Retired summaries come first, because the older of two for a field has seen more readings.
             let mut known: Vec<Retired> = pane.retired.drain(..).chain(current).collect();
             let carried = |&(field, is_numeric): &(&str, bool)| {
                 let of_field = || known.iter().filter(|old| old.field == field);
@@ -283,7 +283,7 @@ impl Panes {
         }
         let priority = panes.iter().map(|pane| pane.priority).min().unwrap_or_default();
         match panes.first().filter(|_| layout.shows_bounds) {
-            // After a crash an event may close what a timer had closed before.
+            // The id is the window's, since after a crash an event may close what a timer closed before.
             Some(first) => {
                 let origin = xxh3_64_with_seed(&[&self.key[..], &start.to_le_bytes()].concat(), first.origin);
                 out.push_with_id((origin, first.offset), stored_rank(priority), result.finish())

@@ -19,7 +19,7 @@ pub struct Summary {
     count: u64,
     #[prost(double, tag = "2")]
     sum: f64,
-    /// Of the squares of the distances from the mean, which stays accurate where that of squares does not.
+    /// This sums the squared distances from the mean, which stays accurate where a sum of squares does not.
     #[prost(double, tag = "3")]
     spread: f64,
     #[prost(double, tag = "4")]

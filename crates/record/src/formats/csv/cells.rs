@@ -7,10 +7,10 @@ use crate::{
     formats::{flat_json::plain_number, json::is_failed_reading},
 };
 
-/// How a stream writes its numbers.
+/// This says how a stream writes its numbers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Numbers {
-    /// The other mark, spaces and apostrophes group thousands.
+    /// This mark is the decimal one. The other mark, spaces and apostrophes group thousands.
     With(Decimal),
     /// Points are decimal, and nothing says that `1,5` is a number.
     Plain,
@@ -18,26 +18,26 @@ pub enum Numbers {
     Either,
 }
 
-/// What the first rows of a file say of a column.
+/// This is a column's type, as the first rows of a file show it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Column {
     Unknown,
     Numbers,
-    /// It has only whole numbers, so far, which may be ids.
+    /// The column has only whole numbers so far, which may be ids.
     Whole,
-    /// It has words and no numbers, so far.
+    /// The column has words and no numbers so far.
     Words,
-    /// Ids, or a column that the user has called text.
+    /// The column holds ids, or the user has declared it text.
     Text,
 }
 
-/// What the characters of a number make likely.
+/// This says whether a number's spelling suggests a reading or an id.
 #[derive(PartialEq)]
 enum Look {
     Reading,
-    /// `12E3`, `+4930` or `05.5`: a reading among readings, and otherwise an id.
+    /// A number like `12E3`, `+4930` or `05.5` is a reading among readings, and otherwise an id.
     Doubtful,
-    /// `007` or `+4930123456`.
+    /// A number like `007` or `+4930123456` is an id.
     Id,
 }
 
@@ -47,7 +47,7 @@ impl From<Option<Decimal>> for Numbers {
     }
 }
 
-/// A number with that decimal mark, whose thousands may be grouped: `1.019,75`.
+/// Parses a number with that decimal mark. Its thousands may be grouped, as in `1.019,75`.
 fn parse(cell: &str, decimal: Decimal) -> Option<Value<'static>> {
     let (mark, other) = if decimal == Decimal::Point { ('.', ',') } else { (',', '.') };
     let magnitude = cell.strip_prefix(['-', '+', '\u{2212}']).unwrap_or(cell);
@@ -69,7 +69,7 @@ fn parse(cell: &str, decimal: Decimal) -> Option<Value<'static>> {
 }
 
 impl Numbers {
-    /// The mark that the cells of a file agree on. `fallback` holds if none of them shows one.
+    /// Returns the decimal mark that a file's cells agree on, or `fallback` if they show none or both.
     pub fn shown_by<'a>(cells: impl Iterator<Item = &'a String>, fallback: Numbers) -> Numbers {
         let (mut point, mut comma) = (false, false);
         for cell in cells.filter(|cell| cell.contains(['.', ','])) {
@@ -84,7 +84,7 @@ impl Numbers {
         }
     }
 
-    /// The error says that it could be two numbers.
+    /// The error says that the cell could be either of two numbers.
     fn parse(self, cell: &str) -> Result<Option<Value<'static>>, String> {
         let [point, comma] = [Decimal::Point, Decimal::Comma].map(|mark| move || parse(cell, mark));
         Ok(match self {
@@ -102,7 +102,7 @@ impl Numbers {
     }
 }
 
-/// `None` unless it may be a number as accountants write it, `(3.25)` or `3.25-`, or one in full-width digits.
+/// Respells an accountant's negative, `(3.25)` or `3.25-`, or full-width digits. Other ASCII gives `None`.
 fn respelt(cell: &str) -> Option<String> {
     let narrow = |c: char| {
         char::from_u32(u32::from(c).wrapping_sub(0xfee0)).filter(char::is_ascii_graphic).unwrap_or(c)
@@ -134,12 +134,12 @@ fn look(number: &str) -> Look {
     }
 }
 
-/// A spreadsheet would run it, unless an apostrophe stands before it.
+/// Returns whether a spreadsheet would run the text as a formula, unless an apostrophe precedes it.
 pub fn looks_like_formula(text: &str) -> bool {
     text.trim_start().starts_with(['=', '+', '-', '@'])
 }
 
-/// Takes off the apostrophe that a CSV sink has put before it.
+/// Removes the apostrophe that a CSV sink puts before text that looks like a formula.
 pub fn unescaped(cell: &str) -> &str {
     cell.strip_prefix('\'').filter(|rest| looks_like_formula(rest.trim_start_matches('\''))).unwrap_or(cell)
 }
@@ -177,7 +177,7 @@ impl Column {
 
     /// The error is the reason for rejecting the row.
     pub fn read(self, cell: &str, numbers: Numbers) -> Result<Value<'_>, String> {
-        // Most cells are such, and need none of the rest.
+        // Most cells are plain numbers, and need none of the checks below.
         let is_plain =
             matches!(numbers, Numbers::Plain | Numbers::With(Decimal::Point)) && self != Column::Text;
         if let Some(number) = plain_number(cell).filter(|_| is_plain) {
@@ -213,7 +213,7 @@ impl Column {
     }
 }
 
-/// A value that stands alone, typed as a cell would be.
+/// Types a value that stands alone as a cell would be typed.
 pub fn lone_value(text: &str) -> Value<'_> {
     Column::Unknown.read(text.trim(), Numbers::Plain).unwrap_or(Value::Text(text))
 }

@@ -23,13 +23,13 @@ pub struct Table {
     pub columns: Vec<String>,
     types: Vec<Column>,
     numbers: Numbers,
-    /// Those of a file that hold no numbers, and that every one of its first rows fills, the last aside.
+    /// These columns of a file hold no numbers, and are filled in every sampled row but perhaps the last.
     always_filled: Vec<usize>,
-    /// Whether its first rows have a column of numbers.
+    /// This is set if the first rows have a column of numbers.
     pub has_numbers: bool,
 }
 
-/// Whether a cell is the label of a report's last row.
+/// Returns whether a cell is the label of a report's row of totals.
 pub fn is_total(cell: &str) -> bool {
     TOTALS.iter().any(|label| cell.trim_end_matches(':').eq_ignore_ascii_case(label))
 }
@@ -38,7 +38,7 @@ fn invalid(cause: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, cause)
 }
 
-/// The sample under the separator that fits best. `preferred` wins a tie.
+/// Returns the sample under the separator that fits best. `preferred` wins a tie.
 fn best_sample<R: Read + Seek>(
     lines: &mut Lines<R>,
     start: Position,
@@ -57,14 +57,14 @@ fn best_sample<R: Read + Seek>(
     Ok(best)
 }
 
-/// For a stream that neither states its decimal mark nor shows it.
+/// Returns the number format for a stream that neither states its decimal mark nor shows it.
 fn usual_numbers(separator: u8) -> Numbers {
     if separator == b';' { Numbers::Either } else { Numbers::Plain }
 }
 
 impl Table {
-    /// Its first rows say how it writes numbers, and what each column holds. It leaves `lines` at the
-    /// first row of data.
+    /// Infers a file's number format and column types from its first rows. It leaves `lines` at the first row
+    /// of data.
     pub fn of_file<R: Read + Seek>(lines: &mut Lines<R>, decoding: &Decoding) -> io::Result<Table> {
         let start = lines.position;
         let separator = best_sample(lines, start, decoding, None)?.separator;
@@ -111,7 +111,7 @@ impl Table {
         Ok(table)
     }
 
-    /// Also returns the index of the sample's first row of data.
+    /// Returns the table, and the index of the sample's first row of data.
     fn open<R: Read + Seek>(
         lines: &mut Lines<R>,
         start: Position,
@@ -176,7 +176,7 @@ impl Table {
         }
     }
 
-    /// The row that was read last.
+    /// Returns the row that was read last.
     pub fn row(&self) -> &[u8] {
         &self.splitter.row
     }

@@ -12,18 +12,18 @@ use crate::formats::{
     lines::{LONGEST_ROW, Lines, NOT_UTF8, Position},
 };
 
-/// On a tie the first wins.
+/// On a tie, the earlier separator wins.
 pub const SEPARATORS: [u8; 4] = *b",\t;|";
 pub const ROWS_FOR_LAYOUT: usize = 40;
-/// What data loggers write between the names and the readings, in lower case.
+/// Data loggers write these units between the names and the readings. The list is in lower case.
 const UNITS: &str = "% c f k v a w s °c °f degc degf volts mv ma kw kwh hz pa kpa hpa mbar bar psi mm m/s km/h \
     w/m^2 w/m2 ppm rpm lux l/s m3/h %rh ts rn avg smp min max tot std";
 
 pub struct Sample {
     pub separator: u8,
-    /// Those that are not empty, each with the position after it.
+    /// These are the rows that are not empty, each with the position after it.
     pub rows: Vec<(Vec<String>, Position)>,
-    /// The commonest number of cells, and how many rows have it.
+    /// `cells` is the commonest number of cells, and `agreeing` is how many rows have it.
     cells: usize,
     agreeing: usize,
 }
@@ -63,19 +63,19 @@ impl Sample {
         Ok(Sample { separator, rows, cells, agreeing: if cells > 1 { agreeing } else { 0 } })
     }
 
-    /// How many of its rows have that many cells.
+    /// Counts the rows that have this many cells.
     pub fn fitting(&self, columns: usize) -> usize {
         self.rows.iter().filter(|(cells, _)| cells.len() == columns).count()
     }
 
-    /// The right separator has the highest. A tie goes to one that leaves no other inside a cell.
+    /// The right separator has the highest score. A tie goes to one that leaves no other inside a cell.
     pub fn score(&self, columns: usize) -> (usize, usize, bool) {
         let is_clean =
             |cell: &String| !cell.bytes().any(|byte| SEPARATORS.contains(&byte)) || is_number(cell);
         (self.fitting(columns), self.agreeing, self.rows.iter().flat_map(|(cells, _)| cells).all(is_clean))
     }
 
-    /// The widths of the rows that have the commonest number of cells, in order of size.
+    /// Returns the sorted widths of the rows that have the commonest number of cells.
     pub fn widths(&self) -> Vec<usize> {
         let usual = self.rows.iter().filter(|(cells, _)| cells.len() == self.cells);
         let mut widths: Vec<usize> = usual.map(|(cells, _)| width(cells)).collect();
@@ -83,7 +83,7 @@ impl Sample {
         widths
     }
 
-    /// The indices of the header, and of the first row of data.
+    /// Returns the indices of the header and of the first row of data.
     pub fn header(&self) -> Option<(usize, usize)> {
         let cells = |index: usize| &self.rows[index].0[..];
         // Campbell's loggers write a station line, the names, the units and the processing.
@@ -98,7 +98,7 @@ impl Sample {
         };
         let has_number = |index: &usize| cells(*index).iter().any(|cell| is_number(cell));
         let full = fitting().find(|&index| width(cells(index)) >= usual)?;
-        // Above that may be a header whose last columns have no name, or only a title.
+        // Above the first full row there may be a header whose last columns have no name, or only a title.
         let is_no_name = |cell: &String| {
             is_failed_reading(cell)
                 || cell.starts_with(|c: char| c.is_ascii_digit() && cell.contains([':', '-', '/']))
@@ -126,9 +126,9 @@ impl Sample {
         Some((header, header + 1 + skipped))
     }
 
-    /// The share of units among the row's cells that stand above numbers. It is 0 if the row has a number or a time.
+    /// Returns the share of units among the cells above numbers. It is 0 if the row has a number or a time.
     fn share_of_units(&self, index: usize) -> f64 {
-        // A dash is also how a reading is marked as missing, but then its row says of what.
+        // A dash also marks a missing reading, so it counts as a unit only in an otherwise empty row.
         let is_blank = self.rows[index].0.iter().all(|cell| cell.is_empty() || cell == "-");
         let is_unit = |cell: &String| {
             let plain = cell.to_lowercase().replace(' ', "");

@@ -6,22 +6,22 @@ use csv_core::ReadRecordResult;
 
 use crate::formats::lines::{LONGEST_ROW, Lines, NOT_UTF8};
 
-/// As many as a spreadsheet has.
+/// A spreadsheet has at most this many columns.
 const MOST_CELLS: usize = 16_384;
 
-/// `None` at the end of the file.
+/// The option is `None` at the end of the file.
 pub type Row<T> = io::Result<Option<Result<T, String>>>;
 
 pub struct Splitter {
     pub separator: u8,
     parser: Box<csv_core::Reader>,
-    /// The row that was read last.
+    /// This is the row that was read last.
     pub row: Vec<u8>,
     text: Vec<u8>,
     ends: Vec<usize>,
 }
 
-/// How many cells there are up to the last that has something in it.
+/// Counts the cells up to the last one that is not empty.
 pub fn width(cells: &[impl AsRef<str>]) -> usize {
     cells.iter().rposition(|cell| !cell.as_ref().is_empty()).map_or(0, |last| last + 1)
 }
@@ -32,7 +32,7 @@ impl Splitter {
         Splitter { separator, parser, row: Vec::new(), text: Vec::new(), ends: Vec::new() }
     }
 
-    /// The next row's cells, without their padding. A quoted cell may span lines.
+    /// Returns the next row's cells, without their padding. A quoted cell may span lines.
     pub fn next<R: Read + Seek>(&mut self, lines: &mut Lines<R>) -> Row<Vec<&str>> {
         self.row.clear();
         self.parser.reset();

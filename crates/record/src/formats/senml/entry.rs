@@ -13,7 +13,7 @@ use crate::{
     formats::{flat_json::plain_number, json::Text},
 };
 
-/// The one that RFC 8428 defines.
+/// RFC 8428 defines this version.
 const VERSION: u64 = 10;
 
 #[derive(Default)]
@@ -25,7 +25,7 @@ pub struct Entry<'a> {
     vb: Option<bool>,
     s: Option<f64>,
     pub t: Option<f64>,
-    /// Few entries have any.
+    /// The base fields are boxed, because few entries have any.
     pub bases: Option<Box<Bases<'a>>>,
 }
 

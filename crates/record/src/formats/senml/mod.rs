@@ -20,9 +20,9 @@ const MOST_ENTRIES: usize = 65_536;
 
 #[derive(Clone, Copy, Default)]
 pub struct Options {
-    /// Whether to keep each entry's unit, as `NAME_unit`.
+    /// If this is set, each entry's unit is kept as `NAME_unit`.
     pub units: bool,
-    /// What relative times count from. A file that is replayed has no such moment.
+    /// Relative times count from this moment. A file that is replayed has none.
     pub now_millis: Option<i64>,
 }
 
@@ -30,7 +30,7 @@ pub struct Options {
 struct RiotBenchRow<'a> {
     #[serde(borrow)]
     e: Vec<Entry<'a>>,
-    /// In milliseconds.
+    /// The base time is in milliseconds.
     bt: Option<&'a RawValue>,
 }
 

@@ -14,7 +14,7 @@ use crate::{Record, RecordBuilder, Value};
 /// Times below this are relative to now.
 pub const FIRST_ABSOLUTE_TIME: f64 = (1 << 28) as f64;
 const LAST_TIME: f64 = 1e15;
-/// Each record of a pack gets a copy.
+/// A base name or unit is bounded, because each record of a pack gets a copy.
 const LONGEST_BASE: usize = 256;
 
 struct Group<'a> {

@@ -1,4 +1,4 @@
-//! A short cut for a RIoTBench row as the benchmark writes it. Whatever it does not recognise, right or
+//! A fast path for a RIoTBench row as the benchmark writes it. Whatever it does not recognise, right or
 //! wrong, is left to the general parser.
 
 use smallvec::SmallVec;

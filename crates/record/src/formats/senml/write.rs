@@ -23,7 +23,7 @@ fn legal_name(name: &str, is_start: bool) -> Cow<'_, str> {
     needs_letter.then(|| "x".to_owned()).into_iter().chain(name.bytes().map(piece)).collect::<String>().into()
 }
 
-/// With a comma after it. What is nested becomes text.
+/// Writes a label, its value and a comma. A nested value becomes text.
 fn write_label(label: &str, value: Value, out: &mut Vec<u8>) {
     write_text(label.as_bytes(), out);
     out.push(b':');
@@ -40,7 +40,7 @@ fn close(end: &[u8], out: &mut Vec<u8>) {
     out.extend_from_slice(end);
 }
 
-/// It undoes what reading a pack does: `base_name` and `timestamp` become the base name and time, and
+/// Reverses the reading of a pack: `base_name` and `timestamp` become the base name and time, and
 /// `NAME_unit`, `NAME_sum` and the `unit` of `value` join their entries.
 pub fn write_pack(record: &Record, out: &mut Vec<u8>) -> Result<(), String> {
     let present = || record.fields().filter(|(_, value)| *value != Value::Null);
