@@ -1,7 +1,7 @@
-//! Everything that the analyzer decides, as functions of values. Nothing here waits, reads a
-//! clock or draws a random number, so a test or a simulator runs the code that production runs.
+//! This crate makes the control plane's decisions, as pure functions. Nothing here waits, reads a clock or
+//! draws a random number, so a test or a simulator runs the code that production runs.
 //!
-//! Each folder imports only from those before it: `state`, `health`, `limits`, `placement`, `membership`,
+//! Each module imports only from those before it: `state`, `health`, `limits`, `placement`, `membership`,
 //! `assignment`, `rollout`, `failover`, `policy`, `explain`.
 
 pub mod assignment;

@@ -1,4 +1,4 @@
-//! CPU limits: what the tuner is asked, and the rules that every stored limit obeys.
+//! Builds the tuner's request, and enforces the rules that every stored CPU limit obeys.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -15,9 +15,9 @@ use crate::{
 
 /// Nothing is known of a new worker, so it starts with room and the tuner takes back what is spare.
 const STARTING_MILLICORES: u32 = 1000;
-/// On a full node it starts with this, at the cost of its neighbours.
+/// On a full node a new worker starts with this, at the cost of its neighbours.
 const CROWDED_STARTING_MILLICORES: u32 = 500;
-/// A snapshot is made and read by one thread.
+/// A move raises a limit by at most one core, since one thread makes or reads a snapshot.
 const MOVE_LIFT_MILLICORES: u32 = 1000;
 
 fn bounds(deployment: &pb::Deployment) -> RangeInclusive<u32> {
@@ -28,7 +28,7 @@ fn capacity(state: &State, node: &str) -> u32 {
     state.nodes.get(node).map_or(0, |node| node.agent.capacity_millicores)
 }
 
-/// Tells what is left of each node.
+/// Returns a function that gives the millicores of a node that no limit has taken.
 fn unassigned(state: &State) -> impl Fn(&str) -> u32 {
     let mut assigned: HashMap<&str, u32> = HashMap::new();
     for (node, limit) in state.deployments.values().flat_map(|deployment| &deployment.limits_millicores) {
@@ -38,7 +38,7 @@ fn unassigned(state: &State) -> impl Fn(&str) -> u32 {
     move |node| capacity(state, node).saturating_sub(assigned.get(node).copied().unwrap_or_default())
 }
 
-/// The nodes on which the tuner's raises fit only together with its cuts.
+/// Returns the nodes on which the tuner's raises fit only together with its cuts.
 pub fn crowded(state: &State, tuned: &pb::TuneResponse) -> BTreeSet<String> {
     let unassigned = unassigned(state);
     let mut raises: BTreeMap<&str, u32> = BTreeMap::new();
@@ -61,10 +61,11 @@ pub fn settle(state: &mut State) {
     settle_on(state, |_| true);
 }
 
-/// The same, for the nodes that `is_affected` picks. They must include those that a worker has left.
+/// Does what [`settle`] does, on the nodes that `is_affected` picks.
+/// They must include every node that a worker has left.
 pub fn settle_on(state: &mut State, is_affected: impl Fn(&str) -> bool) {
     let mut by_node: BTreeMap<&str, Vec<(&String, &pb::Deployment)>> = BTreeMap::new();
-    // By pipeline: the wanted limits, and those in force.
+    // Each pipeline maps to its wanted limits and its limits in force.
     let mut settled: BTreeMap<String, [BTreeMap<String, u32>; 2]> = BTreeMap::new();
     for (name, deployment) in &state.deployments {
         let mut nodes = deployment.operators.values().flat_map(state::nodes_of);
@@ -122,8 +123,8 @@ pub fn settle_on(state: &mut State, is_affected: impl Fn(&str) -> bool) {
     }
 }
 
-/// At a move's commit. The target was tuned for less work than has arrived, so it keeps as much
-/// of its lift as the sender had.
+/// Raises the target's wanted limit when a move commits, since it was tuned for less work. The target keeps
+/// its lift for the move, up to the sender's wanted limit.
 pub fn make_room(deployment: &mut pb::Deployment, from: &str, to: &str) {
     let arriving = deployment.wanted_millicores.get(from).copied().unwrap_or_default();
     let lifted = deployment.limits_millicores.get(to).copied().unwrap_or_default();
@@ -134,14 +135,14 @@ pub fn make_room(deployment: &mut pb::Deployment, from: &str, to: &str) {
     }
 }
 
-/// False if an engine has a worker that takes no limit.
+/// Returns false if an engine has a worker that takes no limit.
 pub fn are_enforced(deployment: &pb::Deployment, health: &Health) -> bool {
     !state::has_engine(deployment)
         || workers(deployment, health.metrics).all(|worker| worker.limit_millicores > 0)
 }
 
-/// Scales a worker's use by the work offered to its operators over the work that they did. `None`
-/// when too little got through to tell.
+/// Scales a worker's CPU use by the work offered to its operators over the work that they did. Returns `None`
+/// if too few events got through to tell.
 fn demand(metrics: &pb::PipelineMetrics, worker: &pb::WorkerMetrics) -> Option<f64> {
     let (mut offered, mut done) = (0.0, 0.0);
     for operator in metrics.operators.iter().filter(|operator| operator.node == worker.node) {
@@ -152,7 +153,7 @@ fn demand(metrics: &pb::PipelineMetrics, worker: &pb::WorkerMetrics) -> Option<f
     Some(worker.used_millicores * if done > 0.0 { (offered / done).min(LARGEST_GROWTH) } else { 1.0 })
 }
 
-/// Limits of pipelines that are not being tuned stay as they are, so they are not the tuner's to give.
+/// Builds the tuner's request. Other pipelines keep their limits, so their CPU is not offered to the tuner.
 pub fn tune_request(
     state: &State,
     tuned: &[(&pb::Deployment, &Health)],

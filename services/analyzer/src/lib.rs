@@ -1,6 +1,7 @@
-//! The analyzer: runs the control loop (monitor, analyze, plan, execute) and keeps the record.
+//! The analyzer runs the control loop (monitor, analyze, plan, execute) and keeps the record of decisions.
 //!
-//! [`decide`] is pure. `act` carries decisions out by storing desired state, which agents follow.
+//! [`weir_control`] makes the decisions.
+//! `act` carries them out by storing desired state, which agents follow.
 
 mod act;
 mod api;
@@ -37,10 +38,10 @@ use api::enrolment::{Enrolment, Registrar};
 use cluster::{revocations::RevocationList, services::Services};
 pub use store::backup;
 
-/// How long changes in progress get to finish, or be undone, after a signal.
+/// After a signal, changes in progress get this long to finish or be undone.
 const SETTLE_WAIT: Duration = Duration::from_secs(6);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(600);
-/// Strangers may send it.
+/// An enrolment request is kept small, since strangers may send one.
 const LARGEST_ENROLMENT: usize = 16 << 10;
 
 /// Run the control loop and keep the record
@@ -94,7 +95,7 @@ pub fn main(args: Args) -> ExitCode {
     weir_mesh::run("weir-analyzer", &args.serve, |shutdown| serve(&args, shutdown))
 }
 
-/// A decision and its inputs from a data directory, its database or a backup, with no analyzer running.
+/// Reads a decision and its inputs from a data directory, its database or a backup, with no analyzer running.
 pub fn read_decision(
     store: &Path,
     id: u64,
@@ -110,7 +111,7 @@ async fn keep_pruning(cluster: &Cluster, kept: Duration) {
     }
 }
 
-/// The monitor keeps the list in memory, and may have been restarted.
+/// Sends the revoked keys each interval, since the monitor keeps them in memory and may have been restarted.
 async fn keep_revoking(cluster: &Cluster, services: &Services) {
     loop {
         services.revoke(cluster).await;
@@ -180,7 +181,7 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let listener = listener.with_pages(crate::api::dashboard::pages(api.clone()));
     let listener = listener.with_readings(move |readings| crate::api::metrics::read(&scraped, readings));
     let api = AnalyzerServiceServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    // Agents stay attached through the drain, to hear of the moves that it undoes.
+    // Agents stay attached during shutdown, to hear of the moves that it undoes.
     let detach_agents = Shutdown::new();
     let control = ControlServiceServer::new(crate::api::agents::Control {
         cluster: cluster.clone(),

@@ -1,3 +1,4 @@
+//! Starts the analyzer as a program of its own.
 use clap::Parser;
 
 fn main() -> std::process::ExitCode {

@@ -1,4 +1,4 @@
-//! Which node holds the copy of each worker's checkpoint.
+//! Chooses the node that holds the copy of each worker's checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +10,7 @@ use crate::{
     state::{self, Node, State, hosts},
 };
 
-/// Gives every worker a holder, where there is one to be had, and marks the operators that it may hold.
+/// Gives every worker a copy holder if one is available, and marks the operators that the holder may hold.
 pub fn settle(state: &mut State, differences: &Differences) {
     let mut changes = Vec::new();
     for (name, deployment) in &state.deployments {
@@ -23,7 +23,8 @@ pub fn settle(state: &mut State, differences: &Differences) {
             let is_open = is_changed
                 || differences.nodes.contains(node)
                 || current.is_some_and(|holder| differences.nodes.contains(holder));
-            // Otherwise only a node that has changed can be better than the last choice.
+            // If nothing of this worker's has changed,
+            // only a changed node can be better than the last choice.
             let pool: Box<dyn Iterator<Item = &String>> = if is_open {
                 Box::new(state.nodes.keys())
             } else {
@@ -107,7 +108,8 @@ fn choose<'a>(
         .map(|(name, _)| name.as_str())
 }
 
-/// A copy that is being restored from is kept, though its node may have no worker any more.
+/// Lists the copies that `holder` must keep. A copy that an operator is being restored from is kept, even if
+/// the node that made it has no worker any more.
 pub fn duties(deployment: &pb::Deployment, holder: &str) -> Vec<pb::CopyDuty> {
     let duty = |node: &String| pb::CopyDuty {
         uid: deployment.uid.clone(),
@@ -130,7 +132,7 @@ pub fn duties(deployment: &pb::Deployment, holder: &str) -> Vec<pb::CopyDuty> {
     duties.into_values().collect()
 }
 
-/// The nodes that a worker sends its copy to, or fetches one from.
+/// Returns the nodes that a worker sends its copy to, or fetches a copy from.
 pub fn holders<'a>(deployment: &'a pb::Deployment, node: &'a str) -> impl Iterator<Item = &'a str> {
     let own = deployment.operators.values().filter(move |owner| owner.node == node);
     let restored_from = own.filter_map(|owner| Some(&owner.recovery.as_ref()?.holder));

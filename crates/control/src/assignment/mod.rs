@@ -1,4 +1,4 @@
-//! Each node's part of the desired state. All are worked out in one pass, since each depends on its neighbours'.
+//! Works out each node's part of the desired state, in one pass because each depends on its neighbours'.
 
 pub mod copies;
 pub mod partners;
@@ -15,11 +15,11 @@ use weir_proto::v1 as pb;
 
 use crate::state::{self, Access, State};
 
-/// Half the largest message, so that there is room for peers, and for an assignment to come back in a hello.
+/// A share may fill half a message, which leaves room for its peers and for the hello that sends it back.
 const LARGEST_SHARE_BYTES: usize = weir_proto::MAX_MESSAGE_BYTES / 2;
 const MOST_PROBED: usize = 8;
 
-/// An assignment that is cheap to make and to compare.
+/// A share is one node's assignment, in a form that is cheap to make and to compare.
 #[derive(Default)]
 pub struct Share {
     deployments: Vec<Arc<pb::Deployment>>,
@@ -63,7 +63,7 @@ fn workers(deployment: &pb::Deployment) -> BTreeSet<&str> {
     nodes
 }
 
-/// The nodes that exchange its events or copies, or may come to.
+/// Returns the pairs of nodes that exchange the deployment's events or copies, or may do so later.
 fn peers_within<'a>(deployment: &'a pb::Deployment, nodes: &BTreeSet<&'a str>) -> Vec<(&'a str, &'a str)> {
     let pipeline = state::pipeline(deployment);
     // Pods may be on hundreds of nodes, which have nothing to say to each other.
@@ -79,7 +79,7 @@ fn peers_within<'a>(deployment: &'a pb::Deployment, nodes: &BTreeSet<&'a str>) -
     nodes.iter().flat_map(pairs_of).collect()
 }
 
-/// By connected node.
+/// The key is the name of a connected node.
 pub type Shares = HashMap<String, Arc<Share>>;
 
 pub fn shares(state: &State) -> Shares {
@@ -93,7 +93,8 @@ pub fn shares(state: &State) -> Shares {
             shares.get_mut(node).into_iter().for_each(|share| share.deployments.push(deployment.clone()));
         }
         pairs.extend(peers_within(deployment, &nodes));
-        // Only from the senders' side, which has one partner and not hundreds.
+        // Only the sender's crossings count here,
+        // since it has one partner and the receiver may have hundreds.
         for partner in deployment.partners.values() {
             for stream in &partner.crossings {
                 let ends = deployment.operators.get(&stream.from).zip(partner.operators.get(&stream.to));
@@ -124,7 +125,7 @@ pub fn shares(state: &State) -> Shares {
     shares.into_iter().map(|(name, share)| (name.to_owned(), Arc::new(share))).collect()
 }
 
-/// The error says that a node's assignment would be too large with this deployment in it.
+/// Fails if the node's assignment would be too large with this deployment in it.
 pub fn check_room(state: &State, node: &str, deployment: &pb::Deployment) -> Result<(), String> {
     let name = &state::pipeline(deployment).name;
     let is_beside = |other: &&pb::Deployment| {

@@ -7,7 +7,8 @@ use weir_proto::v1 as pb;
 
 use crate::state::{self, State};
 
-/// `deployment` as the other end of `streams` sees it. What that end has no use for would only disturb it.
+/// Describes `deployment` to the other end of `streams`. It leaves out what that end does not need, so that
+/// unrelated changes do not disturb it.
 fn partner(
     deployment: &pb::Deployment,
     streams: &[pb::Stream],
@@ -27,7 +28,7 @@ fn partner(
     }
 }
 
-/// `changed` names the pipelines, as they were applied, of which some part has moved, come or gone.
+/// Updates the partners of the `changed` pipelines, which have had a part moved, added or removed.
 pub fn settle<'a>(state: &mut State, changed: impl IntoIterator<Item = &'a str>) {
     for name in changed {
         let shared = state.deployments.get(name).filter(|shared| state::pipeline(shared).part.is_some());
@@ -52,7 +53,7 @@ pub fn settle<'a>(state: &mut State, changed: impl IntoIterator<Item = &'a str>)
     }
 }
 
-/// The nodes that one of its operators exchanges events with in other deployments.
+/// Returns the nodes in other deployments that `operator` exchanges events with.
 pub fn nodes<'a>(deployment: &'a pb::Deployment, operator: &'a str) -> impl Iterator<Item = &'a str> {
     let of_partner = move |partner: &'a pb::Partner| {
         let own =

@@ -1,15 +1,16 @@
-//! Which links are measured though no events cross them. There are a few for each node, however large the fleet.
+//! Chooses the links to probe though no events cross them. Each node adds a few, however large the fleet.
 
 use std::collections::BTreeMap;
 
 use crate::state::{Node, State};
 
-/// Up to so many, every site probes every other.
+/// In a fleet with at most this many sites, every site probes every other.
 const FEW_SITES: usize = 4;
 const SITES_PROBED: usize = 2;
 const MOST_COMPARED: usize = 16;
 
-/// One node speaks for each site. It probes the others there, and the speakers of the likeliest sites to take its work.
+/// Returns the pairs of nodes that probe each other. One node speaks for each site: it probes the other nodes
+/// there, and the speakers of the sites that are likeliest to take its work.
 pub fn pairs(state: &State) -> Vec<(&str, &str)> {
     let (mut speakers, mut pairs) = (BTreeMap::<&str, &Node>::new(), Vec::new());
     for node in state.nodes.values().filter(|node| node.connected) {

@@ -1,4 +1,4 @@
-//! What follows from a change of the desired state, and is stored with it.
+//! Derives the CPU limits, copy holders and partners that follow from a change of the desired state.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -9,10 +9,10 @@ use crate::{
     state::{self, State},
 };
 
-/// Where two states differ in what decides who talks to whom.
+/// These are the nodes and deployments in which two states differ. They decide who talks to whom.
 pub struct Differences {
     pub nodes: BTreeSet<String>,
-    /// Those that have come, gone, been updated, or had an operator moved.
+    /// These deployments were added, removed or updated, or had an operator moved.
     pub deployments: BTreeSet<String>,
 }
 
@@ -45,7 +45,7 @@ impl Differences {
     }
 }
 
-/// `settled` is the last state that went through this.
+/// Updates the derived parts of `state`. `settled` is the last state that went through this function.
 pub fn settle(settled: &State, state: &mut State) {
     let differences = Differences::between(settled, state);
     let mut affected: BTreeSet<String> = differences.nodes.clone();

@@ -1,4 +1,4 @@
-//! Where the time of an event goes, from what workers measure at each step.
+//! Works out where an event's time goes, from what workers measure at each step.
 
 use std::collections::HashMap;
 
@@ -33,7 +33,8 @@ struct Measurements<'a> {
 }
 
 impl Measurements<'_> {
-    /// Events wait only while their worker runs or is stopped by its limit, so this much of a wait is the latter.
+    /// Returns the share of a wait that is due to throttling. Idle time does not count, since events wait
+    /// only while their worker runs or is stopped by its CPU limit.
     fn stopped_share(&self, node: &str) -> f64 {
         let worker = self.metrics.workers.iter().find(|worker| worker.node == node);
         let (stopped, running) =
@@ -46,14 +47,14 @@ impl Measurements<'_> {
         self.links.iter().find(joins).map_or(0.0, |link| link.latency_seconds)
     }
 
-    /// `None` if no event came that way.
+    /// Returns the delays on the way from `sender` through `operator`, or `None` if no event came that way.
     fn stage(
         &self,
         operator: &pb::OperatorMetrics,
         sender: Option<&pb::OperatorMetrics>,
     ) -> Option<pb::Stage> {
         let (timing, stopped) = (operator.timing.as_ref()?, self.stopped_share(&operator.node));
-        // A sink takes an event's age as it begins to handle it.
+        // A sink measures an event's latency before it handles the event, so its handling time is left out.
         let handling = if operator.latencies.is_empty() { timing.handling_seconds } else { 0.0 };
         let on_cpu = handling * (1.0 - stopped);
         let mut delays = from_parts([
@@ -88,7 +89,7 @@ impl Measurements<'_> {
         let measured: HashMap<&str, _> =
             self.metrics.operators.iter().map(|operator| (operator.name.as_str(), operator)).collect();
         let of = |operator: usize| measured.get(graph.names[operator].as_str()).copied();
-        // By operator: the time to get through it, its stage, and the operator before.
+        // Each operator's entry has the time to get through it, its stage, and the operator before it.
         let mut slowest: Vec<Option<(f64, pb::Stage, Option<usize>)>> = vec![None; graph.names.len()];
         for &operator in &graph.order {
             let through = |sender: Option<usize>| {

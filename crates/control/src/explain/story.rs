@@ -1,4 +1,4 @@
-//! A decision as a person would tell it.
+//! Describes a decision as a person would tell it.
 
 use weir_model::units::{show_bytes, show_duration, show_number};
 use weir_proto::v1::{self as pb, EffectKind, Outcome, Trigger};
@@ -32,7 +32,7 @@ fn listed(mut items: Vec<String>) -> String {
     if items.is_empty() { last } else { format!("{} and {last}", items.join(", ")) }
 }
 
-/// One line.
+/// Sums a decision up in one line.
 pub fn headline(decision: &pb::Decision) -> String {
     let tense = |[plain, ongoing, past]: [&str; 3]| match decision.outcome() {
         Outcome::Advised => format!("advised to {plain}"),

@@ -1,4 +1,4 @@
-//! What becomes of the operators of a node whose disk is gone, or out of reach.
+//! Decides what becomes of the operators of a node whose disk is gone or out of reach.
 
 pub mod rejoin;
 pub mod relocation;
@@ -12,19 +12,20 @@ use crate::{
     state::{self, State, hosts},
 };
 
-/// Where an operator of a lost node goes, and what it starts from.
+/// A replacement says where an operator of a lost node goes, and what it starts from.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Replacement {
     pub to: String,
-    /// `None`: afresh.
+    /// If this is `None`, the operator starts with empty state.
     pub recovery: Option<pb::Recovery>,
 }
 
-/// By operator of the lost node: its replacement, or why it waits.
+/// Each operator of the lost node maps to its replacement, or to the reason why it waits.
 pub type Replacements = BTreeMap<String, Result<Replacement, String>>;
 
-/// `held` gives the copies that a connected node holds, and `is_unfit` takes an operator and a node.
-/// With `forced`, state that has no copy is given up.
+/// Plans a replacement for each operator on the lost `node`. `held` gives the copies that a connected node
+/// holds, and `is_unfit` says whether an operator cannot run on a node. With `forced`, state that has no copy
+/// is given up.
 pub fn replacements<'a>(
     state: &State,
     held: impl Fn(&str) -> Option<&'a [pb::HeldCopy]>,
@@ -44,7 +45,7 @@ pub fn replacements<'a>(
             continue;
         }
         let has_copy = |recovery: &pb::Recovery| {
-            // One that never got going here is still whole in the copy that it was to come from.
+            // An operator that was still being restored here has all its state in the copy that it came from.
             let is_recent = |copy: &pb::HeldCopy| owner.recovery.is_some() || copy.epoch >= owner.epoch;
             let is_it = |copy: &pb::HeldCopy| {
                 copy.uid == deployment.uid && copy.node == recovery.from && is_recent(copy)
@@ -89,7 +90,7 @@ pub fn replacements<'a>(
             .extend(replacement.iter().map(|replacement| (operator.name.clone(), replacement.to.clone())));
         replacements.insert(operator.name.clone(), replacement);
     }
-    // What passes between them is safe only if all go back to the same copy.
+    // Events between copied operators are safe only if all of them go back to the same copy.
     let is_guarded = |operator: &&pb::Operator| {
         anchor(operator).is_none()
             && deployment.operators.get(&operator.name).is_some_and(|owner| owner.copied)
@@ -102,7 +103,7 @@ pub fn replacements<'a>(
     replacements
 }
 
-/// The same, from what a decision records.
+/// Calls [`replacements`] with the inputs that a decision records.
 pub fn replacements_from(state: &State, deployment: &pb::Deployment, lost: &pb::LostNode) -> Replacements {
     let held = |holder: &str| Some(&lost.copies.get(holder)?.copies[..]);
     let is_unfit = |operator: &str, node: &str| lost.unfit.contains(&format!("{operator}/{node}"));
@@ -123,7 +124,8 @@ fn copy_of(deployment: &pb::Deployment, owner: &pb::Ownership) -> Option<pb::Rec
     owner.recovery.clone().or(own)
 }
 
-/// The new epoch fences the old owner. Returns the record of it, if anything was replaced.
+/// Gives operators to their replacements under a new epoch, which fences the old owner. Returns the decision
+/// to record, if anything was replaced.
 pub fn replace(
     deployment: &mut pb::Deployment,
     replacements: &Replacements,
@@ -164,12 +166,12 @@ pub fn replace(
     })
 }
 
-/// For a node whose agent has been replaced: its operators stay, and take what their copies have.
+/// Restores the operators of a node whose agent was replaced. They stay there, and start from their copies.
 pub fn restore_in_place(state: &mut State, node: &str) -> Vec<(pb::Decision, pb::DecisionInputs)> {
     let (epoch, mut decisions) = (state.generation, Vec::new());
     for deployment in state.deployments.values_mut() {
         if deployment.copy_holders.values().any(|holder| holder == node) {
-            // The change makes its workers send new copies.
+            // A new generation makes the deployment's workers send new copies.
             std::sync::Arc::make_mut(deployment).generation = epoch;
         }
         if hosts(deployment).contains(node) && !state::has_engine(deployment) {

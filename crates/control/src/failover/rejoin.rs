@@ -12,7 +12,7 @@ use crate::{
     state::{self, State, hosts},
 };
 
-/// `running` is what the agent of `node` had in force. The error says why it cannot join.
+/// Takes in `running`, the assignment that the agent of `node` had. The error says why it cannot join.
 pub fn catch_up(state: &mut State, node: &str, running: pb::Assignment) -> Result<(), String> {
     if running.store_id != state.store_id {
         return Ok(());
@@ -73,7 +73,7 @@ fn adopt(state: &mut State, mut theirs: pb::Deployment, restored: state::Restore
         let revision = state::applied_revision(&theirs);
         state.deployments.insert(name.clone(), Arc::new(pb::Deployment { quiesce_round: 0, ..theirs }));
         state.define_as_deployed(&name);
-        // The pipeline that it was made of is not known, and the backup's must not replace it unasked.
+        // The part's template is unknown, so the rollout halts before the backup's can replace it.
         if let Some(definition) =
             state.definition_mut(state::applied_as(&name)).filter(|ours| is_part && revision > ours.number())
         {

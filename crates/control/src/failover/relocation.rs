@@ -1,4 +1,4 @@
-//! The moves that follow from a user's request or a lost node. They need no planner.
+//! Decides the moves that follow from a user's request or a lost node. They need no planner.
 
 use std::sync::Arc;
 
@@ -12,8 +12,8 @@ use crate::{
     state::{self, Node, State, hosts},
 };
 
-/// By operator on `node`: where it goes, or `None` if it has nowhere to go. Each goes beside a
-/// neighbour if it can, and the control loop improves on that later.
+/// Pairs each operator on `node` with where it goes, or with `None` if it has nowhere to go. Each goes beside
+/// a neighbour if it can, and the control loop improves on that later.
 pub fn evacuation<'a>(
     state: &State,
     deployment: &'a pb::Deployment,
@@ -28,7 +28,7 @@ pub fn evacuation<'a>(
     pipeline.operators.iter().filter(is_there).map(target).collect()
 }
 
-/// `None` if nothing moves.
+/// Decides the moves that `cause` calls for. Returns `None` if nothing moves.
 pub fn decide(state: &State, deployment: &pb::Deployment, cause: &Cause) -> Option<pb::Decision> {
     let (trigger, reason, targets): (_, _, Vec<(String, String)>) = match cause {
         Cause::Manual(asked) => (
@@ -101,7 +101,7 @@ pub fn inputs(state: &State, deployment: &pb::Deployment, cause: Cause) -> pb::D
     )
 }
 
-/// As much of the state as [`decide`] looks at.
+/// Rebuilds from recorded inputs as much of the state as [`decide`] reads.
 pub fn recall(inputs: &pb::RelocationInputs, deployment: &pb::Deployment) -> State {
     let node = |known: &pb::KnownNode| {
         let kind = if known.in_cloud { pb::SiteKind::Cloud } else { pb::SiteKind::Edge };

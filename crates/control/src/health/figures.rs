@@ -1,4 +1,4 @@
-//! The few figures by which decisions are compared, and a pipeline's past is drawn.
+//! Computes the few figures by which decisions are compared and a pipeline's history is drawn.
 
 use weir_model::pipeline::{
     priority::{PRIORITIES, RANKS},
@@ -10,7 +10,7 @@ use weir_proto::v1 as pb;
 use super::{assess, workers};
 use crate::state::{self, State};
 
-/// `None` while a measurement is missing.
+/// Returns `None` while a measurement is missing.
 pub fn measure(state: &State, deployment: &pb::Deployment, snapshot: &pb::Snapshot) -> Option<pb::Figures> {
     let health = assess(deployment, snapshot).ok()?;
     let total =
@@ -51,7 +51,7 @@ fn wan_bytes_per_second(state: &State, deployment: &pb::Deployment, metrics: &pb
     crossing.filter_map(sent).fold(0.0, |total, bytes| total + bytes)
 }
 
-/// For each sink and priority at which an event arrived.
+/// Returns the p95 latency and the objective for each sink and priority at which an event arrived.
 pub fn by_priority(deployment: &pb::Deployment, metrics: &pb::PipelineMetrics) -> Vec<pb::PriorityPoint> {
     let objectives = slo::objectives(state::pipeline(deployment));
     let point = |(sink, rank): (&pb::OperatorMetrics, usize)| {
@@ -71,7 +71,7 @@ pub fn by_priority(deployment: &pb::Deployment, metrics: &pb::PipelineMetrics) -
     sinks.flat_map(|sink| (0..RANKS).map(move |rank| (sink, rank))).filter_map(point).collect()
 }
 
-/// The one that is nearest to missing its objective, or furthest beyond.
+/// Returns the point that is nearest to missing its objective, or furthest beyond it.
 pub fn worst<'a>(points: impl Iterator<Item = &'a pb::PriorityPoint>) -> Option<&'a pb::PriorityPoint> {
     points.max_by(|a, b| {
         (a.p95_seconds / a.objective_seconds).total_cmp(&(b.p95_seconds / b.objective_seconds))

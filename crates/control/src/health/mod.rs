@@ -1,4 +1,4 @@
-//! How a pipeline is doing, by one interval's measurements.
+//! Assesses how a pipeline is doing, from one interval's measurements.
 
 pub mod figures;
 pub mod symptoms;
@@ -14,13 +14,13 @@ use crate::state::{self, hosts};
 #[derive(Clone, Debug)]
 pub struct Health<'a> {
     pub metrics: &'a pb::PipelineMetrics,
-    /// The objective that is nearest to being missed, or furthest beyond, with its p95.
+    /// This is the objective that is nearest to being missed, or furthest exceeded, with its measured p95.
     pub worst: Option<(Objective, f64)>,
     pub loosest_seconds: f64,
     pub backlog_events: u64,
-    /// More is waiting than arrives within the loosest objective.
+    /// More events are waiting than arrive within the loosest objective.
     pub behind: bool,
-    /// It is behind, misses an objective, or meets them only by shedding.
+    /// The pipeline is behind, misses an objective, or sheds events.
     pub late: bool,
 }
 
@@ -33,7 +33,7 @@ pub fn metrics_of<'a>(
     from.iter().take_while(|metrics| metrics.name == *name).find(|metrics| metrics.uid == deployment.uid)
 }
 
-/// The error says what is unknown. Nothing is decided on part of a picture.
+/// Fails if any operator has not reported, since nothing should be decided on partial measurements.
 pub fn assess<'a>(deployment: &pb::Deployment, snapshot: &'a pb::Snapshot) -> Result<Health<'a>, String> {
     let metrics = metrics_of(deployment, snapshot).ok_or("no worker has reported")?;
     for (name, ownership) in &deployment.operators {
@@ -56,7 +56,7 @@ pub fn assess<'a>(deployment: &pb::Deployment, snapshot: &'a pb::Snapshot) -> Re
     Ok(Health { metrics, worst, loosest_seconds, backlog_events, behind, late })
 }
 
-/// Without those that have stopped since they reported.
+/// Returns the workers' metrics, without those of workers that have stopped since they reported.
 pub fn workers<'a>(
     deployment: &'a pb::Deployment,
     metrics: &'a pb::PipelineMetrics,
@@ -70,7 +70,7 @@ impl Health<'_> {
         if self.late { pb::Trigger::Late } else { pb::Trigger::OnTime }
     }
 
-    /// It cannot do all that is offered.
+    /// Returns whether the pipeline cannot handle all the load that is offered.
     pub fn overloaded(&self) -> bool {
         self.behind || self.metrics.shed_per_second > 0.0
     }

@@ -1,4 +1,4 @@
-//! What a pipeline's operators report as amiss with their events, in a user's words.
+//! Puts the faults that a pipeline's operators report into a user's words.
 
 use std::collections::BTreeMap;
 
@@ -13,13 +13,13 @@ use crate::state::{self, State, applied_as};
 
 #[derive(Default)]
 pub struct Symptoms {
-    /// These are the worst.
+    /// These are the rejections of the operator that is worst affected.
     pub rejections: Option<pb::Rejections>,
     pub problems: Vec<String>,
     pub warnings: Vec<String>,
 }
 
-/// By operator, as its owner has reported them.
+/// Returns each operator's name and levels, as the node that owns it has reported them.
 pub fn levels<'a>(
     deployment: &'a pb::Deployment,
     snapshot: &'a pb::Snapshot,
@@ -99,7 +99,7 @@ fn warnings(name: &str, levels: &pb::OperatorLevels, is_sink: bool) -> Vec<Strin
     faults.chain(absent).chain(awaited).collect()
 }
 
-/// What the fleet-wide operators have made of one instance's events, by their far names.
+/// Returns the fleet-wide operators' totals for one instance's events. The keys come from [`far_name`].
 pub fn reception(
     state: &State,
     deployment: &pb::Deployment,

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use crate::state::State;
 
-/// By node: since when it has been silent, in seconds on the caller's clock.
+/// Each silent node maps to the time when it fell silent, in seconds on the caller's clock.
 #[derive(Default)]
 pub struct Liveness(BTreeMap<String, f64>);
 
-/// Says so if too many nodes are silent for the fault to be likely theirs.
+/// Returns a warning if so many nodes are silent that the analyzer's own network is the likelier fault.
 ///
-/// One that is drained was probably switched off on purpose.
+/// A drained node does not count, since it was probably switched off on purpose.
 pub fn suspicion(state: &State) -> Option<String> {
     let members = || state.nodes.values().filter(|node| node.has_attached() && !node.lost && !node.drained);
     let (all, silent) = (members().count(), members().filter(|node| node.is_silent()).count());
@@ -20,7 +20,7 @@ pub fn suspicion(state: &State) -> Option<String> {
 }
 
 impl Liveness {
-    /// The nodes that have now been silent for too long. Time under suspicion does not count.
+    /// Returns the nodes that have now been silent for too long. Time under [`suspicion`] does not count.
     pub fn newly_lost(&mut self, state: &State, now: f64, lost_after_seconds: f64) -> Vec<String> {
         let trusts_itself = suspicion(state).is_none();
         let silent = state.nodes.iter().filter(|(_, node)| node.is_silent());

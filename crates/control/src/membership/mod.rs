@@ -1,4 +1,4 @@
-//! How a node joins with a token, renews, and is removed. Times are in seconds since 1970.
+//! Lets a node join with a token, renew its certificate and be removed. Times are in seconds since 1970.
 
 pub mod liveness;
 pub mod roster;
@@ -18,7 +18,7 @@ pub const MOST_NODES: usize = 10_000;
 const DEFAULT_TOKEN_SECONDS: f64 = 3600.0;
 const LONGEST_TOKEN_SECONDS: f64 = 90.0 * 86_400.0;
 const REMEMBERED_SECONDS: i64 = 365 * 86_400;
-/// Of a node whose certificates are issued by hand, each with a new key.
+/// This bounds the keys kept for a node whose certificates are issued by hand, each with a new key.
 const MOST_KEYS: usize = 64;
 const KEY_DIGITS: usize = 64;
 const LONGEST_CERTIFICATE_SECONDS: i64 = 10 * 366 * 86_400;
@@ -77,7 +77,7 @@ pub fn invite(
     Ok(invitation)
 }
 
-/// A site may be declared after its first node has joined, but more often its name is mistyped.
+/// Warns of an undeclared site. It may be declared later, but more often its name is mistyped.
 pub fn doubt_site(state: &State, site: &str) -> Option<String> {
     let known = || state.fleet.message.sites.iter().map(|own| own.name.as_str());
     (known().next().is_some() && known().all(|name| name != site)).then(|| {
@@ -85,7 +85,7 @@ pub fn doubt_site(state: &State, site: &str) -> Option<String> {
     })
 }
 
-/// The node that `key` may be certified for, and the invitation that this uses up.
+/// Returns the node that `key` may be certified for, and the invitation that this uses up.
 pub fn entitled<'a>(
     state: &'a State,
     token_sha256: Option<&str>,
@@ -97,7 +97,7 @@ pub fn entitled<'a>(
             "this key is revoked, since its node was removed; join with a new token",
         ));
     }
-    // Whatever the token: the answer to a join may have been lost.
+    // A known key needs no valid token, since the answer to its join may have been lost.
     if let Some((name, _)) = state.nodes.iter().find(|(_, node)| node.identity.enrolled_key == key) {
         return Ok((name, None));
     }
@@ -149,11 +149,11 @@ fn note_key(identity: &mut Identity, key: &str, expires_at: i64) {
     }
 }
 
-/// What an agent's certificate says.
+/// These are the facts that an agent's certificate states.
 pub struct Certificate {
     pub key: String,
     pub expires_at: i64,
-    /// The site, if the node has joined with a token.
+    /// This is the node's site, if it has joined with a token.
     pub enrolled_at: Option<String>,
 }
 
@@ -188,7 +188,7 @@ pub fn recognise(
     Ok(())
 }
 
-/// For keys that were revoked after the backup that this store was made of. Each comes with its expiry, if that is known.
+/// Adds keys that were revoked after this store's backup was made. Each comes with its expiry, if known.
 pub fn revoke_keys<'a>(state: &mut State, keys: impl Iterator<Item = (&'a str, Option<i64>)>, now: i64) {
     let known: BTreeSet<String> = state.access.revoked_keys().into_iter().collect();
     let is_news =
@@ -208,7 +208,7 @@ pub fn revoke_keys<'a>(state: &mut State, keys: impl Iterator<Item = (&'a str, O
     }
 }
 
-/// Also takes back an unused token for the name.
+/// Removes a node and revokes its keys. It also takes back an unused token for the name.
 pub fn revoke(state: &mut State, name: &str, now: i64) {
     let access = Arc::make_mut(&mut state.access);
     access.forget_expired(now);
@@ -225,7 +225,7 @@ pub fn revoke(state: &mut State, name: &str, now: i64) {
         site: node.agent.site.clone(),
         labels,
     });
-    // Whoever comes next counts as a replacement, even on the same disk.
+    // The next agent with this name counts as a replacement, even on the same disk.
     node.agent.id = "removed".to_owned();
     (node.identity.removed, node.lost, node.drained) = (true, true, true);
     (node.identity.enrolled_key, node.identity.keys) = Default::default();

@@ -1,4 +1,4 @@
-//! Which nodes and sites there are, and what the declared fleet makes of each.
+//! Keeps the list of nodes and sites, and applies the declared fleet to each.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -28,7 +28,7 @@ pub fn refresh(state: &mut State, name: &str) {
     }
 }
 
-/// After the declared fleet has changed, or been loaded.
+/// Refreshes every node, after the declared fleet has changed or been loaded.
 pub fn refresh_all(state: &mut State) {
     let fleet = state.fleet.clone();
     state.nodes.retain(|name, node| node.has_attached() || node.is_member() || fleet.node(name).is_some());
@@ -36,7 +36,7 @@ pub fn refresh_all(state: &mut State) {
     names.cloned().collect::<Vec<_>>().iter().for_each(|name| refresh(state, name));
 }
 
-/// A removed node stays for as long as anything refers to it.
+/// Forgets the removed nodes that nothing refers to any more.
 pub fn forget_removed(state: &mut State) {
     let State { nodes, deployments, fleet, .. } = state;
     let is_needed = |name: &str| {
@@ -52,7 +52,7 @@ pub fn forget_removed(state: &mut State) {
     });
 }
 
-/// Those that are declared or have a node, each with its labels.
+/// Returns the sites that are declared or have a node, each with its labels.
 pub fn sites(state: &State) -> BTreeMap<String, Labels> {
     let declared = state.fleet.message.sites.iter().map(|site| &site.name);
     let names: std::collections::BTreeSet<&String> =
@@ -60,7 +60,7 @@ pub fn sites(state: &State) -> BTreeMap<String, Labels> {
     names.into_iter().map(|name| (name.clone(), state.fleet.site_labels(name))).collect()
 }
 
-/// `allow` takes the names of both, so none may be shared.
+/// Checks that no node shares a name with a site, since `allow` takes the names of both.
 pub fn check_apart(state: &State, node: &str, site: &str, fix: &str, problems: &mut Problems) {
     let is_a_site =
         state.fleet.site(node).is_some() || state.nodes.values().any(|other| other.agent.site == node);

@@ -9,7 +9,8 @@ const TRIES_AT_ONCE: f64 = 10.0;
 const SECONDS_PER_TRY: f64 = 6.0;
 const MOST_ADDRESSES: usize = 10_000;
 
-/// By address: when all its wrong tries will have been forgiven, in seconds. Past the most, the rest share `None`.
+/// Each address maps to the time, in seconds, when all its wrong attempts will have been forgiven. Once the
+/// map is full, further addresses share the key `None`.
 #[derive(Default)]
 pub struct TokenAttempts(HashMap<Option<IpAddr>, f64>);
 

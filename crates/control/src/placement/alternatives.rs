@@ -1,4 +1,4 @@
-//! What the tuner expects of a change of limits, and why other limits lost.
+//! Records what the tuner expects of a change of limits, and why other limits were rejected.
 
 use weir_proto::v1 as pb;
 
@@ -18,7 +18,7 @@ pub fn show_chance(chance: f64) -> String {
     }
 }
 
-/// `model` was asked about the decision's limits.
+/// Adds the tuner's forecasts to a decision. `model` is the tuner's answer about the decision's limits.
 pub fn annotate_limits(
     decision: &mut pb::Decision,
     deployment: &pb::Deployment,

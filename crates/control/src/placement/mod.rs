@@ -1,4 +1,4 @@
-//! Where operators may run, and where they go when nothing has been measured.
+//! Decides where operators may run, and where they go when nothing has been measured.
 
 pub mod alternatives;
 pub mod pricing;
@@ -23,7 +23,7 @@ use weir_proto::v1 as pb;
 
 use crate::state::{self, Node, State};
 
-/// By `pin` and `allow`.
+/// Returns whether `pin` and `allow` let the operator run on the node.
 pub fn permits(pipeline: &pb::Pipeline, operator: &pb::Operator, node: &Node) -> bool {
     let is_home = || home(pipeline, operator).is_none_or(|site| node.agent.site == site);
     (operator.pin.is_empty() || is_pinned_to(operator, node)) && is_home() && allows(pipeline, operator, node)
@@ -33,7 +33,8 @@ pub fn is_pinned_to(operator: &pb::Operator, node: &Node) -> bool {
     operator.pin == node.agent.name || labels::selects(&operator.pin, &node.labels)
 }
 
-/// In an instance, a source and a selector mean its own site unless they name another.
+/// Returns the site that an operator is confined to. In an instance, an unpinned source and a selector that
+/// names no site both mean the instance's own site.
 fn home<'a>(pipeline: &'a pb::Pipeline, operator: &pb::Operator) -> Option<&'a str> {
     site_of(pipeline).filter(|_| match operator.pin.as_str() {
         "" => streams::is_source(pipeline, &operator.name),
@@ -41,20 +42,21 @@ fn home<'a>(pipeline: &'a pb::Pipeline, operator: &pb::Operator) -> Option<&'a s
     })
 }
 
-/// Whether its data may be there, if only as a copy.
+/// Returns whether the operator's data may be on the node, if only as a copy.
 pub fn allows(pipeline: &pb::Pipeline, operator: &pb::Operator, node: &Node) -> bool {
     let is_allowed = |allow: &&Vec<String>| allow.is_empty() || allow.iter().any(|place| node.is_in(place));
     [&pipeline.allow, &operator.allow].iter().all(is_allowed)
         && pipeline.steering.as_ref().is_none_or(|steering| steering.nodes.contains(&node.agent.name))
 }
 
-/// Whether it could take its state to another node, if no pin held it.
+/// Returns whether the operator could take its state to another node, if no pin held it.
 pub fn is_portable(operator: &pb::Operator) -> bool {
     let is_an_engines = operator.kind.is_empty();
     is_an_engines || Config::new("", operator).is_ok_and(|config| config.anchor().is_none())
 }
 
-/// Why only a user may move it. An engine could move a source or a sink, but not what is behind them.
+/// Says why Weir does not move the operator of its own accord. An engine could move a source or a sink, but
+/// not the system that it reads or writes.
 pub fn tie(pipeline: &pb::Pipeline, operator: &pb::Operator) -> Option<String> {
     let is_an_end =
         || streams::is_source(pipeline, &operator.name) || streams::is_sink(pipeline, &operator.name);
@@ -66,12 +68,12 @@ pub fn is_free(pipeline: &pb::Pipeline, operator: &pb::Operator) -> bool {
     tie(pipeline, operator).is_none()
 }
 
-/// A pin by name holds even on a drained node, and any pin on one that is not schedulable.
+/// A pin by name holds even on a drained node, and any pin holds on a node that is not schedulable.
 pub fn is_open_to(operator: &pb::Operator, node: &Node) -> bool {
     node.is_open() || operator.pin == node.agent.name || (!operator.pin.is_empty() && !node.drained)
 }
 
-/// An operator that runs where it no longer may, as after a change of labels, and that node.
+/// Finds an operator that runs where it no longer may, as after a change of labels. Returns it and its node.
 pub fn misplaced<'a>(state: &State, deployment: &'a pb::Deployment) -> Option<(&'a str, &'a str)> {
     let pipeline = state::pipeline(deployment);
     pipeline.operators.iter().find_map(|operator| {
@@ -81,8 +83,8 @@ pub fn misplaced<'a>(state: &State, deployment: &'a pb::Deployment) -> Option<(&
     })
 }
 
-/// The nodes that can take the operator now, the `preferred` ones first. For an instance its own site
-/// comes next, and then clouds.
+/// Returns the nodes that can take the operator now, the `preferred` ones first. For an instance, its own
+/// site comes next, and then the clouds.
 pub fn candidates<'a>(
     state: &'a State,
     pipeline: &'a pb::Pipeline,
@@ -99,7 +101,7 @@ pub fn candidates<'a>(
     can_take.map(|node| node.agent.name.as_str())
 }
 
-/// The nodes of the operators that feed this one, then of those that it feeds.
+/// Returns the nodes of the operators that feed this one, and then of those that it feeds.
 pub fn neighbours<'a>(
     pipeline: &'a pb::Pipeline,
     operator: &'a str,
@@ -112,8 +114,8 @@ pub fn neighbours<'a>(
     upstream.chain(downstream).filter_map(|name| placement.get(name)).map(String::as_str)
 }
 
-/// Checks that every node and site that the pipeline names exists, and that they agree. What depends on
-/// the site, and what selects, may be for nodes that have yet to join.
+/// Checks that every node and site that the pipeline names exists, and that `pin` and `allow` agree.
+/// Selectors and names with variables are skipped, since their nodes may have yet to join.
 pub fn check_names(state: &State, pipeline: &pb::Pipeline) -> Result<(), Problems> {
     let mut problems = Problems::default();
     let nodes = || state.nodes.keys().map(String::as_str);
@@ -126,7 +128,7 @@ pub fn check_names(state: &State, pipeline: &pb::Pipeline) -> Result<(), Problem
     let is_a_name = |place: &str| {
         !(place.is_empty() || is_selector(place) || (pipeline.for_each.is_some() && has_variable(place)))
     };
-    // False if it cannot be told what it allows.
+    // This returns false if an unknown name or a variable hides what the list allows.
     let check_allow = |at: &str, allow: &[String], problems: &mut Problems| {
         let is_unknown = |(_, place): &(usize, &String)| is_a_name(place) && !places.contains(place.as_str());
         for (item, place) in allow.iter().enumerate().filter(is_unknown) {
@@ -167,7 +169,7 @@ pub fn check_names(state: &State, pipeline: &pb::Pipeline) -> Result<(), Problem
     problems.or(())
 }
 
-/// All that limits where it runs, in words.
+/// Describes in words all that limits where the operator runs.
 pub fn constraints(pipeline: &pb::Pipeline, operator: &pb::Operator) -> String {
     let listed = |what: &str, allow: &[String]| {
         (!allow.is_empty()).then(|| format!("{what} `allow` is {}", allow.join(", ")))
@@ -185,7 +187,7 @@ pub fn constraints(pipeline: &pb::Pipeline, operator: &pb::Operator) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", and ")
 }
 
-/// A node for every operator. One that runs already stays, if it may. The error says who has nowhere to go.
+/// Chooses a node for every operator. A running one stays if it may. The error names one with nowhere to go.
 pub fn place(
     state: &State,
     pipeline: &pb::Pipeline,
@@ -230,8 +232,8 @@ pub fn place(
     Ok(placement)
 }
 
-/// The deployment that runs `pipeline`. An operator that can carry its state to its new node stays
-/// where it is for now: it gets there by a move. A new deployment has no uid yet.
+/// Builds the deployment that runs `pipeline`. An operator that can carry its state to its new node stays
+/// where it is for now, and gets there by a move. A new deployment has no uid yet.
 pub fn deploy(
     old: Option<&pb::Deployment>,
     pipeline: &pb::Pipeline,

@@ -1,4 +1,4 @@
-//! What the cost model expects of a decision's moves, and of the placements nearest to them.
+//! Prices a decision's moves, and the placements nearest to them, with the cost model.
 
 use weir_model::{
     scenario::{Placement, Scenario},
@@ -8,7 +8,7 @@ use weir_proto::v1 as pb;
 
 use super::alternatives::rejected;
 
-/// Each is a pass over the whole scenario.
+/// These limits keep pricing cheap, since each alternative takes a pass over the whole scenario.
 const MOST_OPERATORS_VARIED: usize = 8;
 const MOST_NODES_TRIED: usize = 32;
 const MOST_LISTED: usize = 5;
@@ -31,7 +31,7 @@ impl<'a> Pricing<'a> {
         Some(placement)
     }
 
-    /// These moves as the planner would report them. `None` if one is outside the scenario.
+    /// Returns these moves as the planner would report them, or `None` if one is outside the scenario.
     pub fn as_plan(&self, migrations: &[pb::Migration]) -> Option<pb::PlanResponse> {
         let after = self.scenario.evaluate(&self.after(migrations)?);
         let planned = |migration: &pb::Migration| {
@@ -50,7 +50,7 @@ impl<'a> Pricing<'a> {
         })
     }
 
-    /// A plan that was found and not taken.
+    /// Describes a plan that was found and not taken.
     pub fn declined(&self, plan: &pb::PlanResponse, reason: &str) -> pb::RejectedAlternative {
         let moves: Vec<_> = plan
             .migrations

@@ -26,7 +26,7 @@ fn terms(state: &State, deployment: &pb::Deployment) -> Terms {
     (objective, prices.or(state.fleet.message.prices), pause_budget_seconds, restart_seconds)
 }
 
-/// The error says what has not been measured.
+/// Builds the scenario of one deployment. The error says what has not been measured.
 pub fn build(
     topology: &Topology,
     deployment: &pb::Deployment,
@@ -38,7 +38,7 @@ pub fn build(
     add_pipeline(&mut scenario, topology.state, deployment, metrics, "").map(|()| scenario)
 }
 
-/// Every pipeline on the whole fleet, and what was left out.
+/// Builds a scenario of every pipeline on the whole fleet, with warnings about what was left out.
 pub fn whole(state: &State, snapshot: &pb::Snapshot) -> (pb::Scenario, Vec<String>) {
     let (mut scenario, mut all_terms) = (Topology::of(state, snapshot).whole(), Vec::new());
     let is_absent = |name: &&String| scenario.nodes.iter().all(|node| node.name != **name);
@@ -69,7 +69,7 @@ pub fn whole(state: &State, snapshot: &pb::Snapshot) -> (pb::Scenario, Vec<Strin
     (scenario, warnings)
 }
 
-/// All of it or nothing, with `prefix` before its operators' names.
+/// Adds the whole pipeline, with `prefix` before its operators' names. On an error it adds nothing.
 fn add_pipeline(
     scenario: &mut pb::Scenario,
     state: &State,
@@ -79,7 +79,7 @@ fn add_pipeline(
 ) -> Result<(), String> {
     let (pipeline, nodes) = (state::pipeline(deployment), &scenario.nodes);
     let renamed = |name: &str| format!("{prefix}{name}");
-    // Dead letters are rare and in no hurry, so their paths must not pull at the others.
+    // Dead letters are rare and not urgent, so their paths must not influence the placement.
     let (flow, mut placement) = (streams::main_flow(pipeline), state::placement(deployment));
     placement.retain(|name, _| flow.contains(name.as_str()));
     if let Some(silent) = placement.values().find(|host| nodes.iter().all(|node| node.name != **host)) {
@@ -99,7 +99,7 @@ fn add_pipeline(
     let stream = |written: &pb::Stream| {
         let share =
             measured(&written.from).and_then(|from| from.output_shares.get(&receiver(pipeline, written)));
-        // Dead letters on the same stream can make it more than 1.
+        // Dead letters on the same stream can make the share more than 1.
         pb::Stream {
             share: share.map(|share| share.min(1.0)),
             from: renamed(&written.from),
@@ -116,7 +116,8 @@ fn add_pipeline(
                 .ok_or(format!("the load on `{}` is not known", written.name))?;
             let owner = deployment.operators.get(&written.name);
             operator.allow = allowed(state, pipeline, written, owner, nodes);
-            // The planner does not see the streams from all instances, so it cannot price a move of their end.
+            // The planner does not see the streams from all instances,
+            // so it cannot price moving their receiver.
             let is_fed_from_afar = site_of(pipeline).is_none()
                 && crossings(pipeline).iter().any(|stream| stream.to == written.name);
             let has_nowhere =
@@ -128,7 +129,7 @@ fn add_pipeline(
             if streams::is_sink(pipeline, &written.name)
                 && leaving.iter().all(|stream| stream.from != written.name)
             {
-                // All priorities take the same path, so it has to do for the most demanding.
+                // All priorities take the same path, so the path must meet the tightest objective.
                 let tightest = written
                     .slo
                     .or(pipeline.slo)
@@ -153,7 +154,7 @@ fn add_pipeline(
     Ok(())
 }
 
-/// Its `allow` in a scenario of these nodes, which have no labels.
+/// Translates the operator's `allow` for a scenario of these nodes, which have no labels.
 fn allowed(
     state: &State,
     pipeline: &pb::Pipeline,
@@ -176,7 +177,7 @@ fn allowed(
     nodes.iter().map(|node| &node.name).filter(is_allowed).cloned().collect()
 }
 
-/// A figure in the pipeline's file stands in only for what has had no events to be measured by.
+/// Describes an operator by its measurements. The pipeline's file fills in only what could not be measured.
 fn operator(written: &pb::Operator, measured: &pb::OperatorMetrics, is_source: bool) -> Option<pb::Operator> {
     let offered = measured.offered_per_second?;
     let levels = measured.levels.clone().unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Pipelines that another engine runs. The engine has the last word on what runs where.
+//! Steers pipelines that another engine runs. The engine has the last word on what runs where.
 
 use weir_model::{
     pipeline::{engine, validate},
@@ -12,17 +12,17 @@ use crate::{
     state::{self, State},
 };
 
-/// The node that is to talk to the engine. The one that does already stays, if it may.
+/// Chooses the driver, which is the node that talks to the engine. The current driver stays if it may.
 pub fn driver(state: &State, pipeline: &pb::Pipeline) -> Result<String, String> {
     let pin = pipeline.engine.as_ref().map(|engine| engine.pin.clone()).unwrap_or_default();
-    // It handles no events, so `allow` does not bind it.
+    // The driver handles no events, so `allow` does not bind it.
     let unbound = pb::Pipeline { part: pipeline.part.clone(), ..Default::default() };
     let task = pb::Operator { pin, ..Default::default() };
     let current = state.deployments.get(&pipeline.name).and_then(|own| engine::driver(state::pipeline(own)));
     let may_stay = |name: &&str| {
         state.nodes.get(*name).is_some_and(|node| !node.is_given_up() && permits(&unbound, &task, node))
     };
-    // Only it knows how far a restart has got, so it is waited for.
+    // Only the current driver knows how far a restart has got, so Weir waits for it.
     match current.filter(may_stay).or_else(|| candidates(state, &unbound, &task, std::iter::empty()).next()) {
         Some(node) if state.is_connected(node) => Ok(node.to_owned()),
         Some(node) => Err(format!("{node} talks to its engine, and is not connected")),
@@ -30,7 +30,7 @@ pub fn driver(state: &State, pipeline: &pb::Pipeline) -> Result<String, String> 
     }
 }
 
-/// Its node has been given up, or no longer fits the pin, and another is ready.
+/// Returns whether the driver has been given up or no longer fits the pin, and another node is ready.
 pub fn needs_another_driver(state: &State, deployment: &pb::Deployment) -> bool {
     engine::driver(state::pipeline(deployment))
         .is_some_and(|current| driver(state, state::applied(deployment)).is_ok_and(|next| next != current))
@@ -50,7 +50,7 @@ fn within_reach(state: &State, view: &pb::EngineView) -> pb::EngineView {
     kept
 }
 
-/// The pipeline to deploy, from a file and what its engine has said.
+/// Builds the pipeline to deploy from the user's file and the engine's view of the job.
 pub fn adopt(
     state: &State,
     written: &pb::Pipeline,
@@ -77,13 +77,13 @@ pub fn adopt(
     Ok(whole)
 }
 
-/// The status, once the engine has dealt with the last thing that was asked of it.
+/// Returns the engine's status, once the engine has dealt with the last request.
 pub fn answer<'a>(deployment: &pb::Deployment, worker: &'a pb::WorkerStatus) -> Option<&'a pb::EngineStatus> {
     let is_answer = |outcome: &pb::EngineOutcome| outcome.steered_at == deployment.steered_at;
     worker.engine.as_ref().filter(|status| status.outcome.as_ref().is_some_and(is_answer))
 }
 
-/// The deployment as the engine says that it is, with no move left. `status` is an [`answer`].
+/// Returns the deployment as the engine reports it, with no move left. `status` is an [`answer`].
 pub fn follow(
     state: &State,
     deployment: &pb::Deployment,
@@ -109,7 +109,7 @@ pub fn follow(
     let view = &within_reach(state, view);
     let mut whole = engine::complete(engine::written(old), &before.driver, view);
     if let Some(steering) = &mut whole.steering {
-        // By now the engine reports Weir's own limits.
+        // On known nodes the engine now reports Weir's own limits, so the ones first found are kept.
         steering.found_millicores.retain(|node, _| !before.nodes.contains(node));
         let kept = before.found_millicores.iter().filter(|(node, _)| steering.nodes.contains(node));
         steering.found_millicores.extend(kept.map(|(node, limit)| (node.clone(), *limit)));
@@ -126,7 +126,7 @@ pub fn follow(
     pb::Deployment { pipeline: Some(whole), ..next }
 }
 
-/// What a reader should know of its engine. `worker` is the driver's.
+/// Describes what is wrong with the deployment's engine, if anything. `worker` is the driver's status.
 pub fn problems(
     state: &State,
     deployment: &pb::Deployment,

@@ -1,4 +1,4 @@
-//! The fleet as it was measured, indexed so that a pipeline's part of it is found without reading the rest.
+//! Indexes the measured fleet, so that a pipeline's part of it is found without reading the rest.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -16,21 +16,21 @@ use crate::state::{self, Node, State, hosts};
 
 /// Bandwidth is not probed, so this stands in where no link is declared.
 const DEFAULT_WAN_BPS: f64 = 1e8;
-/// A node that others have filled is still a node.
+/// A node that other pipelines have filled keeps this much, so that it stays in the scenario.
 const LEAST_CORES: f64 = 0.01;
-/// Of a larger fleet, the planner sees the nodes that are nearest to the pipeline.
+/// In a larger fleet, the planner sees only about this many nodes, those nearest to the pipeline.
 const NODES_SEEN: usize = 32;
 const NODES_CONSIDERED: usize = 256;
 
 pub struct Topology<'a> {
     pub state: &'a State,
     declared: &'a Fleet,
-    /// Those that are connected and report.
+    /// These are the nodes that are connected and have reported their capacity.
     nodes: BTreeMap<&'a str, (&'a Node, pb::Capacity)>,
     sites: HashMap<&'a str, Vec<&'a str>>,
-    /// The least that was probed, by both sites in either order. A site has one with itself.
+    /// This holds the lowest probed latency between two sites, in either order, and within each site.
     latencies: HashMap<&'a str, BTreeMap<&'a str, f64>>,
-    /// By node, over all pipelines.
+    /// This holds what all pipelines together use of each node.
     usage: HashMap<&'a str, Usage>,
 }
 
@@ -81,14 +81,15 @@ impl<'a> Topology<'a> {
         Topology { state, declared, nodes, sites, latencies, usage: usage(&snapshot.pipelines) }
     }
 
-    /// Its sites, links and nodes.
+    /// Returns a scenario with all sites, links and nodes of the fleet.
     pub fn whole(&self) -> pb::Scenario {
         self.with_network(
             self.nodes.keys().filter_map(|name| self.node(name, Usage::default(), u32::MAX)).collect(),
         )
     }
 
-    /// The same as a pipeline sees it: with what others use taken off, and no more CPU than its workers may have.
+    /// Returns the fleet as one pipeline sees it. Each node lacks what other pipelines use, and has no more
+    /// CPU than a worker of this pipeline may have.
     pub fn around(&self, deployment: &pb::Deployment, metrics: &pb::PipelineMetrics) -> pb::Scenario {
         let (own, most) = (usage([metrics]), *bounds(state::pipeline(deployment)).end());
         let node = |name: &str| {
@@ -127,7 +128,7 @@ impl<'a> Topology<'a> {
         };
         let is_cloud =
             |site: &&&str| self.sites.get(*site).is_some_and(|names| self.nodes[names[0]].0.is_in_cloud());
-        // One factory's work does not go to another's gateways.
+        // An instance gets only its own sites and clouds, so one factory's work stays off another's gateways.
         let sites = home
             .iter()
             .chain(&own_sites)
@@ -159,7 +160,7 @@ impl<'a> Topology<'a> {
         })
     }
 
-    /// Two sites have a link only if a probe has crossed it.
+    /// Builds a scenario of these nodes. Two sites have a link only if a probe has crossed it.
     fn with_network(&self, nodes: Vec<pb::Node>) -> pb::Scenario {
         let latency = |a: &str, b: &str| self.latencies.get(a)?.get(b).copied();
         // A probe crosses two access links, and between sites the WAN as well.
@@ -189,7 +190,7 @@ impl<'a> Topology<'a> {
         pb::Scenario { sites, links, nodes, ..Default::default() }
     }
 
-    /// From the end with more links: routes are kept by origin, and few sites are hubs.
+    /// Looks the route up from the site with more links, since routes are cached by origin and hubs are few.
     fn route(&self, a: &str, b: &str) -> Option<Hop> {
         let (a, b, network) = (self.declared.site(a)?, self.declared.site(b)?, &self.declared.network);
         if network.adjacent(a).len() >= network.adjacent(b).len() {

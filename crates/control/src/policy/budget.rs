@@ -3,7 +3,7 @@
 #[derive(Clone, Debug)]
 pub struct MoveBudget {
     pub per_minute: u32,
-    /// Falls by a minute's worth each minute.
+    /// This counts recent moves, and falls by `per_minute` each minute.
     spent: f64,
     spent_at: f64,
 }
@@ -17,7 +17,8 @@ impl MoveBudget {
         (self.spent - (now - self.spent_at) * f64::from(self.per_minute) / 60.0).max(0.0)
     }
 
-    /// A decision is not split, so one that is larger than the budget goes when all of that is free.
+    /// A decision is not split,
+    /// so one that is larger than the budget goes ahead when the whole budget is free.
     pub fn allows(&self, moves: usize, now: f64) -> bool {
         let most = f64::from(self.per_minute);
         self.spent(now) + most.min(moves as f64) <= most

@@ -1,4 +1,4 @@
-//! Whether things were better after a decision than before it.
+//! Judges whether things were better after a decision than before it.
 
 use weir_model::units::{show_bytes, show_duration, show_number};
 use weir_proto::v1::{self as pb, EffectKind};
@@ -8,11 +8,11 @@ const SAME_LOAD: f64 = 1.25;
 /// Latency is clearly better or worse by these factors, and by these shares of the objective.
 const FASTER: (f64, f64) = (0.8, 0.02);
 const SLOWER: (f64, f64) = (2.0, 0.25);
-/// Likewise WAN traffic for each event, and by this many bytes a second.
+/// WAN traffic is clearly less or more by these factors per event, and by this many bytes a second.
 const LESS_TRAFFIC: f64 = 0.9;
 const MORE_TRAFFIC: f64 = 1.5;
 const LEAST_TRAFFIC: f64 = 100.0;
-/// What stays within this factor of a plan's prediction was part of its price.
+/// A loss that stays within this factor of a plan's prediction was part of the plan's price.
 const AS_PLANNED: f64 = 1.25;
 
 pub fn unclear(why: &str) -> pb::Effect {
@@ -38,12 +38,13 @@ fn median(samples: &[pb::Figures]) -> pb::Figures {
     }
 }
 
-/// p95 as a share of its objective.
+/// Returns the p95 latency as a share of its objective.
 fn strain(figures: &pb::Figures) -> Option<f64> {
     Some(figures.p95_seconds? / figures.objective_seconds?)
 }
 
-/// `planned` is what a plan accepted as the price of its gain. A change must show in all of `after` to be a loss.
+/// Compares the figures before and after a decision. `planned` is what a plan accepted as the price of its
+/// gain. A change must show in every interval of `after` to count as a loss.
 pub fn judge(
     before: &pb::Figures,
     planned: Option<&pb::Figures>,

@@ -1,5 +1,5 @@
-//! The foot of the ladder, for a pipeline that stays late when CPU and moves have nothing more to
-//! offer: shed if it allows that, and say plainly what is wrong.
+//! Handles a pipeline that stays late when more CPU and moves cannot help. It sheds events if the pipeline
+//! allows that, and says plainly what is wrong.
 
 use weir_proto::v1::{self as pb, FindingKind, Obstacle};
 
@@ -8,19 +8,19 @@ use crate::{health::Health, state};
 
 #[derive(Clone, prost::Message)]
 pub struct LastResort {
-    /// Intervals in a row: late with no remedy left, and on time.
+    /// `stuck` counts the late intervals in a row with no remedy left, and `calm` counts those on time.
     #[prost(uint32, tag = "1")]
     stuck: u32,
     #[prost(uint32, tag = "2")]
     calm: u32,
-    /// In advise mode, what it has advised.
+    /// In advise mode, this says whether shedding has been advised.
     #[prost(bool, tag = "3")]
     advised_shedding: bool,
     #[prost(message, optional, tag = "4")]
     pub finding: Option<pb::Finding>,
 }
 
-/// What is new, with the reason.
+/// A step is a change of shedding or of the finding, with its reason.
 #[derive(Debug, PartialEq)]
 pub struct Step {
     pub shedding: Option<bool>,
@@ -28,12 +28,12 @@ pub struct Step {
 }
 
 impl LastResort {
-    /// Another interval on time would change nothing.
+    /// Returns whether another interval on time would change nothing.
     pub fn is_at_rest(&self) -> bool {
         self.calm >= PATIENCE
     }
 
-    /// `hold` is why no move is made. `recovering`: more CPU may yet put it right.
+    /// Takes in one interval. `hold` says why no move is made, and `recovering` that it may yet catch up.
     pub fn step(
         &mut self,
         deployment: &pb::Deployment,
@@ -43,7 +43,7 @@ impl LastResort {
     ) -> Option<Step> {
         let pipeline = state::pipeline(deployment);
         let advises = state::advises(deployment);
-        // Advice to stop is given once, though it is not followed.
+        // Advice to stop shedding is given only once, even if it is not followed.
         let shedding = (advises && self.advised_shedding)
             || (deployment.shedding && !(advises && self.calm >= PATIENCE));
         let no_move = matches!(

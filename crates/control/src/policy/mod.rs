@@ -1,5 +1,5 @@
-//! When to act on what the tuner and the planner propose: the cheapest remedy first, and only
-//! for a cause that lasts.
+//! Decides when to act on what the tuner and the planner propose. It takes the cheapest remedy first, and
+//! only for a cause that lasts.
 
 pub mod budget;
 pub mod effect;
@@ -23,7 +23,7 @@ pub(super) const PATIENCE: u32 = 3;
 /// A limit is cut once so many intervals in a row have asked for this share of it or less. Noise
 /// often asks for a slight cut a few times over, so that takes longer.
 const CUTS: [(usize, f64); 2] = [(PATIENCE as usize, 0.75), (12, 0.9)];
-/// Intervals after a move, or an attempt at one, in which no other is planned.
+/// After a move, or an attempt at one, no other move is planned for this many intervals.
 const COOLDOWN: u32 = 6;
 /// A new pipeline's first intervals, with cold caches and empty windows, are no guide to its costs.
 const WARM_UP: u32 = 3;
@@ -32,7 +32,7 @@ const LEAST_GAIN: (f64, f64) = (0.05, 0.002);
 /// A saving may use latency up to this share of the objective.
 const LATENCY_HEADROOM: f64 = 0.8;
 
-/// Why nothing was done.
+/// A hold is the reason why no move was made.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Hold {
     Unknown(String),
@@ -50,7 +50,7 @@ pub enum Hold {
 }
 
 impl Hold {
-    /// These are stored.
+    /// These numbers are stored, so they must not change.
     fn kind(&self) -> u32 {
         match self {
             Hold::Unknown(_) => 1,
@@ -87,7 +87,7 @@ impl Hold {
     }
 }
 
-/// What the policy remembers of one pipeline. Time is counted in intervals.
+/// This is what the policy remembers of one pipeline. Time is counted in intervals.
 #[derive(Clone, prost::Message)]
 pub struct Policy {
     #[prost(uint64, optional, tag = "1")]
@@ -96,44 +96,44 @@ pub struct Policy {
     cooldown: u32,
     #[prost(uint32, tag = "3")]
     gainful_intervals: u32,
-    /// By node.
+    /// The key is the node's name.
     #[prost(btree_map = "string, message", tag = "4")]
     cuts: BTreeMap<String, Cuts>,
     #[prost(uint64, tag = "5")]
     backlog_events: u64,
     #[prost(bool, tag = "6")]
     pub draining: bool,
-    /// It has just been given more CPU, which may well be enough.
+    /// The pipeline has just been given more CPU, which may well be enough.
     #[prost(bool, tag = "7")]
     raised: bool,
-    /// Its kind, or 0 after an action.
+    /// This is the last hold's kind, or 0 after an action.
     #[prost(uint32, tag = "8")]
     last_hold: u32,
     #[prost(message, optional, tag = "9")]
     advice: Option<Advice>,
 }
 
-/// Those that have been wanted in a row, oldest first.
+/// These are the lower limits that the tuner has asked for in a row, oldest first.
 #[derive(Clone, PartialEq, prost::Message)]
 struct Cuts {
     #[prost(uint32, repeated, tag = "1")]
     millicores: Vec<u32>,
 }
 
-/// In advise mode: what has been advised for this revision and placement, and could still be approved.
+/// In advise mode, this is the advice for this revision and placement that could still be approved.
 #[derive(Clone, prost::Message)]
 struct Advice {
     #[prost(uint64, tag = "1")]
     revision: u64,
     #[prost(message, repeated, tag = "2")]
     limits: Vec<pb::LimitChange>,
-    /// By operator.
+    /// Each operator maps to the node that it was advised to move to.
     #[prost(btree_map = "string, string", tag = "3")]
     moves: BTreeMap<String, String>,
 }
 
 impl Policy {
-    /// Opens an interval. Only with the health that it returns may the other steps be taken.
+    /// Opens an interval. The other steps may be taken only with the health that this returns.
     pub fn observe<'a>(
         &mut self,
         deployment: &pb::Deployment,
@@ -165,8 +165,8 @@ impl Policy {
         health
     }
 
-    /// The changes to make, each with the tuner's reason. The strategies that exist to be compared
-    /// with are followed to the letter, and so is a cut on a `crowded` node, where a neighbour waits for it.
+    /// Returns the changes to make, each with the tuner's reason. Baseline strategies are followed without
+    /// damping, and so is a cut on a `crowded` node, where a neighbour waits for the CPU.
     pub fn limits<'a>(
         &mut self,
         deployment: &pb::Deployment,
@@ -205,7 +205,7 @@ impl Policy {
         tuned.filter_map(change).collect()
     }
 
-    /// Whether to ask the planner in this interval.
+    /// Decides whether to ask the planner in this interval.
     pub fn may_plan(&mut self, deployment: &pb::Deployment, health: &Health) -> Result<(), Hold> {
         let pipeline = state::pipeline(deployment);
         let free = |operator: &pb::Operator| {
@@ -224,7 +224,7 @@ impl Policy {
         Err(hold)
     }
 
-    /// The reason to carry the plan out, or why not to.
+    /// Returns the reason to carry the plan out, or the reason not to.
     pub fn judge(&mut self, health: &Health, plan: Result<&pb::PlanResponse, Hold>) -> Result<String, Hold> {
         let reason = plan.and_then(|plan| worth_it(health, plan));
         self.gainful_intervals = if reason.is_ok() { self.gainful_intervals.saturating_add(1) } else { 0 };
@@ -238,7 +238,7 @@ impl Policy {
         reason
     }
 
-    /// Whether CPU that was just given, or a backlog that is shrinking, may yet put it right.
+    /// Returns whether CPU that was just given, or a shrinking backlog, may yet put the pipeline right.
     pub fn is_recovering(&self) -> bool {
         self.raised || self.draining
     }
@@ -247,7 +247,7 @@ impl Policy {
         [Hold::NoBetterPlacement, Hold::WouldBeLate].iter().any(|hold| hold.kind() == self.last_hold)
     }
 
-    /// Advice that is not followed would otherwise be recorded again and again.
+    /// Returns whether these limits are new advice, so that ignored advice is not recorded again and again.
     pub fn is_new_advice(&mut self, limits: &[pb::LimitChange]) -> bool {
         let Some(advice) = &mut self.advice else { return true };
         let is_advised = |new: &pb::LimitChange| {
@@ -269,7 +269,8 @@ impl Policy {
         self.advice.as_mut().is_none_or(|advice| std::mem::replace(&mut advice.moves, moves.clone()) != moves)
     }
 
-    /// Whether this is another kind of reason than the last, and so worth recording. `None` is an action.
+    /// Returns whether this kind of hold differs from the last, and so is worth recording.
+    /// `None` is an action.
     pub fn is_news(&mut self, hold: Option<&Hold>) -> bool {
         if hold.is_some() {
             self.advice.iter_mut().for_each(|advice| advice.moves.clear());

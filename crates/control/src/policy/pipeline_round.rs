@@ -1,4 +1,4 @@
-//! One pipeline's part in a round. It notes all that it is told, so that it can be replayed alone.
+//! Runs one pipeline's part of a round. It records all its inputs, so that it can be replayed alone.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -15,7 +15,7 @@ use crate::{
     state,
 };
 
-/// This and all that it holds are a stored format.
+/// This type and all that it holds are a stored format.
 #[derive(Clone, Message)]
 pub struct PipelineMemory {
     #[prost(message, required, tag = "1")]
@@ -27,17 +27,17 @@ pub struct PipelineMemory {
 pub struct PipelineRound<'a> {
     pub deployment: &'a pb::Deployment,
     pub health: Result<Health<'a>, Hold>,
-    /// Also while a move keeps it from being judged.
+    /// The figures are present even while a move keeps the pipeline from being judged.
     pub figures: Option<pb::Figures>,
     pub metrics: Option<&'a pb::PipelineMetrics>,
     diagnosis: pb::Diagnosis,
     remembered: &'a mut PipelineMemory,
-    /// Without the metrics, which are copied only when a decision is recorded.
+    /// These inputs lack the metrics, which are copied only when a decision is recorded.
     pub inputs: pb::IntervalInputs,
 }
 
 impl<'a> PipelineRound<'a> {
-    /// The error in `snapshot` says why there is none.
+    /// Opens the pipeline's round. An error in `snapshot` says why there are no measurements.
     pub fn open(
         deployment: &'a pb::Deployment,
         snapshot: Result<&'a pb::Snapshot, &String>,
@@ -62,19 +62,19 @@ impl<'a> PipelineRound<'a> {
         }
     }
 
-    /// Of the decision that it has just made.
+    /// Returns the inputs of the decision that was just made.
     pub fn recorded_inputs(&self) -> pb::DecisionInputs {
         let interval = pb::IntervalInputs { metrics: self.metrics.cloned(), ..self.inputs.clone() };
         state::decision_inputs(self.deployment, Occasion::Interval(interval))
     }
 
-    /// Whether CPU that was just given, or a backlog that is shrinking, may yet put it right.
+    /// Returns whether CPU that was just given, or a shrinking backlog, may yet put the pipeline right.
     pub fn is_recovering(&self) -> bool {
         let policy = &self.remembered.policy;
         if state::advises(self.deployment) { policy.draining } else { policy.is_recovering() }
     }
 
-    /// It is on time, with nothing under way, and its last plan found no move to make.
+    /// Returns whether the pipeline is on time, has nothing under way, and had no move in its last plan.
     pub fn is_content(&self) -> bool {
         let PipelineMemory { policy, last_resort } = &*self.remembered;
         let is_well = self.health.as_ref().is_ok_and(|health| !health.late);
@@ -109,7 +109,7 @@ impl<'a> PipelineRound<'a> {
         is_news.then(|| pb::Decision { limits, ..self.action(&reasons.join("; ")) })
     }
 
-    /// What to plan by, or why not to plan.
+    /// Returns the metrics to plan with, or the reason not to plan.
     pub fn may_plan(&mut self) -> Result<&'a pb::PipelineMetrics, Hold> {
         let health = self.health.as_ref().map_err(Hold::clone)?;
         self.remembered.policy.may_plan(self.deployment, health).map(|()| health.metrics)

@@ -11,14 +11,14 @@ use super::{
 };
 use crate::failover::relocation;
 
-/// The other services' logic, which the analyzer does not link.
+/// These functions run the tuner's and the planner's logic, which this crate does not link.
 pub struct Advisers<'a> {
-    /// Takes a tuner model's `replay`.
+    /// This function takes the `replay` bytes of a tuner model.
     pub tune: &'a dyn Fn(&[u8]) -> anyhow::Result<pb::TuneResponse>,
     pub plan: &'a dyn Fn(&pb::PlanRequest) -> anyhow::Result<pb::PlanResponse>,
 }
 
-/// `None` if this time there is nothing to record.
+/// Makes the decision again. Returns `None` if this time there is nothing to record.
 pub fn replay(inputs: &pb::DecisionInputs, advisers: &Advisers) -> anyhow::Result<Option<pb::Decision>> {
     let unknown = "its inputs are of a kind that this release does not know; upgrade Weir";
     let deployment = inputs.deployment.as_ref().context(unknown)?;
@@ -65,7 +65,7 @@ fn replay_interval(
     Ok(case.conclude(planned))
 }
 
-/// What was decided, without how it went, what it was compared with, or where it is stored.
+/// Returns what was decided, without how it went, what it was compared with, or where it is stored.
 pub fn answer(decision: &pb::Decision) -> pb::Decision {
     let pb::Decision {
         pipeline, trigger, reason, limits, migrations, plan, shedding, finding, undoes, ..

@@ -18,7 +18,7 @@ use crate::{
     state::{self, State},
 };
 
-/// A backlog or a run of raises is waited out for this many intervals, and measurements for twice as many.
+/// A review waits this many intervals for a backlog or raises to end, and twice as many for measurements.
 const LONGEST_RECOVERY: u32 = 20;
 const AVOIDED_FOR: Duration = Duration::from_secs(3600);
 
@@ -27,10 +27,10 @@ pub struct Reviews(Vec<Review>);
 
 struct Review {
     decision: pb::Decision,
-    /// The deployment's, when it was first seen at rest.
+    /// This is the deployment's epoch when it was first seen with no move in progress.
     epoch: Option<u64>,
     waited: u32,
-    /// Intervals that began before the decision had its full effect.
+    /// This many intervals are skipped, since they began before the decision had its full effect.
     to_skip: u32,
     samples: Vec<pb::Figures>,
 }
@@ -41,7 +41,7 @@ pub struct Reviewed {
     pub undo: Option<(pb::Decision, pb::DecisionInputs)>,
 }
 
-/// Whether there is anything to measure after it.
+/// Returns whether the decision has an effect to measure.
 pub fn changed_something(decision: &pb::Decision) -> bool {
     match decision.outcome() {
         pb::Outcome::Done => decision.dropped_state.is_empty(),
@@ -51,7 +51,7 @@ pub fn changed_something(decision: &pb::Decision) -> bool {
 }
 
 impl Reviews {
-    /// It has been carried out, before the interval that is measured next ends.
+    /// Starts to review a decision. It must have been carried out before the next measured interval ends.
     pub fn add(&mut self, decision: pb::Decision) {
         let began_on_the_tick = decision.migrations.is_empty() && decision.trigger() != Trigger::Approval;
         let epoch = decision.migrations.is_empty().then_some(decision.epoch);
@@ -64,6 +64,7 @@ impl Reviews {
         });
     }
 
+    /// Advances every review, and returns those that have ended.
     /// Call it once in each round, after the limits.
     pub fn step(&mut self, round: &Round) -> Vec<Reviewed> {
         let mut finished = Vec::new();
@@ -87,7 +88,7 @@ impl Reviews {
 }
 
 impl Review {
-    /// The moves that the planner chose.
+    /// Returns whether the decision has moves that the planner chose.
     fn is_planned(&self) -> bool {
         !self.decision.migrations.is_empty()
             && matches!(self.decision.trigger(), Trigger::Late | Trigger::OnTime | Trigger::Approval)
@@ -143,7 +144,8 @@ impl Review {
     }
 }
 
-/// `None` unless things are clearly worse, and some of the moved operators are still the loop's to move.
+/// Decides to take moves back. Returns `None` unless things are clearly worse and the control loop may still
+/// move some of those operators.
 pub fn undo(deployment: &pb::Deployment, inputs: &pb::ReviewInputs) -> Option<pb::Decision> {
     let before = inputs.before?;
     let effect = judge(&before, inputs.predicted.as_ref(), &inputs.after, true);
@@ -183,7 +185,7 @@ fn is_past(until: &prost_types::Timestamp, now: SystemTime) -> bool {
     SystemTime::try_from(*until).is_ok_and(|until| until <= now)
 }
 
-/// Whether it has avoided some node for long enough.
+/// Returns whether an operator of the deployment has avoided some node for long enough.
 pub fn may_forgive(deployment: &pb::Deployment, now: SystemTime) -> bool {
     deployment.operators.values().flat_map(|owner| owner.avoids.values()).any(|until| is_past(until, now))
 }

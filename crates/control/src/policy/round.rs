@@ -1,5 +1,5 @@
-//! One interval of the control loop, as questions for the tuner and the planner and decisions
-//! from their answers. Whoever drives it does the asking and the acting.
+//! A round is one interval of the control loop. It makes requests for the tuner and the planner, and
+//! decisions from their answers. The caller makes the calls and carries the decisions out.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -18,10 +18,10 @@ use crate::{
 };
 
 const ITERATIONS_PER_OPERATOR: u64 = 20;
-/// Of the pipelines that are content, so that a large fleet's plans do not crowd out its next limits.
+/// About this many content pipelines are planned in a round, so that plans do not delay the next limits.
 const MOST_ROUTINE_PLANS: usize = 128;
 
-/// What the loop remembers between intervals, by deployment uid.
+/// This is what the loop remembers between intervals. The key is the deployment's uid.
 #[derive(Default)]
 pub struct Memory(HashMap<String, PipelineMemory>);
 
@@ -29,19 +29,19 @@ pub struct Round<'a> {
     state: &'a State,
     topology: Option<Topology<'a>>,
     seed: u64,
-    /// Worked out once from the tuner's answer: the crowded nodes, and each pipeline's part.
+    /// The crowded nodes and each pipeline's part of the tuner's answer are worked out once, and kept here.
     tuned: Option<(BTreeSet<String>, HashMap<String, pb::TuneResponse>)>,
-    /// By pipeline name.
+    /// These are sorted by pipeline name.
     pub cases: Vec<PipelineRound<'a>>,
 }
 
 impl Memory {
-    /// By deployment uid.
+    /// Returns each deployment's finding, keyed by its uid.
     pub fn findings(&self) -> HashMap<String, pb::Finding> {
         self.0.iter().filter_map(|(uid, own)| Some((uid.clone(), own.last_resort.finding.clone()?))).collect()
     }
 
-    /// The error in `snapshot` says why there is none.
+    /// Begins a round. An error in `snapshot` says why there are no measurements.
     pub fn begin<'a>(
         &'a mut self,
         state: &'a State,
@@ -76,7 +76,7 @@ impl<'a> Round<'a> {
         self.cases.get(index.ok()?)
     }
 
-    /// `None` if nothing is known of any pipeline.
+    /// Returns `None` if no pipeline is both measured and subject to CPU limits.
     pub fn tune_request(&self, interval_seconds: f64) -> Option<pb::TuneRequest> {
         let known: Vec<_> = self
             .cases
@@ -87,7 +87,7 @@ impl<'a> Round<'a> {
         (!known.is_empty()).then(|| limits::tune_request(self.state, &known, interval_seconds))
     }
 
-    /// The first step for a case: what to do about the tuner's answer.
+    /// Decides what to do about the tuner's answer. This is a pipeline's first step.
     pub fn limits(&mut self, case: usize, tuned: &pb::TuneResponse) -> Option<pb::Decision> {
         let (crowded, parts) =
             self.tuned.get_or_insert_with(|| (limits::crowded(self.state, tuned), by_pipeline(tuned)));
@@ -95,14 +95,15 @@ impl<'a> Round<'a> {
         case.limits(&parts.remove(&state::pipeline(case.deployment).name).unwrap_or_default(), crowded)
     }
 
-    /// The cases that take the remaining steps. In a large fleet, those that are content take turns.
+    /// Returns the indices of the pipelines that take the other steps.
+    /// In a large fleet, content ones take turns.
     pub fn due(&self) -> Vec<usize> {
         let turns = self.cases.iter().filter(|case| case.is_content()).count().div_ceil(MOST_ROUTINE_PLANS);
         let has_turn = |index: usize| (index as u64).wrapping_add(self.seed).is_multiple_of(turns as u64);
         (0..self.cases.len()).filter(|&index| !self.cases[index].is_content() || has_turn(index)).collect()
     }
 
-    /// The second: what to ask the planner, or why not to.
+    /// Returns what to ask the planner, or why not to ask. This is a pipeline's second step.
     pub fn plan_request(&mut self, case: usize) -> Result<pb::PlanRequest, Hold> {
         let case = &mut self.cases[case];
         let metrics = case.may_plan()?;
@@ -116,7 +117,7 @@ impl<'a> Round<'a> {
         })
     }
 
-    /// The last: what to do about the plan, or about having none.
+    /// Decides what to do about the plan, or about having none. This is a pipeline's last step.
     pub fn conclude(
         &mut self,
         case: usize,
@@ -138,7 +139,7 @@ fn by_pipeline(tuned: &pb::TuneResponse) -> HashMap<String, pb::TuneResponse> {
     parts
 }
 
-/// Makes the part of a decision that is only a change of desired state: all but its moves.
+/// Writes a decision's limits and shedding into the deployment. Its moves are carried out elsewhere.
 pub fn enact(deployment: &mut pb::Deployment, decision: &pb::Decision) {
     deployment
         .wanted_millicores

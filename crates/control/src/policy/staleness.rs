@@ -1,4 +1,4 @@
-//! Whether advice still holds. Its age alone says nothing, so it is checked against the present.
+//! Checks whether advice still holds. Its age says nothing, so it is compared with the present.
 
 use weir_proto::v1 as pb;
 
@@ -16,7 +16,7 @@ pub(super) fn is_same_limit(advised: u32, latest: u32) -> bool {
     (1.0 / SAME_LIMIT..=SAME_LIMIT).contains(&(f64::from(latest) / f64::from(advised)))
 }
 
-/// The error says what has changed. `tuned` is the tuner's latest answer.
+/// Checks the advice against `tuned`, the tuner's latest answer. The error says what has changed.
 pub fn check(
     advice: &pb::Decision,
     state: &State,
@@ -49,7 +49,7 @@ pub fn check(
     if let Some(held) = advice.migrations.iter().find(is_held) {
         return Err(format!("a user holds `{}` where it is", held.operator));
     }
-    // An undoing rests on what was measured, which the model got wrong.
+    // Advice to undo a move rests on measurements, so the model that got the move wrong is not asked.
     if advice.migrations.is_empty() || advice.undoes > 0 {
         return Ok(());
     }
@@ -76,7 +76,7 @@ fn check_limit(
     let latest = tuned.limits.iter().find(|limit| limit.pipeline == *name && limit.node == *node);
     let latest =
         latest.ok_or("it cannot be checked, since the tuner did not answer in the last interval")?.millicores;
-    // A cut that is milder than today's does no harm.
+    // A cut that is milder than the tuner's latest does no harm.
     let is_mild_cut = to_millicores < from_millicores && latest < *to_millicores;
     if !is_same_limit(*to_millicores, latest) && !is_mild_cut {
         return Err(format!("the tuner now asks for {latest}m on {node}, not {to_millicores}m"));

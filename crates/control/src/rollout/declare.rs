@@ -1,4 +1,4 @@
-//! What an apply, a rollback and a delete change in the desired state. Rollouts bring the rest about.
+//! Changes the desired state for an apply, a rollback or a delete. Rollouts bring the rest about.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -25,7 +25,7 @@ use crate::{
     state::{self, State, differences, written},
 };
 
-/// For a state that has just been loaded. `file` is what `--fleet` says.
+/// Prepares a state that has just been loaded. `file` is what `--fleet` says.
 pub fn start(state: &mut State, file: Option<pb::Fleet>) -> Result<(), Problems> {
     if let Some(file) = file {
         state.fleet = Arc::new(state.fleet.with_file(file)?);
@@ -44,7 +44,7 @@ pub fn within(parent: &str, mut problems: Problems) -> Problems {
     problems
 }
 
-/// The request's pipelines have been checked on their own.
+/// Applies a request. The caller has already checked each of its pipelines alone.
 pub fn apply(
     state: &mut State,
     request: &pb::ApplyRequest,
@@ -128,7 +128,7 @@ pub fn new_revision(pipeline: &pb::Pipeline, now: SystemTime) -> pb::Revision {
     }
 }
 
-/// `sites` are those before the change and after it.
+/// Adds the revision if it is new. `sites` holds the sites before the change and after it.
 fn revise(
     state: &mut State,
     revision: pb::Revision,
@@ -161,7 +161,8 @@ fn revise(
     })
 }
 
-/// The fleet-wide operators change at once and the instances by turns, so in between both entries must run.
+/// Refuses a revision that both adds and drops an entry, which is a fleet-wide operator that instances feed.
+/// Those operators change at once and the instances by turns, so in between both entries must run.
 fn check_entries(state: &State, pipeline: &pb::Pipeline) -> Result<(), Problems> {
     let old = state.deployments.get(&pipeline.name).filter(|old| !old.partners.is_empty());
     let new = pipeline.for_each.as_ref().and_then(|_| template::fleet_wide(pipeline));
@@ -177,7 +178,7 @@ fn check_entries(state: &State, pipeline: &pb::Pipeline) -> Result<(), Problems>
     problems.or(())
 }
 
-/// Instances that fell silent on trial would halt it again, so they are taken on trust.
+/// Resumes a rollout. Instances that fell silent on trial would halt it again, so they are taken on trust.
 fn resume(state: &mut State, name: &str) {
     let silent = state.parts(name).filter(|part| state.absent_host(part).is_some());
     let silent: BTreeSet<String> = silent.map(|part| state::pipeline(part).name.clone()).collect();
@@ -191,7 +192,8 @@ fn resume(state: &mut State, name: &str) {
     }
 }
 
-/// What remains to be done for the newest revision. A site that had no instance before may still have none.
+/// Lists what remains to be done for the newest revision. A site whose instance cannot be made is an error
+/// only if the revision is new or the change of sites affects it.
 fn restamp(
     state: &mut State,
     pipeline: &pb::Pipeline,
@@ -208,7 +210,7 @@ fn restamp(
     {
         return Err(problems.clone());
     }
-    // Other labels may be the cure for what failed.
+    // A change of labels may cure a failed instance, so the rollout is resumed.
     if !is_new
         && state.definitions.get(name).is_some_and(|own| own.failures.keys().any(|part| is_restamped(part)))
     {
@@ -234,7 +236,7 @@ fn restamp(
         match state.deployments.get(part) {
             None => change.to_create.push(part.clone()),
             Some(own) if state::applied(own) != &**wanted || misplaced(state, own).is_some() => {
-                // What an earlier apply has set going was allowed then.
+                // State that an earlier apply drops was allowed then, so only this apply's changes count.
                 if is_restamped(part) {
                     dropped.extend(update::dropped(state::applied(own), wanted));
                 }
@@ -250,7 +252,7 @@ fn part_names(state: &State, name: &str) -> Vec<String> {
     state.parts(name).map(|part| state::pipeline(part).name.clone()).collect()
 }
 
-/// A slip in a selector or a label would otherwise delete the state at every site.
+/// Refuses to remove every instance, since a slip in a selector or a label would delete every site's state.
 fn check_some_remain(state: &State, change: &pb::PipelineChange) -> Result<(), Refusal> {
     let instances =
         || state.parts(&change.name).map(|part| state::pipeline(part)).filter(|part| site_of(part).is_some());
@@ -264,7 +266,7 @@ fn check_some_remain(state: &State, change: &pb::PipelineChange) -> Result<(), R
     )))
 }
 
-/// An instance's name deletes only that.
+/// Deletes a pipeline with all its instances. Given an instance's name, it deletes only that instance.
 pub fn delete(state: &mut State, name: &str) -> pb::PipelineChange {
     let to_remove = part_names(state, name);
     let revision = state.definitions.remove(name).map_or(0, |definition| definition.number());
@@ -287,7 +289,7 @@ pub fn remove_part(state: &mut State, name: &str) {
     }
 }
 
-/// The pipeline exists.
+/// Adds an earlier revision again as the newest. The caller has checked that the pipeline exists.
 pub fn roll_back(
     state: &mut State,
     request: &pb::RollbackRequest,
@@ -310,7 +312,7 @@ pub fn roll_back(
             },
         }
     })?;
-    // Only what has run well is spared a trial.
+    // Only a revision that has run well is spared a trial.
     let has_run = matches!(earlier.state(), RevisionState::Good | RevisionState::RolledBack);
     let mut revision = pb::Revision { restores: earlier.number, ..new_revision(written(earlier), now) };
     if has_run {

@@ -1,11 +1,12 @@
-//! What should run of one revision: an instance for each of its sites and its fleet-wide operators, or just itself.
+//! Expands a revision into what should run: either an instance for each of its sites and its fleet-wide
+//! operators, or just the pipeline itself.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use weir_model::{Problems, labels::Labels, pipeline::template};
 use weir_proto::v1 as pb;
 
-/// By name, with their labels.
+/// Each site's name maps to its labels.
 pub type Sites = BTreeMap<String, Labels>;
 
 #[derive(Default)]

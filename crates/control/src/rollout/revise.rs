@@ -1,4 +1,4 @@
-//! What it takes to make one deployment run a pipeline, as far as that can be told without asking its nodes.
+//! Plans how to make one deployment run a pipeline, as far as that is possible without asking its nodes.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -28,7 +28,7 @@ pub struct Revised {
     pub is_unchanged: bool,
 }
 
-/// [`Refusal::NotReady`] says which node it has to wait for.
+/// Plans the change. A [`Refusal::NotReady`] says which node it has to wait for.
 pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Refusal> {
     let (shape, old) = (validate(pipeline)?, state.deployments.get(&pipeline.name));
     if old.is_some_and(|old| kind(state::pipeline(old)) != kind(pipeline)) {
@@ -77,7 +77,7 @@ fn client_id(operator: &pb::Operator) -> Option<&prost_types::Value> {
     operator.config.as_ref()?.fields.get("client_id")
 }
 
-/// Two clients with one id would evict each other at their broker.
+/// Refuses a `client_id` that is in use, since two clients with one id would evict each other at the broker.
 fn check_sessions(
     state: &State,
     pipeline: &pb::Pipeline,
@@ -112,7 +112,7 @@ fn check_sessions(
     Ok(())
 }
 
-/// Why a pipeline as it was written has to wait for a node.
+/// Says why a pipeline, as it was written, has to wait for a node.
 pub fn obstacle(state: &State, pipeline: &pb::Pipeline) -> Option<String> {
     if pipeline.engine.is_some() {
         return steering::driver(state, pipeline).err();
@@ -132,7 +132,8 @@ fn kind(pipeline: &pb::Pipeline) -> Option<&String> {
     pipeline.engine.as_ref().map(|engine| &engine.kind)
 }
 
-/// A revision that no node of the fleet fits, for an instance that lacks none, is at fault rather than early.
+/// Finds an operator that fits no node. If all the instance's nodes are connected, that is a fault of the new
+/// revision, and waiting will not help.
 fn stranded(state: &State, old: &pb::Deployment, pipeline: &pb::Pipeline) -> Option<String> {
     let is_whole = hosts(old).iter().all(|node| state.is_connected(node));
     if pipeline.part.is_none() || state::pipeline(old) == pipeline || !is_whole {

@@ -1,4 +1,4 @@
-//! Which instances of a pipeline to change next, and when to stop.
+//! Decides which instances of a pipeline to change next, and when to stop.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
@@ -26,24 +26,24 @@ const FIRST_RETRY_SECONDS: f64 = 2.0;
 const LAST_RETRY_SECONDS: f64 = 600.0;
 const STILL_WATCHED: &str = "it has handled too few events since its update, so it is still watched";
 
-/// One change to one instance.
+/// A task is one change to one instance.
 #[derive(Clone, Debug)]
 pub struct Task {
     pub name: String,
-    /// The definition's, when this was decided.
+    /// This is the definition's round when the task was decided.
     pub round: u64,
     pub goal: Goal,
 }
 
 #[derive(Clone, Debug)]
 pub enum Goal {
-    /// A revision that could be bad. If the instance fails with it, that counts against the rollout.
+    /// The instance tries a revision that could be bad. A failure counts against the rollout.
     Try {
         pipeline: Arc<pb::Pipeline>,
         revision: u64,
         soak_seconds: f64,
     },
-    /// For what has nothing to go back to, or is going back.
+    /// The instance runs a revision without a trial, since it is new, is going back, or only has to move.
     Run {
         pipeline: Arc<pb::Pipeline>,
         revision: u64,
@@ -51,25 +51,25 @@ pub enum Goal {
     Remove,
 }
 
-/// Why a task did not get there. It is tried again.
+/// This says why a task did not reach its goal. The task is tried again.
 #[derive(Clone, Debug)]
 pub struct TaskError {
     pub reason: String,
-    /// As opposed to a node that was away, or a move that was in the way.
+    /// This is false if the task only has to wait, as for an absent node or a move in progress.
     pub is_failure: bool,
 }
 
 #[derive(Default)]
 struct Attempts {
     round: u64,
-    /// Of the task that is running: whether it counts towards the batch.
+    /// While a task runs, this says whether it counts towards the batch.
     running: Option<bool>,
     count: i32,
     not_before: f64,
     task_error: Option<TaskError>,
 }
 
-/// What is remembered of one pipeline between passes.
+/// A tracker remembers one pipeline's rollout between passes.
 #[derive(Default)]
 pub struct Tracker {
     newest: Parts,
@@ -81,21 +81,21 @@ pub struct Tracker {
 pub struct Pass {
     pub rollout: pb::Rollout,
     pub tasks: Vec<Task>,
-    /// These three are for [`Pass::store`].
+    /// This field and the next two are what [`Pass::store`] writes.
     halt: Option<String>,
     has_proved_good: bool,
-    /// Those that the newest revision leaves as they are.
+    /// The newest revision leaves these instances as they are, so only their revision number changes.
     renumbered: Vec<String>,
 }
 
-/// What one pass knows of the fleet.
+/// This is what one pass knows of the fleet.
 pub struct FleetView<'a> {
     state: &'a State,
     sites: Sites,
     connected_sites: HashSet<&'a str>,
-    /// The nodes that have not had time to find an analyzer that has just started.
+    /// These nodes have not had time to reconnect since the analyzer started.
     expected: &'a BTreeSet<String>,
-    /// In seconds, on the caller's clock.
+    /// The time is in seconds, on the caller's clock.
     now: f64,
 }
 
@@ -106,14 +106,16 @@ impl FleetView<'_> {
         FleetView { state, sites: crate::membership::roster::sites(state), connected_sites, expected, now }
     }
 
-    /// It is not known to be offline, so a rollout neither passes it by nor ends without it.
+    /// Returns whether a node of the instance may yet reconnect.
+    /// A rollout does not skip it or end without it.
     fn is_expected(&self, instance: &str) -> bool {
         let awaits =
             |own: &pb::Deployment| state::hosts(own).iter().any(|node| self.expected.contains(*node));
         !self.expected.is_empty() && self.state.deployments.get(instance).is_some_and(|own| awaits(own))
     }
 
-    /// A fleet-wide operator stays for as long as an instance feeds it, since an offline site may have events spooled for it.
+    /// Says which instance still feeds a fleet-wide operator that `goal` would remove. That operator has to
+    /// stay, since an offline site may have events spooled for it.
     fn feeder(&self, name: &str, goal: &Goal) -> Option<String> {
         let shared =
             self.state.deployments.get(name).filter(|own| site_of(state::pipeline(own)).is_none())?;
@@ -135,7 +137,7 @@ impl FleetView<'_> {
         })
     }
 
-    /// What is quick to see of why it has to wait.
+    /// Says why the instance has to wait for a node, as far as a quick check can tell.
     fn absence(&self, name: &str, goal: &Goal) -> Option<String> {
         let (Goal::Try { pipeline, .. } | Goal::Run { pipeline, .. }) = goal else { return None };
         match self.state.deployments.get(name) {
@@ -161,7 +163,7 @@ impl FleetView<'_> {
     }
 }
 
-/// Where an instance stands once it needs no task, and the task that it needs first.
+/// A need is the task that an instance requires, if any, and the state to report for the instance.
 struct Need {
     state: InstanceState,
     reason: String,
@@ -199,7 +201,7 @@ fn why_halt(fleet_view: &FleetView, definition: &Definition) -> Option<String> {
                 _ => format!("{first} and {} more failed", failed - 1),
             })
         }
-        // One outage explains a batch. More looks like a revision that takes its gateways down.
+        // One outage can silence a batch. If more fall silent, the revision probably takes gateways down.
         () if silent > rollout::batch(written) => {
             Some(format!("{silent} instances went offline while they were being updated"))
         }
@@ -208,7 +210,7 @@ fn why_halt(fleet_view: &FleetView, definition: &Definition) -> Option<String> {
 }
 
 impl Tracker {
-    /// The tasks that it returns count as running until [`Tracker::finish`].
+    /// Decides the next tasks. They count as running until [`Tracker::finish`] is called.
     pub fn pass(&mut self, fleet_view: &FleetView, definition: &Definition) -> Pass {
         let (state, written_now) = (fleet_view.state, definition.pipeline());
         let halt = definition.halt.clone().or_else(|| why_halt(fleet_view, definition));
@@ -341,13 +343,15 @@ impl Tracker {
         }
     }
 
-    /// Then the instances must stop sending to it first. Otherwise it must be there before they start to.
+    /// Returns whether the newest revision drops a fleet-wide operator that instances feed. If so, the
+    /// instances change first, to stop sending to it. Otherwise the fleet-wide part changes first.
     fn drops_an_entry(&self, state: &State, shared: &str) -> bool {
         let both = state.deployments.get(shared).zip(self.newest.get(shared));
         both.is_some_and(|(old, new)| entry_missing(state::pipeline(old), new).is_some())
     }
 
-    /// How many more tasks may start: of the rest, and of the batch. One that waits for a node takes up no room.
+    /// Returns how many more tasks may start outside the batch and in it.
+    /// One that waits for a node is not counted.
     fn room(&self, fleet_view: &FleetView, definition: &Definition) -> [usize; 2] {
         let resuming = definition
             .trials
@@ -363,7 +367,7 @@ impl Tracker {
         room
     }
 
-    /// Starts its task, if it has one and may. Without `room`, it is not its turn.
+    /// Starts the instance's task, if it has one and may start it. If `room` is `None`, it is not its turn.
     fn schedule(
         &mut self,
         fleet_view: &FleetView,
@@ -411,7 +415,7 @@ impl Tracker {
         }
         let is_in_batch = matches!(goal, Goal::Try { .. });
         let mut unlimited = 1;
-        // Going back waits for nothing.
+        // A failed instance goes back without waiting for its turn.
         let room = if need.state == InstanceState::Failed {
             Some(&mut unlimited)
         } else {
@@ -436,7 +440,8 @@ impl Tracker {
 
     pub fn finish(&mut self, task: &Task, outcome: Result<(), TaskError>, now: f64) {
         let Some(attempts) = self.attempts.get_mut(&task.name) else { return };
-        // A failed trial is followed by the way back. Whatever else ends and is still needed has got nowhere.
+        // A failed trial goes back at once.
+        // Any other task that is needed again made no progress, so it backs off.
         let is_over = outcome.is_ok() && matches!(task.goal, Goal::Try { .. });
         let wait = if is_over {
             0.0
@@ -452,7 +457,7 @@ impl Tracker {
         };
     }
 
-    /// When a task is next due, if one is held back.
+    /// Returns when the next retry is due, if a task is held back.
     pub fn next_retry(&self, now: f64) -> Option<f64> {
         self.attempts.values().map(|own| own.not_before).filter(|at| *at > now).min_by(f64::total_cmp)
     }
@@ -506,7 +511,8 @@ impl Pass {
         self.halt.is_some() || self.has_proved_good || !self.renumbered.is_empty()
     }
 
-    /// `seen` is the state that it was made from. What has changed since is left to the next pass.
+    /// Stores the pass's news.
+    /// `seen` is the state that it was made from, and later changes wait for the next pass.
     pub fn store(&self, seen: &State, state: &mut State) {
         let name = &self.rollout.name;
         let round = seen.definitions.get(name).map(|definition| definition.round);

@@ -1,4 +1,5 @@
-//! Whether an instance is the worse for an update. Lateness does not count: CPU and moves are the remedies for that.
+//! Judges whether an update has made an instance worse.
+//! Lateness does not count, since CPU and moves cure that.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -19,12 +20,12 @@ use crate::{
 
 /// An operator fails if it rejects this much more of its input than before.
 const MORE_REJECTED: f64 = 0.25;
-/// Fewer could be chance.
+/// Fewer rejections than this could be chance.
 const LEAST_REJECTED: u64 = 3;
 /// A sensor may send only what has changed, but a field that so many records lack is likely misspelt.
 const LEAST_WITHOUT_FIELD: u64 = 50;
 
-/// By node.
+/// The key is the node's name.
 type Statuses = HashMap<String, pb::AgentStatus>;
 
 fn workers<'a>(
@@ -37,7 +38,7 @@ fn workers<'a>(
         .collect()
 }
 
-/// Each with its name and its node.
+/// Returns each operator's name, node and status.
 fn operators<'a>(
     deployment: &'a pb::Deployment,
     statuses: &'a Statuses,
@@ -47,7 +48,7 @@ fn operators<'a>(
     })
 }
 
-/// By node.
+/// Returns how often the deployment's worker on each node has restarted.
 pub fn restarts(deployment: &pb::Deployment, statuses: &Statuses) -> BTreeMap<String, u32> {
     workers(deployment, statuses)
         .into_iter()
@@ -55,7 +56,7 @@ pub fn restarts(deployment: &pb::Deployment, statuses: &Statuses) -> BTreeMap<St
         .collect()
 }
 
-/// What ends a trial at once. `restarts` are from when the new revision first ran.
+/// Finds a failure that ends a trial at once. `restarts` has the counts from when the new revision first ran.
 pub fn breakdown(
     deployment: &pb::Deployment,
     statuses: &Statuses,
@@ -88,7 +89,7 @@ pub fn record(
     }
 }
 
-/// With its own operators, the fleet-wide ones that an instance feeds.
+/// Measures the deployment's own operators, and the fleet-wide ones that an instance feeds.
 fn measurements(state: &State, deployment: &pb::Deployment, snapshot: &pb::Snapshot) -> Record {
     let levels = || symptoms::levels(deployment, snapshot);
     let own = levels().filter_map(|(name, levels)| Some((name.clone(), levels.totals.clone()?)));
@@ -101,7 +102,8 @@ fn measurements(state: &State, deployment: &pb::Deployment, snapshot: &pb::Snaps
     }
 }
 
-/// What fails a trial at the end of its soak, but not later, when it would have some other cause.
+/// Finds an operator with a new error. That fails a trial at the end of its soak, but not later, when it
+/// would have some other cause.
 pub fn stuck(before: &Record, after: &Record) -> Option<String> {
     let stuck = after.errors.iter().find(|(name, _)| !before.errors.contains_key(*name));
     stuck.map(|(name, error)| format!("`{name}` is stuck {error}"))
@@ -112,7 +114,7 @@ pub enum Verdict {
     Good,
     Unmeasured,
     TooFewEvents,
-    /// It rejects most records, though not for its update.
+    /// An operator rejects most records, but the update is not the cause.
     Rejecting(String),
     Worse(String),
 }
@@ -121,7 +123,7 @@ fn taken_since_revision(totals: &pb::OperatorTotals) -> u64 {
     totals.events_in.saturating_sub(totals.revised_at_event)
 }
 
-/// The operators that reject a larger share than before: what to say of each, and whether that is beyond chance.
+/// Describes each operator that rejects a larger share than before, and says whether that is beyond chance.
 fn more_rejections(
     before: &Record,
     after: &Record,
@@ -143,7 +145,8 @@ let what = format!("`{name}` rejects {new:.0}% of its records, against {old:.0}%
     after.totals.iter().filter(|(name, _)| is_affected(name)).filter_map(rise).collect()
 }
 
-/// The same for fields that never come. One that is only passed on may well be rare, so it does not count.
+/// Describes each newly absent field, and says whether that is beyond chance. Only operators with state
+/// count, since a field that is only passed on may well be rare.
 fn more_absent_fields(pipeline: &pb::Pipeline, before: &Record, after: &Record) -> Vec<(String, bool)> {
     let describe = |absent: &String| {
         let (name, field) = absent.split_once('/')?;
@@ -160,7 +163,7 @@ fn more_absent_fields(pipeline: &pb::Pipeline, before: &Record, after: &Record) 
         .collect()
 }
 
-/// The operators that have other settings or inputs than in `old`, or all if there is none.
+/// Returns the operators that have other settings or inputs than in `old`, or all if there is no `old`.
 fn changed<'a>(pipeline: &'a pb::Pipeline, old: Option<&pb::Pipeline>) -> BTreeSet<&'a str> {
     let inputs = |pipeline: &pb::Pipeline, name: &str| -> Vec<_> {
         pipeline
@@ -179,7 +182,7 @@ fn changed<'a>(pipeline: &'a pb::Pipeline, old: Option<&pb::Pipeline>) -> BTreeS
     pipeline.operators.iter().filter(is_changed).map(|operator| operator.name.as_str()).collect()
 }
 
-/// With all that they feed, at any distance.
+/// Adds to `names` all the operators downstream of them.
 fn with_followers<'a>(pipeline: &'a pb::Pipeline, mut names: BTreeSet<&'a str>) -> BTreeSet<&'a str> {
     while let Some(stream) =
         pipeline.streams.iter().find(|stream| names.contains(&*stream.from) && !names.contains(&*stream.to))
@@ -189,16 +192,16 @@ fn with_followers<'a>(pipeline: &'a pb::Pipeline, mut names: BTreeSet<&'a str>) 
     names
 }
 
-/// Such an operator has no events while all is well.
+/// An operator that takes only dead letters has no events while all is well.
 fn takes_only_dead_letters(pipeline: &pb::Pipeline, name: &str) -> bool {
     let inputs = pipeline.streams.iter().filter(|stream| stream.to == name);
     inputs.map(|stream| stream.outputs == [REJECTED]).min() == Some(true)
 }
 
-/// `back` is from before the update, if there is a way back.
+/// Judges an update by the record `after` it. `back` is from before the update, if there is a way back.
 pub fn judge(pipeline: &pb::Pipeline, back: Option<&Fallback>, after: &Record) -> Verdict {
     let changed = changed(pipeline, back.map(|back| &back.pipeline));
-    // A watch can last long, and what then goes wrong ahead of all changes is not the update's doing.
+    // A watch can last long, and a fault upstream of every change is not the update's doing.
     let affected = with_followers(pipeline, changed.clone());
     let is_affected =
         |name: &str| affected.is_empty() || affected.contains(name) || split_far_name(name).is_some();
@@ -238,7 +241,7 @@ pub fn judge(pipeline: &pb::Pipeline, back: Option<&Fallback>, after: &Record) -
     }
 }
 
-/// For an instance that is watched. `None` if there is nothing new to say.
+/// Judges an instance that is still watched. Returns `None` if there is nothing new to say.
 pub fn review(
     state: &State,
     definition: &Definition,

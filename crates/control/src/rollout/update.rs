@@ -1,4 +1,4 @@
-//! What replacing one revision with another does to what is running.
+//! Works out what replacing one revision with another does to what is running.
 
 use weir_model::{
     catalog::Config,
@@ -10,16 +10,17 @@ use crate::state;
 
 #[derive(Debug, Default)]
 pub struct Update {
-    /// Events would be lost with a stream or an operator that goes, or overtaken under another scheduler.
+    /// The pipeline must be emptied first. Otherwise events would be lost with a removed stream or operator,
+    /// or overtaken under another scheduler.
     pub needs_emptying: bool,
-    /// The operators whose state is not kept.
+    /// These operators do not keep their state.
     pub reset_operators: Vec<String>,
-    /// Those of them for which a user has to allow that.
+    /// These operators lose state that a user could miss, so the user has to allow that.
     pub dropped: Vec<String>,
 }
 
 impl Update {
-    /// An operator whose node `is_gone` has no events left to lose, and its successor gets those that wait for it.
+    /// An operator whose node `is_gone` has no events to lose, and its successor gets those waiting.
     pub fn between(old: &pb::Deployment, new: &pb::Deployment, is_gone: impl Fn(&str) -> bool) -> Update {
         if state::has_engine(old) {
             return Update::default();
@@ -47,7 +48,7 @@ impl Update {
             !is_kept
         };
 
-        // What a source has accepted, a sink has taken or a program is handling is in its state.
+        // The events that a source has accepted, a sink has taken or a program is handling are in its state.
         let loses_events = |operator: &pb::Operator| {
             let successor = state::pipeline(new).operators.iter().find(|other| other.name == operator.name);
             let [old, new] = [Some(operator), successor].map(|operator| Config::new("", operator?).ok());
@@ -71,7 +72,7 @@ fn configs(pipeline: &pb::Pipeline) -> impl Iterator<Item = (&String, Config)> {
     pipeline.operators.iter().filter_map(|operator| Some((&operator.name, Config::new("", operator).ok()?)))
 }
 
-/// The operators of `old` whose state `new` does not carry on.
+/// Returns the operators of `old` whose state `new` does not carry on.
 fn reset<'a>(
     old: &'a pb::Pipeline,
     new: &pb::Pipeline,
@@ -84,7 +85,8 @@ fn reset<'a>(
     })
 }
 
-/// The operators that would lose what a user can miss. A source's position is missed only if its input is still read.
+/// Returns the operators that would lose state that a user could miss.
+/// A source's position is missed only if its input is still read.
 pub fn dropped(old: &pb::Pipeline, new: &pb::Pipeline) -> Vec<String> {
     let is_missed = |(_, config): &(&String, Config)| {
         let reads_it =
@@ -107,13 +109,13 @@ pub fn dropped(old: &pb::Pipeline, new: &pb::Pipeline) -> Vec<String> {
     lost.chain(replaced.map(|(name, _)| *name)).cloned().collect()
 }
 
-/// Ends an update that has not been confirmed, if there is one. The agents still have all state from before it.
+/// Takes back an unconfirmed update, if there is one. The agents still have all state from before it.
 pub fn take_back(deployment: &mut pb::Deployment) {
     let Some(previous) = deployment.previous.take() else { return };
     let applied_revision = state::applied_revision(&previous);
     let pb::Deployment { pipeline, mut operators, shedding, wanted_millicores, .. } = *previous;
     for (name, owner) in &mut operators {
-        // It may have been restored on another node meanwhile.
+        // The same incarnation of the operator may have been restored on another node meanwhile.
         if let Some(current) =
             deployment.operators.remove(name).filter(|current| current.instance == owner.instance)
         {
@@ -131,7 +133,7 @@ pub fn take_back(deployment: &mut pb::Deployment) {
     };
 }
 
-/// The record of an update that a user has allowed to drop state.
+/// Builds the record of an update that a user has allowed to drop state.
 pub fn decision(deployment: &pb::Deployment, dropped_state: Vec<String>) -> pb::Decision {
     pb::Decision {
         trigger: pb::Trigger::Apply.into(),

@@ -1,4 +1,4 @@
-//! Who may still join, and who may no longer. These are stored formats. Times are in seconds since 1970.
+//! Records who may still join, and who may not. These are stored formats. Times are in seconds since 1970.
 
 use std::collections::BTreeMap;
 
@@ -6,10 +6,10 @@ use weir_model::labels::Labels;
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Access {
-    /// By node.
+    /// The key is the node's name.
     #[prost(btree_map = "string, message", tag = "1")]
     pub invitations: BTreeMap<String, Invitation>,
-    /// Oldest first.
+    /// The oldest revocation comes first.
     #[prost(message, repeated, tag = "2")]
     pub revocations: Vec<Revocation>,
 }
@@ -30,15 +30,15 @@ pub struct Invitation {
 pub struct Revocation {
     #[prost(string, tag = "1")]
     pub node: String,
-    /// Each with the expiry of its last certificate.
+    /// Each key maps to the expiry of its last certificate.
     #[prost(btree_map = "string, int64", tag = "2")]
     pub keys: BTreeMap<String, i64>,
-    /// All that tells agents apart in a fleet without TLS.
+    /// In a fleet without TLS, only this id tells agents apart.
     #[prost(string, tag = "3")]
     pub agent_id: String,
     #[prost(int64, tag = "4")]
     pub kept_until: i64,
-    /// These two are for its replacement.
+    /// The site and the labels are kept for the node's replacement.
     #[prost(string, tag = "5")]
     pub site: String,
     #[prost(btree_map = "string, string", tag = "6")]

@@ -1,4 +1,4 @@
-//! What users have said of the fleet: sites, links, labels and prices.
+//! Holds what users have declared of the fleet: sites, links, labels and prices.
 
 use std::collections::BTreeMap;
 
@@ -7,9 +7,9 @@ use weir_proto::v1 as pb;
 
 #[derive(Debug, Default)]
 pub struct Declared {
-    /// In the order of names.
+    /// The sites, nodes and links in it are sorted by name.
     pub message: pb::Fleet,
-    /// What `--fleet` said at the last start.
+    /// This is what `--fleet` said at the last start.
     pub file: pb::Fleet,
     pub checked: Fleet,
 }
@@ -27,13 +27,13 @@ fn link_key(link: &pb::Link) -> String {
     ends.join(" ")
 }
 
-/// The items of `first`, and then those of `rest` that it does not replace.
+/// Returns the items of `first`, and then those of `rest` that they do not replace.
 fn overlaid<T: Clone>(first: &[T], rest: &[T], key: fn(&T) -> String) -> Vec<T> {
     let replaced: std::collections::HashSet<String> = first.iter().map(key).collect();
     first.iter().chain(rest.iter().filter(|item| !replaced.contains(&key(item)))).cloned().collect()
 }
 
-/// `stored`, with what has changed between two versions of a file.
+/// Applies to `stored` what has changed between two versions of a file.
 fn rebased<T: Clone + PartialEq>(stored: &[T], old: &[T], new: &[T], key: fn(&T) -> String) -> Vec<T> {
     let [stored_by_key, old] =
         [stored, old].map(|items| items.iter().map(|item| (key(item), item)).collect::<BTreeMap<_, _>>());
@@ -46,7 +46,7 @@ fn rebased<T: Clone + PartialEq>(stored: &[T], old: &[T], new: &[T], key: fn(&T)
 }
 
 impl Declared {
-    /// Problems have the paths of `message` as it was given.
+    /// Checks `message` before sorting it, so that the paths in problems match the order that was given.
     pub fn new(mut message: pb::Fleet, file: pb::Fleet) -> Result<Declared, Problems> {
         let checked = Fleet::declared(&message)?;
         message.sites.sort_by(|a, b| a.name.cmp(&b.name));
@@ -55,7 +55,7 @@ impl Declared {
         Ok(Declared { message, file, checked })
     }
 
-    /// With `replaces`, what `applied` does not list goes.
+    /// Lays `applied` over this fleet. With `replaces`, whatever `applied` does not list is removed.
     pub fn with(&self, applied: &pb::Fleet, replaces: bool) -> Result<Declared, Problems> {
         let kept = if replaces { &pb::Fleet::default() } else { &self.message };
         let message = pb::Fleet {

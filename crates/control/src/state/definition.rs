@@ -1,4 +1,4 @@
-//! A pipeline as users have applied it, revision by revision. These are stored formats.
+//! Holds a pipeline as users have applied it, revision by revision. These are stored formats.
 
 use std::collections::BTreeMap;
 
@@ -8,23 +8,23 @@ const REVISIONS_KEPT: usize = 10;
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Definition {
-    /// Oldest first.
+    /// The oldest revision comes first.
     #[prost(message, repeated, tag = "1")]
     pub revisions: Vec<pb::Revision>,
-    /// By instance: why it could not be given the newest revision.
+    /// Each failed instance maps to the reason why it could not be given the newest revision.
     #[prost(btree_map = "string, string", tag = "2")]
     pub failures: BTreeMap<String, String>,
-    /// By instance, while it is watched: what it goes back to if it fails.
+    /// Each instance on trial maps to what it goes back to if it fails.
     #[prost(btree_map = "string, message", tag = "3")]
     pub trials: BTreeMap<String, Fallback>,
-    /// Why the rollout has halted, if it has.
+    /// This says why the rollout has halted, if it has.
     #[prost(string, optional, tag = "4")]
     pub halt: Option<String>,
-    /// Rises whenever a user gives the rollout a new start.
+    /// The round rises whenever a user gives the rollout a new start.
     #[prost(uint64, tag = "5")]
     pub round: u64,
-    /// The instances that run the newest revision and have yet to handle events well with it. Each has
-    /// what it rejects, or nothing. One that also has a trial can still go back.
+    /// These instances run the newest revision and have yet to handle events well with it. Each maps to what
+    /// it rejects, or to an empty string. One that also has a trial can still go back.
     #[prost(btree_map = "string, string", tag = "6")]
     pub watches: BTreeMap<String, String>,
 }
@@ -35,19 +35,19 @@ pub struct Fallback {
     pub pipeline: pb::Pipeline,
     #[prost(uint64, tag = "2")]
     pub revision: u64,
-    /// How it fared then.
+    /// This is how the instance fared before the update.
     #[prost(message, required, tag = "3")]
     pub record: Record,
 }
 
-/// By operator.
+/// A record says how an instance's operators have fared. The keys of its maps are their names.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Record {
     #[prost(btree_map = "string, string", tag = "1")]
     pub errors: BTreeMap<String, String>,
     #[prost(btree_map = "string, message", tag = "2")]
     pub totals: BTreeMap<String, pb::OperatorTotals>,
-    /// These are not by operator: each is an operator's name, a slash, and a field that it has never had.
+    /// Each item is an operator's name, a slash, and a field that none of its records has had.
     #[prost(string, repeated, tag = "3")]
     pub absent_fields: Vec<String>,
 }
@@ -73,25 +73,25 @@ impl Definition {
         self.revisions.last().is_some_and(|newest| newest.drops_state)
     }
 
-    /// Instances that have failed for want of this get another try.
+    /// Lets the newest revision drop state, and gives failed instances another try.
     pub fn allow_dropping_state(&mut self) {
         self.revisions.last_mut().into_iter().for_each(|newest| newest.drops_state = true);
         self.resume();
     }
 
-    /// Whether an instance is in its soak, or on its way back from one.
+    /// Returns whether an instance is in its soak, or on its way back from one.
     pub fn is_soaking(&self, instance: &str) -> bool {
         self.trials.contains_key(instance) && !self.watches.contains_key(instance)
     }
 
-    /// Going back is urgent, and to something that has run before.
+    /// Returns whether the newest revision restores a good one. That is urgent, and needs no trial.
     pub fn is_rolling_back(&self) -> bool {
         self.revisions
             .last()
             .is_some_and(|newest| newest.restores > 0 && newest.state() == RevisionState::Good)
     }
 
-    /// Gives it its number, unless it has a higher one.
+    /// Adds a revision and gives it the next number, unless it has a higher one.
     pub fn add(&mut self, revision: pb::Revision) {
         let number = revision.number.max(self.number() + 1);
         self.revisions.push(pb::Revision { number, ..revision });

@@ -1,4 +1,4 @@
-//! What differs between two pipelines or two fleets, value by value.
+//! Lists what differs between two pipelines or two fleets, value by value.
 
 use std::{collections::BTreeMap, sync::LazyLock};
 
@@ -7,11 +7,11 @@ use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
 use serde_json::Value;
 use weir_proto::v1 as pb;
 
-/// The descriptors of the public API.
+/// This pool holds the Protobuf descriptors of the public API.
 pub static CONTRACTS: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(weir_proto::FILE_DESCRIPTOR_SET).unwrap_or_default());
 
-/// `kind` is the name of their message.
+/// Compares two messages. `kind` is the name of their Protobuf type.
 pub fn differences<M: Message>(kind: &str, old: &M, new: &M) -> Vec<pb::Difference> {
     let as_json = |message: &M| {
         let mut dynamic = DynamicMessage::new(CONTRACTS.get_message_by_name(&format!("weir.v1.{kind}"))?);
@@ -24,7 +24,7 @@ pub fn differences<M: Message>(kind: &str, old: &M, new: &M) -> Vec<pb::Differen
     found
 }
 
-/// What tells an item from the others in its list.
+/// Returns the text that tells an item from the others in its list.
 fn identity(item: &Value) -> Option<String> {
     let text = |key: &str| item.get(key)?.as_str();
     let stream = || Some(format!("{} -> {}", text("from")?, text("to")?));
@@ -34,7 +34,7 @@ fn identity(item: &Value) -> Option<String> {
     text("name").map(str::to_owned).or_else(stream).or_else(link)
 }
 
-/// `None` for a value that is compared whole.
+/// Returns a value's parts by their paths, or `None` if the value is compared whole.
 fn children<'a>(path: &str, value: &'a Value) -> Option<BTreeMap<String, &'a Value>> {
     match value {
         Value::Object(fields) => {
@@ -53,7 +53,7 @@ fn compare(path: &str, old: Option<&Value>, new: Option<&Value>, found: &mut Vec
     if old == new {
         return;
     }
-    // An empty list is left out, and its first items should read like any later ones.
+    // JSON leaves an empty list out, but a list's first items should be reported like any later ones.
     let is_list = old.or(new).is_some_and(Value::is_array);
     let parts =
         [old, new].map(|side| side.map_or(is_list.then(BTreeMap::new), |value| children(path, value)));
@@ -67,7 +67,7 @@ fn compare(path: &str, old: Option<&Value>, new: Option<&Value>, found: &mut Vec
             return;
         }
     }
-    // Only the order differs, if both have the same parts.
+    // If both lists have the same items, only their order differs, so only their names are shown.
     let shown = |value: Option<&Value>| match value {
         Some(Value::Array(items))
             if old.and(new).is_some() && items.iter().all(|item| identity(item).is_some()) =>

@@ -22,62 +22,63 @@ pub use node::{Identity, Node};
 
 static NO_PIPELINE: LazyLock<pb::Pipeline> = LazyLock::new(pb::Pipeline::default);
 
-/// Its parts are shared, so that a copy is cheap and shows what has changed.
+/// The state's parts are shared, so that a copy is cheap and a comparison of pointers shows what has changed.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
     pub store_id: String,
-    /// Rises with every change. Epochs, instances and move ids are drawn from it.
+    /// The generation rises with every change.
+    /// Epochs, operators' incarnations and move ids are drawn from it.
     pub generation: u64,
-    /// By the names of pipelines and instances.
+    /// The key is the name of a pipeline or an instance.
     pub deployments: BTreeMap<String, Arc<pb::Deployment>>,
-    /// What the deployments are brought in line with.
+    /// These are the pipelines as users applied them. Rollouts bring the deployments in line with them.
     pub definitions: BTreeMap<String, Arc<Definition>>,
     pub nodes: BTreeMap<String, Arc<Node>>,
     pub fleet: Arc<Declared>,
     pub access: Arc<Access>,
     pub restored: Option<Restored>,
-    /// The recent starts of the analyzer, oldest first: an id, and the generation that it found.
+    /// Each recent start of the analyzer has its id and the generation that it found. The oldest comes first.
     pub runs: Arc<Vec<(u64, u64)>>,
 }
 
-/// Of a store that was made from a backup.
+/// This describes a store that was restored from a backup.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Restored {
     pub backup_generation: u64,
-    /// The generation that it went on from.
+    /// The restored store went on from this generation.
     pub resumed_generation: u64,
-    /// It takes newer revisions of pipelines from the agents that run them.
+    /// The store takes newer revisions of pipelines from the agents that run them.
     pub trusts_agents: bool,
 }
 
-/// The nodes that have a worker for a deployment.
+/// Returns the nodes that have a worker for a deployment.
 pub fn hosts(deployment: &pb::Deployment) -> BTreeSet<&str> {
     deployment.operators.values().flat_map(nodes_of).collect()
 }
 
-/// Its hosts, those that keep state for an update to be taken back, and the node that talks to its engine.
+/// Returns the deployment's hosts, the nodes that keep state for undoing an update, and its engine's driver.
 pub fn agents(deployment: &pb::Deployment) -> BTreeSet<&str> {
     let earlier = deployment.previous.iter().flat_map(|previous| hosts(previous));
     hosts(deployment).into_iter().chain(earlier).chain(engine::driver(pipeline(deployment))).collect()
 }
 
-/// Its node, and both ends of its move.
+/// Returns the operator's node, and both ends of its move.
 pub fn nodes_of(owner: &pb::Ownership) -> impl Iterator<Item = &str> {
     let ends = owner.r#move.iter().flat_map(|pending| [&pending.from, &pending.to]);
     std::iter::once(&owner.node).chain(ends).map(String::as_str)
 }
 
-/// The name under which a pipeline or an instance was applied.
+/// Returns the name under which a pipeline or an instance was applied.
 pub fn applied_as(name: &str) -> &str {
     name.split('@').next().unwrap_or(name)
 }
 
-/// The number that users know. `revision` counts every change, also one that was taken back.
+/// Returns the revision number that users see. `revision` counts every change, even one that was taken back.
 pub fn applied_revision(deployment: &pb::Deployment) -> u64 {
     if deployment.applied_revision == 0 { deployment.revision } else { deployment.applied_revision }
 }
 
-/// The moves in progress, by operator.
+/// Returns the moves in progress, each with its operator's name.
 pub fn moves(deployment: &pb::Deployment) -> impl Iterator<Item = (&String, &pb::Move)> {
     deployment.operators.iter().filter_map(|(name, ownership)| Some((name, ownership.r#move.as_ref()?)))
 }
@@ -94,7 +95,7 @@ pub fn pipeline(deployment: &pb::Deployment) -> &pb::Pipeline {
     deployment.pipeline.as_ref().unwrap_or(&NO_PIPELINE)
 }
 
-/// Without what its engine has added.
+/// Returns the pipeline as it was applied, without what its engine has added.
 pub fn applied(deployment: &pb::Deployment) -> &pb::Pipeline {
     engine::written(pipeline(deployment))
 }
@@ -103,7 +104,7 @@ pub fn has_engine(deployment: &pb::Deployment) -> bool {
     pipeline(deployment).engine.is_some()
 }
 
-/// The newest among its operators. It rises with every move, whoever asked for it.
+/// Returns the newest epoch among the operators. It rises with every move, whoever asked for it.
 pub fn epoch(deployment: &pb::Deployment) -> u64 {
     deployment.operators.values().map(|ownership| ownership.epoch).max().unwrap_or_default()
 }
@@ -112,12 +113,13 @@ pub fn advises(deployment: &pb::Deployment) -> bool {
     pipeline(deployment).mode() == pb::Mode::Advise
 }
 
-/// Of one that the loop wants. One that is in progress is for the loop's driver to carry out.
+/// Returns the outcome that a new action of the loop starts with.
+/// The caller carries out one that is in progress.
 pub fn outcome_of_action(deployment: &pb::Deployment) -> pb::Outcome {
     if advises(deployment) { pb::Outcome::Advised } else { pb::Outcome::InProgress }
 }
 
-/// An empty one.
+/// Returns a decision that names the deployment and is otherwise empty.
 pub fn decision_about(deployment: &pb::Deployment) -> pb::Decision {
     pb::Decision {
         pipeline: pipeline(deployment).name.clone(),
@@ -128,7 +130,7 @@ pub fn decision_about(deployment: &pb::Deployment) -> pb::Decision {
     }
 }
 
-/// From wherever the operator is now.
+/// Describes a move of the operator from wherever it is now.
 pub fn migration(deployment: &pb::Deployment, operator: &str, to: &str) -> pb::Migration {
     pb::Migration {
         pipeline: pipeline(deployment).name.clone(),
@@ -164,14 +166,14 @@ impl State {
         self.nodes.get(node).is_some_and(|node| node.is_given_up())
     }
 
-    /// A node of the deployment that is away, and may return.
+    /// Returns a node of the deployment that is disconnected and may return.
     pub fn absent_host<'a>(&self, deployment: &'a pb::Deployment) -> Option<&'a str> {
         let mut nodes =
             deployment.operators.values().flat_map(nodes_of).chain(engine::driver(pipeline(deployment)));
         nodes.find(|node| !self.is_connected(node) && !self.is_given_up(node))
     }
 
-    /// The deployment of this name, and then the instances of it.
+    /// Returns the deployment of this name, and then its instances.
     pub fn parts(&self, name: &str) -> impl Iterator<Item = &Arc<pb::Deployment>> + use<'_> {
         let prefix = instance_name(name, "");
         let instances =
@@ -179,12 +181,12 @@ impl State {
         self.deployments.get(name).into_iter().chain(instances.map(|(_, instance)| instance))
     }
 
-    /// Of pipelines and of their instances.
+    /// Returns the names of all pipelines and instances.
     pub fn names(&self) -> BTreeSet<&String> {
         self.deployments.keys().chain(self.definitions.keys()).collect()
     }
 
-    /// All that run, or that a rollback could bring back.
+    /// Returns every pipeline that runs, or that a rollback could bring back.
     pub fn pipelines(&self) -> impl Iterator<Item = &pb::Pipeline> {
         let remembered = self.definitions.values().flat_map(|definition| {
             definition
@@ -196,7 +198,7 @@ impl State {
         self.deployments.values().map(|deployment| pipeline(deployment)).chain(remembered)
     }
 
-    /// Takes what a deployment runs for its pipeline's newest revision.
+    /// Makes what a deployment runs the newest revision of its pipeline.
     pub fn define_as_deployed(&mut self, name: &str) {
         let Some(deployment) = self.deployments.get(name).filter(|found| pipeline(found).part.is_none())
         else {
@@ -214,7 +216,7 @@ impl State {
     }
 }
 
-/// These are all that it takes to make a decision again.
+/// Gathers all the inputs that it takes to make a decision again.
 pub fn decision_inputs(
     deployment: &pb::Deployment,
     occasion: pb::decision_inputs::Occasion,

@@ -1,4 +1,4 @@
-//! What is known of one node.
+//! Holds what is known of one node.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,34 +7,34 @@ use weir_proto::v1 as pb;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
-    /// Its site, and that site's kind, are the ones in force.
+    /// This is the agent's hello, but with the site and the site's kind that are in force.
     pub agent: pb::AgentHello,
     pub drained: bool,
     pub lost: bool,
-    /// It has not called since the store was restored.
+    /// The node's agent has not attached since the store was restored.
     pub awaited: bool,
     pub identity: Identity,
-    /// The rest are not stored. These two follow from the declared fleet.
+    /// The fields from here on are not stored. This one and `labels` follow from the declared fleet.
     pub unschedulable: bool,
     pub labels: Labels,
     pub connected: bool,
-    /// Why its agent was last turned away, and when, in seconds of the analyzer's uptime.
+    /// This says why its agent was last refused, and when, in seconds of the analyzer's uptime.
     pub refusal: Option<(String, f64)>,
-    /// The holders that it has had no link to, though both were connected.
+    /// The node has had no link to these copy holders, though both ends were connected.
     pub out_of_reach: BTreeSet<String>,
 }
 
-/// A stored format.
+/// This is a stored format.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Identity {
-    /// These three are empty unless it has enrolled.
+    /// The site, the labels and the enrolled key are empty unless the node has enrolled.
     #[prost(string, tag = "1")]
     pub site: String,
     #[prost(btree_map = "string, string", tag = "2")]
     pub labels: Labels,
     #[prost(string, tag = "3")]
     pub enrolled_key: String,
-    /// All that it has been seen with, and when the last certificate of each expires, in seconds since 1970.
+    /// Each key that the node has used maps to the expiry of its last certificate, in seconds since 1970.
     #[prost(btree_map = "string, int64", tag = "4")]
     pub keys: BTreeMap<String, i64>,
     #[prost(bool, tag = "5")]
@@ -42,17 +42,17 @@ pub struct Identity {
 }
 
 impl Node {
-    /// False for one that is only declared, or has only enrolled.
+    /// Returns false for a node that is only declared, or has only enrolled.
     pub fn has_attached(&self) -> bool {
         !self.agent.id.is_empty()
     }
 
-    /// Some machine has its name.
+    /// Returns whether some machine holds this node's name.
     pub fn is_member(&self) -> bool {
         !self.identity.removed && (self.has_attached() || !self.identity.enrolled_key.is_empty())
     }
 
-    /// A user has said that it will not return.
+    /// Returns whether the node is both lost and drained, which is how a user says that it will not return.
     pub fn is_given_up(&self) -> bool {
         self.lost && self.drained
     }
@@ -61,7 +61,7 @@ impl Node {
         self.has_attached() && !self.connected && !self.lost && self.refusal.is_none()
     }
 
-    /// Whether operators that are not pinned to it may arrive.
+    /// Returns whether operators that are not pinned to the node may arrive.
     pub fn is_open(&self) -> bool {
         !self.drained && !self.unschedulable
     }

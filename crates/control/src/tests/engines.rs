@@ -1,3 +1,4 @@
+//! Tests the steering of pipelines that another engine runs.
 use std::sync::Arc;
 
 use weir_model::{
@@ -17,7 +18,7 @@ use crate::{
 
 const JOB: &str = "name: job\nengine: {kind: external, pin: edge}\n";
 
-/// `in`, `count` and `out`, on these nodes.
+/// Returns a view in which `in`, `count` and `out` run on these nodes.
 fn view(nodes: [&str; 3]) -> pb::EngineView {
     let operators = ["in", "count", "out"].map(String::from);
     let stream =

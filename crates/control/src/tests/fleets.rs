@@ -1,4 +1,4 @@
-//! Fleets of many sites: who joins, what may run where, and what each node is told.
+//! Tests fleets of many sites: who joins, what may run where, and what each node is told.
 
 use std::time::SystemTime;
 
@@ -23,7 +23,8 @@ operators:
 streams: [{from: in, to: count}, {from: count, to: total}, {from: total, to: out}]
 ";
 
-/// Factories `f00` and on, the even ones in the EU, each with the gateway `fNN-a`. Each region has a cloud.
+/// Builds factories `f00` and on, the even ones in the EU, each with a gateway `fNN-a`.
+/// Each region has a cloud.
 pub fn factories(count: usize) -> State {
     let site = |name: &str, kind: &str, region: &str| {
         format!(
@@ -62,7 +63,7 @@ pub fn declare(state: &mut State, request: pb::ApplyRequest) -> Result<pb::Apply
         .map_err(Into::into)
 }
 
-/// As if its nodes had started it.
+/// Deploys the pipeline as if its nodes had started it.
 pub fn run(state: &mut State, pipeline: &pb::Pipeline, applied_revision: u64) {
     let (before, plan) = (state.clone(), revise::plan(state, pipeline).unwrap());
     state.generation += 1;

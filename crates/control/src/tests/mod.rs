@@ -1,3 +1,4 @@
+//! Tests the policy, placement and CPU limits, and holds the fixtures that the other tests share.
 mod engines;
 mod fleets;
 mod reviews;
@@ -109,7 +110,7 @@ fn plan(cost_after: f64, added_latency: f64) -> pb::PlanResponse {
 struct Loop(Policy, pb::Deployment);
 
 impl Loop {
-    /// Past its warm-up.
+    /// Returns a loop that is past its warm-up.
     fn new() -> Loop {
         let mut run = Loop(Policy::default(), pb::Deployment::clone(&apply(&mut fleet(), PIPELINE)));
         for _ in 0..3 {
@@ -119,7 +120,8 @@ impl Loop {
         run
     }
 
-    /// One interval in which the tuner wants `millicores` on the edge. Returns the limit set, and the verdict on `plan`.
+    /// Runs an interval in which the tuner wants `millicores` on the edge. Returns the limit that was set,
+    /// and the verdict on `plan`.
     fn interval(
         &mut self,
         snapshot: &pb::Snapshot,

@@ -1,4 +1,4 @@
-//! What becomes of a decision afterwards: its effect, its undoing, and advice going stale.
+//! Tests what becomes of a decision afterwards: its effect, its undoing, and advice going stale.
 
 use std::time::{Duration, SystemTime};
 
@@ -17,7 +17,7 @@ use crate::{
     state::{self, State},
 };
 
-/// Against an objective of 200 ms.
+/// Returns figures with an objective of 200 ms.
 fn figures(p95_ms: f64, load: f64, wan: f64) -> pb::Figures {
     pb::Figures {
         p95_seconds: Some(p95_ms / 1e3),
@@ -52,7 +52,7 @@ fn only_a_lasting_loss_that_the_load_and_the_plan_do_not_explain_is_worse() {
     assert_eq!(thrice(behind, None, (30.0, 100.0, 1e4)), Unclear);
 }
 
-/// A pipeline whose `count` has just been moved from the edge to the cloud, for this reason.
+/// This holds a pipeline whose `count` has just been moved from the edge to the cloud.
 struct AfterAMove(State, Memory, Reviews);
 
 impl AfterAMove {

@@ -1,4 +1,4 @@
-//! Rollouts, with tasks that end when and how a test says.
+//! Tests rollouts, with tasks that end when and how a test says.
 
 use std::{collections::BTreeSet, time::SystemTime};
 
@@ -26,7 +26,7 @@ struct Bench {
 }
 
 impl Bench {
-    /// With the first revision everywhere.
+    /// Returns a bench on which every site runs the first revision.
     fn new(sites: usize) -> Bench {
         let mut bench = Bench {
             state: factories(sites),
@@ -48,7 +48,8 @@ impl Bench {
         .unwrap();
     }
 
-    /// For the fleet-wide part and each site: its revision if it is current, or else its state's first letter.
+    /// Runs a pass. The result has a character for the fleet-wide part and for each site: its revision if it
+    /// is current, or else its state's first letter.
     fn look(&mut self) -> String {
         let seen = self.state.clone();
         let pass =

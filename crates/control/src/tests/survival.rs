@@ -1,3 +1,4 @@
+//! Tests checkpoint copies, failover, the move budget, and rejoining a restored store.
 use super::*;
 use crate::{
     assignment::{settle::settle, shares},
@@ -7,7 +8,7 @@ use crate::{
     state::Restored,
 };
 
-/// `count` and `more` run on `edge`, and `spare` is beside it.
+/// Builds a fleet in which `count` and `more` run on `edge`, and `spare` is at the same site.
 fn three_nodes(more: &str) -> State {
     let mut state = fleet();
     let agent = pb::AgentHello { name: "spare".into(), ..state.nodes["edge"].agent.clone() };

@@ -1,4 +1,4 @@
-//! The calls that say what should run: apply, rollback and delete.
+//! Handles the calls that say what should run: apply, rollback and delete.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -27,7 +27,7 @@ use weir_proto::v1::{self as pb, ApplyResult, InstanceState, RevisionState};
 use super::converge::{self, claim_at_rest};
 use crate::cluster::{Cluster, no_such};
 
-/// Agents that have only just started, or lost the analyzer, are back within this.
+/// Agents that have only just started, or lost the analyzer, connect within this time.
 const AGENTS_WAIT: Duration = Duration::from_secs(5);
 const CHECKS_AT_ONCE: usize = 64;
 
@@ -37,7 +37,7 @@ fn check(cluster: &Cluster, pipeline: &pb::Pipeline, dry_run: bool) -> Result<()
     check_files(&template::example(pipeline).0, |file| dry_run || cluster.files.has(file))
 }
 
-/// Returns once it runs.
+/// Applies one pipeline, and returns once it runs.
 pub async fn pipeline(
     cluster: Arc<Cluster>,
     request: pb::ApplyPipelineRequest,
@@ -54,7 +54,7 @@ pub async fn pipeline(
     cluster.begin(at_once(cluster.clone(), pipeline, dry_run, drop_state)).await
 }
 
-/// A revision that does not start leaves no trace.
+/// Applies a pipeline without a rollout. A revision that does not start leaves no trace.
 async fn at_once(
     cluster: Arc<Cluster>,
     pipeline: pb::Pipeline,
@@ -201,7 +201,7 @@ async fn gradually(
     Ok(response)
 }
 
-/// Returns once it is stored.
+/// Applies a fleet and its pipelines, and returns once they are stored.
 pub async fn all(cluster: &Cluster, request: pb::ApplyRequest) -> Result<pb::ApplyResponse, Status> {
     let (mut problems, mut names) = (Problems::default(), HashSet::new());
     for (index, pipeline) in request.pipelines.iter().enumerate() {
@@ -277,7 +277,7 @@ fn check_allowed(
     }
 }
 
-/// Asks the nodes of every instance that would change. `state` is as it would be.
+/// Fills in a dry run by asking the nodes of every instance that would change. `state` has the change in it.
 async fn preview(cluster: &Cluster, state: &State, change: &mut pb::PipelineChange) {
     let Some(definition) = state.definitions.get(&change.name) else { return };
     let (parts, mut reset) = (Parts::of(definition.pipeline(), &roster::sites(state)), BTreeSet::new());

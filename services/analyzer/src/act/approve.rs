@@ -15,7 +15,7 @@ use crate::cluster::{Cluster, services::Services};
 
 pub async fn approve(cluster: Arc<Cluster>, services: Services, id: u64) -> Result<pb::Decision, Status> {
     let claim = cluster.claim(&cluster.decision(id)?.pipeline).await?;
-    // Read again, since another approval may have had the claim.
+    // The decision is read again, since another approval may have had the claim first.
     let advice = cluster.decision(id)?;
     let refuse = |kind, why: String| {
         not_now(kind, &id.to_string(), format!("decision {id} {why}; nothing was changed"))

@@ -25,7 +25,7 @@ use weir_proto::v1 as pb;
 use super::{enact, watches::Watches};
 use crate::cluster::{Cluster, counters, services::Services};
 
-/// Never returns.
+/// Runs the control loop, and never returns.
 pub async fn run(cluster: &Arc<Cluster>, services: Services) {
     let mut ticks = tokio::time::interval(services.interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -121,7 +121,7 @@ impl Interval<'_> {
         }
     }
 
-    /// Notes the tuner's inputs in the case.
+    /// Fetches the tuner's model for a decision, and notes the tuner's inputs in the pipeline's round.
     async fn model(
         &mut self,
         case: &mut PipelineRound<'_>,
@@ -164,12 +164,12 @@ impl Interval<'_> {
     }
 }
 
-/// A decision's own branch of the interval's trace. Recording it fills in its id.
+/// Opens a decision's own branch of the interval's trace. Recording the decision fills in its id.
 fn span_of(decision: &pb::Decision) -> Span {
     info_span!("act", pipeline = decision.pipeline, decision = Empty)
 }
 
-/// What holds for the fleet as a whole. Advice moves nothing, and is always given.
+/// Checks the fleet-wide limits on moves. Advice moves nothing, so it always passes.
 fn may_move(cluster: &Cluster, deployment: &pb::Deployment, plan: &pb::PlanResponse) -> Result<(), Hold> {
     if plan.migrations.is_empty() || state::advises(deployment) {
         return Ok(());
@@ -193,7 +193,7 @@ fn act(
     }
     cluster.budget.lock().spend(decision.migrations.len(), cluster.uptime());
     let (shared, planned_for) = (cluster.clone(), (deployment.revision, deployment.operators.clone()));
-    // Not waited for: the loop goes on while operators move.
+    // Nothing waits for this task, so the loop goes on while operators move.
     drop(cluster.begin(async move {
         let claim = shared.claim(&decision.pipeline).await?;
         let current = shared.deployment(&decision.pipeline)?;

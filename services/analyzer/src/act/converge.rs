@@ -1,4 +1,4 @@
-//! Makes one deployment run a pipeline. All that can be checked is, before anything is stored.
+//! Makes one deployment run a pipeline. It checks all that it can before it stores anything.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -34,7 +34,7 @@ const STOP_WAIT: Duration = Duration::from_secs(10);
 
 type Placement = BTreeMap<String, String>;
 
-/// A claim on a pipeline in which no move is in progress.
+/// Claims a pipeline, and waits until no move is in progress in it.
 pub async fn claim_at_rest<'a>(cluster: &'a Cluster, name: &str) -> Result<Claim<'a>, Status> {
     let claim = cluster.claim(name).await?;
     let at_rest = |state: &State, _: &Statuses| {
@@ -52,13 +52,13 @@ pub async fn claim_at_rest<'a>(cluster: &'a Cluster, name: &str) -> Result<Claim
     cluster.until(MOVES_WAIT, at_rest).await.map(|()| claim).ok_or_else(moving)
 }
 
-/// For a reader who has the pipeline's name, and not its file.
+/// Words a refusal for a reader who has the pipeline's name, and not its file.
 pub fn describe(refusal: &Status) -> String {
     let first = Problems::from_status(refusal).and_then(|problems| problems.0.into_iter().next());
     first.map_or(refusal.message().to_owned(), |problem| format!("{}; {}", problem.message, problem.fix))
 }
 
-/// Only its workers can tell that a program keeps none.
+/// Returns false only if the operator's workers report that it is stateless, which only they can tell.
 pub fn may_have_state<'a>(
     cluster: &Cluster,
     deployments: impl Iterator<Item = &'a Arc<pb::Deployment>>,
@@ -74,14 +74,14 @@ pub fn may_have_state<'a>(
     deployments.filter_map(is_stateless).min() != Some(true)
 }
 
-/// Why an update is refused, if it drops the state of these operators and the user has not allowed that.
+/// Says why an update is refused if it drops the state of these operators without the user's consent.
 pub fn unallowed(dropped: &[String]) -> Option<String> {
     let names =
         dropped.iter().map(|name| format!("`{name}`")).reduce(|all, name| format!("{all}, {name}"))?;
     Some(format!("this update cannot keep the state of {names}; pass --drop-state to go on without it"))
 }
 
-/// It changes nothing.
+/// Plans and checks a change, without making it.
 pub async fn prepare(cluster: &Cluster, state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Status> {
     let mut revised = revise::plan(state, &engines::complete(cluster, state, pipeline).await?)?;
     revised.update.dropped.retain(|operator| may_have_state(cluster, revised.old.iter(), operator));
@@ -91,7 +91,7 @@ pub async fn prepare(cluster: &Cluster, state: &State, pipeline: &pb::Pipeline) 
     Ok(revised)
 }
 
-/// Returns once it runs. If it does not, what was there before is back.
+/// Deploys a revision, and returns once it runs. If it does not start, what was there before is put back.
 pub async fn start(
     cluster: &Cluster,
     revised: &Revised,
@@ -149,7 +149,8 @@ pub async fn take_places(
     Ok(())
 }
 
-/// Until an update is confirmed, the operators that it changes handle nothing.
+/// Stores a revision, and takes it back if it does not start. Until an update is confirmed, the operators
+/// that it changes handle nothing.
 async fn try_out(cluster: &Cluster, revised: &Revised, revision: u64) -> Result<Arc<pb::Deployment>, Status> {
     let deployment = store(cluster, &revised.pipeline, &revised.placement, revision)?;
     let cause = match until_running(cluster, &deployment).await {
@@ -266,7 +267,7 @@ fn store(
     cluster.deployment(&pipeline.name)
 }
 
-/// Until every operator runs and every stream between two nodes has a link.
+/// Waits until every operator runs and every stream between two nodes has a link.
 async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result<(), String> {
     if state::has_engine(deployment) {
         return engines::until_running(cluster, deployment).await;
@@ -332,7 +333,7 @@ async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result
     };
     let settled =
         |_: &State, statuses: &Statuses| check(statuses).err().is_none_or(|(_, last)| last).then_some(());
-    // Files take as long as they take, while they keep coming.
+    // The wait is extended while the transfer of files makes progress.
     let mut before = 0;
     for _ in 0..MOST_START_WAITS {
         if cluster.until(START_WAIT, settled).await.is_some()
@@ -368,7 +369,7 @@ async fn relocate(
         .map_or(Ok(()), |failed| Err(applied_but(&failed.error)))
 }
 
-/// For deployments that have been removed. Returns the nodes that have not stopped their workers.
+/// Waits for the workers of removed deployments to stop. Returns the nodes that have not stopped theirs.
 pub async fn until_stopped(cluster: &Cluster, removed: &[Arc<pb::Deployment>]) -> Vec<String> {
     let mut workers: Vec<(&str, &String)> =
         removed.iter().flat_map(|own| state::agents(own).into_iter().map(|node| (node, &own.uid))).collect();

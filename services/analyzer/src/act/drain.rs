@@ -61,7 +61,7 @@ pub async fn drain(
     Ok(response)
 }
 
-/// For a node that will not return: its operators start elsewhere, from their copies if they have any.
+/// Gives up a node that will not return. Its operators start elsewhere, from their copies if they have any.
 pub async fn replace_all(cluster: &Cluster, node: &str) -> Result<pb::DrainNodeResponse, Status> {
     failover::give_up_copies(cluster, node)?;
     let (mut response, known) = (pb::DrainNodeResponse::default(), cluster.state());

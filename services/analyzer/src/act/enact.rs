@@ -11,7 +11,8 @@ use weir_proto::v1::{self as pb, Outcome};
 use super::migrate;
 use crate::cluster::{Claim, Cluster};
 
-/// Stores all but their moves, at once. Each comes with its span, and stays in progress only if it has moves to make.
+/// Stores the limits and shedding of these decisions in one commit. Each comes with its span, and stays in
+/// progress only if it has moves to make.
 pub fn settings<'a>(
     cluster: &Cluster,
     decisions: impl IntoIterator<Item = (&'a mut pb::Decision, &'a Span)>,
@@ -48,7 +49,7 @@ pub fn settings<'a>(
     }
 }
 
-/// Makes its moves, records it, and returns it with their outcomes.
+/// Makes a decision's moves, records it, and returns it with their outcomes.
 pub async fn moves(
     cluster: &Cluster,
     claim: Claim<'_>,

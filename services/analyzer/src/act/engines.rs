@@ -14,13 +14,13 @@ use weir_proto::v1 as pb;
 use super::migrate;
 use crate::cluster::{Cluster, Statuses};
 
-/// Longer than a stop, a resume and the way back may take.
+/// This is longer than an engine may take to stop a job, resume it, and go back if that fails.
 const RESTART_WAIT: Duration = Duration::from_secs(45 * 60);
 const REPORT_WAIT: Duration = Duration::from_secs(15);
-/// Statuses of a large fleet change all the time.
+/// The follower rests this long between looks, since the statuses of a large fleet change all the time.
 const REST: Duration = Duration::from_millis(20);
 
-/// The pipeline with its engine's graph in it. Any other is returned as it is.
+/// Returns the pipeline with its engine's graph in it. A pipeline without an engine is returned as it is.
 pub async fn complete(
     cluster: &Cluster,
     state: &State,
@@ -52,7 +52,7 @@ fn answer<'a>(deployment: &pb::Deployment, statuses: &'a Statuses) -> Option<&'a
     steering::answer(deployment, driver_status(deployment, statuses)?)
 }
 
-/// Never returns.
+/// Keeps deployments in line with what their engines report, and never returns.
 pub async fn keep_following(cluster: &Cluster) {
     let mut statuses = cluster.statuses.subscribe();
     loop {
@@ -81,7 +81,7 @@ fn catch_up(cluster: &Cluster) {
     }
 }
 
-/// Until the engine has answered the request in `asked`. `None` if the analyzer stops first.
+/// Waits until the engine has answered the request in `asked`. Returns `None` if the analyzer stops first.
 async fn outcome(cluster: &Cluster, asked: &pb::Deployment) -> Option<pb::EngineOutcome> {
     let (name, driver) =
         (&state::pipeline(asked).name, engine::driver(state::pipeline(asked)).unwrap_or_default());
@@ -97,9 +97,9 @@ async fn outcome(cluster: &Cluster, asked: &pb::Deployment) -> Option<pb::Engine
     Some(answered.unwrap_or_else(|| failure("its engine did not finish in time".to_owned())))
 }
 
-/// Until the job runs as the deployment says, and its agents have found it or given up for now.
+/// Waits until the job runs as the deployment says, and its agents have found it or given up for now.
 pub async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result<(), String> {
-    // The agent goes on alone, so nothing is taken back.
+    // If the analyzer stops, the agent goes on alone, so nothing is taken back.
     let Some(outcome) = outcome(cluster, deployment).await else { return Ok(()) };
     if !outcome.error.is_empty() {
         return Err(outcome.error);

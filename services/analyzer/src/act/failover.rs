@@ -18,11 +18,11 @@ use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 use crate::cluster::{Cluster, Statuses, operator_status};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
-/// Several times the longest that an agent waits before it calls, or dials, again.
+/// This is several times the longest that an agent waits before it calls, or dials, again.
 const PATIENCE_SECONDS: f64 = 20.0;
 const MOST_ROUNDS_OF_CHECKS: usize = 16;
 
-/// Never returns. What the store refuses is tried again.
+/// Watches for lost nodes, and never returns. A change that the store refuses is tried again.
 pub async fn watch(cluster: &Arc<Cluster>, lost_after: Duration) {
     let (mut liveness, mut unlinked) = (Liveness::default(), HashMap::new());
     loop {
@@ -50,7 +50,8 @@ pub async fn watch(cluster: &Arc<Cluster>, lost_after: Duration) {
     }
 }
 
-/// Two gateways that are both behind NAT never get a link. `unlinked` has since when pairs have had none.
+/// Marks the copy holders that a node cannot reach, as when two gateways are both behind NAT. `unlinked`
+/// holds the time since which each pair has had no link.
 fn replace_unreachable_holders(
     cluster: &Cluster,
     state: &State,
@@ -142,7 +143,7 @@ async fn all_fit(cluster: &Cluster, deployment: &pb::Deployment, found: &Replace
     all_fit
 }
 
-/// A user's word is `forced`, and does not wait for the fleet's budget of moves.
+/// Replaces a lost node's operators. A user's request is `forced`, and does not wait for the move budget.
 pub async fn replace_operators(
     cluster: &Cluster,
     pipeline: &str,

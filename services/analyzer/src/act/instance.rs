@@ -50,7 +50,7 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// `None` once a user has said something newer.
+    /// Returns the pipeline's definition, or `None` once a user has started a newer round.
     fn definition<'s>(&self, state: &'s State) -> Option<&'s Arc<Definition>> {
         state
             .definitions
@@ -140,7 +140,7 @@ impl Job<'_> {
         converge::take_places(cluster, claim, &deployment, &mut outcome).await
     }
 
-    /// Without counts while the monitor is away.
+    /// Records how the instance fares now. The record has no counts while the monitor does not answer.
     async fn record(&self) -> Result<Record, Status> {
         let deployment = self.cluster.deployment(&self.task.name)?;
         let shared = self.cluster.state().deployments.get(state::applied_as(&self.task.name)).cloned();
@@ -155,7 +155,8 @@ impl Job<'_> {
         Ok(trial::record(&self.cluster.state(), &deployment, &self.cluster.statuses.borrow(), &snapshot))
     }
 
-    /// `None` if it was cut short. The trial is stored, so whatever comes next takes it up.
+    /// Watches the instance for `duration`, and returns a verdict, or `None` if the soak was cut short. The
+    /// trial is stored, so the next task takes it up.
     async fn soak(&self, duration: Duration) -> Result<Option<Verdict>, Status> {
         let (cluster, name) = (self.cluster, &self.task.name);
         let back =
@@ -194,7 +195,7 @@ impl Job<'_> {
         Ok(Some(trial::stuck(&back.record, &after).map_or_else(judge, Verdict::Worse)))
     }
 
-    /// What it has taken in is delivered first, if its nodes and its receivers are there.
+    /// Removes the instance. Its events are delivered first, if its nodes and its receivers are connected.
     async fn remove(&self) -> Result<(), Status> {
         let (cluster, name) = (self.cluster, &self.task.name);
         let (state, deployment) = (cluster.state(), cluster.deployment(name)?);

@@ -18,7 +18,7 @@ use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 use super::{engines, transfer::Transfer};
 use crate::cluster::{Claim, Cluster, no_such};
 
-/// A move of an operator from wherever it is now. The error says why it may not be made.
+/// Describes a move of an operator from wherever it is now. The error says why it may not be made.
 pub fn propose(state: &State, pipeline: &str, operator: &str, to: &str) -> Result<pb::Migration, Status> {
     let deployment = state
         .deployments
@@ -156,7 +156,7 @@ pub async fn by_hand(
     if migration.error.is_empty() { Ok(migration) } else { Err(Status::aborted(migration.error)) }
 }
 
-/// Returns whether it was held, or on its way to where it would be.
+/// Holds or releases an operator. Returns whether it was held, or was to be held after its move.
 pub fn set_held(cluster: &Cluster, pipeline: &str, operator: &str, held: bool) -> Result<bool, Status> {
     let known = cluster.deployment(pipeline)?;
     cluster.commit(|state| {
@@ -170,8 +170,8 @@ pub fn set_held(cluster: &Cluster, pipeline: &str, operator: &str, held: bool) -
     })
 }
 
-/// At start: lets paused sources go on, undoes the updates and moves that an earlier run had not committed,
-/// and finishes those that it had. An engine goes on with its moves, so they are waited for.
+/// Runs at start. It resumes paused sources, undoes the updates and moves that an earlier run had not
+/// committed, and finishes those that it had. An engine goes on with its moves, so they are waited for.
 pub fn recover(cluster: &Arc<Cluster>) -> Result<(), Status> {
     cluster.commit(|state| {
         for deployment in

@@ -12,7 +12,7 @@ use crate::cluster::{Cluster, Statuses, operator_status};
 
 const EMPTY_WAIT: Duration = Duration::from_secs(120);
 
-/// Returns the generation that has it.
+/// Stores the quiesce round, and returns the generation that has it.
 fn set_round(cluster: &Cluster, pipeline: &str, round: u32) -> Result<u64, Status> {
     cluster.commit(|state| {
         state.deployment_mut(pipeline).into_iter().for_each(|deployment| deployment.quiesce_round = round);

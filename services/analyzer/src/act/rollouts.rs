@@ -18,12 +18,12 @@ use weir_proto::v1 as pb;
 use super::instance;
 use crate::cluster::{Cluster, rollout_reports::Report, services::Services};
 
-/// After a pass it rests so many times as long, so that a large fleet's changes are taken several at once.
+/// After a pass the loop rests this many times as long, so that it takes a large fleet's changes in batches.
 const REST: u32 = 4;
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 /// After a start, a node that has not called in this time is offline.
 const RETURN_SECONDS: f64 = 30.0;
-/// Never returns.
+/// Drives every rollout, and never returns.
 pub async fn keep_rolling(cluster: &Arc<Cluster>, services: &Services) {
     let (mut states, mut trackers, mut running) =
         (cluster.watch_state(), BTreeMap::new(), FuturesUnordered::new());

@@ -25,7 +25,7 @@ pub struct Transfer {
     pub to: String,
 }
 
-/// What the target reports once it runs.
+/// This is the status that the target reports once the operator runs there.
 pub type Arrival = pb::OperatorStatus;
 
 impl Transfer {
@@ -34,7 +34,7 @@ impl Transfer {
         self.store(cluster, change).map_err(|status| status.message().to_owned())
     }
 
-    /// The same, for the commit that ends the move. Until that is stored, the operator may be paused.
+    /// Makes the commit that ends a move, and retries if the store fails, since the operator may be paused.
     fn conclude(&self, cluster: &Cluster, change: fn(&mut pb::Ownership, u64)) -> Result<u64, String> {
         let transfer = self.clone();
         cluster
@@ -77,7 +77,8 @@ impl Transfer {
             .for_each(|(ownership, pending)| ownership.r#move = Some(pending));
     }
 
-    /// `preparing` is the span in which it was begun. Returns the generation of the commit. If it fails, the move has been undone.
+    /// Runs the move up to its commit, and returns the commit's generation. If it fails, the move has been
+    /// undone. `preparing` is the span in which the move was begun.
     pub async fn run(&self, cluster: &Cluster, begun: u64, preparing: Span) -> Result<u64, String> {
         let steps = async {
             self.wait_for(cluster, begun, OperatorState::Prepared).instrument(preparing).await?;
@@ -113,7 +114,8 @@ impl Transfer {
     ) -> Result<(), String> {
         let (mut transferred, mut stalled) = (0, Duration::ZERO);
         loop {
-            // `Some` of the bytes so far means progress.
+            // This gives `Ok(None)` when the phase is done,
+            // and `Ok(Some(bytes))` when more bytes have arrived.
             let look = |state: &State, statuses: &Statuses| {
                 let deployment =
                     state.deployments.get(&self.pipeline).filter(|deployment| deployment.uid == self.uid);
@@ -161,7 +163,7 @@ impl Transfer {
                 }
                 _ => !self.source_remembers(&cluster.statuses.borrow(), generation),
             };
-            // Nor does starting a program, or reading a large file.
+            // Starting a program or reading a large file shows no progress either.
             let target =
                 self.status(&cluster.statuses.borrow(), &self.to, generation).map(|target| target.state());
             let loading = matches!(target, None | Some(OperatorState::Fetching | OperatorState::Prepared))
@@ -180,7 +182,8 @@ impl Transfer {
         }
     }
 
-    /// Whether the old owner would know of the move after a crash. One whose disk fails must be able to leave.
+    /// Returns whether the old owner would know of the move after a crash. An owner whose checkpoints fail
+    /// also passes, since an operator must be able to leave a broken disk.
     fn source_remembers(&self, statuses: &Statuses, begun: u64) -> bool {
         self.status(statuses, &self.from, begun).is_some_and(|source| {
             source.checkpoint_generation >= begun || !source.checkpoint_error.is_empty()
@@ -209,7 +212,7 @@ impl Transfer {
             .filter(|status| status.generation >= generation)
     }
 
-    /// A node that the target needs a link to and has none to.
+    /// Finds a node that the target needs a link to and cannot reach.
     fn unlinked(&self, deployment: &pb::Deployment, statuses: &Statuses) -> Option<String> {
         let placement = state::placement(deployment);
         let neighbours =
@@ -296,7 +299,7 @@ impl Transfer {
                 None => {}
             }
         };
-        // It has arrived, whether or not the store takes this at once.
+        // The operator has arrived, whether or not the store takes this write at once.
         let _ = self.conclude(cluster, |ownership, _| {
             ownership.held = ownership.r#move.take().map_or(ownership.held, |pending| pending.holds)
         });

@@ -10,7 +10,7 @@ use weir_proto::v1 as pb;
 
 use crate::cluster::Cluster;
 
-/// The instances that looked good in the last interval, each with its rollout's round.
+/// These instances looked good in the last interval. Each comes with its rollout's round.
 #[derive(Default)]
 pub struct Watches(BTreeSet<(String, u64)>);
 
@@ -21,7 +21,7 @@ impl Watches {
             for name in definition.watches.keys() {
                 let (verdict, watch) =
                     (trial::review(state, definition, name, snapshot), (name.clone(), definition.round));
-                // A source's node may report its first events before the next node reports what became of them.
+                // An instance must look good twice, since a source may report before the next node does.
                 if verdict == Some(Verdict::Good) && !looked_good.contains(&watch) {
                     self.0.insert(watch);
                 } else {

@@ -92,7 +92,7 @@ impl ControlService for Control {
     }
 }
 
-/// Returns the record of what its coming has changed.
+/// Admits an agent, and returns the decisions that its arrival has caused.
 fn admit(
     state: &mut State,
     mut hello: pb::AgentHello,
@@ -151,7 +151,7 @@ fn admit(
         }
         (false, _) => {}
     }
-    // One that was replaced after a backup has been through that already.
+    // An agent that was replaced after the backup has had its operators restored already.
     let is_replaced = node.has_attached() && node.agent.id != hello.id && !(node.awaited && has_run_here);
     (node.agent, node.connected, node.lost, node.awaited) = (hello, true, false, false);
     (node.refusal, node.out_of_reach) = Default::default();
@@ -168,7 +168,7 @@ async fn send_assignments(
 ) {
     let mut deleted = Vec::new();
     let (mut state, mut sent) = (cluster.watch_state(), None);
-    // Room first: a slow agent then gets the newest assignment, and skips those in between.
+    // Room is reserved first, so that a slow agent gets the newest assignment and skips those in between.
     while let Ok(room) = outgoing.reserve().await {
         state.mark_unchanged();
         let (current, share) = cluster.share(node);
@@ -179,7 +179,7 @@ async fn send_assignments(
             let is_deleted = |(name, uid): &(String, String)| {
                 current.deployments.get(name).is_none_or(|own| own.uid != *uid)
             };
-            // The agent may skip an assignment, so the next ones repeat these.
+            // The agent may skip an assignment, so the next ones repeat the latest deletions.
             deleted.drain(..deleted.len().saturating_sub(DELETIONS_REPEATED));
             deleted.extend(running.into_iter().filter(is_deleted).map(|(_, uid)| uid));
             let assignment = pb::Assignment { deleted: deleted.clone(), ..share.assignment(&current) };

@@ -19,7 +19,7 @@ use weir_proto::v1::analyzer_service_server::{AnalyzerService, SERVICE_NAME};
 
 use super::Api;
 
-/// Each name with its text. The build script lists them.
+/// Each entry is a file's name and its text. The build script lists them.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/dashboard.rs"));
 
 pub fn pages(api: Api) -> Router {
@@ -64,7 +64,7 @@ async fn answer(
     (status, [(CONTENT_TYPE, "application/json")], body.to_string()).into_response()
 }
 
-/// Only what changes nothing is here.
+/// Calls an API method by name. Only methods that change nothing are offered.
 async fn call(api: &Api, name: &str, json: &str) -> Result<Value, Status> {
     let unknown = || Status::not_found(format!("the dashboard has no method `{name:.63}`"));
     let method = CONTRACTS

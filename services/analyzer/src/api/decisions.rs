@@ -1,4 +1,4 @@
-//! The calls that read the record.
+//! Handles the calls that read the record of decisions.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::{
 const CHANGES_AT_ONCE: u32 = 100;
 const CHANGE: &str = "change:";
 
-/// As lists show it.
+/// Returns a decision as lists show it, with a headline and without its scenario.
 pub fn brief(mut decision: pb::Decision) -> pb::Decision {
     decision.plan.iter_mut().for_each(|plan| plan.scenario = None);
     pb::Decision { headline: explain::headline(&decision), ..decision }
@@ -82,7 +82,7 @@ pub fn get(
     })
 }
 
-/// It reads from the store, so a slow caller needs no queue.
+/// Streams decisions as they change. It reads from the store, so a slow caller needs no queue.
 pub fn watch(
     cluster: Arc<Cluster>,
     request: pb::WatchDecisionsRequest,

@@ -19,7 +19,7 @@ use crate::cluster::{Cluster, unix_time};
 
 pub struct Registrar {
     authority: Authority,
-    /// Follows each certificate, where the authority is not itself among those trusted.
+    /// This chain follows each certificate, if the issuing authority is not itself among those trusted.
     intermediates: String,
     own: Arc<Credentials>,
     lifetime: Duration,
@@ -115,7 +115,7 @@ impl EnrolmentService for Enrolment {
             .then(|| Token::parse(&request.token).ok_or_else(malformed))
             .transpose()?;
         let (hash, key, now) = (token.map(|token| token.hash()), applicant.key(), unix_time());
-        // Strangers must not queue for the store.
+        // The token is checked before the commit, so that strangers cannot queue for the store's lock.
         let is_new = {
             let (mut attempts, uptime) = (self.attempts.lock(), self.cluster.uptime());
             if hash.is_some() && !attempts.allows(address, uptime) {

@@ -1,4 +1,4 @@
-//! The calls that read the fleet and its pipelines.
+//! Handles the calls that read the fleet and its pipelines.
 
 use tonic::Status;
 use weir_control::{

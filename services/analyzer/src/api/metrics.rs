@@ -1,4 +1,4 @@
-//! What Prometheus reads from the analyzer. Gateways may be out of its reach, so their figures are here too.
+//! Serves the analyzer's metrics, with the gateways' figures, since Prometheus may not reach the gateways.
 
 use weir_control::{health::figures, state};
 use weir_mesh::telemetry::metrics::Readings;
@@ -138,7 +138,8 @@ fn read_pipeline(status: &pb::PipelineStatus, deployment: &pb::Deployment, readi
         let Some(totals) = operator.levels.as_ref().and_then(|levels| levels.totals.as_ref()) else {
             continue;
         };
-        // Gauges, since going back to a checkpoint lowers them a little, which a counter takes for a reset.
+        // These are gauges, since going back to a checkpoint lowers them,
+        // which would read as a counter's reset.
         let shed = totals.shed.iter().fold(0, |sum, count| count.saturating_add(sum));
         for (fate, count) in [
             ("taken", totals.events_in),

@@ -1,4 +1,4 @@
-//! The analyzer's gRPC face.
+//! Serves the analyzer's gRPC services, its dashboard and its metrics.
 
 pub mod agents;
 pub mod dashboard;
@@ -31,7 +31,7 @@ pub struct Api {
     pub registrar: Option<Arc<Registrar>>,
 }
 
-/// Each is a field's name and its value.
+/// Refuses a request with an empty field. Each pair is a field's name and its value.
 fn require<const N: usize>(fields: [(&str, &str); N]) -> Result<(), Status> {
     let missing = fields.into_iter().find(|(_, value)| value.is_empty());
     missing.map_or(Ok(()), |(field, _)| Err(refusal::bad_field(field, format!("`{field}` is missing"))))

@@ -1,4 +1,4 @@
-//! Pages of lists. A token names the last item seen, so items that come and go shift no others.
+//! Splits lists into pages. A token names the last item seen, so items that come and go shift no others.
 
 use std::{collections::BTreeMap, ops::Bound};
 
@@ -17,7 +17,7 @@ pub fn bad_token(field: &str) -> Status {
     refusal::bad_field(field, format!("`{field}` is not one that this service gave out"))
 }
 
-/// With the token of the next page.
+/// Returns one page of `all`, and the token of the next page.
 pub fn by_name<V, T>(
     all: &BTreeMap<String, V>,
     page_size: u32,

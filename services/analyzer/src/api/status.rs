@@ -25,12 +25,12 @@ use crate::{
 /// A worker that has run for this long since it died is well again.
 const RESTART_SHOWN_FOR: Duration = Duration::from_secs(600);
 
-/// How much of a status is wanted.
+/// A scope says how much of a status is wanted.
 #[derive(Default)]
 pub struct Scope<'a> {
-    /// Empty: all.
+    /// An empty name means all pipelines.
     pub pipeline: &'a str,
-    /// `None`: all.
+    /// `None` means all nodes.
     pub nodes: Option<BTreeSet<&'a str>>,
     pub brief: bool,
 }
@@ -39,7 +39,7 @@ fn deployments<'a>(state: &'a State, pipeline: &str) -> Vec<&'a Arc<pb::Deployme
     if pipeline.is_empty() { state.deployments.values().collect() } else { state.parts(pipeline).collect() }
 }
 
-/// The nodes at the sites that a pipeline uses. For an instance, also those that it sends to.
+/// Returns the nodes at the sites that a pipeline uses, and for an instance also those that it sends to.
 pub fn nearby<'a>(state: &'a State, pipeline: &str) -> BTreeSet<&'a str> {
     let used = deployments(state, pipeline).into_iter().flat_map(|deployment| hosts(deployment));
     let site = pipeline.split_once('@').map(|(_, site)| site);
@@ -61,7 +61,7 @@ pub fn nearby<'a>(state: &'a State, pipeline: &str) -> BTreeSet<&'a str> {
         .collect()
 }
 
-/// One moment of all that a status is made from.
+/// A view holds the state and the measurements that one status is made from.
 pub struct View<'a> {
     cluster: &'a Cluster,
     pub state: Arc<State>,
@@ -124,7 +124,8 @@ impl<'a> View<'a> {
         }
     }
 
-    /// For an instance, its pipeline's, with only that instance in it.
+    /// Returns the rollouts to show.
+    /// For an instance, that is its pipeline's rollout, narrowed to that instance.
     fn rollouts(&self, pipeline: &str) -> Vec<pb::Rollout> {
         let report = self.cluster.rollouts.latest();
         let is_asked_for =

@@ -14,14 +14,14 @@ use weir_proto::v1::{self as pb, attach_response};
 
 pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
 
-/// An engine may have to load a job's code.
+/// This wait is long because an engine may have to load a job's code.
 const ENGINE_WAIT: Duration = Duration::from_secs(120);
 
 pub type Outgoing = mpsc::Sender<Result<pb::AttachResponse, Status>>;
 
 #[derive(Default)]
 pub struct Calls {
-    /// By node, with what ends the call.
+    /// Each node maps to its open call, and the token that ends the call.
     open: Mutex<HashMap<String, (Outgoing, Shutdown)>>,
     waiting: Mutex<HashMap<u64, oneshot::Sender<pb::CheckResult>>>,
 }
@@ -43,13 +43,13 @@ impl Calls {
         }
     }
 
-    /// `None` if the agent is not connected.
+    /// Sends a message to a node's agent. Returns `None` if the agent is not connected.
     pub async fn send(&self, node: &str, message: attach_response::Message) -> Option<()> {
         let (call, _) = self.open.lock().get(node).cloned()?;
         call.send(Ok(pb::AttachResponse { message: Some(message) })).await.ok()
     }
 
-    /// Tells its agent that the node is removed, and ends its call.
+    /// Tells a node's agent that the node is removed, and ends its call.
     pub fn dismiss(&self, node: &str) {
         if let Some((call, end)) = self.open.lock().get(node) {
             let _ = call.try_send(Err(refusal::removed("its node was removed")));
@@ -57,12 +57,12 @@ impl Calls {
         }
     }
 
-    /// Whether operators could run on its node.
+    /// Asks a node's agent whether these operators could run there.
     pub async fn check(&self, node: &str, operators: Vec<pb::Operator>) -> Result<pb::CheckResult, Status> {
         self.ask(node, pb::Check { operators, ..Default::default() }, ANSWER_WAIT).await
     }
 
-    /// What the pipeline's engine says of its job.
+    /// Asks a node's agent what the pipeline's engine says of its job.
     pub async fn describe(&self, node: &str, pipeline: &pb::Pipeline) -> Result<pb::CheckResult, Status> {
         self.ask(node, pb::Check { pipeline: Some(pipeline.clone()), ..Default::default() }, ENGINE_WAIT)
             .await

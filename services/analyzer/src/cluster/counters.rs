@@ -18,7 +18,7 @@ static INTERVALS: LazyLock<Histogram> = LazyLock::new(|| {
     Histogram::new("weir_control_loop_seconds", "How long the loop worked in each interval")
 });
 
-/// Prometheus sees no increase in a series that begins at 1, and alerts depend on these.
+/// Starts at 0 the series that alerts depend on, since Prometheus sees no increase in one that begins at 1.
 pub fn start_counting() {
     ["done", "failed"].iter().for_each(|result| MOVES.add(&[("result", result)], 0));
     DECISIONS.add(&[("trigger", "regression"), ("outcome", "done")], 0);

@@ -1,4 +1,4 @@
-//! What the control loop has lately seen. It is kept in memory only.
+//! Keeps what the control loop has lately seen, in memory only.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -18,15 +18,16 @@ const INTERVALS_KEPT: usize = 240;
 
 #[derive(Default)]
 pub struct History {
-    /// Of the last interval. They are empty if their service gave no answer.
+    /// The snapshot and the tuner's answer are the last interval's.
+    /// Each is empty if its service gave no answer.
     pub snapshot: Arc<pb::Snapshot>,
     pub tuned: Arc<pb::TuneResponse>,
-    /// By deployment uid. Encoded, a point takes a quarter of the memory.
+    /// The key is the deployment's uid. Points are kept encoded, which takes a quarter of the memory.
     points: HashMap<String, VecDeque<Vec<u8>>>,
 }
 
 impl History {
-    /// Forgets the pipelines that are not among `cases`.
+    /// Adds a point for each pipeline in `cases`, and forgets the other pipelines.
     pub fn add(&mut self, cases: &[PipelineRound], now: SystemTime) {
         let mut old = std::mem::take(&mut self.points);
         for case in cases {

@@ -14,9 +14,9 @@ use super::{Cluster, counters};
 
 #[derive(Default)]
 pub struct Journal {
-    /// Wakes watchers.
+    /// This wakes the watchers when a decision is stored or amended.
     pub changed: watch::Sender<()>,
-    /// Carried out, and not yet taken up by the control loop.
+    /// These decisions have been carried out, and the control loop has yet to take them up for review.
     pub to_review: Mutex<Vec<pb::Decision>>,
 }
 
@@ -76,7 +76,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// Adds what has become known of a decision since. One that was pruned meanwhile stays so.
+    /// Adds what has since become known of a decision. It does nothing if the decision has been pruned.
     pub fn amend(&self, id: u64, change: impl FnOnce(&mut pb::Decision)) -> Result<(), Status> {
         self.with_store(|store| {
             let Some(mut decision) = store.decision(id)? else { return Ok(()) };

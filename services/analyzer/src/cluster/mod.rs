@@ -1,4 +1,4 @@
-//! The analyzer's shared state: what should be, which is stored, and what agents say is.
+//! Holds the analyzer's shared state: the desired state, which is stored, and what agents report.
 
 pub mod calls;
 pub mod counters;
@@ -42,7 +42,7 @@ use traces::Traces;
 const CLAIM_WAIT: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-/// By node. A node that is not connected is absent.
+/// The key is the node's name. A node that is not connected is absent.
 pub type Statuses = HashMap<String, pb::AgentStatus>;
 
 type Write = Box<dyn FnMut(&Cluster) -> Result<(), Status> + Send>;
@@ -58,27 +58,27 @@ pub struct Cluster {
     pub data_dir: PathBuf,
     pub files: FileStore,
     pub budget: Mutex<MoveBudget>,
-    /// By uid, operator and node: when that node last said that it could not run it.
+    /// This holds when a node last said that it could not run an operator. The key is uid, operator and node.
     pub unfit: Mutex<HashMap<[String; 3], Instant>>,
     started: Instant,
-    /// By the service that they are about.
+    /// The key is the service that the warning is about.
     pub warnings: Mutex<BTreeMap<&'static str, String>>,
-    /// By deployment uid.
+    /// The key is the deployment's uid.
     pub findings: Mutex<HashMap<String, pb::Finding>>,
     pub shutdown: Shutdown,
     pub changes: TaskTracker,
     state: watch::Sender<Arc<State>>,
-    /// Its lock also puts commits in order.
+    /// The store's lock also puts commits in order.
     store: Mutex<Store>,
-    /// The state as it was last stored, without what has been noted since.
+    /// This is the state as it was last stored, without what [`Cluster::note`] has changed since.
     committed: Mutex<Arc<State>>,
     shares: Mutex<(Arc<State>, Shares)>,
     claimed: watch::Sender<HashSet<String>>,
-    /// Writes that the store has refused, oldest first. Each ends a change that was begun, so there are few.
+    /// The store has refused these writes, oldest first. Each ends a change that was begun, so there are few.
     owed: Mutex<Vec<Write>>,
 }
 
-/// The right to apply or delete a pipeline, or to begin moves in it.
+/// A claim is the exclusive right to apply or delete a pipeline, or to begin moves in it.
 pub struct Claim<'a>(&'a Cluster, String);
 
 impl Drop for Claim<'_> {
@@ -96,7 +96,7 @@ fn store_failure(error: anyhow::Error) -> Status {
     Status::internal(format!("the analyzer's store failed: {error:#}"))
 }
 
-/// `what` begins with the kind of thing.
+/// Builds a not-found error that suggests a `known` name. The first word of `what` is the kind of thing.
 pub fn no_such(what: &str, name: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> Status {
     let known: Vec<_> = known.into_iter().collect();
     let fix = suggest(name, known.iter().map(AsRef::as_ref));
@@ -152,7 +152,7 @@ impl Cluster {
         })
     }
 
-    /// In seconds.
+    /// Returns the seconds since the analyzer started.
     pub fn uptime(&self) -> f64 {
         self.started.elapsed().as_secs_f64()
     }
@@ -196,7 +196,7 @@ impl Cluster {
             .ok_or_else(|| no_such("pipeline", name, state.definitions.keys()))
     }
 
-    /// A connected node's share of the newest state, and that state.
+    /// Returns the newest state, and the node's share of it if the node is connected.
     pub fn share(&self, node: &str) -> (Arc<State>, Option<Arc<Share>>) {
         let (mut cached, state) = (self.shares.lock(), self.state());
         if !Arc::ptr_eq(&cached.0, &state) {
@@ -211,8 +211,8 @@ impl Cluster {
         self.commit_decided(|state, _| change(state)).map(|(value, _)| value)
     }
 
-    /// The same, for a change that adds drafts of the decisions behind it. Returns the ids under which
-    /// the caller is to record those.
+    /// Does what [`Cluster::commit`] does, for a change that adds drafts of the decisions behind it. Returns
+    /// the ids under which the caller is to record those.
     pub fn commit_decided<T>(
         &self,
         change: impl FnOnce(&mut State, &mut Vec<pb::Decision>) -> Result<T, Status>,
@@ -242,7 +242,8 @@ impl Cluster {
         })
     }
 
-    /// For a write that ends a change, and so may not be given up. If the store fails, it is tried again later.
+    /// Makes a write that ends a change, and so may not be given up.
+    /// If the store fails, it is tried again later.
     pub fn insist<T>(
         &self,
         mut write: impl FnMut(&Cluster) -> Result<T, Status> + Send + 'static,
@@ -264,7 +265,7 @@ impl Cluster {
         });
     }
 
-    /// Never returns.
+    /// Retries the writes that the store has refused, and never returns.
     pub async fn keep_retrying(&self) {
         loop {
             tokio::time::sleep(RETRY_INTERVAL).await;
@@ -272,7 +273,7 @@ impl Cluster {
         }
     }
 
-    /// Changes what is not stored of a node, so a store that fails cannot prevent it.
+    /// Changes a node's fields that are not stored, so a failing store cannot prevent it.
     pub fn note(&self, name: &str, change: impl FnOnce(&mut Node)) {
         block_in_place(|| {
             let _in_order = self.store.lock();
@@ -289,7 +290,7 @@ impl Cluster {
         block_in_place(|| work(&mut self.store.lock())).map_err(store_failure)
     }
 
-    /// The first answer that `look` gives within `wait`. It looks again at every change.
+    /// Returns the first answer that `look` gives within `wait`. It looks again at every change.
     pub async fn until<T>(
         &self,
         wait: Duration,

@@ -1,4 +1,4 @@
-//! Keeps the list of revoked keys beside the authority too, where restoring an older store cannot take it back.
+//! Keeps the revoked keys beside the certificate authority too, so that a restore cannot undo a revocation.
 
 use std::{
     path::{Path, PathBuf},

@@ -1,4 +1,4 @@
-//! The latest word on every rollout, for callers to read and to wait on.
+//! Publishes the latest report on every rollout, for callers to read and to wait on.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -15,7 +15,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(3000);
 
 #[derive(Default)]
 pub struct Report {
-    /// Of the state that it was made from.
+    /// This is the generation of the state that the report was made from.
     pub generation: u64,
     pub by_name: BTreeMap<String, pb::Rollout>,
 }
@@ -46,7 +46,7 @@ impl Rollouts {
         Some(cluster.shutdown.run_until_cancelled(found).await?.ok()?.ok()?.clone())
     }
 
-    /// One that has seen all that is stored by now, or else the latest.
+    /// Waits for a report that covers all that is stored by now. If none comes, it returns the latest.
     pub async fn fresh(&self, cluster: &Cluster) -> Arc<Report> {
         self.first(cluster, REPORT_WAIT, |_| true).await.unwrap_or_else(|| self.latest())
     }

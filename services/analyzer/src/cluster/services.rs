@@ -1,4 +1,4 @@
-//! The analyzer's calls to the other three services.
+//! Makes the analyzer's calls to the monitor, the planner and the tuner.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,7 +14,8 @@ use super::{Cluster, revocations::RevocationList};
 
 const LONGEST_CALL: Duration = Duration::from_secs(10);
 const LARGEST_SNAPSHOT: usize = 16 * MAX_MESSAGE_BYTES;
-/// For what only adds to an answer, which must not hang on a service that does.
+/// A call that only adds detail to an answer gets this long,
+/// so that a hung service cannot hold the answer up.
 pub const BRIEF_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
@@ -54,7 +55,7 @@ impl Services {
         self.snapshot_of(cluster, [], deadline).await
     }
 
-    /// Of all nodes, if it names none.
+    /// Fetches the measurements of `nodes`, or of all nodes if it names none.
     pub async fn snapshot_of(
         &self,
         cluster: &Cluster,
@@ -70,7 +71,7 @@ impl Services {
         Ok(answer(cluster, "monitor", outcome)?.snapshot.unwrap_or_default())
     }
 
-    /// Tells this program's own listener, and the monitor, whose keys to refuse. Agents read it in their assignments.
+    /// Tells the analyzer's listener and the monitor which keys to refuse. Agents get them in assignments.
     pub async fn revoke(&self, cluster: &Cluster) {
         let Some(own) = &self.tls else { return };
         let keys = cluster.state().access.revoked_keys();

@@ -23,13 +23,13 @@ use weir_proto::v1::{self as pb, attach_response, watch::Subject};
 
 use super::{Cluster, calls::ANSWER_WAIT, no_such};
 
-/// Before a node that has stopped answering is asked again.
+/// A node that has stopped answering is asked again after this long.
 const REST: Duration = Duration::from_secs(1);
 
 type Caller = mpsc::Sender<Result<pb::ShowRequest, Status>>;
 pub type Shown = ReceiverStream<Result<pb::ShowRequest, Status>>;
 
-/// By id: the watches that an agent has yet to answer.
+/// These are the watches that an agent has yet to answer. The key is the watch's id.
 #[derive(Default)]
 pub struct Watches(Mutex<HashMap<u64, oneshot::Sender<Answer>>>);
 
@@ -49,7 +49,7 @@ impl Drop for Unanswered<'_> {
 }
 
 impl Watches {
-    /// Returns when nobody is watching any more.
+    /// Hands an agent's stream to whoever asked for it, and returns when nobody is watching any more.
     pub async fn answer(&self, mut live: Streaming<pb::ShowRequest>) {
         let Ok(Ok(Some(past))) = timeout(ANSWER_WAIT, live.message()).await else { return };
         let (asker, (_call, ended)) = (self.0.lock().remove(&past.id), oneshot::channel());
@@ -71,7 +71,7 @@ async fn ask(cluster: &Cluster, node: &str, uid: &str, subject: &Subject) -> Opt
     timeout(ANSWER_WAIT, exchange).await.ok()?
 }
 
-/// The deployment of that name, and its instances. There is at least one.
+/// Returns the deployment of that name and its instances. The list is never empty.
 fn parts(cluster: &Cluster, name: &str) -> Result<Vec<Arc<pb::Deployment>>, Status> {
     let parts: Vec<_> = cluster.state().parts(name).cloned().collect();
     if parts.is_empty() { Ok(vec![cluster.deployment(name)?]) } else { Ok(parts) }
@@ -140,7 +140,7 @@ struct Worker {
     node: String,
 }
 
-/// Keeps a watch on each worker of the pipeline and its instances, or on those on `only`, until the pipeline is gone.
+/// Watches each worker of the pipeline and its instances, or those on the node `only`, until it is gone.
 async fn follow(cluster: &Cluster, pipeline: &str, only: &str, subject: &Subject, caller: &Caller) {
     let once = matches!(subject, Subject::Logs(pb::LogWatch { follow: false, .. }));
     // Returns the worker, once it has no more to show.
@@ -186,7 +186,7 @@ async fn follow(cluster: &Cluster, pipeline: &str, only: &str, subject: &Subject
         if workers.is_empty() {
             return;
         }
-        // A node that comes back to the pipeline has a new worker, with a new past.
+        // A node that comes back to the pipeline has a new worker, whose past output is yet to be shown.
         seen.retain(|worker| once || workers.contains(worker));
         for worker in workers
             .into_iter()

@@ -16,27 +16,28 @@ use super::Cluster;
 /// Spans wait in memory for a decision to name their trace. An interval makes three for each plan.
 pub const MOST_WAITING_SPANS: usize = 16_384;
 const LONGEST_WAIT: Duration = Duration::from_secs(180);
-/// After a decision's end, for the spans of agents that are slow to hear of it.
+/// A trace is followed this long after its decision ends, since agents may be slow to hear of the end.
 const FOLLOWED_FOR: Duration = Duration::from_secs(30);
 const LONGEST_MOVE: Duration = Duration::from_secs(3600);
 const GATHER_INTERVAL: Duration = Duration::from_secs(1);
 const MOST_OF_A_DECISION: usize = 500;
 const LARGEST_SPAN: usize = 2048;
 
-/// By trace id.
+/// The key is the trace's id.
 #[derive(Default)]
 pub struct Traces(Mutex<HashMap<String, Trace>>);
 
 #[derive(Default)]
 struct Trace {
-    /// By id: the pipeline, and until when it is followed.
+    /// Each decision's id maps to its pipeline, and the time until which it is followed.
     decisions: HashMap<u64, (String, Instant)>,
     spans: Vec<pb::Span>,
     is_stored: bool,
 }
 
 impl Traces {
-    /// One that is not new is followed only if it still was, since its first spans are gone otherwise.
+    /// Follows a decision's trace. An old decision is followed only if its trace still is, since its first
+    /// spans are gone otherwise.
     pub fn follow(&self, decision: &pb::Decision, is_new: bool) {
         let mut traces = self.0.lock();
         if !decision.trace_id.is_empty() && (is_new || traces.contains_key(&decision.trace_id)) {
@@ -67,7 +68,7 @@ fn start(span: &pb::Span) -> Option<SystemTime> {
     span.start_time?.try_into().ok()
 }
 
-/// Never returns.
+/// Gathers spans into the store at intervals, and never returns.
 pub async fn keep_gathering(cluster: &Cluster) {
     loop {
         tokio::time::sleep(GATHER_INTERVAL).await;
@@ -76,7 +77,7 @@ pub async fn keep_gathering(cluster: &Cluster) {
 }
 
 pub fn gather(cluster: &Cluster) -> Result<(), Status> {
-    // Under the store's lock, so that older spans are never written over newer ones.
+    // This runs under the store's lock, so that older spans are never written over newer ones.
     cluster.with_store(|store| {
         let (mut traces, mut changed, now) = (cluster.traces.0.lock(), Vec::new(), SystemTime::now());
         let is_stale = |span: &pb::Span| {
@@ -107,7 +108,7 @@ pub fn gather(cluster: &Cluster) -> Result<(), Status> {
     })
 }
 
-/// A span and those above it.
+/// Returns a span and its ancestors.
 fn lineage<'a>(
     by_id: &HashMap<&String, &'a pb::Span>,
     span: &'a pb::Span,
@@ -116,7 +117,7 @@ fn lineage<'a>(
     std::iter::successors(Some(span), |span| by_id.get(&span.parent_span_id).copied()).take(DEEPEST)
 }
 
-/// By the pipeline that their branch is about, so that no decision has to read all the others' spans.
+/// Groups spans by the pipeline that their branch is about, so that no decision has to read all the others'.
 fn by_pipeline(spans: &[pb::Span]) -> HashMap<Option<&str>, Vec<&pb::Span>> {
     let (by_id, mut groups) =
         (spans.iter().map(|span| (&span.span_id, span)).collect(), HashMap::<_, Vec<_>>::new());

@@ -36,7 +36,7 @@ fn copy_database(from: &Connection, to: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The file has no name, so nothing is left when it is closed.
+/// Makes a backup. The file that it returns has no name, so nothing is left when it is closed.
 pub fn make(data_dir: &Path) -> anyhow::Result<File> {
     let scratch = tempfile::Builder::new().prefix(".backup").tempdir_in(data_dir)?;
     let (path, files) = (scratch.path().join(store::FILE), super::files(data_dir));
@@ -48,7 +48,7 @@ pub fn make(data_dir: &Path) -> anyhow::Result<File> {
     let transaction = backup.transaction()?;
     transaction.execute_batch("CREATE TABLE files (sha256 TEXT NOT NULL, piece BLOB NOT NULL) STRICT")?;
     for sha256 in carried(&state) {
-        // One that only agents have is fetched from them.
+        // A file that only agents have is left out, and is fetched from them after a restore.
         let Some(mut file) = files.path(sha256).and_then(|path| File::open(path).ok()) else { continue };
         let mut piece = Vec::new();
         loop {
@@ -64,7 +64,7 @@ pub fn make(data_dir: &Path) -> anyhow::Result<File> {
     Ok(File::open(path)?)
 }
 
-/// What a backup holds.
+/// This sums up what a backup holds.
 pub struct Contents {
     pub pipelines: Vec<String>,
     pub nodes: usize,
@@ -92,14 +92,14 @@ pub fn restore(backup: &Path, data_dir: &Path, trusts_agents: bool) -> anyhow::R
         .try_for_each(|sha256| unpack(&source, sha256, &super::files(directory.path())))
         .map_err(unusable)?;
 
-    // Above whatever the lost store, or an earlier restore, can have given out since.
+    // The new generation is above any that the lost store, or an earlier restore, can have given out.
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
     let generation = now.max(old.generation + (1 << 32));
     let restored =
         Some(Restored { backup_generation: old.generation, resumed_generation: generation, trusts_agents });
     let mut new = State { generation, restored, ..old.clone() };
     new.nodes.values_mut().for_each(|node| std::sync::Arc::make_mut(node).awaited = true);
-    // Any of them may have been used since.
+    // Invitations are dropped, since any of them may have been used after the backup.
     std::sync::Arc::make_mut(&mut new.access).invitations.clear();
     store.save(&old, &new, &mut [])?;
     drop(store);

@@ -1,4 +1,5 @@
-//! The record of decisions. What is large and seldom read, their inputs and spans, lies apart in `details`.
+//! Stores the record of decisions.
+//! Their inputs and spans are large and seldom read, so they are in `details`.
 
 use std::{
     path::Path,
@@ -12,31 +13,32 @@ use weir_proto::v1::{self as pb, DecisionFilter};
 
 use super::{FILE, Store, check_version, decode};
 
-/// These hold for each kind apart, so that reasons for doing nothing push out no action, and neither a move.
+/// These limits apply to each kind of decision, so that idle ones push out no action, and actions no move.
 const DECISIONS_KEPT: i64 = 100_000;
 const DETAILS_KEPT_BYTES: i64 = 100 << 20;
-/// The full record of a decision follows its draft within this, if it comes at all.
+/// The full record of a decision follows its draft within this time, if it comes at all.
 const DRAFT_WAIT: Duration = Duration::from_secs(120);
 
-/// A stored format.
+/// This is a stored format.
 #[derive(Message)]
 struct Spans {
     #[prost(message, repeated, tag = "1")]
     spans: Vec<pb::Span>,
 }
 
-/// Which decisions are wanted.
+/// A selection says which decisions are wanted.
 #[derive(Clone, Default)]
 pub struct Selection {
-    /// Empty: all.
+    /// An empty name means all pipelines.
     pub pipeline: String,
-    /// Also those of its instances.
+    /// This includes the decisions about the pipeline's instances.
     pub with_instances: bool,
     pub filter: DecisionFilter,
 }
 
 impl Selection {
-    /// With the pipeline as `?1`. It differs in its text, so that SQLite can choose an index.
+    /// Returns an SQL condition with the pipeline as `?1`.
+    /// Each case has its own text, so SQLite can pick an index.
     fn condition(&self) -> String {
         let of_pipeline = match self.pipeline.is_empty() {
             true => "?1 = ''",
@@ -47,7 +49,7 @@ impl Selection {
     }
 }
 
-/// The narrowest filter that lets it through.
+/// Returns the narrowest filter that lets the decision through.
 fn kind(decision: &pb::Decision) -> i32 {
     let is_action = !decision.limits.is_empty()
         || decision.shedding.is_some()
@@ -65,7 +67,7 @@ fn decision(row: &rusqlite::Row) -> anyhow::Result<pb::Decision> {
     Ok(pb::Decision { id: row.get::<_, i64>(0)? as u64, ..decode(row, 1)? })
 }
 
-/// Returns its id.
+/// Writes a decision's row, and returns its id.
 fn write(connection: &Connection, decision: &pb::Decision, kind: i32) -> anyhow::Result<u64> {
     let change: i64 =
         connection
@@ -96,7 +98,7 @@ pub(super) fn add_draft(connection: &Connection, draft: &mut pb::Decision) -> an
 }
 
 impl Store {
-    /// Only for reading decisions. `path` is a data directory, its database, or a backup.
+    /// Opens a store only for reading decisions. `path` is a data directory, its database, or a backup.
     pub fn open_record(path: &Path) -> anyhow::Result<Store> {
         let open = || -> anyhow::Result<Store> {
             let inside = [FILE.to_owned(), format!(".weir/analyzer/{FILE}")].map(|file| path.join(file));
@@ -136,7 +138,7 @@ impl Store {
         Ok(())
     }
 
-    /// By decision.
+    /// Stores the spans of several decisions, each given by its id.
     pub fn record_spans(&mut self, all: Vec<(u64, Vec<pb::Span>)>) -> anyhow::Result<()> {
         let transaction = self.0.transaction()?;
         for (id, spans) in all {
@@ -146,7 +148,7 @@ impl Store {
         Ok(transaction.commit()?)
     }
 
-    /// Age counts back from the newest decision, so a quiet fleet keeps its last ones.
+    /// Deletes old decisions. Age counts back from the newest one, so a quiet fleet keeps its last ones.
     pub fn prune(&mut self, older_than: Duration) -> anyhow::Result<()> {
         let query = "DELETE FROM decisions WHERE time < min(unixepoch(), (SELECT max(time) FROM decisions)) - ?1 AND outcome != ?2";
         self.0.execute(query, params![older_than.as_secs() as i64, pb::Outcome::InProgress as i32])?;
@@ -190,7 +192,7 @@ params![kept, pb::Outcome::InProgress as i32],
         Ok(found.map(|Spans { spans }| spans).unwrap_or_default())
     }
 
-    /// Newest first, from below the id `before`.
+    /// Returns up to `count` decisions with ids below `before`, newest first.
     pub fn decisions(
         &self,
         wanted: &Selection,
@@ -208,7 +210,7 @@ params![kept, pb::Outcome::InProgress as i32],
         Ok(self.0.query_row("SELECT changes FROM store", [], |row| row.get(0))?)
     }
 
-    /// In the order in which they last changed, each with the number of that change.
+    /// Returns decisions in the order in which they last changed, each with the number of that change.
     pub fn changed_since(
         &self,
         wanted: &Selection,
@@ -228,7 +230,7 @@ params![kept, pb::Outcome::InProgress as i32],
         )
     }
 
-    /// Those whose effect has yet to be measured.
+    /// Returns the decisions whose effect has yet to be measured.
     pub fn decisions_pending(&self) -> anyhow::Result<Vec<pb::Decision>> {
         self.rows("SELECT id, decision FROM decisions WHERE pending", [], decision)
     }

@@ -1,9 +1,9 @@
-//! The analyzer's SQLite database. Rows hold `weir.v1` messages, beside the columns to find them by.
+//! The store is an SQLite database. Rows hold `weir.v1` messages, beside the columns to find them by.
 
 pub mod backup;
 mod decisions;
 
-/// These are the files that pipelines carry.
+/// Returns the store of the files that pipelines carry.
 pub fn files(data_dir: &Path) -> FileStore {
     FileStore { directory: data_dir.join("files"), takes_files: true, owner: None }
 }
@@ -24,10 +24,10 @@ pub use decisions::Selection;
 
 pub const FILE: &str = "weir.db";
 
-/// That of the first release.
+/// This is the schema version of the first release.
 const FIRST_VERSION: usize = 4;
 
-/// The first entry makes that version, and each other one the next. Add to the end; never change one.
+/// The first entry makes `FIRST_VERSION`, and each other one the next. Add to the end; never change one.
 const MIGRATIONS: [&str; 1] = ["
     CREATE TABLE store (
         id TEXT NOT NULL,
@@ -75,7 +75,7 @@ const RUNS_KEPT: i64 = 100_000;
 
 pub struct Store(Connection);
 
-/// Returns how many of the migrations it has had, unless this release cannot read it.
+/// Returns how many migrations the database has had. It fails if this release cannot read the database.
 pub fn check_version(connection: &Connection) -> anyhow::Result<usize> {
     let version = connection.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))? as usize;
     match version {

@@ -1,3 +1,4 @@
+//! Tests saving, loading and pruning the store.
 use std::time::Duration;
 
 use weir_proto::v1 as pb;
