@@ -19,7 +19,7 @@ pub async fn keep_reporting(node: &Node, monitor: Channel, capacity: pb::Capacit
     let mut client = MonitorServiceClient::new(monitor.with_deadline(interval.max(Duration::from_secs(3))));
     let mut ticks = tokio::time::interval(interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (mut failing, mut lull) = (false, Lull::default());
+    let (mut failing, mut lull) = (false, IdleReportFilter::default());
     loop {
         ticks.tick().await;
         node.ask_for_samples();
@@ -34,7 +34,7 @@ pub async fn keep_reporting(node: &Node, monitor: Channel, capacity: pb::Capacit
         let Some(report) = lull.thin_out(report) else { continue };
         let outcome = client.report(report).await;
         if outcome.is_err() {
-            lull = Lull::default();
+            lull = IdleReportFilter::default();
         }
         match (std::mem::replace(&mut failing, outcome.is_err()), outcome) {
             (false, Err(status)) => {
@@ -48,13 +48,13 @@ pub async fn keep_reporting(node: &Node, monitor: Channel, capacity: pb::Capacit
 
 /// Leaves out the reports that would only say again that nothing happens.
 #[derive(Default)]
-struct Lull {
+struct IdleReportFilter {
     /// This is what the last report said, if the node was idle.
     said: Option<Vec<String>>,
     skipped: u32,
 }
 
-impl Lull {
+impl IdleReportFilter {
     fn thin_out(&mut self, mut report: pb::ReportRequest) -> Option<pb::ReportRequest> {
         let gist = gist(&report);
         if gist.is_some() && gist == self.said && self.skipped + 1 < IDLE_INTERVALS {
@@ -65,7 +65,7 @@ impl Lull {
             report.interval_seconds =
                 (report.interval_seconds * f64::from(IDLE_INTERVALS)).min(LONGEST_INTERVAL_SECONDS);
         }
-        *self = Lull { said: gist, skipped: 0 };
+        *self = IdleReportFilter { said: gist, skipped: 0 };
         Some(report)
     }
 }
@@ -92,7 +92,7 @@ mod tests {
 
     #[test]
     fn an_idle_node_reports_seldom_and_says_so_and_the_first_event_is_reported_at_once() {
-        let mut lull = Lull::default();
+        let mut lull = IdleReportFilter::default();
         let mut promised = |events_in| {
             let operators = vec![pb::OperatorSample { events_in, ..Default::default() }];
             let workers = vec![pb::WorkerSample { operators, ..Default::default() }];

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use weir_control::policy::replay::{Advisers, answer, replay};
+use weir_control::policy::replay::{ReplayBackends, answer, replay};
 use weir_proto::v1::{self as pb, decision_inputs::Occasion, interval_inputs::Planning};
 
 use super::decisions::{actions, decision_json, parse_id};
@@ -53,8 +53,10 @@ impl Args {
         let gone =
             || Failure::Failed(format!("the inputs of decision {id} are not kept, so it cannot be replayed"));
         let inputs = inputs.ok_or_else(gone)?;
-        let advisers =
-            Advisers { tune: &weir_tuner::replay, plan: &|request| Ok(weir_planner::plan_untimed(request)?) };
+        let advisers = ReplayBackends {
+            tune: &weir_tuner::replay,
+            plan: &|request| Ok(weir_planner::plan_untimed(request)?),
+        };
         let replayed = replay(&inputs, &advisers)?.as_ref().map(answer);
         let (recorded, reran) = (answer(&recorded), reran(&inputs));
         let same = replayed.as_ref() == Some(&recorded);

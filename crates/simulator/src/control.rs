@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use weir_control::{
     limits,
     policy::{
-        Hold,
+        NoMoveReason,
         review::{self, Reviews},
         round::{Memory, Round, enact},
     },
@@ -60,7 +60,7 @@ fn decide(round: &mut Round, tuned: &pb::TuneResponse, reviews: &mut Reviews) ->
     let mut decisions: Vec<_> = (0..round.cases.len()).filter_map(|case| round.limits(case, tuned)).collect();
     decisions.extend(reviews.step(round).into_iter().filter_map(|reviewed| Some(reviewed.undo?.0)));
     for case in round.due() {
-        let refused = |problems: Problems| Hold::Unavailable(problems.to_string());
+        let refused = |problems: Problems| NoMoveReason::Unavailable(problems.to_string());
         let planned = round.plan_request(case).and_then(|request| {
             weir_planner::plan_untimed(&request).map(|plan| (request, plan)).map_err(refused)
         });

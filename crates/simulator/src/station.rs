@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use weir_model::{
     graph::{OperatorIndex, StreamIndex},
-    pipeline::priority::{RANKS, Rank, Ration, Turns},
+    pipeline::priority::{LaneScheduler, RANKS, Rank, Ration},
 };
 
 /// Beyond this many parcels in a lane, they are merged, so that a day's backlog fits in memory.
@@ -33,7 +33,7 @@ pub(crate) enum Stop {
 #[derive(Clone, Default)]
 pub(crate) struct Station {
     lanes: [VecDeque<Parcel>; RANKS],
-    turns: Turns,
+    turns: LaneScheduler,
     pub free_at: f64,
     /// An event on the agenda will look at the queue again.
     pub attended: bool,

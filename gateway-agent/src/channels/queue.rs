@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use weir_model::pipeline::priority::{RANKS, Rank, Ration, Turns};
+use weir_model::pipeline::priority::{LaneScheduler, RANKS, Rank, Ration};
 
 const MOST_LANE_BYTES: usize = 64 << 20;
 const MOST_CONTROL_MESSAGES: usize = 4096;
@@ -24,7 +24,7 @@ struct Waiting<T> {
     control: VecDeque<T>,
     /// Each lane is stored with the total weight of its messages.
     lanes: [(VecDeque<T>, usize); RANKS],
-    turns: Turns,
+    turns: LaneScheduler,
 }
 
 fn weight(message: &impl prost::Message) -> usize {

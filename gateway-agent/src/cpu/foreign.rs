@@ -9,25 +9,25 @@ use anyhow::{Context, bail};
 
 use super::group::{self, Version, read, write};
 
-pub struct Foreign {
+pub struct AdoptedCgroup {
     version: Version,
     path: PathBuf,
 }
 
-impl Foreign {
-    pub fn open(path: &Path) -> anyhow::Result<Foreign> {
+impl AdoptedCgroup {
+    pub fn open(path: &Path) -> anyhow::Result<AdoptedCgroup> {
         let version = match () {
             () if path.join("cpu.max").exists() => Version::V2,
             () if path.join("cpu.cfs_quota_us").exists() => Version::V1,
             () => bail!("{} is not a cgroup with the cpu controller", path.display()),
         };
-        Ok(Foreign { version, path: path.to_owned() })
+        Ok(AdoptedCgroup { version, path: path.to_owned() })
     }
 
     /// Opens a group without the `cpu` controller, since version 2 counts CPU time even there.
-    pub fn without_controller(path: &Path) -> anyhow::Result<Foreign> {
+    pub fn without_controller(path: &Path) -> anyhow::Result<AdoptedCgroup> {
         read(path, "cpu.stat")?;
-        Ok(Foreign { version: Version::V2, path: path.to_owned() })
+        Ok(AdoptedCgroup { version: Version::V2, path: path.to_owned() })
     }
 
     pub fn path(&self) -> &Path {
@@ -42,7 +42,7 @@ impl Foreign {
         group::set_quota(self.version, &self.path, Some(millicores))
     }
 
-    /// Returns the name and the contents of each file that [`Foreign::limit`] changes.
+    /// Returns the name and the contents of each file that [`AdoptedCgroup::limit`] changes.
     pub fn settings(&self) -> Vec<(String, String)> {
         let files: &[&str] = match self.version {
             Version::V1 => &["cpu.cfs_period_us", "cpu.cfs_quota_us", "cpu.cfs_burst_us"],

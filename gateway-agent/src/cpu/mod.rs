@@ -7,7 +7,7 @@ mod hierarchy;
 use std::{os::unix::ffi::OsStrExt, path::Path};
 
 use anyhow::Context;
-pub use foreign::{Foreign, process_seconds, tree};
+pub use foreign::{AdoptedCgroup, process_seconds, tree};
 pub use group::Group;
 use group::Version;
 pub use hierarchy::{Base, memory_limit, mount, of_process};

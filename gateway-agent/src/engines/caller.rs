@@ -81,12 +81,12 @@ impl EngineService for Service {
         &self,
         request: tonic::Request<pb::GetPlanRequest>,
     ) -> Result<Response<pb::GetPlanResponse>, Status> {
-        let (pb::GetPlanRequest { pipeline, view }, board) = (request.into_inner(), &self.0.call_router);
+        let (pb::GetPlanRequest { pipeline, view }, router) = (request.into_inner(), &self.0.call_router);
         check_name(&pipeline)?;
         let view = view.ok_or_else(|| refusal::bad_field("view", "`view` is missing"))?;
         let (placement, bytes) =
-            (board.plans.lock().get(&pipeline).cloned().unwrap_or_default(), view.encoded_len());
-        board.views.lock().add([(pipeline, view, bytes)].into_iter())?;
+            (router.plans.lock().get(&pipeline).cloned().unwrap_or_default(), view.encoded_len());
+        router.views.lock().add([(pipeline, view, bytes)].into_iter())?;
         Ok(Response::new(pb::GetPlanResponse { placement }))
     }
 

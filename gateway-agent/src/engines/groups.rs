@@ -12,14 +12,14 @@ use anyhow::{Context, bail, ensure};
 use tokio::task::block_in_place;
 use weir_model::catalog::Adopted;
 
-use super::{Args, Counter, CpuTime, Job, Limited, Reading, Worker, claims::Claim, journal::Journal};
-use crate::cpu::{self, Foreign, Group};
+use super::{AppliedLimit, Args, Counter, CpuTime, Job, Reading, Worker, claims::Claim, journal::Journal};
+use crate::cpu::{self, AdoptedCgroup, Group};
 
 const SYSTEMD_WAIT: Duration = Duration::from_secs(10);
 
 /// These are the original settings to put back. They are stored before anything is changed.
 #[derive(prost::Message)]
-struct Found {
+struct OriginalLimits {
     /// Each systemd unit maps to its quota in millicores, or to 0 if it had none.
     #[prost(btree_map = "string, uint32", tag = "1")]
     units: BTreeMap<String, u32>,
@@ -37,17 +37,17 @@ struct Settings {
     files: BTreeMap<String, String>,
 }
 
-pub struct Grouped {
+pub struct CgroupWorker {
     job: Job,
     /// `None` selects the processes that name this node and this pipeline on their command lines.
     adopted: Option<Adopted>,
     counter: Box<dyn Counter>,
-    found: Journal<Found>,
+    found: Journal<OriginalLimits>,
     own: Option<Group>,
     /// The adopted cgroup is claimed, or a second pipeline would take the first one's limit for the original.
     claim: Option<Claim>,
     /// The last call to `limit` found these two.
-    cgroup: Option<Foreign>,
+    cgroup: Option<AdoptedCgroup>,
     marked: Vec<u32>,
 }
 
@@ -93,7 +93,7 @@ pub async fn locate(adopted: &Adopted, args: &Args) -> anyhow::Result<PathBuf> {
             let is_inside =
                 |path: &Path| allowed.iter().chain(&args.allow_cgroup).any(|tree| path.starts_with(tree));
             match Path::new(path).canonicalize() {
-                Ok(real) if is_inside(&real) => Foreign::open(&real).map(|_| real),
+                Ok(real) if is_inside(&real) => AdoptedCgroup::open(&real).map(|_| real),
                 Err(error) if is_inside(Path::new(path)) => bail!("cannot use {path}: {error}"),
                 _ => bail!(refusal()),
             }
@@ -126,7 +126,7 @@ fn process_times(pids: &[u32]) -> impl Iterator<Item = (String, CpuTime)> {
     })
 }
 
-pub fn cpu_times(cgroup: &Foreign) -> BTreeMap<String, CpuTime> {
+pub fn cpu_times(cgroup: &AdoptedCgroup) -> BTreeMap<String, CpuTime> {
     let used = cgroup.used_seconds();
     let own =
         CpuTime { used_seconds: used.unwrap_or_default(), throttled_seconds: cgroup.throttled_seconds() };
@@ -134,10 +134,14 @@ pub fn cpu_times(cgroup: &Foreign) -> BTreeMap<String, CpuTime> {
     process_times(&members).chain([(cgroup.path().display().to_string(), own)]).collect()
 }
 
-impl Grouped {
-    pub fn new(job: &Job, adopted: Option<Adopted>, counter: Box<dyn Counter>) -> anyhow::Result<Grouped> {
+impl CgroupWorker {
+    pub fn new(
+        job: &Job,
+        adopted: Option<Adopted>,
+        counter: Box<dyn Counter>,
+    ) -> anyhow::Result<CgroupWorker> {
         let found = Journal::open(job, "limits")?;
-        Ok(Grouped {
+        Ok(CgroupWorker {
             job: job.clone(),
             adopted,
             counter,
@@ -152,8 +156,8 @@ impl Grouped {
     async fn limit_adopted(&mut self, adopted: &Adopted, millicores: Option<u32>) -> anyhow::Result<()> {
         let path = locate(adopted, &self.job.engines.args).await?;
         // systemd gives a unit the controller only with its first quota.
-        self.cgroup = Foreign::open(&path).or_else(|_| Foreign::without_controller(&path)).ok();
-        let in_force = self.cgroup.as_ref().and_then(Foreign::quota_millicores);
+        self.cgroup = AdoptedCgroup::open(&path).or_else(|_| AdoptedCgroup::without_controller(&path)).ok();
+        let in_force = self.cgroup.as_ref().and_then(AdoptedCgroup::quota_millicores);
         let Some(millicores) = millicores else { return Ok(()) };
         if self.claim.is_none() {
             let refusal = format!("the pipeline `{}` tunes it already", self.job.name);
@@ -167,14 +171,14 @@ impl Grouped {
                 set_unit_quota(unit, millicores).await?;
             }
             Adopted::Cgroup(_) => {
-                let cgroup = Foreign::open(&path)?;
+                let cgroup = AdoptedCgroup::open(&path)?;
                 let settings = Settings { files: cgroup.settings().into_iter().collect() };
                 self.found.record.cgroups.entry(path.display().to_string()).or_insert(settings);
                 self.found.save()?;
                 cgroup.limit(millicores)?;
             }
         }
-        self.cgroup = Some(Foreign::open(&path)?);
+        self.cgroup = Some(AdoptedCgroup::open(&path)?);
         Ok(())
     }
 
@@ -186,7 +190,8 @@ impl Grouped {
             empty => empty.insert(enforcer.group(&format!("{name}-engine"))?),
         };
         let Some(millicores) = millicores else { return Ok(()) };
-        let (cgroup, millicores) = (Foreign::open(own.path())?, millicores.min(enforcer.ceiling_millicores));
+        let (cgroup, millicores) =
+            (AdoptedCgroup::open(own.path())?, millicores.min(enforcer.ceiling_millicores));
         if cgroup.quota_millicores() != Some(millicores) {
             cgroup.limit(millicores)?;
         }
@@ -205,7 +210,9 @@ impl Grouped {
 
     /// Moves the processes back to their original cgroups, with any children that they have started since.
     fn send_home(&mut self, homes: &BTreeMap<u32, String>) {
-        for pid in self.own.iter().flat_map(|own| Foreign::open(own.path())).flat_map(|own| own.members()) {
+        for pid in
+            self.own.iter().flat_map(|own| AdoptedCgroup::open(own.path())).flat_map(|own| own.members())
+        {
             let Some(home) = homes.get(&pid).or(homes.values().next()) else { continue };
             if let Err(error) = fs::write(Path::new(home).join("cgroup.procs"), pid.to_string()) {
                 tracing::warn!(pipeline = self.job.name, "cannot put process {pid} back in {home}: {error}");
@@ -216,8 +223,8 @@ impl Grouped {
 }
 
 #[tonic::async_trait]
-impl Worker for Grouped {
-    async fn limit(&mut self, millicores: Option<u32>) -> anyhow::Result<Limited> {
+impl Worker for CgroupWorker {
+    async fn limit(&mut self, millicores: Option<u32>) -> anyhow::Result<AppliedLimit> {
         self.cgroup = None;
         let outcome = match self.adopted.clone() {
             Some(adopted) => self.limit_adopted(&adopted, millicores).await,
@@ -232,12 +239,18 @@ impl Worker for Grouped {
         // Advice for a worker without a quota starts from all that it can use.
         let unlimited = millicores.map_or(self.job.engines.capacity_millicores, |_| 0);
         Ok(match outcome {
-            Ok(()) => Limited {
-                millicores: self.cgroup.as_ref().and_then(Foreign::quota_millicores).unwrap_or(unlimited),
+            Ok(()) => AppliedLimit {
+                millicores: self
+                    .cgroup
+                    .as_ref()
+                    .and_then(AdoptedCgroup::quota_millicores)
+                    .unwrap_or(unlimited),
                 note: String::new(),
                 pid,
             },
-            Err(error) => Limited { millicores: 0, note: format!("it has no CPU limit: {error:#}"), pid },
+            Err(error) => {
+                AppliedLimit { millicores: 0, note: format!("it has no CPU limit: {error:#}"), pid }
+            }
         })
     }
 
@@ -256,7 +269,7 @@ impl Worker for Grouped {
     }
 
     async fn release(&mut self) {
-        let Found { units, cgroups, homes } = std::mem::take(&mut self.found.record);
+        let OriginalLimits { units, cgroups, homes } = std::mem::take(&mut self.found.record);
         let warn = |name: &str, error: anyhow::Error| {
             tracing::warn!("cannot give {name} its own CPU limit back: {error:#}")
         };
@@ -267,7 +280,7 @@ impl Worker for Grouped {
             }
         }
         for (path, settings) in cgroups {
-            let Ok(cgroup) = Foreign::open(Path::new(&path)) else { continue };
+            let Ok(cgroup) = AdoptedCgroup::open(Path::new(&path)) else { continue };
             cgroup.restore(|file| settings.files.get(file)).unwrap_or_else(|error| warn(&path, error));
         }
         block_in_place(|| self.send_home(&homes));
@@ -291,7 +304,8 @@ mod tests {
     #[test]
     fn the_first_releases_journal_says_what_to_put_back() {
         let stored = crate::stored::unpack();
-        let found: Found = super::super::journal::read(&stored.path().join("engine-journal")).unwrap();
+        let found: OriginalLimits =
+            super::super::journal::read(&stored.path().join("engine-journal")).unwrap();
         assert_eq!(
             found.cgroups["/sys/fs/cgroup/cpu/weir-adopted"].files["cpu.cfs_quota_us"].trim(),
             "70000"

@@ -101,7 +101,7 @@ trait Driver: Send {
 }
 
 #[derive(Default)]
-struct Limited {
+struct AppliedLimit {
     /// This is the limit that was read back, or 0 if there is none.
     millicores: u32,
     /// This says why the limit is not what was asked for.
@@ -125,7 +125,7 @@ struct Reading {
 #[tonic::async_trait]
 trait Worker: Send {
     /// Sets the limit, or with `None` only reads it. It is called before every reading, so it must be cheap.
-    async fn limit(&mut self, millicores: Option<u32>) -> anyhow::Result<Limited>;
+    async fn limit(&mut self, millicores: Option<u32>) -> anyhow::Result<AppliedLimit>;
 
     async fn observe(&mut self) -> anyhow::Result<Reading>;
 
@@ -162,7 +162,7 @@ fn worker(job: &Job, pipeline: &pb::Pipeline) -> anyhow::Result<Box<dyn Worker>>
         }
         EngineConfig::Kubernetes(config) => return Ok(Box::new(kubernetes::Pods::new(job, *config)?)),
     };
-    Ok(Box::new(groups::Grouped::new(job, adopted, counter)?))
+    Ok(Box::new(groups::CgroupWorker::new(job, adopted, counter)?))
 }
 
 /// Answers a check of a pipeline with an engine.

@@ -9,7 +9,7 @@ use super::{
     http::{self, Http},
     prometheus,
 };
-use crate::cpu::Foreign;
+use crate::cpu::AdoptedCgroup;
 
 const OPERATOR: &str = "process";
 
@@ -49,7 +49,7 @@ impl Driver for Process {
     async fn preview(&mut self, pipeline: &pb::Pipeline) -> anyhow::Result<pb::EngineView> {
         let path = groups::locate(&self.config.group, &self.job.engines.args).await?;
         prometheus::check(&self.page().await?, &self.config.series, pipeline)?;
-        let limit = Foreign::open(&path).ok().and_then(|cgroup| cgroup.quota_millicores());
+        let limit = AdoptedCgroup::open(&path).ok().and_then(|cgroup| cgroup.quota_millicores());
         let limits_millicores =
             limit.map(|limit| (self.job.engines.node.clone(), limit)).into_iter().collect();
         Ok(pb::EngineView { limits_millicores, ..self.view().await? })

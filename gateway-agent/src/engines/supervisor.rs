@@ -142,7 +142,7 @@ impl Supervisor {
                 ),
             };
             let limited = worker.limit(millicores).instrument(span).await;
-            let limited = limited.unwrap_or_else(|error| super::Limited {
+            let limited = limited.unwrap_or_else(|error| super::AppliedLimit {
                 note: format!("it has no CPU limit: {error:#}"),
                 ..Default::default()
             });

@@ -19,7 +19,7 @@ use weir_proto::v1::{
     peer_service_server::PeerService,
 };
 
-use super::{IDLE_INTERVALS, Peer, Peers, pacer::Pacer, pieces::Joiner, probe::Probe};
+use super::{IDLE_INTERVALS, Peer, Peers, pacer::Pacer, pieces::Reassembler, probe::Probe};
 
 /// The agent whose name sorts first dials. The other does too, if it has heard nothing for this long.
 const SECOND_DIALLER_WAIT: Duration = Duration::from_secs(2);
@@ -94,7 +94,7 @@ impl Link {
         *self.peer.pacer.lock() = Pacer::default();
         self.peer.link.send_replace(Some(self.closed.clone())).inspect(|older| older.cancel());
         let receive = async {
-            let mut joiner = Joiner::default();
+            let mut joiner = Reassembler::default();
             while let Some(Ok(message)) = incoming.next().await {
                 message
                     .and_then(|message| message.message)
@@ -126,7 +126,7 @@ impl Link {
         }
     }
 
-    fn on_message(&self, message: Message, joiner: &mut Joiner) {
+    fn on_message(&self, message: Message, joiner: &mut Reassembler) {
         let now = clock::now();
         match message {
             Message::Packet(piece) => {

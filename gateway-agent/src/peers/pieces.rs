@@ -19,9 +19,9 @@ pub fn cut(packet: pb::Packet) -> impl Iterator<Item = pb::Packet> {
 
 /// For each lane, the joiner holds the frame so far and the `sent_at` that all its pieces carry.
 #[derive(Default)]
-pub struct Joiner([(BytesMut, i64); RANKS]);
+pub struct Reassembler([(BytesMut, i64); RANKS]);
 
-impl Joiner {
+impl Reassembler {
     /// Returns the whole packet if this piece completes it. A packet with a piece missing is dropped.
     pub fn add(&mut self, piece: pb::Packet) -> Option<pb::Packet> {
         let (frame, sent_at) = &mut self.0[priority::rank(piece.lane())];
@@ -56,7 +56,7 @@ mod tests {
                 .map(|(lane, sent_at)| packet(lane, sent_at));
         let mixed = cut(low.clone()).zip(cut(high.clone())).flat_map(<[_; 2]>::from);
         let pieces = mixed.chain(cut(torn).take(1)).chain(cut(next.clone()).skip(1)).chain(cut(next.clone()));
-        let mut joiner = Joiner::default();
+        let mut joiner = Reassembler::default();
         assert_eq!(pieces.filter_map(|piece| joiner.add(piece)).collect::<Vec<_>>(), [low, high, next]);
     }
 }

@@ -34,7 +34,7 @@ use weir_proto::v1::{
 };
 
 use crate::{cluster::Cluster, store::Store};
-use api::enrolment::{Enrolment, Registrar};
+use api::enrolment::{CertificateIssuer, Enrolment};
 use cluster::{revocations::RevocationList, services::Services};
 pub use store::backup;
 
@@ -153,10 +153,10 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let listener = args.serve.bind(&args.listen).await?.with_visitors(args.ca_dir.is_some());
     let monitor = args.advertise_monitor.as_ref().unwrap_or(&args.monitor);
     let open = |ca_dir| {
-        Registrar::open(ca_dir, listener.tls.clone(), args.certificate_lifetime, monitor.clone())
+        CertificateIssuer::open(ca_dir, listener.tls.clone(), args.certificate_lifetime, monitor.clone())
             .map(Arc::new)
     };
-    let registrar = args.ca_dir.as_deref().map(open).transpose()?;
+    let issuer = args.ca_dir.as_deref().map(open).transpose()?;
     let services = Services {
         tls: listener.tls.clone(),
         revocation_list: args.ca_dir.as_deref().map(RevocationList::beside),
@@ -175,7 +175,7 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     listener.tls.iter().for_each(|own| own.revoke(cluster.state().access.revoked_keys()));
 
     let (api, scraped) = (
-        api::Api { cluster: cluster.clone(), services: services.clone(), registrar: registrar.clone() },
+        api::Api { cluster: cluster.clone(), services: services.clone(), issuer: issuer.clone() },
         cluster.clone(),
     );
     let listener = listener.with_pages(crate::api::dashboard::pages(api.clone()));
@@ -196,7 +196,7 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         routes.add_service(FileServiceServer::new(FileServer { files: cluster.files.clone(), may_fetch }));
     let enrolment = EnrolmentServiceServer::new(Enrolment {
         cluster: cluster.clone(),
-        registrar,
+        issuer,
         attempts: Default::default(),
     });
     let routes = routes.add_service(enrolment.max_decoding_message_size(LARGEST_ENROLMENT));

@@ -21,15 +21,15 @@ const MOST_PROBED: usize = 8;
 
 /// A share is one node's assignment, in a form that is cheap to make and to compare.
 #[derive(Default)]
-pub struct Share {
+pub struct NodeAssignment {
     deployments: Vec<Arc<pb::Deployment>>,
     copies: Vec<pb::CopyDuty>,
     peers: BTreeMap<String, String>,
     access: Arc<Access>,
 }
 
-impl PartialEq for Share {
-    fn eq(&self, other: &Share) -> bool {
+impl PartialEq for NodeAssignment {
+    fn eq(&self, other: &NodeAssignment) -> bool {
         let stamp = |deployment: &Arc<pb::Deployment>| (deployment.generation, deployment.uid.clone());
         self.deployments.iter().map(stamp).eq(other.deployments.iter().map(stamp))
             && (&self.copies, &self.peers) == (&other.copies, &other.peers)
@@ -38,7 +38,7 @@ impl PartialEq for Share {
     }
 }
 
-impl Share {
+impl NodeAssignment {
     pub fn assignment(&self, state: &State) -> pb::Assignment {
         pb::Assignment {
             store_id: state.store_id.clone(),
@@ -80,12 +80,13 @@ fn peers_within<'a>(deployment: &'a pb::Deployment, nodes: &BTreeSet<&'a str>) -
 }
 
 /// The key is the name of a connected node.
-pub type Shares = HashMap<String, Arc<Share>>;
+pub type NodeAssignments = HashMap<String, Arc<NodeAssignment>>;
 
-pub fn shares(state: &State) -> Shares {
+pub fn shares(state: &State) -> NodeAssignments {
     let connected = state.nodes.iter().filter(|(_, node)| node.connected);
-    let empty = || Share { access: state.access.clone(), ..Share::default() };
-    let mut shares: HashMap<&str, Share> = connected.map(|(name, _)| (name.as_str(), empty())).collect();
+    let empty = || NodeAssignment { access: state.access.clone(), ..NodeAssignment::default() };
+    let mut shares: HashMap<&str, NodeAssignment> =
+        connected.map(|(name, _)| (name.as_str(), empty())).collect();
     let mut pairs = probing::pairs(state);
     for deployment in state.deployments.values() {
         let nodes = workers(deployment);

@@ -5,8 +5,8 @@ use std::{
     net::{IpAddr, Ipv6Addr},
 };
 
-const TRIES_AT_ONCE: f64 = 10.0;
-const SECONDS_PER_TRY: f64 = 6.0;
+const ATTEMPTS_AT_ONCE: f64 = 10.0;
+const SECONDS_PER_ATTEMPT: f64 = 6.0;
 const MOST_ADDRESSES: usize = 10_000;
 
 /// Each address maps to the time, in seconds, when all its wrong attempts will have been forgiven. Once the
@@ -27,12 +27,12 @@ impl TokenAttempts {
     pub fn allows(&self, address: Option<IpAddr>, now: f64) -> bool {
         self.0
             .get(&self.key(address))
-            .is_none_or(|until| until - now <= (TRIES_AT_ONCE - 1.0) * SECONDS_PER_TRY)
+            .is_none_or(|until| until - now <= (ATTEMPTS_AT_ONCE - 1.0) * SECONDS_PER_ATTEMPT)
     }
 
     pub fn note_wrong(&mut self, address: Option<IpAddr>, now: f64) {
         self.0.retain(|_, until| *until > now);
-        *self.0.entry(self.key(address)).or_insert(now) += SECONDS_PER_TRY;
+        *self.0.entry(self.key(address)).or_insert(now) += SECONDS_PER_ATTEMPT;
     }
 }
 

@@ -3,7 +3,7 @@
 
 use weir_proto::v1::{self as pb, FindingKind, Obstacle};
 
-use super::{Hold, PATIENCE};
+use super::{NoMoveReason, PATIENCE};
 use crate::{health::Health, state};
 
 #[derive(Clone, prost::Message)]
@@ -39,7 +39,7 @@ impl LastResort {
         deployment: &pb::Deployment,
         health: &Health,
         diagnosis: &pb::Diagnosis,
-        (hold, recovering): (Option<&Hold>, bool),
+        (hold, recovering): (Option<&NoMoveReason>, bool),
     ) -> Option<Step> {
         let pipeline = state::pipeline(deployment);
         let advises = state::advises(deployment);
@@ -49,11 +49,11 @@ impl LastResort {
         let no_move = matches!(
             hold,
             Some(
-                Hold::NothingMovable
-                    | Hold::NoBetterPlacement
-                    | Hold::NothingFits(_)
-                    | Hold::WouldBeLate
-                    | Hold::Unavailable(_)
+                NoMoveReason::NothingMovable
+                    | NoMoveReason::NoBetterPlacement
+                    | NoMoveReason::NothingFits(_)
+                    | NoMoveReason::WouldBeLate
+                    | NoMoveReason::Unavailable(_)
             )
         );
         self.stuck = match () {
@@ -80,7 +80,7 @@ impl LastResort {
         }
         // Without the planner, it is not known that no move would help.
         let finding = hold
-            .filter(|hold| !matches!(hold, Hold::Unavailable(_)))
+            .filter(|hold| !matches!(hold, NoMoveReason::Unavailable(_)))
             .and_then(|hold| find(health, diagnosis, hold));
         let kind_before = self.finding.as_ref().map(|finding| finding.kind);
         let is_new = finding.as_ref().is_some_and(|finding| Some(finding.kind) != kind_before);
@@ -95,7 +95,7 @@ impl LastResort {
     }
 }
 
-fn find(health: &Health, diagnosis: &pb::Diagnosis, hold: &Hold) -> Option<pb::Finding> {
+fn find(health: &Health, diagnosis: &pb::Diagnosis, hold: &NoMoveReason) -> Option<pb::Finding> {
     let (cpu, moves) = (&diagnosis.message, hold.explain());
     let (kind, message) = match diagnosis.obstacle() {
         Obstacle::NodeFull => (

@@ -34,7 +34,7 @@ const LATENCY_HEADROOM: f64 = 0.8;
 
 /// A hold is the reason why no move was made.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Hold {
+pub enum NoMoveReason {
     Unknown(String),
     Unavailable(String),
     Moving,
@@ -49,39 +49,43 @@ pub enum Hold {
     Watching,
 }
 
-impl Hold {
+impl NoMoveReason {
     /// These numbers are stored, so they must not change.
     fn kind(&self) -> u32 {
         match self {
-            Hold::Unknown(_) => 1,
-            Hold::Unavailable(_) => 2,
-            Hold::Moving => 3,
-            Hold::Idle => 4,
-            Hold::NothingMovable => 5,
-            Hold::MoreCpuFirst => 6,
-            Hold::Draining => 7,
-            Hold::Cooldown => 8,
-            Hold::NoBetterPlacement => 9,
-            Hold::NothingFits(_) => 10,
-            Hold::WouldBeLate => 11,
-            Hold::Watching => 12,
+            NoMoveReason::Unknown(_) => 1,
+            NoMoveReason::Unavailable(_) => 2,
+            NoMoveReason::Moving => 3,
+            NoMoveReason::Idle => 4,
+            NoMoveReason::NothingMovable => 5,
+            NoMoveReason::MoreCpuFirst => 6,
+            NoMoveReason::Draining => 7,
+            NoMoveReason::Cooldown => 8,
+            NoMoveReason::NoBetterPlacement => 9,
+            NoMoveReason::NothingFits(_) => 10,
+            NoMoveReason::WouldBeLate => 11,
+            NoMoveReason::Watching => 12,
         }
     }
 
     pub fn explain(&self) -> String {
         match self {
-            Hold::Unknown(what) => return format!("its state is unknown, so nothing changes: {what}"),
-            Hold::Unavailable(why) => return format!("it stays where it is: {why}"),
-            Hold::NothingFits(why) => return format!("no placement was found that carries the load: {why}"),
-            Hold::Moving => "a move is under way, or has only just ended",
-            Hold::Idle => "no load is offered, so there is nothing to place by",
-            Hold::NothingMovable => "every operator is pinned, held, or a source or a sink",
-            Hold::MoreCpuFirst => "more CPU is being tried before any move",
-            Hold::Draining => "nothing is moved or cut while its backlog shrinks",
-            Hold::Cooldown => "it has not run long enough where it is to be judged",
-            Hold::NoBetterPlacement => "no other placement saves enough to be worth a pause",
-            Hold::WouldBeLate => "a cheaper placement would endanger the latency objective",
-            Hold::Watching => "a better placement was found, and is taken if it stays better",
+            NoMoveReason::Unknown(what) => {
+                return format!("its state is unknown, so nothing changes: {what}");
+            }
+            NoMoveReason::Unavailable(why) => return format!("it stays where it is: {why}"),
+            NoMoveReason::NothingFits(why) => {
+                return format!("no placement was found that carries the load: {why}");
+            }
+            NoMoveReason::Moving => "a move is under way, or has only just ended",
+            NoMoveReason::Idle => "no load is offered, so there is nothing to place by",
+            NoMoveReason::NothingMovable => "every operator is pinned, held, or a source or a sink",
+            NoMoveReason::MoreCpuFirst => "more CPU is being tried before any move",
+            NoMoveReason::Draining => "nothing is moved or cut while its backlog shrinks",
+            NoMoveReason::Cooldown => "it has not run long enough where it is to be judged",
+            NoMoveReason::NoBetterPlacement => "no other placement saves enough to be worth a pause",
+            NoMoveReason::WouldBeLate => "a cheaper placement would endanger the latency objective",
+            NoMoveReason::Watching => "a better placement was found, and is taken if it stays better",
         }
         .to_owned()
     }
@@ -138,7 +142,7 @@ impl Policy {
         &mut self,
         deployment: &pb::Deployment,
         health: Result<Health<'a>, String>,
-    ) -> Result<Health<'a>, Hold> {
+    ) -> Result<Health<'a>, NoMoveReason> {
         let epoch = Some(state::epoch(deployment));
         let before = std::mem::replace(&mut self.epoch, epoch);
         // The interval in which a move ended was measured partly under the old placement.
@@ -152,7 +156,7 @@ impl Policy {
         let standing = self.advice.take().filter(|advice| advice.revision == deployment.revision && !moved);
         self.advice = state::advises(deployment)
             .then(|| standing.unwrap_or(Advice { revision: deployment.revision, ..Advice::default() }));
-        let health = if moved { Err(Hold::Moving) } else { health.map_err(Hold::Unknown) };
+        let health = if moved { Err(NoMoveReason::Moving) } else { health.map_err(NoMoveReason::Unknown) };
         match &health {
             Ok(health) => {
                 let before = std::mem::replace(&mut self.backlog_events, health.backlog_events);
@@ -206,18 +210,20 @@ impl Policy {
     }
 
     /// Decides whether to ask the planner in this interval.
-    pub fn may_plan(&mut self, deployment: &pb::Deployment, health: &Health) -> Result<(), Hold> {
+    pub fn may_plan(&mut self, deployment: &pb::Deployment, health: &Health) -> Result<(), NoMoveReason> {
         let pipeline = state::pipeline(deployment);
         let free = |operator: &pb::Operator| {
             is_free(pipeline, operator)
                 && deployment.operators.get(&operator.name).is_some_and(|owner| !owner.held)
         };
         let hold = match () {
-            () if !pipeline.operators.iter().any(free) => Hold::NothingMovable,
-            () if health.metrics.offered_per_second == 0.0 => Hold::Idle,
-            () if self.draining => Hold::Draining,
-            () if health.late && self.raised && pipeline.mode() != pb::Mode::Advise => Hold::MoreCpuFirst,
-            () if self.cooldown > 0 => Hold::Cooldown,
+            () if !pipeline.operators.iter().any(free) => NoMoveReason::NothingMovable,
+            () if health.metrics.offered_per_second == 0.0 => NoMoveReason::Idle,
+            () if self.draining => NoMoveReason::Draining,
+            () if health.late && self.raised && pipeline.mode() != pb::Mode::Advise => {
+                NoMoveReason::MoreCpuFirst
+            }
+            () if self.cooldown > 0 => NoMoveReason::Cooldown,
             () => return Ok(()),
         };
         self.gainful_intervals = 0;
@@ -225,11 +231,15 @@ impl Policy {
     }
 
     /// Returns the reason to carry the plan out, or the reason not to.
-    pub fn judge(&mut self, health: &Health, plan: Result<&pb::PlanResponse, Hold>) -> Result<String, Hold> {
+    pub fn judge(
+        &mut self,
+        health: &Health,
+        plan: Result<&pb::PlanResponse, NoMoveReason>,
+    ) -> Result<String, NoMoveReason> {
         let reason = plan.and_then(|plan| worth_it(health, plan));
         self.gainful_intervals = if reason.is_ok() { self.gainful_intervals.saturating_add(1) } else { 0 };
         if self.gainful_intervals < PATIENCE {
-            return reason.and(Err(Hold::Watching));
+            return reason.and(Err(NoMoveReason::Watching));
         }
         // Advice moves nothing, and stands for as long as it is good.
         if self.advice.is_none() {
@@ -244,7 +254,9 @@ impl Policy {
     }
 
     pub fn found_no_move(&self) -> bool {
-        [Hold::NoBetterPlacement, Hold::WouldBeLate].iter().any(|hold| hold.kind() == self.last_hold)
+        [NoMoveReason::NoBetterPlacement, NoMoveReason::WouldBeLate]
+            .iter()
+            .any(|hold| hold.kind() == self.last_hold)
     }
 
     /// Returns whether these limits are new advice, so that ignored advice is not recorded again and again.
@@ -271,11 +283,11 @@ impl Policy {
 
     /// Returns whether this kind of hold differs from the last, and so is worth recording.
     /// `None` is an action.
-    pub fn is_news(&mut self, hold: Option<&Hold>) -> bool {
+    pub fn is_news(&mut self, hold: Option<&NoMoveReason>) -> bool {
         if hold.is_some() {
             self.advice.iter_mut().for_each(|advice| advice.moves.clear());
         }
-        let kind = hold.map_or(0, Hold::kind);
+        let kind = hold.map_or(0, NoMoveReason::kind);
         std::mem::replace(&mut self.last_hold, kind) != kind
     }
 }
@@ -287,7 +299,7 @@ fn lasting_cut(wanted: &[u32], limit: u32) -> Option<u32> {
     })
 }
 
-pub fn worth_it(health: &Health, plan: &pb::PlanResponse) -> Result<String, Hold> {
+pub fn worth_it(health: &Health, plan: &pb::PlanResponse) -> Result<String, NoMoveReason> {
     let [before, after] =
         [&plan.before, &plan.after].map(|evaluation| evaluation.clone().unwrap_or_default());
     let fault = |evaluation: &pb::Evaluation| {
@@ -296,14 +308,14 @@ pub fn worth_it(health: &Health, plan: &pb::PlanResponse) -> Result<String, Hold
     let (cost_before, cost_after) = match (before.cost, after.cost) {
         (_, None) => {
             let blocker = plan.blockers.first().map(|first| first.message.clone());
-            return Err(Hold::NothingFits(blocker.unwrap_or_default()));
+            return Err(NoMoveReason::NothingFits(blocker.unwrap_or_default()));
         }
-        _ if plan.migrations.is_empty() => return Err(Hold::NoBetterPlacement),
+        _ if plan.migrations.is_empty() => return Err(NoMoveReason::NoBetterPlacement),
         (None, Some(_)) => return Ok(format!("where it runs now, {}", fault(&before))),
         (Some(before), Some(after)) => (before, after),
     };
     if cost_before - cost_after < (LEAST_GAIN.0 * cost_before).max(LEAST_GAIN.1) {
-        return Err(Hold::NoBetterPlacement);
+        return Err(NoMoveReason::NoBetterPlacement);
     }
     let [old, new] = [before, after].map(|evaluation| evaluation.metrics.unwrap_or_default());
     // The model sums over all paths, so no single path gains more latency than this.
@@ -313,7 +325,7 @@ pub fn worth_it(health: &Health, plan: &pb::PlanResponse) -> Result<String, Hold
         .as_ref()
         .map_or((health.loosest_seconds, old.latency_s()), |(objective, p95)| (objective.seconds, *p95));
     if added > (LATENCY_HEADROOM * objective - p95).max(LEAST_GAIN.0 * p95.min(objective)) {
-        return Err(Hold::WouldBeLate);
+        return Err(NoMoveReason::WouldBeLate);
     }
     let changes = [
         ("WAN traffic", [old, new].map(|metrics| show_bytes(metrics.wan_bytes_per_s()) + "/s")),

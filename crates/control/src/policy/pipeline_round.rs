@@ -6,7 +6,7 @@ use prost::Message;
 use weir_proto::v1::{self as pb, decision_inputs::Occasion, interval_inputs::Planning};
 
 use super::{
-    Hold, Policy,
+    NoMoveReason, Policy,
     last_resort::{LastResort, Step},
 };
 use crate::{
@@ -26,12 +26,12 @@ pub struct PipelineMemory {
 
 pub struct PipelineRound<'a> {
     pub deployment: &'a pb::Deployment,
-    pub health: Result<Health<'a>, Hold>,
+    pub health: Result<Health<'a>, NoMoveReason>,
     /// The figures are present even while a move keeps the pipeline from being judged.
     pub figures: Option<pb::Figures>,
     pub metrics: Option<&'a pb::PipelineMetrics>,
     diagnosis: pb::Diagnosis,
-    remembered: &'a mut PipelineMemory,
+    memory: &'a mut PipelineMemory,
     /// These inputs lack the metrics, which are copied only when a decision is recorded.
     pub inputs: pb::IntervalInputs,
 }
@@ -41,23 +41,23 @@ impl<'a> PipelineRound<'a> {
     pub fn open(
         deployment: &'a pb::Deployment,
         snapshot: Result<&'a pb::Snapshot, &String>,
-        remembered: &'a mut PipelineMemory,
+        memory: &'a mut PipelineMemory,
     ) -> PipelineRound<'a> {
         let inputs = pb::IntervalInputs {
-            memory: remembered.encode_to_vec().into(),
+            memory: memory.encode_to_vec().into(),
             monitor_error: snapshot.err().cloned().unwrap_or_default(),
             ..Default::default()
         };
         let metrics = snapshot.ok().and_then(|snapshot| metrics_of(deployment, snapshot));
         let health = snapshot.map_err(String::clone).and_then(|snapshot| assess(deployment, snapshot));
-        let health = remembered.policy.observe(deployment, health);
+        let health = memory.policy.observe(deployment, health);
         PipelineRound {
             deployment,
             health,
             figures: None,
             metrics,
             diagnosis: Default::default(),
-            remembered,
+            memory,
             inputs,
         }
     }
@@ -70,13 +70,13 @@ impl<'a> PipelineRound<'a> {
 
     /// Returns whether CPU that was just given, or a shrinking backlog, may yet put the pipeline right.
     pub fn is_recovering(&self) -> bool {
-        let policy = &self.remembered.policy;
+        let policy = &self.memory.policy;
         if state::advises(self.deployment) { policy.draining } else { policy.is_recovering() }
     }
 
     /// Returns whether the pipeline is on time, has nothing under way, and had no move in its last plan.
     pub fn is_content(&self) -> bool {
-        let PipelineMemory { policy, last_resort } = &*self.remembered;
+        let PipelineMemory { policy, last_resort } = &*self.memory;
         let is_well = self.health.as_ref().is_ok_and(|health| !health.late);
         is_well && !self.deployment.shedding && policy.found_no_move() && last_resort.is_at_rest()
     }
@@ -96,7 +96,7 @@ impl<'a> PipelineRound<'a> {
         self.inputs.crowded =
             own.limits.iter().filter_map(|limit| crowded.get(&limit.node).cloned()).collect();
         self.diagnosis = own.diagnoses.first().cloned().unwrap_or_default();
-        let policy = &mut self.remembered.policy;
+        let policy = &mut self.memory.policy;
         let changes = policy.limits(self.deployment, health, own.limits.iter(), &self.diagnosis, crowded);
         // The workers of a pipeline share most of their reason, which is said once.
         let reasons: Vec<String> =
@@ -110,19 +110,20 @@ impl<'a> PipelineRound<'a> {
     }
 
     /// Returns the metrics to plan with, or the reason not to plan.
-    pub fn may_plan(&mut self) -> Result<&'a pb::PipelineMetrics, Hold> {
-        let health = self.health.as_ref().map_err(Hold::clone)?;
-        self.remembered.policy.may_plan(self.deployment, health).map(|()| health.metrics)
+    pub fn may_plan(&mut self) -> Result<&'a pb::PipelineMetrics, NoMoveReason> {
+        let health = self.health.as_ref().map_err(NoMoveReason::clone)?;
+        self.memory.policy.may_plan(self.deployment, health).map(|()| health.metrics)
     }
 
     pub fn conclude(
         &mut self,
-        planned: Result<(pb::PlanRequest, pb::PlanResponse), Hold>,
+        planned: Result<(pb::PlanRequest, pb::PlanResponse), NoMoveReason>,
     ) -> Option<pb::Decision> {
-        let PipelineMemory { policy, last_resort } = &mut *self.remembered;
+        let PipelineMemory { policy, last_resort } = &mut *self.memory;
         let (health, plan) =
-            (self.health.as_ref(), planned.as_ref().map(|(_, plan)| plan).map_err(Hold::clone));
-        let verdict = health.map_err(Hold::clone).and_then(|health| policy.judge(health, plan.clone()));
+            (self.health.as_ref(), planned.as_ref().map(|(_, plan)| plan).map_err(NoMoveReason::clone));
+        let verdict =
+            health.map_err(NoMoveReason::clone).and_then(|health| policy.judge(health, plan.clone()));
         let is_news = policy.is_news(verdict.as_ref().err());
         let remedies = (verdict.as_ref().err(), policy.is_recovering());
         let step = health
@@ -136,8 +137,7 @@ impl<'a> PipelineRound<'a> {
             _ => return None,
         };
         if let Some(step) = step {
-            (decision.shedding, decision.finding) =
-                (step.shedding, self.remembered.last_resort.finding.clone());
+            (decision.shedding, decision.finding) = (step.shedding, self.memory.last_resort.finding.clone());
             let more_cpu = Some(&self.diagnosis.message).filter(|obstacle| !obstacle.is_empty());
             decision.alternatives.extend(more_cpu.map(|obstacle| rejected("give it more CPU", obstacle)));
         }
@@ -146,8 +146,8 @@ impl<'a> PipelineRound<'a> {
             Ok((request, plan)) => {
                 Some(Planning::PlanRequest(self.weigh(&mut decision, request, plan, verdict.err())))
             }
-            Err(Hold::Unknown(what)) => Some(Planning::Unmeasured(what)),
-            Err(Hold::Unavailable(why)) => Some(Planning::Unavailable(why)),
+            Err(NoMoveReason::Unknown(what)) => Some(Planning::Unmeasured(what)),
+            Err(NoMoveReason::Unavailable(why)) => Some(Planning::Unavailable(why)),
             Err(_) => None,
         };
         Some(decision)
@@ -159,7 +159,7 @@ impl<'a> PipelineRound<'a> {
         decision: &mut pb::Decision,
         request: pb::PlanRequest,
         plan: pb::PlanResponse,
-        hold: Option<Hold>,
+        hold: Option<NoMoveReason>,
     ) -> pb::PlanRequest {
         if let Some(pricing) =
             request.scenario.as_ref().and_then(|scenario| Pricing::new(scenario, self.deployment))

@@ -5,21 +5,24 @@ use prost::Message;
 use weir_proto::v1::{self as pb, decision_inputs::Occasion, interval_inputs::Planning};
 
 use super::{
-    Hold,
+    NoMoveReason,
     pipeline_round::{PipelineMemory, PipelineRound},
     review,
 };
 use crate::failover::relocation;
 
 /// These functions run the tuner's and the planner's logic, which this crate does not link.
-pub struct Advisers<'a> {
+pub struct ReplayBackends<'a> {
     /// This function takes the `replay` bytes of a tuner model.
     pub tune: &'a dyn Fn(&[u8]) -> anyhow::Result<pb::TuneResponse>,
     pub plan: &'a dyn Fn(&pb::PlanRequest) -> anyhow::Result<pb::PlanResponse>,
 }
 
 /// Makes the decision again. Returns `None` if this time there is nothing to record.
-pub fn replay(inputs: &pb::DecisionInputs, advisers: &Advisers) -> anyhow::Result<Option<pb::Decision>> {
+pub fn replay(
+    inputs: &pb::DecisionInputs,
+    advisers: &ReplayBackends,
+) -> anyhow::Result<Option<pb::Decision>> {
     let unknown = "its inputs are of a kind that this release does not know; upgrade Weir";
     let deployment = inputs.deployment.as_ref().context(unknown)?;
     match inputs.occasion.as_ref().context(unknown)? {
@@ -35,13 +38,12 @@ pub fn replay(inputs: &pb::DecisionInputs, advisers: &Advisers) -> anyhow::Resul
 fn replay_interval(
     deployment: &pb::Deployment,
     inputs: &pb::IntervalInputs,
-    advisers: &Advisers,
+    advisers: &ReplayBackends,
 ) -> anyhow::Result<Option<pb::Decision>> {
-    let mut remembered =
-        PipelineMemory::decode(inputs.memory.clone()).context("the loop's memory is damaged")?;
+    let mut memory = PipelineMemory::decode(inputs.memory.clone()).context("the loop's memory is damaged")?;
     let snapshot = pb::Snapshot { pipelines: inputs.metrics.iter().cloned().collect(), ..Default::default() };
     let snapshot = if inputs.monitor_error.is_empty() { Ok(&snapshot) } else { Err(&inputs.monitor_error) };
-    let mut case = PipelineRound::open(deployment, snapshot, &mut remembered);
+    let mut case = PipelineRound::open(deployment, snapshot, &mut memory);
     let tuned = match &*inputs.tuner_replay {
         [] => inputs.tuned.clone().unwrap_or_default(),
         recorded => (advisers.tune)(recorded).context("the tuner's part cannot be replayed")?,
@@ -52,8 +54,8 @@ fn replay_interval(
     }
     let planned = match (case.may_plan(), inputs.planning.clone()) {
         (Err(hold), _) => Err(hold),
-        (Ok(_), Some(Planning::Unmeasured(what))) => Err(Hold::Unknown(what)),
-        (Ok(_), Some(Planning::Unavailable(why))) => Err(Hold::Unavailable(why)),
+        (Ok(_), Some(Planning::Unmeasured(what))) => Err(NoMoveReason::Unknown(what)),
+        (Ok(_), Some(Planning::Unavailable(why))) => Err(NoMoveReason::Unavailable(why)),
         (Ok(_), Some(Planning::PlanRequest(request))) => {
             let plan = (advisers.plan)(&request).context("the planner's part cannot be replayed")?;
             Ok((request, plan))

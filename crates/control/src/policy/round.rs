@@ -7,7 +7,7 @@ use weir_model::scenario::fleet::Fleet;
 use weir_proto::v1 as pb;
 
 use super::{
-    Hold,
+    NoMoveReason,
     pipeline_round::{PipelineMemory, PipelineRound},
 };
 use crate::{
@@ -52,9 +52,9 @@ impl Memory {
         let by_uid: HashMap<&String, &pb::Deployment> =
             state.deployments.values().map(|deployment| (&deployment.uid, &**deployment)).collect();
         self.0 = by_uid.keys().map(|&uid| (uid.clone(), self.0.remove(uid).unwrap_or_default())).collect();
-        let case = |(uid, remembered): (&String, &'a mut PipelineMemory)| {
+        let case = |(uid, memory): (&String, &'a mut PipelineMemory)| {
             let deployment = *by_uid.get(uid)?;
-            let mut case = PipelineRound::open(deployment, snapshot, remembered);
+            let mut case = PipelineRound::open(deployment, snapshot, memory);
             case.figures = snapshot.ok().and_then(|snapshot| figures::measure(state, deployment, snapshot));
             Some(case)
         };
@@ -104,11 +104,12 @@ impl<'a> Round<'a> {
     }
 
     /// Returns what to ask the planner, or why not to ask. This is a pipeline's second step.
-    pub fn plan_request(&mut self, case: usize) -> Result<pb::PlanRequest, Hold> {
+    pub fn plan_request(&mut self, case: usize) -> Result<pb::PlanRequest, NoMoveReason> {
         let case = &mut self.cases[case];
         let metrics = case.may_plan()?;
-        let topology = self.topology.as_ref().ok_or(Hold::Unknown("nothing was measured".to_owned()))?;
-        let scenario = scenario::build(topology, case.deployment, metrics).map_err(Hold::Unknown)?;
+        let topology =
+            self.topology.as_ref().ok_or(NoMoveReason::Unknown("nothing was measured".to_owned()))?;
+        let scenario = scenario::build(topology, case.deployment, metrics).map_err(NoMoveReason::Unknown)?;
         Ok(pb::PlanRequest {
             iterations: Some(ITERATIONS_PER_OPERATOR * scenario.operators.len() as u64),
             scenario: Some(scenario),
@@ -121,7 +122,7 @@ impl<'a> Round<'a> {
     pub fn conclude(
         &mut self,
         case: usize,
-        planned: Result<(pb::PlanRequest, pb::PlanResponse), Hold>,
+        planned: Result<(pb::PlanRequest, pb::PlanResponse), NoMoveReason>,
     ) -> Option<pb::Decision> {
         self.cases[case].conclude(planned)
     }

@@ -15,7 +15,7 @@ use weir_model::{
 use weir_proto::v1::{self as pb, ApplyResult, RevisionState};
 
 use super::{
-    instances::{Parts, Sites},
+    instances::{ExpandedRevision, Sites},
     revise::MOST_DEPLOYMENTS,
     update,
 };
@@ -200,8 +200,8 @@ fn restamp(
     [before, after]: &[Sites; 2],
     is_new: bool,
 ) -> Result<pb::PipelineChange, Problems> {
-    let (name, parts) = (&pipeline.name, Parts::of(pipeline, after));
-    let earlier = (!is_new && before != after).then(|| Parts::of(pipeline, before));
+    let (name, parts) = (&pipeline.name, ExpandedRevision::of(pipeline, after));
+    let earlier = (!is_new && before != after).then(|| ExpandedRevision::of(pipeline, before));
     let is_restamped = |part: &str| {
         is_new || earlier.as_ref().is_some_and(|earlier| earlier.by_name.get(part) != parts.by_name.get(part))
     };

@@ -10,16 +10,16 @@ use weir_proto::v1 as pb;
 pub type Sites = BTreeMap<String, Labels>;
 
 #[derive(Default)]
-pub struct Parts {
+pub struct ExpandedRevision {
     written: pb::Pipeline,
     sites: Sites,
     /// The error says why a site can have no instance.
     pub by_name: BTreeMap<String, Result<Arc<pb::Pipeline>, Problems>>,
 }
 
-impl Parts {
-    pub fn of(written: &pb::Pipeline, sites: &Sites) -> Parts {
-        let mut parts = Parts::default();
+impl ExpandedRevision {
+    pub fn of(written: &pb::Pipeline, sites: &Sites) -> ExpandedRevision {
+        let mut parts = ExpandedRevision::default();
         parts.refresh(written, sites);
         parts
     }
@@ -33,7 +33,7 @@ impl Parts {
                 Some(written.clone())
             };
             let by_name = own.map(|own| (written.name.clone(), Ok(Arc::new(own)))).into_iter().collect();
-            *self = Parts { written: written.clone(), sites: Sites::new(), by_name };
+            *self = ExpandedRevision { written: written.clone(), sites: Sites::new(), by_name };
         }
         if written.for_each.is_none() || self.sites == *sites {
             return;

@@ -18,7 +18,7 @@ use crate::{
 
 pub const MOST_DEPLOYMENTS: usize = 10_000;
 
-pub struct Revised {
+pub struct UpdatePlan {
     pub pipeline: pb::Pipeline,
     pub shape: Shape,
     pub old: Option<Arc<pb::Deployment>>,
@@ -29,7 +29,7 @@ pub struct Revised {
 }
 
 /// Plans the change. A [`Refusal::NotReady`] says which node it has to wait for.
-pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Refusal> {
+pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<UpdatePlan, Refusal> {
     let (shape, old) = (validate(pipeline)?, state.deployments.get(&pipeline.name));
     if old.is_some_and(|old| kind(state::pipeline(old)) != kind(pipeline)) {
         return Err(Refusal::Invalid(
@@ -70,7 +70,7 @@ pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Refusal> 
             && old.withheld_from.is_empty()
             && old.operators == new.operators
     });
-    Ok(Revised { pipeline: pipeline.clone(), shape, old: old.cloned(), placement, update, is_unchanged })
+    Ok(UpdatePlan { pipeline: pipeline.clone(), shape, old: old.cloned(), placement, update, is_unchanged })
 }
 
 fn client_id(operator: &pb::Operator) -> Option<&prost_types::Value> {

@@ -12,7 +12,7 @@ use weir_model::pipeline::{
 use weir_proto::v1::{self as pb, InstanceState, RevisionState, RolloutState};
 
 use super::{
-    instances::{Parts, Sites},
+    instances::{ExpandedRevision, Sites},
     revise,
 };
 use crate::{
@@ -72,8 +72,8 @@ struct Attempts {
 /// A tracker remembers one pipeline's rollout between passes.
 #[derive(Default)]
 pub struct Tracker {
-    newest: Parts,
-    good: Parts,
+    newest: ExpandedRevision,
+    good: ExpandedRevision,
     attempts: BTreeMap<String, Attempts>,
 }
 
@@ -217,7 +217,7 @@ impl Tracker {
         self.newest.refresh(written_now, &fleet_view.sites);
         match definition.last_good().filter(|_| halt.is_some()) {
             Some(good) => self.good.refresh(written(good), &fleet_view.sites),
-            None => self.good = Parts::default(),
+            None => self.good = ExpandedRevision::default(),
         }
         let running = state.parts(&written_now.name).map(|part| &state::pipeline(part).name);
         let names: BTreeSet<&String> =

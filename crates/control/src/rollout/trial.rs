@@ -15,7 +15,7 @@ use weir_proto::v1 as pb;
 
 use crate::{
     health::symptoms,
-    state::{self, Definition, Fallback, Record, State, applied_as, hosts},
+    state::{self, Definition, Fallback, State, TrialStats, applied_as, hosts},
 };
 
 /// An operator fails if it rejects this much more of its input than before.
@@ -79,9 +79,9 @@ pub fn record(
     deployment: &pb::Deployment,
     statuses: &Statuses,
     snapshot: &pb::Snapshot,
-) -> Record {
+) -> TrialStats {
     let troubled = operators(deployment, statuses).filter(|(_, _, status)| !status.error.is_empty());
-    Record {
+    TrialStats {
         errors: troubled
             .map(|(name, node, status)| (name.clone(), format!("on {node}: {}", status.error)))
             .collect(),
@@ -90,21 +90,21 @@ pub fn record(
 }
 
 /// Measures the deployment's own operators, and the fleet-wide ones that an instance feeds.
-fn measurements(state: &State, deployment: &pb::Deployment, snapshot: &pb::Snapshot) -> Record {
+fn measurements(state: &State, deployment: &pb::Deployment, snapshot: &pb::Snapshot) -> TrialStats {
     let levels = || symptoms::levels(deployment, snapshot);
     let own = levels().filter_map(|(name, levels)| Some((name.clone(), levels.totals.clone()?)));
     let absent = levels()
         .flat_map(|(name, levels)| levels.absent_fields.iter().map(move |field| format!("{name}/{field}")));
-    Record {
+    TrialStats {
         totals: own.chain(symptoms::reception(state, deployment, snapshot)).collect(),
         absent_fields: absent.collect(),
-        ..Record::default()
+        ..TrialStats::default()
     }
 }
 
 /// Finds an operator with a new error. That fails a trial at the end of its soak, but not later, when it
 /// would have some other cause.
-pub fn stuck(before: &Record, after: &Record) -> Option<String> {
+pub fn stuck(before: &TrialStats, after: &TrialStats) -> Option<String> {
     let stuck = after.errors.iter().find(|(name, _)| !before.errors.contains_key(*name));
     stuck.map(|(name, error)| format!("`{name}` is stuck {error}"))
 }
@@ -125,8 +125,8 @@ fn taken_since_revision(totals: &pb::OperatorTotals) -> u64 {
 
 /// Describes each operator that rejects a larger share than before, and says whether that is beyond chance.
 fn more_rejections(
-    before: &Record,
-    after: &Record,
+    before: &TrialStats,
+    after: &TrialStats,
     is_affected: impl Fn(&str) -> bool,
 ) -> Vec<(String, bool)> {
     let rise = |(name, now): (&String, &pb::OperatorTotals)| {
@@ -147,7 +147,11 @@ let what = format!("`{name}` rejects {new:.0}% of its records, against {old:.0}%
 
 /// Describes each newly absent field, and says whether that is beyond chance. Only operators with state
 /// count, since a field that is only passed on may well be rare.
-fn more_absent_fields(pipeline: &pb::Pipeline, before: &Record, after: &Record) -> Vec<(String, bool)> {
+fn more_absent_fields(
+    pipeline: &pb::Pipeline,
+    before: &TrialStats,
+    after: &TrialStats,
+) -> Vec<(String, bool)> {
     let describe = |absent: &String| {
         let (name, field) = absent.split_once('/')?;
         let written = pipeline.operators.iter().find(|operator| operator.name == name)?;
@@ -199,7 +203,7 @@ fn takes_only_dead_letters(pipeline: &pb::Pipeline, name: &str) -> bool {
 }
 
 /// Judges an update by the record `after` it. `back` is from before the update, if there is a way back.
-pub fn judge(pipeline: &pb::Pipeline, back: Option<&Fallback>, after: &Record) -> Verdict {
+pub fn judge(pipeline: &pb::Pipeline, back: Option<&Fallback>, after: &TrialStats) -> Verdict {
     let changed = changed(pipeline, back.map(|back| &back.pipeline));
     // A watch can last long, and a fault upstream of every change is not the update's doing.
     let affected = with_followers(pipeline, changed.clone());
@@ -288,10 +292,10 @@ mod tests {
 
     #[test]
     fn only_what_is_new_since_the_update_fails_a_trial() {
-        let counted = |(events_in, rejected)| Record {
+        let counted = |(events_in, rejected)| TrialStats {
             totals: [("parse".into(), pb::OperatorTotals { events_in, rejected, ..Default::default() })]
                 .into(),
-            ..Record::default()
+            ..TrialStats::default()
         };
         let fails = |before, after| {
             matches!(
@@ -307,8 +311,8 @@ mod tests {
         assert!(!fails((1000, 500), (2000, 1100)) && !fails((1000, 0), (1002, 2)) && !fails((0, 0), (0, 0)));
 
         let waiting =
-            Record { errors: [("in".into(), "on gw: no broker".into())].into(), ..Record::default() };
-        assert_eq!(stuck(&Record::default(), &waiting).unwrap(), "`in` is stuck on gw: no broker");
+            TrialStats { errors: [("in".into(), "on gw: no broker".into())].into(), ..TrialStats::default() };
+        assert_eq!(stuck(&TrialStats::default(), &waiting).unwrap(), "`in` is stuck on gw: no broker");
         assert_eq!(stuck(&waiting, &waiting), None);
 
         let operators = [("in".into(), pb::Ownership { node: "gw".into(), ..Default::default() })].into();

@@ -6,7 +6,7 @@ use weir_model::{Problems, labels, scenario::fleet::Fleet};
 use weir_proto::v1 as pb;
 
 #[derive(Debug, Default)]
-pub struct Declared {
+pub struct FleetSpec {
     /// The sites, nodes and links in it are sorted by name.
     pub message: pb::Fleet,
     /// This is what `--fleet` said at the last start.
@@ -14,8 +14,8 @@ pub struct Declared {
     pub checked: Fleet,
 }
 
-impl PartialEq for Declared {
-    fn eq(&self, other: &Declared) -> bool {
+impl PartialEq for FleetSpec {
+    fn eq(&self, other: &FleetSpec) -> bool {
         (&self.message, &self.file) == (&other.message, &other.file)
     }
 }
@@ -45,18 +45,18 @@ fn rebased<T: Clone + PartialEq>(stored: &[T], old: &[T], new: &[T], key: fn(&T)
     overlaid(&new.iter().filter_map(in_force).collect::<Vec<_>>(), &applied, key)
 }
 
-impl Declared {
+impl FleetSpec {
     /// Checks `message` before sorting it, so that the paths in problems match the order that was given.
-    pub fn new(mut message: pb::Fleet, file: pb::Fleet) -> Result<Declared, Problems> {
+    pub fn new(mut message: pb::Fleet, file: pb::Fleet) -> Result<FleetSpec, Problems> {
         let checked = Fleet::declared(&message)?;
         message.sites.sort_by(|a, b| a.name.cmp(&b.name));
         message.nodes.sort_by(|a, b| a.name.cmp(&b.name));
         message.links.sort_by_cached_key(link_key);
-        Ok(Declared { message, file, checked })
+        Ok(FleetSpec { message, file, checked })
     }
 
     /// Lays `applied` over this fleet. With `replaces`, whatever `applied` does not list is removed.
-    pub fn with(&self, applied: &pb::Fleet, replaces: bool) -> Result<Declared, Problems> {
+    pub fn with(&self, applied: &pb::Fleet, replaces: bool) -> Result<FleetSpec, Problems> {
         let kept = if replaces { &pb::Fleet::default() } else { &self.message };
         let message = pb::Fleet {
             sites: overlaid(&applied.sites, &kept.sites, |site| site.name.clone()),
@@ -64,12 +64,12 @@ impl Declared {
             nodes: overlaid(&applied.nodes, &kept.nodes, |node| node.name.clone()),
             prices: applied.prices.or(kept.prices),
         };
-        Declared::new(message, self.file.clone())
+        FleetSpec::new(message, self.file.clone())
     }
 
     /// Only what is new in the file counts, so that a restart does not undo `weir apply`.
-    pub fn with_file(&self, file: pb::Fleet) -> Result<Declared, Problems> {
-        let Declared { message: stored, file: old, .. } = self;
+    pub fn with_file(&self, file: pb::Fleet) -> Result<FleetSpec, Problems> {
+        let FleetSpec { message: stored, file: old, .. } = self;
         let message = match file == *old {
             true => stored.clone(),
             false => pb::Fleet {
@@ -79,7 +79,7 @@ impl Declared {
                 prices: if file.prices == old.prices { stored.prices } else { file.prices },
             },
         };
-        Declared::new(message, file)
+        FleetSpec::new(message, file)
     }
 
     pub fn site(&self, name: &str) -> Option<&weir_model::scenario::fleet::Site> {
@@ -112,7 +112,7 @@ mod tests {
     #[test]
     fn a_restart_takes_only_what_has_changed_in_the_file() {
         let first = sites(&[("a", "eu"), ("b", "eu"), ("c", "eu")]);
-        let started = Declared::default().with_file(first.clone()).unwrap();
+        let started = FleetSpec::default().with_file(first.clone()).unwrap();
         let applied = started.with(&sites(&[("a", "us"), ("d", "us")]), false).unwrap();
         assert_eq!(applied.with_file(first).unwrap(), applied);
         let edited = applied.with_file(sites(&[("a", "eu"), ("b", "asia")])).unwrap();

@@ -37,12 +37,12 @@ pub struct Fallback {
     pub revision: u64,
     /// This is how the instance fared before the update.
     #[prost(message, required, tag = "3")]
-    pub record: Record,
+    pub record: TrialStats,
 }
 
 /// A record says how an instance's operators have fared. The keys of its maps are their names.
 #[derive(Clone, PartialEq, prost::Message)]
-pub struct Record {
+pub struct TrialStats {
     #[prost(btree_map = "string, string", tag = "1")]
     pub errors: BTreeMap<String, String>,
     #[prost(btree_map = "string, message", tag = "2")]

@@ -15,8 +15,8 @@ use weir_model::pipeline::{engine, template::instance_name};
 use weir_proto::v1 as pb;
 
 pub use access::{Access, Invitation, Revocation};
-pub use declared::Declared;
-pub use definition::{Definition, Fallback, Record, written};
+pub use declared::FleetSpec;
+pub use definition::{Definition, Fallback, TrialStats, written};
 pub use diff::{CONTRACTS, differences};
 pub use node::{Identity, Node};
 
@@ -34,7 +34,7 @@ pub struct State {
     /// These are the pipelines as users applied them. Rollouts bring the deployments in line with them.
     pub definitions: BTreeMap<String, Arc<Definition>>,
     pub nodes: BTreeMap<String, Arc<Node>>,
-    pub fleet: Arc<Declared>,
+    pub fleet: Arc<FleetSpec>,
     pub access: Arc<Access>,
     pub restored: Option<Restored>,
     /// Each recent start of the analyzer has its id and the generation that it found. The oldest comes first.
@@ -188,14 +188,14 @@ impl State {
 
     /// Returns every pipeline that runs, or that a rollback could bring back.
     pub fn pipelines(&self) -> impl Iterator<Item = &pb::Pipeline> {
-        let remembered = self.definitions.values().flat_map(|definition| {
+        let memory = self.definitions.values().flat_map(|definition| {
             definition
                 .revisions
                 .iter()
                 .map(written)
                 .chain(definition.trials.values().map(|trial| &trial.pipeline))
         });
-        self.deployments.values().map(|deployment| pipeline(deployment)).chain(remembered)
+        self.deployments.values().map(|deployment| pipeline(deployment)).chain(memory)
     }
 
     /// Makes what a deployment runs the newest revision of its pipeline.

@@ -7,7 +7,7 @@ use crate::{
     assignment::{probing, settle::settle, shares},
     membership::{self, roster},
     policy::round::Memory,
-    rollout::{declare, instances::Parts, revise},
+    rollout::{declare, instances::ExpandedRevision, revise},
     state::hosts,
 };
 
@@ -76,7 +76,7 @@ pub fn run(state: &mut State, pipeline: &pb::Pipeline, applied_revision: u64) {
 
 fn running(count: usize) -> State {
     let mut state = factories(count);
-    for part in Parts::of(&parse(TEMPLATE), &roster::sites(&state)).by_name.into_values() {
+    for part in ExpandedRevision::of(&parse(TEMPLATE), &roster::sites(&state)).by_name.into_values() {
         run(&mut state, &part.unwrap(), 1);
     }
     state
@@ -103,7 +103,8 @@ fn a_selector_means_the_instance_s_own_site_and_a_pin_cannot_override_allow() {
     let mut state = factories(4);
     state.node_mut("f00-a").unwrap().connected = false;
     let wait = |text: &str| {
-        let instance = Parts::of(&parse(text), &roster::sites(&state)).get("v@f00").unwrap().clone();
+        let instance =
+            ExpandedRevision::of(&parse(text), &roster::sites(&state)).get("v@f00").unwrap().clone();
         revise::plan(&state, &instance)
             .map(|plan| plan.placement["in"].clone())
             .map_err(|refusal| tonic::Status::from(refusal).message().to_owned())

@@ -14,7 +14,7 @@ use crate::{
     health::assess,
     limits,
     placement::{self, scenario, topology::Topology},
-    policy::{Hold, Policy},
+    policy::{NoMoveReason, Policy},
     state::{Node, State},
 };
 
@@ -115,7 +115,7 @@ impl Loop {
         let mut run = Loop(Policy::default(), pb::Deployment::clone(&apply(&mut fleet(), PIPELINE)));
         for _ in 0..3 {
             let calm = snapshot(&run.1, 0.05, 0);
-            assert_eq!(run.interval(&calm, 1000, &plan(0.1, 0.0)), (None, Err(Hold::Cooldown)));
+            assert_eq!(run.interval(&calm, 1000, &plan(0.1, 0.0)), (None, Err(NoMoveReason::Cooldown)));
         }
         run
     }
@@ -127,7 +127,7 @@ impl Loop {
         snapshot: &pb::Snapshot,
         millicores: u32,
         plan: &pb::PlanResponse,
-    ) -> (Option<u32>, Result<(), Hold>) {
+    ) -> (Option<u32>, Result<(), NoMoveReason>) {
         let Loop(policy, deployment) = self;
         let health = match policy.observe(deployment, assess(deployment, snapshot)) {
             Ok(health) => health,
@@ -147,10 +147,10 @@ impl Loop {
 fn cuts_and_moves_wait_for_a_cause_that_lasts_and_raises_do_not() {
     let mut run = Loop::new();
     let (calm, better) = (snapshot(&run.1, 0.05, 0), plan(0.3, 0.0));
-    assert_eq!(run.interval(&calm, 200, &better), (None, Err(Hold::Watching)));
-    assert_eq!(run.interval(&calm, 300, &better), (None, Err(Hold::Watching)));
+    assert_eq!(run.interval(&calm, 200, &better), (None, Err(NoMoveReason::Watching)));
+    assert_eq!(run.interval(&calm, 300, &better), (None, Err(NoMoveReason::Watching)));
     assert_eq!(run.interval(&calm, 200, &better), (Some(300), Ok(())));
-    assert_eq!(run.interval(&calm, 350, &better), (Some(350), Err(Hold::Cooldown)));
+    assert_eq!(run.interval(&calm, 350, &better), (Some(350), Err(NoMoveReason::Cooldown)));
 }
 
 #[test]
@@ -195,9 +195,9 @@ fn lateness_gets_cpu_first_and_a_shrinking_backlog_is_left_to_shrink() {
     run.1.limits_millicores.insert("edge".into(), 300);
     let mut late =
         |backlog, millicores| run.interval(&snapshot(&run.1, 2.0, backlog), millicores, &plan(0.3, 0.0));
-    assert_eq!(late(9000, 1000), (Some(1000), Err(Hold::MoreCpuFirst)));
+    assert_eq!(late(9000, 1000), (Some(1000), Err(NoMoveReason::MoreCpuFirst)));
     for backlog in [8000, 7000, 6000, 5000] {
-        assert_eq!(late(backlog, 150), (None, Err(Hold::Draining)));
+        assert_eq!(late(backlog, 150), (None, Err(NoMoveReason::Draining)));
     }
     assert_eq!([6000, 7000, 8000].map(|backlog| late(backlog, 1000).1.is_ok()), [false, false, true]);
 }
@@ -205,7 +205,10 @@ fn lateness_gets_cpu_first_and_a_shrinking_backlog_is_left_to_shrink() {
 #[test]
 fn no_saving_is_bought_with_lateness() {
     let mut run = Loop::new();
-    assert_eq!(run.interval(&snapshot(&run.1, 0.05, 0), 1000, &plan(0.1, 0.15)).1, Err(Hold::WouldBeLate));
+    assert_eq!(
+        run.interval(&snapshot(&run.1, 0.05, 0), 1000, &plan(0.1, 0.15)).1,
+        Err(NoMoveReason::WouldBeLate)
+    );
 }
 
 #[test]

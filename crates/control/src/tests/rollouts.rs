@@ -10,7 +10,7 @@ use crate::{
     membership::roster,
     rollout::{
         declare::{remove_part, roll_back},
-        instances::Parts,
+        instances::ExpandedRevision,
         revise,
         tracker::{FleetView, Goal, Task, TaskError, Tracker},
     },
@@ -277,7 +277,10 @@ fn a_fleet_wide_operator_that_instances_feed_is_replaced_in_two_revisions() {
 fn a_revision_that_fits_no_node_fails_where_the_instance_is_whole_and_otherwise_waits() {
     let mut bench = Bench::new(2);
     bench.connect(1, false);
-    let parts = Parts::of(&parse(&TEMPLATE.replace("role: plc", "role: pcl")), &roster::sites(&bench.state));
+    let parts = ExpandedRevision::of(
+        &parse(&TEMPLATE.replace("role: plc", "role: pcl")),
+        &roster::sites(&bench.state),
+    );
     let refusal = |name| {
         tonic::Status::from(revise::plan(&bench.state, parts.get(name).unwrap()).err().unwrap()).code()
     };

@@ -16,7 +16,7 @@ pub enum Split {
 
 /// These settings say how long records wait for their partners, and what happens to them after that.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Patience {
+pub struct JoinTimeout {
     pub within_seconds: f64,
     pub max_keys: u64,
     /// If this is set, incomplete records are emitted instead of becoming dead letters.
@@ -28,7 +28,7 @@ pub struct Join {
     pub key: Vec<String>,
     /// The last record of each key from these senders is kept, and added to what the others send.
     pub latest: Vec<String>,
-    pub patience: Patience,
+    pub patience: JoinTimeout,
 }
 
 pub(super) fn split(fields: &Fields) -> Option<Config> {
@@ -43,7 +43,7 @@ pub(super) fn join(fields: &Fields) -> Option<Config> {
     let (key, latest) = (names(fields, "key"), names(fields, "latest"));
     let incomplete =
         fields.get("incomplete").and_then(|field| field.choice(&[("reject", false), ("emit", true)]));
-    let patience = Patience {
+    let patience = JoinTimeout {
         within_seconds: fields.get("within").and_then(duration).unwrap_or(DEFAULT_WAIT_SECONDS),
         max_keys: max_keys(fields, DEFAULT_MAX_KEYS),
         emit_incomplete: incomplete.unwrap_or(false),

@@ -37,7 +37,7 @@ pub enum Config {
     Map(Map),
     Route(Route),
     Split(Split),
-    Rejoin(Patience),
+    Rejoin(JoinTimeout),
     Join(Join),
     CountWindow(CountWindow),
     TimeWindow(TimeWindow),

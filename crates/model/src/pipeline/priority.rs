@@ -42,11 +42,11 @@ pub enum Ration {
 
 /// This serves lanes by strict priority, but guarantees the lower lanes a minimum share.
 #[derive(Clone, Debug, Default)]
-pub struct Turns {
+pub struct LaneScheduler {
     owed: [f64; RANKS],
 }
 
-impl Turns {
+impl LaneScheduler {
     pub fn pick(&self, waiting: [bool; RANKS], ration: Ration) -> Option<Rank> {
         let allowed = match ration {
             Ration::All => RANKS,
@@ -163,7 +163,7 @@ impl Classifier {
 mod tests {
     use super::*;
 
-    fn shares(turns: &mut Turns, waiting: [bool; RANKS], ration: Ration) -> [u32; RANKS] {
+    fn shares(turns: &mut LaneScheduler, waiting: [bool; RANKS], ration: Ration) -> [u32; RANKS] {
         let mut served = [0; RANKS];
         for _ in 0..2000 {
             let Some(lane) = turns.pick(waiting, ration) else { break };
@@ -175,7 +175,7 @@ mod tests {
 
     #[test]
     fn urgent_goes_first_and_the_others_keep_their_floors() {
-        let mut turns = Turns::default();
+        let mut turns = LaneScheduler::default();
         assert_eq!(shares(&mut turns, [false, false, true], Ration::All), [0, 0, 100]);
         assert_eq!(turns.pick([true; 3], Ration::All), Some(HIGH));
         assert_eq!(shares(&mut turns, [true; 3], Ration::All), [85, 10, 5]);

@@ -19,14 +19,14 @@ pub(crate) struct Field<'a> {
     pub tree: &'a Tree,
     path: String,
     problems: &'a RefCell<Problems>,
-    sketch: Option<Sketch>,
+    sketch: Option<SchemaCollector>,
 }
 
 /// A sketch collects the schemas that a value was read as.
 #[derive(Clone, Default)]
-struct Sketch(Rc<RefCell<Vec<Json>>>);
+struct SchemaCollector(Rc<RefCell<Vec<Json>>>);
 
-impl Sketch {
+impl SchemaCollector {
     fn schema(&self) -> Json {
         match &self.0.borrow()[..] {
             [] => json!({}),
@@ -41,12 +41,12 @@ pub(crate) struct Fields<'a> {
     field: &'a Field<'a>,
     entries: &'a [(String, Tree)],
     /// These keys have been asked for. The flag says whether the key is required.
-    asked: RefCell<Vec<(&'static str, bool, Option<Sketch>)>>,
+    asked: RefCell<Vec<(&'static str, bool, Option<SchemaCollector>)>>,
 }
 
 /// Returns the schema of the mapping that `read` reads.
 pub(crate) fn schema<T>(read: impl FnOnce(&Fields) -> T) -> Json {
-    let (tree, sketch) = (Tree { value: Value::Map(Vec::new()), at: (0, 0) }, Sketch::default());
+    let (tree, sketch) = (Tree { value: Value::Map(Vec::new()), at: (0, 0) }, SchemaCollector::default());
     let problems = &RefCell::default();
     Field { tree: &tree, path: String::new(), problems, sketch: Some(sketch.clone()) }.mapping(read);
     sketch.schema()
@@ -84,7 +84,7 @@ impl<'a> Field<'a> {
     }
 
     fn sketch_of<T>(&self, read: impl FnOnce(&Field) -> T) -> Json {
-        let sketch = Sketch::default();
+        let sketch = SchemaCollector::default();
         read(&Field { sketch: Some(sketch.clone()), ..self.child(self.tree, String::new()) });
         sketch.schema()
     }
@@ -235,7 +235,7 @@ impl<'a> Field<'a> {
         let value = read(&fields);
         let asked = fields.asked.borrow();
         self.sketched_as(|| {
-            let schema = |(key, _, sketch): &(&str, _, Option<Sketch>)| Some((key.to_string(), sketch.as_ref()?.schema()));
+            let schema = |(key, _, sketch): &(&str, _, Option<SchemaCollector>)| Some((key.to_string(), sketch.as_ref()?.schema()));
             let properties: serde_json::Map<_, _> = asked.iter().filter_map(schema).collect();
             let required: Json = asked.iter().filter(|(_, required, _)| *required).map(|asked| asked.0).collect();
             json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false})
@@ -263,7 +263,7 @@ impl<'a> Fields<'a> {
     fn ask(&self, key: &'static str, required: bool) -> Option<Field<'a>> {
         // A second request for a key is conditional, so only the first one goes into the schema.
         if self.asked.borrow().iter().all(|asked| asked.0 != key) {
-            let sketch = self.field.sketch.as_ref().map(|_| Sketch::default());
+            let sketch = self.field.sketch.as_ref().map(|_| SchemaCollector::default());
             self.asked.borrow_mut().push((key, required, sketch.clone()));
             if sketch.is_some() {
                 return Some(Field { sketch, ..self.field.child(self.field.tree, String::new()) });

@@ -56,7 +56,7 @@ impl Drop for Job {
 }
 
 /// Through a notice, a job wakes its operator and tells it how it is doing.
-pub struct Notice {
+pub struct JobStatus {
     pub wake: Arc<dyn Fn() + Send + Sync>,
     condition: Mutex<Option<Condition>>,
     told: Condvar,
@@ -64,9 +64,9 @@ pub struct Notice {
     pub loss: Mutex<Option<(u64, String)>>,
 }
 
-impl Notice {
-    pub fn new(wake: Arc<dyn Fn() + Send + Sync>) -> Notice {
-        Notice { wake, condition: Mutex::default(), told: Condvar::new(), loss: Mutex::default() }
+impl JobStatus {
+    pub fn new(wake: Arc<dyn Fn() + Send + Sync>) -> JobStatus {
+        JobStatus { wake, condition: Mutex::default(), told: Condvar::new(), loss: Mutex::default() }
     }
 
     pub fn loss(&self, events: u64, reason: String) {

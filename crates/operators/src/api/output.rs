@@ -43,7 +43,7 @@ pub struct Out {
 
 /// This is the stored form of a record that an operator has taken and not yet finished.
 #[derive(Clone, prost::Message)]
-pub struct Taken {
+pub struct StoredEvent {
     #[prost(bytes = "bytes", tag = "1")]
     pub record: Bytes,
     #[prost(fixed64, tag = "2")]
@@ -58,14 +58,21 @@ pub struct Taken {
     branch: u32,
 }
 
-impl Taken {
-    pub fn new(record: &Record, cause: Cause) -> Taken {
+impl StoredEvent {
+    pub fn new(record: &Record, cause: Cause) -> StoredEvent {
         let (Cause { origin, offset, branch, .. }, age_nanos) = (cause, clock::age(cause.born, clock::now()));
-        Taken { record: record.0.clone(), origin, offset, priority: cause.priority as u32, age_nanos, branch }
+        StoredEvent {
+            record: record.0.clone(),
+            origin,
+            offset,
+            priority: cause.priority as u32,
+            age_nanos,
+            branch,
+        }
     }
 
     pub fn into_parts(self) -> (Record, Cause) {
-        let Taken { record, origin, offset, priority, age_nanos, branch } = self;
+        let StoredEvent { record, origin, offset, priority, age_nanos, branch } = self;
         let born = clock::birth(age_nanos, clock::now());
         (Record(record), Cause { origin, offset, born, priority: stored_rank(priority), branch })
     }

@@ -17,8 +17,8 @@ use weir_proto::v1::{
 };
 
 use super::{
-    intake::{Arrival, Intake, LARGEST_MESSAGE, Receipt},
-    outlet::{Outlet, Parcel},
+    intake::{Arrival, DedupKey, Intake, LARGEST_MESSAGE},
+    outlet::{Outlet, QueuedRecord},
 };
 use crate::api::background::runtime;
 
@@ -47,7 +47,7 @@ impl PublishService for Intake {
         &self,
         request: Request<pb::PublishRequest>,
     ) -> Result<Response<pb::PublishResponse>, Status> {
-        let receipt = Receipt::of_key(request.metadata().get("idempotency-key").map(|key| key.as_bytes()));
+        let receipt = DedupKey::of_key(request.metadata().get("idempotency-key").map(|key| key.as_bytes()));
         let messages = request.into_inner().messages;
         if messages.len() > MOST_MESSAGES {
             return Err(weir_model::refusal::bad_field(
@@ -92,7 +92,7 @@ impl Drop for Subscriber {
     }
 }
 
-fn delivered(Parcel { sequence, record, cause }: &Parcel) -> pb::DeliveredEvent {
+fn delivered(QueuedRecord { sequence, record, cause }: &QueuedRecord) -> pb::DeliveredEvent {
     pb::DeliveredEvent {
         sequence: *sequence,
         id: cause.id(),

@@ -11,7 +11,7 @@ use weir_model::catalog::{Encoding, HttpSink};
 use weir_record::formats::encode;
 
 use super::{
-    outlet::{Outlet, Parcel},
+    outlet::{Outlet, QueuedRecord},
     tls,
 };
 use crate::api::{background::Job, host::Host};
@@ -77,7 +77,7 @@ impl Poster {
         Ok(Poster { client: tls::http_client(tls), url: url(config, host)?, headers })
     }
 
-    async fn post(&self, config: &HttpSink, parcels: &[Parcel]) -> Result<(), Failure> {
+    async fn post(&self, config: &HttpSink, parcels: &[QueuedRecord]) -> Result<(), Failure> {
         let mut body = encode::header(&config.encoding);
         for parcel in parcels {
             encode::write_row(&config.encoding, &parcel.record, &mut body).map_err(Failure::Refused)?;

@@ -11,7 +11,7 @@ use http::{Method, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use tokio::{sync::Semaphore, time::timeout};
 
-use super::intake::{Arrival, Intake, LARGEST_MESSAGE, ROOM_WAIT, Receipt};
+use super::intake::{Arrival, DedupKey, Intake, LARGEST_MESSAGE, ROOM_WAIT};
 
 /// This bounds the total size of all bodies that are being read or are waiting for room.
 const MOST_BYTES_IN_HAND: usize = 4 * LARGEST_MESSAGE;
@@ -46,7 +46,7 @@ async fn receive(
     let Ok(Ok(_share)) = timeout(ROOM_WAIT, in_hand.acquire_many(length as u32)).await else {
         return busy("the pipeline has no room");
     };
-    let receipt = Receipt::of_key(request.headers().get("idempotency-key").map(|key| key.as_bytes()));
+    let receipt = DedupKey::of_key(request.headers().get("idempotency-key").map(|key| key.as_bytes()));
     let arrival = match timeout(BODY_WAIT, Limited::new(request.into_body(), LARGEST_MESSAGE).collect()).await
     {
         Ok(Ok(body)) => Arrival::new(&body.to_bytes(), String::new()),

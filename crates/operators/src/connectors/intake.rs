@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::journal::{Entry, Writer};
 use crate::api::{
-    background::Notice,
+    background::JobStatus,
     clock::{self, Nanos},
 };
 
@@ -49,7 +49,7 @@ pub struct Arrival {
 
 /// A receipt identifies a message, so that one which is resent after a lost acknowledgement is taken once.
 #[derive(Clone, Copy)]
-pub enum Receipt {
+pub enum DedupKey {
     None,
     /// This is the hash of the sender's own idempotency key.
     Key(u64),
@@ -76,7 +76,7 @@ pub struct Intake {
     pub(super) waiting: Mutex<Waiting>,
     room: Notify,
     offered: Condvar,
-    pub notice: Notice,
+    pub notice: JobStatus,
     pub subscriptions: Mutex<Subscriptions>,
     /// Notifying this asks a source that has a broker to check that the broker is still there.
     pub doubted: Notify,
@@ -101,7 +101,7 @@ pub(super) struct Waiting {
 struct Offer {
     at: Nanos,
     arrivals: Vec<Arrival>,
-    receipt: Receipt,
+    receipt: DedupKey,
     answer: oneshot::Sender<Result<(), String>>,
 }
 
@@ -116,29 +116,29 @@ impl Pending {
     }
 }
 
-impl Receipt {
-    pub fn of_key(key: Option<&[u8]>) -> Receipt {
-        key.filter(|key| !key.is_empty()).map_or(Receipt::None, |key| Receipt::Key(xxh3_64(key)))
+impl DedupKey {
+    pub fn of_key(key: Option<&[u8]>) -> DedupKey {
+        key.filter(|key| !key.is_empty()).map_or(DedupKey::None, |key| DedupKey::Key(xxh3_64(key)))
     }
 
-    pub fn of_packet(id: u16, is_resent: bool, arrival: &Arrival) -> Receipt {
+    pub fn of_packet(id: u16, is_resent: bool, arrival: &Arrival) -> DedupKey {
         let hash = xxh3_64_with_seed(&arrival.payload, xxh3_64(arrival.topic.as_bytes()));
         let receipt = u64::from(id) << HASH_BITS | hash >> (u64::BITS - HASH_BITS);
-        if id == 0 { Receipt::None } else { Receipt::Packet { receipt, is_resent } }
+        if id == 0 { DedupKey::None } else { DedupKey::Packet { receipt, is_resent } }
     }
 
     fn value(self) -> Option<u64> {
         match self {
-            Receipt::None => None,
-            Receipt::Key(receipt) | Receipt::Packet { receipt, .. } => Some(receipt),
+            DedupKey::None => None,
+            DedupKey::Key(receipt) | DedupKey::Packet { receipt, .. } => Some(receipt),
         }
     }
 
     fn is_among<'a>(self, mut known: impl Iterator<Item = &'a u64>) -> bool {
         match self {
-            Receipt::Key(key) => known.any(|known| *known == key),
+            DedupKey::Key(key) => known.any(|known| *known == key),
             // If the broker reuses ids at once, this may be a new message with the same content.
-            Receipt::Packet { receipt, is_resent: true } => {
+            DedupKey::Packet { receipt, is_resent: true } => {
                 known.filter(|known| *known >> HASH_BITS == receipt >> HASH_BITS).eq([&receipt])
             }
             _ => false,
@@ -180,7 +180,7 @@ impl Waiting {
 
 impl Intake {
     /// The intake starts shut, so senders wait until it is opened.
-    pub(super) fn new(waiting: Waiting, notice: Notice, subscriptions: Subscriptions) -> Arc<Intake> {
+    pub(super) fn new(waiting: Waiting, notice: JobStatus, subscriptions: Subscriptions) -> Arc<Intake> {
         let (waiting, subscriptions) =
             (Mutex::new(Waiting { shut: true, ..waiting }), Mutex::new(subscriptions));
         Arc::new(Intake {
@@ -212,7 +212,7 @@ impl Intake {
     }
 
     /// Queues the messages for the journal once there is room. If the call is cancelled, none was taken.
-    pub async fn offer(&self, arrivals: Vec<Arrival>, receipt: Receipt) -> Pending {
+    pub async fn offer(&self, arrivals: Vec<Arrival>, receipt: DedupKey) -> Pending {
         let (at, (answer, pending)) = (clock::now(), oneshot::channel());
         loop {
             let room = self.room.notified();
@@ -230,7 +230,7 @@ impl Intake {
     }
 
     /// Offers the messages and waits until they are on disk. The error says why they must be sent again.
-    pub async fn accept(&self, arrivals: Vec<Arrival>, receipt: Receipt) -> Result<(), String> {
+    pub async fn accept(&self, arrivals: Vec<Arrival>, receipt: DedupKey) -> Result<(), String> {
         let pending = tokio::time::timeout(ROOM_WAIT, self.offer(arrivals, receipt)).await;
         pending.map_err(|_| "the pipeline has no room".to_owned())?.accepted().await
     }

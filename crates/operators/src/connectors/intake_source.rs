@@ -17,7 +17,7 @@ use super::{
 };
 use crate::api::{
     Condition, OperatorContext, Row, Source,
-    background::{Job, Notice},
+    background::{Job, JobStatus},
     clock::{self, Nanos},
 };
 
@@ -107,7 +107,7 @@ impl IntakeSource {
             arrivals.push(Arrival { new_series: Some(rand::random()), ..Arrival::default() });
         }
         let (mut waiting, now) = (Waiting::default(), clock::now());
-        let notice = Notice::new(context.wake.clone());
+        let notice = JobStatus::new(context.wake.clone());
         if !is_found && is_known {
             notice.loss(0, "its journal is gone, with any messages since its last checkpoint".to_owned());
         }
@@ -291,7 +291,7 @@ mod tests {
     use super::*;
     use crate::{
         api::{background::runtime, host::Host},
-        connectors::intake::Receipt,
+        connectors::intake::DedupKey,
     };
 
     fn start(directory: &TempDir, state: &[u8]) -> IntakeSource {
@@ -308,14 +308,14 @@ mod tests {
         state
     }
 
-    fn offer_as(source: &IntakeSource, payload: &str, receipt: impl Fn(&Arrival) -> Receipt) -> bool {
+    fn offer_as(source: &IntakeSource, payload: &str, receipt: impl Fn(&Arrival) -> DedupKey) -> bool {
         let arrival = Arrival::new(payload.as_bytes(), "t".into());
         let pending = source.intake.offer(vec![arrival.clone()], receipt(&arrival)).now_or_never();
         pending.is_some_and(|mut pending| runtime().unwrap().block_on(pending.accepted()).is_ok())
     }
 
     fn offer(source: &IntakeSource, payload: &str) -> bool {
-        offer_as(source, payload, |_| Receipt::None)
+        offer_as(source, payload, |_| DedupKey::None)
     }
 
     fn ids(source: &mut IntakeSource) -> Vec<(u64, u64)> {
@@ -375,9 +375,9 @@ mod tests {
         let mut source = start(&directory, &[]);
         let state = checkpoint(&mut source);
         let send = |source: &IntakeSource, id, is_resent| {
-            assert!(offer_as(source, "{}", |arrival| Receipt::of_packet(id, is_resent, arrival)))
+            assert!(offer_as(source, "{}", |arrival| DedupKey::of_packet(id, is_resent, arrival)))
         };
-        let post = |source: &IntakeSource| assert!(offer_as(source, "{}", |_| Receipt::of_key(Some(b"k"))));
+        let post = |source: &IntakeSource| assert!(offer_as(source, "{}", |_| DedupKey::of_key(Some(b"k"))));
         [7, 1, 1].into_iter().for_each(|id| send(&source, id, false));
         post(&source);
         source = start(&directory, &state);
@@ -403,7 +403,7 @@ mod tests {
         checkpoint(&mut source);
         assert_eq!((0..9).filter(|_| offer(&source, &megabyte)).count(), 5);
         let intake = source.intake.clone();
-        let mut blocked = Box::pin(intake.offer(vec![Arrival::default()], Receipt::None));
+        let mut blocked = Box::pin(intake.offer(vec![Arrival::default()], DedupKey::None));
         assert!((&mut blocked).now_or_never().is_none());
         source.next(0, &mut Vec::new()).unwrap();
         assert!(blocked.now_or_never().is_some());

@@ -33,7 +33,7 @@ use weir_model::catalog::Endpoint;
 use super::tls;
 use crate::api::{
     Condition,
-    background::{Job, Notice, runtime},
+    background::{Job, JobStatus, runtime},
     host::Host,
 };
 
@@ -70,7 +70,7 @@ impl ServerSettings {
     }
 }
 
-pub fn start(endpoint: &Endpoint, host: &Host, notice: &Notice, routes: Router) -> anyhow::Result<Job> {
+pub fn start(endpoint: &Endpoint, host: &Host, notice: &JobStatus, routes: Router) -> anyhow::Result<Job> {
     let ServerSettings { addresses, tls, token } = ServerSettings::new(endpoint, host)?;
     let listener = runtime()?.block_on(bind(&addresses));
     let listener = listener.with_context(|| format!("cannot listen on {}", endpoint.listen))?;

@@ -9,15 +9,15 @@ use tokio::sync::Notify;
 use weir_record::Record;
 
 use crate::api::{
-    Cause, Condition, Input, Operator, OperatorContext, Out, Taken,
-    background::{Job, Notice},
+    Cause, Condition, Input, Operator, OperatorContext, Out, StoredEvent,
+    background::{Job, JobStatus},
 };
 
 /// Beyond this many bytes, events wait in the sink's input, where urgent ones can pass and latency counts.
 const FULL_BYTES: usize = 256 << 10;
 
 #[derive(Clone)]
-pub struct Parcel {
+pub struct QueuedRecord {
     pub sequence: u64,
     pub record: Record,
     pub cause: Cause,
@@ -27,7 +27,7 @@ pub struct Parcel {
 #[derive(Message)]
 struct State {
     #[prost(message, repeated, tag = "1")]
-    parcels: Vec<Taken>,
+    parcels: Vec<StoredEvent>,
     /// These are the sequence numbers of the first parcel, and of the first that is not delivered.
     #[prost(uint64, tag = "2")]
     first: u64,
@@ -54,30 +54,30 @@ struct Jump {
 }
 
 pub struct Outlet {
-    parcels: Mutex<Parcels>,
+    parcels: Mutex<QueuedRecords>,
     added: Notify,
-    pub notice: Notice,
+    pub notice: JobStatus,
     /// This many bytes of delivered records are kept for subscribers that ask again.
     kept_bytes: usize,
 }
 
 #[derive(Default)]
-struct Parcels {
-    queue: VecDeque<Parcel>,
+struct QueuedRecords {
+    queue: VecDeque<QueuedRecord>,
     first: u64,
     delivered: u64,
     bytes: usize,
     undelivered_bytes: usize,
-    refused: Vec<(Parcel, String)>,
+    refused: Vec<(QueuedRecord, String)>,
     jump: Option<Jump>,
 }
 
-fn weight(parcel: &Parcel) -> usize {
+fn weight(parcel: &QueuedRecord) -> usize {
     parcel.record.0.len() + 96
 }
 
-impl Parcels {
-    fn restore(state: &[u8]) -> anyhow::Result<Parcels> {
+impl QueuedRecords {
+    fn restore(state: &[u8]) -> anyhow::Result<QueuedRecords> {
         let State { parcels: stored, mut first, mut delivered, running, mut jump } = State::decode(state)?;
         if running {
             // New numbers come from the clock, so that two runs from one checkpoint share none either.
@@ -86,8 +86,11 @@ impl Parcels {
             jump = Some(Jump { to, first, delivered, end });
             (first, delivered) = (to, to + delivered.saturating_sub(first));
         }
-        let mut parcels = Parcels { first, jump, ..Parcels::default() };
-        stored.into_iter().map(Taken::into_parts).for_each(|(record, cause)| parcels.push(record, cause));
+        let mut parcels = QueuedRecords { first, jump, ..QueuedRecords::default() };
+        stored
+            .into_iter()
+            .map(StoredEvent::into_parts)
+            .for_each(|(record, cause)| parcels.push(record, cause));
         parcels.delivered = delivered.clamp(first, parcels.end());
         parcels.undelivered_bytes = parcels.from(parcels.delivered).map(weight).sum();
         Ok(parcels)
@@ -98,13 +101,13 @@ impl Parcels {
     }
 
     fn push(&mut self, record: Record, cause: Cause) {
-        let parcel = Parcel { sequence: self.end(), record, cause };
+        let parcel = QueuedRecord { sequence: self.end(), record, cause };
         (self.bytes, self.undelivered_bytes) =
             (self.bytes + weight(&parcel), self.undelivered_bytes + weight(&parcel));
         self.queue.push_back(parcel);
     }
 
-    fn from(&self, sequence: u64) -> impl Iterator<Item = &Parcel> {
+    fn from(&self, sequence: u64) -> impl Iterator<Item = &QueuedRecord> {
         self.queue.range((sequence.saturating_sub(self.first) as usize).min(self.queue.len())..)
     }
 }
@@ -127,12 +130,12 @@ impl Outlet {
     }
 
     /// Waits for records from `sequence` on. It skips those already delivered, unless `again` is set.
-    pub async fn next(&self, sequence: u64, most: usize, again: bool) -> Vec<Parcel> {
+    pub async fn next(&self, sequence: u64, most: usize, again: bool) -> Vec<QueuedRecord> {
         loop {
             let added = self.added.notified();
-            let found: Vec<Parcel> = {
+            let found: Vec<QueuedRecord> = {
                 let (parcels, mut bytes) = (self.parcels.lock(), 0);
-                let fits = |parcel: &&Parcel| (bytes < FULL_BYTES, bytes += weight(parcel)).0;
+                let fits = |parcel: &&QueuedRecord| (bytes < FULL_BYTES, bytes += weight(parcel)).0;
                 let start = if again { sequence } else { sequence.max(parcels.delivered) };
                 parcels.from(start).take(most).take_while(fits).cloned().collect()
             };
@@ -160,7 +163,7 @@ impl Outlet {
     }
 
     /// Makes the record a dead letter. All records before it must have been delivered.
-    pub fn refuse(&self, parcel: Parcel, reason: String) {
+    pub fn refuse(&self, parcel: QueuedRecord, reason: String) {
         let next = parcel.sequence + 1;
         self.parcels.lock().refused.push((parcel, reason));
         self.delivered_before(next);
@@ -180,8 +183,8 @@ impl OutletSink {
         context: &OperatorContext,
         job: impl FnOnce(&Arc<Outlet>) -> anyhow::Result<Job>,
     ) -> anyhow::Result<OutletSink> {
-        let parcels = Mutex::new(Parcels::restore(state).context("its state cannot be read")?);
-        let notice = Notice::new(context.wake.clone());
+        let parcels = Mutex::new(QueuedRecords::restore(state).context("its state cannot be read")?);
+        let notice = JobStatus::new(context.wake.clone());
         let outlet = Arc::new(Outlet { parcels, added: Notify::new(), notice, kept_bytes });
         let job = Some(job(&outlet)?);
         outlet.notice.wait_for_first_word();
@@ -228,8 +231,8 @@ impl Operator for OutletSink {
         let parcels = self.outlet.parcels.lock();
         // What has been refused and not yet reported is simply tried again.
         let all = parcels.queue.iter().chain(parcels.refused.iter().map(|(parcel, _)| parcel));
-        let all = all.map(|parcel| Taken::new(&parcel.record, parcel.cause)).collect();
-        let Parcels { first, delivered, jump, .. } = *parcels;
+        let all = all.map(|parcel| StoredEvent::new(&parcel.record, parcel.cause)).collect();
+        let QueuedRecords { first, delivered, jump, .. } = *parcels;
         State { parcels: all, first, delivered, running: self.job.is_some(), jump }.encode_to_vec()
     }
 }

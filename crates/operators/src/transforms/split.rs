@@ -4,7 +4,7 @@ use bytes::Bytes;
 use prost::Message;
 use serde_json::value::RawValue;
 use smallvec::SmallVec;
-use weir_model::catalog::{Patience, Split};
+use weir_model::catalog::{JoinTimeout, Split};
 use weir_record::{RawField, Record, RecordBuilder, Value, formats::json};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -107,7 +107,7 @@ pub struct Rejoin {
 }
 
 impl Rejoin {
-    pub fn new(patience: &Patience) -> Rejoin {
+    pub fn new(patience: &JoinTimeout) -> Rejoin {
         Rejoin {
             emit_incomplete: patience.emit_incomplete,
             waiting: Keyed::new(patience.max_keys, Some(patience.within_seconds)),

@@ -24,15 +24,15 @@ use super::{
     health::{self, Health},
     meter::Activity,
     outputs::Outputs,
-    slice::{Allowance, Inputs, Slice},
-    suspects::Suspects,
-    timekeeper::Timekeeper,
+    poison::PoisonDetector,
+    progress_tracker::ProgressTracker,
+    slice::{Inputs, Slice, WorkBudget},
 };
 use crate::{
     plan::{Duty, Neighbour, Plan},
     stream::{
         inbox::{self, Inbox},
-        liveness::Stretch,
+        liveness::LiveInterval,
         outbox::{self, Outbox},
         spool::{self, Spool},
     },
@@ -48,9 +48,9 @@ pub struct RunningOperator {
     inputs: Inputs,
     outputs: Outputs,
     totals: pb::OperatorTotals,
-    timekeeper: Timekeeper,
+    progress_tracker: ProgressTracker,
     health: Health,
-    suspects: Option<Suspects>,
+    poison: Option<PoisonDetector>,
     /// This is when a source's last read was scheduled, so that one late turn does not delay the next.
     read_at: Nanos,
     spools: Arc<Path>,
@@ -89,7 +89,7 @@ impl RunningOperator {
         let mut instance = RunningOperator {
             name: plan.spec.name.clone(),
             spools: spool::directory(&executor.context.host.scratch).into(),
-            suspects: Suspects::open(
+            poison: PoisonDetector::open(
                 &executor.context.host.scratch,
                 &plan.spec.name,
                 executor.context.host.wary_until,
@@ -99,7 +99,7 @@ impl RunningOperator {
             inputs: Inputs::default(),
             outputs: Outputs::new(plan, std::mem::take(&mut snapshot.held), cut_at),
             totals: snapshot.totals.take().unwrap_or_default(),
-            timekeeper: Timekeeper::new(snapshot.running_nanos, cut_at),
+            progress_tracker: ProgressTracker::new(snapshot.running_nanos, cut_at),
             read_at: cut_at,
         };
         instance.connect(plan, snapshot, cut_at);
@@ -139,7 +139,7 @@ impl RunningOperator {
 
     /// Takes the snapshot for a move. The operator's clock stands still until it works again.
     pub fn freeze(&mut self, plan: &Plan, now: Nanos) -> pb::OperatorSnapshot {
-        self.timekeeper.pause(now);
+        self.progress_tracker.pause(now);
         self.outputs.streams.values_mut().for_each(|outbox| outbox.load_spools(now));
         self.count_casualties(&mut Activity::default());
         self.executor.compact();
@@ -158,7 +158,7 @@ impl RunningOperator {
             outputs: outputs.map(|(name, outbox)| (name.clone(), outbox.snapshot(now))).collect(),
             totals: Some(self.totals.clone()),
             held: self.outputs.held_messages(now),
-            running_nanos: self.timekeeper.time(now) as u64,
+            running_nanos: self.progress_tracker.time(now) as u64,
             seen_fields: self.health.seen.clone(),
         }
     }
@@ -281,14 +281,14 @@ impl RunningOperator {
     }
 
     /// Handles one slice of events. Returns true if there may be more to do at once.
-    pub fn work(&mut self, plan: &Plan, now: Nanos, allowance: Allowance, activity: &mut Activity) -> bool {
+    pub fn work(&mut self, plan: &Plan, now: Nanos, allowance: WorkBudget, activity: &mut Activity) -> bool {
         let is_sink = plan.spec.config.role() == Role::Sink;
         // Timers wait until a move is final, since the old owner would not fire them between the same events.
         let fires_timers = plan.duty == Duty::Run && !plan.quiesced && !plan.is_held;
         let allowance =
-            if plan.is_held { Allowance { ration: Ration::Nothing, ..allowance } } else { allowance };
+            if plan.is_held { WorkBudget { ration: Ration::Nothing, ..allowance } } else { allowance };
         let downstream = self.outputs.streams.values().filter_map(|outbox| outbox.progress_interval).min();
-        self.suspects.take_if(|suspects| suspects.until < now);
+        self.poison.take_if(|poison| poison.until < now);
         let (counted_before, tick) = (self.counted(), self.outputs.service.source_tick);
         let (
             RunningOperator {
@@ -298,9 +298,9 @@ impl RunningOperator {
                 outputs,
                 totals,
                 read_at,
-                timekeeper,
+                progress_tracker,
                 health,
-                suspects,
+                poison,
                 ..
             },
             mut out,
@@ -313,7 +313,7 @@ impl RunningOperator {
             time: 0,
             marks_branches: plan.marks_branches,
             health,
-            suspects: suspects.as_ref(),
+            poison: poison.as_ref(),
             is_sink,
             is_last: plan.is_last,
             id_field,
@@ -330,7 +330,7 @@ impl RunningOperator {
                 if slice.activity.events_in > read_before {
                     *read_at = due.max(*read_at + tick).min(now);
                 }
-                timekeeper.probe(
+                progress_tracker.probe(
                     source.as_ref(),
                     downstream.filter(|_| !plan.quiesced && !plan.is_held),
                     now,
@@ -343,20 +343,20 @@ impl RunningOperator {
             Some(Logic::Operator(operator)) => {
                 let has_timers = plan.spec.config.timeout_seconds().is_some();
                 if has_timers {
-                    slice.time = timekeeper.read(operator.as_mut(), &mut inputs.streams, plan, now).now;
+                    slice.time = progress_tracker.read(operator.as_mut(), &mut inputs.streams, plan, now).now;
                 }
                 let outcome = slice.process(operator.as_mut(), inputs, &mut out);
                 // The reports that waited behind this slice's events count now.
                 let time = (has_timers || downstream.is_some())
-                    .then(|| timekeeper.read(operator.as_mut(), &mut inputs.streams, plan, now));
+                    .then(|| progress_tracker.read(operator.as_mut(), &mut inputs.streams, plan, now));
                 let timers_left = time.is_some_and(|time| {
                     fires_timers && slice.fire_timers(operator.as_mut(), time.vouched, &mut out)
                 });
-                timekeeper.ask(operator.as_ref(), &mut inputs.streams, plan, downstream, now);
+                progress_tracker.ask(operator.as_ref(), &mut inputs.streams, plan, downstream, now);
                 outcome.map(|more| more || timers_left)
             }
             None => {
-                (timekeeper.stretch, timekeeper.probe_at) = (None, None);
+                (progress_tracker.stretch, progress_tracker.probe_at) = (None, None);
                 inputs.streams.values_mut().for_each(|inbox| inbox.want_progress(None, now));
                 Ok(false)
             }
@@ -423,7 +423,8 @@ impl RunningOperator {
         self.health.age(&mut self.totals, now);
         // Events that are held for a micro-batch have no numbers yet.
         let held_since = self.outputs.held.first().map_or(now, |(_, event)| event.born);
-        let stretch = self.timekeeper.stretch.map(|own| Stretch { until: own.until.min(held_since), ..own });
+        let stretch =
+            self.progress_tracker.stretch.map(|own| LiveInterval { until: own.until.min(held_since), ..own });
         for (name, outbox) in &mut self.outputs.streams {
             outbox.flush(now, |receiver, body| send(name, receiver, body));
             stretch
@@ -457,8 +458,8 @@ impl RunningOperator {
                 .next_due(now)
                 .map(|due| due.max(if due > now && reads { self.read_at } else { now } + tick)),
             Some(Logic::Operator(operator)) => {
-                let timer = operator.next_timer().map(|due| due - self.timekeeper.time(now));
-                let timer = timer.filter(|wait| *wait <= 0 || self.timekeeper.runs_by_itself());
+                let timer = operator.next_timer().map(|due| due - self.progress_tracker.time(now));
+                let timer = timer.filter(|wait| *wait <= 0 || self.progress_tracker.runs_by_itself());
                 let timer = timer.map(|wait| now + if wait > 0 { wait } else { BLOCKED_TICK });
                 timer.into_iter().chain(operator.flush_at()).min()
             }
@@ -472,7 +473,13 @@ impl RunningOperator {
             .chain(self.outputs.streams.values().map(Outbox::wake_at));
         let retry_at = self.executor.failure.as_ref().map(|(_, retry_at)| *retry_at);
         streams
-            .chain([own, retry_at, self.outputs.release_at, self.timekeeper.probe_at, self.health.age_at])
+            .chain([
+                own,
+                retry_at,
+                self.outputs.release_at,
+                self.progress_tracker.probe_at,
+                self.health.age_at,
+            ])
             .flatten()
             .min()
     }
@@ -493,7 +500,7 @@ impl RunningOperator {
             totals: Some(self.totals.clone()),
             absent_fields: self.health.absent_fields(&self.totals),
             awaited_input: self
-                .timekeeper
+                .progress_tracker
                 .awaited_input(&self.inputs.streams, now)
                 .cloned()
                 .unwrap_or_default(),

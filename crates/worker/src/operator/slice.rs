@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use weir_model::{
     faults,
     pipeline::{
-        priority::{HIGH, MEDIUM, RANKS, Rank, Ration, Turns},
+        priority::{HIGH, LaneScheduler, MEDIUM, RANKS, Rank, Ration},
         template::split_far_name,
     },
 };
@@ -21,7 +21,7 @@ use super::{
     health::{self, Health},
     meter::Activity,
     outputs::Outputs,
-    suspects::Suspects,
+    poison::PoisonDetector,
 };
 use crate::stream::{
     event::{Event, derive_origin, origin_of},
@@ -33,7 +33,7 @@ const LARGEST_RECORD: usize = 15 << 20;
 
 /// An allowance says how much an operator may do before it reads its mailbox again.
 #[derive(Clone, Copy)]
-pub struct Allowance {
+pub struct WorkBudget {
     pub ration: Ration,
     pub events: usize,
 }
@@ -41,7 +41,7 @@ pub struct Allowance {
 #[derive(Default)]
 pub struct Inputs {
     pub streams: BTreeMap<String, Inbox>,
-    lanes: Turns,
+    lanes: LaneScheduler,
     /// Within a lane, streams take turns.
     next_stream: [usize; RANKS],
 }
@@ -54,12 +54,12 @@ pub struct Slice<'a> {
     /// If this is set, each output event is marked with the input that it came from.
     pub marks_branches: bool,
     pub health: &'a mut Health,
-    pub suspects: Option<&'a Suspects>,
+    pub poison: Option<&'a PoisonDetector>,
     pub is_sink: bool,
     pub is_last: bool,
     pub id_field: Option<&'a str>,
 
-    pub allowance: Allowance,
+    pub allowance: WorkBudget,
     pub outputs: &'a mut Outputs,
     pub totals: &'a mut pb::OperatorTotals,
     pub activity: &'a mut Activity,
@@ -122,12 +122,12 @@ impl Slice<'_> {
         out.caused_by(event.cause());
         let (rejected_before, input) =
             (self.totals.rejected, Input { record: &event.record, sender, time: self.time });
-        let allowed = self.suspects.map_or(Ok(()), |suspects| suspects.begin(&event));
+        let allowed = self.poison.map_or(Ok(()), |poison| poison.begin(&event));
         if let Err(reason) = allowed.and_then(|()| operator.process(&input, out)) {
             out.reject(reason, event.record);
         }
         self.pass_on(out);
-        self.suspects.inspect(|suspects| suspects.end());
+        self.poison.inspect(|poison| poison.end());
         if let Some((instance, _)) = split_far_name(sender) {
             // The lookup comes first, so that only an instance's first event copies its name.
             let own = match self.totals.from_instances.get_mut(instance) {
@@ -183,7 +183,7 @@ impl Slice<'_> {
     }
 
     pub fn read(&mut self, source: &mut dyn Source) -> anyhow::Result<bool> {
-        let (mut records, Allowance { ration, events }) = (Vec::new(), self.allowance);
+        let (mut records, WorkBudget { ration, events }) = (Vec::new(), self.allowance);
         let cause = |row: &Row, priority| Cause {
             origin: row.series,
             offset: row.number,

@@ -24,11 +24,11 @@ use weir_proto::v1 as pb;
 use super::{
     Shared,
     copier::{Contents, Copier},
-    runner::Remote,
+    runner::OperatorHandle,
 };
 use crate::{
-    storage::Store,
-    task::{Cut, Need, Receipt},
+    storage::CheckpointStore,
+    task::{CheckpointUrgency, Cut, Receipt},
 };
 
 /// The wait is long because an operator may be waiting for its program to start.
@@ -50,7 +50,7 @@ pub struct CutOrder {
     pub reply: mpsc::SyncSender<Cut>,
 }
 
-pub struct Delivery(Remote, Receipt);
+pub struct Delivery(OperatorHandle, Receipt);
 
 impl Delivery {
     pub fn deliver(self) {
@@ -71,10 +71,10 @@ pub struct CheckpointMailbox {
 
 #[derive(Default)]
 struct Requests {
-    need: Need,
+    need: CheckpointUrgency,
     deployment: Arc<pb::Deployment>,
     /// Each operator comes before those that feed it.
-    members: Arc<Vec<(String, Remote)>>,
+    members: Arc<Vec<(String, OperatorHandle)>>,
     acks: Vec<(String, pb::ChunkAck)>,
     /// `Some` stops the thread, and says whether to write a last checkpoint first.
     stop: Option<bool>,
@@ -86,14 +86,15 @@ impl CheckpointMailbox {
         self.changed.notify_one();
     }
 
-    pub fn ask(&self, need: Need) {
+    pub fn ask(&self, need: CheckpointUrgency) {
         self.note(|requests| requests.need = requests.need.max(need));
     }
 
-    pub fn assign(&self, deployment: pb::Deployment, members: Vec<(String, Remote)>) {
+    pub fn assign(&self, deployment: pb::Deployment, members: Vec<(String, OperatorHandle)>) {
         self.note(|requests| {
             if *requests.members != members {
-                (requests.members, requests.need) = (members.into(), requests.need.max(Need::Soon));
+                (requests.members, requests.need) =
+                    (members.into(), requests.need.max(CheckpointUrgency::Soon));
             }
             requests.deployment = deployment.into();
         });
@@ -114,7 +115,7 @@ impl CheckpointMailbox {
 
 pub struct Checkpointer {
     shared: Arc<Shared>,
-    store: Store,
+    store: CheckpointStore,
     copier: Copier,
     rounds: u64,
     /// These are the earliest starts for a checkpoint that is needed now and for one that is needed soon.
@@ -124,7 +125,7 @@ pub struct Checkpointer {
 }
 
 impl Checkpointer {
-    pub fn new(shared: Arc<Shared>, store: Store) -> Checkpointer {
+    pub fn new(shared: Arc<Shared>, store: CheckpointStore) -> Checkpointer {
         Checkpointer {
             shared,
             store,
@@ -142,9 +143,9 @@ impl Checkpointer {
         loop {
             let mut requests = mailbox.requests.lock();
             let start_at = |requests: &Requests| match requests.need {
-                Need::None => None,
-                Need::Soon => Some(self.due_at.max(self.rested_at)),
-                Need::Now => Some(self.rested_at),
+                CheckpointUrgency::None => None,
+                CheckpointUrgency::Soon => Some(self.due_at.max(self.rested_at)),
+                CheckpointUrgency::Now => Some(self.rested_at),
             };
             if requests.stop.is_none() && requests.acks.is_empty() {
                 let wake_at = start_at(&requests).into_iter().chain(copier_at).chain(self.spare_at).min();
@@ -154,7 +155,7 @@ impl Checkpointer {
             let (acks, stop) = (std::mem::take(&mut requests.acks), requests.stop);
             let is_due = start_at(&requests).is_some_and(|at| at <= clock::now());
             if is_due {
-                requests.need = Need::None;
+                requests.need = CheckpointUrgency::None;
             }
             drop(requests);
             if let Some(save) = stop {
@@ -169,7 +170,7 @@ impl Checkpointer {
                 self.attempt(false);
             }
             if self.spare_at.take_if(|at| *at <= clock::now()).is_some()
-                && mailbox.requests.lock().need == Need::None
+                && mailbox.requests.lock().need == CheckpointUrgency::None
             {
                 self.store.write_spare();
             }
@@ -186,7 +187,7 @@ impl Checkpointer {
         mailbox.round.store(0, Ordering::SeqCst);
         self.rested_at = clock::now() + if outcome.is_ok() { SHORTEST_REST } else { RETRY };
         if !matches!(outcome, Ok(true)) {
-            mailbox.ask(Need::Now);
+            mailbox.ask(CheckpointUrgency::Now);
         }
         let failure = outcome.err().map(|error| format!("{error:#}")).unwrap_or_default();
         if std::mem::replace(&mut *mailbox.failure.write(), failure.clone()) != failure {
@@ -201,7 +202,7 @@ impl Checkpointer {
     /// Cuts the operators and writes the checkpoint. Returns false if the operators changed meanwhile.
     fn write(
         &mut self,
-        members: &Arc<Vec<(String, Remote)>>,
+        members: &Arc<Vec<(String, OperatorHandle)>>,
         last: bool,
         started: Nanos,
     ) -> anyhow::Result<bool> {
@@ -275,7 +276,7 @@ impl Checkpointer {
 
 impl Requests {
     /// Returns whether a round that began with these members has become useless.
-    fn is_void(&self, members: &Arc<Vec<(String, Remote)>>, last: bool) -> bool {
+    fn is_void(&self, members: &Arc<Vec<(String, OperatorHandle)>>, last: bool) -> bool {
         !last && (!Arc::ptr_eq(&self.members, members) || self.stop == Some(false))
     }
 }

@@ -11,7 +11,7 @@ use super::checkpointer::Delivery;
 use crate::{
     storage,
     stream::transfer::{LARGEST_SNAPSHOT, Upload},
-    task::Addressed,
+    task::Envelope,
 };
 
 /// A copy that nobody waits for is made this often, and takes at most this much of a link on average.
@@ -60,7 +60,7 @@ impl Copier {
     }
 
     /// Returns when it next has something to do.
-    pub fn step(&mut self, checkpoint: &Path, now: Nanos, mut send: impl FnMut(Addressed)) -> Option<Nanos> {
+    pub fn step(&mut self, checkpoint: &Path, now: Nanos, mut send: impl FnMut(Envelope)) -> Option<Nanos> {
         if let Some(receipts) = self.waiting.take_if(|_| self.upload.is_none() && self.next_at <= now) {
             match self.read(checkpoint) {
                 Ok(copy) => {
@@ -84,7 +84,7 @@ impl Copier {
         upload.flush(now, |chunk| {
             let chunk = pb::Chunk { replaced_at: self.contents.replaced_at, ..chunk };
             let frame = pb::Frame { epoch, body: Some(Body::Chunk(chunk)), ..Default::default() };
-            send(Addressed { node: self.contents.holder.clone(), frame, sent_at: now, for_copies: true })
+            send(Envelope { node: self.contents.holder.clone(), frame, sent_at: now, for_copies: true })
         });
         upload.wake_at()
     }

@@ -38,8 +38,8 @@ use weir_proto::{
 
 use crate::{
     plan::{self, partners::Partners},
-    storage::Store,
-    task::Addressed,
+    storage::CheckpointStore,
+    task::Envelope,
 };
 use checkpointer::{CheckpointMailbox, Checkpointer};
 use runner::{Mailbox, Runner};
@@ -67,7 +67,7 @@ struct Shared {
 }
 
 impl Shared {
-    fn send(&self, mut addressed: Addressed) {
+    fn send(&self, mut addressed: Envelope) {
         let Some(uid) = self.partners.read().readdress(&mut addressed.frame) else { return };
         if addressed.node == self.node && !addressed.for_copies && uid.is_empty() {
             return self.deliver(addressed);
@@ -86,7 +86,7 @@ impl Shared {
         }));
     }
 
-    fn deliver(&self, addressed: Addressed) {
+    fn deliver(&self, addressed: Envelope) {
         if let ("", Some(Body::ChunkAck(ack))) = (addressed.frame.to.as_str(), &addressed.frame.body) {
             self.checkpoints.on_ack(addressed.node, *ack);
         } else if let Some(mailbox) = self.mailboxes.read().get(&addressed.frame.to) {
@@ -182,7 +182,7 @@ fn run() -> anyhow::Result<()> {
     };
     confinement::enter(&setup)?;
     stop_on_signal(socket.try_clone()?)?;
-    let store = Store::open(setup.snapshot_directory.clone().into());
+    let store = CheckpointStore::open(setup.snapshot_directory.clone().into());
     let mut store = store.with_context(|| format!("as the user {}", rustix::process::geteuid().as_raw()))?;
     let stored = store.read();
     let shared = Arc::new(Shared {
@@ -256,7 +256,7 @@ impl Worker {
                     let pb::Packet { sent_at, frame, .. } = packet.unwrap_or_default();
                     match pb::Frame::decode(frame) {
                         Ok(frame) => {
-                            self.shared.deliver(Addressed { node, frame, sent_at, for_copies: false })
+                            self.shared.deliver(Envelope { node, frame, sent_at, for_copies: false })
                         }
                         Err(error) => tracing::warn!("{node} sent a frame that cannot be read: {error}"),
                     }

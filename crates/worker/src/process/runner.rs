@@ -23,11 +23,11 @@ use super::{Shared, checkpointer::CutOrder};
 use crate::{
     operator::{
         meter::{Activity, Meter},
-        slice::Allowance,
+        slice::WorkBudget,
         tap::Taps,
     },
     plan::Plan,
-    task::{Addressed, Cut, Need, Receipt, Saved, Task},
+    task::{CheckpointUrgency, Cut, Envelope, Receipt, Saved, Task},
 };
 
 /// A frame that finds the mailbox full is dropped, and sent again like any lost one.
@@ -43,7 +43,7 @@ const MOST_EVENTS: usize = 1024;
 const LONGEST_FAST: Nanos = 100 * MILLISECOND;
 
 /// `None` only wakes the thread.
-pub type Mailbox = SyncSender<Option<Box<Addressed>>>;
+pub type Mailbox = SyncSender<Option<Box<Envelope>>>;
 
 /// Orders are kept apart from the mailbox, so that they are never dropped and never wait.
 #[derive(Default)]
@@ -58,27 +58,27 @@ pub struct Orders {
 
 /// Other threads reach an operator's thread through this.
 #[derive(Clone)]
-pub struct Remote {
+pub struct OperatorHandle {
     pub mailbox: Mailbox,
     orders: Arc<Mutex<Orders>>,
 }
 
-impl Remote {
+impl OperatorHandle {
     pub fn order(&self, change: impl FnOnce(&mut Orders)) {
         change(&mut self.orders.lock());
         let _ = self.mailbox.try_send(None);
     }
 }
 
-impl PartialEq for Remote {
-    fn eq(&self, other: &Remote) -> bool {
+impl PartialEq for OperatorHandle {
+    fn eq(&self, other: &OperatorHandle) -> bool {
         Arc::ptr_eq(&self.orders, &other.orders)
     }
 }
 
 pub struct Runner {
     pub instance: u64,
-    pub remote: Remote,
+    pub remote: OperatorHandle,
     pub meter: Arc<Mutex<Meter>>,
     pub stopping: Shutdown,
     thread: JoinHandle<()>,
@@ -107,10 +107,10 @@ impl Runner {
             orders: Arc::clone(&orders),
             saved,
             cut_round: 0,
-            asked: Need::None,
+            asked: CheckpointUrgency::None,
         };
         let thread = std::thread::Builder::new().name(name.to_owned()).spawn(move || driver.run())?;
-        Ok(Runner { instance, remote: Remote { mailbox, orders }, meter, stopping, thread })
+        Ok(Runner { instance, remote: OperatorHandle { mailbox, orders }, meter, stopping, thread })
     }
 
     pub fn converge(&self, plan: Plan) {
@@ -124,13 +124,13 @@ impl Runner {
     }
 }
 
-struct Pace {
+struct SliceSizer {
     events: usize,
     served_at: Nanos,
 }
 
-impl Pace {
-    fn allowance(&mut self, now: Nanos, ration: Ration) -> Allowance {
+impl SliceSizer {
+    fn allowance(&mut self, now: Nanos, ration: Ration) -> WorkBudget {
         let ration = if ration == Ration::Urgent && now - self.served_at > LONGEST_FAST {
             Ration::All
         } else {
@@ -139,7 +139,7 @@ impl Pace {
         if ration == Ration::All {
             self.served_at = now;
         }
-        Allowance { ration, events: self.events }
+        WorkBudget { ration, events: self.events }
     }
 
     fn learn(&mut self, events: u64, cpu: Nanos) {
@@ -155,19 +155,20 @@ struct Driver {
     shared: Arc<Shared>,
     context: OperatorContext,
     woken: Arc<AtomicBool>,
-    mail: Receiver<Option<Box<Addressed>>>,
+    mail: Receiver<Option<Box<Envelope>>>,
     meter: Arc<Mutex<Meter>>,
     orders: Arc<Mutex<Orders>>,
     /// The saved snapshot waits here until there is a task to take it.
     saved: Saved,
     /// These are the last round in which the operator was cut, and the need that it has reported since.
     cut_round: u64,
-    asked: Need,
+    asked: CheckpointUrgency,
 }
 
 impl Driver {
     fn run(mut self) {
-        let (mut task, mut pace): (Option<Task>, _) = (None, Pace { events: FEWEST_EVENTS, served_at: 0 });
+        let (mut task, mut pace): (Option<Task>, _) =
+            (None, SliceSizer { events: FEWEST_EVENTS, served_at: 0 });
         let mut reported = (pb::OperatorStatus::default(), Nanos::MIN);
         let (mut wake_at, mut cpu_before, mut frames) = (None, clock::thread_cpu(), Vec::new());
         let (mut next_plan, mut taps) = (None, Taps::default());
@@ -275,7 +276,7 @@ impl Driver {
         if let Some(CutOrder { round, last, reply }) = order {
             let unused = || Cut { snapshot: self.saved.clone().unwrap_or_default(), ..Cut::default() };
             let _ = reply.try_send(task.as_mut().map_or_else(unused, |task| task.cut(clock::now(), last)));
-            (self.cut_round, self.asked) = (round, Need::None);
+            (self.cut_round, self.asked) = (round, CheckpointUrgency::None);
         }
         if let Some(need) = task.map(|task| task.need()).filter(|need| *need > self.asked) {
             self.asked = need;

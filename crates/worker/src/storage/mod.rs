@@ -30,7 +30,7 @@ const LARGEST_TWIN: usize = 16 << 20;
 const LOCK_ATTEMPTS: u32 = 300;
 const LOCK_RETRY: Duration = Duration::from_millis(50);
 
-pub struct Store {
+pub struct CheckpointStore {
     directory: PathBuf,
     _lock: File,
     /// These are the spool files that the last checkpoint names.
@@ -61,15 +61,15 @@ pub fn decode(bytes: Bytes) -> Result<pb::Checkpoint, String> {
     Ok(checkpoint)
 }
 
-impl Store {
-    pub fn open(directory: PathBuf) -> anyhow::Result<Store> {
+impl CheckpointStore {
+    pub fn open(directory: PathBuf) -> anyhow::Result<CheckpointStore> {
         let lock = private::create_directory(&directory).and_then(|()| File::open(&directory));
         let lock = lock.with_context(|| format!("cannot use {}", directory.display()))?;
         for _ in 0..LOCK_ATTEMPTS {
             if lock.try_lock().is_ok() {
                 // A worker that was killed leaves its programs' directories behind.
                 entries(&directory, Some("files")).iter().for_each(|left| drop(fs::remove_dir_all(left)));
-                return Ok(Store {
+                return Ok(CheckpointStore {
                     directory,
                     _lock: lock,
                     synced: HashSet::new(),
@@ -193,7 +193,7 @@ mod tests {
     #[test]
     fn a_damaged_checkpoint_gives_way_to_its_twin_or_else_to_the_one_before() {
         let directory = tempfile::tempdir().unwrap();
-        let mut store = Store::open(directory.path().into()).unwrap();
+        let mut store = CheckpointStore::open(directory.path().into()).unwrap();
         let checkpoint = |state: &'static str, epoch| pb::Checkpoint {
             operators: [(
                 "a".to_owned(),
@@ -222,7 +222,7 @@ mod tests {
     #[test]
     fn a_newer_format_is_told_from_damage() {
         let directory = tempfile::tempdir().unwrap();
-        let mut store = Store::open(directory.path().into()).unwrap();
+        let mut store = CheckpointStore::open(directory.path().into()).unwrap();
         sealed::write(&store.path(), b"\x08\x63\x10\x01").unwrap();
         assert!(store.read().unwrap_err().contains("format 99"));
         sealed::write(&store.path(), b"\x08\x02\x1a\x07\x0a\x01a\x12\x02\x08\x62").unwrap();

@@ -8,8 +8,8 @@ use weir_proto::v1::{self as pb, frame::Body};
 
 use super::{
     event::Event,
-    liveness::{LiveClock, Stretch, longest_gap},
-    repeats::Repeats,
+    liveness::{LiveClock, LiveInterval, longest_gap},
+    repeats::Deduplicator,
 };
 use crate::plan::{Neighbour, Staleness};
 
@@ -41,8 +41,8 @@ pub struct Inbox {
     rewind: bool,
     pub clock: LiveClock,
     /// `vouched` is the last report whose events are all handled. `reports` still wait behind events.
-    vouched: Option<Stretch>,
-    reports: VecDeque<(Vec<u64>, Stretch)>,
+    vouched: Option<LiveInterval>,
+    reports: VecDeque<(Vec<u64>, LiveInterval)>,
     /// This is how often the inbox wants progress reports, and when to ask again if none comes.
     wanted: Option<(Nanos, Nanos)>,
 }
@@ -54,7 +54,7 @@ struct Lane {
     received: u64,
     released: u64,
     settled: u64,
-    repeats: Repeats,
+    repeats: Deduplicator,
     /// This is what the lane had received when the sender came to share its checkpoints. Once that is
     /// settled, nothing can come twice.
     remember_before: u64,
@@ -81,7 +81,7 @@ impl Lane {
             released: saved.receiver.map_or(0, |receiver| receiver.released),
             settled: saved.settled,
             remember_before: if saved.recent.is_empty() { 0 } else { received },
-            repeats: Repeats::new(saved.recent, saved.repeatable),
+            repeats: Deduplicator::new(saved.recent, saved.repeatable),
             ..Lane::default()
         };
         saved.events.into_iter().for_each(|event| lane.push(Event::from_message(event, cut_at)));
@@ -158,7 +158,7 @@ impl Inbox {
     pub fn configure(&mut self, sender: &Neighbour) {
         // A new incarnation of the sender may make the same events on purpose, so they are no repeats.
         if sender.instance != self.sender.instance {
-            self.lanes.iter_mut().for_each(|lane| lane.repeats = Repeats::default());
+            self.lanes.iter_mut().for_each(|lane| lane.repeats = Deduplicator::default());
         }
         self.sender.update(sender);
         self.announce(false);
@@ -255,7 +255,7 @@ impl Inbox {
         let [since, until] =
             [progress.since_nanos, progress.until_nanos].map(|age| clock::birth(age, sent_at));
         self.reports.truncate(MOST_REPORTS - 1);
-        self.reports.push_back((progress.ends, Stretch { since, until }));
+        self.reports.push_back((progress.ends, LiveInterval { since, until }));
     }
 
     /// Asks the sender for reports at that interval, or for none.
@@ -269,8 +269,8 @@ impl Inbox {
     }
 
     /// Returns the last reported stretch whose events have all left the queue.
-    pub fn vouched(&mut self) -> Option<Stretch> {
-        let has_passed = |(ends, _): &mut (Vec<u64>, Stretch)| {
+    pub fn vouched(&mut self) -> Option<LiveInterval> {
+        let has_passed = |(ends, _): &mut (Vec<u64>, LiveInterval)| {
             self.lanes
                 .iter()
                 .zip(ends)

@@ -29,14 +29,14 @@ pub fn longest_gap(interval: Nanos) -> Nanos {
 
 /// A stretch is a span of time without an outage, on this machine's clock.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Stretch {
+pub struct LiveInterval {
     pub since: Nanos,
     pub until: Nanos,
 }
 
-impl Stretch {
-    pub fn at(moment: Nanos) -> Stretch {
-        Stretch { since: moment, until: moment }
+impl LiveInterval {
+    pub fn at(moment: Nanos) -> LiveInterval {
+        LiveInterval { since: moment, until: moment }
     }
 
     /// Extends the stretch of a source that is probed once in each `interval`. A longer gap restarts it.
@@ -48,10 +48,13 @@ impl Stretch {
     }
 
     /// Returns the time that all the stretches cover, or `None` if any is missing.
-    pub fn common(mut all: impl Iterator<Item = Option<Stretch>>, now: Nanos) -> Option<Stretch> {
-        let always = Stretch { since: now - longest_gap(INTERVALS.1), until: now };
+    pub fn common(mut all: impl Iterator<Item = Option<LiveInterval>>, now: Nanos) -> Option<LiveInterval> {
+        let always = LiveInterval { since: now - longest_gap(INTERVALS.1), until: now };
         all.try_fold(always, |common, own| {
-            own.map(|own| Stretch { since: common.since.max(own.since), until: common.until.min(own.until) })
+            own.map(|own| LiveInterval {
+                since: common.since.max(own.since),
+                until: common.until.min(own.until),
+            })
         })
     }
 }
@@ -70,11 +73,11 @@ impl LiveClock {
     }
 
     /// Without an `interval` no timer is set, so nobody reports and there is nothing to count.
-    pub fn read(&mut self, stretch: Option<Stretch>, interval: Option<Nanos>, now: Nanos) -> LiveTime {
+    pub fn read(&mut self, stretch: Option<LiveInterval>, interval: Option<Nanos>, now: Nanos) -> LiveTime {
         let gap = interval.map_or(0, longest_gap);
         match stretch.filter(|stretch| stretch.until > self.until) {
             _ if interval.is_none() => self.until = now,
-            Some(Stretch { since, until }) => {
+            Some(LiveInterval { since, until }) => {
                 if now - until <= LONGEST_LAG && until - self.until <= gap {
                     self.vouched += (until - self.until.max(since)).max(0);
                 }
@@ -100,7 +103,7 @@ mod tests {
 
     #[test]
     fn a_freeze_a_cut_and_a_backlog_do_not_count_as_silence() {
-        let (mut source, mut clock) = (Stretch::at(0), LiveClock::new(0, 0));
+        let (mut source, mut clock) = (LiveInterval::at(0), LiveClock::new(0, 0));
         // The source is asked at the first time, and its report is read at the second.
         let mut report = |asked: Nanos, read: Option<Nanos>| {
             source.extend(asked * SECOND, SECOND);

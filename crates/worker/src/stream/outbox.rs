@@ -11,7 +11,7 @@ use weir_proto::v1::{self as pb, frame::Body};
 
 use super::{
     event::Event,
-    liveness::{self, Stretch},
+    liveness::{self, LiveInterval},
     send_lane::Lane,
     spool::Spool,
 };
@@ -273,7 +273,7 @@ impl Outbox {
 
     /// Returns the progress report that is due. There is none while events are spooled, since those have no
     /// numbers yet.
-    pub fn vouch(&mut self, Stretch { since, until }: Stretch, now: Nanos) -> Option<Body> {
+    pub fn vouch(&mut self, LiveInterval { since, until }: LiveInterval, now: Nanos) -> Option<Body> {
         let is_due = until >= self.vouched_until.saturating_add(self.progress_interval? / 2);
         (is_due && self.spools().all(Spool::is_empty)).then(|| {
             self.vouched_until = until;

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 const MOST_FINGERPRINTS: usize = 1 << 20;
 
 #[derive(Default)]
-pub struct Repeats {
+pub struct Deduplicator {
     /// These are the fingerprints of the last events received, without a gap.
     recent: VecDeque<u64>,
     /// These are the fingerprints of events that an earlier run delivered and this one has not.
@@ -22,9 +22,9 @@ pub struct Repeats {
     misses: usize,
 }
 
-impl Repeats {
-    pub fn new(recent: Vec<u64>, repeatable: Vec<u64>) -> Repeats {
-        Repeats { recent: recent.into(), repeatable: repeatable.into_iter().collect(), misses: 0 }
+impl Deduplicator {
+    pub fn new(recent: Vec<u64>, repeatable: Vec<u64>) -> Deduplicator {
+        Deduplicator { recent: recent.into(), repeatable: repeatable.into_iter().collect(), misses: 0 }
     }
 
     pub fn snapshot(&self) -> (Vec<u64>, Vec<u64>) {

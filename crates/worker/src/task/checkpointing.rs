@@ -44,21 +44,29 @@ impl CheckpointStatus {
 }
 
 impl Task {
-    pub fn need(&self) -> Need {
-        let Some(instance) = self.instance.as_ref().filter(|_| self.runs()) else { return Need::None };
-        let Some((generation, version, burden)) = self.checkpointing.cut else { return Need::Now };
+    pub fn need(&self) -> CheckpointUrgency {
+        let Some(instance) = self.instance.as_ref().filter(|_| self.runs()) else {
+            return CheckpointUrgency::None;
+        };
+        let Some((generation, version, burden)) = self.checkpointing.cut else {
+            return CheckpointUrgency::Now;
+        };
         let plan = &self.plan;
         // The analyzer is waiting for a checkpoint in these cases.
         let is_awaited = plan.quiesced || plan.move_id.is_some() || plan.recovery.is_some();
         let is_behind = generation != plan.generation;
         match () {
-            () if instance.burden_bytes().saturating_sub(burden) > MOST_BURDEN_BYTES => Need::Now,
-            () if is_behind && (is_awaited || instance.executor.awaits_checkpoint()) => Need::Now,
-            () if !is_behind && version == instance.version() && !instance.executor.awaits_checkpoint() => {
-                Need::None
+            () if instance.burden_bytes().saturating_sub(burden) > MOST_BURDEN_BYTES => {
+                CheckpointUrgency::Now
             }
-            () if plan.quiesced => Need::Now,
-            () => Need::Soon,
+            () if is_behind && (is_awaited || instance.executor.awaits_checkpoint()) => {
+                CheckpointUrgency::Now
+            }
+            () if !is_behind && version == instance.version() && !instance.executor.awaits_checkpoint() => {
+                CheckpointUrgency::None
+            }
+            () if plan.quiesced => CheckpointUrgency::Now,
+            () => CheckpointUrgency::Soon,
         }
     }
 
@@ -117,7 +125,7 @@ impl Task {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Need {
+pub enum CheckpointUrgency {
     #[default]
     None,
     Soon,

@@ -19,13 +19,13 @@ use crate::{
         executor::Executor,
         meter::Activity,
         running::{RunningOperator, SNAPSHOT_FORMAT},
-        slice::Allowance,
+        slice::WorkBudget,
     },
     plan::{Duty, Plan},
     stream::transfer::{Download, Upload, WINDOW_BYTES},
 };
 use checkpointing::CheckpointStatus;
-pub use checkpointing::{Cut, Need, Receipt};
+pub use checkpointing::{CheckpointUrgency, Cut, Receipt};
 use fetch::Fetch;
 
 /// Spools above this size are reported as large, since a move holds them in memory.
@@ -34,7 +34,7 @@ const MOST_FENCES: usize = 16;
 
 /// This is a frame with the node that it goes to or came from.
 #[derive(Clone)]
-pub struct Addressed {
+pub struct Envelope {
     pub node: String,
     pub frame: pb::Frame,
     /// The ages in the frame were measured at this time.
@@ -230,7 +230,7 @@ impl Task {
         }
     }
 
-    pub fn on_frame(&mut self, Addressed { node, frame, sent_at, .. }: Addressed, now: Nanos) {
+    pub fn on_frame(&mut self, Envelope { node, frame, sent_at, .. }: Envelope, now: Nanos) {
         match (&frame.body, &self.plan.duty) {
             (Some(Body::Chunk(chunk)), Duty::Receive { from, .. }) if node == *from => {
                 let Some(download) = &mut self.download else { return };
@@ -285,17 +285,17 @@ impl Task {
     pub fn step(
         &mut self,
         now: Nanos,
-        allowance: Allowance,
+        allowance: WorkBudget,
         holding: bool,
         activity: &mut Activity,
-        out: &mut Vec<Addressed>,
+        out: &mut Vec<Envelope>,
     ) -> Option<Nanos> {
         let for_copies = self.fetch.is_some();
         let Task { name, plan, .. } = self;
         let mut send = |to: &str, node: &str, body: Body| {
             let frame =
                 pb::Frame { from: name.clone(), to: to.to_owned(), epoch: plan.epoch, body: Some(body) };
-            out.push(Addressed { node: node.to_owned(), frame, sent_at: now, for_copies });
+            out.push(Envelope { node: node.to_owned(), frame, sent_at: now, for_copies });
         };
         self.fences
             .drain(..)

@@ -13,12 +13,12 @@ use weir_operators::api::clock;
 use weir_proto::v1 as pb;
 
 use super::{
-    CpuTime, Driver, Job, Limited, Reading, Worker, groups,
+    AppliedLimit, CpuTime, Driver, Job, Reading, Worker, groups,
     http::{Http, items},
     journal::Journal,
     prometheus,
 };
-use crate::cpu::{self, Foreign};
+use crate::cpu::{self, AdoptedCgroup};
 use api::Api;
 use pod::{Cpu, Pod};
 
@@ -27,7 +27,7 @@ const CGROUP_DEPTH: usize = 6;
 const CPU_COUNTER: &str = "process_cpu_seconds_total";
 
 #[derive(prost::Message)]
-struct Found {
+struct OriginalLimits {
     /// The key is the pod's uid.
     #[prost(btree_map = "string, message", tag = "1")]
     pods: BTreeMap<String, Original>,
@@ -49,11 +49,11 @@ pub struct Pods {
     config: catalog::Pods,
     api: Api,
     scraper: Http,
-    found: Journal<Found>,
+    found: Journal<OriginalLimits>,
     /// The last call to `limit` found these pods on this node.
     here: Vec<Pod>,
     /// The key is the container's id.
-    cgroups: BTreeMap<String, Option<Foreign>>,
+    cgroups: BTreeMap<String, Option<AdoptedCgroup>>,
 }
 
 impl Pods {
@@ -140,7 +140,9 @@ impl Pods {
             // processes cannot be seen from here.
             let cgroup = tokio::task::block_in_place(|| {
                 all.filter(|path| path.file_name().is_some_and(|name| is_its(&name.to_string_lossy())))
-                    .find_map(|path| Foreign::open(&path).ok().filter(|own| own.used_seconds().is_some()))
+                    .find_map(|path| {
+                        AdoptedCgroup::open(&path).ok().filter(|own| own.used_seconds().is_some())
+                    })
             });
             self.cgroups.insert(id, cgroup);
         }
@@ -211,7 +213,7 @@ impl Driver for Pods {
 
 #[tonic::async_trait]
 impl Worker for Pods {
-    async fn limit(&mut self, millicores: Option<u32>) -> anyhow::Result<Limited> {
+    async fn limit(&mut self, millicores: Option<u32>) -> anyhow::Result<AppliedLimit> {
         self.here.clear();
         let listed = self.api.list(&self.config, Some(&self.job.engines.node)).await?;
         self.let_go(&listed).await;
@@ -238,7 +240,7 @@ impl Worker for Pods {
         }
         let in_force =
             self.here.iter().try_fold(0u32, |sum, pod| Some(sum.saturating_add(pod.limit_in_force?)));
-        Ok(Limited { millicores: in_force.unwrap_or_default(), note: note.unwrap_or_default(), pid: 0 })
+        Ok(AppliedLimit { millicores: in_force.unwrap_or_default(), note: note.unwrap_or_default(), pid: 0 })
     }
 
     /// A pod that is starting has no metrics page yet, so this fails only if no pod can be read.

@@ -13,7 +13,7 @@ use weir_control::{
     placement::{check_names, place, steering},
     rollout::{
         declare::{self, within},
-        instances::Parts,
+        instances::ExpandedRevision,
         revise,
     },
     state::{self, State, differences},
@@ -280,7 +280,8 @@ fn check_allowed(
 /// Fills in a dry run by asking the nodes of every instance that would change. `state` has the change in it.
 async fn preview(cluster: &Cluster, state: &State, change: &mut pb::PipelineChange) {
     let Some(definition) = state.definitions.get(&change.name) else { return };
-    let (parts, mut reset) = (Parts::of(definition.pipeline(), &roster::sites(state)), BTreeSet::new());
+    let (parts, mut reset) =
+        (ExpandedRevision::of(definition.pipeline(), &roster::sites(state)), BTreeSet::new());
     let changing =
         change.to_create.iter().chain(&change.to_update).filter_map(|name| parts.get(name).cloned());
     let ask = |part: Arc<pb::Pipeline>| async move {
@@ -289,7 +290,7 @@ async fn preview(cluster: &Cluster, state: &State, change: &mut pb::PipelineChan
     let mut answers = stream::iter(changing.map(ask).collect::<Vec<_>>()).buffer_unordered(CHECKS_AT_ONCE);
     while let Some((name, answer)) = answers.next().await {
         match answer {
-            Ok(revise::Revised { update, .. }) => {
+            Ok(revise::UpdatePlan { update, .. }) => {
                 reset.extend(update.reset_operators.into_iter().chain(update.dropped))
             }
             Err(wait) if wait.code() == Code::FailedPrecondition => {

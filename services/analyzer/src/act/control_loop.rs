@@ -13,7 +13,7 @@ use weir_control::{
     membership::liveness::suspicion,
     placement::alternatives::annotate_limits,
     policy::{
-        Hold,
+        NoMoveReason,
         pipeline_round::PipelineRound,
         review::{self, Reviewed, Reviews},
         round::{Memory, Round},
@@ -150,7 +150,7 @@ impl Interval<'_> {
                     let plan = services.plan(cluster, request.clone(), &mut failure).instrument(span).await;
                     plan.and_then(|plan| may_move(cluster, deployment, &plan).map(|()| (request, plan)))
                 }
-                (Ok(_), Some(failure)) => Err(Hold::Unavailable(failure)),
+                (Ok(_), Some(failure)) => Err(NoMoveReason::Unavailable(failure)),
                 (Err(hold), _) => Err(hold),
             };
             let Some(mut decision) = round.conclude(index, planned) else { continue };
@@ -170,7 +170,11 @@ fn span_of(decision: &pb::Decision) -> Span {
 }
 
 /// Checks the fleet-wide limits on moves. Advice moves nothing, so it always passes.
-fn may_move(cluster: &Cluster, deployment: &pb::Deployment, plan: &pb::PlanResponse) -> Result<(), Hold> {
+fn may_move(
+    cluster: &Cluster,
+    deployment: &pb::Deployment,
+    plan: &pb::PlanResponse,
+) -> Result<(), NoMoveReason> {
     if plan.migrations.is_empty() || state::advises(deployment) {
         return Ok(());
     }
@@ -178,7 +182,7 @@ fn may_move(cluster: &Cluster, deployment: &pb::Deployment, plan: &pb::PlanRespo
     let spent = || format!("the fleet has had its {} moves a minute", budget.per_minute);
     let refusal = suspicion(&cluster.state())
         .or_else(|| (!budget.allows(plan.migrations.len(), cluster.uptime())).then(spent));
-    refusal.map_or(Ok(()), |why| Err(Hold::Unavailable(why)))
+    refusal.map_or(Ok(()), |why| Err(NoMoveReason::Unavailable(why)))
 }
 
 /// Records a decision about `deployment`, and begins its moves if they are meant to be made.

@@ -11,7 +11,7 @@ use tonic::Status;
 use weir_control::{
     placement::deploy,
     rollout::{
-        revise::{self, Revised},
+        revise::{self, UpdatePlan},
         update,
     },
     state::{self, State, hosts},
@@ -23,7 +23,7 @@ use weir_model::{
 use weir_proto::v1::{self as pb, OperatorState};
 
 use super::{engines, failover, migrate, quiesce};
-use crate::cluster::{Claim, Cluster, Statuses, operator_status};
+use crate::cluster::{Cluster, PipelineLock, Statuses, operator_status};
 
 const MOVES_WAIT: Duration = Duration::from_secs(30);
 const START_WAIT: Duration = Duration::from_secs(30);
@@ -35,7 +35,7 @@ const STOP_WAIT: Duration = Duration::from_secs(10);
 type Placement = BTreeMap<String, String>;
 
 /// Claims a pipeline, and waits until no move is in progress in it.
-pub async fn claim_at_rest<'a>(cluster: &'a Cluster, name: &str) -> Result<Claim<'a>, Status> {
+pub async fn claim_at_rest<'a>(cluster: &'a Cluster, name: &str) -> Result<PipelineLock<'a>, Status> {
     let claim = cluster.claim(name).await?;
     let at_rest = |state: &State, _: &Statuses| {
         state
@@ -82,7 +82,11 @@ pub fn unallowed(dropped: &[String]) -> Option<String> {
 }
 
 /// Plans and checks a change, without making it.
-pub async fn prepare(cluster: &Cluster, state: &State, pipeline: &pb::Pipeline) -> Result<Revised, Status> {
+pub async fn prepare(
+    cluster: &Cluster,
+    state: &State,
+    pipeline: &pb::Pipeline,
+) -> Result<UpdatePlan, Status> {
     let mut revised = revise::plan(state, &engines::complete(cluster, state, pipeline).await?)?;
     revised.update.dropped.retain(|operator| may_have_state(cluster, revised.old.iter(), operator));
     if pipeline.engine.is_none() {
@@ -94,7 +98,7 @@ pub async fn prepare(cluster: &Cluster, state: &State, pipeline: &pb::Pipeline) 
 /// Deploys a revision, and returns once it runs. If it does not start, what was there before is put back.
 pub async fn start(
     cluster: &Cluster,
-    revised: &Revised,
+    revised: &UpdatePlan,
     revision: u64,
 ) -> Result<Arc<pb::Deployment>, Status> {
     match &revised.old {
@@ -123,7 +127,7 @@ pub async fn start(
 /// Gets the operators that kept their state to the nodes in `response`, and adds how they fare there.
 pub async fn take_places(
     cluster: &Cluster,
-    claim: Claim<'_>,
+    claim: PipelineLock<'_>,
     deployment: &pb::Deployment,
     response: &mut pb::ApplyPipelineResponse,
 ) -> Result<(), Status> {
@@ -151,7 +155,11 @@ pub async fn take_places(
 
 /// Stores a revision, and takes it back if it does not start. Until an update is confirmed, the operators
 /// that it changes handle nothing.
-async fn try_out(cluster: &Cluster, revised: &Revised, revision: u64) -> Result<Arc<pb::Deployment>, Status> {
+async fn try_out(
+    cluster: &Cluster,
+    revised: &UpdatePlan,
+    revision: u64,
+) -> Result<Arc<pb::Deployment>, Status> {
     let deployment = store(cluster, &revised.pipeline, &revised.placement, revision)?;
     let cause = match until_running(cluster, &deployment).await {
         Ok(()) if deployment.previous.is_none() => return Ok(deployment),
@@ -185,7 +193,7 @@ async fn try_out(cluster: &Cluster, revised: &Revised, revision: u64) -> Result<
     Err(Status::aborted(format!("{cause}; the previous revision was applied again")))
 }
 
-fn confirm(cluster: &Cluster, revised: &Revised) -> Result<Arc<pb::Deployment>, Status> {
+fn confirm(cluster: &Cluster, revised: &UpdatePlan) -> Result<Arc<pb::Deployment>, Status> {
     let (name, dropped) = (&revised.pipeline.name, &revised.update.dropped);
     let (decision, ids) = cluster.commit_decided(|state, drafts| {
         let deployment =
@@ -202,7 +210,7 @@ fn confirm(cluster: &Cluster, revised: &Revised) -> Result<Arc<pb::Deployment>, 
 
 async fn check_on_nodes(
     cluster: &Cluster,
-    Revised { pipeline, shape, placement, .. }: &Revised,
+    UpdatePlan { pipeline, shape, placement, .. }: &UpdatePlan,
 ) -> Result<(), Status> {
     let nodes: BTreeSet<&String> =
         placement.values().filter(|node| !cluster.state().is_given_up(node)).collect();
@@ -348,7 +356,7 @@ async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result
 /// Moves the operators whose new `pin` or `allow` rules out where they run.
 async fn relocate(
     cluster: &Cluster,
-    claim: Claim<'_>,
+    claim: PipelineLock<'_>,
     deployment: &pb::Deployment,
     placement: &Placement,
 ) -> Result<(), Status> {

@@ -9,7 +9,7 @@ use weir_mesh::telemetry;
 use weir_proto::v1::{self as pb, Outcome};
 
 use super::migrate;
-use crate::cluster::{Claim, Cluster};
+use crate::cluster::{Cluster, PipelineLock};
 
 /// Stores the limits and shedding of these decisions in one commit. Each comes with its span, and stays in
 /// progress only if it has moves to make.
@@ -52,7 +52,7 @@ pub fn settings<'a>(
 /// Makes a decision's moves, records it, and returns it with their outcomes.
 pub async fn moves(
     cluster: &Cluster,
-    claim: Claim<'_>,
+    claim: PipelineLock<'_>,
     decision: pb::Decision,
     inputs: Option<pb::DecisionInputs>,
 ) -> Result<pb::Decision, Status> {

@@ -10,7 +10,7 @@ use weir_control::{
         tracker::{Goal, Task, TaskError},
         trial::{self, Verdict},
     },
-    state::{self, Definition, Fallback, Record, State, hosts},
+    state::{self, Definition, Fallback, State, TrialStats, hosts},
 };
 use weir_proto::v1 as pb;
 
@@ -18,7 +18,7 @@ use super::{
     converge::{self, claim_at_rest},
     quiesce,
 };
-use crate::cluster::{Claim, Cluster, services::Services};
+use crate::cluster::{Cluster, PipelineLock, services::Services};
 
 pub async fn run(cluster: &Cluster, services: &Services, task: &Task) -> Result<(), TaskError> {
     let job = Job { cluster, services, task };
@@ -112,7 +112,7 @@ impl Job<'_> {
 
     async fn converge(
         &self,
-        claim: Claim<'_>,
+        claim: PipelineLock<'_>,
         pipeline: &pb::Pipeline,
         revision: u64,
         is_trial: bool,
@@ -141,7 +141,7 @@ impl Job<'_> {
     }
 
     /// Records how the instance fares now. The record has no counts while the monitor does not answer.
-    async fn record(&self) -> Result<Record, Status> {
+    async fn record(&self) -> Result<TrialStats, Status> {
         let deployment = self.cluster.deployment(&self.task.name)?;
         let shared = self.cluster.state().deployments.get(state::applied_as(&self.task.name)).cloned();
         let shared = shared.filter(|shared| deployment.partners.contains_key(&shared.uid));

@@ -16,7 +16,7 @@ use weir_model::pipeline::engine;
 use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 
 use super::{engines, transfer::Transfer};
-use crate::cluster::{Claim, Cluster, no_such};
+use crate::cluster::{Cluster, PipelineLock, no_such};
 
 /// Describes a move of an operator from wherever it is now. The error says why it may not be made.
 pub fn propose(state: &State, pipeline: &str, operator: &str, to: &str) -> Result<pb::Migration, Status> {
@@ -60,7 +60,7 @@ pub fn propose(state: &State, pipeline: &str, operator: &str, to: &str) -> Resul
 /// pipeline is given up once they are stored, so that others can start beside them.
 pub async fn carry_out(
     cluster: &Cluster,
-    claim: Claim<'_>,
+    claim: PipelineLock<'_>,
     mut decision: pb::Decision,
     inputs: Option<pb::DecisionInputs>,
 ) -> Result<pb::Decision, Status> {
@@ -128,7 +128,7 @@ pub async fn carry_out(
 /// Makes the moves that `cause` calls for, and returns how they went.
 pub async fn relocate(
     cluster: &Cluster,
-    claim: Claim<'_>,
+    claim: PipelineLock<'_>,
     pipeline: &str,
     cause: Cause,
 ) -> Result<Vec<pb::Migration>, Status> {

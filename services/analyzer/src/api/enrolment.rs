@@ -17,7 +17,7 @@ use weir_proto::v1::{self as pb, enrolment_service_server::EnrolmentService};
 
 use crate::cluster::{Cluster, unix_time};
 
-pub struct Registrar {
+pub struct CertificateIssuer {
     authority: Authority,
     /// This chain follows each certificate, if the issuing authority is not itself among those trusted.
     intermediates: String,
@@ -26,16 +26,16 @@ pub struct Registrar {
     monitor: String,
 }
 
-impl Registrar {
+impl CertificateIssuer {
     pub fn open(
         directory: &Path,
         own: Option<Arc<Credentials>>,
         lifetime: Duration,
         monitor: String,
-    ) -> anyhow::Result<Registrar> {
+    ) -> anyhow::Result<CertificateIssuer> {
         let own =
             own.ok_or_else(|| Usage("--ca-dir needs the analyzer to use TLS; pass --tls-dir".to_owned()))?;
-        let mut registrar = Registrar {
+        let mut issuer = CertificateIssuer {
             authority: Authority::open(directory)?,
             intermediates: String::new(),
             own,
@@ -43,10 +43,10 @@ impl Registrar {
             monitor,
         };
         let applicant = Applicant::from_request(&authority::signing_request(&authority::new_key()?)?)?;
-        for intermediates in [String::new(), registrar.authority.certificates.clone()] {
-            registrar.intermediates = intermediates;
-            if registrar.own.trusts(&registrar.certify(&applicant, "trial", "trial")?) {
-                return Ok(registrar);
+        for intermediates in [String::new(), issuer.authority.certificates.clone()] {
+            issuer.intermediates = intermediates;
+            if issuer.own.trusts(&issuer.certify(&applicant, "trial", "trial")?) {
+                return Ok(issuer);
             }
         }
         let fix = "use the directory from which its own certificate was issued";
@@ -89,7 +89,7 @@ pub fn without_authority() -> Status {
 
 pub struct Enrolment {
     pub cluster: Arc<Cluster>,
-    pub registrar: Option<Arc<Registrar>>,
+    pub issuer: Option<Arc<CertificateIssuer>>,
     pub attempts: Mutex<TokenAttempts>,
 }
 
@@ -99,14 +99,13 @@ impl EnrolmentService for Enrolment {
         &self,
         _: Request<pb::GetAuthoritiesRequest>,
     ) -> Result<Response<pb::GetAuthoritiesResponse>, Status> {
-        let registrar = self.registrar.as_ref().ok_or_else(without_authority)?;
-        Ok(Response::new(pb::GetAuthoritiesResponse { authorities_pem: registrar.own.authorities_pem() }))
+        let issuer = self.issuer.as_ref().ok_or_else(without_authority)?;
+        Ok(Response::new(pb::GetAuthoritiesResponse { authorities_pem: issuer.own.authorities_pem() }))
     }
 
     async fn enrol(&self, request: Request<pb::EnrolRequest>) -> Result<Response<pb::EnrolResponse>, Status> {
         let address = Caller::of(&request).and_then(|Caller(_, _, address)| address);
-        let (registrar, request) =
-            (self.registrar.as_ref().ok_or_else(without_authority)?, request.into_inner());
+        let (issuer, request) = (self.issuer.as_ref().ok_or_else(without_authority)?, request.into_inner());
         let applicant = Applicant::from_request(&request.signing_request_pem).map_err(|error| {
             refusal::bad_field("signing_request_pem", format!("the signing request cannot be used: {error}"))
         })?;
@@ -130,19 +129,19 @@ impl EnrolmentService for Enrolment {
             }
             entitled?.1.is_some()
         };
-        let expires_at = now + registrar.lifetime.as_secs() as i64 + 1;
+        let expires_at = now + issuer.lifetime.as_secs() as i64 + 1;
         let (name, site) = self
             .cluster
             .commit(|state| Ok(membership::enrol(state, hash.as_deref(), &key, (now, expires_at))?))?;
-        let certificate_pem = registrar
+        let certificate_pem = issuer
             .certify(&applicant, &name, &site)
             .map_err(|error| Status::internal(format!("{error:#}")))?;
         tracing::info!("{name} {}", if is_new { "has enrolled" } else { "has renewed its certificate" });
         Ok(Response::new(pb::EnrolResponse {
             certificate_pem,
-            authorities_pem: registrar.own.authorities_pem(),
-            monitor: registrar.monitor.clone(),
-            valid_for_seconds: registrar.lifetime.as_secs_f64(),
+            authorities_pem: issuer.own.authorities_pem(),
+            monitor: issuer.monitor.clone(),
+            valid_for_seconds: issuer.lifetime.as_secs_f64(),
         }))
     }
 }

@@ -22,13 +22,13 @@ use crate::{
     cluster::{Cluster, services::Services, tail},
     store::backup,
 };
-use enrolment::Registrar;
+use enrolment::CertificateIssuer;
 
 #[derive(Clone)]
 pub struct Api {
     pub cluster: Arc<Cluster>,
     pub services: Services,
-    pub registrar: Option<Arc<Registrar>>,
+    pub issuer: Option<Arc<CertificateIssuer>>,
 }
 
 /// Refuses a request with an empty field. Each pair is a field's name and its value.
@@ -78,8 +78,8 @@ impl AnalyzerService for Api {
     }
 
     async fn invite_node(&self, request: Request<pb::InviteNodeRequest>) -> Reply<pb::InviteNodeResponse> {
-        let registrar = self.registrar.as_ref().ok_or_else(enrolment::without_authority)?;
-        registrar.invite(&self.cluster, request.into_inner()).map(Response::new)
+        let issuer = self.issuer.as_ref().ok_or_else(enrolment::without_authority)?;
+        issuer.invite(&self.cluster, request.into_inner()).map(Response::new)
     }
 
     async fn remove_node(&self, request: Request<pb::RemoveNodeRequest>) -> Reply<pb::RemoveNodeResponse> {

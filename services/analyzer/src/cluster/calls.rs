@@ -20,13 +20,13 @@ const ENGINE_WAIT: Duration = Duration::from_secs(120);
 pub type Outgoing = mpsc::Sender<Result<pb::AttachResponse, Status>>;
 
 #[derive(Default)]
-pub struct Calls {
+pub struct AgentConnections {
     /// Each node maps to its open call, and the token that ends the call.
     open: Mutex<HashMap<String, (Outgoing, Shutdown)>>,
     waiting: Mutex<HashMap<u64, oneshot::Sender<pb::CheckResult>>>,
 }
 
-impl Calls {
+impl AgentConnections {
     /// Cancelling `end` ends the agent's call.
     pub fn attach(&self, node: &str, call: Outgoing, end: Shutdown) {
         self.open.lock().insert(node.to_owned(), (call, end));

@@ -23,7 +23,7 @@ use tokio_util::task::TaskTracker;
 use tonic::Status;
 use tracing::Instrument;
 use weir_control::{
-    assignment::{Share, Shares, settle::settle, shares},
+    assignment::{NodeAssignment, NodeAssignments, settle::settle, shares},
     policy::budget::MoveBudget,
     state::{Definition, Node, State},
 };
@@ -32,11 +32,11 @@ use weir_model::{refusal, suggest};
 use weir_proto::v1 as pb;
 
 use crate::store::Store;
-use calls::Calls;
+use calls::AgentConnections;
 use history::History;
 use journal::Journal;
 use rollout_reports::Rollouts;
-use tail::Watches;
+use tail::TailSessions;
 use traces::Traces;
 
 const CLAIM_WAIT: Duration = Duration::from_secs(60);
@@ -50,8 +50,8 @@ type Write = Box<dyn FnMut(&Cluster) -> Result<(), Status> + Send>;
 pub struct Cluster {
     pub rollouts: Rollouts,
     pub statuses: watch::Sender<Statuses>,
-    pub calls: Calls,
-    pub watches: Watches,
+    pub calls: AgentConnections,
+    pub watches: TailSessions,
     pub journal: Journal,
     pub traces: Traces,
     pub history: Mutex<History>,
@@ -72,16 +72,16 @@ pub struct Cluster {
     store: Mutex<Store>,
     /// This is the state as it was last stored, without what [`Cluster::note`] has changed since.
     committed: Mutex<Arc<State>>,
-    shares: Mutex<(Arc<State>, Shares)>,
+    shares: Mutex<(Arc<State>, NodeAssignments)>,
     claimed: watch::Sender<HashSet<String>>,
     /// The store has refused these writes, oldest first. Each ends a change that was begun, so there are few.
     owed: Mutex<Vec<Write>>,
 }
 
 /// A claim is the exclusive right to apply or delete a pipeline, or to begin moves in it.
-pub struct Claim<'a>(&'a Cluster, String);
+pub struct PipelineLock<'a>(&'a Cluster, String);
 
-impl Drop for Claim<'_> {
+impl Drop for PipelineLock<'_> {
     fn drop(&mut self) {
         self.0.claimed.send_modify(|claimed| _ = claimed.remove(&self.1));
     }
@@ -131,8 +131,8 @@ impl Cluster {
             committed: Mutex::new(state.clone()),
             shares: Mutex::default(),
             statuses: watch::Sender::default(),
-            calls: Calls::default(),
-            watches: Watches::default(),
+            calls: AgentConnections::default(),
+            watches: TailSessions::default(),
             journal: Journal { to_review: Mutex::new(store.decisions_pending()?), ..Journal::default() },
             traces: Traces::default(),
             history: Mutex::default(),
@@ -197,7 +197,7 @@ impl Cluster {
     }
 
     /// Returns the newest state, and the node's share of it if the node is connected.
-    pub fn share(&self, node: &str) -> (Arc<State>, Option<Arc<Share>>) {
+    pub fn share(&self, node: &str) -> (Arc<State>, Option<Arc<NodeAssignment>>) {
         let (mut cached, state) = (self.shares.lock(), self.state());
         if !Arc::ptr_eq(&cached.0, &state) {
             *cached = (state.clone(), shares(&state));
@@ -312,7 +312,7 @@ impl Cluster {
         tokio::time::timeout(wait, watch).await.ok()
     }
 
-    pub async fn claim(&self, pipeline: &str) -> Result<Claim<'_>, Status> {
+    pub async fn claim(&self, pipeline: &str) -> Result<PipelineLock<'_>, Status> {
         let mut released = self.claimed.subscribe();
         let take = async {
             while !self.claimed.send_if_modified(|claimed| claimed.insert(pipeline.to_owned())) {
@@ -320,7 +320,7 @@ impl Cluster {
             }
             // What is left of the last change must not land in the middle of the next.
             self.retry_writes();
-            Claim(self, pipeline.to_owned())
+            PipelineLock(self, pipeline.to_owned())
         };
         let busy =
             |_| Status::unavailable(format!("another change to `{pipeline}` is still going on; try again"));

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use tonic::{Response, Status};
-use weir_control::policy::Hold;
+use weir_control::policy::NoMoveReason;
 use weir_mesh::{Channel, MAX_MESSAGE_BYTES, tls::Credentials};
 use weir_proto::v1::{
     self as pb, monitor_service_client::MonitorServiceClient, planner_service_client::PlannerServiceClient,
@@ -104,15 +104,15 @@ impl Services {
         cluster: &Cluster,
         request: pb::PlanRequest,
         failure: &mut Option<String>,
-    ) -> Result<pb::PlanResponse, Hold> {
+    ) -> Result<pb::PlanResponse, NoMoveReason> {
         let request =
             pb::PlanRequest { time_limit_seconds: Some(self.deadline().as_secs_f64() / 4.0), ..request };
         match PlannerServiceClient::new(self.planner.with_deadline(self.deadline())).plan(request).await {
-            Err(refusal) if refusal.code() == tonic::Code::InvalidArgument => {
-                Err(Hold::Unavailable(format!("the planner refused its scenario: {}", refusal.message())))
-            }
+            Err(refusal) if refusal.code() == tonic::Code::InvalidArgument => Err(NoMoveReason::Unavailable(
+                format!("the planner refused its scenario: {}", refusal.message()),
+            )),
             outcome => answer(cluster, "planner", outcome)
-                .map_err(|warning| Hold::Unavailable(failure.insert(warning).clone())),
+                .map_err(|warning| NoMoveReason::Unavailable(failure.insert(warning).clone())),
         }
     }
 }

@@ -31,7 +31,7 @@ pub type Shown = ReceiverStream<Result<pb::ShowRequest, Status>>;
 
 /// These are the watches that an agent has yet to answer. The key is the watch's id.
 #[derive(Default)]
-pub struct Watches(Mutex<HashMap<u64, oneshot::Sender<Answer>>>);
+pub struct TailSessions(Mutex<HashMap<u64, oneshot::Sender<Answer>>>);
 
 struct Answer {
     past: pb::ShowRequest,
@@ -40,7 +40,7 @@ struct Answer {
     _call: oneshot::Sender<()>,
 }
 
-struct Unanswered<'a>(&'a Watches, u64);
+struct Unanswered<'a>(&'a TailSessions, u64);
 
 impl Drop for Unanswered<'_> {
     fn drop(&mut self) {
@@ -48,7 +48,7 @@ impl Drop for Unanswered<'_> {
     }
 }
 
-impl Watches {
+impl TailSessions {
     /// Hands an agent's stream to whoever asked for it, and returns when nobody is watching any more.
     pub async fn answer(&self, mut live: Streaming<pb::ShowRequest>) {
         let Ok(Ok(Some(past))) = timeout(ANSWER_WAIT, live.message()).await else { return };

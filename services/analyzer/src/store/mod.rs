@@ -16,7 +16,7 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 use anyhow::Context;
 use prost::Message;
 use rusqlite::{Connection, params};
-use weir_control::state::{Declared, Node, Restored, State};
+use weir_control::state::{FleetSpec, Node, Restored, State};
 use weir_mesh::{file_store::FileStore, private};
 use weir_proto::v1 as pb;
 
@@ -148,7 +148,7 @@ impl Store {
             Ok((row.get(0)?, Arc::new(decode(row, 1)?)))
         })?;
         let mut fleet = self.rows("SELECT declared, file FROM fleet", [], |row| {
-            Declared::new(decode(row, 0)?, decode(row, 1)?).context("the stored fleet is damaged")
+            FleetSpec::new(decode(row, 0)?, decode(row, 1)?).context("the stored fleet is damaged")
         })?;
         let mut access = self.rows("SELECT access FROM access", [], |row| decode(row, 0))?;
         let deployments = self.rows("SELECT name, deployment FROM deployments", [], |row| {

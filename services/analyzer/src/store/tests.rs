@@ -20,7 +20,7 @@ fn what_is_saved_is_loaded_again() {
     Arc::make_mut(&mut state.access).invitations.insert("next".into(), Default::default());
     let site = pb::Site { name: "lyon".into(), kind: pb::SiteKind::Edge.into(), ..Default::default() };
     state.fleet =
-        Declared::default().with_file(pb::Fleet { sites: vec![site], ..Default::default() }).unwrap().into();
+        FleetSpec::default().with_file(pb::Fleet { sites: vec![site], ..Default::default() }).unwrap().into();
     state
         .deployments
         .insert("p".into(), Arc::new(pb::Deployment { generation: 7, revision: 2, ..Default::default() }));

@@ -28,7 +28,7 @@ const MOST_FILES: usize = 20_000;
 
 /// A place holds what is known of one file. It is a stored format.
 #[derive(Clone, Message)]
-struct Place {
+struct FileCursor {
     #[prost(string, tag = "1")]
     name: String,
     #[prost(uint64, tag = "2")]
@@ -50,7 +50,7 @@ struct Place {
 #[derive(Message)]
 struct State {
     #[prost(message, repeated, tag = "5")]
-    places: Vec<Place>,
+    places: Vec<FileCursor>,
 }
 
 pub struct FileSet {
@@ -58,7 +58,7 @@ pub struct FileSet {
     paths: PathPolicy,
     directory: PathBuf,
     /// The places are in the order of their files' names.
-    places: Vec<Place>,
+    places: Vec<FileCursor>,
     /// These places had more to read at the last scan, in reverse order. The flag marks complete files.
     unread: Vec<(usize, Vec<i64>, bool)>,
     reading: Option<(usize, Vec<i64>, Reader)>,
@@ -137,19 +137,19 @@ impl FileSet {
         }
         let present: HashMap<u64, &Metadata> = files.iter().map(|(_, file)| (file.ino(), file)).collect();
         // A file keeps its inode when it is renamed, and its name when it is saved anew or its disk is mounted.
-        let is_renamed = |place: &Place| {
+        let is_renamed = |place: &FileCursor| {
             present
                 .get(&place.inode)
                 .is_some_and(|file| place.seen.first().is_none_or(|length| file.len() as i64 >= *length))
         };
         let (by_inode, by_name): (Vec<_>, Vec<_>) =
             std::mem::take(&mut self.places).into_iter().partition(is_renamed);
-        let mut by_inode: HashMap<u64, Place> =
+        let mut by_inode: HashMap<u64, FileCursor> =
             by_inode.into_iter().map(|place| (place.inode, place)).collect();
-        let mut by_name: HashMap<String, Place> =
+        let mut by_name: HashMap<String, FileCursor> =
             by_name.into_iter().map(|place| (place.name.clone(), place)).collect();
         for (index, (name, file)) in files.iter().enumerate() {
-            let new = || Place { identity: format!("{name} {}", file.ino()), ..Place::default() };
+            let new = || FileCursor { identity: format!("{name} {}", file.ino()), ..FileCursor::default() };
             let place = by_inode.remove(&file.ino()).or_else(|| by_name.remove(name)).unwrap_or_else(new);
             let changed = file.modified().unwrap_or(SystemTime::UNIX_EPOCH);
             let is_successor = |(_, next): &(String, Metadata)| {
@@ -164,13 +164,13 @@ impl FileSet {
                 // Later files wait, because this file's last row comes before theirs.
                 self.unread.push((index, Vec::new(), false));
             }
-            self.places.push(Place { name: name.clone(), inode: file.ino(), ..place });
+            self.places.push(FileCursor { name: name.clone(), inode: file.ino(), ..place });
         }
         self.unread.reverse();
         Ok(())
     }
 
-    fn open_reader(&self, place: &Place, is_whole: bool, now: Nanos) -> anyhow::Result<Reader> {
+    fn open_reader(&self, place: &FileCursor, is_whole: bool, now: Nanos) -> anyhow::Result<Reader> {
         let path = Path::new(&self.config.path).with_file_name(&place.name).to_string_lossy().into_owned();
         let config = FileSource { path, follow: !is_whole, ..self.config.clone() };
         Ok(Reader::open(&config, &self.paths.resolve(&config.path)?, None, &place.reader, now)?

@@ -1,11 +1,11 @@
 //! Files as sources and sinks.
 
 pub mod file_set;
-mod growing;
 pub mod load_trace;
 mod reader;
 pub mod single_file;
 mod sink;
+mod tailed_file;
 
 use std::{path::PathBuf, sync::Arc};
 

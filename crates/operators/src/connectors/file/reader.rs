@@ -24,7 +24,7 @@ use weir_record::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::growing::{Change, Growing, next_rotation, rotations};
+use super::tailed_file::{Change, TailedFile, next_rotation, rotations};
 use crate::api::{
     Row,
     clock::{self, MILLISECOND, Nanos},
@@ -56,7 +56,7 @@ pub struct Reader {
 }
 
 struct OpenFile {
-    rows: Rows<Growing>,
+    rows: Rows<TailedFile>,
     first_row: Position,
     bytes: u64,
 }
@@ -89,7 +89,7 @@ struct State {
 impl State {
     /// Returns whether `path` is the file that was being read, or a copy of it.
     fn is_of(&self, path: &Path) -> io::Result<bool> {
-        let file = Growing::open(path, false)?;
+        let file = TailedFile::open(path, false)?;
         Ok(match self.byte {
             0 => self.inode.is_none() || self.inode == Some(file.inode()?),
             byte => {
@@ -117,7 +117,7 @@ impl State {
 
 impl OpenFile {
     fn open(config: &FileSource, path: &Path, state: &State) -> io::Result<Option<OpenFile>> {
-        let file = match Growing::open(path, config.follow) {
+        let file = match TailedFile::open(path, config.follow) {
             Err(error) if config.follow && error.kind() == io::ErrorKind::NotFound => return Ok(None),
             file => file?,
         };
@@ -132,7 +132,7 @@ impl OpenFile {
             // A writer whose file was rotated under it does not repeat its header.
             _ => {
                 let decoding = Decoding { columns: state.columns.clone(), ..config.decoding.clone() };
-                Rows::of_file(Lines::new(Growing::open(path, config.follow)?)?, &decoding)?
+                Rows::of_file(Lines::new(TailedFile::open(path, config.follow)?)?, &decoding)?
             }
         };
         let first_row = rows.lines.position;
@@ -179,7 +179,7 @@ impl Reader {
     }
 
     pub fn state(&self, now: Nanos) -> Vec<u8> {
-        let is_rewritten = |file: &Growing| file.is_rewritten().unwrap_or(false);
+        let is_rewritten = |file: &TailedFile| file.is_rewritten().unwrap_or(false);
         let lines =
             self.file.as_ref().map(|file| &file.rows.lines).filter(|lines| !is_rewritten(lines.source()));
         let Position { byte, line } = lines.map(|lines| lines.position).unwrap_or_default();

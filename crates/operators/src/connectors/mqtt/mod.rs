@@ -12,10 +12,10 @@ use weir_model::catalog::Broker;
 
 use super::tls;
 use crate::api::{
-    background::{Notice, runtime},
+    background::{JobStatus, runtime},
     host::Host,
 };
-use packets::Terms;
+use packets::SessionTerms;
 use session::Connection;
 pub use sink::publish;
 pub use source::subscribe;
@@ -60,7 +60,7 @@ impl Dialer {
     }
 
     /// Secrets are read each time, so that new ones take effect.
-    async fn dial(&mut self, lasting: bool) -> anyhow::Result<(Connection, Terms)> {
+    async fn dial(&mut self, lasting: bool) -> anyhow::Result<(Connection, SessionTerms)> {
         self.dialled_at = tokio::time::Instant::now();
         let credentials = Credentials::read(&self.broker, &self.host)?;
         Connection::open(&self.broker, &self.client_id, credentials, lasting).await
@@ -79,7 +79,7 @@ impl Dialer {
         }
     }
 
-    async fn rest_after(&mut self, failure: anyhow::Error, notice: &Notice, stop: &Shutdown) {
+    async fn rest_after(&mut self, failure: anyhow::Error, notice: &JobStatus, stop: &Shutdown) {
         notice.trouble(format!("cannot use {}, and trying again: {failure:#}", self.broker.url));
         if self.dialled_at.elapsed() > HEALTHY_AFTER {
             self.backoff.reset();

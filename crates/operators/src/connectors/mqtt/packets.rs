@@ -41,7 +41,7 @@ pub enum Outgoing<'a> {
 }
 
 pub enum Incoming {
-    Connected(Terms),
+    Connected(SessionTerms),
     /// The flag says whether the broker grants QoS 1. It is `None` if the broker refuses the filter.
     Subscribed(u16, Option<bool>),
     Received(Received),
@@ -54,7 +54,7 @@ pub enum Incoming {
 
 /// A broker states these terms when it accepts a connection.
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct SessionTerms {
     pub remembered: bool,
     pub largest_packet: usize,
     pub most_in_flight: usize,
@@ -72,9 +72,9 @@ pub struct Received {
     pub is_cut: bool,
 }
 
-/// Every verdict but `Taken` holds the broker's reason.
+/// Every verdict but `StoredEvent` holds the broker's reason.
 pub enum Verdict {
-    Taken,
+    StoredEvent,
     /// The broker objects to the message itself.
     Refused(String),
     /// The trouble is with the broker or the connection, and may pass.
@@ -168,8 +168,8 @@ impl Dialect {
     }
 }
 
-fn usual_terms(remembered: bool) -> Terms {
-    Terms {
+fn usual_terms(remembered: bool) -> SessionTerms {
+    SessionTerms {
         remembered,
         largest_packet: usize::MAX,
         most_in_flight: MOST_IN_FLIGHT.into(),
@@ -198,7 +198,7 @@ fn decode_3(packet: v3::Packet) -> anyhow::Result<Incoming> {
             payload,
             ..
         }) => Incoming::Received(Received { id, is_resent, is_retained, topic, payload, is_cut: false }),
-        v3::Packet::PubAck(answer) => Incoming::Acknowledged(answer.pkid, Verdict::Taken),
+        v3::Packet::PubAck(answer) => Incoming::Acknowledged(answer.pkid, Verdict::StoredEvent),
         v3::Packet::PingResp => Incoming::Pong,
         _ => Incoming::Other,
     })
@@ -209,7 +209,7 @@ fn decode_5(packet: v5::Packet) -> anyhow::Result<Incoming> {
     Ok(match packet {
         v5::Packet::ConnAck(answer) if answer.code == v5::ConnectReturnCode::Success => {
             let usual = usual_terms(answer.session_present);
-            Incoming::Connected(answer.properties.map_or(usual, |stated| Terms {
+            Incoming::Connected(answer.properties.map_or(usual, |stated| SessionTerms {
                 largest_packet: stated.max_packet_size.map_or(usual.largest_packet, |bytes| bytes as usize),
                 most_in_flight: stated.receive_max.unwrap_or(MOST_IN_FLIGHT).clamp(1, MOST_IN_FLIGHT).into(),
                 keepalive_seconds:
@@ -239,7 +239,7 @@ fn decode_5(packet: v5::Packet) -> anyhow::Result<Incoming> {
         v5::Packet::PubAck(v5::PubAck { pkid, reason, .. }) => Incoming::Acknowledged(
             pkid,
             match reason {
-                Reason::Success | Reason::NoMatchingSubscribers => Verdict::Taken,
+                Reason::Success | Reason::NoMatchingSubscribers => Verdict::StoredEvent,
                 Reason::QuotaExceeded | Reason::PacketIdentifierInUse => {
                     Verdict::Later(format!("{reason:?}"))
                 }

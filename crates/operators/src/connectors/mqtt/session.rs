@@ -17,7 +17,7 @@ use weir_model::catalog::Broker;
 
 use super::{
     Credentials,
-    packets::{Dialect, Incoming, Outgoing, Received, Terms, Verdict},
+    packets::{Dialect, Incoming, Outgoing, Received, SessionTerms, Verdict},
 };
 use crate::connectors::intake::LARGEST_MESSAGE;
 
@@ -79,7 +79,7 @@ impl Connection {
         client_id: &str,
         credentials: Credentials,
         lasting: bool,
-    ) -> anyhow::Result<(Connection, Terms)> {
+    ) -> anyhow::Result<(Connection, SessionTerms)> {
         let open = async {
             let socket = TcpStream::connect((broker.host.as_str(), broker.port)).await?;
             socket.set_nodelay(true)?;

@@ -14,12 +14,12 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     Dialer,
-    packets::{Incoming, Outgoing, Terms, Verdict},
+    packets::{Incoming, Outgoing, SessionTerms, Verdict},
     session::{Connection, HungUp},
 };
 use crate::{
     api::background::Job,
-    connectors::outlet::{Outlet, Parcel},
+    connectors::outlet::{Outlet, QueuedRecord},
 };
 
 /// A stopping sink waits this long for acknowledgements, so that records in flight need not be sent again.
@@ -32,7 +32,7 @@ const MOST_TOPICS_REMEMBERED: usize = 4096;
 
 /// A flight is a record on its way to the broker.
 struct Flight {
-    parcel: Parcel,
+    parcel: QueuedRecord,
     /// This is the record's packet id or, under QoS 0, the number of the ping that follows it.
     answered_by: u64,
     topic_hash: u64,
@@ -45,7 +45,7 @@ struct Publisher {
     outlet: Arc<Outlet>,
     flights: VecDeque<Flight>,
     /// These records are finished while an earlier one is not. A refused one comes with the reason.
-    settled: BTreeMap<u64, (Parcel, Option<String>)>,
+    settled: BTreeMap<u64, (QueuedRecord, Option<String>)>,
     /// Records before this sequence number are sent singly, since one of them may have ended a connection.
     alone_until: u64,
     strikes: u32,
@@ -132,9 +132,9 @@ impl Publisher {
 
     fn send(
         &mut self,
-        mut parcels: Vec<Parcel>,
+        mut parcels: Vec<QueuedRecord>,
         connection: &mut Connection,
-        terms: Terms,
+        terms: SessionTerms,
     ) -> anyhow::Result<()> {
         let before = self.flights.len();
         parcels.retain(|parcel| !self.settled.contains_key(&parcel.sequence));
@@ -211,7 +211,7 @@ impl Publisher {
     }
 
     /// Finishes a record. The outlet is told of finished records in their order.
-    fn settle(&mut self, parcel: Parcel, refusal: Option<String>) {
+    fn settle(&mut self, parcel: QueuedRecord, refusal: Option<String>) {
         if parcel.sequence < self.alone_until {
             self.strikes = 0;
             self.outlet.notice.all_is_well();

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     api::{Condition, background::Job, clock},
-    connectors::intake::{Arrival, Intake, Pending, Receipt, Subscriptions},
+    connectors::intake::{Arrival, DedupKey, Intake, Pending, Subscriptions},
 };
 
 /// Once this many bytes are waiting for room in the intake, nothing more is read.
@@ -230,7 +230,7 @@ async fn receive(
         let offer = async {
             let (id, is_resent, arrival) = held.front()?;
             let arrival = arrival.as_ref()?;
-            Some(intake.offer(vec![arrival.clone()], Receipt::of_packet(*id, *is_resent, arrival)).await)
+            Some(intake.offer(vec![arrival.clone()], DedupKey::of_packet(*id, *is_resent, arrival)).await)
         };
         tokio::select! {
             biased;

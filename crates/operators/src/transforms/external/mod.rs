@@ -21,7 +21,7 @@ use weir_record::{
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::api::{
-    Cause, Condition, Input, Operator, OperatorContext, OperatorSpec, Out, Taken,
+    Cause, Condition, Input, Operator, OperatorContext, OperatorSpec, Out, StoredEvent,
     clock::{self, Nanos, SECOND},
 };
 use launch::Launcher;
@@ -51,7 +51,7 @@ struct State {
     journal: Vec<pb::ProcessRequest>,
     /// These records are not handled yet. `senders` holds the sender of each.
     #[prost(message, repeated, tag = "3")]
-    pending: Vec<Taken>,
+    pending: Vec<StoredEvent>,
     #[prost(string, repeated, tag = "4")]
     senders: Vec<String>,
 }
@@ -292,7 +292,7 @@ impl Operator for External {
         let pending = self
             .pending
             .iter()
-            .map(|pending| (Taken::new(&pending.record, pending.cause), pending.input.sender.clone()));
+            .map(|pending| (StoredEvent::new(&pending.record, pending.cause), pending.input.sender.clone()));
         let (pending, senders) = pending.unzip();
         State { snapshot: self.snapshot.clone(), journal: self.journal.clone(), pending, senders }
             .encode_to_vec()
@@ -302,7 +302,7 @@ impl Operator for External {
         let State { snapshot, journal, pending, senders } = State::decode(state)?;
         self.journal_bytes = journal.iter().map(Message::encoded_len).sum();
         (self.snapshot, self.journal) = (snapshot, journal);
-        for ((record, cause), sender) in pending.into_iter().map(Taken::into_parts).zip(senders) {
+        for ((record, cause), sender) in pending.into_iter().map(StoredEvent::into_parts).zip(senders) {
             self.add(record.clone(), cause, pb::OperatorInput { record: record.json(), sender });
         }
         let running =

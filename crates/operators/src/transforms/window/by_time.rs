@@ -9,12 +9,12 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     event_time,
-    feed::{Clocks, Feed, Feeds, Odd},
+    feed::{Clocks, Feed, Feeds, Outlier},
     panes::{Layout, Panes},
 };
 use crate::{
     api::{
-        Cause, Input, LiveTime, Operator, Out, Taken,
+        Cause, Input, LiveTime, Operator, Out, StoredEvent,
         clock::{self, MILLISECOND, Nanos, SECOND},
     },
     transforms::keyed::{Keyed, write_key},
@@ -166,9 +166,11 @@ impl Key<'_> {
         };
         let reach = millis + self.rules.tolerance().max(self.rules.layout.size);
         self.set_aside(feed, |odd| odd.is_ahead != is_ahead || odd.millis > reach);
-        let (event, believed_at) =
-            (Taken::new(&Record(record.detached()), cause), is_likely.then_some(self.time + REPLAY_WAIT));
-        self.feeds.all[feed].odd.push(Odd { event, millis, is_ahead, believed_at });
+        let (event, believed_at) = (
+            StoredEvent::new(&Record(record.detached()), cause),
+            is_likely.then_some(self.time + REPLAY_WAIT),
+        );
+        self.feeds.all[feed].odd.push(Outlier { event, millis, is_ahead, believed_at });
         if self.feeds.all[feed].odd.len() >= CONFIRMING_READINGS {
             self.believe(feed);
         }
@@ -228,9 +230,9 @@ impl Key<'_> {
         }
     }
 
-    fn set_aside(&mut self, feed: usize, is_belied: impl Fn(&Odd) -> bool) {
-        let belied: Vec<Odd> = self.feeds.all[feed].odd.extract_if(.., |odd| is_belied(odd)).collect();
-        for Odd { event, millis, is_ahead, .. } in belied {
+    fn set_aside(&mut self, feed: usize, is_belied: impl Fn(&Outlier) -> bool) {
+        let belied: Vec<Outlier> = self.feeds.all[feed].odd.extract_if(.., |odd| is_belied(odd)).collect();
+        for Outlier { event, millis, is_ahead, .. } in belied {
             let time = jiff::Timestamp::from_millisecond(millis).unwrap_or_default();
             let ahead =
                 || format!("its time, {time}, is far ahead, and the readings around it do not bear that out");

@@ -5,7 +5,7 @@ use hashbrown::HashMap;
 use prost::Message;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::api::{LiveTime, Taken, clock::Nanos};
+use crate::api::{LiveTime, StoredEvent, clock::Nanos};
 
 #[derive(Message)]
 pub struct Feeds {
@@ -45,14 +45,14 @@ pub struct Feed {
     pub taken_at: Nanos,
     /// The oldest reading comes first.
     #[prost(message, repeated, tag = "6")]
-    pub odd: Vec<Odd>,
+    pub odd: Vec<Outlier>,
 }
 
 /// An odd reading has a time far from those before it. It waits to see whether the next ones agree.
 #[derive(Message)]
-pub struct Odd {
+pub struct Outlier {
     #[prost(message, required, tag = "1")]
-    pub event: Taken,
+    pub event: StoredEvent,
     #[prost(sint64, tag = "2")]
     pub millis: i64,
     #[prost(bool, tag = "3")]

@@ -12,7 +12,7 @@ use weir_proto::v1::MovePhase;
 
 use crate::{
     plan::plans,
-    task::{Need, *},
+    task::{CheckpointUrgency, *},
 };
 
 const NODES: [&str; 3] = ["a", "b", "c"];
@@ -43,7 +43,7 @@ pub struct Cluster {
     machines: BTreeMap<String, Machine>,
     pub tasks: BTreeMap<(String, String), Task>,
     /// The key is the sending node and the receiving node.
-    links: BTreeMap<(String, String), VecDeque<Addressed>>,
+    links: BTreeMap<(String, String), VecDeque<Envelope>>,
     faults: f64,
     /// These are the chances, in each tick, of a crash and of the replacement of a node.
     pub harm: [f64; 2],
@@ -196,7 +196,9 @@ streams:
         let Some((uncut, checkpoint, receipts)) = &mut machine.round else {
             let need =
                 self.tasks.iter().filter(|((host, _), _)| host == node).map(|(_, task)| task.need()).max();
-            if need == Some(Need::Now) || (need == Some(Need::Soon) && self.random.random_bool(0.05)) {
+            if need == Some(CheckpointUrgency::Now)
+                || (need == Some(CheckpointUrgency::Soon) && self.random.random_bool(0.05))
+            {
                 machine.round = Some((machine.members.clone().into(), Default::default(), Vec::new()));
             }
             return;
@@ -276,12 +278,12 @@ streams:
             let holding = self.machines[node].round.as_ref().is_some_and(|(uncut, ..)| uncut.contains(name));
             task.step(
                 self.now,
-                Allowance { ration, events: 256 },
+                WorkBudget { ration, events: 256 },
                 holding,
                 &mut Activity::default(),
                 &mut out,
             );
-            for Addressed { node: to, frame, sent_at, for_copies } in out {
+            for Envelope { node: to, frame, sent_at, for_copies } in out {
                 if for_copies {
                     let data = self.machines[&frame.to].copy.encode_to_vec();
                     let (crc32, total_bytes) = (crc32fast::hash(&data), data.len() as u64);
@@ -293,7 +295,7 @@ streams:
                         ..Default::default()
                     };
                     let frame = pb::Frame { body: Some(Body::Chunk(chunk)), ..Default::default() };
-                    task.on_frame(Addressed { node: to, frame, sent_at, for_copies }, self.now);
+                    task.on_frame(Envelope { node: to, frame, sent_at, for_copies }, self.now);
                     continue;
                 }
                 let link = self.links.entry((node.clone(), to)).or_default();
@@ -303,7 +305,7 @@ streams:
                     let place = if self.random.random_bool(self.faults) { 0 } else { link.len() };
                     link.insert(
                         place,
-                        Addressed { node: node.clone(), frame: frame.clone(), sent_at, for_copies },
+                        Envelope { node: node.clone(), frame: frame.clone(), sent_at, for_copies },
                     );
                 }
             }

@@ -155,7 +155,7 @@ streams: [{from: in, to: count}, {from: count, to: counts}]";
         let window = cluster.tasks.get_mut(&("b".into(), "count".into())).unwrap();
         window.step(
             cluster.now,
-            Allowance { ration: Ration::All, events: 9 },
+            WorkBudget { ration: Ration::All, events: 9 },
             false,
             &mut Activity::default(),
             &mut Vec::new(),
@@ -186,7 +186,7 @@ fn wakes_after(turns: &[Nanos]) -> Vec<Nanos> {
         Some(pb::Slo { p95_seconds: Some(0.1), ..Default::default() });
     cluster.assign("a");
     let source = cluster.tasks.get_mut(&("a".into(), "in".into())).unwrap();
-    let allowance = Allowance { ration: Ration::All, events: 9 };
+    let allowance = WorkBudget { ration: Ration::All, events: 9 };
     let step =
         |now: &Nanos| source.step(now * 1000, allowance, false, &mut Activity::default(), &mut Vec::new());
     turns.iter().map(step).map(|wake_at| wake_at.unwrap() / 1000).collect()

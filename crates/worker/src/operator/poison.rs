@@ -18,15 +18,15 @@ use crate::stream::event::Event;
 const MOST_STRIKES: usize = 2;
 const MOST_REMEMBERED: usize = 4096;
 
-pub struct Suspects {
+pub struct PoisonDetector {
     file: File,
     fatal: Vec<u64>,
     pub until: Nanos,
 }
 
-impl Suspects {
+impl PoisonDetector {
     /// Watches records up to `until`. Returns `None` if no worker crashed or the file cannot be written.
-    pub fn open(directory: &Path, operator: &str, until: Option<Nanos>) -> Option<Suspects> {
+    pub fn open(directory: &Path, operator: &str, until: Option<Nanos>) -> Option<PoisonDetector> {
         let path = directory.join(format!("{operator}.suspects"));
         let Some(until) = until else { return fs::remove_file(path).ok().and(None) };
         let bytes = fs::read(&path).unwrap_or_default();
@@ -35,7 +35,7 @@ impl Suspects {
         let (file, bytes) =
             (private::create(&path).ok()?, [0].iter().chain(&fatal).flat_map(|own| own.to_le_bytes()));
         file.write_all_at(&bytes.collect::<Vec<_>>(), 0).ok()?;
-        Some(Suspects { file, fatal, until })
+        Some(PoisonDetector { file, fatal, until })
     }
 
     /// Notes that the event is being handled. An error says why it must not be.

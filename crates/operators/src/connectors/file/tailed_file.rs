@@ -13,7 +13,7 @@ const SAMPLE_BYTES: u64 = 1024;
 /// A suffix from this number up, such as `.20260301`, is a date and not a rotation count.
 const LEAST_DATE: u32 = 100_000;
 
-pub struct Growing {
+pub struct TailedFile {
     file: File,
     at: u64,
     pub end: u64,
@@ -58,14 +58,20 @@ pub fn next_rotation(path: &Path, inode: u64) -> Option<PathBuf> {
     alike.filter_map(rank).filter(|other| *other > own).min().map(|(_, next)| next)
 }
 
-impl Growing {
-    pub fn open(path: &Path, follow: bool) -> io::Result<Growing> {
+impl TailedFile {
+    pub fn open(path: &Path, follow: bool) -> io::Result<TailedFile> {
         // Opening a pipe would wait for a writer.
         if !path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
-        let mut file =
-            Growing { file: File::open(path)?, at: 0, end: u64::MAX, seen: 0, fingerprint: 0, read: (0, 0) };
+        let mut file = TailedFile {
+            file: File::open(path)?,
+            at: 0,
+            end: u64::MAX,
+            seen: 0,
+            fingerprint: 0,
+            read: (0, 0),
+        };
         if follow {
             file.end = 0;
             file.look(path)?;
@@ -138,7 +144,7 @@ impl Growing {
     }
 }
 
-impl Read for Growing {
+impl Read for TailedFile {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let most = self.end.saturating_sub(self.at).min(buffer.len() as u64) as usize;
         let read = self.file.read_at(&mut buffer[..most], self.at)?;
@@ -154,7 +160,7 @@ impl Read for Growing {
     }
 }
 
-impl Seek for Growing {
+impl Seek for TailedFile {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let SeekFrom::Start(at) = to else { return Err(io::ErrorKind::Unsupported.into()) };
         self.at = at;

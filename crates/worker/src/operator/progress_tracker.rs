@@ -11,13 +11,13 @@ use crate::{
     plan::Plan,
     stream::{
         inbox::Inbox,
-        liveness::{LiveClock, Stretch, interval_for},
+        liveness::{LiveClock, LiveInterval, interval_for},
     },
 };
 
 type Inboxes = BTreeMap<String, Inbox>;
 
-pub struct Timekeeper {
+pub struct ProgressTracker {
     /// The clock runs while all inputs are live. If the operator watches each input separately, the clock
     /// runs whenever the operator does.
     clock: LiveClock,
@@ -25,7 +25,7 @@ pub struct Timekeeper {
     /// While a timer is set, the operator needs progress reports this often.
     own_interval: Option<Nanos>,
     /// This is the time that the operator can vouch for to those that it feeds.
-    pub stretch: Option<Stretch>,
+    pub stretch: Option<LiveInterval>,
     /// This is when a source must next show that it is live.
     pub probe_at: Option<Nanos>,
 }
@@ -35,9 +35,9 @@ fn live_inputs(inboxes: &mut Inboxes) -> impl Iterator<Item = (&String, &mut Inb
     inboxes.iter_mut().filter(|(_, inbox)| !inbox.sender.node.is_empty() || inbox.queued_events() > 0)
 }
 
-impl Timekeeper {
-    pub fn new(stored: u64, now: Nanos) -> Timekeeper {
-        Timekeeper {
+impl ProgressTracker {
+    pub fn new(stored: u64, now: Nanos) -> ProgressTracker {
+        ProgressTracker {
             clock: LiveClock::new(stored, now),
             running_since: None,
             own_interval: None,
@@ -73,7 +73,7 @@ impl Timekeeper {
             let stretch = inbox.vouched();
             (stretch, inbox.clock.read(stretch, interval, now))
         };
-        self.stretch = Stretch::common(live_inputs(inboxes).map(|(_, inbox)| of_input(inbox).0), now);
+        self.stretch = LiveInterval::common(live_inputs(inboxes).map(|(_, inbox)| of_input(inbox).0), now);
         if !operator.watches_each_input() {
             return self.clock.read(self.stretch, interval, now);
         }
@@ -108,7 +108,7 @@ impl Timekeeper {
         }
         self.probe_at = self.probe_at.min(Some(now + interval));
         if let Some(until) = source.caught_up_until(now) {
-            self.stretch.get_or_insert(Stretch::at(until)).extend(until, interval);
+            self.stretch.get_or_insert(LiveInterval::at(until)).extend(until, interval);
         }
     }
 
