@@ -15,7 +15,7 @@ use weir_proto::v1::{
     self as pb, attach_request, attach_response, control_service_client::ControlServiceClient,
 };
 
-use crate::node::Node;
+use crate::{node::Node, workers::Workers};
 
 /// A watch can come just before the assignment that it is about.
 const WORKER_WAIT: Duration = Duration::from_secs(2);
@@ -25,7 +25,7 @@ const LONGEST_SHOW: Duration = Duration::from_secs(3600);
 const REMOVED_WAIT: Duration = Duration::from_secs(600);
 
 /// Follows the analyzer's assignments for ever. While the analyzer is away, the last one stays in force.
-pub async fn follow(node: &Arc<Node>, analyzer: Channel, analyzer_address: &str, hello: pb::AgentHello) {
+pub async fn follow(node: &Node, analyzer: Channel, analyzer_address: &str, hello: pb::AgentHello) {
     let (mut backoff, mut last_failure) = (Backoff::default(), String::new());
     loop {
         let attached = || {
@@ -35,8 +35,8 @@ pub async fn follow(node: &Arc<Node>, analyzer: Channel, analyzer_address: &str,
                 tracing::info!("attached to the analyzer");
             }
         };
-        let running = node.in_force();
-        let store_id = if node.is_idle() { String::new() } else { running.store_id.clone() };
+        let running = node.assigned.get();
+        let store_id = if node.workers.is_idle() { String::new() } else { running.store_id.clone() };
         let address = facing(&hello.address, analyzer_address).await.unwrap_or(hello.address.clone());
         let hello = pb::AgentHello { store_id, address, running: Some(running), ..hello.clone() };
         let ended = attach(node, &analyzer, hello, attached).await.err();
@@ -63,7 +63,7 @@ async fn facing(listening: &str, analyzer: &str) -> Option<String> {
 }
 
 async fn attach(
-    node: &Arc<Node>,
+    node: &Node,
     analyzer: &Channel,
     hello: pb::AgentHello,
     attached: impl FnOnce(),
@@ -72,7 +72,7 @@ async fn attach(
     // The transport may hold on to the request stream, so it is ended from here.
     let ended = weir_mesh::Shutdown::new();
     let _end_on_return = ended.clone().drop_guard();
-    let statuses = WatchStream::new(node.status.subscribe()).map(attach_request::Message::Status);
+    let statuses = WatchStream::new(node.workers.status.subscribe()).map(attach_request::Message::Status);
     let outgoing = stream::iter([attach_request::Message::Hello(hello)])
         .chain(stream::select(stream::select(statuses, spans()), ReceiverStream::new(outgoing_results)))
         .map(|message| pb::AttachRequest { message: Some(message) })
@@ -92,14 +92,14 @@ async fn attach(
                 });
             }
             Some(attach_response::Message::Check(check)) => {
-                let (node, results) = (node.clone(), results.clone());
+                let (host, results) = (node.host().clone(), results.clone());
                 tokio::task::spawn_blocking(move || {
-                    let result = node.host.check(&check);
+                    let result = host.check(&check);
                     let _ = results.blocking_send(attach_request::Message::CheckResult(result));
                 });
             }
             Some(attach_response::Message::Watch(watch)) => {
-                drop(tokio::spawn(show(node.clone(), analyzer.clone(), watch)))
+                drop(tokio::spawn(show(node.workers.clone(), node.stopping.clone(), analyzer.clone(), watch)))
             }
             None => {}
         }
@@ -118,13 +118,18 @@ fn spans() -> impl Stream<Item = attach_request::Message> {
     })
 }
 
-async fn show(node: Arc<Node>, analyzer: Channel, pb::Watch { id, uid, subject }: pb::Watch) -> Option<()> {
-    let mut status = node.status.subscribe();
+async fn show(
+    workers: Arc<Workers>,
+    stopping: weir_mesh::Shutdown,
+    analyzer: Channel,
+    pb::Watch { id, uid, subject }: pb::Watch,
+) -> Option<()> {
+    let mut status = workers.status.subscribe();
     tokio::time::timeout(WORKER_WAIT, status.wait_for(|status| status.workers.contains_key(&uid)))
         .await
         .ok()?
         .ok()?;
-    let feed = node.feed(&uid)?;
+    let feed = workers.feed(&uid)?;
     let (mut watched, (sender, outgoing)) = (feed.watch(id, subject?)?, mpsc::channel(1));
     let mut client = ControlServiceClient::new(analyzer.for_streams().with_deadline(LONGEST_SHOW));
     // The transport may hold on to its stream, so the watcher itself stays here.
@@ -138,7 +143,7 @@ async fn show(node: Arc<Node>, analyzer: Channel, pb::Watch { id, uid, subject }
     tokio::select! {
         _ = client.show(ReceiverStream::new(outgoing)).boxed() => {}
         () = forward => {}
-        () = node.stopping.cancelled() => {}
+        () = stopping.cancelled() => {}
     }
     drop(watched);
     feed.tidy();

@@ -7,10 +7,7 @@ use std::{
     io::{self, Write},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        mpsc::{Receiver, SyncSender, sync_channel},
-    },
+    sync::mpsc::{Receiver, SyncSender, sync_channel},
 };
 
 use parking_lot::Mutex;
@@ -20,7 +17,7 @@ use weir_operators::api::clock;
 use weir_proto::v1::{self as pb, frame::Body};
 use weir_worker::LARGEST_SNAPSHOT;
 
-use crate::{disk::is_uid, node::Node};
+use crate::disk::is_uid;
 
 /// A packet that finds no room is dropped, and sent again.
 const MOST_PACKETS: usize = 256;
@@ -57,19 +54,17 @@ impl Copies {
 }
 
 /// Stores and serves copies for ever.
-pub fn keep(node: &Arc<Node>, mail: Receiver<CopyMessage>) {
-    let mut copy_store = CopyStore {
-        directory: node.disk.path().join("copies"),
-        duties: Vec::new(),
-        arriving: HashMap::new(),
-    };
+pub fn keep(
+    copies: &Copies,
+    mail: Receiver<CopyMessage>,
+    directory: PathBuf,
+    status: &tokio::sync::watch::Sender<pb::AgentStatus>,
+    route: impl Fn(&str, pb::Packet),
+) {
+    let mut copy_store = CopyStore { directory, duties: Vec::new(), arriving: HashMap::new() };
     for message in mail {
-        let duties = node
-            .copies
-            .duties
-            .lock()
-            .take()
-            .filter(|duties| *duties != copy_store.duties || duties.is_empty());
+        let duties =
+            copies.duties.lock().take().filter(|duties| *duties != copy_store.duties || duties.is_empty());
         let mut has_changed = duties.map(|duties| copy_store.assign(duties)).is_some();
         if let Some((from, packet)) = message
             && let Ok(frame) = pb::Frame::decode(packet.frame)
@@ -79,7 +74,7 @@ pub fn keep(node: &Arc<Node>, mail: Receiver<CopyMessage>) {
                 Ok(None) => {}
                 Ok(body) => {
                     let frame = pb::Frame { to, body, ..Default::default() }.encode_to_vec().into();
-                    node.route(
+                    route(
                         &from,
                         pb::Packet { uid: packet.uid, sent_at: clock::now(), frame, ..Default::default() },
                     );
@@ -89,8 +84,7 @@ pub fn keep(node: &Arc<Node>, mail: Receiver<CopyMessage>) {
         }
         if has_changed {
             let held = copy_store.held();
-            node.status
-                .send_if_modified(|status| std::mem::replace(&mut status.copies, held.clone()) != held);
+            status.send_if_modified(|status| std::mem::replace(&mut status.copies, held.clone()) != held);
         }
     }
 }

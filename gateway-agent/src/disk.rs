@@ -10,10 +10,7 @@ use std::{
 use anyhow::Context;
 use parking_lot::Mutex;
 use prost::Message;
-use weir_mesh::{
-    DataDir, private,
-    sealed::{self, format_version},
-};
+use weir_mesh::{DataDir, private, sealed, versioned};
 use weir_proto::v1 as pb;
 
 const FORMAT: u32 = 1;
@@ -37,8 +34,7 @@ impl Saver {
     fn flush(&self) {
         let _alone = self.writing.lock();
         let Some(assignment) = self.unsaved.lock().take() else { return };
-        let state = State { format_version: FORMAT, assignment: Some(assignment) }.encode_to_vec();
-        if let Err(error) = sealed::write(&self.path, &state) {
+        if let Err(error) = versioned::write(&self.path, &State { assignment: Some(assignment) }, FORMAT) {
             tracing::warn!("cannot save the assignment, so a restart would wait for the analyzer: {error}");
         }
     }
@@ -49,11 +45,9 @@ pub fn is_uid(uid: &str) -> bool {
     !uid.is_empty() && uid.chars().all(|c| c.is_ascii_alphanumeric())
 }
 
-/// The file `agent.state` holds this message after a CRC-32.
+/// The file `agent.state` holds this message after its version.
 #[derive(Message)]
 struct State {
-    #[prost(uint32, tag = "1")]
-    format_version: u32,
     #[prost(message, optional, tag = "2")]
     assignment: Option<pb::Assignment>,
 }
@@ -78,21 +72,19 @@ impl Disk {
             }
         };
         let state_path = directory.path().join("agent.state");
-        let bytes = sealed::read(&state_path).map(Option::unwrap_or_default);
-        let is_newer =
-            bytes.as_ref().is_ok_and(|bytes| format_version(bytes).is_ok_and(|version| version > FORMAT));
-        anyhow::ensure!(
-            !is_newer,
-            "{} was written by a newer release; upgrade this agent",
-            state_path.display()
-        );
-        let state = bytes.and_then(|bytes| Ok(State::decode(&*bytes)?)).inspect_err(|error| {
-            tracing::warn!(
-                "nothing runs until the analyzer answers, since {} cannot be used: {error}",
-                state_path.display()
-            )
-        });
-        let assignment = state.unwrap_or_default().assignment;
+        let assignment = match versioned::read::<State>(&state_path, FORMAT) {
+            Ok(state) => state.and_then(|state| state.assignment),
+            Err(newer @ versioned::Error::Newer { .. }) => {
+                anyhow::bail!("cannot use {}: {newer}", state_path.display())
+            }
+            Err(error) => {
+                let path = state_path.display();
+                tracing::warn!(
+                    "nothing runs until the analyzer answers, since {path} cannot be used: {error}"
+                );
+                None
+            }
+        };
         let saver =
             Arc::new(Saver { path: state_path, unsaved: Mutex::default(), writing: Mutex::default() });
         Ok(Disk { directory, id, assignment, saver })

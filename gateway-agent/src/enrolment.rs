@@ -124,8 +124,8 @@ fn read_record(directory: &Path) -> anyhow::Result<Option<Record>> {
     }
     let damaged = || format!("{} is damaged; remove it, and join with a new token", path.display());
     let stored: serde_json::Value = serde_json::from_str(&read(&path)?).with_context(damaged)?;
-    let is_newer = stored["format_version"].as_u64().is_some_and(|version| version > FORMAT.into());
-    anyhow::ensure!(!is_newer, "{} was written by a newer release; upgrade this agent", path.display());
+    weir_mesh::versioned::check(stored["format_version"].as_u64().unwrap_or_default(), FORMAT)
+        .map_err(|newer| anyhow::anyhow!("cannot use {}: {newer}", path.display()))?;
     serde_json::from_value(stored).map(Some).with_context(damaged)
 }
 
@@ -136,7 +136,7 @@ async fn keep_trying_to_join(directory: &Path, analyzer: &str, token: &Token<'_>
     );
     loop {
         match join(directory, analyzer, token).await {
-            Err(error) if error.is::<Away>() && tokio::time::Instant::now() < give_up => {
+            Err(error) if error.is::<AnalyzerUnreachable>() && tokio::time::Instant::now() < give_up => {
                 tracing::warn!("cannot join yet, and will try again: {error:#}");
                 tokio::time::sleep(backoff.next_wait()).await;
             }
@@ -196,9 +196,9 @@ fn keep(
 }
 
 #[derive(Debug)]
-struct Away;
+struct AnalyzerUnreachable;
 
-impl std::fmt::Display for Away {
+impl std::fmt::Display for AnalyzerUnreachable {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("no analyzer with TLS and --ca-dir answers")
     }
@@ -208,7 +208,7 @@ fn explain(status: Status) -> anyhow::Error {
     let cause = anyhow::anyhow!("{}", weir_mesh::describe(&status));
     match status.code() {
         Code::PermissionDenied | Code::InvalidArgument | Code::AlreadyExists | Code::Unimplemented => cause,
-        _ => cause.context(Away),
+        _ => cause.context(AnalyzerUnreachable),
     }
 }
 

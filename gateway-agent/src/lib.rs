@@ -1,5 +1,6 @@
 //! The agent: runs pipelines on a node, enforces their CPU limits and migrates their operators.
 
+mod assigned;
 mod capacity;
 mod channels;
 pub mod confinement;
@@ -16,13 +17,16 @@ mod move_spans;
 mod node;
 mod peers;
 mod report;
+mod router;
 #[cfg(test)]
 mod stored;
 mod supervisor;
+mod workers;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context;
+use confinement::Confinement;
 use tonic::service::Routes;
 use weir_mesh::{
     Dialer, Listener, MAX_MESSAGE_BYTES, Role, ServeArgs, Shutdown, Usage, default_address,
@@ -47,7 +51,6 @@ use crate::{
     enrolment::Enrolment,
     node::{Node, NodeDependencies, NodeSettings},
 };
-use confinement::Confinement;
 
 const MOST_UNSENT_SPANS: usize = 256;
 const ALL_INTERFACES: &str = "0.0.0.0:7704";
@@ -190,10 +193,13 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         ..Default::default()
     };
     let interval = args.report_interval.max(Duration::from_millis(50));
-    let peer_dialer = Dialer { proxy: args.peer_proxy.clone().map(|proxy| (proxy, String::new())), ..dialer };
+    let peer_dialer = Dialer {
+        proxy: args.peer_proxy.clone().map(|address| weir_mesh::Proxy { address, headers: Vec::new() }),
+        ..dialer
+    };
     weir_mesh::telemetry::recent::keep(MOST_UNSENT_SPANS);
     let settings = NodeSettings {
-        name,
+        name: name.clone(),
         report_interval: interval,
         capacity_millicores: capacity.millicores,
         lends: !args.no_lending,
@@ -210,22 +216,22 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         }
     }
     let scraped = node.clone();
-    let listener = listener.with_readings(move |readings| metrics::read(&scraped, readings));
+    let listener = listener.with_readings(move |readings| scraped.read_metrics(readings));
 
     let peer_service = PeerServiceServer::new(peers::Service(node.peers.clone()))
         .max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let holder = node.clone();
+    let holder = node.assigned.clone();
     let may_fetch = move |peer: &str, sha256: &str| holder.shares_file_with(peer, sha256);
-    let files = FileServiceServer::new(FileServer { files: node.host.files.clone(), may_fetch });
+    let files = FileServiceServer::new(FileServer { files: node.host().files.clone(), may_fetch });
     let routes = Routes::new(peer_service).add_service(files);
     let names = [peer_service_server::SERVICE_NAME, file_service_server::SERVICE_NAME];
     let steer = async {
         tokio::select! {
             () = shutdown.cancelled() => {}
-            () = fetch::keep_fetching(&node, analyzer.clone()) => {}
+            () = node.fetcher.run( analyzer.clone()) => {}
             () = control::follow(&node, analyzer, &args.analyzer, hello) => {}
             Some(()) = async { enrolment?.keep_renewing().await; None } => {}
-            () = report::keep_reporting(&node, monitor, capacity, interval) => {}
+            () = report::keep_reporting(&name, &node.workers, &node.peers, monitor, capacity, interval) => {}
         }
         node.stop().await;
     };

@@ -1,35 +1,21 @@
 //! What Prometheus reads from an agent.
 
-use std::sync::atomic::Ordering;
-
 use weir_mesh::telemetry::metrics::Readings;
 use weir_proto::v1 as pb;
 
-use crate::node::Node;
+use crate::workers::Workers;
 
-/// Usage is the sum of a worker's samples since its pipeline came to this node.
-#[derive(Clone, Default)]
-pub struct Usage {
-    cpu_seconds: f64,
-    throttled_seconds: f64,
-    events: f64,
-}
-
-impl Usage {
-    pub fn add(&mut self, sample: &pb::WorkerSample) {
-        self.cpu_seconds += sample.cpu_seconds;
-        self.throttled_seconds += sample.throttled_seconds;
-        self.events += sample.operators.iter().map(|operator| operator.events_in as f64).sum::<f64>();
-    }
-}
-
-pub fn read(node: &Node, readings: &mut Readings) {
-    let (status, assignment) = (node.status.borrow().clone(), node.in_force());
-    let own = [("node", node.name.as_str())];
-    let attached = f64::from(node.attached.load(Ordering::Relaxed));
+pub fn read(
+    node: &str,
+    is_attached: bool,
+    assignment: &pb::Assignment,
+    workers: &Workers,
+    readings: &mut Readings,
+) {
+    let (status, own, attached) = (workers.status.borrow().clone(), [("node", node)], f64::from(is_attached));
     readings.add("weir_agent_attached", "Whether it is attached to the analyzer", &own, attached);
     readings.add("weir_agent_links", "Agents that it has a link to", &own, status.linked.len() as f64);
-    for (uid, usage) in node.usage() {
+    for (uid, usage) in workers.usage() {
         let deployment = assignment.deployments.iter().find(|deployment| deployment.uid == uid);
         let pipeline = deployment.and_then(|deployment| deployment.pipeline.as_ref());
         let Some((pipeline, worker)) = pipeline.zip(status.workers.get(&uid)) else { continue };

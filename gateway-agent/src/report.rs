@@ -6,7 +6,10 @@ use tokio::time::MissedTickBehavior;
 use weir_mesh::Channel;
 use weir_proto::v1::{self as pb, monitor_service_client::MonitorServiceClient};
 
-use crate::{node::Node, peers::IDLE_INTERVALS};
+use crate::{
+    peers::{IDLE_INTERVALS, Peers},
+    workers::Workers,
+};
 
 /// This is longer than a quota's period, so that a throttled worker answers too. A later sample goes with the
 /// next report.
@@ -15,20 +18,27 @@ const SAMPLE_WAIT: Duration = Duration::from_millis(120);
 const LONGEST_INTERVAL_SECONDS: f64 = 86_400.0;
 
 /// Reports for ever. A report that fails is dropped, and the monitor counts that time as unknown.
-pub async fn keep_reporting(node: &Node, monitor: Channel, capacity: pb::Capacity, interval: Duration) {
+pub async fn keep_reporting(
+    node: &str,
+    workers: &Workers,
+    peers: &Peers,
+    monitor: Channel,
+    capacity: pb::Capacity,
+    interval: Duration,
+) {
     let mut client = MonitorServiceClient::new(monitor.with_deadline(interval.max(Duration::from_secs(3))));
     let mut ticks = tokio::time::interval(interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut failing, mut lull) = (false, IdleReportFilter::default());
     loop {
         ticks.tick().await;
-        node.ask_for_samples();
+        workers.ask_for_samples();
         tokio::time::sleep(SAMPLE_WAIT.min(interval / 2)).await;
         let report = pb::ReportRequest {
-            node: node.name.clone(),
+            node: node.to_owned(),
             capacity: Some(capacity),
-            links: node.peers.latencies(&node.name),
-            workers: node.take_samples(),
+            links: peers.latencies(node),
+            workers: workers.take_samples(),
             interval_seconds: interval.as_secs_f64(),
         };
         let Some(report) = lull.thin_out(report) else { continue };

@@ -2,6 +2,7 @@
 
 use std::{
     os::fd::OwnedFd,
+    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -26,7 +27,7 @@ use tokio::{
 use tokio_util::codec::LengthDelimitedCodec;
 use weir_mesh::{Backoff, telemetry};
 use weir_model::pipeline::priority::Ration;
-use weir_operators::api::clock;
+use weir_operators::api::{clock, host::Host};
 use weir_proto::{
     v1 as pb,
     worker::{self as wire, from_worker, to_worker},
@@ -34,10 +35,15 @@ use weir_proto::{
 use weir_worker::process;
 
 use crate::{
+    assigned::Assigned,
     channels::{queue::Queue, watch::WatchBuffer},
+    confinement::Confinement,
+    cpu::Enforcer,
+    disk::Disk,
     limiter::Limiter,
     move_spans::MoveSpans,
-    node::Node,
+    router::Router,
+    workers::{WorkerChannels, Workers},
 };
 
 /// This is enough time to write a large checkpoint.
@@ -48,8 +54,23 @@ const LONGEST_LINE: u64 = 8192;
 
 type Desired = watch::Receiver<Option<Arc<pb::Deployment>>>;
 
+/// This is all that a supervisor uses of its node.
+pub struct Environment {
+    pub name: String,
+    /// Workers are further processes of this program.
+    pub program: PathBuf,
+    pub disk: Arc<Disk>,
+    pub host: Host,
+    pub confinement: Confinement,
+    pub enforcer: Arc<Enforcer>,
+    pub assigned: Arc<Assigned>,
+    pub workers: Arc<Workers>,
+    pub router: Router,
+    pub stopping: weir_mesh::Shutdown,
+}
+
 pub struct Supervisor {
-    node: Arc<Node>,
+    node: Arc<Environment>,
     uid: String,
     desired: Desired,
     queue: Arc<Queue<wire::ToWorker>>,
@@ -67,11 +88,8 @@ struct Run<'a> {
 
 impl Supervisor {
     pub fn new(
-        node: Arc<Node>,
-        uid: String,
-        desired: Desired,
-        queue: Arc<Queue<wire::ToWorker>>,
-        feed: Arc<WatchBuffer>,
+        node: Arc<Environment>,
+        WorkerChannels { uid, desired, queue, feed }: WorkerChannels,
     ) -> Supervisor {
         Supervisor { node, uid, desired, queue, feed }
     }
@@ -79,7 +97,7 @@ impl Supervisor {
     pub async fn run(self) {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
         let mut after_crash = false;
-        while !self.node.stopping.is_cancelled() && !self.node.retire(&self.uid) {
+        while !self.node.stopping.is_cancelled() && !self.node.workers.retire(&self.uid) {
             let name = self
                 .desired
                 .borrow()
@@ -118,7 +136,10 @@ impl Supervisor {
     }
 
     fn update(&self, change: impl FnOnce(&mut pb::WorkerStatus)) {
-        self.node.status.send_modify(|status| change(status.workers.entry(self.uid.clone()).or_default()));
+        self.node
+            .workers
+            .status
+            .send_modify(|status| change(status.workers.entry(self.uid.clone()).or_default()));
     }
 
     async fn run_process(&self, pipeline: &str, after_crash: bool) -> anyhow::Result<()> {
@@ -193,7 +214,7 @@ impl Supervisor {
     }
 }
 
-fn spawn(node: &Node, pipeline: &str) -> std::io::Result<(Child, UnixStream, pipe::Receiver)> {
+fn spawn(node: &Environment, pipeline: &str) -> std::io::Result<(Child, UnixStream, pipe::Receiver)> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     ours.set_nonblocking(true)?;
     let mut command = Command::new(node.confinement.launcher.as_ref().unwrap_or(&node.program));
@@ -259,7 +280,7 @@ impl Run<'_> {
                 .filter(|_| !self.limiter.lock().limits_memory()),
             ..node.host.to_setup(&node.name, node.disk.snapshots(uid))
         }));
-        let (mut lender, mut assigned, mut limit) = (node.lender.subscribe(), None, None);
+        let (mut lender, mut assigned, mut limit) = (node.workers.lender.subscribe(), None, None);
         let mut taps = feed.taps.subscribe();
         desired.mark_changed();
         taps.mark_changed();
@@ -276,20 +297,24 @@ impl Run<'_> {
                 return Ok(());
             }
             let loan_ends = async {
-                let ends_at = node.lender.borrow().loan(uid)?.1;
+                let ends_at = node.workers.lender.borrow().loan(uid)?.1;
                 tokio::time::sleep(Duration::from_nanos(clock::age(clock::now(), clock::nanos(ends_at))))
                     .await;
-                Some(node.lender.send_if_modified(|lender| lender.end_loans(clock::seconds(clock::now()))))
+                Some(
+                    node.workers
+                        .lender
+                        .send_if_modified(|lender| lender.end_loans(clock::seconds(clock::now()))),
+                )
             };
             (limit, next) = tokio::select! {
                 biased;
                 Ok(()) = desired.changed() => match latest(&mut desired) {
                     Some(deployment) => {
-                        let memory_share_bytes = node.memory_share(uid);
+                        let memory_share_bytes = node.workers.memory_share(uid);
                         let desired = wire::Desired { deployment: Some(pb::Deployment::clone(&deployment)), memory_share_bytes };
                         (self.converge(&deployment, &mut assigned), Some(to_worker::Message::Desired(desired)))
                     }
-                    None => (None, Some(to_worker::Message::Stop(wire::Stop { save: false, deleted: node.is_deleted(uid) }))),
+                    None => (None, Some(to_worker::Message::Stop(wire::Stop { save: false, deleted: node.assigned.is_deleted(uid) }))),
                 },
                 () = node.stopping.cancelled() => (None, Some(to_worker::Message::Stop(wire::Stop { save: true, deleted: false }))),
                 Ok(()) = lender.changed() => (assigned.and_then(|assigned| self.set_limit(assigned)), None),
@@ -323,16 +348,16 @@ impl Run<'_> {
             .limit_memory(weir_worker::memory_limit(node.confinement.memory_bytes, deployment));
         self.spans.lock().on_deployment(deployment, &node.name);
         self.supervisor.update(|status| {
-            let has_duty = |ownership| weir_worker::plan::Duty::of(ownership, &node.name).is_some();
-            status.operators.retain(|name, _| deployment.operators.get(name).is_some_and(has_duty));
+            let has_role = |ownership| weir_worker::plan::MoveRole::of(ownership, &node.name).is_some();
+            status.operators.retain(|name, _| deployment.operators.get(name).is_some_and(has_role));
         });
         limit
     }
 
     fn set_limit(&self, assigned: u32) -> Option<wire::Limit> {
         let Supervisor { node, uid, .. } = self.supervisor;
-        let lent = node.lender.borrow().loan(uid).map_or(0, |(lent, _)| lent);
-        let assigned = assigned.saturating_sub(node.lender.borrow().given(uid));
+        let lent = node.workers.lender.borrow().loan(uid).map_or(0, |(lent, _)| lent);
+        let assigned = assigned.saturating_sub(node.workers.lender.borrow().given(uid));
         let (mut limiter, mut limit) = (self.limiter.lock(), None);
         if !limiter.is_at(assigned, lent) {
             self.supervisor.update(|status| limit = Some(limiter.set(assigned, lent, status)));
@@ -361,7 +386,7 @@ impl Run<'_> {
                     } else if packet.for_copies || !is_partner(&packet.uid) {
                         continue;
                     }
-                    node.route(&to, packet);
+                    node.router.route(&to, packet);
                 }
                 Some(from_worker::Message::Update(wire::OperatorUpdate { operator, status })) => {
                     let status = status.unwrap_or_default();
@@ -372,11 +397,11 @@ impl Run<'_> {
                     self.limiter.lock().complete(&mut sample);
                     let sample =
                         pb::WorkerSample { pipeline: self.pipeline.to_owned(), uid: uid.clone(), ..sample };
-                    node.add_sample(sample);
+                    node.workers.add_sample(sample);
                 }
                 Some(from_worker::Message::Strain(wire::Strain { endangered, held_back, borrowing })) => {
                     let starved = (self.limiter.lock().was_throttled() || held_back) && endangered;
-                    node.lender.send_if_modified(|lender| {
+                    node.workers.lender.send_if_modified(|lender| {
                         (starved || borrowing) && lender.on_strain(uid, starved, clock::seconds(clock::now()))
                     });
                 }

@@ -134,7 +134,9 @@ def test_a_shop_that_rejects_its_readings_is_in_trouble_until_that_is_mended(pag
 
     page.goto(f"{shops.dashboard}#pipeline={name}")
     expect(trouble(page, "lyon")).to_contain_text(rejections_of("warm"))
-    expect(group(page, "Degraded").get_by_role("link")).to_have_text(["lyon"])
+    # A shop that is still watched after its first revision has failed, and any other is degraded.
+    troubled = group(page, re.compile("^(Degraded|Failed)$"))
+    expect(troubled.get_by_role("link")).to_have_text(["lyon"])
     expect(page.locator("#fleet")).to_contain_text("1 of 2 instances in trouble")
     expect(page.locator("#summary .title > .badge")).to_have_text("1 needs attention")
 

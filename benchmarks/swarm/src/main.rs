@@ -1,7 +1,7 @@
 //! An agent for each node of a fleet file, each with connections of its own. They run no events:
 //! they say that they do what they are told, and report a made-up load.
 
-mod pretence;
+mod fake_reports;
 
 use std::{
     path::{Path, PathBuf},
@@ -119,7 +119,7 @@ impl Agent {
         while let Some(pb::AttachResponse { message }) = incoming.message().await? {
             match message {
                 Some(attach_response::Message::Assignment(assignment)) => {
-                    let status = pretence::status(name, &assignment);
+                    let status = fake_reports::status(name, &assignment);
                     *self.assignment.lock() = assignment;
                     send(attach_request::Message::Status(status)).await?;
                 }
@@ -142,7 +142,7 @@ impl Agent {
             (MonitorServiceClient::new(monitor), tokio::time::interval(interval), Instant::now());
         loop {
             ticks.tick().await;
-            let report = pretence::report(
+            let report = fake_reports::report(
                 &self.node,
                 &self.assignment.lock(),
                 started.elapsed().as_secs_f64(),

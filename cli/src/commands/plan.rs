@@ -15,7 +15,7 @@ use weir_model::{
     suggest,
     units::{parse_duration, show_duration},
 };
-use weir_planner::{Options, Watcher};
+use weir_planner::{Options, ProgressReporter};
 use weir_proto::v1::{self as pb, Verdict};
 
 use super::evaluate::{FIGURE_NAMES, evaluation_json, figure_cells, figures, violations, violations_json};
@@ -87,7 +87,7 @@ struct Stopwatch {
     improvements: Mutex<Vec<(f64, f64)>>,
 }
 
-impl Watcher for Stopwatch {
+impl ProgressReporter for Stopwatch {
     fn elapsed_share(&self) -> f64 {
         self.started.elapsed().div_duration_f64(self.limit)
     }

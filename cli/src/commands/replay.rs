@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use weir_control::policy::replay::{ReplayBackends, answer, replay};
+use weir_operators::CATALOG;
 use weir_proto::v1::{self as pb, decision_inputs::Occasion, interval_inputs::Planning};
 
 use super::decisions::{actions, decision_json, parse_id};
@@ -54,6 +55,7 @@ impl Args {
             || Failure::Failed(format!("the inputs of decision {id} are not kept, so it cannot be replayed"));
         let inputs = inputs.ok_or_else(gone)?;
         let advisers = ReplayBackends {
+            catalog: CATALOG,
             tune: &weir_tuner::replay,
             plan: &|request| Ok(weir_planner::plan_untimed(request)?),
         };

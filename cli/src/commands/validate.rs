@@ -11,6 +11,7 @@ use weir_model::{
     pipeline::template,
     scenario::fleet::{self, Fleet},
 };
+use weir_operators::CATALOG;
 
 use crate::common::{
     bundle::{Bundle, Kind},
@@ -75,7 +76,8 @@ fn check_directory(directory: &Path) -> Result<Vec<(String, &'static str)>, Fail
     for (document, pipeline) in &bundle.pipelines {
         let sites = fleet.sites.iter().map(|site| (&site.name, labels::layered(&site.name, [&site.labels])));
         for (site, labels) in sites.filter(|(_, labels)| template::is_for(pipeline, labels)) {
-            template::instance(pipeline, site, &labels).map_err(|problems| document.explain(problems))?;
+            template::instance(pipeline, site, &labels, CATALOG)
+                .map_err(|problems| document.explain(problems))?;
         }
     }
     let fleets = bundle.fleets.iter().map(|(document, _)| (document.name().to_owned(), "fleet"));
@@ -93,7 +95,7 @@ pub struct Schema {
 impl Schema {
     pub fn run(self) -> Outcome {
         let schema = match self.kind {
-            Kind::Pipeline => schema::pipeline(),
+            Kind::Pipeline => schema::pipeline(weir_operators::KINDS),
             Kind::Scenario => schema::scenario(),
             Kind::Fleet => schema::fleet(),
         };

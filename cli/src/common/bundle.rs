@@ -140,12 +140,9 @@ impl Bundle {
 
     fn repeats(&self) -> Vec<FileError> {
         let repeat = |document: &Document, path: &str, what: String, first: &Document| {
-            let problem = Problem {
-                path: path.to_owned(),
-                message: format!("{} has {what} too", first.name()),
-                fix: "keep one".to_owned(),
-            };
-            document.explain(Problems(vec![problem]))
+            let mut problems = Problems::default();
+            problems.add(path, format!("{} has {what} too", first.name()), "keep one");
+            document.explain(problems)
         };
         let mut firsts = std::collections::HashMap::new();
         let names = self

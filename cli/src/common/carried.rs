@@ -11,11 +11,10 @@ use futures_util::StreamExt;
 use weir_mesh::{Channel, file_store};
 use weir_model::{
     Problems,
-    catalog::Config,
     files::{Document, FileError},
     pipeline::template,
 };
-use weir_operators::dry_run;
+use weir_operators::{CATALOG, api::Config, dry_run};
 use weir_proto::v1::{self as pb, file_service_client::FileServiceClient};
 
 use super::output::Failure;
@@ -36,12 +35,12 @@ pub fn read_pipeline(
     carried: &mut Carried,
 ) -> Result<pb::Pipeline, FileError> {
     let directory = file.parent().unwrap_or(Path::new(""));
-    document.pipeline_with(|pipeline| {
+    document.pipeline_with(CATALOG, |pipeline| {
         let (example, guessed, _) = template::example(pipeline);
         let mut problems = Problems::default();
         for (index, (operator, example)) in pipeline.operators.iter_mut().zip(&example.operators).enumerate()
         {
-            let Ok(config) = Config::new("", example) else { continue };
+            let Ok(config) = Config::new(example) else { continue };
             let (named, mut sound) = (config.carried_files(), true);
             for (setting, name) in &named {
                 let at = format!("operators[{index}].config.{setting}");
@@ -50,9 +49,8 @@ pub fn read_pipeline(
                     sound = false;
                     continue;
                 }
-                let added = carried
-                    .add(directory, name, matches!(config, Config::External(_)), &mut operator.files)
-                    .and_then(|()| {
+                let added =
+                    carried.add(directory, name, config.is_program(), &mut operator.files).and_then(|()| {
                         ensure!(
                             operator.files.keys().any(|file| Path::new(file).starts_with(name)),
                             "{name} has no files"

@@ -95,8 +95,13 @@ impl Emulator {
             io::Result::Ok(())
         };
         timeout(HEADER_WAIT, read_header).await??;
-        let node = |name: &str| self.fleet.node(header.lines().find_map(|line| line.strip_prefix(name))?);
-        let ends = node("Weir-From: ").zip(node("Weir-To: "));
+        let mut fields = [httparse::EMPTY_HEADER; 16];
+        httparse::Request::new(&mut fields).parse(header.as_bytes()).map_err(io::Error::other)?;
+        let node = |name: &str| {
+            let field = fields.iter().find(|field| field.name.eq_ignore_ascii_case(name))?;
+            self.fleet.node(std::str::from_utf8(field.value).ok()?)
+        };
+        let ends = node("weir-from").zip(node("weir-to"));
         let way = ends.and_then(|(from, to)| {
             Some((self.route(from, to)?, self.route(to, from)?, self.agents.lock().get(&to)?.clone()))
         });

@@ -12,7 +12,7 @@ use futures_util::future::BoxFuture;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    io::{AsyncRead, AsyncWrite},
     net::TcpStream,
     time::Instant,
 };
@@ -21,7 +21,7 @@ use tonic::{Status, body::Body, transport::Endpoint};
 use tower::{Service, ServiceExt};
 
 use crate::{
-    Backoff, FRAME_BYTES, WINDOW_BYTES,
+    Backoff, FRAME_BYTES, Proxy, WINDOW_BYTES,
     settings::{KEEPALIVE, Usage},
     telemetry::Call,
     tls::{self, Credentials, TlsArgs, access::Role},
@@ -36,8 +36,8 @@ pub struct Dialer {
     pub tls: Option<Arc<Credentials>>,
     /// Allows plaintext beyond loopback.
     pub insecure: bool,
-    /// An HTTP CONNECT proxy, and the header lines to send it.
-    pub proxy: Option<(String, String)>,
+
+    pub proxy: Option<Proxy>,
     /// After how long a silent connection is probed. Default: [`KEEPALIVE`].
     pub keepalive: Option<Duration>,
 }
@@ -129,7 +129,7 @@ struct Connector {
     authority: String,
     host: String,
     security: Security,
-    proxy: Option<(String, String)>,
+    proxy: Option<Proxy>,
     /// With the earliest time of the next attempt.
     schedule: Mutex<(Backoff, Instant)>,
 }
@@ -159,28 +159,16 @@ impl Connector {
         outcome.map(TokioIo::new)
     }
 
-    async fn open(&self) -> io::Result<TcpStream> {
-        let mut stream =
-            TcpStream::connect(self.proxy.as_ref().map_or(&self.authority, |(proxy, _)| proxy)).await?;
+    async fn open(&self) -> io::Result<impl AsyncRead + AsyncWrite + Unpin + use<>> {
+        let first_hop = self.proxy.as_ref().map_or(&self.authority, |proxy| &proxy.address);
+        let stream = TcpStream::connect(first_hop).await?;
         stream.set_nodelay(true)?;
-        if let Some((_, headers)) = &self.proxy {
-            let target = &self.authority;
-            stream
-                .write_all(format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{headers}\r\n").as_bytes())
-                .await?;
-            // Byte by byte, since what follows the reply belongs to HTTP/2.
-            let mut reply = Vec::new();
-            while !reply.ends_with(b"\r\n\r\n") && reply.len() < 4096 {
-                reply.push(stream.read_u8().await?);
+        Ok(match &self.proxy {
+            None => Either::Left(stream),
+            Some(proxy) => {
+                Either::Right(proxy.tunnel(stream, &self.authority).await.map_err(io::Error::other)?)
             }
-            if reply.get(9..12) != Some(b"200") {
-                return Err(io::Error::other(format!(
-                    "the proxy said {}",
-                    String::from_utf8_lossy(&reply).trim()
-                )));
-            }
-        }
-        Ok(stream)
+        })
     }
 }
 

@@ -47,22 +47,6 @@ pub struct FileServer<F> {
     pub may_fetch: F,
 }
 
-/// Whether a node has a part in one of these deployments which carries the file.
-pub fn is_needed_on<'a>(
-    mut deployments: impl Iterator<Item = &'a pb::Deployment>,
-    node: &str,
-    sha256: &str,
-) -> bool {
-    deployments.any(|deployment| {
-        let is_there = |owner: &pb::Ownership| {
-            owner.node == node || owner.r#move.as_ref().is_some_and(|pending| pending.to == node)
-        };
-        let operators = deployment.pipeline.iter().flat_map(|pipeline| &pipeline.operators);
-        deployment.operators.values().any(is_there)
-            && operators.flat_map(|operator| operator.files.values()).any(|file| file.sha256 == sha256)
-    })
-}
-
 /// A file's hash and size.
 pub fn identify(path: &Path) -> io::Result<(String, u64)> {
     let (mut file, mut digest, mut size) = (fs::File::open(path)?, Sha256::new(), 0);

@@ -7,21 +7,23 @@ pub mod file_store;
 mod gate;
 mod lifecycle;
 pub mod private;
+mod proxy;
 pub mod sealed;
 mod server;
 mod settings;
 pub mod telemetry;
 pub mod tls;
-
-pub use weir_proto::MAX_MESSAGE_BYTES;
+pub mod versioned;
 
 pub use backoff::Backoff;
 pub use client::{Channel, Dialer, authority_of, describe, is_connection_refused};
 pub use data_dir::DataDir;
 pub use lifecycle::{Shutdown, allow_many_connections, on_signal, run};
+pub use proxy::Proxy;
 pub use server::{Listener, READY_PREFIX, ServeArgs, with_health_and_reflection};
 pub use settings::{KEEPALIVE, Usage};
 pub use tls::access::{Caller, Role};
+pub use weir_proto::MAX_MESSAGE_BYTES;
 
 /// Where the programs listen unless told otherwise.
 pub mod default_address {

@@ -76,13 +76,3 @@ fn replace(
     // It would keep a full disk full.
     write().inspect_err(|_| drop(fs::remove_file(&partial)))
 }
-
-/// Field 1 of a stored message. The rest of a newer format might not decode at all.
-pub fn format_version(stored: &[u8]) -> Result<u32, prost::DecodeError> {
-    #[derive(prost::Message)]
-    struct Header {
-        #[prost(uint32, tag = "1")]
-        format_version: u32,
-    }
-    Ok(<Header as prost::Message>::decode(stored)?.format_version)
-}

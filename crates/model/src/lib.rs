@@ -11,11 +11,11 @@ pub mod catalog;
 pub mod expression;
 pub mod files;
 pub mod pipeline;
-mod reader;
+pub mod reader;
 pub mod scenario;
 
 pub use basics::{
-    faults, graph, labels, latency,
-    problem::{Problem, Problems, check_name, suggest},
+    faults, graph, ids, labels, latency,
+    problem::{Problem, ProblemKind, Problems, check_name, suggest},
     refusal, text, trace, units,
 };

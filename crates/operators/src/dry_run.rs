@@ -2,12 +2,11 @@
 
 use std::{path::Path, time::Duration};
 
-use weir_model::catalog::Config;
 use weir_record::Record;
 
-use crate::{
-    api::{Input, Logic, Made, OperatorContext, OperatorSpec, Out, clock, host::Host, paths::PathPolicy},
-    connectors, transforms,
+use crate::api::{
+    BuildArgs, BuiltOperator, Config, Emitted, Input, OperatorContext, OperatorSpec, Out, clock, host::Host,
+    paths::PathPolicy,
 };
 
 /// Passes the rows of the source that starts `chain` through the rest of it. For each row, `each`
@@ -19,20 +18,20 @@ fn run(
 ) -> anyhow::Result<Duration> {
     let paths = PathPolicy { allowed: vec![directory.canonicalize()?], denied: Vec::new() };
     let (context, mut out) = (OperatorContext::alone(Host { paths, ..Host::default() }), Out::default());
-    let build = |config: &Config| Logic::new(&OperatorSpec::of(config.clone()), &[], &context, 0);
+    let build = |config: &Config| BuiltOperator::new(&OperatorSpec::of(config.clone()), &[], &context, 0);
     let mut chain = chain.iter().map(build).collect::<Result<Vec<_>, _>>()?;
-    let Some((Logic::Source(source), operators)) = chain.split_first_mut() else {
+    let Some((BuiltOperator::Source(source), operators)) = chain.split_first_mut() else {
         anyhow::bail!("a chain starts with a source")
     };
     let (start, mut records) = (clock::thread_cpu(), Vec::new());
     while let Some(row) = source.next(clock::Nanos::MAX, &mut records)? {
         for logic in operators.iter_mut() {
-            let Logic::Operator(operator) = logic else { continue };
+            let BuiltOperator::Operator(operator) = logic else { continue };
             records.drain(..).for_each(|record| {
                 drop(operator.process(&Input { record: &record, sender: "", time: 0 }, &mut out))
             });
             records.extend(out.items.drain(..).filter_map(|item| {
-                if let Made::Record(_, record) = item.made { Some(record) } else { None }
+                if let Emitted::Record(_, record) = item.made { Some(record) } else { None }
             }));
         }
         each(&records, row.rejection.map(|bad| bad.reason));
@@ -41,7 +40,7 @@ fn run(
     Ok(Duration::from_nanos(clock::age(start, clock::thread_cpu())))
 }
 
-/// The CPU time that a chain of operators needs for all that its source reads. Paths start at `directory`.
+/// Returns the CPU time that a chain of operators needs for all that its source reads. Paths start at `directory`.
 pub fn cpu_time(chain: &[Config], directory: &Path) -> anyhow::Result<Duration> {
     run(chain, directory, |_, _| {})
 }
@@ -63,12 +62,6 @@ pub fn read(
 pub fn check_carried_files(config: &Config, directory: &Path) -> anyhow::Result<()> {
     let context =
         OperatorContext::alone(Host { unpacked_files: Some(directory.to_owned()), ..Host::default() });
-    match config {
-        Config::FileSource(source) => {
-            connectors::file::schedule(source, |name| Ok(directory.join(name))).map(drop)
-        }
-        Config::External(_) => Ok(()),
-        _ if config.carried_files().is_empty() => Ok(()),
-        _ => transforms::build(&OperatorSpec::of(config.clone()), &context).map(drop),
-    }
+    let spec = OperatorSpec::of(config.clone());
+    config.check_carried_files(&BuildArgs { spec: &spec, state: &[], context: &context, now: 0 })
 }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use bytes::Bytes;
 use weir_model::{
-    catalog::{Config, Decoding, Encoding, Format},
+    catalog::{Decoding, Encoding, Format},
     expression::Expression,
     files::Document,
 };
@@ -15,7 +15,8 @@ use weir_record::{
 };
 
 use crate::{
-    api::{Input, Logic, OperatorContext, OperatorSpec, Out, host::Host},
+    CATALOG,
+    api::{BuiltOperator, Config, Input, OperatorContext, OperatorSpec, Out, host::Host},
     transforms::expression,
 };
 
@@ -34,8 +35,8 @@ const STATEFUL: &str = "operators:
 
 static CONFIGS: LazyLock<Vec<Config>> = LazyLock::new(|| {
     let mut configs = Vec::new();
-    let _ = Document::parse("", STATEFUL).unwrap().pipeline_with(|pipeline| {
-        configs.extend(pipeline.operators.iter().map(|operator| Config::new("", operator).unwrap()));
+    let _ = Document::parse("", STATEFUL).unwrap().pipeline_with(CATALOG, |pipeline| {
+        configs.extend(pipeline.operators.iter().map(|operator| Config::new(operator).unwrap()));
         Default::default()
     });
     configs
@@ -92,10 +93,15 @@ fn document(text: &str) {
         Err(error) => vec![error],
         Ok(file) => {
             let priced = file.scenario().map(|scenario| scenario.evaluate(&scenario.current));
-            [file.pipeline().err(), priced.err(), file.decision_tree().err(), file.linear_model().err()]
-                .into_iter()
-                .flatten()
-                .collect()
+            [
+                file.pipeline(CATALOG).err(),
+                priced.err(),
+                file.decision_tree().err(),
+                file.linear_model().err(),
+            ]
+            .into_iter()
+            .flatten()
+            .collect()
         }
     };
     errors.iter().for_each(|error| assert!(error.to_string().contains("fix: "), "{error:?}"));
@@ -114,8 +120,8 @@ fn evaluate(text: &str) {
 fn restore(config: &Config, state: &[u8]) -> Option<Vec<u8>> {
     let spec =
         OperatorSpec { senders: vec!["left".into(), "right".into()], ..OperatorSpec::of(config.clone()) };
-    let Ok(Logic::Operator(mut operator)) =
-        Logic::new(&spec, state, &OperatorContext::alone(Host::default()), 0)
+    let Ok(BuiltOperator::Operator(mut operator)) =
+        BuiltOperator::new(&spec, state, &OperatorContext::alone(Host::default()), 0)
     else {
         return None;
     };

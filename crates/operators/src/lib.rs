@@ -6,5 +6,10 @@ pub mod connectors;
 pub mod dry_run;
 #[cfg(any(test, fuzzing))]
 pub mod invariants;
+mod node_check;
 mod registry;
+#[cfg(test)]
+mod tests;
 pub mod transforms;
+
+pub use registry::{CATALOG, KINDS};

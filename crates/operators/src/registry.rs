@@ -1,63 +1,69 @@
-//! Builds and checks operators of any kind. The rest of Weir knows them only by the traits in [`crate::api`].
+//! Lists every kind of operator. The rest of Weir knows them only by the traits in [`crate::api`].
 
-use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
-use weir_model::catalog::{Config, Role};
+use weir_model::{
+    Problems,
+    catalog::{Catalog, Settings, read_kind},
+};
 use weir_proto::v1 as pb;
 
 use crate::{
-    api::{Logic, OperatorContext, OperatorSpec, clock::Nanos, host::Host},
+    api::{Config, Kind},
     connectors, transforms,
 };
 
-impl Logic {
-    /// An empty `state` starts the operator afresh.
-    pub fn new(
-        spec: &OperatorSpec,
-        state: &[u8],
-        context: &OperatorContext,
-        now: Nanos,
-    ) -> anyhow::Result<Logic> {
-        let mut logic = match spec.config.role() {
-            Role::Source => return connectors::source(spec, state, context, now).map(Logic::Source),
-            Role::Sink => return connectors::sink(spec, state, context).map(Logic::Operator),
-            Role::Transform => Logic::Operator(transforms::build(spec, context)?),
-        };
-        logic.restore(state).map(|()| logic)
+/// Editors offer the kinds in this order.
+pub const KINDS: &[Kind] = &[
+    connectors::file::source::KIND,
+    connectors::mqtt::source::KIND,
+    connectors::http_source::KIND,
+    connectors::grpc_source::KIND,
+    connectors::file::sink::KIND,
+    connectors::mqtt::sink::KIND,
+    connectors::http_sink::KIND,
+    connectors::grpc_sink::KIND,
+    transforms::senml_parse::KIND,
+    transforms::filter::KIND,
+    transforms::map::KIND,
+    transforms::route::KIND,
+    transforms::split::KIND,
+    transforms::join::KIND,
+    transforms::window::by_count::KIND,
+    transforms::window::by_time::KIND,
+    transforms::window_average::KIND,
+    transforms::running_count::KIND,
+    transforms::range::KIND,
+    transforms::bloom::KIND,
+    transforms::annotate::KIND,
+    transforms::interpolate::KIND,
+    transforms::kalman::KIND,
+    transforms::regression::KIND,
+    transforms::distinct::KIND,
+    transforms::decision_tree::KIND,
+    transforms::linear_regression::KIND,
+    transforms::external::KIND,
+];
+
+/// Validation and the control plane see the kinds through this catalog.
+pub const CATALOG: &dyn Catalog = &Registry;
+
+#[derive(Debug)]
+struct Registry;
+
+impl Catalog for Registry {
+    fn read(&self, at: &str, operator: &pb::Operator) -> Result<Arc<dyn Settings>, Problems> {
+        Ok(read_kind(KINDS, at, &operator.kind, operator.config.as_ref())?.settings())
+    }
+
+    fn has_expression_tables(&self, kind: &str) -> bool {
+        KINDS.iter().any(|known| known.name == kind && known.has_expression_tables)
     }
 }
 
-impl Host {
-    /// Checks whether operators could run on this node. It creates and changes nothing.
-    pub fn check(&self, check: &pb::Check) -> pb::CheckResult {
-        let mut result = pb::CheckResult { id: check.id, ..Default::default() };
-        for operator in &check.operators {
-            match self.check_one(operator) {
-                Ok(file) => result.files.extend(file.map(|file| (operator.name.clone(), file))),
-                Err(error) => drop(result.problems.insert(operator.name.clone(), format!("{error:#}"))),
-            }
-        }
-        result
-    }
-
-    /// Returns the identity of the operator's file, if it has one that exists.
-    fn check_one(&self, operator: &pb::Operator) -> anyhow::Result<Option<String>> {
-        let config = Config::new("", operator)?;
-        match &config {
-            Config::External(external) => {
-                transforms::find_program(external, &operator.files, self)?;
-                external.secrets.values().try_for_each(|secret| self.secret(secret).map(drop))?
-            }
-            other => connectors::check(other, self)?,
-        }
-        let Some(path) = config.path().map(|path| self.paths.resolve(path)).transpose()? else {
-            return Ok(None);
-        };
-        // Gateways made from one image can agree on all of this but the time of the last change.
-        let host = sysinfo::System::host_name().unwrap_or_default();
-        let identity = |file: std::fs::Metadata| {
-            format!("{host}:{}:{}:{}.{}", file.dev(), file.ino(), file.ctime(), file.ctime_nsec())
-        };
-        Ok(path.metadata().ok().map(identity))
+impl Config {
+    /// Reads an operator's `kind` and `config`.
+    pub fn new(operator: &pb::Operator) -> Result<Config, Problems> {
+        read_kind(KINDS, "", &operator.kind, operator.config.as_ref())
     }
 }

@@ -9,9 +9,12 @@ use weir_control::{
         review::{self, Reviews},
         round::{Memory, Round, enact},
     },
-    state::State,
+    state::{Deployment, Move, State},
 };
-use weir_model::Problems;
+use weir_model::{
+    Problems,
+    ids::{Epoch, NodeName, PipelineName},
+};
 use weir_proto::v1 as pb;
 use weir_tuner::Tuner;
 
@@ -82,7 +85,7 @@ fn only_required_fields(request: pb::TuneRequest) -> pb::TuneRequest {
 
 fn to_the_letter(state: &State, tuned: pb::TuneResponse) -> Vec<pb::Decision> {
     let decision = |pb::TunedLimit { pipeline, node, millicores, reason }| {
-        let from_millicores = *state.deployments.get(&pipeline)?.limits_millicores.get(&node)?;
+        let from_millicores = state.deployments.get(&pipeline)?.limits.get(&node)?.0;
         let limits = vec![pb::LimitChange { node, from_millicores, to_millicores: millicores }];
         let outcome = pb::Outcome::InProgress.into();
         (millicores != from_millicores).then_some(pb::Decision {
@@ -98,8 +101,8 @@ fn to_the_letter(state: &State, tuned: pb::TuneResponse) -> Vec<pb::Decision> {
 
 /// A move takes the analyzer's steps at once, and then its predicted pause.
 fn carry_out(state: &mut State, world: &mut World, decision: &pb::Decision, now: SystemTime) {
-    let change = |state: &mut State, how: &dyn Fn(&mut pb::Deployment)| {
-        state.deployment_mut(&decision.pipeline).into_iter().for_each(how)
+    let change = |state: &mut State, how: &dyn Fn(&mut Deployment)| {
+        state.deployment_mut(PipelineName::of(&decision.pipeline)).into_iter().for_each(how)
     };
     change(state, &|deployment| enact(deployment, decision));
     if decision.migrations.is_empty() {
@@ -107,17 +110,18 @@ fn carry_out(state: &mut State, world: &mut World, decision: &pb::Decision, now:
     }
     change(state, &|deployment| review::avoid(deployment, decision, now));
     state.generation += 1;
-    let epoch = state.generation;
+    let epoch = Epoch(state.generation);
     for pb::Migration { operator, from, to, .. } in &decision.migrations {
-        let pending = pb::Move { from: from.clone(), to: to.clone(), ..Default::default() };
+        let (from, to) = (NodeName::of(from), NodeName::of(to));
+        let pending = Move { from: from.clone(), to: to.clone(), ..Default::default() };
         change(state, &|deployment| {
-            deployment.operators.entry(operator.clone()).or_default().r#move = Some(pending.clone())
+            deployment.operators.entry(operator.clone().into()).or_default().moving = Some(pending.clone())
         });
         limits::settle(state);
         change(state, &|deployment| {
             limits::make_room(deployment, from, to);
-            let owner = deployment.operators.entry(operator.clone()).or_default();
-            (owner.node, owner.epoch, owner.r#move) = (to.clone(), epoch, None);
+            let owner = deployment.operators.entry(operator.clone().into()).or_default();
+            (owner.node, owner.epoch, owner.moving) = (to.clone(), epoch, None);
         });
     }
     limits::settle(state);

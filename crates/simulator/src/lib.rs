@@ -1,9 +1,9 @@
 //! A discrete-event simulator. Queues, CPU quotas and links are modelled; the monitor, analyzer,
 //! planner and tuner, and the agents' lending, are the code that production runs.
 
-mod agenda;
 mod bucket;
 mod control;
+mod event_queue;
 mod hindsight;
 mod load;
 mod outcome;
@@ -17,11 +17,10 @@ mod world;
 
 use std::collections::BTreeMap;
 
-use weir_model::{pipeline::priority::RANKS, trace::Trace};
-use weir_proto::v1 as pb;
-
 pub use outcome::{Outcome, PipelineOutcome, Point, Totals};
 pub use setup::Simulation;
+use weir_model::{pipeline::priority::RANKS, trace::Trace};
+use weir_proto::v1 as pb;
 
 /// What the scenario leaves open. Times are in seconds.
 #[derive(Clone, Debug)]

@@ -1,6 +1,6 @@
 //! What a run came to.
 
-use weir_control::{health::assess, state};
+use weir_control::{health::assess, state, state::Deployment};
 use weir_model::pipeline::{priority::RANKS, slo};
 use weir_proto::v1 as pb;
 
@@ -76,9 +76,9 @@ impl Outcome {
     }
 }
 
-pub(crate) fn point(simulation: &Simulation, deployment: &pb::Deployment, snapshot: &pb::Snapshot) -> Point {
+pub(crate) fn point(simulation: &Simulation, deployment: &Deployment, snapshot: &pb::Snapshot) -> Point {
     let Ok(health) = assess(deployment, snapshot) else { return Point::default() };
-    let (metrics, objectives) = (health.metrics, slo::objectives(state::pipeline(deployment)));
+    let (metrics, objectives) = (health.metrics, slo::objectives(&deployment.pipeline));
     let is_late = |wanted: usize| {
         let judge = |sink: &pb::OperatorMetrics| {
             let is_it = |name: &str, rank| (name, rank) == (&sink.name, wanted);

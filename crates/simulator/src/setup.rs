@@ -4,11 +4,12 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use weir_control::{
     limits,
-    state::{Node, State},
+    state::{Deployment, Node, Ownership, State},
 };
 use weir_model::{
     Problems, graph::OperatorIndex, labels, pipeline::priority::MEDIUM, scenario::Scenario, suggest,
 };
+use weir_operators::CATALOG;
 use weir_planner::Options;
 use weir_proto::v1::{self as pb, priority_rule::Rule};
 
@@ -50,7 +51,7 @@ impl Simulation {
         check(&scenario, &settings)?;
         let (members, pipeline_of) = components(&scenario);
         let mut simulation =
-            Simulation { written, scenario, settings, members, pipeline_of, state: State::default() };
+            Simulation { written, scenario, settings, members, pipeline_of, state: State::new(CATALOG) };
         simulation.state = simulation.first_state();
         Ok(simulation)
     }
@@ -59,7 +60,7 @@ impl Simulation {
         (self.settings.duration / self.settings.interval).floor() as u64
     }
 
-    /// Which is also its deployment's uid.
+    /// A pipeline's name is also its deployment's uid.
     pub(crate) fn pipeline_name(&self, pipeline: usize) -> &String {
         &self.scenario.graph.names[self.members[pipeline][0]]
     }
@@ -76,20 +77,21 @@ impl Simulation {
             let labels = labels::layered(&agent.site, [&fleet.sites[node.site].labels, &node.labels]);
             let known =
                 Node { agent, labels, unschedulable: !node.schedulable, connected: true, ..Node::default() };
-            (node.name.clone(), Arc::new(known))
+            (node.name.as_str().into(), Arc::new(known))
         };
-        let deployments = (0..self.members.len())
-            .map(|pipeline| (self.pipeline_name(pipeline).clone(), Arc::new(self.deployment(pipeline))));
+        let deployments = (0..self.members.len()).map(|pipeline| {
+            (self.pipeline_name(pipeline).as_str().into(), Arc::new(self.deployment(pipeline)))
+        });
         let mut state = State {
             nodes: fleet.nodes.iter().map(node).collect(),
             deployments: deployments.collect(),
-            ..State::default()
+            ..State::new(CATALOG)
         };
         limits::settle(&mut state);
         state
     }
 
-    fn deployment(&self, pipeline: usize) -> pb::Deployment {
+    fn deployment(&self, pipeline: usize) -> Deployment {
         let Simulation { written, scenario, settings, .. } = self;
         let operator = |&index: &OperatorIndex| {
             let operator = written.operators[index].clone();
@@ -110,8 +112,8 @@ impl Simulation {
         let owner = |&index: &OperatorIndex| {
             let node = scenario.fleet.nodes[scenario.current[index]?].name.clone();
             Some((
-                scenario.graph.names[index].clone(),
-                pb::Ownership { node, held: !settings.moves, ..Default::default() },
+                scenario.graph.names[index].as_str().into(),
+                Ownership { node: node.into(), held: !settings.moves, ..Default::default() },
             ))
         };
         let name = self.pipeline_name(pipeline).clone();
@@ -129,7 +131,13 @@ impl Simulation {
             ..Default::default()
         };
         let operators: BTreeMap<_, _> = self.members[pipeline].iter().filter_map(owner).collect();
-        pb::Deployment { uid: name, pipeline: Some(definition), operators, ..Default::default() }
+        Deployment {
+            name: name.as_str().into(),
+            uid: name,
+            pipeline: Arc::new(definition),
+            operators,
+            ..Default::default()
+        }
     }
 }
 

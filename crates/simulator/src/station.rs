@@ -13,7 +13,7 @@ const MERGE_REACH: usize = 32;
 
 /// Events that travel together. Its times are those of the last of them.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Parcel {
+pub(crate) struct Batch {
     pub bound_for: Stop,
     pub priority: Rank,
     pub events: f64,
@@ -32,10 +32,10 @@ pub(crate) enum Stop {
 
 #[derive(Clone, Default)]
 pub(crate) struct Station {
-    lanes: [VecDeque<Parcel>; RANKS],
+    lanes: [VecDeque<Batch>; RANKS],
     turns: LaneScheduler,
     pub free_at: f64,
-    /// An event on the agenda will look at the queue again.
+    /// An event in the event queue will look at the queue again.
     pub attended: bool,
 }
 
@@ -44,32 +44,32 @@ impl Station {
         self.lanes.iter().all(VecDeque::is_empty)
     }
 
-    pub fn push(&mut self, lane: Rank, parcel: Parcel) {
+    pub fn push(&mut self, lane: Rank, parcel: Batch) {
         let lane = &mut self.lanes[lane];
         let coarseness = (lane.len() / FINE_PARCELS) as u32;
         let is_twin =
-            |other: &&mut Parcel| (other.bound_for, other.priority) == (parcel.bound_for, parcel.priority);
+            |other: &&mut Batch| (other.bound_for, other.priority) == (parcel.bound_for, parcel.priority);
         let twin = lane.iter_mut().rev().take(if coarseness > 0 { MERGE_REACH } else { 0 }).find(is_twin);
         match twin.filter(|twin| twin.parts < coarseness * coarseness) {
             Some(twin) => {
                 *twin =
-                    Parcel { events: twin.events + parcel.events, parts: twin.parts + parcel.parts, ..parcel }
+                    Batch { events: twin.events + parcel.events, parts: twin.parts + parcel.parts, ..parcel }
             }
             None => lane.push_back(parcel),
         }
     }
 
-    pub fn pop(&mut self) -> Option<Parcel> {
+    pub fn pop(&mut self) -> Option<Batch> {
         let waiting = self.lanes.each_ref().map(|lane| !lane.is_empty());
         let lane = self.turns.pick(waiting, Ration::All)?;
         self.lanes[lane].pop_front().inspect(|parcel| self.turns.served(lane, parcel.events, waiting))
     }
 
-    pub fn pop_stale(&mut self, is_stale: impl Fn(&Parcel) -> bool) -> Option<Parcel> {
+    pub fn pop_stale(&mut self, is_stale: impl Fn(&Batch) -> bool) -> Option<Batch> {
         self.lanes.iter_mut().rev().find_map(|lane| lane.pop_front_if(|parcel| is_stale(parcel)))
     }
 
-    pub fn drain(&mut self) -> impl Iterator<Item = Parcel> {
+    pub fn drain(&mut self) -> impl Iterator<Item = Batch> {
         self.lanes.iter_mut().flat_map(|lane| lane.drain(..))
     }
 }

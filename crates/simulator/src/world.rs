@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use weir_control::state::{self, State};
+use weir_control::state::State;
 use weir_model::{
     graph::OperatorIndex,
     pipeline::{
@@ -15,12 +15,12 @@ use weir_model::{
 
 use crate::{
     Simulation,
-    agenda::Agenda,
     bucket::Bucket,
+    event_queue::EventQueue,
     load::{Source, TICK, TICKS_PER_RATE},
     report::Counts,
     route::{Cost, Crossing, Route},
-    station::{Parcel, Station, Stop},
+    station::{Batch, Station, Stop},
 };
 
 /// With priorities, a worker keeps its other work this far under its quota, and urgent events
@@ -34,7 +34,7 @@ pub(crate) struct World<'a> {
     pub now: f64,
     ticks: u64,
     sources: Vec<Source<'a>>,
-    agenda: Agenda<Happening>,
+    event_queue: EventQueue<SimEvent>,
     /// One for each hop, and then two for each worker: for urgent events, and for the rest.
     stations: Vec<Station>,
     pub workers: Vec<Worker>,
@@ -76,8 +76,8 @@ struct Service {
 }
 
 #[derive(Clone)]
-enum Happening {
-    Arrival(Parcel),
+enum SimEvent {
+    Arrival(Batch),
     Free(usize),
 }
 
@@ -95,7 +95,7 @@ impl<'a> World<'a> {
                 .filter(|&index| scenario.graph.inputs[index].is_empty())
                 .map(source)
                 .collect(),
-            agenda: Agenda::new(),
+            event_queue: EventQueue::new(),
             stations: vec![Station::default(); scenario.fleet.network.hops.len()],
             workers: Vec::new(),
             lenders: BTreeMap::new(),
@@ -121,7 +121,7 @@ impl<'a> World<'a> {
         };
         let placement: Vec<NodeIndex> = scenario.graph.names.iter().enumerate().filter_map(owner).collect();
         let service = |pipeline: usize| {
-            let (written, sheds) = (state::pipeline(deployment(pipeline)), deployment(pipeline).shedding);
+            let (written, sheds) = (&deployment(pipeline).pipeline, deployment(pipeline).shedding);
             let objectives = slo::objectives(written);
             Service {
                 scheduler: Scheduler::of(written),
@@ -137,18 +137,14 @@ impl<'a> World<'a> {
             self.place(placement);
         }
         for worker in &mut self.workers {
-            let limit =
-                deployment(worker.pipeline).limits_millicores.get(&scenario.fleet.nodes[worker.node].name);
-            worker.assigned = limit.map_or(0.0, |limit| f64::from(*limit) / 1000.0);
+            let limit = deployment(worker.pipeline).limits.get(&scenario.fleet.nodes[worker.node].name);
+            worker.assigned = limit.map_or(0.0, |limit| f64::from(limit.0) / 1000.0);
             self.lenders.entry(worker.node).or_default();
         }
+        let messages: Vec<_> = state.deployments.values().map(|deployment| deployment.to_message()).collect();
         for (&node, lender) in &mut self.lenders {
             let name = &scenario.fleet.nodes[node].name;
-            lender.assign(
-                name,
-                state.nodes[name].agent.capacity_millicores,
-                state.deployments.values().map(|deployment| &**deployment),
-            );
+            lender.assign(name, state.nodes[name].agent.capacity_millicores, messages.iter());
         }
         self.enforce();
     }
@@ -190,11 +186,11 @@ impl<'a> World<'a> {
         self.placement = placement;
         self.follow_costs();
         let hops = simulation.scenario.fleet.network.hops.len();
-        let mut waiting: Vec<Parcel> = self.stations[hops..].iter_mut().flat_map(Station::drain).collect();
+        let mut waiting: Vec<Batch> = self.stations[hops..].iter_mut().flat_map(Station::drain).collect();
         waiting.sort_by(|a, b| a.born.total_cmp(&b.born));
         for parcel in waiting {
             *self.counts.waiting_at(self.simulation, parcel.bound_for) -= parcel.events;
-            self.agenda.plan(self.now, Happening::Arrival(parcel));
+            self.event_queue.plan(self.now, SimEvent::Arrival(parcel));
         }
     }
 
@@ -257,11 +253,11 @@ impl<'a> World<'a> {
             (0..self.sources.len()).for_each(|source| self.emit(source));
             self.ticks += 1;
             let end = self.ticks as f64 * TICK;
-            while let Some((at, what)) = self.agenda.next_before(end) {
+            while let Some((at, what)) = self.event_queue.next_before(end) {
                 self.now = at;
                 match what {
-                    Happening::Arrival(parcel) => self.arrive(parcel),
-                    Happening::Free(station) => self.attend(station),
+                    SimEvent::Arrival(parcel) => self.arrive(parcel),
+                    SimEvent::Free(station) => self.attend(station),
                 }
             }
             self.now = end;
@@ -301,7 +297,7 @@ impl<'a> World<'a> {
         for priority in (first..first + RANKS).map(|turn| turn % RANKS) {
             let events = events * self.simulation.settings.mix[priority];
             if events > 0.0 {
-                self.arrive(Parcel {
+                self.arrive(Batch {
                     bound_for: Stop::Operator(operator),
                     priority,
                     events,
@@ -317,7 +313,7 @@ impl<'a> World<'a> {
         &self.services[self.simulation.pipeline_of[Counts::operator_at(self.simulation, stop)]]
     }
 
-    fn arrive(&mut self, parcel: Parcel) {
+    fn arrive(&mut self, parcel: Batch) {
         let service = self.service_at(parcel.bound_for);
         let lane = service.scheduler.lane(parcel.priority);
         let index = match parcel.bound_for {
@@ -339,7 +335,7 @@ impl<'a> World<'a> {
         let station = &mut self.stations[index];
         if !station.is_empty() && !std::mem::replace(&mut station.attended, true) {
             let at = station.free_at.max(self.now);
-            self.agenda.plan(at, Happening::Free(index));
+            self.event_queue.plan(at, SimEvent::Free(index));
         }
     }
 
@@ -362,7 +358,7 @@ impl<'a> World<'a> {
         self.keep_attending(index);
     }
 
-    fn serve(&mut self, station: usize, parcel: Parcel) {
+    fn serve(&mut self, station: usize, parcel: Batch) {
         match parcel.bound_for {
             Stop::Operator(entry) => self.process(station, entry, parcel),
             Stop::Link(stream) => {
@@ -377,17 +373,14 @@ impl<'a> World<'a> {
                     0.0
                 };
                 let whole_at = sent.max(parcel.whole_at + crossing.seconds_per_event) + crossing.delay;
-                let onward = Parcel {
-                    bound_for: Stop::Operator(scenario.graph.streams[stream].1),
-                    whole_at,
-                    ..parcel
-                };
-                self.agenda.plan(self.now + crossing.delay, Happening::Arrival(onward));
+                let onward =
+                    Batch { bound_for: Stop::Operator(scenario.graph.streams[stream].1), whole_at, ..parcel };
+                self.event_queue.plan(self.now + crossing.delay, SimEvent::Arrival(onward));
             }
         }
     }
 
-    fn process(&mut self, station: usize, entry: OperatorIndex, parcel: Parcel) {
+    fn process(&mut self, station: usize, entry: OperatorIndex, parcel: Batch) {
         let (cost, index) = (self.costs[entry], self.worker_of[entry]);
         let (work, own) = (parcel.events * cost.work, station - self.first_station_of(index));
         let worker = &mut self.workers[index];
@@ -407,7 +400,7 @@ impl<'a> World<'a> {
         }
         for exit in 0..self.routes[entry].exits.len() {
             let (stream, events) = self.routes[entry].exits[exit];
-            self.arrive(Parcel {
+            self.arrive(Batch {
                 bound_for: Stop::Link(stream),
                 events: parcel.events * events,
                 whole_at,

@@ -1,10 +1,10 @@
-//! A record that must outlive the agent: a CRC-32, then a message whose field 1 is its format.
+//! Keeps a record that must outlive the agent in a versioned file.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use prost::Message;
-use weir_mesh::sealed::{self, format_version};
+use weir_mesh::{sealed, versioned};
 
 use super::Job;
 
@@ -12,8 +12,6 @@ const FORMAT: u32 = 1;
 
 #[derive(Message)]
 struct Stored {
-    #[prost(uint32, tag = "1")]
-    format_version: u32,
     #[prost(bytes = "vec", tag = "2")]
     record: Vec<u8>,
 }
@@ -24,9 +22,7 @@ pub struct Journal<T> {
 }
 
 pub fn read<T: Message + Default>(path: &Path) -> anyhow::Result<T> {
-    let Some(bytes) = sealed::read(path)? else { return Ok(T::default()) };
-    ensure!(format_version(&bytes)? <= FORMAT, "a newer release wrote it");
-    Ok(T::decode(&*Stored::decode(&*bytes)?.record)?)
+    Ok(T::decode(&*versioned::read::<Stored>(path, FORMAT)?.unwrap_or_default().record)?)
 }
 
 impl<T: Message + Default> Journal<T> {
@@ -40,13 +36,13 @@ impl<T: Message + Default> Journal<T> {
 
     pub fn save(&self) -> anyhow::Result<()> {
         let Some(path) = &self.path else { return Ok(()) };
-        let stored = Stored { format_version: FORMAT, record: self.record.encode_to_vec() }.encode_to_vec();
+        let stored = Stored { record: self.record.encode_to_vec() };
         let write = || {
             if let Some(directory) = path.parent().filter(|directory| !directory.exists()) {
                 weir_mesh::private::create_directory(directory)?;
                 sealed::sync(directory)?;
             }
-            sealed::write(path, &stored)
+            versioned::write(path, &stored, FORMAT)
         };
         tokio::task::block_in_place(write).with_context(|| format!("cannot write {}", path.display()))
     }

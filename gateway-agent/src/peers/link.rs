@@ -19,7 +19,7 @@ use weir_proto::v1::{
     peer_service_server::PeerService,
 };
 
-use super::{IDLE_INTERVALS, Peer, Peers, pacer::Pacer, pieces::Reassembler, probe::Probe};
+use super::{IDLE_INTERVALS, Peer, Peers, fragments::Reassembler, pacer::Pacer, probe::Probe};
 
 /// The agent whose name sorts first dials. The other does too, if it has heard nothing for this long.
 const SECOND_DIALLER_WAIT: Duration = Duration::from_secs(2);

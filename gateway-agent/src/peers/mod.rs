@@ -1,8 +1,8 @@
 //! Links to other agents. One link to each carries all pipelines' frames, both ways.
 
+mod fragments;
 mod link;
 mod pacer;
-mod pieces;
 mod probe;
 
 use std::{
@@ -14,7 +14,10 @@ use std::{
     time::Duration,
 };
 
+pub use link::Service;
+use pacer::Pacer;
 use parking_lot::Mutex;
+use probe::Probe;
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use weir_mesh::{Channel, Dialer, Role, Usage};
@@ -23,9 +26,6 @@ use weir_operators::api::clock::{self, Nanos, SECOND};
 use weir_proto::v1::{self as pb, peer_message::Message};
 
 use crate::channels::queue::Queue;
-pub use link::Service;
-use pacer::Pacer;
-use probe::Probe;
 
 const MOST_PEERS: usize = 4096;
 const LINK_WAIT: Nanos = 5 * SECOND;
@@ -89,10 +89,9 @@ impl Peers {
     pub fn channel(&self, from: &str, to: &str, address: &str) -> Result<Channel, Usage> {
         let mut dialer = self.dialer.clone();
         // The headers let a proxy treat pairs of nodes differently, as the link emulator does.
-        dialer
-            .proxy
-            .iter_mut()
-            .for_each(|(_, headers)| *headers = format!("Weir-From: {from}\r\nWeir-To: {to}\r\n"));
+        dialer.proxy.iter_mut().for_each(|proxy| {
+            proxy.headers = vec![("weir-from", from.to_owned()), ("weir-to", to.to_owned())]
+        });
         dialer.channel_to(Role::Agent(to.to_owned()), address)
     }
 
@@ -109,7 +108,7 @@ impl Peers {
         }
         let lane = priority::rank(packet.lane());
         let push = |packet| peer.queue.push(lane, pb::PeerMessage { message: Some(Message::Packet(packet)) });
-        if self.paced.load(Ordering::Relaxed) { pieces::cut(packet).for_each(push) } else { push(packet) }
+        if self.paced.load(Ordering::Relaxed) { fragments::cut(packet).for_each(push) } else { push(packet) }
     }
 
     pub fn latencies(&self, from: &str) -> Vec<pb::LinkLatency> {

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use weir_model::pipeline::priority::Ration;
 use weir_operators::api::clock::{MILLISECOND, Nanos, SECOND};
 
-use super::pieces::PIECE_BYTES;
+use super::fragments::PIECE_BYTES;
 
 /// The pacer aims to keep the queueing delay under this.
 const TARGET: Nanos = 15 * MILLISECOND;

@@ -10,8 +10,8 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::harness::{
-    Cluster, Process, Workspace, counts_pipeline, cpu_cgroup, eventually, machine, program, readings, signal,
-    skip,
+    Cluster, Process, Workspace, counts_pipeline, cpu_cgroup, eventually, program, readings, signal, skip,
+    whole_machine,
 };
 
 /// The service, in a cgroup of the test's own that has a quota of 700m.
@@ -84,7 +84,7 @@ impl Drop for Service {
 
 #[test]
 fn an_adopted_cgroup_follows_its_load_and_gets_its_own_quota_back_even_after_a_crash() {
-    let _machine = machine();
+    let _machine = whole_machine();
     let workspace = Workspace::new();
     let Some(service) = Service::start(&workspace) else {
         return skip("it needs root, or a delegated cgroup");

@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use crate::harness::{Workspace, machine, reference_data, weir};
+use crate::harness::{Workspace, reference_data, weir, whole_machine};
 
 fn assert_story_is_told(arguments: &[&str]) {
-    let _machine = machine();
+    let _machine = whole_machine();
     let summary = weir(&[&["demo", "--duration", "40s"], arguments].concat()).ok();
     let figure = |path: &str| {
         summary.pointer(path).and_then(Value::as_f64).unwrap_or_else(|| panic!("no {path} in {summary:#}"))

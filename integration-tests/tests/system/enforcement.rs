@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use crate::harness::{
-    Cluster, Process, Workspace, counts_pipeline, cpu_cgroup, eventually, machine, program, quota_of,
-    readings, skip,
+    Cluster, Process, Workspace, counts_pipeline, cpu_cgroup, eventually, program, quota_of, readings, skip,
+    whole_machine,
 };
 
 fn measured_millicores(pid: u64) -> f64 {
@@ -62,7 +62,7 @@ streams: [{{from: a, to: none}}, {{from: b, to: none}}, {{from: none, to: out}}]
 
 #[test]
 fn a_busy_worker_follows_its_cgroup_quota_up_and_down() {
-    let _machine = machine();
+    let _machine = whole_machine();
     let cluster = Cluster::start();
     if !cluster.has_cgroups() {
         return skip("it needs root, or a delegated cgroup");
@@ -72,7 +72,7 @@ fn a_busy_worker_follows_its_cgroup_quota_up_and_down() {
 
 #[test]
 fn without_a_cgroup_a_busy_worker_throttles_itself_and_says_so() {
-    let _machine = machine();
+    let _machine = whole_machine();
     if !cfg!(target_os = "linux") {
         return skip("it reads a process's CPU time from /proc");
     }
@@ -83,7 +83,7 @@ fn without_a_cgroup_a_busy_worker_throttles_itself_and_says_so() {
 
 #[test]
 fn under_a_capped_parent_an_agent_offers_and_enforces_no_more_than_the_cap() {
-    let _machine = machine();
+    let _machine = whole_machine();
     let first = Cluster::start();
     if !first.has_cgroups() {
         return skip("it needs root, or a delegated cgroup");

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::harness::{
     Cluster, Process, counts_pipeline, eventually, machine, misplaced_pipeline, program, readings, weir,
+    whole_machine,
 };
 
 /// Waits until one kind of delay is most of the whole.
@@ -21,7 +22,7 @@ fn latency_spent_on(cluster: &Cluster, kind: &str) -> Value {
 
 #[test]
 fn latency_is_put_down_to_a_long_link_a_low_limit_or_a_queue_and_adds_up() {
-    let _machine = machine();
+    let _machine = whole_machine();
     let cluster = Cluster::with_link("latency: 80ms, bandwidth: 1Gbps");
     cluster.write("in.jsonl", &readings(100, 10));
     cluster.apply(&counts_pipeline("p", "loop: true, rate: 200")).ok();

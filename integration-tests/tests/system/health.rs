@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{
     Cluster, Workspace, chain, counts_pipeline, eventually, fleet::Fleet, machine, program, readings,
+    whole_machine,
 };
 
 const SOURCE: &str = "in, kind: file-source, config: {path: '${site}.jsonl', follow: true}";
@@ -143,7 +144,7 @@ fn a_pipeline_that_its_own_limit_starves_is_told_so() {
 
 #[test]
 fn idle_pipelines_leave_their_cpu_to_a_busy_one() {
-    let _machine = machine();
+    let _machine = whole_machine();
     let workspace = Workspace::new();
     let fleet = workspace.write(
         "fleet.yaml",

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::harness::{Cluster, eventually, machine};
+use crate::harness::{Cluster, eventually, machine, whole_machine};
 
 const ROWS: usize = 1000;
 const BY_FIELD: &str = "priority: {field: level}";
@@ -67,7 +67,7 @@ fn urgent_ms_once_far_behind(cluster: &Cluster, name: &str) -> f64 {
 
 #[test]
 fn urgent_events_pass_a_full_link_and_a_held_source_unless_the_scheduler_is_fifo() {
-    let _machine = machine();
+    let _machine = whole_machine();
     let cluster = Cluster::with_link("latency: 5ms, bandwidth: 300Kbps");
     write_input(&cluster);
     let source = ("priority: {expression: \"heat > 80 ? 'high' : 'low'\"}", "rate: 1500, limit: 20000");
@@ -87,7 +87,7 @@ fn urgent_events_pass_a_full_link_and_a_held_source_unless_the_scheduler_is_fifo
 
 #[test]
 fn under_half_the_cpu_it_needs_a_pipeline_serves_urgent_first_and_then_sheds_and_counts_and_says_why() {
-    let _machine = machine();
+    let _machine = whole_machine();
     let cluster = Cluster::with_link("latency: 1ms, bandwidth: 1Gbps");
     write_input(&cluster);
     let apply = |millicores: u64, more: &str, source: &str| {
@@ -143,7 +143,7 @@ fn under_half_the_cpu_it_needs_a_pipeline_serves_urgent_first_and_then_sheds_and
     let delivered = rows(&cluster, "p");
     assert_eq!((delivered["high"].len() as u64, shed("high")), (total / 20, 0));
     assert!(shed("low") > 0 && delivered["low"].len() as u64 + shed("low") == total / 20 * 19, "{status:#}");
-    assert!(status["finding"].is_null());
+    eventually("its finding has cleared", || cluster.pipeline("p")["finding"].is_null().then_some(()));
 }
 
 #[test]

@@ -3,7 +3,9 @@
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{Cluster, Workspace, counts_pipeline, eventually, machine, readings, signal};
+use crate::harness::{
+    Cluster, Workspace, counts_pipeline, eventually, machine, readings, signal, whole_machine,
+};
 
 /// All on edge-1, where nothing moves.
 fn local(settings: &str, source: &str) -> String {
@@ -22,7 +24,7 @@ fn worker(cluster: &Cluster, wanted: impl Fn(&Value) -> bool) -> Value {
 
 #[test]
 fn a_starved_worker_is_lent_spare_cpu_for_as_long_as_it_needs_it_unless_that_is_off() {
-    let _machine = machine();
+    let _machine = whole_machine();
     for enforcement in ["auto", "cooperative"] {
         let cluster = Cluster::start_in(Workspace::new(), |up| _ = up.env("WEIR_ENFORCEMENT", enforcement));
         cluster.write("in.jsonl", &readings(100, 10));

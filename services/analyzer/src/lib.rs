@@ -15,16 +15,19 @@ use std::{
     time::Duration,
 };
 
+use api::enrolment::{CertificateIssuer, Enrolment};
+use cluster::{revocations::RevocationList, services::Services};
+pub use store::backup;
 use tonic::service::Routes;
 use weir_control::{policy::budget::MoveBudget, rollout::declare};
 use weir_mesh::{
-    DataDir, MAX_MESSAGE_BYTES, ServeArgs, Shutdown, Usage, default_address,
-    file_store::{FileServer, is_needed_on},
+    DataDir, MAX_MESSAGE_BYTES, ServeArgs, Shutdown, Usage, default_address, file_store::FileServer,
 };
 use weir_model::{
     files::Document,
     units::{parse_duration, parse_lifetime},
 };
+use weir_operators::CATALOG;
 use weir_proto::v1::{
     self as pb,
     analyzer_service_server::{self, AnalyzerServiceServer},
@@ -33,14 +36,16 @@ use weir_proto::v1::{
     file_service_server::{self, FileServiceServer},
 };
 
-use crate::{cluster::Cluster, store::Store};
-use api::enrolment::{CertificateIssuer, Enrolment};
-use cluster::{revocations::RevocationList, services::Services};
-pub use store::backup;
+use crate::{
+    act::executor::Executor,
+    api::decisions::DecisionLog,
+    cluster::{database::Database, desired::DesiredState, journal::Journal},
+    store::Store,
+};
 
 /// After a signal, changes in progress get this long to finish or be undone.
 const SETTLE_WAIT: Duration = Duration::from_secs(6);
-const PRUNE_INTERVAL: Duration = Duration::from_secs(600);
+
 /// An enrolment request is kept small, since strangers may send one.
 const LARGEST_ENROLMENT: usize = 16 << 10;
 
@@ -104,29 +109,30 @@ pub fn read_decision(
     store.decision(id)?.map(|decision| Ok((decision, store.inputs(id)?))).transpose()
 }
 
-async fn keep_pruning(cluster: &Cluster, kept: Duration) {
-    loop {
-        let _ = cluster.with_store(|store| store.prune(kept));
-        tokio::time::sleep(PRUNE_INTERVAL.min(kept).max(Duration::from_secs(1))).await;
-    }
-}
-
 /// Sends the revoked keys each interval, since the monitor keeps them in memory and may have been restarted.
-async fn keep_revoking(cluster: &Cluster, services: &Services) {
+async fn keep_revoking(desired: &DesiredState, services: &Services) {
     loop {
-        services.revoke(cluster).await;
+        services.revoke(&desired.state().access).await;
         tokio::time::sleep(services.interval).await;
     }
 }
 
+fn open_store(path: &Path) -> anyhow::Result<(Arc<DesiredState>, Arc<Journal>)> {
+    let mut store = Store::open(path)?;
+    store.begin_run()?;
+    store.show_drafts(Duration::ZERO)?;
+    let (state, database) = (store.load(CATALOG)?, Arc::new(Database::new(store)));
+    Ok((DesiredState::new(state, database.clone()).into(), Journal::open(database)?.into()))
+}
+
 /// Makes a stored state ready for this run.
 fn take_up(
-    cluster: &Arc<Cluster>,
+    executor: &Arc<Executor>,
     services: &Services,
     fleet: Option<(Document, pb::Fleet)>,
 ) -> anyhow::Result<()> {
     let (document, file) = fleet.unzip();
-    let mut state = weir_control::state::State::clone(&cluster.state());
+    let mut state = weir_control::state::State::clone(&executor.desired.state());
     services.revocation_list.iter().try_for_each(|list| list.add_to(&mut state))?;
     if let Err(problems) = declare::start(&mut state, file) {
         return Err(Usage(
@@ -134,11 +140,11 @@ fn take_up(
         )
         .into());
     }
-    cluster.commit(|stored| {
+    executor.desired.commit(|stored| {
         *stored = weir_control::state::State { generation: stored.generation, ..state };
         Ok(())
     })?;
-    Ok(act::migrate::recover(cluster)?)
+    Ok(act::migrate::recover(executor)?)
 }
 
 async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
@@ -163,42 +169,47 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         monitor: dialer.channel(&args.monitor)?,
         planner: dialer.channel(&args.planner)?,
         tuner: dialer.channel(&args.tuner)?,
+        warnings: Default::default(),
         interval: args.interval.max(Duration::from_millis(100)),
     };
-    let cluster = Arc::new(Cluster::new(
-        Store::open(&directory.path().join(store::FILE))?,
-        directory.path().to_owned(),
-        MoveBudget::new(args.moves_per_minute),
-        shutdown.clone(),
-    )?);
-    take_up(&cluster, &services, fleet)?;
-    listener.tls.iter().for_each(|own| own.revoke(cluster.state().access.revoked_keys()));
+    let files = store::files(directory.path()).open()?;
+    let (desired, journal) = open_store(&directory.path().join(store::FILE))?;
+    let budget = MoveBudget::new(args.moves_per_minute);
+    let executor =
+        Arc::new(Executor::new(desired.clone(), journal.clone(), files.clone(), budget, shutdown.clone()));
+    take_up(&executor, &services, fleet)?;
+    listener.tls.iter().for_each(|own| own.revoke(executor.desired.state().access.revoked_keys()));
 
-    let (api, scraped) = (
-        api::Api { cluster: cluster.clone(), services: services.clone(), issuer: issuer.clone() },
-        cluster.clone(),
-    );
+    let api = api::Api {
+        executor: executor.clone(),
+        services: services.clone(),
+        decisions: DecisionLog {
+            journal: journal.clone(),
+            desired: desired.clone(),
+            shutdown: shutdown.clone(),
+        },
+        tails: Arc::default(),
+        data_dir: directory.path().to_owned(),
+        issuer: issuer.clone(),
+    };
+    let (scraped, tails) = (api.clone(), api.tails.clone());
     let listener = listener.with_pages(crate::api::dashboard::pages(api.clone()));
     let listener = listener.with_readings(move |readings| crate::api::metrics::read(&scraped, readings));
     let api = AnalyzerServiceServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES);
     // Agents stay attached during shutdown, to hear of the moves that it undoes.
     let detach_agents = Shutdown::new();
     let control = ControlServiceServer::new(crate::api::agents::Control {
-        cluster: cluster.clone(),
+        executor: executor.clone(),
+        tails,
         detach: detach_agents.clone(),
     });
     let routes = Routes::new(api).add_service(control.max_decoding_message_size(MAX_MESSAGE_BYTES));
-    let shared = cluster.clone();
+    let shared = desired.clone();
     let may_fetch = move |node: &str, sha256: &str| {
-        is_needed_on(shared.state().deployments.values().map(Arc::as_ref), node, sha256)
+        shared.state().deployments.values().any(|deployment| deployment.needs_file_on(&node.into(), sha256))
     };
-    let routes =
-        routes.add_service(FileServiceServer::new(FileServer { files: cluster.files.clone(), may_fetch }));
-    let enrolment = EnrolmentServiceServer::new(Enrolment {
-        cluster: cluster.clone(),
-        issuer,
-        attempts: Default::default(),
-    });
+    let routes = routes.add_service(FileServiceServer::new(FileServer { files, may_fetch }));
+    let enrolment = EnrolmentServiceServer::new(Enrolment { desired, issuer, attempts: Default::default() });
     let routes = routes.add_service(enrolment.max_decoding_message_size(LARGEST_ENROLMENT));
     let names = [
         analyzer_service_server::SERVICE_NAME,
@@ -209,18 +220,18 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let steer = async {
         tokio::select! {
             () = shutdown.cancelled() => {}
-            () = crate::act::control_loop::run(&cluster, services.clone()) => {}
-            () = act::rollouts::keep_rolling(&cluster, &services) => {}
-            () = keep_revoking(&cluster, &services) => {}
-            () = act::engines::keep_following(&cluster) => {}
-            () = act::failover::watch(&cluster, args.lost_after) => {}
-            () = crate::cluster::traces::keep_gathering(&cluster) => {}
-            () = cluster.keep_retrying() => {}
-            () = keep_pruning(&cluster, args.keep_decisions) => {}
+            () = crate::act::control_loop::run(&executor, services.clone()) => {}
+            () = act::rollouts::keep_rolling(&executor, &services) => {}
+            () = keep_revoking(&executor.desired, &services) => {}
+            () = act::engines::keep_following(executor.cluster()) => {}
+            () = act::failover::watch(&executor, args.lost_after) => {}
+            () = journal.keep_gathering() => {}
+            () = executor.keep_retrying() => {}
+            () = journal.keep_pruning( args.keep_decisions) => {}
         }
-        cluster.changes.close();
-        let _ = tokio::time::timeout(SETTLE_WAIT, cluster.changes.wait()).await;
-        let _ = crate::cluster::traces::gather(&cluster);
+
+        let _ = tokio::time::timeout(SETTLE_WAIT, executor.wait_for_changes()).await;
+        let _ = journal.gather_spans();
         detach_agents.cancel();
     };
     let serve = async {

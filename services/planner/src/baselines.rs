@@ -7,11 +7,11 @@ use weir_model::scenario::{
 };
 use weir_proto::v1::SiteKind;
 
-use crate::search::{choices, options::Watcher};
+use crate::search::{choices, options::ProgressReporter};
 
 /// Everything in the cloud; or, for TCEP, on the node in the middle of the ranking by spare CPU,
 /// and in the cloud if that breaks a constraint. Operators that time runs out for stay where they are.
-pub(crate) fn deploy(scenario: &Scenario, tcep: bool, watcher: &dyn Watcher) -> Placement {
+pub(crate) fn deploy(scenario: &Scenario, tcep: bool, watcher: &dyn ProgressReporter) -> Placement {
     let Scenario { fleet, operators, graph, .. } = scenario;
     let mut placement: Placement = operators.iter().map(|operator| operator.pin).collect();
     let mut spare: Vec<f64> = fleet.nodes.iter().map(|node| node.speed * node.cores).collect();

@@ -7,7 +7,7 @@ use weir_model::{
     scenario::{Placement, Scenario, cost::Evaluator},
 };
 
-use crate::{auto::Sieve, search::choices::Score};
+use crate::{auto::MoveFilter, search::choices::Score};
 
 /// A gain below this is rounding.
 const NOISE: f64 = 1e-12;
@@ -15,13 +15,13 @@ const NOISE: f64 = 1e-12;
 const LARGEST_BRANCH: usize = 32;
 
 pub(crate) fn undo_idle_moves(scenario: &Scenario, placement: &mut Placement) {
-    let (mut evaluator, mut sieve) = (Evaluator::new(scenario), Sieve::new(scenario, placement));
+    let (mut evaluator, mut move_filter) = (Evaluator::new(scenario), MoveFilter::new(scenario, placement));
     let mut best = Score::of(&mut evaluator, placement);
     let mut undone = true;
     while std::mem::take(&mut undone) {
         for group in groups(scenario, placement) {
             if group.iter().all(|&operator| placement[operator] == scenario.current[operator])
-                || !sieve.may_go_home(&group)
+                || !move_filter.may_go_home(&group)
             {
                 continue;
             }
@@ -29,7 +29,7 @@ pub(crate) fn undo_idle_moves(scenario: &Scenario, placement: &mut Placement) {
             group.iter().for_each(|&operator| trial[operator] = scenario.current[operator]);
             let score = Score::of(&mut evaluator, &trial);
             if score <= (Score { cost: best.cost + NOISE, ..best }) {
-                sieve.send_home(&group);
+                move_filter.send_home(&group);
                 (*placement, best, undone) = (trial, score, true);
             }
         }

@@ -16,11 +16,10 @@ mod tests;
 
 use std::{process::ExitCode, sync::Arc};
 
+pub use plan::{plan, plan_untimed};
+pub use search::options::{Options, ProgressReporter};
 use weir_mesh::{MAX_MESSAGE_BYTES, ServeArgs, default_address};
 use weir_proto::v1::planner_service_server::PlannerServiceServer;
-
-pub use plan::{plan, plan_untimed};
-pub use search::options::{Options, Watcher};
 
 /// Decide where operators run
 #[derive(clap::Parser, Debug)]

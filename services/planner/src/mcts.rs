@@ -13,7 +13,7 @@ use weir_proto::v1::Algorithm;
 
 use crate::search::{
     choices::{self, Score},
-    options::{Options, Watcher},
+    options::{Options, ProgressReporter},
 };
 
 /// Bounds the memory of a long search. Rollouts go on from a full tree.
@@ -34,7 +34,11 @@ struct Tree<'a> {
 }
 
 /// The best placement seen, and the iterations done.
-pub(crate) fn search(scenario: &Scenario, options: &Options, watcher: &dyn Watcher) -> (Placement, u64) {
+pub(crate) fn search(
+    scenario: &Scenario,
+    options: &Options,
+    watcher: &dyn ProgressReporter,
+) -> (Placement, u64) {
     let start = choices::deployed(&choices::start(scenario));
     let steps = steps(scenario, &start, watcher);
     let mut evaluator = Evaluator::new(scenario);
@@ -77,7 +81,7 @@ pub(crate) fn search(scenario: &Scenario, options: &Options, watcher: &dyn Watch
 fn steps(
     scenario: &Scenario,
     start: &Placement,
-    watcher: &dyn Watcher,
+    watcher: &dyn ProgressReporter,
 ) -> Vec<(OperatorIndex, Vec<NodeIndex>)> {
     let step = |&operator: &OperatorIndex| {
         let mut actions: Vec<NodeIndex> = choices::candidates(scenario, operator).collect();

@@ -6,17 +6,17 @@ use crate::{
     plan::search,
     search::{
         choices,
-        options::{Options, Watcher},
+        options::{Options, ProgressReporter},
     },
 };
 
 /// A part of another watcher's time.
 struct Slice<'a> {
-    whole: &'a dyn Watcher,
+    whole: &'a dyn ProgressReporter,
     until_share: f64,
 }
 
-impl Watcher for Slice<'_> {
+impl ProgressReporter for Slice<'_> {
     fn elapsed_share(&self) -> f64 {
         self.whole.elapsed_share() / self.until_share
     }
@@ -42,7 +42,7 @@ fn weightings() -> Vec<Terms> {
 pub(crate) fn front(
     scenario: &mut Scenario,
     options: &Options,
-    watcher: &dyn Watcher,
+    watcher: &dyn ProgressReporter,
 ) -> (Vec<Placement>, Placement, u64) {
     let own = scenario.weights;
     let all: Vec<Terms> = std::iter::once(own).chain(weightings()).collect();

@@ -11,12 +11,12 @@ use crate::{
     idle::undo_idle_moves,
     mcts, pareto,
     proof::{self, Finding},
-    search::options::{Options, Watcher},
+    search::options::{Options, ProgressReporter},
 };
 
 /// Searches until the iterations are done or the watcher's time is up. Baselines aside, the plan
 /// is never worse than the current placement. The scenario is left as it was.
-pub fn plan(scenario: &mut Scenario, options: &Options, watcher: &dyn Watcher) -> pb::PlanResponse {
+pub fn plan(scenario: &mut Scenario, options: &Options, watcher: &dyn ProgressReporter) -> pb::PlanResponse {
     let (front, mut placement, iterations) = if options.pareto {
         let (front, own_answer, iterations) = pareto::front(scenario, options, watcher);
         let cheapest = front.first().cloned().unwrap_or(own_answer);
@@ -58,7 +58,11 @@ pub fn plan_untimed(request: &pb::PlanRequest) -> Result<pb::PlanResponse, Probl
 }
 
 /// With the iterations done.
-pub(crate) fn search(scenario: &Scenario, options: &Options, watcher: &dyn Watcher) -> (Placement, u64) {
+pub(crate) fn search(
+    scenario: &Scenario,
+    options: &Options,
+    watcher: &dyn ProgressReporter,
+) -> (Placement, u64) {
     let (mut placement, iterations) = match options.algorithm {
         Algorithm::Auto | Algorithm::Unspecified => auto::search(scenario, options, watcher),
         Algorithm::Mcts | Algorithm::MctsUct | Algorithm::TdtsSarsa => {

@@ -30,13 +30,13 @@ pub(crate) struct Step {
     seconds: f64,
     /// For each worker.
     #[prost(message, repeated, tag = "5")]
-    pub seats: Vec<Seat>,
+    pub seats: Vec<NodeShare>,
 }
 
 /// A worker's place among those on its node.
 #[derive(Clone, Message)]
-pub(crate) struct Seat {
-    /// A [`Contest`]. Encoded, so that all on the node share one copy.
+pub(crate) struct NodeShare {
+    /// A [`Contention`]. Encoded, so that all on the node share one copy.
     #[prost(bytes = "bytes", tag = "1")]
     pub contest: Bytes,
     #[prost(uint32, tag = "2")]
@@ -44,7 +44,7 @@ pub(crate) struct Seat {
 }
 
 #[derive(Message)]
-pub(crate) struct Contest {
+pub(crate) struct Contention {
     #[prost(uint32, tag = "1")]
     pub capacity_millicores: u32,
     #[prost(message, repeated, tag = "2")]
@@ -53,7 +53,7 @@ pub(crate) struct Contest {
 
 impl Step {
     pub fn new(before: Memory, &Measured { pipeline, seconds }: &Measured) -> Step {
-        let seats = vec![Seat::default(); pipeline.workers.len()];
+        let seats = vec![NodeShare::default(); pipeline.workers.len()];
         Step { format_version: FORMAT, before, pipeline: pipeline.clone(), seconds, seats }
     }
 
@@ -65,9 +65,9 @@ impl Step {
     fn take(&self) -> (Memory, Proposal, Vec<u32>) {
         let mut memory = self.before.clone();
         let proposal = memory.propose(&self.measured());
-        let grant = |(own, seat): (&Claim, &Seat)| {
+        let grant = |(own, seat): (&Claim, &NodeShare)| {
             let (contest, index) =
-                (Contest::decode(seat.contest.clone()).unwrap_or_default(), seat.index as usize);
+                (Contention::decode(seat.contest.clone()).unwrap_or_default(), seat.index as usize);
             let claims =
                 contest.claims.iter().enumerate().map(|(at, rival)| if at == index { own } else { rival });
             let granted = capacity::share_out(&claims.collect::<Vec<_>>(), contest.capacity_millicores);

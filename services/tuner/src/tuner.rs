@@ -18,7 +18,7 @@ use crate::{
         saturated,
     },
     request,
-    step::{Contest, Seat, Step},
+    step::{Contention, NodeShare, Step},
 };
 
 /// Beyond this, the pipelines that were tuned longest ago are forgotten.
@@ -149,12 +149,12 @@ fn grant(request: &pb::TuneRequest, proposals: &[Proposal], steps: &mut [Step]) 
             workers.iter().map(|&(pipeline, index)| &proposals[pipeline].claims[index]).collect();
         let amounts = claims.iter().map(|claim| Claim { reason: String::new(), ..**claim }).collect();
         let contest = Bytes::from(
-            Contest { capacity_millicores: node.capacity_millicores, claims: amounts }.encode_to_vec(),
+            Contention { capacity_millicores: node.capacity_millicores, claims: amounts }.encode_to_vec(),
         );
         let shares = capacity::share_out(&claims, node.capacity_millicores);
         for (((pipeline, worker), granted), index) in workers.into_iter().zip(shares).zip(0..) {
             grants[pipeline][worker] = granted;
-            steps[pipeline].seats[worker] = Seat { contest: contest.clone(), index };
+            steps[pipeline].seats[worker] = NodeShare { contest: contest.clone(), index };
         }
     }
     grants

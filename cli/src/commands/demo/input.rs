@@ -7,11 +7,10 @@ use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 use weir_mesh::Usage;
 use weir_model::{
-    catalog::{Config, Decoding, FileSource, Format},
+    catalog::{Decoding, Format},
     files::Document,
-    pipeline::validate,
 };
-use weir_operators::dry_run;
+use weir_operators::{CATALOG, api::Config, connectors::file::settings::FileSource, dry_run};
 use weir_proto::v1 as pb;
 
 pub const PIPELINE: &str = "sensors";
@@ -121,7 +120,7 @@ impl Input {
 
     fn read(directory: &Path) -> anyhow::Result<Input> {
         let format = detect_format(&directory.join(INPUT_FILE))?;
-        let source = Config::FileSource(FileSource {
+        let source = Config::of(FileSource {
             path: INPUT_FILE.into(),
             decoding: Decoding { format, ..Default::default() },
             limit: Some(MOST_ROWS + 1),
@@ -185,13 +184,14 @@ impl Input {
         let movable = operators.iter().filter(|operator| operator["pin"].is_null());
         let placement: Value = movable.map(|operator| (key_text(&operator["name"]), "cloud-1")).collect();
         let file = json!({"name": PIPELINE, "slo": {"p95": "200ms"}, "operators": operators, "streams": streams, "placement": placement});
-        Ok(Document::parse("the demo's pipeline", &file.to_string())?.pipeline()?)
+        Ok(Document::parse("the demo's pipeline", &file.to_string())?.pipeline(CATALOG)?)
     }
 
     /// The CPU time that this machine needs for a row, so that the same story fits a fast and a slow one.
     pub fn seconds_per_row(&self, directory: &Path) -> anyhow::Result<f64> {
         const ROWS: u64 = 10_000;
-        let mut chain = validate(&self.pipeline(1.0, Some(ROWS))?)?.configs;
+        let operators = self.pipeline(1.0, Some(ROWS))?.operators;
+        let mut chain = operators.iter().map(Config::new).collect::<Result<Vec<_>, _>>()?;
         chain.pop();
         Ok(dry_run::cpu_time(&chain, directory)?.as_secs_f64().max(1e-4) / ROWS as f64)
     }

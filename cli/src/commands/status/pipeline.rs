@@ -31,7 +31,7 @@ struct Operator<'a> {
 impl<'a> Pipeline<'a> {
     pub fn new(status: &'a pb::PipelineStatus) -> Self {
         let deployment = status.deployment.clone().unwrap_or_default();
-        let revision = weir_control::state::applied_revision(&deployment);
+        let revision = weir_control::state::Deployment::from(deployment.clone()).applied_revision();
         let pb::Deployment { pipeline, mut operators, .. } = deployment;
         let written = pipeline.unwrap_or_default();
         let operator = |pb::Operator { name, .. }: &pb::Operator| {

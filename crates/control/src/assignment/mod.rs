@@ -11,18 +11,19 @@ use std::{
 };
 
 use prost::Message;
+use weir_model::ids::NodeName;
 use weir_proto::v1 as pb;
 
-use crate::state::{self, Access, State};
+use crate::state::{Access, Deployment, State};
 
-/// A share may fill half a message, which leaves room for its peers and for the hello that sends it back.
+/// One node's deployments may fill half a message, which leaves room for its peers and for the hello that sends it back.
 const LARGEST_SHARE_BYTES: usize = weir_proto::MAX_MESSAGE_BYTES / 2;
 const MOST_PROBED: usize = 8;
 
-/// A share is one node's assignment, in a form that is cheap to make and to compare.
+/// This is one node's assignment, in a form that is cheap to make and to compare.
 #[derive(Default)]
 pub struct NodeAssignment {
-    deployments: Vec<Arc<pb::Deployment>>,
+    deployments: Vec<Arc<Deployment>>,
     copies: Vec<pb::CopyDuty>,
     peers: BTreeMap<String, String>,
     access: Arc<Access>,
@@ -30,7 +31,7 @@ pub struct NodeAssignment {
 
 impl PartialEq for NodeAssignment {
     fn eq(&self, other: &NodeAssignment) -> bool {
-        let stamp = |deployment: &Arc<pb::Deployment>| (deployment.generation, deployment.uid.clone());
+        let stamp = |deployment: &Arc<Deployment>| (deployment.generation, deployment.uid.clone());
         self.deployments.iter().map(stamp).eq(other.deployments.iter().map(stamp))
             && (&self.copies, &self.peers) == (&other.copies, &other.peers)
             && (Arc::ptr_eq(&self.access, &other.access)
@@ -44,11 +45,7 @@ impl NodeAssignment {
             store_id: state.store_id.clone(),
             generation: state.generation,
             run: state.runs.last().map_or(0, |(id, _)| *id),
-            deployments: self
-                .deployments
-                .iter()
-                .map(|deployment| pb::Deployment::clone(deployment))
-                .collect(),
+            deployments: self.deployments.iter().map(|deployment| deployment.to_message()).collect(),
             peers: self.peers.clone(),
             copies: self.copies.clone(),
             revoked_keys: self.access.revoked_keys(),
@@ -57,36 +54,42 @@ impl NodeAssignment {
     }
 }
 
-fn workers(deployment: &pb::Deployment) -> BTreeSet<&str> {
-    let mut nodes = state::agents(deployment);
-    deployment.withheld_from.iter().for_each(|node| _ = nodes.remove(node.as_str()));
+fn workers(deployment: &Deployment) -> BTreeSet<&NodeName> {
+    let mut nodes = deployment.agents();
+    deployment.withheld_from.iter().for_each(|node| _ = nodes.remove(node));
     nodes
 }
 
 /// Returns the pairs of nodes that exchange the deployment's events or copies, or may do so later.
-fn peers_within<'a>(deployment: &'a pb::Deployment, nodes: &BTreeSet<&'a str>) -> Vec<(&'a str, &'a str)> {
-    let pipeline = state::pipeline(deployment);
+fn peers_within<'a>(
+    deployment: &'a Deployment,
+    nodes: &BTreeSet<&'a NodeName>,
+) -> Vec<(&'a NodeName, &'a NodeName)> {
+    let pipeline = &*deployment.pipeline;
     // Pods may be on hundreds of nodes, which have nothing to say to each other.
     if pipeline.engine.is_some() && pipeline.streams.is_empty() {
         return Vec::new();
     }
     // An engine may have workers where Weir's probes would not otherwise reach.
-    let idle = || pipeline.steering.iter().flat_map(|own| &own.nodes).take(MOST_PROBED).map(String::as_str);
-    let pairs_of = |&node: &&'a str| {
-        let peers = nodes.range(..node).copied().chain(copies::holders(deployment, node)).chain(idle());
+    let idle = || pipeline.steering.iter().flat_map(|own| &own.nodes).take(MOST_PROBED).map(NodeName::of);
+    let pairs_of = |&node: &&'a NodeName| {
+        let peers = nodes
+            .range::<&NodeName, _>(..node)
+            .copied()
+            .chain(copies::holders(deployment, node))
+            .chain(idle());
         peers.map(move |peer| (node, peer))
     };
     nodes.iter().flat_map(pairs_of).collect()
 }
 
 /// The key is the name of a connected node.
-pub type NodeAssignments = HashMap<String, Arc<NodeAssignment>>;
+pub type NodeAssignments = HashMap<NodeName, Arc<NodeAssignment>>;
 
 pub fn shares(state: &State) -> NodeAssignments {
     let connected = state.nodes.iter().filter(|(_, node)| node.connected);
     let empty = || NodeAssignment { access: state.access.clone(), ..NodeAssignment::default() };
-    let mut shares: HashMap<&str, NodeAssignment> =
-        connected.map(|(name, _)| (name.as_str(), empty())).collect();
+    let mut shares: HashMap<&NodeName, NodeAssignment> = connected.map(|(name, _)| (name, empty())).collect();
     let mut pairs = probing::pairs(state);
     for deployment in state.deployments.values() {
         let nodes = workers(deployment);
@@ -100,9 +103,7 @@ pub fn shares(state: &State) -> NodeAssignments {
             for stream in &partner.crossings {
                 let ends = deployment.operators.get(&stream.from).zip(partner.operators.get(&stream.to));
                 for (from, to) in ends.into_iter() {
-                    pairs.extend(
-                        state::nodes_of(from).flat_map(|from| state::nodes_of(to).map(move |to| (from, to))),
-                    );
+                    pairs.extend(from.nodes().flat_map(|from| to.nodes().map(move |to| (from, to))));
                 }
             }
         }
@@ -110,7 +111,7 @@ pub fn shares(state: &State) -> NodeAssignments {
         let holders = deployment.copy_holders.values().chain(recoveries().map(|recovery| &recovery.holder));
         for holder in holders.collect::<BTreeSet<_>>() {
             shares
-                .get_mut(holder.as_str())
+                .get_mut(holder)
                 .into_iter()
                 .for_each(|share| share.copies.extend(copies::duties(deployment, holder)));
         }
@@ -118,22 +119,20 @@ pub fn shares(state: &State) -> NodeAssignments {
     for (node, peer) in pairs.into_iter().filter(|(a, b)| a != b).flat_map(|(a, b)| [(a, b), (b, a)]) {
         let known = state.nodes.get(peer).filter(|peer| !peer.identity.removed);
         if let Some((share, known)) =
-            shares.get_mut(node).filter(|share| !share.peers.contains_key(peer)).zip(known)
+            shares.get_mut(node).filter(|share| !share.peers.contains_key(peer.as_str())).zip(known)
         {
-            share.peers.insert(peer.to_owned(), known.agent.address.clone());
+            share.peers.insert(peer.to_string(), known.agent.address.clone());
         }
     }
     shares.into_iter().map(|(name, share)| (name.to_owned(), Arc::new(share))).collect()
 }
 
 /// Fails if the node's assignment would be too large with this deployment in it.
-pub fn check_room(state: &State, node: &str, deployment: &pb::Deployment) -> Result<(), String> {
-    let name = &state::pipeline(deployment).name;
-    let is_beside = |other: &&pb::Deployment| {
-        other.limits_millicores.contains_key(node) && state::pipeline(other).name != *name
-    };
+pub fn check_room(state: &State, node: &NodeName, deployment: &Deployment) -> Result<(), String> {
+    let name = &deployment.name;
+    let is_beside = |other: &&Deployment| other.limits.contains_key(node) && other.name != *name;
     let others = state.deployments.values().map(Arc::as_ref).filter(is_beside);
-    match others.chain([deployment]).map(Message::encoded_len).sum() {
+    match others.chain([deployment]).map(|own| own.to_message().encoded_len()).sum() {
         ..=LARGEST_SHARE_BYTES => Ok(()),
         _ => Err(format!("the pipelines on {node} would be more than 8 MiB of configuration")),
     }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use weir_model::ids::NodeName;
+
 use crate::state::{Node, State};
 
 /// In a fleet with at most this many sites, every site probes every other.
@@ -11,7 +13,7 @@ const MOST_COMPARED: usize = 16;
 
 /// Returns the pairs of nodes that probe each other. One node speaks for each site: it probes the other nodes
 /// there, and the speakers of the sites that are likeliest to take its work.
-pub fn pairs(state: &State) -> Vec<(&str, &str)> {
+pub fn pairs(state: &State) -> Vec<(&NodeName, &NodeName)> {
     let (mut speakers, mut pairs) = (BTreeMap::<&str, &Node>::new(), Vec::new());
     for node in state.nodes.values().filter(|node| node.connected) {
         pairs.push((&**speakers.entry(&node.agent.site).or_insert(node), &**node));
@@ -41,9 +43,5 @@ pub fn pairs(state: &State) -> Vec<(&str, &str)> {
         }
         pairs.extend(others.into_iter().map(|other| (own, other)));
     }
-    pairs
-        .into_iter()
-        .map(|(a, b)| (a.agent.name.as_str(), b.agent.name.as_str()))
-        .filter(|(a, b)| a != b)
-        .collect()
+    pairs.into_iter().map(|(a, b)| (a.name(), b.name())).filter(|(a, b)| a != b).collect()
 }

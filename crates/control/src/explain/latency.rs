@@ -2,15 +2,12 @@
 
 use std::collections::HashMap;
 
-use weir_model::{
-    pipeline::{slo, validate},
-    units::show_duration,
-};
+use weir_model::{Problems, graph::Graph, ids::NodeName, pipeline::slo, units::show_duration};
 use weir_proto::v1 as pb;
 
 use crate::{
     health::{Health, figures},
-    state,
+    state::Deployment,
 };
 
 fn parts(delays: &pb::Delays) -> [f64; 4] {
@@ -53,7 +50,7 @@ impl Measurements<'_> {
         operator: &pb::OperatorMetrics,
         sender: Option<&pb::OperatorMetrics>,
     ) -> Option<pb::Stage> {
-        let (timing, stopped) = (operator.timing.as_ref()?, self.stopped_share(&operator.node));
+        let (timing, stopped) = (operator.timing.as_ref()?, self.stopped_share(NodeName::of(&operator.node)));
         // A sink measures an event's latency before it handles the event, so its handling time is left out.
         let handling = if operator.latencies.is_empty() { timing.handling_seconds } else { 0.0 };
         let on_cpu = handling * (1.0 - stopped);
@@ -85,7 +82,7 @@ impl Measurements<'_> {
     }
 
     fn slowest_path(&self, pipeline: &pb::Pipeline, sink: &str) -> Option<Vec<pb::Stage>> {
-        let graph = validate(pipeline).ok()?.graph;
+        let graph = Graph::check(&pipeline.operators, &pipeline.streams, &mut Problems::default())?;
         let measured: HashMap<&str, _> =
             self.metrics.operators.iter().map(|operator| (operator.name.as_str(), operator)).collect();
         let of = |operator: usize| measured.get(graph.names[operator].as_str()).copied();
@@ -111,7 +108,7 @@ impl Measurements<'_> {
 }
 
 pub fn breakdown(
-    deployment: &pb::Deployment,
+    deployment: &Deployment,
     health: &Health,
     links: &[pb::LinkLatency],
 ) -> pb::LatencyBreakdown {
@@ -129,9 +126,8 @@ pub fn breakdown(
             ..Default::default()
         };
     };
-    let stages = Measurements { metrics, links }
-        .slowest_path(state::pipeline(deployment), &worst.sink)
-        .unwrap_or_default();
+    let stages =
+        Measurements { metrics, links }.slowest_path(&deployment.pipeline, &worst.sink).unwrap_or_default();
     pb::LatencyBreakdown {
         summary: summary(&stages, &worst),
         total: Some(from_parts(sum(&stages))),

@@ -5,48 +5,51 @@ pub mod relocation;
 
 use std::collections::BTreeMap;
 
+use weir_model::ids::{Epoch, NodeName, OperatorName};
 use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 
 use crate::{
     placement::{alternatives::rejected, anchor, candidates, is_pinned_to, is_portable, neighbours},
-    state::{self, State, hosts},
+    state::{Deployment, Ownership, Recovery, State},
 };
 
 /// A replacement says where an operator of a lost node goes, and what it starts from.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Replacement {
-    pub to: String,
+    pub to: NodeName,
     /// If this is `None`, the operator starts with empty state.
-    pub recovery: Option<pb::Recovery>,
+    pub recovery: Option<Recovery>,
 }
 
 /// Each operator of the lost node maps to its replacement, or to the reason why it waits.
-pub type Replacements = BTreeMap<String, Result<Replacement, String>>;
+pub type Replacements = BTreeMap<OperatorName, Result<Replacement, String>>;
 
 /// Plans a replacement for each operator on the lost `node`. `held` gives the copies that a connected node
 /// holds, and `is_unfit` says whether an operator cannot run on a node. With `forced`, state that has no copy
 /// is given up.
 pub fn replacements<'a>(
     state: &State,
-    held: impl Fn(&str) -> Option<&'a [pb::HeldCopy]>,
-    is_unfit: impl Fn(&str, &str) -> bool,
-    deployment: &pb::Deployment,
-    node: &str,
+    held: impl Fn(&NodeName) -> Option<&'a [pb::HeldCopy]>,
+    is_unfit: impl Fn(&OperatorName, &NodeName) -> bool,
+    deployment: &Deployment,
+    node: &NodeName,
     forced: bool,
 ) -> Replacements {
-    let (pipeline, mut placement) = (state::pipeline(deployment), state::placement(deployment));
+    let (pipeline, mut placement) = (&*deployment.pipeline, deployment.placement());
     let mut replacements = Replacements::new();
     for operator in &pipeline.operators {
-        let Some(owner) = deployment.operators.get(&operator.name).filter(|owner| owner.node == node) else {
+        let name = OperatorName::of(&operator.name);
+        let Some(owner) = deployment.operators.get(name).filter(|owner| owner.node == *node) else {
             continue;
         };
-        if state::has_engine(deployment) {
-            replacements.insert(operator.name.clone(), Err("only its engine can recover it".to_owned()));
+        if deployment.has_engine() {
+            replacements.insert(name.clone(), Err("only its engine can recover it".to_owned()));
             continue;
         }
-        let has_copy = |recovery: &pb::Recovery| {
+        let has_copy = |recovery: &Recovery| {
             // An operator that was still being restored here has all its state in the copy that it came from.
-            let is_recent = |copy: &pb::HeldCopy| owner.recovery.is_some() || copy.epoch >= owner.epoch;
+            let is_recent =
+                |copy: &pb::HeldCopy| owner.recovery.is_some() || Epoch(copy.epoch) >= owner.epoch;
             let is_it = |copy: &pb::HeldCopy| {
                 copy.uid == deployment.uid && copy.node == recovery.from && is_recent(copy)
             };
@@ -54,7 +57,7 @@ pub fn replacements<'a>(
         };
         let recovery = match copy_of(deployment, owner) {
             Some(recovery) if has_copy(&recovery) == Some(true) => {
-                Ok(Some(pb::Recovery { optional: forced, ..recovery }))
+                Ok(Some(Recovery { optional: forced, ..recovery }))
             }
             Some(recovery)
                 if has_copy(&recovery).is_none() && !(forced && state.is_lost(&recovery.holder)) =>
@@ -67,32 +70,32 @@ pub fn replacements<'a>(
             _ if forced => Ok(None),
             _ => Err(format!("there is no copy of its state; `weir drain {node} --lost` starts it afresh")),
         };
-        let preferred = neighbours(pipeline, &operator.name, &placement).chain(hosts(deployment));
-        let holder = deployment.copy_holders.get(node).map(String::as_str);
+        let preferred = neighbours(pipeline, name, &placement).chain(deployment.hosts());
+        let holder = deployment.copy_holders.get(node);
         let to = candidates(state, pipeline, operator, preferred.chain(holder))
-            .find(|to| !is_unfit(&operator.name, to))
-            .map(str::to_owned);
+            .find(|to| !is_unfit(name, to))
+            .cloned();
         // Once a user gives the node up, another that the same selector picks will do.
-        let has_other_match = forced && to.is_some() && is_portable(operator);
+        let has_other_match = forced && to.is_some() && is_portable(operator, state.catalog);
         let is_pinned_here =
             state.nodes.get(node).is_some_and(|lost| is_pinned_to(operator, lost)) && !has_other_match;
-        let replacement = match anchor(operator).filter(|_| operator.pin.is_empty() || is_pinned_here) {
-            Some(reason) => Err(reason),
-            None if owner.r#move.is_some() => Err("its move is being undone".to_owned()),
-            None => recovery.and_then(|recovery| {
-                Ok(Replacement {
-                    to: to.ok_or("no other node that it may run on is ready, and allows its program")?,
-                    recovery,
-                })
-            }),
-        };
-        placement
-            .extend(replacement.iter().map(|replacement| (operator.name.clone(), replacement.to.clone())));
-        replacements.insert(operator.name.clone(), replacement);
+        let replacement =
+            match anchor(operator, state.catalog).filter(|_| operator.pin.is_empty() || is_pinned_here) {
+                Some(reason) => Err(reason),
+                None if owner.moving.is_some() => Err("its move is being undone".to_owned()),
+                None => recovery.and_then(|recovery| {
+                    Ok(Replacement {
+                        to: to.ok_or("no other node that it may run on is ready, and allows its program")?,
+                        recovery,
+                    })
+                }),
+            };
+        placement.extend(replacement.iter().map(|replacement| (name.clone(), replacement.to.clone())));
+        replacements.insert(name.clone(), replacement);
     }
     // Events between copied operators are safe only if all of them go back to the same copy.
     let is_guarded = |operator: &&pb::Operator| {
-        anchor(operator).is_none()
+        anchor(operator, state.catalog).is_none()
             && deployment.operators.get(&operator.name).is_some_and(|owner| owner.copied)
     };
     let mut guarded = pipeline.operators.iter().filter(is_guarded).map(|operator| &operator.name);
@@ -104,35 +107,33 @@ pub fn replacements<'a>(
 }
 
 /// Calls [`replacements`] with the inputs that a decision records.
-pub fn replacements_from(state: &State, deployment: &pb::Deployment, lost: &pb::LostNode) -> Replacements {
-    let held = |holder: &str| Some(&lost.copies.get(holder)?.copies[..]);
-    let is_unfit = |operator: &str, node: &str| lost.unfit.contains(&format!("{operator}/{node}"));
-    replacements(state, held, is_unfit, deployment, &lost.node, lost.forced)
+pub fn replacements_from(state: &State, deployment: &Deployment, lost: &pb::LostNode) -> Replacements {
+    let held = |holder: &NodeName| Some(&lost.copies.get(holder.as_str())?.copies[..]);
+    let is_unfit =
+        |operator: &OperatorName, node: &NodeName| lost.unfit.contains(&format!("{operator}/{node}"));
+    replacements(state, held, is_unfit, deployment, NodeName::of(&lost.node), lost.forced)
 }
 
-pub fn lost(node: &str) -> String {
+pub fn lost(node: &NodeName) -> String {
     format!("{node} is lost")
 }
 
-fn copy_of(deployment: &pb::Deployment, owner: &pb::Ownership) -> Option<pb::Recovery> {
+fn copy_of(deployment: &Deployment, owner: &Ownership) -> Option<Recovery> {
     let holder = deployment.copy_holders.get(&owner.node).filter(|_| owner.copied);
-    let own = holder.map(|holder| pb::Recovery {
-        from: owner.node.clone(),
-        holder: holder.clone(),
-        optional: false,
-    });
+    let own =
+        holder.map(|holder| Recovery { from: owner.node.clone(), holder: holder.clone(), optional: false });
     owner.recovery.clone().or(own)
 }
 
 /// Gives operators to their replacements under a new epoch, which fences the old owner. Returns the decision
 /// to record, if anything was replaced.
 pub fn replace(
-    deployment: &mut pb::Deployment,
+    deployment: &mut Deployment,
     replacements: &Replacements,
-    epoch: u64,
+    epoch: Epoch,
     cause: &str,
 ) -> Option<pb::Decision> {
-    let (decision, mut migrations, mut sources) = (state::decision_about(deployment), Vec::new(), Vec::new());
+    let (decision, mut migrations, mut sources) = (deployment.decision(), Vec::new(), Vec::new());
     for (name, owner) in &mut deployment.operators {
         let Some(Ok(Replacement { to, recovery })) = replacements.get(name) else { continue };
         let from = std::mem::replace(&mut owner.node, to.clone());
@@ -140,13 +141,13 @@ pub fn replace(
         (owner.epoch, owner.recovery, owner.held) = (epoch, recovery.clone(), owner.held && from == *to);
         migrations.push(pb::Migration {
             pipeline: decision.pipeline.clone(),
-            operator: name.clone(),
-            from,
-            to: to.clone(),
+            operator: name.to_string(),
+            from: from.into(),
+            to: to.to_string(),
             ..Default::default()
         });
         sources.push(match recovery {
-            Some(pb::Recovery { holder, optional: true, .. }) => {
+            Some(Recovery { holder, optional: true, .. }) => {
                 format!("`{name}` starts from its copy if {holder} has one, and else afresh")
             }
             Some(recovery) => format!("`{name}` is restored from its copy on {}", recovery.holder),
@@ -167,25 +168,26 @@ pub fn replace(
 }
 
 /// Restores the operators of a node whose agent was replaced. They stay there, and start from their copies.
-pub fn restore_in_place(state: &mut State, node: &str) -> Vec<(pb::Decision, pb::DecisionInputs)> {
-    let (epoch, mut decisions) = (state.generation, Vec::new());
+pub fn restore_in_place(state: &mut State, node: &NodeName) -> Vec<(pb::Decision, pb::DecisionInputs)> {
+    let (epoch, mut decisions) = (Epoch(state.generation), Vec::new());
     for deployment in state.deployments.values_mut() {
         if deployment.copy_holders.values().any(|holder| holder == node) {
             // A new generation makes the deployment's workers send new copies.
-            std::sync::Arc::make_mut(deployment).generation = epoch;
+            std::sync::Arc::make_mut(deployment).generation = epoch.0;
         }
-        if hosts(deployment).contains(node) && !state::has_engine(deployment) {
-            let inputs = relocation::inputs(&State::default(), deployment, Cause::NewDisk(node.to_owned()));
+        if deployment.hosts().contains(node) && !deployment.has_engine() {
+            let inputs =
+                relocation::inputs(&State::new(state.catalog), deployment, Cause::NewDisk(node.to_string()));
             decisions.extend(restore(std::sync::Arc::make_mut(deployment), node, epoch).zip(Some(inputs)));
         }
     }
     decisions
 }
 
-pub fn restore(deployment: &mut pb::Deployment, node: &str, epoch: u64) -> Option<pb::Decision> {
-    let own = deployment.operators.iter().filter(|(_, owner)| owner.node == node && owner.r#move.is_none());
-    let replacement = |(name, owner): (&String, &pb::Ownership)| {
-        let recovery = copy_of(deployment, owner).map(|recovery| pb::Recovery { optional: true, ..recovery });
+pub fn restore(deployment: &mut Deployment, node: &NodeName, epoch: Epoch) -> Option<pb::Decision> {
+    let own = deployment.operators.iter().filter(|(_, owner)| owner.node == *node && owner.moving.is_none());
+    let replacement = |(name, owner): (&OperatorName, &Ownership)| {
+        let recovery = copy_of(deployment, owner).map(|recovery| Recovery { optional: true, ..recovery });
         (name.clone(), Ok(Replacement { to: node.to_owned(), recovery }))
     };
     let replacements: Replacements = own.map(replacement).collect();

@@ -4,16 +4,19 @@
 
 use std::sync::Arc;
 
-use weir_model::pipeline::validate;
+use weir_model::{
+    ids::{Epoch, NodeName},
+    pipeline::validate,
+};
 use weir_proto::v1 as pb;
 
 use crate::{
     placement::permits,
-    state::{self, State, hosts},
+    state::{self, Deployment, Ownership, State},
 };
 
 /// Takes in `running`, the assignment that the agent of `node` had. The error says why it cannot join.
-pub fn catch_up(state: &mut State, node: &str, running: pb::Assignment) -> Result<(), String> {
+pub fn catch_up(state: &mut State, node: &NodeName, running: pb::Assignment) -> Result<(), String> {
     if running.store_id != state.store_id {
         return Ok(());
     }
@@ -28,14 +31,14 @@ pub fn catch_up(state: &mut State, node: &str, running: pb::Assignment) -> Resul
     for deployment in state.deployments.values_mut() {
         let has_stopped = running.deployments.iter().all(|theirs| theirs.uid != deployment.uid);
         let is_from_backup =
-            |owner: &pb::Ownership| owner.node == node && owner.epoch <= restored.backup_generation;
+            |owner: &Ownership| owner.node == *node && owner.epoch <= Epoch(restored.backup_generation);
         if has_stopped && deployment.operators.values().any(is_from_backup) {
             Arc::make_mut(deployment).withheld_from.push(node.to_owned());
         }
     }
     let changed =
         running.deployments.into_iter().filter(|theirs| theirs.generation > restored.backup_generation);
-    changed.into_iter().try_for_each(|theirs| adopt(state, theirs, restored))
+    changed.into_iter().try_for_each(|theirs| adopt(state, theirs.into(), restored))
 }
 
 fn is_own_past(state: &State, assignment: &pb::Assignment) -> bool {
@@ -46,16 +49,16 @@ fn is_own_past(state: &State, assignment: &pb::Assignment) -> bool {
         || state.restored.is_some_and(predates_restore)
 }
 
-fn adopt(state: &mut State, mut theirs: pb::Deployment, restored: state::Restored) -> Result<(), String> {
+fn adopt(state: &mut State, mut theirs: Deployment, restored: state::Restored) -> Result<(), String> {
     crate::rollout::update::take_back(&mut theirs);
-    let (name, now) = (state::pipeline(&theirs).name.clone(), state.generation);
-    if theirs.operators.values().any(|owner| owner.epoch >= now)
-        || validate(state::pipeline(&theirs)).is_err()
+    let (name, now) = (theirs.name.clone(), state.generation);
+    if theirs.operators.values().any(|owner| owner.epoch >= Epoch(now))
+        || validate(&theirs.pipeline, state.catalog).is_err()
     {
         return Err(format!("this agent runs a pipeline `{name:.63}` that this store cannot have given it"));
     }
-    let born = |deployment: &pb::Deployment| deployment.operators.values().map(|owner| owner.instance).min();
-    let is_newer = |ours: &Arc<pb::Deployment>| match ours.uid == theirs.uid {
+    let born = |deployment: &Deployment| deployment.operators.values().map(|owner| owner.incarnation).min();
+    let is_newer = |ours: &Arc<Deployment>| match ours.uid == theirs.uid {
         true => theirs.revision > ours.revision,
         false => born(&theirs) > born(ours),
     };
@@ -68,14 +71,14 @@ fn adopt(state: &mut State, mut theirs: pb::Deployment, restored: state::Restore
                 "this agent runs a revision of `{name}` that is newer than the backup; {fix}"
             ));
         }
-        theirs.operators.values_mut().for_each(state::drop_uncommitted_move);
-        let is_part = state::pipeline(&theirs).part.is_some();
-        let revision = state::applied_revision(&theirs);
-        state.deployments.insert(name.clone(), Arc::new(pb::Deployment { quiesce_round: 0, ..theirs }));
+        theirs.operators.values_mut().for_each(Ownership::drop_uncommitted_move);
+        let is_part = theirs.pipeline.part.is_some();
+        let revision = theirs.applied_revision();
+        state.deployments.insert(name.clone(), Arc::new(Deployment { quiesce_round: 0, ..theirs }));
         state.define_as_deployed(&name);
         // The part's template is unknown, so the rollout halts before the backup's can replace it.
         if let Some(definition) =
-            state.definition_mut(state::applied_as(&name)).filter(|ours| is_part && revision > ours.number())
+            state.definition_mut(&name.applied_as()).filter(|ours| is_part && revision > ours.number())
         {
             definition.halt = Some("instances run a revision that is newer than the backup".to_owned());
         }
@@ -84,7 +87,7 @@ fn adopt(state: &mut State, mut theirs: pb::Deployment, restored: state::Restore
     let Some(mut ours) = ours.filter(|ours| ours.uid == theirs.uid).map(Arc::unwrap_or_clone) else {
         return Ok(());
     };
-    for operator in ours.pipeline.iter().flat_map(|pipeline| &pipeline.operators) {
+    for operator in &ours.pipeline.operators {
         let Some((own, mut owner)) =
             ours.operators.get_mut(&operator.name).zip(theirs.operators.remove(&operator.name))
         else {
@@ -94,16 +97,14 @@ fn adopt(state: &mut State, mut theirs: pb::Deployment, restored: state::Restore
             .nodes
             .get(&owner.node)
             .filter(|node| !node.agent.name.is_empty())
-            .map_or(operator.pin.is_empty(), |node| {
-                ours.pipeline.iter().all(|pipeline| permits(pipeline, operator, node))
-            });
-        if owner.epoch > own.epoch && owner.instance == own.instance && may_be_there {
-            state::drop_uncommitted_move(&mut owner);
+            .map_or(operator.pin.is_empty(), |node| permits(&ours.pipeline, operator, node));
+        if owner.epoch > own.epoch && owner.incarnation == own.incarnation && may_be_there {
+            Ownership::drop_uncommitted_move(&mut owner);
             *own = owner;
         }
     }
-    let (withheld, had_it_later) = (std::mem::take(&mut ours.withheld_from), hosts(&ours));
-    ours.withheld_from = withheld.into_iter().filter(|node| had_it_later.contains(node.as_str())).collect();
+    let (withheld, had_it_later) = (std::mem::take(&mut ours.withheld_from), ours.hosts());
+    ours.withheld_from = withheld.into_iter().filter(|node| had_it_later.contains(node)).collect();
     state.deployments.insert(name, Arc::new(ours));
     Ok(())
 }

@@ -8,10 +8,10 @@ use weir_model::pipeline::{
 use weir_proto::v1 as pb;
 
 use super::{assess, workers};
-use crate::state::{self, State};
+use crate::state::{Deployment, State};
 
 /// Returns `None` while a measurement is missing.
-pub fn measure(state: &State, deployment: &pb::Deployment, snapshot: &pb::Snapshot) -> Option<pb::Figures> {
+pub fn measure(state: &State, deployment: &Deployment, snapshot: &pb::Snapshot) -> Option<pb::Figures> {
     let health = assess(deployment, snapshot).ok()?;
     let total =
         |figure: fn(&pb::WorkerMetrics) -> f64| Some(workers(deployment, health.metrics).map(figure).sum());
@@ -30,9 +30,9 @@ pub fn measure(state: &State, deployment: &pb::Deployment, snapshot: &pb::Snapsh
     })
 }
 
-fn wan_bytes_per_second(state: &State, deployment: &pb::Deployment, metrics: &pb::PipelineMetrics) -> f64 {
-    let pipeline = state::pipeline(deployment);
-    let site = |operator: &str| {
+fn wan_bytes_per_second(state: &State, deployment: &Deployment, metrics: &pb::PipelineMetrics) -> f64 {
+    let pipeline = &*deployment.pipeline;
+    let site = |operator: &String| {
         let owner = deployment
             .operators
             .get(operator)
@@ -52,8 +52,8 @@ fn wan_bytes_per_second(state: &State, deployment: &pb::Deployment, metrics: &pb
 }
 
 /// Returns the p95 latency and the objective for each sink and priority at which an event arrived.
-pub fn by_priority(deployment: &pb::Deployment, metrics: &pb::PipelineMetrics) -> Vec<pb::PriorityPoint> {
-    let objectives = slo::objectives(state::pipeline(deployment));
+pub fn by_priority(deployment: &Deployment, metrics: &pb::PipelineMetrics) -> Vec<pb::PriorityPoint> {
+    let objectives = slo::objectives(&deployment.pipeline);
     let point = |(sink, rank): (&pb::OperatorMetrics, usize)| {
         let is_it = |name: &str, other| (name, other) == (&sink.name, rank);
         Some(pb::PriorityPoint {

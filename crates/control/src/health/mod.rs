@@ -4,12 +4,13 @@ pub mod figures;
 pub mod symptoms;
 
 use weir_model::{
+    ids::NodeName,
     pipeline::slo::{self, Objective},
     units::{show_duration, show_number},
 };
 use weir_proto::v1 as pb;
 
-use crate::state::{self, hosts};
+use crate::state::Deployment;
 
 #[derive(Clone, Debug)]
 pub struct Health<'a> {
@@ -25,16 +26,16 @@ pub struct Health<'a> {
 }
 
 pub fn metrics_of<'a>(
-    deployment: &pb::Deployment,
+    deployment: &Deployment,
     snapshot: &'a pb::Snapshot,
 ) -> Option<&'a pb::PipelineMetrics> {
-    let name = &state::pipeline(deployment).name;
-    let from = &snapshot.pipelines[snapshot.pipelines.partition_point(|metrics| metrics.name < *name)..];
+    let name = &deployment.name;
+    let from = &snapshot.pipelines[snapshot.pipelines.partition_point(|metrics| *metrics.name < **name)..];
     from.iter().take_while(|metrics| metrics.name == *name).find(|metrics| metrics.uid == deployment.uid)
 }
 
 /// Fails if any operator has not reported, since nothing should be decided on partial measurements.
-pub fn assess<'a>(deployment: &pb::Deployment, snapshot: &'a pb::Snapshot) -> Result<Health<'a>, String> {
+pub fn assess<'a>(deployment: &Deployment, snapshot: &'a pb::Snapshot) -> Result<Health<'a>, String> {
     let metrics = metrics_of(deployment, snapshot).ok_or("no worker has reported")?;
     for (name, ownership) in &deployment.operators {
         if !metrics.operators.iter().any(|operator| operator.name == *name && operator.node == ownership.node)
@@ -42,7 +43,7 @@ pub fn assess<'a>(deployment: &pb::Deployment, snapshot: &'a pb::Snapshot) -> Re
             return Err(format!("{} has not reported on `{name}`", ownership.node));
         }
     }
-    let objectives = slo::objectives(state::pipeline(deployment));
+    let objectives = slo::objectives(&deployment.pipeline);
     let loosest_seconds = slo::range(&objectives, |_, _| true).1;
     let measured = objectives
         .into_iter()
@@ -58,11 +59,11 @@ pub fn assess<'a>(deployment: &pb::Deployment, snapshot: &'a pb::Snapshot) -> Re
 
 /// Returns the workers' metrics, without those of workers that have stopped since they reported.
 pub fn workers<'a>(
-    deployment: &'a pb::Deployment,
+    deployment: &'a Deployment,
     metrics: &'a pb::PipelineMetrics,
 ) -> impl Iterator<Item = &'a pb::WorkerMetrics> {
-    let hosts = hosts(deployment);
-    metrics.workers.iter().filter(move |worker| hosts.contains(worker.node.as_str()))
+    let hosts = deployment.hosts();
+    metrics.workers.iter().filter(move |worker| hosts.contains(NodeName::of(&worker.node)))
 }
 
 impl Health<'_> {

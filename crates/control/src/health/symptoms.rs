@@ -9,7 +9,7 @@ use weir_model::{
 use weir_proto::v1::{self as pb, FaultKind};
 
 use super::metrics_of;
-use crate::state::{self, State, applied_as};
+use crate::state::{Deployment, State};
 
 #[derive(Default)]
 pub struct Symptoms {
@@ -21,7 +21,7 @@ pub struct Symptoms {
 
 /// Returns each operator's name and levels, as the node that owns it has reported them.
 pub fn levels<'a>(
-    deployment: &'a pb::Deployment,
+    deployment: &'a Deployment,
     snapshot: &'a pb::Snapshot,
 ) -> impl Iterator<Item = (&'a String, &'a pb::OperatorLevels)> {
     let is_owners = |own: &&pb::OperatorMetrics| {
@@ -35,7 +35,7 @@ pub fn show_time(time: Option<prost_types::Timestamp>) -> String {
     prost_types::Timestamp { nanos: 0, ..time.unwrap_or_default() }.to_string()
 }
 
-pub fn of(state: &State, deployment: &pb::Deployment, snapshot: &pb::Snapshot) -> Symptoms {
+pub fn of(state: &State, deployment: &Deployment, snapshot: &pb::Snapshot) -> Symptoms {
     let (mut symptoms, reception) = (Symptoms::default(), reception(state, deployment, snapshot));
     let own = levels(deployment, snapshot).filter_map(|(name, levels)| Some((name, levels.totals.as_ref()?)));
     let mut rejecting: Vec<_> =
@@ -53,7 +53,7 @@ pub fn of(state: &State, deployment: &pb::Deployment, snapshot: &pb::Snapshot) -
     }
     symptoms.rejections = rejecting.into_iter().next();
     for (name, levels) in levels(deployment, snapshot) {
-        symptoms.warnings.extend(warnings(name, levels, is_sink(state::pipeline(deployment), name)));
+        symptoms.warnings.extend(warnings(name, levels, is_sink(&deployment.pipeline, name)));
     }
     symptoms
 }
@@ -102,24 +102,25 @@ fn warnings(name: &str, levels: &pb::OperatorLevels, is_sink: bool) -> Vec<Strin
 /// Returns the fleet-wide operators' totals for one instance's events. The keys come from [`far_name`].
 pub fn reception(
     state: &State,
-    deployment: &pb::Deployment,
+    deployment: &Deployment,
     snapshot: &pb::Snapshot,
 ) -> BTreeMap<String, pb::OperatorTotals> {
-    let instance = &state::pipeline(deployment).name;
+    let instance = &deployment.name;
     let shared = state
         .deployments
-        .get(applied_as(instance))
+        .get(&instance.applied_as())
         .filter(|shared| deployment.partners.contains_key(&shared.uid));
     let part = |operator: &pb::OperatorMetrics| {
         let all = operator.levels.as_ref()?.totals.as_ref()?;
-        let pb::SenderTotals { events_in, rejected, rejections } = all.from_instances.get(instance)?.clone();
+        let pb::SenderTotals { events_in, rejected, rejections } =
+            all.from_instances.get(instance.as_str())?.clone();
         let own = pb::OperatorTotals {
             events_in,
             rejected,
             faults: rejections.into_iter().collect(),
             ..Default::default()
         };
-        Some((far_name(applied_as(instance), &operator.name), own))
+        Some((far_name(&instance.applied_as(), &operator.name), own))
     };
     shared
         .and_then(|shared| metrics_of(shared, snapshot))

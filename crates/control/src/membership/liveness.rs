@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use weir_model::ids::NodeName;
+
 use crate::state::State;
 
 /// Each silent node maps to the time when it fell silent, in seconds on the caller's clock.
 #[derive(Default)]
-pub struct Liveness(BTreeMap<String, f64>);
+pub struct Liveness(BTreeMap<NodeName, f64>);
 
 /// Returns a warning if so many nodes are silent that the analyzer's own network is the likelier fault.
 ///
@@ -21,10 +23,10 @@ pub fn suspicion(state: &State) -> Option<String> {
 
 impl Liveness {
     /// Returns the nodes that have now been silent for too long. Time under [`suspicion`] does not count.
-    pub fn newly_lost(&mut self, state: &State, now: f64, lost_after_seconds: f64) -> Vec<String> {
+    pub fn newly_lost(&mut self, state: &State, now: f64, lost_after_seconds: f64) -> Vec<NodeName> {
         let trusts_itself = suspicion(state).is_none();
         let silent = state.nodes.iter().filter(|(_, node)| node.is_silent());
-        let since = |name: &String| (name.clone(), self.0.get(name).copied().unwrap_or(now));
+        let since = |name: &NodeName| (name.clone(), self.0.get(name).copied().unwrap_or(now));
         self.0 = silent.filter(|_| trusts_itself).map(|(name, _)| since(name)).collect();
         self.0
             .iter()

@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use weir_model::{Problems, check_name, labels, refusal::Refusal, suggest};
+use weir_model::{Problems, check_name, ids::NodeName, labels, refusal::Refusal, suggest};
 use weir_proto::v1 as pb;
 
 use crate::state::{Identity, Invitation, Revocation, State};
@@ -59,7 +59,7 @@ pub fn invite(
         ),
         _ => check_name("site", &site, &mut problems),
     }
-    roster::check_apart(state, &name, &site, "choose another", &mut problems);
+    roster::check_apart(state, NodeName::of(&name), &site, "choose another", &mut problems);
     labels::check("labels", &labels, &mut problems);
     let seconds = valid_for_seconds.unwrap_or(DEFAULT_TOKEN_SECONDS);
     if !(1.0..=LONGEST_TOKEN_SECONDS).contains(&seconds) {
@@ -91,7 +91,7 @@ pub fn entitled<'a>(
     token_sha256: Option<&str>,
     key: &str,
     now: i64,
-) -> Result<(&'a String, Option<&'a Invitation>), Refusal> {
+) -> Result<(&'a NodeName, Option<&'a Invitation>), Refusal> {
     if state.access.is_revoked(key) {
         return Err(Refusal::Removed(
             "this key is revoked, since its node was removed; join with a new token",
@@ -115,7 +115,7 @@ pub fn entitled<'a>(
         None if state.nodes.len() >= MOST_NODES => {
             Err(Refusal::Denied(format!("the fleet has its {MOST_NODES} nodes")))
         }
-        _ => Ok((name, Some(invitation))),
+        _ => Ok((NodeName::of(name), Some(invitation))),
     }
 }
 
@@ -125,14 +125,14 @@ pub fn enrol(
     token_sha256: Option<&str>,
     key: &str,
     (now, expires_at): (i64, i64),
-) -> Result<(String, String), Refusal> {
+) -> Result<(NodeName, String), Refusal> {
     let (name, invitation) = entitled(state, token_sha256, key, now)?;
     let (name, invitation) = (name.clone(), invitation.cloned());
     let node = Arc::make_mut(state.nodes.entry(name.clone()).or_default());
     if let Some(Invitation { site, labels, .. }) = invitation {
         node.drained &= !node.identity.removed;
         node.identity = Identity { site, labels, enrolled_key: key.to_owned(), ..Identity::default() };
-        Arc::make_mut(&mut state.access).invitations.remove(&name);
+        Arc::make_mut(&mut state.access).invitations.remove(name.as_str());
     }
     note_key(&mut node.identity, key, expires_at);
     roster::refresh(state, &name);
@@ -173,7 +173,7 @@ pub fn recognise(
         ),
         _ => Ok(()),
     }?;
-    let node = Arc::make_mut(state.nodes.entry(hello.name.clone()).or_default());
+    let node = Arc::make_mut(state.nodes.entry(hello.name.clone().into()).or_default());
     if node.identity.removed {
         (node.identity, node.drained) = (Identity::default(), false);
     }
@@ -209,16 +209,16 @@ pub fn revoke_keys<'a>(state: &mut State, keys: impl Iterator<Item = (&'a str, O
 }
 
 /// Removes a node and revokes its keys. It also takes back an unused token for the name.
-pub fn revoke(state: &mut State, name: &str, now: i64) {
+pub fn revoke(state: &mut State, name: &NodeName, now: i64) {
     let access = Arc::make_mut(&mut state.access);
     access.forget_expired(now);
-    access.invitations.remove(name);
+    access.invitations.remove(name.as_str());
     let Some(node) = state.nodes.get_mut(name).filter(|node| node.is_member()).map(Arc::make_mut) else {
         return;
     };
     let Identity { keys, labels, .. } = node.identity.clone();
     access.revocations.push(Revocation {
-        node: name.to_owned(),
+        node: name.to_string(),
         kept_until: keys.values().copied().fold(now + REMEMBERED_SECONDS, i64::max),
         keys,
         agent_id: node.agent.id.clone(),

@@ -4,19 +4,20 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use weir_model::{
     Problems,
+    ids::NodeName,
     labels::{self, Labels},
 };
 
-use crate::state::{Node, State, hosts};
+use crate::state::{Node, State};
 
 /// Works out a node's site and labels. What is declared comes first, then its enrolment, then its hello.
-pub fn refresh(state: &mut State, name: &str) {
+pub fn refresh(state: &mut State, name: &NodeName) {
     let (fleet, declared) = (&state.fleet, state.fleet.node(name));
     let mut node = state.nodes.get(name).map(|node| Node::clone(node)).unwrap_or_default();
     let enrolled = Some(&node.identity.site).filter(|site| !site.is_empty());
     let site =
         declared.map(|own| &fleet.checked.sites[own.site].name).or(enrolled).unwrap_or(&node.agent.site);
-    (node.agent.name, node.agent.site) = (name.to_owned(), site.clone());
+    (node.agent.name, node.agent.site) = (name.to_string(), site.clone());
     let site = fleet.site(&node.agent.site);
     node.agent.site_kind = site.map_or(node.agent.site_kind, |site| site.kind.into());
     node.unschedulable = declared.is_some_and(|own| !own.schedulable);
@@ -32,19 +33,19 @@ pub fn refresh(state: &mut State, name: &str) {
 pub fn refresh_all(state: &mut State) {
     let fleet = state.fleet.clone();
     state.nodes.retain(|name, node| node.has_attached() || node.is_member() || fleet.node(name).is_some());
-    let names = state.nodes.keys().chain(fleet.message.nodes.iter().map(|node| &node.name));
+    let names = state.nodes.keys().chain(fleet.message.nodes.iter().map(|node| NodeName::of(&node.name)));
     names.cloned().collect::<Vec<_>>().iter().for_each(|name| refresh(state, name));
 }
 
 /// Forgets the removed nodes that nothing refers to any more.
 pub fn forget_removed(state: &mut State) {
     let State { nodes, deployments, fleet, .. } = state;
-    let is_needed = |name: &str| {
+    let is_needed = |name: &NodeName| {
         deployments.values().any(|deployment| {
             let mut recoveries = deployment.operators.values().flat_map(|owner| &owner.recovery);
-            hosts(deployment).contains(name)
+            deployment.hosts().contains(name)
                 || deployment.copy_holders.values().any(|holder| holder == name)
-                || recoveries.any(|recovery| recovery.holder == name || recovery.from == name)
+                || recoveries.any(|recovery| recovery.holder == *name || recovery.from == *name)
         })
     };
     nodes.retain(|name, node| {
@@ -61,10 +62,10 @@ pub fn sites(state: &State) -> BTreeMap<String, Labels> {
 }
 
 /// Checks that no node shares a name with a site, since `allow` takes the names of both.
-pub fn check_apart(state: &State, node: &str, site: &str, fix: &str, problems: &mut Problems) {
+pub fn check_apart(state: &State, node: &NodeName, site: &str, fix: &str, problems: &mut Problems) {
     let is_a_site =
-        state.fleet.site(node).is_some() || state.nodes.values().any(|other| other.agent.site == node);
-    if site == node || is_a_site || state.nodes.contains_key(site) {
+        state.fleet.site(node).is_some() || state.nodes.values().any(|other| other.agent.site == *node);
+    if *node == site || is_a_site || state.nodes.contains_key(site) {
         problems.add("name", "a node and a site would have the same name", fix);
     }
 }

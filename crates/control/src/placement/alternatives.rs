@@ -2,6 +2,8 @@
 
 use weir_proto::v1 as pb;
 
+use crate::state::{Deployment, to_message};
+
 pub fn rejected(description: &str, reason: &str) -> pb::RejectedAlternative {
     pb::RejectedAlternative {
         description: description.to_owned(),
@@ -19,12 +21,9 @@ pub fn show_chance(chance: f64) -> String {
 }
 
 /// Adds the tuner's forecasts to a decision. `model` is the tuner's answer about the decision's limits.
-pub fn annotate_limits(
-    decision: &mut pb::Decision,
-    deployment: &pb::Deployment,
-    model: Option<&pb::TunerModel>,
-) {
-    let mut limits = deployment.limits_millicores.clone();
+pub fn annotate_limits(decision: &mut pb::Decision, deployment: &Deployment, model: Option<&pb::TunerModel>) {
+    let in_force = to_message(&deployment.limits, |limit| limit.0);
+    let mut limits = in_force.clone();
     limits.extend(decision.limits.iter().map(|change| (change.node.clone(), change.to_millicores)));
     let total = |limits: &std::collections::BTreeMap<String, u32>| {
         limits.values().copied().map(f64::from).sum::<f64>()
@@ -45,7 +44,7 @@ pub fn annotate_limits(
     let alternative = |other: &pb::LimitForecast| {
         let limits: Vec<_> =
             other.limits_millicores.iter().map(|(node, limit)| format!("{limit}m on {node}")).collect();
-        let verb = if other.limits_millicores == deployment.limits_millicores { "keep" } else { "set" };
+        let verb = if other.limits_millicores == in_force { "keep" } else { "set" };
         let [theirs, ours] = [other, chosen].map(|forecast| show_chance(forecast.chance_late));
         let reason = match total(&other.limits_millicores) - total(&chosen.limits_millicores) {
             extra if other.score < chosen.score && extra < 0.0 => {

@@ -6,22 +6,26 @@ pub mod scenario;
 pub mod steering;
 pub mod topology;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 pub use weir_model::pipeline::durability::anchor;
 use weir_model::{
     Problems,
-    catalog::Config,
+    catalog::Catalog,
+    ids::{NodeName, OperatorName},
     labels::{self, is_selector},
     pipeline::{
-        Shape, engine, streams,
+        CheckedPipeline, engine, streams,
         template::{has_variable, site_of},
     },
     suggest,
 };
 use weir_proto::v1 as pb;
 
-use crate::state::{self, Node, State};
+use crate::state::{Deployment, Node, Ownership, Placement, State};
 
 /// Returns whether `pin` and `allow` let the operator run on the node.
 pub fn permits(pipeline: &pb::Pipeline, operator: &pb::Operator, node: &Node) -> bool {
@@ -50,22 +54,22 @@ pub fn allows(pipeline: &pb::Pipeline, operator: &pb::Operator, node: &Node) -> 
 }
 
 /// Returns whether the operator could take its state to another node, if no pin held it.
-pub fn is_portable(operator: &pb::Operator) -> bool {
+pub fn is_portable(operator: &pb::Operator, catalog: &dyn Catalog) -> bool {
     let is_an_engines = operator.kind.is_empty();
-    is_an_engines || Config::new("", operator).is_ok_and(|config| config.anchor().is_none())
+    is_an_engines || catalog.settings(operator).is_some_and(|config| config.anchor().is_none())
 }
 
 /// Says why Weir does not move the operator of its own accord. An engine could move a source or a sink, but
 /// not the system that it reads or writes.
-pub fn tie(pipeline: &pb::Pipeline, operator: &pb::Operator) -> Option<String> {
+pub fn tie(pipeline: &pb::Pipeline, operator: &pb::Operator, catalog: &dyn Catalog) -> Option<String> {
     let is_an_end =
         || streams::is_source(pipeline, &operator.name) || streams::is_sink(pipeline, &operator.name);
     let reason = || "it is a source or a sink, which only `weir migrate` moves".to_owned();
-    anchor(operator).or_else(|| (pipeline.engine.is_some() && is_an_end()).then(reason))
+    anchor(operator, catalog).or_else(|| (pipeline.engine.is_some() && is_an_end()).then(reason))
 }
 
-pub fn is_free(pipeline: &pb::Pipeline, operator: &pb::Operator) -> bool {
-    tie(pipeline, operator).is_none()
+pub fn is_free(pipeline: &pb::Pipeline, operator: &pb::Operator, catalog: &dyn Catalog) -> bool {
+    tie(pipeline, operator, catalog).is_none()
 }
 
 /// A pin by name holds even on a drained node, and any pin holds on a node that is not schedulable.
@@ -74,12 +78,12 @@ pub fn is_open_to(operator: &pb::Operator, node: &Node) -> bool {
 }
 
 /// Finds an operator that runs where it no longer may, as after a change of labels. Returns it and its node.
-pub fn misplaced<'a>(state: &State, deployment: &'a pb::Deployment) -> Option<(&'a str, &'a str)> {
-    let pipeline = state::pipeline(deployment);
+pub fn misplaced<'a>(state: &State, deployment: &'a Deployment) -> Option<(&'a OperatorName, &'a NodeName)> {
+    let pipeline = &*deployment.pipeline;
     pipeline.operators.iter().find_map(|operator| {
         let node = &deployment.operators.get(&operator.name)?.node;
         (!permits(pipeline, operator, state.nodes.get(node)?))
-            .then_some((operator.name.as_str(), node.as_str()))
+            .then_some((OperatorName::of(&operator.name), node))
     })
 }
 
@@ -89,8 +93,8 @@ pub fn candidates<'a>(
     state: &'a State,
     pipeline: &'a pb::Pipeline,
     operator: &'a pb::Operator,
-    preferred: impl Iterator<Item = &'a str>,
-) -> impl Iterator<Item = &'a str> {
+    preferred: impl Iterator<Item = &'a NodeName>,
+) -> impl Iterator<Item = &'a NodeName> {
     let (all, site) = (|| state.nodes.values(), site_of(pipeline));
     let at_home = all().filter(move |node| Some(node.agent.site.as_str()) == site);
     let in_clouds = all().filter(move |node| site.is_some() && node.is_in_cloud());
@@ -98,27 +102,27 @@ pub fn candidates<'a>(
         preferred.filter_map(|name| state.nodes.get(name)).chain(at_home).chain(in_clouds).chain(all());
     let can_take = nodes
         .filter(|node| node.connected && permits(pipeline, operator, node) && is_open_to(operator, node));
-    can_take.map(|node| node.agent.name.as_str())
+    can_take.map(|node| node.name())
 }
 
 /// Returns the nodes of the operators that feed this one, and then of those that it feeds.
 pub fn neighbours<'a>(
     pipeline: &'a pb::Pipeline,
-    operator: &'a str,
-    placement: &'a BTreeMap<String, String>,
-) -> impl Iterator<Item = &'a str> {
+    operator: &'a OperatorName,
+    placement: &'a Placement,
+) -> impl Iterator<Item = &'a NodeName> {
     let upstream =
-        pipeline.streams.iter().filter(move |stream| stream.to == operator).map(|stream| &stream.from);
+        pipeline.streams.iter().filter(move |stream| stream.to == *operator).map(|stream| &stream.from);
     let downstream =
-        pipeline.streams.iter().filter(move |stream| stream.from == operator).map(|stream| &stream.to);
-    upstream.chain(downstream).filter_map(|name| placement.get(name)).map(String::as_str)
+        pipeline.streams.iter().filter(move |stream| stream.from == *operator).map(|stream| &stream.to);
+    upstream.chain(downstream).filter_map(|name| placement.get(name))
 }
 
 /// Checks that every node and site that the pipeline names exists, and that `pin` and `allow` agree.
 /// Selectors and names with variables are skipped, since their nodes may have yet to join.
 pub fn check_names(state: &State, pipeline: &pb::Pipeline) -> Result<(), Problems> {
     let mut problems = Problems::default();
-    let nodes = || state.nodes.keys().map(String::as_str);
+    let nodes = || state.nodes.keys().map(NodeName::as_str);
     let sites = state
         .nodes
         .values()
@@ -188,34 +192,28 @@ pub fn constraints(pipeline: &pb::Pipeline, operator: &pb::Operator) -> String {
 }
 
 /// Chooses a node for every operator. A running one stays if it may. The error names one with nowhere to go.
-pub fn place(
-    state: &State,
-    pipeline: &pb::Pipeline,
-    shape: &Shape,
-) -> Result<BTreeMap<String, String>, String> {
+pub fn place(state: &State, pipeline: &pb::Pipeline, shape: &CheckedPipeline) -> Result<Placement, String> {
     let running = state.deployments.get(&pipeline.name).map(|deployment| &deployment.operators);
-    let runs_on = |name: &str, node: &str| {
-        running.and_then(|running| running.get(name)).is_some_and(|owner| owner.node == node)
+    let runs_on = |name: &OperatorName, node: &NodeName| {
+        running.and_then(|running| running.get(name)).is_some_and(|owner| owner.node == *node)
     };
     let mut placement = BTreeMap::new();
     for operator in &pipeline.operators {
         let now = running.and_then(|running| running.get(&operator.name)).map(|ownership| &ownership.node);
         let may_be_on =
-            |node: &&String| state.nodes.get(*node).is_some_and(|node| permits(pipeline, operator, node));
-        let (stays, pin) = (now.filter(may_be_on), Some(&operator.pin).filter(may_be_on));
-        let asked = pipeline
-            .placement
-            .get(&operator.name)
-            .filter(|node| may_be_on(node) && state.nodes[*node].is_open());
-        placement.extend(stays.or(pin).or(asked).map(|node| (operator.name.clone(), node.clone())));
+            |node: &&NodeName| state.nodes.get(*node).is_some_and(|node| permits(pipeline, operator, node));
+        let (stays, pin) = (now.filter(may_be_on), Some(NodeName::of(&operator.pin)).filter(may_be_on));
+        let asked = pipeline.placement.get(&operator.name).map(NodeName::of);
+        let asked = asked.filter(|node| may_be_on(node) && state.nodes[*node].is_open());
+        let name = OperatorName::of(&operator.name);
+        placement.extend(stays.or(pin).or(asked).map(|node| (name.clone(), node.clone())));
     }
     for operator in shape.graph.order.iter().map(|&index| &pipeline.operators[index]) {
-        let name = &operator.name;
+        let name = OperatorName::of(&operator.name);
         let node = placement
             .get(name)
-            .map(String::as_str)
             .or_else(|| candidates(state, pipeline, operator, neighbours(pipeline, name, &placement)).next());
-        match node.map(str::to_owned) {
+        match node.cloned() {
             Some(node) if state.is_connected(&node) || (state.is_given_up(&node) && runs_on(name, &node)) => {
                 placement.insert(name.clone(), node)
             }
@@ -235,12 +233,12 @@ pub fn place(
 /// Builds the deployment that runs `pipeline`. An operator that can carry its state to its new node stays
 /// where it is for now, and gets there by a move. A new deployment has no uid yet.
 pub fn deploy(
-    old: Option<&pb::Deployment>,
+    old: Option<&Deployment>,
     pipeline: &pb::Pipeline,
-    shape: &Shape,
-    placement: &BTreeMap<String, String>,
+    shape: &CheckedPipeline,
+    placement: &Placement,
     generation: u64,
-) -> pb::Deployment {
+) -> Deployment {
     let mut old = old.cloned().unwrap_or_default();
     let ownership = |(index, name): (usize, &String)| {
         let node = placement.get(name)?;
@@ -249,20 +247,15 @@ pub fn deploy(
             .get(index)
             .map_or(engine::cannot_move(pipeline).is_none(), |config| config.anchor().is_none());
         let kept = old.operators.remove(name).filter(|kept| kept.node == *node || can_move);
-        let fresh = pb::Ownership {
-            node: node.clone(),
-            epoch: generation,
-            instance: generation,
-            ..Default::default()
-        };
-        Some((name.clone(), kept.unwrap_or(fresh)))
+        Some((name.clone().into(), kept.unwrap_or_else(|| Ownership::fresh(node.clone(), generation))))
     };
     let operators = shape.graph.names.iter().enumerate().filter_map(ownership).collect();
-    if old.pipeline.as_ref().is_some_and(|own| own.engine.is_some() && own.mode() != pb::Mode::Advise) {
-        old.limited_nodes = old.limits_millicores.keys().cloned().collect();
+    if old.has_engine() && !old.advises() {
+        old.limited_nodes = old.limits.keys().cloned().collect();
     }
-    pb::Deployment {
-        pipeline: Some(pipeline.clone()),
+    Deployment {
+        name: pipeline.name.as_str().into(),
+        pipeline: Arc::new(pipeline.clone()),
         revision: old.revision + 1,
         operators,
         withheld_from: Vec::new(),

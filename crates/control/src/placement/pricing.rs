@@ -7,6 +7,7 @@ use weir_model::{
 use weir_proto::v1 as pb;
 
 use super::alternatives::rejected;
+use crate::state::Deployment;
 
 /// These limits keep pricing cheap, since each alternative takes a pass over the whole scenario.
 const MOST_OPERATORS_VARIED: usize = 8;
@@ -15,11 +16,11 @@ const MOST_LISTED: usize = 5;
 
 pub struct Pricing<'a> {
     scenario: Scenario,
-    deployment: &'a pb::Deployment,
+    deployment: &'a Deployment,
 }
 
 impl<'a> Pricing<'a> {
-    pub fn new(scenario: &pb::Scenario, deployment: &'a pb::Deployment) -> Option<Pricing<'a>> {
+    pub fn new(scenario: &pb::Scenario, deployment: &'a Deployment) -> Option<Pricing<'a>> {
         Some(Pricing { scenario: Scenario::new(scenario).ok()?, deployment })
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use weir_model::{
+    ids::NodeName,
     labels::is_selector,
     pipeline::{
         engine, slo, streams,
@@ -14,22 +15,21 @@ use weir_proto::v1 as pb;
 use super::{allows, is_free, topology::Topology};
 use crate::{
     health::assess,
-    state::{self, State},
+    state::{Deployment, Ownership, State, to_message},
 };
 
 type Terms = (Option<pb::Objective>, Option<pb::Prices>, Option<f64>, f64);
 
-fn terms(state: &State, deployment: &pb::Deployment) -> Terms {
-    let pb::Pipeline { objective, prices, pause_budget_seconds, .. } = *state::pipeline(deployment);
-    let restart_seconds =
-        engine::abilities(state::pipeline(deployment)).map_or(0.0, |own| own.restart_seconds);
+fn terms(state: &State, deployment: &Deployment) -> Terms {
+    let pb::Pipeline { objective, prices, pause_budget_seconds, .. } = *deployment.pipeline;
+    let restart_seconds = engine::abilities(&deployment.pipeline).map_or(0.0, |own| own.restart_seconds);
     (objective, prices.or(state.fleet.message.prices), pause_budget_seconds, restart_seconds)
 }
 
 /// Builds the scenario of one deployment. The error says what has not been measured.
 pub fn build(
     topology: &Topology,
-    deployment: &pb::Deployment,
+    deployment: &Deployment,
     metrics: &pb::PipelineMetrics,
 ) -> Result<pb::Scenario, String> {
     let mut scenario = topology.around(deployment, metrics);
@@ -41,7 +41,7 @@ pub fn build(
 /// Builds a scenario of every pipeline on the whole fleet, with warnings about what was left out.
 pub fn whole(state: &State, snapshot: &pb::Snapshot) -> (pb::Scenario, Vec<String>) {
     let (mut scenario, mut all_terms) = (Topology::of(state, snapshot).whole(), Vec::new());
-    let is_absent = |name: &&String| scenario.nodes.iter().all(|node| node.name != **name);
+    let is_absent = |name: &&NodeName| scenario.nodes.iter().all(|node| node.name != **name);
     let mut warnings: Vec<_> = state
         .nodes
         .keys()
@@ -73,14 +73,14 @@ pub fn whole(state: &State, snapshot: &pb::Snapshot) -> (pb::Scenario, Vec<Strin
 fn add_pipeline(
     scenario: &mut pb::Scenario,
     state: &State,
-    deployment: &pb::Deployment,
+    deployment: &Deployment,
     metrics: &pb::PipelineMetrics,
     prefix: &str,
 ) -> Result<(), String> {
-    let (pipeline, nodes) = (state::pipeline(deployment), &scenario.nodes);
+    let (pipeline, nodes) = (&*deployment.pipeline, &scenario.nodes);
     let renamed = |name: &str| format!("{prefix}{name}");
     // Dead letters are rare and not urgent, so their paths must not influence the placement.
-    let (flow, mut placement) = (streams::main_flow(pipeline), state::placement(deployment));
+    let (flow, mut placement) = (streams::main_flow(pipeline), deployment.placement());
     placement.retain(|name, _| flow.contains(name.as_str()));
     if let Some(silent) = placement.values().find(|host| nodes.iter().all(|node| node.name != **host)) {
         return Err(format!("{silent} is not connected"));
@@ -89,7 +89,7 @@ fn add_pipeline(
     // What an instance sends to fleet-wide operators ends, for the planner, in a sink on their node.
     let far_node = |stream: &pb::Stream| {
         let node = &deployment.partners.values().next()?.operators.get(&stream.to)?.node;
-        nodes.iter().any(|known| known.name == *node).then(|| node.clone())
+        nodes.iter().any(|known| known.name == *node).then(|| node.to_string())
     };
     let in_flow =
         |stream: &&pb::Stream| flow.contains(stream.from.as_str()) && streams::carries_results(stream);
@@ -122,10 +122,11 @@ fn add_pipeline(
                 && crossings(pipeline).iter().any(|stream| stream.to == written.name);
             let has_nowhere =
                 operator.allow.is_empty() && !(written.allow.is_empty() && pipeline.allow.is_empty());
-            let fixed = owner
-                .filter(|owner| owner.held || is_fed_from_afar || has_nowhere || !is_free(pipeline, written));
+            let fixed = owner.filter(|owner| {
+                owner.held || is_fed_from_afar || has_nowhere || !is_free(pipeline, written, state.catalog)
+            });
             (operator.name, operator.pin) =
-                (renamed(&written.name), fixed.map(|owner| owner.node.clone()).unwrap_or_default());
+                (renamed(&written.name), fixed.map(|owner| owner.node.to_string()).unwrap_or_default());
             if streams::is_sink(pipeline, &written.name)
                 && leaving.iter().all(|stream| stream.from != written.name)
             {
@@ -148,9 +149,12 @@ fn add_pipeline(
     };
     scenario.operators.extend(operators.into_iter().chain(far_ends.iter().map(far_end)));
     scenario.streams.extend(pipeline.streams.iter().filter(in_flow).chain(leaving).map(stream));
-    scenario
-        .placement
-        .extend(placement.into_iter().chain(far_ends).map(|(name, node)| (renamed(&name), node)));
+    scenario.placement.extend(
+        to_message(&placement, ToString::to_string)
+            .into_iter()
+            .chain(far_ends)
+            .map(|(name, node)| (renamed(&name), node)),
+    );
     Ok(())
 }
 
@@ -159,7 +163,7 @@ fn allowed(
     state: &State,
     pipeline: &pb::Pipeline,
     written: &pb::Operator,
-    owner: Option<&pb::Ownership>,
+    owner: Option<&Ownership>,
     nodes: &[pb::Node],
 ) -> Vec<String> {
     let avoids =

@@ -1,6 +1,9 @@
 //! Steers pipelines that another engine runs. The engine has the last word on what runs where.
 
+use std::sync::Arc;
+
 use weir_model::{
+    ids::{Epoch, NodeName},
     pipeline::{engine, validate},
     refusal::Refusal,
 };
@@ -9,17 +12,17 @@ use weir_proto::v1 as pb;
 use super::{candidates, is_pinned_to, permits};
 use crate::{
     limits,
-    state::{self, State},
+    state::{Deployment, Ownership, State},
 };
 
 /// Chooses the driver, which is the node that talks to the engine. The current driver stays if it may.
-pub fn driver(state: &State, pipeline: &pb::Pipeline) -> Result<String, String> {
+pub fn driver(state: &State, pipeline: &pb::Pipeline) -> Result<NodeName, String> {
     let pin = pipeline.engine.as_ref().map(|engine| engine.pin.clone()).unwrap_or_default();
     // The driver handles no events, so `allow` does not bind it.
     let unbound = pb::Pipeline { part: pipeline.part.clone(), ..Default::default() };
     let task = pb::Operator { pin, ..Default::default() };
-    let current = state.deployments.get(&pipeline.name).and_then(|own| engine::driver(state::pipeline(own)));
-    let may_stay = |name: &&str| {
+    let current = state.deployments.get(&pipeline.name).and_then(|own| own.driver());
+    let may_stay = |name: &&NodeName| {
         state.nodes.get(*name).is_some_and(|node| !node.is_given_up() && permits(&unbound, &task, node))
     };
     // Only the current driver knows how far a restart has got, so Weir waits for it.
@@ -31,9 +34,10 @@ pub fn driver(state: &State, pipeline: &pb::Pipeline) -> Result<String, String> 
 }
 
 /// Returns whether the driver has been given up or no longer fits the pin, and another node is ready.
-pub fn needs_another_driver(state: &State, deployment: &pb::Deployment) -> bool {
-    engine::driver(state::pipeline(deployment))
-        .is_some_and(|current| driver(state, state::applied(deployment)).is_ok_and(|next| next != current))
+pub fn needs_another_driver(state: &State, deployment: &Deployment) -> bool {
+    deployment
+        .driver()
+        .is_some_and(|current| driver(state, deployment.applied()).is_ok_and(|next| next != *current))
 }
 
 /// Leaves out an operator that is on a node without an agent and in no stream, such as pods on a closed node.
@@ -54,7 +58,7 @@ fn within_reach(state: &State, view: &pb::EngineView) -> pb::EngineView {
 pub fn adopt(
     state: &State,
     written: &pb::Pipeline,
-    driver: &str,
+    driver: &NodeName,
     view: &pb::EngineView,
 ) -> Result<pb::Pipeline, Refusal> {
     engine::check_names(written, view)?;
@@ -62,7 +66,7 @@ pub fn adopt(
     if let Some(node) = view.placement.values().next().filter(|_| whole.operators.is_empty()) {
         return Err(Refusal::NotReady(format!("it runs only where there is no agent, as on {node}")));
     }
-    validate(&whole)
+    validate(&whole, state.catalog)
         .map_err(|problems| Refusal::Invalid(format!("Weir cannot steer this job: {problems}")))?;
     let Some(why) = engine::cannot_move(&whole) else { return Ok(whole) };
     for operator in written.operators.iter().filter(|operator| !operator.pin.is_empty()) {
@@ -78,26 +82,21 @@ pub fn adopt(
 }
 
 /// Returns the engine's status, once the engine has dealt with the last request.
-pub fn answer<'a>(deployment: &pb::Deployment, worker: &'a pb::WorkerStatus) -> Option<&'a pb::EngineStatus> {
+pub fn answer<'a>(deployment: &Deployment, worker: &'a pb::WorkerStatus) -> Option<&'a pb::EngineStatus> {
     let is_answer = |outcome: &pb::EngineOutcome| outcome.steered_at == deployment.steered_at;
     worker.engine.as_ref().filter(|status| status.outcome.as_ref().is_some_and(is_answer))
 }
 
 /// Returns the deployment as the engine reports it, with no move left. `status` is an [`answer`].
-pub fn follow(
-    state: &State,
-    deployment: &pb::Deployment,
-    status: &pb::EngineStatus,
-    epoch: u64,
-) -> pb::Deployment {
-    let (mut next, old) = (deployment.clone(), state::pipeline(deployment));
+pub fn follow(state: &State, deployment: &Deployment, status: &pb::EngineStatus, epoch: Epoch) -> Deployment {
+    let (mut next, old) = (deployment.clone(), &*deployment.pipeline);
     let has_succeeded = status.outcome.as_ref().is_some_and(|outcome| outcome.error.is_empty());
     for owner in next.operators.values_mut() {
-        if let Some(pending) = owner.r#move.take().filter(|_| has_succeeded) {
+        if let Some(pending) = owner.moving.take().filter(|_| has_succeeded) {
             (owner.node, owner.epoch, owner.held) = (pending.to, epoch, pending.holds);
         }
     }
-    for (_, moved) in state::moves(deployment).filter(|_| has_succeeded) {
+    for (_, moved) in deployment.moves().filter(|_| has_succeeded) {
         limits::make_room(&mut next, &moved.from, &moved.to);
     }
     let is_whole = |view: &&pb::EngineView| {
@@ -114,25 +113,23 @@ pub fn follow(
         let kept = before.found_millicores.iter().filter(|(node, _)| steering.nodes.contains(node));
         steering.found_millicores.extend(kept.map(|(node, limit)| (node.clone(), *limit)));
     }
-    if whole != *old && validate(&whole).is_err() {
+    if whole != *old && validate(&whole, state.catalog).is_err() {
         return next;
     }
     let mut known = std::mem::take(&mut next.operators);
     for (name, node) in view.placement.iter().filter(|(name, _)| view.operators.contains(name)) {
-        let found = pb::Ownership { node: node.clone(), epoch, instance: epoch, ..Default::default() };
-        next.operators
-            .insert(name.clone(), known.remove(name).filter(|owner| owner.node == *node).unwrap_or(found));
+        let found = Ownership::fresh(node.as_str().into(), epoch.0);
+        next.operators.insert(
+            name.clone().into(),
+            known.remove(name).filter(|owner| owner.node == *node).unwrap_or(found),
+        );
     }
-    pb::Deployment { pipeline: Some(whole), ..next }
+    Deployment { pipeline: Arc::new(whole), ..next }
 }
 
 /// Describes what is wrong with the deployment's engine, if anything. `worker` is the driver's status.
-pub fn problems(
-    state: &State,
-    deployment: &pb::Deployment,
-    worker: Option<&pb::WorkerStatus>,
-) -> Option<String> {
-    let driver = engine::driver(state::pipeline(deployment))?;
+pub fn problems(state: &State, deployment: &Deployment, worker: Option<&pb::WorkerStatus>) -> Option<String> {
+    let driver = deployment.driver()?;
     if !state.is_connected(driver) {
         return Some(format!("{driver}, which talks to its engine, is disconnected"));
     }

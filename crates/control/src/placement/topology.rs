@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use weir_model::{
+    ids::NodeName,
     pipeline::{bounds, template::site_of},
     scenario::{
         fleet::{DEFAULT_LAN_BPS, Fleet},
@@ -12,7 +13,7 @@ use weir_model::{
 use weir_proto::v1 as pb;
 
 use super::allows;
-use crate::state::{self, Node, State, hosts};
+use crate::state::{Deployment, Node, State};
 
 /// Bandwidth is not probed, so this stands in where no link is declared.
 const DEFAULT_WAN_BPS: f64 = 1e8;
@@ -90,8 +91,8 @@ impl<'a> Topology<'a> {
 
     /// Returns the fleet as one pipeline sees it. Each node lacks what other pipelines use, and has no more
     /// CPU than a worker of this pipeline may have.
-    pub fn around(&self, deployment: &pb::Deployment, metrics: &pb::PipelineMetrics) -> pb::Scenario {
-        let (own, most) = (usage([metrics]), *bounds(state::pipeline(deployment)).end());
+    pub fn around(&self, deployment: &Deployment, metrics: &pb::PipelineMetrics) -> pb::Scenario {
+        let (own, most) = (usage([metrics]), *bounds(&deployment.pipeline).end());
         let node = |name: &str| {
             let [all, own] = [&self.usage, &own].map(|usage| usage.get(name).copied().unwrap_or_default());
             let others = Usage {
@@ -103,8 +104,8 @@ impl<'a> Topology<'a> {
         self.with_network(self.nearest(deployment).into_iter().filter_map(node).collect())
     }
 
-    fn nearest<'b>(&'b self, deployment: &'b pb::Deployment) -> BTreeSet<&'b str> {
-        let pipeline = state::pipeline(deployment);
+    fn nearest<'b>(&'b self, deployment: &'b Deployment) -> BTreeSet<&'b str> {
+        let pipeline = &*deployment.pipeline;
         let home = site_of(pipeline);
         if home.is_none() && self.nodes.len() <= NODES_SEEN {
             return self.nodes.keys().copied().collect();
@@ -115,7 +116,7 @@ impl<'a> Topology<'a> {
             .filter(|_| home.is_some())
             .take(1)
             .flat_map(|partner| partner.operators.values());
-        let mut seen = hosts(deployment);
+        let mut seen: BTreeSet<&str> = deployment.hosts().into_iter().map(NodeName::as_str).collect();
         seen.extend(receivers.map(|owner| owner.node.as_str()));
         let used =
             seen.iter().filter_map(|name| self.nodes.get(name)).map(|(node, _)| node.agent.site.as_str());

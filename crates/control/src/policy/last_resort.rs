@@ -4,7 +4,7 @@
 use weir_proto::v1::{self as pb, FindingKind, Obstacle};
 
 use super::{NoMoveReason, PATIENCE};
-use crate::{health::Health, state};
+use crate::{health::Health, state::Deployment};
 
 #[derive(Clone, prost::Message)]
 pub struct LastResort {
@@ -36,13 +36,13 @@ impl LastResort {
     /// Takes in one interval. `hold` says why no move is made, and `recovering` that it may yet catch up.
     pub fn step(
         &mut self,
-        deployment: &pb::Deployment,
+        deployment: &Deployment,
         health: &Health,
         diagnosis: &pb::Diagnosis,
         (hold, recovering): (Option<&NoMoveReason>, bool),
     ) -> Option<Step> {
-        let pipeline = state::pipeline(deployment);
-        let advises = state::advises(deployment);
+        let pipeline = &*deployment.pipeline;
+        let advises = deployment.advises();
         // Advice to stop shedding is given only once, even if it is not followed.
         let shedding = (advises && self.advised_shedding)
             || (deployment.shedding && !(advises && self.calm >= PATIENCE));

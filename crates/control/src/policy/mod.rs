@@ -12,11 +12,15 @@ pub mod staleness;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use weir_model::units::{show_bytes, show_duration};
+use staleness::is_same_limit;
+use weir_model::{
+    catalog::Catalog,
+    ids::NodeName,
+    units::{show_bytes, show_duration},
+};
 use weir_proto::v1 as pb;
 
-use crate::{health::Health, placement::is_free, state};
-use staleness::is_same_limit;
+use crate::{health::Health, placement::is_free, state::Deployment};
 
 /// More CPU is given at once. A cut or a move must be wanted in this many intervals in a row.
 pub(super) const PATIENCE: u32 = 3;
@@ -140,13 +144,13 @@ impl Policy {
     /// Opens an interval. The other steps may be taken only with the health that this returns.
     pub fn observe<'a>(
         &mut self,
-        deployment: &pb::Deployment,
+        deployment: &Deployment,
         health: Result<Health<'a>, String>,
     ) -> Result<Health<'a>, NoMoveReason> {
-        let epoch = Some(state::epoch(deployment));
+        let epoch = Some(deployment.epoch().0);
         let before = std::mem::replace(&mut self.epoch, epoch);
         // The interval in which a move ended was measured partly under the old placement.
-        let moved = state::moves(deployment).next().is_some() || (before.is_some() && before != epoch);
+        let moved = deployment.is_moving() || (before.is_some() && before != epoch);
         self.cooldown = match before {
             _ if moved => COOLDOWN,
             None => WARM_UP,
@@ -154,7 +158,8 @@ impl Policy {
         };
         self.raised = false;
         let standing = self.advice.take().filter(|advice| advice.revision == deployment.revision && !moved);
-        self.advice = state::advises(deployment)
+        self.advice = deployment
+            .advises()
             .then(|| standing.unwrap_or(Advice { revision: deployment.revision, ..Advice::default() }));
         let health = if moved { Err(NoMoveReason::Moving) } else { health.map_err(NoMoveReason::Unknown) };
         match &health {
@@ -173,11 +178,11 @@ impl Policy {
     /// damping, and so is a cut on a `crowded` node, where a neighbour waits for the CPU.
     pub fn limits<'a>(
         &mut self,
-        deployment: &pb::Deployment,
+        deployment: &Deployment,
         health: &Health,
         tuned: impl Iterator<Item = &'a pb::TunedLimit>,
         diagnosis: &pb::Diagnosis,
-        crowded: &BTreeSet<String>,
+        crowded: &BTreeSet<NodeName>,
     ) -> Vec<(pb::LimitChange, &'a str)> {
         let mut cuts = std::mem::take(&mut self.cuts);
         let damped = matches!(
@@ -186,7 +191,7 @@ impl Policy {
         );
         let change = |tuned: &'a pb::TunedLimit| {
             let (from_millicores, mut to_millicores) =
-                (*deployment.limits_millicores.get(&tuned.node)?, tuned.millicores);
+                (deployment.limits.get(&tuned.node)?.0, tuned.millicores);
             if to_millicores > from_millicores {
                 self.raised |= diagnosis.obstacle() == pb::Obstacle::Unspecified;
             } else if to_millicores == from_millicores || (damped && health.behind) {
@@ -210,10 +215,15 @@ impl Policy {
     }
 
     /// Decides whether to ask the planner in this interval.
-    pub fn may_plan(&mut self, deployment: &pb::Deployment, health: &Health) -> Result<(), NoMoveReason> {
-        let pipeline = state::pipeline(deployment);
+    pub fn may_plan(
+        &mut self,
+        deployment: &Deployment,
+        health: &Health,
+        catalog: &dyn Catalog,
+    ) -> Result<(), NoMoveReason> {
+        let pipeline = &*deployment.pipeline;
         let free = |operator: &pb::Operator| {
-            is_free(pipeline, operator)
+            is_free(pipeline, operator, catalog)
                 && deployment.operators.get(&operator.name).is_some_and(|owner| !owner.held)
         };
         let hold = match () {

@@ -3,6 +3,10 @@
 use std::collections::{BTreeSet, HashSet};
 
 use prost::Message;
+use weir_model::{
+    catalog::Catalog,
+    ids::{NodeName, OperatorName},
+};
 use weir_proto::v1::{self as pb, decision_inputs::Occasion, interval_inputs::Planning};
 
 use super::{
@@ -12,7 +16,7 @@ use super::{
 use crate::{
     health::{Health, assess, metrics_of},
     placement::{alternatives::rejected, pricing::Pricing},
-    state,
+    state::Deployment,
 };
 
 /// This type and all that it holds are a stored format.
@@ -25,7 +29,7 @@ pub struct PipelineMemory {
 }
 
 pub struct PipelineRound<'a> {
-    pub deployment: &'a pb::Deployment,
+    pub deployment: &'a Deployment,
     pub health: Result<Health<'a>, NoMoveReason>,
     /// The figures are present even while a move keeps the pipeline from being judged.
     pub figures: Option<pb::Figures>,
@@ -39,7 +43,7 @@ pub struct PipelineRound<'a> {
 impl<'a> PipelineRound<'a> {
     /// Opens the pipeline's round. An error in `snapshot` says why there are no measurements.
     pub fn open(
-        deployment: &'a pb::Deployment,
+        deployment: &'a Deployment,
         snapshot: Result<&'a pb::Snapshot, &String>,
         memory: &'a mut PipelineMemory,
     ) -> PipelineRound<'a> {
@@ -65,13 +69,13 @@ impl<'a> PipelineRound<'a> {
     /// Returns the inputs of the decision that was just made.
     pub fn recorded_inputs(&self) -> pb::DecisionInputs {
         let interval = pb::IntervalInputs { metrics: self.metrics.cloned(), ..self.inputs.clone() };
-        state::decision_inputs(self.deployment, Occasion::Interval(interval))
+        self.deployment.decision_inputs(Occasion::Interval(interval))
     }
 
     /// Returns whether CPU that was just given, or a shrinking backlog, may yet put the pipeline right.
     pub fn is_recovering(&self) -> bool {
         let policy = &self.memory.policy;
-        if state::advises(self.deployment) { policy.draining } else { policy.is_recovering() }
+        if self.deployment.advises() { policy.draining } else { policy.is_recovering() }
     }
 
     /// Returns whether the pipeline is on time, has nothing under way, and had no move in its last plan.
@@ -81,8 +85,8 @@ impl<'a> PipelineRound<'a> {
         is_well && !self.deployment.shedding && policy.found_no_move() && last_resort.is_at_rest()
     }
 
-    pub fn limits(&mut self, tuned: &pb::TuneResponse, crowded: &BTreeSet<String>) -> Option<pb::Decision> {
-        let (name, health) = (&state::pipeline(self.deployment).name, self.health.as_ref().ok()?);
+    pub fn limits(&mut self, tuned: &pb::TuneResponse, crowded: &BTreeSet<NodeName>) -> Option<pb::Decision> {
+        let (name, health) = (&self.deployment.name, self.health.as_ref().ok()?);
         let own = self.inputs.tuned.insert(pb::TuneResponse {
             limits: tuned.limits.iter().filter(|limit| limit.pipeline == *name).cloned().collect(),
             diagnoses: tuned
@@ -94,7 +98,7 @@ impl<'a> PipelineRound<'a> {
             warnings: Vec::new(),
         });
         self.inputs.crowded =
-            own.limits.iter().filter_map(|limit| crowded.get(&limit.node).cloned()).collect();
+            own.limits.iter().filter_map(|limit| crowded.get(&limit.node).map(ToString::to_string)).collect();
         self.diagnosis = own.diagnoses.first().cloned().unwrap_or_default();
         let policy = &mut self.memory.policy;
         let changes = policy.limits(self.deployment, health, own.limits.iter(), &self.diagnosis, crowded);
@@ -110,9 +114,9 @@ impl<'a> PipelineRound<'a> {
     }
 
     /// Returns the metrics to plan with, or the reason not to plan.
-    pub fn may_plan(&mut self) -> Result<&'a pb::PipelineMetrics, NoMoveReason> {
+    pub fn may_plan(&mut self, catalog: &dyn Catalog) -> Result<&'a pb::PipelineMetrics, NoMoveReason> {
         let health = self.health.as_ref().map_err(NoMoveReason::clone)?;
-        self.memory.policy.may_plan(self.deployment, health).map(|()| health.metrics)
+        self.memory.policy.may_plan(self.deployment, health, catalog).map(|()| health.metrics)
     }
 
     pub fn conclude(
@@ -181,18 +185,18 @@ impl<'a> PipelineRound<'a> {
             reason: health.map_or(reason.to_owned(), |health| format!("{}; {reason}", health.summary())),
             outcome: outcome.into(),
             observed: self.figures,
-            ..state::decision_about(self.deployment)
+            ..self.deployment.decision()
         }
     }
 
     fn action(&self, reason: &str) -> pb::Decision {
-        self.decision(state::outcome_of_action(self.deployment), reason)
+        self.decision(self.deployment.outcome_of_action(), reason)
     }
 
     fn moves(&self, reason: &str, plan: &pb::PlanResponse) -> pb::Decision {
         let migration = |planned: &pb::PlannedMove| pb::Migration {
             predicted_pause_seconds: planned.pause_seconds,
-            ..state::migration(self.deployment, &planned.operator, &planned.to)
+            ..self.deployment.migration(OperatorName::of(&planned.operator), NodeName::of(&planned.to))
         };
         pb::Decision { migrations: plan.migrations.iter().map(migration).collect(), ..self.action(reason) }
     }

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, anyhow};
 use prost::Message;
+use weir_model::{catalog::Catalog, ids::NodeName};
 use weir_proto::v1::{self as pb, decision_inputs::Occasion, interval_inputs::Planning};
 
 use super::{
@@ -9,10 +10,11 @@ use super::{
     pipeline_round::{PipelineMemory, PipelineRound},
     review,
 };
-use crate::failover::relocation;
+use crate::{failover::relocation, state::Deployment};
 
-/// These functions run the tuner's and the planner's logic, which this crate does not link.
+/// These are the kinds of operators and the tuner's and the planner's logic, which this crate does not link.
 pub struct ReplayBackends<'a> {
+    pub catalog: &'static dyn Catalog,
     /// This function takes the `replay` bytes of a tuner model.
     pub tune: &'a dyn Fn(&[u8]) -> anyhow::Result<pb::TuneResponse>,
     pub plan: &'a dyn Fn(&pb::PlanRequest) -> anyhow::Result<pb::PlanResponse>,
@@ -21,24 +23,24 @@ pub struct ReplayBackends<'a> {
 /// Makes the decision again. Returns `None` if this time there is nothing to record.
 pub fn replay(
     inputs: &pb::DecisionInputs,
-    advisers: &ReplayBackends,
+    backends: &ReplayBackends,
 ) -> anyhow::Result<Option<pb::Decision>> {
     let unknown = "its inputs are of a kind that this release does not know; upgrade Weir";
-    let deployment = inputs.deployment.as_ref().context(unknown)?;
+    let deployment = &Deployment::from(inputs.deployment.clone().context(unknown)?);
     match inputs.occasion.as_ref().context(unknown)? {
-        Occasion::Interval(interval) => replay_interval(deployment, interval, advisers),
+        Occasion::Interval(interval) => replay_interval(deployment, interval, backends),
         Occasion::Review(review) => Ok(review::undo(deployment, review)),
         Occasion::Relocation(inputs) => {
-            let state = relocation::recall(inputs, deployment);
+            let state = relocation::recall(inputs, deployment, backends.catalog);
             Ok(relocation::decide(&state, deployment, inputs.cause.as_ref().context(unknown)?))
         }
     }
 }
 
 fn replay_interval(
-    deployment: &pb::Deployment,
+    deployment: &Deployment,
     inputs: &pb::IntervalInputs,
-    advisers: &ReplayBackends,
+    backends: &ReplayBackends,
 ) -> anyhow::Result<Option<pb::Decision>> {
     let mut memory = PipelineMemory::decode(inputs.memory.clone()).context("the loop's memory is damaged")?;
     let snapshot = pb::Snapshot { pipelines: inputs.metrics.iter().cloned().collect(), ..Default::default() };
@@ -46,18 +48,18 @@ fn replay_interval(
     let mut case = PipelineRound::open(deployment, snapshot, &mut memory);
     let tuned = match &*inputs.tuner_replay {
         [] => inputs.tuned.clone().unwrap_or_default(),
-        recorded => (advisers.tune)(recorded).context("the tuner's part cannot be replayed")?,
+        recorded => (backends.tune)(recorded).context("the tuner's part cannot be replayed")?,
     };
-    let on_limits = case.limits(&tuned, &inputs.crowded.iter().cloned().collect());
+    let on_limits = case.limits(&tuned, &inputs.crowded.iter().map(NodeName::of).cloned().collect());
     if !inputs.concluded {
         return Ok(on_limits);
     }
-    let planned = match (case.may_plan(), inputs.planning.clone()) {
+    let planned = match (case.may_plan(backends.catalog), inputs.planning.clone()) {
         (Err(hold), _) => Err(hold),
         (Ok(_), Some(Planning::Unmeasured(what))) => Err(NoMoveReason::Unknown(what)),
         (Ok(_), Some(Planning::Unavailable(why))) => Err(NoMoveReason::Unavailable(why)),
         (Ok(_), Some(Planning::PlanRequest(request))) => {
-            let plan = (advisers.plan)(&request).context("the planner's part cannot be replayed")?;
+            let plan = (backends.plan)(&request).context("the planner's part cannot be replayed")?;
             Ok((request, plan))
         }
         (Ok(_), None) => {

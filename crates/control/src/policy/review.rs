@@ -5,6 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use weir_model::ids::{Epoch, NodeName, OperatorName, PipelineName};
 use weir_proto::v1::{self as pb, EffectKind, Trigger, decision_inputs::Occasion};
 
 use super::{
@@ -15,7 +16,7 @@ use super::{
 };
 use crate::{
     placement::alternatives::rejected,
-    state::{self, State},
+    state::{Deployment, State},
 };
 
 /// A review waits this many intervals for a backlog or raises to end, and twice as many for measurements.
@@ -28,7 +29,7 @@ pub struct Reviews(Vec<Review>);
 struct Review {
     decision: pb::Decision,
     /// This is the deployment's epoch when it was first seen with no move in progress.
-    epoch: Option<u64>,
+    epoch: Option<Epoch>,
     waited: u32,
     /// This many intervals are skipped, since they began before the decision had its full effect.
     to_skip: u32,
@@ -54,7 +55,7 @@ impl Reviews {
     /// Starts to review a decision. It must have been carried out before the next measured interval ends.
     pub fn add(&mut self, decision: pb::Decision) {
         let began_on_the_tick = decision.migrations.is_empty() && decision.trigger() != Trigger::Approval;
-        let epoch = decision.migrations.is_empty().then_some(decision.epoch);
+        let epoch = decision.migrations.is_empty().then_some(Epoch(decision.epoch));
         self.0.push(Review {
             decision,
             epoch,
@@ -70,7 +71,7 @@ impl Reviews {
         let mut finished = Vec::new();
         self.0.retain_mut(|review| {
             let case = round
-                .case(&review.decision.pipeline)
+                .case(PipelineName::of(&review.decision.pipeline))
                 .filter(|case| case.deployment.uid == review.decision.uid);
             let Some(effect) =
                 case.map_or(Some(unclear("the pipeline was deleted first")), |case| review.step(case))
@@ -99,11 +100,11 @@ impl Review {
         let Some(before) = self.decision.observed else {
             return Some(unclear("nothing was measured before it"));
         };
-        let is_at_rest = state::moves(deployment).next().is_none();
+        let is_at_rest = !deployment.is_moving();
         if deployment.revision != self.decision.revision {
             return Some(unclear("the pipeline was updated before it could be measured"));
         }
-        if is_at_rest && *self.epoch.get_or_insert(state::epoch(deployment)) != state::epoch(deployment) {
+        if is_at_rest && *self.epoch.get_or_insert(deployment.epoch()) != deployment.epoch() {
             return Some(unclear("another move came before it could be measured"));
         }
         self.waited += 1;
@@ -123,7 +124,7 @@ impl Review {
         (self.waited >= 2 * LONGEST_RECOVERY).then(|| unclear("its measurements did not come"))
     }
 
-    fn undo(&self, deployment: &pb::Deployment) -> Option<(pb::Decision, pb::DecisionInputs)> {
+    fn undo(&self, deployment: &Deployment) -> Option<(pb::Decision, pb::DecisionInputs)> {
         let made = self
             .decision
             .migrations
@@ -140,25 +141,25 @@ impl Review {
             after: self.samples.clone(),
             moves: made.map(as_move).collect(),
         };
-        Some((undo(deployment, &inputs)?, state::decision_inputs(deployment, Occasion::Review(inputs))))
+        Some((undo(deployment, &inputs)?, deployment.decision_inputs(Occasion::Review(inputs))))
     }
 }
 
 /// Decides to take moves back. Returns `None` unless things are clearly worse and the control loop may still
 /// move some of those operators.
-pub fn undo(deployment: &pb::Deployment, inputs: &pb::ReviewInputs) -> Option<pb::Decision> {
+pub fn undo(deployment: &Deployment, inputs: &pb::ReviewInputs) -> Option<pb::Decision> {
     let before = inputs.before?;
     let effect = judge(&before, inputs.predicted.as_ref(), &inputs.after, true);
     let back = |made: &pb::PlannedMove| {
         deployment.operators.get(&made.operator).filter(|owner| owner.node == made.to && !owner.held)?;
-        let migration = state::migration(deployment, &made.operator, &made.from);
+        let migration = deployment.migration(OperatorName::of(&made.operator), NodeName::of(&made.from));
         Some(pb::Migration { predicted_pause_seconds: made.pause_seconds, ..migration })
     };
     let migrations: Vec<_> = inputs.moves.iter().filter_map(back).collect();
     let pb::Figures { p95_seconds, wan_bytes_per_second, .. } = before;
     (effect.kind() == EffectKind::Worse && !migrations.is_empty()).then(|| pb::Decision {
         trigger: Trigger::Regression.into(),
-        outcome: state::outcome_of_action(deployment).into(),
+        outcome: deployment.outcome_of_action().into(),
         reason: format!("after the move of decision {}, {}", inputs.decision_id, effect.summary),
         migrations,
         undoes: inputs.decision_id,
@@ -168,31 +169,27 @@ pub fn undo(deployment: &pb::Deployment, inputs: &pb::ReviewInputs) -> Option<pb
             "move nothing",
             &format!("it was worse in {} intervals in a row", inputs.after.len()),
         )],
-        ..state::decision_about(deployment)
+        ..deployment.decision()
     })
 }
 
 /// If `decision` takes moves back, this keeps the loop from repeating them.
-pub fn avoid(deployment: &mut pb::Deployment, decision: &pb::Decision, now: SystemTime) {
+pub fn avoid(deployment: &mut Deployment, decision: &pb::Decision, now: SystemTime) {
     for pb::Migration { operator, from, .. } in decision.migrations.iter().filter(|_| decision.undoes > 0) {
         if let Some(owner) = deployment.operators.get_mut(operator) {
-            owner.avoids.insert(from.clone(), (now + AVOIDED_FOR).into());
+            owner.avoids.insert(from.clone().into(), now + AVOIDED_FOR);
         }
     }
 }
 
-fn is_past(until: &prost_types::Timestamp, now: SystemTime) -> bool {
-    SystemTime::try_from(*until).is_ok_and(|until| until <= now)
-}
-
 /// Returns whether an operator of the deployment has avoided some node for long enough.
-pub fn may_forgive(deployment: &pb::Deployment, now: SystemTime) -> bool {
-    deployment.operators.values().flat_map(|owner| owner.avoids.values()).any(|until| is_past(until, now))
+pub fn may_forgive(deployment: &Deployment, now: SystemTime) -> bool {
+    deployment.operators.values().flat_map(|owner| owner.avoids.values()).any(|until| *until <= now)
 }
 
 pub fn forgive(state: &mut State, now: SystemTime) {
     for deployment in state.deployments.values_mut().filter(|deployment| may_forgive(deployment, now)) {
         let owners = Arc::make_mut(deployment).operators.values_mut();
-        owners.for_each(|owner| owner.avoids.retain(|_, until| !is_past(until, now)));
+        owners.for_each(|owner| owner.avoids.retain(|_, until| *until > now));
     }
 }

@@ -3,7 +3,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use weir_model::scenario::fleet::Fleet;
+use weir_model::{
+    ids::{Millicores, NodeName, PipelineName},
+    scenario::fleet::Fleet,
+};
 use weir_proto::v1 as pb;
 
 use super::{
@@ -14,7 +17,7 @@ use crate::{
     health::figures,
     limits,
     placement::{scenario, topology::Topology},
-    state::{self, State},
+    state::{Deployment, State},
 };
 
 const ITERATIONS_PER_OPERATOR: u64 = 20;
@@ -30,7 +33,7 @@ pub struct Round<'a> {
     topology: Option<Topology<'a>>,
     seed: u64,
     /// The crowded nodes and each pipeline's part of the tuner's answer are worked out once, and kept here.
-    tuned: Option<(BTreeSet<String>, HashMap<String, pb::TuneResponse>)>,
+    tuned: Option<(BTreeSet<NodeName>, HashMap<String, pb::TuneResponse>)>,
     /// These are sorted by pipeline name.
     pub cases: Vec<PipelineRound<'a>>,
 }
@@ -49,7 +52,7 @@ impl Memory {
         snapshot: Result<&'a pb::Snapshot, &String>,
         seed: u64,
     ) -> Round<'a> {
-        let by_uid: HashMap<&String, &pb::Deployment> =
+        let by_uid: HashMap<&String, &Deployment> =
             state.deployments.values().map(|deployment| (&deployment.uid, &**deployment)).collect();
         self.0 = by_uid.keys().map(|&uid| (uid.clone(), self.0.remove(uid).unwrap_or_default())).collect();
         let case = |(uid, memory): (&String, &'a mut PipelineMemory)| {
@@ -59,7 +62,7 @@ impl Memory {
             Some(case)
         };
         let mut cases: Vec<PipelineRound> = self.0.iter_mut().filter_map(case).collect();
-        cases.sort_by_key(|case| &state::pipeline(case.deployment).name);
+        cases.sort_by_key(|case| &case.deployment.name);
         Round {
             state,
             topology: snapshot.ok().map(|snapshot| Topology::new(state, fleet, snapshot)),
@@ -71,8 +74,8 @@ impl Memory {
 }
 
 impl<'a> Round<'a> {
-    pub fn case(&self, pipeline: &str) -> Option<&PipelineRound<'a>> {
-        let index = self.cases.binary_search_by_key(&pipeline, |case| &state::pipeline(case.deployment).name);
+    pub fn case(&self, pipeline: &PipelineName) -> Option<&PipelineRound<'a>> {
+        let index = self.cases.binary_search_by_key(&pipeline, |case| &case.deployment.name);
         self.cases.get(index.ok()?)
     }
 
@@ -92,7 +95,7 @@ impl<'a> Round<'a> {
         let (crowded, parts) =
             self.tuned.get_or_insert_with(|| (limits::crowded(self.state, tuned), by_pipeline(tuned)));
         let case = &mut self.cases[case];
-        case.limits(&parts.remove(&state::pipeline(case.deployment).name).unwrap_or_default(), crowded)
+        case.limits(&parts.remove(case.deployment.name.as_str()).unwrap_or_default(), crowded)
     }
 
     /// Returns the indices of the pipelines that take the other steps.
@@ -106,7 +109,7 @@ impl<'a> Round<'a> {
     /// Returns what to ask the planner, or why not to ask. This is a pipeline's second step.
     pub fn plan_request(&mut self, case: usize) -> Result<pb::PlanRequest, NoMoveReason> {
         let case = &mut self.cases[case];
-        let metrics = case.may_plan()?;
+        let metrics = case.may_plan(self.state.catalog)?;
         let topology =
             self.topology.as_ref().ok_or(NoMoveReason::Unknown("nothing was measured".to_owned()))?;
         let scenario = scenario::build(topology, case.deployment, metrics).map_err(NoMoveReason::Unknown)?;
@@ -141,12 +144,12 @@ fn by_pipeline(tuned: &pb::TuneResponse) -> HashMap<String, pb::TuneResponse> {
 }
 
 /// Writes a decision's limits and shedding into the deployment. Its moves are carried out elsewhere.
-pub fn enact(deployment: &mut pb::Deployment, decision: &pb::Decision) {
-    deployment
-        .wanted_millicores
-        .extend(decision.limits.iter().map(|change| (change.node.clone(), change.to_millicores)));
-    if state::has_engine(deployment) {
-        deployment.limited_nodes.extend(decision.limits.iter().map(|change| change.node.clone()));
+pub fn enact(deployment: &mut Deployment, decision: &pb::Decision) {
+    deployment.wanted_limits.extend(
+        decision.limits.iter().map(|change| (change.node.as_str().into(), Millicores(change.to_millicores))),
+    );
+    if deployment.has_engine() {
+        deployment.limited_nodes.extend(decision.limits.iter().map(|change| change.node.as_str().into()));
         deployment.limited_nodes.sort();
         deployment.limited_nodes.dedup();
     }

@@ -1,12 +1,13 @@
 //! Checks whether advice still holds. Its age says nothing, so it is compared with the present.
 
+use weir_model::ids::{Epoch, Millicores};
 use weir_proto::v1 as pb;
 
 use super::worth_it;
 use crate::{
     health::assess,
     placement::{pricing::Pricing, scenario, topology::Topology},
-    state::{self, State},
+    state::{Deployment, State},
 };
 
 /// A limit holds while the tuner's latest answer is within this factor of it.
@@ -29,10 +30,10 @@ pub fn check(
     if deployment.revision != advice.revision {
         return Err(format!(
             "the pipeline was updated since, and revision {} runs now",
-            state::applied_revision(deployment)
+            deployment.applied_revision()
         ));
     }
-    if state::epoch(deployment) != advice.epoch || state::moves(deployment).next().is_some() {
+    if deployment.epoch() != Epoch(advice.epoch) || deployment.is_moving() {
         return Err("operators have moved since".to_owned());
     }
     let health =
@@ -65,14 +66,14 @@ pub fn check(
 
 fn check_limit(
     change: &pb::LimitChange,
-    deployment: &pb::Deployment,
+    deployment: &Deployment,
     tuned: &pb::TuneResponse,
 ) -> Result<(), String> {
     let pb::LimitChange { node, from_millicores, to_millicores } = change;
-    if deployment.limits_millicores.get(node) != Some(from_millicores) {
+    if deployment.limits.get(node) != Some(&Millicores(*from_millicores)) {
         return Err(format!("the limit on {node} is no longer {from_millicores}m"));
     }
-    let name = &state::pipeline(deployment).name;
+    let name = &deployment.name;
     let latest = tuned.limits.iter().find(|limit| limit.pipeline == *name && limit.node == *node);
     let latest =
         latest.ok_or("it cannot be checked, since the tuner did not answer in the last interval")?.millicores;

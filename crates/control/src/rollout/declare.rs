@@ -8,6 +8,7 @@ use std::{
 
 use weir_model::{
     Problems,
+    ids::PipelineName,
     pipeline::template::{self, site_of},
     refusal::Refusal,
     scenario::fleet,
@@ -22,7 +23,7 @@ use super::{
 use crate::{
     membership::roster,
     placement::{check_names, misplaced},
-    state::{self, State, differences, written},
+    state::{State, differences, written},
 };
 
 /// Prepares a state that has just been loaded. `file` is what `--fleet` says.
@@ -57,8 +58,8 @@ pub fn apply(
     let sites = [old_sites, roster::sites(state)];
     let named: BTreeMap<&str, usize> =
         request.pipelines.iter().enumerate().map(|(index, own)| (own.name.as_str(), index)).collect();
-    let known = state.definitions.keys().chain(state.deployments.keys()).map(|name| state::applied_as(name));
-    let names: BTreeSet<String> = known.chain(named.keys().copied()).map(str::to_owned).collect();
+    let known = state.names().into_iter().map(PipelineName::applied_as);
+    let names: BTreeSet<PipelineName> = known.chain(named.keys().map(|&name| name.into())).collect();
     let (mut pipelines, mut problems) = (Vec::new(), Problems::default());
     for name in names {
         let index = named.get(name.as_str());
@@ -141,12 +142,13 @@ fn revise(
     if is_new {
         check_names(state, &pipeline)?;
         check_entries(state, &pipeline)?;
-        Arc::make_mut(state.definitions.entry(pipeline.name.clone()).or_default()).add(revision);
+        Arc::make_mut(state.definitions.entry(pipeline.name.clone().into()).or_default()).add(revision);
     } else if retry {
-        resume(state, &pipeline.name);
+        resume(state, PipelineName::of(&pipeline.name));
     }
-    let withheld = state.parts(&pipeline.name).filter(|part| !part.withheld_from.is_empty());
-    for name in withheld.map(|part| state::pipeline(part).name.clone()).collect::<Vec<_>>() {
+    let withheld =
+        state.parts(PipelineName::of(&pipeline.name)).filter(|part| !part.withheld_from.is_empty());
+    for name in withheld.map(|part| part.name.clone()).collect::<Vec<_>>() {
         state.deployment_mut(&name).into_iter().for_each(|part| part.withheld_from.clear());
     }
     let change = restamp(state, &pipeline, sites, is_new)?;
@@ -166,7 +168,7 @@ fn revise(
 fn check_entries(state: &State, pipeline: &pb::Pipeline) -> Result<(), Problems> {
     let old = state.deployments.get(&pipeline.name).filter(|old| !old.partners.is_empty());
     let new = pipeline.for_each.as_ref().and_then(|_| template::fleet_wide(pipeline));
-    let Some((old, new)) = old.map(|old| state::pipeline(old)).zip(new.as_ref()) else { return Ok(()) };
+    let Some((old, new)) = old.map(|old| &*old.pipeline).zip(new.as_ref()) else { return Ok(()) };
     let mut problems = Problems::default();
     if let Some((dropped, added)) = template::entry_missing(old, new).zip(template::entry_missing(new, old)) {
         problems.add(
@@ -179,9 +181,9 @@ fn check_entries(state: &State, pipeline: &pb::Pipeline) -> Result<(), Problems>
 }
 
 /// Resumes a rollout. Instances that fell silent on trial would halt it again, so they are taken on trust.
-fn resume(state: &mut State, name: &str) {
+fn resume(state: &mut State, name: &PipelineName) {
     let silent = state.parts(name).filter(|part| state.absent_host(part).is_some());
-    let silent: BTreeSet<String> = silent.map(|part| state::pipeline(part).name.clone()).collect();
+    let silent: BTreeSet<String> = silent.map(|part| part.name.to_string()).collect();
     if let Some(definition) = state.definition_mut(name) {
         let failures = std::mem::take(&mut definition.failures);
         let watches = &definition.watches;
@@ -200,8 +202,9 @@ fn restamp(
     [before, after]: &[Sites; 2],
     is_new: bool,
 ) -> Result<pb::PipelineChange, Problems> {
-    let (name, parts) = (&pipeline.name, ExpandedRevision::of(pipeline, after));
-    let earlier = (!is_new && before != after).then(|| ExpandedRevision::of(pipeline, before));
+    let (name, parts) =
+        (PipelineName::of(&pipeline.name), ExpandedRevision::of(pipeline, after, state.catalog));
+    let earlier = (!is_new && before != after).then(|| ExpandedRevision::of(pipeline, before, state.catalog));
     let is_restamped = |part: &str| {
         is_new || earlier.as_ref().is_some_and(|earlier| earlier.by_name.get(part) != parts.by_name.get(part))
     };
@@ -217,7 +220,7 @@ fn restamp(
         resume(state, name);
     }
     let mut change = pb::PipelineChange {
-        name: name.clone(),
+        name: name.to_string(),
         result: ApplyResult::Unchanged.into(),
         revision: state.definitions.get(name).map_or(0, |definition| definition.number()),
         to_remove: part_names(state, name)
@@ -230,17 +233,17 @@ fn restamp(
     // Without its fleet-wide operators, the revision has no part that could carry on their state.
     if let Some(shared) = state.deployments.get(name).filter(|_| is_new && !parts.by_name.contains_key(name))
     {
-        dropped.extend(update::dropped(state::applied(shared), &pb::Pipeline::default()));
+        dropped.extend(update::dropped(shared.applied(), &pb::Pipeline::default(), state.catalog));
     }
     for (part, wanted) in parts.by_name.iter().filter_map(|(part, made)| Some((part, made.as_ref().ok()?))) {
         match state.deployments.get(part) {
-            None => change.to_create.push(part.clone()),
-            Some(own) if state::applied(own) != &**wanted || misplaced(state, own).is_some() => {
+            None => change.to_create.push(part.to_string()),
+            Some(own) if own.applied() != &**wanted || misplaced(state, own).is_some() => {
                 // State that an earlier apply drops was allowed then, so only this apply's changes count.
                 if is_restamped(part) {
-                    dropped.extend(update::dropped(state::applied(own), wanted));
+                    dropped.extend(update::dropped(own.applied(), wanted, state.catalog));
                 }
-                change.to_update.push(part.clone())
+                change.to_update.push(part.to_string())
             }
             Some(_) => {}
         }
@@ -248,14 +251,18 @@ fn restamp(
     Ok(pb::PipelineChange { reset_operators: dropped.into_iter().collect(), ..change })
 }
 
-fn part_names(state: &State, name: &str) -> Vec<String> {
-    state.parts(name).map(|part| state::pipeline(part).name.clone()).collect()
+fn part_names(state: &State, name: &PipelineName) -> Vec<String> {
+    state.parts(name).map(|part| part.name.to_string()).collect()
 }
 
 /// Refuses to remove every instance, since a slip in a selector or a label would delete every site's state.
 fn check_some_remain(state: &State, change: &pb::PipelineChange) -> Result<(), Refusal> {
-    let instances =
-        || state.parts(&change.name).map(|part| state::pipeline(part)).filter(|part| site_of(part).is_some());
+    let instances = || {
+        state
+            .parts(PipelineName::of(&change.name))
+            .map(|part| &*part.pipeline)
+            .filter(|part| site_of(part).is_some())
+    };
     let goes = |part: &pb::Pipeline| change.to_remove.binary_search(&part.name).is_ok();
     if instances().next().is_none() || !instances().all(goes) {
         return Ok(());
@@ -267,12 +274,12 @@ fn check_some_remain(state: &State, change: &pb::PipelineChange) -> Result<(), R
 }
 
 /// Deletes a pipeline with all its instances. Given an instance's name, it deletes only that instance.
-pub fn delete(state: &mut State, name: &str) -> pb::PipelineChange {
+pub fn delete(state: &mut State, name: &PipelineName) -> pb::PipelineChange {
     let to_remove = part_names(state, name);
     let revision = state.definitions.remove(name).map_or(0, |definition| definition.number());
-    to_remove.iter().for_each(|part| remove_part(state, part));
+    to_remove.iter().for_each(|part| remove_part(state, PipelineName::of(part)));
     pb::PipelineChange {
-        name: name.to_owned(),
+        name: name.to_string(),
         result: ApplyResult::Deleted.into(),
         revision,
         to_remove,
@@ -280,12 +287,12 @@ pub fn delete(state: &mut State, name: &str) -> pb::PipelineChange {
     }
 }
 
-pub fn remove_part(state: &mut State, name: &str) {
+pub fn remove_part(state: &mut State, name: &PipelineName) {
     state.deployments.remove(name);
-    if let Some(definition) = state.definition_mut(state::applied_as(name)) {
-        definition.failures.remove(name);
-        definition.trials.remove(name);
-        definition.watches.remove(name);
+    if let Some(definition) = state.definition_mut(&name.applied_as()) {
+        definition.failures.remove(name.as_str());
+        definition.trials.remove(name.as_str());
+        definition.watches.remove(name.as_str());
     }
 }
 
@@ -318,7 +325,10 @@ pub fn roll_back(
     if has_run {
         revision.set_state(RevisionState::Good);
     }
-    let revisions = state.definition_mut(name).into_iter().flat_map(|definition| &mut definition.revisions);
+    let revisions = state
+        .definition_mut(PipelineName::of(name))
+        .into_iter()
+        .flat_map(|definition| &mut definition.revisions);
     let is_given_up = |later: &&mut pb::Revision| {
         later.number > earlier.number
             && later.state() == RevisionState::Good

@@ -1,10 +1,10 @@
 //! Plans how to make one deployment run a pipeline, as far as that is possible without asking its nodes.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use weir_model::{
-    catalog::Config,
-    pipeline::{Shape, engine, validate},
+    ids::NodeName,
+    pipeline::{CheckedPipeline, engine, validate},
     refusal::Refusal,
 };
 use weir_proto::v1 as pb;
@@ -13,16 +13,16 @@ use super::update::Update;
 use crate::{
     assignment::check_room,
     placement::{constraints, deploy, permits, place, steering},
-    state::{self, State, hosts},
+    state::{Deployment, Placement, State},
 };
 
 pub const MOST_DEPLOYMENTS: usize = 10_000;
 
 pub struct UpdatePlan {
     pub pipeline: pb::Pipeline,
-    pub shape: Shape,
-    pub old: Option<Arc<pb::Deployment>>,
-    pub placement: BTreeMap<String, String>,
+    pub shape: CheckedPipeline,
+    pub old: Option<Arc<Deployment>>,
+    pub placement: Placement,
     pub update: Update,
     /// Nothing need be stored, though operators may have to move.
     pub is_unchanged: bool,
@@ -30,14 +30,14 @@ pub struct UpdatePlan {
 
 /// Plans the change. A [`Refusal::NotReady`] says which node it has to wait for.
 pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<UpdatePlan, Refusal> {
-    let (shape, old) = (validate(pipeline)?, state.deployments.get(&pipeline.name));
-    if old.is_some_and(|old| kind(state::pipeline(old)) != kind(pipeline)) {
+    let (shape, old) = (validate(pipeline, state.catalog)?, state.deployments.get(&pipeline.name));
+    if old.is_some_and(|old| kind(&old.pipeline) != kind(pipeline)) {
         return Err(Refusal::Invalid(
             "its state cannot go to another engine; delete it first, or give this one another name"
                 .to_owned(),
         ));
     }
-    if old.is_some_and(|old| changes_hands_and_job(state::pipeline(old), pipeline)) {
+    if old.is_some_and(|old| changes_hands_and_job(&old.pipeline, pipeline)) {
         return Err(Refusal::Invalid(
             "another node would talk to its engine, and take the running job for this one; change `engine.pin` and `engine.config` one after the other".to_owned(),
         ));
@@ -55,18 +55,19 @@ pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<UpdatePlan, Refusa
         )));
     }
     let new = deploy(old.map(Arc::as_ref), pipeline, &shape, &placement, u64::MAX);
-    hosts(&new)
+    new.hosts()
         .into_iter()
         .try_for_each(|node| check_room(state, node, &new))
         .map_err(Refusal::LimitReached)?;
-    let update =
-        old.map(|old| Update::between(old, &new, |node| state.is_given_up(node))).unwrap_or_default();
+    let update = old
+        .map(|old| Update::between(old, &new, state.catalog, |node| state.is_given_up(node)))
+        .unwrap_or_default();
     if let Some(old) = old {
         check_present(state, old, &new, &update).map_err(Refusal::NotReady)?;
     }
     let is_unchanged = old.is_some_and(|old| {
-        state::applied(old) == engine::written(pipeline)
-            && engine::driver(state::pipeline(old)) == engine::driver(pipeline)
+        old.applied() == engine::written(pipeline)
+            && old.driver().map(NodeName::as_str) == engine::driver(pipeline)
             && old.withheld_from.is_empty()
             && old.operators == new.operators
     });
@@ -81,8 +82,8 @@ fn client_id(operator: &pb::Operator) -> Option<&prost_types::Value> {
 fn check_sessions(
     state: &State,
     pipeline: &pb::Pipeline,
-    shape: &Shape,
-    placement: &BTreeMap<String, String>,
+    shape: &CheckedPipeline,
+    placement: &Placement,
 ) -> Result<(), String> {
     let brokers = shape
         .graph
@@ -97,11 +98,11 @@ fn check_sessions(
                 let on_one_node =
                     deployment.operators.get(&operator.name).map(|owner| &owner.node) == placement.get(name);
                 client_id(operator) == own_id
-                    && Config::new("", operator).is_ok_and(|config| {
+                    && state.catalog.settings(operator).is_some_and(|config| {
                         config.broker().is_some_and(|theirs| broker.shares_session(theirs, on_one_node))
                     })
             };
-            if let Some(rival) = state::pipeline(deployment).operators.iter().find(is_rival) {
+            if let Some(rival) = deployment.pipeline.operators.iter().find(is_rival) {
                 return Err(format!(
                     "`{name}` has the `client_id` of {other}/{}, and the broker allows one client for each; give it another",
                     rival.name
@@ -134,9 +135,9 @@ fn kind(pipeline: &pb::Pipeline) -> Option<&String> {
 
 /// Finds an operator that fits no node. If all the instance's nodes are connected, that is a fault of the new
 /// revision, and waiting will not help.
-fn stranded(state: &State, old: &pb::Deployment, pipeline: &pb::Pipeline) -> Option<String> {
-    let is_whole = hosts(old).iter().all(|node| state.is_connected(node));
-    if pipeline.part.is_none() || state::pipeline(old) == pipeline || !is_whole {
+fn stranded(state: &State, old: &Deployment, pipeline: &pb::Pipeline) -> Option<String> {
+    let is_whole = old.hosts().iter().all(|node| state.is_connected(node));
+    if pipeline.part.is_none() || &*old.pipeline == pipeline || !is_whole {
         return None;
     }
     let fits_none =
@@ -149,16 +150,11 @@ fn stranded(state: &State, old: &pb::Deployment, pipeline: &pb::Pipeline) -> Opt
     ))
 }
 
-fn check_present(
-    state: &State,
-    old: &pb::Deployment,
-    new: &pb::Deployment,
-    update: &Update,
-) -> Result<(), String> {
-    let name = &state::pipeline(old).name;
+fn check_present(state: &State, old: &Deployment, new: &Deployment, update: &Update) -> Result<(), String> {
+    let name = &old.name;
     let is_needed =
-        |node: &&str| update.needs_emptying || (hosts(new).contains(node) && !state.is_given_up(node));
-    if let Some(node) = hosts(old).into_iter().filter(is_needed).find(|node| !state.is_connected(node)) {
+        |node: &&NodeName| update.needs_emptying || (new.hosts().contains(node) && !state.is_given_up(node));
+    if let Some(node) = old.hosts().into_iter().filter(is_needed).find(|node| !state.is_connected(node)) {
         let fix = match state.is_given_up(node) {
             true => {
                 "this change needs the pipeline empty, so first only pin its operators elsewhere".to_owned()
@@ -167,7 +163,7 @@ fn check_present(
         };
         return Err(format!("`{name}` runs on {node}, whose agent is not connected; {fix}"));
     }
-    let is_instance = weir_model::pipeline::template::site_of(state::pipeline(old)).is_some();
+    let is_instance = weir_model::pipeline::template::site_of(&old.pipeline).is_some();
     let mut receivers = old
         .partners
         .values()

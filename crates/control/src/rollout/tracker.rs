@@ -5,9 +5,12 @@ use std::{
     sync::Arc,
 };
 
-use weir_model::pipeline::{
-    rollout,
-    template::{entry_missing, site_of},
+use weir_model::{
+    ids::{NodeName, PipelineName},
+    pipeline::{
+        rollout,
+        template::{entry_missing, site_of},
+    },
 };
 use weir_proto::v1::{self as pb, InstanceState, RevisionState, RolloutState};
 
@@ -17,7 +20,7 @@ use super::{
 };
 use crate::{
     placement::{misplaced, steering},
-    state::{self, Definition, State, written},
+    state::{Definition, Deployment, State, written},
 };
 
 /// Creations and removals disturb nothing that runs, so they are not held to the batch.
@@ -29,14 +32,14 @@ const STILL_WATCHED: &str = "it has handled too few events since its update, so 
 /// A task is one change to one instance.
 #[derive(Clone, Debug)]
 pub struct Task {
-    pub name: String,
+    pub name: PipelineName,
     /// This is the definition's round when the task was decided.
     pub round: u64,
-    pub goal: Goal,
+    pub target: Target,
 }
 
 #[derive(Clone, Debug)]
-pub enum Goal {
+pub enum Target {
     /// The instance tries a revision that could be bad. A failure counts against the rollout.
     Try {
         pipeline: Arc<pb::Pipeline>,
@@ -51,7 +54,7 @@ pub enum Goal {
     Remove,
 }
 
-/// This says why a task did not reach its goal. The task is tried again.
+/// This says why a task did not reach its target. The task is tried again.
 #[derive(Clone, Debug)]
 pub struct TaskError {
     pub reason: String,
@@ -74,7 +77,7 @@ struct Attempts {
 pub struct Tracker {
     newest: ExpandedRevision,
     good: ExpandedRevision,
-    attempts: BTreeMap<String, Attempts>,
+    attempts: BTreeMap<PipelineName, Attempts>,
 }
 
 #[derive(Default)]
@@ -85,7 +88,7 @@ pub struct Pass {
     halt: Option<String>,
     has_proved_good: bool,
     /// The newest revision leaves these instances as they are, so only their revision number changes.
-    renumbered: Vec<String>,
+    renumbered: Vec<PipelineName>,
 }
 
 /// This is what one pass knows of the fleet.
@@ -94,13 +97,13 @@ pub struct FleetView<'a> {
     sites: Sites,
     connected_sites: HashSet<&'a str>,
     /// These nodes have not had time to reconnect since the analyzer started.
-    expected: &'a BTreeSet<String>,
+    expected: &'a BTreeSet<NodeName>,
     /// The time is in seconds, on the caller's clock.
     now: f64,
 }
 
 impl FleetView<'_> {
-    pub fn new<'a>(state: &'a State, expected: &'a BTreeSet<String>, now: f64) -> FleetView<'a> {
+    pub fn new<'a>(state: &'a State, expected: &'a BTreeSet<NodeName>, now: f64) -> FleetView<'a> {
         let connected = state.nodes.values().filter(|node| node.connected);
         let connected_sites = connected.map(|node| node.agent.site.as_str()).collect();
         FleetView { state, sites: crate::membership::roster::sites(state), connected_sites, expected, now }
@@ -109,20 +112,18 @@ impl FleetView<'_> {
     /// Returns whether a node of the instance may yet reconnect.
     /// A rollout does not skip it or end without it.
     fn is_expected(&self, instance: &str) -> bool {
-        let awaits =
-            |own: &pb::Deployment| state::hosts(own).iter().any(|node| self.expected.contains(*node));
+        let awaits = |own: &Deployment| own.hosts().iter().any(|node| self.expected.contains(*node));
         !self.expected.is_empty() && self.state.deployments.get(instance).is_some_and(|own| awaits(own))
     }
 
-    /// Says which instance still feeds a fleet-wide operator that `goal` would remove. That operator has to
+    /// Says which instance still feeds a fleet-wide operator that `target` would remove. That operator has to
     /// stay, since an offline site may have events spooled for it.
-    fn feeder(&self, name: &str, goal: &Goal) -> Option<String> {
-        let shared =
-            self.state.deployments.get(name).filter(|own| site_of(state::pipeline(own)).is_none())?;
-        let stays = |entry: &str| match goal {
-            Goal::Try { pipeline, .. } => pipeline.operators.iter().any(|operator| operator.name == entry),
-            Goal::Run { .. } => true,
-            Goal::Remove => false,
+    fn feeder(&self, name: &PipelineName, target: &Target) -> Option<String> {
+        let shared = self.state.deployments.get(name).filter(|own| site_of(&own.pipeline).is_none())?;
+        let stays = |entry: &str| match target {
+            Target::Try { pipeline, .. } => pipeline.operators.iter().any(|operator| operator.name == entry),
+            Target::Run { .. } => true,
+            Target::Remove => false,
         };
         shared.partners.values().find_map(|partner| {
             let may_send = |sender: &str| {
@@ -138,8 +139,8 @@ impl FleetView<'_> {
     }
 
     /// Says why the instance has to wait for a node, as far as a quick check can tell.
-    fn absence(&self, name: &str, goal: &Goal) -> Option<String> {
-        let (Goal::Try { pipeline, .. } | Goal::Run { pipeline, .. }) = goal else { return None };
+    fn absence(&self, name: &PipelineName, target: &Target) -> Option<String> {
+        let (Target::Try { pipeline, .. } | Target::Run { pipeline, .. }) = target else { return None };
         match self.state.deployments.get(name) {
             Some(deployment) => {
                 self.state.absent_host(deployment).map(|node| format!("{node} is disconnected"))
@@ -157,8 +158,8 @@ impl FleetView<'_> {
         }
     }
 
-    fn obstacle(&self, goal: &Goal) -> Option<String> {
-        let (Goal::Try { pipeline, .. } | Goal::Run { pipeline, .. }) = goal else { return None };
+    fn obstacle(&self, target: &Target) -> Option<String> {
+        let (Target::Try { pipeline, .. } | Target::Run { pipeline, .. }) = target else { return None };
         revise::obstacle(self.state, pipeline)
     }
 }
@@ -167,17 +168,17 @@ impl FleetView<'_> {
 struct Need {
     state: InstanceState,
     reason: String,
-    goal: Option<Goal>,
+    target: Option<Target>,
 }
 
 impl Need {
     fn nothing(state: InstanceState, reason: impl Into<String>) -> Need {
-        Need { state, reason: reason.into(), goal: None }
+        Need { state, reason: reason.into(), target: None }
     }
 
-    fn task(goal: Goal) -> Need {
-        let reason = if matches!(goal, Goal::Remove) { "it is to be removed" } else { "" };
-        Need { goal: Some(goal), ..Need::nothing(InstanceState::Queued, reason) }
+    fn task(target: Target) -> Need {
+        let reason = if matches!(target, Target::Remove) { "it is to be removed" } else { "" };
+        Need { target: Some(target), ..Need::nothing(InstanceState::Queued, reason) }
     }
 }
 
@@ -214,29 +215,29 @@ impl Tracker {
     pub fn pass(&mut self, fleet_view: &FleetView, definition: &Definition) -> Pass {
         let (state, written_now) = (fleet_view.state, definition.pipeline());
         let halt = definition.halt.clone().or_else(|| why_halt(fleet_view, definition));
-        self.newest.refresh(written_now, &fleet_view.sites);
+        self.newest.refresh(written_now, &fleet_view.sites, state.catalog);
         match definition.last_good().filter(|_| halt.is_some()) {
-            Some(good) => self.good.refresh(written(good), &fleet_view.sites),
+            Some(good) => self.good.refresh(written(good), &fleet_view.sites, state.catalog),
             None => self.good = ExpandedRevision::default(),
         }
-        let running = state.parts(&written_now.name).map(|part| &state::pipeline(part).name);
-        let names: BTreeSet<&String> =
+        let running = state.parts(PipelineName::of(&written_now.name)).map(|part| &part.name);
+        let names: BTreeSet<&PipelineName> =
             running.chain(self.newest.by_name.keys()).chain(self.good.by_name.keys()).collect();
-        let mut needs: Vec<(String, Need)> = names
+        let mut needs: Vec<(PipelineName, Need)> = names
             .into_iter()
             .map(|name| (name.clone(), self.need(state, definition, name, halt.is_some())))
             .collect();
         self.attempts.retain(|name, attempts| {
-            let has_goal = || {
+            let has_target = || {
                 needs
                     .binary_search_by_key(&name, |(name, _)| name)
-                    .is_ok_and(|index| needs[index].1.goal.is_some())
+                    .is_ok_and(|index| needs[index].1.target.is_some())
             };
-            attempts.running.is_some() || (attempts.round == definition.round && has_goal())
+            attempts.running.is_some() || (attempts.round == definition.round && has_target())
         });
-        let shared_goes_last = self.drops_an_entry(state, &written_now.name);
-        let stage = |(name, need): &(String, Need)| match need.goal {
-            Some(Goal::Remove) => 3,
+        let shared_goes_last = self.drops_an_entry(state, PipelineName::of(&written_now.name));
+        let stage = |(name, need): &(PipelineName, Need)| match need.target {
+            Some(Target::Remove) => 3,
             _ if *name != written_now.name => 1,
             _ if shared_goes_last => 2,
             _ => 0,
@@ -256,11 +257,11 @@ impl Tracker {
                     earlier_are_done.then_some(&mut room),
                     &mut pass.tasks,
                 );
-                let revision = state.deployments.get(name).map_or(0, |part| state::applied_revision(part));
+                let revision = state.deployments.get(name).map_or(0, |part| part.applied_revision());
                 let is_current = own == InstanceState::Current;
                 pass.renumbered.extend((is_current && revision != definition.number()).then(|| name.clone()));
                 pass.rollout.instances.push(pb::InstanceStatus {
-                    name: name.clone(),
+                    name: name.to_string(),
                     site: name.split_once('@').map(|(_, site)| site.to_owned()).unwrap_or_default(),
                     state: own.into(),
                     revision: if is_current { definition.number() } else { revision },
@@ -272,15 +273,15 @@ impl Tracker {
         pass.conclude(definition, halt)
     }
 
-    fn need(&self, state: &State, definition: &Definition, name: &str, is_halted: bool) -> Need {
+    fn need(&self, state: &State, definition: &Definition, name: &PipelineName, is_halted: bool) -> Need {
         let (deployment, revision) = (state.deployments.get(name), definition.number());
-        let runs = |pipeline: &pb::Pipeline| deployment.is_some_and(|own| state::applied(own) == pipeline);
-        let is_astray = |own: &&Arc<pb::Deployment>| {
+        let runs = |pipeline: &pb::Pipeline| deployment.is_some_and(|own| own.applied() == pipeline);
+        let is_astray = |own: &&Arc<Deployment>| {
             misplaced(state, own).is_some() || steering::needs_another_driver(state, own)
         };
-        let stay = deployment.filter(is_astray).map(|own| Goal::Run {
-            pipeline: state::applied(own).clone().into(),
-            revision: state::applied_revision(own),
+        let stay = deployment.filter(is_astray).map(|own| Target::Run {
+            pipeline: own.applied().clone().into(),
+            revision: own.applied_revision(),
         });
         if let Some(node) = deployment.and_then(|own| own.withheld_from.first()) {
             return Need::nothing(
@@ -290,23 +291,23 @@ impl Tracker {
         }
         if let Some(failure) = definition
             .failures
-            .get(name)
+            .get(name.as_str())
             .filter(|_| deployment.is_some() && self.newest.by_name.contains_key(name))
         {
             let back = definition
                 .trials
-                .get(name)
-                .map(|back| Goal::Run { pipeline: back.pipeline.clone().into(), revision: back.revision });
-            return Need { goal: back.or(stay), ..Need::nothing(InstanceState::Failed, failure) };
+                .get(name.as_str())
+                .map(|back| Target::Run { pipeline: back.pipeline.clone().into(), revision: back.revision });
+            return Need { target: back.or(stay), ..Need::nothing(InstanceState::Failed, failure) };
         }
-        let held = |goal| Need { goal, ..Need::nothing(InstanceState::Held, "") };
+        let held = |target| Need { target, ..Need::nothing(InstanceState::Held, "") };
         match (self.newest.by_name.get(name), deployment) {
             (Some(Ok(pipeline)), _) if runs(pipeline) && !definition.is_soaking(name) => {
-                let standing = match definition.watches.get(name) {
+                let standing = match definition.watches.get(name.as_str()) {
                     Some(rejections) if !rejections.is_empty() => {
                         Need::nothing(InstanceState::Failed, rejections)
                     }
-                    Some(_) if definition.trials.contains_key(name) => {
+                    Some(_) if definition.trials.contains_key(name.as_str()) => {
                         Need::nothing(InstanceState::Current, STILL_WATCHED)
                     }
                     _ => Need::nothing(InstanceState::Current, ""),
@@ -315,29 +316,27 @@ impl Tracker {
             }
             (_, None) if is_halted => {
                 let good = self.good.get(name).zip(definition.last_good());
-                held(
-                    good.map(|(pipeline, good)| Goal::Run {
-                        pipeline: pipeline.clone(),
-                        revision: good.number,
-                    }),
-                )
+                held(good.map(|(pipeline, good)| Target::Run {
+                    pipeline: pipeline.clone(),
+                    revision: good.number,
+                }))
             }
             (Some(Err(problems)), _) => Need::nothing(
                 InstanceState::Failed,
                 problems.0.first().map(ToString::to_string).unwrap_or_default(),
             ),
-            (Some(Ok(pipeline)), None) => Need::task(Goal::Run { pipeline: pipeline.clone(), revision }),
+            (Some(Ok(pipeline)), None) => Need::task(Target::Run { pipeline: pipeline.clone(), revision }),
             (Some(Ok(pipeline)), _) if !is_halted || runs(pipeline) => {
                 let is_watched = !definition.is_rolling_back() && rollout::is_gradual(definition.pipeline());
                 let soak_seconds =
                     if is_watched { rollout::soak_seconds(definition.pipeline()) } else { 0.0 };
-                Need::task(Goal::Try { pipeline: pipeline.clone(), revision, soak_seconds })
+                Need::task(Target::Try { pipeline: pipeline.clone(), revision, soak_seconds })
             }
             (None, _)
                 if !is_halted
                     || (definition.last_good().is_some() && !self.good.by_name.contains_key(name)) =>
             {
-                Need::task(Goal::Remove)
+                Need::task(Target::Remove)
             }
             _ => held(stay),
         }
@@ -345,9 +344,9 @@ impl Tracker {
 
     /// Returns whether the newest revision drops a fleet-wide operator that instances feed. If so, the
     /// instances change first, to stop sending to it. Otherwise the fleet-wide part changes first.
-    fn drops_an_entry(&self, state: &State, shared: &str) -> bool {
+    fn drops_an_entry(&self, state: &State, shared: &PipelineName) -> bool {
         let both = state.deployments.get(shared).zip(self.newest.get(shared));
-        both.is_some_and(|(old, new)| entry_missing(state::pipeline(old), new).is_some())
+        both.is_some_and(|(old, new)| entry_missing(&old.pipeline, new).is_some())
     }
 
     /// Returns how many more tasks may start outside the batch and in it.
@@ -371,7 +370,7 @@ impl Tracker {
     fn schedule(
         &mut self,
         fleet_view: &FleetView,
-        (name, round): (&str, u64),
+        (name, round): (&PipelineName, u64),
         need: &Need,
         room: Option<&mut [usize; 2]>,
         tasks: &mut Vec<Task>,
@@ -392,14 +391,14 @@ impl Tracker {
             Some(failure) => standing(InstanceState::Failed, failure.reason),
             None => (InstanceState::Updating, need.reason.clone()),
         };
-        let Some(goal) = &need.goal else {
+        let Some(target) = &need.target else {
             return if is_running && is_present(fleet_view.state, name) {
                 busy()
             } else {
                 (need.state, need.reason.clone())
             };
         };
-        if let Some(absence) = fleet_view.absence(name, goal) {
+        if let Some(absence) = fleet_view.absence(name, target) {
             let is_on_its_way = need.state == InstanceState::Queued && fleet_view.is_expected(name);
             return standing(if is_on_its_way { need.state } else { InstanceState::Waiting }, absence);
         }
@@ -413,7 +412,7 @@ impl Tracker {
             });
             return standing(if is_failure { InstanceState::Failed } else { InstanceState::Waiting }, reason);
         }
-        let is_in_batch = matches!(goal, Goal::Try { .. });
+        let is_in_batch = matches!(target, Target::Try { .. });
         let mut unlimited = 1;
         // A failed instance goes back without waiting for its turn.
         let room = if need.state == InstanceState::Failed {
@@ -428,11 +427,11 @@ impl Tracker {
                 (InstanceState::Queued, need.reason.clone())
             };
         };
-        if let Some(obstacle) = fleet_view.feeder(name, goal).or_else(|| fleet_view.obstacle(goal)) {
+        if let Some(obstacle) = fleet_view.feeder(name, target).or_else(|| fleet_view.obstacle(target)) {
             return standing(InstanceState::Waiting, obstacle);
         }
         *room -= 1;
-        tasks.push(Task { name: name.to_owned(), round, goal: goal.clone() });
+        tasks.push(Task { name: name.to_owned(), round, target: target.clone() });
         let attempts = self.attempts.entry(name.to_owned()).or_default();
         (attempts.round, attempts.running) = (round, Some(is_in_batch));
         busy()
@@ -442,7 +441,7 @@ impl Tracker {
         let Some(attempts) = self.attempts.get_mut(&task.name) else { return };
         // A failed trial goes back at once.
         // Any other task that is needed again made no progress, so it backs off.
-        let is_over = outcome.is_ok() && matches!(task.goal, Goal::Try { .. });
+        let is_over = outcome.is_ok() && matches!(task.target, Target::Try { .. });
         let wait = if is_over {
             0.0
         } else {
@@ -517,7 +516,7 @@ impl Pass {
         let name = &self.rollout.name;
         let round = seen.definitions.get(name).map(|definition| definition.round);
         let Some(definition) =
-            state.definition_mut(name).filter(|definition| Some(definition.round) == round)
+            state.definition_mut(PipelineName::of(name)).filter(|definition| Some(definition.round) == round)
         else {
             return;
         };

@@ -4,8 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use weir_model::{
-    catalog::{Config, REJECTED},
+    catalog::{Catalog, REJECTED},
     faults,
+    ids::{NodeName, OperatorName, PipelineName},
     pipeline::{
         fingerprint,
         template::{crossings, split_far_name},
@@ -15,7 +16,7 @@ use weir_proto::v1 as pb;
 
 use crate::{
     health::symptoms,
-    state::{self, Definition, Fallback, State, TrialStats, applied_as, hosts},
+    state::{Definition, Deployment, Fallback, Ownership, State, TrialStats},
 };
 
 /// An operator fails if it rejects this much more of its input than before.
@@ -25,14 +26,15 @@ const LEAST_REJECTED: u64 = 3;
 /// A sensor may send only what has changed, but a field that so many records lack is likely misspelt.
 const LEAST_WITHOUT_FIELD: u64 = 50;
 
-/// The key is the node's name.
-type Statuses = HashMap<String, pb::AgentStatus>;
+/// A node that is not connected is absent.
+pub type Statuses = HashMap<NodeName, pb::AgentStatus>;
 
 fn workers<'a>(
-    deployment: &'a pb::Deployment,
+    deployment: &'a Deployment,
     statuses: &'a Statuses,
-) -> BTreeMap<&'a str, &'a pb::WorkerStatus> {
-    hosts(deployment)
+) -> BTreeMap<&'a NodeName, &'a pb::WorkerStatus> {
+    deployment
+        .hosts()
         .into_iter()
         .filter_map(|node| Some((node, statuses.get(node)?.workers.get(&deployment.uid)?)))
         .collect()
@@ -40,16 +42,16 @@ fn workers<'a>(
 
 /// Returns each operator's name, node and status.
 fn operators<'a>(
-    deployment: &'a pb::Deployment,
+    deployment: &'a Deployment,
     statuses: &'a Statuses,
-) -> impl Iterator<Item = (&'a String, &'a String, &'a pb::OperatorStatus)> {
-    deployment.operators.iter().filter_map(|(name, pb::Ownership { node, .. })| {
-        Some((name, node, statuses.get(node)?.workers.get(&deployment.uid)?.operators.get(name)?))
+) -> impl Iterator<Item = (&'a OperatorName, &'a NodeName, &'a pb::OperatorStatus)> {
+    deployment.operators.iter().filter_map(|(name, Ownership { node, .. })| {
+        Some((name, node, statuses.get(node)?.workers.get(&deployment.uid)?.operators.get(name.as_str())?))
     })
 }
 
 /// Returns how often the deployment's worker on each node has restarted.
-pub fn restarts(deployment: &pb::Deployment, statuses: &Statuses) -> BTreeMap<String, u32> {
+pub fn restarts(deployment: &Deployment, statuses: &Statuses) -> BTreeMap<NodeName, u32> {
     workers(deployment, statuses)
         .into_iter()
         .map(|(node, worker)| (node.to_owned(), worker.restarts))
@@ -58,16 +60,16 @@ pub fn restarts(deployment: &pb::Deployment, statuses: &Statuses) -> BTreeMap<St
 
 /// Finds a failure that ends a trial at once. `restarts` has the counts from when the new revision first ran.
 pub fn breakdown(
-    deployment: &pb::Deployment,
+    deployment: &Deployment,
     statuses: &Statuses,
-    restarts: &BTreeMap<String, u32>,
+    restarts: &BTreeMap<NodeName, u32>,
 ) -> Option<String> {
     let failed =
         operators(deployment, statuses).find(|(_, _, status)| status.state() == pb::OperatorState::Failed);
-    let has_died = |(node, worker): &(&str, &pb::WorkerStatus)| {
+    let has_died = |(node, worker): &(&NodeName, &pb::WorkerStatus)| {
         restarts.get(*node).is_some_and(|before| worker.restarts > *before)
     };
-    let death = |(node, pb::WorkerStatus { error, .. }): (&str, &pb::WorkerStatus)| {
+    let death = |(node, pb::WorkerStatus { error, .. }): (&NodeName, &pb::WorkerStatus)| {
         format!("the worker on {node} died{}{error}", if error.is_empty() { "" } else { ": " })
     };
     let failure = failed.map(|(name, node, status)| format!("`{name}` failed on {node}: {}", status.error));
@@ -76,21 +78,21 @@ pub fn breakdown(
 
 pub fn record(
     state: &State,
-    deployment: &pb::Deployment,
+    deployment: &Deployment,
     statuses: &Statuses,
     snapshot: &pb::Snapshot,
 ) -> TrialStats {
     let troubled = operators(deployment, statuses).filter(|(_, _, status)| !status.error.is_empty());
     TrialStats {
         errors: troubled
-            .map(|(name, node, status)| (name.clone(), format!("on {node}: {}", status.error)))
+            .map(|(name, node, status)| (name.to_string(), format!("on {node}: {}", status.error)))
             .collect(),
         ..measurements(state, deployment, snapshot)
     }
 }
 
 /// Measures the deployment's own operators, and the fleet-wide ones that an instance feeds.
-fn measurements(state: &State, deployment: &pb::Deployment, snapshot: &pb::Snapshot) -> TrialStats {
+fn measurements(state: &State, deployment: &Deployment, snapshot: &pb::Snapshot) -> TrialStats {
     let levels = || symptoms::levels(deployment, snapshot);
     let own = levels().filter_map(|(name, levels)| Some((name.clone(), levels.totals.clone()?)));
     let absent = levels()
@@ -148,6 +150,7 @@ let what = format!("`{name}` rejects {new:.0}% of its records, against {old:.0}%
 /// Describes each newly absent field, and says whether that is beyond chance. Only operators with state
 /// count, since a field that is only passed on may well be rare.
 fn more_absent_fields(
+    catalog: &dyn Catalog,
     pipeline: &pb::Pipeline,
     before: &TrialStats,
     after: &TrialStats,
@@ -157,7 +160,7 @@ fn more_absent_fields(
         let written = pipeline.operators.iter().find(|operator| operator.name == name)?;
         let taken = taken_since_revision(after.totals.get(name)?);
         let what = format!("`{name}` names the field `{field}`, which none of its {taken} records has had");
-        Config::new("", written).ok()?.has_state().then_some((what, taken >= LEAST_WITHOUT_FIELD))
+        catalog.settings(written)?.has_state().then_some((what, taken >= LEAST_WITHOUT_FIELD))
     };
     after
         .absent_fields
@@ -203,14 +206,20 @@ fn takes_only_dead_letters(pipeline: &pb::Pipeline, name: &str) -> bool {
 }
 
 /// Judges an update by the record `after` it. `back` is from before the update, if there is a way back.
-pub fn judge(pipeline: &pb::Pipeline, back: Option<&Fallback>, after: &TrialStats) -> Verdict {
+pub fn judge(
+    pipeline: &pb::Pipeline,
+    back: Option<&Fallback>,
+    after: &TrialStats,
+    catalog: &dyn Catalog,
+) -> Verdict {
     let changed = changed(pipeline, back.map(|back| &back.pipeline));
     // A watch can last long, and a fault upstream of every change is not the update's doing.
     let affected = with_followers(pipeline, changed.clone());
     let is_affected =
         |name: &str| affected.is_empty() || affected.contains(name) || split_far_name(name).is_some();
     let doubts = |Fallback { record: before, .. }: &Fallback| {
-        [more_absent_fields(pipeline, before, after), more_rejections(before, after, is_affected)].concat()
+        [more_absent_fields(catalog, pipeline, before, after), more_rejections(before, after, is_affected)]
+            .concat()
     };
     let doubts = back.map(doubts).unwrap_or_default();
     if let Some(sure) = doubts.iter().position(|(_, is_sure)| *is_sure) {
@@ -249,20 +258,21 @@ pub fn judge(pipeline: &pb::Pipeline, back: Option<&Fallback>, after: &TrialStat
 pub fn review(
     state: &State,
     definition: &Definition,
-    name: &str,
+    name: &PipelineName,
     snapshot: &pb::Snapshot,
 ) -> Option<Verdict> {
     let deployment = state
         .deployments
         .get(name)
-        .filter(|own| own.previous.is_none() && state::applied_revision(own) == definition.number())?;
-    let shared = state.deployments.get(applied_as(name));
+        .filter(|own| own.previous.is_none() && own.applied_revision() == definition.number())?;
+    let shared = state.deployments.get(&name.applied_as());
     let is_there =
         |stream: &pb::Stream| shared.is_some_and(|shared| shared.operators.contains_key(&stream.to));
     // There is no way back to a revision that feeds a fleet-wide operator which has gone since.
-    let back = definition.trials.get(name).filter(|back| crossings(&back.pipeline).iter().all(is_there));
-    let was_rejecting = definition.watches.get(name).is_some_and(|known| !known.is_empty());
-    match judge(state::pipeline(deployment), back, &measurements(state, deployment, snapshot)) {
+    let back =
+        definition.trials.get(name.as_str()).filter(|back| crossings(&back.pipeline).iter().all(is_there));
+    let was_rejecting = definition.watches.get(name.as_str()).is_some_and(|known| !known.is_empty());
+    match judge(&deployment.pipeline, back, &measurements(state, deployment, snapshot), state.catalog) {
         Verdict::Unmeasured => None,
         Verdict::TooFewEvents if !was_rejecting => None,
         Verdict::Rejecting(_) if was_rejecting => None,
@@ -288,6 +298,8 @@ pub fn conclude(definition: &mut Definition, name: &str, verdict: &Verdict) {
 
 #[cfg(test)]
 mod tests {
+    use weir_operators::CATALOG;
+
     use super::*;
 
     #[test]
@@ -302,7 +314,8 @@ mod tests {
                 judge(
                     &Default::default(),
                     Some(&Fallback { record: counted(before), ..Default::default() }),
-                    &counted(after)
+                    &counted(after),
+                    CATALOG
                 ),
                 Verdict::Worse(_)
             )
@@ -315,11 +328,11 @@ mod tests {
         assert_eq!(stuck(&TrialStats::default(), &waiting).unwrap(), "`in` is stuck on gw: no broker");
         assert_eq!(stuck(&waiting, &waiting), None);
 
-        let operators = [("in".into(), pb::Ownership { node: "gw".into(), ..Default::default() })].into();
-        let deployment = pb::Deployment { operators, ..Default::default() };
+        let operators = [("in".into(), Ownership { node: "gw".into(), ..Default::default() })].into();
+        let deployment = Deployment { operators, ..Default::default() };
         let restarted = |restarts| {
             let workers = [(String::new(), pb::WorkerStatus { restarts, ..Default::default() })].into();
-            [("gw".to_owned(), pb::AgentStatus { workers, ..Default::default() })].into()
+            [("gw".into(), pb::AgentStatus { workers, ..Default::default() })].into()
         };
         let verdicts = [4, 5]
             .map(|count| breakdown(&deployment, &restarted(count), &restarts(&deployment, &restarted(4))));

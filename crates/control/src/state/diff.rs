@@ -86,6 +86,7 @@ fn compare(path: &str, old: Option<&Value>, new: Option<&Value>, found: &mut Vec
 #[cfg(test)]
 mod tests {
     use weir_model::files::Document;
+    use weir_operators::CATALOG;
 
     use super::*;
 
@@ -100,7 +101,7 @@ mod tests {
                 "name: p\n{head}\noperators: [{}]\nstreams: [{{from: in, to: out}}]",
                 operators.join(", ")
             );
-            Document::parse("test", &text).unwrap().pipeline().unwrap()
+            Document::parse("test", &text).unwrap().pipeline(CATALOG).unwrap()
         };
         let lines = |new: pb::Pipeline| {
             let found = differences("Pipeline", &pipeline("", [source, sink]), &new);

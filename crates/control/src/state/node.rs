@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use weir_model::labels::{self, Labels};
+use weir_model::{
+    ids::NodeName,
+    labels::{self, Labels},
+};
 use weir_proto::v1 as pb;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -21,7 +24,7 @@ pub struct Node {
     /// This says why its agent was last refused, and when, in seconds of the analyzer's uptime.
     pub refusal: Option<(String, f64)>,
     /// The node has had no link to these copy holders, though both ends were connected.
-    pub out_of_reach: BTreeSet<String>,
+    pub out_of_reach: BTreeSet<NodeName>,
 }
 
 /// This is a stored format.
@@ -42,6 +45,9 @@ pub struct Identity {
 }
 
 impl Node {
+    pub fn name(&self) -> &NodeName {
+        NodeName::of(&self.agent.name)
+    }
     /// Returns false for a node that is only declared, or has only enrolled.
     pub fn has_attached(&self) -> bool {
         !self.agent.id.is_empty()

@@ -3,8 +3,10 @@ use std::sync::Arc;
 
 use weir_model::{
     files::Document,
+    ids::{Epoch, Millicores},
     pipeline::{engine, validate},
 };
+use weir_operators::CATALOG;
 use weir_proto::v1 as pb;
 
 use super::fleet;
@@ -13,7 +15,8 @@ use crate::{
     limits,
     placement::{self, steering},
     rollout::revise,
-    state::{self, State},
+    state::{Deployment, Move, State},
+    tests::hosts,
 };
 
 const JOB: &str = "name: job\nengine: {kind: external, pin: edge}\n";
@@ -34,17 +37,17 @@ fn view(nodes: [&str; 3]) -> pb::EngineView {
 }
 
 fn written(text: &str) -> pb::Pipeline {
-    Document::parse("test", text).unwrap().pipeline().unwrap()
+    Document::parse("test", text).unwrap().pipeline(CATALOG).unwrap()
 }
 
-fn adopted(view: &pb::EngineView) -> (State, pb::Deployment) {
+fn adopted(view: &pb::EngineView) -> (State, Deployment) {
     let mut state = fleet();
-    let whole = steering::adopt(&state, &written(JOB), "edge", view).unwrap();
-    let shape = validate(&whole).unwrap();
+    let whole = steering::adopt(&state, &written(JOB), &"edge".into(), view).unwrap();
+    let shape = validate(&whole, CATALOG).unwrap();
     let nodes = placement::place(&state, &whole, &shape).unwrap();
     state.deployments.insert("job".into(), Arc::new(placement::deploy(None, &whole, &shape, &nodes, 1)));
     limits::settle(&mut state);
-    let deployment = pb::Deployment::clone(&state.deployments["job"]);
+    let deployment = Deployment::clone(&state.deployments["job"]);
     (state, deployment)
 }
 
@@ -53,16 +56,16 @@ fn said(view: pb::EngineView, error: &str) -> pb::EngineStatus {
     pb::EngineStatus { view: Some(view), outcome: Some(outcome), ..Default::default() }
 }
 
-fn moving_count_to_the_edge() -> pb::Deployment {
+fn moving_count_to_the_edge() -> Deployment {
     let (_, mut deployment) = adopted(&view(["edge", "cloud", "cloud"]));
-    let pending = pb::Move { from: "cloud".into(), to: "edge".into(), holds: true, ..Default::default() };
-    deployment.operators.get_mut("count").unwrap().r#move = Some(pending);
+    let pending = Move { from: "cloud".into(), to: "edge".into(), holds: true, ..Default::default() };
+    deployment.operators.get_mut("count").unwrap().moving = Some(pending);
     deployment
 }
 
-fn count(deployment: &pb::Deployment) -> (&str, bool, bool) {
+fn count(deployment: &Deployment) -> (&str, bool, bool) {
     let owner = &deployment.operators["count"];
-    (&owner.node, owner.held, owner.r#move.is_some())
+    (&owner.node, owner.held, owner.moving.is_some())
 }
 
 #[test]
@@ -73,14 +76,18 @@ fn a_job_is_taken_where_it_runs_and_with_the_limits_that_it_has() {
     };
     let (_, deployment) = adopted(&found);
     assert_eq!(count(&deployment), ("cloud", false, false));
-    assert_eq!(deployment.limits_millicores, [("cloud".into(), 700), ("edge".into(), 1000)].into());
-    assert_eq!(steering::follow(&fleet(), &deployment, &said(found, ""), 9), deployment);
+    assert_eq!(
+        deployment.limits,
+        [("cloud".into(), Millicores(700)), ("edge".into(), Millicores(1000))].into()
+    );
+    assert_eq!(steering::follow(&fleet(), &deployment, &said(found, ""), Epoch(9)), deployment);
 }
 
 #[test]
 fn a_move_ends_where_the_engine_says() {
     let (before, after) = (view(["edge", "cloud", "cloud"]), view(["edge", "edge", "cloud"]));
-    let follow = |view, error| steering::follow(&fleet(), &moving_count_to_the_edge(), &said(view, error), 9);
+    let follow =
+        |view, error| steering::follow(&fleet(), &moving_count_to_the_edge(), &said(view, error), Epoch(9));
     assert_eq!(count(&follow(after.clone(), "")), ("edge", true, false));
     assert_eq!(count(&follow(before, "it did not resume")), ("cloud", false, false));
     assert_eq!(count(&follow(after, "it took too long")), ("edge", false, false));
@@ -89,7 +96,7 @@ fn a_move_ends_where_the_engine_says() {
 #[test]
 fn an_answer_to_an_earlier_request_is_no_answer() {
     let worker = pb::WorkerStatus { engine: Some(said(view(["edge"; 3]), "")), ..Default::default() };
-    let asked_at = |steered_at| pb::Deployment { steered_at, ..Default::default() };
+    let asked_at = |steered_at| Deployment { steered_at, ..Default::default() };
     assert_eq!([1, 2].map(|at| steering::answer(&asked_at(at), &worker).is_some()), [true, false]);
 }
 
@@ -105,7 +112,7 @@ fn a_view_that_is_partial_or_makes_no_pipeline_changes_nothing() {
     for spoil in spoilers {
         let mut spoilt = view(["edge"; 3]);
         spoil(&mut spoilt);
-        assert_eq!(steering::follow(&fleet(), &deployment, &said(spoilt, ""), 9), deployment);
+        assert_eq!(steering::follow(&fleet(), &deployment, &said(spoilt, ""), Epoch(9)), deployment);
     }
 }
 
@@ -118,9 +125,9 @@ fn a_pause_that_is_no_time_is_not_planned_with() {
             &fleet(),
             &deployment,
             &said(pb::EngineView { abilities, ..view(["edge"; 3]) }, ""),
-            9,
+            Epoch(9),
         );
-        assert_eq!(engine::abilities(state::pipeline(&next)).unwrap().restart_seconds, kept);
+        assert_eq!(engine::abilities(&next.pipeline).unwrap().restart_seconds, kept);
     }
 }
 
@@ -130,7 +137,7 @@ fn a_pin_that_an_engine_cannot_honour_is_refused() {
     let fixed = pb::EngineView { abilities, ..view(["edge", "cloud", "cloud"]) };
     let refusal = |pin: &str| {
         let pipeline = written(&format!("{JOB}operators: [{{name: count, pin: {pin}}}]"));
-        steering::adopt(&fleet(), &pipeline, "edge", &fixed)
+        steering::adopt(&fleet(), &pipeline, &"edge".into(), &fixed)
             .err()
             .map(|refusal| tonic::Status::from(refusal).message().to_owned())
     };
@@ -157,10 +164,10 @@ fn what_runs_alone_on_a_node_without_an_agent_is_left_out() {
         ..Default::default()
     };
     let (state, deployment) = adopted(&pods(&["closed", "edge"]));
-    assert_eq!(state::hosts(&deployment), ["edge"].into());
-    let next = steering::follow(&state, &deployment, &said(pods(&["closed", "cloud", "edge"]), ""), 9);
-    assert_eq!(state::hosts(&next), ["cloud", "edge"].into());
-    let refusal = steering::adopt(&state, &written(JOB), "edge", &pods(&["closed"])).unwrap_err();
+    assert_eq!(hosts(&deployment), ["edge"]);
+    let next = steering::follow(&state, &deployment, &said(pods(&["closed", "cloud", "edge"]), ""), Epoch(9));
+    assert_eq!(hosts(&next), ["cloud", "edge"]);
+    let refusal = steering::adopt(&state, &written(JOB), &"edge".into(), &pods(&["closed"])).unwrap_err();
     assert_eq!(tonic::Status::from(refusal).message(), "it runs only where there is no agent, as on closed");
 }
 
@@ -168,7 +175,7 @@ fn what_runs_alone_on_a_node_without_an_agent_is_left_out() {
 fn a_node_that_is_given_up_hands_the_engine_to_another() {
     let (mut state, mut deployment) = adopted(&view(["cloud"; 3]));
     let anywhere = written(&JOB.replace("pin: edge", "pin: {role: any}"));
-    deployment.pipeline = Some(engine::complete(&anywhere, "edge", &view(["cloud"; 3])));
+    deployment.pipeline = Arc::new(engine::complete(&anywhere, "edge", &view(["cloud"; 3])));
     for node in state.nodes.values_mut() {
         Arc::make_mut(node).labels.insert("role".into(), "any".into());
     }
@@ -205,9 +212,9 @@ fn a_drain_leaves_sources_and_sinks() {
 #[test]
 fn a_worker_keeps_room_for_what_has_moved_in() {
     let mut deployment = moving_count_to_the_edge();
-    deployment.wanted_millicores = [("cloud".into(), 600), ("edge".into(), 150)].into();
-    let next = steering::follow(&fleet(), &deployment, &said(view(["edge", "edge", "cloud"]), ""), 9);
-    assert_eq!(next.wanted_millicores["edge"], 750);
+    deployment.wanted_limits = [("cloud".into(), Millicores(600)), ("edge".into(), Millicores(150))].into();
+    let next = steering::follow(&fleet(), &deployment, &said(view(["edge", "edge", "cloud"]), ""), Epoch(9));
+    assert_eq!(next.wanted_limits["edge"].0, 750);
 }
 
 #[test]

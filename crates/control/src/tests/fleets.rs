@@ -2,13 +2,16 @@
 
 use std::time::SystemTime;
 
+use weir_model::ids::{NodeName, PipelineName};
+use weir_operators::CATALOG;
+
 use super::*;
 use crate::{
     assignment::{probing, settle::settle, shares},
     membership::{self, roster},
     policy::round::Memory,
     rollout::{declare, instances::ExpandedRevision, revise},
-    state::hosts,
+    state::Deployment,
 };
 
 pub const TEMPLATE: &str = "name: v
@@ -43,7 +46,7 @@ pub fn factories(count: usize) -> State {
     }
     let file =
         Document::parse("test", &format!("sites:\n{sites}nodes:\n{nodes}")).unwrap().fleet_message().unwrap();
-    let mut state = State::default();
+    let mut state = State::new(CATALOG);
     declare::start(&mut state, Some(file)).unwrap();
     for node in state.nodes.values_mut().map(Arc::make_mut) {
         (node.connected, node.agent.id, node.agent.capacity_millicores) =
@@ -53,7 +56,7 @@ pub fn factories(count: usize) -> State {
 }
 
 pub fn parse(text: &str) -> pb::Pipeline {
-    Document::parse("test", text).unwrap().pipeline().unwrap()
+    Document::parse("test", text).unwrap().pipeline(CATALOG).unwrap()
 }
 
 pub fn declare(state: &mut State, request: pb::ApplyRequest) -> Result<pb::ApplyResponse, tonic::Status> {
@@ -69,14 +72,15 @@ pub fn run(state: &mut State, pipeline: &pb::Pipeline, applied_revision: u64) {
     state.generation += 1;
     let deployed =
         placement::deploy(plan.old.as_deref(), pipeline, &plan.shape, &plan.placement, state.generation);
-    let deployed = pb::Deployment { uid: pipeline.name.clone(), applied_revision, ..deployed };
-    state.deployments.insert(pipeline.name.clone(), deployed.into());
+    let deployed = Deployment { uid: pipeline.name.clone(), applied_revision, ..deployed };
+    state.deployments.insert(pipeline.name.clone().into(), deployed.into());
     settle(&before, state);
 }
 
 fn running(count: usize) -> State {
     let mut state = factories(count);
-    for part in ExpandedRevision::of(&parse(TEMPLATE), &roster::sites(&state)).by_name.into_values() {
+    for part in ExpandedRevision::of(&parse(TEMPLATE), &roster::sites(&state), CATALOG).by_name.into_values()
+    {
         run(&mut state, &part.unwrap(), 1);
     }
     state
@@ -86,10 +90,10 @@ fn running(count: usize) -> State {
 fn instances_and_their_copies_stay_in_their_regions_and_know_their_partners() {
     let state = running(6);
     let region = |node: &str| state.nodes[node].labels["region"].clone();
-    for (index, instance) in state.parts("v").skip(1).enumerate() {
+    for (index, instance) in state.parts(&"v".into()).skip(1).enumerate() {
         let gateway = format!("f{index:02}-a");
-        assert_eq!(hosts(instance), [gateway.as_str()].into());
-        assert_eq!(instance.copy_holders[&gateway], format!("vm-{}", region(&gateway)));
+        assert_eq!(hosts(&instance), [gateway.as_str()]);
+        assert_eq!(instance.copy_holders[&gateway], format!("vm-{}", region(NodeName::of(&gateway))));
         assert_eq!(instance.partners["v"].operators["total"].node, "vm-eu");
     }
     assert_eq!(state.deployments["v"].partners.len(), 6);
@@ -101,10 +105,12 @@ fn instances_and_their_copies_stay_in_their_regions_and_know_their_partners() {
 #[test]
 fn a_selector_means_the_instance_s_own_site_and_a_pin_cannot_override_allow() {
     let mut state = factories(4);
-    state.node_mut("f00-a").unwrap().connected = false;
+    state.node_mut(&"f00-a".into()).unwrap().connected = false;
     let wait = |text: &str| {
-        let instance =
-            ExpandedRevision::of(&parse(text), &roster::sites(&state)).get("v@f00").unwrap().clone();
+        let instance = ExpandedRevision::of(&parse(text), &roster::sites(&state), CATALOG)
+            .get(&"v@f00".into())
+            .unwrap()
+            .clone();
         revise::plan(&state, &instance)
             .map(|plan| plan.placement["in"].clone())
             .map_err(|refusal| tonic::Status::from(refusal).message().to_owned())
@@ -123,12 +129,16 @@ fn probes_and_the_planner_s_view_do_not_grow_with_the_fleet() {
         let capacity = Some(pb::Capacity { millicores: 1000, memory_bytes: 1 << 30, speed: 1.0 });
         let instance = &state.deployments["v@f03"];
         let snapshot = pb::Snapshot {
-            nodes: state.nodes.keys().map(|name| pb::NodeMetrics { name: name.clone(), capacity }).collect(),
+            nodes: state
+                .nodes
+                .keys()
+                .map(|name| pb::NodeMetrics { name: name.to_string(), capacity })
+                .collect(),
             links: pairs
                 .iter()
                 .map(|&(from, to)| pb::LinkLatency {
-                    from: from.into(),
-                    to: to.into(),
+                    from: from.to_string(),
+                    to: to.to_string(),
                     latency_seconds: 0.01,
                 })
                 .collect(),
@@ -189,7 +199,7 @@ fn a_token_serves_one_key_until_it_expires_and_a_removed_key_never_again() {
         "even after its certificate has expired"
     );
 
-    membership::revoke(&mut state, "gw", 1_000_000);
+    membership::revoke(&mut state, &"gw".into(), 1_000_000);
     roster::forget_removed(&mut state);
     assert_eq!(invite(&mut state, "gw", "", "u").unwrap(), "f00");
     assert_eq!([Some("u"), None].map(|token| enrol(&mut state, token, "k1", 1)), [None, None]);
@@ -211,7 +221,7 @@ fn an_invitation_to_a_site_that_the_fleet_lacks_is_doubted() {
     let state = factories(1);
     assert_eq!(membership::doubt_site(&state, "f00"), None);
     assert!(membership::doubt_site(&state, "cloud-ue").unwrap().contains("no site `cloud-ue`"));
-    assert_eq!(membership::doubt_site(&State::default(), "anywhere"), None);
+    assert_eq!(membership::doubt_site(&State::new(CATALOG), "anywhere"), None);
 }
 
 #[test]
@@ -219,8 +229,8 @@ fn in_a_large_fleet_content_instances_take_turns_with_the_planner_and_a_late_one
     let (state, mut memory, mut asked) = (running(200), Memory::default(), Vec::new());
     let stay = pb::PlanResponse { migrations: Vec::new(), ..plan(1.0, 0.0) };
     for seed in 0..6 {
-        let metrics = |(name, own): (&String, &Arc<pb::Deployment>)| {
-            let shed_per_second = f64::from(name == "v@f07");
+        let metrics = |(name, own): (&PipelineName, &Arc<Deployment>)| {
+            let shed_per_second = f64::from(*name == "v@f07");
             pb::PipelineMetrics { shed_per_second, ..super::snapshot(own, 0.01, 0).pipelines.remove(0) }
         };
         let pipelines = state.deployments.iter().map(metrics).collect();
@@ -228,7 +238,7 @@ fn in_a_large_fleet_content_instances_take_turns_with_the_planner_and_a_late_one
         let mut round = memory.begin(&state, &state.fleet.checked, Ok(&snapshot), seed);
         let due = round.due();
         due.iter().for_each(|&case| drop(round.conclude(case, Ok((Default::default(), stay.clone())))));
-        let name = |&case: &usize| crate::state::pipeline(round.cases[case].deployment).name.clone();
+        let name = |&case: &usize| round.cases[case].deployment.name.to_string();
         asked.push(due.iter().map(name).collect::<Vec<_>>());
     }
     let [first, .., one, other] = &asked[..] else { unreachable!() };

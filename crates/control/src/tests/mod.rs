@@ -7,7 +7,13 @@ mod survival;
 
 use std::sync::Arc;
 
-use weir_model::{files::Document, pipeline::validate, scenario::Scenario};
+use weir_model::{
+    files::Document,
+    ids::{Millicores, OperatorName},
+    pipeline::validate,
+    scenario::Scenario,
+};
+use weir_operators::CATALOG;
 use weir_proto::v1 as pb;
 
 use crate::{
@@ -15,7 +21,7 @@ use crate::{
     limits,
     placement::{self, scenario, topology::Topology},
     policy::{NoMoveReason, Policy},
-    state::{Node, State},
+    state::{Deployment, Move, Node, Ownership, State},
 };
 
 const PIPELINE: &str = "name: p
@@ -27,6 +33,10 @@ operators:
 streams: [{from: in, to: count}, {from: count, to: out}]
 ";
 
+fn hosts(deployment: &Deployment) -> Vec<&str> {
+    deployment.hosts().into_iter().map(|node| node.as_str()).collect()
+}
+
 fn fleet() -> State {
     let node = |name: &str| {
         let agent = pb::AgentHello {
@@ -35,14 +45,14 @@ fn fleet() -> State {
             capacity_millicores: 1000,
             ..Default::default()
         };
-        (name.to_owned(), Arc::new(Node { agent, connected: true, ..Node::default() }))
+        (name.into(), Arc::new(Node { agent, connected: true, ..Node::default() }))
     };
-    State { nodes: ["edge", "cloud"].map(node).into(), generation: 1, ..State::default() }
+    State { nodes: ["edge", "cloud"].map(node).into(), generation: 1, ..State::new(CATALOG) }
 }
 
-fn apply(state: &mut State, text: &str) -> Arc<pb::Deployment> {
-    let pipeline = Document::parse("test", text).unwrap().pipeline().unwrap();
-    let shape = validate(&pipeline).unwrap();
+fn apply(state: &mut State, text: &str) -> Arc<Deployment> {
+    let pipeline = Document::parse("test", text).unwrap().pipeline(CATALOG).unwrap();
+    let shape = validate(&pipeline, CATALOG).unwrap();
     state.generation += 1;
     let placement = placement::place(state, &pipeline, &shape).unwrap();
     let deployment = placement::deploy(
@@ -52,22 +62,22 @@ fn apply(state: &mut State, text: &str) -> Arc<pb::Deployment> {
         &placement,
         state.generation,
     );
-    let deployment = pb::Deployment { uid: pipeline.name.clone(), ..deployment };
-    state.deployments.insert(pipeline.name.clone(), Arc::new(deployment));
+    let deployment = Deployment { uid: pipeline.name.clone(), ..deployment };
+    state.deployments.insert(pipeline.name.clone().into(), Arc::new(deployment));
     limits::settle(state);
     state.deployments[&pipeline.name].clone()
 }
 
-fn snapshot(deployment: &pb::Deployment, p95_seconds: f64, backlog_events: u64) -> pb::Snapshot {
-    let operator = |(name, ownership): (&String, &pb::Ownership)| pb::OperatorMetrics {
-        name: name.clone(),
-        node: ownership.node.clone(),
+fn snapshot(deployment: &Deployment, p95_seconds: f64, backlog_events: u64) -> pb::Snapshot {
+    let operator = |(name, ownership): (&OperatorName, &Ownership)| pb::OperatorMetrics {
+        name: name.to_string(),
+        node: ownership.node.to_string(),
         offered_per_second: Some(1000.0),
         input_size_bytes: Some(200.0),
         output_size_bytes: Some(100.0),
         selectivity: Some(1.0),
         cpu_seconds_per_event: Some(1e-5),
-        latencies: Vec::from_iter((name == "out").then(|| pb::PriorityLatency {
+        latencies: Vec::from_iter((*name == "out").then(|| pb::PriorityLatency {
             histogram: Some(pb::Histogram {
                 upper_bounds_micros: vec![(p95_seconds * 1e6) as u64],
                 counts: vec![1],
@@ -81,7 +91,7 @@ fn snapshot(deployment: &pb::Deployment, p95_seconds: f64, backlog_events: u64) 
         nodes: ["edge", "cloud"].map(|name| pb::NodeMetrics { name: name.into(), capacity }).into(),
         links: vec![pb::LinkLatency { from: "edge".into(), to: "cloud".into(), latency_seconds: 0.04 }],
         pipelines: vec![pb::PipelineMetrics {
-            name: crate::state::pipeline(deployment).name.clone(),
+            name: deployment.name.to_string(),
             uid: deployment.uid.clone(),
             offered_per_second: 1000.0,
             p95_seconds: Some(p95_seconds),
@@ -107,12 +117,12 @@ fn plan(cost_after: f64, added_latency: f64) -> pb::PlanResponse {
     }
 }
 
-struct Loop(Policy, pb::Deployment);
+struct Loop(Policy, Deployment);
 
 impl Loop {
     /// Returns a loop that is past its warm-up.
     fn new() -> Loop {
-        let mut run = Loop(Policy::default(), pb::Deployment::clone(&apply(&mut fleet(), PIPELINE)));
+        let mut run = Loop(Policy::default(), Deployment::clone(&apply(&mut fleet(), PIPELINE)));
         for _ in 0..3 {
             let calm = snapshot(&run.1, 0.05, 0);
             assert_eq!(run.interval(&calm, 1000, &plan(0.1, 0.0)), (None, Err(NoMoveReason::Cooldown)));
@@ -138,8 +148,14 @@ impl Loop {
             .limits(deployment, &health, [&tuned].into_iter(), &Default::default(), &Default::default())
             .pop()
             .map(|(change, _)| change.to_millicores);
-        deployment.limits_millicores.extend(limit.map(|limit| ("edge".to_owned(), limit)));
-        (limit, policy.may_plan(deployment, &health).and_then(|()| policy.judge(&health, Ok(plan))).map(drop))
+        deployment.limits.extend(limit.map(|limit| ("edge".into(), Millicores(limit))));
+        (
+            limit,
+            policy
+                .may_plan(deployment, &health, CATALOG)
+                .and_then(|()| policy.judge(&health, Ok(plan)))
+                .map(drop),
+        )
     }
 }
 
@@ -156,7 +172,7 @@ fn cuts_and_moves_wait_for_a_cause_that_lasts_and_raises_do_not() {
 #[test]
 fn a_slight_cut_waits_longer() {
     let mut run = Loop::new();
-    run.1.limits_millicores.insert("edge".into(), 1000);
+    run.1.limits.insert("edge".into(), Millicores(1000));
     let calm = snapshot(&run.1, 0.05, 0);
     let cuts: Vec<_> = (0..12).map(|_| run.interval(&calm, 850, &plan(0.5, 0.0)).0).collect();
     assert_eq!(cuts, [&[None; 11][..], &[Some(850)]].concat());
@@ -173,7 +189,7 @@ fn noise_moves_nothing_and_limits_settle() {
         assert!(verdict.is_err());
         changes += usize::from(limit.is_some());
     }
-    assert_eq!((changes, run.1.limits_millicores["edge"]), (1, 550));
+    assert_eq!((changes, run.1.limits["edge"].0), (1, 550));
 }
 
 #[test]
@@ -192,7 +208,7 @@ fn a_silent_agent_stops_cuts_and_moves() {
 #[test]
 fn lateness_gets_cpu_first_and_a_shrinking_backlog_is_left_to_shrink() {
     let mut run = Loop::new();
-    run.1.limits_millicores.insert("edge".into(), 300);
+    run.1.limits.insert("edge".into(), Millicores(300));
     let mut late =
         |backlog, millicores| run.interval(&snapshot(&run.1, 2.0, backlog), millicores, &plan(0.3, 0.0));
     assert_eq!(late(9000, 1000), (Some(1000), Err(NoMoveReason::MoreCpuFirst)));
@@ -235,7 +251,7 @@ fn limits_never_add_up_to_more_than_a_node_has() {
     for name in ["a", "b", "c", "d", "e", "f", "g", "h"] {
         apply(&mut state, &PIPELINE.replace("name: p", &format!("name: {name}")));
         let limits: Vec<u32> =
-            state.deployments.values().map(|deployment| deployment.limits_millicores["edge"]).collect();
+            state.deployments.values().map(|deployment| deployment.limits["edge"].0).collect();
         assert!(limits.iter().sum::<u32>() <= 1000 && limits.iter().all(|limit| *limit >= 125), "{limits:?}");
     }
 }
@@ -252,7 +268,7 @@ fn an_update_keeps_operators_where_they_are_unless_it_forbids_that() {
     assert_eq!((second.revision, &second.operators["count"]), (2, &first.operators["count"]));
     assert!(
         second.operators["out"].node == "edge"
-            && second.operators["out"].instance > first.operators["out"].instance
+            && second.operators["out"].incarnation > first.operators["out"].incarnation
     );
 }
 
@@ -261,7 +277,7 @@ fn a_limit_that_was_held_down_or_lifted_comes_back() {
     let mut state = fleet();
     let limit = |state: &mut State| {
         limits::settle(state);
-        state.deployments["p"].limits_millicores["edge"]
+        state.deployments["p"].limits["edge"].0
     };
     apply(&mut state, PIPELINE);
     apply(&mut state, &PIPELINE.replace("name: p", "name: neighbour"));
@@ -269,12 +285,11 @@ fn a_limit_that_was_held_down_or_lifted_comes_back() {
     state.deployments.remove("neighbour");
     assert_eq!(limit(&mut state), 1000);
 
-    state.deployment_mut("p").unwrap().wanted_millicores.insert("edge".into(), 150);
-    for (pending, expected) in [
-        (Some(pb::Move { from: "edge".into(), to: "cloud".into(), ..Default::default() }), 1000),
-        (None, 150),
-    ] {
-        state.deployment_mut("p").unwrap().operators.get_mut("count").unwrap().r#move = pending;
+    state.deployment_mut(&"p".into()).unwrap().wanted_limits.insert("edge".into(), Millicores(150));
+    for (pending, expected) in
+        [(Some(Move { from: "edge".into(), to: "cloud".into(), ..Default::default() }), 1000), (None, 150)]
+    {
+        state.deployment_mut(&"p".into()).unwrap().operators.get_mut("count").unwrap().moving = pending;
         assert_eq!(limit(&mut state), expected);
     }
 }

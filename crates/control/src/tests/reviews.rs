@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use weir_model::ids::Epoch;
 use weir_proto::v1::{self as pb, EffectKind::*};
 
 use super::{PIPELINE, Topology, apply, fleet, plan, snapshot};
@@ -14,7 +15,7 @@ use crate::{
         round::Memory,
         staleness,
     },
-    state::{self, State},
+    state::{Ownership, State},
 };
 
 /// Returns figures with an objective of 200 ms.
@@ -62,17 +63,17 @@ impl AfterAMove {
         reviews.add(pb::Decision {
             id: 7,
             trigger: trigger.into(),
-            migrations: vec![state::migration(&before, "count", "cloud")],
+            migrations: vec![before.migration(&"count".into(), &"cloud".into())],
             observed: Some(figures(30.0, 1000.0, 0.0)),
-            ..state::decision_about(&before)
+            ..before.decision()
         });
         let mut run = AfterAMove(state, Memory::default(), reviews);
-        (run.count().node, run.count().epoch) = ("cloud".into(), 9);
+        (run.count().node, run.count().epoch) = ("cloud".into(), Epoch(9));
         run
     }
 
-    fn count(&mut self) -> &mut pb::Ownership {
-        self.0.deployment_mut("p").unwrap().operators.get_mut("count").unwrap()
+    fn count(&mut self) -> &mut Ownership {
+        self.0.deployment_mut(&"p".into()).unwrap().operators.get_mut("count").unwrap()
     }
 
     /// Each interval has a p95 in seconds and a backlog. Only the last may end the review.
@@ -93,7 +94,7 @@ fn a_planned_move_that_makes_it_late_is_undone_and_avoided_for_an_hour() {
     assert_eq!((undo.undoes, undo.outcome(), &*undo.migrations[0].to), (7, pb::Outcome::InProgress, "edge"));
 
     let now = SystemTime::UNIX_EPOCH;
-    review::avoid(run.0.deployment_mut("p").unwrap(), &undo, now);
+    review::avoid(run.0.deployment_mut(&"p".into()).unwrap(), &undo, now);
     run.count().node = "edge".into();
     let allowed = [3599, 3600].map(|seconds| {
         review::forgive(&mut run.0, now + Duration::from_secs(seconds));
@@ -127,7 +128,7 @@ fn the_backlog_of_a_move_is_waited_out_and_a_later_change_ends_its_review() {
     assert_eq!(AfterAMove::new("", pb::Trigger::OnTime).review(&intervals).unwrap().effect.kind(), Neutral);
 
     let changes: [fn(&mut AfterAMove); 2] =
-        [|run| run.count().epoch += 1, |run| run.0.deployment_mut("p").unwrap().revision += 1];
+        [|run| run.count().epoch.0 += 1, |run| run.0.deployment_mut(&"p".into()).unwrap().revision += 1];
     for change in changes {
         let mut run = AfterAMove::new("", pb::Trigger::OnTime);
         assert!(run.review(&[(0.5, 0); 3]).is_none());
@@ -170,8 +171,8 @@ fn advice_is_stale_once_its_grounds_are_gone() {
             .unwrap_or_default()
     };
     let moving = pb::Decision {
-        migrations: vec![state::migration(&deployment, "count", "edge")],
-        ..state::decision_about(&deployment)
+        migrations: vec![deployment.migration(&"count".into(), &"edge".into())],
+        ..deployment.decision()
     };
     assert_eq!(check(&moving, &calm, 1000), "");
     let changed = |change: fn(&mut pb::OperatorMetrics)| {
@@ -187,7 +188,7 @@ fn advice_is_stale_once_its_grounds_are_gone() {
 
     let cut = |from_millicores| pb::Decision {
         limits: vec![pb::LimitChange { node: "edge".into(), from_millicores, to_millicores: 400 }],
-        ..state::decision_about(&deployment)
+        ..deployment.decision()
     };
     assert_eq!([200, 450].map(|latest| check(&cut(1000), &calm, latest)), ["", ""]);
     assert!(check(&cut(1000), &calm, 800).contains("now asks for 800m"));

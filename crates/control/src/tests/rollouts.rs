@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, time::SystemTime};
 
+use weir_model::ids::NodeName;
+
 use super::{
     fleets::{TEMPLATE, declare, factories, parse, run},
     *,
@@ -12,16 +14,16 @@ use crate::{
         declare::{remove_part, roll_back},
         instances::ExpandedRevision,
         revise,
-        tracker::{FleetView, Goal, Task, TaskError, Tracker},
+        tracker::{FleetView, Target, Task, TaskError, Tracker},
     },
-    state::{self, Fallback},
+    state::Fallback,
 };
 
 struct Bench {
     state: State,
     tracker: Tracker,
     running: Vec<Task>,
-    expected: BTreeSet<String>,
+    expected: BTreeSet<NodeName>,
     now: f64,
 }
 
@@ -55,14 +57,20 @@ impl Bench {
         let pass =
             self.tracker.pass(&FleetView::new(&seen, &self.expected, self.now), &seen.definitions["v"]);
         pass.store(&seen, &mut self.state);
-        for Task { name, goal, .. } in &pass.tasks {
-            if let (Goal::Try { soak_seconds: 1.0.., .. }, Some(old)) = (goal, seen.deployments.get(name)) {
+        for Task { name, target, .. } in &pass.tasks {
+            if let (Target::Try { soak_seconds: 1.0.., .. }, Some(old)) = (target, seen.deployments.get(name))
+            {
                 let back = Fallback {
-                    pipeline: state::pipeline(old).clone(),
+                    pipeline: (*old.pipeline).clone(),
                     revision: old.applied_revision,
                     ..Fallback::default()
                 };
-                self.state.definition_mut("v").unwrap().trials.entry(name.clone()).or_insert(back);
+                self.state
+                    .definition_mut(&"v".into())
+                    .unwrap()
+                    .trials
+                    .entry(name.to_string())
+                    .or_insert(back);
             }
         }
         self.running.extend(pass.tasks);
@@ -75,13 +83,13 @@ impl Bench {
 
     fn finish(&mut self, name: &str, fails: bool) -> String {
         let task = self.running.remove(self.running.iter().position(|task| task.name == name).unwrap());
-        match &task.goal {
-            Goal::Try { pipeline, revision, .. } | Goal::Run { pipeline, revision } => {
+        match &task.target {
+            Target::Try { pipeline, revision, .. } | Target::Run { pipeline, revision } => {
                 run(&mut self.state, pipeline, *revision)
             }
-            Goal::Remove => remove_part(&mut self.state, name),
+            Target::Remove => remove_part(&mut self.state, &name.into()),
         }
-        let definition = self.state.definition_mut("v").unwrap();
+        let definition = self.state.definition_mut(&"v".into()).unwrap();
         if fails {
             definition.failures.insert(name.into(), "it broke".into());
         } else {
@@ -100,7 +108,7 @@ impl Bench {
     }
 
     fn connect(&mut self, site: usize, connected: bool) -> String {
-        self.state.node_mut(&format!("f{site:02}-a")).unwrap().connected = connected;
+        self.state.node_mut(&format!("f{site:02}-a").into()).unwrap().connected = connected;
         self.expected.remove(&format!("f{site:02}-a"));
         self.look()
     }
@@ -145,7 +153,7 @@ fn a_failure_halts_the_rollout_and_goes_back_and_a_rollback_brings_the_rest() {
         (1, vec!["GOOD", "HALTED"])
     );
 
-    remove_part(&mut bench.state, "v@f04");
+    remove_part(&mut bench.state, &"v@f04".into());
     assert_eq!(bench.finish_all(), "22F2HH");
     assert_eq!(bench.state.deployments["v@f04"].applied_revision, 1, "a new site gets the last good one");
     bench.apply(&second(), false);
@@ -211,7 +219,7 @@ fn fleet_wide_operators_come_before_those_that_will_feed_them_and_go_after() {
 #[test]
 fn a_site_that_cannot_start_its_instance_is_tried_again_ever_more_seldom_and_halts_nothing() {
     let mut bench = Bench::new(2);
-    remove_part(&mut bench.state, "v@f00");
+    remove_part(&mut bench.state, &"v@f00".into());
     let mut attempts = Vec::new();
     for second in 0..40 {
         bench.now = f64::from(second);
@@ -236,7 +244,7 @@ fn after_a_restart_the_rollout_waits_for_its_nodes_and_takes_up_the_open_trial_f
     assert_eq!(bench.finish("v@f00", false), "22UQ");
 
     (bench.tracker, bench.running) = Default::default();
-    bench.expected = (0..3).map(|site| format!("f{site:02}-a")).collect();
+    bench.expected = (0..3).map(|site| format!("f{site:02}-a").into()).collect();
     bench.expected.iter().for_each(|node| bench.state.node_mut(node).unwrap().connected = false);
     assert_eq!((bench.look().as_str(), bench.revisions()), ("22QQ", vec!["GOOD", "ON_TRIAL"]));
     assert_eq!([2, 1].map(|site| bench.connect(site, true)), ["22QQ", "22UQ"]);
@@ -280,9 +288,11 @@ fn a_revision_that_fits_no_node_fails_where_the_instance_is_whole_and_otherwise_
     let parts = ExpandedRevision::of(
         &parse(&TEMPLATE.replace("role: plc", "role: pcl")),
         &roster::sites(&bench.state),
+        CATALOG,
     );
-    let refusal = |name| {
-        tonic::Status::from(revise::plan(&bench.state, parts.get(name).unwrap()).err().unwrap()).code()
+    let refusal = |name: &str| {
+        tonic::Status::from(revise::plan(&bench.state, parts.get(&name.into()).unwrap()).err().unwrap())
+            .code()
     };
     assert_eq!(["v@f00", "v@f01"].map(refusal), [tonic::Code::Aborted, tonic::Code::FailedPrecondition]);
 }

@@ -1,11 +1,14 @@
 //! Tests checkpoint copies, failover, the move budget, and rejoining a restored store.
+use weir_model::ids::Epoch;
+use weir_operators::CATALOG;
+
 use super::*;
 use crate::{
     assignment::{settle::settle, shares},
     failover::{self, rejoin},
     membership::liveness::Liveness,
     policy::budget::MoveBudget,
-    state::Restored,
+    state::{Deployment, Restored},
 };
 
 /// Builds a fleet in which `count` and `more` run on `edge`, and `spare` is at the same site.
@@ -18,13 +21,13 @@ fn three_nodes(more: &str) -> State {
         "  - {{name: more, kind: running-count, config: {{key: k}}, {more}}}\nstreams: [{{from: more, to: out}}, "
     );
     apply(&mut state, &PIPELINE.replace("to: out", "to: more").replace("streams: [", &more));
-    settle(&State::default(), &mut state);
+    settle(&State::new(CATALOG), &mut state);
     state
 }
 
 fn set(state: &mut State, node: &str, connected: bool, lost: bool) {
     let before = state.clone();
-    let node = state.node_mut(node).unwrap();
+    let node = state.node_mut(&node.into()).unwrap();
     (node.connected, node.lost) = (connected, lost);
     settle(&before, state);
 }
@@ -53,7 +56,7 @@ fn a_copy_goes_only_where_it_is_allowed_and_stays_while_its_node_is_away() {
 fn a_node_s_operators_are_replaced_together_and_only_from_a_copy_that_has_them() {
     let plan = |more, epoch, forced| {
         let mut state = three_nodes(more);
-        state.node_mut("spare").unwrap().unschedulable = true;
+        state.node_mut(&"spare".into()).unwrap().unschedulable = true;
         set(&mut state, "edge", false, true);
         let held = [pb::HeldCopy { uid: "p".into(), node: "edge".into(), epoch }];
         let found = failover::replacements(
@@ -61,7 +64,7 @@ fn a_node_s_operators_are_replaced_together_and_only_from_a_copy_that_has_them()
             |_| Some(&held[..]),
             |_, _| false,
             &state.deployments["p"],
-            "edge",
+            &"edge".into(),
             forced,
         );
         assert!(found["in"].is_err());
@@ -101,15 +104,15 @@ fn a_decision_beyond_the_budget_of_moves_is_paid_off_before_the_next() {
 fn after_a_restore_the_newest_owner_wins_in_any_order_and_only_once() {
     let mut backup = three_nodes("");
     let view = |generation, node: &str| {
-        let mut deployment = pb::Deployment { generation, ..pb::Deployment::clone(&backup.deployments["p"]) };
+        let mut deployment = Deployment { generation, ..Deployment::clone(&backup.deployments["p"]) };
         for owner in deployment.operators.values_mut() {
-            (owner.node, owner.epoch) = (node.to_owned(), generation);
+            (owner.node, owner.epoch) = (node.into(), Epoch(generation));
         }
-        pb::Assignment { generation, deployments: vec![deployment], ..Default::default() }
+        pb::Assignment { generation, deployments: vec![deployment.to_message()], ..Default::default() }
     };
     let views = [("edge", view(5, "spare")), ("cloud", view(7, "cloud"))];
     assert!(
-        rejoin::catch_up(&mut backup.clone(), "edge", views[0].1.clone())
+        rejoin::catch_up(&mut backup.clone(), &"edge".into(), views[0].1.clone())
             .unwrap_err()
             .contains("later state")
     );
@@ -120,11 +123,11 @@ fn after_a_restore_the_newest_owner_wins_in_any_order_and_only_once() {
     {
         let mut state = backup.clone();
         state.nodes.values_mut().for_each(|node| Arc::make_mut(node).awaited = awaited);
-        order
-            .into_iter()
-            .for_each(|index| rejoin::catch_up(&mut state, views[index].0, views[index].1.clone()).unwrap());
+        order.into_iter().for_each(|index| {
+            rejoin::catch_up(&mut state, &views[index].0.into(), views[index].1.clone()).unwrap()
+        });
         let owners = &state.deployments["p"].operators;
-        assert_eq!([&owners["count"].node, &owners["in"].node], [expected, "edge"]);
+        assert_eq!([&*owners["count"].node, &*owners["in"].node], [expected, "edge"]);
     }
 }
 
@@ -134,7 +137,7 @@ fn a_store_that_was_put_back_refuses_what_it_never_gave_out_however_far_it_gets(
     for (run, generation, is_taken) in [(11, 8, true), (11, 9, false), (33, 9, false), (22, 499, true)] {
         let running = pb::Assignment { run, generation, ..shares(&state)["edge"].assignment(&state) };
         assert_eq!(
-            rejoin::catch_up(&mut state.clone(), "edge", running).is_ok(),
+            rejoin::catch_up(&mut state.clone(), &"edge".into(), running).is_ok(),
             is_taken,
             "{run}, {generation}"
         );

@@ -8,6 +8,7 @@ pub mod recent;
 
 use std::{collections::HashMap, env, sync::OnceLock, time::Duration};
 
+pub(crate) use call::Call;
 use opentelemetry::{
     Key, KeyValue,
     propagation::TextMapPropagator,
@@ -17,8 +18,6 @@ use opentelemetry_sdk::{Resource, propagation::TraceContextPropagator, trace::Sd
 use tracing::{Level, Span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
-
-pub(crate) use call::Call;
 
 /// A dead collector delays an exit by no more than this.
 const FLUSH_WAIT: Duration = Duration::from_secs(2);
@@ -51,7 +50,7 @@ impl Telemetry {
         let name = SERVICE.get_or_init(|| name.map_or(service.to_owned(), |name| name.to_string()));
         let mut builder = SdkTracerProvider::builder()
             .with_resource(resource)
-            .with_span_processor(recent::Keeper(name.clone()));
+            .with_span_processor(recent::SpanRecorder(name.clone()));
         if export::is_wanted() {
             match export::exporter() {
                 // It sends from a thread of its own, and drops spans when its queue is full.

@@ -57,9 +57,9 @@ pub async fn added() {
 
 /// With the name of its program.
 #[derive(Debug)]
-pub(super) struct Keeper(pub String);
+pub(super) struct SpanRecorder(pub String);
 
-impl SpanProcessor for Keeper {
+impl SpanProcessor for SpanRecorder {
     fn on_start(&self, _: &mut Span, _: &Context) {}
 
     fn on_end(&self, span: SpanData) {

@@ -94,12 +94,11 @@ fn roots(path: &Path, pem: &[u8]) -> anyhow::Result<Arc<RootCertStore>> {
     Ok(roots.into())
 }
 
-/// They are shown to strangers, and the file may hold a key too.
-fn only_certificates(pem: &[u8]) -> String {
-    const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
-    const END: &str = "-----END CERTIFICATE-----";
-    let block = |rest: &str| Some(format!("{BEGIN}{}{END}\n", rest.split_once(END)?.0));
-    String::from_utf8_lossy(pem).split(BEGIN).skip(1).filter_map(block).collect()
+/// Leaves out any key that the file holds too, since the result is shown to strangers.
+fn only_certificates(file: &[u8]) -> String {
+    let blocks = CertificateDer::pem_slice_iter(file).flatten();
+    let format = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    blocks.map(|block| pem::encode_config(&pem::Pem::new("CERTIFICATE", &*block), format)).collect()
 }
 
 fn client_for(servers: Arc<ByAuthority>) -> anyhow::Result<ConfigBuilder<ClientConfig, WantsClientCert>> {

@@ -30,8 +30,13 @@ use crate::settings::KEEPALIVE;
 /// How long a caller without a certificate may stay.
 const VISIT: Duration = Duration::from_secs(20);
 
-pub struct Secured {
-    stream: TlsStream<TcpStream>,
+/// TLS runs over a TCP connection, or over a tunnel through a proxy.
+pub trait Socket: AsyncRead + AsyncWrite + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Socket for S {}
+
+pub struct Secured<S = TcpStream> {
+    stream: TlsStream<S>,
     credentials: Arc<Credentials>,
     /// Those under which the peer was last found good.
     settings: Arc<Settings>,
@@ -52,7 +57,7 @@ pub async fn accept(
     Ok(Secured::new(stream.into(), credentials, settings))
 }
 
-async fn greet(socket: TcpStream, host: &str, client: Arc<ClientConfig>) -> io::Result<TlsStream<TcpStream>> {
+async fn greet<S: Socket>(socket: S, host: &str, client: Arc<ClientConfig>) -> io::Result<TlsStream<S>> {
     let name =
         ServerName::try_from(host.to_owned()).or_else(|_| "weir".try_into()).map_err(io::Error::other)?;
     let stream = TlsConnector::from(client).connect(name, socket).await;
@@ -67,39 +72,35 @@ fn expect(peer: &Claims, wanted: &Role) -> io::Result<()> {
     }
 }
 
-pub async fn connect(
-    socket: TcpStream,
+pub async fn connect<S: Socket>(
+    socket: S,
     host: &str,
     credentials: Arc<Credentials>,
     wanted: &Role,
-) -> io::Result<Secured> {
+) -> io::Result<Secured<S>> {
     let settings = credentials.settings();
     let secured = Secured::new(greet(socket, host, settings.client.clone()).await?, credentials, settings);
     expect(&secured.peer, wanted).map(|()| secured)
 }
 
 /// To a service, without a certificate.
-pub async fn visit(
-    socket: TcpStream,
-    host: &str,
-    client: Arc<ClientConfig>,
-) -> io::Result<TlsStream<TcpStream>> {
+pub async fn visit<S: Socket>(socket: S, host: &str, client: Arc<ClientConfig>) -> io::Result<TlsStream<S>> {
     let stream = greet(socket, host, client).await?;
     expect(&claims(&stream), &Role::Service).map(|()| stream)
 }
 
-fn claims(stream: &TlsStream<TcpStream>) -> Claims {
+fn claims<S: Socket>(stream: &TlsStream<S>) -> Claims {
     let none =
         || Claims { role: Err("the caller has no certificate".to_owned()), holder: Default::default() };
     chain(stream).first().map_or_else(none, |own| certificate::read(own))
 }
 
-fn chain(stream: &TlsStream<TcpStream>) -> &[CertificateDer<'static>] {
+fn chain<S: Socket>(stream: &TlsStream<S>) -> &[CertificateDer<'static>] {
     stream.get_ref().1.peer_certificates().unwrap_or_default()
 }
 
-impl Secured {
-    fn new(stream: TlsStream<TcpStream>, credentials: Arc<Credentials>, settings: Arc<Settings>) -> Secured {
+impl<S: Socket> Secured<S> {
+    fn new(stream: TlsStream<S>, credentials: Arc<Credentials>, settings: Arc<Settings>) -> Secured<S> {
         let mut peer = claims(&stream);
         if credentials.is_revoked(&peer.holder.key) {
             peer.role = Err(REVOKED.to_owned());
@@ -143,7 +144,7 @@ impl Connected for Secured {
     }
 }
 
-impl AsyncRead for Secured {
+impl<S: Socket> AsyncRead for Secured<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -154,7 +155,7 @@ impl AsyncRead for Secured {
     }
 }
 
-impl AsyncWrite for Secured {
+impl<S: Socket> AsyncWrite for Secured<S> {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.stream).poll_write(context, bytes)
     }

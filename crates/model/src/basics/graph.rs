@@ -27,7 +27,7 @@ pub struct Graph {
 
 impl Graph {
     /// Builds the graph, or adds problems and returns `None`.
-    pub(crate) fn check(
+    pub fn check(
         operators: &[pb::Operator],
         streams: &[pb::Stream],
         problems: &mut Problems,

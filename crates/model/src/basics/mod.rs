@@ -2,6 +2,7 @@
 
 pub mod faults;
 pub mod graph;
+pub mod ids;
 pub mod labels;
 pub mod latency;
 pub mod problem;

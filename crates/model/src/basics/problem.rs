@@ -21,6 +21,17 @@ pub struct Problem {
     pub path: String,
     pub message: String,
     pub fix: String,
+    pub kind: ProblemKind,
+}
+
+/// Code that treats some problems differently tells them apart by this, and never by their wording.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ProblemKind {
+    #[default]
+    Other,
+    UnknownKey,
+    /// The input holds a secret, so none of its lines may be shown.
+    Secret,
 }
 
 /// This holds everything that was found wrong with one input.
@@ -29,7 +40,22 @@ pub struct Problems(pub Vec<Problem>);
 
 impl Problems {
     pub fn add(&mut self, path: impl Into<String>, message: impl Into<String>, fix: impl Into<String>) {
-        self.0.push(Problem { path: path.into(), message: message.into(), fix: fix.into() });
+        self.add_as(ProblemKind::Other, path, message, fix);
+    }
+
+    pub fn add_as(
+        &mut self,
+        kind: ProblemKind,
+        path: impl Into<String>,
+        message: impl Into<String>,
+        fix: impl Into<String>,
+    ) {
+        self.0.push(Problem { path: path.into(), message: message.into(), fix: fix.into(), kind });
+    }
+
+    /// Reports a secret that is written in a pipeline's file. `what` names it without its value.
+    pub fn add_secret(&mut self, path: impl Into<String>, what: &str, fix: impl Into<String>) {
+        self.add_as(ProblemKind::Secret, path, format!("{what} would be stored with the pipeline"), fix);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -89,7 +115,12 @@ impl Problems {
         let problem = |violation: FieldViolation| {
             let text = violation.description;
             let (message, fix) = text.split_once(FIX_SEPARATOR).unwrap_or((&text, ""));
-            Problem { path: violation.field, message: message.to_owned(), fix: fix.to_owned() }
+            Problem {
+                path: violation.field,
+                message: message.to_owned(),
+                fix: fix.to_owned(),
+                kind: ProblemKind::Other,
+            }
         };
         Some(Problems(violations.into_iter().map(problem).collect()))
     }

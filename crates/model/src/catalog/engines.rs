@@ -6,9 +6,8 @@ use http::Uri;
 use weir_proto::v1 as pb;
 
 use super::{
-    Kind, Secret, Tls,
-    network::{secret, url},
-    read_kind,
+    kind::{Kind, read_kind},
+    network::{Secret, Tls, secret, url},
     settings::{count_or, duration, optional_text, required_text, text_or},
 };
 use crate::{basics::problem::Problems, reader::Fields};
@@ -87,11 +86,11 @@ pub struct Pods {
 }
 
 pub(crate) const ENGINES: &[Kind<EngineConfig>] = &[
-    Kind { name: "flink", read: flink, summary: "A DataStream job on a Flink session cluster" },
-    Kind { name: "storm", read: caller, summary: "A topology under Weir's Storm scheduler" },
-    Kind { name: "process", read: process, summary: "A cgroup or a systemd unit" },
-    Kind { name: "kubernetes", read: pods, summary: "The pods that have some labels" },
-    Kind { name: "external", read: caller, summary: "Any that calls weir.v1.EngineService" },
+    Kind::new("flink", "A DataStream job on a Flink session cluster", flink),
+    Kind::new("storm", "A topology under Weir's Storm scheduler", caller),
+    Kind::new("process", "A cgroup or a systemd unit", process),
+    Kind::new("kubernetes", "The pods that have some labels", pods),
+    Kind::new("external", "Any that calls weir.v1.EngineService", caller),
 ];
 
 impl EngineConfig {

@@ -45,6 +45,14 @@ pub enum Encoding {
     RiotBench,
 }
 
+impl Encoding {
+    /// Lists the fields that are written as CSV columns.
+    pub fn columns(&self) -> Vec<&str> {
+        let Encoding::Csv(columns) = self else { return Vec::new() };
+        columns.iter().map(String::as_str).collect()
+    }
+}
+
 impl Format {
     pub fn of_file(name: &str) -> Format {
         match name.to_lowercase() {
@@ -55,7 +63,7 @@ impl Format {
     }
 }
 
-pub(super) fn decoding(fields: &Fields, default: Format) -> Decoding {
+pub fn decoding(fields: &Fields, default: Format) -> Decoding {
     use Format::*;
     let formats = [
         ("jsonl", Jsonl),
@@ -86,11 +94,11 @@ pub(super) fn decoding(fields: &Fields, default: Format) -> Decoding {
     Decoding { format, columns, text, separator, decimal, units, arrival_field: None }
 }
 
-pub(super) fn message_decoding(fields: &Fields) -> Decoding {
+pub fn message_decoding(fields: &Fields) -> Decoding {
     Decoding { arrival_field: optional_text(fields, "arrival_field"), ..decoding(fields, Format::Jsonl) }
 }
 
-pub(super) fn encoding(fields: &Fields) -> Encoding {
+pub fn encoding(fields: &Fields) -> Encoding {
     let formats = ["jsonl", "json", "csv", "senml", "riotbench"].map(|name| (name, name));
     let format = fields.get("format").and_then(|field| field.choice(&formats));
     let columns = names(fields, "columns");

@@ -66,7 +66,7 @@ pub(super) fn declare(library: &mut Context) {
 
 /// This says what is known about a value's type, whatever the record holds.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Known {
+pub(super) enum StaticType {
     Nothing,
     Integer,
     /// The user has asked for an integer with `int()` or `uint()`, so dividing it truncates.
@@ -74,12 +74,12 @@ pub(super) enum Known {
 }
 
 /// Replaces CEL's arithmetic operators with the functions above.
-pub(super) fn loosen(node: &mut IdedExpr) -> Known {
-    let operands: Vec<Known> = children(&mut node.expr).into_iter().map(loosen).collect();
+pub(super) fn loosen(node: &mut IdedExpr) -> StaticType {
+    let operands: Vec<StaticType> = children(&mut node.expr).into_iter().map(loosen).collect();
     let call = match &mut node.expr {
-        Expr::Literal(LiteralValue::Int(_) | LiteralValue::UInt(_)) => return Known::Integer,
+        Expr::Literal(LiteralValue::Int(_) | LiteralValue::UInt(_)) => return StaticType::Integer,
         Expr::Call(call) if !call.args.iter().any(is_accumulator) => call,
-        _ => return Known::Nothing,
+        _ => return StaticType::Nothing,
     };
     if OF_DOUBLES.contains(&call.func_name.as_str()) {
         call.args.iter_mut().for_each(|argument| wrap(argument, "double"));
@@ -87,18 +87,18 @@ pub(super) fn loosen(node: &mut IdedExpr) -> Known {
     super::growth::guard(call);
     let Some((operator, name, _)) = LOOSE.iter().find(|(operator, ..)| *operator == call.func_name) else {
         return match call.func_name.as_str() {
-            "int" | "uint" => Known::Truncated,
-            "size" => Known::Integer,
-            operators::NEGATE | "abs" => operands.last().copied().unwrap_or(Known::Nothing),
-            operators::CONDITIONAL => operands.iter().skip(1).copied().min().unwrap_or(Known::Nothing),
-            _ => Known::Nothing,
+            "int" | "uint" => StaticType::Truncated,
+            "size" => StaticType::Integer,
+            operators::NEGATE | "abs" => operands.last().copied().unwrap_or(StaticType::Nothing),
+            operators::CONDITIONAL => operands.iter().skip(1).copied().min().unwrap_or(StaticType::Nothing),
+            _ => StaticType::Nothing,
         };
     };
-    match operands.iter().max().filter(|_| !operands.contains(&Known::Nothing)) {
-        Some(&known) if known == Known::Truncated || *operator != operators::DIVIDE => known,
+    match operands.iter().max().filter(|_| !operands.contains(&StaticType::Nothing)) {
+        Some(&known) if known == StaticType::Truncated || *operator != operators::DIVIDE => known,
         _ => {
             call.func_name = (*name).to_owned();
-            Known::Nothing
+            StaticType::Nothing
         }
     }
 }

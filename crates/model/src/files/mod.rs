@@ -10,8 +10,9 @@ use std::{fmt, fs::File, io::Read, path::Path};
 use weir_proto::v1 as pb;
 
 use crate::{
+    ProblemKind,
     basics::problem::{Problem, Problems},
-    catalog,
+    catalog::Catalog,
     pipeline::template,
     reader::{
         Fields,
@@ -100,7 +101,7 @@ impl Document {
         let root = serde_saphyr::from_str_with_options(text, options).map_err(|error| {
             let at = error.location().map_or((0, 0), |at| (at.line() as usize, at.column() as usize));
             let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-            if ["budget", "limit", "too large"].iter().any(|word| message.contains(word)) && !message.contains("key") {
+            if is_past_a_limit(&error) {
                 let message = format!("it is nested more than {DEEPEST_NESTING} deep, or has too many values or aliases ({message})");
                 return FileError::one(name, text, at, message, "flatten it, or split it");
             }
@@ -140,18 +141,19 @@ impl Document {
     }
 
     /// Reads and checks a pipeline. Only the analyzer can say whether its nodes exist.
-    pub fn pipeline(&self) -> Result<pb::Pipeline, FileError> {
-        self.pipeline_with(|_| Problems::default())
+    pub fn pipeline(&self, catalog: &dyn Catalog) -> Result<pb::Pipeline, FileError> {
+        self.pipeline_with(catalog, |_| Problems::default())
     }
 
     /// `complete` adds what the file only names. Its problems are reported with the rest.
     pub fn pipeline_with(
         &self,
+        catalog: &dyn Catalog,
         complete: impl FnOnce(&mut pb::Pipeline) -> Problems,
     ) -> Result<pb::Pipeline, FileError> {
         self.read(layout::pipeline, |mut message| {
             let mut problems = complete(&mut message);
-            problems.0.extend(template::check(&message).err().unwrap_or_default().0);
+            problems.0.extend(template::check(&message, catalog).err().unwrap_or_default().0);
             problems.or(message)
         })
     }
@@ -204,12 +206,26 @@ impl Document {
     pub fn explain(&self, problems: Problems) -> FileError {
         let lines: Vec<&str> = self.text.lines().collect();
         // A line with a secret on it must not end up in a log, whatever is wrong with it.
-        let has_secret = problems.0.iter().any(|problem| problem.message.ends_with(catalog::WOULD_BE_STORED));
+        let has_secret = problems.0.iter().any(|problem| problem.kind == ProblemKind::Secret);
         let lines = if has_secret { Vec::new() } else { lines };
         let fault = |problem: Problem| Fault::new(&lines, self.root.locate(&problem.path), problem);
         let mut faults: Vec<Fault> = problems.0.into_iter().take(MOST_FAULTS).map(fault).collect();
         faults.sort_by_key(|fault| (fault.line, fault.column));
         FileError { file: self.name.clone(), faults }
+    }
+}
+
+fn is_past_a_limit(error: &serde_saphyr::Error) -> bool {
+    use serde_saphyr::{Error::*, ExternalMessageSource::Parser, granit_parser::ErrorKind};
+    match error.original_error() {
+        Budget { .. }
+        | AliasReplayLimitExceeded { .. }
+        | AliasExpansionLimitExceeded { .. }
+        | AliasReplayStackDepthExceeded { .. } => true,
+        ExternalMessage { source, .. } => {
+            matches!(&**source, Parser(cause) if *cause.kind() == ErrorKind::RecursionLimitExceeded)
+        }
+        _ => false,
     }
 }
 
@@ -225,7 +241,7 @@ impl Fault {
 
 impl FileError {
     fn one(file: &str, text: &str, at: Position, message: String, fix: &str) -> FileError {
-        let problem = Problem { path: String::new(), message, fix: fix.to_owned() };
+        let problem = Problem { path: String::new(), message, fix: fix.to_owned(), kind: ProblemKind::Other };
         let lines: Vec<&str> = text.lines().collect();
         FileError { file: file.to_owned(), faults: vec![Fault::new(&lines, at, problem)] }
     }
@@ -256,6 +272,3 @@ impl fmt::Display for FileError {
 }
 
 impl std::error::Error for FileError {}
-
-#[cfg(test)]
-mod tests;

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::layout;
 use crate::{
-    catalog::{ENGINES, KINDS, Kind},
+    catalog::{ENGINES, Kind},
     reader,
 };
 
@@ -15,9 +15,9 @@ fn document(title: &str, mut schema: Value, required: &[&str]) -> Value {
     schema
 }
 
-pub fn pipeline() -> Value {
+pub fn pipeline<T>(kinds: &[Kind<T>]) -> Value {
     let mut schema = document("Weir pipeline", reader::schema(layout::pipeline), &["name"]);
-    with_kinds(&mut schema["properties"]["operators"]["items"], KINDS, &["name"]);
+    with_kinds(&mut schema["properties"]["operators"]["items"], kinds, &["name"]);
     with_kinds(&mut schema["properties"]["engine"], ENGINES, &["kind", "pin"]);
     schema["if"] = json!({"required": ["engine"]});
     schema["else"] = json!({

@@ -4,7 +4,7 @@ use weir_proto::v1 as pb;
 
 use crate::{
     basics::{labels, problem::Problems},
-    catalog::Config,
+    catalog::Catalog,
 };
 
 const DEFAULT_CHECKPOINT_SECONDS: f64 = 1.0;
@@ -21,12 +21,12 @@ pub fn spool_bytes(stream: &pb::Stream) -> u64 {
 }
 
 /// Returns why the operator can never leave its node, or `None` if it can.
-pub fn anchor(operator: &pb::Operator) -> Option<String> {
+pub fn anchor(operator: &pb::Operator, catalog: &dyn Catalog) -> Option<String> {
     if !operator.pin.is_empty() {
         let kind = if labels::is_selector(&operator.pin) { "a node with " } else { "" };
         return Some(format!("it is pinned to {kind}{}", operator.pin));
     }
-    Config::new("", operator).ok()?.anchor()
+    catalog.settings(operator)?.anchor()
 }
 
 pub(crate) fn check(pipeline: &pb::Pipeline, problems: &mut Problems) {

@@ -5,6 +5,7 @@ pub mod durability;
 pub mod engine;
 pub mod figures;
 pub mod lending;
+mod limits;
 pub mod priority;
 pub mod rollout;
 pub mod shedding;
@@ -14,10 +15,9 @@ pub mod template;
 pub mod tuning;
 mod variables;
 
-use std::{ops::RangeInclusive, path::Path};
+use std::{ops::RangeInclusive, path::Path, sync::Arc};
 
-use prost::Message;
-use prost_types::value::Kind;
+use priority::Classifier;
 use weir_proto::v1 as pb;
 
 use crate::{
@@ -26,9 +26,8 @@ use crate::{
         labels,
         problem::{Problems, check_name},
     },
-    catalog::{self, Config, FileSource, Role},
+    catalog::{self, Catalog, Role, Settings},
 };
-use priority::Classifier;
 
 pub const DEFAULT_MILLICORES: RangeInclusive<u32> = 150..=4000;
 /// The kernel refuses a quota under 1 ms in a period of 100 ms.
@@ -36,26 +35,19 @@ pub const LEAST_MILLICORES: u32 = 10;
 const MOST_MILLICORES: u32 = 1_000_000;
 pub const DEFAULT_BUFFER_BYTES: f64 = (2 << 20) as f64;
 const LARGEST_BUFFER_BYTES: f64 = (16 << 20) as f64;
-/// Operators are bounded because each has a thread.
-const MOST_OPERATORS: usize = 512;
-const MOST_STREAMS: usize = 4096;
-const MOST_EXPRESSIONS: usize = 4096;
-/// Protobuf decoders stop at 100 levels. A mapping takes three, and the enclosing messages take some more.
-const DEEPEST_CONFIG: usize = 24;
-const LARGEST_BYTES: usize = 2 << 20;
 /// A worker would not start with less memory.
 const LEAST_MEMORY_BYTES: f64 = (32 << 20) as f64;
 
 /// A shape is the structure of a valid pipeline.
 #[derive(Debug)]
-pub struct Shape {
+pub struct CheckedPipeline {
     pub graph: Graph,
     /// `configs` and `classifiers` are empty if the pipeline has an engine.
-    pub configs: Vec<Config>,
+    pub configs: Vec<Arc<dyn Settings>>,
     pub classifiers: Vec<Option<Classifier>>,
 }
 
-pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
+pub fn validate(pipeline: &pb::Pipeline, catalog: &dyn Catalog) -> Result<CheckedPipeline, Problems> {
     let mut problems = Problems::default();
     match &pipeline.part {
         None => check_name("name", &pipeline.name, &mut problems),
@@ -78,7 +70,7 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
     if pipeline.memory_limit_bytes.is_some_and(|bytes| !(LEAST_MEMORY_BYTES..1e15).contains(&bytes)) {
         problems.add("memory_limit_bytes", "a memory limit must be at least 32 MiB", "write it like 200MiB");
     }
-    if !fits(pipeline, &mut problems) {
+    if !limits::can_be_read(pipeline, catalog, &mut problems) {
         return Err(problems);
     }
     if let Some(engine) = &pipeline.engine {
@@ -87,7 +79,7 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
             true => Some(Graph::default()),
             false => Graph::check(&pipeline.operators, &pipeline.streams, &mut problems),
         };
-        return problems.or(Shape {
+        return problems.or(CheckedPipeline {
             graph: graph.unwrap_or_default(),
             configs: Vec::new(),
             classifiers: Vec::new(),
@@ -108,18 +100,12 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
         figures::check_figures(&at, operator, &mut problems);
         labels::check_place(format!("{at}.pin"), &operator.pin, &mut problems);
         check_allow(&format!("{at}.allow"), &operator.allow, &mut problems);
-        match Config::new(&at, operator) {
+        match catalog.read(&at, operator) {
             Ok(config) => {
-                if operator.rate.is_some()
-                    && matches!(config, Config::FileSource(FileSource { pace: None, .. }))
-                {
-                    problems.add(
-                        format!("{at}.rate"),
-                        "`rate` here would not pace the source",
-                        "move it into `config`",
-                    );
-                }
-                graph.iter().for_each(|graph| streams::check(pipeline, graph, index, &config, &mut problems));
+                config.validate(&at, operator, &mut problems);
+                graph
+                    .iter()
+                    .for_each(|graph| streams::check(pipeline, graph, index, &*config, &mut problems));
                 figures::check_latency_bounds(&at, operator, config.role() == Role::Sink, &mut problems);
                 if !operator.id_field.is_empty() && config.role() != Role::Sink {
                     problems.add(format!("{at}.id_field"), "only a sink has `id_field`", "move it to a sink");
@@ -131,62 +117,10 @@ pub fn validate(pipeline: &pb::Pipeline) -> Result<Shape, Problems> {
         }
     }
     let Some(graph) = graph else { return Err(problems) };
-    for name in pipeline.placement.keys().take(MOST_OPERATORS + 1) {
+    for name in pipeline.placement.keys().take(limits::MOST_OPERATORS + 1) {
         graph.require(format!("placement.{name}"), name, &mut problems);
     }
-    problems.or(Shape { graph, configs, classifiers })
-}
-
-/// Returns whether the pipeline is small enough to be checked further.
-pub(crate) fn fits(pipeline: &pb::Pipeline, problems: &mut Problems) -> bool {
-    let with_expressions =
-        pipeline.operators.iter().filter(|operator| ["map", "route"].contains(&operator.kind.as_str()));
-    let settings =
-        with_expressions.flat_map(|operator| &operator.config).flat_map(|config| config.fields.values());
-    let entries = |setting: &prost_types::Value| match &setting.kind {
-        Some(Kind::StructValue(table)) => table.fields.len(),
-        Some(Kind::ListValue(list)) => list.values.len(),
-        _ => 0,
-    };
-    let is_small = pipeline.encoded_len() <= LARGEST_BYTES;
-    if !is_small {
-        problems.add(
-            "operators",
-            "the pipeline is larger than 2 MiB",
-            "move long tables to carried files, or split it",
-        );
-    }
-    let depth = |operator: &pb::Operator| {
-        operator.config.as_ref().map_or(0, |config| depth_of(config.fields.values()))
-    };
-    let too_deep = pipeline.operators.iter().position(|operator| depth(operator) > DEEPEST_CONFIG);
-    if let Some(index) = too_deep {
-        problems.add(
-            format!("operators[{index}].config"),
-            format!("it is nested more than {DEEPEST_CONFIG} deep"),
-            "flatten it",
-        );
-    }
-    let engine_config = pipeline.engine.iter().flat_map(|engine| &engine.config);
-    is_small
-        && problems.at_most(
-            "engine.config",
-            depth_of(engine_config.flat_map(|config| config.fields.values())),
-            DEEPEST_CONFIG,
-        )
-        && too_deep.is_none()
-        && problems.at_most("operators", pipeline.operators.len(), MOST_OPERATORS)
-        && problems.at_most("streams", pipeline.streams.len(), MOST_STREAMS)
-        && problems.at_most("expressions", settings.map(entries).sum(), MOST_EXPRESSIONS)
-}
-
-fn depth_of<'a>(values: impl Iterator<Item = &'a prost_types::Value>) -> usize {
-    let below = |value: &prost_types::Value| match &value.kind {
-        Some(Kind::StructValue(table)) => depth_of(table.fields.values()),
-        Some(Kind::ListValue(list)) => depth_of(list.values.iter()),
-        _ => 0,
-    };
-    1 + values.map(below).max().unwrap_or_default()
+    problems.or(CheckedPipeline { graph, configs, classifiers })
 }
 
 fn check_priority(
@@ -260,12 +194,13 @@ fn check_stream(at: &str, stream: &pb::Stream, problems: &mut Problems) {
 /// Checks that each operator has the files that it names. A file's reader adds them after `validate`.
 pub fn check_files(
     pipeline: &pb::Pipeline,
+    catalog: &dyn Catalog,
     is_stored: impl Fn(&pb::CarriedFile) -> bool,
 ) -> Result<(), Problems> {
     let mut problems = Problems::default();
     for (index, operator) in pipeline.operators.iter().enumerate() {
-        let Ok(config) = Config::new("", operator) else { continue };
-        let (at, is_program) = (format!("operators[{index}]"), matches!(config, Config::External(_)));
+        let Some(config) = catalog.settings(operator) else { continue };
+        let (at, is_program) = (format!("operators[{index}]"), config.is_program());
         for (setting, name) in config.carried_files() {
             let below = |file: &String| is_program && Path::new(file).starts_with(name);
             if !operator.files.contains_key(name) && !operator.files.keys().any(below) {

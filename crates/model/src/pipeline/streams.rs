@@ -10,7 +10,7 @@ use crate::{
         graph::Graph,
         problem::{Problems, suggest},
     },
-    catalog::{Config, MAIN, REJECTED, Role},
+    catalog::{MAIN, REJECTED, Role, Settings},
 };
 
 pub fn outputs(stream: &pb::Stream) -> impl Iterator<Item = &str> {
@@ -62,7 +62,7 @@ pub(crate) fn connect_dead_letters(
     target: &str,
 ) -> Result<(), (String, String)> {
     // A pipeline that is too large is skipped here, and validation reports it.
-    if !super::fits(pipeline, &mut Problems::default()) {
+    if !super::limits::fits(pipeline, &mut Problems::default()) {
         return Ok(());
     }
     let names = || pipeline.operators.iter().map(|operator| operator.name.as_str());
@@ -100,7 +100,7 @@ pub(crate) fn check(
     pipeline: &pb::Pipeline,
     graph: &Graph,
     index: usize,
-    config: &Config,
+    config: &dyn Settings,
     problems: &mut Problems,
 ) {
     let (name, routes, is_sink) = (&graph.names[index], config.routes(), config.role() == Role::Sink);
@@ -138,7 +138,7 @@ pub(crate) fn check(
     }
 }
 
-fn check_inputs(graph: &Graph, index: usize, config: &Config, problems: &mut Problems) {
+fn check_inputs(graph: &Graph, index: usize, config: &dyn Settings, problems: &mut Problems) {
     let name = &graph.names[index];
     match (config.role() == Role::Source, graph.inputs[index].first()) {
         (true, Some(stream)) => {
@@ -151,23 +151,7 @@ fn check_inputs(graph: &Graph, index: usize, config: &Config, problems: &mut Pro
         }
         _ => {}
     }
-    let Config::Join(join) = config else { return };
+
     let senders: Vec<&str> = graph.upstream(index).map(|sender| graph.names[sender].as_str()).collect();
-    let at = format!("operators[{index}].config");
-    if let Some(stranger) = join.latest.iter().find(|name| !senders.contains(&name.as_str())) {
-        problems.add(
-            format!("{at}.latest"),
-            format!("`{stranger}` does not feed `{name}`"),
-            suggest(stranger, senders),
-        );
-    } else if senders.len() < 2 {
-        let fix = "add a second stream into it, or remove `key` to undo a split";
-        problems.add(at, format!("`{name}` has only one stream to join"), fix);
-    } else if join.latest.len() == senders.len() {
-        problems.add(
-            format!("{at}.latest"),
-            "no stream is left to set off an output",
-            "take one out of `latest`",
-        );
-    }
+    config.check_senders(&format!("operators[{index}]"), name, &senders, problems);
 }

@@ -1,8 +1,5 @@
 //! A pipeline with `for_each`, and its parts: an instance for each site, and its fleet-wide operators.
 
-#[cfg(test)]
-mod tests;
-
 use std::collections::BTreeSet;
 
 use weir_proto::v1 as pb;
@@ -13,10 +10,12 @@ use super::{
     variables::{Variable, each_in_config, each_string, fill},
 };
 use crate::{
+    ProblemKind,
     basics::{
         labels::{self, Labels},
         problem::Problems,
     },
+    catalog::Catalog,
     pipeline,
 };
 
@@ -104,7 +103,12 @@ fn cut(template: &pb::Pipeline, mut whole: pb::Pipeline, site: &str) -> pb::Pipe
 }
 
 /// Makes the instance for one site. The paths of its problems refer to the template.
-pub fn instance(template: &pb::Pipeline, site: &str, site_labels: &Labels) -> Result<pb::Pipeline, Problems> {
+pub fn instance(
+    template: &pb::Pipeline,
+    site: &str,
+    site_labels: &Labels,
+    catalog: &dyn Catalog,
+) -> Result<pb::Pipeline, Problems> {
     let value = |path: &str, variable: Variable| match variable {
         Variable::Site => Ok(site.to_owned()),
         Variable::Label(key) => match site_labels.get(key) {
@@ -122,7 +126,7 @@ pub fn instance(template: &pb::Pipeline, site: &str, site_labels: &Labels) -> Re
     let mut problems = Problems::default();
     let whole = filled(template, value, &mut problems);
     problems.or(())?;
-    validate(&whole).map_err(|mut problems| {
+    validate(&whole, catalog).map_err(|mut problems| {
         problems.0.iter_mut().for_each(|problem| problem.message = format!("at {site}: {}", problem.message));
         problems
     })?;
@@ -160,7 +164,7 @@ pub fn example(template: &pb::Pipeline) -> (pb::Pipeline, Vec<String>, Problems)
 }
 
 /// Checks what a user applies, as far as that can be done without a fleet.
-pub fn check(written: &pb::Pipeline) -> Result<(), Problems> {
+pub fn check(written: &pb::Pipeline, catalog: &dyn Catalog) -> Result<(), Problems> {
     let mut problems = Problems::default();
     if written.part.is_some() {
         problems.add("part", "only the analyzer sets `part`", "apply the pipeline that this was made of");
@@ -176,21 +180,21 @@ pub fn check(written: &pb::Pipeline) -> Result<(), Problems> {
             "remove it",
         );
     }
-    if !pipeline::fits(written, &mut problems) || !problems.is_empty() {
+    if !pipeline::limits::can_be_read(written, catalog, &mut problems) || !problems.is_empty() {
         return Err(problems);
     }
     let (example, guessed, mut problems) = example(written);
     // Each site's own values are checked when its instance is made.
     let is_sure = |problem: &crate::basics::problem::Problem| {
         let is_guessed = |path: &String| path.starts_with(&problem.path) && problem.path.contains(".config");
-        problem.message.starts_with("unknown key") || !guessed.iter().any(is_guessed)
+        problem.kind == ProblemKind::UnknownKey || !guessed.iter().any(is_guessed)
     };
-    let found = validate(&example).and_then(|shape| super::admission::check(written, &shape));
+    let found = validate(&example, catalog).and_then(|shape| super::admission::check(written, &shape));
     problems.0.extend(found.err().unwrap_or_default().0.into_iter().filter(is_sure));
     match &written.for_each {
         Some(for_each) => {
             labels::check("for_each", &for_each.labels, &mut problems);
-            check_fleet_wide(written, &mut problems);
+            check_fleet_wide(written, catalog, &mut problems);
         }
         None => {
             for (index, _) in written.operators.iter().enumerate().filter(|(_, operator)| operator.fleet_wide)
@@ -207,7 +211,7 @@ pub fn check(written: &pb::Pipeline) -> Result<(), Problems> {
     problems.or(())
 }
 
-fn check_fleet_wide(template: &pb::Pipeline, problems: &mut Problems) {
+fn check_fleet_wide(template: &pb::Pipeline, catalog: &dyn Catalog, problems: &mut Problems) {
     let shared = || template.operators.iter().enumerate().filter(|(_, operator)| operator.fleet_wide);
     let names: BTreeSet<&String> = shared().map(|(_, operator)| &operator.name).collect();
     for (index, pb::Stream { from, to, .. }) in template.streams.iter().enumerate() {
@@ -250,9 +254,10 @@ fn check_fleet_wide(template: &pb::Pipeline, problems: &mut Problems) {
         }
         let has_crossing =
             template.streams.iter().any(|stream| stream.to == *name && !names.contains(&stream.from));
-        if operator.kind == "join" && has_crossing {
-            let fix = "let a fleet-wide `map` take each of those streams, and join the maps";
-            problems.add(&at, "a `join` cannot take the streams of all instances itself", fix);
+        if has_crossing && catalog.settings(operator).is_some_and(|own| !own.takes_instances()) {
+            let kind = &operator.kind;
+            let fix = format!("let a fleet-wide `map` take each of those streams, and {kind} the maps");
+            problems.add(&at, format!("a `{kind}` cannot take the streams of all instances itself"), fix);
         }
     }
 }

@@ -2,27 +2,30 @@
 //!
 //! Run on no file at all, the same code generates the JSON Schema of what it would have read.
 
-pub mod tree;
+pub(crate) mod tree;
 
 use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
 
 use serde_json::{Value as Json, json};
-
-use crate::basics::{
-    problem::{Problems, join, suggest},
-    units::Unit,
-};
 use tree::{Tree, Value};
 
+use crate::{
+    ProblemKind,
+    basics::{
+        problem::{Problems, join, suggest},
+        units::Unit,
+    },
+};
+
 /// A field is one value, with its path.
-pub(crate) struct Field<'a> {
-    pub tree: &'a Tree,
+pub struct Field<'a> {
+    pub(crate) tree: &'a Tree,
     path: String,
     problems: &'a RefCell<Problems>,
     sketch: Option<SchemaCollector>,
 }
 
-/// A sketch collects the schemas that a value was read as.
+/// This collects the schemas that a value was read as.
 #[derive(Clone, Default)]
 struct SchemaCollector(Rc<RefCell<Vec<Json>>>);
 
@@ -37,7 +40,7 @@ impl SchemaCollector {
 }
 
 /// This is a mapping that is being read. A key that nobody asks for is reported as unknown.
-pub(crate) struct Fields<'a> {
+pub struct Fields<'a> {
     field: &'a Field<'a>,
     entries: &'a [(String, Tree)],
     /// These keys have been asked for. The flag says whether the key is required.
@@ -62,6 +65,12 @@ pub(crate) fn read<T: Default>(tree: &Tree, path: &str, read: impl FnOnce(&Field
 impl<'a> Field<'a> {
     pub fn fail<T>(&self, message: impl Into<String>, fix: impl Into<String>) -> Option<T> {
         self.problems.borrow_mut().add(&self.path, message, fix);
+        None
+    }
+
+    /// Refuses a secret that is written in the file. `what` names it without its value.
+    pub fn fail_as_secret<T>(&self, what: &str, fix: impl Into<String>) -> Option<T> {
+        self.problems.borrow_mut().add_secret(&self.path, what, fix);
         None
     }
 
@@ -242,7 +251,12 @@ impl<'a> Field<'a> {
         })?;
         for (key, _) in fields.entries.iter().filter(|(key, _)| asked.iter().all(|asked| asked.0 != key)) {
             let fix = self.problems.borrow().suggest(key, asked.iter().map(|asked| asked.0));
-            self.problems.borrow_mut().add(join(&self.path, key), format!("unknown key `{key}`"), fix);
+            self.problems.borrow_mut().add_as(
+                ProblemKind::UnknownKey,
+                join(&self.path, key),
+                format!("unknown key `{key}`"),
+                fix,
+            );
         }
         Some(value)
     }

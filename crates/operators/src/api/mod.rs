@@ -4,20 +4,20 @@ pub mod background;
 pub mod clock;
 pub mod fsync;
 pub mod host;
+mod kind;
 pub mod output;
 pub mod paths;
 
 use std::{collections::BTreeMap, fs::File, path::PathBuf, sync::Arc};
 
 use anyhow::Context;
-use weir_mesh::Shutdown;
-use weir_model::catalog::Config;
-use weir_proto::v1 as pb;
-use weir_record::{Record, formats::BadRow};
-
 use clock::Nanos;
 use host::Host;
+pub use kind::{Build, BuildArgs, Config, Kind};
 pub use output::*;
+use weir_mesh::Shutdown;
+use weir_proto::v1 as pb;
+use weir_record::{Record, formats::BadRow};
 
 /// A spec holds everything that an operator is built from.
 #[derive(Clone, Debug, PartialEq)]
@@ -227,7 +227,7 @@ pub trait Lookahead {
     fn was_taken_early(&mut self, row: u64, index: usize) -> bool;
 }
 
-pub enum Logic {
+pub enum BuiltOperator {
     Source(Box<dyn Source>),
     Operator(Box<dyn Operator>),
 }
@@ -255,41 +255,43 @@ impl OperatorContext {
     }
 }
 
-impl Logic {
+impl BuiltOperator {
     pub fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
         match self {
             _ if state.is_empty() => Ok(()),
-            Logic::Source(_) => anyhow::bail!("a source cannot move"),
-            Logic::Operator(operator) => operator.restore(state).context("its state cannot be restored"),
+            BuiltOperator::Source(_) => anyhow::bail!("a source cannot move"),
+            BuiltOperator::Operator(operator) => {
+                operator.restore(state).context("its state cannot be restored")
+            }
         }
     }
 
     pub fn state(&mut self, now: Nanos) -> Vec<u8> {
         match self {
-            Logic::Source(source) => source.state(now),
-            Logic::Operator(operator) => operator.state(),
+            BuiltOperator::Source(source) => source.state(now),
+            BuiltOperator::Operator(operator) => operator.state(),
         }
     }
 
     pub fn into_state(mut self, now: Nanos) -> Vec<u8> {
         match &mut self {
-            Logic::Source(source) => source.close(),
-            Logic::Operator(operator) => operator.close(),
+            BuiltOperator::Source(source) => source.close(),
+            BuiltOperator::Operator(operator) => operator.close(),
         }
         self.state(now)
     }
 
     pub fn condition(&self) -> Condition {
         match self {
-            Logic::Source(source) => source.condition(),
-            Logic::Operator(operator) => operator.condition(),
+            BuiltOperator::Source(source) => source.condition(),
+            BuiltOperator::Operator(operator) => operator.condition(),
         }
     }
 
     pub fn is_drained(&self) -> bool {
         match self {
-            Logic::Source(source) => source.is_drained(),
-            Logic::Operator(operator) => operator.is_drained(),
+            BuiltOperator::Source(source) => source.is_drained(),
+            BuiltOperator::Operator(operator) => operator.is_drained(),
         }
     }
 }

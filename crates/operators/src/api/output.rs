@@ -23,7 +23,7 @@ pub struct Cause {
     pub branch: u32,
 }
 
-pub enum Made {
+pub enum Emitted {
     Record(Port, Record),
     Rejection(String, Record),
 }
@@ -32,7 +32,7 @@ pub struct Item {
     pub cause: Cause,
     /// The index tells the items of one cause apart.
     pub index: usize,
-    pub made: Made,
+    pub made: Emitted,
 }
 
 pub struct Out {
@@ -110,7 +110,7 @@ impl Out {
         self.caused_by(Cause { origin: !origin, offset, ..self.cause });
     }
 
-    fn add(&mut self, made: Made, cause: Cause) {
+    fn add(&mut self, made: Emitted, cause: Cause) {
         self.items.push(Item { cause, index: self.index, made });
         self.index += 1;
     }
@@ -120,12 +120,12 @@ impl Out {
     }
 
     pub fn push_to(&mut self, port: Port, record: Record) {
-        self.add(Made::Record(port, record), self.cause);
+        self.add(Emitted::Record(port, record), self.cause);
     }
 
     /// Emits a record that is made of several others. `priority` is that of the most urgent of them.
     pub fn push_as(&mut self, priority: Rank, record: Record) {
-        self.add(Made::Record(MAIN, record), Cause { priority, branch: 0, ..self.cause });
+        self.add(Emitted::Record(MAIN, record), Cause { priority, branch: 0, ..self.cause });
     }
 
     /// Emits a record that must have the same id whichever event or timer triggers it.
@@ -133,11 +133,11 @@ impl Out {
         self.items.push(Item {
             cause: Cause { origin, offset, priority, branch: 0, ..self.cause },
             index: 0,
-            made: Made::Record(MAIN, record),
+            made: Emitted::Record(MAIN, record),
         });
     }
 
     pub fn reject(&mut self, reason: String, record: Record) {
-        self.add(Made::Rejection(reason, record), self.cause);
+        self.add(Emitted::Rejection(reason, record), self.cause);
     }
 }

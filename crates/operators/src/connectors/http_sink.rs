@@ -1,20 +1,95 @@
 //! Posts records to a URL, in order, and tries again until each is taken or refused.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Full, Limited};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use weir_mesh::Backoff;
-use weir_model::catalog::{Encoding, HttpSink};
+use weir_model::{
+    catalog::{
+        Encoding, Role, Secret, Settings, Tls,
+        formats::encoding,
+        network,
+        network::{secret, sounds_secret, text_or_secret},
+        settings::count_or,
+    },
+    reader::{Field, Fields},
+};
+use weir_proto::v1 as pb;
 use weir_record::formats::encode;
 
 use super::{
-    outlet::{Outlet, QueuedRecord},
+    sink_buffer::{QueuedRecord, SinkBuffer},
     tls,
 };
-use crate::api::{background::Job, host::Host};
+use crate::{
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, background::Job, host::Host},
+    connectors::sink_buffer::BufferedSink,
+};
+
+pub const KIND: Kind = Kind::new("http-sink", "Posts records to a URL", read);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HttpSink {
+    pub url: Uri,
+    pub tls: Option<Tls>,
+    pub token: Option<Secret>,
+    pub headers: BTreeMap<String, Secret>,
+    /// These parameters are added to the URL's own query.
+    pub query: BTreeMap<String, Secret>,
+    /// One request carries at most this many records.
+    pub batch: usize,
+    pub encoding: Encoding,
+}
+
+fn named_value(name: &str, field: &Field) -> Option<Secret> {
+    if sounds_secret(name) { secret(field) } else { text_or_secret(field) }
+}
+
+fn named_header(name: &str, field: &Field) -> Option<Secret> {
+    if name.parse::<http::HeaderName>().is_err() {
+        return field.fail(format!("`{name}` is not a header's name"), "write it like X-Site");
+    }
+    named_value(name, field)
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    let address = network::url(fields, "url", ["http", "https"], "https://example.com/events");
+    let token = fields.get("token").and_then(|field| secret(&field));
+    let headers = fields.get("headers").and_then(|field| field.named_table(named_header)).unwrap_or_default();
+    let query = fields.get("query").and_then(|field| field.named_table(named_value)).unwrap_or_default();
+    let (batch, encoding) = (count_or(fields, "batch", 1..=10_000, 1) as usize, encoding(fields));
+    let (url, tls) = address?;
+    Some(Config::of(HttpSink { url, tls, token, headers, query, batch, encoding }))
+}
+
+impl Settings for HttpSink {
+    fn role(&self) -> Role {
+        Role::Sink
+    }
+
+    fn anchor(&self) -> Option<String> {
+        Some(format!("it reaches {} from its node", self.url))
+    }
+
+    fn optional_fields(&self) -> Vec<&str> {
+        self.encoding.columns()
+    }
+}
+
+impl Build for HttpSink {
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(BufferedSink::start(0, args.state, args.context, |buffer| {
+            start(self, &args.context.host, buffer)
+        })?))
+    }
+
+    fn check_on_node(&self, _: &pb::Operator, host: &Host) -> anyhow::Result<()> {
+        Poster::new(self, host).map(drop)
+    }
+}
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 const ANSWER_WAIT: Duration = Duration::from_secs(30);
@@ -112,24 +187,24 @@ impl Poster {
     }
 }
 
-pub fn start(config: &HttpSink, host: &Arc<Host>, outlet: &Arc<Outlet>) -> anyhow::Result<Job> {
-    let (mut poster, config, host, outlet) =
-        (Poster::new(config, host)?, config.clone(), host.clone(), outlet.clone());
-    outlet.notice.all_is_well();
+pub fn start(config: &HttpSink, host: &Arc<Host>, buffer: &Arc<SinkBuffer>) -> anyhow::Result<Job> {
+    let (mut poster, config, host, buffer) =
+        (Poster::new(config, host)?, config.clone(), host.clone(), buffer.clone());
+    buffer.notice.all_is_well();
     Job::start(async move |stop| {
         let mut backoff = Backoff::new(Duration::from_millis(100), LONGEST_RETRY_WAIT);
         // Records before this sequence number are sent singly, to find the one that spoilt a batch.
         let mut alone_until = 0;
-        let most = |alone_until: u64| if outlet.positions()[1] < alone_until { 1 } else { config.batch };
-        while let Some(parcels) = stop.run_until_cancelled(outlet.next(0, most(alone_until), false)).await {
+        let most = |alone_until: u64| if buffer.positions()[1] < alone_until { 1 } else { config.batch };
+        while let Some(parcels) = stop.run_until_cancelled(buffer.next(0, most(alone_until), false)).await {
             let end = parcels.last().map_or(0, |last| last.sequence + 1);
             match (poster.post(&config, &parcels).await, &parcels[..]) {
-                (Ok(()), _) => outlet.delivered_before(end),
-                (Err(Failure::Refused(reason)), [only]) => outlet.refuse(only.clone(), reason),
+                (Ok(()), _) => buffer.delivered_before(end),
+                (Err(Failure::Refused(reason)), [only]) => buffer.refuse(only.clone(), reason),
                 (Err(Failure::Refused(_)), _) => alone_until = end,
                 (Err(Failure::Retry(error, asked)), _) => {
                     let server = config.url.authority().map_or("", |server| server.as_str());
-                    outlet.notice.trouble(format!(
+                    buffer.notice.trouble(format!(
                         "cannot post to {server}, and trying again: {}",
                         error.root_cause()
                     ));
@@ -141,7 +216,7 @@ pub fn start(config: &HttpSink, host: &Arc<Host>, outlet: &Arc<Outlet>) -> anyho
                 }
             }
             backoff.reset();
-            outlet.notice.all_is_well();
+            buffer.notice.all_is_well();
         }
     })
 }

@@ -10,19 +10,74 @@ use axum::{
 use http::{Method, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use tokio::{sync::Semaphore, time::timeout};
+use weir_model::{
+    catalog::{Decoding, Role, Settings, formats::message_decoding},
+    reader::Fields,
+};
+use weir_proto::v1 as pb;
 
-use super::intake::{Arrival, DedupKey, Intake, LARGEST_MESSAGE, ROOM_WAIT};
+use super::source_buffer::{Arrival, DedupKey, LARGEST_MESSAGE, ROOM_WAIT, SourceBuffer};
+use crate::{
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, host::Host},
+    connectors::{
+        buffered_source::BufferedSource,
+        listen,
+        listen::{Endpoint, ServerSettings, endpoint},
+    },
+};
+
+pub const KIND: Kind = Kind::new("http-source", "Takes what is posted to it", read);
+
+#[derive(Clone, Debug, PartialEq)]
+struct HttpSource {
+    endpoint: Endpoint,
+    decoding: Decoding,
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    let decoding = message_decoding(fields);
+    Some(Config::of(HttpSource { endpoint: endpoint(fields)?, decoding }))
+}
+
+impl Settings for HttpSource {
+    fn role(&self) -> Role {
+        Role::Source
+    }
+
+    fn anchor(&self) -> Option<String> {
+        Some(self.endpoint.anchor())
+    }
+}
+
+impl Build for HttpSource {
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::source(BufferedSource::start(
+            &args.spec.name,
+            &self.decoding,
+            None,
+            args.state,
+            args.context,
+            |buffer| {
+                listen::start(&self.endpoint, &args.context.host, &buffer.notice, routes(buffer.clone()))
+            },
+        )?))
+    }
+
+    fn check_on_node(&self, _: &pb::Operator, host: &Host) -> anyhow::Result<()> {
+        ServerSettings::new(&self.endpoint, host).map(drop)
+    }
+}
 
 /// This bounds the total size of all bodies that are being read or are waiting for room.
 const MOST_BYTES_IN_HAND: usize = 4 * LARGEST_MESSAGE;
 const BODY_WAIT: Duration = Duration::from_secs(30);
 
-pub fn routes(intake: Arc<Intake>) -> Router {
-    Router::new().fallback(receive).with_state((intake, Arc::new(Semaphore::new(MOST_BYTES_IN_HAND))))
+pub fn routes(buffer: Arc<SourceBuffer>) -> Router {
+    Router::new().fallback(receive).with_state((buffer, Arc::new(Semaphore::new(MOST_BYTES_IN_HAND))))
 }
 
 async fn receive(
-    State((intake, in_hand)): State<(Arc<Intake>, Arc<Semaphore>)>,
+    State((buffer, in_hand)): State<(Arc<SourceBuffer>, Arc<Semaphore>)>,
     request: Request,
 ) -> Response {
     let busy = |why: &str| {
@@ -53,7 +108,7 @@ async fn receive(
         Ok(Err(error)) if error.is::<LengthLimitError>() => return too_large(),
         _ => return (StatusCode::BAD_REQUEST, "the body did not arrive whole\n").into_response(),
     };
-    intake
+    buffer
         .accept(vec![arrival], receipt)
         .await
         .map_or_else(|why| busy(&why), |()| StatusCode::ACCEPTED.into_response())

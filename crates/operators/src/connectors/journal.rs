@@ -13,7 +13,7 @@ use std::{
 use prost::Message;
 use weir_mesh::{private, sealed};
 
-use super::intake::Arrival;
+use super::source_buffer::Arrival;
 
 const FILE_BYTES: usize = 1 << 20;
 const HEADER_BYTES: usize = 8;

@@ -27,8 +27,12 @@ use tokio::{
     time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
+use tonic::service::Routes;
 use weir_mesh::{KEEPALIVE, Shutdown};
-use weir_model::catalog::Endpoint;
+use weir_model::{
+    catalog::{Secret, Tls, network, network::secret, settings::required_text},
+    reader::Fields,
+};
 
 use super::tls;
 use crate::api::{
@@ -36,6 +40,37 @@ use crate::api::{
     background::{Job, JobStatus, runtime},
     host::Host,
 };
+
+/// Adds health checks and reflection to the gRPC service that is called `name`.
+pub fn grpc_router(routes: Routes, name: &str) -> anyhow::Result<Router> {
+    Ok(runtime()?.block_on(weir_mesh::with_health_and_reflection(routes, &[name]))?.0.into_axum_router())
+}
+
+/// An endpoint says where an operator listens, and whom it lets in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Endpoint {
+    pub listen: String,
+    pub tls: Option<Tls>,
+    pub token: Option<Secret>,
+}
+
+impl Endpoint {
+    pub fn anchor(&self) -> String {
+        format!("it listens on {} on its node", self.listen)
+    }
+}
+
+pub fn endpoint(fields: &Fields) -> Option<Endpoint> {
+    let (tls, token) = (network::tls(fields), fields.get("token").and_then(|field| secret(&field)));
+    if tls.as_ref().is_some_and(|tls| tls.identity.is_none()) {
+        fields.refuse("tls", "a server needs a `cert` and a `key`", "name both files");
+    }
+    let listen = required_text(fields, "listen", "127.0.0.1:8080")?;
+    if !listen.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok()) {
+        fields.refuse("listen", &format!("`{listen}` is not an address"), "write it like 127.0.0.1:8080");
+    }
+    Some(Endpoint { listen, tls, token })
+}
 
 const MOST_CONNECTIONS: usize = 256;
 const MOST_CALLS_ON_A_CONNECTION: u32 = 32;

@@ -4,13 +4,67 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use hashbrown::HashMap;
-use weir_model::catalog::{self, Decoding, Otherwise};
+use weir_model::{
+    catalog::{
+        Decoding, Format, Settings,
+        formats::decoding,
+        settings::{optional_text, required_text},
+    },
+    reader::Fields,
+};
 use weir_record::{
     Record, RecordBuilder, Value,
     formats::{csv::lone_value, message::Message},
 };
 
-use crate::api::{Input, Operator, Out};
+use super::settings::otherwise;
+use crate::{
+    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out},
+    transforms::settings::Otherwise,
+};
+
+pub const KIND: Kind = Kind::new("annotate", "Adds the columns of a table's row", read);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AnnotateSettings {
+    pub key: String,
+    pub table: String,
+    pub table_key: String,
+    pub decoding: Decoding,
+    /// This separator follows the first column, if that differs from the other separators.
+    pub key_separator: Option<String>,
+    pub otherwise: Otherwise,
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    let (key, table) =
+        (required_text(fields, "key", "sensor"), required_text(fields, "table", "sensors.csv"));
+    let is_json = table.as_ref().is_some_and(|name| name.to_lowercase().contains("json"));
+    let decoding = decoding(fields, if is_json { Format::Jsonl } else { Format::Csv });
+    let (key_separator, otherwise) =
+        (optional_text(fields, "key_separator"), otherwise(fields, Otherwise::Clear));
+    let table_key = optional_text(fields, "table_key").or(key.clone())?;
+    Some(Config::of(AnnotateSettings {
+        key: key?,
+        table: table?,
+        table_key,
+        decoding,
+        key_separator,
+        otherwise,
+    }))
+}
+
+impl Settings for AnnotateSettings {
+    fn carried_files(&self) -> Vec<(&'static str, &str)> {
+        vec![("table", &self.table)]
+    }
+}
+
+impl Build for AnnotateSettings {
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(Annotate::load(self, &args.file(&self.table)?)?))
+    }
+}
 
 /// The table is held in memory, where it takes a few times its size on disk.
 const LARGEST_TABLE: u64 = 32 << 20;
@@ -19,7 +73,7 @@ const LARGEST_IN_MEMORY: usize = 256 << 20;
 const MOST_COLUMNS: usize = 1024;
 
 pub struct Annotate {
-    config: catalog::Annotate,
+    config: AnnotateSettings,
     rows: HashMap<Vec<u8>, Record>,
     /// This record has null in every column.
     blank: Record,
@@ -27,11 +81,11 @@ pub struct Annotate {
 }
 
 impl Annotate {
-    pub fn load(config: &catalog::Annotate, path: &Path) -> anyhow::Result<Annotate> {
+    pub fn load(config: &AnnotateSettings, path: &Path) -> anyhow::Result<Annotate> {
         Annotate::read(config, path).with_context(|| format!("cannot use {} as a table", config.table))
     }
 
-    fn read(config: &catalog::Annotate, path: &Path) -> anyhow::Result<Annotate> {
+    fn read(config: &AnnotateSettings, path: &Path) -> anyhow::Result<Annotate> {
         ensure!(path.metadata()?.len() <= LARGEST_TABLE, "it is larger than 32 MiB");
         let text = match &config.key_separator {
             None => std::fs::read(path)?,
@@ -112,7 +166,7 @@ impl Annotate {
 
 impl Operator for Annotate {
     fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
-        let catalog::Annotate { key, table, otherwise, .. } = &self.config;
+        let AnnotateSettings { key, table, otherwise, .. } = &self.config;
         match (self.rows.get(&*record.key(key)?), otherwise) {
             (Some(row), _) => out.push(record.completed_by(row)),
             (None, Otherwise::Clear) => out.push(record.completed_by(&self.blank)),

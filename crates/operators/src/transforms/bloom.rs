@@ -3,17 +3,73 @@
 use std::{fs::File, path::Path};
 
 use anyhow::{Context, bail, ensure};
-use weir_model::catalog::{self, Otherwise};
+use weir_model::{
+    catalog::{
+        Settings,
+        settings::{number, optional_text, required_text},
+    },
+    reader::Fields,
+};
 use weir_record::{
     Value,
     formats::{csv::lone_value, lines::Lines},
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::api::{Input, Operator, Out};
+use super::settings::otherwise;
+use crate::{
+    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out},
+    transforms::settings::Otherwise,
+};
+
+pub const KIND: Kind = Kind::new("bloom-filter", "Drops or clears records whose id is not listed", read);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct BloomFilterSettings {
+    pub field: String,
+    pub members: String,
+    /// This text ends a member on lines that hold more columns.
+    pub key_separator: Option<String>,
+    pub false_positive_rate: f64,
+    pub otherwise: Otherwise,
+    /// `otherwise: clear` sets this field to null.
+    pub clear: String,
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    let (field, members) =
+        (required_text(fields, "field", "sensor"), required_text(fields, "members", "ids.txt"));
+    let false_positive_rate = number(fields, "false_positive_rate", 1e-9..=0.5).unwrap_or(0.01);
+    let (otherwise, clear) = (otherwise(fields, Otherwise::Drop), optional_text(fields, "clear"));
+    if otherwise != Otherwise::Clear {
+        fields.refuse("clear", "nothing is cleared", "add `otherwise: clear`");
+    }
+    let key_separator = optional_text(fields, "key_separator");
+    let clear = clear.or(field.clone())?;
+    Some(Config::of(BloomFilterSettings {
+        field: field?,
+        members: members?,
+        key_separator,
+        false_positive_rate,
+        otherwise,
+        clear,
+    }))
+}
+
+impl Settings for BloomFilterSettings {
+    fn carried_files(&self) -> Vec<(&'static str, &str)> {
+        vec![("members", &self.members)]
+    }
+}
+
+impl Build for BloomFilterSettings {
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(BloomFilter::load(self, &args.file(&self.members)?)?))
+    }
+}
 
 pub struct BloomFilter {
-    config: catalog::BloomFilter,
+    config: BloomFilterSettings,
     /// The filter is given hashes that every node agrees on, so a move changes no answer.
     filter: fastbloom::BloomFilter,
 }
@@ -41,7 +97,7 @@ fn each_member(path: &Path, separator: Option<&str>, mut each: impl FnMut(&str))
 }
 
 impl BloomFilter {
-    pub fn load(config: &catalog::BloomFilter, path: &Path) -> anyhow::Result<BloomFilter> {
+    pub fn load(config: &BloomFilterSettings, path: &Path) -> anyhow::Result<BloomFilter> {
         let load = || {
             let (mut members, mut in_all, separator) =
                 (0, vec![",", ";", "\t"], config.key_separator.as_deref());
@@ -64,7 +120,7 @@ impl BloomFilter {
 
 impl Operator for BloomFilter {
     fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
-        let catalog::BloomFilter { field, otherwise, clear, members, .. } = &self.config;
+        let BloomFilterSettings { field, otherwise, clear, members, .. } = &self.config;
         match (self.filter.contains_hash(xxh3_64(&record.key(field)?)), otherwise) {
             (true, _) => out.push((*record).clone()),
             (false, Otherwise::Clear) => out.push(record.with(&[(clear, Value::Null)])),

@@ -2,11 +2,62 @@
 //! (2017), which needs no correction for small counts.
 
 use prost::Message;
-use weir_model::catalog::DistinctCount;
+use weir_model::{
+    catalog::{Settings, settings::count_or},
+    reader::Fields,
+};
 use weir_record::{Record, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::per_key::Step;
+use super::{per_key::Step, settings::series};
+use crate::{
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind},
+    transforms::{per_key::PerKey, settings::Series},
+};
+
+pub const KIND: Kind =
+    Kind::new("distinct-count", "Estimates how many different values a field has had", read);
+
+/// This default is lower than for other keys, because each sketch takes kilobytes.
+const DEFAULT_MAX_SKETCHES: u64 = 10_000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DistinctCount {
+    pub series: Series,
+    /// A sketch has `2^precision` registers.
+    pub precision: u32,
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    let precision = count_or(fields, "precision", 7..=16, 12) as u32;
+    let series = series(fields, "distinct", DEFAULT_MAX_SKETCHES)?;
+    Some(Config::of(DistinctCount { series, precision }))
+}
+
+impl Settings for DistinctCount {
+    fn has_state(&self) -> bool {
+        true
+    }
+
+    fn optional_fields(&self) -> Vec<&str> {
+        vec![&self.series.field]
+    }
+
+    fn timeout_seconds(&self) -> Option<f64> {
+        self.series.keys.forget_after_seconds
+    }
+
+    fn continues(&self, old: &dyn Settings) -> bool {
+        old.get::<Self>()
+            .is_some_and(|old| self.series.continues(&old.series) && self.precision == old.precision)
+    }
+}
+
+impl Build for DistinctCount {
+    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(PerKey::new(&self.series.keys, self.clone())))
+    }
+}
 
 #[derive(Message)]
 pub struct Sketch {

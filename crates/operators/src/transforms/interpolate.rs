@@ -2,13 +2,74 @@
 
 use prost::Message;
 use smallvec::SmallVec;
-use weir_model::catalog::Interpolate;
+use weir_model::{
+    catalog::{
+        Settings,
+        settings::{count_or, distinct_names},
+    },
+    reader::Fields,
+    units::NUMBER,
+};
 use weir_record::{Record, Value};
 
 use super::{
     keyed::{Keyed, bounded_reading},
     per_key::Step,
+    settings::keys,
 };
+use crate::{
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind},
+    transforms::{
+        per_key::PerKey,
+        settings::{DEFAULT_MAX_KEYS, Keys, LONGEST_HISTORY},
+    },
+};
+
+pub const KIND: Kind = Kind::new("interpolate", "Fills gaps with the mean of recent readings", read);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Interpolate {
+    pub keys: Keys,
+    pub fields: Vec<String>,
+    pub history: usize,
+    /// This value fills a gap that has no readings before it.
+    pub default: Option<f64>,
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    let (keys, default) = (keys(fields, DEFAULT_MAX_KEYS), fields.quantity("default", &NUMBER));
+    let history = count_or(fields, "history", 1..=LONGEST_HISTORY, 5) as usize;
+    let filled = fields.require("fields", "[temperature]").and_then(distinct_names)?;
+    Some(Config::of(Interpolate { keys, fields: filled, history, default }))
+}
+
+impl Settings for Interpolate {
+    fn has_state(&self) -> bool {
+        true
+    }
+
+    fn optional_fields(&self) -> Vec<&str> {
+        self.fields.iter().map(String::as_str).collect()
+    }
+
+    fn timeout_seconds(&self) -> Option<f64> {
+        self.keys.forget_after_seconds
+    }
+
+    fn continues(&self, old: &dyn Settings) -> bool {
+        old.get::<Self>().is_some_and(|old| self.keys.fields == old.keys.fields)
+    }
+}
+
+impl Build for Interpolate {
+    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(PerKey::new(&self.keys, self.clone())))
+    }
+
+    fn carry_over(&self, old: &dyn Settings, state: &[u8]) -> Option<anyhow::Result<Vec<u8>>> {
+        carry_over(old.get()?, self, state)
+    }
+}
 
 #[derive(Message)]
 pub struct Histories {

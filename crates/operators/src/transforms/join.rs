@@ -2,16 +2,101 @@
 
 use bytes::Bytes;
 use prost::Message;
-use weir_model::{catalog, pipeline::priority::Rank};
+use weir_model::{
+    Problems,
+    catalog::{
+        Settings,
+        settings::{duration, names},
+    },
+    pipeline::priority::Rank,
+    reader::Fields,
+    suggest,
+};
 use weir_record::Record;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::keyed::{Keyed, write_key};
-use crate::api::{
-    Cause, Input, Operator, Out,
-    clock::{self, Nanos},
-    stored_rank,
+use super::{
+    keyed::{Keyed, write_key},
+    settings::max_keys,
 };
+use crate::{
+    api::{
+        Build, BuildArgs, BuiltOperator, Cause, Config, Input, Kind, Operator, Out,
+        clock::{self, Nanos},
+        stored_rank,
+    },
+    transforms::{rejoin::JoinTimeout, settings::DEFAULT_MAX_KEYS},
+};
+
+pub const KIND: Kind = Kind::new("join", "Merges records of several streams by key, or undoes a split", read);
+
+const DEFAULT_WAIT_SECONDS: f64 = 10.0;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct JoinSettings {
+    pub key: Vec<String>,
+    /// The last record of each key from these senders is kept, and added to what the others send.
+    pub latest: Vec<String>,
+    pub patience: JoinTimeout,
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    let (key, latest) = (names(fields, "key"), names(fields, "latest"));
+    let incomplete =
+        fields.get("incomplete").and_then(|field| field.choice(&[("reject", false), ("emit", true)]));
+    let patience = JoinTimeout {
+        within_seconds: fields.get("within").and_then(duration).unwrap_or(DEFAULT_WAIT_SECONDS),
+        max_keys: max_keys(fields, DEFAULT_MAX_KEYS),
+        emit_incomplete: incomplete.unwrap_or(false),
+    };
+    let undoes_a_split = key.is_empty() && latest.is_empty();
+    Some(if undoes_a_split {
+        Config::of(patience)
+    } else {
+        Config::of(JoinSettings { key, latest, patience })
+    })
+}
+
+impl Settings for JoinSettings {
+    fn has_state(&self) -> bool {
+        true
+    }
+
+    fn timeout_seconds(&self) -> Option<f64> {
+        Some(self.patience.within_seconds)
+    }
+
+    fn continues(&self, old: &dyn Settings) -> bool {
+        old.get::<Self>().is_some_and(|old| (&self.key, &self.latest) == (&old.key, &old.latest))
+    }
+
+    fn takes_instances(&self) -> bool {
+        false
+    }
+
+    fn tells_senders_apart(&self) -> bool {
+        true
+    }
+
+    fn check_senders(&self, at: &str, name: &str, senders: &[&str], problems: &mut Problems) {
+        if let Some(stranger) = self.latest.iter().find(|name| !senders.contains(&name.as_str())) {
+            let fix = suggest(stranger, senders.iter().copied());
+            problems.add(format!("{at}.config.latest"), format!("`{stranger}` does not feed `{name}`"), fix);
+        } else if senders.len() < 2 {
+            let fix = "add a second stream into it, or remove `key` to undo a split";
+            problems.add(format!("{at}.config"), format!("`{name}` has only one stream to join"), fix);
+        } else if self.latest.len() == senders.len() {
+            let fix = "take one out of `latest`";
+            problems.add(format!("{at}.config.latest"), "no stream is left to set off an output", fix);
+        }
+    }
+}
+
+impl Build for JoinSettings {
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(Join::new(self, &args.spec.senders)))
+    }
+}
 
 #[derive(Message)]
 struct Held {
@@ -53,7 +138,7 @@ struct State {
 }
 
 pub struct Join {
-    config: catalog::Join,
+    config: JoinSettings,
     /// Each record from these senders is used only once.
     partners: Vec<String>,
     key: Vec<u8>,
@@ -82,7 +167,7 @@ impl Sides {
 }
 
 impl Join {
-    pub fn new(config: &catalog::Join, senders: &[String]) -> Join {
+    pub fn new(config: &JoinSettings, senders: &[String]) -> Join {
         Join {
             config: config.clone(),
             partners: senders.iter().filter(|sender| !config.latest.contains(sender)).cloned().collect(),

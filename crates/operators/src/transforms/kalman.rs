@@ -1,10 +1,66 @@
 //! A scalar Kalman filter, for a level that drifts at random.
 
 use prost::Message;
-use weir_model::catalog::Kalman;
+use weir_model::{
+    catalog::{Settings, settings::number},
+    reader::Fields,
+    units::NUMBER,
+};
 use weir_record::{Record, Value};
 
-use super::{keyed::bounded_reading, per_key::Step};
+use super::{keyed::bounded_reading, per_key::Step, settings::series};
+use crate::{
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind},
+    transforms::{
+        per_key::PerKey,
+        settings::{DEFAULT_MAX_KEYS, Series},
+    },
+};
+
+pub const KIND: Kind = Kind::new("kalman", "Smooths a reading", read);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kalman {
+    pub series: Series,
+    pub process_noise: f64,
+    pub sensor_noise: f64,
+    pub initial_error: f64,
+    /// If this is not set, a key's first reading is the initial estimate.
+    pub initial_estimate: Option<f64>,
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    let process_noise = number(fields, "process_noise", 0.0..=1e18).unwrap_or(0.125);
+    let sensor_noise = number(fields, "sensor_noise", 1e-18..=1e18).unwrap_or(0.32);
+    let initial_error = number(fields, "initial_error", 0.0..=1e18).unwrap_or(30.0);
+    let initial_estimate = fields.quantity("initial_estimate", &NUMBER);
+    let series = series(fields, "estimate", DEFAULT_MAX_KEYS)?;
+    Some(Config::of(Kalman { series, process_noise, sensor_noise, initial_error, initial_estimate }))
+}
+
+impl Settings for Kalman {
+    fn has_state(&self) -> bool {
+        true
+    }
+
+    fn optional_fields(&self) -> Vec<&str> {
+        vec![&self.series.field]
+    }
+
+    fn timeout_seconds(&self) -> Option<f64> {
+        self.series.keys.forget_after_seconds
+    }
+
+    fn continues(&self, old: &dyn Settings) -> bool {
+        old.get::<Self>().is_some_and(|old| self.series.continues(&old.series))
+    }
+}
+
+impl Build for Kalman {
+    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(PerKey::new(&self.series.keys, self.clone())))
+    }
+}
 
 #[derive(Message)]
 pub struct Belief {

@@ -1,11 +1,13 @@
 //! The shared part of the operators that keep a small state for each key and add fields to each record.
 
 use prost::Message;
-use weir_model::catalog::Keys;
 use weir_record::Record;
 
 use super::keyed::{Keyed, state_is_in, write_key};
-use crate::api::{Input, Operator, Out, clock::Nanos};
+use crate::{
+    api::{Input, Operator, Out, clock::Nanos},
+    transforms::settings::Keys,
+};
 
 pub trait Step: Send {
     type State: Message + Default;

@@ -1,11 +1,68 @@
 //! Tests readings against ranges.
 
+use std::collections::BTreeMap;
+
 use smallvec::SmallVec;
-use weir_model::catalog::{self, Otherwise, Range};
+use weir_model::{
+    catalog::{Settings, settings::flag},
+    reader::{Field, Fields},
+    units::NUMBER,
+};
 use weir_record::{Record, Value};
 
-use super::split::{FIELD, VALUE};
-use crate::api::{Input, Operator, Out};
+use super::{
+    settings::otherwise,
+    split::{FIELD, VALUE},
+};
+use crate::{
+    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out},
+    transforms::settings::Otherwise,
+};
+
+pub const KIND: Kind = Kind::new("range-filter", "Drops or clears readings that are out of range", read);
+
+/// The range includes both ends.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Range {
+    pub min: f64,
+    pub max: f64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RangeFilterSettings {
+    pub ranges: BTreeMap<String, Range>,
+    /// If this is set, the records are the parts that `split` makes.
+    pub parts: bool,
+    pub otherwise: Otherwise,
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    let range = |field: &Field| match field
+        .mapping(|ends| (ends.quantity("min", &NUMBER), ends.quantity("max", &NUMBER)))?
+    {
+        (Some(min), Some(max)) if min > max => {
+            field.fail(format!("min {min} is above max {max}"), "swap them")
+        }
+        (min, max) => {
+            Some(Range { min: min.unwrap_or(f64::NEG_INFINITY), max: max.unwrap_or(f64::INFINITY) })
+        }
+    };
+    let (parts, otherwise) = (flag(fields, "parts"), otherwise(fields, Otherwise::Drop));
+    let ranges = fields.require("ranges", "{temperature: {min: -20, max: 60}}")?.table(range)?;
+    Some(Config::of(RangeFilterSettings { ranges, parts, otherwise }))
+}
+
+impl Settings for RangeFilterSettings {
+    fn optional_fields(&self) -> Vec<&str> {
+        self.ranges.keys().filter(|_| !self.parts).map(String::as_str).collect()
+    }
+}
+
+impl Build for RangeFilterSettings {
+    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(RangeFilter::new(self)))
+    }
+}
 
 pub struct RangeFilter {
     ranges: Vec<(String, Range)>,
@@ -14,7 +71,7 @@ pub struct RangeFilter {
 }
 
 impl RangeFilter {
-    pub fn new(config: &catalog::RangeFilter) -> RangeFilter {
+    pub fn new(config: &RangeFilterSettings) -> RangeFilter {
         RangeFilter {
             ranges: config.ranges.clone().into_iter().collect(),
             parts: config.parts,

@@ -1,10 +1,60 @@
 //! Fits a line to a key's last readings, and extends it.
 
 use prost::Message;
-use weir_model::catalog::SlidingRegression;
+use weir_model::{
+    catalog::{Settings, settings::count_or},
+    reader::Fields,
+};
 use weir_record::{Record, Value};
 
-use super::{keyed::bounded_reading, per_key::Step};
+use super::{keyed::bounded_reading, per_key::Step, settings::series};
+use crate::{
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind},
+    transforms::{
+        per_key::PerKey,
+        settings::{DEFAULT_MAX_KEYS, LONGEST_HISTORY, Series},
+    },
+};
+
+pub const KIND: Kind = Kind::new("sliding-regression", "Forecasts a reading from its trend", read);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SlidingRegression {
+    pub series: Series,
+    pub size: usize,
+    pub horizon: usize,
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    let size = count_or(fields, "size", 2..=LONGEST_HISTORY, 10) as usize;
+    let horizon = count_or(fields, "horizon", 1..=1000, 10) as usize;
+    let series = series(fields, "forecast", DEFAULT_MAX_KEYS)?;
+    Some(Config::of(SlidingRegression { series, size, horizon }))
+}
+
+impl Settings for SlidingRegression {
+    fn has_state(&self) -> bool {
+        true
+    }
+
+    fn optional_fields(&self) -> Vec<&str> {
+        vec![&self.series.field]
+    }
+
+    fn timeout_seconds(&self) -> Option<f64> {
+        self.series.keys.forget_after_seconds
+    }
+
+    fn continues(&self, old: &dyn Settings) -> bool {
+        old.get::<Self>().is_some_and(|old| self.series.continues(&old.series))
+    }
+}
+
+impl Build for SlidingRegression {
+    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(PerKey::new(&self.series.keys, self.clone())))
+    }
+}
 
 /// This holds a key's last readings, oldest first.
 #[derive(Message)]

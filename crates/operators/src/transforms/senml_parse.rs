@@ -1,11 +1,30 @@
 //! Parses the SenML text in a field.
 
+use weir_model::{
+    catalog::{Settings, settings::text_or},
+    reader::Fields,
+};
 use weir_record::{Value, formats::senml};
 
-use crate::api::{Input, Operator, Out};
+use crate::api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out};
 
-pub struct SenmlParse {
-    pub field: String,
+pub const KIND: Kind = Kind::new("senml-parse", "Parses the SenML text in a field", read);
+
+#[derive(Clone, Debug, PartialEq)]
+struct SenmlParse {
+    field: String,
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    Some(Config::of(SenmlParse { field: text_or(fields, "field", "line") }))
+}
+
+impl Settings for SenmlParse {}
+
+impl Build for SenmlParse {
+    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(self.clone()))
+    }
 }
 
 impl Operator for SenmlParse {

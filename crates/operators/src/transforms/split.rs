@@ -1,26 +1,60 @@
-//! Splits a record into parts, and puts them together again.
+//! Splits a record into parts.
 
-use bytes::Bytes;
-use prost::Message;
 use serde_json::value::RawValue;
 use smallvec::SmallVec;
-use weir_model::catalog::{JoinTimeout, Split};
+use weir_model::{
+    catalog::{
+        Settings,
+        settings::{names, optional_text},
+    },
+    reader::Fields,
+};
 use weir_record::{RawField, Record, RecordBuilder, Value, formats::json};
-use xxhash_rust::xxh3::xxh3_64;
 
-use super::keyed::{Keyed, state_is_in};
-use crate::api::{Input, Operator, Out, clock::Nanos, stored_rank};
+use crate::api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out};
+
+pub const KIND: Kind =
+    Kind::new("split", "Makes a record of each of some fields, or of each item of a list", read);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Split {
+    Fields(Vec<String>),
+    List(String),
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    match (names(fields, "fields"), optional_text(fields, "list")) {
+        (named, None) if !named.is_empty() => Some(Config::of(Split::Fields(named))),
+        (named, Some(list)) if named.is_empty() => Some(Config::of(Split::List(list))),
+        _ => fields.fail("a split is by some fields or by one list", "give `fields: [a, b]` or `list: a`"),
+    }
+}
+
+impl Settings for Split {
+    fn optional_fields(&self) -> Vec<&str> {
+        match self {
+            Split::Fields(names) => names.iter().map(String::as_str).collect(),
+            Split::List(_) => Vec::new(),
+        }
+    }
+}
+
+impl Build for Split {
+    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(self.clone()))
+    }
+}
 
 pub const FIELD: &str = "field";
 pub const VALUE: &str = "value";
 /// These fields hold the id that a record's parts share, their number, and an item's index in its list.
-const ID: &str = "_split";
-const PARTS: &str = "_parts";
-const ITEM: &str = "_item";
+pub const ID: &str = "_split";
+pub const PARTS: &str = "_parts";
+pub const ITEM: &str = "_item";
 /// The total is bounded because each part repeats the rest of its record.
-const MOST_BYTES_OF_PARTS: usize = 16 << 20;
+pub const MOST_BYTES_OF_PARTS: usize = 16 << 20;
 
-fn is_of_a_part(field: &RawField) -> bool {
+pub fn is_of_a_part(field: &RawField) -> bool {
     [FIELD, VALUE, ID, PARTS, ITEM].iter().any(|name| field.is(name))
 }
 
@@ -91,97 +125,4 @@ impl Operator for Split {
         }
         Ok(())
     }
-}
-
-#[derive(Message)]
-struct Gathered {
-    #[prost(bytes = "bytes", repeated, tag = "1")]
-    parts: Vec<Bytes>,
-    #[prost(uint32, tag = "2")]
-    priority: u32,
-}
-
-pub struct Rejoin {
-    emit_incomplete: bool,
-    waiting: Keyed<Gathered>,
-}
-
-impl Rejoin {
-    pub fn new(patience: &JoinTimeout) -> Rejoin {
-        Rejoin {
-            emit_incomplete: patience.emit_incomplete,
-            waiting: Keyed::new(patience.max_keys, Some(patience.within_seconds)),
-        }
-    }
-}
-
-impl Gathered {
-    /// Puts the parts together. Fields that were not split come from the part that arrived first.
-    fn merge(self) -> Record {
-        let parts: SmallVec<[Record; 8]> = self.parts.into_iter().map(Record).collect();
-        let Some(first) = parts.first() else { return Record::from_iter([]) };
-        let (mut values, is_list) = (SmallVec::<[_; 8]>::new(), first.raw(ITEM).is_some());
-        for part in &parts {
-            let ([name, value], item) =
-                (part.raw_values([FIELD, VALUE]), is_list.then(|| part.get(ITEM)).flatten());
-            let (Some(Value::Text(name)), Some(value)) = (name.and_then(Value::decode), value) else {
-                continue;
-            };
-            values.push((name, value, item.and_then(Value::number)));
-        }
-        let mut whole = RecordBuilder::new(first.0.len() + 32 * parts.len());
-        let stays =
-            |field: &RawField| !is_of_a_part(field) && values.iter().all(|(name, ..)| !field.is(name));
-        first.raw_fields().filter(stays).for_each(|field| whole.copy(field));
-        if let Some(&(name, _, Some(_))) = values.first() {
-            values.sort_by_key(|(.., item)| item.map(|item| item as i64));
-            let mut list = vec![b'['];
-            for item in values.iter().filter_map(|(_, value, _)| Value::decode(value)) {
-                list.extend((list.len() > 1).then_some(b','));
-                item.write_json(&mut list);
-            }
-            whole.push(name, Value::Json(&format!("{}]", String::from_utf8_lossy(&list))));
-        } else {
-            let is_first =
-                |index: &usize| values[..*index].iter().all(|(name, ..)| *name != values[*index].0);
-            (0..values.len())
-                .filter(is_first)
-                .for_each(|index| whole.push_raw(values[index].0, values[index].1));
-        }
-        whole.finish()
-    }
-}
-
-impl Operator for Rejoin {
-    fn process(&mut self, Input { record, time, .. }: &Input, out: &mut Out) -> Result<(), String> {
-        let (id, parts) = match record.raw_values([ID, PARTS, FIELD, VALUE]) {
-            [Some(id), Some(parts), Some(_), Some(_)] => (id, Value::decode(parts).and_then(Value::number)),
-            _ => (&[][..], None),
-        };
-        let parts = parts.ok_or("it is not a part from a `split`; to join streams, set `key`")?;
-        let gathered = self.waiting.touch(id, *time)?;
-        let priority = out.cause.priority as u32;
-        gathered.priority =
-            if gathered.parts.is_empty() { priority } else { gathered.priority.min(priority) };
-        if gathered.parts.len() as f64 + 1.0 < parts.min(MOST_BYTES_OF_PARTS as f64 / 128.0) {
-            gathered.parts.reserve_exact((parts as usize).min(16).saturating_sub(gathered.parts.len()));
-            gathered.parts.push(record.detached());
-        } else if let Some((_, mut gathered)) = self.waiting.take(id) {
-            gathered.parts.push(record.0.clone());
-            out.push_as(stored_rank(gathered.priority), gathered.merge());
-        }
-        Ok(())
-    }
-
-    fn on_timer(&mut self, time: Nanos, out: &mut Out) {
-        let Some((id, gathered)) = self.waiting.take_silent(time) else { return };
-        let parts = gathered.parts.iter().fold(0, |all, part| all ^ xxh3_64(part));
-        out.given_up_on((xxh3_64(&id) ^ parts, gathered.parts.len() as u64));
-        match self.emit_incomplete {
-            true => out.push_as(stored_rank(gathered.priority), gathered.merge()),
-            false => out.reject("its other parts did not come in time".to_owned(), gathered.merge()),
-        }
-    }
-
-    state_is_in!(waiting);
 }

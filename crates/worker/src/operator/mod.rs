@@ -1,7 +1,6 @@
 //! One running operator: its logic between its inboxes and its outboxes, and what is measured of it.
 
 pub mod dead_letter;
-pub mod executor;
 pub mod health;
 pub mod meter;
 pub mod outputs;
@@ -9,4 +8,5 @@ pub mod poison;
 pub mod progress_tracker;
 pub mod running;
 pub mod slice;
+pub mod slot;
 pub mod tap;

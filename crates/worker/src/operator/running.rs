@@ -14,22 +14,22 @@ use weir_model::{
     },
 };
 use weir_operators::api::{
-    Logic, Out,
+    BuiltOperator, Out,
     clock::{MILLISECOND, Nanos},
 };
 use weir_proto::v1::{self as pb, frame::Body};
 
 use super::{
-    executor::Executor,
     health::{self, Health},
     meter::Activity,
     outputs::Outputs,
     poison::PoisonDetector,
     progress_tracker::ProgressTracker,
     slice::{Inputs, Slice, WorkBudget},
+    slot::OperatorSlot,
 };
 use crate::{
-    plan::{Duty, Neighbour, Plan},
+    plan::{MoveRole, Neighbour, Plan},
     stream::{
         inbox::{self, Inbox},
         liveness::LiveInterval,
@@ -44,7 +44,7 @@ const BLOCKED_TICK: Nanos = 50 * MILLISECOND;
 
 pub struct RunningOperator {
     name: String,
-    pub executor: Executor,
+    pub slot: OperatorSlot,
     inputs: Inputs,
     outputs: Outputs,
     totals: pb::OperatorTotals,
@@ -79,35 +79,35 @@ fn note_shed(totals: &mut pb::OperatorTotals, lane: usize, events: u64, activity
 }
 
 impl RunningOperator {
-    /// `snapshot` was cut at `cut_at`, and `executor` has its state. An empty snapshot starts it afresh.
+    /// `snapshot` was cut at `cut_at`, and `slot` has its state. An empty snapshot starts it afresh.
     pub fn new(
         plan: &Plan,
-        executor: Executor,
+        slot: OperatorSlot,
         mut snapshot: pb::OperatorSnapshot,
         cut_at: Nanos,
     ) -> RunningOperator {
-        let mut instance = RunningOperator {
+        let mut running = RunningOperator {
             name: plan.spec.name.clone(),
-            spools: spool::directory(&executor.context.host.scratch).into(),
+            spools: spool::directory(&slot.context.host.scratch).into(),
             poison: PoisonDetector::open(
-                &executor.context.host.scratch,
+                &slot.context.host.scratch,
                 &plan.spec.name,
-                executor.context.host.wary_until,
+                slot.context.host.wary_until,
             ),
             health: Health::new(std::mem::take(&mut snapshot.seen_fields)),
-            executor,
+            slot,
             inputs: Inputs::default(),
             outputs: Outputs::new(plan, std::mem::take(&mut snapshot.held), cut_at),
             totals: snapshot.totals.take().unwrap_or_default(),
             progress_tracker: ProgressTracker::new(snapshot.running_nanos, cut_at),
             read_at: cut_at,
         };
-        instance.connect(plan, snapshot, cut_at);
-        instance
+        running.connect(plan, snapshot, cut_at);
+        running
     }
 
     pub fn reconfigure(&mut self, plan: &Plan, now: Nanos) {
-        self.executor.reconfigure(plan, now);
+        self.slot.reconfigure(plan, now);
         self.outputs.reconfigure(plan);
         self.connect(plan, pb::OperatorSnapshot::default(), now);
     }
@@ -142,7 +142,7 @@ impl RunningOperator {
         self.progress_tracker.pause(now);
         self.outputs.streams.values_mut().for_each(|outbox| outbox.load_spools(now));
         self.count_casualties(&mut Activity::default());
-        self.executor.compact();
+        self.slot.compact();
         self.snapshot(plan, now)
     }
 
@@ -150,10 +150,10 @@ impl RunningOperator {
         let (inputs, outputs) = (self.inputs.streams.iter(), self.outputs.streams.iter());
         pb::OperatorSnapshot {
             format_version: SNAPSHOT_FORMAT,
-            instance: plan.instance,
+            instance: plan.incarnation,
             epoch: plan.epoch,
             operator: None,
-            state: self.executor.as_arrived.take().unwrap_or_else(|| self.executor.state(now).into()),
+            state: self.slot.as_arrived.take().unwrap_or_else(|| self.slot.state(now).into()),
             inputs: inputs.map(|(name, inbox)| (name.clone(), inbox.snapshot(now))).collect(),
             outputs: outputs.map(|(name, outbox)| (name.clone(), outbox.snapshot(now))).collect(),
             totals: Some(self.totals.clone()),
@@ -194,7 +194,7 @@ impl RunningOperator {
             self.counted(),
             self.inputs.streams.values().map(Inbox::version).fold(0, u64::wrapping_add),
             self.outputs.streams.values().map(Outbox::version).fold(0, u64::wrapping_add),
-            self.executor.logic().is_some_and(Logic::is_drained).into(),
+            self.slot.logic().is_some_and(BuiltOperator::is_drained).into(),
         ]
     }
 
@@ -255,7 +255,7 @@ impl RunningOperator {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.executor.logic().is_some_and(Logic::is_drained)
+        self.slot.logic().is_some_and(BuiltOperator::is_drained)
             && self.outputs.held.is_empty()
             && self.inputs.streams.values().all(|inbox| inbox.queued_events() == 0)
             && self.outputs.streams.values().all(Outbox::is_empty)
@@ -284,7 +284,7 @@ impl RunningOperator {
     pub fn work(&mut self, plan: &Plan, now: Nanos, allowance: WorkBudget, activity: &mut Activity) -> bool {
         let is_sink = plan.spec.config.role() == Role::Sink;
         // Timers wait until a move is final, since the old owner would not fire them between the same events.
-        let fires_timers = plan.duty == Duty::Run && !plan.quiesced && !plan.is_held;
+        let fires_timers = plan.role == MoveRole::Run && !plan.quiesced && !plan.is_held;
         let allowance =
             if plan.is_held { WorkBudget { ration: Ration::Nothing, ..allowance } } else { allowance };
         let downstream = self.outputs.streams.values().filter_map(|outbox| outbox.progress_interval).min();
@@ -293,7 +293,7 @@ impl RunningOperator {
         let (
             RunningOperator {
                 name,
-                executor,
+                slot,
                 inputs,
                 outputs,
                 totals,
@@ -322,8 +322,8 @@ impl RunningOperator {
             totals,
             activity,
         };
-        let outcome = match executor.ready(now, &mut out) {
-            Some(Logic::Source(source)) => {
+        let outcome = match slot.ready(now, &mut out) {
+            Some(BuiltOperator::Source(source)) => {
                 source.quiesce(plan.quiesced || plan.is_held);
                 let due = source.next_due(now).unwrap_or(now);
                 let outcome = slice.read(source.as_mut());
@@ -340,7 +340,7 @@ impl RunningOperator {
                 }
                 outcome
             }
-            Some(Logic::Operator(operator)) => {
+            Some(BuiltOperator::Operator(operator)) => {
                 let has_timers = plan.spec.config.timeout_seconds().is_some();
                 if has_timers {
                     slice.time = progress_tracker.read(operator.as_mut(), &mut inputs.streams, plan, now).now;
@@ -363,9 +363,9 @@ impl RunningOperator {
         };
         totals.events_out += activity.events_out - emitted_before;
         if fires_timers || self.counted() != counted_before {
-            self.executor.as_arrived = None;
+            self.slot.as_arrived = None;
         }
-        outcome.inspect_err(|error| self.executor.fail(error, now)).unwrap_or(false)
+        outcome.inspect_err(|error| self.slot.fail(error, now)).unwrap_or(false)
     }
 
     /// Drops the stale waiting events if the plan says to. Once a lane sheds, less urgent ones drop all.
@@ -452,12 +452,12 @@ impl RunningOperator {
         let room = self.outputs.room();
         let reads = room == [true; RANKS] || (room[HIGH] && self.outputs.only_lane().is_none());
         let tick = if reads { self.outputs.service.source_tick } else { BLOCKED_TICK };
-        let own = match self.executor.logic() {
+        let own = match self.slot.logic() {
             // A turn that read nothing, such as one that only took a credit, must not delay the next row.
-            Some(Logic::Source(source)) => source
+            Some(BuiltOperator::Source(source)) => source
                 .next_due(now)
                 .map(|due| due.max(if due > now && reads { self.read_at } else { now } + tick)),
-            Some(Logic::Operator(operator)) => {
+            Some(BuiltOperator::Operator(operator)) => {
                 let timer = operator.next_timer().map(|due| due - self.progress_tracker.time(now));
                 let timer = timer.filter(|wait| *wait <= 0 || self.progress_tracker.runs_by_itself());
                 let timer = timer.map(|wait| now + if wait > 0 { wait } else { BLOCKED_TICK });
@@ -471,7 +471,7 @@ impl RunningOperator {
             .values()
             .map(Inbox::wake_at)
             .chain(self.outputs.streams.values().map(Outbox::wake_at));
-        let retry_at = self.executor.failure.as_ref().map(|(_, retry_at)| *retry_at);
+        let retry_at = self.slot.failure.as_ref().map(|(_, retry_at)| *retry_at);
         streams
             .chain([
                 own,
@@ -486,9 +486,9 @@ impl RunningOperator {
 
     /// Returns the levels and, if load enters the deployment here, how much input is waiting.
     pub fn levels(&self, plan: &Plan, now: Nanos) -> (pb::OperatorLevels, Option<u64>) {
-        let (state_bytes, finished, overdue) = match self.executor.logic() {
-            Some(Logic::Source(source)) => (0, source.finished(), Some(source.overdue_rows(now))),
-            Some(Logic::Operator(operator)) => (operator.state_bytes(), false, None),
+        let (state_bytes, finished, overdue) = match self.slot.logic() {
+            Some(BuiltOperator::Source(source)) => (0, source.finished(), Some(source.overdue_rows(now))),
+            Some(BuiltOperator::Operator(operator)) => (operator.state_bytes(), false, None),
             None => (0, false, None),
         };
         let [queued, unsent] = self.waiting();

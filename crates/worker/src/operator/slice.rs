@@ -10,7 +10,7 @@ use weir_model::{
     },
 };
 use weir_operators::api::{
-    Cause, Input, Item, MAIN, Made, Operator, Out, Port, REJECTED, Row, Source,
+    Cause, Emitted, Input, Item, MAIN, Operator, Out, Port, REJECTED, Row, Source,
     clock::{self, Nanos},
 };
 use weir_proto::v1 as pb;
@@ -170,12 +170,12 @@ impl Slice<'_> {
     fn pass_on(&mut self, out: &mut Out) {
         for Item { cause, index, made } in out.items.drain(..) {
             match made {
-                Made::Record(_, record) if record.0.len() > LARGEST_RECORD => {
+                Emitted::Record(_, record) if record.0.len() > LARGEST_RECORD => {
                     let reason = "the record that it has made is larger than 15 MiB".to_owned();
                     self.reject(cause, index, reason, Value::Json(&record.json()))
                 }
-                Made::Record(port, record) => _ = self.emit(cause, index, port, record),
-                Made::Rejection(reason, record) => {
+                Emitted::Record(port, record) => _ = self.emit(cause, index, port, record),
+                Emitted::Rejection(reason, record) => {
                     self.reject(cause, index, reason, Value::Json(&record.json()))
                 }
             }

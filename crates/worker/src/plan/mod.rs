@@ -9,16 +9,18 @@ use std::{
 
 use weir_model::{
     Problems,
-    catalog::Config,
     pipeline::{
         self, DEFAULT_BUFFER_BYTES, durability, lending,
         priority::{self, Classifier, RANKS, Scheduler},
         shedding, slo, streams,
     },
 };
-use weir_operators::api::{
-    OperatorSpec, Port,
-    clock::{self, Nanos},
+use weir_operators::{
+    CATALOG,
+    api::{
+        Config, OperatorSpec, Port,
+        clock::{self, Nanos},
+    },
 };
 use weir_proto::v1::{self as pb, MovePhase};
 
@@ -33,7 +35,7 @@ const LOCAL_BUFFER_BYTES: f64 = (256 << 10) as f64;
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub generation: u64,
-    pub instance: u64,
+    pub incarnation: u64,
     pub epoch: u64,
     pub written: Arc<pb::Operator>,
     pub spec: OperatorSpec,
@@ -41,7 +43,7 @@ pub struct Plan {
     pub inputs: BTreeMap<String, Neighbour>,
     pub outputs: BTreeMap<String, Output>,
     pub port_names: Vec<Arc<str>>,
-    pub duty: Duty,
+    pub role: MoveRole,
     /// This identifies the move that the operator is in, whatever its phase.
     pub move_id: Option<u64>,
     pub recovery: Option<pb::Recovery>,
@@ -89,7 +91,7 @@ pub struct Staleness {
 pub struct Neighbour {
     pub node: String,
     pub epoch: u64,
-    pub instance: u64,
+    pub incarnation: u64,
     /// These nodes may send frames in its name: its owner, or both ends of its move.
     pub speakers: Vec<String>,
     /// Whatever happens, both ends go back to the same checkpoint.
@@ -106,7 +108,7 @@ pub struct Output {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Duty {
+pub enum MoveRole {
     Run,
     /// The operator stops and sends a snapshot.
     Send {
@@ -123,17 +125,19 @@ pub enum Duty {
     TakeOver,
 }
 
-impl Duty {
-    pub fn of(ownership: &pb::Ownership, node: &str) -> Option<Duty> {
-        let Some(pending) = &ownership.r#move else { return (ownership.node == node).then_some(Duty::Run) };
+impl MoveRole {
+    pub fn of(ownership: &pb::Ownership, node: &str) -> Option<MoveRole> {
+        let Some(pending) = &ownership.r#move else {
+            return (ownership.node == node).then_some(MoveRole::Run);
+        };
         let move_id = pending.id;
         Some(match pending.phase() {
-            MovePhase::Committed if pending.to == node => Duty::TakeOver,
-            _ if pending.to == node => Duty::Receive { move_id, from: pending.from.clone() },
+            MovePhase::Committed if pending.to == node => MoveRole::TakeOver,
+            _ if pending.to == node => MoveRole::Receive { move_id, from: pending.from.clone() },
             _ if pending.from != node => return None,
-            MovePhase::Committed => Duty::Keep,
-            MovePhase::Transfer => Duty::Send { move_id, to: pending.to.clone() },
-            MovePhase::Prepare | MovePhase::Unspecified => Duty::Run,
+            MovePhase::Committed => MoveRole::Keep,
+            MovePhase::Transfer => MoveRole::Send { move_id, to: pending.to.clone() },
+            MovePhase::Prepare | MovePhase::Unspecified => MoveRole::Run,
         })
     }
 }
@@ -142,7 +146,13 @@ impl Neighbour {
     pub fn of(pb::Ownership { node, epoch, instance, r#move, .. }: &pb::Ownership) -> Neighbour {
         let ends = |pending: &pb::Move| vec![pending.from.clone(), pending.to.clone()];
         let speakers = r#move.as_ref().map_or_else(|| vec![node.clone()], ends);
-        Neighbour { node: node.clone(), epoch: *epoch, instance: *instance, speakers, ..Neighbour::default() }
+        Neighbour {
+            node: node.clone(),
+            epoch: *epoch,
+            incarnation: *instance,
+            speakers,
+            ..Neighbour::default()
+        }
     }
 
     /// Follows the operator to a newer owner. Returns true if the epoch is newer than the known one.
@@ -170,7 +180,7 @@ impl Neighbour {
     }
 }
 
-/// Returns a plan for each operator that has a duty on `node`, each before those that feed it.
+/// Returns a plan for each operator that has a role on `node`, each before those that feed it.
 pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Plan)>, Problems> {
     let mut plans = own_plans(deployment, node)?;
     let Some(previous) = deployment.previous.as_deref() else { return Ok(plans) };
@@ -187,17 +197,19 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
     }
     let generation = deployment.generation;
     let park = |(name, old)| {
-        (name, Plan { generation, duty: Duty::Keep, is_on_trial: true, is_parked: true, ..old })
+        (name, Plan { generation, role: MoveRole::Keep, is_on_trial: true, is_parked: true, ..old })
     };
     Ok(before.into_iter().map(park).chain(plans).collect())
 }
 
 fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Plan)>, Problems> {
     let pipeline = deployment.pipeline.clone().unwrap_or_default();
-    let shape = pipeline::validate(&pipeline)?;
+    let shape = pipeline::validate(&pipeline, CATALOG)?;
+    let configs = pipeline.operators.iter().filter(|_| pipeline.engine.is_none()).map(Config::new);
+    let configs = configs.collect::<Result<Vec<_>, _>>()?;
     let sorts_or_sheds = priority::uses_lanes(&pipeline) || pipeline.shedding.is_some();
     let guarded: BTreeSet<&String> = (pipeline.operators.iter())
-        .filter(|operator| pipeline.failover && durability::anchor(operator).is_none())
+        .filter(|operator| pipeline.failover && durability::anchor(operator, CATALOG).is_none())
         .map(|operator| &operator.name)
         .filter(|name| deployment.operators.get(*name).is_some_and(|owner| owner.copied))
         .collect();
@@ -218,8 +230,7 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
     };
     let definition = pipeline::fingerprint(&pipeline);
     // An instance does not know what the fleet-wide operators are.
-    let may_have_windows =
-        pipeline.part.is_some() || shape.configs.iter().any(|config| matches!(config, Config::TimeWindow(_)));
+    let may_have_windows = pipeline.part.is_some() || configs.iter().any(|config| config.uses_event_time());
     let stale_after = shedding::stale_after(&pipeline);
     let objectives = slo::objectives(&pipeline);
     let tightest = |priority| slo::range(&objectives, |_, rank| rank == priority).0;
@@ -257,7 +268,8 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
         let receivers = streams().filter(|stream| stream.from == name).filter_map(|stream| {
             neighbour(stream, &stream.to).map(|(name, receiver)| (stream, name, receiver))
         });
-        let senders = streams().filter(|stream| stream.to == name && matches!(config, Config::Join(_)));
+        let tells_senders_apart = config.tells_senders_apart();
+        let senders = streams().filter(|stream| stream.to == name && tells_senders_apart);
         let written = pipeline.operators.iter().find(|operator| operator.name == name)?;
         let spec = OperatorSpec {
             name: name.clone(),
@@ -279,15 +291,15 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
             is_held: false,
             is_parked: false,
             written_before: None,
-            marks_branches: may_have_windows && merges && !matches!(spec.config, Config::TimeWindow(_)),
-            duty: Duty::of(ownership, node)?,
+            marks_branches: may_have_windows && merges && !spec.config.uses_event_time(),
+            role: MoveRole::of(ownership, node)?,
             move_id: ownership.r#move.as_ref().map(|pending| pending.id),
             recovery: ownership.recovery.clone(),
             guarded: guarded.contains(&name),
             written: Arc::new(written.clone()),
             generation: deployment.generation,
             quiesced: deployment.quiesce_round > 0,
-            instance: ownership.instance,
+            incarnation: ownership.instance,
             epoch: ownership.epoch,
             spec,
             service: ServiceLevel { classifier, ..service.clone() },
@@ -300,7 +312,7 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
         Some((name, plan))
     };
     let mut plans: Vec<_> =
-        shape.graph.names.into_iter().zip(shape.configs).zip(shape.classifiers).map(plan).collect();
+        shape.graph.names.into_iter().zip(configs).zip(shape.classifiers).map(plan).collect();
     Ok(shape.graph.order.iter().rev().filter_map(|index| plans[*index].take()).collect())
 }
 

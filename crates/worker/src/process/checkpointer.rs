@@ -27,8 +27,8 @@ use super::{
     runner::OperatorHandle,
 };
 use crate::{
-    storage::CheckpointStore,
-    task::{CheckpointUrgency, Cut, Receipt},
+    storage::CheckpointWriter,
+    task::{CheckpointAck, CheckpointUrgency, SnapshotPart},
 };
 
 /// The wait is long because an operator may be waiting for its program to start.
@@ -43,16 +43,16 @@ const LONGEST_STRETCH_SECONDS: f64 = 4.0;
 const SPARE_DELAY: Nanos = 3 * SECOND;
 const MOST_ACKS: usize = 1024;
 
-pub struct CutOrder {
+pub struct SnapshotRequest {
     pub round: u64,
     /// If this is set, the operator ends after this cut.
     pub last: bool,
-    pub reply: mpsc::SyncSender<Cut>,
+    pub reply: mpsc::SyncSender<SnapshotPart>,
 }
 
-pub struct Delivery(OperatorHandle, Receipt);
+pub struct PendingAck(OperatorHandle, CheckpointAck);
 
-impl Delivery {
+impl PendingAck {
     pub fn deliver(self) {
         self.0.order(|orders| orders.receipts.push(self.1));
     }
@@ -115,7 +115,7 @@ impl CheckpointMailbox {
 
 pub struct Checkpointer {
     shared: Arc<Shared>,
-    store: CheckpointStore,
+    store: Box<dyn CheckpointWriter>,
     copier: Copier,
     rounds: u64,
     /// These are the earliest starts for a checkpoint that is needed now and for one that is needed soon.
@@ -125,7 +125,7 @@ pub struct Checkpointer {
 }
 
 impl Checkpointer {
-    pub fn new(shared: Arc<Shared>, store: CheckpointStore) -> Checkpointer {
+    pub fn new(shared: Arc<Shared>, store: Box<dyn CheckpointWriter>) -> Checkpointer {
         Checkpointer {
             shared,
             store,
@@ -210,7 +210,7 @@ impl Checkpointer {
         let mut cuts = Vec::new();
         for (name, member) in members.iter() {
             let (reply, cut) = mpsc::sync_channel(1);
-            member.order(|orders| orders.cut = Some(CutOrder { round: self.rounds, last, reply }));
+            member.order(|orders| orders.cut = Some(SnapshotRequest { round: self.rounds, last, reply }));
             let give_up = clock::now() + CUT_WAIT.as_nanos() as Nanos;
             cuts.push(loop {
                 match cut.recv_timeout(Duration::from_millis(50)) {
@@ -227,16 +227,13 @@ impl Checkpointer {
             }
             requests => requests.deployment.clone(),
         };
-        let mut checkpoint = pb::Checkpoint {
-            format_version: crate::storage::FORMAT,
-            deployment: Some(pb::Deployment::clone(&deployment)),
-            ..Default::default()
-        };
+        let mut checkpoint =
+            pb::Checkpoint { deployment: Some(pb::Deployment::clone(&deployment)), ..Default::default() };
         let mut receipts = Vec::new();
-        for ((name, member), Cut { snapshot, file, receipt }) in members.iter().zip(cuts) {
+        for ((name, member), SnapshotPart { snapshot, file, receipt }) in members.iter().zip(cuts) {
             file.inspect(|file| sync_or_exit(file, &format_args!("the file of `{name}`")));
             checkpoint.operators.extend(snapshot.map(|snapshot| (name.clone(), snapshot)));
-            receipts.extend(receipt.map(|receipt| Delivery(member.clone(), receipt)));
+            receipts.extend(receipt.map(|receipt| PendingAck(member.clone(), receipt)));
         }
         let contents = self.contents(&deployment, &checkpoint);
         let written = self.store.write(checkpoint, earlier);
@@ -247,12 +244,13 @@ impl Checkpointer {
         self.due_at = started + clock::nanos(interval + stretch);
         self.spare_at = Some(clock::now() + SPARE_DELAY);
         // Each receipt gives the oldest generation, since a move needs the neighbours here to know of it too.
-        let oldest = receipts.iter().map(|Delivery(_, receipt)| receipt.generation).min().unwrap_or_default();
-        receipts.iter_mut().for_each(|Delivery(_, receipt)| receipt.generation = oldest);
-        receipts.iter().for_each(|Delivery(member, _)| member.order(|orders| orders.written = true));
+        let oldest =
+            receipts.iter().map(|PendingAck(_, receipt)| receipt.generation).min().unwrap_or_default();
+        receipts.iter_mut().for_each(|PendingAck(_, receipt)| receipt.generation = oldest);
+        receipts.iter().for_each(|PendingAck(member, _)| member.order(|orders| orders.written = true));
         let (guarded, safe): (Vec<_>, _) =
-            receipts.into_iter().partition(|Delivery(_, receipt)| receipt.guarded);
-        safe.into_iter().for_each(Delivery::deliver);
+            receipts.into_iter().partition(|PendingAck(_, receipt)| receipt.guarded);
+        safe.into_iter().for_each(PendingAck::deliver);
         self.copier.on_checkpoint(contents, guarded);
         Ok(true)
     }

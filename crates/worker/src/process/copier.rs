@@ -7,7 +7,7 @@ use weir_mesh::sealed;
 use weir_operators::api::clock::{self, Nanos, SECOND};
 use weir_proto::v1::{self as pb, frame::Body};
 
-use super::checkpointer::Delivery;
+use super::checkpointer::PendingAck;
 use crate::{
     storage,
     stream::transfer::{LARGEST_SNAPSHOT, Upload},
@@ -33,14 +33,14 @@ pub struct Contents {
 pub struct Copier {
     contents: Contents,
     /// These hold the receipts of the checkpoint that is yet to be copied, and of the one being uploaded.
-    waiting: Option<Vec<Delivery>>,
-    upload: Option<(Upload, Vec<Delivery>)>,
+    waiting: Option<Vec<PendingAck>>,
+    upload: Option<(Upload, Vec<PendingAck>)>,
     next_at: Nanos,
 }
 
 impl Copier {
     /// `receipts` are for the operators that wait for the copy.
-    pub fn on_checkpoint(&mut self, contents: Contents, receipts: Vec<Delivery>) {
+    pub fn on_checkpoint(&mut self, contents: Contents, receipts: Vec<PendingAck>) {
         let is_awaited = self.upload.as_ref().is_some_and(|(_, receipts)| !receipts.is_empty());
         if contents != self.contents || (!receipts.is_empty() && !is_awaited) {
             (self.upload, self.next_at) = (None, Nanos::MIN);
@@ -55,7 +55,7 @@ impl Copier {
             .filter(|_| node == self.contents.holder)
             .for_each(|(upload, _)| upload.on_ack(ack));
         if let Some((_, receipts)) = self.upload.take_if(|(upload, _)| upload.is_done()) {
-            receipts.into_iter().for_each(Delivery::deliver);
+            receipts.into_iter().for_each(PendingAck::deliver);
         }
     }
 
@@ -91,7 +91,10 @@ impl Copier {
 
     fn read(&self, path: &Path) -> Result<Vec<u8>, String> {
         let bytes = sealed::read(path).map_err(|error| error.to_string())?.unwrap_or_default();
-        let mut copy = pb::Checkpoint { deployment: None, ..storage::decode(bytes.into())? };
+        let mut copy = pb::Checkpoint {
+            deployment: None,
+            ..storage::decode(bytes.into()).map_err(|error| error.to_string())?
+        };
         copy.operators.retain(|name, _| self.contents.operators.iter().any(|(copied, _)| copied == name));
         if copy.encoded_len() as u64 > LARGEST_SNAPSHOT {
             return Err("it is larger than 1 GiB".to_owned());

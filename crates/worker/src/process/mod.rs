@@ -8,6 +8,8 @@ mod confinement;
 mod copier;
 mod runner;
 mod sessions;
+#[cfg(test)]
+mod tests;
 mod throttle;
 
 use std::{
@@ -19,12 +21,16 @@ use std::{
 };
 
 use anyhow::Context;
+use checkpointer::{CheckpointMailbox, Checkpointer};
 use parking_lot::{Mutex, RwLock};
 use prost::Message;
+use runner::{Mailbox, Runner};
+use sessions::Sessions;
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
     iterator::Signals,
 };
+use throttle::Throttle;
 use weir_model::pipeline::priority::{self, HIGH, LOW, MEDIUM, PRIORITIES, Rank};
 use weir_operators::api::{
     clock::{self, Nanos},
@@ -41,10 +47,6 @@ use crate::{
     storage::CheckpointStore,
     task::Envelope,
 };
-use checkpointer::{CheckpointMailbox, Checkpointer};
-use runner::{Mailbox, Runner};
-use sessions::Sessions;
-use throttle::Throttle;
 
 /// This first argument makes a Weir binary a worker. The pipeline's name follows, for `ps`.
 pub const SUBCOMMAND: &str = "worker";
@@ -61,12 +63,25 @@ struct Shared {
     throttle: Mutex<Throttle>,
     mailboxes: RwLock<HashMap<String, Mailbox>>,
     partners: RwLock<Partners>,
-    agent: Mutex<UnixStream>,
+    agent: Mutex<Box<dyn Write + Send>>,
     /// This says why the worker could not use its last checkpoint, until an operator has reported it.
     setback: Mutex<Option<String>>,
 }
 
 impl Shared {
+    fn new(node: String, host: Host, agent: impl Write + Send + 'static, setback: Option<String>) -> Shared {
+        Shared {
+            node,
+            host: Arc::new(host),
+            taps: RwLock::default(),
+            checkpoints: CheckpointMailbox::default(),
+            throttle: Mutex::default(),
+            mailboxes: RwLock::default(),
+            partners: RwLock::default(),
+            agent: Mutex::new(Box::new(agent)),
+            setback: Mutex::new(setback),
+        }
+    }
     fn send(&self, mut addressed: Envelope) {
         let Some(uid) = self.partners.read().readdress(&mut addressed.frame) else { return };
         if addressed.node == self.node && !addressed.for_copies && uid.is_empty() {
@@ -185,18 +200,9 @@ fn run() -> anyhow::Result<()> {
     let store = CheckpointStore::open(setup.snapshot_directory.clone().into());
     let mut store = store.with_context(|| format!("as the user {}", rustix::process::geteuid().as_raw()))?;
     let stored = store.read();
-    let shared = Arc::new(Shared {
-        host: Arc::new(Host::from_setup(&setup)),
-        node: setup.node,
-        taps: RwLock::default(),
-        checkpoints: CheckpointMailbox::default(),
-        throttle: Mutex::default(),
-        mailboxes: RwLock::default(),
-        partners: RwLock::default(),
-        agent: Mutex::new(socket),
-        setback: Mutex::new(store.setback.take()),
-    });
-    let checkpointer = Checkpointer::new(shared.clone(), store);
+    let shared =
+        Arc::new(Shared::new(setup.node.clone(), Host::from_setup(&setup), socket, store.setback.take()));
+    let checkpointer = Checkpointer::new(shared.clone(), Box::new(store));
     // A checkpoint that cannot be read is left as it is, so no writer is started.
     *shared.checkpoints.failure.write() = stored.as_ref().err().cloned().unwrap_or_default();
     let writer = std::thread::Builder::new().name("checkpoints".to_owned());
@@ -289,7 +295,7 @@ impl Worker {
         self.limit_memory(desired.memory_share_bytes, plans.len());
         self.retiring.extend(self.sessions.follow(&deployment, &plans, &self.shared.host));
         let retired = |name: &String, runner: &mut Runner| {
-            !plans.iter().any(|(planned, plan)| planned == name && plan.instance == runner.instance)
+            !plans.iter().any(|(planned, plan)| planned == name && plan.incarnation == runner.incarnation)
         };
         self.retiring.retain(|thread| !thread.is_finished());
         self.retiring.extend(self.runners.extract_if(retired).map(|(_, runner)| runner.stop()));
@@ -298,7 +304,7 @@ impl Worker {
             if !self.runners.contains_key(name) {
                 let saved = saved.as_mut().map(|saved| saved.remove(name)).map_err(|cause| cause.to_string());
                 self.runners
-                    .insert(name.clone(), Runner::spawn(name, plan.instance, saved, self.shared.clone())?);
+                    .insert(name.clone(), Runner::spawn(name, plan.incarnation, saved, self.shared.clone())?);
             }
         }
         let members: Vec<_> =

@@ -19,7 +19,7 @@ use weir_operators::api::{
 };
 use weir_proto::{v1 as pb, worker::from_worker};
 
-use super::{Shared, checkpointer::CutOrder};
+use super::{Shared, checkpointer::SnapshotRequest};
 use crate::{
     operator::{
         meter::{Activity, Meter},
@@ -27,7 +27,7 @@ use crate::{
         tap::Taps,
     },
     plan::Plan,
-    task::{CheckpointUrgency, Cut, Envelope, Receipt, Saved, Task},
+    task::{CheckpointAck, CheckpointUrgency, Envelope, Saved, SnapshotPart, Task},
 };
 
 /// A frame that finds the mailbox full is dropped, and sent again like any lost one.
@@ -45,26 +45,26 @@ const LONGEST_FAST: Nanos = 100 * MILLISECOND;
 /// `None` only wakes the thread.
 pub type Mailbox = SyncSender<Option<Box<Envelope>>>;
 
-/// Orders are kept apart from the mailbox, so that they are never dropped and never wait.
+/// Commands are kept apart from the mailbox, so that they are never dropped and never wait.
 #[derive(Default)]
-pub struct Orders {
+pub struct Commands {
     plan: Option<Plan>,
     stop: bool,
     /// The operator's last cut is on disk.
     pub written: bool,
-    pub receipts: Vec<Receipt>,
-    pub cut: Option<CutOrder>,
+    pub receipts: Vec<CheckpointAck>,
+    pub cut: Option<SnapshotRequest>,
 }
 
 /// Other threads reach an operator's thread through this.
 #[derive(Clone)]
 pub struct OperatorHandle {
     pub mailbox: Mailbox,
-    orders: Arc<Mutex<Orders>>,
+    orders: Arc<Mutex<Commands>>,
 }
 
 impl OperatorHandle {
-    pub fn order(&self, change: impl FnOnce(&mut Orders)) {
+    pub fn order(&self, change: impl FnOnce(&mut Commands)) {
         change(&mut self.orders.lock());
         let _ = self.mailbox.try_send(None);
     }
@@ -77,7 +77,7 @@ impl PartialEq for OperatorHandle {
 }
 
 pub struct Runner {
-    pub instance: u64,
+    pub incarnation: u64,
     pub remote: OperatorHandle,
     pub meter: Arc<Mutex<Meter>>,
     pub stopping: Shutdown,
@@ -86,7 +86,7 @@ pub struct Runner {
 
 impl Runner {
     /// The thread waits for its first plan, so that its mailbox can be made known before it sends.
-    pub fn spawn(name: &str, instance: u64, saved: Saved, shared: Arc<Shared>) -> std::io::Result<Runner> {
+    pub fn spawn(name: &str, incarnation: u64, saved: Saved, shared: Arc<Shared>) -> std::io::Result<Runner> {
         let (mailbox, mail) = mpsc::sync_channel(MAILBOX_FRAMES);
         let (meter, orders) = (Arc::default(), Arc::default());
         let (woken, waker, stopping) = (Arc::new(AtomicBool::new(false)), mailbox.clone(), Shutdown::new());
@@ -110,7 +110,7 @@ impl Runner {
             asked: CheckpointUrgency::None,
         };
         let thread = std::thread::Builder::new().name(name.to_owned()).spawn(move || driver.run())?;
-        Ok(Runner { instance, remote: OperatorHandle { mailbox, orders }, meter, stopping, thread })
+        Ok(Runner { incarnation, remote: OperatorHandle { mailbox, orders }, meter, stopping, thread })
     }
 
     pub fn converge(&self, plan: Plan) {
@@ -157,7 +157,7 @@ struct Driver {
     woken: Arc<AtomicBool>,
     mail: Receiver<Option<Box<Envelope>>>,
     meter: Arc<Mutex<Meter>>,
-    orders: Arc<Mutex<Orders>>,
+    orders: Arc<Mutex<Commands>>,
     /// The saved snapshot waits here until there is a task to take it.
     saved: Saved,
     /// These are the last round in which the operator was cut, and the need that it has reported since.
@@ -180,7 +180,7 @@ impl Driver {
                 first.into_iter().chain(self.mail.try_iter().take(MAILBOX_FRAMES)).flatten().collect();
             // The round is read after the mail, so no credit in the mail is from a round not yet seen.
             let round = self.shared.checkpoints.round();
-            let Orders { plan, stop, written, receipts, cut } = std::mem::take(&mut *self.orders.lock());
+            let Commands { plan, stop, written, receipts, cut } = std::mem::take(&mut *self.orders.lock());
             self.woken.swap(false, Ordering::AcqRel);
             // The old plan stays in force until the new one's files are here.
             next_plan = plan.or(next_plan);
@@ -272,9 +272,12 @@ impl Driver {
     }
 
     /// Takes part in a round if it is told to, and asks for the next when it needs one.
-    fn cut(&mut self, order: Option<CutOrder>, mut task: Option<&mut Task>) {
-        if let Some(CutOrder { round, last, reply }) = order {
-            let unused = || Cut { snapshot: self.saved.clone().unwrap_or_default(), ..Cut::default() };
+    fn cut(&mut self, order: Option<SnapshotRequest>, mut task: Option<&mut Task>) {
+        if let Some(SnapshotRequest { round, last, reply }) = order {
+            let unused = || SnapshotPart {
+                snapshot: self.saved.clone().unwrap_or_default(),
+                ..SnapshotPart::default()
+            };
             let _ = reply.try_send(task.as_mut().map_or_else(unused, |task| task.cut(clock::now(), last)));
             (self.cut_round, self.asked) = (round, CheckpointUrgency::None);
         }

@@ -3,11 +3,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, thread::JoinHandle};
 
-use weir_model::catalog::Config;
-use weir_operators::{
-    api::host::Host,
-    connectors::{dialer, mqtt::Dialer},
-};
+use weir_operators::{CATALOG, api::host::Host, connectors::mqtt::Dialer};
 use weir_proto::v1 as pb;
 
 use crate::plan::Plan;
@@ -26,18 +22,17 @@ impl Sessions {
     ) -> Option<JoinHandle<()>> {
         for (name, Plan { spec, .. }) in plans {
             if let Some((session, broker)) =
-                spec.config.session(&deployment.uid, name).zip(spec.config.broker())
+                spec.config.settings().session(&deployment.uid, name).zip(spec.config.broker())
             {
-                self.0.insert(session, dialer(broker, spec, host));
+                self.0.insert(session, Dialer::of(broker, spec, host));
             }
         }
         if self.0.is_empty() || deployment.previous.is_some() {
             return None;
         }
         let operators = deployment.pipeline.iter().flat_map(|pipeline| &pipeline.operators);
-        let used: Vec<_> = operators
-            .filter_map(|own| Config::new("", own).ok()?.session(&deployment.uid, &own.name))
-            .collect();
+        let used: Vec<_> =
+            operators.filter_map(|own| CATALOG.settings(own)?.session(&deployment.uid, &own.name)).collect();
         // Two addresses may name one broker, so a session stays while its client id is in use at any.
         let left = Sessions(
             self.0.extract_if(.., |(_, _, id), _| used.iter().all(|(_, _, own)| own != id)).collect(),

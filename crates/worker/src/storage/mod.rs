@@ -14,11 +14,7 @@ use std::{
 
 use anyhow::Context;
 use bytes::Bytes;
-use prost::Message;
-use weir_mesh::{
-    private,
-    sealed::{self, format_version},
-};
+use weir_mesh::{private, sealed, versioned};
 use weir_operators::api::fsync::sync_or_exit;
 use weir_proto::v1 as pb;
 
@@ -50,15 +46,27 @@ fn entries(directory: &Path, extension: Option<&str>) -> Vec<PathBuf> {
         .collect()
 }
 
-pub fn decode(bytes: Bytes) -> Result<pb::Checkpoint, String> {
-    let check = |found: u32, known: u32| match found > known {
-        true => Err(format!("it has format {found} and this release knows {known}; upgrade this agent")),
-        false => Ok(()),
-    };
-    check(format_version(&bytes).map_err(|error| error.to_string())?, FORMAT)?;
-    let checkpoint = pb::Checkpoint::decode(bytes).map_err(|error| error.to_string())?;
-    checkpoint.operators.values().try_for_each(|operator| check(operator.format_version, SNAPSHOT_FORMAT))?;
+pub fn decode(bytes: Bytes) -> Result<pb::Checkpoint, versioned::Error> {
+    let checkpoint: pb::Checkpoint = versioned::decode(bytes, FORMAT)?;
+    let mut operators = checkpoint.operators.values();
+    operators.try_for_each(|operator| versioned::check(operator.format_version.into(), SNAPSHOT_FORMAT))?;
     Ok(checkpoint)
+}
+
+/// The checkpointer writes through this trait.
+pub trait CheckpointWriter: Send {
+    fn path(&self) -> PathBuf;
+
+    /// Lists the spool files. It must run before the cut, since a later file may be in use though no
+    /// checkpoint names it.
+    fn files_so_far(&self) -> Vec<PathBuf>;
+
+    /// Writes a checkpoint so that it and the files that it names survive a power cut, and returns its size.
+    /// Files in `earlier` that neither it nor the previous checkpoint names are removed.
+    fn write(&mut self, checkpoint: pb::Checkpoint, earlier: Vec<PathBuf>) -> io::Result<u64>;
+
+    /// Makes the previous checkpoint the same as the last. If that fails, the one before still stands.
+    fn write_spare(&mut self);
 }
 
 impl CheckpointStore {
@@ -82,10 +90,6 @@ impl CheckpointStore {
             std::thread::sleep(LOCK_RETRY);
         }
         anyhow::bail!("another worker is using {}", directory.display())
-    }
-
-    pub fn path(&self) -> PathBuf {
-        self.directory.join("checkpoint")
     }
 
     fn previous(&self) -> PathBuf {
@@ -131,22 +135,24 @@ impl CheckpointStore {
         Ok(checkpoint)
     }
 
-    /// Lists the spool files. It must run before the cut, since a later file may be in use though no
-    /// checkpoint names it.
-    pub fn files_so_far(&self) -> Vec<PathBuf> {
-        entries(&spool::directory(&self.directory), None)
-    }
-
     fn spool_files(&self, checkpoint: &pb::Checkpoint) -> HashSet<PathBuf> {
         let spools = spool::directory(&self.directory);
         let outputs = checkpoint.operators.values().flat_map(|operator| operator.outputs.values());
         let files = outputs.flat_map(|stream| &stream.lanes).flat_map(|lane| &lane.spool_files);
         files.map(|file| spool::path(&spools, file.id)).collect()
     }
+}
 
-    /// Writes a checkpoint so that it and the files that it names survive a power cut, and returns its size.
-    /// Files in `earlier` that neither it nor the previous checkpoint names are removed.
-    pub fn write(&mut self, checkpoint: pb::Checkpoint, earlier: Vec<PathBuf>) -> io::Result<u64> {
+impl CheckpointWriter for CheckpointStore {
+    fn path(&self) -> PathBuf {
+        self.directory.join("checkpoint")
+    }
+
+    fn files_so_far(&self) -> Vec<PathBuf> {
+        entries(&spool::directory(&self.directory), None)
+    }
+
+    fn write(&mut self, checkpoint: pb::Checkpoint, earlier: Vec<PathBuf>) -> io::Result<u64> {
         let (spools, named) = (spool::directory(&self.directory), self.spool_files(&checkpoint));
         let new: Vec<&PathBuf> = named.difference(&self.synced).collect();
         for path in new.iter().copied().chain(new.first().map(|_| &spools)) {
@@ -158,8 +164,7 @@ impl CheckpointStore {
         }
         let owned: Vec<_> =
             checkpoint.operators.iter().map(|(name, own)| (name.clone(), own.instance, own.epoch)).collect();
-        let bytes = checkpoint.encode_to_vec();
-        drop(checkpoint);
+        let bytes = versioned::encode(&pb::Checkpoint { format_version: 0, ..checkpoint }, FORMAT);
         // The previous checkpoint is a fallback only if it has the same operators.
         if owned == self.owned {
             sealed::write_keeping(&self.path(), &bytes, &self.previous())?;
@@ -177,8 +182,7 @@ impl CheckpointStore {
         Ok(bytes.len() as u64)
     }
 
-    /// Makes the previous checkpoint the same as the last. If that fails, the one before still stands.
-    pub fn write_spare(&mut self) {
+    fn write_spare(&mut self) {
         let last = sealed::read(&self.path()).ok().flatten();
         if last.is_some_and(|bytes| sealed::write(&self.previous(), &bytes).is_ok()) {
             self.only_in_previous.drain(..).for_each(|path| drop(fs::remove_file(path)));

@@ -157,7 +157,7 @@ impl Inbox {
 
     pub fn configure(&mut self, sender: &Neighbour) {
         // A new incarnation of the sender may make the same events on purpose, so they are no repeats.
-        if sender.instance != self.sender.instance {
+        if sender.incarnation != self.sender.incarnation {
             self.lanes.iter_mut().for_each(|lane| lane.repeats = Deduplicator::default());
         }
         self.sender.update(sender);

@@ -8,7 +8,7 @@ use weir_proto::v1 as pb;
 use super::Task;
 use crate::{
     operator::running::{Marks, RunningOperator},
-    plan::Duty,
+    plan::MoveRole,
 };
 
 /// This is well below what a sender keeps before it waits.
@@ -16,7 +16,7 @@ const MOST_BURDEN_BYTES: u64 = 12 << 20;
 
 /// A receipt comes back to the task once its checkpoint is safe.
 #[derive(Clone, Debug)]
-pub struct Receipt {
+pub struct CheckpointAck {
     pub generation: u64,
     /// The checkpoint is safe only once it has been copied.
     pub guarded: bool,
@@ -38,14 +38,14 @@ pub struct CheckpointStatus {
 }
 
 impl CheckpointStatus {
-    pub fn covers(&self, instance: &RunningOperator) -> bool {
-        self.safe_version == Some(instance.version())
+    pub fn covers(&self, running: &RunningOperator) -> bool {
+        self.safe_version == Some(running.version())
     }
 }
 
 impl Task {
     pub fn need(&self) -> CheckpointUrgency {
-        let Some(instance) = self.instance.as_ref().filter(|_| self.runs()) else {
+        let Some(running) = self.running.as_ref().filter(|_| self.runs()) else {
             return CheckpointUrgency::None;
         };
         let Some((generation, version, burden)) = self.checkpointing.cut else {
@@ -56,13 +56,9 @@ impl Task {
         let is_awaited = plan.quiesced || plan.move_id.is_some() || plan.recovery.is_some();
         let is_behind = generation != plan.generation;
         match () {
-            () if instance.burden_bytes().saturating_sub(burden) > MOST_BURDEN_BYTES => {
-                CheckpointUrgency::Now
-            }
-            () if is_behind && (is_awaited || instance.executor.awaits_checkpoint()) => {
-                CheckpointUrgency::Now
-            }
-            () if !is_behind && version == instance.version() && !instance.executor.awaits_checkpoint() => {
+            () if running.burden_bytes().saturating_sub(burden) > MOST_BURDEN_BYTES => CheckpointUrgency::Now,
+            () if is_behind && (is_awaited || running.slot.awaits_checkpoint()) => CheckpointUrgency::Now,
+            () if !is_behind && version == running.version() && !running.slot.awaits_checkpoint() => {
                 CheckpointUrgency::None
             }
             () if plan.quiesced => CheckpointUrgency::Now,
@@ -72,34 +68,32 @@ impl Task {
 
     /// Takes the task's part of a checkpoint. With `last`, it closes the logic first. An operator that is
     /// still arriving gives nothing, since the sender keeps its state.
-    pub fn cut(&mut self, now: Nanos, last: bool) -> Cut {
+    pub fn cut(&mut self, now: Nanos, last: bool) -> SnapshotPart {
         let Task { plan, checkpointing, .. } = self;
-        let Some(instance) = self.instance.as_mut().filter(|_| !matches!(plan.duty, Duty::Receive { .. }))
+        let Some(running) = self.running.as_mut().filter(|_| !matches!(plan.role, MoveRole::Receive { .. }))
         else {
-            return Cut::default();
+            return SnapshotPart::default();
         };
         if last {
-            instance.executor.close(now);
+            running.slot.close(now);
         }
-        let (version, file) = (instance.version(), instance.executor.on_cut());
-        checkpointing.cut = Some((plan.generation, version, instance.burden_bytes()));
+        let (version, file) = (running.version(), running.slot.on_cut());
+        checkpointing.cut = Some((plan.generation, version, running.burden_bytes()));
         let is_final =
-            plan.duty == Duty::Run && plan.recovery.is_none() && checkpointing.doubtful_move.is_none();
-        let marks = is_final.then(|| instance.marks());
+            plan.role == MoveRole::Run && plan.recovery.is_none() && checkpointing.doubtful_move.is_none();
+        let marks = is_final.then(|| running.marks());
         let mut snapshot = pb::OperatorSnapshot {
             operator: Some(pb::Operator::clone(&plan.written)),
-            ..instance.snapshot(plan, now)
+            ..running.snapshot(plan, now)
         };
         // The state from before the trial is saved, so the update can still go either way after a crash.
-        if let Some(((_, state), written)) =
-            instance.executor.before.as_ref().zip(plan.written_before.as_ref())
-        {
+        if let Some(((_, state), written)) = running.slot.before.as_ref().zip(plan.written_before.as_ref()) {
             (snapshot.state, snapshot.operator) = (state.clone().into(), Some(pb::Operator::clone(written)));
         }
-        Cut {
+        SnapshotPart {
             snapshot: Some(snapshot),
             file,
-            receipt: Some(Receipt {
+            receipt: Some(CheckpointAck {
                 generation: plan.generation,
                 guarded: plan.guarded,
                 epoch: plan.epoch,
@@ -111,16 +105,16 @@ impl Task {
 
     /// Tells the logic that its last cut is on this node's disk.
     pub fn on_written(&mut self) {
-        self.instance.iter_mut().for_each(|instance| instance.executor.on_written());
+        self.running.iter_mut().for_each(|running| running.slot.on_written());
     }
 
-    pub fn on_safe(&mut self, receipt: &Receipt) {
-        let Some(instance) = self.instance.as_mut().filter(|_| receipt.epoch == self.plan.epoch) else {
+    pub fn on_safe(&mut self, receipt: &CheckpointAck) {
+        let Some(running) = self.running.as_mut().filter(|_| receipt.epoch == self.plan.epoch) else {
             return;
         };
         (self.checkpointing.safe_generation, self.checkpointing.safe_version) =
             (receipt.generation, Some(receipt.version));
-        receipt.marks.iter().for_each(|marks| instance.commit(marks));
+        receipt.marks.iter().for_each(|marks| running.commit(marks));
     }
 }
 
@@ -134,9 +128,9 @@ pub enum CheckpointUrgency {
 
 /// A cut is one operator's part of a checkpoint round.
 #[derive(Default)]
-pub struct Cut {
+pub struct SnapshotPart {
     pub snapshot: Option<pb::OperatorSnapshot>,
     /// The snapshot counts this output file as written, so it must be synced first.
     pub file: Option<File>,
-    pub receipt: Option<Receipt>,
+    pub receipt: Option<CheckpointAck>,
 }

@@ -34,6 +34,6 @@ impl Fetch {
         if self.download.received != before {
             self.ask_at = Nanos::MIN;
         }
-        Some(whole?.and_then(storage::decode))
+        Some(whole?.and_then(|bytes| storage::decode(bytes).map_err(|error| error.to_string())))
     }
 }

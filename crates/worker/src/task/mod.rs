@@ -6,27 +6,27 @@
 mod checkpointing;
 mod fetch;
 
+use checkpointing::CheckpointStatus;
+pub use checkpointing::{CheckpointAck, CheckpointUrgency, SnapshotPart};
+use fetch::Fetch;
 use prost::Message;
-use weir_model::{catalog::Config, pipeline::template::split_far_name};
+use weir_model::pipeline::template::split_far_name;
 use weir_operators::api::{
-    Condition, Logic, OperatorContext,
+    BuiltOperator, Condition, Config, OperatorContext,
     clock::{self, Nanos},
 };
 use weir_proto::v1::{self as pb, OperatorState, frame::Body};
 
 use crate::{
     operator::{
-        executor::Executor,
         meter::Activity,
         running::{RunningOperator, SNAPSHOT_FORMAT},
         slice::WorkBudget,
+        slot::OperatorSlot,
     },
-    plan::{Duty, Plan},
+    plan::{MoveRole, Plan},
     stream::transfer::{Download, Upload, WINDOW_BYTES},
 };
-use checkpointing::CheckpointStatus;
-pub use checkpointing::{CheckpointUrgency, Cut, Receipt};
-use fetch::Fetch;
 
 /// Spools above this size are reported as large, since a move holds them in memory.
 const LARGEST_MOVING_SPOOL: u64 = 64 << 20;
@@ -51,9 +51,9 @@ pub struct Task {
     context: OperatorContext,
     plan: Plan,
     /// An arriving operator is absent until its snapshot is here.
-    instance: Option<RunningOperator>,
+    running: Option<RunningOperator>,
     /// This is built before the snapshot arrives, so that its files and program add nothing to the pause.
-    standby: Option<Executor>,
+    standby: Option<OperatorSlot>,
     upload: Option<Upload>,
     download: Option<Download>,
     fetch: Option<Fetch>,
@@ -74,7 +74,7 @@ impl Task {
             name: plan.spec.name.clone(),
             context,
             plan: plan.clone(),
-            instance: None,
+            running: None,
             standby: None,
             upload: None,
             download: None,
@@ -88,9 +88,9 @@ impl Task {
         };
         // An arriving operator must not take the state that an earlier stay has left here.
         let is_arriving =
-            plan.recovery.is_some() || matches!(plan.duty, Duty::Receive { .. } | Duty::TakeOver);
+            plan.recovery.is_some() || matches!(plan.role, MoveRole::Receive { .. } | MoveRole::TakeOver);
         let is_own = |saved: &pb::OperatorSnapshot| {
-            saved.instance == plan.instance && (!is_arriving || saved.epoch == plan.epoch)
+            saved.instance == plan.incarnation && (!is_arriving || saved.epoch == plan.epoch)
         };
         if let Some(saved) = saved.map(|saved| saved.filter(is_own)).transpose() {
             task.recover(saved, now);
@@ -104,78 +104,78 @@ impl Task {
         let (was_running, is_new_epoch) = (self.runs(), plan.epoch != self.plan.epoch);
         self.checkpointing.doubtful_move.take_if(|id| plan.move_id != Some(*id));
         (self.plan, self.fenced) = (plan, false);
-        if let Duty::Receive { move_id, .. } = self.plan.duty {
+        if let MoveRole::Receive { move_id, .. } = self.plan.role {
             if self.download.as_ref().is_none_or(|download| download.move_id != move_id) {
                 self.forget();
                 (self.download, self.standby) =
-                    (Some(Download::new(move_id)), Some(self.executor(Vec::new(), now)));
+                    (Some(Download::new(move_id)), Some(self.slot(Vec::new(), now)));
             }
         } else if self.plan.recovery.is_some() && (is_new_epoch || self.is_blank()) {
             self.forget();
             self.fetch = Some(Fetch::new());
         } else if self.plan.recovery.is_none()
-            && self.instance.is_none()
+            && self.running.is_none()
             && self.refusal.is_none()
-            && matches!(self.plan.duty, Duty::Run | Duty::Send { .. })
+            && matches!(self.plan.role, MoveRole::Run | MoveRole::Send { .. })
         {
             self.start_afresh(now);
         }
-        let Some(instance) = &mut self.instance else { return };
-        instance.reconfigure(&self.plan, now);
+        let Some(running) = &mut self.running else { return };
+        running.reconfigure(&self.plan, now);
         if is_new_epoch && self.download.is_none() {
-            instance.rerun();
+            running.rerun();
         }
-        match &self.plan.duty {
-            Duty::Send { move_id, .. }
+        match &self.plan.role {
+            MoveRole::Send { move_id, .. }
                 if self.upload.as_ref().is_some_and(|upload| upload.move_id == *move_id) => {}
-            Duty::Send { move_id, .. } => {
-                let snapshot = instance.freeze(&self.plan, now).encode_to_vec().into();
+            MoveRole::Send { move_id, .. } => {
+                let snapshot = running.freeze(&self.plan, now).encode_to_vec().into();
                 (self.upload, self.pause_inputs) =
                     (Some(Upload::new(*move_id, snapshot, WINDOW_BYTES, now)), true);
             }
-            Duty::TakeOver if !was_running => {
+            MoveRole::TakeOver if !was_running => {
                 self.pause =
                     self.download.as_ref().map(|download| clock::age(download.stopped_at, now) as Nanos);
             }
-            Duty::Run => {
+            MoveRole::Run => {
                 if !was_running {
-                    instance.thaw();
+                    running.thaw();
                 }
                 (self.upload, self.download) = (None, None);
             }
-            Duty::Keep => self.upload = None,
-            Duty::TakeOver | Duty::Receive { .. } => {}
+            MoveRole::Keep => self.upload = None,
+            MoveRole::TakeOver | MoveRole::Receive { .. } => {}
         }
     }
 
     fn is_blank(&self) -> bool {
-        self.instance.is_none() && self.refusal.is_none() && self.fetch.is_none()
+        self.running.is_none() && self.refusal.is_none() && self.fetch.is_none()
     }
 
     fn forget(&mut self) {
-        (self.instance, self.standby, self.refusal, self.pause) = (None, None, None, None);
+        (self.running, self.standby, self.refusal, self.pause) = (None, None, None, None);
         (self.upload, self.download, self.fetch, self.checkpointing) =
             (None, None, None, CheckpointStatus::default());
     }
 
     fn start_afresh(&mut self, now: Nanos) {
         (self.standby, self.fetch) = (None, None);
-        self.instance =
-            Some(RunningOperator::new(&self.plan, self.executor(Vec::new(), now), Default::default(), now));
+        self.running =
+            Some(RunningOperator::new(&self.plan, self.slot(Vec::new(), now), Default::default(), now));
     }
 
-    fn executor(&self, state: Vec<u8>, now: Nanos) -> Executor {
-        Executor::new(self.plan.spec.clone(), state, self.context.clone(), now)
+    fn slot(&self, state: Vec<u8>, now: Nanos) -> OperatorSlot {
+        OperatorSlot::new(self.plan.spec.clone(), state, self.context.clone(), now)
     }
 
     fn runs(&self) -> bool {
-        self.instance.is_some() && !self.fenced && matches!(self.plan.duty, Duty::Run | Duty::TakeOver)
+        self.running.is_some() && !self.fenced && matches!(self.plan.role, MoveRole::Run | MoveRole::TakeOver)
     }
 
     /// Goes back to a checkpoint.
     fn recover(&mut self, saved: Result<pb::OperatorSnapshot, String>, now: Nanos) {
         self.restore(saved, now);
-        self.instance.iter_mut().for_each(RunningOperator::recover);
+        self.running.iter_mut().for_each(RunningOperator::recover);
     }
 
     fn restore(&mut self, snapshot: Result<pb::OperatorSnapshot, String>, cut_at: Nanos) {
@@ -184,21 +184,24 @@ impl Task {
                 self.refusal =
                     Some(format!("its snapshot has format {}; upgrade this agent", snapshot.format_version));
             }
-            Ok(snapshot) if snapshot.instance != self.plan.instance => {
+            Ok(snapshot) if snapshot.instance != self.plan.incarnation => {
                 self.refusal = Some("the snapshot is of another operator".to_owned());
             }
             Ok(mut snapshot) => {
                 let state = std::mem::take(&mut snapshot.state);
                 // The pipeline may have been updated since a checkpoint was made.
-                let old = snapshot.operator.as_ref().and_then(|old| Config::new("", old).ok());
-                let executor = match (self.standby.take(), old) {
-                    (Some(mut executor), _) => (executor.restore(state, cut_at), executor).1,
-                    (None, Some(old)) => {
-                        Executor::carrying_over(&self.plan, (old, state.into()), self.context.clone(), cut_at)
-                    }
-                    (None, None) => self.executor(state.into(), cut_at),
+                let old = snapshot.operator.as_ref().and_then(|old| Config::new(old).ok());
+                let slot = match (self.standby.take(), old) {
+                    (Some(mut slot), _) => (slot.restore(state, cut_at), slot).1,
+                    (None, Some(old)) => OperatorSlot::carrying_over(
+                        &self.plan,
+                        (old, state.into()),
+                        self.context.clone(),
+                        cut_at,
+                    ),
+                    (None, None) => self.slot(state.into(), cut_at),
                 };
-                self.instance = Some(RunningOperator::new(&self.plan, executor, snapshot, cut_at))
+                self.running = Some(RunningOperator::new(&self.plan, slot, snapshot, cut_at))
             }
             Err(reason) => self.refusal = Some(reason),
         }
@@ -207,7 +210,7 @@ impl Task {
     fn on_copy(&mut self, copy: Result<pb::Checkpoint, String>, now: Nanos) {
         let pb::Recovery { from, holder, optional } = self.plan.recovery.clone().unwrap_or_default();
         let own = copy.map(|mut copy| {
-            copy.operators.remove(&self.name).filter(|own| own.instance == self.plan.instance)
+            copy.operators.remove(&self.name).filter(|own| own.instance == self.plan.incarnation)
         });
         self.fetch = None;
         match own.transpose() {
@@ -231,8 +234,8 @@ impl Task {
     }
 
     pub fn on_frame(&mut self, Envelope { node, frame, sent_at, .. }: Envelope, now: Nanos) {
-        match (&frame.body, &self.plan.duty) {
-            (Some(Body::Chunk(chunk)), Duty::Receive { from, .. }) if node == *from => {
+        match (&frame.body, &self.plan.role) {
+            (Some(Body::Chunk(chunk)), MoveRole::Receive { from, .. }) if node == *from => {
                 let Some(download) = &mut self.download else { return };
                 if let Some(whole) = download.on_chunk(chunk, sent_at).transpose() {
                     let decode = |bytes| {
@@ -250,26 +253,26 @@ impl Task {
                     self.on_copy(copy, now);
                 }
             }
-            (Some(Body::ChunkAck(ack)), Duty::Send { to, .. }) if node == *to => {
+            (Some(Body::ChunkAck(ack)), MoveRole::Send { to, .. }) if node == *to => {
                 self.upload.iter_mut().for_each(|upload| upload.on_ack(ack))
             }
             // Frames are ignored, since the state must stay what the snapshot says.
-            (_, Duty::Send { .. } | Duty::Keep) => {}
+            (_, MoveRole::Send { .. } | MoveRole::Keep) => {}
             // A restored target queues the frames of neighbours that heard of the commit first.
             _ => self.on_stream_frame(node, frame, sent_at),
         }
     }
 
     fn on_stream_frame(&mut self, node: String, frame: pb::Frame, sent_at: Nanos) {
-        let Some(instance) = &mut self.instance else { return };
-        let Some(neighbour) = instance.neighbour(&frame.from) else { return };
+        let Some(running) = &mut self.running else { return };
+        let Some(neighbour) = running.neighbour(&frame.from) else { return };
         match (&frame.body, neighbour.may_speak(&node, frame.epoch)) {
             (Some(Body::Fence(fence)), may_speak) => {
                 self.fenced |= may_speak && fence.epoch > self.plan.epoch
             }
             // A quiesce stops instances' batches as it stops sources. The instances will send them again.
             (Some(Body::Batch(_)), _) if self.plan.quiesced && split_far_name(&frame.from).is_some() => {}
-            (_, true) => instance.on_frame(&node, frame, sent_at),
+            (_, true) => running.on_frame(&node, frame, sent_at),
             _ if frame.epoch < neighbour.epoch
                 && node != neighbour.node
                 && self.fences.len() < MOST_FENCES =>
@@ -307,30 +310,30 @@ impl Task {
                 .for_each(|request| send(&recovery.from, &recovery.holder, request));
             return Some(fetch.ask_at);
         }
-        match (&plan.duty, &mut self.instance) {
-            (Duty::Run | Duty::TakeOver, Some(instance)) if !self.fenced => {
-                instance.tend(now, holding);
+        match (&plan.role, &mut self.running) {
+            (MoveRole::Run | MoveRole::TakeOver, Some(running)) if !self.fenced => {
+                running.tend(now, holding);
                 // Shedding waits until the move is final, since the old owner would not drop the same events.
-                if plan.duty == Duty::Run {
-                    instance.shed(now, activity);
+                if plan.role == MoveRole::Run {
+                    running.shed(now, activity);
                 }
-                let more = instance.work(plan, now, allowance, activity);
+                let more = running.work(plan, now, allowance, activity);
                 // A source that is behind reads rows that are stale already.
-                if plan.duty == Duty::Run && plan.inputs.is_empty() {
-                    instance.shed(now, activity);
+                if plan.role == MoveRole::Run && plan.inputs.is_empty() {
+                    running.shed(now, activity);
                 }
-                instance.flush(now, activity, |to, neighbour, body| send(to, &neighbour.node, body));
-                if more { Some(now) } else { instance.wake_at(now) }
+                running.flush(now, activity, |to, neighbour, body| send(to, &neighbour.node, body));
+                if more { Some(now) } else { running.wake_at(now) }
             }
-            (Duty::Send { to, .. }, Some(instance)) => {
+            (MoveRole::Send { to, .. }, Some(running)) => {
                 if std::mem::take(&mut self.pause_inputs) {
-                    instance.pause_inputs(|to, neighbour, body| send(to, &neighbour.node, body));
+                    running.pause_inputs(|to, neighbour, body| send(to, &neighbour.node, body));
                 }
                 let upload = self.upload.as_mut()?;
                 upload.flush(now, |chunk| send(name, to, Body::Chunk(chunk)));
                 upload.wake_at()
             }
-            (Duty::Receive { from, .. }, _) => {
+            (MoveRole::Receive { from, .. }, _) => {
                 send(name, from, Body::ChunkAck(self.download.as_mut()?.take_ack()?));
                 None
             }
@@ -339,21 +342,21 @@ impl Task {
     }
 
     pub fn status(&self) -> pb::OperatorStatus {
-        let executor = self.instance.as_ref().map(|instance| &instance.executor).or(self.standby.as_ref());
-        let failure = executor.and_then(|executor| executor.failure.as_ref());
+        let slot = self.running.as_ref().map(|running| &running.slot).or(self.standby.as_ref());
+        let failure = slot.and_then(|slot| slot.failure.as_ref());
         let Condition { trouble, address, warning, stateless } =
-            executor.and_then(Executor::logic).map(Logic::condition).unwrap_or_default();
+            slot.and_then(OperatorSlot::logic).map(BuiltOperator::condition).unwrap_or_default();
         let fenced = self.fenced.then(|| "it has been replaced on another node".to_owned());
         let error = self.refusal.as_ref().or(fenced.as_ref()).or(failure.map(|(error, _)| error));
-        let spools = || self.instance.iter().flat_map(RunningOperator::spools);
+        let spools = || self.running.iter().flat_map(RunningOperator::spools);
         let trouble = spools().find_map(|spool| Some(spool.failure.clone()?.0)).unwrap_or(trouble);
-        let state = match (&self.plan.duty, self.instance.is_some()) {
+        let state = match (&self.plan.role, self.running.is_some()) {
             _ if error.is_some() => OperatorState::Failed,
             _ if self.fetch.is_some() => OperatorState::Fetching,
-            (Duty::Receive { .. }, false) => OperatorState::Prepared,
-            (Duty::Receive { .. }, true) => OperatorState::Restored,
-            (Duty::Run | Duty::TakeOver, true) => OperatorState::Running,
-            (Duty::Send { .. } | Duty::Keep, true) => OperatorState::Paused,
+            (MoveRole::Receive { .. }, false) => OperatorState::Prepared,
+            (MoveRole::Receive { .. }, true) => OperatorState::Restored,
+            (MoveRole::Run | MoveRole::TakeOver, true) => OperatorState::Running,
+            (MoveRole::Send { .. } | MoveRole::Keep, true) => OperatorState::Paused,
             (_, false) => OperatorState::Empty,
         };
         let download = self.download.as_ref().or(self.fetch.as_ref().map(|fetch| &fetch.download));
@@ -368,9 +371,9 @@ impl Task {
                 .unwrap_or_default(),
             idle: self.plan.quiesced
                 && self
-                    .instance
+                    .running
                     .as_ref()
-                    .is_some_and(|instance| instance.is_idle() && self.checkpointing.covers(instance)),
+                    .is_some_and(|running| running.is_idle() && self.checkpointing.covers(running)),
             checkpoint_generation: self.checkpointing.safe_generation,
             checkpoint_error: String::new(),
             warning,
@@ -382,15 +385,15 @@ impl Task {
 
     /// Returns the operator's levels, or `None` while it does not run.
     pub fn levels(&self, now: Nanos) -> Option<(pb::OperatorLevels, Option<u64>)> {
-        self.instance.as_ref().filter(|_| self.runs()).map(|instance| instance.levels(&self.plan, now))
+        self.running.as_ref().filter(|_| self.runs()).map(|running| running.levels(&self.plan, now))
     }
 
     pub fn behind(&self) -> impl Iterator<Item = &str> {
-        self.instance.iter().filter(|_| self.runs()).flat_map(RunningOperator::behind)
+        self.running.iter().filter(|_| self.runs()).flat_map(RunningOperator::behind)
     }
 
     pub fn note_loss(&mut self, reason: &str) {
-        self.instance.iter_mut().for_each(|instance| instance.note_loss(reason));
+        self.running.iter_mut().for_each(|running| running.note_loss(reason));
     }
 
     pub fn is_source(&self) -> bool {

@@ -16,13 +16,14 @@ use std::{
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
     sync::{
-        LazyLock, Mutex, MutexGuard,
+        LazyLock,
         atomic::{AtomicU32, Ordering},
     },
     time::{Duration, Instant},
 };
 
 pub use cluster::{Cluster, Workspace, chain, counts_pipeline, misplaced_pipeline, readings, with_ids};
+use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 use serde_json::Value;
 
@@ -121,10 +122,16 @@ pub fn program_after(before: &[String], program: &Path) -> Command {
     command
 }
 
-/// Clusters take turns, so that one's load does not starve another on a small machine.
-pub fn machine() -> MutexGuard<'static, ()> {
-    static MACHINE: Mutex<()> = Mutex::new(());
-    MACHINE.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+static MACHINE: RwLock<()> = RwLock::new(());
+
+/// Lets a test run beside others. Such a test waits for conditions, and assumes nothing about speed.
+pub fn machine() -> RwLockReadGuard<'static, ()> {
+    MACHINE.read()
+}
+
+/// Lets a test run alone, because it measures CPU time or latency that another's load would spoil.
+pub fn whole_machine() -> RwLockWriteGuard<'static, ()> {
+    MACHINE.write()
 }
 
 /// Says so past the test runner's capture. CI must not skip anything.

@@ -16,67 +16,75 @@ use weir_control::{
         instances::ExpandedRevision,
         revise,
     },
-    state::{self, State, differences},
+    state::{self, State, differences, to_message},
 };
 use weir_model::{
     Problems,
+    ids::{OperatorName, PipelineName},
     pipeline::{check_files, rollout, template},
 };
 use weir_proto::v1::{self as pb, ApplyResult, InstanceState, RevisionState};
 
-use super::converge::{self, claim_at_rest};
-use crate::cluster::{Cluster, no_such};
+use super::converge::{self, lock_at_rest};
+use crate::{
+    act::executor::Executor,
+    cluster::{Cluster, desired::no_such},
+};
 
 /// Agents that have only just started, or lost the analyzer, connect within this time.
 const AGENTS_WAIT: Duration = Duration::from_secs(5);
 const CHECKS_AT_ONCE: usize = 64;
 
 /// A dry run changes nothing, so its files need not have been sent.
-fn check(cluster: &Cluster, pipeline: &pb::Pipeline, dry_run: bool) -> Result<(), Problems> {
-    template::check(pipeline)?;
-    check_files(&template::example(pipeline).0, |file| dry_run || cluster.files.has(file))
+fn check(executor: &Executor, pipeline: &pb::Pipeline, dry_run: bool) -> Result<(), Problems> {
+    let catalog = executor.desired.state().catalog;
+    template::check(pipeline, catalog)?;
+    check_files(&template::example(pipeline).0, catalog, |file| dry_run || executor.files.has(file))
 }
 
 /// Applies one pipeline, and returns once it runs.
 pub async fn pipeline(
-    cluster: Arc<Cluster>,
+    executor: Arc<Executor>,
     request: pb::ApplyPipelineRequest,
 ) -> Result<pb::ApplyPipelineResponse, Status> {
     let pb::ApplyPipelineRequest { pipeline, dry_run, drop_state } = request;
     let pipeline = pipeline.unwrap_or_default();
-    check(&cluster, &pipeline, dry_run)?;
-    let state = cluster.state();
+    check(&executor, &pipeline, dry_run)?;
+    let state = executor.desired.state();
     if rollout::is_gradual(&pipeline)
-        || state.parts(&pipeline.name).any(|part| state::pipeline(part).part.is_some())
+        || state.parts(PipelineName::of(&pipeline.name)).any(|part| part.pipeline.part.is_some())
     {
-        return gradually(&cluster, pipeline, dry_run, drop_state).await;
+        return gradually(&executor, pipeline, dry_run, drop_state).await;
     }
-    cluster.begin(at_once(cluster.clone(), pipeline, dry_run, drop_state)).await
+    executor.spawn(at_once(executor.clone(), pipeline, dry_run, drop_state)).await
 }
 
 /// Applies a pipeline without a rollout. A revision that does not start leaves no trace.
 async fn at_once(
-    cluster: Arc<Cluster>,
+    executor: Arc<Executor>,
     pipeline: pb::Pipeline,
     dry_run: bool,
     drop_state: bool,
 ) -> Result<pb::ApplyPipelineResponse, Status> {
-    let (name, claim) = (&pipeline.name, claim_at_rest(&cluster, &pipeline.name).await?);
-    check_names(&cluster.state(), &pipeline)?;
-    let shape = weir_model::pipeline::validate(&pipeline)?;
+    let (name, lock) =
+        (PipelineName::of(&pipeline.name), lock_at_rest(&executor, PipelineName::of(&pipeline.name)).await?);
+    check_names(&executor.desired.state(), &pipeline)?;
+    let shape = weir_model::pipeline::validate(&pipeline, executor.desired.state().catalog)?;
     let has_nodes = |state: &State| match pipeline.engine {
         Some(_) => steering::driver(state, &pipeline).is_ok(),
         None => place(state, &pipeline, &shape).is_ok(),
     };
-    cluster.until(AGENTS_WAIT, |state, _| has_nodes(state).then_some(())).await;
+    executor.cluster().until(AGENTS_WAIT, |state, _| has_nodes(state).then_some(())).await;
     let unchanged = |refusal: Status| match refusal.code() {
         Code::FailedPrecondition => {
             Status::failed_precondition(format!("{}; nothing was changed", refusal.message()))
         }
         _ => refusal,
     };
-    let revised = converge::prepare(&cluster, &cluster.state(), &pipeline).await.map_err(unchanged)?;
-    let before = cluster.state().definitions.get(name).cloned();
+    let revised = converge::prepare(executor.cluster(), &executor.desired.state(), &pipeline)
+        .await
+        .map_err(unchanged)?;
+    let before = executor.desired.state().definitions.get(name).cloned();
     let is_new = before.as_ref().is_none_or(|before| *before.pipeline() != pipeline);
     let mut response = pb::ApplyPipelineResponse {
         result: match revised.old {
@@ -86,12 +94,12 @@ async fn at_once(
         }
         .into(),
         revision: before.as_ref().map_or(0, |before| before.number()) + u64::from(is_new),
-        placement: revised.placement.clone(),
+        placement: to_message(&revised.placement, ToString::to_string),
         reset_operators: revised.update.reset_operators.clone(),
         differences: revised
             .old
             .iter()
-            .flat_map(|old| differences("Pipeline", state::applied(old), &pipeline))
+            .flat_map(|old| differences("Pipeline", old.applied(), &pipeline))
             .collect(),
         ..Default::default()
     };
@@ -108,7 +116,7 @@ async fn at_once(
             drops_state: drop_state,
             ..declare::new_revision(&pipeline, SystemTime::now())
         };
-        response.revision = cluster.commit(|state| {
+        response.revision = executor.desired.commit(|state| {
             let definition = Arc::make_mut(state.definitions.entry(name.clone()).or_default());
             if is_new {
                 definition.add(revision)
@@ -116,13 +124,13 @@ async fn at_once(
                 definition.resume()
             }
             if is_new && pipeline.engine.is_none() {
-                definition.watches.insert(name.clone(), String::new());
+                definition.watches.insert(name.to_string(), String::new());
             }
             Ok(definition.number())
         })?;
     }
-    cluster.files.sweep(cluster.state().pipelines());
-    let deployment = match converge::start(&cluster, &revised, response.revision).await {
+    executor.files.sweep(executor.desired.state().pipelines());
+    let deployment = match converge::start(&executor, &revised, response.revision).await {
         Ok(deployment) => deployment,
         Err(failure) => {
             let (name, number) = (name.clone(), response.revision);
@@ -140,23 +148,23 @@ async fn at_once(
                 }
                 Ok(())
             };
-            cluster.insist(move |cluster| cluster.commit(&forget))?;
+            executor.desired.insist(move |desired| desired.commit(&forget))?;
             return Err(failure);
         }
     };
-    converge::take_places(&cluster, claim, &deployment, &mut response).await?;
+    converge::take_places(&executor, lock, &deployment, &mut response).await?;
     Ok(response)
 }
 
 async fn gradually(
-    cluster: &Cluster,
+    executor: &Executor,
     pipeline: pb::Pipeline,
     dry_run: bool,
     drop_state: bool,
 ) -> Result<pb::ApplyPipelineResponse, Status> {
     let name = pipeline.name.clone();
     let applied = all(
-        cluster,
+        executor,
         pb::ApplyRequest { pipelines: vec![pipeline], dry_run, drop_state, ..Default::default() },
     )
     .await;
@@ -174,7 +182,7 @@ async fn gradually(
         pb::ApplyPipelineResponse { result, revision, differences, reset_operators, ..Default::default() };
     let (mut failed, mut waiting) = (problems, waiting);
     if !dry_run {
-        let ended = cluster.rollouts.until_settled(cluster, &name).await?;
+        let ended = executor.rollouts.until_settled(executor.cluster(), PipelineName::of(&name)).await?;
         let reasons = |state| {
             ended
                 .instances
@@ -188,7 +196,11 @@ async fn gradually(
             (failed.is_empty() && !ended.halt_reason.is_empty())
                 .then(|| (name.clone(), ended.halt_reason.clone())),
         );
-        response.placement = cluster.deployment(&name).map(|own| state::placement(&own)).unwrap_or_default();
+        response.placement = executor
+            .desired
+            .deployment(PipelineName::of(&name))
+            .map(|own| to_message(&own.placement(), ToString::to_string))
+            .unwrap_or_default();
     }
     if let Some((first, why)) = failed.first_key_value() {
         let more = if failed.len() > 1 { format!(" (and {} more)", failed.len() - 1) } else { String::new() };
@@ -202,10 +214,10 @@ async fn gradually(
 }
 
 /// Applies a fleet and its pipelines, and returns once they are stored.
-pub async fn all(cluster: &Cluster, request: pb::ApplyRequest) -> Result<pb::ApplyResponse, Status> {
+pub async fn all(executor: &Executor, request: pb::ApplyRequest) -> Result<pb::ApplyResponse, Status> {
     let (mut problems, mut names) = (Problems::default(), HashSet::new());
     for (index, pipeline) in request.pipelines.iter().enumerate() {
-        let mut found = check(cluster, pipeline, request.dry_run).err().unwrap_or_default();
+        let mut found = check(executor, pipeline, request.dry_run).err().unwrap_or_default();
         if !names.insert(&pipeline.name) {
             found.add("name", format!("two pipelines are called `{:.63}`", pipeline.name), "rename one");
         }
@@ -216,58 +228,70 @@ pub async fn all(cluster: &Cluster, request: pb::ApplyRequest) -> Result<pb::App
     if !request.dry_run {
         let allowed = |state: &mut State| {
             let mut response = change(state)?;
-            response
-                .pipelines
-                .iter_mut()
-                .try_for_each(|change| check_allowed(cluster, state, change, request.drop_state))?;
+            response.pipelines.iter_mut().try_for_each(|change| {
+                check_allowed(executor.cluster(), state, change, request.drop_state)
+            })?;
             Ok(response)
         };
-        return cluster.commit(allowed).inspect(|_| cluster.files.sweep(cluster.state().pipelines()));
+        return executor
+            .desired
+            .commit(allowed)
+            .inspect(|_| executor.files.sweep(executor.desired.state().pipelines()));
     }
-    let mut state = State::clone(&cluster.state());
+    let mut state = State::clone(&executor.desired.state());
     let mut response = tokio::task::block_in_place(|| change(&mut state))?;
     for change in &mut response.pipelines {
-        preview(cluster, &state, change).await;
+        preview(executor.cluster(), &state, change).await;
     }
     Ok(response)
 }
 
 pub async fn roll_back(
-    cluster: &Cluster,
+    executor: &Executor,
     request: pb::RollbackRequest,
 ) -> Result<pb::RollbackResponse, Status> {
     if let Some((pipeline, _)) = request.name.split_once('@') {
         let why = format!("all instances share their revisions, so roll back `{pipeline:.63}`");
         return Err(weir_model::refusal::bad_field("name", why));
     }
-    cluster.definition(&request.name)?;
+    executor.desired.definition(PipelineName::of(&request.name))?;
     let change =
         |state: &mut State| declare::roll_back(state, &request, SystemTime::now()).map_err(Status::from);
     if !request.dry_run {
-        return cluster.commit(|state| {
+        return executor.desired.commit(|state| {
             let mut response = change(state)?;
-            check_allowed(cluster, state, response.change.get_or_insert_default(), request.drop_state)?;
+            check_allowed(
+                executor.cluster(),
+                state,
+                response.change.get_or_insert_default(),
+                request.drop_state,
+            )?;
             Ok(response)
         });
     }
-    let mut state = State::clone(&cluster.state());
+    let mut state = State::clone(&executor.desired.state());
     let mut response = tokio::task::block_in_place(|| change(&mut state))?;
-    preview(cluster, &state, response.change.get_or_insert_default()).await;
+    preview(executor.cluster(), &state, response.change.get_or_insert_default()).await;
     Ok(response)
 }
 
 /// The rollout drops state only if the newest revision says that the user has allowed it.
 fn check_allowed(
-    cluster: &Cluster,
+    cluster: Cluster<'_>,
     state: &mut State,
     change: &mut pb::PipelineChange,
     drop_state: bool,
 ) -> Result<(), Status> {
     let name = &change.name;
-    change.reset_operators.retain(|operator| converge::may_have_state(cluster, state.parts(name), operator));
+    change.reset_operators.retain(|operator| {
+        converge::may_have_state(cluster, state.parts(PipelineName::of(name)), OperatorName::of(operator))
+    });
     let was_allowed = state.definitions.get(name).is_some_and(|definition| definition.drops_state());
     if drop_state && !was_allowed && !change.to_update.is_empty() {
-        state.definition_mut(name).into_iter().for_each(state::Definition::allow_dropping_state);
+        state
+            .definition_mut(PipelineName::of(name))
+            .into_iter()
+            .for_each(state::Definition::allow_dropping_state);
     }
     match converge::unallowed(&change.reset_operators).filter(|_| !drop_state) {
         Some(why) => {
@@ -278,12 +302,15 @@ fn check_allowed(
 }
 
 /// Fills in a dry run by asking the nodes of every instance that would change. `state` has the change in it.
-async fn preview(cluster: &Cluster, state: &State, change: &mut pb::PipelineChange) {
+async fn preview(cluster: Cluster<'_>, state: &State, change: &mut pb::PipelineChange) {
     let Some(definition) = state.definitions.get(&change.name) else { return };
     let (parts, mut reset) =
-        (ExpandedRevision::of(definition.pipeline(), &roster::sites(state)), BTreeSet::new());
-    let changing =
-        change.to_create.iter().chain(&change.to_update).filter_map(|name| parts.get(name).cloned());
+        (ExpandedRevision::of(definition.pipeline(), &roster::sites(state), state.catalog), BTreeSet::new());
+    let changing = change
+        .to_create
+        .iter()
+        .chain(&change.to_update)
+        .filter_map(|name| parts.get(PipelineName::of(name)).cloned());
     let ask = |part: Arc<pb::Pipeline>| async move {
         (part.name.clone(), converge::prepare(cluster, state, &part).await)
     };
@@ -303,9 +330,12 @@ async fn preview(cluster: &Cluster, state: &State, change: &mut pb::PipelineChan
     change.reset_operators = reset.into_iter().collect();
 }
 
-pub async fn delete(cluster: Arc<Cluster>, name: String) -> Result<pb::DeletePipelineResponse, Status> {
-    let _claim = cluster.claim(&name).await?;
-    let removed = cluster.commit(|state| {
+pub async fn delete(
+    executor: Arc<Executor>,
+    name: PipelineName,
+) -> Result<pb::DeletePipelineResponse, Status> {
+    let _lock = executor.lock(&name).await?;
+    let removed = executor.desired.commit(|state| {
         let parts: Vec<_> = state.parts(&name).cloned().collect();
         if parts.is_empty() && !state.definitions.contains_key(&name) {
             return Err(no_such("pipeline", &name, state.names()));
@@ -313,5 +343,7 @@ pub async fn delete(cluster: Arc<Cluster>, name: String) -> Result<pb::DeletePip
         declare::delete(state, &name);
         Ok(parts)
     })?;
-    Ok(pb::DeletePipelineResponse { pending_nodes: converge::until_stopped(&cluster, &removed).await })
+    Ok(pb::DeletePipelineResponse {
+        pending_nodes: converge::until_stopped(executor.cluster(), &removed).await,
+    })
 }

@@ -7,16 +7,16 @@ use weir_control::{
     health::figures,
     policy::{review::changed_something, staleness},
 };
-use weir_model::refusal::not_now;
+use weir_model::{ids::PipelineName, refusal::not_now};
 use weir_proto::v1::{self as pb, Outcome};
 
 use super::enact;
-use crate::cluster::{Cluster, services::Services};
+use crate::{act::executor::Executor, cluster::services::Services};
 
-pub async fn approve(cluster: Arc<Cluster>, services: Services, id: u64) -> Result<pb::Decision, Status> {
-    let claim = cluster.claim(&cluster.decision(id)?.pipeline).await?;
-    // The decision is read again, since another approval may have had the claim first.
-    let advice = cluster.decision(id)?;
+pub async fn approve(executor: Arc<Executor>, services: Services, id: u64) -> Result<pb::Decision, Status> {
+    let lock = executor.lock(PipelineName::of(&executor.journal.decision(id)?.pipeline)).await?;
+    // The decision is read again, since another approval may have had the lock first.
+    let advice = executor.journal.decision(id)?;
     let refuse = |kind, why: String| {
         not_now(kind, &id.to_string(), format!("decision {id} {why}; nothing was changed"))
     };
@@ -29,10 +29,10 @@ pub async fn approve(cluster: Arc<Cluster>, services: Services, id: u64) -> Resu
             format!("has been carried out already, as decision {}", advice.approved_by),
         ));
     }
-    let snapshot = services.snapshot(&cluster, services.deadline()).await;
+    let snapshot = services.snapshot(services.deadline()).await;
     let snapshot = snapshot
         .map_err(|why| Status::unavailable(format!("decision {id} cannot be checked, since {why}")))?;
-    let (state, tuned) = (cluster.state(), cluster.history.lock().tuned.clone());
+    let (state, tuned) = (executor.desired.state(), executor.observations.tuned());
     staleness::check(&advice, &state, &snapshot, &tuned)
         .map_err(|why| refuse("STALE", format!("is stale: {why}")))?;
 
@@ -43,17 +43,21 @@ pub async fn approve(cluster: Arc<Cluster>, services: Services, id: u64) -> Resu
         outcome: Outcome::InProgress.into(),
         reason: format!("a user approved decision {id}; {}", advice.reason),
         approves: id,
-        observed: figures::measure(&state, &*cluster.deployment(&advice.pipeline)?, &snapshot),
+        observed: figures::measure(
+            &state,
+            &*executor.desired.deployment(PipelineName::of(&advice.pipeline))?,
+            &snapshot,
+        ),
         ..advice
     };
-    enact::settings(&cluster, [(&mut decision, &tracing::Span::current())]);
+    enact::settings(&executor, [(&mut decision, &tracing::Span::current())]);
     if decision.outcome() == Outcome::InProgress {
-        decision = enact::moves(&cluster, claim, decision, None).await?;
+        decision = enact::moves(&executor, lock, decision, None).await?;
     } else {
-        cluster.record(&mut decision, None)?;
+        executor.journal.record(&mut decision, None)?;
     }
     if changed_something(&decision) {
-        cluster.amend(id, |advice| advice.approved_by = decision.id)?;
+        executor.journal.amend(id, |advice| advice.approved_by = decision.id)?;
     }
     match decision.migrations.iter().find(|migration| !migration.error.is_empty()) {
         Some(failed) => Err(Status::aborted(failed.error.clone())),

@@ -18,15 +18,19 @@ use weir_control::{
         review::{self, Reviewed, Reviews},
         round::{Memory, Round},
     },
-    state::{self, State},
+    state::{Deployment, State},
 };
+use weir_model::ids::PipelineName;
 use weir_proto::v1 as pb;
 
 use super::{enact, watches::Watches};
-use crate::cluster::{Cluster, counters, services::Services};
+use crate::{
+    act::executor::Executor,
+    cluster::{Cluster, clock::uptime, counters, services::Services},
+};
 
 /// Runs the control loop, and never returns.
-pub async fn run(cluster: &Arc<Cluster>, services: Services) {
+pub async fn run(executor: &Arc<Executor>, services: Services) {
     let mut ticks = tokio::time::interval(services.interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut memory, mut reviews) = (Memory::default(), Reviews::default());
@@ -34,30 +38,28 @@ pub async fn run(cluster: &Arc<Cluster>, services: Services) {
     for seed in 0.. {
         ticks.tick().await;
         let started = Instant::now();
-        forgive(cluster);
-        std::mem::take(&mut *cluster.journal.to_review.lock())
-            .into_iter()
-            .for_each(|decision| reviews.add(decision));
-        let state = cluster.state();
+        forgive(executor.cluster());
+        executor.journal.take_for_review().into_iter().for_each(|decision| reviews.add(decision));
+        let state = executor.desired.state();
         let span = if state.deployments.is_empty() {
             Span::none()
         } else {
             info_span!(parent: None, "decision", seed)
         };
-        let interval = Interval { cluster, services: &services, tuner_explains: true };
+        let interval = Interval { executor, services: &services, tuner_explains: true };
         interval.run(&state, &mut memory, &mut reviews, seed).instrument(span).await;
-        *cluster.findings.lock() = memory.findings();
-        let snapshot = cluster.history.lock().snapshot.clone();
-        watches.review(cluster, &state, &snapshot);
+        executor.observations.set_findings(memory.findings());
+        let snapshot = executor.observations.snapshot();
+        watches.review(&executor.desired, &state, &snapshot);
         counters::count_interval(started.elapsed());
     }
 }
 
 /// Lets operators go to the nodes that they have avoided for long enough.
-fn forgive(cluster: &Cluster) {
+fn forgive(cluster: Cluster<'_>) {
     let now = SystemTime::now();
-    if cluster.state().deployments.values().any(|deployment| review::may_forgive(deployment, now)) {
-        let _ = cluster.commit(|state| {
+    if cluster.desired.state().deployments.values().any(|deployment| review::may_forgive(deployment, now)) {
+        let _ = cluster.desired.commit(|state| {
             review::forgive(state, now);
             Ok(())
         });
@@ -65,7 +67,7 @@ fn forgive(cluster: &Cluster) {
 }
 
 struct Interval<'a> {
-    cluster: &'a Arc<Cluster>,
+    executor: &'a Arc<Executor>,
     services: &'a Services,
     /// After one failure, the other decisions of this interval do not wait for the tuner's model too.
     tuner_explains: bool,
@@ -73,31 +75,32 @@ struct Interval<'a> {
 
 impl Interval<'_> {
     async fn run(mut self, state: &State, memory: &mut Memory, reviews: &mut Reviews, seed: u64) {
-        let Interval { cluster, services, .. } = self;
+        let Interval { executor, services, .. } = self;
         let snapshot = match state.deployments.is_empty() {
             true => Ok(Arc::default()),
-            false => services.snapshot(cluster, services.deadline()).await.map(Arc::new),
+            false => services.snapshot(services.deadline()).await.map(Arc::new),
         };
         let mut round = memory.begin(state, &state.fleet.checked, snapshot.as_deref(), seed);
         let tuned = match round.tune_request(services.interval.as_secs_f64()) {
-            Some(request) => Arc::new(services.tune(cluster, request).await),
+            Some(request) => Arc::new(services.tune(request).await),
             None => Arc::default(),
         };
-        {
-            let mut history = cluster.history.lock();
-            (history.snapshot, history.tuned) = (snapshot.clone().unwrap_or_default(), tuned.clone());
-            history.add(&round.cases, SystemTime::now());
-        }
+        executor.observations.add(
+            snapshot.clone().unwrap_or_default(),
+            tuned.clone(),
+            &round.cases,
+            SystemTime::now(),
+        );
         self.set_limits(&mut round, &tuned).await;
         // Under suspicion nothing may move, so nothing is judged that might have to be undone.
         let reviewed = if suspicion(state).is_some() { Vec::new() } else { reviews.step(&round) };
         for Reviewed { decision_id, effect, undo } in reviewed {
             counters::count_effect(&effect);
-            let _ = cluster.amend(decision_id, |decision| decision.effect = Some(effect));
+            let _ = executor.journal.amend(decision_id, |decision| decision.effect = Some(effect));
             if let Some((case, (undo, inputs))) =
-                undo.and_then(|undo| Some((round.case(&undo.0.pipeline)?, undo)))
+                undo.and_then(|undo| Some((round.case(PipelineName::of(&undo.0.pipeline))?, undo)))
             {
-                span_of(&undo).in_scope(|| act(cluster, case.deployment, undo, inputs));
+                span_of(&undo).in_scope(|| act(executor, case.deployment, undo, inputs));
             }
         }
         self.place(&mut round).await;
@@ -112,12 +115,13 @@ impl Interval<'_> {
             Some((case, decision, span))
         };
         let mut decisions: Vec<_> = cases.filter_map(set).collect();
-        enact::settings(self.cluster, decisions.iter_mut().map(|(_, decision, span)| (decision, &*span)));
+        enact::settings(self.executor, decisions.iter_mut().map(|(_, decision, span)| (decision, &*span)));
         for (case, mut decision, span) in decisions {
             let case = &mut round.cases[case];
             let model = self.model(case, &decision).instrument(span.clone()).await;
             annotate_limits(&mut decision, case.deployment, model.as_ref());
-            let _ = span.in_scope(|| self.cluster.record(&mut decision, Some(&case.recorded_inputs())));
+            let _ =
+                span.in_scope(|| self.executor.journal.record(&mut decision, Some(&case.recorded_inputs())));
         }
     }
 
@@ -139,27 +143,27 @@ impl Interval<'_> {
     }
 
     async fn place(&mut self, round: &mut Round<'_>) {
-        let Interval { cluster, services, .. } = *self;
+        let Interval { executor, services, .. } = *self;
         // After one failure, the other pipelines of this interval do not wait for the planner too.
         let mut failure = None;
         for index in round.due() {
             let deployment = round.cases[index].deployment;
             let planned = match (round.plan_request(index), failure.clone()) {
                 (Ok(request), None) => {
-                    let span = info_span!("plan", pipeline = state::pipeline(deployment).name);
-                    let plan = services.plan(cluster, request.clone(), &mut failure).instrument(span).await;
-                    plan.and_then(|plan| may_move(cluster, deployment, &plan).map(|()| (request, plan)))
+                    let span = info_span!("plan", pipeline = %deployment.name);
+                    let plan = services.plan(request.clone(), &mut failure).instrument(span).await;
+                    plan.and_then(|plan| may_move(executor, deployment, &plan).map(|()| (request, plan)))
                 }
                 (Ok(_), Some(failure)) => Err(NoMoveReason::Unavailable(failure)),
                 (Err(hold), _) => Err(hold),
             };
             let Some(mut decision) = round.conclude(index, planned) else { continue };
             let (case, span) = (&mut round.cases[index], span_of(&decision));
-            enact::settings(cluster, [(&mut decision, &span)]);
+            enact::settings(executor, [(&mut decision, &span)]);
             if case.inputs.tuner_replay.is_empty() {
                 self.model(case, &decision).instrument(span.clone()).await;
             }
-            span.in_scope(|| act(cluster, deployment, decision, case.recorded_inputs()));
+            span.in_scope(|| act(executor, deployment, decision, case.recorded_inputs()));
         }
     }
 }
@@ -171,39 +175,39 @@ fn span_of(decision: &pb::Decision) -> Span {
 
 /// Checks the fleet-wide limits on moves. Advice moves nothing, so it always passes.
 fn may_move(
-    cluster: &Cluster,
-    deployment: &pb::Deployment,
+    executor: &Executor,
+    deployment: &Deployment,
     plan: &pb::PlanResponse,
 ) -> Result<(), NoMoveReason> {
-    if plan.migrations.is_empty() || state::advises(deployment) {
+    if plan.migrations.is_empty() || deployment.advises() {
         return Ok(());
     }
-    let budget = cluster.budget.lock();
+    let budget = executor.budget.lock();
     let spent = || format!("the fleet has had its {} moves a minute", budget.per_minute);
-    let refusal = suspicion(&cluster.state())
-        .or_else(|| (!budget.allows(plan.migrations.len(), cluster.uptime())).then(spent));
+    let refusal = suspicion(&executor.desired.state())
+        .or_else(|| (!budget.allows(plan.migrations.len(), uptime())).then(spent));
     refusal.map_or(Ok(()), |why| Err(NoMoveReason::Unavailable(why)))
 }
 
 /// Records a decision about `deployment`, and begins its moves if they are meant to be made.
 fn act(
-    cluster: &Arc<Cluster>,
-    deployment: &pb::Deployment,
+    executor: &Arc<Executor>,
+    deployment: &Deployment,
     mut decision: pb::Decision,
     inputs: pb::DecisionInputs,
 ) {
     if decision.outcome() != pb::Outcome::InProgress {
-        return drop(cluster.record(&mut decision, Some(&inputs)));
+        return drop(executor.journal.record(&mut decision, Some(&inputs)));
     }
-    cluster.budget.lock().spend(decision.migrations.len(), cluster.uptime());
-    let (shared, planned_for) = (cluster.clone(), (deployment.revision, deployment.operators.clone()));
+    executor.budget.lock().spend(decision.migrations.len(), uptime());
+    let (shared, planned_for) = (executor.clone(), (deployment.revision, deployment.operators.clone()));
     // Nothing waits for this task, so the loop goes on while operators move.
-    drop(cluster.begin(async move {
-        let claim = shared.claim(&decision.pipeline).await?;
-        let current = shared.deployment(&decision.pipeline)?;
+    drop(executor.spawn(async move {
+        let lock = shared.lock(PipelineName::of(&decision.pipeline)).await?;
+        let current = shared.desired.deployment(PipelineName::of(&decision.pipeline))?;
         if (current.revision, &current.operators) != (planned_for.0, &planned_for.1) {
             return Err(Status::aborted("a user changed the pipeline meanwhile"));
         }
-        enact::moves(&shared, claim, decision, Some(inputs)).await
+        enact::moves(&shared, lock, decision, Some(inputs)).await
     }));
 }

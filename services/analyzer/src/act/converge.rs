@@ -14,16 +14,24 @@ use weir_control::{
         revise::{self, UpdatePlan},
         update,
     },
-    state::{self, State, hosts},
+    state::{Deployment, Ownership, Placement, State},
 };
 use weir_model::{
     Problems,
+    ids::{NodeName, OperatorName, PipelineName},
     pipeline::{streams, validate},
 };
 use weir_proto::v1::{self as pb, OperatorState};
 
 use super::{engines, failover, migrate, quiesce};
-use crate::cluster::{Cluster, PipelineLock, Statuses, operator_status};
+use crate::{
+    act::executor::Executor,
+    cluster::{
+        Cluster,
+        agents::{Statuses, operator_status},
+        locks::PipelineLock,
+    },
+};
 
 const MOVES_WAIT: Duration = Duration::from_secs(30);
 const START_WAIT: Duration = Duration::from_secs(30);
@@ -32,24 +40,21 @@ const MOST_START_WAITS: u32 = 25;
 const MOST_RESTARTS: u32 = 3;
 const STOP_WAIT: Duration = Duration::from_secs(10);
 
-type Placement = BTreeMap<String, String>;
-
-/// Claims a pipeline, and waits until no move is in progress in it.
-pub async fn claim_at_rest<'a>(cluster: &'a Cluster, name: &str) -> Result<PipelineLock<'a>, Status> {
-    let claim = cluster.claim(name).await?;
+/// Locks a pipeline, and waits until no move is in progress in it.
+pub async fn lock_at_rest<'a>(
+    executor: &'a Executor,
+    name: &PipelineName,
+) -> Result<PipelineLock<'a>, Status> {
+    let lock = executor.lock(name).await?;
     let at_rest = |state: &State, _: &Statuses| {
-        state
-            .deployments
-            .get(name)
-            .is_none_or(|deployment| state::moves(deployment).next().is_none())
-            .then_some(())
+        state.deployments.get(name).is_none_or(|deployment| !deployment.is_moving()).then_some(())
     };
     let moving = || {
         Status::failed_precondition(format!(
             "`{name}` is in the middle of a move; try again when it has ended"
         ))
     };
-    cluster.until(MOVES_WAIT, at_rest).await.map(|()| claim).ok_or_else(moving)
+    executor.cluster().until(MOVES_WAIT, at_rest).await.map(|()| lock).ok_or_else(moving)
 }
 
 /// Words a refusal for a reader who has the pipeline's name, and not its file.
@@ -60,12 +65,12 @@ pub fn describe(refusal: &Status) -> String {
 
 /// Returns false only if the operator's workers report that it is stateless, which only they can tell.
 pub fn may_have_state<'a>(
-    cluster: &Cluster,
-    deployments: impl Iterator<Item = &'a Arc<pb::Deployment>>,
-    operator: &str,
+    cluster: Cluster<'_>,
+    deployments: impl Iterator<Item = &'a Arc<Deployment>>,
+    operator: &OperatorName,
 ) -> bool {
-    let statuses = cluster.statuses.borrow();
-    let is_stateless = |deployment: &Arc<pb::Deployment>| {
+    let statuses = cluster.agents.statuses();
+    let is_stateless = |deployment: &Arc<Deployment>| {
         Some(
             operator_status(&statuses, &deployment.operators.get(operator)?.node, &deployment.uid, operator)?
                 .stateless,
@@ -83,12 +88,15 @@ pub fn unallowed(dropped: &[String]) -> Option<String> {
 
 /// Plans and checks a change, without making it.
 pub async fn prepare(
-    cluster: &Cluster,
+    cluster: Cluster<'_>,
     state: &State,
     pipeline: &pb::Pipeline,
 ) -> Result<UpdatePlan, Status> {
     let mut revised = revise::plan(state, &engines::complete(cluster, state, pipeline).await?)?;
-    revised.update.dropped.retain(|operator| may_have_state(cluster, revised.old.iter(), operator));
+    revised
+        .update
+        .dropped
+        .retain(|operator| may_have_state(cluster, revised.old.iter(), OperatorName::of(operator)));
     if pipeline.engine.is_none() {
         check_on_nodes(cluster, &revised).await?;
     }
@@ -97,44 +105,50 @@ pub async fn prepare(
 
 /// Deploys a revision, and returns once it runs. If it does not start, what was there before is put back.
 pub async fn start(
-    cluster: &Cluster,
+    executor: &Executor,
     revised: &UpdatePlan,
     revision: u64,
-) -> Result<Arc<pb::Deployment>, Status> {
+) -> Result<Arc<Deployment>, Status> {
     match &revised.old {
         // Only the engine can say whether it runs, and asking again costs nothing if it does.
-        Some(unchanged) if revised.is_unchanged && state::has_engine(unchanged) => {
-            let asked = engines::ask_again(cluster, &revised.pipeline.name)?;
-            until_running(cluster, &asked).await.map_err(Status::failed_precondition)?;
+        Some(unchanged) if revised.is_unchanged && unchanged.has_engine() => {
+            let asked = engines::ask_again(executor.cluster(), PipelineName::of(&revised.pipeline.name))?;
+            until_running(executor.cluster(), &asked).await.map_err(Status::failed_precondition)?;
             Ok(asked)
         }
         Some(unchanged) if revised.is_unchanged => {
-            until_running(cluster, unchanged).await.map_err(Status::failed_precondition)?;
+            until_running(executor.cluster(), unchanged).await.map_err(Status::failed_precondition)?;
             Ok(unchanged.clone())
         }
         Some(old) if revised.update.needs_emptying => {
             let replace = async {
-                quiesce::empty(cluster, old).await?;
-                try_out(cluster, revised, revision).await
+                quiesce::empty(executor.cluster(), old).await?;
+                try_out(executor, revised, revision).await
             };
             let outcome = replace.await;
-            quiesce::resume(cluster, &revised.pipeline.name).and(outcome)
+            quiesce::resume(executor.cluster(), PipelineName::of(&revised.pipeline.name)).and(outcome)
         }
-        _ => try_out(cluster, revised, revision).await,
+        _ => try_out(executor, revised, revision).await,
     }
 }
 
 /// Gets the operators that kept their state to the nodes in `response`, and adds how they fare there.
 pub async fn take_places(
-    cluster: &Cluster,
-    claim: PipelineLock<'_>,
-    deployment: &pb::Deployment,
+    executor: &Executor,
+    lock: PipelineLock<'_>,
+    deployment: &Deployment,
     response: &mut pb::ApplyPipelineResponse,
 ) -> Result<(), Status> {
-    let (state, mut wanted) = (cluster.state(), response.placement.clone());
-    for node in hosts(deployment).into_iter().filter(|node| state.is_given_up(node)) {
-        let (found, replaced) =
-            failover::replace_operators(cluster, &state::pipeline(deployment).name, node, true).await?;
+    let (state, mut wanted) = (
+        executor.desired.state(),
+        response
+            .placement
+            .iter()
+            .map(|(name, node)| (name.as_str().into(), node.as_str().into()))
+            .collect::<Placement>(),
+    );
+    for node in deployment.hosts().into_iter().filter(|node| state.is_given_up(node)) {
+        let (found, replaced) = failover::replace_operators(executor, &deployment.name, node, true).await?;
         wanted.retain(|name, _| !found.contains_key(name));
         response.placement.extend(replaced.into_iter().map(|migration| (migration.operator, migration.to)));
         response.warnings.extend(
@@ -143,9 +157,15 @@ pub async fn take_places(
                 .filter_map(|(name, plan)| Some(format!("`{name}` waits for {node}: {}", plan.err()?))),
         );
     }
-    relocate(cluster, claim, deployment, &wanted).await?;
+    relocate(executor, lock, deployment, &wanted).await?;
     for (name, node) in &response.placement {
-        let status = operator_status(&cluster.statuses.borrow(), node, &deployment.uid, name).cloned();
+        let status = operator_status(
+            &executor.agents.statuses(),
+            NodeName::of(node),
+            &deployment.uid,
+            OperatorName::of(name),
+        )
+        .cloned();
         let pb::OperatorStatus { address, error, .. } = status.unwrap_or_default();
         response.addresses.extend((!address.is_empty()).then(|| (name.clone(), address)));
         response.warnings.extend((!error.is_empty()).then(|| format!("`{name}` on {node}: {error}")));
@@ -156,46 +176,48 @@ pub async fn take_places(
 /// Stores a revision, and takes it back if it does not start. Until an update is confirmed, the operators
 /// that it changes handle nothing.
 async fn try_out(
-    cluster: &Cluster,
+    executor: &Executor,
     revised: &UpdatePlan,
     revision: u64,
-) -> Result<Arc<pb::Deployment>, Status> {
-    let deployment = store(cluster, &revised.pipeline, &revised.placement, revision)?;
-    let cause = match until_running(cluster, &deployment).await {
+) -> Result<Arc<Deployment>, Status> {
+    let deployment = store(executor.cluster(), &revised.pipeline, &revised.placement, revision)?;
+    let cause = match until_running(executor.cluster(), &deployment).await {
         Ok(()) if deployment.previous.is_none() => return Ok(deployment),
-        Ok(()) => match confirm(cluster, revised) {
+        Ok(()) => match confirm(executor, revised) {
             Ok(confirmed) => {
-                let _ = until_running(cluster, &confirmed).await;
+                let _ = until_running(executor.cluster(), &confirmed).await;
                 return Ok(confirmed);
             }
             Err(failure) => failure.message().to_owned(),
         },
         Err(cause) => cause,
     };
-    let name = revised.pipeline.name.clone();
+    let name = PipelineName::from(revised.pipeline.name.clone());
     let restored = match &revised.old {
         None => {
-            cluster.insist(move |cluster| cluster.commit(|state| Ok(state.deployments.remove(&name))))?;
-            until_stopped(cluster, &[deployment]).await;
+            executor
+                .desired
+                .insist(move |desired| desired.commit(|state| Ok(state.deployments.remove(&name))))?;
+            until_stopped(executor.cluster(), &[deployment]).await;
             return Err(Status::aborted(format!("{cause}; the pipeline was removed")));
         }
-        Some(old) if state::has_engine(old) => {
-            store(cluster, state::pipeline(old), &state::placement(old), state::applied_revision(old))?
+        Some(old) if old.has_engine() => {
+            store(executor.cluster(), &*old.pipeline, &old.placement(), old.applied_revision())?
         }
         Some(_) => {
-            cluster.insist(move |cluster| {
-                cluster.commit(|state| Ok(state.deployment_mut(&name).map(update::take_back)))
+            executor.desired.insist(move |desired| {
+                desired.commit(|state| Ok(state.deployment_mut(&name).map(update::take_back)))
             })?;
-            cluster.deployment(&revised.pipeline.name)?
+            executor.desired.deployment(PipelineName::of(&revised.pipeline.name))?
         }
     };
-    let _ = until_running(cluster, &restored).await;
+    let _ = until_running(executor.cluster(), &restored).await;
     Err(Status::aborted(format!("{cause}; the previous revision was applied again")))
 }
 
-fn confirm(cluster: &Cluster, revised: &UpdatePlan) -> Result<Arc<pb::Deployment>, Status> {
-    let (name, dropped) = (&revised.pipeline.name, &revised.update.dropped);
-    let (decision, ids) = cluster.commit_decided(|state, drafts| {
+fn confirm(executor: &Executor, revised: &UpdatePlan) -> Result<Arc<Deployment>, Status> {
+    let (name, dropped) = (PipelineName::of(&revised.pipeline.name), &revised.update.dropped);
+    let (decision, ids) = executor.desired.commit_decided(|state, drafts| {
         let deployment =
             state.deployment_mut(name).ok_or_else(|| Status::aborted("the pipeline was deleted"))?;
         deployment.previous = None;
@@ -203,21 +225,21 @@ fn confirm(cluster: &Cluster, revised: &UpdatePlan) -> Result<Arc<pb::Deployment
         Ok(drafts.first().cloned())
     })?;
     for (decision, id) in decision.into_iter().zip(ids) {
-        let _ = cluster.record(&mut pb::Decision { id, ..decision }, None);
+        let _ = executor.journal.record(&mut pb::Decision { id, ..decision }, None);
     }
-    cluster.deployment(name)
+    executor.desired.deployment(name)
 }
 
 async fn check_on_nodes(
-    cluster: &Cluster,
+    cluster: Cluster<'_>,
     UpdatePlan { pipeline, shape, placement, .. }: &UpdatePlan,
 ) -> Result<(), Status> {
-    let nodes: BTreeSet<&String> =
-        placement.values().filter(|node| !cluster.state().is_given_up(node)).collect();
-    let ask = |node: &&String| {
+    let nodes: BTreeSet<&NodeName> =
+        placement.values().filter(|node| !cluster.desired.state().is_given_up(node)).collect();
+    let ask = |node: &&NodeName| {
         let hosted = pipeline.operators.iter().filter(|operator| placement.get(&operator.name) == Some(node));
-        let (node, operators) = (String::clone(node), hosted.cloned().collect());
-        async move { cluster.calls.check(&node, operators).await }
+        let (node, operators) = (NodeName::clone(node), hosted.cloned().collect());
+        async move { cluster.agents.check(&node, operators).await }
     };
     let mut found = pb::CheckResult::default();
     for result in try_join_all(nodes.iter().map(ask).collect::<Vec<_>>()).await? {
@@ -251,43 +273,45 @@ async fn check_on_nodes(
 }
 
 fn store(
-    cluster: &Cluster,
+    cluster: Cluster<'_>,
     pipeline: &pb::Pipeline,
     placement: &Placement,
     applied_revision: u64,
-) -> Result<Arc<pb::Deployment>, Status> {
-    let shape = validate(pipeline)?;
-    cluster.commit(|state| {
-        if !state.definitions.contains_key(state::applied_as(&pipeline.name)) {
+) -> Result<Arc<Deployment>, Status> {
+    let shape = validate(pipeline, cluster.desired.state().catalog)?;
+    cluster.desired.commit(|state| {
+        if !state.definitions.contains_key(&PipelineName::of(&pipeline.name).applied_as()) {
             return Err(Status::aborted("the pipeline was deleted"));
         }
         let old = state.deployments.get(&pipeline.name).map(Arc::as_ref);
         let uid = old.map_or_else(|| format!("{:012x}", rand::random::<u64>() >> 16), |old| old.uid.clone());
-        let deployment = pb::Deployment {
+        let deployment = Deployment {
             uid,
             applied_revision,
-            previous: old.filter(|old| !state::has_engine(old)).cloned().map(Box::new),
+            previous: old.filter(|old| !old.has_engine()).cloned().map(Box::new),
             ..deploy(old, pipeline, &shape, placement, state.generation)
         };
-        state.deployments.insert(pipeline.name.clone(), Arc::new(deployment));
+        state.deployments.insert(pipeline.name.clone().into(), Arc::new(deployment));
         Ok(())
     })?;
-    cluster.deployment(&pipeline.name)
+    cluster.desired.deployment(PipelineName::of(&pipeline.name))
 }
 
 /// Waits until every operator runs and every stream between two nodes has a link.
-async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result<(), String> {
-    if state::has_engine(deployment) {
+async fn until_running(cluster: Cluster<'_>, deployment: &Deployment) -> Result<(), String> {
+    if deployment.has_engine() {
         return engines::until_running(cluster, deployment).await;
     }
-    let worker =
-        |statuses: &Statuses, node: &str| Some(statuses.get(node)?.workers.get(&deployment.uid)?.restarts);
-    let restarts: BTreeMap<&str, u32> = hosts(deployment)
+    let worker = |statuses: &Statuses, node: &NodeName| {
+        Some(statuses.get(node)?.workers.get(&deployment.uid)?.restarts)
+    };
+    let restarts: BTreeMap<&NodeName, u32> = deployment
+        .hosts()
         .into_iter()
-        .map(|node| (node, worker(&cluster.statuses.borrow(), node).unwrap_or_default()))
+        .map(|node| (node, worker(&cluster.agents.statuses(), node).unwrap_or_default()))
         .collect();
-    let known = cluster.state();
-    let is_there = |owner: &pb::Ownership| !known.is_given_up(&owner.node);
+    let known = cluster.desired.state();
+    let is_there = |owner: &Ownership| !known.is_given_up(&owner.node);
     // The error says what is still missing, and whether that is final.
     let check = |statuses: &Statuses| {
         let mut missing = None;
@@ -299,8 +323,7 @@ async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result
                 return Err((format!("the worker on {node} fails: {}", worker.error), true));
             }
         }
-        for (name, pb::Ownership { node, .. }) in
-            deployment.operators.iter().filter(|(_, owner)| is_there(owner))
+        for (name, Ownership { node, .. }) in deployment.operators.iter().filter(|(_, owner)| is_there(owner))
         {
             let status = operator_status(statuses, node, &deployment.uid, name)
                 .filter(|status| status.generation >= deployment.generation);
@@ -315,20 +338,20 @@ async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result
                 _ => missing = Some(format!("`{name}` did not start on {node}")),
             }
         }
-        for stream in &state::pipeline(deployment).streams {
+        for stream in &deployment.pipeline.streams {
             let [from, to] = [&stream.from, &stream.to].map(|name| {
                 deployment.operators.get(name).filter(|owner| is_there(owner)).map(|owner| &owner.node)
             });
             let Some((from, to)) = from.zip(to).filter(|(from, to)| from != to) else { continue };
-            if statuses.get(from).is_none_or(|status| !status.linked.contains(to)) {
+            if statuses.get(from).is_none_or(|status| status.linked.iter().all(|peer| peer != to)) {
                 missing.get_or_insert_with(|| format!("{from} cannot reach {to}"));
             }
         }
         missing.map_or(Ok(()), |missing| Err((missing, false)))
     };
     let fetched = || -> u64 {
-        let statuses = cluster.statuses.borrow();
-        let status = |(name, owner): (&String, &pb::Ownership)| {
+        let statuses = cluster.agents.statuses();
+        let status = |(name, owner): (&OperatorName, &Ownership)| {
             operator_status(&statuses, &owner.node, &deployment.uid, name)
         };
         deployment
@@ -350,17 +373,17 @@ async fn until_running(cluster: &Cluster, deployment: &pb::Deployment) -> Result
             break;
         }
     }
-    check(&cluster.statuses.borrow()).map_err(|(cause, _)| cause)
+    check(&cluster.agents.statuses()).map_err(|(cause, _)| cause)
 }
 
 /// Moves the operators whose new `pin` or `allow` rules out where they run.
 async fn relocate(
-    cluster: &Cluster,
-    claim: PipelineLock<'_>,
-    deployment: &pb::Deployment,
+    executor: &Executor,
+    lock: PipelineLock<'_>,
+    deployment: &Deployment,
     placement: &Placement,
 ) -> Result<(), Status> {
-    let (state, name) = (cluster.state(), &state::pipeline(deployment).name);
+    let (state, name) = (executor.desired.state(), &deployment.name);
     let applied_but = |why: &str| {
         Status::unavailable(format!("the pipeline was updated, but {why}; apply it again to retry"))
     };
@@ -370,7 +393,7 @@ async fn relocate(
     for (operator, node) in misplaced {
         migrate::propose(&state, name, operator, node).map_err(|status| applied_but(status.message()))?;
     }
-    migrate::relocate(cluster, claim, name, pb::relocation_inputs::Cause::Apply(true))
+    migrate::relocate(executor, lock, name, pb::relocation_inputs::Cause::Apply(true))
         .await?
         .iter()
         .find(|migration| !migration.error.is_empty())
@@ -378,14 +401,14 @@ async fn relocate(
 }
 
 /// Waits for the workers of removed deployments to stop. Returns the nodes that have not stopped theirs.
-pub async fn until_stopped(cluster: &Cluster, removed: &[Arc<pb::Deployment>]) -> Vec<String> {
-    let mut workers: Vec<(&str, &String)> =
-        removed.iter().flat_map(|own| state::agents(own).into_iter().map(|node| (node, &own.uid))).collect();
+pub async fn until_stopped(cluster: Cluster<'_>, removed: &[Arc<Deployment>]) -> Vec<String> {
+    let mut workers: Vec<(&NodeName, &String)> =
+        removed.iter().flat_map(|own| own.agents().into_iter().map(|node| (node, &own.uid))).collect();
     let has_stopped = |_: &State, statuses: &Statuses| {
         workers
             .retain(|(node, uid)| statuses.get(*node).is_none_or(|status| status.workers.contains_key(*uid)));
         workers.iter().all(|(node, _)| !statuses.contains_key(*node)).then_some(())
     };
     cluster.until(STOP_WAIT, has_stopped).await;
-    workers.into_iter().map(|(node, _)| node.to_owned()).collect::<BTreeSet<_>>().into_iter().collect()
+    workers.into_iter().map(|(node, _)| node.to_string()).collect::<BTreeSet<_>>().into_iter().collect()
 }

@@ -3,78 +3,77 @@
 use std::sync::Arc;
 
 use tonic::Status;
-use weir_control::{
-    failover::relocation::evacuation,
-    placement::tie,
-    state::{self, hosts},
+use weir_control::{failover::relocation::evacuation, placement::tie};
+use weir_model::{
+    ids::{NodeName, OperatorName},
+    refusal,
 };
-use weir_model::refusal;
 use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 
-use super::{converge::claim_at_rest, failover, migrate};
-use crate::cluster::{Cluster, no_such};
+use super::{converge::lock_at_rest, failover, migrate};
+use crate::{act::executor::Executor, cluster::desired::no_such};
 
 pub async fn drain(
-    cluster: Arc<Cluster>,
+    executor: Arc<Executor>,
     request: pb::DrainNodeRequest,
 ) -> Result<pb::DrainNodeResponse, Status> {
-    let (node, known) = (&request.node, cluster.state());
+    let (node, known) = (NodeName::of(&request.node), executor.desired.state());
     if request.lost && known.nodes.contains_key(node) {
         return if request.undo {
             Err(refusal::bad_field("undo", "`lost` cannot be undone"))
         } else {
-            failover::mark_lost(&cluster, node, true)?;
-            replace_all(&cluster, node).await
+            failover::mark_lost(executor.cluster(), node, true)?;
+            replace_all(&executor, node).await
         };
     }
-    cluster.commit(|state| {
+    executor.desired.commit(|state| {
         let found = state.node_mut(node).ok_or_else(|| no_such("node", node, known.nodes.keys()))?;
         found.drained = !request.undo || found.identity.removed;
         Ok(())
     })?;
     let mut response = pb::DrainNodeResponse::default();
-    let known = cluster.state();
+    let known = executor.desired.state();
     for name in known
         .deployments
         .keys()
-        .filter(|name| !request.undo && hosts(&known.deployments[*name]).contains(node.as_str()))
+        .filter(|name| !request.undo && known.deployments[*name].hosts().contains(node))
     {
-        let claim = claim_at_rest(&cluster, name).await?;
-        let state = cluster.state();
+        let lock = lock_at_rest(&executor, name).await?;
+        let state = executor.desired.state();
         let Some(deployment) = state.deployments.get(name) else { continue };
         for (operator, target) in evacuation(&state, deployment, node) {
-            match (tie(state::pipeline(deployment), operator), target) {
+            match (tie(&deployment.pipeline, operator, known.catalog), target) {
                 (Some(reason), _) => {
                     drop(response.staying.insert(format!("{name}/{}", operator.name), reason))
                 }
                 (None, Some(_)) => {}
                 (None, None) => response.migrations.push(pb::Migration {
                     error: "no other node that it may run on is ready".into(),
-                    ..state::migration(deployment, &operator.name, "")
+                    ..deployment.migration(OperatorName::of(&operator.name), &NodeName::default())
                 }),
             }
         }
         response
             .migrations
-            .extend(migrate::relocate(&cluster, claim, name, Cause::Drain(node.clone())).await?);
+            .extend(migrate::relocate(&executor, lock, name, Cause::Drain(node.to_string())).await?);
     }
     Ok(response)
 }
 
 /// Gives up a node that will not return. Its operators start elsewhere, from their copies if they have any.
-pub async fn replace_all(cluster: &Cluster, node: &str) -> Result<pb::DrainNodeResponse, Status> {
-    failover::give_up_copies(cluster, node)?;
-    let (mut response, known) = (pb::DrainNodeResponse::default(), cluster.state());
+pub async fn replace_all(executor: &Executor, node: &NodeName) -> Result<pb::DrainNodeResponse, Status> {
+    failover::give_up_copies(executor.cluster(), node)?;
+    let (mut response, known) = (pb::DrainNodeResponse::default(), executor.desired.state());
     for (name, deployment) in
-        known.deployments.iter().filter(|(_, deployment)| hosts(deployment).contains(node))
+        known.deployments.iter().filter(|(_, deployment)| deployment.hosts().contains(node))
     {
-        let _claim = claim_at_rest(cluster, name).await?;
-        let (found, migrations) = failover::replace_operators(cluster, name, node, true).await?;
+        let _lock = lock_at_rest(executor, name).await?;
+        let (found, migrations) = failover::replace_operators(executor, name, node, true).await?;
         response.migrations.extend(migrations);
-        for operator in &state::pipeline(deployment).operators {
+        for operator in &deployment.pipeline.operators {
             let Some(Err(error)) = found.get(&operator.name).cloned() else { continue };
-            let (pipeline, from) = (name.clone(), node.to_owned());
-            match tie(state::pipeline(deployment), operator) {
+            let (pipeline, from) = (name.to_string(), node.to_string());
+            match tie(&deployment.pipeline, operator, known.catalog) {
                 Some(_) => drop(response.staying.insert(format!("{name}/{}", operator.name), error)),
                 None => response.migrations.push(pb::Migration {
                     pipeline,

@@ -6,15 +6,16 @@ use tonic::Status;
 use tracing::Span;
 use weir_control::policy::{review, round};
 use weir_mesh::telemetry;
+use weir_model::ids::PipelineName;
 use weir_proto::v1::{self as pb, Outcome};
 
 use super::migrate;
-use crate::cluster::{Cluster, PipelineLock};
+use crate::{act::executor::Executor, cluster::locks::PipelineLock};
 
 /// Stores the limits and shedding of these decisions in one commit. Each comes with its span, and stays in
 /// progress only if it has moves to make.
 pub fn settings<'a>(
-    cluster: &Cluster,
+    executor: &Executor,
     decisions: impl IntoIterator<Item = (&'a mut pb::Decision, &'a Span)>,
 ) {
     let has_settings = |(decision, _): &(&mut pb::Decision, &Span)| {
@@ -25,10 +26,11 @@ pub fn settings<'a>(
     if decisions.is_empty() {
         return;
     }
-    let stored = cluster.commit_decided(|state, drafts| {
+    let stored = executor.desired.commit_decided(|state, drafts| {
         let store = |(decision, span): &(&mut pb::Decision, &Span)| {
-            let current =
-                state.deployment_mut(&decision.pipeline).filter(|current| current.uid == decision.uid)?;
+            let current = state
+                .deployment_mut(PipelineName::of(&decision.pipeline))
+                .filter(|current| current.uid == decision.uid)?;
             round::enact(current, decision);
             current.traceparent = span.in_scope(telemetry::traceparent);
             drafts.push(pb::Decision {
@@ -51,20 +53,20 @@ pub fn settings<'a>(
 
 /// Makes a decision's moves, records it, and returns it with their outcomes.
 pub async fn moves(
-    cluster: &Cluster,
-    claim: PipelineLock<'_>,
+    executor: &Executor,
+    lock: PipelineLock<'_>,
     decision: pb::Decision,
     inputs: Option<pb::DecisionInputs>,
 ) -> Result<pb::Decision, Status> {
     if decision.undoes > 0 {
-        cluster.commit(|state| {
-            let deployment = state.deployment_mut(&decision.pipeline);
+        executor.desired.commit(|state| {
+            let deployment = state.deployment_mut(PipelineName::of(&decision.pipeline));
             Ok(deployment.map(|deployment| review::avoid(deployment, &decision, SystemTime::now())))
         })?;
     }
-    let decision = migrate::carry_out(cluster, claim, decision, inputs).await?;
+    let decision = migrate::carry_out(executor, lock, decision, inputs).await?;
     if decision.undoes > 0 && review::changed_something(&decision) {
-        cluster.amend(decision.undoes, |undone| undone.undone_by = decision.id)?;
+        executor.journal.amend(decision.undoes, |undone| undone.undone_by = decision.id)?;
     }
     Ok(decision)
 }

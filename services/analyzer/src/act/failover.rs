@@ -11,11 +11,19 @@ use tracing::Instrument;
 use weir_control::{
     failover::{Replacement, Replacements, lost, relocation, replace, replacements_from},
     membership::liveness::{Liveness, suspicion},
-    state::{self, State, hosts},
+    state::{Deployment, Ownership, Recovery, State},
 };
+use weir_model::ids::{Epoch, NodeName, OperatorName, PipelineName};
 use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 
-use crate::cluster::{Cluster, Statuses, operator_status};
+use crate::{
+    act::executor::Executor,
+    cluster::{
+        Cluster,
+        agents::{Statuses, operator_status},
+        clock::uptime,
+    },
+};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 /// This is several times the longest that an agent waits before it calls, or dials, again.
@@ -23,27 +31,28 @@ const PATIENCE_SECONDS: f64 = 20.0;
 const MOST_ROUNDS_OF_CHECKS: usize = 16;
 
 /// Watches for lost nodes, and never returns. A change that the store refuses is tried again.
-pub async fn watch(cluster: &Arc<Cluster>, lost_after: Duration) {
+pub async fn watch(executor: &Arc<Executor>, lost_after: Duration) {
     let (mut liveness, mut unlinked) = (Liveness::default(), HashMap::new());
     loop {
         tokio::time::sleep(LOOK_INTERVAL).await;
-        for node in liveness.newly_lost(&cluster.state(), cluster.uptime(), lost_after.as_secs_f64()) {
-            let _ = mark_lost(cluster, &node, false).inspect(|()| tracing::warn!("{node} is lost"));
+        for node in liveness.newly_lost(&executor.desired.state(), uptime(), lost_after.as_secs_f64()) {
+            let _ =
+                mark_lost(executor.cluster(), &node, false).inspect(|()| tracing::warn!("{node} is lost"));
         }
-        let state = cluster.state();
+        let state = executor.desired.state();
         for (name, node) in &state.nodes {
-            if node.refusal.as_ref().is_some_and(|(_, at)| cluster.uptime() - at > PATIENCE_SECONDS) {
-                cluster.note(name, |node| node.refusal = None);
+            if node.refusal.as_ref().is_some_and(|(_, at)| uptime() - at > PATIENCE_SECONDS) {
+                executor.desired.note(name, |node| node.refusal = None);
             }
         }
-        cluster.unfit.lock().retain(|_, at| at.elapsed().as_secs_f64() < PATIENCE_SECONDS);
-        replace_unreachable_holders(cluster, &state, &mut unlinked);
+        executor.unfit.lock().retain(|_, at| at.elapsed().as_secs_f64() < PATIENCE_SECONDS);
+        replace_unreachable_holders(executor.cluster(), &state, &mut unlinked);
         let suspects_itself = suspicion(&state).is_some();
         for (name, deployment) in &state.deployments {
-            let _ = end_recoveries(cluster, &state, deployment);
-            if state::pipeline(deployment).failover && !suspects_itself {
-                for node in hosts(deployment).into_iter().filter(|node| state.is_lost(node)) {
-                    let _ = replace_operators(cluster, name, node, false).await;
+            let _ = end_recoveries(executor.cluster(), &state, deployment);
+            if deployment.pipeline.failover && !suspects_itself {
+                for node in deployment.hosts().into_iter().filter(|node| state.is_lost(node)) {
+                    let _ = replace_operators(executor, name, node, false).await;
                 }
             }
         }
@@ -53,30 +62,30 @@ pub async fn watch(cluster: &Arc<Cluster>, lost_after: Duration) {
 /// Marks the copy holders that a node cannot reach, as when two gateways are both behind NAT. `unlinked`
 /// holds the time since which each pair has had no link.
 fn replace_unreachable_holders(
-    cluster: &Cluster,
+    cluster: Cluster<'_>,
     state: &State,
-    unlinked: &mut HashMap<(String, String), f64>,
+    unlinked: &mut HashMap<(NodeName, NodeName), f64>,
 ) {
-    let (now, statuses) = (cluster.uptime(), cluster.statuses.borrow());
+    let (now, statuses) = (uptime(), cluster.agents.statuses());
     let pairs = state.deployments.values().flat_map(|deployment| &deployment.copy_holders);
-    let lacks_link = |(node, holder): &(&String, &String)| {
+    let lacks_link = |(node, holder): &(&NodeName, &NodeName)| {
         state.is_connected(holder)
-            && statuses.get(*node).is_some_and(|status| !status.linked.contains(holder))
+            && statuses.get(*node).is_some_and(|status| status.linked.iter().all(|peer| peer != *holder))
     };
     let pairs = pairs.filter(lacks_link).map(|(node, holder)| (node.clone(), holder.clone()));
     *unlinked = pairs.map(|pair| (pair.clone(), unlinked.get(&pair).copied().unwrap_or(now))).collect();
     drop(statuses);
     for ((node, holder), _) in unlinked.iter().filter(|(_, since)| now - **since > PATIENCE_SECONDS) {
         if state.nodes.get(node).is_some_and(|node| !node.out_of_reach.contains(holder)) {
-            let _ = cluster.commit(|state| {
+            let _ = cluster.desired.commit(|state| {
                 Ok(state.node_mut(node).map(|node| node.out_of_reach.insert(holder.clone())))
             });
         }
     }
 }
 
-pub fn mark_lost(cluster: &Cluster, name: &str, for_good: bool) -> Result<(), Status> {
-    cluster.commit(|state| {
+pub fn mark_lost(cluster: Cluster<'_>, name: &NodeName, for_good: bool) -> Result<(), Status> {
+    cluster.desired.commit(|state| {
         let node = state.node_mut(name).filter(|node| !node.connected);
         let fix = "leave out --lost, and its operators move with all that they have";
         let node = node.ok_or_else(|| Status::failed_precondition(format!("{name} is connected; {fix}")))?;
@@ -86,36 +95,36 @@ pub fn mark_lost(cluster: &Cluster, name: &str, for_good: bool) -> Result<(), St
 }
 
 pub fn plan(
-    cluster: &Cluster,
+    executor: &Executor,
     state: &State,
     statuses: &Statuses,
-    deployment: &pb::Deployment,
-    node: &str,
+    deployment: &Deployment,
+    node: &NodeName,
     forced: bool,
 ) -> Replacements {
-    replacements_from(state, deployment, &what_is_known(cluster, statuses, deployment, node, forced))
+    replacements_from(state, deployment, &what_is_known(executor, statuses, deployment, node, forced))
 }
 
 fn what_is_known(
-    cluster: &Cluster,
+    executor: &Executor,
     statuses: &Statuses,
-    deployment: &pb::Deployment,
-    node: &str,
+    deployment: &Deployment,
+    node: &NodeName,
     forced: bool,
 ) -> pb::LostNode {
     let recoveries = deployment.operators.values().flat_map(|owner| &owner.recovery);
     let holders = deployment.copy_holders.values().chain(recoveries.map(|recovery| &recovery.holder));
-    let held = |holder: &String| {
+    let held = |holder: &NodeName| {
         let copies = statuses.get(holder)?.copies.iter().filter(|copy| copy.uid == deployment.uid);
-        Some((holder.clone(), pb::HeldCopies { copies: copies.cloned().collect() }))
+        Some((holder.to_string(), pb::HeldCopies { copies: copies.cloned().collect() }))
     };
-    let unfit = cluster.unfit.lock();
+    let unfit = executor.unfit.lock();
     let unfit = unfit
         .keys()
-        .filter(|[uid, ..]| *uid == deployment.uid)
-        .map(|[_, operator, to]| format!("{operator}/{to}"));
+        .filter(|(uid, ..)| *uid == deployment.uid)
+        .map(|(_, operator, to)| format!("{operator}/{to}"));
     pb::LostNode {
-        node: node.to_owned(),
+        node: node.to_string(),
         forced,
         copies: holders.filter_map(held).collect(),
         unfit: unfit.collect(),
@@ -123,20 +132,20 @@ fn what_is_known(
 }
 
 /// Asks each target whether it could run what it is to get, and notes those that could not.
-async fn all_fit(cluster: &Cluster, deployment: &pb::Deployment, found: &Replacements) -> bool {
+async fn all_fit(executor: &Executor, deployment: &Deployment, found: &Replacements) -> bool {
     let mut all_fit = true;
-    for operator in &state::pipeline(deployment).operators {
+    for operator in &deployment.pipeline.operators {
         let Some(Ok(Replacement { to, .. })) = found.get(&operator.name) else { continue };
-        if !cluster
-            .calls
+        if !executor
+            .agents
             .check(to, vec![operator.clone()])
             .await
             .is_ok_and(|result| result.problems.is_empty())
         {
-            cluster
+            executor
                 .unfit
                 .lock()
-                .insert([&deployment.uid, &operator.name, to].map(String::clone), Instant::now());
+                .insert((deployment.uid.clone(), operator.name.as_str().into(), to.clone()), Instant::now());
             all_fit = false;
         }
     }
@@ -145,32 +154,33 @@ async fn all_fit(cluster: &Cluster, deployment: &pb::Deployment, found: &Replace
 
 /// Replaces a lost node's operators. A user's request is `forced`, and does not wait for the move budget.
 pub async fn replace_operators(
-    cluster: &Cluster,
-    pipeline: &str,
-    node: &str,
+    executor: &Executor,
+    pipeline: &PipelineName,
+    node: &NodeName,
     forced: bool,
 ) -> Result<(Replacements, Vec<pb::Migration>), Status> {
     let look = |state: &State| {
         let deployment = state.deployments.get(pipeline).filter(|_| state.is_lost(node));
         deployment
-            .map(|deployment| plan(cluster, state, &cluster.statuses.borrow(), deployment, node, forced))
+            .map(|deployment| plan(executor, state, &executor.agents.statuses(), deployment, node, forced))
             .unwrap_or_default()
     };
     for _ in 0..MOST_ROUNDS_OF_CHECKS {
-        let (deployment, found) = (cluster.deployment(pipeline)?, look(&cluster.state()));
+        let (deployment, found) = (executor.desired.deployment(pipeline)?, look(&executor.desired.state()));
         let moves = found.values().flatten().count();
-        if moves == 0 || !(forced || cluster.budget.lock().allows(moves, cluster.uptime())) {
+        if moves == 0 || !(forced || executor.budget.lock().allows(moves, uptime())) {
             return Ok((found, Vec::new()));
         }
         let attempt = async {
-            if !all_fit(cluster, &deployment, &found).await {
+            if !all_fit(executor, &deployment, &found).await {
                 return Ok(None);
             }
-            let (decision, ids) = cluster.commit_decided(|state, drafts| {
+            let (decision, ids) = executor.desired.commit_decided(|state, drafts| {
                 let Some(old) = state.deployments.get(pipeline).cloned() else { return Ok(None) };
-                let known = what_is_known(cluster, &cluster.statuses.borrow(), &old, node, forced);
+                let known = what_is_known(executor, &executor.agents.statuses(), &old, node, forced);
                 let is_current = state.is_lost(node) && replacements_from(state, &old, &known) == found;
-                let (inputs, epoch) = (relocation::inputs(state, &old, Cause::Lost(known)), state.generation);
+                let (inputs, epoch) =
+                    (relocation::inputs(state, &old, Cause::Lost(known)), Epoch(state.generation));
                 let deployment = state.deployment_mut(pipeline).filter(|_| is_current);
                 Ok(deployment
                     .and_then(|deployment| replace(deployment, &found, epoch, &lost(node)))
@@ -179,15 +189,15 @@ pub async fn replace_operators(
             })?;
             let record = |((decision, inputs), id)| {
                 let mut decision = pb::Decision { id, ..decision };
-                let _ = cluster.record(&mut decision, Some(&inputs));
+                let _ = executor.journal.record(&mut decision, Some(&inputs));
                 decision
             };
             Ok::<_, Status>(decision.into_iter().zip(ids).map(record).next())
         };
         if let Some(decision) =
-            attempt.instrument(tracing::info_span!(parent: None, "failover", pipeline, node)).await?
+            attempt.instrument(tracing::info_span!(parent: None, "failover", %pipeline, %node)).await?
         {
-            cluster.budget.lock().spend(moves, cluster.uptime());
+            executor.budget.lock().spend(moves, uptime());
             return Ok((found, decision.migrations));
         }
     }
@@ -197,13 +207,13 @@ pub async fn replace_operators(
 }
 
 /// An operator needs its old copy until it has a checkpoint of its own, or can no longer hope for that copy.
-fn end_recoveries(cluster: &Cluster, state: &State, deployment: &pb::Deployment) -> Result<(), Status> {
-    let is_over = |(name, owner): &(&String, &pb::Ownership)| {
+fn end_recoveries(cluster: Cluster<'_>, state: &State, deployment: &Deployment) -> Result<(), Status> {
+    let is_over = |(name, owner): &(&OperatorName, &Ownership)| {
         let Some(recovery) = &owner.recovery else { return false };
-        let statuses = cluster.statuses.borrow();
+        let statuses = cluster.agents.statuses();
         let status = operator_status(&statuses, &owner.node, &deployment.uid, name);
         status.is_some_and(|status| {
-            status.checkpoint_generation >= owner.epoch
+            Epoch(status.checkpoint_generation) >= owner.epoch
                 || (recovery.optional && state.is_lost(&recovery.holder))
         })
     };
@@ -211,11 +221,9 @@ fn end_recoveries(cluster: &Cluster, state: &State, deployment: &pb::Deployment)
     if over.is_empty() {
         return Ok(());
     }
-    cluster.commit(|state| {
-        let owners = state
-            .deployment_mut(&state::pipeline(deployment).name)
-            .into_iter()
-            .flat_map(|current| &mut current.operators);
+    cluster.desired.commit(|state| {
+        let owners =
+            state.deployment_mut(&deployment.name).into_iter().flat_map(|current| &mut current.operators);
         for (name, owner) in owners {
             owner
                 .recovery
@@ -226,19 +234,19 @@ fn end_recoveries(cluster: &Cluster, state: &State, deployment: &pb::Deployment)
 }
 
 /// Lets the operators that wait for a copy of `node`, or one on it, start without it.
-pub fn give_up_copies(cluster: &Cluster, node: &str) -> Result<(), Status> {
-    cluster.commit(|state| {
-        let (epoch, statuses) = (state.generation, cluster.statuses.borrow());
+pub fn give_up_copies(cluster: Cluster<'_>, node: &NodeName) -> Result<(), Status> {
+    cluster.desired.commit(|state| {
+        let (epoch, statuses) = (Epoch(state.generation), cluster.agents.statuses());
         let is_recovering =
-            |own: &&mut Arc<pb::Deployment>| own.operators.values().any(|owner| owner.recovery.is_some());
-        for pb::Deployment { uid, operators, .. } in
+            |own: &&mut Arc<Deployment>| own.operators.values().any(|owner| owner.recovery.is_some());
+        for Deployment { uid, operators, .. } in
             state.deployments.values_mut().filter(is_recovering).map(Arc::make_mut)
         {
             for (name, owner) in operators {
                 let status = operator_status(&statuses, &owner.node, uid, name);
                 let is_waiting = status.is_some_and(|status| status.state() != pb::OperatorState::Running);
                 let is_about_it =
-                    |recovery: &&mut pb::Recovery| recovery.from == node || recovery.holder == node;
+                    |recovery: &&mut Recovery| recovery.from == *node || recovery.holder == *node;
                 if let Some(recovery) = owner.recovery.as_mut().filter(is_about_it).filter(|_| is_waiting) {
                     (recovery.optional, owner.epoch) = (true, epoch);
                 }

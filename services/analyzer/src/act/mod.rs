@@ -7,6 +7,7 @@ mod converge;
 pub mod drain;
 pub mod enact;
 pub mod engines;
+pub mod executor;
 pub mod failover;
 mod instance;
 pub mod migrate;

@@ -3,21 +3,25 @@
 use std::{sync::Arc, time::Duration};
 
 use tonic::Status;
-use weir_control::{failover::relocation::evacuation, membership, placement::tie, state};
+use weir_control::{failover::relocation::evacuation, membership, placement::tie};
+use weir_model::ids::NodeName;
 use weir_proto::v1 as pb;
 
 use super::drain;
-use crate::cluster::{Cluster, no_such, services::Services, unix_time};
+use crate::{
+    act::executor::Executor,
+    cluster::{clock::unix_time, desired::no_such, services::Services},
+};
 
 const DETACH_WAIT: Duration = Duration::from_secs(5);
 
 pub async fn remove(
-    cluster: Arc<Cluster>,
+    executor: Arc<Executor>,
     services: Services,
     request: pb::RemoveNodeRequest,
 ) -> Result<pb::RemoveNodeResponse, Status> {
-    let (name, state) = (&request.name, cluster.state());
-    let is_invited = state.access.invitations.contains_key(name);
+    let (name, state) = (NodeName::of(&request.name), executor.desired.state());
+    let is_invited = state.access.invitations.contains_key(name.as_str());
     match state.nodes.get(name) {
         None if !is_invited => return Err(no_such("node", name, state.nodes.keys())),
         Some(node) if !is_invited && !node.is_member() && !node.identity.removed => {
@@ -28,37 +32,37 @@ pub async fn remove(
         _ => {}
     }
     let mut migrations =
-        if state.is_connected(name) && !request.force { empty(&cluster, name).await? } else { Vec::new() };
-    cluster.commit(|state| {
+        if state.is_connected(name) && !request.force { empty(&executor, name).await? } else { Vec::new() };
+    executor.desired.commit(|state| {
         membership::revoke(state, name, unix_time());
         Ok(())
     })?;
     tracing::info!("{name} is removed");
-    cluster.calls.dismiss(name);
-    services.revoke(&cluster).await;
-    cluster.until(DETACH_WAIT, |state, _| (!state.is_connected(name)).then_some(())).await;
-    let replaced = drain::replace_all(&cluster, name).await?;
+    executor.agents.dismiss(name);
+    services.revoke(&executor.desired.state().access).await;
+    executor.cluster().until(DETACH_WAIT, |state, _| (!state.is_connected(name)).then_some(())).await;
+    let replaced = drain::replace_all(&executor, name).await?;
     migrations.extend(replaced.migrations);
     Ok(pb::RemoveNodeResponse { migrations, staying: replaced.staying })
 }
 
-async fn empty(cluster: &Arc<Cluster>, name: &str) -> Result<Vec<pb::Migration>, Status> {
+async fn empty(executor: &Arc<Executor>, name: &NodeName) -> Result<Vec<pb::Migration>, Status> {
     let refuse = |operator: String, why: String| {
         Status::failed_precondition(format!(
             "{name} is connected, and {operator} cannot leave it: {why}; change that pipeline, or pass --force to go on from its last copy"
         ))
     };
-    let state = cluster.state();
+    let state = executor.desired.state();
     for (pipeline, deployment) in &state.deployments {
         if let Some((operator, why)) = evacuation(&state, deployment, name)
             .into_iter()
-            .find_map(|(operator, _)| Some((operator, tie(state::pipeline(deployment), operator)?)))
+            .find_map(|(operator, _)| Some((operator, tie(&deployment.pipeline, operator, state.catalog)?)))
         {
             return Err(refuse(format!("{pipeline}/{}", operator.name), why));
         }
     }
     let drained =
-        drain::drain(cluster.clone(), pb::DrainNodeRequest { node: name.to_owned(), ..Default::default() })
+        drain::drain(executor.clone(), pb::DrainNodeRequest { node: name.to_string(), ..Default::default() })
             .await?;
     let failed = drained.migrations.iter().find(|migration| !migration.error.is_empty());
     let failed =

@@ -11,12 +11,16 @@ use tokio::task::block_in_place;
 use tracing::Instrument;
 use weir_control::{
     rollout::tracker::{FleetView, Pass, Task, TaskError, Tracker},
-    state::{self, State},
+    state::State,
 };
+use weir_model::ids::{NodeName, PipelineName};
 use weir_proto::v1 as pb;
 
 use super::instance;
-use crate::cluster::{Cluster, rollout_reports::Report, services::Services};
+use crate::{
+    act::executor::Executor,
+    cluster::{clock::uptime, rollout_reports::Report, services::Services},
+};
 
 /// After a pass the loop rests this many times as long, so that it takes a large fleet's changes in batches.
 const REST: u32 = 4;
@@ -24,33 +28,39 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 /// After a start, a node that has not called in this time is offline.
 const RETURN_SECONDS: f64 = 30.0;
 /// Drives every rollout, and never returns.
-pub async fn keep_rolling(cluster: &Arc<Cluster>, services: &Services) {
+pub async fn keep_rolling(executor: &Arc<Executor>, services: &Services) {
     let (mut states, mut trackers, mut running) =
-        (cluster.watch_state(), BTreeMap::new(), FuturesUnordered::new());
-    let mut expected: BTreeSet<String> =
-        cluster.state().nodes.iter().filter(|(_, node)| !node.lost).map(|(name, _)| name.clone()).collect();
+        (executor.desired.watch_state(), BTreeMap::new(), FuturesUnordered::new());
+    let mut expected: BTreeSet<NodeName> = executor
+        .desired
+        .state()
+        .nodes
+        .iter()
+        .filter(|(_, node)| !node.lost)
+        .map(|(name, _)| name.clone())
+        .collect();
     loop {
         let (state, started) = (states.borrow_and_update().clone(), Instant::now());
-        let is_early = cluster.uptime() < RETURN_SECONDS;
+        let is_early = uptime() < RETURN_SECONDS;
         expected.retain(|node| is_early && !state.is_connected(node));
-        let passes = block_in_place(|| look(&state, &expected, &mut trackers, cluster.uptime()));
+        let passes = block_in_place(|| look(&state, &expected, &mut trackers, uptime()));
         let rest = REST * started.elapsed();
         if passes.iter().any(Pass::has_news) {
-            let _ = cluster.commit(|current| {
+            let _ = executor.desired.commit(|current| {
                 passes.iter().filter(|pass| pass.has_news()).for_each(|pass| pass.store(&state, current));
                 Ok(())
             });
         }
-        let (mut by_name, before) = (BTreeMap::new(), cluster.rollouts.latest());
+        let (mut by_name, before) = (BTreeMap::new(), executor.rollouts.latest());
         for Pass { rollout, tasks, .. } in passes {
-            running.extend(tasks.into_iter().map(|task| begin(cluster, services, task)));
+            running.extend(tasks.into_iter().map(|task| begin(executor, services, task)));
             announce(before.by_name.get(&rollout.name), &rollout);
-            by_name.insert(rollout.name.clone(), rollout);
+            by_name.insert(PipelineName::from(rollout.name.clone()), rollout);
         }
-        cluster.rollouts.publish(Report { generation: state.generation, by_name });
+        executor.rollouts.publish(Report { generation: state.generation, by_name });
         tokio::time::sleep(rest).await;
 
-        let now = cluster.uptime();
+        let now = uptime();
         let retries = trackers
             .values()
             .filter_map(|tracker: &Tracker| tracker.next_retry(now - started.elapsed().as_secs_f64()))
@@ -64,17 +74,17 @@ pub async fn keep_rolling(cluster: &Arc<Cluster>, services: &Services) {
         };
         while let Some((task, outcome)) = ended.take().or_else(|| running.next().now_or_never().flatten()) {
             trackers
-                .get_mut(state::applied_as(&task.name))
+                .get_mut(&task.name.applied_as())
                 .into_iter()
-                .for_each(|tracker| tracker.finish(&task, outcome.clone(), cluster.uptime()));
+                .for_each(|tracker| tracker.finish(&task, outcome.clone(), uptime()));
         }
     }
 }
 
 fn look(
     state: &State,
-    expected: &BTreeSet<String>,
-    trackers: &mut BTreeMap<String, Tracker>,
+    expected: &BTreeSet<NodeName>,
+    trackers: &mut BTreeMap<PipelineName, Tracker>,
     now: f64,
 ) -> Vec<Pass> {
     trackers.retain(|name, _| state.definitions.contains_key(name));
@@ -87,14 +97,14 @@ fn look(
 }
 
 fn begin(
-    cluster: &Arc<Cluster>,
+    executor: &Arc<Executor>,
     services: &Services,
     task: Task,
 ) -> impl Future<Output = (Task, Result<(), TaskError>)> + use<> {
-    let span = tracing::info_span!(parent: None, "rollout", pipeline = task.name);
-    let (shared, services, own) = (cluster.clone(), services.clone(), task.clone());
+    let span = tracing::info_span!(parent: None, "rollout", pipeline = %task.name);
+    let (shared, services, own) = (executor.clone(), services.clone(), task.clone());
     let ended =
-        cluster.begin(async move { Ok(instance::run(&shared, &services, &own).await) }.instrument(span));
+        executor.spawn(async move { Ok(instance::run(&shared, &services, &own).await) }.instrument(span));
     ended.map(|outcome| {
         (
             task,

@@ -4,12 +4,16 @@ use std::time::Duration;
 
 use tonic::Status;
 use tracing::{Instrument, Span, info_span};
-use weir_control::state::{self, State, hosts};
+use weir_control::state::{Deployment, Move, Ownership, State};
 use weir_mesh::telemetry;
-use weir_model::catalog::Config;
+use weir_model::ids::{Epoch, NodeName, OperatorName, PipelineName};
 use weir_proto::v1::{self as pb, MovePhase, OperatorState};
 
-use crate::cluster::{Cluster, Statuses, operator_status};
+use crate::cluster::{
+    Cluster,
+    agents::{Statuses, operator_status},
+    desired::DesiredState,
+};
 
 /// A phase that shows no progress for this long has failed.
 const STALL: Duration = Duration::from_secs(10);
@@ -18,11 +22,11 @@ const THAW_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Transfer {
-    pub pipeline: String,
+    pub pipeline: PipelineName,
     pub uid: String,
-    pub operator: String,
-    pub from: String,
-    pub to: String,
+    pub operator: OperatorName,
+    pub from: NodeName,
+    pub to: NodeName,
 }
 
 /// This is the status that the target reports once the operator runs there.
@@ -30,20 +34,21 @@ pub type Arrival = pb::OperatorStatus;
 
 impl Transfer {
     /// Changes the operator's ownership, given the new generation, and returns that generation.
-    fn commit(&self, cluster: &Cluster, change: impl FnOnce(&mut pb::Ownership, u64)) -> Result<u64, String> {
-        self.store(cluster, change).map_err(|status| status.message().to_owned())
+    fn commit(&self, cluster: Cluster<'_>, change: impl FnOnce(&mut Ownership, u64)) -> Result<u64, String> {
+        self.store(cluster.desired, change).map_err(|status| status.message().to_owned())
     }
 
     /// Makes the commit that ends a move, and retries if the store fails, since the operator may be paused.
-    fn conclude(&self, cluster: &Cluster, change: fn(&mut pb::Ownership, u64)) -> Result<u64, String> {
+    fn conclude(&self, cluster: Cluster<'_>, change: fn(&mut Ownership, u64)) -> Result<u64, String> {
         let transfer = self.clone();
         cluster
-            .insist(move |cluster| transfer.store(cluster, change))
+            .desired
+            .insist(move |desired| transfer.store(desired, change))
             .map_err(|status| status.message().to_owned())
     }
 
-    fn store(&self, cluster: &Cluster, change: impl FnOnce(&mut pb::Ownership, u64)) -> Result<u64, Status> {
-        cluster.commit(|state| {
+    fn store(&self, desired: &DesiredState, change: impl FnOnce(&mut Ownership, u64)) -> Result<u64, Status> {
+        desired.commit(|state| {
             let generation = state.generation;
             let deployment =
                 state.deployment_mut(&self.pipeline).filter(|deployment| deployment.uid == self.uid);
@@ -51,7 +56,7 @@ impl Transfer {
             let deployment = deployment.ok_or_else(deleted)?;
             let ownership = deployment.operators.get_mut(&self.operator).ok_or_else(deleted)?;
             change(ownership, generation);
-            if ownership.epoch == generation && ownership.node == self.to {
+            if ownership.epoch == Epoch(generation) && ownership.node == self.to {
                 weir_control::limits::make_room(deployment, &self.from, &self.to);
             }
             Ok(generation)
@@ -60,11 +65,11 @@ impl Transfer {
 
     /// Stores the move. The caller has checked that it may be made, and calls [`Transfer::run`] next.
     pub fn begin(&self, state: &mut State, holds: bool) {
-        let pending = pb::Move {
+        let pending = Move {
             id: state.generation,
             from: self.from.clone(),
             to: self.to.clone(),
-            phase: MovePhase::Prepare.into(),
+            phase: MovePhase::Prepare,
             traceparent: telemetry::traceparent(),
             holds,
         };
@@ -74,12 +79,12 @@ impl Transfer {
         ownership
             .into_iter()
             .zip([pending])
-            .for_each(|(ownership, pending)| ownership.r#move = Some(pending));
+            .for_each(|(ownership, pending)| ownership.moving = Some(pending));
     }
 
     /// Runs the move up to its commit, and returns the commit's generation. If it fails, the move has been
     /// undone. `preparing` is the span in which the move was begun.
-    pub async fn run(&self, cluster: &Cluster, begun: u64, preparing: Span) -> Result<u64, String> {
+    pub async fn run(&self, cluster: Cluster<'_>, begun: u64, preparing: Span) -> Result<u64, String> {
         let steps = async {
             self.wait_for(cluster, begun, OperatorState::Prepared).instrument(preparing).await?;
             let transfer = async {
@@ -90,7 +95,7 @@ impl Transfer {
             transfer.instrument(info_span!("migration.transfer")).await?;
             info_span!("migration.commit").in_scope(|| {
                 self.commit(cluster, |ownership, generation| {
-                    (ownership.node, ownership.epoch) = (self.to.clone(), generation);
+                    (ownership.node, ownership.epoch) = (self.to.clone(), Epoch(generation));
                     enter(ownership, MovePhase::Committed);
                 })
             })
@@ -108,7 +113,7 @@ impl Transfer {
 
     async fn wait_for(
         &self,
-        cluster: &Cluster,
+        cluster: Cluster<'_>,
         generation: u64,
         wanted: OperatorState,
     ) -> Result<(), String> {
@@ -132,9 +137,7 @@ impl Transfer {
                         "more than 64 MiB of its output is spooled; wait until that has been sent".to_owned(),
                     ));
                 }
-                if let Some(unread) = source
-                    .filter(|source| !source.error.is_empty() && source.error == source.checkpoint_error)
-                {
+                if let Some(unread) = source.filter(|source| has_unreadable_checkpoint(source)) {
                     return Some(Err(format!("on {}, {}", self.from, unread.error)));
                 }
                 let is_safe =
@@ -159,13 +162,13 @@ impl Transfer {
             // Making and reading a snapshot show no progress, and are slow on a starved worker.
             let encoding = match wanted {
                 OperatorState::Restored => {
-                    self.status(&cluster.statuses.borrow(), &self.from, generation).is_none()
+                    self.status(&cluster.agents.statuses(), &self.from, generation).is_none()
                 }
-                _ => !self.source_remembers(&cluster.statuses.borrow(), generation),
+                _ => !self.source_remembers(&cluster.agents.statuses(), generation),
             };
             // Starting a program or reading a large file shows no progress either.
             let target =
-                self.status(&cluster.statuses.borrow(), &self.to, generation).map(|target| target.state());
+                self.status(&cluster.agents.statuses(), &self.to, generation).map(|target| target.state());
             let loading = matches!(target, None | Some(OperatorState::Fetching | OperatorState::Prepared))
                 && self.has_much_to_load(cluster);
             let patience = if encoding || loading {
@@ -190,12 +193,14 @@ impl Transfer {
         })
     }
 
-    fn has_much_to_load(&self, cluster: &Cluster) -> bool {
+    fn has_much_to_load(&self, cluster: Cluster<'_>) -> bool {
         let is_heavy = |operator: &pb::Operator| {
-            !operator.files.is_empty() || matches!(Config::new("", operator), Ok(Config::External(_)))
+            !operator.files.is_empty()
+                || cluster.desired.state().catalog.settings(operator).is_some_and(|own| own.is_program())
         };
-        cluster.deployment(&self.pipeline).is_ok_and(|deployment| {
-            state::pipeline(&deployment)
+        cluster.desired.deployment(&self.pipeline).is_ok_and(|deployment| {
+            deployment
+                .pipeline
                 .operators
                 .iter()
                 .any(|operator| operator.name == self.operator && is_heavy(operator))
@@ -205,7 +210,7 @@ impl Transfer {
     fn status<'a>(
         &self,
         statuses: &'a Statuses,
-        node: &str,
+        node: &NodeName,
         generation: u64,
     ) -> Option<&'a pb::OperatorStatus> {
         operator_status(statuses, node, &self.uid, &self.operator)
@@ -213,26 +218,27 @@ impl Transfer {
     }
 
     /// Finds a node that the target needs a link to and cannot reach.
-    fn unlinked(&self, deployment: &pb::Deployment, statuses: &Statuses) -> Option<String> {
-        let placement = state::placement(deployment);
+    fn unlinked(&self, deployment: &Deployment, statuses: &Statuses) -> Option<NodeName> {
+        let placement = deployment.placement();
         let neighbours =
-            weir_control::placement::neighbours(state::pipeline(deployment), &self.operator, &placement);
-        let linked = |node: &str| {
-            node == self.to
+            weir_control::placement::neighbours(&deployment.pipeline, &self.operator, &placement);
+        let linked = |node: &NodeName| {
+            *node == self.to
                 || statuses.get(&self.to).is_some_and(|status| status.linked.iter().any(|peer| peer == node))
         };
         // A neighbour that is down holds events up wherever this operator is.
-        let is_up = |node: &&str| statuses.contains_key(*node);
-        let own = std::iter::once(self.from.as_str()).chain(neighbours.filter(is_up));
+        let is_up = |node: &&NodeName| statuses.contains_key(*node);
+        let own = std::iter::once(&self.from).chain(neighbours.filter(is_up));
         let partners = weir_control::assignment::partners::nodes(deployment, &self.operator).filter(is_up);
-        own.filter(|node| hosts(deployment).contains(node))
+        own.filter(|node| deployment.hosts().contains(node))
             .chain(partners)
             .find(|node| !linked(node))
-            .map(str::to_owned)
+            .cloned()
     }
 
-    fn explain_stall(&self, cluster: &Cluster, stalled: Duration) -> String {
-        let (deployment, statuses) = (cluster.deployment(&self.pipeline).ok(), cluster.statuses.borrow());
+    fn explain_stall(&self, cluster: Cluster<'_>, stalled: Duration) -> String {
+        let (deployment, statuses) =
+            (cluster.desired.deployment(&self.pipeline).ok(), cluster.agents.statuses());
         let worker_error = statuses
             .get(&self.to)
             .and_then(|status| status.workers.get(&self.uid))
@@ -245,13 +251,13 @@ impl Transfer {
     }
 
     /// Gives the operator back to its old owner, which still has its state. Returns what to report.
-    async fn undo(&self, cluster: &Cluster, cause: String) -> String {
+    async fn undo(&self, cluster: Cluster<'_>, cause: String) -> String {
         let undo = async {
             let generation = self.conclude(cluster, |ownership, generation| {
                 if let Some(committed) =
-                    ownership.r#move.take().filter(|pending| pending.phase() == MovePhase::Committed)
+                    ownership.moving.take().filter(|pending| pending.phase == MovePhase::Committed)
                 {
-                    (ownership.node, ownership.epoch) = (committed.from, generation);
+                    (ownership.node, ownership.epoch) = (committed.from, Epoch(generation));
                 }
             })?;
             let thawed = |state: &State, statuses: &Statuses| {
@@ -263,7 +269,7 @@ impl Transfer {
         };
         match undo.instrument(info_span!("migration.undo")).await {
             Ok(()) => format!("{cause}; the move was undone, and `{}` stays on {}", self.operator, self.from),
-            Err(_) if cluster.deployment(&self.pipeline).is_err() => cause,
+            Err(_) if cluster.desired.deployment(&self.pipeline).is_err() => cause,
             Err(_) => format!("{cause}; the move is undone as soon as the analyzer's store works again"),
         }
     }
@@ -271,7 +277,7 @@ impl Transfer {
     /// Sees a committed move to its end, which is the target's first checkpoint. Until then nothing has
     /// been released to the target, so the old owner can take over again.
     #[tracing::instrument(name = "migration.resume", skip_all)]
-    pub async fn finish(&self, cluster: &Cluster, committed: u64) -> Result<Arrival, String> {
+    pub async fn finish(&self, cluster: Cluster<'_>, committed: u64) -> Result<Arrival, String> {
         let look = |state: &State, statuses: &Statuses| match state.deployments.get(&self.pipeline) {
             Some(deployment) if deployment.uid == self.uid && state.is_lost(&self.to) => {
                 Some(Err(format!("{} is lost", self.to)))
@@ -301,14 +307,24 @@ impl Transfer {
         };
         // The operator has arrived, whether or not the store takes this write at once.
         let _ = self.conclude(cluster, |ownership, _| {
-            ownership.held = ownership.r#move.take().map_or(ownership.held, |pending| pending.holds)
+            ownership.held = ownership.moving.take().map_or(ownership.held, |pending| pending.holds)
         });
         Ok(arrival)
     }
 }
 
-fn enter(ownership: &mut pb::Ownership, phase: MovePhase) {
-    if let Some(pending) = &mut ownership.r#move {
-        (pending.phase, pending.traceparent) = (phase.into(), telemetry::traceparent());
+/// Such an operator has no state to send. One that only cannot write has started from a checkpoint, or runs.
+fn has_unreadable_checkpoint(status: &pb::OperatorStatus) -> bool {
+    status.state() == OperatorState::Failed
+        && !status.checkpoint_error.is_empty()
+        && status.checkpoint_generation == 0
+}
+
+fn enter(ownership: &mut Ownership, phase: MovePhase) {
+    if let Some(pending) = &mut ownership.moving {
+        (pending.phase, pending.traceparent) = (phase, telemetry::traceparent());
     }
 }
+
+#[cfg(test)]
+mod tests;

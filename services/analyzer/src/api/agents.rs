@@ -8,18 +8,20 @@ use tonic::{Request, Response, Status, Streaming};
 use weir_control::{
     failover::{self, rejoin},
     membership::{self, MOST_NODES, roster},
-    state::{self, State},
+    state::State,
 };
 use weir_mesh::{Caller, Shutdown, tls::Holder};
-use weir_model::{Problems, check_name, refusal};
+use weir_model::{Problems, check_name, ids::NodeName, refusal};
 use weir_proto::v1::{self as pb, attach_request, attach_response, control_service_server::ControlService};
 
 use crate::{
-    act::migrate,
+    act::{executor::Executor, migrate},
+    api::tail::TailSessions,
     cluster::{
         Cluster,
-        calls::{ANSWER_WAIT, Outgoing},
-        traces, unix_time,
+        agents::{ANSWER_WAIT, Outgoing},
+        clock::{unix_time, uptime},
+        traces,
     },
 };
 
@@ -27,7 +29,8 @@ const LONGEST_TEXT: usize = 2048;
 const DELETIONS_REPEATED: usize = 16;
 
 pub struct Control {
-    pub cluster: Arc<Cluster>,
+    pub executor: Arc<Executor>,
+    pub tails: Arc<TailSessions>,
     pub detach: Shutdown,
 }
 
@@ -44,41 +47,41 @@ impl ControlService for Control {
         let Some(attach_request::Message::Hello(hello)) = first.and_then(|request| request.message) else {
             return Err(Status::invalid_argument("the first message must be a hello"));
         };
-        let (cluster, detach, name) = (self.cluster.clone(), self.detach.child_token(), hello.name.clone());
+        let (executor, detach, name) =
+            (self.executor.clone(), self.detach.child_token(), NodeName::from(hello.name.clone()));
         Caller::speaks_for(caller.clone(), &name)?;
         let holder = caller.map(|Caller(_, Holder { key, expires_at, enrolled_at }, _)| {
             membership::Certificate { key, expires_at, enrolled_at }
         });
         let running = hello.running.iter().flat_map(|running| &running.deployments);
-        let running: Vec<_> =
-            running.map(|own| (state::pipeline(own).name.clone(), own.uid.clone())).collect();
-        let admitted = cluster.commit_decided(|state, drafts| {
+        let running = names_and_uids(running);
+        let admitted = executor.desired.commit_decided(|state, drafts| {
             let (before, decisions) = (state.clone(), admit(state, hello, holder.as_ref())?);
             drafts.extend(decisions.iter().map(|(decision, _)| decision.clone()));
             Ok((before, decisions))
         });
         let ((before, decisions), ids) = admitted.inspect_err(|refusal| {
             if refusal.code() == tonic::Code::FailedPrecondition {
-                cluster.note(&name, |node| {
-                    node.refusal = Some((refusal.message().to_owned(), cluster.uptime()))
-                });
+                executor
+                    .desired
+                    .note(&name, |node| node.refusal = Some((refusal.message().to_owned(), uptime())));
             }
         })?;
         for ((decision, inputs), id) in decisions.into_iter().zip(ids) {
-            let _ = cluster.record(&mut pb::Decision { id, ..decision }, Some(&inputs));
+            let _ = executor.journal.record(&mut pb::Decision { id, ..decision }, Some(&inputs));
         }
-        migrate::finish_committed(&cluster, &before);
+        migrate::finish_committed(&executor, &before);
         let (outgoing, responses) = mpsc::channel(4);
-        cluster.calls.attach(&name, outgoing.clone(), detach.clone());
+        executor.agents.attach(&name, outgoing.clone(), detach.clone());
         tokio::spawn(async move {
             tracing::info!("{name} attached");
             tokio::select! {
-                () = send_assignments(&cluster, &name, running, &outgoing) => {}
-                () = receive(&cluster, &name, incoming) => tracing::warn!("{name} is disconnected"),
+                () = send_assignments(executor.cluster(), &name, running, &outgoing) => {}
+                () = receive(executor.cluster(), &name, incoming) => tracing::warn!("{name} is disconnected"),
                 () = detach.cancelled() => {}
             }
-            cluster.calls.detach(&name);
-            cluster.disconnect(&name);
+            executor.agents.detach(&name);
+            executor.desired.note(&name, |node| node.connected = false);
         });
         Ok(Response::new(ReceiverStream::new(responses)))
     }
@@ -87,7 +90,7 @@ impl ControlService for Control {
         &self,
         request: Request<Streaming<pb::ShowRequest>>,
     ) -> Result<Response<pb::ShowResponse>, Status> {
-        self.cluster.watches.answer(request.into_inner()).await;
+        self.tails.answer(request.into_inner()).await;
         Ok(Response::new(pb::ShowResponse {}))
     }
 }
@@ -99,7 +102,7 @@ fn admit(
     holder: Option<&membership::Certificate>,
 ) -> Result<Vec<(pb::Decision, pb::DecisionInputs)>, Status> {
     let running = hello.running.take().unwrap_or_default();
-    let (name, mut problems) = (&hello.name, Problems::default());
+    let (name, mut problems) = (NodeName::of(&hello.name), Problems::default());
     check_name("name", name, &mut problems);
     check_name("site", &hello.site, &mut problems);
     problems.positive("", "capacity_millicores", hello.capacity_millicores.into());
@@ -159,19 +162,24 @@ fn admit(
     Ok(if is_replaced { failover::restore_in_place(state, &name) } else { Vec::new() })
 }
 
+fn names_and_uids<'a>(deployments: impl IntoIterator<Item = &'a pb::Deployment>) -> Vec<(String, String)> {
+    let identify = |own: &pb::Deployment| Some((own.pipeline.as_ref()?.name.clone(), own.uid.clone()));
+    deployments.into_iter().filter_map(identify).collect()
+}
+
 /// `running` has the name and the uid of each deployment that the agent has come with.
 async fn send_assignments(
-    cluster: &Cluster,
-    node: &str,
+    cluster: Cluster<'_>,
+    node: &NodeName,
     mut running: Vec<(String, String)>,
     outgoing: &Outgoing,
 ) {
     let mut deleted = Vec::new();
-    let (mut state, mut sent) = (cluster.watch_state(), None);
+    let (mut state, mut sent) = (cluster.desired.watch_state(), None);
     // Room is reserved first, so that a slow agent gets the newest assignment and skips those in between.
     while let Ok(room) = outgoing.reserve().await {
         state.mark_unchanged();
-        let (current, share) = cluster.share(node);
+        let (current, share) = cluster.desired.assignment(node);
         if current.nodes.get(node).is_none_or(|node| node.identity.removed) {
             return room.send(Err(refusal::removed("its node was removed")));
         }
@@ -183,11 +191,7 @@ async fn send_assignments(
             deleted.drain(..deleted.len().saturating_sub(DELETIONS_REPEATED));
             deleted.extend(running.into_iter().filter(is_deleted).map(|(_, uid)| uid));
             let assignment = pb::Assignment { deleted: deleted.clone(), ..share.assignment(&current) };
-            running = assignment
-                .deployments
-                .iter()
-                .map(|own| (state::pipeline(own).name.clone(), own.uid.clone()))
-                .collect();
+            running = names_and_uids(&assignment.deployments);
             room.send(Ok(pb::AttachResponse {
                 message: Some(attach_response::Message::Assignment(assignment)),
             }));
@@ -202,13 +206,13 @@ async fn send_assignments(
     }
 }
 
-async fn receive(cluster: &Cluster, node: &str, mut incoming: Streaming<pb::AttachRequest>) {
+async fn receive(cluster: Cluster<'_>, node: &NodeName, mut incoming: Streaming<pb::AttachRequest>) {
     while let Ok(Some(request)) = incoming.message().await {
         match request.message {
             Some(attach_request::Message::Status(status)) => {
-                cluster.statuses.send_modify(|statuses| drop(statuses.insert(node.to_owned(), status)));
+                cluster.agents.report(node, status);
             }
-            Some(attach_request::Message::CheckResult(result)) => cluster.calls.answer(result),
+            Some(attach_request::Message::CheckResult(result)) => cluster.agents.answer(result),
             Some(attach_request::Message::Spans(spans)) => _ = traces::receive(node, spans),
             Some(attach_request::Message::Hello(_)) | None => {}
         }

@@ -5,17 +5,26 @@ use std::sync::Arc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tonic::Status;
 use weir_control::explain;
+use weir_mesh::Shutdown;
 use weir_model::refusal;
 use weir_proto::v1::{self as pb, decision_inputs::Occasion, interval_inputs::Planning};
 
 use super::paging;
 use crate::{
-    cluster::{Cluster, traces},
+    cluster::{desired::DesiredState, journal::Journal},
     store::Selection,
 };
 
 const CHANGES_AT_ONCE: u32 = 100;
 const CHANGE: &str = "change:";
+
+/// These parts are all that the calls about decisions need.
+#[derive(Clone)]
+pub struct DecisionLog {
+    pub journal: Arc<Journal>,
+    pub desired: Arc<DesiredState>,
+    pub shutdown: Shutdown,
+}
 
 /// Returns a decision as lists show it, with a headline and without its scenario.
 pub fn brief(mut decision: pb::Decision) -> pb::Decision {
@@ -23,26 +32,30 @@ pub fn brief(mut decision: pb::Decision) -> pb::Decision {
     pb::Decision { headline: explain::headline(&decision), ..decision }
 }
 
-fn selection(cluster: &Cluster, pipeline: String, filter: i32) -> Result<Selection, Status> {
+fn selection(log: &DecisionLog, pipeline: String, filter: i32) -> Result<Selection, Status> {
     let filter = filter
         .try_into()
         .map_err(|_| refusal::bad_field("filter", "this release does not have that `filter`"))?;
-    let with_instances =
-        cluster.state().definitions.get(&pipeline).is_some_and(|found| found.pipeline().for_each.is_some());
+    let with_instances = log
+        .desired
+        .state()
+        .definitions
+        .get(&pipeline)
+        .is_some_and(|found| found.pipeline().for_each.is_some());
     Ok(Selection { pipeline, with_instances, filter })
 }
 
 pub fn list(
-    cluster: &Cluster,
+    log: &DecisionLog,
     request: pb::ListDecisionsRequest,
 ) -> Result<pb::ListDecisionsResponse, Status> {
     let pb::ListDecisionsRequest { pipeline, page_size, page_token, filter } = request;
     let before = if page_token.is_empty() { Ok(i64::MAX) } else { page_token.parse() };
     let (before, wanted) =
-        (before.map_err(|_| paging::bad_token("page_token"))?, selection(cluster, pipeline, filter)?);
+        (before.map_err(|_| paging::bad_token("page_token"))?, selection(log, pipeline, filter)?);
     let size = paging::size(page_size);
-    let (mut decisions, change) = cluster
-        .with_store(|store| Ok((store.decisions(&wanted, before, size + 1)?, store.last_change()?)))?;
+    let (mut decisions, change) =
+        log.journal.read(|store| Ok((store.decisions(&wanted, before, size + 1)?, store.last_change()?)))?;
     let more = decisions.len() > size as usize;
     decisions.truncate(size as usize);
     Ok(pb::ListDecisionsResponse {
@@ -57,14 +70,15 @@ pub fn list(
 }
 
 pub fn get(
-    cluster: &Cluster,
+    log: &DecisionLog,
     pb::GetDecisionRequest { id, with_inputs }: pb::GetDecisionRequest,
 ) -> Result<pb::GetDecisionResponse, Status> {
-    let stored = cluster.decision(id)?;
+    let stored = log.journal.decision(id)?;
     // A store that cannot be written may still be read.
-    let _ = traces::gather(cluster);
-    let (spans, inputs) = cluster
-        .with_store(|store| Ok((store.spans(id)?, if with_inputs { store.inputs(id)? } else { None })))?;
+    let _ = log.journal.gather_spans();
+    let (spans, inputs) = log
+        .journal
+        .read(|store| Ok((store.spans(id)?, if with_inputs { store.inputs(id)? } else { None })))?;
     let scenario = match inputs.as_ref().and_then(|inputs| inputs.occasion.as_ref()) {
         Some(Occasion::Interval(pb::IntervalInputs {
             planning: Some(Planning::PlanRequest(request)),
@@ -84,13 +98,11 @@ pub fn get(
 
 /// Streams decisions as they change. It reads from the store, so a slow caller needs no queue.
 pub fn watch(
-    cluster: Arc<Cluster>,
+    log: DecisionLog,
     request: pb::WatchDecisionsRequest,
 ) -> Result<stream::BoxStream<'static, Result<pb::WatchDecisionsResponse, Status>>, Status> {
-    let (wanted, latest) = (
-        selection(&cluster, request.pipeline, request.filter)?,
-        cluster.with_store(|store| store.last_change())?,
-    );
+    let (wanted, latest) =
+        (selection(&log, request.pipeline, request.filter)?, log.journal.read(|store| store.last_change())?);
     let seen = match request.resume_token.as_str() {
         "" => Some(latest),
         token => token
@@ -99,17 +111,17 @@ pub fn watch(
             .filter(|seen| (0..=latest).contains(seen)),
     };
     let seen = seen.ok_or_else(|| paging::bad_token("resume_token"))?;
-    let next = |(cluster, wanted, mut seen): (Arc<Cluster>, Selection, i64)| async move {
-        let mut changes = cluster.journal.changed.subscribe();
+    let next = |(log, wanted, mut seen): (DecisionLog, Selection, i64)| async move {
+        let mut changes = log.journal.watch();
         loop {
-            let (changed, latest) = cluster.with_store(|store| {
+            let (changed, latest) = log.journal.read(|store| {
                 Ok((store.changed_since(&wanted, seen, CHANGES_AT_ONCE)?, store.last_change()?))
             })?;
             if let Some(&(_, last)) = changed.last() {
-                return Ok::<_, Status>(Some((changed, (cluster, wanted, last))));
+                return Ok::<_, Status>(Some((changed, (log, wanted, last))));
             }
             seen = latest;
-            let woken = cluster.shutdown.run_until_cancelled(changes.changed()).await;
+            let woken = log.shutdown.run_until_cancelled(changes.changed()).await;
             woken.and_then(Result::ok).ok_or_else(|| Status::unavailable("the analyzer is stopping"))?;
         }
     };
@@ -119,6 +131,6 @@ pub fn watch(
             resume_token: format!("{CHANGE}{change}"),
         })
     };
-    let batches = stream::try_unfold((cluster, wanted, seen), next);
+    let batches = stream::try_unfold((log, wanted, seen), next);
     Ok(batches.map_ok(move |changed| stream::iter(changed).map(response)).try_flatten().boxed())
 }

@@ -15,7 +15,10 @@ use weir_mesh::{
 use weir_model::refusal;
 use weir_proto::v1::{self as pb, enrolment_service_server::EnrolmentService};
 
-use crate::cluster::{Cluster, unix_time};
+use crate::cluster::{
+    clock::{unix_time, uptime},
+    desired::DesiredState,
+};
 
 pub struct CertificateIssuer {
     authority: Authority,
@@ -70,15 +73,15 @@ impl CertificateIssuer {
 
     pub fn invite(
         &self,
-        cluster: &Cluster,
+        desired: &DesiredState,
         request: pb::InviteNodeRequest,
     ) -> Result<pb::InviteNodeResponse, Status> {
         let token = Token::generate(&self.own.authorities_pem());
         let hash = Token::parse(&token).map(|token| token.hash()).unwrap_or_default();
         let invitation =
-            cluster.commit(|state| Ok(membership::invite(state, request, hash, unix_time())?))?;
+            desired.commit(|state| Ok(membership::invite(state, request, hash, unix_time())?))?;
         let expires_at = Some(prost_types::Timestamp { seconds: invitation.expires_at, nanos: 0 });
-        let warnings = membership::doubt_site(&cluster.state(), &invitation.site).into_iter().collect();
+        let warnings = membership::doubt_site(&desired.state(), &invitation.site).into_iter().collect();
         Ok(pb::InviteNodeResponse { token, site: invitation.site, expires_at, warnings })
     }
 }
@@ -88,7 +91,7 @@ pub fn without_authority() -> Status {
 }
 
 pub struct Enrolment {
-    pub cluster: Arc<Cluster>,
+    pub desired: Arc<DesiredState>,
     pub issuer: Option<Arc<CertificateIssuer>>,
     pub attempts: Mutex<TokenAttempts>,
 }
@@ -116,13 +119,13 @@ impl EnrolmentService for Enrolment {
         let (hash, key, now) = (token.map(|token| token.hash()), applicant.key(), unix_time());
         // The token is checked before the commit, so that strangers cannot queue for the store's lock.
         let is_new = {
-            let (mut attempts, uptime) = (self.attempts.lock(), self.cluster.uptime());
+            let (mut attempts, uptime) = (self.attempts.lock(), uptime());
             if hash.is_some() && !attempts.allows(address, uptime) {
                 return Err(Status::resource_exhausted(
                     "too many wrong tokens have come from this address; try again in a minute",
                 ));
             }
-            let state = self.cluster.state();
+            let state = self.desired.state();
             let entitled = membership::entitled(&state, hash.as_deref(), &key, now);
             if hash.is_some() && entitled.is_err() {
                 attempts.note_wrong(address, uptime);
@@ -131,7 +134,7 @@ impl EnrolmentService for Enrolment {
         };
         let expires_at = now + issuer.lifetime.as_secs() as i64 + 1;
         let (name, site) = self
-            .cluster
+            .desired
             .commit(|state| Ok(membership::enrol(state, hash.as_deref(), &key, (now, expires_at))?))?;
         let certificate_pem = issuer
             .certify(&applicant, &name, &site)

@@ -1,6 +1,6 @@
 //! Serves the analyzer's metrics, with the gateways' figures, since Prometheus may not reach the gateways.
 
-use weir_control::{health::figures, state};
+use weir_control::{health::figures, state::Deployment};
 use weir_mesh::telemetry::metrics::Readings;
 use weir_model::{
     pipeline::priority::{NAMES, rank},
@@ -9,12 +9,12 @@ use weir_model::{
 use weir_proto::v1 as pb;
 
 use super::status::{Scope, View};
-use crate::cluster::Cluster;
+use crate::api::Api;
 
 /// Measurements are those of the loop's last interval, so a scrape calls no other service.
-pub fn read(cluster: &Cluster, readings: &mut Readings) {
-    let snapshot = cluster.history.lock().snapshot.clone();
-    let status = View::new(cluster, &snapshot).describe(&Scope::default());
+pub fn read(api: &Api, readings: &mut Readings) {
+    let snapshot = api.executor.observations.snapshot();
+    let status = View::new(api, &snapshot).describe(&Scope::default());
     for node in &status.nodes {
         let site = node.agent.as_ref().map_or("", |agent| &agent.site);
         let labels = [
@@ -33,7 +33,7 @@ pub fn read(cluster: &Cluster, readings: &mut Readings) {
     }
     status.rollouts.iter().for_each(|rollout| read_rollout(rollout, readings));
     for service in ["monitor", "planner", "tuner"] {
-        let is_failing = f64::from(cluster.warnings.lock().contains_key(service));
+        let is_failing = f64::from(api.services.warnings.current().contains_key(service));
         readings.add(
             "weir_service_failing",
             "Whether its last call to a service failed, or brought a warning",
@@ -42,7 +42,7 @@ pub fn read(cluster: &Cluster, readings: &mut Readings) {
         );
     }
     for pipeline in &status.pipelines {
-        pipeline.deployment.iter().for_each(|deployment| read_pipeline(pipeline, deployment, readings));
+        pipeline.deployment.iter().for_each(|own| read_pipeline(pipeline, &own.clone().into(), readings));
     }
 }
 
@@ -62,8 +62,8 @@ fn read_rollout(rollout: &pb::Rollout, readings: &mut Readings) {
     }
 }
 
-fn read_pipeline(status: &pb::PipelineStatus, deployment: &pb::Deployment, readings: &mut Readings) {
-    let name = &state::pipeline(deployment).name;
+fn read_pipeline(status: &pb::PipelineStatus, deployment: &Deployment, readings: &mut Readings) {
+    let name = &deployment.name;
     let mut add = |metric, help, more: &[(&'static str, &str)], value: Option<f64>| {
         readings.add(metric, help, &[&[("pipeline", name.as_str())], more].concat(), value)
     };

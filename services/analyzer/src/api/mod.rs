@@ -2,32 +2,40 @@
 
 pub mod agents;
 pub mod dashboard;
-mod decisions;
+pub mod decisions;
 pub mod enrolment;
 mod fleet;
 pub mod metrics;
 mod paging;
 pub mod status;
+pub mod tail;
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
+use enrolment::CertificateIssuer;
 use futures_util::{StreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status};
 use weir_mesh::file_store::pieces;
-use weir_model::refusal;
+use weir_model::{
+    ids::{OperatorName, PipelineName},
+    refusal,
+};
 use weir_proto::v1::{self as pb, analyzer_service_server::AnalyzerService};
 
 use crate::{
-    act::{apply, approve, drain, migrate, remove},
-    cluster::{Cluster, services::Services, tail},
+    act::{apply, approve, drain, executor::Executor, migrate, remove},
+    api::{decisions::DecisionLog, tail::TailSessions},
+    cluster::services::Services,
     store::backup,
 };
-use enrolment::CertificateIssuer;
 
 #[derive(Clone)]
 pub struct Api {
-    pub cluster: Arc<Cluster>,
+    pub executor: Arc<Executor>,
     pub services: Services,
+    pub decisions: DecisionLog,
+    pub tails: Arc<TailSessions>,
+    pub data_dir: PathBuf,
     pub issuer: Option<Arc<CertificateIssuer>>,
 }
 
@@ -47,7 +55,7 @@ impl AnalyzerService for Api {
     type WatchDecisionsStream = BoxStream<'static, Result<pb::WatchDecisionsResponse, Status>>;
 
     async fn get_backup(&self, _: Request<pb::GetBackupRequest>) -> Reply<Self::GetBackupStream> {
-        let data_dir = self.cluster.data_dir.clone();
+        let data_dir = self.data_dir.clone();
         let made = tokio::task::spawn_blocking(move || backup::make(&data_dir))
             .await
             .unwrap_or_else(|error| Err(error.into()));
@@ -60,32 +68,32 @@ impl AnalyzerService for Api {
         &self,
         request: Request<pb::ApplyPipelineRequest>,
     ) -> Reply<pb::ApplyPipelineResponse> {
-        apply::pipeline(self.cluster.clone(), request.into_inner()).await.map(Response::new)
+        apply::pipeline(self.executor.clone(), request.into_inner()).await.map(Response::new)
     }
 
     async fn apply(&self, request: Request<pb::ApplyRequest>) -> Reply<pb::ApplyResponse> {
-        apply::all(&self.cluster, request.into_inner()).await.map(Response::new)
+        apply::all(&self.executor, request.into_inner()).await.map(Response::new)
     }
 
     async fn get_rollout(&self, request: Request<pb::GetRolloutRequest>) -> Reply<pb::GetRolloutResponse> {
         require([("name", &request.get_ref().name)])?;
-        fleet::rollout(&self.cluster, &request.get_ref().name).await.map(Response::new)
+        fleet::rollout(&self.executor, PipelineName::of(&request.get_ref().name)).await.map(Response::new)
     }
 
     async fn rollback(&self, request: Request<pb::RollbackRequest>) -> Reply<pb::RollbackResponse> {
         require([("name", &request.get_ref().name)])?;
-        apply::roll_back(&self.cluster, request.into_inner()).await.map(Response::new)
+        apply::roll_back(&self.executor, request.into_inner()).await.map(Response::new)
     }
 
     async fn invite_node(&self, request: Request<pb::InviteNodeRequest>) -> Reply<pb::InviteNodeResponse> {
         let issuer = self.issuer.as_ref().ok_or_else(enrolment::without_authority)?;
-        issuer.invite(&self.cluster, request.into_inner()).map(Response::new)
+        issuer.invite(&self.executor.desired, request.into_inner()).map(Response::new)
     }
 
     async fn remove_node(&self, request: Request<pb::RemoveNodeRequest>) -> Reply<pb::RemoveNodeResponse> {
         require([("name", &request.get_ref().name)])?;
-        let removal = remove::remove(self.cluster.clone(), self.services.clone(), request.into_inner());
-        self.cluster.begin(removal).await.map(Response::new)
+        let removal = remove::remove(self.executor.clone(), self.services.clone(), request.into_inner());
+        self.executor.spawn(removal).await.map(Response::new)
     }
 
     async fn delete_pipeline(
@@ -93,8 +101,8 @@ impl AnalyzerService for Api {
         request: Request<pb::DeletePipelineRequest>,
     ) -> Reply<pb::DeletePipelineResponse> {
         require([("name", &request.get_ref().name)])?;
-        self.cluster
-            .begin(apply::delete(self.cluster.clone(), request.into_inner().name))
+        self.executor
+            .spawn(apply::delete(self.executor.clone(), request.into_inner().name.into()))
             .await
             .map(Response::new)
     }
@@ -124,11 +132,11 @@ impl AnalyzerService for Api {
 
     async fn get_history(&self, request: Request<pb::GetHistoryRequest>) -> Reply<pb::GetHistoryResponse> {
         require([("pipeline", &request.get_ref().pipeline)])?;
-        fleet::history(self, &request.get_ref().pipeline).map(Response::new)
+        fleet::history(self, PipelineName::of(&request.get_ref().pipeline)).map(Response::new)
     }
 
     async fn get_scenario(&self, request: Request<pb::GetScenarioRequest>) -> Reply<pb::GetScenarioResponse> {
-        fleet::scenario(self, &request.get_ref().pipeline).await.map(Response::new)
+        fleet::scenario(self, PipelineName::of(&request.get_ref().pipeline)).await.map(Response::new)
     }
 
     async fn migrate_operator(
@@ -138,7 +146,7 @@ impl AnalyzerService for Api {
         let pb::MigrateOperatorRequest { pipeline, operator, to } = request.get_ref();
         require([("pipeline", pipeline), ("operator", operator), ("to", to)])?;
         let migration =
-            self.cluster.begin(migrate::by_hand(self.cluster.clone(), request.into_inner())).await?;
+            self.executor.spawn(migrate::by_hand(self.executor.clone(), request.into_inner())).await?;
         Ok(Response::new(pb::MigrateOperatorResponse { migration: Some(migration) }))
     }
 
@@ -148,24 +156,32 @@ impl AnalyzerService for Api {
     ) -> Reply<pb::ReleaseOperatorResponse> {
         let pb::ReleaseOperatorRequest { pipeline, operator } = request.get_ref();
         require([("pipeline", pipeline), ("operator", operator)])?;
-        let was_held = migrate::set_held(&self.cluster, pipeline, operator, false)?;
+        let was_held = migrate::set_held(
+            self.executor.cluster(),
+            PipelineName::of(pipeline),
+            OperatorName::of(operator),
+            false,
+        )?;
         Ok(Response::new(pb::ReleaseOperatorResponse { was_held }))
     }
 
     async fn drain_node(&self, request: Request<pb::DrainNodeRequest>) -> Reply<pb::DrainNodeResponse> {
         require([("node", &request.get_ref().node)])?;
-        self.cluster.begin(drain::drain(self.cluster.clone(), request.into_inner())).await.map(Response::new)
+        self.executor
+            .spawn(drain::drain(self.executor.clone(), request.into_inner()))
+            .await
+            .map(Response::new)
     }
 
     async fn tail_events(&self, request: Request<pb::TailEventsRequest>) -> Reply<Self::TailEventsStream> {
         require([("pipeline", &request.get_ref().pipeline)])?;
-        let shown = tail::events(&self.cluster, request.into_inner())?;
+        let shown = tail::events(&self.executor, &self.tails, request.into_inner())?;
         Ok(Response::new(shown.map(|shown| Ok(pb::TailEventsResponse { events: shown?.events })).boxed()))
     }
 
     async fn get_logs(&self, request: Request<pb::GetLogsRequest>) -> Reply<Self::GetLogsStream> {
         require([("pipeline", &request.get_ref().pipeline)])?;
-        let shown = tail::logs(&self.cluster, request.into_inner())?;
+        let shown = tail::logs(&self.executor, &self.tails, request.into_inner())?;
         Ok(Response::new(shown.map(|shown| Ok(pb::GetLogsResponse { lines: shown?.lines })).boxed()))
     }
 
@@ -173,26 +189,26 @@ impl AnalyzerService for Api {
         &self,
         request: Request<pb::ListDecisionsRequest>,
     ) -> Reply<pb::ListDecisionsResponse> {
-        decisions::list(&self.cluster, request.into_inner()).map(Response::new)
+        decisions::list(&self.decisions, request.into_inner()).map(Response::new)
     }
 
     async fn get_decision(&self, request: Request<pb::GetDecisionRequest>) -> Reply<pb::GetDecisionResponse> {
-        decisions::get(&self.cluster, request.into_inner()).map(Response::new)
+        decisions::get(&self.decisions, request.into_inner()).map(Response::new)
     }
 
     async fn watch_decisions(
         &self,
         request: Request<pb::WatchDecisionsRequest>,
     ) -> Reply<Self::WatchDecisionsStream> {
-        decisions::watch(self.cluster.clone(), request.into_inner()).map(Response::new)
+        decisions::watch(self.decisions.clone(), request.into_inner()).map(Response::new)
     }
 
     async fn approve_decision(
         &self,
         request: Request<pb::ApproveDecisionRequest>,
     ) -> Reply<pb::ApproveDecisionResponse> {
-        let approval = approve::approve(self.cluster.clone(), self.services.clone(), request.get_ref().id);
-        let decision = decisions::brief(self.cluster.begin(approval).await?);
+        let approval = approve::approve(self.executor.clone(), self.services.clone(), request.get_ref().id);
+        let decision = decisions::brief(self.executor.spawn(approval).await?);
         Ok(Response::new(pb::ApproveDecisionResponse { decision: Some(decision) }))
     }
 }

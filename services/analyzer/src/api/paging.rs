@@ -1,6 +1,6 @@
 //! Splits lists into pages. A token names the last item seen, so items that come and go shift no others.
 
-use std::{collections::BTreeMap, ops::Bound};
+use std::{borrow::Borrow, collections::BTreeMap, fmt::Display, ops::Bound};
 
 use tonic::Status;
 use weir_model::refusal;
@@ -18,11 +18,11 @@ pub fn bad_token(field: &str) -> Status {
 }
 
 /// Returns one page of `all`, and the token of the next page.
-pub fn by_name<V, T>(
-    all: &BTreeMap<String, V>,
+pub fn by_name<K: Borrow<str> + Display + Ord, V, T>(
+    all: &BTreeMap<K, V>,
     page_size: u32,
     token: &str,
-    describe: impl Fn(&str, &V) -> T,
+    describe: impl Fn(&K, &V) -> T,
 ) -> Result<(Vec<T>, String), Status> {
     let start = match token {
         "" => Bound::Unbounded,

@@ -13,13 +13,18 @@ use weir_control::{
     },
     membership::liveness::suspicion,
     placement::{misplaced, steering},
-    state::{self, Node, State, hosts},
+    state::{Deployment, Node, Ownership, State, to_message},
 };
+use weir_model::ids::{NodeName, PipelineName};
 use weir_proto::v1::{self as pb, NodeState, OperatorState, PipelineState};
 
 use crate::{
-    act::{engines, failover},
-    cluster::{Cluster, Statuses, operator_status},
+    act::{engines, executor::Executor, failover},
+    api::Api,
+    cluster::{
+        agents::{Statuses, operator_status},
+        services::Warnings,
+    },
 };
 
 /// A worker that has run for this long since it died is well again.
@@ -29,19 +34,19 @@ const RESTART_SHOWN_FOR: Duration = Duration::from_secs(600);
 #[derive(Default)]
 pub struct Scope<'a> {
     /// An empty name means all pipelines.
-    pub pipeline: &'a str,
+    pub pipeline: PipelineName,
     /// `None` means all nodes.
-    pub nodes: Option<BTreeSet<&'a str>>,
+    pub nodes: Option<BTreeSet<&'a NodeName>>,
     pub brief: bool,
 }
 
-fn deployments<'a>(state: &'a State, pipeline: &str) -> Vec<&'a Arc<pb::Deployment>> {
+fn deployments<'a>(state: &'a State, pipeline: &PipelineName) -> Vec<&'a Arc<Deployment>> {
     if pipeline.is_empty() { state.deployments.values().collect() } else { state.parts(pipeline).collect() }
 }
 
 /// Returns the nodes at the sites that a pipeline uses, and for an instance also those that it sends to.
-pub fn nearby<'a>(state: &'a State, pipeline: &str) -> BTreeSet<&'a str> {
-    let used = deployments(state, pipeline).into_iter().flat_map(|deployment| hosts(deployment));
+pub fn nearby<'a>(state: &'a State, pipeline: &PipelineName) -> BTreeSet<&'a NodeName> {
+    let used = deployments(state, pipeline).into_iter().flat_map(|deployment| deployment.hosts());
     let site = pipeline.split_once('@').map(|(_, site)| site);
     let sites: BTreeSet<&str> =
         used.filter_map(|node| Some(state.nodes.get(node)?.agent.site.as_str())).chain(site).collect();
@@ -51,40 +56,39 @@ pub fn nearby<'a>(state: &'a State, pipeline: &str) -> BTreeSet<&'a str> {
         .filter(|_| site.is_some())
         .into_iter()
         .flat_map(|own| own.partners.values());
-    let receivers = partners.flat_map(|partner| partner.operators.values()).map(|owner| owner.node.as_str());
+    let receivers = partners.flat_map(|partner| partner.operators.values()).map(|owner| &owner.node);
     state
         .nodes
         .iter()
         .filter(|(_, node)| sites.contains(node.agent.site.as_str()))
-        .map(|(name, _)| name.as_str())
+        .map(|(name, _)| name)
         .chain(receivers)
         .collect()
 }
 
 /// A view holds the state and the measurements that one status is made from.
 pub struct View<'a> {
-    cluster: &'a Cluster,
+    executor: &'a Executor,
+    warnings: &'a Warnings,
     pub state: Arc<State>,
     snapshot: &'a pb::Snapshot,
 }
 
 impl<'a> View<'a> {
-    pub fn new(cluster: &'a Cluster, snapshot: &'a pb::Snapshot) -> View<'a> {
-        View { cluster, state: cluster.state(), snapshot }
+    pub fn new(Api { executor, services, .. }: &'a Api, snapshot: &'a pb::Snapshot) -> View<'a> {
+        View { executor, warnings: &services.warnings, state: executor.desired.state(), snapshot }
     }
 
     pub fn describe(&self, scope: &Scope) -> pb::GetStatusResponse {
-        let (state, warnings) = (&self.state, self.cluster.warnings.lock().clone());
-        let refusal = |(name, node): (&String, &Arc<Node>)| {
+        let (state, warnings) = (&self.state, self.warnings.current());
+        let refusal = |(name, node): (&NodeName, &Arc<Node>)| {
             Some(format!("{name} is refused: {}", node.refusal.as_ref()?.0))
         };
-        let is_shown = |node: &str| scope.nodes.as_ref().is_none_or(|nodes| nodes.contains(node));
-        let links = self
-            .snapshot
-            .links
-            .iter()
-            .filter(|link| !scope.brief && is_shown(&link.from) && is_shown(&link.to));
-        let pipeline = |deployment: &Arc<pb::Deployment>| self.pipeline_in(deployment, scope.brief);
+        let is_shown = |node: &NodeName| scope.nodes.as_ref().is_none_or(|nodes| nodes.contains(node));
+        let links = self.snapshot.links.iter().filter(|link| {
+            !scope.brief && is_shown(NodeName::of(&link.from)) && is_shown(NodeName::of(&link.to))
+        });
+        let pipeline = |deployment: &Arc<Deployment>| self.pipeline_in(deployment, scope.brief);
         pb::GetStatusResponse {
             nodes: state
                 .nodes
@@ -92,9 +96,9 @@ impl<'a> View<'a> {
                 .filter(|(name, _)| is_shown(name))
                 .map(|(name, node)| self.node(name, node))
                 .collect(),
-            pipelines: deployments(state, scope.pipeline).into_iter().map(pipeline).collect(),
+            pipelines: deployments(state, &scope.pipeline).into_iter().map(pipeline).collect(),
             links: links.cloned().collect(),
-            rollouts: self.rollouts(scope.pipeline),
+            rollouts: self.rollouts(&scope.pipeline),
             warnings: suspicion(state)
                 .map(|why| format!("{why}; for a node that is really gone, run `weir drain NODE --lost`"))
                 .into_iter()
@@ -126,36 +130,36 @@ impl<'a> View<'a> {
 
     /// Returns the rollouts to show.
     /// For an instance, that is its pipeline's rollout, narrowed to that instance.
-    fn rollouts(&self, pipeline: &str) -> Vec<pb::Rollout> {
-        let report = self.cluster.rollouts.latest();
+    fn rollouts(&self, pipeline: &PipelineName) -> Vec<pb::Rollout> {
+        let report = self.executor.rollouts.latest();
         let is_asked_for =
-            |rollout: &&pb::Rollout| pipeline.is_empty() || rollout.name == state::applied_as(pipeline);
+            |rollout: &&pb::Rollout| pipeline.is_empty() || rollout.name == pipeline.applied_as();
         let is_news = |rollout: &&pb::Rollout| {
             rollout.has_for_each
                 || rollout.instances.iter().any(|own| own.state() != pb::InstanceState::Current)
         };
         let narrowed = |rollout: &pb::Rollout| {
             let mut rollout = rollout.clone();
-            rollout.instances.retain(|own| own.name == pipeline || !pipeline.contains('@'));
+            rollout.instances.retain(|own| own.name == *pipeline || !pipeline.contains('@'));
             rollout
         };
         report.by_name.values().filter(is_asked_for).filter(is_news).map(narrowed).collect()
     }
 
-    pub fn pipeline(&self, deployment: &pb::Deployment) -> pb::PipelineStatus {
+    pub fn pipeline(&self, deployment: &Deployment) -> pb::PipelineStatus {
         self.pipeline_in(deployment, false)
     }
 
-    fn pipeline_in(&self, deployment: &pb::Deployment, brief: bool) -> pb::PipelineStatus {
-        let View { cluster, state, snapshot } = self;
-        let finding = cluster.findings.lock().get(&deployment.uid).cloned();
+    fn pipeline_in(&self, deployment: &Deployment, brief: bool) -> pb::PipelineStatus {
+        let View { executor, state, snapshot, .. } = self;
+        let finding = executor.observations.finding(&deployment.uid);
         let figures = figures::measure(state, deployment, snapshot);
         let Symptoms { rejections, problems, warnings } = symptoms::of(state, deployment, snapshot);
         let mut status = pb::PipelineStatus {
             finding,
             figures,
             rejections,
-            ..pipeline(cluster, state, &cluster.statuses.borrow(), deployment)
+            ..pipeline(executor, state, &executor.agents.statuses(), deployment)
         };
         if !problems.is_empty() {
             status.set_state(PipelineState::Degraded);
@@ -164,13 +168,13 @@ impl<'a> View<'a> {
         status.warnings.splice(..0, warnings);
         if !brief {
             return pb::PipelineStatus {
-                deployment: Some(deployment.clone()),
+                deployment: Some(deployment.to_message()),
                 metrics: metrics_of(deployment, snapshot).cloned(),
                 ..status
             };
         }
         let (pb::Pipeline { name, part, .. }, operators) =
-            (state::pipeline(deployment), deployment.operators.clone());
+            (&*deployment.pipeline, to_message(&deployment.operators, Ownership::to_message));
         let outline = pb::Deployment {
             uid: deployment.uid.clone(),
             pipeline: Some(pb::Pipeline { name: name.clone(), part: part.clone(), ..Default::default() }),
@@ -185,24 +189,24 @@ impl<'a> View<'a> {
 }
 
 fn pipeline(
-    cluster: &Cluster,
+    executor: &Executor,
     state: &State,
     statuses: &Statuses,
-    deployment: &pb::Deployment,
+    deployment: &Deployment,
 ) -> pb::PipelineStatus {
     let mut status = pb::PipelineStatus::default();
     let is_ruled_out =
         |(name, node)| format!("`{name}` is on {node}, which its `pin` or `allow` now rules out");
-    status.problems.extend(
-        misplaced(state, deployment).filter(|_| state::moves(deployment).next().is_none()).map(is_ruled_out),
-    );
+    status
+        .problems
+        .extend(misplaced(state, deployment).filter(|_| !deployment.is_moving()).map(is_ruled_out));
     status.problems.extend(steering::problems(
         state,
         deployment,
         engines::driver_status(deployment, statuses),
     ));
     let mut starting = false;
-    for (name, pb::Ownership { node, .. }) in &deployment.operators {
+    for (name, Ownership { node, .. }) in &deployment.operators {
         match operator_status(statuses, node, &deployment.uid, name) {
             Some(failed) if !failed.error.is_empty() => {
                 status.problems.push(format!("`{name}` on {node}: {}", failed.error))
@@ -210,16 +214,17 @@ fn pipeline(
             found => starting |= found.is_none_or(|status| status.state() == OperatorState::Fetching),
         }
     }
-    hosts(deployment)
+    deployment
+        .hosts()
         .into_iter()
-        .for_each(|node| status.problems.extend(node_problems(cluster, state, statuses, deployment, node)));
+        .for_each(|node| status.problems.extend(node_problems(executor, state, statuses, deployment, node)));
     status.set_state(match () {
         () if !status.problems.is_empty() => PipelineState::Degraded,
-        () if state::moves(deployment).next().is_some() => PipelineState::Migrating,
+        () if deployment.is_moving() => PipelineState::Migrating,
         () if starting => PipelineState::Starting,
         () => PipelineState::Running,
     });
-    for node in hosts(deployment) {
+    for node in deployment.hosts() {
         let Some(worker) = statuses.get(node).and_then(|status| status.workers.get(&deployment.uid)) else {
             continue;
         };
@@ -239,12 +244,10 @@ fn pipeline(
             (!own.warning.is_empty()).then(|| format!("`{name}` on {node}: {}", own.warning))
         };
         status.warnings.extend(worker.operators.iter().filter_map(warning));
-        status.workers.insert(node.to_owned(), worker.clone());
+        status.workers.insert(node.to_string(), worker.clone());
     }
-    let uncopied = deployment
-        .operators
-        .iter()
-        .filter(|(_, owner)| state::pipeline(deployment).failover && !owner.copied);
+    let uncopied =
+        deployment.operators.iter().filter(|(_, owner)| deployment.pipeline.failover && !owner.copied);
     status.warnings.extend(
         uncopied
             .map(|(name, _)| format!("`{name}` has no copy, since no other node that it allows is ready")),
@@ -257,7 +260,7 @@ fn pipeline(
             owner
                 .avoids
                 .iter()
-                .map(|(node, until)| avoided((node, prost_types::Timestamp { nanos: 0, ..*until }))),
+                .map(|(node, until)| avoided((node, prost_types::Timestamp { nanos: 0, ..(*until).into() }))),
         );
     }
     status
@@ -268,15 +271,15 @@ fn is_recent(time: prost_types::Timestamp) -> bool {
 }
 
 fn node_problems(
-    cluster: &Cluster,
+    executor: &Executor,
     state: &State,
     statuses: &Statuses,
-    deployment: &pb::Deployment,
-    node: &str,
+    deployment: &Deployment,
+    node: &NodeName,
 ) -> Vec<String> {
-    let fails_over = state::pipeline(deployment).failover;
+    let fails_over = deployment.pipeline.failover;
     if state.is_lost(node) {
-        let plans = failover::plan(cluster, state, statuses, deployment, node, false)
+        let plans = failover::plan(executor, state, statuses, deployment, node, false)
             .into_iter()
             .filter(|_| fails_over);
         let waits =
@@ -291,10 +294,11 @@ fn node_problems(
     let worker = statuses.get(node).and_then(|status| status.workers.get(&deployment.uid));
     let mut errors =
         worker.iter().flat_map(|worker| worker.operators.values()).map(|status| &status.checkpoint_error);
-    let is_unreachable = |holder: &String| {
+    let is_unreachable = |holder: &NodeName| {
         let has_given_up = state.nodes.get(node).is_some_and(|node| node.out_of_reach.contains(holder));
         !state.is_connected(holder)
-            || (has_given_up && statuses.get(node).is_some_and(|status| !status.linked.contains(holder)))
+            || (has_given_up
+                && statuses.get(node).is_some_and(|status| status.linked.iter().all(|peer| peer != holder)))
     };
     let holder = deployment.copy_holders.get(node).filter(|holder| fails_over && is_unreachable(holder));
     let is_withheld = deployment.withheld_from.iter().any(|other| other == node);

@@ -1,6 +1,9 @@
 //! Records decisions, and tells all who follow them: logs, counters, watchers and the loop's reviews.
 
-use std::time::SystemTime;
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -10,14 +13,19 @@ use weir_mesh::telemetry;
 use weir_model::refusal;
 use weir_proto::v1::{self as pb, Outcome};
 
-use super::{Cluster, counters};
+use super::{counters, database::Database, retries::Retries, traces::Traces};
+use crate::store::Store;
 
-#[derive(Default)]
+const PRUNE_INTERVAL: Duration = Duration::from_secs(600);
+const GATHER_INTERVAL: Duration = Duration::from_secs(1);
+
 pub struct Journal {
-    /// This wakes the watchers when a decision is stored or amended.
-    pub changed: watch::Sender<()>,
+    database: Arc<Database>,
+    traces: Traces,
+    changed: watch::Sender<()>,
     /// These decisions have been carried out, and the control loop has yet to take them up for review.
-    pub to_review: Mutex<Vec<pb::Decision>>,
+    to_review: Mutex<Vec<pb::Decision>>,
+    retries: Retries<Journal>,
 }
 
 pub fn no_such_decision(id: u64) -> Status {
@@ -28,7 +36,56 @@ pub fn no_such_decision(id: u64) -> Status {
     )
 }
 
-impl Cluster {
+impl Journal {
+    pub fn open(database: Arc<Database>) -> Result<Journal, Status> {
+        Ok(Journal {
+            to_review: Mutex::new(database.with(|store| store.decisions_pending())?),
+            database,
+            traces: Traces::default(),
+            changed: watch::Sender::default(),
+            retries: Retries::default(),
+        })
+    }
+
+    /// Lends the store for reading decisions.
+    pub fn read<T>(&self, query: impl FnOnce(&Store) -> anyhow::Result<T>) -> Result<T, Status> {
+        self.database.with(|store| query(store))
+    }
+
+    /// The receiver wakes when a decision is stored or amended.
+    pub fn watch(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    pub fn take_for_review(&self) -> Vec<pb::Decision> {
+        std::mem::take(&mut self.to_review.lock())
+    }
+
+    pub fn retry_writes(&self) {
+        self.retries.run(self)
+    }
+
+    /// Stores the spans that have ended in the traces of recent decisions.
+    pub fn gather_spans(&self) -> Result<(), Status> {
+        // This runs under the store's lock, so that older spans are never written over newer ones.
+        self.database.with(|store| self.traces.gather(store))
+    }
+
+    /// Gathers spans at intervals, and never returns.
+    pub async fn keep_gathering(&self) {
+        loop {
+            tokio::time::sleep(GATHER_INTERVAL).await;
+            let _ = self.gather_spans();
+        }
+    }
+
+    /// Removes the decisions that are older than `kept`, and never returns.
+    pub async fn keep_pruning(&self, kept: Duration) {
+        loop {
+            let _ = self.database.with(|store| store.prune(kept));
+            tokio::time::sleep(PRUNE_INTERVAL.min(kept).max(Duration::from_secs(1))).await;
+        }
+    }
     /// Stores a new decision, stamped with the time and the current trace, or one that was in progress.
     /// If it has been acted on and the store fails, it is tried again.
     pub fn record(
@@ -43,7 +100,9 @@ impl Cluster {
         let outcome = self.try_to_record(decision, inputs, is_new);
         if outcome.is_err() && decision.id > 0 && decision.outcome() != Outcome::InProgress {
             let (mut decision, inputs) = (decision.clone(), inputs.cloned());
-            return self.insist(move |cluster| cluster.try_to_record(&mut decision, inputs.as_ref(), is_new));
+            return self
+                .retries
+                .insist(self, move |journal| journal.try_to_record(&mut decision, inputs.as_ref(), is_new));
         }
         outcome
     }
@@ -57,11 +116,11 @@ impl Cluster {
         let is_to_be_reviewed = changed_something(decision);
         decision.effect = is_to_be_reviewed
             .then(|| pb::Effect { kind: pb::EffectKind::Pending.into(), ..Default::default() });
-        self.with_store(|store| store.record(decision, inputs))?;
-        self.journal.changed.send_replace(());
+        self.database.with(|store| store.record(decision, inputs))?;
+        self.changed.send_replace(());
         tracing::Span::current().record("decision", decision.id);
         if is_to_be_reviewed {
-            self.journal.to_review.lock().push(decision.clone());
+            self.to_review.lock().push(decision.clone());
         }
         self.traces.follow(decision, is_new);
         let pb::Decision { id, pipeline, reason, .. } = &*decision;
@@ -78,12 +137,12 @@ impl Cluster {
 
     /// Adds what has since become known of a decision. It does nothing if the decision has been pruned.
     pub fn amend(&self, id: u64, change: impl FnOnce(&mut pb::Decision)) -> Result<(), Status> {
-        self.with_store(|store| {
+        self.database.with(|store| {
             let Some(mut decision) = store.decision(id)? else { return Ok(()) };
             change(&mut decision);
             store.record(&mut decision, None)
         })?;
-        self.journal.changed.send_replace(());
+        self.changed.send_replace(());
         Ok(())
     }
 
@@ -91,6 +150,6 @@ impl Cluster {
         if id == 0 {
             return Err(refusal::bad_field("id", "there is no decision 0; the first is 1"));
         }
-        self.with_store(|store| store.decision(id))?.ok_or_else(|| no_such_decision(id))
+        self.database.with(|store| store.decision(id))?.ok_or_else(|| no_such_decision(id))
     }
 }

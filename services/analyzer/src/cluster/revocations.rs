@@ -9,13 +9,21 @@ use anyhow::Context;
 use prost::Message;
 use weir_control::{
     membership,
-    state::{Access, State},
+    state::{Access, Revocation, State},
 };
-use weir_mesh::sealed;
+use weir_mesh::versioned;
 
-use super::unix_time;
+use crate::cluster::clock::unix_time;
 
 const FILE: &str = "revoked-keys";
+
+const FORMAT: u32 = 1;
+
+#[derive(PartialEq, Message)]
+struct Stored {
+    #[prost(message, repeated, tag = "2")]
+    revocations: Vec<Revocation>,
+}
 
 #[derive(Clone)]
 pub struct RevocationList(PathBuf, Arc<Once>);
@@ -25,19 +33,22 @@ impl RevocationList {
         RevocationList(authority.join(FILE), Arc::new(Once::new()))
     }
 
+    fn read(&self) -> Result<Stored, versioned::Error> {
+        versioned::read(&self.0, FORMAT).map(Option::unwrap_or_default)
+    }
+
     pub fn add_to(&self, state: &mut State) -> anyhow::Result<()> {
-        let read = || anyhow::Ok(Access::decode(&sealed::read(&self.0)?.unwrap_or_default()[..])?);
-        let listed = read().with_context(|| format!("cannot read {}", self.0.display()))?;
+        let listed = self.read().with_context(|| format!("cannot read {}", self.0.display()))?;
         let keys = listed.revocations.iter().flat_map(|revocation| &revocation.keys);
         membership::revoke_keys(state, keys.map(|(key, expiry)| (key.as_str(), Some(*expiry))), unix_time());
         Ok(())
     }
 
     pub fn update(&self, access: &Access) {
-        let listed = Access { revocations: access.revocations.clone(), ..Access::default() }.encode_to_vec();
-        if !listed.is_empty()
-            && sealed::read(&self.0).ok().flatten().as_ref() != Some(&listed)
-            && let Err(error) = sealed::write(&self.0, &listed)
+        let listed = Stored { revocations: access.revocations.clone() };
+        if !listed.revocations.is_empty()
+            && !self.read().is_ok_and(|stored| stored == listed)
+            && let Err(error) = versioned::write(&self.0, &listed, FORMAT)
         {
             self.1.call_once(|| tracing::warn!("cannot write {} ({error}), so after a restore only the agents will know which keys are revoked", self.0.display()));
         }

@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::sync::watch;
 use tonic::Status;
-use weir_model::pipeline::rollout::is_settled;
+use weir_model::{ids::PipelineName, pipeline::rollout::is_settled};
 use weir_proto::v1 as pb;
 
-use super::{Cluster, no_such};
+use crate::cluster::{Cluster, desired::no_such};
 
 const REPORT_WAIT: Duration = Duration::from_secs(30);
 
@@ -17,7 +17,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(3000);
 pub struct Report {
     /// This is the generation of the state that the report was made from.
     pub generation: u64,
-    pub by_name: BTreeMap<String, pb::Rollout>,
+    pub by_name: BTreeMap<PipelineName, pb::Rollout>,
 }
 
 #[derive(Default)]
@@ -34,11 +34,11 @@ impl Rollouts {
 
     async fn first(
         &self,
-        cluster: &Cluster,
+        cluster: Cluster<'_>,
         wait: Duration,
         is_wanted: impl Fn(&Report) -> bool,
     ) -> Option<Arc<Report>> {
-        let (generation, mut reports) = (cluster.state().generation, self.0.subscribe());
+        let (generation, mut reports) = (cluster.desired.state().generation, self.0.subscribe());
         let found = tokio::time::timeout(
             wait,
             reports.wait_for(|report| report.generation >= generation && is_wanted(report)),
@@ -47,11 +47,15 @@ impl Rollouts {
     }
 
     /// Waits for a report that covers all that is stored by now. If none comes, it returns the latest.
-    pub async fn fresh(&self, cluster: &Cluster) -> Arc<Report> {
+    pub async fn fresh(&self, cluster: Cluster<'_>) -> Arc<Report> {
         self.first(cluster, REPORT_WAIT, |_| true).await.unwrap_or_else(|| self.latest())
     }
 
-    pub async fn until_settled(&self, cluster: &Cluster, name: &str) -> Result<pb::Rollout, Status> {
+    pub async fn until_settled(
+        &self,
+        cluster: Cluster<'_>,
+        name: &PipelineName,
+    ) -> Result<pb::Rollout, Status> {
         let report =
             self.first(cluster, LONGEST_WAIT, |report| report.by_name.get(name).is_none_or(is_settled)).await;
         let report = report.ok_or_else(|| Status::unavailable("it is stored, and its rollout goes on"))?;

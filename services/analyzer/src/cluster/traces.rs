@@ -7,11 +7,10 @@ use std::{
 
 use parking_lot::Mutex;
 use prost::Message;
-use tonic::Status;
 use weir_mesh::telemetry::recent;
 use weir_proto::v1 as pb;
 
-use super::Cluster;
+use crate::Store;
 
 /// Spans wait in memory for a decision to name their trace. An interval makes three for each plan.
 pub const MOST_WAITING_SPANS: usize = 16_384;
@@ -19,7 +18,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(180);
 /// A trace is followed this long after its decision ends, since agents may be slow to hear of the end.
 const FOLLOWED_FOR: Duration = Duration::from_secs(30);
 const LONGEST_MOVE: Duration = Duration::from_secs(3600);
-const GATHER_INTERVAL: Duration = Duration::from_secs(1);
+
 const MOST_OF_A_DECISION: usize = 500;
 const LARGEST_SPAN: usize = 2048;
 
@@ -68,18 +67,10 @@ fn start(span: &pb::Span) -> Option<SystemTime> {
     span.start_time?.try_into().ok()
 }
 
-/// Gathers spans into the store at intervals, and never returns.
-pub async fn keep_gathering(cluster: &Cluster) {
-    loop {
-        tokio::time::sleep(GATHER_INTERVAL).await;
-        let _ = gather(cluster);
-    }
-}
-
-pub fn gather(cluster: &Cluster) -> Result<(), Status> {
-    // This runs under the store's lock, so that older spans are never written over newer ones.
-    cluster.with_store(|store| {
-        let (mut traces, mut changed, now) = (cluster.traces.0.lock(), Vec::new(), SystemTime::now());
+impl Traces {
+    /// Moves the spans that have ended into the store.
+    pub fn gather(&self, store: &mut Store) -> anyhow::Result<()> {
+        let (mut traces, mut changed, now) = (self.0.lock(), Vec::new(), SystemTime::now());
         let is_stale = |span: &pb::Span| {
             let age = start(span).and_then(|start| now.duration_since(start).ok()).unwrap_or_default();
             age.as_secs_f64() > span.duration_seconds + LONGEST_WAIT.as_secs_f64()
@@ -105,7 +96,7 @@ pub fn gather(cluster: &Cluster) -> Result<(), Status> {
         traces.retain(|_, trace| trace.decisions.values().any(|(_, until)| *until > Instant::now()));
         drop(traces);
         if changed.is_empty() { Ok(()) } else { store.record_spans(changed) }
-    })
+    }
 }
 
 /// Returns a span and its ancestors.

@@ -16,6 +16,7 @@ use weir_mesh::{
     file_store::{FileStore, identify},
     sealed,
 };
+use weir_operators::CATALOG;
 
 use super::Store;
 use crate::store;
@@ -42,7 +43,7 @@ pub fn make(data_dir: &Path) -> anyhow::Result<File> {
     let (path, files) = (scratch.path().join(store::FILE), super::files(data_dir));
     // A connection of its own reads one moment of the store, and holds no commit up.
     copy_database(&read_only(&data_dir.join(store::FILE))?, &path)?;
-    let state = Store::open(&path)?.load()?;
+    let state = Store::open(&path)?.load(CATALOG)?;
     let mut backup = Connection::open(&path)?;
     backup.pragma_update(None, "journal_mode", "DELETE")?;
     let transaction = backup.transaction()?;
@@ -86,7 +87,7 @@ pub fn restore(backup: &Path, data_dir: &Path, trusts_agents: bool) -> anyhow::R
     copy_database(&source, &path)?;
     Connection::open(&path)?.execute_batch("DROP TABLE files; VACUUM")?;
     let mut store = Store::open(&path).map_err(unusable)?;
-    let old = store.load().map_err(unusable)?;
+    let old = store.load(CATALOG).map_err(unusable)?;
     carried(&old)
         .into_iter()
         .try_for_each(|sha256| unpack(&source, sha256, &super::files(directory.path())))
@@ -104,7 +105,10 @@ pub fn restore(backup: &Path, data_dir: &Path, trusts_agents: bool) -> anyhow::R
     store.save(&old, &new, &mut [])?;
     drop(store);
     fs::rename(path, &target).and_then(|()| sealed::sync(&target))?;
-    Ok(Contents { nodes: new.nodes.len(), pipelines: new.names().into_iter().cloned().collect() })
+    Ok(Contents {
+        nodes: new.nodes.len(),
+        pipelines: new.names().into_iter().map(ToString::to_string).collect(),
+    })
 }
 
 fn open(path: &Path) -> anyhow::Result<Connection> {

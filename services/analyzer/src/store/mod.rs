@@ -14,13 +14,13 @@ mod tests;
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use anyhow::Context;
+pub use decisions::Selection;
 use prost::Message;
 use rusqlite::{Connection, params};
 use weir_control::state::{FleetSpec, Node, Restored, State};
 use weir_mesh::{file_store::FileStore, private};
+use weir_model::catalog::Catalog;
 use weir_proto::v1 as pb;
-
-pub use decisions::Selection;
 
 pub const FILE: &str = "weir.db";
 
@@ -119,7 +119,7 @@ impl Store {
         self.0.prepare_cached(query)?.query_and_then(parameters, read)?.collect()
     }
 
-    pub fn load(&self) -> anyhow::Result<State> {
+    pub fn load(&self, catalog: &'static dyn Catalog) -> anyhow::Result<State> {
         let query = "SELECT id, generation, backup_generation, resumed_generation, trusts_agents FROM store";
         let (store_id, generation, backup_generation, resumed, trusts_agents): (
             String,
@@ -133,7 +133,7 @@ impl Store {
                 let (agent, drained, lost, awaited) =
                     (decode(row, 1)?, row.get(2)?, row.get(3)?, row.get(4)?);
                 Ok((
-                    row.get(0)?,
+                    row.get::<_, String>(0)?.into(),
                     Arc::new(Node {
                         agent,
                         drained,
@@ -145,19 +145,20 @@ impl Store {
                 ))
             })?;
         let definitions = self.rows("SELECT name, definition FROM definitions", [], |row| {
-            Ok((row.get(0)?, Arc::new(decode(row, 1)?)))
+            Ok((row.get::<_, String>(0)?.into(), Arc::new(decode(row, 1)?)))
         })?;
         let mut fleet = self.rows("SELECT declared, file FROM fleet", [], |row| {
             FleetSpec::new(decode(row, 0)?, decode(row, 1)?).context("the stored fleet is damaged")
         })?;
         let mut access = self.rows("SELECT access FROM access", [], |row| decode(row, 0))?;
         let deployments = self.rows("SELECT name, deployment FROM deployments", [], |row| {
-            Ok((row.get(0)?, Arc::new(decode(row, 1)?)))
+            Ok((row.get::<_, String>(0)?.into(), Arc::new(decode::<pb::Deployment>(row, 1)?.into())))
         })?;
         let runs = self.rows("SELECT id, generation FROM runs ORDER BY number", [], |row| {
             Ok((row.get::<_, i64>(0)? as u64, row.get::<_, i64>(1)? as u64))
         })?;
         Ok(State {
+            catalog,
             runs: runs.into(),
             store_id,
             generation: generation as u64,
@@ -198,13 +199,20 @@ impl Store {
             let Node { agent, drained, lost, awaited, identity, .. } = node;
             transaction.execute(
                 "REPLACE INTO nodes VALUES (?1, ?2, ?3, ?4, ?5, ?6)",
-                params![name, agent.encode_to_vec(), drained, lost, awaited, identity.encode_to_vec()],
+                params![
+                    name.as_str(),
+                    agent.encode_to_vec(),
+                    drained,
+                    lost,
+                    awaited,
+                    identity.encode_to_vec()
+                ],
             )?;
         }
         for (name, definition) in changed(&old.definitions, &new.definitions) {
             transaction.execute(
                 "REPLACE INTO definitions VALUES (?1, ?2)",
-                params![name, definition.encode_to_vec()],
+                params![name.as_str(), definition.encode_to_vec()],
             )?;
         }
         if !Arc::ptr_eq(&old.fleet, &new.fleet) {
@@ -219,7 +227,7 @@ impl Store {
         {
             transaction.execute(
                 "REPLACE INTO deployments VALUES (?1, ?2)",
-                params![name, deployment.encode_to_vec()],
+                params![name.as_str(), deployment.to_message().encode_to_vec()],
             )?;
         }
         for (table, names) in [
@@ -235,15 +243,18 @@ impl Store {
     }
 }
 
-type Table<T> = BTreeMap<String, Arc<T>>;
+type Table<K, T> = BTreeMap<K, Arc<T>>;
 
-fn changed<'a, T>(old: &'a Table<T>, new: &'a Table<T>) -> impl Iterator<Item = (&'a String, &'a T)> {
-    let differs = |(name, row): &(&String, &Arc<T>)| old.get(*name).is_none_or(|was| !Arc::ptr_eq(was, row));
+fn changed<'a, K: Ord, T>(
+    old: &'a Table<K, T>,
+    new: &'a Table<K, T>,
+) -> impl Iterator<Item = (&'a K, &'a T)> {
+    let differs = |(name, row): &(&K, &Arc<T>)| old.get(*name).is_none_or(|was| !Arc::ptr_eq(was, row));
     new.iter().filter(differs).map(|(name, row)| (name, &**row))
 }
 
-fn gone<'a, T>(old: &'a Table<T>, new: &Table<T>) -> Vec<&'a String> {
-    old.keys().filter(|name| !new.contains_key(*name)).collect()
+fn gone<'a, K: Ord + AsRef<str>, T>(old: &'a Table<K, T>, new: &Table<K, T>) -> Vec<&'a str> {
+    old.keys().filter(|name| !new.contains_key(*name)).map(K::as_ref).collect()
 }
 
 fn decode<M: Message + Default>(row: &rusqlite::Row, column: usize) -> anyhow::Result<M> {

@@ -1,6 +1,8 @@
 //! Tests saving, loading and pruning the store.
 use std::time::Duration;
 
+use weir_control::state::Deployment;
+use weir_operators::CATALOG;
 use weir_proto::v1 as pb;
 
 use super::*;
@@ -9,7 +11,7 @@ use super::*;
 fn what_is_saved_is_loaded_again() {
     let directory = tempfile::tempdir().unwrap();
     let open = || Store::open(&directory.path().join("db")).unwrap();
-    let empty = open().load().unwrap();
+    let empty = open().load(CATALOG).unwrap();
     let mut state = State { generation: 7, ..empty.clone() };
     let identity = weir_control::state::Identity { enrolled_key: "k".into(), ..Default::default() };
     state.nodes.insert("gw".into(), Node { drained: true, lost: true, identity, ..Node::default() }.into());
@@ -23,11 +25,11 @@ fn what_is_saved_is_loaded_again() {
         FleetSpec::default().with_file(pb::Fleet { sites: vec![site], ..Default::default() }).unwrap().into();
     state
         .deployments
-        .insert("p".into(), Arc::new(pb::Deployment { generation: 7, revision: 2, ..Default::default() }));
+        .insert("p".into(), Arc::new(Deployment { generation: 7, revision: 2, ..Default::default() }));
     open().save(&empty, &state, &mut []).unwrap();
-    assert_eq!(open().load().unwrap(), state);
+    assert_eq!(open().load(CATALOG).unwrap(), state);
     open().save(&state, &empty, &mut []).unwrap();
-    assert_eq!(open().load().unwrap(), empty);
+    assert_eq!(open().load(CATALOG).unwrap(), empty);
 
     let mut decisions =
         ["p", "q", "p"].map(|name| pb::Decision { pipeline: name.into(), ..Default::default() });
@@ -81,8 +83,10 @@ fn routine_decisions_push_out_no_move_and_none_of_its_inputs() {
 fn a_draft_is_listed_once_its_record_has_come_or_is_given_up_on() {
     let directory = tempfile::tempdir().unwrap();
     let mut store = Store::open(&directory.path().join("db")).unwrap();
-    let (state, raised) =
-        (store.load().unwrap(), pb::Decision { limits: vec![Default::default()], ..Default::default() });
+    let (state, raised) = (
+        store.load(CATALOG).unwrap(),
+        pb::Decision { limits: vec![Default::default()], ..Default::default() },
+    );
     let mut drafts = [raised.clone(), raised];
     store.save(&state, &state, &mut drafts).unwrap();
     store.record(&mut drafts[1], None).unwrap();

@@ -3,27 +3,27 @@
 //! Rollouts run in rounds, each with a random stream of its own, and are backed up in order. So
 //! the answer depends on the seed and the iterations, and not on the cores or their timing.
 
-mod ladder;
-mod ledger;
+mod incremental_cost;
+mod precomputed;
 mod rollout;
-mod terrain;
+mod search_tree;
 
 use std::sync::{
     OnceLock,
     atomic::{AtomicUsize, Ordering},
 };
 
+use incremental_cost::IncrementalCost;
+use precomputed::{Precomputed, Region};
 use rand::SeedableRng;
+use rollout::Rollout;
+use search_tree::SearchTree;
 use weir_model::scenario::{Placement, Scenario, cost::Evaluator};
 
 use crate::search::{
     choices::{self, Score},
-    options::{Options, Watcher},
+    options::{Options, ProgressReporter},
 };
-use ladder::Ladder;
-use ledger::Ledger;
-use rollout::Rollout;
-use terrain::{Region, Terrain};
 
 type Random = rand_chacha::ChaCha8Rng;
 
@@ -40,32 +40,32 @@ const STRAIN_PENALTY: f64 = 1e3;
 
 /// How good a placement is, before its downtime is priced.
 #[derive(Clone, Copy)]
-struct Standing {
+struct Quality {
     cost: f64,
     strain: f64,
     downtime: f64,
 }
 
-impl Standing {
-    fn of(ledger: &mut Ledger, terrain: &Terrain) -> Standing {
-        let downtime = ledger.longest_pause(0..ledger.placement.len());
-        Standing {
-            cost: ledger.total.cost,
-            strain: ledger.total.strain + ledger.ceiling_strain(&terrain.watched),
+impl Quality {
+    fn of(costs: &mut IncrementalCost, precomputed: &Precomputed) -> Quality {
+        let downtime = costs.longest_pause(0..costs.placement.len());
+        Quality {
+            cost: costs.total.cost,
+            strain: costs.total.strain + costs.ceiling_strain(&precomputed.watched),
             downtime,
         }
     }
 
     /// With only the region's own pauses and ceilings.
-    fn of_region(ledger: &mut Ledger, region: &Region) -> Standing {
-        let downtime = if ledger.units.downtime > 0.0 {
-            ledger.longest_pause(region.operators.iter().copied())
+    fn of_region(costs: &mut IncrementalCost, region: &Region) -> Quality {
+        let downtime = if costs.units.downtime > 0.0 {
+            costs.longest_pause(region.operators.iter().copied())
         } else {
             0.0
         };
-        Standing {
-            cost: ledger.total.cost,
-            strain: ledger.total.strain + ledger.ceiling_strain(&region.watched),
+        Quality {
+            cost: costs.total.cost,
+            strain: costs.total.strain + costs.ceiling_strain(&region.watched),
             downtime,
         }
     }
@@ -78,8 +78,12 @@ impl Standing {
 }
 
 /// The best placement found, and the iterations done.
-pub(crate) fn search(scenario: &Scenario, options: &Options, watcher: &dyn Watcher) -> (Placement, u64) {
-    let (terrain, start) = (Terrain::new(scenario), choices::start(scenario));
+pub(crate) fn search(
+    scenario: &Scenario,
+    options: &Options,
+    watcher: &dyn ProgressReporter,
+) -> (Placement, u64) {
+    let (precomputed, start) = (Precomputed::new(scenario), choices::start(scenario));
     let mut evaluator = Evaluator::new(scenario);
     let mut best = (Score { breaches: usize::MAX, cost: 0.0 }, Vec::new());
     // The full model has the last word on every answer.
@@ -94,22 +98,22 @@ pub(crate) fn search(scenario: &Scenario, options: &Options, watcher: &dyn Watch
         }
     };
     offer(&start);
-    let mut ladder = Ladder::new(&terrain, &start);
+    let mut tree = SearchTree::new(&precomputed, &start);
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let (mut iterations, mut rollouts) = (0, 0);
-    for round in (0..).take_while(|_| !terrain.movable.is_empty()) {
+    for round in (0..).take_while(|_| !precomputed.movable.is_empty()) {
         let effort = (FIRST_EFFORT << (round / 2).min(8)).min(MOST_EFFORT);
-        let each = (effort * terrain.movable.len() as u64).div_ceil(PROPOSALS_PER_ITERATION);
+        let each = (effort * precomputed.movable.len() as u64).div_ceil(PROPOSALS_PER_ITERATION);
         let wanted = (4 + round / 4 * 4).min(MOST_ROLLOUTS_PER_ROUND);
         let affordable = (options.iterations.saturating_sub(iterations) / each).max(u64::from(round == 0));
-        let leaves: Vec<usize> = (0..affordable.min(wanted as u64)).map(|_| ladder.select()).collect();
+        let leaves: Vec<usize> = (0..affordable.min(wanted as u64)).map(|_| tree.select()).collect();
         let roll_out = |index: usize| {
-            let (leaf, mut random) = (&ladder.leaves[leaves[index]], Random::seed_from_u64(options.seed));
+            let (leaf, mut random) = (&tree.leaves[leaves[index]], Random::seed_from_u64(options.seed));
             random.set_stream(rollouts + index as u64);
-            let ledger = Ledger::new(scenario, &leaf.placement);
+            let costs = IncrementalCost::new(scenario, &leaf.placement);
             Rollout {
-                terrain: &terrain,
-                ledger,
+                precomputed: &precomputed,
+                costs,
                 random,
                 allowance: leaf.allowance,
                 proposals_per_operator: effort,
@@ -118,8 +122,8 @@ pub(crate) fn search(scenario: &Scenario, options: &Options, watcher: &dyn Watch
         };
         let finished: Vec<_> =
             leaves.iter().copied().zip(in_parallel(leaves.len(), cores, roll_out)).collect();
-        ladder.back_up(&finished, cores);
-        offer(&ladder.best().placement);
+        tree.back_up(&finished, cores);
+        offer(&tree.best().placement);
         (iterations, rollouts) =
             (iterations + each * finished.len() as u64, rollouts + finished.len() as u64);
         if finished.len() < wanted {
@@ -149,11 +153,11 @@ fn in_parallel<T: Send + Sync>(jobs: usize, cores: usize, job: impl Fn(usize) ->
 }
 
 /// Tells cheaply which moves are plainly worth keeping, so that only the others need the full model.
-pub(crate) struct Sieve<'a>(Ledger<'a>);
+pub(crate) struct MoveFilter<'a>(IncrementalCost<'a>);
 
-impl<'a> Sieve<'a> {
+impl<'a> MoveFilter<'a> {
     pub fn new(scenario: &'a Scenario, placement: &Placement) -> Self {
-        Sieve(Ledger::new(
+        MoveFilter(IncrementalCost::new(
             scenario,
             &placement.iter().map(|node| node.unwrap_or_default()).collect::<Vec<_>>(),
         ))
@@ -161,8 +165,8 @@ impl<'a> Sieve<'a> {
 
     /// False if sending the group home would surely be worse.
     pub fn may_go_home(&mut self, group: &[usize]) -> bool {
-        let cost = |ledger: &Ledger| {
-            ledger.total.cost + ledger.units.downtime * ledger.longest_pause(0..ledger.placement.len())
+        let cost = |costs: &IncrementalCost| {
+            costs.total.cost + costs.units.downtime * costs.longest_pause(0..costs.placement.len())
         };
         let (before, strained) = (cost(&self.0), self.0.total.strain > 0.5);
         self.send_home(group);
@@ -190,26 +194,26 @@ mod tests {
         for seed in 0..200 {
             let (scenario, mut random) =
                 (Scenario::new(&random_scenario(seed, 9, 6)).unwrap(), Random::seed_from_u64(seed));
-            let (terrain, mut ledger) =
-                (Terrain::new(&scenario), Ledger::new(&scenario, &choices::start(&scenario)));
+            let (precomputed, mut costs) =
+                (Precomputed::new(&scenario), IncrementalCost::new(&scenario, &choices::start(&scenario)));
             for _ in 0..200 {
                 let first = random.random_range(0..8);
                 let changes = [first, first + 1].map(|operator| (operator, random.random_range(0..6)));
-                ledger.apply(&changes[..random.random_range(1..=2)]);
+                costs.apply(&changes[..random.random_range(1..=2)]);
                 if random.random_bool(0.3) {
-                    ledger.undo();
+                    costs.undo();
                 }
                 let (standing, full) = (
-                    Standing::of(&mut ledger, &terrain),
-                    scenario.evaluate(&choices::deployed(&ledger.placement)),
+                    Quality::of(&mut costs, &precomputed),
+                    scenario.evaluate(&choices::deployed(&costs.placement)),
                 );
                 assert_eq!(standing.strain < 0.5, full.feasible, "seed {seed}");
                 match full.cost {
                     Some(cost) => assert!(
-                        (standing.energy(0.0, ledger.units.downtime) - cost).abs() < 1e-9,
+                        (standing.energy(0.0, costs.units.downtime) - cost).abs() < 1e-9,
                         "seed {seed}"
                     ),
-                    None => ledger = Ledger::new(&scenario, &choices::start(&scenario)),
+                    None => costs = IncrementalCost::new(&scenario, &choices::start(&scenario)),
                 }
                 feasible += usize::from(full.feasible);
             }

@@ -7,11 +7,11 @@ use weir_model::{
 };
 
 use super::{
-    Random, Standing,
-    ledger::{Change, Ledger},
-    terrain::{Region, Terrain},
+    Quality, Random,
+    incremental_cost::{Change, IncrementalCost},
+    precomputed::{Precomputed, Region},
 };
-use crate::search::options::Watcher;
+use crate::search::options::ProgressReporter;
 
 /// Temperatures, as powers of ten of a region's share of the cost. Crossing a WAN link changes
 /// the cost by a tenth, and a better node in the same site by a ten-thousandth.
@@ -19,8 +19,8 @@ const FIRST_TEMPERATURES: std::ops::Range<f64> = -3.5..-1.0;
 const LAST_TEMPERATURE: f64 = -5.0;
 
 pub(super) struct Rollout<'a> {
-    pub terrain: &'a Terrain<'a>,
-    pub ledger: Ledger<'a>,
+    pub precomputed: &'a Precomputed<'a>,
+    pub costs: IncrementalCost<'a>,
     pub random: Random,
     /// Downtime up to this counts as paid for.
     pub allowance: f64,
@@ -29,13 +29,13 @@ pub(super) struct Rollout<'a> {
 
 pub(super) struct Outcome {
     pub placement: Vec<NodeIndex>,
-    pub standing: Standing,
+    pub standing: Quality,
     pub regions: Vec<Region>,
 }
 
 /// Which of an operator's neighbours go with it.
 #[derive(Clone, Copy, PartialEq)]
-enum Reach {
+enum MoveScope {
     Both,
     Upstream,
     Downstream,
@@ -43,35 +43,35 @@ enum Reach {
 
 impl Rollout<'_> {
     /// `None` if it was stopped.
-    pub fn run(mut self, watcher: &dyn Watcher) -> Option<Outcome> {
-        let regions = self.terrain.regions(&mut self.random);
-        let mut inside = vec![false; self.ledger.placement.len()];
+    pub fn run(mut self, watcher: &dyn ProgressReporter) -> Option<Outcome> {
+        let regions = self.precomputed.regions(&mut self.random);
+        let mut inside = vec![false; self.costs.placement.len()];
         for region in &regions {
             region.operators.iter().for_each(|&operator| inside[operator] = true);
             self.anneal(region, &inside, watcher)?;
             region.operators.iter().for_each(|&operator| inside[operator] = false);
         }
-        let standing = Standing::of(&mut self.ledger, self.terrain);
-        Some(Outcome { placement: self.ledger.placement, standing, regions })
+        let standing = Quality::of(&mut self.costs, self.precomputed);
+        Some(Outcome { placement: self.costs.placement, standing, regions })
     }
 
-    fn anneal(&mut self, region: &Region, inside: &[bool], watcher: &dyn Watcher) -> Option<()> {
+    fn anneal(&mut self, region: &Region, inside: &[bool], watcher: &dyn ProgressReporter) -> Option<()> {
         let allowance = self.allowance;
         // Pauses elsewhere are not taken as paid for, or the longest could never come down.
-        let energy = |ledger: &mut Ledger| {
-            Standing::of_region(ledger, region).energy(allowance, ledger.units.downtime)
+        let energy = |costs: &mut IncrementalCost| {
+            Quality::of_region(costs, region).energy(allowance, costs.units.downtime)
         };
-        let snapshot = |ledger: &Ledger| -> Vec<Change> {
-            region.operators.iter().map(|&operator| (operator, ledger.placement[operator])).collect()
+        let snapshot = |costs: &IncrementalCost| -> Vec<Change> {
+            region.operators.iter().map(|&operator| (operator, costs.placement[operator])).collect()
         };
         let proposals = self.proposals_per_operator * region.operators.len() as u64;
         let first = self.random.random_range(FIRST_TEMPERATURES);
         let mut temperature =
-            10f64.powf(first) * region.operators.len() as f64 / self.terrain.movable.len() as f64;
+            10f64.powf(first) * region.operators.len() as f64 / self.precomputed.movable.len() as f64;
         let cooling = 10f64.powf((LAST_TEMPERATURE - first) / proposals as f64);
 
-        let mut now = energy(&mut self.ledger);
-        let (mut best, mut changes) = ((now, snapshot(&self.ledger)), Vec::new());
+        let mut now = energy(&mut self.costs);
+        let (mut best, mut changes) = ((now, snapshot(&self.costs)), Vec::new());
         for proposal in 0..proposals {
             if proposal % 256 == 0 && watcher.stopped() {
                 return None;
@@ -81,28 +81,28 @@ impl Rollout<'_> {
             if self.propose(region, inside, &mut changes).is_none() || changes.is_empty() {
                 continue;
             }
-            self.ledger.apply(&changes);
-            let then = energy(&mut self.ledger);
+            self.costs.apply(&changes);
+            let then = energy(&mut self.costs);
             if then > now && then - now > -temperature * self.random.random::<f64>().ln() {
-                self.ledger.undo();
+                self.costs.undo();
                 continue;
             }
             now = then;
             if now < best.0 - super::NOISE {
-                best = (now, snapshot(&self.ledger));
+                best = (now, snapshot(&self.costs));
             }
         }
-        self.ledger.apply(&best.1);
+        self.costs.apply(&best.1);
         Some(())
     }
 
     /// One operator, a connected group, or an exchange between two nodes.
     fn propose(&mut self, region: &Region, inside: &[bool], changes: &mut Vec<Change>) -> Option<()> {
         let operator = *region.operators.choose(&mut self.random)?;
-        let (from, shape) = (self.ledger.placement[operator], self.random.random_range(0..100));
+        let (from, shape) = (self.costs.placement[operator], self.random.random_range(0..100));
         changes.push((operator, from));
-        let reach = [Reach::Both, Reach::Upstream, Reach::Downstream][shape % 3];
-        let site = |node: NodeIndex| self.terrain.scenario.fleet.nodes[node].site;
+        let reach = [MoveScope::Both, MoveScope::Upstream, MoveScope::Downstream][shape % 3];
+        let site = |node: NodeIndex| self.precomputed.scenario.fleet.nodes[node].site;
         // A ragged group finds the cuts that no whole branch has.
         let ragged = if self.random.random_bool(0.4) {
             self.random.random::<u64>() | self.random.random::<u64>()
@@ -123,11 +123,11 @@ impl Rollout<'_> {
         for change in changes.iter_mut() {
             change.1 = node;
             if spread && self.random.random_bool(0.6) {
-                node = *self.terrain.nodes_at[site(to)].choose(&mut self.random)?;
+                node = *self.precomputed.nodes_at[site(to)].choose(&mut self.random)?;
             }
         }
         let on = |node: NodeIndex| {
-            let placement = &self.ledger.placement;
+            let placement = &self.costs.placement;
             region.operators.iter().copied().filter(move |&other| placement[other] == node && from != to)
         };
         match shape {
@@ -139,7 +139,7 @@ impl Rollout<'_> {
             _ => {}
         }
         changes.retain(|&(operator, node)| {
-            self.ledger.placement[operator] != node && self.terrain.scenario.permits(operator, node)
+            self.costs.placement[operator] != node && self.precomputed.scenario.permits(operator, node)
         });
         Some(())
     }
@@ -147,22 +147,22 @@ impl Rollout<'_> {
     fn gather(
         &self,
         group: &mut Vec<Change>,
-        reach: Reach,
+        reach: MoveScope,
         joins: impl Fn(OperatorIndex, NodeIndex) -> bool,
     ) {
         let mut visited = 0;
         while let Some(&(member, _)) = group.get(visited) {
             visited += 1;
-            let neighbours = &self.terrain.neighbours[member];
+            let neighbours = &self.precomputed.neighbours[member];
             let (upstream, downstream) =
-                neighbours.split_at(self.terrain.scenario.graph.inputs[member].len());
+                neighbours.split_at(self.precomputed.scenario.graph.inputs[member].len());
             let next = match reach {
-                Reach::Both => neighbours,
-                Reach::Upstream => upstream,
-                Reach::Downstream => downstream,
+                MoveScope::Both => neighbours,
+                MoveScope::Upstream => upstream,
+                MoveScope::Downstream => downstream,
             };
             for &other in next {
-                let node = self.ledger.placement[other];
+                let node = self.costs.placement[other];
                 if joins(other, node) && !group.contains(&(other, node)) {
                     group.push((other, node));
                 }
@@ -173,15 +173,15 @@ impl Rollout<'_> {
     /// Of thousands of nodes, the few that can help are near the operator's neighbours, its home,
     /// or the route between them, or have proved good for others. Any node keeps a small chance.
     fn target(&mut self, operator: OperatorIndex) -> Option<NodeIndex> {
-        let (Terrain { scenario, neighbours, adjacent, nodes_at, allowed, movable, .. }, random) =
-            (self.terrain, &mut self.random);
-        let (fleet, here) = (&scenario.fleet, self.ledger.placement[operator]);
-        let beside = neighbours[operator].choose(random).map_or(here, |&other| self.ledger.placement[other]);
+        let (Precomputed { scenario, neighbours, adjacent, nodes_at, allowed, movable, .. }, random) =
+            (self.precomputed, &mut self.random);
+        let (fleet, here) = (&scenario.fleet, self.costs.placement[operator]);
+        let beside = neighbours[operator].choose(random).map_or(here, |&other| self.costs.placement[other]);
         let home = scenario.current[operator].unwrap_or(here);
         let site = match random.random_range(0..100) {
             0..26 => return Some(beside),
             26..30 => return Some(home),
-            30..36 => return Some(self.ledger.placement[*movable.choose(random)?]),
+            30..36 => return Some(self.costs.placement[*movable.choose(random)?]),
             36..52 => fleet.nodes[here].site,
             52..62 => fleet.nodes[beside].site,
             62..66 => fleet.nodes[home].site,

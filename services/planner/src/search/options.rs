@@ -16,7 +16,7 @@ const DEFAULT_EXPLORATION: f64 = 0.005;
 pub struct Options {
     pub algorithm: Algorithm,
     pub iterations: u64,
-    /// For the caller to enforce, through its [`Watcher`].
+    /// For the caller to enforce, through its [`ProgressReporter`].
     pub time_limit: Duration,
     pub seed: u64,
     pub exploration: f64,
@@ -26,7 +26,7 @@ pub struct Options {
 }
 
 /// A search's only view of the world outside, and so of time.
-pub trait Watcher: Sync {
+pub trait ProgressReporter: Sync {
     /// How much of the time is gone. The search stops at 1.
     fn elapsed_share(&self) -> f64;
 
@@ -38,7 +38,7 @@ pub trait Watcher: Sync {
     }
 }
 
-impl<F: Fn() -> f64 + Sync> Watcher for F {
+impl<F: Fn() -> f64 + Sync> ProgressReporter for F {
     fn elapsed_share(&self) -> f64 {
         self()
     }

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::{forecast::Outlook, latency::Condition};
+use super::{forecast::LoadForecast, latency::Condition};
 use crate::proposal::{Measured, assigned};
 
 /// The latency model is asked about utilisations from 2% to 99.4%, this far apart in log odds, and
@@ -26,7 +26,7 @@ pub(super) struct Choice {
 
 pub(super) struct Chooser<'a> {
     measured: &'a Measured<'a>,
-    outlook: &'a Outlook,
+    load_forecast: &'a LoadForecast,
     /// Each worker's part of the demand.
     shares: Vec<f64>,
     /// The distribution of the utilisation at which it turns late: rising values, each with its chance.
@@ -46,7 +46,7 @@ impl<'a> Chooser<'a> {
     pub fn new(
         measured: &'a Measured,
         demands: &[f64],
-        outlook: &'a Outlook,
+        load_forecast: &'a LoadForecast,
         chance_late: impl Fn(&Condition) -> f64,
     ) -> Chooser<'a> {
         let total: f64 = demands.iter().sum();
@@ -71,21 +71,24 @@ impl<'a> Chooser<'a> {
             below = (busy, chance);
         }
         edges.retain(|(_, chance)| *chance > 1e-5);
-        Chooser { measured, outlook, shares: demands.iter().map(share).collect(), edges }
+        Chooser { measured, load_forecast, shares: demands.iter().map(share).collect(), edges }
     }
 
     /// The expected cost of these limits, and their chance of being late.
     pub fn weigh(&self, limits: &[u32], price: f64) -> (f64, f64) {
         let carried = limits.iter().zip(&self.shares).map(|(limit, share)| f64::from(*limit) / share);
         let carried = carried.fold(f64::INFINITY, f64::min);
-        let chance: f64 =
-            self.edges.iter().map(|(busy, chance)| chance * self.outlook.chance_above(carried * busy)).sum();
+        let chance: f64 = self
+            .edges
+            .iter()
+            .map(|(busy, chance)| chance * self.load_forecast.chance_above(carried * busy))
+            .sum();
         (limits.iter().copied().map(f64::from).sum::<f64>() + price * chance, chance)
     }
 
     /// `price` is that of one late interval, in millicores for an interval.
     pub fn choose(&self, price: f64) -> Choice {
-        let demand = self.outlook.millicores().max(1.0);
+        let demand = self.load_forecast.millicores().max(1.0);
         let limits_for = |total: f64| {
             self.shares.iter().map(|share| self.measured.limit(share * total)).collect::<Vec<_>>()
         };

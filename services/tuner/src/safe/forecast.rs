@@ -70,7 +70,7 @@ struct Spread {
     loss: f64,
 }
 
-pub(super) struct Outlook {
+pub(super) struct LoadForecast {
     centre: f64,
     spread: f64,
     /// Highest first.
@@ -130,14 +130,14 @@ impl Forecast {
         }
     }
 
-    pub fn outlook(&self) -> Outlook {
+    pub fn load_forecast(&self) -> LoadForecast {
         let mut rises: Vec<f64> = self.rises.iter().copied().map(f64::from).collect();
         rises.sort_unstable_by(|a, b| b.total_cmp(a));
-        Outlook { centre: self.centre(), spread: self.spread(), rises }
+        LoadForecast { centre: self.centre(), spread: self.spread(), rises }
     }
 }
 
-impl Outlook {
+impl LoadForecast {
     pub fn millicores(&self) -> f64 {
         (self.centre.exp() - OFFSET_MILLICORES).max(0.0)
     }

@@ -3,20 +3,20 @@
 //! from what it has seen, and never has to be late to learn.
 
 mod choice;
+mod cpu_probe;
 mod demand;
 mod forecast;
 mod latency;
-mod portrait;
-mod suspicion;
+mod model_view;
 
-use weir_proto::v1 as pb;
-
-use crate::proposal::{Measured, Proposal, assigned, capacity::Claim, utilisation};
 use choice::{Choice, Chooser};
+use cpu_probe::{CpuProbe, Verdict};
 use demand::Demand;
 use forecast::Forecast;
 use latency::{Belief, Condition, Latency};
-use suspicion::{Suspicion, Verdict};
+use weir_proto::v1 as pb;
+
+use crate::proposal::{Measured, Proposal, assigned, capacity::Claim, utilisation};
 
 /// One late interval is worth this many intervals of the pipeline's usual CPU.
 const PRICE_OF_LATENESS: f64 = 10.0;
@@ -43,7 +43,7 @@ pub(crate) struct Safe {
     #[prost(message, required, tag = "3")]
     latency: Latency,
     #[prost(message, required, tag = "4")]
-    suspicion: Suspicion,
+    cpu_probe: CpuProbe,
     #[prost(double, tag = "5")]
     usual_millicores: f64,
 }
@@ -56,14 +56,14 @@ impl Safe {
             return Proposal::default();
         }
         if self.demand.has_moved(workers) {
-            (self.latency, self.suspicion) = Default::default();
+            (self.latency, self.cpu_probe) = Default::default();
         }
         let inherited = measured.excess_events(self.demand.backlog_events.unwrap_or_default());
         let excess = measured.excess_events(measured.backlog_events());
         let demands = self.demand.measure(measured);
-        let verdict = self.suspicion.observe(measured, excess < inherited / 2.0);
+        let verdict = self.cpu_probe.observe(measured, excess < inherited / 2.0);
         if matches!(verdict, Verdict::NotCpu(_)) {
-            if self.suspicion.has_lasted() {
+            if self.cpu_probe.has_lasted() {
                 self.latency.forget();
             }
         } else if inherited == 0.0 && excess <= 0.01 * measured.pipeline.events_per_second * measured.seconds
@@ -72,8 +72,9 @@ impl Safe {
         }
         self.follow_demand(measured, &demands);
 
-        let (outlook, belief) = (self.forecast.outlook(), self.belief(measured, learns));
-        let chooser = Chooser::new(measured, &demands, &outlook, |condition| belief.chance_late(condition));
+        let (load_forecast, belief) = (self.forecast.load_forecast(), self.belief(measured, learns));
+        let chooser =
+            Chooser::new(measured, &demands, &load_forecast, |condition| belief.chance_late(condition));
         let choice = chooser.choose(self.price_of_lateness());
         let claims =
             (0..workers.len()).map(|index| self.claim(measured, &choice, &verdict, index, demands[index]));
@@ -145,7 +146,7 @@ impl Safe {
         if choice.chance_late > 0.5 && !matches!(verdict, Verdict::NotCpu(_)) {
             prudent = prudent.max(in_force).max(keeping_up);
         }
-        let outlook = match verdict {
+        let load_forecast = match verdict {
             Verdict::NotCpu(evidence) => {
                 let aim = keeping_up.max(prudent);
                 prudent = if in_force.abs_diff(aim) < aim / 10 { in_force } else { aim };
@@ -167,7 +168,7 @@ impl Safe {
                 format!("with room for queueing and recent rises it is on time with {chance:.1}% chance")
             }
         };
-        let mut reason = format!("the load needs {demand:.0}m; {outlook}");
+        let mut reason = format!("the load needs {demand:.0}m; {load_forecast}");
         let mut wanted = prudent.max(if matches!(verdict, Verdict::Trial) {
             measured.limit(2.0 * f64::from(in_force))
         } else {

@@ -11,14 +11,16 @@ use std::{
 
 use anyhow::{Context, ensure};
 use prost::Message;
-use weir_model::catalog::FileSource;
 use weir_record::{Record, formats::BadRow};
 
 use super::reader::Reader;
-use crate::api::{
-    Condition, Row, Source,
-    clock::{MILLISECOND, Nanos},
-    paths::PathPolicy,
+use crate::{
+    api::{
+        Condition, Row, Source,
+        clock::{MILLISECOND, Nanos},
+        paths::PathPolicy,
+    },
+    connectors::file::settings::FileSource,
 };
 
 const SCAN_INTERVAL: Nanos = 250 * MILLISECOND;

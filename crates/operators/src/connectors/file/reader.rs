@@ -10,10 +10,7 @@ use std::{
 
 use anyhow::Context;
 use prost::Message;
-use weir_model::{
-    catalog::{Decoding, FileSource},
-    trace::Schedule,
-};
+use weir_model::{catalog::Decoding, trace::Schedule};
 use weir_record::{
     Record,
     formats::{
@@ -25,9 +22,12 @@ use weir_record::{
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::tailed_file::{Change, TailedFile, next_rotation, rotations};
-use crate::api::{
-    Row,
-    clock::{self, MILLISECOND, Nanos},
+use crate::{
+    api::{
+        Row,
+        clock::{self, MILLISECOND, Nanos},
+    },
+    connectors::file::settings::FileSource,
 };
 
 const FOLLOW_INTERVAL: Nanos = 25 * MILLISECOND;

@@ -4,11 +4,14 @@ use std::{collections::VecDeque, fs::File, path::Path, sync::Arc};
 
 use anyhow::Context;
 use prost::Message;
-use weir_model::{catalog, trace::Schedule};
+use weir_model::trace::Schedule;
 use weir_record::Record;
 
 use super::reader::Reader;
-use crate::api::{Condition, Row, Source, clock::Nanos};
+use crate::{
+    api::{Condition, Row, Source, clock::Nanos},
+    connectors::file::settings::FileSource,
+};
 
 /// Once this many records have been taken early, urgent rows wait like the rest.
 const MOST_TAKEN_EARLY: usize = 1 << 20;
@@ -37,7 +40,7 @@ struct State {
 
 impl SingleFile {
     pub fn open(
-        config: &catalog::FileSource,
+        config: &FileSource,
         path: &Path,
         schedule: Option<Arc<Schedule>>,
         state: &[u8],

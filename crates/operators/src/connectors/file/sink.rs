@@ -10,10 +10,61 @@ use std::{
 use anyhow::{Context, ensure};
 use rustix::fs::{Access, access};
 use weir_mesh::sealed;
-use weir_model::catalog::Encoding;
+use weir_model::{
+    catalog::{Encoding, Role, Settings, formats::encoding, settings::required_text},
+    reader::Fields,
+};
+use weir_proto::v1 as pb;
 use weir_record::formats::{encode, lines::LONGEST_ROW};
 
-use crate::api::{Input, Operator, Out, fsync::sync_or_exit};
+use crate::api::{
+    Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out, fsync::sync_or_exit, host::Host,
+};
+
+pub const KIND: Kind = Kind::new("file-sink", "Appends a record a line to a file", read);
+
+#[derive(Clone, Debug, PartialEq)]
+struct FileSinkSettings {
+    path: String,
+    encoding: Encoding,
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    let encoding = encoding(fields);
+    Some(Config::of(FileSinkSettings { path: required_text(fields, "path", "out.jsonl")?, encoding }))
+}
+
+impl Settings for FileSinkSettings {
+    fn role(&self) -> Role {
+        Role::Sink
+    }
+
+    fn path(&self) -> Option<&str> {
+        Some(&self.path)
+    }
+
+    fn optional_fields(&self) -> Vec<&str> {
+        self.encoding.columns()
+    }
+
+    fn continues(&self, old: &dyn Settings) -> bool {
+        old.get() == Some(self)
+    }
+}
+
+impl Build for FileSinkSettings {
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(FileSink::open(
+            args.context.host.paths.resolve(&self.path)?,
+            &self.encoding,
+            args.state,
+        )?))
+    }
+
+    fn check_on_node(&self, _: &pb::Operator, host: &Host) -> anyhow::Result<()> {
+        check_writable(&host.paths.resolve(&self.path)?, &self.encoding)
+    }
+}
 
 /// The stored form starts with this byte. The file's length, its inode and the unwritten rows follow.
 const STATE_MARK: u8 = 0xff;

@@ -5,7 +5,15 @@ use weir_model::catalog::{Decoding, Format};
 use weir_record::Record;
 
 use super::{reader::Reader, *};
-use crate::api::clock::{Nanos, SECOND};
+use crate::{
+    api::clock::{Nanos, SECOND},
+    connectors::file::{
+        file_set::FileSet,
+        settings::{FileSource, Pace},
+        sink::{FileSink, check_writable},
+        source::schedule,
+    },
+};
 
 fn config(format: Format) -> FileSource {
     FileSource {

@@ -2,23 +2,22 @@
 
 mod packets;
 mod session;
-mod sink;
-mod source;
+pub mod sink;
+pub mod source;
 
 use std::{sync::Arc, time::Duration};
 
+use packets::SessionTerms;
+use session::Connection;
 use weir_mesh::{Backoff, Shutdown};
 use weir_model::catalog::Broker;
 
 use super::tls;
 use crate::api::{
+    OperatorSpec,
     background::{JobStatus, runtime},
     host::Host,
 };
-use packets::SessionTerms;
-use session::Connection;
-pub use sink::publish;
-pub use source::subscribe;
 
 /// A connection that lasted this long does not count as a failed attempt.
 const HEALTHY_AFTER: Duration = Duration::from_secs(10);
@@ -49,10 +48,10 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    pub fn new(broker: &Broker, client_id: String, host: &Arc<Host>) -> Dialer {
+    pub fn of(broker: &Broker, spec: &OperatorSpec, host: &Arc<Host>) -> Dialer {
         Dialer {
             broker: broker.clone(),
-            client_id,
+            client_id: broker.client_id(&spec.uid, &spec.name),
             host: host.clone(),
             backoff: Backoff::new(Duration::from_millis(100), Duration::from_secs(5)),
             dialled_at: tokio::time::Instant::now(),
@@ -86,4 +85,11 @@ impl Dialer {
         }
         stop.run_until_cancelled(tokio::time::sleep(self.backoff.next_wait())).await;
     }
+}
+
+const LONGEST_TOPIC: usize = 1024;
+
+/// Returns whether a broker accepts this text as a topic to publish to.
+fn is_topic(text: &str) -> bool {
+    (1..=LONGEST_TOPIC).contains(&text.len()) && !text.contains(|c: char| c.is_control() || "+#".contains(c))
 }

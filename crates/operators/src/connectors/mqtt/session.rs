@@ -19,7 +19,7 @@ use super::{
     Credentials,
     packets::{Dialect, Incoming, Outgoing, Received, SessionTerms, Verdict},
 };
-use crate::connectors::intake::LARGEST_MESSAGE;
+use crate::connectors::source_buffer::LARGEST_MESSAGE;
 
 const CONNECT_WAIT: Duration = Duration::from_secs(10);
 const PING_INTERVAL: Duration = Duration::from_secs(15);

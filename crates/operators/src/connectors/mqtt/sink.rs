@@ -8,7 +8,11 @@ use std::{
 
 use anyhow::bail;
 use weir_mesh::Shutdown;
-use weir_model::catalog::{MqttSink, is_topic};
+use weir_model::{
+    catalog::{Broker, Encoding, Role, Settings, formats::encoding, network::broker, settings::flag},
+    reader::{Field, Fields},
+};
+use weir_proto::v1 as pb;
 use weir_record::{Record, Value, formats::encode};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -18,9 +22,72 @@ use super::{
     session::{Connection, HungUp},
 };
 use crate::{
-    api::background::Job,
-    connectors::outlet::{Outlet, QueuedRecord},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, background::Job, host::Host},
+    connectors::{
+        mqtt::{Credentials, is_topic},
+        sink_buffer::{BufferedSink, QueuedRecord, SinkBuffer},
+    },
 };
+
+pub const KIND: Kind = Kind::new("mqtt-sink", "Publishes to an MQTT broker", read);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct MqttSink {
+    pub broker: Broker,
+    /// The pieces alternate between literal text and the name of a field, starting with text.
+    pub topic: Vec<String>,
+    pub retain: bool,
+    pub encoding: Encoding,
+}
+
+fn topic_template(field: Field) -> Option<Vec<String>> {
+    let text = field.text()?;
+    let pieces: Vec<String> = text.split(['{', '}']).map(str::to_owned).collect();
+    let braces: String = text.chars().filter(|c| "{}".contains(*c)).collect();
+    if braces != "{}".repeat(pieces.len() / 2) || pieces.iter().skip(1).step_by(2).any(String::is_empty) {
+        return field.fail("its braces do not each hold a field's name", "write it like \"alarms/{sensor}\"");
+    }
+    if !is_topic(&text) {
+        return field.fail(format!("`{text}` cannot be published to"), "use a topic without `+` and `#`");
+    }
+    Some(pieces)
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    let (broker, encoding, retain) = (broker(fields), encoding(fields), flag(fields, "retain"));
+    let topic = fields.require("topic", "\"alarms/{sensor}\"").and_then(topic_template);
+    Some(Config::of(MqttSink { broker: broker?, topic: topic?, retain, encoding }))
+}
+
+impl Settings for MqttSink {
+    fn role(&self) -> Role {
+        Role::Sink
+    }
+
+    fn broker(&self) -> Option<&Broker> {
+        Some(&self.broker)
+    }
+
+    fn anchor(&self) -> Option<String> {
+        Some(format!("it reaches {} from its node", self.broker.url))
+    }
+
+    fn optional_fields(&self) -> Vec<&str> {
+        self.encoding.columns()
+    }
+}
+
+impl Build for MqttSink {
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(BufferedSink::start(0, args.state, args.context, |buffer| {
+            publish(self, Dialer::of(&self.broker, args.spec, &args.context.host), buffer)
+        })?))
+    }
+
+    fn check_on_node(&self, _: &pb::Operator, host: &Host) -> anyhow::Result<()> {
+        Credentials::read(&self.broker, host).map(drop)
+    }
+}
 
 /// A stopping sink waits this long for acknowledgements, so that records in flight need not be sent again.
 const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_millis(700);
@@ -42,7 +109,7 @@ struct Flight {
 /// The publisher holds what lasts from one connection to the next.
 struct Publisher {
     config: MqttSink,
-    outlet: Arc<Outlet>,
+    buffer: Arc<SinkBuffer>,
     flights: VecDeque<Flight>,
     /// These records are finished while an earlier one is not. A refused one comes with the reason.
     settled: BTreeMap<u64, (QueuedRecord, Option<String>)>,
@@ -53,10 +120,10 @@ struct Publisher {
     largest_taken: usize,
 }
 
-pub fn publish(config: &MqttSink, mut dialer: Dialer, outlet: &Arc<Outlet>) -> anyhow::Result<Job> {
+pub fn publish(config: &MqttSink, mut dialer: Dialer, buffer: &Arc<SinkBuffer>) -> anyhow::Result<Job> {
     let mut publisher = Publisher {
         config: config.clone(),
-        outlet: outlet.clone(),
+        buffer: buffer.clone(),
         flights: VecDeque::new(),
         settled: BTreeMap::new(),
         alone_until: 0,
@@ -70,7 +137,7 @@ pub fn publish(config: &MqttSink, mut dialer: Dialer, outlet: &Arc<Outlet>) -> a
             if publisher.blame(&failure) {
                 dialer.backoff.reset();
             }
-            dialer.rest_after(failure, &publisher.outlet.notice, &stop).await;
+            dialer.rest_after(failure, &publisher.buffer.notice, &stop).await;
         }
     })
 }
@@ -97,22 +164,22 @@ impl Publisher {
     /// Runs one connection. It returns `Ok` only when it is told to stop.
     async fn run(&mut self, dialer: &mut Dialer, stop: &Shutdown) -> anyhow::Result<()> {
         let Some(dialled) = stop.run_until_cancelled(dialer.dial(false)).await else { return Ok(()) };
-        let ((mut connection, terms), outlet) = (dialled?, self.outlet.clone());
-        let mut next = outlet.positions()[1];
+        let ((mut connection, terms), buffer) = (dialled?, self.buffer.clone());
+        let mut next = buffer.positions()[1];
         // Only a connection that has been seen to work counts against a record.
         if next < self.alone_until {
             connection.ping()?;
             stop.run_until_cancelled(connection.next(true)).await.transpose()?;
         } else {
-            outlet.notice.all_is_well();
+            buffer.notice.all_is_well();
         }
         while !stop.is_cancelled() {
-            let is_alone = outlet.positions()[1] < self.alone_until;
+            let is_alone = buffer.positions()[1] < self.alone_until;
             let room = if is_alone { 1 } else { terms.most_in_flight }.saturating_sub(self.flights.len());
             tokio::select! {
                 () = stop.cancelled() => {}
                 packet = connection.next(true) => self.on_packet(packet?, &connection)?,
-                parcels = outlet.next(next, room, false), if room > 0 => {
+                parcels = buffer.next(next, room, false), if room > 0 => {
                     next = parcels.last().map_or(next, |last| last.sequence + 1);
                     self.send(parcels, &mut connection, terms)?;
                 }
@@ -210,17 +277,17 @@ impl Publisher {
         self.settle(flight.parcel, None);
     }
 
-    /// Finishes a record. The outlet is told of finished records in their order.
+    /// Finishes a record. The buffer is told of finished records in their order.
     fn settle(&mut self, parcel: QueuedRecord, refusal: Option<String>) {
         if parcel.sequence < self.alone_until {
             self.strikes = 0;
-            self.outlet.notice.all_is_well();
+            self.buffer.notice.all_is_well();
         }
         self.settled.insert(parcel.sequence, (parcel, refusal));
-        while let Some((parcel, refusal)) = self.settled.remove(&self.outlet.positions()[1]) {
+        while let Some((parcel, refusal)) = self.settled.remove(&self.buffer.positions()[1]) {
             match refusal {
-                Some(reason) => self.outlet.refuse(parcel, reason),
-                None => self.outlet.delivered_before(parcel.sequence + 1),
+                Some(reason) => self.buffer.refuse(parcel, reason),
+                None => self.buffer.delivered_before(parcel.sequence + 1),
             }
         }
     }

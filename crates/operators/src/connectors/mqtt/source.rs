@@ -9,7 +9,16 @@ use std::{
 use anyhow::{anyhow, bail};
 use futures_util::{StreamExt, stream::FuturesOrdered};
 use weir_mesh::Shutdown;
-use weir_model::catalog::MqttSource;
+use weir_model::{
+    catalog::{
+        Broker, Decoding, Role, Settings,
+        formats::message_decoding,
+        network::broker,
+        settings::{distinct_names, optional_text},
+    },
+    reader::Fields,
+};
+use weir_proto::v1 as pb;
 
 use super::{
     Dialer,
@@ -17,11 +26,75 @@ use super::{
     session::{Connection, HungUp},
 };
 use crate::{
-    api::{Condition, background::Job, clock},
-    connectors::intake::{Arrival, DedupKey, Intake, Pending, Subscriptions},
+    api::{Build, BuildArgs, BuiltOperator, Condition, Config, Kind, background::Job, clock, host::Host},
+    connectors::{
+        buffered_source::BufferedSource,
+        mqtt::{Credentials, is_topic},
+        source_buffer::{Arrival, DedupKey, Pending, SourceBuffer, Subscriptions},
+    },
 };
 
-/// Once this many bytes are waiting for room in the intake, nothing more is read.
+pub const KIND: Kind = Kind::new("mqtt-source", "Subscribes to topics of an MQTT broker", read);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct MqttSource {
+    pub broker: Broker,
+    pub topics: Vec<String>,
+    pub topic_field: Option<String>,
+    pub decoding: Decoding,
+}
+
+fn is_topic_filter(text: &str) -> bool {
+    let levels: Vec<&str> = text.split('/').collect();
+    let wild = |index: usize| levels[index] == "+" || (levels[index] == "#" && index + 1 == levels.len());
+    let tamed: Vec<&str> =
+        (0..levels.len()).map(|index| if wild(index) { "a" } else { levels[index] }).collect();
+    is_topic(&tamed.join("/"))
+}
+
+fn read(fields: &Fields) -> Option<Config> {
+    let (broker, decoding) = (broker(fields), message_decoding(fields));
+    let topic_field = optional_text(fields, "topic_field");
+    let topics = fields.require("topic", "\"plant/+/temperature\"").and_then(distinct_names)?;
+    if let Some(topic) = topics.iter().find(|topic| !is_topic_filter(topic)) {
+        let fix = "`+` stands for one whole level, and `#` for all that follow, as in \"plant/+/pump/#\"";
+        fields.refuse("topic", &format!("`{topic}` is not a topic filter"), fix);
+    }
+    Some(Config::of(MqttSource { broker: broker?, topics, topic_field, decoding }))
+}
+
+impl Settings for MqttSource {
+    fn role(&self) -> Role {
+        Role::Source
+    }
+
+    fn broker(&self) -> Option<&Broker> {
+        Some(&self.broker)
+    }
+
+    fn anchor(&self) -> Option<String> {
+        Some(format!("it reaches {} from its node", self.broker.url))
+    }
+}
+
+impl Build for MqttSource {
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::source(BufferedSource::start(
+            &args.spec.name,
+            &self.decoding,
+            self.topic_field.clone(),
+            args.state,
+            args.context,
+            |buffer| subscribe(self, Dialer::of(&self.broker, args.spec, &args.context.host), buffer),
+        )?))
+    }
+
+    fn check_on_node(&self, _: &pb::Operator, host: &Host) -> anyhow::Result<()> {
+        Credentials::read(&self.broker, host).map(drop)
+    }
+}
+
+/// Once this many bytes are waiting for room in the buffer, nothing more is read.
 const HELD_BYTES: usize = 4 << 20;
 const MOST_FILTERS_REMEMBERED: usize = 1024;
 /// A filter that the broker has hung up on this often in a row is left out for a while, so the rest can flow.
@@ -36,13 +109,13 @@ struct HangUps {
     unanswered: Option<String>,
 }
 
-pub fn subscribe(config: &MqttSource, mut dialer: Dialer, intake: &Arc<Intake>) -> anyhow::Result<Job> {
-    let (filters, intake) = (config.topics.clone(), intake.clone());
-    intake.hear(clock::Nanos::MIN);
+pub fn subscribe(config: &MqttSource, mut dialer: Dialer, buffer: &Arc<SourceBuffer>) -> anyhow::Result<Job> {
+    let (filters, buffer) = (config.topics.clone(), buffer.clone());
+    buffer.hear(clock::Nanos::MIN);
     Job::start(async move |stop| {
         let mut hang_ups = HangUps::default();
         while !stop.is_cancelled() {
-            let Err(failure) = receive(&mut dialer, &filters, &mut hang_ups, &intake, &stop).await else {
+            let Err(failure) = receive(&mut dialer, &filters, &mut hang_ups, &buffer, &stop).await else {
                 return;
             };
             if let Some(filter) =
@@ -50,8 +123,8 @@ pub fn subscribe(config: &MqttSource, mut dialer: Dialer, intake: &Arc<Intake>) 
             {
                 *hang_ups.by_filter.entry(filter).or_default() += 1;
             }
-            intake.hear(clock::Nanos::MIN);
-            dialer.rest_after(failure, &intake.notice, &stop).await;
+            buffer.hear(clock::Nanos::MIN);
+            dialer.rest_after(failure, &buffer.notice, &stop).await;
         }
     })
 }
@@ -75,7 +148,7 @@ fn matches(filter: &str, topic: &str) -> bool {
 
 /// A subscriber manages one connection's subscriptions.
 struct Subscriber<'a> {
-    intake: &'a Intake,
+    buffer: &'a SourceBuffer,
     filters: &'a [String],
     /// The source had subscribed to these filters before this connection, in any session.
     earlier: Vec<String>,
@@ -93,9 +166,9 @@ impl<'a> Subscriber<'a> {
         remembered: bool,
         filters: &'a [String],
         hang_ups: &'a mut HangUps,
-        intake: &'a Intake,
+        buffer: &'a SourceBuffer,
     ) -> anyhow::Result<Subscriber<'a>> {
-        let mut known = intake.subscriptions.lock();
+        let mut known = buffer.subscriptions.lock();
         let Subscriptions { filters: mut standing, mut earlier, session: last_session } =
             std::mem::take(&mut *known);
         earlier.retain(|filter| !standing.contains(filter));
@@ -103,9 +176,9 @@ impl<'a> Subscriber<'a> {
         earlier.drain(..earlier.len().saturating_sub(MOST_FILTERS_REMEMBERED));
         if !remembered {
             // The broker numbers its packets anew, so an old id says nothing of a new message.
-            intake.forget_receipts();
+            buffer.forget_receipts();
             if last_session == session && !standing.is_empty() && connection.dialect.acknowledged {
-                intake.notice.loss(
+                buffer.notice.loss(
                     0,
                     "the broker has lost its session, with any messages that waited there".to_owned(),
                 );
@@ -126,7 +199,7 @@ impl<'a> Subscriber<'a> {
         (0x8000..).zip(retired).try_for_each(|(id, old)| connection.send(Outgoing::Unsubscribe(id, old)))?;
         let condition = Condition { trouble, ..Condition::default() };
         let mut subscriber =
-            Subscriber { intake, filters, earlier, unanswered: asked.len(), asked, hang_ups, condition };
+            Subscriber { buffer, filters, earlier, unanswered: asked.len(), asked, hang_ups, condition };
         subscriber.ask_next(connection)?;
         subscriber.tell();
         Ok(subscriber)
@@ -143,14 +216,14 @@ impl<'a> Subscriber<'a> {
 
     fn tell(&self) {
         if self.unanswered == 0 {
-            self.intake.notice.tell(self.condition.clone());
+            self.buffer.notice.tell(self.condition.clone());
         }
     }
 
     fn on_answer(&mut self, id: u16, granted: Option<bool>, wants_qos_1: bool) {
         let Some(&filter) = self.asked.get(usize::from(id).wrapping_sub(1)) else { return };
         self.hang_ups.by_filter.remove(filter);
-        let mut known = self.intake.subscriptions.lock();
+        let mut known = self.buffer.subscriptions.lock();
         match granted {
             None => {
                 self.condition.trouble = format!("the broker does not allow a subscription to `{filter}`")
@@ -210,7 +283,7 @@ async fn receive(
     dialer: &mut Dialer,
     filters: &[String],
     hang_ups: &mut HangUps,
-    intake: &Intake,
+    buffer: &SourceBuffer,
     stop: &Shutdown,
 ) -> anyhow::Result<()> {
     let lasting = dialer.broker.acknowledged;
@@ -218,9 +291,9 @@ async fn receive(
     let ((mut connection, terms), session) =
         (dialled?, format!("{} {}", dialer.broker.url, dialer.client_id));
     let mut subscriber =
-        Subscriber::start(&mut connection, session, terms.remembered, filters, hang_ups, intake)?;
+        Subscriber::start(&mut connection, session, terms.remembered, filters, hang_ups, buffer)?;
     let retry_at = tokio::time::Instant::now() + LEFT_OUT_FOR;
-    // Messages wait here for room in the intake. Then many go to disk at once, and are acknowledged in order.
+    // Messages wait here for room in the buffer. Then many go to disk at once, and are acknowledged in order.
     let (mut held, mut held_bytes) = (VecDeque::<(u16, bool, Option<Arrival>)>::new(), 0);
     let mut on_the_way = FuturesOrdered::new();
     let acknowledge = |connection: &mut Connection, id| {
@@ -230,7 +303,7 @@ async fn receive(
         let offer = async {
             let (id, is_resent, arrival) = held.front()?;
             let arrival = arrival.as_ref()?;
-            Some(intake.offer(vec![arrival.clone()], DedupKey::of_packet(*id, *is_resent, arrival)).await)
+            Some(buffer.offer(vec![arrival.clone()], DedupKey::of_packet(*id, *is_resent, arrival)).await)
         };
         tokio::select! {
             biased;
@@ -246,7 +319,7 @@ async fn receive(
                     on_the_way.push_back(stored(id, pending));
                 }
             }
-            () = intake.doubted.notified(), if !connection.awaits_pong() => drop(connection.ping()?),
+            () = buffer.doubted.notified(), if !connection.awaits_pong() => drop(connection.ping()?),
             packet = connection.next(held_bytes < HELD_BYTES) => match packet? {
                 Incoming::Subscribed(id, granted) => {
                     subscriber.on_answer(id, granted, lasting);
@@ -258,7 +331,7 @@ async fn receive(
                     held_bytes += weight(&arrival);
                     held.push_back((message.id, message.is_resent, arrival));
                 }
-                Incoming::Pong if held.is_empty() && subscriber.unanswered == 0 => intake.hear(clock::now()),
+                Incoming::Pong if held.is_empty() && subscriber.unanswered == 0 => buffer.hear(clock::now()),
                 _ => {}
             },
         }

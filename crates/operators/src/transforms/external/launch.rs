@@ -12,11 +12,14 @@ use std::{
 use anyhow::{Context, ensure};
 use rustix::fs::{Access, access};
 use tempfile::TempDir;
-use weir_model::catalog::{External, stays_inside};
+use weir_model::catalog::stays_inside;
 use weir_proto::v1 as pb;
 
 use super::program::Program;
-use crate::api::{OperatorContext, OperatorSpec, host::Host};
+use crate::{
+    api::{OperatorContext, OperatorSpec, host::Host},
+    transforms::external::settings::ExternalSettings,
+};
 
 /// A program inherits only these variables, since the rest of the agent's environment may hold secrets.
 const INHERITED: [&str; 10] =
@@ -24,7 +27,7 @@ const INHERITED: [&str; 10] =
 
 pub struct Launcher {
     name: String,
-    config: External,
+    config: ExternalSettings,
     program: PathBuf,
     directory: TempDir,
     context: OperatorContext,
@@ -32,7 +35,7 @@ pub struct Launcher {
 
 /// Returns the program's path, which is relative if it is one of the operator's own files.
 pub fn find_program(
-    config: &External,
+    config: &ExternalSettings,
     files: &BTreeMap<String, pb::CarriedFile>,
     host: &Host,
 ) -> anyhow::Result<PathBuf> {
@@ -62,7 +65,7 @@ pub fn find_program(
 
 impl Launcher {
     pub fn new(
-        config: &External,
+        config: &ExternalSettings,
         spec: &OperatorSpec,
         context: &OperatorContext,
     ) -> anyhow::Result<Launcher> {

@@ -5,14 +5,16 @@
 
 mod launch;
 mod program;
+mod settings;
 
 use std::{collections::VecDeque, time::Duration};
 
 use anyhow::ensure;
 use bytes::Bytes;
+use launch::Launcher;
+use program::Program;
 use prost::Message;
 use weir_mesh::Backoff;
-use weir_model::catalog;
 use weir_proto::v1 as pb;
 use weir_record::{
     Record,
@@ -20,13 +22,36 @@ use weir_record::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::api::{
-    Cause, Condition, Input, Operator, OperatorContext, OperatorSpec, Out, StoredEvent,
-    clock::{self, Nanos, SECOND},
+use crate::{
+    api::{
+        Build, BuildArgs, BuiltOperator, Cause, Condition, Config, Input, Kind, Operator, OperatorContext,
+        OperatorSpec, Out, StoredEvent,
+        clock::{self, Nanos, SECOND},
+        host::Host,
+    },
+    transforms::external::settings::ExternalSettings,
 };
-use launch::Launcher;
-pub use launch::find_program;
-use program::Program;
+
+pub const KIND: Kind =
+    Kind::new("external", "Runs a program that serves weir.v1.OperatorService", |fields| {
+        settings::external(fields).map(Config::of)
+    });
+
+impl Build for ExternalSettings {
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(External::start(self, args.spec, args.context)?))
+    }
+
+    fn check_on_node(&self, operator: &pb::Operator, host: &Host) -> anyhow::Result<()> {
+        launch::find_program(self, &operator.files, host)?;
+        self.secrets.values().try_for_each(|secret| host.secret(secret).map(drop))
+    }
+
+    /// Only the program can read its files.
+    fn check_carried_files(&self, _: &BuildArgs) -> anyhow::Result<()> {
+        Ok(())
+    }
+}
 
 const BATCH_BYTES: usize = 1 << 20;
 /// Snapshots are taken this often, unless that would take more than a fiftieth of the time.
@@ -79,7 +104,7 @@ pub struct External {
 
 impl External {
     pub fn start(
-        config: &catalog::External,
+        config: &ExternalSettings,
         spec: &OperatorSpec,
         context: &OperatorContext,
     ) -> anyhow::Result<External> {

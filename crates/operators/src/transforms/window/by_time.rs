@@ -3,22 +3,107 @@
 
 use std::collections::BTreeSet;
 
-use weir_model::catalog::TimeWindow;
+use jiff::tz::TimeZone;
+use weir_model::{
+    catalog::{
+        Settings,
+        settings::{duration, names, text_or},
+    },
+    reader::{Field, Fields},
+    units::DURATION,
+};
 use weir_record::Record;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     event_time,
     feed::{Clocks, Feed, Feeds, Outlier},
-    panes::{Layout, Panes},
+    panes::{Layout, Panes, carry_over},
 };
 use crate::{
     api::{
-        Cause, Input, LiveTime, Operator, Out, StoredEvent,
+        Build, BuildArgs, BuiltOperator, Cause, Config, Input, Kind, LiveTime, Operator, Out, StoredEvent,
         clock::{self, MILLISECOND, Nanos, SECOND},
     },
-    transforms::keyed::{Keyed, write_key},
+    transforms::{
+        keyed::{Keyed, write_key},
+        settings::{DEFAULT_MAX_KEYS, Keys, max_keys},
+        window::{
+            event_time::{time_format, time_zone},
+            settings::{TimeWindow, window},
+        },
+    },
 };
+
+pub const KIND: Kind = Kind::new("time-window", "Aggregates tumbling or sliding windows of event time", read);
+
+const LEAST_DEFAULT_IDLE_SECONDS: f64 = 5.0;
+
+fn read(fields: &Fields) -> Option<Config> {
+    let keys = Keys {
+        fields: names(fields, "key"),
+        max: max_keys(fields, DEFAULT_MAX_KEYS),
+        forget_after_seconds: None,
+    };
+    let (window, time) = (window(fields, keys, "1min", millis), text_or(fields, "time", "timestamp"));
+    let units = [("s", 1e3), ("ms", 1.0), ("us", 1e-3), ("ns", 1e-6)];
+    let time_unit = fields.get("time_unit").and_then(|field| field.choice(&units));
+    let (time_format, time_zone) = (time_format(fields), fields.get("time_zone").and_then(time_zone));
+    let lateness =
+        fields.get("allowed_lateness").filter(|field| field.quantity(&DURATION).is_some_and(|s| s != 0.0));
+    let (lateness_millis, idle) =
+        (lateness.and_then(millis).unwrap_or(0), fields.get("idle_timeout").and_then(duration));
+    let window = window?;
+    // With live data, this default idle timeout never cuts a window short.
+    let whole = ((window.size + lateness_millis) as f64 / 1e3).max(LEAST_DEFAULT_IDLE_SECONDS);
+    let idle_seconds = idle.unwrap_or(whole);
+    let time_zone = time_zone.unwrap_or(TimeZone::UTC);
+    Some(Config::of(TimeWindow {
+        window,
+        time,
+        time_unit,
+        time_format,
+        time_zone,
+        lateness_millis,
+        idle_seconds,
+    }))
+}
+
+fn millis(field: Field) -> Option<u64> {
+    duration(field).map(|seconds| (seconds * 1e3).round() as u64)
+}
+
+impl Settings for TimeWindow {
+    fn has_state(&self) -> bool {
+        true
+    }
+
+    fn optional_fields(&self) -> Vec<&str> {
+        self.window.inputs().into_iter().map(|(name, _)| name).collect()
+    }
+
+    fn timeout_seconds(&self) -> Option<f64> {
+        Some(self.idle_seconds)
+    }
+
+    fn continues(&self, old: &dyn Settings) -> bool {
+        old.get::<Self>().is_some_and(|old| self.window.continues(&old.window) && self.time == old.time)
+    }
+
+    fn uses_event_time(&self) -> bool {
+        true
+    }
+}
+
+impl Build for TimeWindow {
+    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(ByTime::new(self)))
+    }
+
+    fn carry_over(&self, old: &dyn Settings, state: &[u8]) -> Option<anyhow::Result<Vec<u8>>> {
+        carry_over(&old.get::<Self>()?.window, &self.window, state)
+    }
+}
 
 const LATE: &str = "it is late: its windows have closed";
 /// A key that has fallen silent remembers for at least this long which of its windows are closed.

@@ -1,7 +1,31 @@
 //! Reads a record's own time.
 
-use weir_model::catalog::TimeWindow;
+use jiff::tz::TimeZone;
+use weir_model::{
+    catalog::settings::optional_text,
+    reader::{Field, Fields},
+};
 use weir_record::{Record, Value, formats::time};
+
+use crate::transforms::window::settings::TimeWindow;
+
+pub fn time_zone(field: Field) -> Option<TimeZone> {
+    let name = field.text()?;
+    let unknown = || field.fail(format!("there is no time zone `{name}`"), "write it like Europe/Berlin");
+    TimeZone::get(&name).ok().or_else(unknown)
+}
+
+/// A format is of use only if a date that is written in it can be read back.
+pub fn time_format(fields: &Fields) -> Option<String> {
+    let format = optional_text(fields, "time_format")?;
+    let written =
+        jiff::fmt::strtime::format(&format, &jiff::Timestamp::UNIX_EPOCH.to_zoned_datetime(TimeZone::UTC));
+    let read = written.and_then(|text| jiff::fmt::strtime::parse(&format, text));
+    if !read.is_ok_and(|time| time.to_datetime().is_ok() || time.to_timestamp().is_ok()) {
+        fields.refuse("time_format", "this does not describe a date", "write it like \"%d.%m.%Y %H:%M:%S\"");
+    }
+    Some(format)
+}
 
 /// As milliseconds these are in the first years of 1970; as seconds they are from 2001 on.
 const LIKELY_SECONDS: std::ops::Range<f64> = 1e9..1e11;

@@ -2,7 +2,6 @@
 
 use bytes::Bytes;
 use prost::Message;
-use weir_model::catalog::{WINDOW_BOUNDS, Window};
 use weir_record::{Record, RecordBuilder, Value};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -12,7 +11,10 @@ use super::{
 };
 use crate::{
     api::{Cause, Out, stored_rank},
-    transforms::keyed::bounded_reading,
+    transforms::{
+        keyed::{Keyed, bounded_reading},
+        window::settings::{WINDOW_BOUNDS, Window},
+    },
 };
 
 const MOST_RUNS: usize = 4;
@@ -291,4 +293,10 @@ impl Panes {
             None => out.push_as(stored_rank(priority), result.finish()),
         }
     }
+}
+
+/// Each field keeps its summaries. A new field is null in open windows, since it saw only part of them.
+pub fn carry_over(old: &Window, new: &Window, state: &[u8]) -> Option<anyhow::Result<Vec<u8>>> {
+    let (before, after) = (old.inputs(), new.inputs());
+    (before != after).then(|| Keyed::rewrite(state, |panes: &mut Panes| panes.rearrange(&before, &after)))
 }

@@ -1,8 +1,9 @@
 //! All that the aggregates need to know of one field, in a form that can be merged.
 
 use prost::Message;
-use weir_model::catalog::Function;
 use weir_record::Value;
+
+use crate::transforms::window::settings::Function;
 
 /// Up to here a float holds every integer.
 const EXACT_INTEGERS: f64 = (1u64 << 53) as f64;

@@ -33,7 +33,7 @@ pub enum Column {
 
 /// This says whether a number's spelling suggests a reading or an id.
 #[derive(PartialEq)]
-enum Look {
+enum Spelling {
     Reading,
     /// A number like `12E3`, `+4930` or `05.5` is a reading among readings, and otherwise an id.
     Doubtful,
@@ -117,20 +117,20 @@ pub fn is_number(cell: &str) -> bool {
     Numbers::Either.parse(cell) != Ok(None)
 }
 
-fn look(number: &str) -> Look {
+fn look(number: &str) -> Spelling {
     let is_digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
     match number.as_bytes() {
-        [b'0', b'0'..=b'9', ..] if is_digits(number) => Look::Id,
-        [b'0', b'0'..=b'9', ..] => Look::Doubtful,
+        [b'0', b'0'..=b'9', ..] if is_digits(number) => Spelling::Id,
+        [b'0', b'0'..=b'9', ..] => Spelling::Doubtful,
         [b'+', digits @ ..] if is_digits(&number[1..]) => match digits.len() {
-            ..4 => Look::Reading,
-            4..7 => Look::Doubtful,
-            _ => Look::Id,
+            ..4 => Spelling::Reading,
+            4..7 => Spelling::Doubtful,
+            _ => Spelling::Id,
         },
         _ if number.contains(['e', 'E']) && number.bytes().all(|byte| byte.is_ascii_alphanumeric()) => {
-            Look::Doubtful
+            Spelling::Doubtful
         }
-        _ => Look::Reading,
+        _ => Spelling::Reading,
     }
 }
 
@@ -154,10 +154,10 @@ impl Column {
             let plain = respelt(cell).filter(|plain| plain.contains(['.', ',']) || !cell.is_ascii());
             let cell = plain.as_ref().filter(|plain| is_number(plain)).unwrap_or(cell);
             match is_number(cell).then(|| look(cell)) {
-                Some(Look::Reading) if cell.contains(['.', ',', '-', '\u{2212}']) => measured += 1,
-                Some(Look::Reading) => whole += 1,
-                Some(Look::Id) => ids += 1,
-                Some(Look::Doubtful) => {}
+                Some(Spelling::Reading) if cell.contains(['.', ',', '-', '\u{2212}']) => measured += 1,
+                Some(Spelling::Reading) => whole += 1,
+                Some(Spelling::Id) => ids += 1,
+                Some(Spelling::Doubtful) => {}
                 None if is_code() => codes += 1,
                 None => words += 1,
             }
@@ -199,10 +199,10 @@ impl Column {
                 number
             }
             _ => match numbers.parse(cell)? {
-                Some(number) if self == Column::Numbers || look(cell) == Look::Reading => number,
+                Some(number) if self == Column::Numbers || look(cell) == Spelling::Reading => number,
                 Some(number)
                     if self == Column::Whole
-                        && look(cell) == Look::Doubtful
+                        && look(cell) == Spelling::Doubtful
                         && cell.contains(['+', '.', ',']) =>
                 {
                     number

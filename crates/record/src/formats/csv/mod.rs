@@ -6,14 +6,14 @@ mod splitter;
 
 use std::io::{self, Read, Seek};
 
-use weir_model::{catalog::Decoding, suggest};
-
-use super::lines::{Lines, Position};
-use crate::{Record, RecordBuilder};
 pub use cells::{Column, Numbers, lone_value, looks_like_formula};
 use cells::{is_number, unescaped};
 use sample::{ROWS_FOR_LAYOUT, SEPARATORS, Sample};
 use splitter::{Row, Splitter, width};
+use weir_model::{catalog::Decoding, suggest};
+
+use super::lines::{Lines, Position};
+use crate::{Record, RecordBuilder};
 
 const ROWS_FOR_TYPES: usize = 1000;
 const TOTALS: [&str; 6] = ["total", "totals", "grand total", "sum", "summe", "gesamt"];
@@ -205,7 +205,7 @@ impl Table {
             }
             Ok(Some(record.finish()))
         };
-        Ok(self.splitter.next(lines)?.map(|cells| cells.and_then(record)))
+        Ok(self.splitter.next(lines)?.map(|cells| record(cells?)))
     }
 }
 

@@ -5,11 +5,11 @@ use std::io::{self, Read, Seek};
 use super::{
     cells::is_number,
     invalid,
-    splitter::{Splitter, width},
+    splitter::{SplitError, Splitter, width},
 };
 use crate::formats::{
     json::is_failed_reading,
-    lines::{LONGEST_ROW, Lines, NOT_UTF8, Position},
+    lines::{LONGEST_ROW, Lines, Position},
 };
 
 /// On a tie, the earlier separator wins.
@@ -45,7 +45,7 @@ impl Sample {
                     bytes += splitter.row.len();
                 }
                 // A header that cannot be read must not be passed over for the row below it.
-                Some(Err(reason)) if rows.is_empty() && reason == NOT_UTF8 => {
+                Some(Err(SplitError::NotUtf8)) if rows.is_empty() => {
                     let line = lines.position.line;
                     return Err(invalid(format!(
                         "line {line} is not UTF-8; save the file as text, in UTF-8"

@@ -10,7 +10,24 @@ use crate::formats::lines::{LONGEST_ROW, Lines, NOT_UTF8};
 const MOST_CELLS: usize = 16_384;
 
 /// The option is `None` at the end of the file.
-pub type Row<T> = io::Result<Option<Result<T, String>>>;
+pub type Row<T, E = String> = io::Result<Option<Result<T, E>>>;
+
+#[derive(Debug)]
+pub enum SplitError {
+    OpenQuote,
+    TooManyCells,
+    NotUtf8,
+}
+
+impl From<SplitError> for String {
+    fn from(error: SplitError) -> String {
+        match error {
+            SplitError::OpenQuote => "a quote is never closed, or the row is longer than 1 MiB".to_owned(),
+            SplitError::TooManyCells => format!("the row has more than {MOST_CELLS} cells"),
+            SplitError::NotUtf8 => NOT_UTF8.to_owned(),
+        }
+    }
+}
 
 pub struct Splitter {
     pub separator: u8,
@@ -33,7 +50,7 @@ impl Splitter {
     }
 
     /// Returns the next row's cells, without their padding. A quoted cell may span lines.
-    pub fn next<R: Read + Seek>(&mut self, lines: &mut Lines<R>) -> Row<Vec<&str>> {
+    pub fn next<R: Read + Seek>(&mut self, lines: &mut Lines<R>) -> Row<Vec<&str>, SplitError> {
         self.row.clear();
         self.parser.reset();
         if !lines.read(&mut self.row)? {
@@ -62,11 +79,11 @@ impl Splitter {
                 // Only this line is bad. Those that the open quote swallowed get their own turn.
                 lines.give_back(after_first_line)?;
                 self.row.truncate(first_line_bytes);
-                return Ok(Some(Err("a quote is never closed, or the row is longer than 1 MiB".into())));
+                return Ok(Some(Err(SplitError::OpenQuote)));
             }
         }
         if cells > MOST_CELLS {
-            return Ok(Some(Err(format!("the row has more than {MOST_CELLS} cells"))));
+            return Ok(Some(Err(SplitError::TooManyCells)));
         }
         let starts = std::iter::once(&0).chain(&self.ends);
         let is_padding = |c: char| c == '\0' || (c.is_whitespace() && c != '\r' && c != '\n');
@@ -74,6 +91,6 @@ impl Splitter {
             std::str::from_utf8(&self.text[start..end]).map(|cell| cell.trim_matches(is_padding))
         };
         let cells: Result<Vec<&str>, _> = starts.zip(&self.ends[..cells]).map(cell).collect();
-        Ok(Some(cells.map_err(|_| NOT_UTF8.into())))
+        Ok(Some(cells.map_err(|_| SplitError::NotUtf8)))
     }
 }

@@ -7,7 +7,10 @@ use std::collections::{BTreeMap, VecDeque};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use weir_model::{files::Document, pipeline::priority::Ration};
-use weir_operators::api::{clock::MILLISECOND, host::Host, paths::PathPolicy};
+use weir_operators::{
+    CATALOG,
+    api::{clock::MILLISECOND, host::Host, paths::PathPolicy},
+};
 use weir_proto::v1::MovePhase;
 
 use crate::{
@@ -19,7 +22,7 @@ const NODES: [&str; 3] = ["a", "b", "c"];
 pub const ROWS: usize = 2000;
 
 /// A round has the operators still to be cut, the cuts so far, and their receipts.
-type Round = (VecDeque<String>, pb::Checkpoint, Vec<(String, Receipt)>);
+type Round = (VecDeque<String>, pb::Checkpoint, Vec<(String, CheckpointAck)>);
 
 #[derive(Default)]
 struct Machine {
@@ -72,7 +75,7 @@ streams:
   - {{from: count, to: counts, buffer: {buffer}}}
   - {{from: mean, to: means, buffer: {buffer}}}"
         );
-        let pipeline = Document::parse("test", &text).unwrap().pipeline().unwrap();
+        let pipeline = Document::parse("test", &text).unwrap().pipeline(CATALOG).unwrap();
         let owner = |(operator, node): (&pb::Operator, &&str)| {
             (
                 operator.name.clone(),

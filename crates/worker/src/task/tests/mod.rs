@@ -3,13 +3,14 @@ mod cluster;
 
 use std::{collections::HashSet, path::Path};
 
+use cluster::{Cluster, ROWS};
 use weir_model::{
     files::Document,
     pipeline::priority::{NAMES, Ration},
 };
+use weir_operators::CATALOG;
 
 use super::*;
-use cluster::{Cluster, ROWS};
 
 fn outputs(directory: &Path, seed: u64) -> [String; 2] {
     ["counts", "means"].map(|sink| std::fs::read_to_string(directory.join(format!("{sink}-{seed}"))).unwrap())
@@ -116,7 +117,7 @@ fn what_is_not_delivered_under_shedding_is_counted_whatever_moves() {
                 && cluster
                     .tasks
                     .values()
-                    .all(|task| task.instance.as_ref().is_some_and(RunningOperator::is_idle))
+                    .all(|task| task.running.as_ref().is_some_and(RunningOperator::is_idle))
         };
         for tick in 0..100_000 {
             cluster.tick();
@@ -145,7 +146,7 @@ operators:
   - {name: count, kind: time-window, config: {size: 1h, time: i, idle_timeout: 1s, aggregates: {n: count}}}
   - {name: counts, kind: file-sink, config: {path: out}}
 streams: [{from: in, to: count}, {from: count, to: counts}]";
-    cluster.deployment.pipeline = Some(Document::parse("test", text).unwrap().pipeline().unwrap());
+    cluster.deployment.pipeline = Some(Document::parse("test", text).unwrap().pipeline(CATALOG).unwrap());
     for (round, ticks) in [(0, 200), (1, 500), (0, 1200)] {
         cluster.deployment.quiesce_round = round;
         (0..ticks).for_each(|_| cluster.tick());

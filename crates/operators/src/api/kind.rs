@@ -1,0 +1,119 @@
+//! How a kind of operator is built from its settings.
+
+use std::{fmt, ops::Deref, path::PathBuf, sync::Arc};
+
+use weir_model::catalog::{self, Role, Settings};
+use weir_proto::v1 as pb;
+
+use super::{BuiltOperator, OperatorContext, OperatorSpec, clock::Nanos, host::Host};
+use crate::api::{Operator, Source};
+
+/// Each kind's file has one of these, which the registry lists.
+pub type Kind = catalog::Kind<Config>;
+
+pub struct BuildArgs<'a> {
+    pub spec: &'a OperatorSpec,
+    /// A source or a sink carries on from this state, unless it is empty. A transform gets its state later,
+    /// through `Operator::restore`, so that it can be built ahead of a move.
+    pub state: &'a [u8],
+    pub context: &'a OperatorContext,
+    pub now: Nanos,
+}
+
+impl BuildArgs<'_> {
+    /// Returns the path of one of the operator's carried files.
+    pub fn file(&self, name: &str) -> anyhow::Result<PathBuf> {
+        self.spec.file(name, self.context)
+    }
+}
+
+/// A kind's settings implement this trait for the node that runs it, and [`Settings`] for everyone else.
+pub trait Build: Settings {
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator>;
+
+    /// Checks that the operator could run on this node. It changes nothing and makes no connection.
+    fn check_on_node(&self, _: &pb::Operator, _: &Host) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    /// Reads the operator's carried files as it would itself, before they are sent anywhere.
+    fn check_carried_files(&self, args: &BuildArgs) -> anyhow::Result<()> {
+        if self.carried_files().is_empty() { Ok(()) } else { self.build(args).map(drop) }
+    }
+
+    /// Converts state that was built under `old`, which these settings continue. Returns `None` if the state
+    /// needs no change.
+    fn carry_over(&self, _old: &dyn Settings, _state: &[u8]) -> Option<anyhow::Result<Vec<u8>>> {
+        None
+    }
+}
+
+/// A config holds the settings of an operator of any kind.
+#[derive(Clone)]
+pub struct Config {
+    settings: Arc<dyn Build>,
+    equals: fn(&dyn Settings, &dyn Settings) -> bool,
+}
+
+impl Config {
+    pub fn of<T: Build + PartialEq>(settings: T) -> Config {
+        Config { settings: Arc::new(settings), equals: |one, other| one.get::<T>() == other.get::<T>() }
+    }
+
+    pub fn settings(&self) -> Arc<dyn Settings> {
+        self.settings.clone()
+    }
+
+    /// Converts state that was built under `old` for use under this config. Returns `None` if it needs no
+    /// change, or if it cannot be read, which the operator then reports.
+    pub fn carry_over(&self, old: &Config, state: &[u8]) -> Option<Vec<u8>> {
+        match self.continues(&**old) {
+            true => self.settings.carry_over(&**old, state)?.ok(),
+            false => Some(Vec::new()),
+        }
+    }
+}
+
+impl Deref for Config {
+    type Target = dyn Build;
+
+    fn deref(&self) -> &dyn Build {
+        &*self.settings
+    }
+}
+
+impl PartialEq for Config {
+    fn eq(&self, other: &Config) -> bool {
+        (self.equals)(&**self, &**other)
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.settings.fmt(f)
+    }
+}
+
+impl BuiltOperator {
+    /// An empty `state` starts the operator afresh.
+    pub fn new(
+        spec: &OperatorSpec,
+        state: &[u8],
+        context: &OperatorContext,
+        now: Nanos,
+    ) -> anyhow::Result<BuiltOperator> {
+        let mut logic = spec.config.build(&BuildArgs { spec, state, context, now })?;
+        if spec.config.role() == Role::Transform {
+            logic.restore(state)?;
+        }
+        Ok(logic)
+    }
+
+    pub fn source(source: impl Source + 'static) -> BuiltOperator {
+        BuiltOperator::Source(Box::new(source))
+    }
+
+    pub fn operator(operator: impl Operator + 'static) -> BuiltOperator {
+        BuiltOperator::Operator(Box::new(operator))
+    }
+}

@@ -1,0 +1,42 @@
+//! Keeps the records for which an expression is true.
+
+use weir_model::{
+    catalog::{Settings, settings::expression},
+    expression::Expression,
+    reader::Fields,
+};
+
+use crate::{
+    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out},
+    transforms::expression::holds,
+};
+
+pub const KIND: Kind = Kind::new("filter", "Keeps the records for which a CEL expression is true", read);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Filter(pub Expression);
+
+fn read(fields: &Fields) -> Option<Config> {
+    Some(Config::of(Filter(expression(&fields.require("expression", "\"temperature > 80\"")?)?)))
+}
+
+impl Settings for Filter {
+    fn expressions(&self) -> Vec<(String, &Expression)> {
+        vec![("expression".to_owned(), &self.0)]
+    }
+}
+
+impl Build for Filter {
+    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(self.clone()))
+    }
+}
+
+impl Operator for Filter {
+    fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
+        if holds(&self.0, record)? {
+            out.push((*record).clone());
+        }
+        Ok(())
+    }
+}

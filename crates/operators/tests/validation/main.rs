@@ -1,0 +1,6 @@
+//! Tests of pipeline files, which the model can check only with this crate's kinds.
+
+mod admission;
+mod files;
+mod objectives;
+mod template;

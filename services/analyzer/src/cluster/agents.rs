@@ -1,0 +1,123 @@
+//! Holds what agents report, and puts questions to them over the calls that they keep open.
+
+use std::{collections::HashMap, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    time::timeout,
+};
+use tonic::Status;
+pub use weir_control::rollout::trial::Statuses;
+use weir_mesh::Shutdown;
+use weir_model::{
+    ids::{NodeName, OperatorName},
+    refusal,
+};
+use weir_proto::v1::{self as pb, attach_response};
+
+pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
+
+/// This wait is long because an engine may have to load a job's code.
+const ENGINE_WAIT: Duration = Duration::from_secs(120);
+
+pub type Outgoing = mpsc::Sender<Result<pb::AttachResponse, Status>>;
+
+#[derive(Default)]
+pub struct Agents {
+    statuses: watch::Sender<Statuses>,
+    /// Each node maps to its open call, and the token that ends the call.
+    open: Mutex<HashMap<NodeName, (Outgoing, Shutdown)>>,
+    waiting: Mutex<HashMap<u64, oneshot::Sender<pb::CheckResult>>>,
+}
+
+impl Agents {
+    /// Cancelling `end` ends the agent's call.
+    pub fn attach(&self, node: &NodeName, call: Outgoing, end: Shutdown) {
+        self.open.lock().insert(node.to_owned(), (call, end));
+    }
+
+    pub fn detach(&self, node: &NodeName) {
+        self.open.lock().remove(node);
+        self.statuses.send_modify(|statuses| drop(statuses.remove(node)));
+    }
+
+    pub fn report(&self, node: &NodeName, status: pb::AgentStatus) {
+        self.statuses.send_modify(|statuses| drop(statuses.insert(node.clone(), status)));
+    }
+
+    /// No agent can report while the result is held.
+    pub fn statuses(&self) -> watch::Ref<'_, Statuses> {
+        self.statuses.borrow()
+    }
+
+    pub fn watch_statuses(&self) -> watch::Receiver<Statuses> {
+        self.statuses.subscribe()
+    }
+
+    /// Passes an agent's answer to whoever has asked.
+    pub fn answer(&self, result: pb::CheckResult) {
+        if let Some(asker) = self.waiting.lock().remove(&result.id) {
+            let _ = asker.send(result);
+        }
+    }
+
+    /// Sends a message to a node's agent. Returns `None` if the agent is not connected.
+    pub async fn send(&self, node: &NodeName, message: attach_response::Message) -> Option<()> {
+        let (call, _) = self.open.lock().get(node).cloned()?;
+        call.send(Ok(pb::AttachResponse { message: Some(message) })).await.ok()
+    }
+
+    /// Tells a node's agent that the node is removed, and ends its call.
+    pub fn dismiss(&self, node: &NodeName) {
+        if let Some((call, end)) = self.open.lock().get(node) {
+            let _ = call.try_send(Err(refusal::removed("its node was removed")));
+            end.cancel();
+        }
+    }
+
+    /// Asks a node's agent whether these operators could run there.
+    pub async fn check(
+        &self,
+        node: &NodeName,
+        operators: Vec<pb::Operator>,
+    ) -> Result<pb::CheckResult, Status> {
+        self.ask(node, pb::Check { operators, ..Default::default() }, ANSWER_WAIT).await
+    }
+
+    /// Asks a node's agent what the pipeline's engine says of its job.
+    pub async fn describe(
+        &self,
+        node: &NodeName,
+        pipeline: &pb::Pipeline,
+    ) -> Result<pb::CheckResult, Status> {
+        self.ask(node, pb::Check { pipeline: Some(pipeline.clone()), ..Default::default() }, ENGINE_WAIT)
+            .await
+    }
+
+    async fn ask(
+        &self,
+        node: &NodeName,
+        check: pb::Check,
+        wait: Duration,
+    ) -> Result<pb::CheckResult, Status> {
+        let (id, (answer, answered)) = (rand::random(), oneshot::channel());
+        self.waiting.lock().insert(id, answer);
+        let exchange = async {
+            self.send(node, attach_response::Message::Check(pb::Check { id, ..check })).await?;
+            answered.await.ok()
+        };
+        let result = timeout(wait, exchange).await.ok().flatten();
+        self.waiting.lock().remove(&id);
+        result.ok_or_else(|| Status::failed_precondition(format!("the agent on {node} does not answer")))
+    }
+}
+
+pub fn operator_status<'a>(
+    statuses: &'a Statuses,
+    node: &NodeName,
+    uid: &str,
+    operator: &OperatorName,
+) -> Option<&'a pb::OperatorStatus> {
+    statuses.get(node)?.workers.get(uid)?.operators.get(operator.as_str())
+}
