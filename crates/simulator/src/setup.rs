@@ -16,7 +16,7 @@ use weir_proto::v1::{self as pb, priority_rule::Rule};
 use crate::{Settings, load};
 
 const MOST_INTERVALS: f64 = 200_000.0;
-/// Each path can carry a parcel of its own.
+/// Each path can carry a batch of its own.
 const MOST_PATHS: f64 = 10_000.0;
 /// With moves, every pair of sites is measured and every pipeline planned, in every interval.
 const MOST_NODES_WITH_MOVES: usize = 256;

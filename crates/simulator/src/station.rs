@@ -7,7 +7,7 @@ use weir_model::{
     pipeline::priority::{LaneScheduler, RANKS, Rank, Ration},
 };
 
-/// Beyond this many parcels in a lane, they are merged, so that a day's backlog fits in memory.
+/// Beyond this many batches in a lane, they are merged, so that a day's backlog fits in memory.
 const FINE_PARCELS: usize = 4096;
 const MERGE_REACH: usize = 32;
 
@@ -20,7 +20,7 @@ pub(crate) struct Batch {
     pub born: f64,
     /// When it is all here. Work on it starts when the first event is.
     pub whole_at: f64,
-    /// How many parcels it was made from.
+    /// It was made from this many batches.
     pub parts: u32,
 }
 
@@ -44,29 +44,28 @@ impl Station {
         self.lanes.iter().all(VecDeque::is_empty)
     }
 
-    pub fn push(&mut self, lane: Rank, parcel: Batch) {
+    pub fn push(&mut self, lane: Rank, batch: Batch) {
         let lane = &mut self.lanes[lane];
         let coarseness = (lane.len() / FINE_PARCELS) as u32;
         let is_twin =
-            |other: &&mut Batch| (other.bound_for, other.priority) == (parcel.bound_for, parcel.priority);
+            |other: &&mut Batch| (other.bound_for, other.priority) == (batch.bound_for, batch.priority);
         let twin = lane.iter_mut().rev().take(if coarseness > 0 { MERGE_REACH } else { 0 }).find(is_twin);
         match twin.filter(|twin| twin.parts < coarseness * coarseness) {
             Some(twin) => {
-                *twin =
-                    Batch { events: twin.events + parcel.events, parts: twin.parts + parcel.parts, ..parcel }
+                *twin = Batch { events: twin.events + batch.events, parts: twin.parts + batch.parts, ..batch }
             }
-            None => lane.push_back(parcel),
+            None => lane.push_back(batch),
         }
     }
 
     pub fn pop(&mut self) -> Option<Batch> {
         let waiting = self.lanes.each_ref().map(|lane| !lane.is_empty());
         let lane = self.turns.pick(waiting, Ration::All)?;
-        self.lanes[lane].pop_front().inspect(|parcel| self.turns.served(lane, parcel.events, waiting))
+        self.lanes[lane].pop_front().inspect(|batch| self.turns.served(lane, batch.events, waiting))
     }
 
     pub fn pop_stale(&mut self, is_stale: impl Fn(&Batch) -> bool) -> Option<Batch> {
-        self.lanes.iter_mut().rev().find_map(|lane| lane.pop_front_if(|parcel| is_stale(parcel)))
+        self.lanes.iter_mut().rev().find_map(|lane| lane.pop_front_if(|batch| is_stale(batch)))
     }
 
     pub fn drain(&mut self) -> impl Iterator<Item = Batch> {

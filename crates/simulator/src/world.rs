@@ -188,9 +188,9 @@ impl<'a> World<'a> {
         let hops = simulation.scenario.fleet.network.hops.len();
         let mut waiting: Vec<Batch> = self.stations[hops..].iter_mut().flat_map(Station::drain).collect();
         waiting.sort_by(|a, b| a.born.total_cmp(&b.born));
-        for parcel in waiting {
-            *self.counts.waiting_at(self.simulation, parcel.bound_for) -= parcel.events;
-            self.event_queue.plan(self.now, SimEvent::Arrival(parcel));
+        for batch in waiting {
+            *self.counts.waiting_at(self.simulation, batch.bound_for) -= batch.events;
+            self.event_queue.plan(self.now, SimEvent::Arrival(batch));
         }
     }
 
@@ -256,7 +256,7 @@ impl<'a> World<'a> {
             while let Some((at, what)) = self.event_queue.next_before(end) {
                 self.now = at;
                 match what {
-                    SimEvent::Arrival(parcel) => self.arrive(parcel),
+                    SimEvent::Arrival(batch) => self.arrive(batch),
                     SimEvent::Free(station) => self.attend(station),
                 }
             }
@@ -313,10 +313,10 @@ impl<'a> World<'a> {
         &self.services[self.simulation.pipeline_of[Counts::operator_at(self.simulation, stop)]]
     }
 
-    fn arrive(&mut self, parcel: Batch) {
-        let service = self.service_at(parcel.bound_for);
-        let lane = service.scheduler.lane(parcel.priority);
-        let index = match parcel.bound_for {
+    fn arrive(&mut self, batch: Batch) {
+        let service = self.service_at(batch.bound_for);
+        let lane = service.scheduler.lane(batch.priority);
+        let index = match batch.bound_for {
             Stop::Operator(operator) => {
                 self.first_station_of(self.worker_of[operator]) + usize::from(lane != HIGH)
             }
@@ -324,10 +324,10 @@ impl<'a> World<'a> {
         };
         let station = &mut self.stations[index];
         if station.free_at <= self.now && station.is_empty() {
-            return self.serve(index, parcel);
+            return self.serve(index, batch);
         }
-        station.push(lane, parcel);
-        *self.counts.waiting_at(self.simulation, parcel.bound_for) += parcel.events;
+        station.push(lane, batch);
+        *self.counts.waiting_at(self.simulation, batch.bound_for) += batch.events;
         self.keep_attending(index);
     }
 
@@ -341,9 +341,9 @@ impl<'a> World<'a> {
 
     fn attend(&mut self, index: usize) {
         let mut station = std::mem::take(&mut self.stations[index]);
-        while let Some(stale) = station.pop_stale(|parcel| {
-            self.service_at(parcel.bound_for).stale_after[parcel.priority]
-                .is_some_and(|age| self.now - parcel.born > age)
+        while let Some(stale) = station.pop_stale(|batch| {
+            self.service_at(batch.bound_for).stale_after[batch.priority]
+                .is_some_and(|age| self.now - batch.born > age)
         }) {
             *self.counts.waiting_at(self.simulation, stale.bound_for) -= stale.events;
             self.counts.shed[Counts::operator_at(self.simulation, stale.bound_for)] += stale.events;
@@ -351,38 +351,38 @@ impl<'a> World<'a> {
         let next = if station.free_at <= self.now { station.pop() } else { None };
         station.attended = false;
         self.stations[index] = station;
-        if let Some(parcel) = next {
-            *self.counts.waiting_at(self.simulation, parcel.bound_for) -= parcel.events;
-            self.serve(index, parcel);
+        if let Some(batch) = next {
+            *self.counts.waiting_at(self.simulation, batch.bound_for) -= batch.events;
+            self.serve(index, batch);
         }
         self.keep_attending(index);
     }
 
-    fn serve(&mut self, station: usize, parcel: Batch) {
-        match parcel.bound_for {
-            Stop::Operator(entry) => self.process(station, entry, parcel),
+    fn serve(&mut self, station: usize, batch: Batch) {
+        match batch.bound_for {
+            Stop::Operator(entry) => self.process(station, entry, batch),
             Stop::Link(stream) => {
                 let (scenario, Some(crossing)) = (&self.simulation.scenario, self.crossings[stream]) else {
                     return;
                 };
-                let sent = self.now + parcel.events * crossing.seconds_per_event;
+                let sent = self.now + batch.events * crossing.seconds_per_event;
                 self.stations[station].free_at = sent;
                 self.counts.wan_bytes += if crossing.between_sites {
-                    parcel.events * scenario.streams[stream].size_bytes
+                    batch.events * scenario.streams[stream].size_bytes
                 } else {
                     0.0
                 };
-                let whole_at = sent.max(parcel.whole_at + crossing.seconds_per_event) + crossing.delay;
+                let whole_at = sent.max(batch.whole_at + crossing.seconds_per_event) + crossing.delay;
                 let onward =
-                    Batch { bound_for: Stop::Operator(scenario.graph.streams[stream].1), whole_at, ..parcel };
+                    Batch { bound_for: Stop::Operator(scenario.graph.streams[stream].1), whole_at, ..batch };
                 self.event_queue.plan(self.now + crossing.delay, SimEvent::Arrival(onward));
             }
         }
     }
 
-    fn process(&mut self, station: usize, entry: OperatorIndex, parcel: Batch) {
+    fn process(&mut self, station: usize, entry: OperatorIndex, batch: Batch) {
         let (cost, index) = (self.costs[entry], self.worker_of[entry]);
-        let (work, own) = (parcel.events * cost.work, station - self.first_station_of(index));
+        let (work, own) = (batch.events * cost.work, station - self.first_station_of(index));
         let worker = &mut self.workers[index];
         let throttled_before = worker.buckets[own].throttled_seconds;
         let free_at = worker.buckets[own].run(self.now, work, cost.cores);
@@ -392,24 +392,24 @@ impl<'a> World<'a> {
         }
         (worker.sums[0], worker.own_balance) = (worker.sums[0] + work, worker.own_balance - work);
         self.stations[station].free_at = free_at;
-        self.counts.entered[entry] += parcel.events;
+        self.counts.entered[entry] += batch.events;
 
-        let whole_at = free_at.max(parcel.whole_at + cost.passage);
+        let whole_at = free_at.max(batch.whole_at + cost.passage);
         for &(sink, events) in &self.routes[entry].sinks {
-            self.counts.finish(sink, parcel.priority, parcel.events * events, whole_at - parcel.born);
+            self.counts.finish(sink, batch.priority, batch.events * events, whole_at - batch.born);
         }
         for exit in 0..self.routes[entry].exits.len() {
             let (stream, events) = self.routes[entry].exits[exit];
             self.arrive(Batch {
                 bound_for: Stop::Link(stream),
-                events: parcel.events * events,
+                events: batch.events * events,
                 whole_at,
-                ..parcel
+                ..batch
             });
         }
         if self.simulation.settings.reflex {
             let endangered =
-                whole_at - parcel.born > self.service_at(parcel.bound_for).endangered_after[parcel.priority];
+                whole_at - batch.born > self.service_at(batch.bound_for).endangered_after[batch.priority];
             self.strain(index, endangered && throttled);
         }
     }

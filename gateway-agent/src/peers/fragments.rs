@@ -17,7 +17,7 @@ pub fn cut(packet: pb::Packet) -> impl Iterator<Item = pb::Packet> {
     })
 }
 
-/// For each lane, the joiner holds the frame so far and the `sent_at` that all its pieces carry.
+/// For each lane, the reassembler holds the frame so far and the `sent_at` that all its fragments carry.
 #[derive(Default)]
 pub struct Reassembler([(BytesMut, i64); RANKS]);
 

@@ -36,7 +36,7 @@ const LEAST_GAIN: (f64, f64) = (0.05, 0.002);
 /// A saving may use latency up to this share of the objective.
 const LATENCY_HEADROOM: f64 = 0.8;
 
-/// A hold is the reason why no move was made.
+/// This says why no move was made.
 #[derive(Clone, Debug, PartialEq)]
 pub enum NoMoveReason {
     Unknown(String),

@@ -40,7 +40,7 @@ pub struct Fallback {
     pub record: TrialStats,
 }
 
-/// A record says how an instance's operators have fared. The keys of its maps are their names.
+/// These statistics say how an instance's operators have fared. The keys of the maps are their names.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct TrialStats {
     #[prost(btree_map = "string, string", tag = "1")]

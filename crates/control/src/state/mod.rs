@@ -123,14 +123,14 @@ impl State {
 
     /// Returns every pipeline that runs, or that a rollback could bring back.
     pub fn pipelines(&self) -> impl Iterator<Item = &pb::Pipeline> {
-        let memory = self.definitions.values().flat_map(|definition| {
+        let remembered = self.definitions.values().flat_map(|definition| {
             definition
                 .revisions
                 .iter()
                 .map(written)
                 .chain(definition.trials.values().map(|trial| &trial.pipeline))
         });
-        self.deployments.values().map(|deployment| &*deployment.pipeline).chain(memory)
+        self.deployments.values().map(|deployment| &*deployment.pipeline).chain(remembered)
     }
 
     /// Makes what a deployment runs the newest revision of its pipeline.

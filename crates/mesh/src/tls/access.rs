@@ -86,7 +86,7 @@ impl Caller {
             // It asks for a token or a known key instead.
             _ if service == "weir.v1.EnrolmentService" => return Ok(()),
             Ok(role) => role,
-            Err(why) if why == REVOKED => return Err(refusal::removed(why)),
+            Err(why) if self.1.is_revoked => return Err(refusal::removed(why)),
             Err(why) => return Err(Status::permission_denied(why)),
         };
         if roles_for(service, method).contains(&role.word()) {

@@ -27,6 +27,8 @@ pub struct Holder {
     /// In seconds since 1970.
     pub expires_at: i64,
     pub enrolled_at: Option<String>,
+    /// A connection sets this, since a certificate cannot say it of itself.
+    pub is_revoked: bool,
 }
 
 /// A SHA-256, in hex.
@@ -50,6 +52,7 @@ pub fn read(der: &[u8]) -> Claims {
         key: fingerprint(found.public_key().raw),
         expires_at: found.validity().not_after.timestamp(),
         enrolled_at: site.map(str::to_owned),
+        is_revoked: false,
     };
     Claims { role: role(&found), holder }
 }

@@ -103,7 +103,7 @@ impl<S: Socket> Secured<S> {
     fn new(stream: TlsStream<S>, credentials: Arc<Credentials>, settings: Arc<Settings>) -> Secured<S> {
         let mut peer = claims(&stream);
         if credentials.is_revoked(&peer.holder.key) {
-            peer.role = Err(REVOKED.to_owned());
+            (peer.role, peer.holder.is_revoked) = (Err(REVOKED.to_owned()), true);
         }
         let visit_ends = chain(&stream).is_empty().then(|| Box::pin(tokio::time::sleep(VISIT)));
         Secured { stream, credentials, settings, peer, checked_at: Instant::now(), visit_ends }

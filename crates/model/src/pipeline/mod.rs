@@ -38,7 +38,7 @@ const LARGEST_BUFFER_BYTES: f64 = (16 << 20) as f64;
 /// A worker would not start with less memory.
 const LEAST_MEMORY_BYTES: f64 = (32 << 20) as f64;
 
-/// A shape is the structure of a valid pipeline.
+/// This is the structure of a valid pipeline.
 #[derive(Debug)]
 pub struct CheckedPipeline {
     pub graph: Graph,

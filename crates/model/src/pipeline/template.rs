@@ -256,7 +256,7 @@ fn check_fleet_wide(template: &pb::Pipeline, catalog: &dyn Catalog, problems: &m
             template.streams.iter().any(|stream| stream.to == *name && !names.contains(&stream.from));
         if has_crossing && catalog.settings(operator).is_some_and(|own| !own.takes_instances()) {
             let kind = &operator.kind;
-            let fix = format!("let a fleet-wide `map` take each of those streams, and {kind} the maps");
+            let fix = "let a fleet-wide `map` take each of those streams, and join the maps";
             problems.add(&at, format!("a `{kind}` cannot take the streams of all instances itself"), fix);
         }
     }

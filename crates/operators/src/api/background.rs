@@ -55,7 +55,7 @@ impl Drop for Job {
     }
 }
 
-/// Through a notice, a job wakes its operator and tells it how it is doing.
+/// Through its status, a job wakes its operator and tells it how it is doing.
 pub struct JobStatus {
     pub wake: Arc<dyn Fn() + Send + Sync>,
     condition: Mutex<Option<Condition>>,

@@ -41,7 +41,7 @@ struct State {
     #[prost(uint64, tag = "7")]
     accepted: u64,
     #[prost(fixed64, repeated, tag = "8")]
-    receipts: Vec<u64>,
+    dedup_keys: Vec<u64>,
     /// An earlier checkpoint names the journal too.
     #[prost(bool, tag = "9")]
     is_known: bool,
@@ -94,7 +94,7 @@ impl BufferedSource {
             series,
             journal,
             accepted,
-            receipts,
+            dedup_keys,
             is_known,
             separator,
         } = State::decode(state).context("its state cannot be read")?;
@@ -111,7 +111,7 @@ impl BufferedSource {
         if !is_found && is_known {
             notice.loss(0, "its journal is gone, with any messages since its last checkpoint".to_owned());
         }
-        waiting.add(Entry { arrivals, receipts, goes_on: false }, now);
+        waiting.add(Entry { arrivals, dedup_keys, goes_on: false }, now);
         let unusable = || format!("cannot use {}", journal.directory.display());
         let Contents { entries, next, lost } = journal.read(accepted).with_context(unusable)?;
         entries.into_iter().for_each(|entry| waiting.add(entry, now));
@@ -268,7 +268,7 @@ impl Source for BufferedSource {
             series: self.series,
             journal: self.journal.id,
             accepted: waiting.accepted,
-            receipts: waiting.receipts.iter().copied().collect(),
+            dedup_keys: waiting.dedup_keys.iter().copied().collect(),
             is_known: self.is_known,
             separator: self.separator.map(u32::from),
             subscriptions: self.buffer.subscriptions.lock().clone(),
@@ -308,9 +308,9 @@ mod tests {
         state
     }
 
-    fn offer_as(source: &BufferedSource, payload: &str, receipt: impl Fn(&Arrival) -> DedupKey) -> bool {
+    fn offer_as(source: &BufferedSource, payload: &str, dedup_key: impl Fn(&Arrival) -> DedupKey) -> bool {
         let arrival = Arrival::new(payload.as_bytes(), "t".into());
-        let pending = source.buffer.offer(vec![arrival.clone()], receipt(&arrival)).now_or_never();
+        let pending = source.buffer.offer(vec![arrival.clone()], dedup_key(&arrival)).now_or_never();
         pending.is_some_and(|mut pending| runtime().unwrap().block_on(pending.accepted()).is_ok())
     }
 

@@ -127,9 +127,9 @@ impl SubscribeService for Subscribers {
             stream::unfold((Subscriber { id, all: self.clone() }, start), async |(subscriber, position)| {
                 // The transport asks for more only once it has taken the last.
                 subscriber.stand_at(Some(position));
-                let parcels = subscriber.all.buffer.next(position, MOST_EVENTS_IN_A_RESPONSE, true).await;
-                let response = pb::SubscribeResponse { events: parcels.iter().map(delivered).collect() };
-                Some((Ok(response), (subscriber, parcels.last()?.sequence + 1)))
+                let records = subscriber.all.buffer.next(position, MOST_EVENTS_IN_A_RESPONSE, true).await;
+                let response = pb::SubscribeResponse { events: records.iter().map(delivered).collect() };
+                Some((Ok(response), (subscriber, records.last()?.sequence + 1)))
             });
         Ok(Response::new(responses.boxed()))
     }

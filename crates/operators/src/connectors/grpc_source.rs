@@ -81,7 +81,7 @@ impl PublishService for SourceBuffer {
         &self,
         request: Request<pb::PublishRequest>,
     ) -> Result<Response<pb::PublishResponse>, Status> {
-        let receipt = DedupKey::of_key(request.metadata().get("idempotency-key").map(|key| key.as_bytes()));
+        let dedup_key = DedupKey::of_key(request.metadata().get("idempotency-key").map(|key| key.as_bytes()));
         let messages = request.into_inner().messages;
         if messages.len() > MOST_MESSAGES {
             return Err(weir_model::refusal::bad_field(
@@ -91,7 +91,7 @@ impl PublishService for SourceBuffer {
         }
         let arrivals =
             messages.into_iter().map(|message| Arrival::new(message.as_bytes(), String::new())).collect();
-        self.accept(arrivals, receipt)
+        self.accept(arrivals, dedup_key)
             .await
             .map_err(|why| Status::unavailable(format!("{why}; send them again")))?;
         Ok(Response::new(pb::PublishResponse {}))

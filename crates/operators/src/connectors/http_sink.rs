@@ -152,16 +152,16 @@ impl Poster {
         Ok(Poster { client: tls::http_client(tls), url: url(config, host)?, headers })
     }
 
-    async fn post(&self, config: &HttpSink, parcels: &[QueuedRecord]) -> Result<(), Failure> {
+    async fn post(&self, config: &HttpSink, records: &[QueuedRecord]) -> Result<(), Failure> {
         let mut body = encode::header(&config.encoding);
-        for parcel in parcels {
-            encode::write_row(&config.encoding, &parcel.record, &mut body).map_err(Failure::Refused)?;
+        for queued in records {
+            encode::write_row(&config.encoding, &queued.record, &mut body).map_err(Failure::Refused)?;
             body.push(b'\n');
         }
         let mut request = http::Request::new(Full::from(body));
         (*request.method_mut(), *request.uri_mut()) = (http::Method::POST, self.url.clone());
         *request.headers_mut() = self.headers.clone();
-        if let [only] = parcels
+        if let [only] = records
             && let Ok(id) = only.cause.id().try_into()
         {
             request.headers_mut().insert("weir-event-id", id);
@@ -196,9 +196,9 @@ pub fn start(config: &HttpSink, host: &Arc<Host>, buffer: &Arc<SinkBuffer>) -> a
         // Records before this sequence number are sent singly, to find the one that spoilt a batch.
         let mut alone_until = 0;
         let most = |alone_until: u64| if buffer.positions()[1] < alone_until { 1 } else { config.batch };
-        while let Some(parcels) = stop.run_until_cancelled(buffer.next(0, most(alone_until), false)).await {
-            let end = parcels.last().map_or(0, |last| last.sequence + 1);
-            match (poster.post(&config, &parcels).await, &parcels[..]) {
+        while let Some(records) = stop.run_until_cancelled(buffer.next(0, most(alone_until), false)).await {
+            let end = records.last().map_or(0, |last| last.sequence + 1);
+            match (poster.post(&config, &records).await, &records[..]) {
                 (Ok(()), _) => buffer.delivered_before(end),
                 (Err(Failure::Refused(reason)), [only]) => buffer.refuse(only.clone(), reason),
                 (Err(Failure::Refused(_)), _) => alone_until = end,

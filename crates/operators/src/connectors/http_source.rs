@@ -101,7 +101,7 @@ async fn receive(
     let Ok(Ok(_share)) = timeout(ROOM_WAIT, in_hand.acquire_many(length as u32)).await else {
         return busy("the pipeline has no room");
     };
-    let receipt = DedupKey::of_key(request.headers().get("idempotency-key").map(|key| key.as_bytes()));
+    let dedup_key = DedupKey::of_key(request.headers().get("idempotency-key").map(|key| key.as_bytes()));
     let arrival = match timeout(BODY_WAIT, Limited::new(request.into_body(), LARGEST_MESSAGE).collect()).await
     {
         Ok(Ok(body)) => Arrival::new(&body.to_bytes(), String::new()),
@@ -109,7 +109,7 @@ async fn receive(
         _ => return (StatusCode::BAD_REQUEST, "the body did not arrive whole\n").into_response(),
     };
     buffer
-        .accept(vec![arrival], receipt)
+        .accept(vec![arrival], dedup_key)
         .await
         .map_or_else(|why| busy(&why), |()| StatusCode::ACCEPTED.into_response())
 }

@@ -23,7 +23,7 @@ pub struct Entry {
     #[prost(message, repeated, tag = "1")]
     pub arrivals: Vec<Arrival>,
     #[prost(fixed64, repeated, tag = "2")]
-    pub receipts: Vec<u64>,
+    pub dedup_keys: Vec<u64>,
     /// More entries of the same write follow. If a crash has cut them off, none was acknowledged.
     #[prost(bool, tag = "3")]
     pub goes_on: bool,
@@ -177,8 +177,8 @@ impl Writer {
         let mut bytes = Vec::new();
         for (index, arrival) in entry.arrivals.iter().enumerate() {
             let goes_on = index + 1 < entry.arrivals.len();
-            let receipts = if goes_on { Vec::new() } else { entry.receipts.clone() };
-            let body = Entry { arrivals: vec![arrival.clone()], receipts, goes_on }.encode_to_vec();
+            let dedup_keys = if goes_on { Vec::new() } else { entry.dedup_keys.clone() };
+            let body = Entry { arrivals: vec![arrival.clone()], dedup_keys, goes_on }.encode_to_vec();
             bytes.extend([body.len() as u32, crc32fast::hash(&body)].map(u32::to_le_bytes).as_flattened());
             bytes.extend(body);
         }

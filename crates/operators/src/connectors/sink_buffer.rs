@@ -27,8 +27,8 @@ pub struct QueuedRecord {
 #[derive(Message)]
 struct State {
     #[prost(message, repeated, tag = "1")]
-    parcels: Vec<StoredEvent>,
-    /// These are the sequence numbers of the first parcel, and of the first that is not delivered.
+    records: Vec<StoredEvent>,
+    /// These are the sequence numbers of the first record, and of the first that is not delivered.
     #[prost(uint64, tag = "2")]
     first: u64,
     #[prost(uint64, tag = "3")]
@@ -54,7 +54,7 @@ struct Jump {
 }
 
 pub struct SinkBuffer {
-    parcels: Mutex<QueuedRecords>,
+    records: Mutex<QueuedRecords>,
     added: Notify,
     pub notice: JobStatus,
     /// This many bytes of delivered records are kept for subscribers that ask again.
@@ -72,13 +72,13 @@ struct QueuedRecords {
     jump: Option<Jump>,
 }
 
-fn weight(parcel: &QueuedRecord) -> usize {
-    parcel.record.0.len() + 96
+fn weight(queued: &QueuedRecord) -> usize {
+    queued.record.0.len() + 96
 }
 
 impl QueuedRecords {
     fn restore(state: &[u8]) -> anyhow::Result<QueuedRecords> {
-        let State { parcels: stored, mut first, mut delivered, running, mut jump } = State::decode(state)?;
+        let State { records: stored, mut first, mut delivered, running, mut jump } = State::decode(state)?;
         if running {
             // New numbers come from the clock, so that two runs from one checkpoint share none either.
             let end = first + stored.len() as u64;
@@ -86,14 +86,14 @@ impl QueuedRecords {
             jump = Some(Jump { to, first, delivered, end });
             (first, delivered) = (to, to + delivered.saturating_sub(first));
         }
-        let mut parcels = QueuedRecords { first, jump, ..QueuedRecords::default() };
+        let mut records = QueuedRecords { first, jump, ..QueuedRecords::default() };
         stored
             .into_iter()
             .map(StoredEvent::into_parts)
-            .for_each(|(record, cause)| parcels.push(record, cause));
-        parcels.delivered = delivered.clamp(first, parcels.end());
-        parcels.undelivered_bytes = parcels.from(parcels.delivered).map(weight).sum();
-        Ok(parcels)
+            .for_each(|(record, cause)| records.push(record, cause));
+        records.delivered = delivered.clamp(first, records.end());
+        records.undelivered_bytes = records.from(records.delivered).map(weight).sum();
+        Ok(records)
     }
 
     fn end(&self) -> u64 {
@@ -101,10 +101,10 @@ impl QueuedRecords {
     }
 
     fn push(&mut self, record: Record, cause: Cause) {
-        let parcel = QueuedRecord { sequence: self.end(), record, cause };
+        let queued = QueuedRecord { sequence: self.end(), record, cause };
         (self.bytes, self.undelivered_bytes) =
-            (self.bytes + weight(&parcel), self.undelivered_bytes + weight(&parcel));
-        self.queue.push_back(parcel);
+            (self.bytes + weight(&queued), self.undelivered_bytes + weight(&queued));
+        self.queue.push_back(queued);
     }
 
     fn from(&self, sequence: u64) -> impl Iterator<Item = &QueuedRecord> {
@@ -115,18 +115,18 @@ impl QueuedRecords {
 impl SinkBuffer {
     /// Returns the sequence numbers of the first record held, the first to deliver, and the next to come.
     pub fn positions(&self) -> [u64; 3] {
-        let parcels = self.parcels.lock();
-        [parcels.first, parcels.delivered, parcels.end()]
+        let records = self.records.lock();
+        [records.first, records.delivered, records.end()]
     }
 
     /// Returns where to resume for a subscriber whose sequence number may be from before a crash.
     pub fn renumbered(&self, sequence: u64) -> u64 {
-        let parcels = self.parcels.lock();
-        let Some(Jump { to, first, delivered, end }) = parcels.jump.filter(|jump| sequence < jump.to) else {
+        let records = self.records.lock();
+        let Some(Jump { to, first, delivered, end }) = records.jump.filter(|jump| sequence < jump.to) else {
             return sequence;
         };
         let known = if sequence <= end { sequence } else { delivered };
-        parcels.first.max(to + known.saturating_sub(first))
+        records.first.max(to + known.saturating_sub(first))
     }
 
     /// Waits for records from `sequence` on. It skips those already delivered, unless `again` is set.
@@ -134,10 +134,10 @@ impl SinkBuffer {
         loop {
             let added = self.added.notified();
             let found: Vec<QueuedRecord> = {
-                let (parcels, mut bytes) = (self.parcels.lock(), 0);
-                let fits = |parcel: &&QueuedRecord| (bytes < FULL_BYTES, bytes += weight(parcel)).0;
-                let start = if again { sequence } else { sequence.max(parcels.delivered) };
-                parcels.from(start).take(most).take_while(fits).cloned().collect()
+                let (records, mut bytes) = (self.records.lock(), 0);
+                let fits = |queued: &&QueuedRecord| (bytes < FULL_BYTES, bytes += weight(queued)).0;
+                let start = if again { sequence } else { sequence.max(records.delivered) };
+                records.from(start).take(most).take_while(fits).cloned().collect()
             };
             if !found.is_empty() {
                 return found;
@@ -147,25 +147,25 @@ impl SinkBuffer {
     }
 
     pub fn delivered_before(&self, sequence: u64) {
-        let mut parcels = self.parcels.lock();
-        let (was_full, before) = (parcels.undelivered_bytes >= FULL_BYTES, parcels.delivered);
-        parcels.delivered = sequence.min(parcels.end()).max(before);
-        parcels.undelivered_bytes -=
-            parcels.from(before).take((parcels.delivered - before) as usize).map(weight).sum::<usize>();
-        while parcels.bytes - parcels.undelivered_bytes > self.kept_bytes
-            && let Some(oldest) = parcels.queue.pop_front()
+        let mut records = self.records.lock();
+        let (was_full, before) = (records.undelivered_bytes >= FULL_BYTES, records.delivered);
+        records.delivered = sequence.min(records.end()).max(before);
+        records.undelivered_bytes -=
+            records.from(before).take((records.delivered - before) as usize).map(weight).sum::<usize>();
+        while records.bytes - records.undelivered_bytes > self.kept_bytes
+            && let Some(oldest) = records.queue.pop_front()
         {
-            (parcels.first, parcels.bytes) = (parcels.first + 1, parcels.bytes - weight(&oldest));
+            (records.first, records.bytes) = (records.first + 1, records.bytes - weight(&oldest));
         }
-        if was_full || parcels.undelivered_bytes == 0 || !parcels.refused.is_empty() {
+        if was_full || records.undelivered_bytes == 0 || !records.refused.is_empty() {
             (self.notice.wake)();
         }
     }
 
     /// Makes the record a dead letter. All records before it must have been delivered.
-    pub fn refuse(&self, parcel: QueuedRecord, reason: String) {
-        let next = parcel.sequence + 1;
-        self.parcels.lock().refused.push((parcel, reason));
+    pub fn refuse(&self, queued: QueuedRecord, reason: String) {
+        let next = queued.sequence + 1;
+        self.records.lock().refused.push((queued, reason));
         self.delivered_before(next);
     }
 }
@@ -183,9 +183,9 @@ impl BufferedSink {
         context: &OperatorContext,
         job: impl FnOnce(&Arc<SinkBuffer>) -> anyhow::Result<Job>,
     ) -> anyhow::Result<BufferedSink> {
-        let parcels = Mutex::new(QueuedRecords::restore(state).context("its state cannot be read")?);
+        let records = Mutex::new(QueuedRecords::restore(state).context("its state cannot be read")?);
         let notice = JobStatus::new(context.wake.clone());
-        let buffer = Arc::new(SinkBuffer { parcels, added: Notify::new(), notice, kept_bytes });
+        let buffer = Arc::new(SinkBuffer { records, added: Notify::new(), notice, kept_bytes });
         let job = Some(job(&buffer)?);
         buffer.notice.wait_for_first_word();
         Ok(BufferedSink { buffer, job, has_news: false })
@@ -194,7 +194,7 @@ impl BufferedSink {
 
 impl Operator for BufferedSink {
     fn process(&mut self, input: &Input, out: &mut Out) -> Result<(), String> {
-        self.buffer.parcels.lock().push(Record(input.record.detached()), out.cause);
+        self.buffer.records.lock().push(Record(input.record.detached()), out.cause);
         self.has_news = true;
         Ok(())
     }
@@ -203,20 +203,20 @@ impl Operator for BufferedSink {
         if std::mem::take(&mut self.has_news) {
             self.buffer.added.notify_waiters();
         }
-        for (parcel, reason) in std::mem::take(&mut self.buffer.parcels.lock().refused) {
-            out.caused_by(parcel.cause);
-            out.reject(reason, parcel.record);
+        for (queued, reason) in std::mem::take(&mut self.buffer.records.lock().refused) {
+            out.caused_by(queued.cause);
+            out.reject(reason, queued.record);
         }
         Ok(())
     }
 
     fn has_room(&self) -> bool {
-        self.buffer.parcels.lock().undelivered_bytes < FULL_BYTES
+        self.buffer.records.lock().undelivered_bytes < FULL_BYTES
     }
 
     fn is_drained(&self) -> bool {
-        let parcels = self.buffer.parcels.lock();
-        parcels.undelivered_bytes == 0 && parcels.refused.is_empty()
+        let records = self.buffer.records.lock();
+        records.undelivered_bytes == 0 && records.refused.is_empty()
     }
 
     fn condition(&self) -> Condition {
@@ -228,11 +228,11 @@ impl Operator for BufferedSink {
     }
 
     fn state(&mut self) -> Vec<u8> {
-        let parcels = self.buffer.parcels.lock();
+        let records = self.buffer.records.lock();
         // What has been refused and not yet reported is simply tried again.
-        let all = parcels.queue.iter().chain(parcels.refused.iter().map(|(parcel, _)| parcel));
-        let all = all.map(|parcel| StoredEvent::new(&parcel.record, parcel.cause)).collect();
-        let QueuedRecords { first, delivered, jump, .. } = *parcels;
-        State { parcels: all, first, delivered, running: self.job.is_some(), jump }.encode_to_vec()
+        let all = records.queue.iter().chain(records.refused.iter().map(|(queued, _)| queued));
+        let all = all.map(|queued| StoredEvent::new(&queued.record, queued.cause)).collect();
+        let QueuedRecords { first, delivered, jump, .. } = *records;
+        State { records: all, first, delivered, running: self.job.is_some(), jump }.encode_to_vec()
     }
 }

@@ -24,7 +24,7 @@ pub const ROOM_WAIT: Duration = Duration::from_secs(5);
 const DISK_WAIT: Duration = Duration::from_secs(30);
 /// This is more messages than a broker or a busy client has in flight.
 const MOST_RECEIPTS: usize = 2048;
-/// An MQTT receipt has this many bits of hash, and the packet id above them.
+/// An MQTT dedup key has this many bits of hash, and the packet id above them.
 const HASH_BITS: u32 = 48;
 
 #[derive(Clone, prost::Message)]
@@ -47,14 +47,14 @@ pub struct Arrival {
     pub number: Option<u64>,
 }
 
-/// A receipt identifies a message, so that one which is resent after a lost acknowledgement is taken once.
+/// A dedup key identifies a message, so that one which is resent after a lost acknowledgement is taken once.
 #[derive(Clone, Copy)]
 pub enum DedupKey {
     None,
     /// This is the hash of the sender's own idempotency key.
     Key(u64),
     Packet {
-        receipt: u64,
+        dedup_key: u64,
         is_resent: bool,
     },
 }
@@ -85,9 +85,9 @@ pub struct SourceBuffer {
 #[derive(Default)]
 pub(super) struct Waiting {
     pub arrivals: VecDeque<(Nanos, Arrival)>,
-    /// `accepted` counts all messages ever accepted, and `receipts` holds those of the latest ones.
+    /// `accepted` counts all messages ever accepted, and `dedup_keys` holds those of the latest ones.
     pub accepted: u64,
-    pub receipts: VecDeque<u64>,
+    pub dedup_keys: VecDeque<u64>,
     /// These offers are not in the journal yet.
     offers: Vec<Offer>,
     /// This is the size of the arrivals and the offers together.
@@ -101,7 +101,7 @@ pub(super) struct Waiting {
 struct Offer {
     at: Nanos,
     arrivals: Vec<Arrival>,
-    receipt: DedupKey,
+    dedup_key: DedupKey,
     answer: oneshot::Sender<Result<(), String>>,
 }
 
@@ -123,14 +123,14 @@ impl DedupKey {
 
     pub fn of_packet(id: u16, is_resent: bool, arrival: &Arrival) -> DedupKey {
         let hash = xxh3_64_with_seed(&arrival.payload, xxh3_64(arrival.topic.as_bytes()));
-        let receipt = u64::from(id) << HASH_BITS | hash >> (u64::BITS - HASH_BITS);
-        if id == 0 { DedupKey::None } else { DedupKey::Packet { receipt, is_resent } }
+        let dedup_key = u64::from(id) << HASH_BITS | hash >> (u64::BITS - HASH_BITS);
+        if id == 0 { DedupKey::None } else { DedupKey::Packet { dedup_key, is_resent } }
     }
 
     fn value(self) -> Option<u64> {
         match self {
             DedupKey::None => None,
-            DedupKey::Key(receipt) | DedupKey::Packet { receipt, .. } => Some(receipt),
+            DedupKey::Key(dedup_key) | DedupKey::Packet { dedup_key, .. } => Some(dedup_key),
         }
     }
 
@@ -138,8 +138,8 @@ impl DedupKey {
         match self {
             DedupKey::Key(key) => known.any(|known| *known == key),
             // If the broker reuses ids at once, this may be a new message with the same content.
-            DedupKey::Packet { receipt, is_resent: true } => {
-                known.filter(|known| *known >> HASH_BITS == receipt >> HASH_BITS).eq([&receipt])
+            DedupKey::Packet { dedup_key, is_resent: true } => {
+                known.filter(|known| *known >> HASH_BITS == dedup_key >> HASH_BITS).eq([&dedup_key])
             }
             _ => false,
         }
@@ -170,11 +170,11 @@ fn weight(arrivals: &[Arrival]) -> usize {
 }
 
 impl Waiting {
-    pub fn add(&mut self, Entry { arrivals, receipts, .. }: Entry, at: Nanos) {
+    pub fn add(&mut self, Entry { arrivals, dedup_keys, .. }: Entry, at: Nanos) {
         (self.bytes, self.accepted) = (self.bytes + weight(&arrivals), self.accepted + arrivals.len() as u64);
         self.arrivals.extend(arrivals.into_iter().map(|arrival| (at, arrival)));
-        self.receipts.extend(receipts);
-        self.receipts.drain(..self.receipts.len().saturating_sub(MOST_RECEIPTS));
+        self.dedup_keys.extend(dedup_keys);
+        self.dedup_keys.drain(..self.dedup_keys.len().saturating_sub(MOST_RECEIPTS));
     }
 }
 
@@ -212,11 +212,11 @@ impl SourceBuffer {
     }
 
     pub fn forget_receipts(&self) {
-        self.waiting.lock().receipts.clear();
+        self.waiting.lock().dedup_keys.clear();
     }
 
     /// Queues the messages for the journal once there is room. If the call is cancelled, none was taken.
-    pub async fn offer(&self, arrivals: Vec<Arrival>, receipt: DedupKey) -> Pending {
+    pub async fn offer(&self, arrivals: Vec<Arrival>, dedup_key: DedupKey) -> Pending {
         let (at, (answer, pending)) = (clock::now(), oneshot::channel());
         loop {
             let room = self.room.notified();
@@ -224,7 +224,7 @@ impl SourceBuffer {
                 let mut waiting = self.waiting.lock();
                 if !waiting.shut && !waiting.closed && waiting.bytes < FULL_BYTES {
                     waiting.bytes += weight(&arrivals);
-                    waiting.offers.push(Offer { at, arrivals, receipt, answer });
+                    waiting.offers.push(Offer { at, arrivals, dedup_key, answer });
                     self.offered.notify_one();
                     return Pending(pending);
                 }
@@ -234,8 +234,8 @@ impl SourceBuffer {
     }
 
     /// Offers the messages and waits until they are on disk. The error says why they must be sent again.
-    pub async fn accept(&self, arrivals: Vec<Arrival>, receipt: DedupKey) -> Result<(), String> {
-        let pending = tokio::time::timeout(ROOM_WAIT, self.offer(arrivals, receipt)).await;
+    pub async fn accept(&self, arrivals: Vec<Arrival>, dedup_key: DedupKey) -> Result<(), String> {
+        let pending = tokio::time::timeout(ROOM_WAIT, self.offer(arrivals, dedup_key)).await;
         pending.map_err(|_| "the pipeline has no room".to_owned())?.accepted().await
     }
 
@@ -248,10 +248,12 @@ impl SourceBuffer {
             let Some(at) = offers.first().map(|offer| offer.at) else { return };
             let offered: usize = offers.iter().map(|offer| weight(&offer.arrivals)).sum();
             let mut answers = Vec::new();
-            for Offer { arrivals, receipt, answer, .. } in offers {
-                if !arrivals.is_empty() && !receipt.is_among(waiting.receipts.iter().chain(&entry.receipts)) {
+            for Offer { arrivals, dedup_key, answer, .. } in offers {
+                if !arrivals.is_empty()
+                    && !dedup_key.is_among(waiting.dedup_keys.iter().chain(&entry.dedup_keys))
+                {
                     entry.arrivals.extend(arrivals);
-                    entry.receipts.extend(receipt.value());
+                    entry.dedup_keys.extend(dedup_key.value());
                 }
                 answers.push(answer);
             }

@@ -31,7 +31,7 @@ use crate::stream::{
 /// With the rest of its batch, a record has to fit in one message between two agents.
 const LARGEST_RECORD: usize = 15 << 20;
 
-/// An allowance says how much an operator may do before it reads its mailbox again.
+/// A work budget says how much an operator may do before it reads its mailbox again.
 #[derive(Clone, Copy)]
 pub struct WorkBudget {
     pub ration: Ration,

@@ -243,7 +243,7 @@ impl Checkpointer {
         let stretch = (interval * bytes as f64 / BYTES_PER_INTERVAL).min(LONGEST_STRETCH_SECONDS);
         self.due_at = started + clock::nanos(interval + stretch);
         self.spare_at = Some(clock::now() + SPARE_DELAY);
-        // Each receipt gives the oldest generation, since a move needs the neighbours here to know of it too.
+        // Each acknowledgement gives the oldest generation, since a move needs the neighbours here to know of it too.
         let oldest =
             receipts.iter().map(|PendingAck(_, receipt)| receipt.generation).min().unwrap_or_default();
         receipts.iter_mut().for_each(|PendingAck(_, receipt)| receipt.generation = oldest);

@@ -32,7 +32,7 @@ pub struct Contents {
 #[derive(Default)]
 pub struct Copier {
     contents: Contents,
-    /// These hold the receipts of the checkpoint that is yet to be copied, and of the one being uploaded.
+    /// These hold the acknowledgements of the checkpoint that is yet to be copied, and of the one being uploaded.
     waiting: Option<Vec<PendingAck>>,
     upload: Option<(Upload, Vec<PendingAck>)>,
     next_at: Nanos,

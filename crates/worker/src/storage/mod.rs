@@ -199,6 +199,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let mut store = CheckpointStore::open(directory.path().into()).unwrap();
         let checkpoint = |state: &'static str, epoch| pb::Checkpoint {
+            format_version: FORMAT,
             operators: [(
                 "a".to_owned(),
                 pb::OperatorSnapshot { state: state.into(), epoch, ..Default::default() },

@@ -268,7 +268,7 @@ impl Inbox {
         }
     }
 
-    /// Returns the last reported stretch whose events have all left the queue.
+    /// Returns the last reported live interval whose events have all left the queue.
     pub fn vouched(&mut self) -> Option<LiveInterval> {
         let has_passed = |(ends, _): &mut (Vec<u64>, LiveInterval)| {
             self.lanes

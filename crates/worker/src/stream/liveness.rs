@@ -27,7 +27,7 @@ pub fn longest_gap(interval: Nanos) -> Nanos {
     LONGEST_LAG + 3 * interval
 }
 
-/// A stretch is a span of time without an outage, on this machine's clock.
+/// A live interval is a span of time without an outage, on this machine's clock.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LiveInterval {
     pub since: Nanos,
@@ -39,7 +39,7 @@ impl LiveInterval {
         LiveInterval { since: moment, until: moment }
     }
 
-    /// Extends the stretch of a source that is probed once in each `interval`. A longer gap restarts it.
+    /// Extends the live interval of a source that is probed once in each `interval`. A longer gap restarts it.
     pub fn extend(&mut self, until: Nanos, interval: Nanos) {
         if until - self.until > interval + LONGEST_HICCUP {
             self.since = until;

@@ -34,7 +34,7 @@ pub struct Outbox {
     lanes: [Lane; RANKS],
     paused: bool,
     sync_at: Option<Nanos>,
-    /// These are how often the receiver wants progress reports, and the end of the last stretch reported.
+    /// These are how often the receiver wants progress reports, and the end of the last live interval reported.
     pub progress_interval: Option<Nanos>,
     vouched_until: Nanos,
 }

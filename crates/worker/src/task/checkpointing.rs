@@ -14,7 +14,7 @@ use crate::{
 /// This is well below what a sender keeps before it waits.
 const MOST_BURDEN_BYTES: u64 = 12 << 20;
 
-/// A receipt comes back to the task once its checkpoint is safe.
+/// An acknowledgement comes back to the task once its checkpoint is safe.
 #[derive(Clone, Debug)]
 pub struct CheckpointAck {
     pub generation: u64,
@@ -126,7 +126,7 @@ pub enum CheckpointUrgency {
     Now,
 }
 
-/// A cut is one operator's part of a checkpoint round.
+/// This is one operator's part of a checkpoint round.
 #[derive(Default)]
 pub struct SnapshotPart {
     pub snapshot: Option<pb::OperatorSnapshot>,

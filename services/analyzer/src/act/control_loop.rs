@@ -150,7 +150,7 @@ impl Interval<'_> {
             let deployment = round.cases[index].deployment;
             let planned = match (round.plan_request(index), failure.clone()) {
                 (Ok(request), None) => {
-                    let span = info_span!("plan", pipeline = %deployment.name);
+                    let span = info_span!("plan", pipeline = deployment.name.as_str());
                     let plan = services.plan(request.clone(), &mut failure).instrument(span).await;
                     plan.and_then(|plan| may_move(executor, deployment, &plan).map(|()| (request, plan)))
                 }

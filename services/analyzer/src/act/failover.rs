@@ -195,7 +195,7 @@ pub async fn replace_operators(
             Ok::<_, Status>(decision.into_iter().zip(ids).map(record).next())
         };
         if let Some(decision) =
-            attempt.instrument(tracing::info_span!(parent: None, "failover", %pipeline, %node)).await?
+            attempt.instrument(tracing::info_span!(parent: None, "failover", pipeline = pipeline.as_str(), node = node.as_str())).await?
         {
             executor.budget.lock().spend(moves, uptime());
             return Ok((found, decision.migrations));

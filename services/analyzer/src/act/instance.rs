@@ -34,7 +34,7 @@ pub async fn run(executor: &Executor, services: &Services, task: &Task) -> Resul
     let (reason, counts) =
         (converge::describe(&status), is_failure && matches!(task.target, Target::Try { .. }));
     tracing::warn!(
-        pipeline = %task.name,
+        pipeline = task.name.as_str(),
         "{} {}: {reason}",
         task.name,
         if is_failure { "has failed" } else { "has to wait" }
@@ -142,7 +142,7 @@ impl Job<'_> {
             Some(unchanged) => unchanged,
             None => converge::start(executor, &revised, revision)
                 .await
-                .inspect(|_| tracing::info!(pipeline = %name, "{name} runs revision {revision}"))?,
+                .inspect(|_| tracing::info!(pipeline = name.as_str(), "{name} runs revision {revision}"))?,
         };
         let mut outcome = pb::ApplyPipelineResponse {
             placement: to_message(&revised.placement, ToString::to_string),
@@ -219,9 +219,9 @@ impl Job<'_> {
         if !deployment.has_engine()
             && deployment.hosts().into_iter().chain(receivers).all(|node| state.is_connected(node))
         {
-            let _ = quiesce::empty(executor.cluster(), &deployment).await.inspect_err(
-                |_| tracing::warn!(pipeline = %name, "{name} is removed with events still in it"),
-            );
+            let _ = quiesce::empty(executor.cluster(), &deployment).await.inspect_err(|_| {
+                tracing::warn!(pipeline = name.as_str(), "{name} is removed with events still in it")
+            });
         }
         let is_removed = executor.desired.commit(|state| {
             let is_still_meant = self.definition(state).is_some() && !executor.shutdown.is_cancelled();
@@ -230,7 +230,7 @@ impl Job<'_> {
         if !is_removed {
             return quiesce::resume(executor.cluster(), name);
         }
-        tracing::info!(pipeline = %name, "{name} is removed");
+        tracing::info!(pipeline = name.as_str(), "{name} is removed");
         converge::until_stopped(executor.cluster(), &[deployment]).await;
         Ok(())
     }

@@ -101,7 +101,7 @@ fn begin(
     services: &Services,
     task: Task,
 ) -> impl Future<Output = (Task, Result<(), TaskError>)> + use<> {
-    let span = tracing::info_span!(parent: None, "rollout", pipeline = %task.name);
+    let span = tracing::info_span!(parent: None, "rollout", pipeline = task.name.as_str());
     let (shared, services, own) = (executor.clone(), services.clone(), task.clone());
     let ended =
         executor.spawn(async move { Ok(instance::run(&shared, &services, &own).await) }.instrument(span));

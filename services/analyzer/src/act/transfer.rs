@@ -313,11 +313,9 @@ impl Transfer {
     }
 }
 
-/// Such an operator has no state to send. One that only cannot write has started from a checkpoint, or runs.
+/// An operator whose checkpoint cannot be read reports that one fault in both fields, and has no state to send.
 fn has_unreadable_checkpoint(status: &pb::OperatorStatus) -> bool {
-    status.state() == OperatorState::Failed
-        && !status.checkpoint_error.is_empty()
-        && status.checkpoint_generation == 0
+    !status.error.is_empty() && status.error == status.checkpoint_error
 }
 
 fn enter(ownership: &mut Ownership, phase: MovePhase) {

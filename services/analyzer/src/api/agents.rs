@@ -50,7 +50,7 @@ impl ControlService for Control {
         let (executor, detach, name) =
             (self.executor.clone(), self.detach.child_token(), NodeName::from(hello.name.clone()));
         Caller::speaks_for(caller.clone(), &name)?;
-        let holder = caller.map(|Caller(_, Holder { key, expires_at, enrolled_at }, _)| {
+        let holder = caller.map(|Caller(_, Holder { key, expires_at, enrolled_at, .. }, _)| {
             membership::Certificate { key, expires_at, enrolled_at }
         });
         let running = hello.running.iter().flat_map(|running| &running.deployments);

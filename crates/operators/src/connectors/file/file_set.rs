@@ -28,7 +28,7 @@ const SCAN_INTERVAL: Nanos = 250 * MILLISECOND;
 const SETTLING: Duration = Duration::from_secs(2);
 const MOST_FILES: usize = 20_000;
 
-/// A place holds what is known of one file. It is a stored format.
+/// A cursor holds what is known of one file. It is a stored format.
 #[derive(Clone, Message)]
 struct FileCursor {
     #[prost(string, tag = "1")]

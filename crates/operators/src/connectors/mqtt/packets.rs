@@ -74,7 +74,7 @@ pub struct Received {
 
 /// Every verdict but `StoredEvent` holds the broker's reason.
 pub enum Verdict {
-    StoredEvent,
+    Taken,
     /// The broker objects to the message itself.
     Refused(String),
     /// The trouble is with the broker or the connection, and may pass.
@@ -198,7 +198,7 @@ fn decode_3(packet: v3::Packet) -> anyhow::Result<Incoming> {
             payload,
             ..
         }) => Incoming::Received(Received { id, is_resent, is_retained, topic, payload, is_cut: false }),
-        v3::Packet::PubAck(answer) => Incoming::Acknowledged(answer.pkid, Verdict::StoredEvent),
+        v3::Packet::PubAck(answer) => Incoming::Acknowledged(answer.pkid, Verdict::Taken),
         v3::Packet::PingResp => Incoming::Pong,
         _ => Incoming::Other,
     })
@@ -239,7 +239,7 @@ fn decode_5(packet: v5::Packet) -> anyhow::Result<Incoming> {
         v5::Packet::PubAck(v5::PubAck { pkid, reason, .. }) => Incoming::Acknowledged(
             pkid,
             match reason {
-                Reason::Success | Reason::NoMatchingSubscribers => Verdict::StoredEvent,
+                Reason::Success | Reason::NoMatchingSubscribers => Verdict::Taken,
                 Reason::QuotaExceeded | Reason::PacketIdentifierInUse => {
                     Verdict::Later(format!("{reason:?}"))
                 }

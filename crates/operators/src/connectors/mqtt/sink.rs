@@ -99,7 +99,7 @@ const MOST_TOPICS_REMEMBERED: usize = 4096;
 
 /// A flight is a record on its way to the broker.
 struct Flight {
-    parcel: QueuedRecord,
+    queued: QueuedRecord,
     /// This is the record's packet id or, under QoS 0, the number of the ping that follows it.
     answered_by: u64,
     topic_hash: u64,
@@ -179,9 +179,9 @@ impl Publisher {
             tokio::select! {
                 () = stop.cancelled() => {}
                 packet = connection.next(true) => self.on_packet(packet?, &connection)?,
-                parcels = buffer.next(next, room, false), if room > 0 => {
-                    next = parcels.last().map_or(next, |last| last.sequence + 1);
-                    self.send(parcels, &mut connection, terms)?;
+                records = buffer.next(next, room, false), if room > 0 => {
+                    next = records.last().map_or(next, |last| last.sequence + 1);
+                    self.send(records, &mut connection, terms)?;
                 }
             }
         }
@@ -199,30 +199,30 @@ impl Publisher {
 
     fn send(
         &mut self,
-        mut parcels: Vec<QueuedRecord>,
+        mut records: Vec<QueuedRecord>,
         connection: &mut Connection,
         terms: SessionTerms,
     ) -> anyhow::Result<()> {
         let before = self.flights.len();
-        parcels.retain(|parcel| !self.settled.contains_key(&parcel.sequence));
-        for parcel in parcels {
+        records.retain(|queued| !self.settled.contains_key(&queued.sequence));
+        for queued in records {
             let mut payload = Vec::new();
-            let written = encode::write_row(&self.config.encoding, &parcel.record, &mut payload);
-            let topic = match written.and_then(|()| topic(&self.config.topic, &parcel.record)) {
+            let written = encode::write_row(&self.config.encoding, &queued.record, &mut payload);
+            let topic = match written.and_then(|()| topic(&self.config.topic, &queued.record)) {
                 Ok(topic) => topic,
                 Err(reason) => {
-                    self.settle(parcel, Some(reason));
+                    self.settle(queued, Some(reason));
                     continue;
                 }
             };
             // A packet also holds the topic's length, an id, the properties' length and a header.
-            let (id, body) = ((parcel.sequence % 0xffff) as u16 + 1, topic.len() + payload.len() + 3);
+            let (id, body) = ((queued.sequence % 0xffff) as u16 + 1, topic.len() + payload.len() + 3);
             let body = body + if connection.dialect.acknowledged { 2 } else { 0 };
             let bytes = 1 + prost::length_delimiter_len(body) + body;
             if bytes > terms.largest_packet {
                 let reason =
                     format!("it is larger than the {} bytes that the broker takes", terms.largest_packet);
-                self.settle(parcel, Some(reason));
+                self.settle(queued, Some(reason));
                 continue;
             }
             connection.send(Outgoing::Publish {
@@ -232,7 +232,7 @@ impl Publisher {
                 payload: payload.into(),
             })?;
             self.flights.push_back(Flight {
-                parcel,
+                queued,
                 answered_by: id.into(),
                 topic_hash: xxh3_64(topic.as_bytes()),
                 bytes,
@@ -253,7 +253,7 @@ impl Publisher {
                 let index = self.flights.iter().position(|flight| flight.answered_by == u64::from(id));
                 match (index.and_then(|index| self.flights.remove(index)), verdict) {
                     (Some(flight), Verdict::Refused(reason)) => {
-                        self.settle(flight.parcel, Some(format!("the broker refused it ({reason})")))
+                        self.settle(flight.queued, Some(format!("the broker refused it ({reason})")))
                     }
                     (flight, _) => flight.into_iter().for_each(|flight| self.on_taken(flight)),
                 }
@@ -274,20 +274,20 @@ impl Publisher {
         self.largest_taken = self.largest_taken.max(flight.bytes);
         self.taken_topics
             .extend((self.taken_topics.len() < MOST_TOPICS_REMEMBERED).then_some(flight.topic_hash));
-        self.settle(flight.parcel, None);
+        self.settle(flight.queued, None);
     }
 
     /// Finishes a record. The buffer is told of finished records in their order.
-    fn settle(&mut self, parcel: QueuedRecord, refusal: Option<String>) {
-        if parcel.sequence < self.alone_until {
+    fn settle(&mut self, queued: QueuedRecord, refusal: Option<String>) {
+        if queued.sequence < self.alone_until {
             self.strikes = 0;
             self.buffer.notice.all_is_well();
         }
-        self.settled.insert(parcel.sequence, (parcel, refusal));
-        while let Some((parcel, refusal)) = self.settled.remove(&self.buffer.positions()[1]) {
+        self.settled.insert(queued.sequence, (queued, refusal));
+        while let Some((queued, refusal)) = self.settled.remove(&self.buffer.positions()[1]) {
             match refusal {
-                Some(reason) => self.buffer.refuse(parcel, reason),
-                None => self.buffer.delivered_before(parcel.sequence + 1),
+                Some(reason) => self.buffer.refuse(queued, reason),
+                None => self.buffer.delivered_before(queued.sequence + 1),
             }
         }
     }
@@ -296,15 +296,15 @@ impl Publisher {
     fn blame(&mut self, failure: &anyhow::Error) -> bool {
         let mut flights = std::mem::take(&mut self.flights);
         let Some(last) = flights.pop_back() else { return false };
-        let was_alone = flights.is_empty() && last.parcel.sequence < self.alone_until;
-        self.alone_until = self.alone_until.max(last.parcel.sequence + 1);
+        let was_alone = flights.is_empty() && last.queued.sequence < self.alone_until;
+        self.alone_until = self.alone_until.max(last.queued.sequence + 1);
         let Some(HungUp(reason)) = failure.downcast_ref().filter(|_| was_alone) else { return false };
         let is_familiar = self.taken_topics.contains(&last.topic_hash) && last.bytes <= self.largest_taken;
         self.strikes += 1;
         let is_refused = self.strikes >= if is_familiar { STRIKES_IF_FAMILIAR } else { STRIKES };
         if is_refused {
             let advice = "it may be too large, or its topic not allowed";
-            self.settle(last.parcel, Some(format!("the broker hangs up on it ({reason}); {advice}")));
+            self.settle(last.queued, Some(format!("the broker hangs up on it ({reason}); {advice}")));
         }
         is_refused
     }

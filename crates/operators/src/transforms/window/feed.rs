@@ -48,7 +48,7 @@ pub struct Feed {
     pub odd: Vec<Outlier>,
 }
 
-/// An odd reading has a time far from those before it. It waits to see whether the next ones agree.
+/// An outlier has a time far from those before it. It waits to see whether the next ones agree.
 #[derive(Message)]
 pub struct Outlier {
     #[prost(message, required, tag = "1")]

@@ -38,7 +38,10 @@ fn the_last_checkpoint_lets_the_next_worker_carry_on_without_a_repeat() {
     assert_eq!(rows_saved(&last), 50);
 
     let world = World { rows: 50.into(), ..World::default() };
-    TestWorker::start(world, |name| Ok(last.operators.get(name).cloned())).deliver(50..80);
+    // The written operators are file connectors, whose state a fake would not take over.
+    let saved =
+        |name: &str| Ok(Some(pb::OperatorSnapshot { operator: None, ..last.operators[name].clone() }));
+    TestWorker::start(world, saved).deliver(50..80);
 }
 
 #[test]

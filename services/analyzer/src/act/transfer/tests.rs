@@ -129,7 +129,11 @@ async fn a_target_that_fails_or_leaves_before_the_commit_changes_no_owner() {
         assert_eq!(fleet.owner().epoch, Epoch(1));
 
         let fleet = Fleet::new();
-        let leave = |phase, _: &mut _| fleet.desired.note(&"b".into(), |node| node.connected &= phase != at);
+        let leave = |phase, _: &mut _| {
+            if phase == at && fleet.desired.state().is_connected(&"b".into()) {
+                fleet.desired.note(&"b".into(), |node| node.connected = false);
+            }
+        };
         fleet.assert_undone(fleet.migrate(leave).await, "b is disconnected");
     }
 }
@@ -148,15 +152,15 @@ async fn a_target_that_loses_the_snapshot_after_the_commit_is_fenced() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_operator_leaves_a_disk_that_cannot_be_written_but_not_one_that_cannot_be_read() {
-    let broken = |state: OperatorState| {
+    let broken = |error: &'static str| {
         move |_, [source, _]: &mut [pb::OperatorStatus; 2]| {
-            (source.state, source.checkpoint_generation) = (state.into(), 0);
-            (source.error, source.checkpoint_error) = ("it is damaged".into(), "the disk fails".into());
+            (source.state, source.checkpoint_generation) = (Failed.into(), 0);
+            (source.error, source.checkpoint_error) = (error.into(), "the disk fails".into());
         }
     };
-    assert_eq!(Fleet::new().migrate(broken(Running)).await, Ok(()));
+    assert_eq!(Fleet::new().migrate(broken("its program has died")).await, Ok(()));
     let fleet = Fleet::new();
-    fleet.assert_undone(fleet.migrate(broken(Failed)).await, "on a, it is damaged");
+    fleet.assert_undone(fleet.migrate(broken("the disk fails")).await, "on a, the disk fails");
 }
 
 #[tokio::test(flavor = "multi_thread")]
