@@ -72,7 +72,7 @@ pub fn settle_on(state: &mut State, is_affected: impl Fn(&NodeName) -> bool) {
     let mut settled: BTreeMap<PipelineName, [Limits; 2]> = BTreeMap::new();
     for (name, deployment) in &state.deployments {
         let mut nodes = deployment.operators.values().flat_map(Ownership::nodes);
-        if nodes.any(&is_affected) || deployment.limits.keys().any(|node| is_affected(node)) {
+        if nodes.any(&is_affected) || deployment.limits.keys().any(&is_affected) {
             let mut limits = [&deployment.wanted_limits, &deployment.limits].map(Clone::clone);
             limits.iter_mut().for_each(|limits| limits.retain(|node, _| !is_affected(node)));
             settled.insert(name.clone(), limits);

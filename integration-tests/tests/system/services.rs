@@ -22,8 +22,7 @@ use crate::harness::{
 
 /// Ports that were free a moment ago. A start order needs them known beforehand.
 fn free_addresses<const N: usize>() -> [String; N] {
-    let listeners: [_; N] = std::array::from_fn(|_| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
-    listeners.map(|listener| listener.local_addr().unwrap().to_string())
+    std::array::from_fn(|_| format!("127.0.0.1:{}", crate::harness::free_port()))
 }
 
 fn channel(address: &str) -> Channel {

@@ -10,6 +10,9 @@ use serde_json::{Value, json};
 
 use crate::harness::{Cluster, Workspace, eventually, fleet::Fleet, machine, post, repository, weir};
 
+/// The stored pipelines listen on fixed ports and post to one, so only one copy of them can run at a time.
+static STORED_PIPELINES: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+
 fn unpack() -> Workspace {
     let (workspace, archive) = (
         Workspace::new(),
@@ -89,7 +92,7 @@ fn assert_decisions_are_kept(stored: &Workspace, now: &Workspace) {
 
 #[test]
 fn a_cluster_carries_on_from_its_store_checkpoints_spools_journals_and_copies() {
-    let _machine = machine();
+    let (_ports, _machine) = (STORED_PIPELINES.lock(), machine());
     let (stored, workspace) = (unpack(), Workspace::new());
     move_all(&stored.path("cluster"), workspace.directory.path());
     let (runtime, delivered) = (tokio::runtime::Runtime::new().unwrap(), Arc::new(Mutex::new(String::new())));
@@ -131,7 +134,7 @@ fn a_cluster_carries_on_from_its_store_checkpoints_spools_journals_and_copies() 
 
 #[test]
 fn an_operator_whose_disk_is_gone_carries_on_from_its_old_copy() {
-    let _machine = machine();
+    let (_ports, _machine) = (STORED_PIPELINES.lock(), machine());
     let (stored, workspace) = (unpack(), Workspace::new());
     move_all(&stored.path("cluster"), workspace.directory.path());
     fs::remove_dir_all(workspace.path(".weir/agents/edge-2")).unwrap();

@@ -68,7 +68,7 @@ impl Update {
                 || old.partners.values().flat_map(|partner| &partner.crossings).any(is_cut)
                 || operators.iter().any(|operator| !has_gone(&operator.name) && loses_events(operator))
                 || Scheduler::of(&old.pipeline) != Scheduler::of(&new.pipeline),
-            reset_operators: reset(&old.pipeline, &*new.pipeline, catalog, survives)
+            reset_operators: reset(&old.pipeline, &new.pipeline, catalog, survives)
                 .map(|(name, _)| name.clone())
                 .collect(),
             dropped: dropped(&old.pipeline, &new.pipeline, catalog),

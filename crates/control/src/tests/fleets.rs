@@ -92,7 +92,7 @@ fn instances_and_their_copies_stay_in_their_regions_and_know_their_partners() {
     let region = |node: &str| state.nodes[node].labels["region"].clone();
     for (index, instance) in state.parts(&"v".into()).skip(1).enumerate() {
         let gateway = format!("f{index:02}-a");
-        assert_eq!(hosts(&instance), [gateway.as_str()]);
+        assert_eq!(hosts(instance), [gateway.as_str()]);
         assert_eq!(instance.copy_holders[&gateway], format!("vm-{}", region(NodeName::of(&gateway))));
         assert_eq!(instance.partners["v"].operators["total"].node, "vm-eu");
     }

@@ -1,4 +1,5 @@
 //! Tests of pipeline files, which the model can check only with this crate's kinds.
+#![cfg(test)]
 
 mod admission;
 mod files;

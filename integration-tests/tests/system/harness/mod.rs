@@ -65,12 +65,17 @@ pub fn binary(name: &str) -> &'static Path {
     &BINARIES[name]
 }
 
+/// The pipelines in the archives of stored formats name these ports.
+const STORED_PORTS: std::ops::RangeInclusive<u16> = 17_710..=17_712;
+
 /// Nothing listened on it a moment ago. It is below those that the system gives out, so it stays free over a restart.
 pub fn free_port() -> u16 {
+    let is_free =
+        |port: &u16| !STORED_PORTS.contains(port) && TcpListener::bind(("127.0.0.1", *port)).is_ok();
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     let next =
         || 12_000 + ((std::process::id() % 40 * 500 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 20_000) as u16;
-    std::iter::repeat_with(next).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+    std::iter::repeat_with(next).find(is_free).unwrap()
 }
 
 /// The status of the answer to an HTTP request, if there is one.

@@ -202,7 +202,7 @@ async fn try_out(
             return Err(Status::aborted(format!("{cause}; the pipeline was removed")));
         }
         Some(old) if old.has_engine() => {
-            store(executor.cluster(), &*old.pipeline, &old.placement(), old.applied_revision())?
+            store(executor.cluster(), &old.pipeline, &old.placement(), old.applied_revision())?
         }
         Some(_) => {
             executor.desired.insist(move |desired| {
