@@ -6,7 +6,7 @@ WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/src/target \
-    cargo build --release --locked --package weir && cp target/release/weir /weir
+    cargo build --profile dist --locked --package weir && cp target/dist/weir /weir
 
 # The agent's pod needs a shell and `chown`, so this is not distroless.
 FROM debian:bookworm-slim
