@@ -123,6 +123,11 @@ proptest::proptest! {
 
 #[test]
 fn what_is_beyond_a_limit_is_refused_by_that_limit() {
+    // Programs read files on their main thread, which has a larger stack than a test's.
+    std::thread::Builder::new().stack_size(8 << 20).spawn(check_limits).unwrap().join().unwrap();
+}
+
+fn check_limits() {
     let many = |count, item: &str| {
         (0..count).map(|index| item.replace('#', &format!("{index}"))).collect::<Vec<_>>().join(", ")
     };
