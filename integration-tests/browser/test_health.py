@@ -141,7 +141,7 @@ def test_a_shop_that_rejects_its_readings_is_in_trouble_until_that_is_mended(pag
     expect(page.locator("#summary .title > .badge")).to_have_text("1 needs attention")
 
     trouble(page, "lyon").get_by_role("link").click()
-    notice = page.locator("#summary .notice", has_text="reject")
+    notice = page.locator("#summary .notice", has_text="Rejections")
     expect(notice).to_have_text(rejections_of("warm"))
     expect(page.locator(".operator[data-operator=warm] .tag")).to_have_text("rejects")
 
