@@ -10,7 +10,7 @@ use prost::Message;
 use weir_mesh::telemetry::recent;
 use weir_proto::v1 as pb;
 
-use crate::Store;
+use crate::store::Store;
 
 /// Spans wait in memory for a decision to name their trace. An interval makes three for each plan.
 pub const MOST_WAITING_SPANS: usize = 16_384;
