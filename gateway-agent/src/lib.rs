@@ -17,6 +17,7 @@ mod move_spans;
 mod node;
 mod peers;
 mod report;
+mod rest;
 mod router;
 #[cfg(test)]
 mod stored;

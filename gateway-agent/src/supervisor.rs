@@ -15,7 +15,7 @@ use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter},
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{
         UnixStream,
         unix::{OwnedReadHalf, OwnedWriteHalf, pipe},
@@ -42,6 +42,7 @@ use crate::{
     disk::Disk,
     limiter::Limiter,
     move_spans::MoveSpans,
+    rest::{self, Rest},
     router::Router,
     workers::{WorkerChannels, Workers},
 };
@@ -51,6 +52,13 @@ const STOP_WAIT: Duration = Duration::from_secs(20);
 /// A worker that lived this long was not in a crash loop.
 const HEALTHY_AFTER: Duration = Duration::from_secs(30);
 const LONGEST_LINE: u64 = 8192;
+/// A worker's threads seldom run at once. An arena for each, and the stacks of those that have ended, would be a
+/// fifth of an idle worker's memory. The thresholds make it give back what a checkpoint has needed.
+const TUNABLES: (&str, &str) = (
+    "GLIBC_TUNABLES",
+    "glibc.malloc.arena_max=1:glibc.pthread.stack_cache_size=0:\
+     glibc.malloc.mmap_threshold=1048576:glibc.malloc.trim_threshold=2097152",
+);
 
 type Desired = watch::Receiver<Option<Arc<pb::Deployment>>>;
 
@@ -81,7 +89,9 @@ pub struct Supervisor {
 struct Run<'a> {
     supervisor: &'a Supervisor,
     pipeline: &'a str,
+    pid: u32,
     after_crash: bool,
+    rest: Mutex<Rest>,
     limiter: Mutex<Limiter>,
     spans: Mutex<MoveSpans>,
 }
@@ -163,6 +173,8 @@ impl Supervisor {
         self.update(|status| (status.pid, status.error) = (pid, error));
         let run = Run {
             supervisor: self,
+            pid,
+            rest: Mutex::default(),
             after_crash,
             pipeline,
             limiter: Mutex::new(Limiter::new(group.ok().flatten())),
@@ -224,6 +236,9 @@ fn spawn(node: &Environment, pipeline: &str) -> std::io::Result<(Child, UnixStre
     if node.confinement.user.is_some() {
         command.env_remove("HOME").env_remove("USER");
     }
+    if std::env::var_os(TUNABLES.0).is_none() {
+        command.env(TUNABLES.0, TUNABLES.1);
+    }
     // The worker has its own process group, so that Ctrl-C reaches it only as an orderly stop.
     command.args([process::SUBCOMMAND, pipeline]).process_group(0).kill_on_drop(true);
     let (printed, output) = std::io::pipe()?;
@@ -253,17 +268,14 @@ fn latest(desired: &mut Desired) -> Option<Arc<pb::Deployment>> {
     desired.borrow_and_update().clone()
 }
 
-async fn send(output: &mut BufWriter<OwnedWriteHalf>, message: wire::ToWorker) -> std::io::Result<()> {
-    output.write_all(&process::framed(&message)).await
-}
-
 impl Run<'_> {
-    async fn write(&self, output: OwnedWriteHalf, told_to_stop: &AtomicBool) -> std::io::Result<()> {
+    async fn write(&self, mut output: OwnedWriteHalf, told_to_stop: &AtomicBool) -> std::io::Result<()> {
         let Supervisor { node, uid, queue, feed, .. } = self.supervisor;
-        let (mut output, mut desired) = (BufWriter::new(output), self.supervisor.desired.clone());
+        let mut desired = self.supervisor.desired.clone();
         let mut next = Some(to_worker::Message::Setup(wire::Setup {
             user: node.confinement.user.clone(),
             after_crash: self.after_crash,
+            cores: std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
             hidden_file: node
                 .confinement
                 .key
@@ -281,18 +293,27 @@ impl Run<'_> {
             ..node.host.to_setup(&node.name, node.disk.snapshots(uid))
         }));
         let (mut lender, mut assigned, mut limit) = (node.workers.lender.subscribe(), None, None);
-        let mut taps = feed.taps.subscribe();
+        let (mut taps, mut is_from_queue) = (feed.taps.subscribe(), false);
         desired.mark_changed();
         taps.mark_changed();
         loop {
             let last = matches!(next, Some(to_worker::Message::Stop(_)));
             told_to_stop.store(last, Ordering::Relaxed);
-            for message in
-                [limit.take().map(to_worker::Message::Limit), next].into_iter().filter(Option::is_some)
-            {
-                send(&mut output, wire::ToWorker { message }).await?;
+            let mut bytes = Vec::new();
+            for message in [limit.take().map(to_worker::Message::Limit), next].into_iter().flatten() {
+                process::append_framed(&wire::ToWorker { message: Some(message) }, &mut bytes);
             }
-            output.flush().await?;
+            // What else has gathered goes in the same write, so that the worker wakes once.
+            while is_from_queue
+                && bytes.len() < process::LARGEST_JOINT_WRITE
+                && let Some(queued) = queue.try_pop(Ration::All)
+            {
+                if !self.answers_for_worker(&queued) {
+                    process::append_framed(&queued, &mut bytes);
+                }
+            }
+            output.write_all(&bytes).await?;
+            is_from_queue = false;
             if last {
                 return Ok(());
             }
@@ -322,9 +343,30 @@ impl Run<'_> {
                     (None, Some(to_worker::Message::Taps(wire::Taps { taps: taps.borrow_and_update().clone() })))
                 }
                 Some(_) = loan_ends => (None, None),
-                queued = queue.pop(|| Ration::All) => (None, queued.message),
+                queued = queue.pop(|| Ration::All) => {
+                    is_from_queue = true;
+                    (None, (!self.answers_for_worker(&queued)).then_some(queued.message).flatten())
+                }
             };
         }
+    }
+
+    /// Takes a sample in place of a worker that is at rest. Returns false if the worker has to get the message.
+    fn answers_for_worker(&self, queued: &wire::ToWorker) -> bool {
+        let Some(to_worker::Message::TakeSample(request)) = &queued.message else { return false };
+        let sample =
+            self.rest.lock().repeat(request.memory_share_bytes, || rest::is_asleep(self.pid), clock::now());
+        sample.map(|sample| self.add_sample(sample)).is_some()
+    }
+
+    fn add_sample(&self, mut sample: pb::WorkerSample) {
+        self.limiter.lock().complete(&mut sample);
+        let Supervisor { node, uid, .. } = self.supervisor;
+        node.workers.add_sample(pb::WorkerSample {
+            pipeline: self.pipeline.to_owned(),
+            uid: uid.clone(),
+            ..sample
+        });
     }
 
     /// Applies a deployment. Like `set_limit`, it returns the limit if that has changed.
@@ -393,12 +435,12 @@ impl Run<'_> {
                     self.spans.lock().on_status(&operator, &status);
                     self.supervisor.update(|worker| drop(worker.operators.insert(operator, status)));
                 }
-                Some(from_worker::Message::Sample(mut sample)) => {
-                    self.limiter.lock().complete(&mut sample);
-                    let sample =
-                        pb::WorkerSample { pipeline: self.pipeline.to_owned(), uid: uid.clone(), ..sample };
-                    node.workers.add_sample(sample);
+                Some(from_worker::Message::Sample(wire::Sample { sample, at_rest })) => {
+                    let mut sample = sample.unwrap_or_default();
+                    self.rest.lock().on_sample(&mut sample, at_rest, clock::now());
+                    self.add_sample(sample);
                 }
+                Some(from_worker::Message::Stirred(_)) => self.rest.lock().end(),
                 Some(from_worker::Message::Strain(wire::Strain { endangered, held_back, borrowing })) => {
                     let starved = (self.limiter.lock().was_throttled() || held_back) && endangered;
                     node.workers.lender.send_if_modified(|lender| {

@@ -49,11 +49,13 @@ pub fn write_unsynced(path: &Path, contents: &[u8]) -> io::Result<()> {
 }
 
 /// In place and with no sync, so that the disk sees only the last of many writes. A crash can leave it damaged.
-pub fn overwrite(path: &Path, contents: &[u8]) -> io::Result<()> {
+pub fn overwrite(path: &Path, pieces: &[&[u8]]) -> io::Result<()> {
     let mut file = File::options().write(true).open(path).or_else(|_| crate::private::create(path))?;
-    file.write_all(&crc32fast::hash(contents).to_le_bytes())?;
-    file.write_all(contents)?;
-    file.set_len((size_of::<u32>() + contents.len()) as u64)
+    let mut crc32 = crc32fast::Hasher::new();
+    pieces.iter().for_each(|piece| crc32.update(piece));
+    file.write_all(&crc32.finalize().to_le_bytes())?;
+    pieces.iter().try_for_each(|piece| file.write_all(piece))?;
+    file.set_len((size_of::<u32>() + pieces.iter().map(|piece| piece.len()).sum::<usize>()) as u64)
 }
 
 pub fn sync(path: &Path) -> io::Result<()> {

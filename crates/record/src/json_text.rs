@@ -1,15 +1,27 @@
 //! Fast paths for writing the usual values as JSON, exactly as serde_json would.
 
-/// Most text needs no escapes, and seeing that at a glance is much faster than escaping it.
+use crate::words;
+
+#[inline]
 pub fn write_text(text: &[u8], out: &mut Vec<u8>) {
-    let is_plain = |byte: &u8| (b' '..=b'~').contains(byte) & (*byte != b'"') & (*byte != b'\\');
-    if text.iter().fold(true, |all, byte| all & is_plain(byte)) {
+    write_text_at(text, text.len(), out);
+}
+
+/// Writes the first `length` bytes. Most text needs no escapes, and seeing that is much faster than escaping it.
+#[inline(always)]
+pub fn write_text_at(bytes: &[u8], length: usize, out: &mut Vec<u8>) {
+    if words::is_plain(bytes, length) {
         out.push(b'"');
-        out.extend_from_slice(text);
+        words::append(bytes, length, out);
         out.push(b'"');
     } else {
-        let _ = serde_json::to_writer(out, &String::from_utf8_lossy(text));
+        write_escaped(&bytes[..length], out);
     }
+}
+
+#[cold]
+fn write_escaped(text: &[u8], out: &mut Vec<u8>) {
+    let _ = serde_json::to_writer(out, &String::from_utf8_lossy(text));
 }
 
 /// Most readings have few decimals. A decimal of up to 15 digits is already the shortest text for its float.

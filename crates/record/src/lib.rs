@@ -5,6 +5,7 @@ mod builder;
 pub mod formats;
 mod json_text;
 mod raw;
+mod words;
 
 use std::{borrow::Cow, io::Write};
 
@@ -12,10 +13,11 @@ use bytes::Bytes;
 use minicbor::{Decoder, data::Type};
 use smallvec::SmallVec;
 
-pub use builder::RecordBuilder;
+pub use builder::{Block, RecordBuilder};
 pub use json_text::write_text;
-pub use raw::RawField;
+use json_text::write_text_at;
 use raw::RawFields;
+pub use raw::{RawField, text_of};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record(pub Bytes);
@@ -33,6 +35,7 @@ pub enum Value<'a> {
 }
 
 impl Record {
+    #[inline]
     pub fn raw_fields(&self) -> RawFields<'_> {
         RawFields(self.0.get(1..).unwrap_or_default())
     }
@@ -44,7 +47,7 @@ impl Record {
 
     // With `find`, the walk is not inlined, and this is what operators spend most of their time on.
     #[allow(clippy::manual_find)]
-    #[inline]
+    #[inline(always)]
     pub fn raw(&self, name: &str) -> Option<RawField<'_>> {
         for field in self.raw_fields() {
             if field.is(name) {
@@ -54,15 +57,23 @@ impl Record {
         None
     }
 
+    /// Returns a field's [`RawField::value`], which unlike the whole field fits in registers.
+    pub fn raw_value(&self, name: &str) -> Option<&[u8]> {
+        self.raw(name).map(|field| field.value)
+    }
+
     /// Returns the [`Value::key`] of a field that the record must have.
+    #[inline(always)]
     pub fn key(&self, name: &str) -> Result<Cow<'_, [u8]>, String> {
-        match self.raw(name).and_then(|field| field.text()) {
-            Some(text) => Ok(text.into()),
-            None => Ok(self.require(name)?.key().into_owned().into_bytes().into()),
-        }
+        self.raw_value(name).and_then(text_of).map_or_else(|| self.key_of_any(name), |text| Ok(text.into()))
+    }
+
+    fn key_of_any(&self, name: &str) -> Result<Cow<'_, [u8]>, String> {
+        Ok(self.require(name)?.key().into_owned().into_bytes().into())
     }
 
     /// Finds the [`RawField::value`]s of several fields in one pass.
+    #[inline(always)]
     pub fn raw_values<const N: usize>(&self, names: [&str; N]) -> [Option<&[u8]>; N] {
         let (mut values, mut missing) = ([None; N], N);
         for field in self.raw_fields() {
@@ -75,8 +86,9 @@ impl Record {
         values
     }
 
+    #[inline(always)]
     pub fn get(&self, name: &str) -> Option<Value<'_>> {
-        Value::decode(self.raw(name)?.value)
+        Value::decode(self.raw_value(name)?)
     }
 
     /// Returns a copy that does not keep the record's shared block alive.
@@ -85,6 +97,7 @@ impl Record {
     }
 
     /// The error says why the record is rejected.
+    #[inline(always)]
     pub fn require(&self, name: &str) -> Result<Value<'_>, String> {
         self.get(name).ok_or_else(|| format!("the record has no field `{name}`"))
     }
@@ -94,6 +107,7 @@ impl Record {
     }
 
     /// Null and a missing field are gaps. Anything else that is not a number is an error.
+    #[inline(always)]
     pub fn reading(&self, name: &str) -> Result<Option<f64>, String> {
         self.get(name).map_or(Ok(None), |value| value.reading(name))
     }
@@ -102,12 +116,12 @@ impl Record {
     pub fn with(&self, changes: &[(&str, Value)]) -> Record {
         let mut builder = RecordBuilder::new(self.0.len() + 32 * changes.len());
         let mut replaced = 0;
-        for field in self.raw_fields() {
-            match changes.iter().find(|(name, _)| field.is(name)) {
-                Some((name, value)) => (replaced, ()) = (replaced + 1, builder.push(name, *value)),
-                None => builder.copy(field),
-            }
-        }
+        let change_of = |field: &RawField| changes.iter().find(|(name, _)| field.is(name));
+        let Ok(()) = builder.copy_except(self, change_of, |builder, (name, value)| {
+            builder.push(name, *value);
+            replaced += 1;
+            Ok::<_, std::convert::Infallible>(())
+        });
         let is_new = |name: &str| replaced == 0 || (replaced < changes.len() && self.raw(name).is_none());
         changes.iter().filter(|(name, _)| is_new(name)).for_each(|(name, value)| builder.push(name, *value));
         builder.finish()
@@ -117,9 +131,15 @@ impl Record {
     pub fn completed_by(&self, other: &Record) -> Record {
         let mut builder = RecordBuilder::new(self.0.len() + other.0.len());
         builder.copy_all(self);
-        let own: SmallVec<[&[u8]; 24]> = self.raw_fields().map(|field| field.name).collect();
-        let is_new = |field: &RawField| !own.contains(&field.name);
-        other.raw_fields().filter(is_new).for_each(|field| builder.copy(field));
+        let mut own: SmallVec<[&[u8]; 24]> = SmallVec::new();
+        for field in self.raw_fields() {
+            own.push(field.name);
+        }
+        for field in other.raw_fields() {
+            if !own.iter().any(|name| words::are_equal(name, field.name)) {
+                builder.copy(field);
+            }
+        }
         builder.finish()
     }
 
@@ -131,14 +151,17 @@ impl Record {
 
     pub fn write_json(&self, out: &mut Vec<u8>) {
         out.push(b'{');
-        for (index, field) in self.raw_fields().enumerate() {
-            if index > 0 {
+        let mut end = 1;
+        for field in self.raw_fields() {
+            if end > 1 {
                 out.push(b',');
             }
-            write_text(field.name, out);
+            end += field.whole.len();
+            // Each text is passed with the bytes behind it, which lets it be copied by whole words.
+            write_text_at(&self.0[end - field.value.len() - field.name.len()..], field.name.len(), out);
             out.push(b':');
             match field.text() {
-                Some(text) => write_text(text, out),
+                Some(text) => write_text_at(&self.0[end - text.len()..], text.len(), out),
                 None => Value::decode(field.value).unwrap_or(Value::Null).write_json(out),
             }
         }
@@ -157,6 +180,7 @@ impl<'a> Value<'a> {
         }
     }
 
+    #[inline]
     pub fn number(self) -> Option<f64> {
         match self {
             Value::Integer(number) => Some(number as f64),
@@ -178,6 +202,7 @@ impl<'a> Value<'a> {
     }
 
     /// Returns the number, or `None` for null. Any other value is an error about the field `name`.
+    #[inline(always)]
     pub fn reading(self, name: &str) -> Result<Option<f64>, String> {
         match self.number() {
             None if self != Value::Null => Err(format!("the field `{name}` is not a number")),
@@ -191,10 +216,23 @@ impl<'a> Value<'a> {
     }
 
     /// Decodes a [`RawField::value`].
+    #[inline(always)]
     pub fn decode(raw: &'a [u8]) -> Option<Value<'a>> {
-        if let [0xfb, bits @ ..] = raw {
-            return Some(Value::Float(f64::from_be_bytes(bits.try_into().ok()?)));
+        match *raw {
+            [0xfb, ref bits @ ..] => Some(Value::Float(f64::from_be_bytes(bits.try_into().ok()?))),
+            [small @ ..24] | [0x18, small] => Some(Value::Integer(small.into())),
+            [0x19, high, low] => Some(Value::Integer(u16::from_be_bytes([high, low]).into())),
+            [0x1b, ref bits @ ..] => {
+                u64::from_be_bytes(bits.try_into().ok()?).try_into().ok().map(Value::Integer)
+            }
+            [0x60..=0x77, ref text @ ..] => std::str::from_utf8(text).ok().map(Value::Text),
+            [truth @ (0xf4 | 0xf5)] => Some(Value::Bool(truth == 0xf5)),
+            [0xf6] => Some(Value::Null),
+            _ => Value::decode_any(raw),
         }
+    }
+
+    fn decode_any(raw: &'a [u8]) -> Option<Value<'a>> {
         let mut decoder = Decoder::new(raw);
         match decoder.datatype().ok()? {
             Type::Null => decoder.null().ok().map(|()| Value::Null),
@@ -208,6 +246,7 @@ impl<'a> Value<'a> {
         }
     }
 
+    #[inline]
     pub fn write_json(self, out: &mut Vec<u8>) {
         // Writing to a vector cannot fail.
         let _ = match self {

@@ -58,7 +58,7 @@ impl<T: prost::Message> Queue<T> {
         self.changed.notify_one();
     }
 
-    fn try_pop(&self, ration: Ration) -> Option<T> {
+    pub fn try_pop(&self, ration: Ration) -> Option<T> {
         let Waiting { control, lanes, turns } = &mut *self.waiting.lock();
         control.pop_front().or_else(|| {
             let waiting = lanes.each_ref().map(|(messages, _)| !messages.is_empty());

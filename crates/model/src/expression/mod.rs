@@ -4,6 +4,7 @@ mod arithmetic;
 mod budget;
 mod growth;
 mod names;
+mod scalar;
 
 use std::{
     collections::HashMap,
@@ -15,6 +16,8 @@ use cel::{
     Context, Env, IdedExpr,
     common::ast::{CallExpr, EntryExpr, Expr},
 };
+
+pub use scalar::Scalar;
 
 /// This variable serves `has(record.x)`, and fields whose names are not identifiers.
 pub const WHOLE_RECORD: &str = "record";
@@ -49,6 +52,7 @@ static COMPILED: LazyLock<Mutex<HashMap<String, Expression>>> = LazyLock::new(Mu
 pub struct Expression {
     text: String,
     tree: Arc<IdedExpr>,
+    scalar: Option<Arc<scalar::Node>>,
     variables: Vec<String>,
     /// If the expression calls a function that does not exist, this holds its name and a fix.
     unknown_function: Option<(String, String)>,
@@ -87,7 +91,7 @@ impl Expression {
                 names::hide_type_names(&mut tree);
                 arithmetic::loosen(&mut tree);
                 budget::meter_loops(&mut tree, false);
-                (tree, unknown_function)
+                (scalar::Node::compile(&tree).map(Arc::new), tree, unknown_function)
             };
             parsed.map(prepare).map_err(|faults| {
                 let first =
@@ -95,7 +99,7 @@ impl Expression {
                 format!("the expression cannot be read{}", first.unwrap_or_default())
             })
         };
-        let (tree, unknown_function) = std::thread::scope(|scope| {
+        let (scalar, tree, unknown_function) = std::thread::scope(|scope| {
             let thread =
                 std::thread::Builder::new().stack_size(PARSER_STACK_BYTES).spawn_scoped(scope, parse);
             let outcome =
@@ -104,11 +108,17 @@ impl Expression {
         })?;
 
         let variables = tree.references().variables().into_iter().map(str::to_owned).collect();
-        Ok(Expression { text: text.to_owned(), tree: Arc::new(tree), variables, unknown_function })
+        Ok(Expression { text: text.to_owned(), tree: Arc::new(tree), scalar, variables, unknown_function })
     }
 
     pub fn unknown_function(&self) -> Option<&(String, String)> {
         self.unknown_function.as_ref()
+    }
+
+    /// Gives the answer of [`Expression::evaluate`] much sooner, or gives none.
+    #[inline]
+    pub fn evaluate_scalar<'a>(&'a self, field: impl Fn(&str) -> Option<Scalar<'a>>) -> Option<Scalar<'a>> {
+        self.scalar.as_ref()?.evaluate(&field)
     }
 
     /// `lookup` is asked only for the variables that the expression uses.

@@ -47,6 +47,7 @@ pub struct LaneScheduler {
 }
 
 impl LaneScheduler {
+    #[inline]
     pub fn pick(&self, waiting: [bool; RANKS], ration: Ration) -> Option<Rank> {
         let allowed = match ration {
             Ration::All => RANKS,
@@ -58,6 +59,7 @@ impl LaneScheduler {
     }
 
     /// Notes that `lane` was served `amount`, in events or bytes, while the lanes in `waiting` had work.
+    #[inline]
     pub fn served(&mut self, lane: Rank, amount: f64, waiting: [bool; RANKS]) {
         let had_to_wait = waiting[..lane].contains(&true);
         for (other, owed) in self.owed.iter_mut().enumerate() {

@@ -86,6 +86,11 @@ pub trait Operator: Send {
         None
     }
 
+    /// Returns whether a call may wait for another process. Other operators then run on another thread.
+    fn may_block(&self) -> bool {
+        false
+    }
+
     fn has_room(&self) -> bool {
         true
     }
@@ -95,13 +100,13 @@ pub trait Operator: Send {
         true
     }
 
-    /// Returns whether it times each input separately. If so, [`Operator::on_clocks`] precedes each turn.
+    /// Returns whether it times each input separately. If so, it gets [`Operator::on_clocks`].
     fn watches_each_input(&self) -> bool {
         false
     }
 
-    /// Takes the live clock of each input, paired with the sender's name.
-    fn on_clocks(&mut self, _: &mut dyn Iterator<Item = (&str, LiveTime)>) {}
+    /// Takes each sender's name and live clock as of `time`. With many inputs, some turns go without this.
+    fn on_clocks(&mut self, _time: Nanos, _: &mut dyn Iterator<Item = (&str, LiveTime)>) {}
 
     /// Returns when the next timer is due, on the operator's own clock.
     fn next_timer(&self) -> Option<Nanos> {

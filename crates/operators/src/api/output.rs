@@ -101,6 +101,7 @@ impl Default for Out {
 
 impl Out {
     /// Sets the cause of the output that follows.
+    #[inline(always)]
     pub fn caused_by(&mut self, cause: Cause) {
         (self.cause, self.index) = (cause, 0);
     }
@@ -110,15 +111,18 @@ impl Out {
         self.caused_by(Cause { origin: !origin, offset, ..self.cause });
     }
 
+    #[inline(always)]
     fn add(&mut self, made: Emitted, cause: Cause) {
         self.items.push(Item { cause, index: self.index, made });
         self.index += 1;
     }
 
+    #[inline(always)]
     pub fn push(&mut self, record: Record) {
         self.push_to(MAIN, record);
     }
 
+    #[inline(always)]
     pub fn push_to(&mut self, port: Port, record: Record) {
         self.add(Emitted::Record(port, record), self.cause);
     }

@@ -7,10 +7,52 @@ use std::{
 };
 
 pub use weir_model::expression::Value;
-use weir_model::expression::{Expression, WHOLE_RECORD};
+use weir_model::expression::{Expression, Scalar, WHOLE_RECORD};
 use weir_record::{Record, RecordBuilder, formats::json::replace_bare_words};
 
+/// Returns the expression's value if the compiled form can tell it.
+#[inline]
+fn scalar<'a>(expression: &'a Expression, record: &'a Record) -> Option<weir_record::Value<'a>> {
+    use weir_record::Value as Field;
+    let field = |name: &str| {
+        Some(match record.get(name)? {
+            Field::Null => Scalar::Null,
+            Field::Bool(value) => Scalar::Bool(value),
+            Field::Integer(number) => Scalar::Int(number),
+            Field::Float(number) => Scalar::Float(number),
+            Field::Text(text) => Scalar::Text(text),
+            Field::Json(_) => Scalar::Nested,
+        })
+    };
+    Some(match expression.evaluate_scalar(field)? {
+        Scalar::Null => Field::Null,
+        Scalar::Bool(value) => Field::Bool(value),
+        Scalar::Int(number) => Field::Integer(number),
+        Scalar::Float(number) => Field::Float(number),
+        Scalar::Text(text) => Field::Text(text),
+        Scalar::Nested => return None,
+    })
+}
+
+/// Adds a field whose value is that of the expression over `record`.
+pub fn set(
+    built: &mut RecordBuilder,
+    name: &str,
+    expression: &Expression,
+    record: &Record,
+) -> Result<(), String> {
+    match scalar(expression, record) {
+        Some(value) => built.push(name, value),
+        None => push(built, name, &interpret(expression, record)?)?,
+    }
+    Ok(())
+}
+
 pub fn evaluate(expression: &Expression, record: &Record) -> Result<Value, String> {
+    scalar(expression, record).and_then(from_field).map_or_else(|| interpret(expression, record), Ok)
+}
+
+fn interpret(expression: &Expression, record: &Record) -> Result<Value, String> {
     let too_deep = Cell::new(false);
     let read = |value| from_field(value).unwrap_or_else(|| (too_deep.set(true), Value::Null).1);
     let whole = || record.fields().map(|(name, value)| (name, read(value))).collect::<HashMap<_, _>>().into();
@@ -61,7 +103,10 @@ fn from_json(value: serde_json::Value) -> Value {
 }
 
 pub fn holds(expression: &Expression, record: &Record) -> Result<bool, String> {
-    match evaluate(expression, record)? {
+    if let Some(weir_record::Value::Bool(holds)) = scalar(expression, record) {
+        return Ok(holds);
+    }
+    match interpret(expression, record)? {
         Value::Bool(holds) => Ok(holds),
         other => Err(format!("the expression gave {}, not true or false", other.type_of())),
     }

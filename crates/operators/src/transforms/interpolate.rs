@@ -102,14 +102,18 @@ impl Step for Interpolate {
     type Reading = SmallVec<[Option<f64>; 4]>;
 
     fn read(&self, record: &Record) -> Result<Self::Reading, String> {
-        self.fields.iter().map(|field| bounded_reading(record, field)).collect()
+        let mut readings = SmallVec::new();
+        for field in &self.fields {
+            readings.push(bounded_reading(record, field)?);
+        }
+        Ok(readings)
     }
 
     fn step(&self, histories: &mut Histories, readings: Self::Reading, record: &Record) -> Option<Record> {
         histories.readings.resize(self.fields.len() * self.history, f64::NAN);
         let (histories, mut filled) =
             (histories.readings.chunks_mut(self.history), SmallVec::<[_; 4]>::new());
-        for ((field, history), reading) in self.fields.iter().zip(histories).zip(readings) {
+        for ((field, history), reading) in self.fields.iter().zip(histories).zip(readings.iter().copied()) {
             match reading {
                 Some(reading) => {
                     history.copy_within(1.., 0);

@@ -35,6 +35,7 @@ struct Stored {
 }
 
 /// Puts the key that `fields` give a record into `key`.
+#[inline]
 pub fn write_key(fields: &[String], record: &Record, key: &mut Vec<u8>) -> Result<(), String> {
     key.clear();
     for field in fields {
@@ -46,8 +47,14 @@ pub fn write_key(fields: &[String], record: &Record, key: &mut Vec<u8>) -> Resul
 }
 
 /// Returns a field's reading, or an error if it is too large to add up safely.
+#[inline]
 pub fn bounded_reading(record: &Record, field: &str) -> Result<Option<f64>, String> {
-    match record.reading(field)? {
+    bounded(record.reading(field)?, field)
+}
+
+#[inline]
+pub fn bounded(reading: Option<f64>, field: &str) -> Result<Option<f64>, String> {
+    match reading {
         Some(reading) if reading.abs() > LARGEST_READING => Err(format!("`{field}` is too large to add up")),
         reading => Ok(reading),
     }
@@ -66,6 +73,10 @@ impl<T: Message + Default> Keyed<T> {
         }
     }
 
+    pub fn is_full(&self) -> bool {
+        self.entries.len() as u64 >= self.max_keys
+    }
+
     pub fn get(&self, key: &[u8]) -> Option<&T> {
         self.entries.get(key).map(|(value, _)| value)
     }
@@ -79,12 +90,24 @@ impl<T: Message + Default> Keyed<T> {
     /// Restarts the key's timer. Forgetting a key would give wrong results silently, so one beyond the
     /// bound is an error.
     pub fn touch(&mut self, key: &[u8], time: Nanos) -> Result<&mut T, String> {
+        self.touch_if(key, time, |_| Ok(()))
+    }
+
+    /// Works like [`Keyed::touch`], but leaves a known key as it is if `check` refuses its value.
+    #[inline]
+    pub fn touch_if(
+        &mut self,
+        key: &[u8],
+        time: Nanos,
+        check: impl FnOnce(&T) -> Result<(), String>,
+    ) -> Result<&mut T, String> {
         self.arm(time);
-        let is_full = self.entries.len() as u64 >= self.max_keys;
+        let is_full = self.is_full();
         let (value, touched_at) = match self.entries.entry_ref(key) {
             EntryRef::Vacant(_) if is_full => {
                 return Err(format!("there are already {} keys; raise `max_keys`", self.max_keys));
             }
+            EntryRef::Occupied(entry) => check(&entry.get().0).map(|()| entry.into_mut())?,
             entry => entry.or_default(),
         };
         *touched_at = time;

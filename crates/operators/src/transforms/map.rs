@@ -8,9 +8,8 @@ use weir_model::{
     expression::Expression,
     reader::Fields,
 };
-use weir_record::{RecordBuilder, formats::lines::LONGEST_ROW};
+use weir_record::{RawField, RecordBuilder, formats::lines::LONGEST_ROW};
 
-use super::expression::{evaluate, push};
 use crate::api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out};
 
 pub const KIND: Kind = Kind::new("map", "Sets fields by CEL expressions, and keeps or drops others", read)
@@ -56,19 +55,23 @@ impl Build for Map {
 impl Operator for Map {
     fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
         let set = |built: &mut RecordBuilder, (name, rule): &(String, _)| {
-            let pushed = evaluate(rule, record).and_then(|value| push(built, name, &value));
+            let pushed = super::expression::set(built, name, rule, record);
             pushed.map_err(|cause| format!("cannot set `{name}`: {cause}"))
         };
         let mut built = RecordBuilder::new(record.0.len() + 32 * self.set.len());
-        for field in record.raw_fields() {
-            match self.set.iter().find(|(name, _)| field.is(name)) {
-                Some(replacement) => set(&mut built, replacement)?,
-                None if field.is_among(&self.drop) => {}
-                None if self.keep.is_empty() || field.is_among(&self.keep) => built.copy(field),
-                None => {}
+        let mut replaced = 0;
+        // A field is replaced by its rule, dropped without one, or left alone.
+        let change_of = |field: &RawField| match self.set.iter().find(|(name, _)| field.is(name)) {
+            None if !field.is_among(&self.drop) && (self.keep.is_empty() || field.is_among(&self.keep)) => {
+                None
             }
-        }
-        let mut new = self.set.iter().filter(|(name, _)| record.raw(name).is_none());
+            rule => Some(rule),
+        };
+        built.copy_except(record, change_of, |built, rule| {
+            replaced += usize::from(rule.is_some());
+            rule.map_or(Ok(()), |rule| set(built, rule))
+        })?;
+        let mut new = self.set.iter().filter(|(name, _)| replaced == 0 || record.raw(name).is_none());
         new.try_for_each(|addition| set(&mut built, addition))?;
         match built.finish() {
             built if built.0.len() > 2 * LONGEST_ROW => {

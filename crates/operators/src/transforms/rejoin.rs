@@ -4,13 +4,13 @@ use bytes::Bytes;
 use prost::Message;
 use smallvec::SmallVec;
 use weir_model::catalog::Settings;
-use weir_record::{RawField, Record, RecordBuilder, Value};
+use weir_record::{Record, RecordBuilder, Value, text_of};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     api::{Build, BuildArgs, BuiltOperator, Input, Operator, Out, clock::Nanos, stored_rank},
     transforms::{
-        keyed::{Keyed, state_is_in},
+        keyed::Keyed,
         split::{FIELD, ID, ITEM, MOST_BYTES_OF_PARTS, PARTS, VALUE, is_of_a_part},
     },
 };
@@ -55,6 +55,16 @@ struct Gathered {
 pub struct Rejoin {
     emit_incomplete: bool,
     waiting: Keyed<Gathered>,
+    /// A record's parts mostly come in a row, so they gather here, uncopied, and wait only if the row breaks.
+    latest: Latest,
+}
+
+#[derive(Default)]
+struct Latest {
+    id: Vec<u8>,
+    parts: Vec<Record>,
+    priority: u32,
+    time: Nanos,
 }
 
 impl Rejoin {
@@ -62,45 +72,55 @@ impl Rejoin {
         Rejoin {
             emit_incomplete: patience.emit_incomplete,
             waiting: Keyed::new(patience.max_keys, Some(patience.within_seconds)),
+            latest: Latest::default(),
+        }
+    }
+
+    fn put_latest_away(&mut self) {
+        let Latest { id, parts, priority, time } = &mut self.latest;
+        if !parts.is_empty() {
+            let parts = parts.drain(..).map(|part| part.detached()).collect();
+            self.waiting.put(id.clone(), Gathered { parts, priority: *priority }, *time);
         }
     }
 }
 
 impl Gathered {
-    /// Puts the parts together. Fields that were not split come from the part that arrived first.
     fn merge(self) -> Record {
-        let parts: SmallVec<[Record; 8]> = self.parts.into_iter().map(Record).collect();
-        let Some(first) = parts.first() else { return Record::from_iter([]) };
-        let (mut values, is_list) = (SmallVec::<[_; 8]>::new(), first.raw(ITEM).is_some());
-        for part in &parts {
-            let ([name, value], item) =
-                (part.raw_values([FIELD, VALUE]), is_list.then(|| part.get(ITEM)).flatten());
-            let (Some(Value::Text(name)), Some(value)) = (name.and_then(Value::decode), value) else {
-                continue;
-            };
-            values.push((name, value, item.and_then(Value::number)));
-        }
-        let mut whole = RecordBuilder::new(first.0.len() + 32 * parts.len());
-        let stays =
-            |field: &RawField| !is_of_a_part(field) && values.iter().all(|(name, ..)| !field.is(name));
-        first.raw_fields().filter(stays).for_each(|field| whole.copy(field));
-        if let Some(&(name, _, Some(_))) = values.first() {
-            values.sort_by_key(|(.., item)| item.map(|item| item as i64));
-            let mut list = vec![b'['];
-            for item in values.iter().filter_map(|(_, value, _)| Value::decode(value)) {
-                list.extend((list.len() > 1).then_some(b','));
-                item.write_json(&mut list);
-            }
-            whole.push(name, Value::Json(&format!("{}]", String::from_utf8_lossy(&list))));
-        } else {
-            let is_first =
-                |index: &usize| values[..*index].iter().all(|(name, ..)| *name != values[*index].0);
-            (0..values.len())
-                .filter(is_first)
-                .for_each(|index| whole.push_raw(values[index].0, values[index].1));
-        }
-        whole.finish()
+        merge(&self.parts.into_iter().map(Record).collect::<SmallVec<[_; 8]>>())
     }
+}
+
+/// Puts the parts together. Fields that were not split come from the part that arrived first.
+fn merge(parts: &[Record]) -> Record {
+    let Some(first) = parts.first() else { return Record::from_iter([]) };
+    let (mut values, is_list) = (SmallVec::<[_; 8]>::new(), first.raw_value(ITEM).is_some());
+    for part in parts {
+        let ([name, value], item) =
+            (part.raw_values([FIELD, VALUE]), is_list.then(|| part.get(ITEM)).flatten());
+        let (Some(name), Some(value)) = (name.and_then(text_of), value) else { continue };
+        values.push((name, value, item.and_then(Value::number)));
+    }
+    let (mut whole, values) = (RecordBuilder::new(first.0.len() + 32 * parts.len()), values.as_mut_slice());
+    for field in first.raw_fields() {
+        if !is_of_a_part(&field) && values.iter().all(|(name, ..)| *name != field.name) {
+            whole.copy(field);
+        }
+    }
+    if let Some(&(name, _, Some(_))) = values.first() {
+        values.sort_by_key(|(.., item)| item.map(|item| item as i64));
+        let mut list = vec![b'['];
+        for item in values.iter().filter_map(|(_, value, _)| Value::decode(value)) {
+            list.extend((list.len() > 1).then_some(b','));
+            item.write_json(&mut list);
+        }
+        let list = format!("{}]", String::from_utf8_lossy(&list));
+        whole.push(&String::from_utf8_lossy(name), Value::Json(&list));
+    } else {
+        let is_first = |index: &usize| values[..*index].iter().all(|(name, ..)| *name != values[*index].0);
+        (0..values.len()).filter(is_first).for_each(|index| whole.push_raw(values[index].0, values[index].1));
+    }
+    whole.finish()
 }
 
 impl Operator for Rejoin {
@@ -110,12 +130,26 @@ impl Operator for Rejoin {
             _ => (&[][..], None),
         };
         let parts = parts.ok_or("it is not a part from a `split`; to join streams, set `key`")?;
+        let (parts, priority) = (parts.min(MOST_BYTES_OF_PARTS as f64 / 128.0), out.cause.priority as u32);
+        if self.latest.parts.is_empty() || self.latest.id != id {
+            self.put_latest_away();
+            self.latest.priority = priority;
+            id.clone_into(&mut self.latest.id);
+        }
+        if !self.latest.parts.is_empty() || (!self.waiting.is_full() && self.waiting.get(id).is_none()) {
+            let latest = &mut self.latest;
+            (latest.priority, latest.time) = (latest.priority.min(priority), *time);
+            latest.parts.push((*record).clone());
+            if latest.parts.len() as f64 >= parts {
+                out.push_as(stored_rank(latest.priority), merge(&latest.parts));
+                latest.parts.clear();
+            }
+            return Ok(());
+        }
         let gathered = self.waiting.touch(id, *time)?;
-        let priority = out.cause.priority as u32;
         gathered.priority =
             if gathered.parts.is_empty() { priority } else { gathered.priority.min(priority) };
-        if gathered.parts.len() as f64 + 1.0 < parts.min(MOST_BYTES_OF_PARTS as f64 / 128.0) {
-            gathered.parts.reserve_exact((parts as usize).min(16).saturating_sub(gathered.parts.len()));
+        if gathered.parts.len() as f64 + 1.0 < parts {
             gathered.parts.push(record.detached());
         } else if let Some((_, mut gathered)) = self.waiting.take(id) {
             gathered.parts.push(record.0.clone());
@@ -134,5 +168,25 @@ impl Operator for Rejoin {
         }
     }
 
-    state_is_in!(waiting);
+    fn flush(&mut self, _: &mut Out) -> anyhow::Result<()> {
+        self.put_latest_away();
+        Ok(())
+    }
+
+    fn next_timer(&self) -> Option<Nanos> {
+        self.waiting.next_timer()
+    }
+
+    fn state(&mut self) -> Vec<u8> {
+        self.put_latest_away();
+        self.waiting.state()
+    }
+
+    fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
+        self.waiting.restore(state)
+    }
+
+    fn state_bytes(&self) -> u64 {
+        self.waiting.state_bytes()
+    }
 }

@@ -54,18 +54,27 @@ pub const ITEM: &str = "_item";
 /// The total is bounded because each part repeats the rest of its record.
 pub const MOST_BYTES_OF_PARTS: usize = 16 << 20;
 
+#[inline(always)]
 pub fn is_of_a_part(field: &RawField) -> bool {
     [FIELD, VALUE, ID, PARTS, ITEM].iter().any(|name| field.is(name))
 }
 
-/// Returns the fields that all parts of `record` have in common.
-fn stem(record: &Record, taken: &[String], parts: usize, out: &Out) -> Result<Record, String> {
+/// Returns the fields that all parts of `record` have in common, which are those that `take` leaves.
+fn stem<'a>(
+    record: &'a Record,
+    mut take: impl FnMut(&RawField<'a>) -> bool,
+    parts: usize,
+    out: &Out,
+) -> Result<Record, String> {
     let mut stem = RecordBuilder::new(record.0.len() + 32);
     // The id has 53 bits, so that it passes through any language's JSON unchanged.
     let id = (out.cause.origin ^ out.cause.offset.wrapping_mul(0x9e37_79b9_7f4a_7c15)) >> 11;
     stem.push(ID, Value::Integer(id as i64));
     stem.push(PARTS, Value::Integer(parts as i64));
-    for field in record.raw_fields().filter(|field| !field.is_among(taken)) {
+    for field in record.raw_fields() {
+        if take(&field) {
+            continue;
+        }
         if is_of_a_part(&field) {
             let name = String::from_utf8_lossy(field.name);
             return Err(format!("its field `{name}` would be overwritten; rename it first"));
@@ -84,22 +93,25 @@ impl Operator for Split {
         match &*self {
             Split::Fields(names) => {
                 let mut values: SmallVec<[_; 8]> = smallvec::smallvec![None; names.len()];
-                for field in record.raw_fields() {
-                    names
-                        .iter()
-                        .position(|name| field.is(name))
-                        .into_iter()
-                        .for_each(|index| values[index] = Some(field.value));
-                }
-                if values.iter().all(Option::is_none) {
+                let slots = values.as_mut_slice();
+                let stem = stem(
+                    record,
+                    |field| {
+                        let index = names.iter().position(|name| field.is(name));
+                        index.map(|index| slots[index] = Some(field.value)).is_some()
+                    },
+                    names.len(),
+                    out,
+                );
+                if values.iter().all(Option::is_none) && names.iter().all(|name| record.raw(name).is_none()) {
                     return Err("the record has none of the `fields`".to_owned());
                 }
-                let stem = stem(record, names, names.len(), out)?;
-                for (name, value) in names.iter().zip(values) {
+                let stem = stem?;
+                for (name, value) in names.iter().zip(values.iter().copied()) {
                     let mut part = RecordBuilder::new(stem.0.len() + 64);
                     part.push(FIELD, Value::Text(name));
                     match value {
-                        Some(value) => part.push_raw(VALUE, value),
+                        Some(value) => part.push_raw(VALUE.as_bytes(), value),
                         None => part.push(VALUE, Value::Null),
                     }
                     part.copy_all(&stem);
@@ -110,7 +122,7 @@ impl Operator for Split {
                 let not_a_list = || format!("the field `{name}` is not a list");
                 let Value::Json(list) = record.require(name)? else { return Err(not_a_list()) };
                 let items: Vec<&RawValue> = serde_json::from_str(list).map_err(|_| not_a_list())?;
-                let stem = stem(record, std::slice::from_ref(name), items.len(), out)?;
+                let stem = stem(record, |field| field.is(name), items.len(), out)?;
                 let part = |(index, item): (usize, &RawValue)| {
                     let mut part = RecordBuilder::new(stem.0.len() + 64);
                     part.push(FIELD, Value::Text(name));

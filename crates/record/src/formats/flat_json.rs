@@ -1,101 +1,219 @@
 //! A fast path for the usual record: an object of plain scalars, read in one pass. Whatever it does not
 //! recognise, right or wrong, is left to the general parser.
 
-use crate::{Record, RecordBuilder, Value};
+use crate::{Record, RecordBuilder, Value, words};
 
 const MOST_FIELDS: usize = 32;
+/// With so few digits, a number's digits and its power of ten are both exact as floats, so dividing them
+/// rounds as a full parser does.
+const MOST_DIGITS: usize = 15;
+const POWERS: [f64; MOST_DIGITS] =
+    [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14];
 
-pub struct Cursor<'a>(pub &'a str);
+/// The cursor holds the rest of a text that is valid UTF-8.
+pub struct Cursor<'a>(&'a [u8]);
+
+/// This is a text without escapes: the first `length` of these bytes.
+#[derive(Clone, Copy)]
+pub struct Text<'a> {
+    bytes: &'a [u8],
+    length: usize,
+}
+
+/// A slot is where a value lies in its row. Places count the bytes that are left.
+pub struct Slot {
+    pub left_before: usize,
+    pub left_after: usize,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Scalar,
+    Text,
+    Number,
+    /// This is a number that becomes no field.
+    Unused,
+}
+
+/// This builds a record, unless a name comes twice.
+pub struct Fields {
+    record: RecordBuilder,
+    count: usize,
+    /// Each name so far has set a bit, so that few names have to be compared.
+    names: u128,
+}
 
 impl<'a> Cursor<'a> {
-    /// Skips spaces and returns the next byte.
-    #[inline]
-    pub fn peek(&mut self) -> Option<u8> {
-        while let Some(rest) = self.0.strip_prefix(' ') {
-            self.0 = rest;
-        }
-        self.0.bytes().next()
+    pub fn new(text: &'a str) -> Cursor<'a> {
+        Cursor(text.as_bytes())
     }
 
-    #[inline]
+    #[inline(always)]
+    pub fn left(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Reads a value, and tells `note` where it was.
+    #[inline(always)]
+    pub fn noting<T>(
+        &mut self,
+        kind: Kind,
+        note: &mut impl FnMut(Slot),
+        read: impl FnOnce(&mut Self) -> Option<T>,
+    ) -> Option<T> {
+        let left_before = self.left();
+        read(self).inspect(|_| note(Slot { left_before, left_after: self.left(), kind }))
+    }
+
+    #[inline(always)]
+    pub fn take_slice(&mut self, bytes: &[u8]) -> Option<()> {
+        let (own, rest) = self.0.split_at_checked(bytes.len())?;
+        words::are_equal(own, bytes).then(|| self.0 = rest)
+    }
+
+    /// Skips spaces and returns the next byte.
+    #[inline(always)]
+    pub fn peek(&mut self) -> Option<u8> {
+        while let [b' ', rest @ ..] = self.0 {
+            self.0 = rest;
+        }
+        self.0.first().copied()
+    }
+
+    #[inline(always)]
     pub fn skip(&mut self, byte: u8) -> Option<()> {
         (self.peek()? == byte).then(|| self.0 = &self.0[1..])
     }
 
-    /// Takes the text up to the first byte for which `ends` holds, which must be ASCII.
-    #[inline]
-    fn until(&mut self, ends: impl Fn(u8) -> bool) -> Option<&'a str> {
-        let (bytes, mut at) = (self.0.as_bytes(), 0);
-        // The scan goes by whole blocks, which the compiler can test at once.
-        while bytes
-            .get(at..at + 16)
-            .is_some_and(|block| !block.iter().fold(false, |any, byte| any | ends(*byte)))
-        {
-            at += 16;
-        }
-        let token;
-        (token, self.0) = self.0.split_at_checked(at + bytes[at..].iter().position(|byte| ends(*byte))?)?;
-        Some(token)
+    /// Skips exactly these bytes, if they come next.
+    #[inline(always)]
+    pub fn take<const N: usize>(&mut self, bytes: &[u8; N]) -> bool {
+        self.0.split_first_chunk().filter(|(own, _)| *own == bytes).map(|(_, rest)| self.0 = rest).is_some()
     }
 
-    #[inline]
-    pub fn text(&mut self) -> Option<&'a str> {
+    #[inline(always)]
+    pub fn text(&mut self) -> Option<Text<'a>> {
         self.skip(b'"')?;
-        let text = self.until(|byte| (byte == b'"') | (byte == b'\\') | (byte < b' '))?;
-        self.skip(b'"').map(|()| text)
+        let text = Text { bytes: self.0, length: words::first_escaped(self.0)? };
+        self.0 = self.0[text.length..].strip_prefix(b"\"")?;
+        Some(text)
     }
 
-    #[inline]
-    pub fn value(&mut self) -> Option<Value<'a>> {
-        if self.peek()? == b'"' {
-            return self.text().map(Value::Text);
+    /// Adds the digits that come next to `whole`, and counts them.
+    #[inline(always)]
+    fn digits(&mut self, whole: &mut i64) -> usize {
+        let before = self.0.len();
+        while let [digit @ b'0'..=b'9', rest @ ..] = self.0 {
+            (*whole, self.0) = (whole.wrapping_mul(10).wrapping_add(i64::from(digit - b'0')), rest);
         }
-        match self.until(|byte| (byte == b',') | (byte == b'}') | (byte == b' '))? {
-            "null" => Some(Value::Null),
-            "true" => Some(Value::Bool(true)),
-            "false" => Some(Value::Bool(false)),
-            number => plain_number(number),
+        before - self.0.len()
+    }
+
+    /// Reads a short number, and stops before any exponent.
+    #[inline(always)]
+    pub fn number(&mut self) -> Option<Value<'static>> {
+        let (is_negative, mut whole) = (self.take(b"-"), 0);
+        let (has_zero_first, digits) = (self.0.first() == Some(&b'0'), self.digits(&mut whole));
+        if digits == 0 || digits > MOST_DIGITS || (has_zero_first && digits > 1) {
+            return None;
         }
+        if !self.take(b".") {
+            return Some(Value::Integer(if is_negative { -whole } else { whole }));
+        }
+        let decimals =
+            Some(self.digits(&mut whole)).filter(|count| *count > 0 && digits + count < MOST_DIGITS)?;
+        let number = whole as f64 / POWERS[decimals];
+        Some(Value::Float(if is_negative { -number } else { number }))
     }
 }
 
-/// Parses a number of up to 15 digits, without an exponent. Its digits and the power of ten are then both
-/// exact as floats, so dividing them rounds as a full parser does.
-pub fn plain_number(text: &str) -> Option<Value<'static>> {
-    let digits = text.strip_prefix('-').unwrap_or(text).as_bytes();
-    if digits.len() > 15 || matches!(digits, [] | [b'.', ..] | [.., b'.'] | [b'0', b'0'..=b'9', ..]) {
-        return None;
+impl Text<'_> {
+    #[inline(always)]
+    pub fn put(self, record: &mut RecordBuilder) {
+        record.put_text(self.bytes, self.length);
     }
-    let (mut whole, mut scale) = (0, None);
-    for digit in digits {
-        match (digit, scale) {
-            (b'0'..=b'9', _) => {
-                (whole, scale) = (whole * 10 + i64::from(digit - b'0'), scale.map(|scale| scale * 10))
-            }
-            (b'.', None) => scale = Some(1i64),
-            _ => return None,
+
+    pub fn of(text: &'static str) -> Text<'static> {
+        Text { bytes: text.as_bytes(), length: text.len() }
+    }
+}
+
+impl Fields {
+    pub fn new(capacity: usize) -> Fields {
+        Fields { record: RecordBuilder::new(capacity), count: 0, names: 0 }
+    }
+
+    /// Begins a field, whose value must follow.
+    #[inline(always)]
+    pub fn name(&mut self, Text { bytes, length }: Text) -> Option<()> {
+        let name = &bytes[..length];
+        let sample = [name.first(), name.get(length / 2), name.last()].map(|byte| byte.copied().unwrap_or(0));
+        let hash =
+            u32::from_le_bytes([sample[0], sample[1], sample[2], length as u8]).wrapping_mul(0x9e37_79b9);
+        let bit = 1 << (hash >> 25);
+        if self.count == MOST_FIELDS || (self.names & bit != 0 && self.record.has(name)) {
+            return None;
         }
+        (self.count, self.names) = (self.count + 1, self.names | bit);
+        self.record.put_text(bytes, length);
+        Some(())
     }
-    let sign = if digits.len() < text.len() { -1 } else { 1 };
-    Some(scale.map_or(Value::Integer(sign * whole), |scale| {
-        Value::Float(sign as f64 * (whole as f64 / scale as f64))
-    }))
+
+    #[inline(always)]
+    pub fn text(&mut self, text: Text) {
+        text.put(&mut self.record);
+    }
+
+    #[inline(always)]
+    pub fn value(&mut self, value: Value) {
+        self.record.put(value);
+    }
+
+    pub fn finish(self) -> Record {
+        self.record.finish()
+    }
+}
+
+/// Parses a number of up to 15 characters, without an exponent.
+pub fn plain_number(text: &str) -> Option<Value<'static>> {
+    let mut cursor = Cursor::new(text);
+    cursor.number().filter(|_| cursor.0.is_empty())
+}
+
+#[inline(always)]
+pub fn scalar(cursor: &mut Cursor, record: &mut RecordBuilder) -> Option<()> {
+    match cursor.peek()? {
+        b'"' => cursor.text()?.put(record),
+        b'n' if cursor.take(b"null") => record.put(Value::Null),
+        b't' if cursor.take(b"true") => record.put(Value::Bool(true)),
+        b'f' if cursor.take(b"false") => record.put(Value::Bool(false)),
+        _ => record.put(cursor.number()?),
+    }
+    Some(())
 }
 
 pub fn parse(line: &str) -> Option<Record> {
-    let (mut cursor, mut names) = (Cursor(line), [""; MOST_FIELDS]);
+    parse_noting(line, |_| {})
+}
+
+pub fn teach(line: &str, slots: &mut Vec<Slot>) -> Option<Record> {
+    parse_noting(line, |slot| slots.push(slot))
+}
+
+fn parse_noting(line: &str, mut note: impl FnMut(Slot)) -> Option<Record> {
+    let mut cursor = Cursor::new(line);
     cursor.skip(b'{')?;
-    let mut record = RecordBuilder::new(line.len() + 64);
-    for index in 0..MOST_FIELDS {
-        names[index] = cursor.text().filter(|name| !names[..index].contains(name))?;
+    let mut fields = Fields::new(line.len() + 64);
+    loop {
+        fields.name(cursor.text()?)?;
         cursor.skip(b':')?;
-        record.push(names[index], cursor.value()?);
+        cursor.noting(Kind::Scalar, &mut note, |cursor| scalar(cursor, &mut fields.record))?;
         if cursor.skip(b',').is_none() {
             cursor.skip(b'}')?;
-            return cursor.peek().is_none().then(|| record.finish());
+            return cursor.peek().is_none().then(|| fields.finish());
         }
     }
-    None
 }
 
 #[cfg(test)]

@@ -28,7 +28,7 @@ pub struct Lines<R> {
 impl<R: Read + Seek> Lines<R> {
     /// The reader starts after the byte-order mark, if there is one.
     pub fn new(source: R) -> io::Result<Lines<R>> {
-        Lines::with_capacity(64 << 10, source)
+        Lines::with_capacity(32 << 10, source)
     }
 
     pub fn with_capacity(capacity: usize, source: R) -> io::Result<Lines<R>> {

@@ -8,6 +8,7 @@ pub mod lines;
 pub mod message;
 pub mod rows;
 pub mod senml;
+mod shape;
 mod text;
 pub mod time;
 

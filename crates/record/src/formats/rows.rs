@@ -7,9 +7,10 @@ use weir_model::catalog::{Decoding, Format};
 use super::{
     BadRow,
     csv::{self, Table},
-    json,
+    flat_json, json,
     lines::{LONGEST_ROW, Lines, NOT_UTF8, TOO_LONG},
     senml,
+    shape::Shape,
 };
 use crate::{Record, Value};
 
@@ -22,6 +23,7 @@ pub struct Rows<R> {
     numbers: csv::Numbers,
     /// The JSON is a list or is indented, so lines do not divide it into rows.
     has_items: bool,
+    shape: Shape,
 }
 
 impl<R: Read + Seek> Rows<R> {
@@ -49,7 +51,8 @@ impl<R: Read + Seek> Rows<R> {
             };
         let (senml, numbers) =
             (senml::Options { units: decoding.units, now_millis }, decoding.decimal.into());
-        Ok(Rows { lines, format: decoding.format, senml, table, buffer: Vec::new(), numbers, has_items })
+        let (buffer, shape) = Default::default();
+        Ok(Rows { lines, format: decoding.format, senml, table, buffer, numbers, has_items, shape })
     }
 
     /// Returns whether the text is CSV with numbers below its first row, which shows that row to be a header.
@@ -80,11 +83,20 @@ impl<R: Read + Seek> Rows<R> {
         Ok(Some(self.parse_line(out).map_err(|reason| BadRow::new(reason, &self.buffer))))
     }
 
-    fn parse_line(&self, out: &mut Vec<Record>) -> Result<(), String> {
+    fn parse_line(&mut self, out: &mut Vec<Record>) -> Result<(), String> {
         if self.buffer.len() > LONGEST_ROW {
             return Err(TOO_LONG.into());
         }
         let line = std::str::from_utf8(&self.buffer[..self.buffer.len() - 1]).map_err(|_| NOT_UTF8)?;
+        let fitting = match self.format {
+            Format::Jsonl => self.shape.read(line, flat_json::teach),
+            Format::Senml if !self.senml.units => self.shape.read(line, senml::teach),
+            _ => None,
+        };
+        if let Some(record) = fitting {
+            out.push(record);
+            return Ok(());
+        }
         match self.format {
             _ if line.trim().is_empty() => {}
             Format::Senml => senml::parse(line, self.senml, out)?,

@@ -19,8 +19,8 @@ pub struct Activity {
     pub events_out: u64,
     pub bytes_out: u64,
     pub shed_events: u64,
-    /// Each event that reached a sink adds its priority and its age in nanoseconds.
-    pub latencies: Vec<(Rank, u64)>,
+    /// Events that reached a sink are counted by their priority and their age in nanoseconds.
+    latencies: Vec<((Rank, u64), u64)>,
     /// Some event had used up much of its latency objective before it was handled.
     pub endangered: bool,
     /// These are how long the turn took and, for a source, the total lateness of the rows that it read.
@@ -35,7 +35,21 @@ pub struct Activity {
     pub tapped: Vec<(Arc<str>, Event)>,
 }
 
-/// An operator's thread shares its meter with the thread that takes samples.
+impl Activity {
+    pub fn watching(watched: Vec<String>) -> Activity {
+        Activity { watched, ..Activity::default() }
+    }
+
+    #[inline]
+    pub fn note_latency(&mut self, priority: Rank, nanos: u64) {
+        match self.latencies.last_mut().filter(|(last, _)| *last == (priority, nanos)) {
+            Some((_, events)) => *events += 1,
+            None => self.latencies.push(((priority, nanos), 1)),
+        }
+    }
+}
+
+/// An operator shares its meter with the thread that takes samples.
 #[derive(Default)]
 pub struct Meter {
     sample: pb::OperatorSample,
@@ -66,6 +80,23 @@ impl Meter {
         }
     }
 
+    /// Notes that events have crossed a fused stream to this operator, where they now wait.
+    pub fn on_handed(&mut self, sender: &str, events: u64, now: Nanos) {
+        self.on_batch(sender, events as usize, 0);
+        self.count_time(now);
+        self.waiting[0] += events;
+        self.sample.levels.iter_mut().for_each(|levels| levels.backlog_events += events);
+    }
+
+    /// Notes that events have left this operator over a fused stream.
+    pub fn on_handed_on(&mut self, events: u64, now: Nanos) {
+        self.count_time(now);
+        self.waiting[1] = self.waiting[1].saturating_sub(events);
+        if let Some(levels) = &mut self.sample.levels {
+            levels.backlog_events = levels.backlog_events.saturating_sub(events);
+        }
+    }
+
     /// `levels` is `None` while the operator does not run here.
     pub fn record(
         &mut self,
@@ -76,7 +107,10 @@ impl Meter {
     ) {
         self.count_time(now);
         self.running_since = levels.is_some().then_some(now);
-        let Some((levels, overdue)) = levels else { return };
+        let Some((mut levels, overdue)) = levels else { return };
+        if let Some(surveyed) = self.sample.levels.take_if(|_| levels.totals.is_none()) {
+            (levels.totals, levels.awaited_input) = (surveyed.totals, surveyed.awaited_input);
+        }
         (self.sample.levels, self.overdue) = (Some(levels), overdue);
         self.waiting = activity.left_waiting;
         self.timing.queued_seconds += activity.read_late_seconds;
@@ -93,8 +127,8 @@ impl Meter {
             .zip(activity.stream_events)
             .for_each(|(sum, events)| *sum += events);
         self.sample.cpu_seconds += clock::seconds(cpu);
-        for (lane, nanos) in activity.latencies {
-            self.latencies[lane].get_or_insert_default().record(nanos.div_ceil(1000), 1);
+        for ((lane, nanos), events) in activity.latencies {
+            self.latencies[lane].get_or_insert_default().record(nanos.div_ceil(1000), events);
         }
     }
 

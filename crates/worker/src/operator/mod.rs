@@ -2,6 +2,7 @@
 
 pub mod dead_letter;
 pub mod health;
+pub mod inputs;
 pub mod meter;
 pub mod outputs;
 pub mod poison;
@@ -9,4 +10,5 @@ pub mod progress_tracker;
 pub mod running;
 pub mod slice;
 pub mod slot;
+mod survey;
 pub mod tap;

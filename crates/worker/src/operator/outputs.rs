@@ -1,6 +1,6 @@
 //! What an operator's records go through on their way out: they get a priority, and then a lane.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use weir_model::pipeline::priority::{
     self, Classifier, HIGH, LONGEST_BATCH_WAIT_SECONDS, RANKS, Rank, Scheduler,
@@ -27,8 +27,11 @@ use crate::{
 pub struct Outputs {
     origin: u64,
     pub service: ServiceLevel,
-    pub streams: BTreeMap<String, Outbox>,
+    /// The streams are sorted by receiver.
+    pub streams: Vec<(String, Outbox)>,
     port_names: Vec<Arc<str>>,
+    /// In this turn, the main output's records go to this stream alone, and nobody holds or watches them.
+    sole_stream: Option<usize>,
     /// This counts the inputs that the operator has handled here.
     pub inputs: u64,
     /// This is the total weight of the events that it has given to its streams.
@@ -47,10 +50,11 @@ impl Outputs {
         Outputs {
             origin: derive_origin(origin_of(&plan.spec.name), origin_of(&plan.spec.uid)),
             service: plan.service.clone(),
-            streams: BTreeMap::new(),
+            streams: Vec::new(),
             port_names: plan.port_names.clone(),
             held: held.into_iter().map(|event| (port(&event), Event::from_message(event, cut_at))).collect(),
             release_at: None,
+            sole_stream: None,
             inputs: 0,
             pushed_weight: 0,
         }
@@ -73,39 +77,52 @@ impl Outputs {
             .collect()
     }
 
+    pub fn outboxes(&self) -> impl Iterator<Item = &Outbox> {
+        self.streams.iter().map(|(_, outbox)| outbox)
+    }
+
+    pub fn outboxes_mut(&mut self) -> impl Iterator<Item = &mut Outbox> {
+        self.streams.iter_mut().map(|(_, outbox)| outbox)
+    }
+
+    fn index_of(&self, receiver: &str) -> Option<usize> {
+        self.streams.binary_search_by(|(name, _)| name.as_str().cmp(receiver)).ok()
+    }
+
+    pub fn get(&self, receiver: &str) -> Option<&Outbox> {
+        Some(&self.streams[self.index_of(receiver)?].1)
+    }
+
+    pub fn get_mut(&mut self, receiver: &str) -> Option<&mut Outbox> {
+        self.index_of(receiver).map(|index| &mut self.streams[index].1)
+    }
+
+    /// Returns the lanes from which input can be taken. An event that is about to be classified may need
+    /// room in any lane.
+    pub fn open_lanes(&self) -> [bool; RANKS] {
+        let room = self.room();
+        std::array::from_fn(|lane| {
+            if lane != HIGH && self.sorts_into_lanes() { room == [true; RANKS] } else { room[lane] }
+        })
+    }
+
     /// Returns, for each lane, whether every stream has room in it.
     pub fn room(&self) -> [bool; RANKS] {
         let both = |a: [bool; RANKS], b: [bool; RANKS]| std::array::from_fn(|lane| a[lane] && b[lane]);
-        self.streams.values().map(Outbox::room).fold([true; RANKS], both)
+        self.outboxes().map(Outbox::room).fold([true; RANKS], both)
     }
 
     /// While events are only added, every lane has room until `pushed_weight` reaches this.
     pub fn roomy_until(&self) -> u64 {
-        let free = self.streams.values().map(Outbox::free_bytes).min().unwrap_or(u64::MAX);
+        let free = self.outboxes().map(Outbox::free_bytes).min().unwrap_or(u64::MAX);
         self.pushed_weight.saturating_add(free)
     }
 
     /// Returns a record's priority, or `inherited` if the rule gives none. An error says why the rule failed.
+    #[inline]
     pub fn classify(&self, record: &Record, inherited: Rank) -> Result<Rank, String> {
-        let named =
-            |name: &str| priority::named(name).ok_or_else(|| format!("`{name}` is not high, medium or low"));
-        match &self.service.classifier {
-            None => Ok(inherited),
-            Some(Classifier::Fixed(priority)) => Ok(*priority),
-            Some(Classifier::Field(name)) => match record.get(name) {
-                None | Some(Value::Null) => Ok(inherited),
-                Some(Value::Bool(urgent)) => Ok(if urgent { HIGH } else { inherited }),
-                Some(value) => named(&value.key()),
-            },
-            Some(Classifier::Expression(rule)) => match expression::evaluate(rule, record)? {
-                expression::Value::Null => Ok(inherited),
-                expression::Value::Bool(urgent) => Ok(if urgent { HIGH } else { inherited }),
-                expression::Value::String(name) => named(&name),
-                other => Err(format!("the expression gave {}, not a priority", other.type_of())),
-            },
-        }
+        self.service.classifier.as_ref().map_or(Ok(inherited), |rule| classify(rule, record, inherited))
     }
-
     /// Returns whether an output event can take a different lane from its input.
     pub fn sorts_into_lanes(&self) -> bool {
         self.service.scheduler == Scheduler::Priority && self.service.classifier.is_some()
@@ -119,11 +136,33 @@ impl Outputs {
         }
     }
 
+    pub fn begin_turn(&mut self, activity: &mut Activity) {
+        activity.stream_events.resize(self.streams.len(), 0);
+        let mut takers = self.outboxes().enumerate().filter(|(_, outbox)| outbox.ports.contains(&MAIN));
+        let sole = takers.next().filter(|_| takers.next().is_none()).map(|(index, _)| index);
+        drop(takers);
+        let is_batching = matches!(self.service.scheduler, Scheduler::MicroBatch(_));
+        self.sole_stream = sole.filter(|_| activity.watched.is_empty() && !is_batching);
+    }
+
     /// `index` tells the records of one cause apart.
+    #[inline(always)]
     pub fn emit(&mut self, cause: Cause, index: usize, port: Port, record: Record, activity: &mut Activity) {
         let origin = derive_origin(derive_origin(cause.origin, self.origin), index as u64);
         let Cause { offset, born, priority, branch, .. } = cause;
         let event = Event { origin, offset, born, priority, branch, record };
+        let Some(stream) = self.sole_stream.filter(|_| port == MAIN) else {
+            return self.distribute(port, event, activity);
+        };
+        activity.events_out += 1;
+        activity.bytes_out += event.wire_bytes();
+        activity.stream_events[stream] += 1;
+        self.pushed_weight += event.weight();
+        self.streams[stream].1.push(self.service.scheduler.lane(priority), event, self.inputs);
+    }
+
+    #[inline(never)]
+    fn distribute(&mut self, port: Port, event: Event, activity: &mut Activity) {
         self.tap(port, &event, activity);
         if port == REJECTED {
             return self.push(port, event, activity);
@@ -141,10 +180,10 @@ impl Outputs {
         }
     }
 
+    #[inline]
     pub fn tap(&self, port: Port, event: &Event, activity: &mut Activity) {
-        let name = &self.port_names[port];
-        if port == REJECTED || activity.watched.iter().any(|watched| **watched == **name) {
-            activity.tapped.push((name.clone(), event.clone()));
+        if port == REJECTED || activity.watched.iter().any(|watched| **watched == *self.port_names[port]) {
+            activity.tapped.push((self.port_names[port].clone(), event.clone()));
         }
     }
 
@@ -163,13 +202,15 @@ impl Outputs {
         self.release_at = None;
     }
 
+    #[inline]
     fn push(&mut self, port: Port, event: Event, activity: &mut Activity) {
         let lane = self.service.scheduler.lane(event.priority);
         self.pushed_weight += event.weight();
         activity.stream_events.resize(self.streams.len(), 0);
         let takers = self
             .streams
-            .values_mut()
+            .iter_mut()
+            .map(|(_, outbox)| outbox)
             .zip(&mut activity.stream_events)
             .filter(|(outbox, _)| outbox.ports.contains(&port));
         // The last stream gets the event itself, which saves a clone.
@@ -183,5 +224,24 @@ impl Outputs {
         if let Some(last) = last {
             last.push(lane, event, self.inputs);
         }
+    }
+}
+
+fn classify(rule: &Classifier, record: &Record, inherited: Rank) -> Result<Rank, String> {
+    let named =
+        |name: &str| priority::named(name).ok_or_else(|| format!("`{name}` is not high, medium or low"));
+    match rule {
+        Classifier::Fixed(priority) => Ok(*priority),
+        Classifier::Field(name) => match record.get(name) {
+            None | Some(Value::Null) => Ok(inherited),
+            Some(Value::Bool(urgent)) => Ok(if urgent { HIGH } else { inherited }),
+            Some(value) => named(&value.key()),
+        },
+        Classifier::Expression(rule) => match expression::evaluate(rule, record)? {
+            expression::Value::Null => Ok(inherited),
+            expression::Value::Bool(urgent) => Ok(if urgent { HIGH } else { inherited }),
+            expression::Value::String(name) => named(&name),
+            other => Err(format!("the expression gave {}, not a priority", other.type_of())),
+        },
     }
 }

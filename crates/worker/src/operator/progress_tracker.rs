@@ -1,12 +1,11 @@
 //! An operator's clocks, and its part in the reports that keep its own and other operators' timers running.
 
-use std::collections::BTreeMap;
-
 use weir_operators::api::{
     LiveTime, Operator, Source,
     clock::{self, Nanos},
 };
 
+use super::inputs::Inputs;
 use crate::{
     plan::Plan,
     stream::{
@@ -15,8 +14,6 @@ use crate::{
     },
 };
 
-type Inboxes = BTreeMap<String, Inbox>;
-
 pub struct ProgressTracker {
     /// The clock runs while all inputs are live. If the operator watches each input separately, the clock
     /// runs whenever the operator does.
@@ -24,6 +21,8 @@ pub struct ProgressTracker {
     running_since: Option<Nanos>,
     /// While a timer is set, the operator needs progress reports this often.
     own_interval: Option<Nanos>,
+    /// The inputs were last asked for reports at this interval.
+    asked: Option<Nanos>,
     /// This is the time that the operator can vouch for to those that it feeds.
     pub stretch: Option<LiveInterval>,
     /// This is when a source must next show that it is live.
@@ -31,8 +30,8 @@ pub struct ProgressTracker {
 }
 
 /// Skips each instance that has left, and so has no node, once its last events are handled.
-fn live_inputs(inboxes: &mut Inboxes) -> impl Iterator<Item = (&String, &mut Inbox)> {
-    inboxes.iter_mut().filter(|(_, inbox)| !inbox.sender.node.is_empty() || inbox.queued_events() > 0)
+fn live_inputs(inboxes: &mut Inputs) -> impl Iterator<Item = (&String, &mut Inbox)> {
+    inboxes.clocks().filter(|(_, inbox)| !inbox.sender.node.is_empty() || inbox.queued_events() > 0)
 }
 
 impl ProgressTracker {
@@ -41,6 +40,7 @@ impl ProgressTracker {
             clock: LiveClock::new(stored, now),
             running_since: None,
             own_interval: None,
+            asked: None,
             stretch: None,
             probe_at: None,
         }
@@ -64,7 +64,7 @@ impl ProgressTracker {
     pub fn read(
         &mut self,
         operator: &mut dyn Operator,
-        inboxes: &mut Inboxes,
+        inboxes: &mut Inputs,
         plan: &Plan,
         now: Nanos,
     ) -> LiveTime {
@@ -73,11 +73,19 @@ impl ProgressTracker {
             let stretch = inbox.vouched();
             (stretch, inbox.clock.read(stretch, interval, now))
         };
-        self.stretch = LiveInterval::common(live_inputs(inboxes).map(|(_, inbox)| of_input(inbox).0), now);
+        // What the inputs had vouched for at the last survey is still true.
+        let is_survey = !inboxes.survey.is_skipped;
+        if is_survey {
+            self.stretch =
+                LiveInterval::common(live_inputs(inboxes).map(|(_, inbox)| of_input(inbox).0), now);
+        }
         if !operator.watches_each_input() {
             return self.clock.read(self.stretch, interval, now);
         }
-        operator.on_clocks(&mut live_inputs(inboxes).map(|(name, inbox)| (name.as_str(), of_input(inbox).1)));
+        if is_survey {
+            let mut clocks = live_inputs(inboxes).map(|(name, inbox)| (name.as_str(), of_input(inbox).1));
+            operator.on_clocks(self.time(now), &mut clocks);
+        }
         self.pause(now);
         self.running_since = (!plan.quiesced).then_some(now);
         LiveTime { vouched: self.clock.vouched, now: self.clock.vouched, is_stalled: false }
@@ -87,7 +95,7 @@ impl ProgressTracker {
     pub fn ask(
         &mut self,
         operator: &dyn Operator,
-        inboxes: &mut Inboxes,
+        inboxes: &mut Inputs,
         plan: &Plan,
         downstream: Option<Nanos>,
         now: Nanos,
@@ -95,8 +103,17 @@ impl ProgressTracker {
         let timeout = plan.spec.config.timeout_seconds().filter(|_| operator.next_timer().is_some());
         self.own_interval = timeout.map(|seconds| interval_for(clock::nanos(seconds)));
         let interval = self.own_interval.into_iter().chain(downstream).min();
-        inboxes.values_mut().for_each(|inbox| inbox.want_progress(interval, now));
+        self.want(interval, inboxes, now);
         self.stretch.take_if(|_| !operator.is_drained());
+    }
+
+    /// Asks for reports at this interval, or for none. An input at rest has been asked, unless that is new.
+    pub fn want(&mut self, interval: Option<Nanos>, inboxes: &mut Inputs, now: Nanos) {
+        if std::mem::replace(&mut self.asked, interval) == interval {
+            inboxes.for_each_active(|_, inbox| inbox.want_progress(interval, now));
+        } else {
+            inboxes.iter_mut().for_each(|(_, inbox)| inbox.want_progress(interval, now));
+        }
     }
 
     /// Probes a source after its turn if that is due, and extends the time that it vouches for.
@@ -113,7 +130,7 @@ impl ProgressTracker {
     }
 
     /// Returns an input whose outage keeps a timer from running.
-    pub fn awaited_input<'a>(&self, inboxes: &'a Inboxes, now: Nanos) -> Option<&'a String> {
+    pub fn awaited_input<'a>(&self, inboxes: &'a Inputs, now: Nanos) -> Option<&'a String> {
         let interval = self.own_interval?;
         inboxes
             .iter()

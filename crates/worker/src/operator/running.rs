@@ -21,11 +21,12 @@ use weir_proto::v1::{self as pb, frame::Body};
 
 use super::{
     health::{self, Health},
+    inputs::Inputs,
     meter::Activity,
     outputs::Outputs,
     poison::PoisonDetector,
     progress_tracker::ProgressTracker,
-    slice::{Inputs, Slice, WorkBudget},
+    slice::{Slice, WorkBudget},
     slot::OperatorSlot,
 };
 use crate::{
@@ -116,38 +117,43 @@ impl RunningOperator {
         self.health.configure(plan, &mut self.totals);
         // An instance that has left was told that its events are safe here, so they must still be handled.
         let is_left = |name: &String| split_far_name(name).is_some() && !plan.inputs.contains_key(name);
-        for (name, saved) in saved.inputs.extract_if(.., |name, _| is_left(name)) {
-            self.inputs.streams.insert(name, Inbox::new(Neighbour::default(), saved, cut_at));
-        }
-        self.inputs.streams.retain(|name, inbox| {
-            plan.inputs.contains_key(name) || (is_left(name) && inbox.queued_events() > 0)
+        self.inputs.reconnect(|inboxes| {
+            for (name, saved) in saved.inputs.extract_if(.., |name, _| is_left(name)) {
+                inboxes.insert(name, Inbox::new(Neighbour::default(), saved, cut_at));
+            }
+            inboxes.retain(|name, inbox| {
+                plan.inputs.contains_key(name) || (is_left(name) && inbox.queued_events() > 0)
+            });
+            for (name, sender) in &plan.inputs {
+                let open =
+                    || Inbox::new(sender.clone(), saved.inputs.remove(name).unwrap_or_default(), cut_at);
+                inboxes.entry(name.clone()).or_insert_with(open).configure(sender);
+            }
         });
-        for (name, sender) in &plan.inputs {
-            let open = || Inbox::new(sender.clone(), saved.inputs.remove(name).unwrap_or_default(), cut_at);
-            self.inputs.streams.entry(name.clone()).or_insert_with(open).configure(sender);
-        }
         let feeding: HashSet<&str> =
             plan.inputs.keys().filter_map(|name| Some(split_far_name(name)?.0)).collect();
         self.totals.from_instances.retain(|instance, _| feeding.contains(instance.as_str()));
-        self.outputs.streams.retain(|name, _| plan.outputs.contains_key(name));
+        let mut known: BTreeMap<_, _> = self.outputs.streams.drain(..).collect();
         for (name, output) in &plan.outputs {
             let saved = saved.outputs.remove(name).unwrap_or_default();
             let open = || Outbox::new(output.receiver.clone(), saved, &self.spools, cut_at);
-            self.outputs.streams.entry(name.clone()).or_insert_with(open).configure(output);
+            let mut outbox = known.remove(name).unwrap_or_else(open);
+            outbox.configure(output);
+            self.outputs.streams.push((name.clone(), outbox));
         }
     }
 
     /// Takes the snapshot for a move. The operator's clock stands still until it works again.
     pub fn freeze(&mut self, plan: &Plan, now: Nanos) -> pb::OperatorSnapshot {
         self.progress_tracker.pause(now);
-        self.outputs.streams.values_mut().for_each(|outbox| outbox.load_spools(now));
+        self.outputs.outboxes_mut().for_each(|outbox| outbox.load_spools(now));
         self.count_casualties(&mut Activity::default());
         self.slot.compact();
         self.snapshot(plan, now)
     }
 
     pub fn snapshot(&mut self, plan: &Plan, now: Nanos) -> pb::OperatorSnapshot {
-        let (inputs, outputs) = (self.inputs.streams.iter(), self.outputs.streams.iter());
+        let (inputs, outputs) = (self.inputs.iter(), self.outputs.streams.iter());
         pb::OperatorSnapshot {
             format_version: SNAPSHOT_FORMAT,
             instance: plan.incarnation,
@@ -164,17 +170,21 @@ impl RunningOperator {
     }
 
     pub fn marks(&self) -> Marks {
-        let (inputs, outputs) = (self.inputs.streams.iter(), self.outputs.streams.iter());
+        let (inputs, outputs) = (self.inputs.iter(), self.outputs.streams.iter());
         Marks {
-            inputs: inputs.map(|(name, inbox)| (name.clone(), inbox.mark())).collect(),
+            inputs: inputs
+                .filter_map(|(name, inbox)| inbox.mark().map(|mark| (name.clone(), mark)))
+                .collect(),
             outputs: outputs.filter_map(|(name, outbox)| Some((name.clone(), outbox.mark()?))).collect(),
         }
     }
 
     /// Lets the neighbours know that the operator will never go back before these marks.
     pub fn commit(&mut self, marks: &Marks) {
-        for (name, inbox) in &mut self.inputs.streams {
-            if marks.inputs.get(name).is_some_and(|mark| inbox.release(mark)) {
+        for (name, mark) in &marks.inputs {
+            if let Some(inbox) = self.inputs.get_mut(name)
+                && inbox.release(mark)
+            {
                 inbox.announce(false);
             }
         }
@@ -192,8 +202,8 @@ impl RunningOperator {
     pub fn version(&self) -> [u64; 4] {
         [
             self.counted(),
-            self.inputs.streams.values().map(Inbox::version).fold(0, u64::wrapping_add),
-            self.outputs.streams.values().map(Outbox::version).fold(0, u64::wrapping_add),
+            self.inputs.version(),
+            self.outputs.outboxes().map(Outbox::version).fold(0, u64::wrapping_add),
             self.slot.logic().is_some_and(BuiltOperator::is_drained).into(),
         ]
     }
@@ -201,38 +211,48 @@ impl RunningOperator {
     /// Returns a count that grows with what must be kept until the next checkpoint. Neighbours keep the
     /// events that they sent and fingerprints of those that they received, and used spool files stay on disk.
     pub fn burden_bytes(&self) -> u64 {
-        let inputs = self.inputs.streams.values().filter(|inbox| !inbox.sender.shares_fate);
-        let outputs = self.outputs.streams.values().filter(|outbox| !outbox.receiver.shares_fate);
+        let outputs = self.outputs.outboxes().filter(|outbox| !outbox.receiver.shares_fate);
         let retired = self.spools().map(|spool| spool.retired_weight);
-        inputs
-            .map(|inbox| inbox.received_bytes)
-            .chain(retired)
+        retired
+            .chain([self.inputs.burden_bytes()])
             .chain(outputs.map(|outbox| 64 * outbox.sent_events()))
             .sum()
     }
 
     /// Resumes the streams of an operator that was restored from a checkpoint.
     pub fn recover(&mut self) {
-        self.outputs.streams.values_mut().for_each(Outbox::recover);
+        self.outputs.outboxes_mut().for_each(Outbox::recover);
         self.thaw();
     }
 
     /// Starts a new run on each output, since another owner may have sent events beyond this state.
     pub fn rerun(&mut self) {
-        self.outputs.streams.values_mut().for_each(Outbox::rerun);
+        self.outputs.outboxes_mut().for_each(Outbox::rerun);
     }
 
     /// Returns the operator at the other end of a stream.
     pub fn neighbour(&self, name: &str) -> Option<&Neighbour> {
-        let sender = self.inputs.streams.get(name).map(|inbox| &inbox.sender);
-        sender.or_else(|| self.outputs.streams.get(name).map(|outbox| &outbox.receiver))
+        let sender = self.inputs.get(name).map(|inbox| &inbox.sender);
+        sender.or_else(|| self.outputs.get(name).map(|outbox| &outbox.receiver))
+    }
+
+    pub fn inbox(&mut self, sender: &str) -> Option<&mut Inbox> {
+        self.inputs.get_mut(sender)
+    }
+
+    pub fn outbox(&mut self, receiver: &str) -> Option<&mut Outbox> {
+        self.outputs.get_mut(receiver)
+    }
+
+    pub fn has_events_to_hand_over(&self) -> bool {
+        self.outputs.outboxes().any(Outbox::has_events_to_hand_over)
     }
 
     /// Handles a frame whose node may speak for its sender. A frame from a newer owner proves that the sender
     /// has moved, even before the assignment says so.
     pub fn on_frame(&mut self, node: &str, frame: pb::Frame, sent_at: Nanos) {
         let pb::Frame { from, epoch, body, .. } = frame;
-        if let Some(inbox) = self.inputs.streams.get_mut(&from) {
+        if let Some(inbox) = self.inputs.get_mut(&from) {
             inbox.sender.follow(node, epoch);
             match body {
                 Some(Body::Batch(batch)) => inbox.on_batch(batch, sent_at),
@@ -240,7 +260,7 @@ impl RunningOperator {
                 Some(Body::Progress(progress)) => inbox.on_progress(progress, sent_at),
                 _ => {}
             }
-        } else if let Some(outbox) = self.outputs.streams.get_mut(&from) {
+        } else if let Some(outbox) = self.outputs.get_mut(&from) {
             outbox.follow(node, epoch);
             match body {
                 Some(Body::Credit(credit)) => outbox.on_credit(&credit),
@@ -251,33 +271,30 @@ impl RunningOperator {
     }
 
     pub fn spools(&self) -> impl Iterator<Item = &Spool> {
-        self.outputs.streams.values().flat_map(Outbox::spools)
+        self.outputs.outboxes().flat_map(Outbox::spools)
     }
 
     pub fn is_idle(&self) -> bool {
         self.slot.logic().is_some_and(BuiltOperator::is_drained)
             && self.outputs.held.is_empty()
-            && self.inputs.streams.values().all(|inbox| inbox.queued_events() == 0)
-            && self.outputs.streams.values().all(Outbox::is_empty)
+            && self.inputs.queued_events() == 0
+            && self.outputs.outboxes().all(Outbox::is_empty)
     }
 
     /// Returns the senders whose less urgent events are waiting here.
     pub fn behind(&self) -> impl Iterator<Item = &str> {
         let waiting = |inbox: &Inbox| (HIGH + 1..RANKS).any(|lane| inbox.has(lane));
-        self.inputs.streams.iter().filter(move |(_, inbox)| waiting(inbox)).map(|(name, _)| name.as_str())
+        self.inputs.active().filter(move |(_, inbox)| waiting(inbox)).map(|(name, _)| name.as_str())
     }
 
     pub fn pause_inputs(&self, mut send: impl FnMut(&str, &Neighbour, Body)) {
-        self.inputs
-            .streams
-            .iter()
-            .for_each(|(name, inbox)| send(name, &inbox.sender, Body::Pause(pb::Pause {})));
+        self.inputs.iter().for_each(|(name, inbox)| send(name, &inbox.sender, Body::Pause(pb::Pause {})));
     }
 
     /// Asks again for whatever was ignored while it was stopped.
     pub fn thaw(&mut self) {
-        self.inputs.streams.values_mut().for_each(|inbox| inbox.announce(true));
-        self.outputs.streams.values_mut().for_each(Outbox::resync);
+        self.inputs.iter_mut().for_each(|(_, inbox)| inbox.announce(true));
+        self.outputs.outboxes_mut().for_each(Outbox::resync);
     }
 
     /// Handles one slice of events. Returns true if there may be more to do at once.
@@ -287,7 +304,7 @@ impl RunningOperator {
         let fires_timers = plan.role == MoveRole::Run && !plan.quiesced && !plan.is_held;
         let allowance =
             if plan.is_held { WorkBudget { ration: Ration::Nothing, ..allowance } } else { allowance };
-        let downstream = self.outputs.streams.values().filter_map(|outbox| outbox.progress_interval).min();
+        let downstream = self.outputs.outboxes().filter_map(|outbox| outbox.progress_interval).min();
         self.poison.take_if(|poison| poison.until < now);
         let (counted_before, tick) = (self.counted(), self.outputs.service.source_tick);
         let (
@@ -305,6 +322,7 @@ impl RunningOperator {
             },
             mut out,
         ) = (&mut *self, Out::default());
+        outputs.begin_turn(activity);
         let (read_before, emitted_before) = (activity.events_in, activity.events_out);
         let id_field = Some(plan.written.id_field.as_str()).filter(|field| !field.is_empty());
         let mut slice = Slice {
@@ -343,21 +361,21 @@ impl RunningOperator {
             Some(BuiltOperator::Operator(operator)) => {
                 let has_timers = plan.spec.config.timeout_seconds().is_some();
                 if has_timers {
-                    slice.time = progress_tracker.read(operator.as_mut(), &mut inputs.streams, plan, now).now;
+                    slice.time = progress_tracker.read(operator.as_mut(), inputs, plan, now).now;
                 }
                 let outcome = slice.process(operator.as_mut(), inputs, &mut out);
                 // The reports that waited behind this slice's events count now.
                 let time = (has_timers || downstream.is_some())
-                    .then(|| progress_tracker.read(operator.as_mut(), &mut inputs.streams, plan, now));
+                    .then(|| progress_tracker.read(operator.as_mut(), inputs, plan, now));
                 let timers_left = time.is_some_and(|time| {
                     fires_timers && slice.fire_timers(operator.as_mut(), time.vouched, &mut out)
                 });
-                progress_tracker.ask(operator.as_ref(), &mut inputs.streams, plan, downstream, now);
+                progress_tracker.ask(operator.as_ref(), inputs, plan, downstream, now);
                 outcome.map(|more| more || timers_left)
             }
             None => {
                 (progress_tracker.stretch, progress_tracker.probe_at) = (None, None);
-                inputs.streams.values_mut().for_each(|inbox| inbox.want_progress(None, now));
+                progress_tracker.want(None, inputs, now);
                 Ok(false)
             }
         };
@@ -376,10 +394,9 @@ impl RunningOperator {
             else {
                 continue;
             };
-            let queued = self.inputs.streams.values_mut().map(|inbox| inbox.shed(lane, staleness, now));
-            let unsent =
-                self.outputs.streams.values_mut().map(|outbox| outbox.shed(lane, staleness.age, now));
-            let shed: u64 = queued.chain(unsent).sum();
+            let mut shed =
+                self.outputs.outboxes_mut().map(|outbox| outbox.shed(lane, staleness.age, now)).sum();
+            self.inputs.for_each_active(|_, inbox| shed += inbox.shed(lane, staleness, now));
             note_shed(&mut self.totals, lane, shed, activity);
             gives_way |= shed > 0;
         }
@@ -387,12 +404,9 @@ impl RunningOperator {
 
     fn count_casualties(&mut self, activity: &mut Activity) {
         let RunningOperator { name, inputs, outputs, totals, .. } = self;
-        let mut lost = inputs
-            .streams
-            .values_mut()
-            .map(|inbox| std::mem::take(&mut inbox.lost))
-            .fold(0, u64::saturating_add);
-        for outbox in outputs.streams.values_mut() {
+        let mut lost = 0u64;
+        inputs.for_each_active(|_, inbox| lost = lost.saturating_add(std::mem::take(&mut inbox.lost)));
+        for outbox in outputs.outboxes_mut() {
             for lane in 0..RANKS {
                 let (dropped, unreadable) = outbox.take_casualties(lane);
                 lost = lost.saturating_add(unreadable);
@@ -409,7 +423,8 @@ impl RunningOperator {
     }
 
     pub fn tend(&mut self, now: Nanos, holding: bool) {
-        self.outputs.streams.values_mut().for_each(|outbox| outbox.tend(now, holding));
+        self.inputs.tend(now);
+        self.outputs.outboxes_mut().for_each(|outbox| outbox.tend(now, holding));
     }
 
     pub fn flush(
@@ -432,19 +447,17 @@ impl RunningOperator {
                 .into_iter()
                 .for_each(|report| send(name, &outbox.receiver, report));
         }
-        for (name, inbox) in &mut self.inputs.streams {
-            inbox.credit(now).into_iter().for_each(|credit| send(name, &inbox.sender, credit));
-        }
+        self.inputs.for_each_active(|name, inbox| {
+            inbox.credit(now).into_iter().for_each(|credit| send(name, &inbox.sender, credit))
+        });
+        self.inputs.rest();
         let [queued, unsent] = self.waiting();
         activity.left_waiting = [queued, unsent + self.outputs.held.len() as u64];
     }
 
     /// Returns how many input events and how many output events are waiting.
     fn waiting(&self) -> [u64; 2] {
-        [
-            self.inputs.streams.values().map(Inbox::queued_events).sum(),
-            self.outputs.streams.values().map(Outbox::unsent_events).sum(),
-        ]
+        [self.inputs.queued_events(), self.outputs.outboxes().map(Outbox::unsent_events).sum()]
     }
 
     /// Returns when there will be something to do even if no frame comes.
@@ -465,12 +478,7 @@ impl RunningOperator {
             }
             None => None,
         };
-        let streams = self
-            .inputs
-            .streams
-            .values()
-            .map(Inbox::wake_at)
-            .chain(self.outputs.streams.values().map(Outbox::wake_at));
+        let streams = self.outputs.outboxes().map(Outbox::wake_at).chain([self.inputs.wake_at()]);
         let retry_at = self.slot.failure.as_ref().map(|(_, retry_at)| *retry_at);
         streams
             .chain([
@@ -484,7 +492,8 @@ impl RunningOperator {
             .min()
     }
 
-    /// Returns the levels and, if load enters the deployment here, how much input is waiting.
+    /// Returns the levels and, if load enters the deployment here, how much input is waiting. After a turn
+    /// without a survey, the levels lack the totals and the awaited input.
     pub fn levels(&self, plan: &Plan, now: Nanos) -> (pb::OperatorLevels, Option<u64>) {
         let (state_bytes, finished, overdue) = match self.slot.logic() {
             Some(BuiltOperator::Source(source)) => (0, source.finished(), Some(source.overdue_rows(now))),
@@ -493,17 +502,15 @@ impl RunningOperator {
         };
         let [queued, unsent] = self.waiting();
         let backlog_events = (queued + unsent).saturating_add(overdue.unwrap_or_default());
+        let is_survey = !self.inputs.survey.is_skipped;
+        let awaited_input = is_survey.then(|| self.progress_tracker.awaited_input(&self.inputs, now));
         let levels = pb::OperatorLevels {
             backlog_events,
             state_bytes,
             finished,
-            totals: Some(self.totals.clone()),
+            totals: is_survey.then(|| self.totals.clone()),
             absent_fields: self.health.absent_fields(&self.totals),
-            awaited_input: self
-                .progress_tracker
-                .awaited_input(&self.inputs.streams, now)
-                .cloned()
-                .unwrap_or_default(),
+            awaited_input: awaited_input.flatten().cloned().unwrap_or_default(),
             spooled_events: self.spools().map(|spool| spool.events).sum(),
             spooled_bytes: self.spools().map(|spool| spool.weight).sum(),
         };

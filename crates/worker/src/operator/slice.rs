@@ -1,13 +1,8 @@
 //! One slice of an operator's work: which events get their turn, and what becomes of them.
 
-use std::collections::BTreeMap;
-
 use weir_model::{
     faults,
-    pipeline::{
-        priority::{HIGH, LaneScheduler, MEDIUM, RANKS, Rank, Ration},
-        template::split_far_name,
-    },
+    pipeline::priority::{HIGH, MEDIUM, RANKS, Rank, Ration},
 };
 use weir_operators::api::{
     Cause, Emitted, Input, Item, MAIN, Operator, Out, Port, REJECTED, Row, Source,
@@ -19,14 +14,12 @@ use weir_record::{Record, Value};
 use super::{
     dead_letter,
     health::{self, Health},
+    inputs::{self, Inputs},
     meter::Activity,
     outputs::Outputs,
     poison::PoisonDetector,
 };
-use crate::stream::{
-    event::{Event, derive_origin, origin_of},
-    inbox::Inbox,
-};
+use crate::stream::event::{Event, derive_origin, origin_of};
 
 /// With the rest of its batch, a record has to fit in one message between two agents.
 const LARGEST_RECORD: usize = 15 << 20;
@@ -36,14 +29,6 @@ const LARGEST_RECORD: usize = 15 << 20;
 pub struct WorkBudget {
     pub ration: Ration,
     pub events: usize,
-}
-
-#[derive(Default)]
-pub struct Inputs {
-    pub streams: BTreeMap<String, Inbox>,
-    lanes: LaneScheduler,
-    /// Within a lane, streams take turns.
-    next_stream: [usize; RANKS],
 }
 
 pub struct Slice<'a> {
@@ -75,40 +60,33 @@ impl Slice<'_> {
     ) -> anyhow::Result<bool> {
         // Asking every lane before every event would take a twentieth of a light pipeline's CPU.
         let (mut handled, roomy_until) = (0, self.outputs.roomy_until());
+        inputs.line_up();
         while handled < self.allowance.events && operator.has_room() {
-            let room =
-                if self.outputs.pushed_weight < roomy_until { [true; RANKS] } else { self.outputs.room() };
-            debug_assert_eq!(room, self.outputs.room());
-            // An event that is about to be classified may need room in any lane.
-            let fits = |lane: Rank| {
-                if lane != HIGH && self.outputs.sorts_into_lanes() {
-                    room == [true; RANKS]
-                } else {
-                    room[lane]
-                }
+            let open = if self.outputs.pushed_weight < roomy_until {
+                [true; RANKS]
+            } else {
+                self.outputs.open_lanes()
             };
-            let waiting = std::array::from_fn(|lane| {
-                fits(lane) && inputs.streams.values().any(|inbox| inbox.has(lane))
-            });
-            let Some(lane) = inputs.lanes.pick(waiting, self.allowance.ration) else { break };
-            inputs.lanes.served(lane, 1.0, waiting);
-            let Some((sender, event)) = inputs.pop(lane) else { break };
+            debug_assert_eq!(open, self.outputs.open_lanes());
+            let Some((input, event)) = inputs.next(open, self.allowance.ration) else { break };
             handled += 1;
-            self.handle(operator, sender, event, out);
+            self.handle(operator, input, event, out);
         }
-        self.notice_waiting(inputs.streams.values().filter_map(Inbox::oldest).min());
+        self.notice_waiting(inputs.active().filter_map(|(_, inbox)| inbox.oldest()).min());
         let was_full = !operator.has_room();
         let flushed = operator.flush(out);
         self.pass_on(out);
         flushed.map(|()| handled == self.allowance.events || (was_full && operator.has_room()))
     }
 
-    fn handle(&mut self, operator: &mut dyn Operator, sender: &str, mut event: Event, out: &mut Out) {
+    #[inline(always)]
+    fn handle(&mut self, operator: &mut dyn Operator, from: &inputs::Input, mut event: Event, out: &mut Out) {
+        let sender = from.sender.as_str();
         if let Some(field) = self.id_field {
             event.record = event.record.with(&[(field, Value::Text(&event.cause().id()))]);
         }
         if self.is_last {
-            self.activity.latencies.push((event.priority, clock::age(event.born, self.now)));
+            self.activity.note_latency(event.priority, clock::age(event.born, self.now));
         }
         if self.is_sink {
             self.outputs.tap(MAIN, &event, self.activity);
@@ -122,13 +100,24 @@ impl Slice<'_> {
         out.caused_by(event.cause());
         let (rejected_before, input) =
             (self.totals.rejected, Input { record: &event.record, sender, time: self.time });
-        let allowed = self.poison.map_or(Ok(()), |poison| poison.begin(&event));
-        if let Err(reason) = allowed.and_then(|()| operator.process(&input, out)) {
-            out.reject(reason, event.record);
+        let outcome = match self.poison {
+            None => operator.process(&input, out),
+            Some(poison) => poison.begin(&event).and_then(|()| operator.process(&input, out)),
+        };
+        if let Err(reason) = outcome {
+            out.reject(reason, event.record.clone());
         }
-        self.pass_on(out);
+        // Most operators make one record of each, and that is spared the general loop.
+        let is_plain = |item: &mut Item| matches!(&item.made, Emitted::Record(MAIN, own) if own.0.len() <= LARGEST_RECORD);
+        if out.items.len() == 1
+            && let Some(Item { cause, index, made: Emitted::Record(_, record) }) = out.items.pop_if(is_plain)
+        {
+            self.emit(cause, index, MAIN, record);
+        } else if !out.items.is_empty() {
+            self.pass_on(out);
+        }
         self.poison.inspect(|poison| poison.end());
-        if let Some((instance, _)) = split_far_name(sender) {
+        if let Some(instance) = &from.instance {
             // The lookup comes first, so that only an instance's first event copies its name.
             let own = match self.totals.from_instances.get_mut(instance) {
                 Some(own) => own,
@@ -216,7 +205,11 @@ impl Slice<'_> {
             urgent |= self.outputs.only_lane().is_none();
         }
         let may_read = ration == Ration::All || (ration == Ration::Urgent && urgent);
-        while may_read && read < events && self.outputs.room() == [true; RANKS] {
+        let roomy_until = self.outputs.roomy_until();
+        while may_read
+            && read < events
+            && (self.outputs.pushed_weight < roomy_until || self.outputs.room() == [true; RANKS])
+        {
             let Some(row) = source.next(self.now, &mut records)? else { break };
             let cause = cause(&row, MEDIUM);
             read += 1;
@@ -229,9 +222,9 @@ impl Slice<'_> {
                 if !source.lookahead().is_some_and(|file| file.was_taken_early(row.number, index)) {
                     let priority = self.emit(cause, index, MAIN, record);
                     self.notice(Cause { priority, ..cause });
-                    self.activity
-                        .latencies
-                        .extend(self.is_last.then(|| (priority, clock::age(row.due, self.now))));
+                    if self.is_last {
+                        self.activity.note_latency(priority, clock::age(row.due, self.now));
+                    }
                 }
             }
         }
@@ -239,6 +232,7 @@ impl Slice<'_> {
         Ok(scouted == events || read == events)
     }
 
+    #[inline(always)]
     fn count_input(&mut self, bytes: u64) {
         self.totals.events_in += 1;
         self.outputs.inputs += 1;
@@ -246,6 +240,7 @@ impl Slice<'_> {
         self.activity.bytes_in += bytes;
     }
 
+    #[inline(always)]
     fn notice(&mut self, cause: Cause) {
         self.activity.endangered |=
             self.now.saturating_sub(cause.born) > self.outputs.service.endangered_after[cause.priority];
@@ -263,25 +258,22 @@ impl Slice<'_> {
         self.outputs.emit(cause, index, REJECTED, letter, self.activity);
     }
 
-    /// Returns the priority that the record got.
-    fn emit(&mut self, cause: Cause, index: usize, port: Port, record: Record) -> Rank {
-        let priority = self.outputs.classify(&record, cause.priority).unwrap_or_else(|reason| {
+    fn classify(&mut self, record: &Record, inherited: Rank) -> Rank {
+        self.outputs.classify(record, inherited).unwrap_or_else(|reason| {
             self.totals.unclassified += 1;
             let reason = dead_letter::shortened(reason);
             health::note(self.totals, pb::FaultKind::Unclassified, 1, &reason);
             self.totals.last_unclassified = reason;
-            cause.priority
-        });
+            inherited
+        })
+    }
+
+    /// Returns the priority that the record got.
+    #[inline(always)]
+    fn emit(&mut self, cause: Cause, index: usize, port: Port, record: Record) -> Rank {
+        let has_rule = self.outputs.service.classifier.is_some();
+        let priority = if has_rule { self.classify(&record, cause.priority) } else { cause.priority };
         self.outputs.emit(Cause { priority, ..cause }, index, port, record, self.activity);
         priority
-    }
-}
-
-impl Inputs {
-    fn pop(&mut self, lane: Rank) -> Option<(&str, Event)> {
-        let streams = self.streams.iter_mut().enumerate().filter(|(_, (_, inbox))| inbox.has(lane));
-        let (index, (sender, inbox)) = streams.min_by_key(|(index, _)| *index < self.next_stream[lane])?;
-        self.next_stream[lane] = index + 1;
-        Some((sender, inbox.pop(lane)?))
     }
 }

@@ -31,6 +31,8 @@ const TICK_SECONDS: (f64, f64) = (0.002, 0.008);
 /// Within a node there is no round trip to cover, and events that wait in short queues are still in the
 /// CPU's cache when their turn comes. Priorities and shedding need long ones, to have something to choose from.
 const LOCAL_BUFFER_BYTES: f64 = (256 << 10) as f64;
+/// A fused stream does not even wait for credit.
+const FUSED_BUFFER_BYTES: f64 = (96 << 10) as f64;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -97,6 +99,8 @@ pub struct Neighbour {
     /// Whatever happens, both ends go back to the same checkpoint.
     pub shares_fate: bool,
     pub buffer_bytes: u64,
+    /// A slow receiver uses less than the buffer. Priorities and shedding need all of it, to have a choice.
+    pub is_elastic: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -217,12 +221,17 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
         let [from, to, own] = [&stream.from, &stream.to, name].map(|name| deployment.operators.get(name));
         let (from, to) = (from?, to?);
         let is_short = from.node == to.node && !sorts_or_sheds;
-        let default = if is_short { LOCAL_BUFFER_BYTES } else { DEFAULT_BUFFER_BYTES };
         let at_rest = [from, to].iter().all(|end| end.r#move.is_none() && end.recovery.is_none());
+        let shares_fate =
+            from.node == to.node && at_rest && guarded.contains(&stream.from) == guarded.contains(&stream.to);
+        let default = match (is_short, shares_fate) {
+            (true, true) => FUSED_BUFFER_BYTES,
+            (true, false) => LOCAL_BUFFER_BYTES,
+            (false, _) => DEFAULT_BUFFER_BYTES,
+        };
         let neighbour = Neighbour {
-            shares_fate: from.node == to.node
-                && at_rest
-                && guarded.contains(&stream.from) == guarded.contains(&stream.to),
+            shares_fate,
+            is_elastic: stream.buffer_bytes.is_none() && from.node != to.node && !sorts_or_sheds,
             buffer_bytes: stream.buffer_bytes.unwrap_or(default) as u64,
             ..Neighbour::of(own?)
         };
@@ -259,6 +268,7 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
             let is_taken = |port: &Port| streams::outputs(stream).any(|output| *output == *port_names[*port]);
             let limits = stale_after.map(|stale_after| Limits {
                 buffer_bytes: receiver.buffer_bytes,
+                is_elastic: receiver.is_elastic,
                 spool_bytes: durability::spool_bytes(stream),
                 when_full: stream.when_full(),
                 sheddable: stale_after.is_some() && pipeline.mode() != pb::Mode::Advise,
@@ -319,6 +329,7 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Limits {
     pub buffer_bytes: u64,
+    pub is_elastic: bool,
     pub spool_bytes: u64,
     pub when_full: pb::WhenFull,
     /// The pipeline's `shedding` covers this lane.

@@ -24,7 +24,7 @@ use weir_proto::v1 as pb;
 use super::{
     Shared,
     copier::{Contents, Copier},
-    runner::OperatorHandle,
+    pool::OperatorHandle,
 };
 use crate::{
     storage::CheckpointWriter,
@@ -174,7 +174,7 @@ impl Checkpointer {
             {
                 self.store.write_spare();
             }
-            copier_at = self.copier.step(&self.store.path(), clock::now(), |frame| shared.send(frame));
+            copier_at = self.copier.step(&self.store.path(), clock::now(), |frame| shared.send([frame]));
         }
     }
 

@@ -6,6 +6,8 @@
 mod checkpointer;
 mod confinement;
 mod copier;
+mod pool;
+mod run_queue;
 mod runner;
 mod sessions;
 #[cfg(test)]
@@ -23,8 +25,9 @@ use std::{
 use anyhow::Context;
 use checkpointer::{CheckpointMailbox, Checkpointer};
 use parking_lot::{Mutex, RwLock};
+use pool::{OperatorHandle, Pool};
 use prost::Message;
-use runner::{Mailbox, Runner};
+use runner::Member;
 use sessions::Sessions;
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
@@ -54,18 +57,31 @@ pub const SUBCOMMAND: &str = "worker";
 /// This fits a batch or a deployment, with room to spare.
 pub const LARGEST_MESSAGE: usize = 32 << 20;
 
-/// All operators' threads share this.
+/// Messages on the socket between an agent and a worker are gathered up to this size.
+pub const LARGEST_JOINT_WRITE: usize = 32 << 10;
+
+/// All of a worker's threads share this.
 struct Shared {
     node: String,
     host: Arc<Host>,
     taps: RwLock<Vec<pb::Tap>>,
     checkpoints: CheckpointMailbox,
     throttle: Mutex<Throttle>,
-    mailboxes: RwLock<HashMap<String, Mailbox>>,
+    pool: Arc<Pool>,
     partners: RwLock<Partners>,
     agent: Mutex<Box<dyn Write + Send>>,
     /// This says why the worker could not use its last checkpoint, until an operator has reported it.
     setback: Mutex<Option<String>>,
+    rest: Mutex<Rest>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Rest {
+    /// Some operator has had a turn since the last sample.
+    Stirred,
+    Still,
+    /// The agent has been told that the worker is at rest, and no longer asks for samples.
+    Announced,
 }
 
 impl Shared {
@@ -76,36 +92,58 @@ impl Shared {
             taps: RwLock::default(),
             checkpoints: CheckpointMailbox::default(),
             throttle: Mutex::default(),
-            mailboxes: RwLock::default(),
+            pool: Arc::default(),
             partners: RwLock::default(),
             agent: Mutex::new(Box::new(agent)),
             setback: Mutex::new(setback),
+            rest: Mutex::new(Rest::Stirred),
         }
     }
-    fn send(&self, mut addressed: Envelope) {
-        let Some(uid) = self.partners.read().readdress(&mut addressed.frame) else { return };
-        if addressed.node == self.node && !addressed.for_copies && uid.is_empty() {
-            return self.deliver(addressed);
+
+    /// Notes that an operator has had a turn. No sample is taken between that and the `record` of the turn.
+    fn stir(&self, record: impl FnOnce()) {
+        let mut rest = self.rest.lock();
+        record();
+        if std::mem::replace(&mut *rest, Rest::Stirred) == Rest::Announced {
+            self.tell_agent(from_worker::Message::Stirred(wire::Stirred {}));
         }
-        let packet = pb::Packet {
-            uid,
-            lane: PRIORITIES[if addressed.for_copies { LOW } else { lane_of(&addressed.frame) }].into(),
-            for_copies: addressed.for_copies,
-            sent_at: addressed.sent_at,
-            frame: addressed.frame.encode_to_vec().into(),
-            ..Default::default()
-        };
-        self.tell_agent(from_worker::Message::Routed(wire::Routed {
-            node: addressed.node,
-            packet: Some(packet),
-        }));
+    }
+
+    /// The frames for other workers go in one write, so that the agent wakes once.
+    fn send(&self, envelopes: impl IntoIterator<Item = Envelope>) {
+        let mut bytes = Vec::new();
+        for mut addressed in envelopes {
+            let Some(uid) = self.partners.read().readdress(&mut addressed.frame) else { continue };
+            if addressed.node == self.node && !addressed.for_copies && uid.is_empty() {
+                self.deliver(addressed);
+                continue;
+            }
+            let packet = pb::Packet {
+                uid,
+                lane: PRIORITIES[if addressed.for_copies { LOW } else { lane_of(&addressed.frame) }].into(),
+                for_copies: addressed.for_copies,
+                sent_at: addressed.sent_at,
+                frame: addressed.frame.encode_to_vec().into(),
+                ..Default::default()
+            };
+            let routed =
+                from_worker::Message::Routed(wire::Routed { node: addressed.node, packet: Some(packet) });
+            append_framed(&wire::FromWorker { message: Some(routed) }, &mut bytes);
+            if bytes.len() >= LARGEST_JOINT_WRITE {
+                self.write_to_agent(&bytes);
+                bytes.clear();
+            }
+        }
+        if !bytes.is_empty() {
+            self.write_to_agent(&bytes);
+        }
     }
 
     fn deliver(&self, addressed: Envelope) {
         if let ("", Some(Body::ChunkAck(ack))) = (addressed.frame.to.as_str(), &addressed.frame.body) {
             self.checkpoints.on_ack(addressed.node, *ack);
-        } else if let Some(mailbox) = self.mailboxes.read().get(&addressed.frame.to) {
-            let _ = mailbox.try_send(Some(Box::new(addressed)));
+        } else {
+            self.pool.deliver(addressed);
         }
     }
 
@@ -127,20 +165,24 @@ impl Shared {
     }
 
     fn tell_agent(&self, message: from_worker::Message) {
-        let bytes = framed(&wire::FromWorker { message: Some(message) });
+        let mut bytes = Vec::new();
+        append_framed(&wire::FromWorker { message: Some(message) }, &mut bytes);
+        self.write_to_agent(&bytes);
+    }
+
+    fn write_to_agent(&self, bytes: &[u8]) {
         // If the agent is gone, the reading side stops the worker.
-        let _ = self.agent.lock().write_all(&bytes);
+        let _ = self.agent.lock().write_all(bytes);
     }
 }
 
 /// Encodes a message behind its length, so that one write sends both.
-pub fn framed(message: &impl Message) -> Vec<u8> {
+pub fn append_framed(message: &impl Message, bytes: &mut Vec<u8>) {
     let length = message.encoded_len();
-    let mut bytes = Vec::with_capacity(size_of::<u32>() + length);
+    bytes.reserve(size_of::<u32>() + length);
     bytes.extend((length as u32).to_be_bytes());
     // Encoding into a vector cannot fail.
-    let _ = message.encode(&mut bytes);
-    bytes
+    let _ = message.encode(bytes);
 }
 
 fn lane_of(frame: &pb::Frame) -> Rank {
@@ -157,9 +199,13 @@ fn lane_of(frame: &pb::Frame) -> Rank {
 
 struct Worker {
     shared: Arc<Shared>,
-    runners: HashMap<String, Runner>,
-    /// These threads may still have a program to end and its files to remove.
-    retiring: Vec<std::thread::JoinHandle<()>>,
+    members: HashMap<String, Member>,
+    /// These operators may still have a program to end and its files to remove.
+    retiring: Vec<OperatorHandle>,
+    /// These threads end sessions at brokers.
+    farewells: Vec<std::thread::JoinHandle<()>>,
+    /// No limit lets the worker use more cores than the node has.
+    cores: u32,
     /// Where no cgroup limits memory, these are the limit for any pipeline and the limit for this one.
     memory_bytes: Option<(u64, u64)>,
     sessions: Sessions,
@@ -212,17 +258,20 @@ fn run() -> anyhow::Result<()> {
         stored,
         memory_bytes: setup.memory_bytes.map(|most| (most, most)),
         sessions: Sessions::default(),
-        runners: HashMap::new(),
+        members: HashMap::new(),
+        farewells: Vec::new(),
+        cores: setup.cores,
         retiring: Vec::new(),
         sampled: (clock::now(), clock::process_cpu()),
     };
     let outcome = worker.serve(&mut input);
     // Without word from the agent, state is saved for the next worker.
-    worker.runners.values().for_each(|runner| runner.stopping.cancel());
+    worker.members.values().for_each(|member| member.stopping.cancel());
     worker.shared.checkpoints.stop(outcome.as_ref().map_or(true, |stop| stop.save));
     writer.into_iter().for_each(|thread| drop(thread.join()));
-    let stopping: Vec<_> = worker.runners.into_values().map(Runner::stop).collect();
-    stopping.into_iter().chain(worker.retiring).for_each(|thread| drop(thread.join()));
+    worker.retiring.extend(worker.members.into_values().map(Member::stop));
+    worker.retiring.iter().for_each(OperatorHandle::wait_until_ended);
+    worker.farewells.into_iter().for_each(|thread| drop(thread.join()));
     if outcome.as_ref().is_ok_and(|stop| stop.deleted) {
         worker.sessions.end_all();
     }
@@ -269,11 +318,12 @@ impl Worker {
                 }
                 to_worker::Message::Desired(desired) => self.converge(desired)?,
                 to_worker::Message::Limit(limit) => {
+                    self.shared.pool.set_cores(limit.millicores.div_ceil(1000).min(self.cores) as usize);
                     self.shared.throttle.lock().set(limit, clock::now(), clock::process_cpu())
                 }
                 to_worker::Message::Taps(wire::Taps { taps }) => *self.shared.taps.write() = taps,
                 to_worker::Message::TakeSample(request) => {
-                    self.limit_memory(request.memory_share_bytes, self.runners.len());
+                    self.limit_memory(request.memory_share_bytes, self.members.len());
                     self.sample()
                 }
                 to_worker::Message::Stop(stop) => return Ok(stop),
@@ -293,27 +343,26 @@ impl Worker {
         let plans = plan::plans(&deployment, &self.shared.node)?;
         self.memory_bytes = self.memory_bytes.map(|(most, _)| (most, plan::memory_limit(most, &deployment)));
         self.limit_memory(desired.memory_share_bytes, plans.len());
-        self.retiring.extend(self.sessions.follow(&deployment, &plans, &self.shared.host));
-        let retired = |name: &String, runner: &mut Runner| {
-            !plans.iter().any(|(planned, plan)| planned == name && plan.incarnation == runner.incarnation)
+        self.farewells.retain(|thread| !thread.is_finished());
+        self.farewells.extend(self.sessions.follow(&deployment, &plans, &self.shared.host));
+        let retired = |name: &String, member: &mut Member| {
+            !plans.iter().any(|(planned, plan)| planned == name && plan.incarnation == member.incarnation)
         };
-        self.retiring.retain(|thread| !thread.is_finished());
-        self.retiring.extend(self.runners.extract_if(retired).map(|(_, runner)| runner.stop()));
+        self.retiring.retain(|operator| !operator.has_ended());
+        self.retiring.extend(self.members.extract_if(retired).map(|(_, member)| member.stop()));
         let mut saved = self.stored.as_mut().map(|stored| std::mem::take(&mut stored.operators));
         for (name, plan) in &plans {
-            if !self.runners.contains_key(name) {
+            if !self.members.contains_key(name) {
                 let saved = saved.as_mut().map(|saved| saved.remove(name)).map_err(|cause| cause.to_string());
-                self.runners
-                    .insert(name.clone(), Runner::spawn(name, plan.incarnation, saved, self.shared.clone())?);
+                self.members.insert(name.clone(), Member::start(name, plan.incarnation, saved, &self.shared));
             }
         }
         let members: Vec<_> =
-            plans.iter().map(|(name, _)| (name.clone(), self.runners[name].remote.clone())).collect();
-        *self.shared.mailboxes.write() =
-            members.iter().map(|(name, remote)| (name.clone(), remote.mailbox.clone())).collect();
+            plans.iter().map(|(name, _)| (name.clone(), self.members[name].handle.clone())).collect();
+        self.shared.pool.arrange(&members);
         *self.shared.partners.write() = Partners::of(&deployment);
         self.shared.checkpoints.assign(deployment, members);
-        plans.into_iter().for_each(|(name, plan)| self.runners[&name].converge(plan));
+        plans.into_iter().for_each(|(name, plan)| self.members[&name].converge(plan));
         Ok(())
     }
 
@@ -325,12 +374,18 @@ impl Worker {
         let (now, cpu) = (clock::now(), clock::process_cpu());
         let (then, cpu_then) = std::mem::replace(&mut self.sampled, (now, cpu));
         let throttled = self.shared.throttle.lock().take_held_back();
-        self.shared.tell_agent(from_worker::Message::Sample(pb::WorkerSample {
+        // The lock is held until the sample is sent, so that word of the next turn comes after it.
+        let mut rest = self.shared.rest.lock();
+        let sample = pb::WorkerSample {
             seconds: clock::seconds((now - then).max(1)),
             cpu_seconds: clock::seconds(cpu - cpu_then),
             throttled_seconds: clock::seconds(throttled),
-            operators: self.runners.values().filter_map(|runner| runner.meter.lock().take(now)).collect(),
+            operators: self.members.values().filter_map(|member| member.meter.lock().take(now)).collect(),
             ..Default::default()
-        }));
+        };
+        let mut levels = sample.operators.iter().flat_map(|operator| &operator.levels);
+        let at_rest = *rest != Rest::Stirred && levels.all(|levels| levels.backlog_events == 0);
+        *rest = if at_rest { Rest::Announced } else { Rest::Still };
+        self.shared.tell_agent(from_worker::Message::Sample(wire::Sample { sample: Some(sample), at_rest }));
     }
 }

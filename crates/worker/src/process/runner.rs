@@ -1,13 +1,8 @@
-//! The thread that drives one task. A thread each keeps CPU time apart, and lets operators block on files.
+//! Gives one task its turns: it applies commands and frames, does a slice of work, and reports on it.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-        mpsc::{self, Receiver, SyncSender},
-    },
-    thread::JoinHandle,
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
 };
 
 use parking_lot::Mutex;
@@ -18,8 +13,9 @@ use weir_operators::api::{
     clock::{self, MILLISECOND, Nanos},
 };
 use weir_proto::{v1 as pb, worker::from_worker};
+use weir_record::Block;
 
-use super::{Shared, checkpointer::SnapshotRequest};
+use super::{Shared, checkpointer::SnapshotRequest, pool::OperatorHandle, run_queue::Scheduled};
 use crate::{
     operator::{
         meter::{Activity, Meter},
@@ -27,28 +23,25 @@ use crate::{
         tap::Taps,
     },
     plan::Plan,
+    stream::outbox::SYNC_DELAY,
     task::{CheckpointAck, CheckpointUrgency, Envelope, Saved, SnapshotPart, Task},
 };
 
-/// A frame that finds the mailbox full is dropped, and sent again like any lost one.
-const MAILBOX_FRAMES: usize = 4096;
 const PROGRESS_REPORTS: Nanos = 200 * MILLISECOND;
 /// An operator checks this often whether its files have arrived.
 const FILE_POLL: Nanos = 10 * MILLISECOND;
-/// A slice's length bounds how long an urgent event or a move waits for the operator to notice it.
+/// A slice's length bounds how long an urgent event or a move waits for each operator.
 const SLICE_CPU: Nanos = MILLISECOND;
 const FEWEST_EVENTS: usize = 16;
 const MOST_EVENTS: usize = 1024;
 /// While urgent events take all of a worker's CPU, each operator still gets a slice this often.
 const LONGEST_FAST: Nanos = 100 * MILLISECOND;
+/// Saving more state than this takes longer than a slice.
+const LARGE_STATE_BYTES: u64 = 256 << 10;
 
-/// `None` only wakes the thread.
-pub type Mailbox = SyncSender<Option<Box<Envelope>>>;
-
-/// Commands are kept apart from the mailbox, so that they are never dropped and never wait.
 #[derive(Default)]
 pub struct Commands {
-    plan: Option<Plan>,
+    plan: Option<Box<Plan>>,
     stop: bool,
     /// The operator's last cut is on disk.
     pub written: bool,
@@ -56,71 +49,64 @@ pub struct Commands {
     pub cut: Option<SnapshotRequest>,
 }
 
-/// Other threads reach an operator's thread through this.
-#[derive(Clone)]
-pub struct OperatorHandle {
-    pub mailbox: Mailbox,
-    orders: Arc<Mutex<Commands>>,
-}
-
-impl OperatorHandle {
-    pub fn order(&self, change: impl FnOnce(&mut Commands)) {
-        change(&mut self.orders.lock());
-        let _ = self.mailbox.try_send(None);
-    }
-}
-
-impl PartialEq for OperatorHandle {
-    fn eq(&self, other: &OperatorHandle) -> bool {
-        Arc::ptr_eq(&self.orders, &other.orders)
-    }
-}
-
-pub struct Runner {
+/// The worker keeps one of these for each of its operators.
+pub struct Member {
     pub incarnation: u64,
-    pub remote: OperatorHandle,
+    pub handle: OperatorHandle,
     pub meter: Arc<Mutex<Meter>>,
     pub stopping: Shutdown,
-    thread: JoinHandle<()>,
 }
 
-impl Runner {
-    /// The thread waits for its first plan, so that its mailbox can be made known before it sends.
-    pub fn spawn(name: &str, incarnation: u64, saved: Saved, shared: Arc<Shared>) -> std::io::Result<Runner> {
-        let (mailbox, mail) = mpsc::sync_channel(MAILBOX_FRAMES);
-        let (meter, orders) = (Arc::default(), Arc::default());
-        let (woken, waker, stopping) = (Arc::new(AtomicBool::new(false)), mailbox.clone(), Shutdown::new());
-        let is_woken = woken.clone();
-        // One wake-up is enough, and more would crowd frames out of the mailbox.
-        let wake = move || _ = is_woken.swap(true, Ordering::AcqRel) || waker.try_send(None).is_ok();
-        let driver = Driver {
-            context: OperatorContext {
-                host: shared.host.clone(),
-                wake: Arc::new(wake),
-                stopping: stopping.clone(),
-            },
-            woken,
-            name: name.to_owned(),
-            shared,
-            mail,
-            meter: Arc::clone(&meter),
-            orders: Arc::clone(&orders),
-            saved,
-            cut_round: 0,
-            asked: CheckpointUrgency::None,
-        };
-        let thread = std::thread::Builder::new().name(name.to_owned()).spawn(move || driver.run())?;
-        Ok(Runner { incarnation, remote: OperatorHandle { mailbox, orders }, meter, stopping, thread })
+impl Member {
+    /// The operator waits for its first plan, so that it can be made known before it sends.
+    pub fn start(name: &str, incarnation: u64, saved: Saved, shared: &Arc<Shared>) -> Member {
+        let (meter, stopping) = (Arc::default(), Shutdown::new());
+        let handle = shared.pool.add(|handle| {
+            let woken = Arc::new(AtomicBool::new(false));
+            let is_woken = woken.clone();
+            // One call is enough until the next turn, and more would contend for the pool's lock.
+            let wake = move || {
+                if !is_woken.swap(true, Ordering::AcqRel) {
+                    handle.order(|_| {})
+                }
+            };
+            Runner {
+                context: OperatorContext {
+                    host: shared.host.clone(),
+                    wake: Arc::new(wake),
+                    stopping: stopping.clone(),
+                },
+                woken,
+                name: name.to_owned(),
+                shared: shared.clone(),
+                meter: Arc::clone(&meter),
+                task: None,
+                saved,
+                next_plan: None,
+                cut_round: 0,
+                asked: CheckpointUrgency::None,
+                sizer: SliceSizer { events: FEWEST_EVENTS, served_at: 0 },
+                reported: (pb::OperatorStatus::default(), Nanos::MIN),
+                taps: Taps::default(),
+                block: Block::default(),
+                fusable: Default::default(),
+                stepped_at: 0,
+                wake_at: None,
+                may_block: true,
+                has_large_state: false,
+            }
+        });
+        Member { incarnation, handle, meter, stopping }
     }
 
     pub fn converge(&self, plan: Plan) {
-        self.remote.order(|orders| orders.plan = Some(plan));
+        self.handle.order(|commands| commands.plan = Some(plan.into()));
     }
 
-    pub fn stop(self) -> JoinHandle<()> {
+    pub fn stop(self) -> OperatorHandle {
         self.stopping.cancel();
-        self.remote.order(|orders| orders.stop = true);
-        self.thread
+        self.handle.order(|commands| commands.stop = true);
+        self.handle
     }
 }
 
@@ -150,99 +136,143 @@ impl SliceSizer {
     }
 }
 
-struct Driver {
+pub struct Runner {
     name: String,
     shared: Arc<Shared>,
     context: OperatorContext,
     woken: Arc<AtomicBool>,
-    mail: Receiver<Option<Box<Envelope>>>,
     meter: Arc<Mutex<Meter>>,
-    orders: Arc<Mutex<Commands>>,
+    task: Option<Task>,
     /// The saved snapshot waits here until there is a task to take it.
     saved: Saved,
+    /// The old plan stays in force until this one's files are here.
+    next_plan: Option<Box<Plan>>,
     /// These are the last round in which the operator was cut, and the need that it has reported since.
     cut_round: u64,
     asked: CheckpointUrgency,
+    sizer: SliceSizer,
+    reported: (pb::OperatorStatus, Nanos),
+    taps: Taps,
+    block: Block,
+    /// The rest is what the run queue asks about. It may not call the logic, so each turn leaves the answers.
+    fusable: Arc<[String]>,
+    stepped_at: Nanos,
+    wake_at: Option<Nanos>,
+    may_block: bool,
+    has_large_state: bool,
 }
 
-impl Driver {
-    fn run(mut self) {
-        let (mut task, mut pace): (Option<Task>, _) =
-            (None, SliceSizer { events: FEWEST_EVENTS, served_at: 0 });
-        let mut reported = (pb::OperatorStatus::default(), Nanos::MIN);
-        let (mut wake_at, mut cpu_before, mut frames) = (None, clock::thread_cpu(), Vec::new());
-        let (mut next_plan, mut taps) = (None, Taps::default());
-        loop {
-            let wait = wake_at
-                .map_or(Duration::from_secs(3600), |at| Duration::from_nanos(clock::age(clock::now(), at)));
-            let first = self.mail.recv_timeout(wait).ok();
-            let mail: Vec<_> =
-                first.into_iter().chain(self.mail.try_iter().take(MAILBOX_FRAMES)).flatten().collect();
-            // The round is read after the mail, so no credit in the mail is from a round not yet seen.
-            let round = self.shared.checkpoints.round();
-            let Commands { plan, stop, written, receipts, cut } = std::mem::take(&mut *self.orders.lock());
-            self.woken.swap(false, Ordering::AcqRel);
-            // The old plan stays in force until the new one's files are here.
-            next_plan = plan.or(next_plan);
-            let fetching = next_plan.as_ref().and_then(|plan| self.fetching(plan));
-            if let Some(plan) = next_plan.take_if(|_| fetching.is_none()) {
-                self.converge(&mut task, plan);
-            }
-            if stop || cut.as_ref().is_some_and(|cut| cut.last) {
-                self.shared.throttle.lock().set_behind(&self.name, std::iter::empty());
-                return self.cut(cut.filter(|_| !stop), task.as_mut());
-            }
-            let poll_at = fetching.as_ref().map(|_| clock::now() + FILE_POLL);
-            let Some(task) = &mut task else {
-                fetching.into_iter().for_each(|status| self.report(status, &mut reported, clock::now()));
-                self.cut(cut, None);
-                wake_at = poll_at;
-                continue;
-            };
+impl Scheduled for Runner {
+    fn wake_at(&self) -> Option<Nanos> {
+        // Events that a fused receiver does not take may have to be spooled.
+        let retry_at = self.has_events_to_hand_over().then_some(self.stepped_at + SYNC_DELAY);
+        self.wake_at.into_iter().chain(retry_at).min()
+    }
+
+    fn has_events_to_hand_over(&self) -> bool {
+        self.task.as_ref().is_some_and(Task::has_events_to_hand_over)
+    }
+
+    fn may_block(&self, Commands { plan, stop, cut, .. }: &Commands) -> bool {
+        let is_long_cut = cut.as_ref().is_some_and(|cut| cut.last || self.has_large_state);
+        self.may_block || self.next_plan.is_some() || plan.is_some() || *stop || is_long_cut
+    }
+
+    fn fusable(&self) -> Arc<[String]> {
+        self.fusable.clone()
+    }
+
+    fn hand_over(&mut self, receiver: &mut Runner, now: Nanos) -> [bool; 2] {
+        let Some((from, to)) = self.task.as_mut().zip(receiver.task.as_mut()) else { return [false; 2] };
+        // What crosses before the receiver's cut is in that cut, so copies are needed only from then on.
+        let round = self.shared.checkpoints.round();
+        let handed = from.hand_over(to, round > self.cut_round && round == receiver.cut_round);
+        if handed.events > 0 {
+            self.meter.lock().on_handed_on(handed.events, now);
+            receiver.meter.lock().on_handed(&self.name, handed.events, now);
+        }
+        [handed.frees_sender, handed.events > 0]
+    }
+}
+
+impl Runner {
+    /// Returns false if the operator has ended. `cpu` is the thread's CPU time after its previous turn.
+    pub fn turn(&mut self, mail: Vec<Envelope>, commands: Commands, cpu: &mut Nanos) -> bool {
+        let Commands { plan, stop, written, receipts, cut } = commands;
+        self.woken.swap(false, Ordering::AcqRel);
+        if plan.is_some() {
+            self.next_plan = plan;
+        }
+        let fetching = self.next_plan.as_ref().and_then(|plan| self.fetching(plan));
+        if let Some(plan) = self.next_plan.take_if(|_| fetching.is_none()) {
+            self.converge(*plan);
+        }
+        if stop || cut.as_ref().is_some_and(|cut| cut.last) {
+            self.shared.throttle.lock().set_behind(&self.name, std::iter::empty());
+            self.cut(cut.filter(|_| !stop));
+            self.shared.stir(|| {});
+            return false;
+        }
+        let now = clock::now();
+        if let Some(task) = &mut self.task {
             if written {
                 task.on_written();
             }
             receipts.iter().for_each(|receipt| task.on_safe(receipt));
-            let arrived_at = clock::now();
-            for addressed in mail {
-                if let Some(pb::frame::Body::Batch(batch)) = &addressed.frame.body {
-                    let transit = clock::age(addressed.sent_at, arrived_at);
-                    self.meter.lock().on_batch(&addressed.frame.from, batch.events.len(), transit);
+            for envelope in mail {
+                if let Some(pb::frame::Body::Batch(batch)) = &envelope.frame.body {
+                    let transit = clock::age(envelope.sent_at, now);
+                    self.meter.lock().on_batch(&envelope.frame.from, batch.events.len(), transit);
                 }
-                task.on_frame(*addressed, arrived_at);
+                task.on_frame(envelope, now);
             }
-
-            let (now, mut activity) =
-                (clock::now(), Activity { watched: self.shared.watched(&self.name), ..Activity::default() });
-            let (ration, throttled_until) =
-                self.shared.throttle.lock().ration(&self.name, now, clock::process_cpu);
-            let checkpoint_error = self.shared.checkpoints.failure.read().clone();
-            // Sources wait while checkpoints fail, or a crash would repeat more and more events.
-            let waits = task.is_source() && !checkpoint_error.is_empty();
-            let allowance = pace.allowance(now, if waits { Ration::Nothing } else { ration });
-            wake_at = task.step(now, allowance, round > self.cut_round, &mut activity, &mut frames);
-            wake_at = throttled_until
-                .into_iter()
-                .chain(wake_at.filter(|_| ration != Ration::Nothing))
-                .chain(poll_at)
-                .min();
-            self.shared.throttle.lock().set_behind(&self.name, task.behind());
-            activity.elapsed = clock::now() - now;
-            frames.drain(..).for_each(|frame| self.shared.send(frame));
-            self.cut(cut, Some(task));
-
-            for tapped in taps.show(&self.name, &self.shared.node, std::mem::take(&mut activity.tapped), now)
-            {
-                self.shared.tell_agent(from_worker::Message::Tapped(tapped));
-            }
-            let status = fetching.unwrap_or_else(|| pb::OperatorStatus { checkpoint_error, ..task.status() });
-            self.report(status, &mut reported, now);
-            self.shared.report_strain(now, activity.endangered);
-            let cpu = clock::thread_cpu();
-            let used = cpu - std::mem::replace(&mut cpu_before, cpu);
-            pace.learn(activity.events_in, used);
-            self.meter.lock().record(now, activity, used, task.levels(now));
         }
+        let (activity, checkpoint_error) = self.step();
+        self.wake_at = self.wake_at.into_iter().chain(fetching.as_ref().map(|_| now + FILE_POLL)).min();
+        self.cut(cut);
+        let status = fetching
+            .or_else(|| Some(pb::OperatorStatus { checkpoint_error, ..self.task.as_ref()?.status() }));
+        status.into_iter().for_each(|status| self.report(status));
+        self.account(activity, cpu);
+        true
+    }
+
+    /// Does a slice of work and sends the frames that are due. It also returns why checkpoints fail, if they do.
+    fn step(&mut self) -> (Activity, String) {
+        let (shared, now) = (&self.shared, clock::now());
+        (self.stepped_at, self.wake_at) = (now, None);
+        let Some(task) = &mut self.task else { return Default::default() };
+        // The round is read after the mail was taken, so no credit in the mail is from a round not yet seen.
+        let holding = shared.checkpoints.round() > self.cut_round;
+        let mut activity = Activity::watching(shared.watched(&self.name));
+        let (ration, throttled_until) = shared.throttle.lock().ration(&self.name, now, clock::process_cpu);
+        let checkpoint_error = shared.checkpoints.failure.read().clone();
+        // Sources wait while checkpoints fail, or a crash would repeat more and more events.
+        let waits = task.is_source() && !checkpoint_error.is_empty();
+        let allowance = self.sizer.allowance(now, if waits { Ration::Nothing } else { ration });
+        let mut frames = Vec::new();
+        let wake_at = self.block.use_for(|| task.step(now, allowance, holding, &mut activity, &mut frames));
+        self.wake_at = throttled_until.into_iter().chain(wake_at.filter(|_| ration != Ration::Nothing)).min();
+        shared.throttle.lock().set_behind(&self.name, task.behind());
+        activity.elapsed = clock::now() - now;
+        shared.send(frames);
+        (activity, checkpoint_error)
+    }
+
+    /// Passes on what the turn has shown and cost.
+    fn account(&mut self, mut activity: Activity, cpu: &mut Nanos) {
+        let (shared, now) = (&self.shared, self.stepped_at);
+        for tapped in self.taps.show(&self.name, &shared.node, std::mem::take(&mut activity.tapped), now) {
+            shared.tell_agent(from_worker::Message::Tapped(tapped));
+        }
+        shared.report_strain(now, activity.endangered);
+        let levels = self.task.as_ref().and_then(|task| task.levels(now));
+        self.may_block = self.task.as_ref().is_none_or(Task::may_block);
+        self.has_large_state =
+            levels.as_ref().is_some_and(|(levels, _)| levels.state_bytes > LARGE_STATE_BYTES);
+        let before = std::mem::replace(cpu, clock::thread_cpu());
+        self.sizer.learn(activity.events_in, *cpu - before);
+        shared.stir(|| self.meter.lock().record(now, activity, *cpu - before, levels));
     }
 
     /// Returns the status to report while some of a plan's files are missing.
@@ -256,15 +286,17 @@ impl Driver {
         })
     }
 
-    fn converge(&mut self, task: &mut Option<Task>, plan: Plan) {
+    fn converge(&mut self, plan: Plan) {
+        let fusable = plan.outputs.iter().filter(|(_, output)| output.receiver.shares_fate);
+        self.fusable = fusable.map(|(name, _)| name.clone()).collect();
         let (inputs, outputs) =
             (plan.inputs.keys().cloned().collect(), plan.outputs.keys().cloned().collect());
         self.meter.lock().describe(&self.name, plan.epoch, inputs, outputs);
-        match task {
+        match &mut self.task {
             Some(task) => task.converge(plan, clock::now()),
             None => {
                 let saved = std::mem::replace(&mut self.saved, Ok(None));
-                let task = task.insert(Task::new(plan, saved, self.context.clone(), clock::now()));
+                let task = self.task.insert(Task::new(plan, saved, self.context.clone(), clock::now()));
                 // One operator reports the loss for the whole worker.
                 self.shared.setback.lock().take().into_iter().for_each(|reason| task.note_loss(&reason));
             }
@@ -272,7 +304,8 @@ impl Driver {
     }
 
     /// Takes part in a round if it is told to, and asks for the next when it needs one.
-    fn cut(&mut self, order: Option<SnapshotRequest>, mut task: Option<&mut Task>) {
+    fn cut(&mut self, order: Option<SnapshotRequest>) {
+        let mut task = self.task.as_mut();
         if let Some(SnapshotRequest { round, last, reply }) = order {
             let unused = || SnapshotPart {
                 snapshot: self.saved.clone().unwrap_or_default(),
@@ -288,10 +321,14 @@ impl Driver {
     }
 
     /// Reports a change of state at once, and the progress of a transfer only now and then.
-    fn report(&self, status: pb::OperatorStatus, (last, at): &mut (pb::OperatorStatus, Nanos), now: Nanos) {
+    fn report(&mut self, status: pb::OperatorStatus) {
+        let ((last, at), now) = (&mut self.reported, self.stepped_at);
+        if status == *last {
+            return;
+        }
         let changed =
             pb::OperatorStatus { transferred_bytes: last.transferred_bytes, ..status.clone() } != *last;
-        if changed || (status != *last && now >= *at + PROGRESS_REPORTS) {
+        if changed || now >= *at + PROGRESS_REPORTS {
             if !status.error.is_empty() && status.error != last.error {
                 tracing::warn!(operator = self.name, "{}", status.error);
             }

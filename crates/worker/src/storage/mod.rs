@@ -173,7 +173,7 @@ impl CheckpointWriter for CheckpointStore {
         }
         let before = std::mem::replace(&mut self.last_crc32, crc32fast::hash(&bytes)).to_le_bytes();
         if bytes.len() <= LARGEST_TWIN {
-            let _ = sealed::overwrite(&self.twin(), &[&before[..], &bytes].concat());
+            let _ = sealed::overwrite(&self.twin(), &[&before, &bytes]);
         }
         let before = std::mem::replace(&mut self.synced, named);
         let is_named = |path: &PathBuf| self.synced.contains(path) || before.contains(path);

@@ -10,10 +10,12 @@ use super::{
     event::Event,
     liveness::{LiveClock, LiveInterval, longest_gap},
     repeats::Deduplicator,
+    window::Window,
 };
 use crate::plan::{Neighbour, Staleness};
 
-/// Credit for a trickle of events waits this long, so that one message answers many.
+/// Credit for a trickle of events waits for the next multiple of this, so that one message answers many events
+/// and one turn answers many inputs.
 const CREDIT_DELAY: Nanos = 100 * MILLISECOND;
 /// This exceeds the largest buffer plus a batch, so only a sender that ignores its credit reaches it.
 const MOST_QUEUED_BYTES: u64 = 48 << 20;
@@ -32,13 +34,15 @@ pub struct Inbox {
     safe_run: Option<(u64, u64)>,
     lanes: [Lane; RANKS],
     /// This is the weight of all that the inbox has ever taken in.
-    pub received_bytes: u64,
+    received_bytes: u64,
     /// This counts the events that the sender no longer had, until they are reported.
     pub lost: u64,
     /// This counts the bytes taken in or handed on since the last credit.
     untold_bytes: u64,
     credit_at: Option<Nanos>,
     rewind: bool,
+    /// Events come straight from the sender's queue, which needs no credit.
+    is_fused: bool,
     pub clock: LiveClock,
     /// `vouched` is the last report whose events are all handled. `reports` still wait behind events.
     vouched: Option<LiveInterval>,
@@ -51,6 +55,7 @@ pub struct Inbox {
 struct Lane {
     queue: VecDeque<Event>,
     bytes: u64,
+    window: Window,
     received: u64,
     released: u64,
     settled: u64,
@@ -108,11 +113,10 @@ impl Lane {
     }
 
     /// Returns the weight of the events, repeats included.
-    fn take_in(&mut self, events: impl Iterator<Item = pb::Event>, shares_fate: bool, sent_at: Nanos) -> u64 {
+    fn take_in(&mut self, events: impl Iterator<Item = Event>, shares_fate: bool) -> u64 {
         let (remember, mut weight) = (!shares_fate || self.settled < self.remember_before, 0);
-        for message in events {
-            let (is_repeat, event) =
-                (self.repeats.is_repeat(&message, remember), Event::from_message(message, sent_at));
+        for event in events {
+            let is_repeat = self.repeats.is_repeat(&event, remember);
             (self.received, weight) = (self.received.wrapping_add(1), weight + event.weight());
             if !is_repeat {
                 self.push(event);
@@ -148,6 +152,7 @@ impl Inbox {
             untold_bytes: 0,
             credit_at: Some(Nanos::MIN),
             rewind: false,
+            is_fused: false,
             clock: LiveClock::new(snapshot.live_nanos, cut_at),
             vouched: None,
             reports: VecDeque::new(),
@@ -161,6 +166,8 @@ impl Inbox {
             self.lanes.iter_mut().for_each(|lane| lane.repeats = Deduplicator::default());
         }
         self.sender.update(sender);
+        self.lanes.iter_mut().for_each(|lane| lane.window = Window::default());
+        self.is_fused = false;
         self.announce(false);
     }
 
@@ -175,8 +182,11 @@ impl Inbox {
         }
     }
 
-    pub fn mark(&self) -> Mark {
-        Mark { run: (self.series, self.run), received: self.lanes.each_ref().map(|lane| lane.received) }
+    /// Returns `None` if a checkpoint would release nothing new.
+    pub fn mark(&self) -> Option<Mark> {
+        let run = (self.series, self.run);
+        (self.safe_run != Some(run) || self.lanes.iter().any(|lane| lane.received > lane.released))
+            .then(|| Mark { run, received: self.lanes.each_ref().map(|lane| lane.received) })
     }
 
     /// Lets the sender forget what came before the mark. Returns true if the sender needs to be told.
@@ -197,7 +207,44 @@ impl Inbox {
         self.lanes.iter().fold(self.series ^ self.run, |sum, lane| sum.wrapping_add(lane.received))
     }
 
+    /// Returns what the sender has had to keep until this inbox's next checkpoint, as a running total.
+    pub fn burden_bytes(&self) -> u64 {
+        if self.sender.shares_fate { 0 } else { self.received_bytes }
+    }
+
+    /// Returns where each lane stands, if the inbox follows this series and run.
+    pub fn positions(&self, run: (u64, u64)) -> Option<[pb::ReceiverPosition; RANKS]> {
+        (run == (self.series, self.run)).then(|| self.lanes.each_ref().map(|lane| self.position(lane)))
+    }
+
+    fn position(&self, lane: &Lane) -> pb::ReceiverPosition {
+        let free_bytes = self.sender.buffer_bytes.min(lane.window.bytes).saturating_sub(lane.bytes);
+        pb::ReceiverPosition { received: lane.received, released: lane.released, free_bytes }
+    }
+
+    /// Takes a lane's next events from a fused sender, which may forget them at once. Returns the lane's position.
+    pub fn take_fused(
+        &mut self,
+        lane: Rank,
+        settled: u64,
+        events: &mut VecDeque<Event>,
+        weight: u64,
+    ) -> pb::ReceiverPosition {
+        let own = &mut self.lanes[lane];
+        own.settled = own.settled.max(settled);
+        self.received_bytes += weight;
+        if own.queue.is_empty() && own.repeats.is_empty() && own.settled >= own.remember_before {
+            (own.received, own.bytes) = (own.received.wrapping_add(events.len() as u64), weight);
+            std::mem::swap(&mut own.queue, events);
+        } else {
+            own.take_in(events.drain(..), true);
+        }
+        (own.released, self.is_fused) = (own.received, true);
+        self.position(&self.lanes[lane])
+    }
+
     pub fn on_batch(&mut self, batch: pb::Batch, sent_at: Nanos) {
+        self.is_fused = false;
         if (batch.series, batch.run) != (self.series, self.run) {
             return self.announce(false);
         }
@@ -207,7 +254,8 @@ impl Inbox {
         match lane.received.checked_sub(batch.first_sequence) {
             Some(known) if lane.bytes < MOST_QUEUED_BYTES => {
                 let fresh = batch.events.into_iter().skip(known as usize);
-                let weight = lane.take_in(fresh, self.sender.shares_fate, sent_at);
+                let weight = lane
+                    .take_in(fresh.map(|event| Event::from_message(event, sent_at)), self.sender.shares_fate);
                 self.received_bytes += weight;
                 self.untold_bytes += weight.max(1);
             }
@@ -217,6 +265,7 @@ impl Inbox {
     }
 
     pub fn on_sync(&mut self, sync: &pb::Sync) {
+        self.is_fused = false;
         let new_series = sync.series != self.series;
         if !new_series && sync.run < self.run {
             return self.announce(false);
@@ -288,15 +337,21 @@ impl Inbox {
         self.rewind |= rewind;
     }
 
+    pub fn queued_in(&self, lane: Rank) -> usize {
+        self.lanes[lane].queue.len()
+    }
+
     pub fn has(&self, lane: Rank) -> bool {
         !self.lanes[lane].queue.is_empty()
     }
 
+    #[inline(always)]
     pub fn pop(&mut self, lane: Rank) -> Option<Event> {
         let lane = &mut self.lanes[lane];
         let event = lane.queue.pop_front()?;
         lane.bytes -= event.weight();
-        self.untold_bytes += event.weight();
+        lane.window.on_taken(event.weight(), lane.queue.is_empty());
+        self.untold_bytes += if self.is_fused { 0 } else { event.weight() };
         if lane.queue.is_empty() {
             lane.behind_since = None;
         }
@@ -331,23 +386,25 @@ impl Inbox {
     /// Returns the credit that is due, if any.
     pub fn credit(&mut self, now: Nanos) -> Option<Body> {
         if self.untold_bytes > 0 {
-            self.credit_at.get_or_insert(now + CREDIT_DELAY);
+            self.credit_at.get_or_insert((now / CREDIT_DELAY + 1) * CREDIT_DELAY);
         }
         self.credit_at.take_if(|at| *at <= now || self.untold_bytes >= self.sender.buffer_bytes / 4)?;
         self.untold_bytes = 0;
-        // A crash takes both ends back to the same moment, so there is nothing to wait for.
-        if self.sender.shares_fate {
-            self.release(&self.mark());
+        for lane in self.lanes.iter_mut().filter(|_| self.sender.is_elastic) {
+            lane.window.adapt(lane.bytes, self.sender.buffer_bytes, now);
+            if lane.window.bytes < self.sender.buffer_bytes {
+                lane.queue.shrink_to(4 * lane.queue.len());
+            }
         }
-        let position = |lane: &Lane| {
-            let free_bytes = self.sender.buffer_bytes.saturating_sub(lane.bytes);
-            pb::ReceiverPosition { received: lane.received, released: lane.released, free_bytes }
-        };
+        // A crash takes both ends back to the same moment, so there is nothing to wait for.
+        if let Some(mark) = self.mark().filter(|_| self.sender.shares_fate) {
+            self.release(&mark);
+        }
         Some(Body::Credit(pb::Credit {
             series: self.series,
             run: self.run,
             run_is_safe: self.safe_run == Some((self.series, self.run)),
-            lanes: self.lanes.iter().map(position).collect(),
+            lanes: self.lanes.iter().map(|lane| self.position(lane)).collect(),
             rewind: std::mem::take(&mut self.rewind),
             progress_interval_nanos: self.wanted.map_or(0, |(interval, _)| interval as u64),
         }))
@@ -371,7 +428,7 @@ mod tests {
         let staleness = Staleness { age: 100 * MILLISECOND, wait: 10 * MILLISECOND };
         let (mut served, mut shed) = (0, 0);
         for now in (1000..2000).map(|tick| tick * MILLISECOND) {
-            inbox.lanes[LOW].take_in((0..2).map(|_| pb::Event::default()), true, 0);
+            inbox.lanes[LOW].take_in((0..2).map(|_| Event::from_message(Default::default(), 0)), true);
             shed += inbox.shed(LOW, staleness, now);
             served += u64::from(inbox.pop(LOW).is_some());
         }

@@ -8,3 +8,4 @@ pub mod repeats;
 pub mod send_lane;
 pub mod spool;
 pub mod transfer;
+mod window;

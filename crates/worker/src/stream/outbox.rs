@@ -9,8 +9,11 @@ use weir_operators::api::{
 };
 use weir_proto::v1::{self as pb, frame::Body};
 
+use weir_record::Block;
+
 use super::{
     event::Event,
+    inbox::Inbox,
     liveness::{self, LiveInterval},
     send_lane::Lane,
     spool::Spool,
@@ -18,7 +21,9 @@ use super::{
 use crate::plan::{Neighbour, Output};
 
 /// A silence this long, with events waiting, may mean that a frame was lost.
-const SYNC_DELAY: Nanos = 500 * MILLISECOND;
+pub const SYNC_DELAY: Nanos = 500 * MILLISECOND;
+/// Events that have arrived are released by the receiver's next checkpoint, which usually comes well within this.
+const RELEASE_WAIT: Nanos = 3000 * MILLISECOND;
 /// An operator may overfill one lane by this much with what it makes from the input of another.
 const OVERFLOW_BYTES: i64 = 2 << 20;
 
@@ -27,12 +32,15 @@ pub struct Outbox {
     pub ports: Vec<Port>,
     /// This is the input count at the last push, and the recent excess of inputs over two per push.
     sparseness: (u64, u64),
+    block: Block,
     series: u64,
     run: u64,
     /// Until the receiver has this run safe, it may have to go back to where the run began, so nothing settles.
     confirmed: bool,
     lanes: [Lane; RANKS],
     paused: bool,
+    /// Events go straight into the receiver's queue, so there are no batches and credit says nothing of them.
+    is_fused: bool,
     sync_at: Option<Nanos>,
     /// These are how often the receiver wants progress reports, and the end of the last live interval reported.
     pub progress_interval: Option<Nanos>,
@@ -44,6 +52,13 @@ pub struct Outbox {
 pub struct Mark {
     run: u64,
     never_sent: [u64; RANKS],
+}
+
+#[derive(Default)]
+pub struct HandOver {
+    pub events: u64,
+    /// The sender has room again, or has to go back to frames.
+    pub frees_sender: bool,
 }
 
 impl Outbox {
@@ -58,6 +73,7 @@ impl Outbox {
             receiver,
             ports: Vec::new(),
             sparseness: (0, 0),
+            block: Block::default(),
             series: if snapshot.series == 0 { rand::random_range(1..=u64::MAX) } else { snapshot.series },
             run: snapshot.run,
             confirmed: !snapshot.unconfirmed,
@@ -65,6 +81,7 @@ impl Outbox {
                 Lane::new(saved.next().unwrap_or_default(), spools.clone(), cut_at)
             }),
             paused: false,
+            is_fused: false,
             sync_at: Some(Nanos::MIN),
             progress_interval: None,
             vouched_until: Nanos::MIN,
@@ -72,6 +89,7 @@ impl Outbox {
     }
 
     pub fn configure(&mut self, Output { receiver, ports, limits }: &Output) {
+        self.unfuse();
         self.ports.clone_from(ports);
         self.lanes.iter_mut().zip(limits).for_each(|(lane, limits)| lane.limits = *limits);
         if self.receiver.update(receiver) {
@@ -112,7 +130,7 @@ impl Outbox {
     pub fn rerun(&mut self) {
         // The step is random because two runs from one checkpoint must differ too.
         self.run = (self.run | 0xffff_ffff).saturating_add(rand::random_range(1..=0xffff_ffff));
-        self.confirmed = false;
+        (self.confirmed, self.is_fused) = (false, false);
         for lane in &mut self.lanes {
             lane.receiver = pb::ReceiverPosition { received: lane.first, ..Default::default() };
             lane.rewind();
@@ -120,14 +138,54 @@ impl Outbox {
         self.resync();
     }
 
+    /// Goes back to frames. Returns true if it was fused.
+    fn unfuse(&mut self) -> bool {
+        let was_fused = std::mem::take(&mut self.is_fused);
+        if was_fused {
+            self.resync();
+        }
+        was_fused
+    }
+
+    /// Passes the receiver's inbox the events that it has room for. Without an inbox, or with one that has yet
+    /// to agree on the numbers, the stream uses frames.
+    pub fn hand_over(&mut self, inbox: Option<&mut Inbox>, keep: bool) -> HandOver {
+        let agrees = |positions: &[pb::ReceiverPosition; RANKS]| {
+            self.lanes
+                .iter()
+                .zip(positions)
+                .all(|(lane, own)| (lane.first..=lane.end()).contains(&own.received))
+        };
+        let positions =
+            inbox.as_ref().and_then(|inbox| inbox.positions((self.series, self.run))).filter(agrees);
+        let Some((inbox, positions)) = inbox.zip(positions) else {
+            return HandOver { events: 0, frees_sender: self.unfuse() };
+        };
+        let was_held_up = self.room() != [true; RANKS] || !self.spools().all(Spool::is_empty);
+        let lanes =
+            self.lanes.iter_mut().zip(positions).enumerate().filter(|(_, (lane, _))| !lane.is_empty());
+        let events = lanes.map(|(rank, (lane, position))| lane.hand_over(inbox, rank, position, keep)).sum();
+        self.is_fused = true;
+        HandOver { events, frees_sender: was_held_up && events > 0 }
+    }
+
+    pub fn is_fused_and_empty(&self) -> bool {
+        self.is_fused && self.is_empty()
+    }
+
+    pub fn has_events_to_hand_over(&self) -> bool {
+        self.is_fused && !self.is_empty()
+    }
+
     /// `inputs` counts what its operator has handled.
+    #[inline(always)]
     pub fn push(&mut self, lane: Rank, mut event: Event, inputs: u64) {
-        // A record shares its memory with its neighbours. If most of those are dropped, it is copied, or the
-        // queue would hold many times its weight.
+        // A record shares its memory with its neighbours. If most of those are dropped, it is copied to
+        // lie beside those that stay, or the queue would hold many times its weight.
         let (before, lead) = self.sparseness;
         self.sparseness = (inputs, (lead + inputs.saturating_sub(before)).saturating_sub(2).min(1024));
         if self.sparseness.1 > 0 {
-            event.record.0 = event.record.detached();
+            event.record = self.block.copy(&event.record);
         }
         self.lanes[lane].push(event);
     }
@@ -193,7 +251,7 @@ impl Outbox {
     /// Sends the new owner what the old one may have missed. The credit moved with the snapshot.
     fn on_new_owner(&mut self) {
         self.lanes.iter_mut().for_each(Lane::rewind);
-        self.paused = false;
+        (self.paused, self.is_fused) = (false, false);
         self.resync();
     }
 
@@ -219,7 +277,7 @@ impl Outbox {
             Some(credit.progress_interval_nanos.min(1 << 61) as Nanos).filter(|interval| *interval > 0);
         self.progress_interval = wanted.map(liveness::bounded);
         (self.paused, self.confirmed) = (false, self.confirmed || credit.run_is_safe);
-        for (lane, position) in self.lanes.iter_mut().zip(&credit.lanes) {
+        for (lane, position) in self.lanes.iter_mut().zip(&credit.lanes).filter(|_| !self.is_fused) {
             // Only progress puts the next sync off: credit alone does not show that nothing was lost.
             let progress = lane.on_position(*position);
             self.sync_at.take_if(|at| *at != Nanos::MIN && progress);
@@ -235,7 +293,7 @@ impl Outbox {
 
     /// Forgets what has been released, unless it is `holding` that for a checkpoint, and makes room.
     pub fn tend(&mut self, now: Nanos, holding: bool) {
-        for lane in &mut self.lanes {
+        for lane in self.lanes.iter_mut().filter(|lane| !lane.is_at_rest()) {
             if !holding {
                 lane.drop_released();
             }
@@ -257,7 +315,9 @@ impl Outbox {
                 Body::Sync(pb::Sync { series, run, lanes: self.lanes.iter().map(position).collect() }),
             );
         }
-        for (lane, priority) in self.lanes.iter_mut().zip(PRIORITIES).filter(|_| !self.paused) {
+        for (lane, priority) in
+            self.lanes.iter_mut().zip(PRIORITIES).filter(|_| !self.paused && !self.is_fused)
+        {
             while let Some((first_sequence, events)) = lane.next_batch(now) {
                 let (settled, lane) = (lane.settled, priority.into());
                 send(
@@ -266,9 +326,12 @@ impl Outbox {
                 );
             }
         }
-        if !self.is_empty() || !self.confirmed {
-            self.sync_at.get_or_insert(now + SYNC_DELAY);
-        }
+        let delay = match () {
+            () if self.confirmed && (self.is_fused || self.is_empty()) => return self.sync_at = None,
+            () if self.confirmed && self.lanes.iter().all(Lane::has_delivered_all) => RELEASE_WAIT,
+            () => SYNC_DELAY,
+        };
+        self.sync_at = Some(self.sync_at.unwrap_or(Nanos::MAX).min(now + delay));
     }
 
     /// Returns the progress report that is due. There is none while events are spooled, since those have no

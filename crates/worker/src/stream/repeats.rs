@@ -6,8 +6,10 @@
 use std::collections::VecDeque;
 
 use hashbrown::HashSet;
-use weir_proto::v1 as pb;
+
 use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::event::{Event, derive_origin};
 
 /// A sender makes far fewer between two checkpoints. Forgetting one lets a repeat through, and loses nothing.
 const MOST_FINGERPRINTS: usize = 1 << 20;
@@ -31,13 +33,17 @@ impl Deduplicator {
         (self.recent.iter().copied().collect(), self.repeatable.iter().copied().collect())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.recent.is_empty() && self.repeatable.is_empty()
+    }
+
     /// Returns whether the event is a repeat. It must be called once for each event, in order.
-    pub fn is_repeat(&mut self, event: &pb::Event, remember: bool) -> bool {
+    #[inline]
+    pub fn is_repeat(&mut self, event: &Event, remember: bool) -> bool {
         if !remember && self.repeatable.is_empty() {
             return false;
         }
-        let fingerprint =
-            xxh3_64_with_seed(&event.record, super::event::derive_origin(event.origin, event.offset));
+        let fingerprint = xxh3_64_with_seed(&event.record.0, derive_origin(event.origin, event.offset));
         if remember {
             self.recent.push_back(fingerprint);
         }

@@ -5,6 +5,7 @@
 
 mod checkpointing;
 mod fetch;
+mod fusion;
 
 use checkpointing::CheckpointStatus;
 pub use checkpointing::{CheckpointAck, CheckpointUrgency, SnapshotPart};
@@ -394,6 +395,13 @@ impl Task {
 
     pub fn note_loss(&mut self, reason: &str) {
         self.running.iter_mut().for_each(|running| running.note_loss(reason));
+    }
+
+    /// Returns whether its next turn may take long, because it builds its logic, moves or waits for a program.
+    pub fn may_block(&self) -> bool {
+        let logic = self.running.as_ref().and_then(|running| running.slot.logic());
+        self.plan.role != MoveRole::Run
+            || logic.is_none_or(|logic| matches!(logic, BuiltOperator::Operator(own) if own.may_block()))
     }
 
     pub fn is_source(&self) -> bool {

@@ -3,9 +3,10 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    fs::{File, Metadata},
+    fs::{DirEntry, File, Metadata},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
@@ -13,7 +14,7 @@ use anyhow::{Context, ensure};
 use prost::Message;
 use weir_record::{Record, formats::BadRow};
 
-use super::reader::Reader;
+use super::{alarm::Alarm, reader::Reader};
 use crate::{
     api::{
         Condition, Row, Source,
@@ -65,6 +66,10 @@ pub struct FileSet {
     unread: Vec<(usize, Vec<i64>, bool)>,
     reading: Option<(usize, Vec<i64>, Reader)>,
     scanned_at: Option<Nanos>,
+    /// With an alarm, a directory that has fallen quiet is not scanned until it changes.
+    alarm: Option<Arc<Alarm>>,
+    /// The last scan found nothing to read or wait for, and only files that change through this directory alone.
+    may_sleep: bool,
     loss: Option<String>,
     quiesced: bool,
 }
@@ -94,9 +99,20 @@ impl FileSet {
             unread: Vec::new(),
             reading: None,
             scanned_at: None,
+            alarm: None,
+            may_sleep: false,
             loss: None,
             quiesced: false,
         })
+    }
+
+    /// Lets a followed directory wake its operator.
+    pub fn waking(self, wake: Arc<dyn Fn() + Send + Sync>) -> FileSet {
+        FileSet { alarm: Some(Alarm::new(wake)), ..self }
+    }
+
+    fn is_asleep(&self) -> bool {
+        self.may_sleep && self.alarm.as_ref().is_some_and(|alarm| alarm.is_set())
     }
 
     fn list(&self) -> anyhow::Result<Vec<(String, Metadata)>> {
@@ -131,8 +147,14 @@ impl FileSet {
     }
 
     fn scan(&mut self, now: Nanos) -> anyhow::Result<()> {
+        // The alarm is set before the scan, so that no change can fall between the two.
+        if let Some(alarm) = self.alarm.as_ref().filter(|_| self.may_sleep)
+            && let Ok(directory) = self.directory.metadata()
+        {
+            alarm.set(&self.directory, directory.ino());
+        }
         let files = self.list()?;
-        self.scanned_at = Some(now);
+        (self.scanned_at, self.may_sleep) = (Some(now), false);
         // A disk that is not mounted yet looks empty, and its files must not be read again.
         if files.is_empty() {
             return Ok(());
@@ -169,6 +191,12 @@ impl FileSet {
             self.places.push(FileCursor { name: name.clone(), inode: file.ino(), ..place });
         }
         self.unread.reverse();
+        // A link may lead to a file elsewhere, even to one that does not exist yet.
+        let is_link = |entry: DirEntry| entry.file_type().is_ok_and(|kind| kind.is_symlink());
+        self.may_sleep = self.unread.is_empty()
+            && self.places.iter().all(|place| !place.has_open_line)
+            && files.iter().all(|(_, file)| file.nlink() == 1)
+            && self.directory.read_dir().is_ok_and(|entries| !entries.flatten().any(is_link));
         Ok(())
     }
 
@@ -222,7 +250,7 @@ impl Source for FileSet {
 
     fn next_due(&self, now: Nanos) -> Option<Nanos> {
         match self.scanned_at.filter(|_| self.reading.is_none() && self.unread.is_empty()) {
-            Some(at) => self.config.follow.then_some(at + SCAN_INTERVAL),
+            Some(at) => (self.config.follow && !self.is_asleep()).then_some(at + SCAN_INTERVAL),
             None => Some(now),
         }
     }
@@ -232,7 +260,7 @@ impl Source for FileSet {
     }
 
     fn caught_up_until(&self, now: Nanos) -> Option<Nanos> {
-        if self.finished() {
+        if self.next_due(now).is_none() {
             Some(now)
         } else {
             self.scanned_at.filter(|_| self.reading.is_none() && self.unread.is_empty())
@@ -244,7 +272,7 @@ impl Source for FileSet {
     }
 
     fn finished(&self) -> bool {
-        self.next_due(0).is_none()
+        !self.config.follow && self.next_due(0).is_none()
     }
 
     fn quiesce(&mut self, quiesced: bool) {

@@ -1,5 +1,6 @@
 //! Files as sources and sinks.
 
+mod alarm;
 mod file_set;
 pub mod load_trace;
 mod reader;

@@ -21,7 +21,10 @@ use weir_record::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::tailed_file::{Change, TailedFile, next_rotation, rotations};
+use super::{
+    alarm::Alarm,
+    tailed_file::{Change, TailedFile, next_rotation, rotations},
+};
 use crate::{
     api::{
         Row,
@@ -31,6 +34,9 @@ use crate::{
 };
 
 const FOLLOW_INTERVAL: Nanos = 25 * MILLISECOND;
+
+/// A file that grows steadily is cheaper to check than to be told of, so it must have been quiet this often.
+const QUIET_LOOKS: u32 = 4;
 
 pub struct Reader {
     config: FileSource,
@@ -46,8 +52,11 @@ pub struct Reader {
     /// A file with no rows must not be looped for ever.
     rows_at_last_loop: Option<u64>,
     at_end: bool,
+    empty_looks: u32,
     /// A followed file was last checked at this time.
     looked_at: Nanos,
+    /// With an alarm, a followed file that has fallen quiet is not checked until it changes.
+    pub alarm: Option<Arc<Alarm>>,
     /// This says why rows may have been missed, until that is reported.
     pub loss: Option<String>,
     /// The schedule is paired with its start. Latency counts from when a row is due, not from when
@@ -172,7 +181,9 @@ impl Reader {
             columns: state.columns,
             rows_at_last_loop: None,
             at_end: false,
+            empty_looks: 0,
             looked_at: now,
+            alarm: None,
             loss,
             schedule: schedule.map(|schedule| (schedule.clone(), begun(&schedule))),
         })
@@ -250,9 +261,10 @@ impl Reader {
         (self.at_end && !self.config.follow) || self.config.limit.is_some_and(|limit| self.rows >= limit)
     }
 
-    /// Returns when the next row is due or may have arrived, or `None` if there are no more.
+    /// Returns when the next row is due or may have arrived, or `None` if there are no more or the alarm will tell.
     pub fn next_due(&self, now: Nanos) -> Option<Nanos> {
-        (!self.finished()).then(|| match &self.schedule {
+        let is_quiet = self.at_end && self.alarm.as_ref().is_some_and(|alarm| alarm.is_set());
+        (!self.finished() && !is_quiet).then(|| match &self.schedule {
             Some((schedule, start)) => start + clock::nanos(schedule.seconds_until(self.rows as f64)),
             None if self.at_end => self.looked_at + FOLLOW_INTERVAL,
             None => now,
@@ -318,7 +330,14 @@ impl Reader {
                 None => {}
             }
         }
+        // The alarm is set before the look, so that no change can fall between the two.
+        if let Some((alarm, file)) =
+            self.alarm.as_ref().zip(self.file.as_ref()).filter(|_| self.empty_looks >= QUIET_LOOKS)
+        {
+            alarm.set(&self.path, file.rows.lines.source().inode()?);
+        }
         self.at_end = !self.config.follow || !self.look_for_more()?;
+        self.empty_looks = if self.at_end { self.empty_looks.saturating_add(1) } else { 0 };
         self.looked_at = now;
         Ok(None)
     }

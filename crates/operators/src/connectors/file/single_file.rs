@@ -55,6 +55,12 @@ impl SingleFile {
             taken: state.taken_rows.into_iter().zip(state.taken_indices).collect(),
         })
     }
+
+    /// Lets a followed file wake its operator.
+    pub fn waking(mut self, wake: Arc<dyn Fn() + Send + Sync>) -> SingleFile {
+        self.reader.alarm = Some(super::alarm::Alarm::new(wake));
+        self
+    }
 }
 
 impl crate::api::Lookahead for SingleFile {

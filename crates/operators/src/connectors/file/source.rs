@@ -24,16 +24,15 @@ impl Build for FileSource {
     fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
         let paths = &args.context.host.paths;
         if self.pattern().is_some() {
-            return Ok(BuiltOperator::source(FileSet::open(self, paths, args.state)?));
+            return Ok(BuiltOperator::source(
+                FileSet::open(self, paths, args.state)?.waking(args.context.wake.clone()),
+            ));
         }
         let schedule = schedule(self, |name| args.file(name))?;
-        Ok(BuiltOperator::source(SingleFile::open(
-            self,
-            &paths.resolve(&self.path)?,
-            schedule,
-            args.state,
-            args.now,
-        )?))
+        Ok(BuiltOperator::source(
+            SingleFile::open(self, &paths.resolve(&self.path)?, schedule, args.state, args.now)?
+                .waking(args.context.wake.clone()),
+        ))
     }
 
     fn check_on_node(&self, _: &pb::Operator, host: &Host) -> anyhow::Result<()> {

@@ -263,6 +263,9 @@ fn outcome(pb::OperatorResult { records, rejection }: pb::OperatorResult) -> Res
 }
 
 impl Operator for External {
+    fn may_block(&self) -> bool {
+        true
+    }
     fn process(&mut self, &Input { record, sender, .. }: &Input, out: &mut Out) -> Result<(), String> {
         let input = pb::OperatorInput { record: record.json(), sender: sender.to_owned() };
         if input.record.len() > BATCH_BYTES + BATCH_BYTES / 2 {

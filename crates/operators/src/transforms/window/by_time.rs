@@ -136,6 +136,9 @@ struct Rules {
     clocks: Clocks,
 }
 
+/// This is a record with its reading of each aggregated field.
+type Read<'a> = (&'a Record, &'a [Option<super::summary::Reading<'a>>]);
+
 /// This holds what is needed to work on one key at one moment.
 struct Key<'a> {
     rules: &'a Rules,
@@ -243,9 +246,15 @@ impl Key<'_> {
         (is_future || jump > layout.size + lateness).then_some((true, !is_future))
     }
 
-    fn offer(&mut self, feed: usize, record: &Record, millis: i64, cause: Cause) -> Result<(), String> {
+    fn offer(
+        &mut self,
+        feed: usize,
+        (record, readings): Read,
+        millis: i64,
+        cause: Cause,
+    ) -> Result<(), String> {
         let Some((is_ahead, is_likely)) = self.oddness(feed, millis) else {
-            self.take(feed, record, millis, cause)?;
+            self.take(feed, (record, readings), millis, cause)?;
             self.set_aside(feed, |_| true);
             return Ok(());
         };
@@ -262,12 +271,18 @@ impl Key<'_> {
         Ok(())
     }
 
-    fn take(&mut self, feed: usize, record: &Record, millis: i64, cause: Cause) -> Result<(), String> {
+    fn take(
+        &mut self,
+        feed: usize,
+        (record, readings): Read,
+        millis: i64,
+        cause: Cause,
+    ) -> Result<(), String> {
         let layout = &self.rules.layout;
         if self.panes.is_too_late(layout, millis) {
             return Err(LATE.to_owned());
         }
-        self.panes.add(layout, millis, record, &layout.read(record)?, cause);
+        self.panes.add(layout, millis, record, readings, cause);
         let feed = &mut self.feeds.all[feed];
         (feed.latest, feed.taken_at, self.feeds.last_odd) = (feed.latest.max(Some(millis)), self.time, None);
         self.advance();
@@ -280,7 +295,7 @@ impl Key<'_> {
     /// Emits the windows that every feed has passed, unless that feed has fallen silent.
     fn advance(&mut self) {
         let Rules { layout, clocks, idle, .. } = self.rules;
-        if clocks.awaits_other(&self.feeds, self.time) {
+        if clocks.awaits_other(&self.feeds) {
             let wait = ((self.time - self.feeds.born_at) / 4).clamp(RECHECK_WAITS.0, RECHECK_WAITS.1);
             self.feeds.recheck_at.get_or_insert(self.time + wait);
             return;
@@ -308,7 +323,10 @@ impl Key<'_> {
                 self.feeds.went_back_at = Some(self.time);
             }
             let judge = if index == 0 { Key::take } else { Key::offer };
-            if let Err(reason) = judge(self, feed, &record, odd.millis, cause) {
+            let readings = self.rules.layout.read(&record);
+            if let Err(reason) =
+                readings.and_then(|own| judge(self, feed, (&record, &own), odd.millis, cause))
+            {
                 self.reject(reason, record, cause);
             }
             self.panes.has_jumped |= index == 0;
@@ -316,6 +334,9 @@ impl Key<'_> {
     }
 
     fn set_aside(&mut self, feed: usize, is_belied: impl Fn(&Outlier) -> bool) {
+        if self.feeds.all[feed].odd.is_empty() {
+            return;
+        }
         let belied: Vec<Outlier> = self.feeds.all[feed].odd.extract_if(.., |odd| is_belied(odd)).collect();
         for Outlier { event, millis, is_ahead, .. } in belied {
             let time = jiff::Timestamp::from_millisecond(millis).unwrap_or_default();
@@ -378,7 +399,7 @@ impl Key<'_> {
             self.advance();
             return Some(wait.max(idle / 20));
         }
-        if !self.feeds.is_idle && clocks.awaits_other(&self.feeds, time) {
+        if !self.feeds.is_idle && clocks.awaits_other(&self.feeds) {
             return Some((idle / 20).max(RECHECK_WAITS.0));
         }
         if std::mem::replace(&mut self.feeds.is_idle, true) {
@@ -402,23 +423,22 @@ impl Operator for ByTime {
         let ByTime { rules, key, open, reviews } = self;
         write_key(&rules.layout.window.keys.fields, record, key)?;
         let millis = event_time::read(&rules.config, record, || open.get(key)?.latest)?;
-        rules.layout.read(record)?;
+        let readings = rules.layout.read(record)?;
         // A record that is plainly late does not keep its key from being forgotten.
         let is_late = |panes: &Panes| {
-            let is_near = panes.latest.is_some_and(|latest| latest - millis <= rules.tolerance());
-            panes.is_too_late(&rules.layout, millis) && (is_near || panes.has_emitted(millis, millis + 1))
+            let is_near = || panes.latest.is_some_and(|latest| latest - millis <= rules.tolerance());
+            panes.is_too_late(&rules.layout, millis) && (is_near() || panes.has_emitted(millis, millis + 1))
         };
-        if open.get(key).is_some_and(is_late) {
-            return Err(LATE.to_owned());
-        }
-        let (panes, cause) = (open.touch(key, time)?, out.cause);
+        let check = |panes: &Panes| if is_late(panes) { Err(LATE.to_owned()) } else { Ok(()) };
+        let (panes, cause) = (open.touch_if(key, time, check)?, out.cause);
         let (due, sender) = (next_review(panes), xxh3_64(sender.as_bytes()));
         let (feed, is_new) = rules.with_key(panes, time, out, |own| {
             let feed = own.hear(sender, cause.branch);
             (feed, own.feeds.all[feed].latest.is_none())
         });
         panes.feeds.iter().filter(|_| is_new).for_each(|feeds| rules.clocks.learn_from(feeds));
-        let outcome = rules.with_key(panes, time, out, |own| own.offer(feed, record, millis, cause));
+        let outcome =
+            rules.with_key(panes, time, out, |own| own.offer(feed, (record, &readings), millis, cause));
         reviews.extend(next_review(panes).filter(|at| Some(*at) != due).map(|at| (at, key.clone())));
         outcome
     }
@@ -427,8 +447,8 @@ impl Operator for ByTime {
         true
     }
 
-    fn on_clocks(&mut self, clocks: &mut dyn Iterator<Item = (&str, LiveTime)>) {
-        self.rules.clocks.set(clocks);
+    fn on_clocks(&mut self, time: Nanos, clocks: &mut dyn Iterator<Item = (&str, LiveTime)>) {
+        self.rules.clocks.set(time, clocks);
     }
 
     fn next_timer(&self) -> Option<Nanos> {

@@ -43,6 +43,11 @@ pub fn read(
 ) -> Result<i64, String> {
     let (field, unit, format) = (&config.time, config.time_unit, config.time_format.as_deref());
     let value = record.require(field)?;
+    if let (Value::Integer(millis), None, None) = (value, unit, format)
+        && (LIKELY_SECONDS.end..LAST_MILLIS).contains(&(millis as f64))
+    {
+        return Ok(millis);
+    }
     let of_text = |text: &str| {
         let [earlier, later] =
             time::parse(text, format, &config.time_zone)?.map(|moment| moment.as_millisecond());

@@ -66,6 +66,8 @@ pub struct Outlier {
 #[derive(Default)]
 pub struct Clocks {
     by_sender: HashMap<u64, LiveTime>,
+    /// The clocks were read at this time, on the operator's own clock.
+    read_at: Nanos,
     stalled: Vec<u64>,
     /// This is the largest gap between `now` and `vouched` among the inputs.
     longest_lag: Nanos,
@@ -77,10 +79,10 @@ pub struct Clocks {
 }
 
 impl Clocks {
-    pub fn set(&mut self, clocks: &mut dyn Iterator<Item = (&str, LiveTime)>) {
+    pub fn set(&mut self, read_at: Nanos, clocks: &mut dyn Iterator<Item = (&str, LiveTime)>) {
         self.by_sender.clear();
         self.stalled.clear();
-        (self.has_instances, self.longest_lag) = (false, 0);
+        (self.read_at, self.has_instances, self.longest_lag) = (read_at, false, 0);
         for (sender, time) in clocks {
             let hash = xxh3_64(sender.as_bytes());
             self.by_sender.insert(hash, time);
@@ -105,7 +107,7 @@ impl Clocks {
     /// Returns whether a stream that has not fed the key may have readings of it on their way: it is cut off
     /// or behind, or has not reported since the key began. Where each stream has keys of its own, as the
     /// sites of a fleet mostly have, one's outage must not hold up the rest.
-    pub fn awaits_other(&self, feeds: &Feeds, time: Nanos) -> bool {
+    pub fn awaits_other(&self, feeds: &Feeds) -> bool {
         let may_feed = |sender: &u64| {
             let fed = feeds.all.iter().filter(|feed| feed.sender == *sender).count();
             match self.branches.get(sender) {
@@ -113,15 +115,16 @@ impl Clocks {
                 None => self.keys_are_shared || !self.has_instances,
             }
         };
-        let is_unheard = |live: &LiveTime| time - (live.now - live.vouched) <= feeds.born_at;
+        let is_unheard = |live: &LiveTime| self.read_at - (live.now - live.vouched) <= feeds.born_at;
         self.stalled.iter().any(may_feed)
-            || (time - self.longest_lag <= feeds.born_at
+            || (self.read_at - self.longest_lag <= feeds.born_at
                 && self.by_sender.iter().any(|(sender, live)| is_unheard(live) && may_feed(sender)))
     }
 
     /// Returns an input's live clock, or `None` if the input is gone. Outside a worker, it is `time`.
     pub fn of(&self, sender: u64, time: Nanos) -> Option<LiveTime> {
-        self.by_sender.get(&sender).copied().or(self.by_sender.is_empty().then_some(LiveTime {
+        let aged = |live: &LiveTime| LiveTime { now: live.now + (time - self.read_at).max(0), ..*live };
+        self.by_sender.get(&sender).map(aged).or(self.by_sender.is_empty().then_some(LiveTime {
             vouched: time,
             now: time,
             is_stalled: false,

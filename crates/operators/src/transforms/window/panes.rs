@@ -12,7 +12,7 @@ use super::{
 use crate::{
     api::{Cause, Out, stored_rank},
     transforms::{
-        keyed::{Keyed, bounded_reading},
+        keyed::{Keyed, bounded},
         window::settings::{WINDOW_BOUNDS, Window},
     },
 };
@@ -95,11 +95,14 @@ struct Retired {
 }
 
 /// Reads one field, and returns `None` for a gap.
+#[inline]
 fn reading<'a>(record: &'a Record, name: &str, is_numeric: bool) -> Result<Option<Reading<'a>>, String> {
-    let value = record.get(name).unwrap_or(Value::Null);
-    let number = if is_numeric { bounded_reading(record, name)? } else { None };
-    let raw = record.raw(name).filter(|_| value != Value::Null);
-    Ok(raw.map(|raw| Reading { raw: raw.value, number, is_integer: matches!(value, Value::Integer(_)) }))
+    let field = record.raw_value(name).and_then(|raw| Some((raw, Value::decode(raw)?)));
+    let Some((raw, value)) = field.filter(|(_, value)| !matches!(value, Value::Null)) else {
+        return Ok(None);
+    };
+    let number = if is_numeric { bounded(value.reading(name)?, name)? } else { None };
+    Ok(Some(Reading { raw, number, is_integer: matches!(value, Value::Integer(_)) }))
 }
 
 impl Layout {
@@ -111,8 +114,15 @@ impl Layout {
     }
 
     /// Returns a reading for each input field, or `None` for a gap.
-    pub fn read<'a>(&self, record: &'a Record) -> Result<Vec<Option<Reading<'a>>>, String> {
-        self.inputs.iter().map(|(name, is_numeric)| reading(record, name, *is_numeric)).collect()
+    pub fn read<'a>(
+        &self,
+        record: &'a Record,
+    ) -> Result<smallvec::SmallVec<[Option<Reading<'a>>; 4]>, String> {
+        let mut readings = smallvec::SmallVec::new();
+        for (name, is_numeric) in &self.inputs {
+            readings.push(reading(record, name, *is_numeric)?);
+        }
+        Ok(readings)
     }
 
     /// Returns the start of the first window that ends after `position`.
@@ -127,6 +137,12 @@ impl Panes {
     }
 
     pub fn is_too_late(&self, layout: &Layout, position: i64) -> bool {
+        // Most readings are beyond all that has closed, and seeing that takes no division.
+        if self.closed_until.is_none_or(|closed| closed <= position)
+            && self.runs.iter().all(|run| run.end <= position)
+        {
+            return false;
+        }
         let last_start = position - position.rem_euclid(layout.slide);
         self.closed_until.is_some_and(|closed| position < layout.first_start(closed))
             || self.has_emitted(last_start, last_start + layout.size)

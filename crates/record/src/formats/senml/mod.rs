@@ -13,6 +13,7 @@ use serde_json::value::RawValue;
 use super::json::{describe, with_gaps};
 use crate::{Record, RecordBuilder, Value};
 use entry::{Entry, number};
+pub(super) use plain_row::teach;
 pub use write::{write_pack, write_riotbench};
 
 /// An entry takes far more memory than the three bytes in which it can be written.

@@ -1,52 +1,61 @@
 //! A fast path for a RIoTBench row as the benchmark writes it. Whatever it does not recognise, right or
 //! wrong, is left to the general parser.
 
-use smallvec::SmallVec;
-
 use crate::{
-    Record, RecordBuilder, Value,
-    formats::flat_json::{Cursor, plain_number},
+    Record,
+    formats::flat_json::{Cursor, Fields, Kind, Slot, Text},
 };
 
-const MOST_ENTRIES: usize = 32;
-
-fn entry<'a>(cursor: &mut Cursor<'a>) -> Option<(&'a str, Value<'a>)> {
-    let (mut name, mut value) = (None, None);
+#[inline(always)]
+fn entry(cursor: &mut Cursor, fields: &mut Fields, note: &mut impl FnMut(Slot)) -> Option<()> {
+    let (mut name, mut number, mut text) = (None, None, None);
     cursor.skip(b'{')?;
     loop {
-        let (label, text) = cursor
-            .0
-            .split_at_checked(4)
-            .filter(|(label, _)| label.ends_with(':'))
-            .or_else(|| cursor.0.split_at_checked(5))?;
-        cursor.0 = text;
-        match (label, cursor.text()?) {
-            ("\"n\":", text) => name = Some(text),
-            ("\"u\":", _) => {}
-            ("\"v\":", text) if value.is_none() => value = Some(plain_number(text)?),
-            ("\"sv\":", text) if value.is_none() => value = Some(Value::Text(text)),
-            _ => return None,
+        if cursor.take(b"\"n\":") {
+            name.replace(cursor.text()?).is_none().then_some(())?;
+        } else if cursor.take(b"\"u\":") {
+            cursor.text()?;
+        } else if number.is_none() && cursor.take(b"\"v\":\"") {
+            number = Some(cursor.noting(Kind::Number, note, Cursor::number).filter(|_| cursor.take(b"\""))?);
+        } else if text.is_none() && cursor.take(b"\"sv\":") {
+            text = Some(cursor.noting(Kind::Text, note, Cursor::text)?);
+        } else {
+            return None;
         }
         if cursor.skip(b',').is_none() {
-            return cursor.skip(b'}').and(name.zip(value));
+            break;
         }
     }
+    fields.name(name?)?;
+    match (number, text) {
+        (Some(number), None) => fields.value(number),
+        (None, Some(text)) => fields.text(text),
+        _ => return None,
+    }
+    cursor.skip(b'}')
 }
 
 pub fn parse(json: &str) -> Option<Record> {
-    let mut cursor = Cursor(json.strip_prefix("{\"e\":[")?);
-    let (mut record, mut names) = (RecordBuilder::new(json.len()), SmallVec::<[&str; MOST_ENTRIES]>::new());
-    names.push("timestamp");
-    while names.len() < MOST_ENTRIES {
-        let (name, value) = entry(&mut cursor).filter(|(name, _)| !names.contains(name))?;
-        record.push(name, value);
-        names.push(name);
-        if cursor.skip(b',').is_none() {
-            record.push("timestamp", plain_number(cursor.0.strip_prefix("],\"bt\":")?.strip_suffix('}')?)?);
-            return Some(record.finish());
-        }
+    parse_noting(json, &mut |_| {})
+}
+
+/// Reads a whole row, which starts with its time and a comma.
+pub fn teach(row: &str, slots: &mut Vec<Slot>) -> Option<Record> {
+    let (mut cursor, note) = (Cursor::new(row), &mut |slot| slots.push(slot));
+    cursor.noting(Kind::Unused, note, Cursor::number)?;
+    parse_noting(row[row.len() - cursor.left()..].strip_prefix(',')?, note)
+}
+
+fn parse_noting(json: &str, note: &mut impl FnMut(Slot)) -> Option<Record> {
+    let (mut cursor, mut fields) = (Cursor::new(json.strip_prefix("{\"e\":[")?), Fields::new(json.len()));
+    entry(&mut cursor, &mut fields, note)?;
+    while cursor.skip(b',').is_some() {
+        entry(&mut cursor, &mut fields, note)?;
     }
-    None
+    cursor.take(b"],\"bt\":").then_some(())?;
+    fields.name(Text::of("timestamp"))?;
+    fields.value(cursor.noting(Kind::Number, note, Cursor::number)?);
+    (cursor.take(b"}") && cursor.peek().is_none()).then(|| fields.finish())
 }
 
 #[cfg(test)]

@@ -43,6 +43,57 @@ fn close(end: &[u8], out: &mut Vec<u8>) {
 /// Reverses the reading of a pack: `base_name` and `timestamp` become the base name and time, and
 /// `NAME_unit`, `NAME_sum` and the `unit` of `value` join their entries.
 pub fn write_pack(record: &Record, out: &mut Vec<u8>) -> Result<(), String> {
+    let start = out.len();
+    if write_plain_pack(record, out).is_some() {
+        return Ok(());
+    }
+    out.truncate(start);
+    write_any_pack(record, out)
+}
+
+fn is_absolute(time: &Value) -> bool {
+    time.number().is_some_and(|millis| millis / 1e3 >= FIRST_ABSOLUTE_TIME)
+}
+
+/// This is a fast path for a record whose names are all legal, and which has no base name, unit or sum.
+fn write_plain_pack(record: &Record, out: &mut Vec<u8>) -> Option<()> {
+    let time = record.get("timestamp").filter(is_absolute).and_then(Value::number);
+    out.extend_from_slice(b"[{");
+    time.into_iter().for_each(|millis| write_label("bt", Value::Float(millis / 1e3), out));
+    let first_entry = out.len();
+    for field in record.raw_fields().filter(|field| time.is_none() || !field.is("timestamp")) {
+        let name = field.name;
+        let is_legal = |byte: &u8| matches!(byte, b'-'..=b':' | b'A'..=b'Z' | b'_' | b'a'..=b'z');
+        let is_special = name.ends_with(b"unit") || name.ends_with(b"_sum") || name == b"base_name";
+        (name.first()?.is_ascii_alphanumeric() && name.iter().all(is_legal) && !is_special).then_some(())?;
+        let entry = out.len();
+        out.extend_from_slice(b"\"n\":\"");
+        out.extend_from_slice(name);
+        if let Some(text) = field.text() {
+            out.extend_from_slice(b"\",\"vs\":");
+            write_text(text, out);
+        } else {
+            match Value::decode(field.value)? {
+                Value::Null => {
+                    out.truncate(entry);
+                    continue;
+                }
+                number @ (Value::Integer(_) | Value::Float(_)) => {
+                    out.extend_from_slice(b"\",\"v\":");
+                    number.write_json(out);
+                }
+                _ => return None,
+            }
+        }
+        out.extend_from_slice(b"},{");
+    }
+    (out.len() > first_entry).then(|| {
+        out.truncate(out.len() - 2);
+        out.push(b']');
+    })
+}
+
+fn write_any_pack(record: &Record, out: &mut Vec<u8>) -> Result<(), String> {
     let present = || record.fields().filter(|(_, value)| *value != Value::Null);
     let mut fields: HashMap<&str, Value> = present().collect();
     let mut take = |name: &str, fits: fn(&Value) -> bool| {
@@ -51,8 +102,7 @@ pub fn write_pack(record: &Record, out: &mut Vec<u8>) -> Result<(), String> {
     let is_text = |value: &Value| matches!(value, Value::Text(text) if !text.is_empty());
     let base = take("base_name", is_text).map(Value::key);
     let base = base.as_deref().map(|name| legal_name(name, true));
-    let time =
-        take("timestamp", |time| time.number().is_some_and(|millis| millis / 1e3 >= FIRST_ABSOLUTE_TIME));
+    let time = take("timestamp", is_absolute);
     let mut entries = Vec::new();
     for (name, value) in present().filter(|(name, _)| !name.ends_with("unit") && !name.ends_with("_sum")) {
         if take(name, |_| true).is_some() {
@@ -130,4 +180,33 @@ pub fn write_riotbench(record: &Record, out: &mut Vec<u8>) -> Result<(), String>
     time.write_json(out);
     out.push(b'}');
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fast_path_writes_what_the_general_one_does() {
+        let names = ["a", "value", "timestamp", "base_name", "a_unit", "unit", "a_sum", "_a", "a b", "é", ""];
+        let values = [
+            Value::Null,
+            Value::Integer(1_700_000_000_123),
+            Value::Float(0.5),
+            Value::Text("\"x"),
+            Value::Bool(true),
+        ];
+        let fields = || names.iter().flat_map(|name| values.map(|value| (*name, value)));
+        let mut plain = 0;
+        for (first, second) in
+            fields().flat_map(|first| fields().map(move |second| (first, second))).filter(|(a, b)| a.0 != b.0)
+        {
+            let (record, mut fast, mut general) =
+                (Record::from_iter([first, second]), Vec::new(), Vec::new());
+            assert_eq!(write_pack(&record, &mut fast), write_any_pack(&record, &mut general));
+            assert_eq!(String::from_utf8(fast), String::from_utf8(general));
+            plain += usize::from(write_plain_pack(&record, &mut Vec::new()).is_some());
+        }
+        assert!(plain > 50, "{plain}");
+    }
 }

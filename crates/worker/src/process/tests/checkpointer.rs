@@ -48,11 +48,11 @@ fn the_last_checkpoint_lets_the_next_worker_carry_on_without_a_repeat() {
 fn a_round_that_waits_for_a_retired_operator_is_given_up() {
     let mut worker = TestWorker::fresh();
     worker.status_when("in", |status| status.checkpoint_generation == 1);
-    worker.runners.remove("out").unwrap().stop().join().unwrap();
+    worker.runners.remove("out").unwrap().stop().wait_until_ended();
     worker.shared.checkpoints.ask(crate::task::CheckpointUrgency::Now);
     eventually(|| (worker.shared.checkpoints.round() > 0).then_some(()));
 
-    let members = vec![("in".to_owned(), worker.runners["in"].remote.clone())];
+    let members = vec![("in".to_owned(), worker.runners["in"].handle.clone())];
     worker.shared.checkpoints.assign(pb::Deployment::default(), members);
     eventually(|| worker.world.checkpoints.lock().last().filter(|last| last.operators.len() == 1).map(drop));
     assert_eq!(*worker.shared.checkpoints.failure.read(), "");

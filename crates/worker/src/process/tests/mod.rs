@@ -35,7 +35,7 @@ use weir_proto::{
 };
 use weir_record::{Record, Value};
 
-use super::{Shared, checkpointer::Checkpointer, runner::Runner};
+use super::{Shared, checkpointer::Checkpointer, runner::Member};
 use crate::{
     plan::{self, Plan},
     storage::CheckpointWriter,
@@ -54,6 +54,7 @@ streams: [{from: in, to: out}]";
 struct World {
     disk_fails: AtomicBool,
     sink_fails_to_start: AtomicBool,
+    sink_hangs: AtomicBool,
     /// The source has this many rows to give, and has given `read` of them.
     rows: AtomicU64,
     read: AtomicU64,
@@ -134,6 +135,7 @@ impl Source for Fake {
 impl Operator for Fake {
     fn process(&mut self, input: &Input, _: &mut Out) -> Result<(), String> {
         self.0.delivered.lock().push(input.record.number("n")? as u64);
+        eventually(|| (!self.0.sink_hangs.load(SeqCst)).then_some(()));
         Ok(())
     }
 }
@@ -179,7 +181,7 @@ impl Write for FakeAgent {
 struct TestWorker {
     world: Arc<World>,
     shared: Arc<Shared>,
-    runners: BTreeMap<String, Runner>,
+    runners: BTreeMap<String, Member>,
     checkpointer: Option<JoinHandle<()>>,
     _directory: tempfile::TempDir,
 }
@@ -191,11 +193,9 @@ impl TestWorker {
         let mut host = Host { scratch: directory.path().into(), ..Host::default() };
         host.files.directory = directory.path().into();
         let shared = Arc::new(Shared::new("gw".into(), host, FakeAgent(world.clone()), None));
-        let spawn =
-            |name: &str| (name.to_owned(), Runner::spawn(name, 1, saved(name), shared.clone()).unwrap());
+        let spawn = |name: &str| (name.to_owned(), Member::start(name, 1, saved(name), &shared));
         let runners: BTreeMap<_, _> = ["in", "out"].map(spawn).into();
-        *shared.mailboxes.write() =
-            runners.iter().map(|(name, own)| (name.clone(), own.remote.mailbox.clone())).collect();
+
         let checkpointer = Checkpointer::new(shared.clone(), Box::new(FakeDisk(world.clone())));
         let checkpointer = Some(std::thread::spawn(|| checkpointer.run()));
         let worker = TestWorker { world, shared, runners, checkpointer, _directory: directory };
@@ -216,8 +216,10 @@ impl TestWorker {
             ..Default::default()
         };
         let plans = plan::plans(&deployment, "gw").unwrap();
-        let members = plans.iter().map(|(name, _)| (name.clone(), self.runners[name].remote.clone()));
-        self.shared.checkpoints.assign(deployment, members.collect());
+        let members: Vec<_> =
+            plans.iter().map(|(name, _)| (name.clone(), self.runners[name].handle.clone())).collect();
+        self.shared.pool.arrange(&members);
+        self.shared.checkpoints.assign(deployment, members);
         for (name, mut plan) in plans {
             plan.spec.config = Config::of(Fake(self.world.clone(), plan.spec.config.role()));
             adjust(&mut plan);
@@ -249,7 +251,7 @@ impl TestWorker {
 impl Drop for TestWorker {
     fn drop(&mut self) {
         self.stop(false);
-        std::mem::take(&mut self.runners).into_values().for_each(|runner| runner.stop().join().unwrap());
+        std::mem::take(&mut self.runners).into_values().for_each(|runner| runner.stop().wait_until_ended());
     }
 }
 

@@ -1,4 +1,4 @@
-//! Tests the thread that drives one operator.
+//! Tests the turns that the pool gives an operator.
 
 use pb::OperatorState::{Failed, Fetching, Running};
 
@@ -23,7 +23,7 @@ fn a_source_waits_while_checkpoints_fail() {
     worker.world.rows.store(10, SeqCst);
     let polls = worker.world.polls.load(SeqCst);
     eventually(|| {
-        worker.runners["in"].remote.order(|_| {});
+        worker.runners["in"].handle.order(|_| {});
         (worker.world.polls.load(SeqCst) > polls + 10).then_some(())
     });
     assert_eq!(worker.world.read.load(SeqCst), 0);
@@ -51,4 +51,24 @@ fn an_operator_whose_state_cannot_be_read_does_not_start_afresh() {
     let worker = TestWorker::start(world, |_| Err("it is damaged".to_owned()));
     assert_eq!(worker.status_when("in", |status| status.state() == Failed).error, "it is damaged");
     assert_eq!(worker.world.read.load(SeqCst), 0);
+}
+
+#[test]
+fn the_others_go_on_while_an_operator_is_stuck_in_its_turn() {
+    let worker = TestWorker::fresh();
+    worker.deliver(0..5);
+    worker.world.sink_hangs.store(true, SeqCst);
+    worker.deliver(0..6);
+    worker.world.rows.store(20, SeqCst);
+    eventually(|| (worker.world.read.load(SeqCst) == 20).then_some(()));
+
+    worker.world.sink_hangs.store(false, SeqCst);
+    worker.deliver(0..20);
+}
+
+#[test]
+fn events_keep_their_order_on_two_cores() {
+    let worker = TestWorker::fresh();
+    worker.shared.pool.set_cores(2);
+    worker.deliver(0..200_000);
 }

@@ -50,6 +50,7 @@ pub struct Cluster {
     faults: f64,
     /// These are the chances, in each tick, of a crash and of the replacement of a node.
     pub harm: [f64; 2],
+    pub handed_over: u64,
     pub moves: usize,
     pub undone: usize,
     pub crashes: usize,
@@ -105,6 +106,7 @@ streams:
             tasks: BTreeMap::new(),
             links: BTreeMap::new(),
             faults,
+            handed_over: 0,
             moves: 0,
             undone: 0,
         }
@@ -313,6 +315,7 @@ streams:
                 }
             }
         }
+        self.hand_over();
         for ((_, to), link) in &mut self.links {
             for arrived in link.drain(..self.random.random_range(0..=link.len())) {
                 self.tasks
@@ -321,6 +324,23 @@ streams:
                     .zip([arrived])
                     .for_each(|(task, arrived)| task.on_frame(arrived, self.now));
             }
+        }
+    }
+
+    /// Fuses neighbours on one node, but only now and then, as when one of them is having its turn.
+    fn hand_over(&mut self) {
+        let streams = self.deployment.pipeline.iter().flat_map(|pipeline| &pipeline.streams);
+        for (stream, node) in streams.flat_map(|stream| NODES.map(|node| (stream, node))) {
+            let [from, to] = [&stream.from, &stream.to].map(|name| (node.to_owned(), name.clone()));
+            let Some(mut sender) = self.random.random_bool(0.6).then(|| self.tasks.remove(&from)).flatten()
+            else {
+                continue;
+            };
+            let holding =
+                self.machines[node].round.as_ref().is_some_and(|(uncut, ..)| uncut.contains(&from.1));
+            self.handed_over +=
+                self.tasks.get_mut(&to).map_or(0, |receiver| sender.hand_over(receiver, holding).events);
+            self.tasks.insert(from, sender);
         }
     }
 

@@ -20,7 +20,7 @@ fn outputs(directory: &Path, seed: u64) -> [String; 2] {
 fn crashes_and_replacements_during_moves_lose_nothing_and_repeat_only_the_same() {
     let directory = tempfile::tempdir().unwrap();
     Cluster::new(directory.path(), 0, "2MiB", 0.0).run(false);
-    let (mut crashes, mut restored, mut moves) = (0, 0, 0);
+    let (mut crashes, mut restored, mut moves, mut fused) = (0, 0, 0, 0);
     for seed in 1..=std::env::var("WEIR_TEST_SEEDS").map_or(24, |seeds| seeds.parse().unwrap()) {
         let mut cluster =
             Cluster::new(directory.path(), seed, ["2MiB", "2KB", "300"][seed as usize % 3], 0.02);
@@ -29,6 +29,7 @@ fn crashes_and_replacements_during_moves_lose_nothing_and_repeat_only_the_same()
         cluster.deployment.operators.values_mut().for_each(|owner| owner.copied = true);
         cluster.harm = [0.003, if fails_over { 0.01 } else { 0.0 }];
         cluster.run(true);
+        fused += cluster.handed_over;
         for (actual, expected) in outputs(directory.path(), seed).iter().zip(outputs(directory.path(), 0)) {
             let mut seen = HashSet::new();
             assert!(actual.lines().filter(|line| seen.insert(*line)).eq(expected.lines()), "seed {seed}");
@@ -45,8 +46,8 @@ fn crashes_and_replacements_during_moves_lose_nothing_and_repeat_only_the_same()
             (crashes + cluster.crashes, restored + cluster.restored, moves + cluster.moves);
     }
     assert!(
-        crashes > 200 && restored > 30 && moves > 200,
-        "{crashes} crashes, {restored} restored, {moves} moves"
+        crashes > 200 && restored > 30 && moves > 200 && fused > 5000,
+        "{crashes} crashes, {restored} restored, {moves} moves, {fused} events on fused streams"
     );
 }
 
