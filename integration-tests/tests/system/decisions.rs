@@ -129,7 +129,8 @@ fn advice_is_approved_once_measured_afterwards_and_replayed_without_an_analyzer(
 
 #[test]
 fn a_move_that_makes_things_worse_is_undone_and_not_repeated_and_a_manual_one_holds() {
-    let _machine = machine();
+    // It has to be on time before the move, and late in every interval after it.
+    let _machine = crate::harness::whole_machine();
     let cluster = Cluster::start();
     cluster.write("in.jsonl", &readings(100, 10));
     let settings = "slo: {p95: 200ms}\ncpu_limit: {min: 500m, max: 500m}";

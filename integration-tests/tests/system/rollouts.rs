@@ -188,7 +188,9 @@ fn operators_and_copies_leave_a_node_whose_labels_rule_it_out_and_a_trial_outliv
     fleet.end("analyzer", Signal::KILL);
     fleet.start("analyzer");
     eventually("it has gone back", || (fleet.pipeline("p")["revision"] == 1).then_some(()));
-    assert_eq!(fleet.weir(&["status"]).ok()["rollouts"][0]["state"], "halted");
+    eventually("it has halted", || {
+        (fleet.weir(&["status"]).ok()["rollouts"][0]["state"] == "halted").then_some(())
+    });
 }
 
 /// Runs a good revision, and applies one after which `total` rejects the records of site b.

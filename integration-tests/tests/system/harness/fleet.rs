@@ -25,6 +25,8 @@ pub struct Fleet {
     pub addresses: BTreeMap<String, String>,
     /// By process: the words before `weir`, and after.
     pub commands: BTreeMap<String, (Vec<String>, String)>,
+    /// These nodes run a `weir-agent` of another build.
+    pub other_agents: BTreeMap<String, PathBuf>,
     /// Data directories, certificates and logs, apart from the files of pipelines.
     own: tempfile::TempDir,
 }
@@ -75,7 +77,8 @@ impl Fleet {
             (name.clone(), (Vec::new(), format!("{role} --listen {address}")))
         };
         let commands = addresses.iter().map(command).collect();
-        Fleet { processes: BTreeMap::new(), workspace, wan: Wan::default(), addresses, commands, own }
+        let (processes, other_agents, wan) = Default::default();
+        Fleet { processes, workspace, wan, addresses, commands, other_agents, own }
     }
 
     pub fn add_flags(&mut self, name: &str, flags: &str) {
@@ -104,8 +107,12 @@ impl Fleet {
 
     pub fn command(&self, name: &str) -> Command {
         let (before, after) = &self.commands[name];
-        let mut command = program_after(before, binary("weir"));
-        command.args(after.split_whitespace()).current_dir(self.own.path()).env_remove("WEIR_WORKER_USER");
+        let other = self.other_agents.get(name);
+        let mut command = program_after(before, other.map_or(binary("weir"), PathBuf::as_path));
+        command
+            .args(after.split_whitespace().skip(other.iter().len()))
+            .current_dir(self.own.path())
+            .env_remove("WEIR_WORKER_USER");
         // An agent that is killed for good would leave its cgroup behind.
         command.env("WEIR_ENFORCEMENT", "cooperative").env("NO_COLOR", "1");
         command
