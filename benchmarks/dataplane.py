@@ -14,18 +14,13 @@ from weir import parser
 def main() -> int:
     parts: dict[str, Callable[[], Iterator[Figure]]] = {
         "etl": lambda: throughput.etl(arguments.weir, arguments.riotbench),
-        "pass-through": lambda: throughput.pass_through(arguments.weir),
         "small-state": lambda: pauses.small_state(arguments.weir),
         "large-state": lambda: pauses.large_state(arguments.weir),
         "idle": lambda: footprint.idle(arguments.weir),
-        "overload": lambda: footprint.overload(
-            arguments.weir, arguments.riotbench, 60 * arguments.minutes
-        ),
     }
     options = parser(__doc__, scenarios=False)
     throughput.add_riotbench_option(options)
     options.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    options.add_argument("--minutes", type=float, default=10, help="of overload (default: 10)")
     arguments = options.parse_args()
     return report(figure for part in arguments.only for figure in parts[part]())
 

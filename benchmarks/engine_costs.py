@@ -1,6 +1,5 @@
 """The CPU and memory that each engine takes for the same rows, in alternate rounds."""
 
-import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,8 +9,8 @@ from pathlib import Path
 from children import Failure
 
 from engine_etl import BUILT_IN, HOME, engines, require_equal
-from figure import Figure
-from gateways import cpu_seconds, resident_bytes
+from figure import Figure, compare
+from gateways import cpu_seconds, on_one_core, proportional_bytes, resident_bytes
 from weir import Weir
 
 ROWS = 100_000
@@ -25,6 +24,7 @@ MIB = 2**20
 class Round:
     rows_per_cpu_second: float
     mebibytes: float
+    proportional_mebibytes: float
 
 
 def _wait_for_lines(output: Path, wanted: int) -> list[bytes]:
@@ -47,17 +47,18 @@ def _round(rows: bytes, followed: Path, output: Path, pids: list[int]) -> tuple[
         file.write(rows)
     written = _wait_for_lines(output, ROWS)
     spent = sum(map(cpu_seconds, pids)) - before
-    return Round(ROWS / spent, sum(map(resident_bytes, pids)) / MIB), written
-
-
-def _compare(pairs: list[tuple[float, float]], unit: str) -> tuple[float, str]:
-    ratios = sorted(own / other for own, other in pairs)
-    own, other = (statistics.median(side) for side in zip(*pairs, strict=True))
-    ratio, spread = statistics.median(ratios), f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
-    return ratio, f"{ratio:.2f} ({spread}): {own:,.0f} and {other:,.0f}{unit}"
+    memory = (sum(map(size, pids)) / MIB for size in (resident_bytes, proportional_bytes))
+    return Round(ROWS / spent, *memory), written
 
 
 def measure(weir: Weir, riotbench: Path | None) -> Iterator[Figure]:
+    yield from _measure(weir, riotbench, "on all cores")
+    with on_one_core():
+        figures = list(_measure(weir, riotbench, "on one core"))
+    yield from figures
+
+
+def _measure(weir: Weir, riotbench: Path | None, cores: str) -> Iterator[Figure]:
     with engines(weir, riotbench) as both:
         cluster, rows = both.cluster, b"".join(islice(cycle(both.rows), ROWS))
         own_in, own_out, flink_in, flink_out = (
@@ -78,11 +79,13 @@ def measure(weir: Weir, riotbench: Path | None) -> Iterator[Figure]:
         job_manager = resident_bytes(both.flink.job_manager.process.pid) / MIB
     del rounds[:WARMING_ROUNDS]
     rates = [(own.rows_per_cpu_second, flink.rows_per_cpu_second) for own, flink in rounds]
-    ratio, measured = _compare(rates, "")
-    what = f"{'real' if riotbench else 'generated'} CITY rows per CPU-second"
+    ratio, measured = compare(rates, "")
+    what = f"{'real' if riotbench else 'generated'} CITY rows per CPU-second {cores}"
     yield Figure(
         f"{what}, an agent and its worker over a TaskManager", measured, "at least 2", ratio >= 2
     )
-    ratio, measured = _compare([(own.mebibytes, flink.mebibytes) for own, flink in rounds], " MiB")
+    ratio, measured = compare([(own.mebibytes, flink.mebibytes) for own, flink in rounds], " MiB")
     yield Figure("resident memory of the same", measured, "at most 0.10", ratio <= 0.1)
+    shared = [(own.proportional_mebibytes, flink.proportional_mebibytes) for own, flink in rounds]
+    yield Figure("the same, with shared pages counted once", compare(shared, " MiB")[1])
     yield Figure("the JobManager's memory, which is not counted", f"{job_manager:.0f} MiB")

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs one ETL on Weir's own workers and on Flink. It needs Linux, a JDK 17 and Maven."""
+"""Moves a step of one ETL on Weir's workers and on Flink. It needs Linux, a JDK 17 and Maven."""
 
 import sys
 from pathlib import Path
@@ -10,7 +10,6 @@ sys.path += [
 
 from children import Failure, interrupt_on_signals
 
-import engine_costs
 import engine_pauses
 import throughput
 from figure import report
@@ -18,18 +17,12 @@ from weir import parser
 
 
 def main() -> int:
-    parts = {"costs": engine_costs.measure, "pauses": engine_pauses.measure}
     options = parser(__doc__, scenarios=False)
     throughput.add_riotbench_option(options)
-    options.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     arguments = options.parse_args()
     interrupt_on_signals()
     try:
-        return report(
-            figure
-            for part in arguments.only
-            for figure in parts[part](arguments.weir, arguments.riotbench)
-        )
+        return report(engine_pauses.measure(arguments.weir, arguments.riotbench))
     except Failure as failure:
         sys.exit(f"error: {failure}")
 

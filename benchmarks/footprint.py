@@ -7,11 +7,12 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cluster import fixed_at
 from figure import Figure
-from gateways import cpu_seconds, gateways, resident_bytes
+from gateways import cpu_seconds, gateways, proportional_bytes, resident_bytes
 from throughput import etl_pipeline
 from weir import Weir
 
@@ -43,8 +44,11 @@ def _flood(address: str, stop: threading.Event, answers: Counter[int]) -> None:
         answers[answer.status] += 1
 
 
-def overload(weir: Weir, riotbench: Path | None, seconds: float) -> Iterator[Figure]:
-    """The ETL is offered far more than its limit serves, and an HTTP source is flooded."""
+def _overload(weir: Weir, riotbench: Path | None, seconds: float) -> list[tuple[float, ...]]:
+    """The ETL is offered far more than its limit serves, and an HTTP source is flooded.
+
+    Returns, for each second, the resident and the proportional MiB of the agents and workers.
+    """
     with gateways(weir, "edge-1", "cloud-1") as cluster:
         limit = "mode: advise\ncpu_limit: {min: 200m, max: 200m}\n"
         cluster.call("apply", etl_pipeline(cluster, riotbench, "rate: 200000, ", limit))
@@ -69,18 +73,30 @@ def overload(weir: Weir, riotbench: Path | None, seconds: float) -> Iterator[Fig
         pids, samples, ends_at = cluster.pids(), [], time.monotonic() + seconds
         while time.monotonic() < ends_at:
             time.sleep(1)
-            samples.append(sum(map(resident_bytes, pids)) / MIB)
+            sizes = (resident_bytes, proportional_bytes)
+            samples.append(tuple(sum(map(size, pids)) / MIB for size in sizes))
             for output in ("city-etl.senml", "posted"):
                 (cluster.folder / output).write_bytes(b"")
         stop.set()
         flood.join()
         etl = cluster.pipelines()["city-etl"]
-    fifth, times = len(samples) // 5, etl["offered_per_second"] / etl["processed_per_second"]
-    early, late = max(samples[fifth : 2 * fifth]), max(samples[-fifth:])
-    yield Figure(
-        f"memory of two agents and four workers, {seconds / 60:.0f} min at {times:.0f} times "
-        "what they serve",
-        f"{early:.0f} MiB in the second fifth, {late:.0f} MiB in the last",
-        "at most 5% more",
-        late <= 1.05 * early and times > 2 and answers[202] > 0,
-    )
+    if etl["offered_per_second"] < 2 * etl["processed_per_second"] or not answers[202]:
+        raise SystemExit("the pipelines were not overloaded")
+    return samples
+
+
+def overload(weir: Weir, before: Weir, riotbench: Path | None, seconds: float) -> Iterator[Figure]:
+    with ThreadPoolExecutor() as pool:
+        own, earlier = pool.map(lambda build: _overload(build, riotbench, seconds), (weir, before))
+    fifth, what = len(own) // 5, f"after {seconds / 60:.0f} min of overload"
+
+    def peak(samples: list[tuple[float, ...]], column: int) -> float:
+        return max(sample[column] for sample in samples)
+
+    for column, kind in enumerate(("resident memory", "memory with shared pages counted once")):
+        now, then = (peak(samples[-fifth:], column) for samples in (own, earlier))
+        measured = f"{now / then:.2f}: {now:.0f} and {then:.0f} MiB"
+        yield Figure(f"{kind} {what}", measured, "at most 0.5", now <= then / 2)
+    growth = peak(own[-fifth:], 0) / peak(own[fifth : 2 * fifth], 0)
+    what = "resident memory in the last fifth of that, over the second"
+    yield Figure(what, f"{growth:.2f}", "at most 1.05", growth <= 1.05)

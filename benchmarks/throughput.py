@@ -4,7 +4,6 @@ import argparse
 import json
 import random
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -13,12 +12,12 @@ from pathlib import Path
 from subprocess import PIPE
 
 from cluster import Cluster, Json, fixed_at
-from figure import Figure
+from figure import Figure, compare
 from gateways import gateways, on_one_core
 from weir import Weir
 
 EXAMPLES = Path(__file__).parent.parent / "examples/riotbench"
-ROUNDS = 15
+ROUNDS = 7
 SECONDS = 3
 EVENT_BYTES = 200
 
@@ -44,10 +43,7 @@ def _lines_per_second(cluster: Cluster, pipeline: str, output: Path) -> float:
 
 
 def _ratio(what: str, rounds: list[tuple[float, float]], least: float | None) -> Figure:
-    ratios = sorted(own / other for own, other in rounds)
-    own, other = (statistics.median(rates) for rates in zip(*rounds, strict=True))
-    ratio = statistics.median(ratios)
-    measured = f"{ratio:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}): {own:,.0f} and {other:,.0f}/s"
+    ratio, measured = compare(rounds, "/s")
     return Figure(what, measured, f"at least {least:.2f}" if least else "", ratio >= (least or 0))
 
 
@@ -120,7 +116,7 @@ def pass_through(weir: Weir) -> Iterator[Figure]:
         finally:
             receiver.terminate()
         what = "pass-through over a bare tonic stream"
-        yield _ratio(f"{what} of single events", [(r[0], r[1]) for r in rounds], 1 / 4)
+        yield _ratio(f"{what} of single events", [(r[0], r[1]) for r in rounds], 0.5)
         yield _ratio(f"{what} of batches of 10", [(r[0], r[2]) for r in rounds], None)
         for rate in (10, 100):
             cluster.call("apply", pipeline(rate=rate))

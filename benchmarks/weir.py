@@ -55,15 +55,15 @@ def parser(description: str | None, scenarios: bool = True) -> argparse.Argument
         result.add_argument("scenarios", type=Path, metavar="SCENARIO_DIR")
     result.add_argument(
         "--weir",
-        type=_binary,
-        default=str(Path(__file__).parent.parent / "target/release/weir"),
+        type=binary,
+        default=str(Path(__file__).parent.parent / "target/dist/weir"),
         metavar="PATH",
-        help="the binary to measure (default: target/release/weir)",
+        help="the binary to measure (default: target/dist/weir)",
     )
     return result
 
 
-def _binary(text: str) -> Weir:
+def binary(text: str) -> Weir:
     if not Path(text).is_file():
-        raise argparse.ArgumentTypeError(f"no {text}; build it with `cargo build --release`")
+        raise argparse.ArgumentTypeError(f"no {text}; build it with `cargo build --profile dist`")
     return Weir(Path(text))
