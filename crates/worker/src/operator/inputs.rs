@@ -81,7 +81,7 @@ impl Inputs {
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (&String, &mut Inbox)> {
         (0..self.all.len()).for_each(|index| self.activate(index));
-        self.all.iter_mut().map(|input| (&input.sender, &mut input.inbox))
+        self.clocks()
     }
 
     /// This is like `iter_mut`, but only for the inputs' clocks, whose reading leaves an input at rest.

@@ -104,10 +104,7 @@ impl Pool {
         let Some(due) = state.queue.next_due() else { return };
         let needs_spare = match (state.queue.may_start(now), &mut state.leader_until) {
             (true, Some(until)) => {
-                if due < *until {
-                    *until = Nanos::MIN;
-                    self.leader_called.notify_one();
-                }
+                self.call_leader_if_late(until, due);
                 false
             }
             (true, None) => true,
@@ -122,6 +119,14 @@ impl Pool {
                 tracing::warn!("cannot start another thread: {error}");
                 state.is_spare_called = false;
             }
+        }
+    }
+
+    /// Wakes the leader if it would sleep past `due`. One call is enough, so it then counts as awake.
+    fn call_leader_if_late(&self, until: &mut Nanos, due: Nanos) {
+        if due < *until {
+            *until = Nanos::MIN;
+            self.leader_called.notify_one();
         }
     }
 
@@ -158,11 +163,7 @@ impl Pool {
                     state.leader_until = None;
                     return true;
                 }
-                Some(until) if due.is_some_and(|due| due < *until) => {
-                    *until = Nanos::MIN;
-                    self.leader_called.notify_one();
-                }
-                Some(_) => {}
+                Some(until) => self.call_leader_if_late(until, due.unwrap_or(Nanos::MAX)),
             }
         }
         let look_at = due.map(|due| stuck_by(due, now));
