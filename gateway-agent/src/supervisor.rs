@@ -13,7 +13,6 @@ use std::{
 use anyhow::Context;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
-use prost::Message;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{
@@ -32,7 +31,10 @@ use weir_proto::{
     v1 as pb,
     worker::{self as wire, from_worker, to_worker},
 };
-use weir_worker::process;
+use weir_worker::process::{
+    self,
+    socket::{self, Outgoing},
+};
 
 use crate::{
     assigned::Assigned,
@@ -52,11 +54,12 @@ const STOP_WAIT: Duration = Duration::from_secs(20);
 /// A worker that lived this long was not in a crash loop.
 const HEALTHY_AFTER: Duration = Duration::from_secs(30);
 const LONGEST_LINE: u64 = 8192;
-/// A worker's threads seldom run at once. An arena for each, and the stacks of those that have ended, would be a
-/// fifth of an idle worker's memory. The thresholds make it give back what a checkpoint has needed.
+/// A worker's threads seldom run at once. An arena and a cache of large blocks for each, and the stacks of those
+/// that have ended, would be a third of an idle worker's memory. The thresholds make it give back what a
+/// checkpoint has needed.
 const TUNABLES: (&str, &str) = (
     "GLIBC_TUNABLES",
-    "glibc.malloc.arena_max=1:glibc.pthread.stack_cache_size=0:\
+    "glibc.malloc.arena_max=1:glibc.malloc.tcache_max=256:glibc.pthread.stack_cache_size=0:\
      glibc.malloc.mmap_threshold=1048576:glibc.malloc.trim_threshold=2097152",
 );
 
@@ -263,6 +266,16 @@ async fn relay(printed: pipe::Receiver, node: String, pipeline: String, feed: Ar
     cause
 }
 
+fn add_message(outgoing: &mut Outgoing, mut message: wire::ToWorker) {
+    let frame = match &mut message.message {
+        Some(to_worker::Message::Routed(wire::Routed { packet: Some(packet), .. })) => {
+            std::mem::take(&mut packet.frame)
+        }
+        _ => Default::default(),
+    };
+    outgoing.add_with_frame(&message, &[], frame);
+}
+
 /// Clones the value so as to unlock the channel, which the node writes to while it holds other locks.
 fn latest(desired: &mut Desired) -> Option<Arc<pb::Deployment>> {
     desired.borrow_and_update().clone()
@@ -299,20 +312,20 @@ impl Run<'_> {
         loop {
             let last = matches!(next, Some(to_worker::Message::Stop(_)));
             told_to_stop.store(last, Ordering::Relaxed);
-            let mut bytes = Vec::new();
+            let mut outgoing = Outgoing::default();
             for message in [limit.take().map(to_worker::Message::Limit), next].into_iter().flatten() {
-                process::append_framed(&wire::ToWorker { message: Some(message) }, &mut bytes);
+                add_message(&mut outgoing, wire::ToWorker { message: Some(message) });
             }
             // What else has gathered goes in the same write, so that the worker wakes once.
             while is_from_queue
-                && bytes.len() < process::LARGEST_JOINT_WRITE
+                && !outgoing.is_full()
                 && let Some(queued) = queue.try_pop(Ration::All)
             {
                 if !self.answers_for_worker(&queued) {
-                    process::append_framed(&queued, &mut bytes);
+                    add_message(&mut outgoing, queued);
                 }
             }
-            output.write_all(&bytes).await?;
+            output.write_all_buf(&mut outgoing.into_buf()).await?;
             is_from_queue = false;
             if last {
                 return Ok(());
@@ -411,11 +424,12 @@ impl Run<'_> {
     async fn read(&self, input: OwnedReadHalf) {
         let Supervisor { node, uid, .. } = self.supervisor;
         let mut frames =
-            LengthDelimitedCodec::builder().max_frame_length(process::LARGEST_MESSAGE).new_read(input);
-        while let Some(Ok(frame)) = frames.next().await {
-            match wire::FromWorker::decode(frame.freeze()).ok().and_then(|message| message.message) {
+            LengthDelimitedCodec::builder().max_frame_length(socket::LARGEST_MESSAGE).new_read(input);
+        while let Some(Ok(bytes)) = frames.next().await {
+            let (wire::FromWorker { message }, frame) = socket::decode(bytes.freeze()).unwrap_or_default();
+            match message {
                 Some(from_worker::Message::Routed(wire::Routed { node: to, packet })) => {
-                    let mut packet = packet.unwrap_or_default();
+                    let mut packet = pb::Packet { frame, ..packet.unwrap_or_default() };
                     let is_partner = |uid: &str| {
                         self.supervisor
                             .desired

@@ -28,7 +28,10 @@ fn run(
         for logic in operators.iter_mut() {
             let BuiltOperator::Operator(operator) = logic else { continue };
             records.drain(..).for_each(|record| {
-                drop(operator.process(&Input { record: &record, sender: "", time: 0 }, &mut out))
+                drop(operator.process(&Input { record: &record, sender: "", time: 0 }, &mut out));
+                if out.take_pass() {
+                    out.push(record);
+                }
             });
             records.extend(out.items.drain(..).filter_map(|item| {
                 if let Emitted::Record(_, record) = item.made { Some(record) } else { None }

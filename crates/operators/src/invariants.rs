@@ -49,7 +49,7 @@ pub fn any(data: &[u8]) {
         (format @ 0..6, _) => rows(format, input),
         (6, text) => document(&text),
         (7, text) => evaluate(&text),
-        (8, _) => write(&Record(Bytes::copy_from_slice(input))),
+        (8, _) => write(&Record::from_bytes(input)),
         (kind, _) => drop(CONFIGS.get(kind - 9).map(|config| restore(config, input))),
     }
 }
@@ -158,7 +158,7 @@ pub fn samples() -> Vec<Vec<u8>> {
     ];
     let texts = texts.map(|(choice, text)| (choice, text.as_bytes().to_vec()));
     let states = CONFIGS.iter().zip(9..).map(|(config, choice)| (choice, restore(config, &[]).unwrap()));
-    let all = texts.into_iter().chain([(8, json::parse(RECORD).unwrap().0.to_vec())]).chain(states);
+    let all = texts.into_iter().chain([(8, json::parse(RECORD).unwrap().bytes().to_vec())]).chain(states);
     all.map(|(choice, input)| [vec![choice], input].concat()).collect()
 }
 

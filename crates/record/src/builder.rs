@@ -1,10 +1,10 @@
-//! Makes records. Small ones lie side by side in shared blocks, which spares each an allocation.
+//! Makes records.
 
-use std::cell::{Cell, RefCell};
-
-use bytes::BytesMut;
-
-use crate::{RawField, Record, Value, raw::RawFields, words};
+use crate::{
+    RawField, Record, Value, buffers,
+    raw::RawFields,
+    words::{self, WORD},
+};
 
 /// This is IANA's CBOR tag for embedded JSON.
 const EMBEDDED_JSON: u64 = 262;
@@ -19,46 +19,18 @@ const FALSE: u8 = 0xf4;
 const NULL: u8 = 0xf6;
 const FLOAT: u8 = 0xfb;
 const END: u8 = 0xff;
-/// A block lives as long as any record in it, so what is kept for long is [`Record::detached`].
-const BLOCK_BYTES: usize = 4096;
-
-thread_local! {
-    static BLOCK: RefCell<BytesMut> = RefCell::default();
-    static SPARE_DRAFT: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+/// A builder writes straight into the buffer that its record will keep.
+pub struct RecordBuilder {
+    buffer: Box<[u8]>,
+    length: usize,
 }
-
-/// Records that are made for different purposes live for different times, so each purpose has its own block.
-#[derive(Default)]
-pub struct Block(BytesMut);
-
-impl Block {
-    /// Returns a copy that lies beside the others that were made here. A large record gets memory of its own.
-    pub fn copy(&mut self, record: &Record) -> Record {
-        if record.0.len() > BLOCK_BYTES / 4 {
-            Record(record.detached())
-        } else {
-            store(&mut self.0, &record.0)
-        }
-    }
-
-    /// Puts the records that this thread makes during `work` into this block and its successors.
-    pub fn use_for<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        let earlier = BLOCK.replace(std::mem::take(&mut self.0));
-        let outcome = work();
-        self.0 = BLOCK.replace(earlier);
-        outcome
-    }
-}
-
-pub struct RecordBuilder(Vec<u8>);
 
 impl RecordBuilder {
-    #[inline]
+    #[inline(always)]
     pub fn new(capacity: usize) -> RecordBuilder {
-        let mut draft = SPARE_DRAFT.take();
-        draft.reserve(capacity);
-        draft.push(BEGIN_MAP);
-        RecordBuilder(draft)
+        let mut builder = RecordBuilder { buffer: buffers::take(capacity), length: 0 };
+        builder.put_byte(BEGIN_MAP);
+        builder
     }
 
     /// The caller must make sure that names differ.
@@ -71,8 +43,8 @@ impl RecordBuilder {
     #[inline(always)]
     pub(crate) fn put(&mut self, value: Value) {
         match value {
-            Value::Null => self.0.push(NULL),
-            Value::Bool(value) => self.0.push(FALSE + u8::from(value)),
+            Value::Null => self.put_byte(NULL),
+            Value::Bool(value) => self.put_byte(FALSE + u8::from(value)),
             Value::Integer(number @ 0..) => self.put_head(POSITIVE, number as u64),
             Value::Integer(number) => self.put_head(NEGATIVE, !number as u64),
             Value::Float(number) => self.put_wide(FLOAT, number.to_bits(), 8),
@@ -80,7 +52,7 @@ impl RecordBuilder {
             Value::Json(text) => {
                 self.put_head(TAG, EMBEDDED_JSON);
                 self.put_head(BYTES, text.len() as u64);
-                self.0.extend_from_slice(text.as_bytes());
+                self.put_bytes(text.as_bytes(), text.len());
             }
         }
     }
@@ -89,44 +61,67 @@ impl RecordBuilder {
     #[inline(always)]
     pub(crate) fn put_text(&mut self, bytes: &[u8], length: usize) {
         self.put_head(TEXT, length as u64);
-        words::append(bytes, length, &mut self.0);
+        self.put_bytes(bytes, length);
     }
 
     /// Writes the start of a CBOR item in its shortest form.
     #[inline(always)]
     fn put_head(&mut self, major_type: u8, argument: u64) {
-        let size: u8 = match argument {
-            ..24 => return self.0.push(major_type | argument as u8),
-            24..0x100 => 0,
-            0x100..0x1_0000 => 1,
-            0x1_0000..0x1_0000_0000 => 2,
-            _ => 3,
-        };
+        if argument < 24 {
+            return self.put_byte(major_type | argument as u8);
+        }
+        let size = u8::from(argument > 0xff) + u8::from(argument > 0xffff) + u8::from(argument > 0xffff_ffff);
         self.put_wide(major_type | (24 + size), argument, 1 << size);
     }
 
     #[inline(always)]
     fn put_wide(&mut self, first: u8, argument: u64, width: usize) {
-        let end = self.0.len() + 1 + width;
-        self.0.push(first);
-        self.0.extend_from_slice(&(argument << (64 - 8 * width)).to_be_bytes());
-        self.0.truncate(end);
+        let room = self.room(9);
+        room[0] = first;
+        room[1..].copy_from_slice(&(argument << (64 - 8 * width)).to_be_bytes());
+        self.length += 1 + width;
+    }
+
+    #[inline(always)]
+    fn put_byte(&mut self, byte: u8) {
+        self.room(1)[0] = byte;
+        self.length += 1;
+    }
+
+    /// Writes the first `length` bytes as they are. It is quickest if more follow them.
+    #[inline(always)]
+    pub(crate) fn put_bytes(&mut self, bytes: &[u8], length: usize) {
+        match bytes.first_chunk::<{ 2 * WORD }>() {
+            Some(words) if length <= 2 * WORD => self.room(2 * WORD).copy_from_slice(words),
+            _ => words::copy(&bytes[..length], self.room(length)),
+        }
+        self.length += length;
+    }
+
+    /// Returns the next `bytes` of the buffer.
+    #[inline(always)]
+    fn room(&mut self, bytes: usize) -> &mut [u8] {
+        let end = self.length + bytes;
+        if end > self.buffer.len() {
+            self.buffer = buffers::resize(std::mem::take(&mut self.buffer), self.length, end + end / 2);
+        }
+        &mut self.buffer[self.length..end]
     }
 
     pub(crate) fn has(&self, name: &[u8]) -> bool {
-        RawFields(&self.0[1..]).any(|field| field.name == name)
+        RawFields(&self.buffer[1..self.length]).any(|field| field.name == name)
     }
 
     /// `name` must be UTF-8, and `value` is a [`RawField::value`].
     #[inline(always)]
     pub fn push_raw(&mut self, name: &[u8], value: &[u8]) {
         self.put_text(name, name.len());
-        self.0.extend_from_slice(value);
+        self.put_bytes(value, value.len());
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn copy(&mut self, field: RawField) {
-        self.0.extend_from_slice(field.whole);
+        self.put_bytes(field.whole, field.whole.len());
     }
 
     /// Copies a record's fields, but lets `edit` deal with each one for which `choose` has a choice.
@@ -134,49 +129,37 @@ impl RecordBuilder {
     pub fn copy_except<T, E>(
         &mut self,
         record: &Record,
-        choose: impl Fn(&RawField) -> Option<T>,
+        mut choose: impl FnMut(&RawField) -> Option<T>,
         mut edit: impl FnMut(&mut RecordBuilder, T) -> Result<(), E>,
     ) -> Result<(), E> {
         // Neighbouring fields are copied together.
         let (mut start, mut end) = (1, 1);
         for field in record.raw_fields() {
             if let Some(choice) = choose(&field) {
-                self.0.extend_from_slice(&record.0[start..end]);
+                self.put_bytes(&record.buffer[start..], end - start);
                 edit(self, choice)?;
                 start = end + field.whole.len();
             }
             end += field.whole.len();
         }
-        self.0.extend_from_slice(record.0.get(start..end).unwrap_or_default());
+        self.put_bytes(&record.buffer[start..], end - start);
         Ok(())
     }
 
     #[inline]
     pub fn copy_all(&mut self, record: &Record) {
-        self.0.extend_from_slice(record.0.get(1..record.0.len().saturating_sub(1)).unwrap_or_default());
+        self.put_bytes(&record.buffer[1..], record.length.saturating_sub(2));
     }
 
+    #[inline(always)]
     pub fn finish(mut self) -> Record {
-        self.0.push(END);
-        let mut draft = self.0;
-        if draft.len() > BLOCK_BYTES / 4 {
-            draft.shrink_to_fit();
-            return Record(draft.into());
+        self.put_byte(END);
+        let RecordBuilder { mut buffer, length } = self;
+        if buffers::is_wasteful(&buffer, length) {
+            buffer = buffers::resize(buffer, length, length);
         }
-        let record = BLOCK.with_borrow_mut(|block| store(block, &draft));
-        draft.clear();
-        SPARE_DRAFT.set(draft);
-        record
+        Record { buffer, length }
     }
-}
-
-#[inline(always)]
-fn store(block: &mut BytesMut, bytes: &[u8]) -> Record {
-    if block.capacity() < bytes.len() {
-        *block = BytesMut::with_capacity(BLOCK_BYTES);
-    }
-    block.extend_from_slice(bytes);
-    Record(block.split().freeze())
 }
 
 #[cfg(test)]
@@ -215,7 +198,7 @@ mod tests {
             general.bytes(text.as_bytes()).unwrap().str("e").unwrap().bool(is_odd).unwrap();
             general.str("f").unwrap().null().unwrap().end().unwrap();
             let record: Record = ["a", "b", "c", "d", "e", "f"].into_iter().zip(values).collect();
-            assert!(record.0 == general.into_writer(), "{number}");
+            assert!(record.bytes() == general.into_writer(), "{number}");
             assert!(record.fields().map(|(_, value)| value).eq(values), "{number}");
         }
     }

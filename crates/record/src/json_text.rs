@@ -24,20 +24,22 @@ fn write_escaped(text: &[u8], out: &mut Vec<u8>) {
     let _ = serde_json::to_writer(out, &String::from_utf8_lossy(text));
 }
 
-/// Most readings have few decimals. A decimal of up to 15 digits is already the shortest text for its float.
+/// Most readings have at most four digits on each side of the point, and those are already the shortest text for
+/// their float. The number of digits changes from row to row, so no branch depends on it.
+#[inline]
 pub fn write_float(number: f64, out: &mut Vec<u8>) {
-    let scaled = (number.abs() * 1e4 + 0.5) as u64;
-    if !(1..1_000_000_000_000_000).contains(&scaled) || scaled as f64 / 1e4 != number.abs() {
+    let scaled = (number.abs() * 1e4 + 0.5) as u32;
+    if !(1..100_000_000).contains(&scaled) || f64::from(scaled) / 1e4 != number.abs() {
         return drop(serde_json::to_writer(out, &number));
     }
-    let (mut digits, mut start, mut rest) = ([b'.'; 16], 16, scaled);
-    while rest > 0 || start > 10 {
-        start -= if start == 12 { 2 } else { 1 };
-        (digits[start], rest) = (b'0' + (rest % 10) as u8, rest / 10);
+    let [whole, decimals] = words::four_digits([scaled / 10_000, scaled % 10_000]);
+    let (leading, trailing) = ((whole.trailing_zeros() / 8).min(3), (decimals.leading_zeros() / 8).min(3));
+    const ZEROS: u128 = u128::from_le_bytes(*b"0000.0000\0\0\0\0\0\0\0");
+    let text = (ZEROS | u128::from(whole) | u128::from(decimals) << 40) >> (8 * leading);
+    if number < 0.0 {
+        out.push(b'-');
     }
-    let zeros = digits[13..].iter().rev().take_while(|digit| **digit == b'0').count();
-    out.extend(number.is_sign_negative().then_some(b'-'));
-    out.extend_from_slice(&digits[start..16 - zeros]);
+    words::append(&text.to_le_bytes(), (9 - leading - trailing) as usize, out);
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! An event's fields: a flat CBOR map, the same in memory as on the wire, so that crossing
 //! between nodes costs no parsing.
 
+mod buffers;
 mod builder;
 pub mod formats;
 mod json_text;
@@ -13,14 +14,43 @@ use bytes::Bytes;
 use minicbor::{Decoder, data::Type};
 use smallvec::SmallVec;
 
-pub use builder::{Block, RecordBuilder};
+pub use builder::RecordBuilder;
 pub use json_text::write_text;
 use json_text::write_text_at;
 use raw::RawFields;
 pub use raw::{RawField, text_of};
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Record(pub Bytes);
+pub struct Record {
+    /// The buffer is never empty, and what lies behind the record in it means nothing.
+    buffer: Box<[u8]>,
+    length: usize,
+}
+
+impl Drop for Record {
+    #[inline]
+    fn drop(&mut self) {
+        buffers::give_back(std::mem::take(&mut self.buffer));
+    }
+}
+
+impl Clone for Record {
+    #[inline]
+    fn clone(&self) -> Record {
+        Record::from_bytes(self.bytes())
+    }
+}
+
+impl PartialEq for Record {
+    fn eq(&self, other: &Record) -> bool {
+        self.bytes() == other.bytes()
+    }
+}
+
+impl std::fmt::Debug for Record {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_map().entries(self.fields()).finish()
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value<'a> {
@@ -35,9 +65,32 @@ pub enum Value<'a> {
 }
 
 impl Record {
+    /// The bytes need no checking, since damaged ones only end the record's fields early.
+    #[inline]
+    pub fn from_bytes(bytes: &[u8]) -> Record {
+        let mut buffer = buffers::take(bytes.len());
+        buffer[..bytes.len()].copy_from_slice(bytes);
+        Record { buffer, length: bytes.len() }
+    }
+
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer[..self.length]
+    }
+
+    #[inline(always)]
+    pub fn size(&self) -> usize {
+        self.length
+    }
+
+    /// Returns a copy of the bytes, for a stored form.
+    pub fn to_shared(&self) -> Bytes {
+        Bytes::copy_from_slice(self.bytes())
+    }
+
     #[inline]
     pub fn raw_fields(&self) -> RawFields<'_> {
-        RawFields(self.0.get(1..).unwrap_or_default())
+        RawFields(self.buffer.get(1..self.length).unwrap_or_default())
     }
 
     pub fn fields(&self) -> impl Iterator<Item = (&str, Value<'_>)> {
@@ -91,11 +144,6 @@ impl Record {
         Value::decode(self.raw_value(name)?)
     }
 
-    /// Returns a copy that does not keep the record's shared block alive.
-    pub fn detached(&self) -> Bytes {
-        Bytes::copy_from_slice(&self.0)
-    }
-
     /// The error says why the record is rejected.
     #[inline(always)]
     pub fn require(&self, name: &str) -> Result<Value<'_>, String> {
@@ -109,12 +157,15 @@ impl Record {
     /// Null and a missing field are gaps. Anything else that is not a number is an error.
     #[inline(always)]
     pub fn reading(&self, name: &str) -> Result<Option<f64>, String> {
-        self.get(name).map_or(Ok(None), |value| value.reading(name))
+        match self.get(name) {
+            None => Ok(None),
+            Some(value) => value.reading(name),
+        }
     }
 
     /// Returns a copy in which these fields replace those of the same name, or come last.
     pub fn with(&self, changes: &[(&str, Value)]) -> Record {
-        let mut builder = RecordBuilder::new(self.0.len() + 32 * changes.len());
+        let mut builder = RecordBuilder::new(self.length + 32 * changes.len());
         let mut replaced = 0;
         let change_of = |field: &RawField| changes.iter().find(|(name, _)| field.is(name));
         let Ok(()) = builder.copy_except(self, change_of, |builder, (name, value)| {
@@ -129,7 +180,7 @@ impl Record {
 
     /// Returns this record's fields, followed by those of `other` that it lacks.
     pub fn completed_by(&self, other: &Record) -> Record {
-        let mut builder = RecordBuilder::new(self.0.len() + other.0.len());
+        let mut builder = RecordBuilder::new(self.length + other.length);
         builder.copy_all(self);
         let mut own: SmallVec<[&[u8]; 24]> = SmallVec::new();
         for field in self.raw_fields() {
@@ -144,7 +195,7 @@ impl Record {
     }
 
     pub fn json(&self) -> String {
-        let mut text = Vec::with_capacity(2 * self.0.len());
+        let mut text = Vec::with_capacity(2 * self.length);
         self.write_json(&mut text);
         String::from_utf8(text).unwrap_or_default()
     }
@@ -158,10 +209,10 @@ impl Record {
             }
             end += field.whole.len();
             // Each text is passed with the bytes behind it, which lets it be copied by whole words.
-            write_text_at(&self.0[end - field.value.len() - field.name.len()..], field.name.len(), out);
+            write_text_at(&self.buffer[end - field.value.len() - field.name.len()..], field.name.len(), out);
             out.push(b':');
             match field.text() {
-                Some(text) => write_text_at(&self.0[end - text.len()..], text.len(), out),
+                Some(text) => write_text_at(&self.buffer[end - text.len()..], text.len(), out),
                 None => Value::decode(field.value).unwrap_or(Value::Null).write_json(out),
             }
         }
@@ -246,7 +297,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write_json(self, out: &mut Vec<u8>) {
         // Writing to a vector cannot fail.
         let _ = match self {
@@ -288,7 +339,7 @@ mod tests {
 
         #[test]
         fn damaged_bytes_give_no_more_fields_than_they_could_hold(bytes: Vec<u8>) {
-            prop_assert!(Record(bytes.clone().into()).raw_fields().count() <= bytes.len() / 2);
+            prop_assert!(Record::from_bytes(&bytes).raw_fields().count() <= bytes.len() / 2);
         }
     }
 }

@@ -11,5 +11,5 @@ mod stream;
 mod task;
 
 pub use plan::memory_limit;
-pub use process::LARGEST_MESSAGE;
+pub use process::socket::LARGEST_MESSAGE;
 pub use stream::transfer::LARGEST_SNAPSHOT;

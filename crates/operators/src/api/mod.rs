@@ -228,7 +228,10 @@ pub trait Lookahead {
 
     fn take_early(&mut self, row: u64, index: usize);
 
-    /// Call this once for each record that [`Source::next`] gives.
+    /// Returns whether some record was taken early that [`Source::next`] has yet to give.
+    fn has_taken_early(&self) -> bool;
+
+    /// While any was, call this once for each record that [`Source::next`] gives.
     fn was_taken_early(&mut self, row: u64, index: usize) -> bool;
 }
 

@@ -39,6 +39,7 @@ pub struct Out {
     pub items: Vec<Item>,
     pub cause: Cause,
     index: usize,
+    passes: bool,
 }
 
 /// This is the stored form of a record that an operator has taken and not yet finished.
@@ -62,7 +63,7 @@ impl StoredEvent {
     pub fn new(record: &Record, cause: Cause) -> StoredEvent {
         let (Cause { origin, offset, branch, .. }, age_nanos) = (cause, clock::age(cause.born, clock::now()));
         StoredEvent {
-            record: record.0.clone(),
+            record: record.to_shared(),
             origin,
             offset,
             priority: cause.priority as u32,
@@ -74,7 +75,7 @@ impl StoredEvent {
     pub fn into_parts(self) -> (Record, Cause) {
         let StoredEvent { record, origin, offset, priority, age_nanos, branch } = self;
         let born = clock::birth(age_nanos, clock::now());
-        (Record(record), Cause { origin, offset, born, priority: stored_rank(priority), branch })
+        (Record::from_bytes(&record), Cause { origin, offset, born, priority: stored_rank(priority), branch })
     }
 }
 
@@ -95,6 +96,7 @@ impl Default for Out {
             items: Vec::new(),
             cause: Cause { origin: 0, offset: 0, born: 0, priority: MEDIUM, branch: 0 },
             index: 0,
+            passes: false,
         }
     }
 }
@@ -120,6 +122,18 @@ impl Out {
     #[inline(always)]
     pub fn push(&mut self, record: Record) {
         self.push_to(MAIN, record);
+    }
+
+    /// Emits the input as it is, which spares it a copy. Nothing else may be made of that input.
+    #[inline(always)]
+    pub fn pass(&mut self) {
+        self.passes = true;
+    }
+
+    /// Returns whether the operator has passed its input. Whoever called it must then emit that.
+    #[inline(always)]
+    pub fn take_pass(&mut self) -> bool {
+        std::mem::take(&mut self.passes)
     }
 
     #[inline(always)]

@@ -73,7 +73,7 @@ struct QueuedRecords {
 }
 
 fn weight(queued: &QueuedRecord) -> usize {
-    queued.record.0.len() + 96
+    queued.record.size() + 96
 }
 
 impl QueuedRecords {
@@ -194,7 +194,7 @@ impl BufferedSink {
 
 impl Operator for BufferedSink {
     fn process(&mut self, input: &Input, out: &mut Out) -> Result<(), String> {
-        self.buffer.records.lock().push(Record(input.record.detached()), out.cause);
+        self.buffer.records.lock().push(input.record.clone(), out.cause);
         self.has_news = true;
         Ok(())
     }

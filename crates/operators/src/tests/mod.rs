@@ -82,6 +82,8 @@ impl Bench {
                     operator.process(&Input { record: &record, sender, time: self.time }, &mut out)
                 {
                     out.reject(reason, record);
+                } else if out.take_pass() {
+                    out.push(record);
                 }
             }
             self.state = operator.state();

@@ -127,7 +127,7 @@ impl Annotate {
             Some((number.key().as_bytes().to_vec(), row.clone()))
         };
         let mut numbers: Vec<_> = annotate.rows.iter().filter_map(as_number).collect();
-        numbers.sort_by(|a, b| a.1.0.cmp(&b.1.0));
+        numbers.sort_by(|a, b| a.1.bytes().cmp(b.1.bytes()));
         numbers.into_iter().for_each(|(key, row)| _ = annotate.rows.entry(key).or_insert(row));
         Ok(annotate)
     }
@@ -143,10 +143,10 @@ impl Annotate {
         if key == Value::Null {
             return Ok(());
         }
-        let mut others = RecordBuilder::new(row.0.len());
+        let mut others = RecordBuilder::new(row.size());
         row.raw_fields().filter(|field| !field.is(column)).for_each(|field| others.copy(field));
         let others = others.finish();
-        self.bytes += others.0.len();
+        self.bytes += others.size();
         ensure!(
             self.bytes <= LARGEST_IN_MEMORY,
             "it takes more than 256 MiB in memory; shorten the names of its columns"

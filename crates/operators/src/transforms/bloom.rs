@@ -122,7 +122,7 @@ impl Operator for BloomFilter {
     fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
         let BloomFilterSettings { field, otherwise, clear, members, .. } = &self.config;
         match (self.filter.contains_hash(xxh3_64(&record.key(field)?)), otherwise) {
-            (true, _) => out.push((*record).clone()),
+            (true, _) => out.pass(),
             (false, Otherwise::Clear) => out.push(record.with(&[(clear, Value::Null)])),
             (false, Otherwise::Reject) => return Err(format!("its `{field}` is not in {members}")),
             (false, Otherwise::Drop) => {}

@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{per_key::Step, settings::series};
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out},
     transforms::{per_key::PerKey, settings::Series},
 };
 
@@ -99,7 +99,7 @@ impl Step for DistinctCount {
         Ok((value != Value::Null).then(|| xxh3_64(value.key().as_bytes())))
     }
 
-    fn step(&self, sketch: &mut Sketch, hash: Option<u64>, record: &Record) -> Option<Record> {
+    fn step(&self, sketch: &mut Sketch, hash: Option<u64>, record: &Record, out: &mut Out) {
         let (size, positions) = (1 << self.precision, 65 - self.precision);
         if sketch.registers.len() != size || sketch.tally.len() != positions as usize + 1 {
             *sketch = Sketch { registers: vec![0; size], tally: vec![0; positions as usize + 1] };
@@ -113,6 +113,6 @@ impl Step for DistinctCount {
                 sketch.tally[usize::from(position)] += 1;
             }
         }
-        Some(record.with(&[(&self.series.into, Value::Integer(sketch.estimate().round() as i64))]))
+        out.push(record.with(&[(&self.series.into, Value::Integer(sketch.estimate().round() as i64))]));
     }
 }

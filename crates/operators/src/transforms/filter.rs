@@ -35,7 +35,7 @@ impl Build for Filter {
 impl Operator for Filter {
     fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
         if holds(&self.0, record)? {
-            out.push((*record).clone());
+            out.pass();
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ use super::{
     settings::keys,
 };
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out},
     transforms::{
         per_key::PerKey,
         settings::{DEFAULT_MAX_KEYS, Keys, LONGEST_HISTORY},
@@ -109,7 +109,7 @@ impl Step for Interpolate {
         Ok(readings)
     }
 
-    fn step(&self, histories: &mut Histories, readings: Self::Reading, record: &Record) -> Option<Record> {
+    fn step(&self, histories: &mut Histories, readings: Self::Reading, record: &Record, out: &mut Out) {
         histories.readings.resize(self.fields.len() * self.history, f64::NAN);
         let (histories, mut filled) =
             (histories.readings.chunks_mut(self.history), SmallVec::<[_; 4]>::new());
@@ -123,6 +123,6 @@ impl Step for Interpolate {
                     .push((field.as_str(), mean(history).or(self.default).map_or(Value::Null, Value::Float))),
             }
         }
-        Some(if filled.is_empty() { record.clone() } else { record.with(&filled) })
+        if filled.is_empty() { out.pass() } else { out.push(record.with(&filled)) }
     }
 }

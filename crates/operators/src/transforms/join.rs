@@ -186,7 +186,7 @@ impl Join {
         sides.sides.retain(|side| !side.records.is_empty());
         self.waiting_records = self.waiting_records.saturating_sub(firsts.len() as u64);
         let latest = self.config.latest.iter().filter_map(|sender| self.latest.get(key)?.first(sender));
-        let records = firsts.iter().chain(latest).map(|held| Record(held.record.clone()));
+        let records = firsts.iter().chain(latest).map(|held| Record::from_bytes(&held.record));
         let merged = records.reduce(|merged, next| merged.completed_by(&next));
         let priority = firsts.iter().map(|held| held.priority).min().unwrap_or_default();
         (stored_rank(priority), merged.unwrap_or_else(|| Record::from_iter([])))
@@ -203,7 +203,8 @@ impl Operator for Join {
     fn process(&mut self, &Input { record, sender, time }: &Input, out: &mut Out) -> Result<(), String> {
         write_key(&self.config.key, record, &mut self.key)?;
         let Cause { origin, offset, priority, .. } = out.cause;
-        let held = Held { record: record.detached(), priority: priority as u32, since: time, origin, offset };
+        let held =
+            Held { record: record.to_shared(), priority: priority as u32, since: time, origin, offset };
         if self.config.latest.iter().any(|latest| latest == sender) {
             *self.latest.touch(&self.key, time)?.of(sender) = vec![held];
             return Ok(());

@@ -10,7 +10,7 @@ use weir_record::{Record, Value};
 
 use super::{keyed::bounded_reading, per_key::Step, settings::series};
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out},
     transforms::{
         per_key::PerKey,
         settings::{DEFAULT_MAX_KEYS, Series},
@@ -78,7 +78,7 @@ impl Step for Kalman {
         bounded_reading(record, &self.series.field)
     }
 
-    fn step(&self, belief: &mut Belief, reading: Option<f64>, record: &Record) -> Option<Record> {
+    fn step(&self, belief: &mut Belief, reading: Option<f64>, record: &Record, out: &mut Out) {
         let mut estimate = belief.estimate.or(self.initial_estimate).or(reading);
         let mut error = belief.error.unwrap_or(self.initial_error) + self.process_noise;
         // Across a gap the estimate holds, and only grows less certain.
@@ -88,6 +88,6 @@ impl Step for Kalman {
             error *= 1.0 - gain;
         }
         *belief = Belief { estimate, error: Some(error) };
-        Some(record.with(&[(&self.series.into, estimate.map_or(Value::Null, Value::float))]))
+        out.push(record.with(&[(&self.series.into, estimate.map_or(Value::Null, Value::float))]));
     }
 }

@@ -1,9 +1,7 @@
 //! State for each key, with a bound on the number of keys and a timer on each.
 
-use hashbrown::{
-    HashMap,
-    hash_map::{self, EntryRef},
-};
+use hashbrown::DefaultHashBuilder;
+use indexmap::{IndexMap, map::Entry};
 use prost::Message;
 use weir_record::Record;
 
@@ -16,7 +14,8 @@ const SWEEPS_PER_TIMEOUT: Nanos = 10;
 const LARGEST_READING: f64 = 1e150;
 
 pub struct Keyed<T> {
-    entries: HashMap<Vec<u8>, (T, Nanos)>,
+    /// Sensors mostly report in the same order each time, so the CPU can prefetch entries that lie in that order.
+    entries: IndexMap<Vec<u8>, (T, Nanos), DefaultHashBuilder>,
     max_keys: u64,
     timeout: Option<Nanos>,
     swept_at: Nanos,
@@ -64,7 +63,7 @@ impl<T: Message + Default> Keyed<T> {
     pub fn new(max_keys: u64, timeout_seconds: Option<f64>) -> Keyed<T> {
         let timeout = timeout_seconds.map(clock::nanos);
         Keyed {
-            entries: HashMap::default(),
+            entries: IndexMap::default(),
             max_keys,
             timeout,
             swept_at: 0,
@@ -102,20 +101,20 @@ impl<T: Message + Default> Keyed<T> {
         check: impl FnOnce(&T) -> Result<(), String>,
     ) -> Result<&mut T, String> {
         self.arm(time);
-        let is_full = self.is_full();
-        let (value, touched_at) = match self.entries.entry_ref(key) {
-            EntryRef::Vacant(_) if is_full => {
+        let index = match self.entries.get_full(key) {
+            Some((index, _, (value, _))) => check(value).map(|()| index)?,
+            None if self.is_full() => {
                 return Err(format!("there are already {} keys; raise `max_keys`", self.max_keys));
             }
-            EntryRef::Occupied(entry) => check(&entry.get().0).map(|()| entry.into_mut())?,
-            entry => entry.or_default(),
+            None => self.entries.insert_full(key.into(), Default::default()).0,
         };
+        let (value, touched_at) = &mut self.entries[index];
         *touched_at = time;
         Ok(value)
     }
 
     pub fn take(&mut self, key: &[u8]) -> Option<(Vec<u8>, T)> {
-        self.entries.remove_entry(key).map(|(key, (value, _))| (key, value))
+        self.entries.swap_remove_entry(key).map(|(key, (value, _))| (key, value))
     }
 
     fn arm(&mut self, touched_at: Nanos) {
@@ -141,8 +140,8 @@ impl<T: Message + Default> Keyed<T> {
             next.into_iter().for_each(|touched_at| self.arm(touched_at));
         }
         match self.entries.entry(self.silent.pop()?) {
-            hash_map::Entry::Occupied(entry) if entry.get().1 <= since => {
-                let (key, (value, _)) = entry.remove_entry();
+            Entry::Occupied(entry) if entry.get().1 <= since => {
+                let (key, (value, _)) = entry.swap_remove_entry();
                 Some((key, value))
             }
             _ => None,
@@ -192,8 +191,11 @@ impl<T: Message + Default> Keyed<T> {
 
     /// Estimates the size of the state from a few of its keys.
     pub fn state_bytes(&self) -> u64 {
-        let sample =
-            self.entries.iter().take(8).map(|(key, (value, _))| key.len() + value.encoded_len() + 12);
+        let sample = self
+            .entries
+            .iter()
+            .step_by(self.entries.len() / 8 + 1)
+            .map(|(key, (value, _))| key.len() + value.encoded_len() + 12);
         let (count, bytes) = sample.fold((0, 0), |(count, total), bytes| (count + 1, total + bytes));
         (bytes * self.entries.len()).checked_div(count).unwrap_or(0) as u64
     }

@@ -58,7 +58,7 @@ impl Operator for Map {
             let pushed = super::expression::set(built, name, rule, record);
             pushed.map_err(|cause| format!("cannot set `{name}`: {cause}"))
         };
-        let mut built = RecordBuilder::new(record.0.len() + 32 * self.set.len());
+        let mut built = RecordBuilder::new(record.size() + 32 * self.set.len());
         let mut replaced = 0;
         // A field is replaced by its rule, dropped without one, or left alone.
         let change_of = |field: &RawField| match self.set.iter().find(|(name, _)| field.is(name)) {
@@ -74,7 +74,7 @@ impl Operator for Map {
         let mut new = self.set.iter().filter(|(name, _)| replaced == 0 || record.raw(name).is_none());
         new.try_for_each(|addition| set(&mut built, addition))?;
         match built.finish() {
-            built if built.0.len() > 2 * LONGEST_ROW => {
+            built if built.size() > 2 * LONGEST_ROW => {
                 return Err("the result is larger than 2 MiB".to_owned());
             }
             built => out.push(built),

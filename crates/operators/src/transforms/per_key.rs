@@ -16,7 +16,7 @@ pub trait Step: Send {
     /// Everything that can fail does so here, before any state changes.
     fn read(&self, record: &Record) -> Result<Self::Reading, String>;
 
-    fn step(&self, state: &mut Self::State, reading: Self::Reading, record: &Record) -> Option<Record>;
+    fn step(&self, state: &mut Self::State, reading: Self::Reading, record: &Record, out: &mut Out);
 }
 
 pub struct PerKey<S: Step> {
@@ -38,7 +38,7 @@ impl<S: Step> Operator for PerKey<S> {
         write_key(&self.key_fields, record, &mut self.key)?;
         let reading = self.step.read(record)?;
         let state = self.states.touch(&self.key, *time)?;
-        self.step.step(state, reading, record).into_iter().for_each(|record| out.push(record));
+        self.step.step(state, reading, record, out);
         Ok(())
     }
 

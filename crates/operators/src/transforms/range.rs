@@ -104,7 +104,7 @@ impl Operator for RangeFilter {
             }
         }
         match (first, self.otherwise) {
-            (None, _) => out.push((*record).clone()),
+            (None, _) => out.pass(),
             (Some(_), Otherwise::Clear) => out.push(record.with(&outside)),
             (Some(name), Otherwise::Reject) => return Err(format!("`{name}` is out of range")),
             (Some(_), Otherwise::Drop) => {}

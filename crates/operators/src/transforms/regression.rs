@@ -9,7 +9,7 @@ use weir_record::{Record, Value};
 
 use super::{keyed::bounded_reading, per_key::Step, settings::series};
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out},
     transforms::{
         per_key::PerKey,
         settings::{DEFAULT_MAX_KEYS, LONGEST_HISTORY, Series},
@@ -71,9 +71,10 @@ impl Step for SlidingRegression {
         bounded_reading(record, &self.series.field)
     }
 
-    fn step(&self, recent: &mut Recent, reading: Option<f64>, record: &Record) -> Option<Record> {
-        recent.readings.push(reading?);
-        recent.readings.drain(..recent.readings.len().checked_sub(self.size)?);
+    fn step(&self, recent: &mut Recent, reading: Option<f64>, record: &Record, out: &mut Out) {
+        recent.readings.extend(reading);
+        let Some(surplus) = reading.and(recent.readings.len().checked_sub(self.size)) else { return };
+        recent.readings.drain(..surplus);
         let (count, middle) = (self.size as f64, (self.size - 1) as f64 / 2.0);
         let mean = recent.readings.iter().sum::<f64>() / count;
         let products =
@@ -82,7 +83,7 @@ impl Step for SlidingRegression {
         let forecast: Vec<f64> =
             (1..=self.horizon).map(|ahead| mean + slope * (middle + ahead as f64)).collect();
         let into = &self.series.into;
-        let (list, slope_into) = (serde_json::to_string(&forecast).ok()?, format!("{into}_slope"));
-        Some(record.with(&[(into, Value::Json(&list)), (&slope_into, Value::float(slope))]))
+        let (list, slope_into) = (serde_json::Value::from(forecast).to_string(), format!("{into}_slope"));
+        out.push(record.with(&[(into, Value::Json(&list)), (&slope_into, Value::float(slope))]));
     }
 }

@@ -55,7 +55,7 @@ struct Gathered {
 pub struct Rejoin {
     emit_incomplete: bool,
     waiting: Keyed<Gathered>,
-    /// A record's parts mostly come in a row, so they gather here, uncopied, and wait only if the row breaks.
+    /// A record's parts mostly come in a row, so they gather here, and wait in the table only if the row breaks.
     latest: Latest,
 }
 
@@ -79,7 +79,7 @@ impl Rejoin {
     fn put_latest_away(&mut self) {
         let Latest { id, parts, priority, time } = &mut self.latest;
         if !parts.is_empty() {
-            let parts = parts.drain(..).map(|part| part.detached()).collect();
+            let parts = parts.drain(..).map(|part| part.to_shared()).collect();
             self.waiting.put(id.clone(), Gathered { parts, priority: *priority }, *time);
         }
     }
@@ -87,7 +87,7 @@ impl Rejoin {
 
 impl Gathered {
     fn merge(self) -> Record {
-        merge(&self.parts.into_iter().map(Record).collect::<SmallVec<[_; 8]>>())
+        merge(&self.parts.iter().map(|part| Record::from_bytes(part)).collect::<SmallVec<[_; 8]>>())
     }
 }
 
@@ -101,7 +101,7 @@ fn merge(parts: &[Record]) -> Record {
         let (Some(name), Some(value)) = (name.and_then(text_of), value) else { continue };
         values.push((name, value, item.and_then(Value::number)));
     }
-    let (mut whole, values) = (RecordBuilder::new(first.0.len() + 32 * parts.len()), values.as_mut_slice());
+    let (mut whole, values) = (RecordBuilder::new(first.size() + 32 * parts.len()), values.as_mut_slice());
     for field in first.raw_fields() {
         if !is_of_a_part(&field) && values.iter().all(|(name, ..)| *name != field.name) {
             whole.copy(field);
@@ -150,9 +150,9 @@ impl Operator for Rejoin {
         gathered.priority =
             if gathered.parts.is_empty() { priority } else { gathered.priority.min(priority) };
         if gathered.parts.len() as f64 + 1.0 < parts {
-            gathered.parts.push(record.detached());
+            gathered.parts.push(record.to_shared());
         } else if let Some((_, mut gathered)) = self.waiting.take(id) {
-            gathered.parts.push(record.0.clone());
+            gathered.parts.push(record.to_shared());
             out.push_as(stored_rank(gathered.priority), gathered.merge());
         }
         Ok(())

@@ -53,7 +53,7 @@ impl Operator for Route {
             }
         }
         if ports.is_empty() {
-            out.push((*record).clone());
+            out.pass();
         }
         ports.into_iter().for_each(|port| out.push_to(port, (*record).clone()));
         Ok(())

@@ -66,7 +66,7 @@ fn stem<'a>(
     parts: usize,
     out: &Out,
 ) -> Result<Record, String> {
-    let mut stem = RecordBuilder::new(record.0.len() + 32);
+    let mut stem = RecordBuilder::new(record.size() + 32);
     // The id has 53 bits, so that it passes through any language's JSON unchanged.
     let id = (out.cause.origin ^ out.cause.offset.wrapping_mul(0x9e37_79b9_7f4a_7c15)) >> 11;
     stem.push(ID, Value::Integer(id as i64));
@@ -82,7 +82,7 @@ fn stem<'a>(
         stem.copy(field);
     }
     let stem = stem.finish();
-    if (stem.0.len() + 128) * parts > MOST_BYTES_OF_PARTS {
+    if (stem.size() + 128) * parts > MOST_BYTES_OF_PARTS {
         return Err("its parts would take more than 16 MiB".to_owned());
     }
     Ok(stem)
@@ -108,7 +108,7 @@ impl Operator for Split {
                 }
                 let stem = stem?;
                 for (name, value) in names.iter().zip(values.iter().copied()) {
-                    let mut part = RecordBuilder::new(stem.0.len() + 64);
+                    let mut part = RecordBuilder::new(stem.size() + 64);
                     part.push(FIELD, Value::Text(name));
                     match value {
                         Some(value) => part.push_raw(VALUE.as_bytes(), value),
@@ -124,7 +124,7 @@ impl Operator for Split {
                 let items: Vec<&RawValue> = serde_json::from_str(list).map_err(|_| not_a_list())?;
                 let stem = stem(record, |field| field.is(name), items.len(), out)?;
                 let part = |(index, item): (usize, &RawValue)| {
-                    let mut part = RecordBuilder::new(stem.0.len() + 64);
+                    let mut part = RecordBuilder::new(stem.size() + 64);
                     part.push(FIELD, Value::Text(name));
                     json::push(&mut part, VALUE, item).map_err(|_| not_a_list())?;
                     part.push(ITEM, Value::Integer(index as i64));

@@ -10,7 +10,7 @@ const MOST_DIGITS: usize = 15;
 const POWERS: [f64; MOST_DIGITS] =
     [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14];
 
-/// The cursor holds the rest of a text that is valid UTF-8.
+/// The cursor holds the rest of a text. What it has read may be used only if it is valid UTF-8.
 pub struct Cursor<'a>(&'a [u8]);
 
 /// This is a text without escapes: the first `length` of these bytes.
@@ -45,8 +45,8 @@ pub struct Fields {
 }
 
 impl<'a> Cursor<'a> {
-    pub fn new(text: &'a str) -> Cursor<'a> {
-        Cursor(text.as_bytes())
+    pub fn new(text: &'a (impl AsRef<[u8]> + ?Sized)) -> Cursor<'a> {
+        Cursor(text.as_ref())
     }
 
     #[inline(always)]
@@ -103,7 +103,16 @@ impl<'a> Cursor<'a> {
     /// Adds the digits that come next to `whole`, and counts them.
     #[inline(always)]
     fn digits(&mut self, whole: &mut i64) -> usize {
+        const SCALES: [i64; 9] = [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000];
         let before = self.0.len();
+        while let Some(word) = self.0.first_chunk() {
+            let (number, count) = words::leading_digits(*word);
+            (*whole, self.0) =
+                (whole.wrapping_mul(SCALES[count]).wrapping_add(number as i64), &self.0[count..]);
+            if count < word.len() {
+                return before - self.0.len();
+            }
+        }
         while let [digit @ b'0'..=b'9', rest @ ..] = self.0 {
             (*whole, self.0) = (whole.wrapping_mul(10).wrapping_add(i64::from(digit - b'0')), rest);
         }

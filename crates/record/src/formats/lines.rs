@@ -98,6 +98,25 @@ impl<R: Read + Seek> Lines<R> {
         Ok(found)
     }
 
+    /// Lets `parse` read the next line where it lies in the buffer, and say how long that is. If no line break
+    /// follows, nothing is consumed.
+    #[inline]
+    pub fn read_in_place<T>(
+        &mut self,
+        parse: impl FnOnce(&[u8]) -> Option<(T, usize)>,
+    ) -> io::Result<Option<T>> {
+        let available = self.text.available()?;
+        let Some((parsed, length)) = parse(available) else { return Ok(None) };
+        self.ending = match available[length..] {
+            [b'\n', ..] => b"\n",
+            [b'\r', b'\n', ..] => b"\r\n",
+            _ => return Ok(None),
+        };
+        self.consume(length + self.ending.len());
+        self.position.line += 1;
+        Ok(Some(parsed))
+    }
+
     /// Works like [`Lines::read`], but for the next item of a JSON list or the next indented object.
     pub fn read_item(&mut self, row: &mut Vec<u8>) -> io::Result<bool> {
         let (mut depth, mut quoted, mut escaped, mut is_whole) = (0u64, false, false, false);

@@ -72,6 +72,10 @@ impl<R: Read + Seek> Rows<R> {
             let bad = |reason| BadRow::new(reason, table.row());
             return Ok(row.map(|row| row.map(|record| out.extend(record)).map_err(bad)));
         }
+        if let Some(record) = self.lines.read_in_place(|text| self.shape.fit(text))? {
+            out.push(record);
+            return Ok(Some(Ok(())));
+        }
         self.buffer.clear();
         let read = if self.has_items { Lines::read_item } else { Lines::read };
         if !read(&mut self.lines, &mut self.buffer)? {
@@ -88,14 +92,10 @@ impl<R: Read + Seek> Rows<R> {
             return Err(TOO_LONG.into());
         }
         let line = std::str::from_utf8(&self.buffer[..self.buffer.len() - 1]).map_err(|_| NOT_UTF8)?;
-        let fitting = match self.format {
-            Format::Jsonl => self.shape.read(line, flat_json::teach),
-            Format::Senml if !self.senml.units => self.shape.read(line, senml::teach),
-            _ => None,
-        };
-        if let Some(record) = fitting {
-            out.push(record);
-            return Ok(());
+        match self.format {
+            Format::Jsonl if !self.has_items => self.shape.miss(line, flat_json::teach),
+            Format::Senml if !self.senml.units => self.shape.miss(line, senml::teach),
+            _ => {}
         }
         match self.format {
             _ if line.trim().is_empty() => {}

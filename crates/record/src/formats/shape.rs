@@ -7,19 +7,23 @@ use crate::{Record, RecordBuilder, words};
 /// Learning costs more than parsing, so a short message or a file of mixed rows seldom does it.
 const MISSES_BEFORE_LEARNING: u32 = 16;
 const LONGEST_ROW: usize = 4096;
+/// The row that teaches a shape may be far longer than those that follow, and a builder can grow.
+const LARGEST_GUESS: usize = 512;
 
 #[derive(Default)]
 pub struct Shape {
     steps: Vec<Step>,
     /// This text follows the last value.
     end: Box<[u8]>,
+    /// Records are expected to be of this size.
+    record_bytes: usize,
     misses: u32,
 }
 
 struct Step {
     /// This text comes before the value.
     before: Box<[u8]>,
-    /// The name is padded, so that it can be copied as a whole word.
+    /// The name is encoded as in a record, and padded, so that it can be copied in whole words.
     name: Box<[u8]>,
     name_length: usize,
     kind: Kind,
@@ -29,28 +33,27 @@ struct Step {
 pub type Teacher = fn(&str, &mut Vec<Slot>) -> Option<Record>;
 
 impl Shape {
-    /// Reads a row that has the shape. Now and then it takes on the shape of one that does not.
-    #[inline]
-    pub fn read(&mut self, row: &str, teacher: Teacher) -> Option<Record> {
-        if row.len() > LONGEST_ROW {
-            return None;
+    /// Notes a row that did not fit. Now and then the shape becomes that row's.
+    pub fn miss(&mut self, row: &str, teacher: Teacher) {
+        self.misses = (self.misses + 1) % MISSES_BEFORE_LEARNING;
+        if self.misses == 0 && row.len() <= LONGEST_ROW {
+            self.learn(row, teacher);
         }
-        self.fit(row).or_else(|| {
-            self.misses = (self.misses + 1) % MISSES_BEFORE_LEARNING;
-            (self.misses == 0).then(|| self.learn(row, teacher))?
-        })
     }
 
-    fn fit(&self, row: &str) -> Option<Record> {
+    /// Reads a row of the shape from the start of `text`, and also returns its length. It has no line break.
+    pub fn fit(&self, text: &[u8]) -> Option<(Record, usize)> {
         self.steps.first()?;
-        let (mut cursor, mut record) = (Cursor::new(row), RecordBuilder::new(row.len() + 64));
+        let text = &text[..text.len().min(LONGEST_ROW)];
+        let (mut cursor, mut record) =
+            (Cursor::new(text), RecordBuilder::new(self.record_bytes + 2 * words::WORD));
         for Step { before, name, name_length, kind } in &self.steps {
             cursor.take_slice(before)?;
             if *kind == Kind::Unused {
                 cursor.number()?;
                 continue;
             }
-            record.put_text(name, *name_length);
+            record.put_bytes(name, *name_length);
             match kind {
                 Kind::Number => record.put(cursor.number()?),
                 Kind::Text => cursor.text()?.put(&mut record),
@@ -58,28 +61,30 @@ impl Shape {
             }
         }
         cursor.take_slice(&self.end)?;
-        (cursor.left() == 0).then(|| record.finish())
+        let row = &text[..text.len() - cursor.left()];
+        (row.is_ascii() || std::str::from_utf8(row).is_ok()).then(|| (record.finish(), row.len()))
     }
 
     #[cold]
-    fn learn(&mut self, row: &str, teacher: Teacher) -> Option<Record> {
+    fn learn(&mut self, row: &str, teacher: Teacher) -> Option<()> {
         let (mut slots, mut rest) = (Vec::new(), row.as_bytes());
         let record = teacher(row, &mut slots)?;
-        let mut names = record.raw_fields().map(|field| field.name);
+        let mut names =
+            record.raw_fields().map(|field| &field.whole[..field.whole.len() - field.value.len()]);
         let step = |Slot { left_before, left_after, kind }| {
             let before = rest[..rest.len() - left_before].into();
             rest = &rest[rest.len() - left_after..];
             let name = if kind == Kind::Unused { &[][..] } else { names.next()? };
             Some(Step {
                 before,
-                name: [name, &[0; words::WORD]].concat().into(),
+                name: [name, &[0; 2 * words::WORD]].concat().into(),
                 name_length: name.len(),
                 kind,
             })
         };
         self.steps = slots.into_iter().map(step).collect::<Option<_>>()?;
-        self.end = rest.into();
-        Some(record)
+        (self.end, self.record_bytes) = (rest.into(), record.size().min(LARGEST_GUESS));
+        Some(())
     }
 }
 
@@ -88,7 +93,7 @@ mod tests {
     use proptest::{prelude::*, sample::Index};
 
     use super::*;
-    use crate::formats::{json, senml};
+    use crate::formats::{json, lines::Lines, rows::Rows, senml};
 
     const JSON: &str = r#"{"id": "é-1", "a name of more than 24 bytes":-0.25,"n":10,"on":true,"gap":null }"#;
     const RIOTBENCH: &str =
@@ -96,15 +101,51 @@ mod tests {
 
     fn taught(row: &str, teacher: Teacher) -> Shape {
         let mut shape = Shape::default();
-        assert_eq!((0..MISSES_BEFORE_LEARNING).filter_map(|_| shape.read(row, teacher)).count(), 1);
+        (0..MISSES_BEFORE_LEARNING).for_each(|_| shape.miss(row, teacher));
         shape
+    }
+
+    fn whole(shape: Shape, row: &str) -> Option<Record> {
+        shape.fit(row.as_bytes()).filter(|(_, length)| *length == row.len()).map(|(record, _)| record)
+    }
+
+    #[test]
+    fn a_file_of_one_shape_reads_as_its_lines_would_alone() {
+        let odd: [&[u8]; 5] = [
+            b"{\"a\":\"\xff\",\"n\":1}",
+            b"{\"a\":\"x\",\"n\":1}}",
+            b"{\"a\":\"x",
+            b"{\"a\":\"\",\"n\":1} ",
+            b"{\"a\":\"x\",\"n\":",
+        ];
+        let line = |index: usize| match index % 23 {
+            22 => odd[index % 5].to_vec(),
+            _ => format!(r#"{{"a":"é{}","n":{index}}}"#, "y".repeat(index % 40)).into_bytes(),
+        };
+        let ended = |index: usize| [&line(index), ["\n", "\r\n", "\r"][index % 3].as_bytes()].concat();
+        let text = Vec::from_iter((0..500).flat_map(ended));
+        for capacity in [64, 101, 4096] {
+            let lines = Lines::with_capacity(capacity, std::io::Cursor::new(&text)).unwrap();
+            let (mut rows, mut byte) = (Rows::of_file(lines, &Default::default()).unwrap(), 0);
+            for index in 0..500 {
+                let (mut records, alone) = (Vec::new(), String::from_utf8(line(index)).ok());
+                let alone = alone.and_then(|line| json::parse_any(&line).ok());
+                assert_eq!(
+                    (rows.read(&mut records).unwrap().unwrap().is_ok(), records.pop()),
+                    (alone.is_some(), alone)
+                );
+                byte += ended(index).len() as u64;
+                assert_eq!((rows.lines.position.byte, rows.lines.position.line), (byte, index as u64 + 1));
+            }
+            assert!(rows.read(&mut Vec::new()).unwrap().is_none());
+        }
     }
 
     #[test]
     fn rows_with_other_values_fit() {
         let row = JSON.replace("null", "\"x\"").replace("10", "7.5");
-        assert_eq!(taught(JSON, flat_json::teach).fit(&row).unwrap(), json::parse_any(&row).unwrap());
-        let record = taught(RIOTBENCH, senml::teach).fit(&RIOTBENCH.replace('1', "23")).unwrap();
+        assert_eq!(whole(taught(JSON, flat_json::teach), &row).unwrap(), json::parse_any(&row).unwrap());
+        let record = whole(taught(RIOTBENCH, senml::teach), &RIOTBENCH.replace('1', "23")).unwrap();
         assert_eq!(record.json(), r#"{"id":"a","t":-23.5,"timestamp":237}"#);
     }
 
@@ -121,10 +162,10 @@ mod tests {
                 letters.splice(start..letters.len().min(start + removed), added.chars());
                 String::from_iter(letters)
             };
-            if let Some(record) = taught(JSON, flat_json::teach).fit(&changed(JSON)) {
+            if let Some(record) = whole(taught(JSON, flat_json::teach), &changed(JSON)) {
                 prop_assert_eq!(Ok(record), json::parse_any(&changed(JSON)));
             }
-            if let Some(record) = taught(RIOTBENCH, senml::teach).fit(&changed(RIOTBENCH)) {
+            if let Some(record) = whole(taught(RIOTBENCH, senml::teach), &changed(RIOTBENCH)) {
                 let mut parsed = Vec::new();
                 senml::parse(&changed(RIOTBENCH), Default::default(), &mut parsed).unwrap();
                 prop_assert_eq!(vec![record], parsed);

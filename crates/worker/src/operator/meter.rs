@@ -25,7 +25,7 @@ pub struct Activity {
     pub endangered: bool,
     /// These are how long the turn took and, for a source, the total lateness of the rows that it read.
     pub elapsed: Nanos,
-    pub read_late_seconds: f64,
+    pub read_late_nanos: f64,
     /// These count the input events and the output events that still wait at the end of the turn.
     pub left_waiting: [u64; 2],
     /// There is one count for each outgoing stream.
@@ -40,6 +40,12 @@ impl Activity {
         Activity { watched, ..Activity::default() }
     }
 
+    #[inline(always)]
+    pub fn count_output(&mut self, event: &Event) {
+        self.events_out += 1;
+        self.bytes_out += event.wire_bytes();
+    }
+
     #[inline]
     pub fn note_latency(&mut self, priority: Rank, nanos: u64) {
         match self.latencies.last_mut().filter(|(last, _)| *last == (priority, nanos)) {
@@ -47,6 +53,16 @@ impl Activity {
             None => self.latencies.push(((priority, nanos), 1)),
         }
     }
+}
+
+#[allow(clippy::large_enum_variant)]
+pub enum Levels {
+    /// The operator does not run here.
+    Absent,
+    /// Only the events that wait have been counted since the last turn.
+    Unchanged,
+    /// Where load comes in, the levels come with the input that is due and unread.
+    New(pb::OperatorLevels, Option<u64>),
 }
 
 /// An operator shares its meter with the thread that takes samples.
@@ -97,23 +113,27 @@ impl Meter {
         }
     }
 
-    /// `levels` is `None` while the operator does not run here.
-    pub fn record(
-        &mut self,
-        now: Nanos,
-        activity: Activity,
-        cpu: Nanos,
-        levels: Option<(pb::OperatorLevels, Option<u64>)>,
-    ) {
+    pub fn record(&mut self, now: Nanos, activity: Activity, cpu: Nanos, levels: Levels) {
         self.count_time(now);
-        self.running_since = levels.is_some().then_some(now);
-        let Some((mut levels, overdue)) = levels else { return };
-        if let Some(surveyed) = self.sample.levels.take_if(|_| levels.totals.is_none()) {
-            (levels.totals, levels.awaited_input) = (surveyed.totals, surveyed.awaited_input);
+        match levels {
+            Levels::Absent => return self.running_since = None,
+            Levels::Unchanged => {
+                let [before, after] =
+                    [self.waiting, activity.left_waiting].map(|[input, output]| input + output);
+                if let Some(levels) = &mut self.sample.levels {
+                    levels.backlog_events = (levels.backlog_events + after).saturating_sub(before);
+                }
+            }
+            Levels::New(mut levels, overdue) => {
+                if let Some(surveyed) = self.sample.levels.take_if(|_| levels.totals.is_none()) {
+                    (levels.totals, levels.awaited_input) = (surveyed.totals, surveyed.awaited_input);
+                }
+                (self.sample.levels, self.overdue) = (Some(levels), overdue);
+            }
         }
-        (self.sample.levels, self.overdue) = (Some(levels), overdue);
+        self.running_since = Some(now);
         self.waiting = activity.left_waiting;
-        self.timing.queued_seconds += activity.read_late_seconds;
+        self.timing.queued_seconds += activity.read_late_nanos / 1e9;
         self.timing.handling_seconds += activity.events_in as f64 * clock::seconds(activity.elapsed);
         self.sample.events_in += activity.events_in;
         self.sample.bytes_in += activity.bytes_in;
@@ -180,7 +200,7 @@ mod tests {
         meter.on_batch("stranger", 10, SECOND as u64);
         let turn =
             Activity { events_in: 4, elapsed: SECOND / 2, left_waiting: [6, 1], ..Activity::default() };
-        meter.record(0, turn, 0, Some(Default::default()));
+        meter.record(0, turn, 0, Levels::New(Default::default(), None));
         let timing = meter.take(2 * SECOND).unwrap().timing.unwrap();
         assert_eq!((timing.queued_seconds, timing.handling_seconds, timing.unsent_seconds), (12.0, 2.0, 2.0));
         assert_eq!(timing.transits, [("a".into(), pb::Transit { events: 10, seconds: 2.5 })].into());

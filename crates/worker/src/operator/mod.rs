@@ -1,5 +1,6 @@
 //! One running operator: its logic between its inboxes and its outboxes, and what is measured of it.
 
+pub mod cut;
 pub mod dead_letter;
 pub mod health;
 pub mod inputs;

@@ -32,8 +32,6 @@ pub struct Outputs {
     port_names: Vec<Arc<str>>,
     /// In this turn, the main output's records go to this stream alone, and nobody holds or watches them.
     sole_stream: Option<usize>,
-    /// This counts the inputs that the operator has handled here.
-    pub inputs: u64,
     /// This is the total weight of the events that it has given to its streams.
     pub pushed_weight: u64,
     /// `held` is the micro-batch that is filling. It is sent at `release_at` even if it is not full.
@@ -55,7 +53,6 @@ impl Outputs {
             held: held.into_iter().map(|event| (port(&event), Event::from_message(event, cut_at))).collect(),
             release_at: None,
             sole_stream: None,
-            inputs: 0,
             pushed_weight: 0,
         }
     }
@@ -119,9 +116,12 @@ impl Outputs {
     }
 
     /// Returns a record's priority, or `inherited` if the rule gives none. An error says why the rule failed.
-    #[inline]
+    #[inline(always)]
     pub fn classify(&self, record: &Record, inherited: Rank) -> Result<Rank, String> {
-        self.service.classifier.as_ref().map_or(Ok(inherited), |rule| classify(rule, record, inherited))
+        match &self.service.classifier {
+            None => Ok(inherited),
+            Some(rule) => classify(rule, record, inherited),
+        }
     }
     /// Returns whether an output event can take a different lane from its input.
     pub fn sorts_into_lanes(&self) -> bool {
@@ -154,11 +154,10 @@ impl Outputs {
         let Some(stream) = self.sole_stream.filter(|_| port == MAIN) else {
             return self.distribute(port, event, activity);
         };
-        activity.events_out += 1;
-        activity.bytes_out += event.wire_bytes();
+        activity.count_output(&event);
         activity.stream_events[stream] += 1;
         self.pushed_weight += event.weight();
-        self.streams[stream].1.push(self.service.scheduler.lane(priority), event, self.inputs);
+        self.streams[stream].1.push(self.service.scheduler.lane(priority), event);
     }
 
     #[inline(never)]
@@ -167,8 +166,7 @@ impl Outputs {
         if port == REJECTED {
             return self.push(port, event, activity);
         }
-        activity.events_out += 1;
-        activity.bytes_out += event.wire_bytes();
+        activity.count_output(&event);
         match self.service.scheduler {
             Scheduler::MicroBatch(size) if self.service.classifier.is_some() => {
                 self.held.push((port, event));
@@ -217,12 +215,10 @@ impl Outputs {
         let mut last: Option<&mut Outbox> = None;
         for (outbox, events) in takers {
             *events += 1;
-            last.replace(outbox)
-                .into_iter()
-                .for_each(|earlier| earlier.push(lane, event.clone(), self.inputs));
+            last.replace(outbox).into_iter().for_each(|earlier| earlier.push(lane, event.clone()));
         }
         if let Some(last) = last {
-            last.push(lane, event, self.inputs);
+            last.push(lane, event);
         }
     }
 }

@@ -40,7 +40,7 @@ impl PoisonDetector {
 
     /// Notes that the event is being handled. An error says why it must not be.
     pub fn begin(&self, event: &Event) -> Result<(), String> {
-        let fingerprint = xxh3_64_with_seed(&event.record.0, event.origin ^ event.offset);
+        let fingerprint = xxh3_64_with_seed(event.record.bytes(), event.origin ^ event.offset);
         if self.fatal.iter().filter(|fatal| **fatal == fingerprint).count() >= MOST_STRIKES {
             return Err(
                 "the worker has died of this record twice, most likely at its memory limit".to_owned()

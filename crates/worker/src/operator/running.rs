@@ -20,6 +20,7 @@ use weir_operators::api::{
 use weir_proto::v1::{self as pb, frame::Body};
 
 use super::{
+    cut::Cut,
     health::{self, Health},
     inputs::Inputs,
     meter::Activity,
@@ -35,6 +36,7 @@ use crate::{
         inbox::{self, Inbox},
         liveness::LiveInterval,
         outbox::{self, Outbox},
+        packed::{Packed, Payload},
         spool::{self, Spool},
     },
 };
@@ -62,6 +64,15 @@ pub struct RunningOperator {
 pub struct Marks {
     inputs: BTreeMap<String, inbox::Mark>,
     outputs: BTreeMap<String, outbox::Mark>,
+}
+
+/// These running totals grow with what must be kept until an operator's next checkpoint.
+#[derive(Clone, Copy)]
+pub struct Burden {
+    /// Its senders keep these events in memory.
+    pub received_bytes: u64,
+    /// Its receivers keep fingerprints of these, and spool files that have been sent stay on disk.
+    pub sent_bytes: u64,
 }
 
 fn note_loss(operator: &str, totals: &mut pb::OperatorTotals, events: u64, reason: &str) {
@@ -149,12 +160,14 @@ impl RunningOperator {
         self.outputs.outboxes_mut().for_each(|outbox| outbox.load_spools(now));
         self.count_casualties(&mut Activity::default());
         self.slot.compact();
-        self.snapshot(plan, now)
+        self.cut(plan, now).into_snapshot()
     }
 
-    pub fn snapshot(&mut self, plan: &Plan, now: Nanos) -> pb::OperatorSnapshot {
+    pub fn cut(&mut self, plan: &Plan, now: Nanos) -> Cut {
         let (inputs, outputs) = (self.inputs.iter(), self.outputs.streams.iter());
-        pb::OperatorSnapshot {
+        let unreleased =
+            outputs.clone().map(|(name, outbox)| (name.clone(), outbox.unreleased(now))).collect();
+        let snapshot = pb::OperatorSnapshot {
             format_version: SNAPSHOT_FORMAT,
             instance: plan.incarnation,
             epoch: plan.epoch,
@@ -166,7 +179,8 @@ impl RunningOperator {
             held: self.outputs.held_messages(now),
             running_nanos: self.progress_tracker.time(now) as u64,
             seen_fields: self.health.seen.clone(),
-        }
+        };
+        Cut { snapshot, unreleased }
     }
 
     pub fn marks(&self) -> Marks {
@@ -208,15 +222,22 @@ impl RunningOperator {
         ]
     }
 
-    /// Returns a count that grows with what must be kept until the next checkpoint. Neighbours keep the
-    /// events that they sent and fingerprints of those that they received, and used spool files stay on disk.
-    pub fn burden_bytes(&self) -> u64 {
+    pub fn burden(&self) -> Burden {
         let outputs = self.outputs.outboxes().filter(|outbox| !outbox.receiver.shares_fate);
         let retired = self.spools().map(|spool| spool.retired_weight);
-        retired
-            .chain([self.inputs.burden_bytes()])
-            .chain(outputs.map(|outbox| 64 * outbox.sent_events()))
-            .sum()
+        Burden {
+            received_bytes: self.inputs.burden_bytes(),
+            sent_bytes: retired.chain(outputs.map(|outbox| 64 * outbox.sent_events())).sum(),
+        }
+    }
+
+    pub fn has_made_a_rare_survey(&self) -> bool {
+        self.inputs.survey.is_rare
+    }
+
+    /// Returns whether a sender in another worker may be keeping events until the next checkpoint here.
+    pub fn has_remote_inputs(&self) -> bool {
+        self.inputs.iter().any(|(_, inbox)| inbox.sender.is_remote)
     }
 
     /// Resumes the streams of an operator that was restored from a checkpoint.
@@ -250,12 +271,12 @@ impl RunningOperator {
 
     /// Handles a frame whose node may speak for its sender. A frame from a newer owner proves that the sender
     /// has moved, even before the assignment says so.
-    pub fn on_frame(&mut self, node: &str, frame: pb::Frame, sent_at: Nanos) {
+    pub fn on_frame(&mut self, node: &str, frame: pb::Frame, events: &Packed, sent_at: Nanos) {
         let pb::Frame { from, epoch, body, .. } = frame;
         if let Some(inbox) = self.inputs.get_mut(&from) {
             inbox.sender.follow(node, epoch);
             match body {
-                Some(Body::Batch(batch)) => inbox.on_batch(batch, sent_at),
+                Some(Body::Batch(batch)) => inbox.on_batch(batch, events, sent_at),
                 Some(Body::Sync(sync)) => inbox.on_sync(&sync),
                 Some(Body::Progress(progress)) => inbox.on_progress(progress, sent_at),
                 _ => {}
@@ -287,8 +308,10 @@ impl RunningOperator {
         self.inputs.active().filter(move |(_, inbox)| waiting(inbox)).map(|(name, _)| name.as_str())
     }
 
-    pub fn pause_inputs(&self, mut send: impl FnMut(&str, &Neighbour, Body)) {
-        self.inputs.iter().for_each(|(name, inbox)| send(name, &inbox.sender, Body::Pause(pb::Pause {})));
+    pub fn pause_inputs(&self, mut send: impl FnMut(&str, &Neighbour, Payload)) {
+        self.inputs
+            .iter()
+            .for_each(|(name, inbox)| send(name, &inbox.sender, Body::Pause(pb::Pause {}).into()));
     }
 
     /// Asks again for whatever was ignored while it was stopped.
@@ -431,7 +454,7 @@ impl RunningOperator {
         &mut self,
         now: Nanos,
         activity: &mut Activity,
-        mut send: impl FnMut(&str, &Neighbour, Body),
+        mut send: impl FnMut(&str, &Neighbour, Payload),
     ) {
         self.outputs.release_if_due(now, activity);
         self.count_casualties(activity);
@@ -445,10 +468,10 @@ impl RunningOperator {
             stretch
                 .and_then(|stretch| outbox.vouch(stretch, now))
                 .into_iter()
-                .for_each(|report| send(name, &outbox.receiver, report));
+                .for_each(|report| send(name, &outbox.receiver, report.into()));
         }
         self.inputs.for_each_active(|name, inbox| {
-            inbox.credit(now).into_iter().for_each(|credit| send(name, &inbox.sender, credit))
+            inbox.credit(now).into_iter().for_each(|credit| send(name, &inbox.sender, credit.into()))
         });
         self.inputs.rest();
         let [queued, unsent] = self.waiting();

@@ -104,12 +104,15 @@ impl Slice<'_> {
             None => operator.process(&input, out),
             Some(poison) => poison.begin(&event).and_then(|()| operator.process(&input, out)),
         };
+        let is_plain = |item: &mut Item| matches!(&item.made, Emitted::Record(MAIN, own) if own.size() <= LARGEST_RECORD);
+        let passes = out.take_pass();
+        // Most operators pass their input or make one record of it, and that is spared the general loop.
         if let Err(reason) = outcome {
-            out.reject(reason, event.record.clone());
-        }
-        // Most operators make one record of each, and that is spared the general loop.
-        let is_plain = |item: &mut Item| matches!(&item.made, Emitted::Record(MAIN, own) if own.0.len() <= LARGEST_RECORD);
-        if out.items.len() == 1
+            out.reject(reason, event.record);
+            self.pass_on(out);
+        } else if passes {
+            self.emit(event.cause(), 0, MAIN, event.record);
+        } else if out.items.len() == 1
             && let Some(Item { cause, index, made: Emitted::Record(_, record) }) = out.items.pop_if(is_plain)
         {
             self.emit(cause, index, MAIN, record);
@@ -159,7 +162,7 @@ impl Slice<'_> {
     fn pass_on(&mut self, out: &mut Out) {
         for Item { cause, index, made } in out.items.drain(..) {
             match made {
-                Emitted::Record(_, record) if record.0.len() > LARGEST_RECORD => {
+                Emitted::Record(_, record) if record.size() > LARGEST_RECORD => {
                     let reason = "the record that it has made is larger than 15 MiB".to_owned();
                     self.reject(cause, index, reason, Value::Json(&record.json()))
                 }
@@ -205,6 +208,7 @@ impl Slice<'_> {
             urgent |= self.outputs.only_lane().is_none();
         }
         let may_read = ration == Ration::All || (ration == Ration::Urgent && urgent);
+        let has_scouted = source.lookahead().is_some_and(|file| file.has_taken_early());
         let roomy_until = self.outputs.roomy_until();
         while may_read
             && read < events
@@ -214,12 +218,14 @@ impl Slice<'_> {
             let cause = cause(&row, MEDIUM);
             read += 1;
             self.count_input(row.bytes);
-            self.activity.read_late_seconds += clock::age(row.due, self.now) as f64 / 1e9;
+            self.activity.read_late_nanos += clock::age(row.due, self.now) as f64;
             if let Some(bad) = row.rejection {
                 self.reject(cause, 0, bad.reason, Value::Text(&bad.text));
             }
             for (index, record) in records.drain(..).enumerate() {
-                if !source.lookahead().is_some_and(|file| file.was_taken_early(row.number, index)) {
+                if !has_scouted
+                    || !source.lookahead().is_some_and(|file| file.was_taken_early(row.number, index))
+                {
                     let priority = self.emit(cause, index, MAIN, record);
                     self.notice(Cause { priority, ..cause });
                     if self.is_last {
@@ -235,7 +241,6 @@ impl Slice<'_> {
     #[inline(always)]
     fn count_input(&mut self, bytes: u64) {
         self.totals.events_in += 1;
-        self.outputs.inputs += 1;
         self.activity.events_in += 1;
         self.activity.bytes_in += bytes;
     }
@@ -258,21 +263,21 @@ impl Slice<'_> {
         self.outputs.emit(cause, index, REJECTED, letter, self.activity);
     }
 
-    fn classify(&mut self, record: &Record, inherited: Rank) -> Rank {
-        self.outputs.classify(record, inherited).unwrap_or_else(|reason| {
-            self.totals.unclassified += 1;
-            let reason = dead_letter::shortened(reason);
-            health::note(self.totals, pb::FaultKind::Unclassified, 1, &reason);
-            self.totals.last_unclassified = reason;
-            inherited
-        })
+    #[cold]
+    fn note_unclassified(&mut self, reason: String) {
+        self.totals.unclassified += 1;
+        let reason = dead_letter::shortened(reason);
+        health::note(self.totals, pb::FaultKind::Unclassified, 1, &reason);
+        self.totals.last_unclassified = reason;
     }
 
     /// Returns the priority that the record got.
     #[inline(always)]
     fn emit(&mut self, cause: Cause, index: usize, port: Port, record: Record) -> Rank {
-        let has_rule = self.outputs.service.classifier.is_some();
-        let priority = if has_rule { self.classify(&record, cause.priority) } else { cause.priority };
+        let priority = self.outputs.classify(&record, cause.priority).unwrap_or_else(|reason| {
+            self.note_unclassified(reason);
+            cause.priority
+        });
         self.outputs.emit(Cause { priority, ..cause }, index, port, record, self.activity);
         priority
     }

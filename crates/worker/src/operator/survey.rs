@@ -13,11 +13,14 @@ pub struct Survey {
     next_at: Nanos,
     /// The last turn went by the results of an earlier survey.
     pub is_skipped: bool,
+    /// The last turn made one of the surveys that are paced, so its results must not be passed over.
+    pub is_rare: bool,
 }
 
 impl Survey {
     pub fn begin_turn(&mut self, inputs: usize, now: Nanos) {
         self.is_skipped = inputs > FEW_INPUTS && now < self.next_at;
+        self.is_rare = inputs > FEW_INPUTS && !self.is_skipped;
         if !self.is_skipped {
             self.next_at = now + (inputs as Nanos * WAIT_PER_INPUT).min(LONGEST_WAIT);
         }
@@ -45,5 +48,8 @@ mod tests {
             [None, Some(100), Some(100), None, Some(200)]
         );
         assert_eq!([102, 102].map(|at| turn(FEW_INPUTS, at)), [None, None]);
+        let mut is_rare =
+            |inputs, millis: Nanos| (survey.begin_turn(inputs, millis * MILLISECOND), survey.is_rare).1;
+        assert_eq!([is_rare(1000, 200), is_rare(1000, 201), is_rare(1, 400)], [true, false, false]);
     }
 }

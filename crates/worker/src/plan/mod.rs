@@ -32,7 +32,7 @@ const TICK_SECONDS: (f64, f64) = (0.002, 0.008);
 /// CPU's cache when their turn comes. Priorities and shedding need long ones, to have something to choose from.
 const LOCAL_BUFFER_BYTES: f64 = (256 << 10) as f64;
 /// A fused stream does not even wait for credit.
-const FUSED_BUFFER_BYTES: f64 = (96 << 10) as f64;
+const FUSED_BUFFER_BYTES: f64 = (64 << 10) as f64;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -98,6 +98,8 @@ pub struct Neighbour {
     pub speakers: Vec<String>,
     /// Whatever happens, both ends go back to the same checkpoint.
     pub shares_fate: bool,
+    /// It is in another worker, whose checkpoints are its own.
+    pub is_remote: bool,
     pub buffer_bytes: u64,
     /// A slow receiver uses less than the buffer. Priorities and shedding need all of it, to have a choice.
     pub is_elastic: bool,
@@ -231,6 +233,7 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
         };
         let neighbour = Neighbour {
             shares_fate,
+            is_remote: from.node != to.node,
             is_elastic: stream.buffer_bytes.is_none() && from.node != to.node && !sorts_or_sheds,
             buffer_bytes: stream.buffer_bytes.unwrap_or(default) as u64,
             ..Neighbour::of(own?)

@@ -41,7 +41,7 @@ impl Partners {
 
 fn neighbour(stream: &pb::Stream, owner: Option<&pb::Ownership>) -> Neighbour {
     let buffer_bytes = stream.buffer_bytes.unwrap_or(DEFAULT_BUFFER_BYTES) as u64;
-    Neighbour { buffer_bytes, ..owner.map(Neighbour::of).unwrap_or_default() }
+    Neighbour { buffer_bytes, is_remote: true, ..owner.map(Neighbour::of).unwrap_or_default() }
 }
 
 /// Returns the instances' operators that feed a fleet-wide operator.

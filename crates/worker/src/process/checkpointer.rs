@@ -27,6 +27,7 @@ use super::{
     pool::OperatorHandle,
 };
 use crate::{
+    operator::cut::Cut,
     storage::CheckpointWriter,
     task::{CheckpointAck, CheckpointUrgency, SnapshotPart},
 };
@@ -41,6 +42,12 @@ const LONGEST_STRETCH_SECONDS: f64 = 4.0;
 /// A checkpoint that no other has followed for this long is written a second time, so that damage to a
 /// worker at rest costs nothing.
 const SPARE_DELAY: Nanos = 3 * SECOND;
+/// An early checkpoint comes after this share of the usual time.
+const EARLY_SHARE: f64 = 0.25;
+/// While more than this is unreleased, a checkpoint may wait for receivers, to leave out what they release.
+const MUCH_UNRELEASED_BYTES: u64 = 512 << 10;
+const LONGEST_RELEASE_WAIT: Nanos = 300 * MILLISECOND;
+const RELEASE_POLL: Duration = Duration::from_millis(10);
 const MOST_ACKS: usize = 1024;
 
 pub struct SnapshotRequest {
@@ -118,8 +125,9 @@ pub struct Checkpointer {
     store: Box<dyn CheckpointWriter>,
     copier: Copier,
     rounds: u64,
-    /// These are the earliest starts for a checkpoint that is needed now and for one that is needed soon.
+    /// These are the earliest starts for a checkpoint that is needed now, early and soon.
     rested_at: Nanos,
+    early_at: Nanos,
     due_at: Nanos,
     spare_at: Option<Nanos>,
 }
@@ -132,6 +140,7 @@ impl Checkpointer {
             copier: Copier::default(),
             rounds: 0,
             rested_at: 0,
+            early_at: 0,
             due_at: 0,
             spare_at: None,
         }
@@ -145,6 +154,7 @@ impl Checkpointer {
             let start_at = |requests: &Requests| match requests.need {
                 CheckpointUrgency::None => None,
                 CheckpointUrgency::Soon => Some(self.due_at.max(self.rested_at)),
+                CheckpointUrgency::Early => Some(self.early_at.max(self.rested_at)),
                 CheckpointUrgency::Now => Some(self.rested_at),
             };
             if requests.stop.is_none() && requests.acks.is_empty() {
@@ -221,6 +231,7 @@ impl Checkpointer {
                 }
             });
         }
+        self.leave_out_released(&mut cuts);
         let deployment = match &*mailbox.requests.lock() {
             requests if requests.is_void(members, last) || members.is_empty() => {
                 return Ok(members.is_empty());
@@ -230,18 +241,22 @@ impl Checkpointer {
         let mut checkpoint =
             pb::Checkpoint { deployment: Some(pb::Deployment::clone(&deployment)), ..Default::default() };
         let mut receipts = Vec::new();
-        for ((name, member), SnapshotPart { snapshot, file, receipt }) in members.iter().zip(cuts) {
+        for ((name, member), SnapshotPart { cut, file, receipt, .. }) in members.iter().zip(cuts) {
             file.inspect(|file| sync_or_exit(file, &format_args!("the file of `{name}`")));
-            checkpoint.operators.extend(snapshot.map(|snapshot| (name.clone(), snapshot)));
+            checkpoint.operators.extend(cut.map(|cut| (name.clone(), cut.into_snapshot())));
             receipts.extend(receipt.map(|receipt| PendingAck(member.clone(), receipt)));
         }
         let contents = self.contents(&deployment, &checkpoint);
         let written = self.store.write(checkpoint, earlier);
         let bytes = written.with_context(|| format!("cannot write {}", self.store.path().display()))?;
 
-        let interval = durability::checkpoint_seconds(&deployment.pipeline.clone().unwrap_or_default());
+        let pipeline = deployment.pipeline.clone().unwrap_or_default();
+        let interval = durability::checkpoint_seconds(&pipeline);
+        // Whoever sets an interval has weighed the disk's wear against memory.
+        let early_share = if pipeline.checkpoint_interval_seconds.is_some() { 1.0 } else { EARLY_SHARE };
         let stretch = (interval * bytes as f64 / BYTES_PER_INTERVAL).min(LONGEST_STRETCH_SECONDS);
         self.due_at = started + clock::nanos(interval + stretch);
+        self.early_at = started + clock::nanos(interval * early_share + stretch);
         self.spare_at = Some(clock::now() + SPARE_DELAY);
         // Each acknowledgement gives the oldest generation, since a move needs the neighbours here to know of it too.
         let oldest =
@@ -253,6 +268,23 @@ impl Checkpointer {
         safe.into_iter().for_each(PendingAck::deliver);
         self.copier.on_checkpoint(contents, guarded);
         Ok(true)
+    }
+
+    /// A busy sender would otherwise write most of its events to its own disk, moments before they are safe on
+    /// their receiver's.
+    fn leave_out_released(&self, parts: &mut [SnapshotPart]) {
+        let (mailbox, give_up) = (&self.shared.checkpoints, clock::now() + LONGEST_RELEASE_WAIT);
+        // This thread also sends the copy, which would stand still meanwhile.
+        let is_awaited = self.copier.is_sending() || parts.iter().any(|part| part.is_awaited);
+        loop {
+            let unreleased: u64 = parts.iter_mut().flat_map(|part| &mut part.cut).map(Cut::catch_up).sum();
+            let mut requests = mailbox.requests.lock();
+            let is_pressed = is_awaited || requests.need == CheckpointUrgency::Now || requests.stop.is_some();
+            if unreleased <= MUCH_UNRELEASED_BYTES || is_pressed || clock::now() >= give_up {
+                return;
+            }
+            mailbox.changed.wait_for(&mut requests, RELEASE_POLL);
+        }
     }
 
     fn contents(&self, deployment: &pb::Deployment, checkpoint: &pb::Checkpoint) -> Contents {

@@ -49,6 +49,10 @@ impl Copier {
         self.contents = contents;
     }
 
+    pub fn is_sending(&self) -> bool {
+        self.upload.is_some()
+    }
+
     pub fn on_ack(&mut self, node: &str, ack: &pb::ChunkAck) {
         self.upload
             .iter_mut()
@@ -84,7 +88,13 @@ impl Copier {
         upload.flush(now, |chunk| {
             let chunk = pb::Chunk { replaced_at: self.contents.replaced_at, ..chunk };
             let frame = pb::Frame { epoch, body: Some(Body::Chunk(chunk)), ..Default::default() };
-            send(Envelope { node: self.contents.holder.clone(), frame, sent_at: now, for_copies: true })
+            send(Envelope {
+                node: self.contents.holder.clone(),
+                frame,
+                sent_at: now,
+                for_copies: true,
+                ..Default::default()
+            })
         });
         upload.wake_at()
     }

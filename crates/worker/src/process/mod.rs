@@ -3,6 +3,7 @@
 //! Frames for other nodes go through its agent, on the socket
 //! that is its standard input.
 
+mod bookkeeping;
 mod checkpointer;
 mod confinement;
 mod copier;
@@ -10,9 +11,12 @@ mod pool;
 mod run_queue;
 mod runner;
 mod sessions;
+mod signals;
+pub mod socket;
 #[cfg(test)]
 mod tests;
 mod throttle;
+mod turn_timer;
 
 use std::{
     collections::HashMap,
@@ -26,13 +30,10 @@ use anyhow::Context;
 use checkpointer::{CheckpointMailbox, Checkpointer};
 use parking_lot::{Mutex, RwLock};
 use pool::{OperatorHandle, Pool};
-use prost::Message;
 use runner::Member;
 use sessions::Sessions;
-use signal_hook::{
-    consts::{SIGINT, SIGTERM},
-    iterator::Signals,
-};
+use signals::UntilSignalled;
+use socket::Outgoing;
 use throttle::Throttle;
 use weir_model::pipeline::priority::{self, HIGH, LOW, MEDIUM, PRIORITIES, Rank};
 use weir_operators::api::{
@@ -48,17 +49,12 @@ use weir_proto::{
 use crate::{
     plan::{self, partners::Partners},
     storage::CheckpointStore,
+    stream::packed,
     task::Envelope,
 };
 
 /// This first argument makes a Weir binary a worker. The pipeline's name follows, for `ps`.
 pub const SUBCOMMAND: &str = "worker";
-
-/// This fits a batch or a deployment, with room to spare.
-pub const LARGEST_MESSAGE: usize = 32 << 20;
-
-/// Messages on the socket between an agent and a worker are gathered up to this size.
-pub const LARGEST_JOINT_WRITE: usize = 32 << 10;
 
 /// All of a worker's threads share this.
 struct Shared {
@@ -111,7 +107,7 @@ impl Shared {
 
     /// The frames for other workers go in one write, so that the agent wakes once.
     fn send(&self, envelopes: impl IntoIterator<Item = Envelope>) {
-        let mut bytes = Vec::new();
+        let mut outgoing = Outgoing::default();
         for mut addressed in envelopes {
             let Some(uid) = self.partners.read().readdress(&mut addressed.frame) else { continue };
             if addressed.node == self.node && !addressed.for_copies && uid.is_empty() {
@@ -123,20 +119,21 @@ impl Shared {
                 lane: PRIORITIES[if addressed.for_copies { LOW } else { lane_of(&addressed.frame) }].into(),
                 for_copies: addressed.for_copies,
                 sent_at: addressed.sent_at,
-                frame: addressed.frame.encode_to_vec().into(),
                 ..Default::default()
             };
             let routed =
                 from_worker::Message::Routed(wire::Routed { node: addressed.node, packet: Some(packet) });
-            append_framed(&wire::FromWorker { message: Some(routed) }, &mut bytes);
-            if bytes.len() >= LARGEST_JOINT_WRITE {
-                self.write_to_agent(&bytes);
-                bytes.clear();
+            let start = packed::encode_frame(addressed.frame, &addressed.events);
+            outgoing.add_with_frame(
+                &wire::FromWorker { message: Some(routed) },
+                &start,
+                addressed.events.bytes,
+            );
+            if outgoing.is_full() {
+                self.write_to_agent(std::mem::take(&mut outgoing));
             }
         }
-        if !bytes.is_empty() {
-            self.write_to_agent(&bytes);
-        }
+        self.write_to_agent(outgoing);
     }
 
     fn deliver(&self, addressed: Envelope) {
@@ -165,24 +162,18 @@ impl Shared {
     }
 
     fn tell_agent(&self, message: from_worker::Message) {
-        let mut bytes = Vec::new();
-        append_framed(&wire::FromWorker { message: Some(message) }, &mut bytes);
-        self.write_to_agent(&bytes);
+        let mut outgoing = Outgoing::default();
+        outgoing.add(&wire::FromWorker { message: Some(message) });
+        self.write_to_agent(outgoing);
     }
 
-    fn write_to_agent(&self, bytes: &[u8]) {
-        // If the agent is gone, the reading side stops the worker.
-        let _ = self.agent.lock().write_all(bytes);
+    fn write_to_agent(&self, outgoing: Outgoing) {
+        // An operator with nothing to send must not wait for one that is sending.
+        if !outgoing.is_empty() {
+            // If the agent is gone, the reading side stops the worker.
+            let _ = outgoing.write_to(&mut *self.agent.lock());
+        }
     }
-}
-
-/// Encodes a message behind its length, so that one write sends both.
-pub fn append_framed(message: &impl Message, bytes: &mut Vec<u8>) {
-    let length = message.encoded_len();
-    bytes.reserve(size_of::<u32>() + length);
-    bytes.extend((length as u32).to_be_bytes());
-    // Encoding into a vector cannot fail.
-    let _ = message.encode(bytes);
 }
 
 fn lane_of(frame: &pb::Frame) -> Rank {
@@ -225,24 +216,23 @@ pub fn run_if_asked() -> Option<ExitCode> {
         report_panic(panic);
         std::process::exit(101);
     }));
-    Some(run().map_or_else(
-        |error| {
-            let _ = writeln!(io::stderr(), "{FAILURE_PREFIX}{error:#}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    ))
+    Some(run().map_or_else(|error| fail(&format_args!("{error:#}")), |()| ExitCode::SUCCESS))
+}
+
+/// Ends the worker, and tells its agent why.
+fn fail(reason: &dyn std::fmt::Display) -> ! {
+    let _ = writeln!(io::stderr(), "{FAILURE_PREFIX}{reason}");
+    std::process::exit(1)
 }
 
 fn run() -> anyhow::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket.local_addr().context("only an agent starts a worker")?;
-    let mut input = BufReader::with_capacity(16 << 10, socket.try_clone()?);
-    let to_worker::Message::Setup(setup) = receive(&mut input)? else {
+    let mut input = BufReader::with_capacity(4 << 10, UntilSignalled::new(socket.try_clone()?)?);
+    let (to_worker::Message::Setup(setup), _) = receive(&mut input)? else {
         anyhow::bail!("the agent sent no setup")
     };
     confinement::enter(&setup)?;
-    stop_on_signal(socket.try_clone()?)?;
     let store = CheckpointStore::open(setup.snapshot_directory.clone().into());
     let mut store = store.with_context(|| format!("as the user {}", rustix::process::geteuid().as_raw()))?;
     let stored = store.read();
@@ -279,13 +269,6 @@ fn run() -> anyhow::Result<()> {
     outcome.map(drop).or_else(|error| if closed(&error) { Ok(()) } else { Err(error) })
 }
 
-/// A service manager may signal every process of the agent at once. That must lose nothing.
-fn stop_on_signal(socket: UnixStream) -> io::Result<()> {
-    let mut signals = Signals::new([SIGTERM, SIGINT])?;
-    std::thread::spawn(move || signals.forever().next().map(|_| socket.shutdown(std::net::Shutdown::Read)));
-    Ok(())
-}
-
 #[derive(Debug)]
 struct AgentGone;
 
@@ -295,23 +278,21 @@ impl std::fmt::Display for AgentGone {
     }
 }
 
-fn receive(input: &mut impl Read) -> anyhow::Result<to_worker::Message> {
-    let mut length = [0; 4];
-    input.read_exact(&mut length).context(AgentGone)?;
-    let mut bytes = vec![0; (u32::from_be_bytes(length) as usize).min(LARGEST_MESSAGE)];
-    input.read_exact(&mut bytes).context(AgentGone)?;
-    wire::ToWorker::decode(bytes::Bytes::from(bytes))?.message.context("the agent sent an empty message")
+fn receive(input: &mut impl Read) -> anyhow::Result<(to_worker::Message, bytes::Bytes)> {
+    let (wire::ToWorker { message }, frame) = socket::decode(socket::read(input).context(AgentGone)?)?;
+    Ok((message.context("the agent sent an empty message")?, frame))
 }
 
 impl Worker {
     fn serve(&mut self, input: &mut impl Read) -> anyhow::Result<wire::Stop> {
         loop {
-            match receive(input)? {
+            let (message, frame) = receive(input)?;
+            match message {
                 to_worker::Message::Routed(wire::Routed { node, packet }) => {
-                    let pb::Packet { sent_at, frame, .. } = packet.unwrap_or_default();
-                    match pb::Frame::decode(frame) {
-                        Ok(frame) => {
-                            self.shared.deliver(Envelope { node, frame, sent_at, for_copies: false })
+                    let sent_at = packet.unwrap_or_default().sent_at;
+                    match packed::decode_frame(frame) {
+                        Ok((frame, events)) => {
+                            self.shared.deliver(Envelope { node, frame, events, sent_at, for_copies: false })
                         }
                         Err(error) => tracing::warn!("{node} sent a frame that cannot be read: {error}"),
                     }

@@ -12,6 +12,7 @@ use weir_operators::api::clock::{self, Nanos};
 use super::{
     run_queue::{RunQueue, RunnerId, stuck_by},
     runner::{Commands, Runner},
+    turn_timer::TurnTimer,
 };
 use crate::task::Envelope;
 
@@ -36,6 +37,7 @@ struct State {
     watchdog_until: Option<Nanos>,
     /// A spare thread has been called, and has yet to look for work.
     is_spare_called: bool,
+    threads: usize,
 }
 
 /// Other threads reach an operator through this.
@@ -115,9 +117,16 @@ impl Pool {
             && !self.spare_called.notify_one()
         {
             let pool = self.clone();
-            if let Err(error) = std::thread::Builder::new().name("operators".into()).spawn(|| pool.serve()) {
-                tracing::warn!("cannot start another thread: {error}");
-                state.is_spare_called = false;
+            match std::thread::Builder::new().name("operators".into()).spawn(|| pool.serve()) {
+                Ok(_) => state.threads += 1,
+                // The pipeline would stall unseen, where a worker that ends is reported and restarted.
+                Err(error) if state.threads == 0 => {
+                    super::fail(&format_args!("cannot start a thread: {error}"))
+                }
+                Err(error) => {
+                    tracing::warn!("cannot start another thread: {error}");
+                    state.is_spare_called = false;
+                }
             }
         }
     }
@@ -131,23 +140,26 @@ impl Pool {
     }
 
     fn serve(self: Arc<Pool>) {
-        let (mut state, mut cpu, mut cursor) = (self.state.lock(), clock::thread_cpu(), 0);
+        let (mut state, mut now, mut cursor) = (self.state.lock(), clock::now(), 0);
+        let mut timer = TurnTimer::new(clock::thread_cpu(), now);
         state.is_spare_called = false;
         loop {
-            let now = clock::now();
             if let Some(mut turn) = state.queue.start(&mut cursor, now) {
                 self.call_help(&mut state, now);
                 let id = turn.id;
                 let runner = MutexGuard::unlocked(&mut state, || {
                     // An operator that has ended is dropped here, since that may wait for its program.
-                    turn.runner.turn(turn.mail, turn.commands, &mut cpu).then_some(turn.runner)
+                    turn.runner.turn(turn.mail, turn.commands, now, &mut timer).then_some(turn.runner)
                 });
                 if runner.is_none() {
                     self.runner_ended.notify_all();
                 }
-                state.queue.finish(id, runner, clock::now());
-            } else if state.queue.is_empty() || !self.wait(&mut state, now) {
-                return;
+                now = clock::now();
+                state.queue.finish(id, runner, now);
+            } else if !state.queue.is_empty() && self.wait(&mut state, now) {
+                now = clock::now();
+            } else {
+                return state.threads -= 1;
             }
         }
     }
@@ -159,9 +171,10 @@ impl Pool {
             match &mut state.leader_until {
                 None => {
                     let until = *state.leader_until.insert(due.unwrap_or(Nanos::MAX));
-                    self.leader_called.wait_for(state, time_until(until));
-                    state.leader_until = None;
-                    return true;
+                    let wait = due.map_or(SPARE_LIFE, |_| time_until(until));
+                    self.leader_called.wait_for(state, wait);
+                    // An idle worker keeps no thread for its operators. A call changes `leader_until`.
+                    return state.leader_until.take() != Some(Nanos::MAX);
                 }
                 Some(until) => self.call_leader_if_late(until, due.unwrap_or(Nanos::MAX)),
             }

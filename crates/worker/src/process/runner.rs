@@ -13,12 +13,15 @@ use weir_operators::api::{
     clock::{self, MILLISECOND, Nanos},
 };
 use weir_proto::{v1 as pb, worker::from_worker};
-use weir_record::Block;
 
-use super::{Shared, checkpointer::SnapshotRequest, pool::OperatorHandle, run_queue::Scheduled};
+use super::{
+    Shared, bookkeeping::Bookkeeping, checkpointer::SnapshotRequest, pool::OperatorHandle,
+    run_queue::Scheduled, turn_timer::TurnTimer,
+};
 use crate::{
     operator::{
-        meter::{Activity, Meter},
+        cut::Cut,
+        meter::{Activity, Levels, Meter},
         slice::WorkBudget,
         tap::Taps,
     },
@@ -38,6 +41,7 @@ const MOST_EVENTS: usize = 1024;
 const LONGEST_FAST: Nanos = 100 * MILLISECOND;
 /// Saving more state than this takes longer than a slice.
 const LARGE_STATE_BYTES: u64 = 256 << 10;
+const LITTLE_MAIL_BYTES: usize = 4 << 10;
 
 #[derive(Default)]
 pub struct Commands {
@@ -88,7 +92,8 @@ impl Member {
                 sizer: SliceSizer { events: FEWEST_EVENTS, served_at: 0 },
                 reported: (pb::OperatorStatus::default(), Nanos::MIN),
                 taps: Taps::default(),
-                block: Block::default(),
+                bookkeeping: Bookkeeping::default(),
+
                 fusable: Default::default(),
                 stepped_at: 0,
                 wake_at: None,
@@ -153,7 +158,8 @@ pub struct Runner {
     sizer: SliceSizer,
     reported: (pb::OperatorStatus, Nanos),
     taps: Taps,
-    block: Block,
+    bookkeeping: Bookkeeping,
+
     /// The rest is what the run queue asks about. It may not call the logic, so each turn leaves the answers.
     fusable: Arc<[String]>,
     stepped_at: Nanos,
@@ -166,7 +172,7 @@ impl Scheduled for Runner {
     fn wake_at(&self) -> Option<Nanos> {
         // Events that a fused receiver does not take may have to be spooled.
         let retry_at = self.has_events_to_hand_over().then_some(self.stepped_at + SYNC_DELAY);
-        self.wake_at.into_iter().chain(retry_at).min()
+        self.wake_at.into_iter().chain(retry_at).chain(self.bookkeeping.wake_at()).min()
     }
 
     fn has_events_to_hand_over(&self) -> bool {
@@ -196,9 +202,17 @@ impl Scheduled for Runner {
 }
 
 impl Runner {
-    /// Returns false if the operator has ended. `cpu` is the thread's CPU time after its previous turn.
-    pub fn turn(&mut self, mail: Vec<Envelope>, commands: Commands, cpu: &mut Nanos) -> bool {
+    /// Returns false if the operator has ended.
+    pub fn turn(
+        &mut self,
+        mail: Vec<Envelope>,
+        commands: Commands,
+        now: Nanos,
+        timer: &mut TurnTimer,
+    ) -> bool {
         let Commands { plan, stop, written, receipts, cut } = commands;
+        let has_commands = plan.is_some() || written || !receipts.is_empty() || cut.is_some();
+        let mail_bytes: usize = mail.iter().map(|envelope| envelope.events.bytes.len()).sum();
         self.woken.swap(false, Ordering::AcqRel);
         if plan.is_some() {
             self.next_plan = plan;
@@ -213,32 +227,52 @@ impl Runner {
             self.shared.stir(|| {});
             return false;
         }
-        let now = clock::now();
         if let Some(task) = &mut self.task {
             if written {
                 task.on_written();
             }
             receipts.iter().for_each(|receipt| task.on_safe(receipt));
             for envelope in mail {
-                if let Some(pb::frame::Body::Batch(batch)) = &envelope.frame.body {
+                if envelope.events.count > 0 {
                     let transit = clock::age(envelope.sent_at, now);
-                    self.meter.lock().on_batch(&envelope.frame.from, batch.events.len(), transit);
+                    self.meter.lock().on_batch(&envelope.frame.from, envelope.events.count as usize, transit);
                 }
                 task.on_frame(envelope, now);
             }
         }
-        let (activity, checkpoint_error) = self.step();
+        let activity = self.step();
         self.wake_at = self.wake_at.into_iter().chain(fetching.as_ref().map(|_| now + FILE_POLL)).min();
-        self.cut(cut);
-        let status = fetching
-            .or_else(|| Some(pb::OperatorStatus { checkpoint_error, ..self.task.as_ref()?.status() }));
-        status.into_iter().for_each(|status| self.report(status));
-        self.account(activity, cpu);
+        let might_block =
+            std::mem::replace(&mut self.may_block, self.task.as_ref().is_none_or(Task::may_block));
+        let is_plain = !(might_block || self.may_block || has_commands || fetching.is_some());
+        // Frames bring bytes that a sender keeps until the next checkpoint, so they must not go unnoticed for long.
+        let is_routine =
+            is_plain && mail_bytes < LITTLE_MAIL_BYTES && self.task.as_ref().is_some_and(Task::is_steady);
+        let levels = if self.bookkeeping.is_due(is_routine, now) {
+            self.cut(cut);
+            self.keep_books(fetching)
+        } else {
+            Levels::Unchanged
+        };
+        let ended = clock::now();
+        let cpu = timer.end_turn(is_plain.then_some(ended - now), ended, clock::thread_cpu);
+        self.account(activity, cpu, levels);
         true
     }
 
-    /// Does a slice of work and sends the frames that are due. It also returns why checkpoints fail, if they do.
-    fn step(&mut self) -> (Activity, String) {
+    /// Reports the operator's status, which is `fetching` if that is given, and returns its levels.
+    fn keep_books(&mut self, fetching: Option<pb::OperatorStatus>) -> Levels {
+        let checkpoint_error = self.shared.checkpoints.failure.read().clone();
+        let status = fetching
+            .or_else(|| Some(pb::OperatorStatus { checkpoint_error, ..self.task.as_ref()?.status() }));
+        status.into_iter().for_each(|status| self.report(status));
+        let levels = self.task.as_ref().and_then(|task| task.levels(self.stepped_at));
+        self.has_large_state = levels.as_ref().is_some_and(|(own, _)| own.state_bytes > LARGE_STATE_BYTES);
+        levels.map_or(Levels::Absent, |(own, overdue)| Levels::New(own, overdue))
+    }
+
+    /// Does a slice of work and sends the frames that are due.
+    fn step(&mut self) -> Activity {
         let (shared, now) = (&self.shared, clock::now());
         (self.stepped_at, self.wake_at) = (now, None);
         let Some(task) = &mut self.task else { return Default::default() };
@@ -246,33 +280,27 @@ impl Runner {
         let holding = shared.checkpoints.round() > self.cut_round;
         let mut activity = Activity::watching(shared.watched(&self.name));
         let (ration, throttled_until) = shared.throttle.lock().ration(&self.name, now, clock::process_cpu);
-        let checkpoint_error = shared.checkpoints.failure.read().clone();
         // Sources wait while checkpoints fail, or a crash would repeat more and more events.
-        let waits = task.is_source() && !checkpoint_error.is_empty();
+        let waits = task.is_source() && !shared.checkpoints.failure.read().is_empty();
         let allowance = self.sizer.allowance(now, if waits { Ration::Nothing } else { ration });
         let mut frames = Vec::new();
-        let wake_at = self.block.use_for(|| task.step(now, allowance, holding, &mut activity, &mut frames));
+        let wake_at = task.step(now, allowance, holding, &mut activity, &mut frames);
         self.wake_at = throttled_until.into_iter().chain(wake_at.filter(|_| ration != Ration::Nothing)).min();
         shared.throttle.lock().set_behind(&self.name, task.behind());
         activity.elapsed = clock::now() - now;
         shared.send(frames);
-        (activity, checkpoint_error)
+        activity
     }
 
     /// Passes on what the turn has shown and cost.
-    fn account(&mut self, mut activity: Activity, cpu: &mut Nanos) {
+    fn account(&mut self, mut activity: Activity, cpu: Nanos, levels: Levels) {
         let (shared, now) = (&self.shared, self.stepped_at);
         for tapped in self.taps.show(&self.name, &shared.node, std::mem::take(&mut activity.tapped), now) {
             shared.tell_agent(from_worker::Message::Tapped(tapped));
         }
         shared.report_strain(now, activity.endangered);
-        let levels = self.task.as_ref().and_then(|task| task.levels(now));
-        self.may_block = self.task.as_ref().is_none_or(Task::may_block);
-        self.has_large_state =
-            levels.as_ref().is_some_and(|(levels, _)| levels.state_bytes > LARGE_STATE_BYTES);
-        let before = std::mem::replace(cpu, clock::thread_cpu());
-        self.sizer.learn(activity.events_in, *cpu - before);
-        shared.stir(|| self.meter.lock().record(now, activity, *cpu - before, levels));
+        self.sizer.learn(activity.events_in, cpu);
+        shared.stir(|| self.meter.lock().record(now, activity, cpu, levels));
     }
 
     /// Returns the status to report while some of a plan's files are missing.
@@ -308,7 +336,11 @@ impl Runner {
         let mut task = self.task.as_mut();
         if let Some(SnapshotRequest { round, last, reply }) = order {
             let unused = || SnapshotPart {
-                snapshot: self.saved.clone().unwrap_or_default(),
+                cut: self
+                    .saved
+                    .clone()
+                    .unwrap_or_default()
+                    .map(|snapshot| Cut { snapshot, ..Cut::default() }),
                 ..SnapshotPart::default()
             };
             let _ = reply.try_send(task.as_mut().map_or_else(unused, |task| task.cut(clock::now(), last)));

@@ -27,12 +27,17 @@ impl Event {
 
     /// Returns the bytes that it takes in a buffer: its record, plus an estimate for the other fields.
     pub fn weight(&self) -> u64 {
-        self.record.0.len() as u64 + 64
+        self.record.size() as u64 + 64
     }
 
     /// Estimates the bytes that it takes on a link.
     pub fn wire_bytes(&self) -> u64 {
-        self.record.0.len() as u64 + 24
+        self.record.size() as u64 + 24
+    }
+
+    /// Medium is sent as the default value, which takes no bytes.
+    pub fn wire_priority(&self) -> i32 {
+        if self.priority == MEDIUM { 0 } else { PRIORITIES[self.priority].into() }
     }
 
     pub fn to_message(&self, now: Nanos) -> pb::Event {
@@ -40,9 +45,8 @@ impl Event {
             origin: self.origin,
             offset: self.offset,
             age_nanos: clock::age(self.born, now),
-            record: self.record.0.clone(),
-            // Medium is sent as the default value, which takes no bytes.
-            priority: if self.priority == MEDIUM { 0 } else { PRIORITIES[self.priority].into() },
+            record: self.record.to_shared(),
+            priority: self.wire_priority(),
             output: String::new(),
             branch: self.branch,
         }
@@ -58,7 +62,7 @@ impl Event {
             born,
             priority,
             branch: message.branch,
-            record: Record(message.record),
+            record: Record::from_bytes(&message.record),
         }
     }
 }

@@ -9,6 +9,7 @@ use weir_proto::v1::{self as pb, frame::Body};
 use super::{
     event::Event,
     liveness::{LiveClock, LiveInterval, longest_gap},
+    packed::Packed,
     repeats::Deduplicator,
     window::Window,
 };
@@ -233,9 +234,13 @@ impl Inbox {
         let own = &mut self.lanes[lane];
         own.settled = own.settled.max(settled);
         self.received_bytes += weight;
-        if own.queue.is_empty() && own.repeats.is_empty() && own.settled >= own.remember_before {
-            (own.received, own.bytes) = (own.received.wrapping_add(events.len() as u64), weight);
-            std::mem::swap(&mut own.queue, events);
+        if own.repeats.is_empty() && own.settled >= own.remember_before {
+            (own.received, own.bytes) = (own.received.wrapping_add(events.len() as u64), own.bytes + weight);
+            if own.queue.is_empty() {
+                std::mem::swap(&mut own.queue, events)
+            } else {
+                own.queue.append(events)
+            }
         } else {
             own.take_in(events.drain(..), true);
         }
@@ -243,7 +248,7 @@ impl Inbox {
         self.position(&self.lanes[lane])
     }
 
-    pub fn on_batch(&mut self, batch: pb::Batch, sent_at: Nanos) {
+    pub fn on_batch(&mut self, batch: pb::Batch, events: &Packed, sent_at: Nanos) {
         self.is_fused = false;
         if (batch.series, batch.run) != (self.series, self.run) {
             return self.announce(false);
@@ -253,9 +258,8 @@ impl Inbox {
         lane.settled = lane.settled.max(batch.settled);
         match lane.received.checked_sub(batch.first_sequence) {
             Some(known) if lane.bytes < MOST_QUEUED_BYTES => {
-                let fresh = batch.events.into_iter().skip(known as usize);
-                let weight = lane
-                    .take_in(fresh.map(|event| Event::from_message(event, sent_at)), self.sender.shares_fate);
+                let weight =
+                    lane.take_in(events.events(sent_at).skip(known as usize), self.sender.shares_fate);
                 self.received_bytes += weight;
                 self.untold_bytes += weight.max(1);
             }

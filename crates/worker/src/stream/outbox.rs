@@ -9,12 +9,12 @@ use weir_operators::api::{
 };
 use weir_proto::v1::{self as pb, frame::Body};
 
-use weir_record::Block;
-
 use super::{
     event::Event,
     inbox::Inbox,
     liveness::{self, LiveInterval},
+    packed::Payload,
+    retained::Unreleased,
     send_lane::Lane,
     spool::Spool,
 };
@@ -30,9 +30,6 @@ const OVERFLOW_BYTES: i64 = 2 << 20;
 pub struct Outbox {
     pub receiver: Neighbour,
     pub ports: Vec<Port>,
-    /// This is the input count at the last push, and the recent excess of inputs over two per push.
-    sparseness: (u64, u64),
-    block: Block,
     series: u64,
     run: u64,
     /// Until the receiver has this run safe, it may have to go back to where the run began, so nothing settles.
@@ -72,8 +69,6 @@ impl Outbox {
         Outbox {
             receiver,
             ports: Vec::new(),
-            sparseness: (0, 0),
-            block: Block::default(),
             series: if snapshot.series == 0 { rand::random_range(1..=u64::MAX) } else { snapshot.series },
             run: snapshot.run,
             confirmed: !snapshot.unconfirmed,
@@ -91,12 +86,18 @@ impl Outbox {
     pub fn configure(&mut self, Output { receiver, ports, limits }: &Output) {
         self.unfuse();
         self.ports.clone_from(ports);
+        self.lanes.iter_mut().for_each(Lane::stop_noting_releases);
         self.lanes.iter_mut().zip(limits).for_each(|(lane, limits)| lane.limits = *limits);
         if self.receiver.update(receiver) {
             self.on_new_owner();
         }
     }
 
+    pub fn unreleased(&self, now: Nanos) -> [Unreleased; RANKS] {
+        self.lanes.each_ref().map(|lane| lane.unreleased(self.receiver.is_remote, now))
+    }
+
+    /// The snapshot lacks the events that are [`Outbox::unreleased`].
     pub fn snapshot(&self, now: Nanos) -> pb::StreamSnapshot {
         let lanes = self.lanes.iter().map(|lane| lane.snapshot(now)).collect();
         pb::StreamSnapshot {
@@ -132,7 +133,7 @@ impl Outbox {
         self.run = (self.run | 0xffff_ffff).saturating_add(rand::random_range(1..=0xffff_ffff));
         (self.confirmed, self.is_fused) = (false, false);
         for lane in &mut self.lanes {
-            lane.receiver = pb::ReceiverPosition { received: lane.first, ..Default::default() };
+            lane.receiver = pb::ReceiverPosition { received: lane.first(), ..Default::default() };
             lane.rewind();
         }
         self.resync();
@@ -154,7 +155,7 @@ impl Outbox {
             self.lanes
                 .iter()
                 .zip(positions)
-                .all(|(lane, own)| (lane.first..=lane.end()).contains(&own.received))
+                .all(|(lane, own)| (lane.first()..=lane.end()).contains(&own.received))
         };
         let positions =
             inbox.as_ref().and_then(|inbox| inbox.positions((self.series, self.run))).filter(agrees);
@@ -177,16 +178,8 @@ impl Outbox {
         self.is_fused && !self.is_empty()
     }
 
-    /// `inputs` counts what its operator has handled.
     #[inline(always)]
-    pub fn push(&mut self, lane: Rank, mut event: Event, inputs: u64) {
-        // A record shares its memory with its neighbours. If most of those are dropped, it is copied to
-        // lie beside those that stay, or the queue would hold many times its weight.
-        let (before, lead) = self.sparseness;
-        self.sparseness = (inputs, (lead + inputs.saturating_sub(before)).saturating_sub(2).min(1024));
-        if self.sparseness.1 > 0 {
-            event.record = self.block.copy(&event.record);
-        }
+    pub fn push(&mut self, lane: Rank, event: Event) {
         self.lanes[lane].push(event);
     }
 
@@ -220,7 +213,7 @@ impl Outbox {
     }
 
     pub fn unsent_events(&self) -> u64 {
-        let unsent = |lane: &Lane| lane.end().saturating_sub(lane.sent.max(lane.first)) + lane.spool.events;
+        let unsent = |lane: &Lane| lane.end() - lane.sent() + lane.spool.events;
         self.lanes.iter().map(unsent).sum()
     }
 
@@ -239,7 +232,9 @@ impl Outbox {
 
     /// Returns a value that rises whenever a new checkpoint would record this stream differently.
     pub fn version(&self) -> u64 {
-        self.sent_events() + self.lanes.iter().map(|lane| lane.first).sum::<u64>() + u64::from(self.confirmed)
+        self.sent_events()
+            + self.lanes.iter().map(|lane| lane.first()).sum::<u64>()
+            + u64::from(self.confirmed)
     }
 
     pub fn follow(&mut self, node: &str, epoch: u64) {
@@ -250,6 +245,7 @@ impl Outbox {
 
     /// Sends the new owner what the old one may have missed. The credit moved with the snapshot.
     fn on_new_owner(&mut self) {
+        self.lanes.iter_mut().for_each(Lane::stop_noting_releases);
         self.lanes.iter_mut().for_each(Lane::rewind);
         (self.paused, self.is_fused) = (false, false);
         self.resync();
@@ -282,10 +278,10 @@ impl Outbox {
             let progress = lane.on_position(*position);
             self.sync_at.take_if(|at| *at != Nanos::MIN && progress);
             // The receiver has lost events that it had released, and a sync lets it count them.
-            if position.received < lane.first {
+            if position.received < lane.first() {
                 self.sync_at = Some(Nanos::MIN);
             }
-            if credit.rewind || lane.sent < position.received {
+            if credit.rewind || lane.sent() < position.received {
                 lane.rewind();
             }
         }
@@ -302,17 +298,17 @@ impl Outbox {
     }
 
     /// Sends all that credit allows. A batch is whatever has gathered, so nothing waits for one to fill.
-    pub fn flush(&mut self, now: Nanos, mut send: impl FnMut(&Neighbour, Body)) {
+    pub fn flush(&mut self, now: Nanos, mut send: impl FnMut(&Neighbour, Payload)) {
         let (series, run) = (self.series, self.run);
         if self.sync_at.take_if(|at| *at <= now).is_some() {
             let position = |lane: &Lane| pb::SenderPosition {
-                retained: lane.first,
-                sent: lane.sent,
+                retained: lane.first(),
+                sent: lane.sent(),
                 settled: lane.settled,
             };
             send(
                 &self.receiver,
-                Body::Sync(pb::Sync { series, run, lanes: self.lanes.iter().map(position).collect() }),
+                Body::Sync(pb::Sync { series, run, lanes: self.lanes.iter().map(position).collect() }).into(),
             );
         }
         for (lane, priority) in
@@ -320,10 +316,8 @@ impl Outbox {
         {
             while let Some((first_sequence, events)) = lane.next_batch(now) {
                 let (settled, lane) = (lane.settled, priority.into());
-                send(
-                    &self.receiver,
-                    Body::Batch(pb::Batch { series, run, lane, first_sequence, settled, events }),
-                );
+                let batch = pb::Batch { series, run, lane, first_sequence, settled, events: Vec::new() };
+                send(&self.receiver, Payload(Body::Batch(batch), events));
             }
         }
         let delay = match () {
@@ -352,5 +346,48 @@ impl Outbox {
 
     pub fn wake_at(&self) -> Option<Nanos> {
         self.sync_at
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weir_model::pipeline::priority::MEDIUM;
+    use weir_record::Record;
+
+    use super::*;
+    use crate::plan::Limits;
+
+    /// Returns how many of ten events a checkpoint keeps, if all are released after its cut and after `change`.
+    fn kept_after(change: impl FnOnce(&mut Outbox)) -> usize {
+        let receiver = Neighbour { is_remote: true, node: "far".into(), ..Neighbour::default() };
+        let mut outbox = Outbox::new(receiver, Default::default(), &Path::new("").into(), 0);
+        let credit = |outbox: &mut Outbox, released| {
+            let lanes = (0..RANKS).map(|lane| if lane == MEDIUM { released } else { 0 });
+            let position =
+                |released| pb::ReceiverPosition { received: released, released, free_bytes: 1 << 20 };
+            let lanes = lanes.map(position).collect();
+            outbox.on_credit(&pb::Credit { series: outbox.series, lanes, ..Default::default() });
+        };
+        credit(&mut outbox, 0);
+        for offset in 0..10 {
+            let record = Record::from_iter([]);
+            outbox.push(MEDIUM, Event { origin: 1, offset, born: 0, priority: MEDIUM, branch: 0, record });
+        }
+        outbox.flush(0, |_, _| {});
+        let ([_, mut unreleased, _], mut saved) = (outbox.unreleased(0), pb::LaneSnapshot::default());
+        change(&mut outbox);
+        credit(&mut outbox, 10);
+        unreleased.catch_up();
+        unreleased.add_to(&mut saved);
+        saved.events.len()
+    }
+
+    #[test]
+    fn a_checkpoint_leaves_out_only_what_the_receiver_of_its_cut_has_released() {
+        assert_eq!(kept_after(|_| {}), 0);
+        assert_eq!(kept_after(|outbox| outbox.follow("here", 1)), 10);
+        let receiver = Neighbour { node: "far".into(), shares_fate: true, ..Neighbour::default() };
+        let output = Output { receiver, ports: Vec::new(), limits: [Limits::default(); RANKS] };
+        assert_eq!(kept_after(|outbox| outbox.configure(&output)), 10);
     }
 }

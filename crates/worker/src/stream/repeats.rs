@@ -43,7 +43,7 @@ impl Deduplicator {
         if !remember && self.repeatable.is_empty() {
             return false;
         }
-        let fingerprint = xxh3_64_with_seed(&event.record.0, derive_origin(event.origin, event.offset));
+        let fingerprint = xxh3_64_with_seed(event.record.bytes(), derive_origin(event.origin, event.offset));
         if remember {
             self.recent.push_back(fingerprint);
         }

@@ -1,6 +1,13 @@
 //! One priority of a stream at its sender: numbered events in memory, and behind them a spool.
 
-use std::{collections::VecDeque, path::Path, sync::Arc};
+use std::{
+    collections::VecDeque,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use weir_model::pipeline::priority::Rank;
 use weir_operators::api::clock::{Nanos, SECOND};
@@ -9,6 +16,8 @@ use weir_proto::v1::{self as pb, WhenFull};
 use super::{
     event::Event,
     inbox::Inbox,
+    packed::Packed,
+    retained::{Retained, Unreleased},
     spool::{FILE_WEIGHT, Spool},
 };
 use crate::plan::Limits;
@@ -24,13 +33,12 @@ const STALL: Nanos = SECOND;
 
 pub struct Lane {
     pub limits: Limits,
-    retained: VecDeque<Event>,
-    /// For each retained event, this has the total weight of the events before it.
-    starts: VecDeque<u64>,
-    total_weight: u64,
-    /// These are the sequence numbers of the first retained event and of the first unsent one.
-    pub first: u64,
-    pub sent: u64,
+    retained: Retained,
+    /// These events follow the retained ones.
+    unsent: VecDeque<Event>,
+    unsent_weight: u64,
+    /// A checkpoint that is under way reads here how far the receiver has released.
+    released: Arc<AtomicU64>,
     /// This is the number of the first event that was never sent. A rewind does not lower it.
     pub never_sent: u64,
     pub settled: u64,
@@ -52,11 +60,10 @@ impl Lane {
         let spool = Spool::new(directory, saved.spool_files, saved.spooled, cut_at);
         let mut lane = Lane {
             limits: Limits::default(),
-            retained: VecDeque::new(),
-            starts: VecDeque::new(),
-            total_weight: 0,
-            first: saved.first_sequence,
-            sent: 0,
+            retained: Retained::starting_at(saved.first_sequence),
+            unsent: VecDeque::new(),
+            unsent_weight: 0,
+            released: Arc::default(),
             never_sent: 0,
             settled: saved.settled,
             receiver: saved.receiver.unwrap_or_default(),
@@ -68,16 +75,17 @@ impl Lane {
             dropped: 0,
         };
         saved.events.into_iter().for_each(|event| lane.retain(Event::from_message(event, cut_at)));
-        lane.never_sent = lane.end().saturating_sub(saved.unsent).max(lane.first);
+        lane.never_sent = lane.end().saturating_sub(saved.unsent).max(lane.first());
         lane.rewind();
         lane
     }
 
+    /// The snapshot lacks the events that have been sent, which are [`Lane::unreleased`].
     pub fn snapshot(&self, now: Nanos) -> pb::LaneSnapshot {
         let (spool_files, spooled) = self.spool.snapshot(now);
         pb::LaneSnapshot {
-            first_sequence: self.first,
-            events: self.retained.iter().map(|event| event.to_message(now)).collect(),
+            first_sequence: self.sent(),
+            events: self.unsent.iter().map(|event| event.to_message(now)).collect(),
             receiver: Some(self.receiver),
             settled: self.settled,
             unsent: self.end().saturating_sub(self.never_sent),
@@ -87,12 +95,38 @@ impl Lane {
         }
     }
 
+    /// Only a receiver in another worker releases nothing but what is safe.
+    pub fn unreleased(&self, is_remote: bool, now: Nanos) -> Unreleased {
+        self.released.store(self.receiver.released, Ordering::Relaxed);
+        Unreleased {
+            retained: self.retained.clone(),
+            cut_at: now,
+            released: is_remote.then(|| self.released.clone()),
+        }
+    }
+
+    /// Keeps a checkpoint that is under way from hearing of further releases. They may come from a receiver that
+    /// has joined this worker, and are then safe only with that very checkpoint.
+    pub fn stop_noting_releases(&mut self) {
+        self.released = Arc::default();
+    }
+
+    /// Returns the sequence number of the first event that it could send again.
+    pub fn first(&self) -> u64 {
+        self.retained.first
+    }
+
+    /// Returns the sequence number of the first unsent event.
+    pub fn sent(&self) -> u64 {
+        self.retained.end
+    }
+
     pub fn end(&self) -> u64 {
-        self.first + self.retained.len() as u64
+        self.sent() + self.unsent.len() as u64
     }
 
     pub fn is_empty(&self) -> bool {
-        self.retained.is_empty() && self.spool.is_empty()
+        self.unsent.is_empty() && self.retained.is_empty() && self.spool.is_empty()
     }
 
     pub fn has_delivered_all(&self) -> bool {
@@ -104,20 +138,15 @@ impl Lane {
         self.is_empty() && self.waiting_since.is_none() && !self.stalled && self.spool.failure.is_none()
     }
 
-    fn weight_before(&self, sequence: u64) -> u64 {
-        self.starts.get(sequence.saturating_sub(self.first) as usize).copied().unwrap_or(self.total_weight)
-    }
-
     /// Returns the weight of the events in memory that the receiver does not have yet.
     fn waiting_weight(&self) -> u64 {
-        self.total_weight - self.weight_before(self.receiver.received)
+        self.unsent_weight + self.retained.weight_from(self.receiver.received)
     }
 
     #[inline(always)]
     fn retain(&mut self, event: Event) {
-        self.starts.push_back(self.total_weight);
-        self.total_weight += event.weight();
-        self.retained.push_back(event);
+        self.unsent_weight += event.weight();
+        self.unsent.push_back(event);
     }
 
     fn policy(&self) -> WhenFull {
@@ -190,6 +219,7 @@ impl Lane {
     pub fn on_position(&mut self, position: pb::ReceiverPosition) -> bool {
         let progress = position.received > self.receiver.received;
         self.receiver = position;
+        self.released.store(position.released, Ordering::Relaxed);
         self.waiting_since.take_if(|_| progress);
         progress
     }
@@ -221,34 +251,70 @@ impl Lane {
     }
 
     pub fn drop_released(&mut self) {
-        let released = self.receiver.released.saturating_sub(self.first).min(self.retained.len() as u64);
-        self.retained.drain(..released as usize);
-        self.starts.drain(..released as usize);
-        self.first += released;
-        if self.retained.capacity() > 16 * self.retained.len().max(1024) {
-            self.retained.shrink_to(8 * self.retained.len());
-            self.starts.shrink_to(8 * self.starts.len());
+        self.retained.drop_before(self.receiver.released);
+        if self.unsent.capacity() > 16 * self.unsent.len().max(1024) {
+            self.unsent.shrink_to(8 * self.unsent.len());
         }
     }
 
+    /// Goes on from the first event that the receiver lacks.
     pub fn rewind(&mut self) {
-        self.sent = self.receiver.received.clamp(self.first, self.end());
+        let next = self.receiver.received.clamp(self.first(), self.end());
+        while self.sent() > next {
+            for event in self.retained.pop_last().into_iter().rev() {
+                self.unsent_weight += event.weight();
+                self.unsent.push_front(event);
+            }
+        }
+        while let left @ 1.. = (next - self.sent()) as usize {
+            let (count, weight) = self.leading(left, LARGEST_BATCH_BYTES);
+            self.retain_copies(count, weight, self.latest_birth(count));
+            self.remove_unsent(count, weight);
+        }
+    }
+
+    /// Counts the first unsent events, up to `most` and until they weigh `room`. It also returns their weight.
+    fn leading(&self, most: usize, room: u64) -> (usize, u64) {
+        if most >= self.unsent.len() && self.unsent_weight <= room {
+            return (self.unsent.len(), self.unsent_weight);
+        }
+        let mut weight = 0;
+        let fits = |event: &&Event| (weight < room).then(|| weight += event.weight()).is_some();
+        (self.unsent.iter().take(most).take_while(fits).count(), weight)
+    }
+
+    /// None of the first `count` unsent events has a negative age at this moment.
+    fn latest_birth(&self, count: usize) -> Nanos {
+        self.unsent.range(..count).map(|event| event.born).max().unwrap_or_default()
+    }
+
+    /// Retains the first `count` unsent events as a batch. The caller must then remove them.
+    fn retain_copies(&mut self, count: usize, weight: u64, aged_at: Nanos) -> Packed {
+        let packed = Packed::of(self.unsent.range(..count), weight, aged_at);
+        self.retained.push(packed.clone(), weight, aged_at);
+        packed
+    }
+
+    fn remove_unsent(&mut self, count: usize, weight: u64) {
+        self.unsent.drain(..count);
+        self.unsent_weight -= weight;
     }
 
     /// An event goes while any credit is left, so one larger than the buffer still gets through.
-    pub fn next_batch(&mut self, now: Nanos) -> Option<(u64, Vec<pb::Event>)> {
+    pub fn next_batch(&mut self, now: Nanos) -> Option<(u64, Packed)> {
         self.fused_queue = None;
-        let first = self.sent.max(self.first);
-        let credit_end = self.weight_before(self.receiver.received).saturating_add(self.receiver.free_bytes);
-        let end = credit_end
-            .min(self.weight_before(first) + LARGEST_BATCH_BYTES)
-            .min(self.weight_before(self.first) + MOST_UNSAFE_BYTES);
-        let start = ((first - self.first) as usize).min(self.retained.len());
-        let stop = self.starts.partition_point(|before| *before < end).max(start);
-        let events: Vec<_> = self.retained.range(start..stop).map(|event| event.to_message(now)).collect();
-        self.sent = first + events.len() as u64;
-        self.never_sent = self.never_sent.max(self.sent);
-        (!events.is_empty()).then_some((first, events))
+        self.unsent.front()?;
+        let credit =
+            self.receiver.free_bytes.saturating_sub(self.retained.weight_from(self.receiver.received));
+        let room =
+            credit.min(LARGEST_BATCH_BYTES).min(MOST_UNSAFE_BYTES.saturating_sub(self.retained.weight()));
+        let (first, (count @ 1.., weight)) = (self.sent(), self.leading(usize::MAX, room)) else {
+            return None;
+        };
+        let packed = self.retain_copies(count, weight, now);
+        self.remove_unsent(count, weight);
+        self.never_sent = self.never_sent.max(self.sent());
+        Some((first, packed))
     }
 
     /// Gives a fused receiver the events that fit its `position`, and returns how many. With `keep`, the lane
@@ -260,54 +326,50 @@ impl Lane {
         position: pb::ReceiverPosition,
         keep: bool,
     ) -> u64 {
-        let start = (position.received - self.first) as usize;
+        if position.received != self.sent() {
+            self.on_position(position);
+            self.rewind();
+        }
         // A receiver that works off an overfull queue has no room yet, but has not stalled.
         self.waiting_since.take_if(|_| self.fused_queue.is_some_and(|queued| inbox.queued_in(rank) < queued));
-        let before = self.weight_before(position.received);
-        // A turn ends a little over the limit, and an empty queue takes that too, so that the two can be swapped.
-        let room = position.free_bytes.saturating_mul(if inbox.has(rank) { 1 } else { 2 });
-        let stop = self.starts.partition_point(|start| *start < before.saturating_add(room)).max(start);
-        let weight = self.weight_before(self.first + stop as u64) - before;
-        let position = if keep {
-            inbox.take_fused(
-                rank,
-                self.settled,
-                &mut self.retained.range(start..stop).cloned().collect(),
-                weight,
-            )
-        } else {
-            let mut some;
-            let leaving = if stop == self.retained.len() {
-                &mut self.retained
-            } else {
-                some = self.retained.drain(..stop).collect();
-                &mut some
-            };
-            leaving.drain(..start);
-            let position = inbox.take_fused(rank, self.settled, leaving, weight);
-            self.starts.drain(..stop);
-            self.first += stop as u64;
-            position
+        let room = match inbox.has(rank) {
+            // A turn ends a little over the limit, and an empty queue takes that too.
+            false => position.free_bytes.saturating_mul(2),
+            // Whole queues are swapped, so waiting is cheaper than topping up. But shedding needs a full queue.
+            true if self.unsent_weight > position.free_bytes && !self.limits.sheddable => 0,
+            true => position.free_bytes,
         };
-        self.fused_queue = Some(inbox.queued_in(rank));
-        (self.sent, self.never_sent) = (position.received, self.never_sent.max(position.received));
+        let (count, weight) = self.leading(usize::MAX, room);
+        if !keep {
+            self.retained = Retained::starting_at(self.sent() + count as u64);
+        } else if count > 0 {
+            self.retain_copies(count, weight, self.latest_birth(count));
+        }
+        let mut some;
+        let leaving = if count == self.unsent.len() {
+            &mut self.unsent
+        } else {
+            some = self.unsent.drain(..count).collect();
+            &mut some
+        };
+        let position = inbox.take_fused(rank, self.settled, leaving, weight);
+        self.unsent_weight -= weight;
+        (self.fused_queue, self.never_sent) = (Some(inbox.queued_in(rank)), self.never_sent.max(self.sent()));
         self.on_position(position);
-        (stop - start) as u64
+        count as u64
     }
 
     /// Drops the stale events that have never been sent, and counts them. Later ones take their numbers.
     pub fn shed(&mut self, stale_after: Nanos, now: Nanos) -> u64 {
-        let start =
-            (self.never_sent.max(self.sent).saturating_sub(self.first) as usize).min(self.retained.len());
-        let ages = || self.retained.range(start..).map(|event| now.saturating_sub(event.born));
+        let start = (self.never_sent.saturating_sub(self.sent()) as usize).min(self.unsent.len());
+        let ages = || self.unsent.range(start..).map(|event| now.saturating_sub(event.born));
         // Closing the gap takes time, so it is done for many at once.
         if ages().next().is_none_or(|oldest| oldest <= stale_after + stale_after / 10) {
             return 0;
         }
         let stale = ages().take_while(|age| *age > stale_after).count();
-        let weight: u64 = self.retained.drain(start..start + stale).map(|event| event.weight()).sum();
-        self.starts.drain(start..start + stale);
-        self.starts.range_mut(..start).for_each(|before| *before += weight);
+        self.unsent_weight -=
+            self.unsent.drain(start..start + stale).map(|event| event.weight()).sum::<u64>();
         stale as u64
     }
 }

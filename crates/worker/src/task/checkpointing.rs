@@ -7,12 +7,17 @@ use weir_proto::v1 as pb;
 
 use super::Task;
 use crate::{
-    operator::running::{Marks, RunningOperator},
+    operator::{
+        cut::Cut,
+        running::{Burden, Marks, RunningOperator},
+    },
     plan::MoveRole,
 };
 
 /// This is well below what a sender keeps before it waits.
 const MOST_BURDEN_BYTES: u64 = 12 << 20;
+/// Above this, the memory that a checkpoint frees is worth writing it ahead of its time.
+const LARGE_BURDEN_BYTES: u64 = 1 << 20;
 
 /// An acknowledgement comes back to the task once its checkpoint is safe.
 #[derive(Clone, Debug)]
@@ -29,7 +34,7 @@ pub struct CheckpointAck {
 #[derive(Default)]
 pub struct CheckpointStatus {
     /// These are the generation, version and burden at the last cut.
-    cut: Option<(u64, [u64; 4], u64)>,
+    cut: Option<(u64, [u64; 4], Burden)>,
     /// These are the generation and version of the last safe checkpoint.
     pub safe_generation: u64,
     safe_version: Option<[u64; 4]>,
@@ -52,46 +57,58 @@ impl Task {
             return CheckpointUrgency::Now;
         };
         let plan = &self.plan;
-        // The analyzer is waiting for a checkpoint in these cases.
-        let is_awaited = plan.quiesced || plan.move_id.is_some() || plan.recovery.is_some();
-        let is_behind = generation != plan.generation;
+        let (is_behind, Burden { received_bytes, sent_bytes }) =
+            (generation != plan.generation, running.burden());
+        let received = received_bytes.saturating_sub(burden.received_bytes);
         match () {
-            () if running.burden_bytes().saturating_sub(burden) > MOST_BURDEN_BYTES => CheckpointUrgency::Now,
-            () if is_behind && (is_awaited || running.slot.awaits_checkpoint()) => CheckpointUrgency::Now,
+            () if received + sent_bytes.saturating_sub(burden.sent_bytes) > MOST_BURDEN_BYTES => {
+                CheckpointUrgency::Now
+            }
+            () if is_behind && (self.is_awaited() || running.slot.awaits_checkpoint()) => {
+                CheckpointUrgency::Now
+            }
             () if !is_behind && version == running.version() && !running.slot.awaits_checkpoint() => {
                 CheckpointUrgency::None
             }
             () if plan.quiesced => CheckpointUrgency::Now,
+            () if received > LARGE_BURDEN_BYTES => CheckpointUrgency::Early,
             () => CheckpointUrgency::Soon,
         }
+    }
+
+    /// Returns whether the analyzer is waiting for a checkpoint.
+    pub(super) fn is_awaited(&self) -> bool {
+        self.plan.quiesced || self.plan.move_id.is_some() || self.plan.recovery.is_some()
     }
 
     /// Takes the task's part of a checkpoint. With `last`, it closes the logic first. An operator that is
     /// still arriving gives nothing, since the sender keeps its state.
     pub fn cut(&mut self, now: Nanos, last: bool) -> SnapshotPart {
+        let is_awaited = last || self.is_awaited() || self.checkpointing.cut.is_none();
         let Task { plan, checkpointing, .. } = self;
         let Some(running) = self.running.as_mut().filter(|_| !matches!(plan.role, MoveRole::Receive { .. }))
         else {
             return SnapshotPart::default();
         };
+        let is_awaited = is_awaited || running.slot.awaits_checkpoint() || running.has_remote_inputs();
         if last {
             running.slot.close(now);
         }
         let (version, file) = (running.version(), running.slot.on_cut());
-        checkpointing.cut = Some((plan.generation, version, running.burden_bytes()));
+        checkpointing.cut = Some((plan.generation, version, running.burden()));
         let is_final =
             plan.role == MoveRole::Run && plan.recovery.is_none() && checkpointing.doubtful_move.is_none();
         let marks = is_final.then(|| running.marks());
-        let mut snapshot = pb::OperatorSnapshot {
-            operator: Some(pb::Operator::clone(&plan.written)),
-            ..running.snapshot(plan, now)
-        };
+        let mut cut = running.cut(plan, now);
+        cut.snapshot.operator = Some(pb::Operator::clone(&plan.written));
         // The state from before the trial is saved, so the update can still go either way after a crash.
         if let Some(((_, state), written)) = running.slot.before.as_ref().zip(plan.written_before.as_ref()) {
-            (snapshot.state, snapshot.operator) = (state.clone().into(), Some(pb::Operator::clone(written)));
+            (cut.snapshot.state, cut.snapshot.operator) =
+                (state.clone().into(), Some(pb::Operator::clone(written)));
         }
         SnapshotPart {
-            snapshot: Some(snapshot),
+            cut: Some(cut),
+            is_awaited,
             file,
             receipt: Some(CheckpointAck {
                 generation: plan.generation,
@@ -123,13 +140,16 @@ pub enum CheckpointUrgency {
     #[default]
     None,
     Soon,
+    Early,
     Now,
 }
 
 /// This is one operator's part of a checkpoint round.
 #[derive(Default)]
 pub struct SnapshotPart {
-    pub snapshot: Option<pb::OperatorSnapshot>,
+    pub cut: Option<Cut>,
+    /// The analyzer, a source or a sender may wait for this checkpoint, so it must not wait for receivers in turn.
+    pub is_awaited: bool,
     /// The snapshot counts this output file as written, so it must be synced first.
     pub file: Option<File>,
     pub receipt: Option<CheckpointAck>,

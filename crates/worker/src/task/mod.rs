@@ -26,7 +26,10 @@ use crate::{
         slot::OperatorSlot,
     },
     plan::{MoveRole, Plan},
-    stream::transfer::{Download, Upload, WINDOW_BYTES},
+    stream::{
+        packed::{Packed, Payload},
+        transfer::{Download, Upload, WINDOW_BYTES},
+    },
 };
 
 /// Spools above this size are reported as large, since a move holds them in memory.
@@ -34,10 +37,12 @@ const LARGEST_MOVING_SPOOL: u64 = 64 << 20;
 const MOST_FENCES: usize = 16;
 
 /// This is a frame with the node that it goes to or came from.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Envelope {
     pub node: String,
     pub frame: pb::Frame,
+    /// A batch has its events here, and none in the frame.
+    pub events: Packed,
     /// The ages in the frame were measured at this time.
     pub sent_at: Nanos,
     /// The frame is for the node's agent, as the holder of a copy.
@@ -234,7 +239,7 @@ impl Task {
         }
     }
 
-    pub fn on_frame(&mut self, Envelope { node, frame, sent_at, .. }: Envelope, now: Nanos) {
+    pub fn on_frame(&mut self, Envelope { node, frame, events, sent_at, .. }: Envelope, now: Nanos) {
         match (&frame.body, &self.plan.role) {
             (Some(Body::Chunk(chunk)), MoveRole::Receive { from, .. }) if node == *from => {
                 let Some(download) = &mut self.download else { return };
@@ -260,11 +265,11 @@ impl Task {
             // Frames are ignored, since the state must stay what the snapshot says.
             (_, MoveRole::Send { .. } | MoveRole::Keep) => {}
             // A restored target queues the frames of neighbours that heard of the commit first.
-            _ => self.on_stream_frame(node, frame, sent_at),
+            _ => self.on_stream_frame(node, frame, &events, sent_at),
         }
     }
 
-    fn on_stream_frame(&mut self, node: String, frame: pb::Frame, sent_at: Nanos) {
+    fn on_stream_frame(&mut self, node: String, frame: pb::Frame, events: &Packed, sent_at: Nanos) {
         let Some(running) = &mut self.running else { return };
         let Some(neighbour) = running.neighbour(&frame.from) else { return };
         match (&frame.body, neighbour.may_speak(&node, frame.epoch)) {
@@ -273,7 +278,7 @@ impl Task {
             }
             // A quiesce stops instances' batches as it stops sources. The instances will send them again.
             (Some(Body::Batch(_)), _) if self.plan.quiesced && split_far_name(&frame.from).is_some() => {}
-            (_, true) => running.on_frame(&node, frame, sent_at),
+            (_, true) => running.on_frame(&node, frame, events, sent_at),
             _ if frame.epoch < neighbour.epoch
                 && node != neighbour.node
                 && self.fences.len() < MOST_FENCES =>
@@ -296,19 +301,19 @@ impl Task {
     ) -> Option<Nanos> {
         let for_copies = self.fetch.is_some();
         let Task { name, plan, .. } = self;
-        let mut send = |to: &str, node: &str, body: Body| {
+        let mut send = |to: &str, node: &str, Payload(body, events)| {
             let frame =
                 pb::Frame { from: name.clone(), to: to.to_owned(), epoch: plan.epoch, body: Some(body) };
-            out.push(Envelope { node: node.to_owned(), frame, sent_at: now, for_copies });
+            out.push(Envelope { node: node.to_owned(), frame, events, sent_at: now, for_copies });
         };
         self.fences
             .drain(..)
-            .for_each(|(to, node, epoch)| send(&to, &node, Body::Fence(pb::Fence { epoch })));
+            .for_each(|(to, node, epoch)| send(&to, &node, Body::Fence(pb::Fence { epoch }).into()));
         if let Some((fetch, recovery)) = self.fetch.as_mut().zip(plan.recovery.as_ref()) {
             fetch
                 .request(now)
                 .into_iter()
-                .for_each(|request| send(&recovery.from, &recovery.holder, request));
+                .for_each(|request| send(&recovery.from, &recovery.holder, request.into()));
             return Some(fetch.ask_at);
         }
         match (&plan.role, &mut self.running) {
@@ -331,11 +336,11 @@ impl Task {
                     running.pause_inputs(|to, neighbour, body| send(to, &neighbour.node, body));
                 }
                 let upload = self.upload.as_mut()?;
-                upload.flush(now, |chunk| send(name, to, Body::Chunk(chunk)));
+                upload.flush(now, |chunk| send(name, to, Body::Chunk(chunk).into()));
                 upload.wake_at()
             }
             (MoveRole::Receive { from, .. }, _) => {
-                send(name, from, Body::ChunkAck(self.download.as_mut()?.take_ack()?));
+                send(name, from, Body::ChunkAck(self.download.as_mut()?.take_ack()?).into());
                 None
             }
             _ => None,
@@ -402,6 +407,13 @@ impl Task {
         let logic = self.running.as_ref().and_then(|running| running.slot.logic());
         self.plan.role != MoveRole::Run
             || logic.is_none_or(|logic| matches!(logic, BuiltOperator::Operator(own) if own.may_block()))
+    }
+
+    /// Returns whether its status and levels can wait for a later turn.
+    pub fn is_steady(&self) -> bool {
+        self.runs()
+            && !self.is_awaited()
+            && !self.running.as_ref().is_some_and(RunningOperator::has_made_a_rare_survey)
     }
 
     pub fn is_source(&self) -> bool {

@@ -89,6 +89,10 @@ impl crate::api::Lookahead for SingleFile {
         self.taken.push_back((row, index as u32));
     }
 
+    fn has_taken_early(&self) -> bool {
+        !self.taken.is_empty()
+    }
+
     fn was_taken_early(&mut self, row: u64, index: usize) -> bool {
         let record = (row, index as u32);
         std::iter::from_fn(|| self.taken.pop_front_if(|taken| *taken <= record)).last() == Some(record)

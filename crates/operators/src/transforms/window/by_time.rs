@@ -207,9 +207,11 @@ impl Key<'_> {
             (self.feeds.all, self.feeds.born_at) = (Vec::new(), time);
         }
         let is_it = |feed: &Feed| (feed.sender, feed.branch) == (sender, branch);
-        self.feeds
-            .all
-            .retain(|feed| is_it(feed) || !feed.odd.is_empty() || clocks.silence(feed, time) < *idle);
+        if !self.feeds.all.iter().all(is_it) {
+            self.feeds
+                .all
+                .retain(|feed| is_it(feed) || !feed.odd.is_empty() || clocks.silence(feed, time) < *idle);
+        }
         let feed = self.feeds.find(sender, branch, time);
         self.feeds.all[feed].heard_at = clocks.of(sender, time).map_or(time, |live| live.now);
         feed
@@ -260,10 +262,8 @@ impl Key<'_> {
         };
         let reach = millis + self.rules.tolerance().max(self.rules.layout.size);
         self.set_aside(feed, |odd| odd.is_ahead != is_ahead || odd.millis > reach);
-        let (event, believed_at) = (
-            StoredEvent::new(&Record(record.detached()), cause),
-            is_likely.then_some(self.time + REPLAY_WAIT),
-        );
+        let (event, believed_at) =
+            (StoredEvent::new(record, cause), is_likely.then_some(self.time + REPLAY_WAIT));
         self.feeds.all[feed].odd.push(Outlier { event, millis, is_ahead, believed_at });
         if self.feeds.all[feed].odd.len() >= CONFIRMING_READINGS {
             self.believe(feed);

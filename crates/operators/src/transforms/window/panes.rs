@@ -95,7 +95,7 @@ struct Retired {
 }
 
 /// Reads one field, and returns `None` for a gap.
-#[inline]
+#[inline(always)]
 fn reading<'a>(record: &'a Record, name: &str, is_numeric: bool) -> Result<Option<Reading<'a>>, String> {
     let field = record.raw_value(name).and_then(|raw| Some((raw, Value::decode(raw)?)));
     let Some((raw, value)) = field.filter(|(_, value)| !matches!(value, Value::Null)) else {
@@ -114,6 +114,7 @@ impl Layout {
     }
 
     /// Returns a reading for each input field, or `None` for a gap.
+    #[inline(always)]
     pub fn read<'a>(
         &self,
         record: &'a Record,
@@ -136,13 +137,15 @@ impl Panes {
         self.panes.is_empty()
     }
 
+    #[inline(always)]
     pub fn is_too_late(&self, layout: &Layout, position: i64) -> bool {
         // Most readings are beyond all that has closed, and seeing that takes no division.
-        if self.closed_until.is_none_or(|closed| closed <= position)
-            && self.runs.iter().all(|run| run.end <= position)
-        {
-            return false;
-        }
+        let is_beyond = self.closed_until.is_none_or(|closed| closed <= position)
+            && self.runs.iter().all(|run| run.end <= position);
+        !is_beyond && self.has_closed(layout, position)
+    }
+
+    fn has_closed(&self, layout: &Layout, position: i64) -> bool {
         let last_start = position - position.rem_euclid(layout.slide);
         self.closed_until.is_some_and(|closed| position < layout.first_start(closed))
             || self.has_emitted(last_start, last_start + layout.size)
@@ -230,10 +233,17 @@ impl Panes {
                 .iter()
                 .filter_map(|name| record.raw(name))
                 .for_each(|field| key.copy(field));
-            self.key = key.finish().detached();
+            self.key = key.finish().to_shared();
         }
         self.latest = self.latest.max(Some(position));
-        let (start, priority) = (position - position.rem_euclid(layout.pane), cause.priority as u32);
+        // Most readings fall in the newest pane, which spares them a division.
+        let newest = self
+            .panes
+            .last()
+            .map(|pane| pane.start)
+            .filter(|start| (0..layout.pane).contains(&(position - start)));
+        let (start, priority) =
+            (newest.unwrap_or_else(|| position - position.rem_euclid(layout.pane)), cause.priority as u32);
         let index = self.panes.binary_search_by_key(&start, |pane| pane.start).unwrap_or_else(|index| {
             self.panes.reserve_exact(usize::from(self.panes.is_empty()));
             let summaries = vec![Summary::default(); readings.len()];
@@ -258,7 +268,16 @@ impl Panes {
     }
 
     /// Emits the windows that end by `watermark` and hold a record.
+    #[inline(always)]
     pub fn close(&mut self, layout: &Layout, watermark: i64, out: &mut Out) {
+        // No window with a record ends before the first pane does.
+        let reached = self.closed_until.map_or(watermark, |closed| closed.max(watermark));
+        if self.panes.first().is_none_or(|first| first.start + layout.pane <= reached) {
+            self.close_each(layout, watermark, out);
+        }
+    }
+
+    fn close_each(&mut self, layout: &Layout, watermark: i64, out: &mut Out) {
         while let Some(first) = self.panes.first() {
             let start = layout.first_start(self.closed_until.unwrap_or(first.start).max(first.start));
             if start > first.start {
@@ -285,7 +304,7 @@ impl Panes {
             summaries.iter_mut().zip(&pane.summaries).for_each(|(whole, part)| whole.merge(part));
         }
         let mut result = RecordBuilder::new(160);
-        Record(self.key.clone()).raw_fields().for_each(|field| result.copy(field));
+        Record::from_bytes(&self.key).raw_fields().for_each(|field| result.copy(field));
         for (name, bound) in
             WINDOW_BOUNDS.into_iter().zip([start, start + layout.size]).filter(|_| layout.shows_bounds)
         {

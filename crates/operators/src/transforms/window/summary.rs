@@ -75,6 +75,7 @@ impl Summary {
         }
     }
 
+    #[inline(always)]
     fn merge_ends(&mut self, first: (i64, &[u8]), last: (i64, &[u8])) {
         if self.count == 0 || first.0 < self.first_at {
             self.first_at = first.0;
@@ -86,6 +87,7 @@ impl Summary {
         }
     }
 
+    #[inline(always)]
     fn merge_numbers(&mut self, other: &Summary) {
         let (own, others) = (self.count as f64, other.count as f64);
         if self.count == 0 {

@@ -167,7 +167,9 @@ struct FakeAgent(Arc<World>);
 
 impl Write for FakeAgent {
     fn write(&mut self, framed: &[u8]) -> io::Result<usize> {
-        if let Some(from_worker::Message::Update(update)) = FromWorker::decode(&framed[4..])?.message {
+        if let Some(from_worker::Message::Update(update)) =
+            FromWorker::decode_length_delimited(&framed[4..])?.message
+        {
             self.0.statuses.lock().insert(update.operator, update.status.unwrap());
         }
         Ok(framed.len())

@@ -14,6 +14,7 @@ use weir_operators::{
 use weir_proto::v1::MovePhase;
 
 use crate::{
+    operator::cut::Cut,
     plan::plans,
     task::{CheckpointUrgency, *},
 };
@@ -22,7 +23,7 @@ const NODES: [&str; 3] = ["a", "b", "c"];
 pub const ROWS: usize = 2000;
 
 /// A round has the operators still to be cut, the cuts so far, and their receipts.
-type Round = (VecDeque<String>, pb::Checkpoint, Vec<(String, CheckpointAck)>);
+type Round = (VecDeque<String>, Vec<(String, Cut)>, Vec<(String, CheckpointAck)>);
 
 #[derive(Default)]
 struct Machine {
@@ -198,11 +199,11 @@ streams:
     fn checkpoint(&mut self, node: &str) {
         let machine = self.machines.get_mut(node).unwrap();
         let key = |name: &str| (node.to_owned(), name.to_owned());
-        let Some((uncut, checkpoint, receipts)) = &mut machine.round else {
+        let Some((uncut, cuts, receipts)) = &mut machine.round else {
             let need =
                 self.tasks.iter().filter(|((host, _), _)| host == node).map(|(_, task)| task.need()).max();
             if need == Some(CheckpointUrgency::Now)
-                || (need == Some(CheckpointUrgency::Soon) && self.random.random_bool(0.05))
+                || (need >= Some(CheckpointUrgency::Soon) && self.random.random_bool(0.05))
             {
                 machine.round = Some((machine.members.clone().into(), Default::default(), Vec::new()));
             }
@@ -210,10 +211,16 @@ streams:
         };
         if let Some(name) = uncut.pop_front() {
             let cut = self.tasks.get_mut(&key(&name)).unwrap().cut(self.now, false);
-            checkpoint.operators.extend(cut.snapshot.map(|snapshot| (name.clone(), snapshot)));
+            cuts.extend(cut.cut.map(|cut| (name.clone(), cut)));
             return receipts.extend(cut.receipt.map(|receipt| (name, receipt)));
         }
-        let (_, checkpoint, mut receipts) = machine.round.take().unwrap();
+        // Now and then a checkpoint waits for receivers to release what it would otherwise hold.
+        if cuts.iter_mut().map(|(_, cut)| cut.catch_up()).sum::<u64>() > 0 && self.random.random_bool(0.7) {
+            return;
+        }
+        let (_, cuts, mut receipts) = machine.round.take().unwrap();
+        let operators = cuts.into_iter().map(|(name, cut)| (name, cut.into_snapshot())).collect();
+        let checkpoint = pb::Checkpoint { operators, ..Default::default() };
         let oldest = receipts.iter().map(|(_, receipt)| receipt.generation).min();
         let mut recoveries = self.deployment.operators.values().flat_map(|owner| &owner.recovery);
         if recoveries.any(|recovery| recovery.from == node) || oldest < Some(machine.replaced_at) {
@@ -288,7 +295,7 @@ streams:
                 &mut Activity::default(),
                 &mut out,
             );
-            for Envelope { node: to, frame, sent_at, for_copies } in out {
+            for Envelope { node: to, frame, events, sent_at, for_copies } in out {
                 if for_copies {
                     let data = self.machines[&frame.to].copy.encode_to_vec();
                     let (crc32, total_bytes) = (crc32fast::hash(&data), data.len() as u64);
@@ -300,7 +307,7 @@ streams:
                         ..Default::default()
                     };
                     let frame = pb::Frame { body: Some(Body::Chunk(chunk)), ..Default::default() };
-                    task.on_frame(Envelope { node: to, frame, sent_at, for_copies }, self.now);
+                    task.on_frame(Envelope { node: to, frame, events, sent_at, for_copies }, self.now);
                     continue;
                 }
                 let link = self.links.entry((node.clone(), to)).or_default();
@@ -310,7 +317,13 @@ streams:
                     let place = if self.random.random_bool(self.faults) { 0 } else { link.len() };
                     link.insert(
                         place,
-                        Envelope { node: node.clone(), frame: frame.clone(), sent_at, for_copies },
+                        Envelope {
+                            node: node.clone(),
+                            frame: frame.clone(),
+                            events: events.clone(),
+                            sent_at,
+                            for_copies,
+                        },
                     );
                 }
             }
