@@ -1,21 +1,25 @@
 """The CPU and memory that each engine takes for the same rows, in alternate rounds."""
 
+import shutil
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from children import Failure
 
 from engine_etl import BUILT_IN, HOME, engines, require_equal
 from figure import Figure, compare
-from gateways import cpu_seconds, on_one_core, proportional_bytes, resident_bytes
+from gateways import cpu_seconds, gateways, on_one_core, proportional_bytes, resident_bytes
+from throughput import etl_pipeline
 from weir import Weir
 
 ROWS = 100_000
 WARMING_ROUNDS = 8
-ROUNDS = 9
+ROUNDS = 21
 STALL_SECONDS = 60
 MIB = 2**20
 
@@ -51,6 +55,15 @@ def _round(rows: bytes, followed: Path, output: Path, pids: list[int]) -> tuple[
     return Round(ROWS / spent, *memory), written
 
 
+@contextmanager
+def _copy_of(weir: Weir) -> Iterator[Weir]:
+    """Programs that run from the copy share no pages with those that are measured."""
+    with TemporaryDirectory() as folder:
+        for name in ("weir", "weir-agent"):
+            shutil.copy(weir.binary.with_name(name), folder)
+        yield Weir(Path(folder) / "weir")
+
+
 def measure(weir: Weir, riotbench: Path | None) -> Iterator[Figure]:
     yield from _measure(weir, riotbench, "on all cores")
     with on_one_core():
@@ -59,14 +72,21 @@ def measure(weir: Weir, riotbench: Path | None) -> Iterator[Figure]:
 
 
 def _measure(weir: Weir, riotbench: Path | None, cores: str) -> Iterator[Figure]:
-    with engines(weir, riotbench) as both:
-        cluster, rows = both.cluster, b"".join(islice(cycle(both.rows), ROWS))
-        own_in, own_out, flink_in, flink_out = (
-            cluster.folder / name for name in ("own.senml", "own.out", "flink.senml", "flink.out")
-        )
+    # Flink has an agent of its own, so that driving it adds nothing to the cost of the other.
+    with (
+        _copy_of(weir) as driver,
+        engines(driver, riotbench) as both,
+        gateways(weir, HOME) as cluster,
+    ):
+        rows = b"".join(islice(cycle(both.rows), ROWS))
+        own_in, own_out = (cluster.folder / name for name in ("own.senml", "own.out"))
+        flink_in, flink_out = (both.cluster.folder / name for name in ("flink.senml", "flink.out"))
         own_in.touch()
         flink_in.touch()
-        both.start_built_in(f"path: {own_in.name}, follow: true", own_out)
+        apart = replace(
+            both, cluster=cluster, built_in_file=Path(etl_pipeline(cluster, riotbench, "", ""))
+        )
+        apart.start_built_in(f"path: {own_in.name}, follow: true", own_out)
         both.start_flink(flink_in, flink_out)
         own_pids = [cluster.agents[HOME], cluster.pipelines()[BUILT_IN]["workers"][0]["pid"]]
         flink_pids = [both.flink.task_managers[HOME].process.pid]

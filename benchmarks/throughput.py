@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -28,18 +29,28 @@ def _baseline(weir: Weir, *arguments: object) -> float:
 
 
 def _lines_per_second(cluster: Cluster, pipeline: str, output: Path) -> float:
-    """Runs a pipeline, and counts what its sink writes once it is under way."""
+    """Runs a pipeline, and counts what its sink writes once it is under way.
+
+    The output is emptied all the time, since in a virtual machine new memory costs more than the
+    events do. Lines that are written during an emptying go uncounted.
+    """
+
+    def drain(seconds: float) -> float:
+        written, started = 0, time.monotonic()
+        while time.monotonic() - started < seconds:
+            time.sleep(0.05)
+            written += output.stat().st_size
+            os.truncate(output, 0)
+        return written / (time.monotonic() - started)
+
     name = cluster.call("apply", pipeline)["name"]
-    time.sleep(1)
-    start, started = output.stat().st_size, time.monotonic()
-    time.sleep(SECONDS)
-    end, seconds = output.stat().st_size, time.monotonic() - started
+    drain(1)
+    bytes_per_second = drain(SECONDS)
+    time.sleep(0.1)
     cluster.call("delete", name)
-    with output.open("rb") as file:
-        file.seek(start)
-        lines = file.read(end - start).count(b"\n")
+    last = output.read_bytes()
     output.unlink()
-    return lines / seconds
+    return bytes_per_second * last.count(b"\n") / len(last)
 
 
 def _ratio(what: str, rounds: list[tuple[float, float]], least: float | None) -> Figure:

@@ -12,7 +12,7 @@ from gateways import Gateways, cpu_seconds, gateways
 from weir import Weir
 
 ROWS = 1_000_000
-ROUNDS = 5
+ROUNDS = 9
 JOBS = {"filter, map and keyed count": (FILTER, MAP, COUNT), "keyed time window": (WINDOW,)}
 
 

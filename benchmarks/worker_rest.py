@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,7 +73,11 @@ def _over(what: str, pairs: list[tuple[float, float]], unit: str, most: float) -
 
 def light(weir: Weir, before: Weir) -> Iterator[Figure]:
     pipelines = [chain("light", {"rate": RATE, "loop": True}, MAP, COUNT, MAP, FILTER)]
-    own, earlier = (_rounds(build, pipelines, rows(10_000), 3) for build in (weir, before))
+    # Both run at once, since the speed of a shared machine changes from one minute to the next.
+    with ThreadPoolExecutor() as pool:
+        own, earlier = pool.map(
+            lambda one: _rounds(one, pipelines, rows(10_000), 3), (weir, before)
+        )
     now, then = (
         max(use.agent_wakeups_per_second + use.worker_wakeups_per_second for use in uses) / RATE
         for uses in (own, earlier)
