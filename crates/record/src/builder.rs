@@ -129,7 +129,7 @@ impl RecordBuilder {
     pub fn copy_except<T, E>(
         &mut self,
         record: &Record,
-        mut choose: impl FnMut(&RawField) -> Option<T>,
+        choose: impl Fn(&RawField) -> Option<T>,
         mut edit: impl FnMut(&mut RecordBuilder, T) -> Result<(), E>,
     ) -> Result<(), E> {
         // Neighbouring fields are copied together.

@@ -101,7 +101,8 @@ mod tests {
 
     fn taught(row: &str, teacher: Teacher) -> Shape {
         let mut shape = Shape::default();
-        (0..MISSES_BEFORE_LEARNING).for_each(|_| shape.miss(row, teacher));
+        let fits_after_a_miss = |_: &u32| (shape.miss(row, teacher), shape.fit(row.as_bytes())).1.is_some();
+        assert_eq!((0..MISSES_BEFORE_LEARNING).filter(fits_after_a_miss).count(), 1);
         shape
     }
 

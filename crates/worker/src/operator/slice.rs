@@ -110,8 +110,11 @@ impl Slice<'_> {
         if let Err(reason) = outcome {
             out.reject(reason, event.record);
             self.pass_on(out);
-        } else if passes {
+        } else if passes && event.record.size() <= LARGEST_RECORD {
             self.emit(event.cause(), 0, MAIN, event.record);
+        } else if passes {
+            out.push(event.record);
+            self.pass_on(out);
         } else if out.items.len() == 1
             && let Some(Item { cause, index, made: Emitted::Record(_, record) }) = out.items.pop_if(is_plain)
         {

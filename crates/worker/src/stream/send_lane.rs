@@ -74,7 +74,7 @@ impl Lane {
             fused_queue: None,
             dropped: 0,
         };
-        saved.events.into_iter().for_each(|event| lane.retain(Event::from_message(event, cut_at)));
+        saved.events.into_iter().for_each(|event| lane.enqueue(Event::from_message(event, cut_at)));
         lane.never_sent = lane.end().saturating_sub(saved.unsent).max(lane.first());
         lane.rewind();
         lane
@@ -144,7 +144,7 @@ impl Lane {
     }
 
     #[inline(always)]
-    fn retain(&mut self, event: Event) {
+    fn enqueue(&mut self, event: Event) {
         self.unsent_weight += event.weight();
         self.unsent.push_back(event);
     }
@@ -189,7 +189,7 @@ impl Lane {
     pub fn push(&mut self, event: Event) {
         let waits = matches!(self.limits.when_full, WhenFull::Unspecified | WhenFull::Wait);
         if waits && !self.stalled && self.spool.is_empty() {
-            self.retain(event)
+            self.enqueue(event)
         } else {
             self.push_by_policy(event)
         }
@@ -200,7 +200,7 @@ impl Lane {
         let policy = self.policy();
         let drops = policy != WhenFull::Wait;
         if !self.is_spooling() && (!drops || self.waiting_weight() < 2 * self.limits.buffer_bytes) {
-            return self.retain(event);
+            return self.enqueue(event);
         }
         let is_full = |spool: &Spool| {
             let has_no_disk = spool.failure.is_some() && spool.unwritten_weight() >= FILE_WEIGHT;
@@ -236,7 +236,7 @@ impl Lane {
             && self.waiting_weight() < 2 * buffer_bytes
             && self.spool.take(now, |event| taken.push(event))
         {
-            taken.drain(..).for_each(|event| self.retain(event));
+            taken.drain(..).for_each(|event| self.enqueue(event));
         }
         // While it catches up, a little less may come in than goes out. A source that reads as fast as
         // it can would otherwise keep the spool full for ever.
