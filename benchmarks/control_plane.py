@@ -1,6 +1,5 @@
 """What the four services take for a fleet of simulated agents, over real gRPC and TLS."""
 
-import json
 import sys
 import time
 from collections.abc import Iterator
@@ -13,10 +12,9 @@ from weir import Weir
 
 # The loop plans for a pipeline only after its first intervals.
 SETTLE_SECONDS = 90
-CONNECT_SECONDS = 300
 
 
-def _fleet(agents: int) -> Json:
+def factories_fleet(agents: int) -> Json:
     """Of every hundred, two are in the clouds, and the rest at forty factories."""
     factories, in_clouds = [f"f{index:04}" for index in range(agents * 2 // 5)], agents // 50
     clouds = [("frankfurt", "virginia")[index % 2] for index in range(in_clouds)]
@@ -43,33 +41,10 @@ def _loop(control: Plane) -> list[float]:
     return [control.metric(f"weir_{name}") for name in names]
 
 
-def _connect(control: Plane, agents: int) -> None:
-    fleet = control.write("fleet.json", json.dumps(_fleet(agents)))
-    control.call("apply", fleet)
-    flags = [f"--{role}={control.addresses[role]}" for role in ("analyzer", "monitor")]
-    swarm = control.weir.binary.with_name("weir-swarm")
-    control.start("swarm", swarm, fleet, *flags, f"--ca-dir={control.folder / 'ca'}")
-    give_up = time.monotonic() + CONNECT_SECONDS
-    while any(node["state"] != "ready" for node in control.call("node", "list")["nodes"]):
-        if time.monotonic() > give_up:
-            sys.exit("not every simulated agent connected")
-        time.sleep(1)
-
-
-def _roll_out(control: Plane, agents: int) -> float:
-    """A tenth of the sites at a time. Returns the services' CPU seconds."""
-    text = EXAMPLE.read_text().replace("size: 10", "size: 20")
-    policy = f"batch: {agents // 25}, soak: 1s"
-    revision = control.write("second.yaml", text.replace("batch: 5, soak: 30s", policy))
-    before = sum(_cpu(control).values())
-    control.call("apply", revision)
-    return sum(_cpu(control).values()) - before
-
-
 def _run(weir: Weir, agents: int, seconds: float) -> dict[str, float]:
     """By a figure's name, which ends in its unit."""
     with plane(weir) as control:
-        _connect(control, agents)
+        control.connect_swarm(factories_fleet(agents))
         control.call("apply", EXAMPLE)
         time.sleep(SETTLE_SECONDS)
         loop_before, cpu_before = _loop(control), _cpu(control)
@@ -94,7 +69,6 @@ def _run(weir: Weir, agents: int, seconds: float) -> dict[str, float]:
             "time for an interval's decisions, ms": 1e3 * busy / intervals,
             **{f"the {role}'s CPU, millicores": cpu[role] for role in SERVICES},
             **{f"the {role}'s memory, MiB": memory[role] for role in SERVICES},
-            "a rollout to every site, CPU seconds": _roll_out(control, agents),
         }
 
 

@@ -15,7 +15,6 @@ def main() -> int:
     parts: dict[str, Callable[[], Iterator[Figure]]] = {
         "etl": lambda: throughput.etl(arguments.weir, arguments.riotbench),
         "small-state": lambda: pauses.small_state(arguments.weir),
-        "large-state": lambda: pauses.large_state(arguments.weir),
         "idle": lambda: footprint.idle(arguments.weir),
     }
     options = parser(__doc__, scenarios=False)

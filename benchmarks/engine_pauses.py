@@ -33,9 +33,9 @@ def _gaps_ms(cluster: Cluster, pipeline: str) -> tuple[list[float], float]:
     moved, still = [], []
     for node in islice(cycle((AWAY, HOME)), WARMING_MOVES + MOVES):
         time.sleep(0.4)
-        still.append(1e3 * longest_gap(cluster, lambda: None, 0.1))
+        still.append(1e3 * longest_gap(cluster.folder / "out", lambda: None, 0.1))
         move = partial(cluster.call, "migrate", f"{pipeline}/interpolate", "--to", node)
-        moved.append(1e3 * longest_gap(cluster, move, 0.1))
+        moved.append(1e3 * longest_gap(cluster.folder / "out", move, 0.1))
     return sorted(moved[WARMING_MOVES:]), statistics.median(still)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import control_plane
 import idle_traffic
+import rollout_growth
 from figure import Figure, report
 from weir import parser
 
@@ -15,12 +16,13 @@ def main() -> int:
         "growth": lambda: control_plane.measure(
             arguments.weir, tuple(arguments.agents), 60 * arguments.minutes
         ),
-        "idle": lambda: idle_traffic.measure(arguments.weir, 60 * arguments.minutes),
+        "rollout": lambda: rollout_growth.measure(arguments.weir),
+        "idle": lambda: idle_traffic.measure(arguments.weir),
     }
     options = parser(__doc__, scenarios=False)
     options.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     options.add_argument(
-        "--minutes", type=float, default=4, help="of each measurement (default: 4)"
+        "--minutes", type=float, default=4, help="of each fleet in `growth` (default: 4)"
     )
     options.add_argument(
         "--agents",

@@ -13,7 +13,10 @@ from plane import EXAMPLE, plane, sites
 from weir import Weir
 
 CONTROL = "10.78.0.1"
-SETTLE_SECONDS = 90
+SETTLE_SECONDS = 240
+# An idle gateway speaks every 200 s, so this is a whole number of its periods.
+SECONDS = 1000
+MOST_MEGABYTES = 50
 SECONDS_PER_MONTH = 30 * 86_400
 # By site: whether it gets the example's pipeline.
 GATEWAYS = {"lyon": True, "toledo": True, "depot": False}
@@ -54,7 +57,7 @@ def _wire_bytes(site: str) -> int:
     return int(counts["rx"]["bytes"] + counts["tx"]["bytes"])
 
 
-def measure(weir: Weir, seconds: float) -> Iterator[Figure]:
+def measure(weir: Weir) -> Iterator[Figure]:
     with _network(), plane(weir, CONTROL, _enter("control")) as control:
         (control.folder / "files").mkdir()
         for site in ("frankfurt", "virginia", *GATEWAYS):
@@ -75,7 +78,7 @@ def measure(weir: Weir, seconds: float) -> Iterator[Figure]:
             control.write(f"files/{site}.jsonl", readings)
         time.sleep(SETTLE_SECONDS)
         before = {site: _wire_bytes(site) for site in GATEWAYS}
-        time.sleep(seconds)
+        time.sleep(SECONDS)
         carried = {site: _wire_bytes(site) - before[site] for site in GATEWAYS}
         status = control.call("status")
         states = [part["state"] for part in (*status["nodes"], *status["pipelines"])]
@@ -88,10 +91,10 @@ def measure(weir: Weir, seconds: float) -> Iterator[Figure]:
         "toledo": "the same, with its copy and its receiver in two clouds",
     }
     for site, label in labels.items():
-        megabytes = carried[site] / seconds * SECONDS_PER_MONTH / 1e6
+        megabytes = carried[site] / SECONDS * SECONDS_PER_MONTH / 1e6
         yield Figure(
             f"a gateway's traffic {label}",
             f"{megabytes:.0f} MB a month",
-            "under 500",
-            megabytes < 500,
+            f"under {MOST_MEGABYTES}",
+            megabytes < MOST_MEGABYTES,
         )

@@ -198,71 +198,14 @@ def reflex(binary: Weir, seeds: int) -> list[str]:
     return ["a loan took over a second"] * (max(delays) > 1)
 
 
-def models(binary: Weir, seeds: int) -> list[str]:
-    """The simulator and the cost model, both given costs that were measured at one load."""
-    nodes = "gw-1", "gw-1", "vm"
-    measured = calibrate(binary, nodes, 300)
-    rows, seconds = [], 6
-    for load, limit in (0.25, 600), (1, 600), (2, 1000), (1, 400), (1, 200), (2, 300):
-        rate, ends = round(load * measured["offered_per_second"]), []
-        scenario = as_scenario([measured])
-        scenario["operators"][0]["rate"] = rate
-        for seed in range(seeds):
-            with cluster(binary, seed) as live:
-                live.apply(pipeline("a", rate, nodes, cpu_limit=fixed_at(limit)))
-                ends.append([statuses["a"] for statuses in live.watch(seconds)][-1])
-                path = live.write("scenario.json", scenario)
-                # Its first interval is at the starting limit, and so is one more.
-                simulated = binary.json(
-                    *(
-                        "simulate",
-                        path,
-                        "--strategy",
-                        f"static:{limit}",
-                        "--series",
-                        "--tuner-only",
-                    ),
-                    *("--interval", "1s", "--duration", f"{seconds + 1}s", "--clump", "0"),
-                )["runs"][0]["pipelines"][0]["intervals"][-1]
-                # As the analyzer does, the cost model is told the limit as the node's size.
-                small = [{**node, "cores": limit / 1e3} for node in scenario["nodes"]]
-                priced = binary.json(
-                    "evaluate", live.write("small.json", {**scenario, "nodes": small})
-                )
-        latency = priced["metrics"]["latency_s"] if priced["feasible"] else None
-        cells = (end["latency"]["by_sink_and_priority"][0] for end in ends)
-        rows.append(
-            [
-                f"{load:g}x at {limit}m",
-                f"{median(summed(end, 'used_millicores') for end in ends):.0f}m",
-                f"{simulated['used_millicores']:.0f}m",
-                f"{median(end['p95_ms'] for end in ends):,.1f} ms",
-                f"{simulated['p95_ms']:,.1f} ms",
-                f"{median(cell['p50_ms'] for cell in cells):,.1f} ms",
-                f"{latency * 1e3:.1f} ms" if latency else "infeasible",
-            ]
-        )
-    header = [
-        "load and limit",
-        "CPU, live",
-        "simulated",
-        "p95, live",
-        "simulated",
-        "median, live",
-        "cost model",
-    ]
-    print(markdown.table(header, rows))
-    return []
-
-
 PARTS: dict[str, Callable[[Weir, int], list[str]]] = {
-    part.__name__: part for part in (competing, urgent, reflex, models)
+    part.__name__: part for part in (competing, urgent, reflex)
 }
 
 
 def main() -> int:
     parser = weir.parser(__doc__, scenarios=False)
-    parser.add_argument("--only", choices=PARTS, action="append", help="default: all four")
+    parser.add_argument("--only", choices=PARTS, action="append", help="default: all three")
     parser.add_argument("--seeds", type=int, default=3, metavar="N", help="default: 3")
     args = parser.parse_args()
     if args.seeds < 1:

@@ -6,6 +6,7 @@ import ssl
 import subprocess
 import sys
 import tempfile
+import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,7 @@ from cluster import Json
 from weir import Weir
 
 SERVICES = ("monitor", "planner", "tuner", "analyzer")
+CONNECT_SECONDS = 300
 EXAMPLE = Path(__file__).parent.parent / "examples/factories/vibration.yaml"
 
 
@@ -52,6 +54,22 @@ class Plane:
         (self.folder / name).write_text(text)
         return self.folder / name
 
+    def connect_swarm(self, fleet: Json, *flags: str) -> None:
+        """Declares a fleet, and gives each of its nodes a simulated agent."""
+        path = self.write("fleet.json", json.dumps(fleet))
+        self.call("apply", path)
+        services = [f"--{role}={self.addresses[role]}" for role in ("analyzer", "monitor")]
+        swarm = self.weir.binary.with_name("weir-swarm")
+        command = [swarm, path, *services, *flags, f"--ca-dir={self.folder / 'ca'}"]
+        # An agent takes two sockets, and a process may not have enough for all.
+        for half in range(2):
+            self.start(f"swarm-{half}", *command, f"--half={half}")
+        give_up = time.monotonic() + CONNECT_SECONDS
+        while any(node["state"] != "ready" for node in self.call("node", "list")["nodes"]):
+            if time.monotonic() > give_up:
+                sys.exit("not every simulated agent connected")
+            time.sleep(1)
+
     def metric(self, name: str) -> float:
         """Of the analyzer's, summed over its labels."""
         own = self.folder / "ca/admin"
@@ -67,20 +85,25 @@ class Plane:
 
 
 @contextmanager
-def plane(weir: Weir, host: str = "127.0.0.1", enter: Sequence[str] = ()) -> Iterator[Plane]:
+def plane(
+    weir: Weir,
+    host: str = "127.0.0.1",
+    enter: Sequence[str] = (),
+    analyzer_flags: Sequence[str] = (),
+) -> Iterator[Plane]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         made, authority = Plane(weir, folder, stack, enter), str(folder / "ca")
         weir.json("certs", "init", "--dir", authority)
-        for role in ("service", "admin"):
+        for role in (*SERVICES, "admin"):
             weir.json("certs", "issue", role, role, "--dir", authority)
         for role in SERVICES:
-            flags = [f"--listen={host}:0", f"--tls-dir={authority}/service"]
+            flags = [f"--listen={host}:0", f"--tls-dir={authority}/{role}"]
             if role in ("tuner", "analyzer"):
                 flags.append(f"--data-dir={folder / role}")
             if role == "analyzer":
                 flags += [f"--{other}={address}" for other, address in made.addresses.items()]
-                flags.append(f"--ca-dir={authority}")
+                flags += [f"--ca-dir={authority}", *analyzer_flags]
             process = made.start(role, *enter, weir.binary, role, *flags)
             assert process.stdout
             made.addresses[role] = process.stdout.readline().split()[-1]

@@ -52,7 +52,14 @@ def placed(path: Path, placement: dict[str, str] | None) -> Iterator[Path]:
     scenario.pop("placement", None)
     if placement is not None:
         scenario["placement"] = placement
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder) / path.name
-        copy.write_text(json.dumps(scenario), encoding="utf-8")
+    with written(scenario, path.name) as copy:
         yield copy
+
+
+@contextmanager
+def written(scenario: dict[str, Any], name: str = "scenario.json") -> Iterator[Path]:
+    """A scenario as a file, alone in a temporary folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / name
+        path.write_text(json.dumps(scenario), encoding="utf-8")
+        yield path

@@ -9,8 +9,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use commands::{
-    apply, backup, certs, decisions, demo, evaluate, explain, health, manage, node, plan, replay, simulate,
-    snapshot, status, up, validate, watch,
+    access, apply, audit, backup, certs, decisions, demo, evaluate, explain, health, login, manage, node,
+    plan, replay, simulate, snapshot, status, up, validate, watch,
 };
 use common::output::{Failure, Outcome, Report};
 
@@ -21,7 +21,7 @@ struct Cli {
     /// Print one JSON document, and all else to standard error
     #[arg(long, global = true)]
     json: bool,
-    /// The analyzer's address
+    /// The analyzer's address, or those of several with commas between them
     #[arg(long, global = true, value_name = "ADDR", env = "WEIR_SERVER", default_value = weir_mesh::default_address::ANALYZER)]
     server: String,
     #[command(subcommand)]
@@ -55,12 +55,16 @@ enum Command {
     Health(health::Args),
     /// Show events as they leave an operator
     Tail(watch::Tail),
+    /// Show what a running operator holds for its keys
+    State(commands::state::Args),
     /// Show what a pipeline's workers and programs have printed
     Logs(watch::Logs),
     /// List recent decisions and their reasons
     Decisions(decisions::Args),
     /// Tell a decision in plain words, or say where a pipeline's latency goes
     Explain(explain::Args),
+    /// Show what pipelines have taken, beside their first placement on static limits
+    Savings(commands::savings::Args),
     /// Make a decision again from its recorded inputs, and compare the answers
     Replay(replay::Args),
     /// Write the live system as a scenario, for `plan`, `evaluate` and `simulate`
@@ -75,11 +79,30 @@ enum Command {
     Drain(manage::Drain),
     /// Save the analyzer's store and the pipelines' carried files in one file
     Backup(backup::Backup),
-    /// Make an analyzer's data directory from a backup
+    /// Make an analyzer's data directory, or a PostgreSQL store, from a backup
     Restore(backup::Restore),
     /// Make a certificate authority, and identities for mutual TLS
     #[command(subcommand)]
     Certs(certs::Command),
+    /// Refuse a certificate from now on
+    Revoke(access::Revoke),
+    /// Sign in through the fleet's OpenID Connect provider
+    Login(login::Login),
+    /// End the sign-in
+    Logout,
+    /// Show who the analyzer takes you for, and what you may do
+    Whoami(common::client::Args),
+    /// Make, list and revoke tokens
+    #[command(subcommand)]
+    Token(access::Token),
+    /// Say which roles the provider's groups have
+    #[command(subcommand)]
+    Group(access::Group),
+    /// List teams, and set their quotas
+    #[command(subcommand)]
+    Team(access::Team),
+    /// List who has changed what
+    Audit(audit::Args),
     /// Price a scenario's current placement
     Evaluate(evaluate::Evaluate),
     /// Find a better placement for a scenario
@@ -91,7 +114,7 @@ enum Command {
         shell: clap_complete::Shell,
     },
     Monitor(weir_monitor::Args),
-    Analyzer(weir_analyzer::Args),
+    Analyzer(Box<weir_analyzer::Args>),
     Planner(weir_planner::Args),
     Tuner(weir_tuner::Args),
     Agent(Box<weir_agent::Args>),
@@ -114,7 +137,7 @@ fn main() -> ExitCode {
     };
     let outcome = match command {
         Command::Monitor(args) => return weir_monitor::main(args),
-        Command::Analyzer(args) => return weir_analyzer::main(args),
+        Command::Analyzer(args) => return weir_analyzer::main(*args),
         Command::Planner(args) => return weir_planner::main(args),
         Command::Tuner(args) => return weir_tuner::main(args),
         Command::Agent(args) => return weir_agent::main(*args),
@@ -136,12 +159,22 @@ fn main() -> ExitCode {
         Command::Status(args) => block_on(args.run(&server, json)),
         Command::Health(args) => block_on(args.run(&server)),
         Command::Tail(args) => block_on(args.run(&server, json)),
+        Command::State(args) => block_on(args.run(&server)),
         Command::Logs(args) => block_on(args.run(&server, json)),
         Command::Decisions(args) => block_on(args.run(&server, json)),
         Command::Explain(args) => block_on(args.run(&server)),
+        Command::Savings(args) => block_on(args.run(&server)),
         Command::Replay(args) => block_on(args.run(&server)),
         Command::Snapshot(args) => block_on(args.run(&server)),
         Command::Approve(args) => block_on(args.run(&server)),
+        Command::Revoke(args) => block_on(args.run(&server)),
+        Command::Login(args) => block_on(args.run(&server)),
+        Command::Logout => block_on(login::logout(&server)),
+        Command::Whoami(client) => block_on(login::whoami(client, &server)),
+        Command::Token(command) => block_on(command.run(&server)),
+        Command::Group(command) => block_on(command.run(&server)),
+        Command::Team(command) => block_on(command.run(&server)),
+        Command::Audit(args) => block_on(args.run(&server)),
         Command::Completions { shell } => completions(shell),
         Command::Migrate(args) => block_on(args.run(&server)),
         Command::Release(args) => block_on(args.run(&server)),

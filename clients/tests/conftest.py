@@ -72,7 +72,7 @@ def identities(tmp_path_factory):
     """The directory of an authority, with an identity in it for each role but `agent`."""
     directory = tmp_path_factory.mktemp("certs")
     run(WEIR, "certs", "init", "--dir", directory)
-    for role in ("admin", "viewer"):
+    for role in ("admin", "viewer", "analyzer", "monitor", "planner", "tuner"):
         run(WEIR, "certs", "issue", role, role, "--dir", directory)
     run(WEIR, "certs", "issue", "service", "service", "--dir", directory, "--host", "control.test")
     return directory

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from processes import REPOSITORY, WEIR, run
+from processes import REPOSITORY, WEIR, free_address, run, service
 
 
 def python_example(name, address):
@@ -67,3 +67,20 @@ def test_go_under_mutual_tls(go_example, secure_analyzer, identities):
     assert output.startswith("refused: page_token: ")
     with pytest.raises(subprocess.CalledProcessError):
         run(go_example, "-server", secure_analyzer)
+
+
+def test_go_accepts_the_analyzers_own_role(go_example, identities, tmp_path):
+    nobody = [f"--{role}={free_address()}" for role in ("monitor", "planner", "tuner")]
+    options = ["--tls-dir", identities / "analyzer", "--data-dir", tmp_path, *nobody]
+    with service("analyzer", *options) as address:
+        output = run(go_example, "-server", address, "-tls-dir", identities / "viewer")
+    assert output.startswith("refused: page_token: ")
+
+
+@pytest.mark.parametrize("role", ["monitor", "planner", "tuner"])
+def test_go_takes_no_other_service_for_the_analyzer(go_example, identities, role):
+    with service(role, "--tls-dir", identities / role) as address:
+        command = [go_example, "-server", address, "-tls-dir", identities / "viewer"]
+        with pytest.raises(subprocess.CalledProcessError) as caught:
+            run(*command, stderr=subprocess.PIPE)
+    assert "not an analyzer's" in caught.value.stderr

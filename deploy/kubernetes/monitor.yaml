@@ -1,4 +1,4 @@
-# One replica: reports are in its memory, so a second would have only some of them.
+# One replica: reports are in its memory, so a second behind this Service would have only some of them.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

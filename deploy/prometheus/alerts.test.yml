@@ -29,6 +29,9 @@ tests:
       - {series: 'weir_service_failing{service="tuner"}', values: "0x30"}
       - {series: 'weir_control_loop_seconds_count{instance="stalled"}', values: "9x30"}
       - {series: 'weir_control_loop_seconds_count{instance="busy"}', values: "0+4x30"}
+      - {series: 'weir_control_loop_seconds_count{instance="standby"}', values: "9x30"}
+      - {series: 'weir_analyzer_leading{job="weir",instance="stalled"}', values: "1x30"}
+      - {series: 'weir_analyzer_leading{job="weir",instance="standby"}', values: "0x30"}
       - {series: 'weir_migrations_total{result="failed"}', values: "0+1x30"}
       - {series: 'weir_migrations_total{result="done"}', values: "0+1x30"}
       - {series: 'weir_decisions_total{trigger="regression",outcome="done"}', values: "0x15 1x15"}
@@ -100,3 +103,19 @@ tests:
             exp_annotations:
               summary: "hot in spells keeps rejecting records; run `weir tail spells --rejected`"
               reason: ""
+  - name: a fleet whose analyzers lose their store for a while, and one where the lead changes hands
+    interval: 1m
+    input_series:
+      - {series: 'weir_analyzer_leading{job="cut-off",instance="a"}', values: "1x4 0x10"}
+      - {series: 'weir_analyzer_leading{job="cut-off",instance="b"}', values: "0x9 1x5"}
+      - {series: 'weir_analyzer_leading{job="handed-over",instance="c"}', values: "1x4 stale"}
+      - {series: 'weir_analyzer_leading{job="handed-over",instance="d"}', values: "0x5 1x9"}
+    alert_rule_test:
+      - {alertname: WeirNoAnalyzerLeads, eval_time: 5m, exp_alerts: []}
+      - alertname: WeirNoAnalyzerLeads
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: cut-off}
+            exp_annotations:
+              summary: "No analyzer leads, so nothing is decided; check PostgreSQL, and run `weir status`"
+      - {alertname: WeirNoAnalyzerLeads, eval_time: 10m, exp_alerts: []}

@@ -1,4 +1,5 @@
-# WeirProgramDown expects the names of Weir's jobs to start with `weir`. The other rules fit any job.
+# WeirProgramDown expects the names of Weir's jobs to start with `weir`. WeirNoAnalyzerLeads expects the analyzers
+# of a fleet to share a job. The other rules fit any job.
 groups:
   - name: weir-pipelines
     rules:
@@ -69,6 +70,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot be scraped"
+      - alert: WeirNoAnalyzerLeads
+        # If no analyzer can be scraped, WeirProgramDown fires instead.
+        expr: max by (job) (weir_analyzer_leading) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No analyzer leads, so nothing is decided; check PostgreSQL, and run `weir status`"
       - alert: WeirNodeAway
         expr: max by (node, site) (weir_node_state{state=~"disconnected|lost"})
         for: 5m
@@ -82,7 +90,8 @@ groups:
         annotations:
           summary: "The analyzer has trouble with the {{ $labels.service }}; run `weir status`"
       - alert: WeirControlLoopStalled
-        expr: increase(weir_control_loop_seconds_count[10m]) == 0
+        # An analyzer that has lost the lead keeps its count.
+        expr: increase(weir_control_loop_seconds_count[10m]) == 0 unless on (instance) weir_analyzer_leading == 0
         for: 5m
         labels: {severity: critical}
         annotations:

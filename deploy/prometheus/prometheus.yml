@@ -12,5 +12,6 @@ scrape_configs:
       - {targets: ["127.0.0.1:7702"], labels: {program: planner}}
       - {targets: ["127.0.0.1:7703"], labels: {program: tuner}}
       - {targets: ["127.0.0.1:7704"], labels: {program: agent}}
+    # The identity is from `weir certs issue scraper scraper`, and may only read metrics.
     # scheme: https
-    # tls_config: {ca_file: viewer/ca.pem, cert_file: viewer/cert.pem, key_file: viewer/key.pem}
+    # tls_config: {ca_file: scraper/ca.pem, cert_file: scraper/cert.pem, key_file: scraper/key.pem}

@@ -3,12 +3,12 @@ package main
 import (
 	"crypto/tls"
 	"crypto/x509"
-	"errors"
 	"fmt"
 	"net"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
@@ -54,14 +54,17 @@ func mutualTLS(dir string) (credentials.TransportCredentials, error) {
 		MinVersion:       tls.VersionTLS13,
 		Certificates:     []tls.Certificate{identity},
 		RootCAs:          authorities,
-		VerifyConnection: requireService,
+		VerifyConnection: requireAnalyzer,
 	}), nil
 }
 
-// requireService runs after the usual checks. Agents have certificates from the same authority.
-func requireService(state tls.ConnectionState) error {
-	if !slices.Contains(state.PeerCertificates[0].Subject.OrganizationalUnit, "weir-service") {
-		return errors.New("the server's certificate is not a service's")
+// requireAnalyzer runs after the usual checks. Agents and the other services have certificates from
+// the same authority, and may have the same host name. The role `service` stands for any service.
+func requireAnalyzer(state tls.ConnectionState) error {
+	units := slices.DeleteFunc(slices.Clone(state.PeerCertificates[0].Subject.OrganizationalUnit),
+		func(unit string) bool { return !strings.HasPrefix(unit, "weir-") })
+	if len(units) != 1 || (units[0] != "weir-analyzer" && units[0] != "weir-service") {
+		return fmt.Errorf("the server's certificate is not an analyzer's: it has the roles %q", units)
 	}
 	return nil
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use weir_mesh::{Usage, tls::CA_KEY_FILE};
+use weir_operators::api::host::Host;
 use weir_proto::worker::User;
 
 /// Workers get this id where there is no account called `nobody`.
@@ -23,6 +24,8 @@ pub struct Confinement {
     pub shared_memory_bytes: u64,
     /// Each worker is started through this program.
     pub launcher: Option<PathBuf>,
+    /// It changes when a directory for teams is first made, which the programs that run by then can reach.
+    pub teams_began: tokio::sync::watch::Sender<()>,
 }
 
 /// `wanted` is a name, `UID` or `UID:GID`.
@@ -87,6 +90,20 @@ pub fn used_memory(pid: u32) -> u64 {
 }
 
 impl Confinement {
+    /// Returns what a team's pipelines may use, and makes the team's directories if they are missing.
+    pub fn host_for(&self, host: &Host, team: &str) -> Host {
+        let own = host.for_team(team);
+        for directory in own.paths.allowed.iter().filter(|own| !team.is_empty() && !own.exists()) {
+            let is_first = directory.parent().is_some_and(|teams| !teams.exists());
+            // If this fails, the operator that needs the directory says so.
+            let made = fs::create_dir_all(directory)
+                .and_then(|()| self.user.as_ref().map_or(Ok(()), |user| hand_over(directory, user, 0)));
+            self.teams_began.send_if_modified(|()| is_first && made.is_ok());
+        }
+        // A worker can open no directory for secrets that is made after its start.
+        own.secret_paths.iter().filter(|_| !team.is_empty()).for_each(|own| _ = fs::create_dir_all(own));
+        own
+    }
     /// Makes a worker's directory, which only the worker's user may open.
     pub fn prepare_directory(&self, directory: &Path) -> io::Result<()> {
         if !directory.exists() {

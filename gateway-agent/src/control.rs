@@ -2,12 +2,18 @@
 
 use std::{
     net::SocketAddr,
-    sync::{Arc, atomic::Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, SystemTime},
 };
 
 use futures_util::{FutureExt, Stream, StreamExt, stream};
-use tokio::sync::mpsc;
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, timeout, timeout_at},
+};
 use tokio_stream::wrappers::{ReceiverStream, WatchStream};
 use tonic::Status;
 use weir_mesh::{Backoff, Channel, MAX_MESSAGE_BYTES, telemetry::recent};
@@ -24,9 +30,50 @@ const LONGEST_SHOW: Duration = Duration::from_secs(3600);
 /// The wait is long because only a store that is restored from a backup takes a removed node back.
 const REMOVED_WAIT: Duration = Duration::from_secs(600);
 
-/// Follows the analyzer's assignments for ever. While the analyzer is away, the last one stays in force.
-pub async fn follow(node: &Node, analyzer: Channel, analyzer_address: &str, hello: pb::AgentHello) {
-    let (mut backoff, mut last_failure) = (Backoff::default(), String::new());
+/// Heartbeats are this far apart while events flow, and while none do.
+const HEARTBEATS: (Duration, Duration) = (Duration::from_secs(20), Duration::from_secs(200));
+const ANSWER_WAIT: Duration = Duration::from_secs(10);
+/// A new leader may be too busy to admit an agent at once, and the next address may be the old one's, which hangs.
+const TRIES_AT_LEADER: u32 = 3;
+
+/// Follows the leader's assignments for ever. While no analyzer leads, the last one stays in force.
+pub async fn follow(node: &Node, analyzers: Channel, hello: pb::AgentHello, is_busy: &watch::Sender<bool>) {
+    let (leader, replicas) = (watch::Sender::new((0, 0)), analyzers.replicas());
+    let watches = replicas
+        .iter()
+        .enumerate()
+        .filter(|_| replicas.len() > 1)
+        .map(|(index, own)| watch_lead(own, index, &leader));
+    tokio::join!(
+        futures_util::future::join_all(watches),
+        keep_attached(node, &analyzers, hello, leader.subscribe(), is_busy)
+    );
+}
+
+/// Notes in `leader` the term and this analyzer's index, whenever it takes the lead.
+async fn watch_lead(analyzer: &Channel, index: usize, leader: &watch::Sender<(u64, usize)>) {
+    let (mut client, mut backoff) = (ControlServiceClient::new(analyzer.for_streams()), Backoff::default());
+    loop {
+        if let Ok(news) = client.watch_lead(pb::WatchLeadRequest {}).await {
+            backoff.reset();
+            let mut news = news.into_inner();
+            // A leader that has hung may announce a term that is over. It soon finds out, and passes calls on.
+            while let Ok(Some(pb::WatchLeadResponse { term })) = news.message().await {
+                leader.send_replace((term, index));
+            }
+        }
+        tokio::time::sleep(backoff.next_wait()).await;
+    }
+}
+
+async fn keep_attached(
+    node: &Node,
+    analyzers: &Channel,
+    hello: pb::AgentHello,
+    mut leader: watch::Receiver<(u64, usize)>,
+    is_busy: &watch::Sender<bool>,
+) {
+    let (mut backoff, mut last_failure, mut tries_left) = (Backoff::default(), String::new(), 0);
     loop {
         let attached = || {
             backoff.reset();
@@ -37,9 +84,17 @@ pub async fn follow(node: &Node, analyzer: Channel, analyzer_address: &str, hell
         };
         let running = node.assigned.get();
         let store_id = if node.workers.is_idle() { String::new() } else { running.store_id.clone() };
-        let address = facing(&hello.address, analyzer_address).await.unwrap_or(hello.address.clone());
+        let address = facing(&hello.address, analyzers.address()).await.unwrap_or(hello.address.clone());
         let hello = pb::AgentHello { store_id, address, running: Some(running), ..hello.clone() };
-        let ended = attach(node, &analyzer, hello, attached).await.err();
+        let called = analyzers.current();
+        let ended = tokio::select! {
+            ended = attach(node, analyzers, hello, attached, is_busy.subscribe()) => ended.err(),
+            () = other_leader(&mut leader, called) => {
+                analyzers.prefer(leader.borrow().1);
+                tries_left = TRIES_AT_LEADER;
+                continue;
+            }
+        };
         node.attached.store(false, Ordering::Relaxed);
         let failure = ended.as_ref().map_or("it closed the call", weir_mesh::describe);
         if failure != last_failure {
@@ -50,7 +105,48 @@ pub async fn follow(node: &Node, analyzer: Channel, analyzer_address: &str, hell
             node.leave();
             tokio::time::sleep(REMOVED_WAIT).await;
         }
-        tokio::time::sleep(backoff.next_wait()).await;
+        if let Ok(Ok(())) = timeout(backoff.next_wait(), leader.changed()).await {
+            tries_left = TRIES_AT_LEADER;
+        }
+        if tries_left > 0 {
+            analyzers.prefer(leader.borrow().1);
+            tries_left -= 1;
+        }
+    }
+}
+
+/// Returns when an analyzer takes the lead that is not the one which was `called`.
+async fn other_leader(leader: &mut watch::Receiver<(u64, usize)>, called: usize) {
+    while leader.changed().await.is_ok() && leader.borrow().1 == called {}
+}
+
+/// Sends heartbeats for ever. The first comes at once, and so does one when events begin to flow.
+async fn keep_beating(
+    outgoing: &mpsc::Sender<attach_request::Message>,
+    mut is_busy: watch::Receiver<bool>,
+    due: &watch::Sender<Option<Instant>>,
+) {
+    loop {
+        let was_busy = *is_busy.borrow_and_update();
+        let gap = if was_busy { HEARTBEATS.0 } else { HEARTBEATS.1 };
+        due.send_modify(|due| _ = due.get_or_insert(Instant::now() + ANSWER_WAIT));
+        let _ = outgoing
+            .send(attach_request::Message::Heartbeat(pb::Heartbeat { next_seconds: gap.as_secs_f64() }))
+            .await;
+        let _ = timeout(gap, is_busy.wait_for(|now| *now && !was_busy).map(drop)).await;
+    }
+}
+
+/// Returns when a heartbeat has gone unanswered. An analyzer that has never answered one is not expected to.
+async fn unanswered(mut due: watch::Receiver<Option<Instant>>, answers: &AtomicBool) {
+    loop {
+        let Ok(Some(deadline)) = due.wait_for(Option::is_some).await.map(|due| *due) else { return };
+        if timeout_at(deadline, due.wait_for(|now| *now != Some(deadline)).map(drop)).await.is_err() {
+            if answers.load(Ordering::Relaxed) {
+                return;
+            }
+            let _ = due.changed().await;
+        }
     }
 }
 
@@ -58,7 +154,7 @@ pub async fn follow(node: &Node, analyzer: Channel, analyzer_address: &str, hell
 async fn facing(listening: &str, analyzer: &str) -> Option<String> {
     let own = listening.parse::<SocketAddr>().ok().filter(|own| own.ip().is_unspecified())?;
     let socket = tokio::net::UdpSocket::bind((own.ip(), 0)).await.ok()?;
-    socket.connect(weir_mesh::authority_of(analyzer)).await.ok()?;
+    socket.connect(analyzer).await.ok()?;
     Some(SocketAddr::new(socket.local_addr().ok()?.ip().to_canonical(), own.port()).to_string())
 }
 
@@ -67,6 +163,7 @@ async fn attach(
     analyzer: &Channel,
     hello: pb::AgentHello,
     attached: impl FnOnce(),
+    is_busy: watch::Receiver<bool>,
 ) -> Result<(), Status> {
     let (results, outgoing_results) = mpsc::channel(16);
     // The transport may hold on to the request stream, so it is ended from here.
@@ -81,8 +178,21 @@ async fn attach(
         ControlServiceClient::new(analyzer.for_streams()).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let mut incoming = client.attach(outgoing).await?.into_inner();
     attached();
-    while let Some(response) = incoming.message().await? {
+    let (due, answers) = (watch::Sender::new(None), AtomicBool::new(false));
+    let mut silence = std::pin::pin!(async {
+        tokio::select! {
+            () = keep_beating(&results, is_busy, &due) => {}
+            () = unanswered(due.subscribe(), &answers) => {}
+        }
+        analyzer.reconnect();
+        Err(Status::unavailable("it has stopped answering"))
+    });
+    while let Some(response) =
+        tokio::select! { biased; next = incoming.message() => next, silent = &mut silence => silent }?
+    {
+        due.send_if_modified(|due| due.take().is_some());
         match response.message {
+            Some(attach_response::Message::Heartbeat(_)) => answers.store(true, Ordering::Relaxed),
             Some(attach_response::Message::Assignment(assignment)) => node.assign(assignment),
             Some(attach_response::Message::Check(pb::Check { id, pipeline: Some(pipeline), .. })) => {
                 let (checking, results) =
@@ -92,7 +202,7 @@ async fn attach(
                 });
             }
             Some(attach_response::Message::Check(check)) => {
-                let (host, results) = (node.host().clone(), results.clone());
+                let (host, results) = (node.host_for(&check.team), results.clone());
                 tokio::task::spawn_blocking(move || {
                     let result = host.check(&check);
                     let _ = results.blocking_send(attach_request::Message::CheckResult(result));
@@ -101,6 +211,7 @@ async fn attach(
             Some(attach_response::Message::Watch(watch)) => {
                 drop(tokio::spawn(show(node.workers.clone(), node.stopping.clone(), analyzer.clone(), watch)))
             }
+            Some(attach_response::Message::ProbeLink(pb::ProbeLink { to })) => node.peers.probe(&to),
             None => {}
         }
     }
@@ -130,7 +241,10 @@ async fn show(
         .ok()?
         .ok()?;
     let feed = workers.feed(&uid)?;
-    let (mut watched, (sender, outgoing)) = (feed.watch(id, subject?)?, mpsc::channel(1));
+    let (mut watched, (sender, outgoing)) = (feed.watch(id, subject.clone()?)?, mpsc::channel(1));
+    if let Some(pb::watch::Subject::State(query)) = subject {
+        workers.inspect(&uid, id, query);
+    }
     let mut client = ControlServiceClient::new(analyzer.for_streams().with_deadline(LONGEST_SHOW));
     // The transport may hold on to its stream, so the watcher itself stays here.
     let forward = async {

@@ -79,12 +79,16 @@ impl Enrolment {
             host == "localhost"
                 || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
         };
-        let [monitor, analyzer] = [&self.record.monitor, &self.analyzer]
-            .map(|address| weir_mesh::authority_of(address).rsplit_once(':'));
-        match monitor.zip(analyzer) {
-            Some(((host, port), (beside, _))) if is_loopback(host) => format!("{beside}:{port}"),
-            _ => self.record.monitor.clone(),
+        fn split(address: &str) -> Option<(&str, &str)> {
+            weir_mesh::authority_of(address).rsplit_once(':')
         }
+        let beside = weir_mesh::addresses(&self.analyzer).next().and_then(split);
+        let reached =
+            weir_mesh::addresses(&self.record.monitor).map(|address| match split(address).zip(beside) {
+                Some(((host, port), (beside, _))) if is_loopback(host) => format!("{beside}:{port}"),
+                _ => address.to_owned(),
+            });
+        reached.collect::<Vec<_>>().join(",")
     }
 
     /// Renews the certificate for ever. The new files take effect without a restart.
@@ -146,9 +150,11 @@ async fn keep_trying_to_join(directory: &Path, analyzer: &str, token: &Token<'_>
 }
 
 async fn join(directory: &Path, analyzer: &str, token: &Token<'_>) -> anyhow::Result<Record> {
-    let mut unknown = EnrolmentServiceClient::new(Dialer::visit(analyzer, None)?);
-    let trusted = unknown
-        .get_authorities(pb::GetAuthoritiesRequest {})
+    let ask = |unknown| async {
+        EnrolmentServiceClient::new(unknown).get_authorities(pb::GetAuthoritiesRequest {}).await
+    };
+    let trusted = Dialer::visit(analyzer, None)?
+        .until_answered(ask)
         .await
         .map_err(explain)?
         .into_inner()
@@ -172,8 +178,8 @@ async fn join(directory: &Path, analyzer: &str, token: &Token<'_>) -> anyhow::Re
 async fn enrol(analyzer: &str, trusted: &str, key: &str, token: &str) -> anyhow::Result<pb::EnrolResponse> {
     let request =
         pb::EnrolRequest { token: token.to_owned(), signing_request_pem: authority::signing_request(key)? };
-    let mut client = EnrolmentServiceClient::new(Dialer::visit(analyzer, Some(trusted))?);
-    Ok(client.enrol(request).await.map_err(explain)?.into_inner())
+    let ask = |known| async { EnrolmentServiceClient::new(known).enrol(request.clone()).await };
+    Ok(Dialer::visit(analyzer, Some(trusted))?.until_answered(ask).await.map_err(explain)?.into_inner())
 }
 
 /// Writes the identity's files. The record goes last, so that a crash before it leads to asking again.

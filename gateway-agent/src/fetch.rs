@@ -32,7 +32,7 @@ pub fn wanted(assignment: &pb::Assignment, node: &str) -> BTreeMap<String, Wante
                 .get(&operator.name)
                 .and_then(|ownership| MoveRole::of(ownership, node))
             {
-                Some(MoveRole::Receive { from, .. }) => {
+                Some(MoveRole::Arrive(pb::Move { from, .. })) => {
                     assignment.peers.get(&from).map(|address| (from, address.clone()))
                 }
                 Some(_) => None,

@@ -78,15 +78,18 @@ pub struct Args {
     /// How other agents reach that address [default: the address itself, or the one that faces the analyzer]
     #[arg(long, value_name = "ADDR")]
     advertise: Option<String>,
-    /// The analyzer's address
+    /// The analyzer's address, or those of several with commas between them
     #[arg(long, value_name = "ADDR", env = "WEIR_SERVER", default_value = default_address::ANALYZER)]
     analyzer: String,
-    /// The monitor's address [default: 127.0.0.1:7701; once it has joined, the one that the analyzer names]
+    /// The monitor's address, or those of all its replicas [default: 127.0.0.1:7701; once it has joined, the one that the analyzer names]
     #[arg(long, value_name = "ADDR")]
     monitor: Option<String>,
     /// An HTTP CONNECT proxy to reach other agents through
     #[arg(long, value_name = "ADDR")]
     peer_proxy: Option<String>,
+    /// Never pass events on between two other nodes that cannot reach each other
+    #[arg(long, env = "WEIR_NO_RELAY", value_parser = clap::builder::BoolishValueParser::new())]
+    no_relay: bool,
     /// Where the agent keeps its identity, its assignment, and checkpoints and spools
     #[arg(long, value_name = "DIR", default_value = "weir-data/agent")]
     data_dir: PathBuf,
@@ -126,7 +129,7 @@ pub struct Args {
     /// Never lend a worker spare CPU between the tuner's intervals
     #[arg(long)]
     no_lending: bool,
-    /// How often to report to the monitor and probe links; what is idle gets every twelfth
+    /// How often to report to the monitor and probe links; what is idle gets every fortieth
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "5s")]
     report_interval: Duration,
     #[command(flatten)]
@@ -168,8 +171,8 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     check_name("--site", &site, &mut problems);
     problems.or(()).map_err(|problems| Usage(problems.to_string()))?;
     let monitor = args.monitor.clone().or(enrolment.as_ref().map(Enrolment::monitor));
-    let monitor = dialer.channel(monitor.as_deref().unwrap_or(default_address::MONITOR))?;
-    let analyzer = dialer.channel(&args.analyzer)?;
+    let monitor = dialer.channel_to(Role::Monitor, monitor.as_deref().unwrap_or(default_address::MONITOR))?;
+    let analyzer = dialer.channel_to(Role::Analyzer, &args.analyzer)?;
     let (listener, address) = listen(args, &dialer, enrolment.is_some()).await?;
     let key = dialer.tls.as_ref().map(|own| std::path::absolute(own.key_file())).transpose()?;
     let key_directories = key.as_deref().map(confinement::key_directories).transpose()?.unwrap_or_default();
@@ -188,9 +191,11 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         site_kind: site_kind.into(),
         address,
         capacity_millicores: capacity.millicores,
+        lends: !args.no_lending,
         enforcement: enforcer.kind.into(),
         enforcement_note: enforcer.note.clone(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
+        checkpoint_format: weir_proto::CHECKPOINT_FORMAT,
         ..Default::default()
     };
     let interval = args.report_interval.max(Duration::from_millis(50));
@@ -205,6 +210,7 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         capacity_millicores: capacity.millicores,
         lends: !args.no_lending,
         engines: args.engines.clone(),
+        address: listener.address,
     };
     let node = Node::start(settings, NodeDependencies { disk, host, confinement, enforcer, peer_dialer })?;
     if let Some(path) = &args.engines.engine_socket {
@@ -219,20 +225,21 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let scraped = node.clone();
     let listener = listener.with_readings(move |readings| scraped.read_metrics(readings));
 
-    let peer_service = PeerServiceServer::new(peers::Service(node.peers.clone()))
+    let peer_service = PeerServiceServer::new(peers::Service::new(node.peers.clone(), !args.no_relay))
         .max_decoding_message_size(MAX_MESSAGE_BYTES);
     let holder = node.assigned.clone();
     let may_fetch = move |peer: &str, sha256: &str| holder.shares_file_with(peer, sha256);
     let files = FileServiceServer::new(FileServer { files: node.host().files.clone(), may_fetch });
     let routes = Routes::new(peer_service).add_service(files);
     let names = [peer_service_server::SERVICE_NAME, file_service_server::SERVICE_NAME];
+    let is_busy = tokio::sync::watch::Sender::new(true);
     let steer = async {
         tokio::select! {
             () = shutdown.cancelled() => {}
             () = node.fetcher.run( analyzer.clone()) => {}
-            () = control::follow(&node, analyzer, &args.analyzer, hello) => {}
+            () = control::follow(&node, analyzer, hello, &is_busy) => {}
             Some(()) = async { enrolment?.keep_renewing().await; None } => {}
-            () = report::keep_reporting(&name, &node.workers, &node.peers, monitor, capacity, interval) => {}
+            () = report::keep_reporting(&name, &node.workers, &node.peers, monitor, (capacity, interval), &is_busy) => {}
         }
         node.stop().await;
     };
@@ -257,6 +264,7 @@ fn confinement(
         memory_bytes,
         shared_memory_bytes: memory_bytes.max(usual),
         launcher: args.worker_launcher.clone(),
+        teams_began: Default::default(),
     })
 }
 
@@ -339,6 +347,7 @@ fn host(args: &Args, disk: &Disk, confinement: &Confinement) -> anyhow::Result<H
         paths: PathPolicy { allowed, denied },
         secret_paths,
         programs: args.allow_program.clone(),
+        closed_to_programs: vec![disk.path().to_owned()],
         insecure: args.serve.tls.insecure,
         files,
         ..Host::default()

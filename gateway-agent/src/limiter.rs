@@ -17,6 +17,7 @@ pub struct Limiter {
     /// These are the kernel's counts of throttled seconds at the last sample and at the last check.
     sampled_throttling: f64,
     seen_throttling: f64,
+    start_throttling: f64,
 }
 
 impl Limiter {
@@ -78,6 +79,13 @@ impl Limiter {
         let throttling =
             self.group.as_ref().and_then(Group::throttled_seconds).unwrap_or(self.seen_throttling);
         std::mem::replace(&mut self.seen_throttling, throttling) < throttling
+    }
+
+    /// Works like [`Limiter::was_throttled`], without taking the news from its callers.
+    pub fn was_throttled_at_start(&mut self) -> bool {
+        let throttling =
+            self.group.as_ref().and_then(Group::throttled_seconds).unwrap_or(self.start_throttling);
+        std::mem::replace(&mut self.start_throttling, throttling) < throttling
     }
 
     fn sum_up(&mut self, now: Nanos) {

@@ -27,8 +27,8 @@ impl MoveSpans {
         {
             let (name, ends_at) = match pending.phase() {
                 MovePhase::Prepare if pending.to == node => ("agent.prepare", Some(OperatorState::Prepared)),
-                MovePhase::Transfer if pending.from == node => ("agent.pause_and_send", None),
-                MovePhase::Transfer if pending.to == node => ("agent.restore", Some(OperatorState::Restored)),
+                MovePhase::Copy if pending.from == node => ("agent.pause_and_send", None),
+                MovePhase::Copy if pending.to == node => ("agent.restore", Some(OperatorState::Running)),
                 MovePhase::Committed if pending.to == node => ("agent.resume", Some(OperatorState::Running)),
                 _ => continue,
             };

@@ -34,6 +34,8 @@ pub struct NodeSettings {
     /// If this is set, the node lends spare CPU to workers that are late.
     pub lends: bool,
     pub engines: engines::Args,
+    /// The agent listens here.
+    pub address: std::net::SocketAddr,
 }
 
 pub struct NodeDependencies {
@@ -63,7 +65,8 @@ pub struct Node {
 impl Node {
     /// Starts the node with its last assignment, without waiting for the control plane.
     pub fn start(settings: NodeSettings, dependencies: NodeDependencies) -> anyhow::Result<Arc<Node>> {
-        let NodeSettings { name, report_interval, capacity_millicores, lends, engines: args } = settings;
+        let NodeSettings { name, report_interval, capacity_millicores, lends, engines: args, address } =
+            settings;
         let NodeDependencies { disk, host, confinement, enforcer, peer_dialer } = dependencies;
         let program = std::env::current_exe().context("cannot find this program, to start workers with")?;
         let (disk, enforcer, stopping, tasks) =
@@ -87,6 +90,7 @@ impl Node {
         let local_end = peers::LocalEnd {
             name: name.clone(),
             status: workers.status.clone(),
+            address,
             deliver: Box::new(move |from, packet| receivers.deliver(from, packet)),
             stopping: stopping.clone(),
             tasks: tasks.clone(),
@@ -140,6 +144,10 @@ impl Node {
         &self.environment.host
     }
 
+    pub fn host_for(&self, team: &str) -> Host {
+        self.environment.confinement.host_for(self.host(), team)
+    }
+
     pub fn read_metrics(&self, readings: &mut Readings) {
         let is_attached = self.attached.load(Ordering::Relaxed);
         metrics::read(&self.environment.name, is_attached, &self.assigned.get(), &self.workers, readings)
@@ -174,7 +182,7 @@ impl Node {
         self.assigned.set(assignment.clone());
         self.copies.assign(assignment.copies);
         self.peers.revoke(assignment.revoked_keys);
-        peers::connect(&self.peers, assignment.peers);
+        peers::connect(&self.peers, assignment.peers, assignment.relays);
         self.peers.paced.store(pipelines().any(priority::uses_lanes), Ordering::Relaxed);
         self.workers.lender.send_modify(|lender| {
             lender.assign(name, self.lendable_millicores, assignment.deployments.iter())

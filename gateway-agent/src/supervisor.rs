@@ -54,6 +54,10 @@ const STOP_WAIT: Duration = Duration::from_secs(20);
 /// A worker that lived this long was not in a crash loop.
 const HEALTHY_AFTER: Duration = Duration::from_secs(30);
 const LONGEST_LINE: u64 = 8192;
+/// A worker that starts is looked at this often, until it has not been throttled so many times in a row.
+const START_CHECK: (Duration, u32) = (Duration::from_millis(100), 10);
+/// It borrows for no more checks than this, since its events can ask for themselves.
+const MOST_START_CHECKS: u32 = 100;
 /// A worker's threads seldom run at once. An arena and a cache of large blocks for each, and the stacks of those
 /// that have ended, would be a third of an idle worker's memory. The thresholds make it give back what a
 /// checkpoint has needed.
@@ -92,6 +96,7 @@ pub struct Supervisor {
 struct Run<'a> {
     supervisor: &'a Supervisor,
     pipeline: &'a str,
+    team: &'a str,
     pid: u32,
     after_crash: bool,
     rest: Mutex<Rest>,
@@ -111,13 +116,13 @@ impl Supervisor {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
         let mut after_crash = false;
         while !self.node.stopping.is_cancelled() && !self.node.workers.retire(&self.uid) {
-            let name = self
+            let pipeline = self
                 .desired
                 .borrow()
                 .as_ref()
-                .and_then(|deployment| Some(deployment.pipeline.as_ref()?.name.clone()));
-            let (name, started) = (name.unwrap_or_default(), Instant::now());
-            let outcome = self.run_process(&name, after_crash).await;
+                .and_then(|own| own.pipeline.as_ref().map(|own| (own.name.clone(), own.team.clone())));
+            let ((name, team), started) = (pipeline.unwrap_or_default(), Instant::now());
+            let outcome = self.run_process(&name, &team, after_crash).await;
             after_crash = outcome.is_err();
             self.update(|status| {
                 *status = pb::WorkerStatus {
@@ -155,7 +160,7 @@ impl Supervisor {
             .send_modify(|status| change(status.workers.entry(self.uid.clone()).or_default()));
     }
 
-    async fn run_process(&self, pipeline: &str, after_crash: bool) -> anyhow::Result<()> {
+    async fn run_process(&self, pipeline: &str, team: &str, after_crash: bool) -> anyhow::Result<()> {
         let directory = self.node.disk.snapshots(&self.uid);
         let furnished = tokio::task::block_in_place(|| self.node.confinement.prepare_directory(&directory));
         furnished.with_context(|| format!("cannot make {}", directory.display()))?;
@@ -180,6 +185,7 @@ impl Supervisor {
             rest: Mutex::default(),
             after_crash,
             pipeline,
+            team,
             limiter: Mutex::new(Limiter::new(group.ok().flatten())),
             spans: Mutex::default(),
         };
@@ -195,6 +201,7 @@ impl Supervisor {
             tokio::select! {
                 () = run.read(input) => {}
                 () = write => {}
+                () = run.lend_for_starts() => {}
             }
             let _ = timeout(STOP_WAIT, child.wait()).await;
         };
@@ -284,10 +291,18 @@ fn latest(desired: &mut Desired) -> Option<Arc<pb::Deployment>> {
 impl Run<'_> {
     async fn write(&self, mut output: OwnedWriteHalf, told_to_stop: &AtomicBool) -> std::io::Result<()> {
         let Supervisor { node, uid, queue, feed, .. } = self.supervisor;
-        let mut desired = self.supervisor.desired.clone();
+        let (mut desired, mut teams_began) =
+            (self.supervisor.desired.clone(), node.confinement.teams_began.subscribe());
+        let has_program = || {
+            let deployment = self.supervisor.desired.borrow().clone();
+            let mut operators =
+                deployment.iter().flat_map(|own| &own.pipeline).flat_map(|own| &own.operators);
+            operators.any(|operator| operator.kind == "external")
+        };
         let mut next = Some(to_worker::Message::Setup(wire::Setup {
             user: node.confinement.user.clone(),
             after_crash: self.after_crash,
+            most_memory_bytes: node.confinement.memory_bytes,
             cores: std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
             hidden_file: node
                 .confinement
@@ -303,7 +318,7 @@ impl Run<'_> {
                 .collect(),
             memory_bytes: Some(node.confinement.memory_bytes)
                 .filter(|_| !self.limiter.lock().limits_memory()),
-            ..node.host.to_setup(&node.name, node.disk.snapshots(uid))
+            ..node.confinement.host_for(&node.host, self.team).to_setup(&node.name, node.disk.snapshots(uid))
         }));
         let (mut lender, mut assigned, mut limit) = (node.workers.lender.subscribe(), None, None);
         let (mut taps, mut is_from_queue) = (feed.taps.subscribe(), false);
@@ -341,26 +356,62 @@ impl Run<'_> {
                 )
             };
             (limit, next) = tokio::select! {
-                biased;
-                Ok(()) = desired.changed() => match latest(&mut desired) {
-                    Some(deployment) => {
-                        let memory_share_bytes = node.workers.memory_share(uid);
-                        let desired = wire::Desired { deployment: Some(pb::Deployment::clone(&deployment)), memory_share_bytes };
-                        (self.converge(&deployment, &mut assigned), Some(to_worker::Message::Desired(desired)))
+                            biased;
+                            Ok(()) = desired.changed() => match latest(&mut desired) {
+                                // A worker is confined as it starts, so another team needs another worker.
+                                Some(deployment) if deployment.pipeline.as_ref().is_some_and(|own| own.team != self.team) => {
+                                    (None, Some(to_worker::Message::Stop(wire::Stop { save: true, deleted: false })))
+                                }
+                                Some(deployment) => {
+                                    let memory_share_bytes = node.workers.memory_share(uid);
+                                    let desired = wire::Desired { deployment: Some(pb::Deployment::clone(&deployment)), memory_share_bytes };
+                                    (self.converge(&deployment, &mut assigned), Some(to_worker::Message::Desired(desired)))
+                                }
+                                None => (None, Some(to_worker::Message::Stop(wire::Stop { save: false, deleted: node.assigned.is_deleted(uid) }))),
+                            },
+                            () = node.stopping.cancelled() => (None, Some(to_worker::Message::Stop(wire::Stop { save: true, deleted: false }))),
+                            Ok(()) = teams_began.changed() => {
+                                let stop = to_worker::Message::Stop(wire::Stop { save: true, deleted: false });
+                                (None, (self.team.is_empty() && has_program()).then_some(stop))
+                            }
+            Ok(()) = lender.changed() => (assigned.and_then(|assigned| self.set_limit(assigned)), None),
+                            Ok(()) = taps.changed() => {
+                                (None, Some(to_worker::Message::Taps(wire::Taps { taps: taps.borrow_and_update().clone() })))
+                            }
+                            Some(_) = loan_ends => (None, None),
+                            queued = queue.pop(|| Ration::All) => {
+                                is_from_queue = true;
+                                (None, (!self.answers_for_worker(&queued)).then_some(queued.message).flatten())
+                            }
+                        };
+        }
+    }
+
+    /// Lends CPU whenever the worker starts its operators, which takes more than a limit that fits its events. It never returns.
+    async fn lend_for_starts(&self) {
+        let (Supervisor { node, uid, .. }, mut desired) = (self.supervisor, self.supervisor.desired.clone());
+        let stamp = |own: &Option<Arc<pb::Deployment>>| {
+            own.as_ref().map(|own| (own.revision, own.operators.values().map(|owner| owner.epoch).max()))
+        };
+        loop {
+            let (started, mut calm) = (stamp(&latest(&mut desired)), 0);
+            for _ in 0..MOST_START_CHECKS {
+                tokio::time::sleep(START_CHECK.0).await;
+                calm = if self.limiter.lock().was_throttled_at_start() { 0 } else { calm + 1 };
+                match calm {
+                    0 => {
+                        _ = node
+                            .workers
+                            .lender
+                            .send_if_modified(|lender| lender.on_start(uid, clock::seconds(clock::now())))
                     }
-                    None => (None, Some(to_worker::Message::Stop(wire::Stop { save: false, deleted: node.assigned.is_deleted(uid) }))),
-                },
-                () = node.stopping.cancelled() => (None, Some(to_worker::Message::Stop(wire::Stop { save: true, deleted: false }))),
-                Ok(()) = lender.changed() => (assigned.and_then(|assigned| self.set_limit(assigned)), None),
-                Ok(()) = taps.changed() => {
-                    (None, Some(to_worker::Message::Taps(wire::Taps { taps: taps.borrow_and_update().clone() })))
+                    _ if calm >= START_CHECK.1 => break,
+                    _ => {}
                 }
-                Some(_) = loan_ends => (None, None),
-                queued = queue.pop(|| Ration::All) => {
-                    is_from_queue = true;
-                    (None, (!self.answers_for_worker(&queued)).then_some(queued.message).flatten())
-                }
-            };
+            }
+            if desired.wait_for(|own| stamp(own) != started).await.is_err() {
+                return std::future::pending().await;
+            }
         }
     }
 
@@ -462,6 +513,7 @@ impl Run<'_> {
                     });
                 }
                 Some(from_worker::Message::Tapped(tapped)) => self.supervisor.feed.add_events(tapped),
+                Some(from_worker::Message::Inspected(inspected)) => self.supervisor.feed.add_state(inspected),
                 None => return,
             }
         }

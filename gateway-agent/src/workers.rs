@@ -47,6 +47,7 @@ struct WorkerHandle {
     usage: Usage,
     /// This much memory is set aside for the worker, based on its use at the last sample.
     reserve_bytes: u64,
+    memory_bytes: u64,
 }
 
 /// Usage is the sum of a worker's samples since its pipeline came to this node.
@@ -106,6 +107,7 @@ impl Workers {
                 feed: Arc::default(),
                 usage: Usage::default(),
                 reserve_bytes: 0,
+                memory_bytes: 0,
             };
             let (desired, queue, feed) =
                 (handle.desired.subscribe(), handle.queue.clone(), handle.feed.clone());
@@ -157,16 +159,22 @@ impl Workers {
         Some(self.workers.lock().get(uid)?.feed.clone())
     }
 
+    /// Asks a worker what an operator holds. The answer goes to the watcher with this id.
+    pub fn inspect(&self, uid: &str, id: u64, query: pb::StateQuery) {
+        let request = to_worker::Message::Inspect(wire::Inspect { id, query: Some(query) });
+        if let Some(handle) = self.workers.lock().get(uid) {
+            handle.queue.push_control(wire::ToWorker { message: Some(request) });
+        }
+    }
+
     pub fn ask_for_samples(&self) {
         let pids: Vec<(String, u32)> =
             self.status.borrow().workers.iter().map(|(uid, worker)| (uid.clone(), worker.pid)).collect();
         for (uid, pid) in pids {
-            let reserve_bytes = confinement::memory_reserve(confinement::used_memory(pid));
-            self.workers
-                .lock()
-                .get_mut(&uid)
-                .into_iter()
-                .for_each(|handle| handle.reserve_bytes = reserve_bytes);
+            let used = confinement::used_memory(pid);
+            self.workers.lock().get_mut(&uid).into_iter().for_each(|handle| {
+                (handle.memory_bytes, handle.reserve_bytes) = (used, confinement::memory_reserve(used))
+            });
         }
         let workers = self.workers.lock();
         let reserved: u64 = workers.values().map(|handle| handle.reserve_bytes).sum();
@@ -188,8 +196,11 @@ impl Workers {
         confinement::memory_share(self.shared_memory_bytes, workers.len(), others.sum())
     }
 
-    pub fn add_sample(&self, sample: pb::WorkerSample) {
-        self.workers.lock().get_mut(&sample.uid).into_iter().for_each(|handle| handle.usage.add(&sample));
+    pub fn add_sample(&self, mut sample: pb::WorkerSample) {
+        if let Some(handle) = self.workers.lock().get_mut(&sample.uid) {
+            handle.usage.add(&sample);
+            sample.memory_bytes = handle.memory_bytes;
+        }
         let used_millicores = (1e3 * sample.cpu_seconds / sample.seconds).ceil() as u32;
         self.lender.send_if_modified(|lender| lender.on_use(&sample.uid, used_millicores));
         let mut samples = self.samples.lock();

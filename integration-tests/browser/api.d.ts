@@ -11,8 +11,12 @@ declare namespace Api {
     ListDecisions: { request: PageRequest & { pipeline: string; filter: DecisionFilter }; response: DecisionPage };
     GetDecision: { request: { id: Uint64 }; response: DecisionDetail };
     ExplainPipeline: { request: { pipeline: string }; response: PipelineExplanation };
-    GetHistory: { request: { pipeline: string }; response: History };
+    GetHistory: { request: { pipeline: string; sinceSeconds?: number }; response: History };
+    GetSavings: { request: { pipeline: string; sinceSeconds: number }; response: SavingsReport };
+    GetIdentity: { request: Record<string, never>; response: Identity };
   }
+
+  type Identity = { name: string; expiresAt?: Timestamp; signedIn?: boolean };
 
   type Status = { nodes: NodeStatus[]; pipelines: PipelineStatus[]; rollouts: Rollout[]; warnings: string[] };
 
@@ -71,6 +75,7 @@ declare namespace Api {
   interface Pipeline {
     name: string;
     mode: string;
+    team: string;
     operators: Operator[];
     streams: Stream[];
     forEach?: { labels: Record<string, string> };
@@ -130,6 +135,18 @@ declare namespace Api {
     samples: { limitMillicores: number; p95Ms: number }[];
   }
 
+  type SavingsReport = { since: Timestamp; pipelines: Savings[]; total: Savings };
+  type Usage = Record<"cpuReservedCoreSeconds" | "wanBytes" | "usd" | "onTimeSeconds", number>;
+
+  interface Savings {
+    pipeline: string;
+    seconds: number;
+    actual: Usage;
+    baseline: Usage;
+    advised?: Usage;
+    cpuUsedCoreSeconds: number;
+  }
+
   type DecisionPage = { decisions: Decision[]; nextPageToken: string };
 
   interface Decision {
@@ -144,6 +161,7 @@ declare namespace Api {
     traceId: string;
     limits: unknown[];
     migrations: { pauseSeconds?: number; error: string }[];
+    replicas?: unknown;
     shedding?: boolean;
     droppedState: string[];
     finding?: Finding;
@@ -152,6 +170,7 @@ declare namespace Api {
     approvedBy: Uint64;
     undoes: Uint64;
     undoneBy: Uint64;
+    plannedWith: string[];
   }
 
   interface DecisionDetail {

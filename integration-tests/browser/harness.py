@@ -47,11 +47,18 @@ def chromium() -> Iterator[Browser]:
 class Weir:
     """A `weir` command that runs until it is stopped, with all that it prints in `log`."""
 
-    def __init__(self, log: Path, *arguments: str, program: Path | None = None) -> None:
+    def __init__(
+        self,
+        log: Path,
+        *arguments: str,
+        program: Path | None = None,
+        environment: dict[str, str] | None = None,
+    ) -> None:
         self.log = log
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [program or weir_binary(), *arguments],
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -110,3 +117,20 @@ class Cluster(Weir):
         file = self.directory / f"{pipeline['name']}.json"
         file.write_text(json.dumps(pipeline))
         self.run("apply", str(file), *flags)
+
+    def apply_misplaced(self) -> None:
+        """Applies the pipeline `advised`, which is advised to move its filter to the edge."""
+        source = {"path": "readings.jsonl", "rate": 300, "loop": True}
+        urgent, sink = {"expression": "level == 'high'"}, {"path": "a.jsonl"}
+        pipeline = {
+            "name": "advised",
+            "mode": "advise",
+            "operators": [
+                {"name": "in", "kind": "file-source", "pin": "edge-1", "config": source},
+                {"name": "urgent", "kind": "filter", "config": urgent},
+                {"name": "out", "kind": "file-sink", "pin": "cloud-1", "config": sink},
+            ],
+            "streams": [{"from": "in", "to": "urgent"}, {"from": "urgent", "to": "out"}],
+            "placement": {"urgent": "cloud-1"},
+        }
+        self.apply(pipeline)

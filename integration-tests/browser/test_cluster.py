@@ -167,19 +167,7 @@ def test_older_decisions_come_a_page_at_a_time(page, cluster, traffic):
 
 
 def test_advice_shows_its_command_and_links_to_its_approval(page, cluster):
-    source = {"path": "readings.jsonl", "rate": 300, "loop": True}
-    pipeline = {
-        "name": "advised",
-        "mode": "advise",
-        "operators": [
-            {"name": "in", "kind": "file-source", "pin": "edge-1", "config": source},
-            {"name": "urgent", "kind": "filter", "config": {"expression": "level == 'high'"}},
-            {"name": "out", "kind": "file-sink", "pin": "cloud-1", "config": {"path": "a.jsonl"}},
-        ],
-        "streams": [{"from": "in", "to": "urgent"}, {"from": "urgent", "to": "out"}],
-        "placement": {"urgent": "cloud-1"},
-    }
-    cluster.apply(pipeline)
+    cluster.apply_misplaced()
     page.goto(f"{cluster.dashboard}#pipeline=advised")
     page.locator(".entry.is-move", has_text="Advised").first.click()
     panel = page.locator("#decision")
@@ -192,6 +180,22 @@ def test_advice_shows_its_command_and_links_to_its_approval(page, cluster):
     expect(page.locator(".operator[data-operator=urgent]")).to_have_attribute(
         "data-node", re.compile("edge")
     )
+
+
+def test_a_step_of_a_joint_plan_links_to_the_other_pipelines(page, cluster):
+    def add_others(route):
+        detail = route.fetch().json()
+        assert detail["decision"]["plannedWith"] == []
+        detail["decision"]["plannedWith"] = ["meters", "vibration@lyon"]
+        route.fulfill(json=detail)
+
+    page.route("**/api/GetDecision?*", add_others)
+    open_alarms(page, cluster)
+    move_count(page, cluster).click()
+    plan = page.locator(".relation", has_text="Planned together")
+    expect(plan).to_have_text("Planned together with meters, vibration@lyon.")
+    expect(plan.get_by_role("link").last).to_have_attribute("href", "#pipeline=vibration@lyon")
+    page.unroute_all(behavior="wait")
 
 
 def test_a_strategy_without_a_curve_says_so(page, cluster):

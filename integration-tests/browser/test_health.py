@@ -192,7 +192,7 @@ def test_a_few_rejections_are_never_on_time_and_their_reason_is_text(amended_pag
     expect(cell).to_have_attribute("title", re.compile(re.escape(MARKUP)))
 
     cell.click()
-    expect(page.locator("#summary .title .badge")).to_have_text("Rejecting")
+    expect(page.locator("#summary .title .badge")).to_have_text(["Rejecting"])
     expect(page.locator("#summary .notice", has_text=MARKUP)).to_have_text([rejections_of("warm")])
     expect(page.locator(".operator[data-operator=warm] title")).to_contain_text(MARKUP)
     expect(page.locator("img[src=x], [onerror]")).to_have_count(0)

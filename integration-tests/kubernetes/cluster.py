@@ -3,12 +3,16 @@
 import json
 import os
 import shutil
+import socket
+import ssl
 import subprocess
+from http.client import HTTPConnection
 from pathlib import Path
 
 from control_plane import ControlPlane
 from emulated.kubelet import Kubelet
 from emulated.pod import Pod
+from emulated.policies import ports_of
 from support import CHECKOUT, WEIR, Json, attempt, run, until
 
 MANIFESTS = CHECKOUT / "deploy/kubernetes"
@@ -22,7 +26,7 @@ class Cluster:
         self.certs = directory / "weir-certs"
         (directory / "weir").symlink_to(WEIR)
         self.env = api.env | {"PATH": f"{directory}:{os.environ['PATH']}"}
-        for name in ("disk-1", "disk-2"):
+        for name in ("disk-1", "disk-2", "disk-3"):
             disk = {"capacity": {"storage": "2Gi"}, "hostPath": {"path": f"/{name}"}}
             volume = {"metadata": {"name": name}, "spec": disk | {"accessModes": ["ReadWriteOnce"]}}
             api.call("POST", "/api/v1/persistentvolumes", volume)
@@ -73,6 +77,18 @@ class Cluster:
         """Straight to the analyzer's pod, as `kubectl port-forward` goes."""
         server = f"{self.ready('analyzer').sandbox.address}:7700"
         return self.env | {"WEIR_SERVER": server, "WEIR_TLS_DIR": str(self.certs / "admin")}
+
+    def scrape(self, pod: Pod, path: str = "/metrics") -> str:
+        """As Prometheus would, with the identity from `make-secrets`."""
+        own, host = self.certs / "scraper", pod.latest["spec"].get("hostname")
+        host = host or pod.latest["metadata"]["labels"]["app.kubernetes.io/component"]
+        client = ssl.create_default_context(cafile=own / "ca.pem")
+        client.load_cert_chain(own / "cert.pem", own / "key.pem")
+        address = pod.sandbox.address, ports_of(pod.latest)[0]["containerPort"]
+        plain, connection = socket.create_connection(address, 30), HTTPConnection(*address)
+        with client.wrap_socket(plain, server_hostname=f"{host}.weir.svc") as connection.sock:
+            connection.request("GET", path)
+            return connection.getresponse().read().decode()
 
     def try_weir(self, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
         return attempt(WEIR, *arguments, env=self.admin())

@@ -17,6 +17,7 @@ AGENT_ACCOUNT = "system:serviceaccount:weir-agents:agent"
 CONTROLLERS = [
     "daemonset",
     "deployment",
+    "disruption",
     "endpointslice",
     "garbage-collector",
     "replicaset",

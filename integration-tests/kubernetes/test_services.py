@@ -39,6 +39,15 @@ def test_health_checks_who_answers(cluster: Cluster) -> None:
     assert (without_tls.returncode, "--insecure" in without_tls.stderr) == (2, True), without_tls
 
 
+def test_each_service_has_its_own_role_and_the_scraper_reads_only_metrics(cluster: Cluster) -> None:
+    for service in SERVICES:
+        assert "weir_build_info" in cluster.scrape(cluster.ready(service))
+    assert "a scraper may not" in cluster.scrape(cluster.ready("analyzer"), "/")
+    for service in SERVICES:
+        env = cluster.admin() | {"WEIR_TLS_DIR": str(cluster.certs / service)}
+        assert f" {service} may not" in attempt(WEIR, "status", env=env).stderr
+
+
 def test_an_agent_has_only_its_own_token_and_cannot_write_to_cgroups(cluster: Cluster) -> None:
     agent = cluster.ready("agent", "edge-1").containers["agent"]
     assert agent.execute("ls", "/run/weir").stdout == "token\n"

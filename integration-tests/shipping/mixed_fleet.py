@@ -44,17 +44,17 @@ class MixedFleet:
 
         self.run("certs", "init")
         for role, name in (
-            ("service", "control"),
+            *((role, role) for role in ("analyzer", "monitor", "planner", "tuner")),
             ("admin", "admin"),
             ("agent", "x86"),
             ("agent", "arm"),
         ):
             self.run("certs", "issue", role, name)
         monitor, planner, tuner = (
-            self._start("control", weir, role) for role in ("monitor", "planner", "tuner")
+            self._start(role, weir, role) for role in ("monitor", "planner", "tuner")
         )
         others = [f"--monitor={monitor}", f"--planner={planner}", f"--tuner={tuner}"]
-        analyzer = self._start("control", weir, "analyzer", *others)
+        analyzer = self._start("analyzer", weir, "analyzer", *others)
         flags = [f"--analyzer={analyzer}", f"--monitor={monitor}", "--allow-path=files"]
         flags += ["--enforcement=cooperative", "--report-interval=1s"]
         self._start("x86", weir, "agent", "--data-dir=x86", *flags)

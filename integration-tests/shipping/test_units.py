@@ -57,6 +57,14 @@ def test_a_service_is_hardened(root: Path, unit: str) -> None:
     assert exposure(root, unit) <= 1.2
 
 
+@pytest.mark.parametrize("unit", SERVICES)
+def test_a_service_can_have_its_own_identity(root: Path, deploy: Path, unit: str) -> None:
+    drop_ins = root / UNITS / "weir@.service.d"
+    drop_ins.mkdir()
+    shutil.copy(deploy / "systemd/own-identities.conf", drop_ins / "05-own-identities.conf")
+    assert complaints(root, unit) == ""
+
+
 def test_the_agent_is_hardened_as_its_own_user_and_as_root(root: Path, deploy: Path) -> None:
     assert exposure(root, AGENT) <= 2.0
     drop_ins = root / UNITS / f"{AGENT}.d"

@@ -2,7 +2,7 @@
 //! misbehaves when a record's `act` says to.
 #![allow(clippy::unwrap_used)]
 
-use std::{collections::BTreeMap, io::Read, sync::Mutex};
+use std::{collections::BTreeMap, io::Read, sync::Mutex, time::Duration};
 
 use serde_json::Value;
 use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
@@ -23,7 +23,7 @@ impl Counter {
         let mut record: Value = serde_json::from_str(&input.record).unwrap();
         match record["act"].as_str() {
             Some("crash") => std::process::exit(3),
-            Some("hang") => std::thread::sleep(std::time::Duration::MAX),
+            Some("hang") => std::thread::sleep(Duration::MAX),
             Some("spoil") => drop(self.0.lock().unwrap().insert(SPOILT.into(), 1)),
             Some("reject") => {
                 return pb::OperatorResult { records: Vec::new(), rejection: "as asked".into() };
@@ -45,6 +45,31 @@ impl Counter {
     }
 }
 
+/// Leaves the counts with Weir. A key that has had no record for `silence` seconds is reported and forgotten.
+fn count_by_key(
+    inputs: &[pb::OperatorInput],
+    states: &[pb::KeyState],
+    silence: Option<f64>,
+) -> pb::ProcessResponse {
+    let mut counts: Vec<u64> =
+        states.iter().map(|state| serde_json::from_slice(&state.value).unwrap_or(0)).collect();
+    let mut handle = |input: &pb::OperatorInput| {
+        let (count, key) = (&mut counts[input.state as usize], &states[input.state as usize].key);
+        let mut record =
+            serde_json::from_str(&input.record).unwrap_or(serde_json::json!({"silent": key, "after": count}));
+        *count = if input.is_timer { 0 } else { *count + 1 };
+        record["n"] = (*count).into();
+        pb::OperatorResult { records: vec![record.to_string()], rejection: String::new() }
+    };
+    let results = inputs.iter().map(&mut handle).collect();
+    let change = |(count, state): (u64, u32)| pb::KeyChange {
+        state,
+        value: Some(if count > 0 { count.to_string().into() } else { Default::default() }),
+        timer: silence.filter(|_| count > 0).map(pb::key_change::Timer::TimerSeconds),
+    };
+    pb::ProcessResponse { results, changes: counts.into_iter().zip(0..).map(change).collect() }
+}
+
 #[tonic::async_trait]
 impl OperatorService for Counter {
     type SnapshotStream = tokio_stream::Iter<std::vec::IntoIter<Result<pb::SnapshotResponse, Status>>>;
@@ -53,8 +78,22 @@ impl OperatorService for Counter {
         &self,
         request: Request<pb::ProcessRequest>,
     ) -> Result<Response<pb::ProcessResponse>, Status> {
-        let results = request.get_ref().inputs.iter().map(|input| self.handle(input)).collect();
-        Ok(Response::new(pb::ProcessResponse { results }))
+        let pb::ProcessRequest { inputs, states } = request.into_inner();
+        let settings: Value =
+            serde_json::from_str(&std::env::var("WEIR_SETTINGS").unwrap_or_default()).unwrap_or_default();
+        std::thread::sleep(
+            Duration::from_secs_f64(settings["sleep"].as_f64().unwrap_or_default()) * inputs.len() as u32,
+        );
+        let cpu_time =
+            || Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime)).unwrap();
+        let until = cpu_time()
+            + Duration::from_secs_f64(settings["spin"].as_f64().unwrap_or_default()) * inputs.len() as u32;
+        while cpu_time() < until {}
+        if !states.is_empty() {
+            return Ok(Response::new(count_by_key(&inputs, &states, settings["silence"].as_f64())));
+        }
+        let results = inputs.iter().map(|input| self.handle(input)).collect();
+        Ok(Response::new(pb::ProcessResponse { results, changes: Vec::new() }))
     }
 
     async fn snapshot(
@@ -64,7 +103,8 @@ impl OperatorService for Counter {
         if self.0.lock().unwrap().contains_key(SPOILT) {
             return Err(Status::internal("this state cannot be saved"));
         }
-        let state = serde_json::to_vec(&*self.0.lock().unwrap()).unwrap();
+        let counts = self.0.lock().unwrap();
+        let state = if counts.is_empty() { Vec::new() } else { serde_json::to_vec(&*counts).unwrap() };
         let pieces: Vec<_> =
             state.chunks(100).map(|data| Ok(pb::SnapshotResponse { data: data.to_vec().into() })).collect();
         Ok(Response::new(tokio_stream::iter(pieces)))
@@ -101,7 +141,7 @@ async fn main() {
         println!("its password has {} characters", password.len());
     }
     if greeting == "slow" {
-        std::thread::sleep(std::time::Duration::from_secs(5));
+        std::thread::sleep(Duration::from_secs(5));
         std::process::exit(4);
     }
     std::thread::spawn(|| std::process::exit(std::io::stdin().read(&mut [0]).unwrap() as i32));

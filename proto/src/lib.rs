@@ -14,6 +14,9 @@ pub mod worker {
     tonic::include_proto!("weir.worker.v1");
 }
 
+/// Workers of this release write checkpoints in this format. Agents with an older one take no part in moves.
+pub const CHECKPOINT_FORMAT: u32 = 3;
+
 /// This is the largest message on any connection: several times a scenario of 5,000 nodes.
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 

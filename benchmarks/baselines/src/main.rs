@@ -41,6 +41,15 @@ struct Receiver;
 impl PeerService for Receiver {
     type ExchangeStream = BoxStream<'static, Result<pb::ExchangeResponse, Status>>;
 
+    type RelayStream = BoxStream<'static, Result<pb::RelayResponse, Status>>;
+
+    async fn relay(
+        &self,
+        _: Request<Streaming<pb::RelayRequest>>,
+    ) -> Result<Response<Self::RelayStream>, Status> {
+        Err(Status::unimplemented("the echo relays for nobody"))
+    }
+
     async fn exchange(
         &self,
         request: Request<Streaming<pb::ExchangeRequest>>,

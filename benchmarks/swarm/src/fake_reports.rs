@@ -21,8 +21,8 @@ fn state_on(node: &str, owner: &pb::Ownership) -> Option<OperatorState> {
     let Some(pending) = &owner.r#move else { return (owner.node == node).then_some(OperatorState::Running) };
     match pending.phase() {
         MovePhase::Prepare if pending.to == node => Some(OperatorState::Prepared),
-        MovePhase::Transfer if pending.to == node => Some(OperatorState::Restored),
-        _ if owner.node == node && pending.phase() != MovePhase::Transfer => Some(OperatorState::Running),
+        MovePhase::Copy if pending.to == node => Some(OperatorState::Running),
+        _ if owner.node == node && pending.phase() != MovePhase::Copy => Some(OperatorState::Running),
         _ => (pending.from == node).then_some(OperatorState::Paused),
     }
 }
@@ -32,12 +32,18 @@ pub fn status(node: &str, assignment: &pb::Assignment) -> pb::AgentStatus {
         let operator = |(name, owner): (&String, &pb::Ownership)| {
             let (state, generation) = (state_on(node, owner)?.into(), deployment.generation);
             let idle = deployment.quiesce_round > 0;
+            let outcome = match owner.r#move.as_ref().map(pb::Move::phase) {
+                Some(MovePhase::Copy | MovePhase::Committed) => pb::MoveOutcome::Committed,
+                Some(MovePhase::Undo) => pb::MoveOutcome::Undone,
+                _ => pb::MoveOutcome::Unspecified,
+            };
             Some((
                 name.clone(),
                 pb::OperatorStatus {
                     state,
                     generation,
                     checkpoint_generation: generation,
+                    move_outcome: outcome.into(),
                     idle,
                     ..Default::default()
                 },
@@ -68,6 +74,8 @@ pub fn report(node: &pb::Node, assignment: &pb::Assignment, now: f64, seconds: f
         from: node.name.clone(),
         to: peer.clone(),
         latency_seconds: if peer.starts_with(&node.site) { 0.0004 } else { 0.02 },
+        bandwidth: Some(pb::Bandwidth { bps: 1e8, at_least: true, age_seconds: 0.0 }),
+        sent_bps: 0.0,
     };
     pb::ReportRequest {
         node: node.name.clone(),
@@ -78,7 +86,7 @@ pub fn report(node: &pb::Node, assignment: &pb::Assignment, now: f64, seconds: f
             .filter_map(|deployment| sample(&node.name, deployment, now, seconds))
             .collect(),
         interval_seconds: seconds,
-        capacity: None,
+        ..Default::default()
     }
 }
 

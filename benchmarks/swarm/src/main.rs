@@ -26,7 +26,8 @@ use weir_proto::v1::{
     monitor_service_client::MonitorServiceClient,
 };
 
-const KEEPALIVE: Duration = Duration::from_secs(20);
+/// This is a busy agent's pace.
+const HEARTBEAT: Duration = Duration::from_secs(20);
 
 #[derive(Parser)]
 struct Args {
@@ -40,6 +41,12 @@ struct Args {
     ca_dir: Option<PathBuf>,
     #[arg(long, value_parser = parse_duration, default_value = "5s")]
     report_interval: Duration,
+    /// Keep each pipeline's load where it starts
+    #[arg(long)]
+    steady: bool,
+    /// Play only every second node, from the first or the second, since a process may have too few sockets for all
+    #[arg(long, value_parser = clap::value_parser!(u8).range(0..2))]
+    half: Option<u8>,
 }
 
 struct Agent {
@@ -51,13 +58,15 @@ struct Agent {
 async fn main() -> anyhow::Result<()> {
     let (args, mut agents) = (Args::parse(), tokio::task::JoinSet::new());
     weir_mesh::allow_many_connections();
-    for node in Document::open(&args.fleet)?.fleet_message()?.nodes {
+    let nodes = Document::open(&args.fleet)?.fleet_message()?.nodes.into_iter();
+    for node in
+        nodes.skip(args.half.unwrap_or_default().into()).step_by(if args.half.is_some() { 2 } else { 1 })
+    {
         let tls_dir = args.ca_dir.as_ref().map(|ca_dir| issue(ca_dir, &node.name)).transpose()?;
-        let dialer =
-            Dialer { keepalive: Some(KEEPALIVE), ..Dialer::new(&TlsArgs { tls_dir, ..TlsArgs::default() })? };
+        let dialer = Dialer::new(&TlsArgs { tls_dir, ..TlsArgs::default() })?;
         let agent = Arc::new(Agent { node, assignment: Mutex::default() });
         agents.spawn(agent.clone().follow(dialer.channel(&args.analyzer)?));
-        agents.spawn(agent.report(dialer.channel(&args.monitor)?, args.report_interval));
+        agents.spawn(agent.report(dialer.channel(&args.monitor)?, args.report_interval, args.steady));
     }
     agents.join_all().await;
     Ok(())
@@ -71,6 +80,7 @@ fn issue(ca_dir: &Path, name: &str) -> anyhow::Result<PathBuf> {
         hosts: Vec::new(),
         site: None,
         valid_for: Duration::from_secs(86_400),
+        limits: Default::default(),
     };
     let certificate =
         issuer.certify(&Applicant::from_request(&authority::signing_request(&key)?)?, subject)?;
@@ -104,6 +114,7 @@ impl Agent {
         let (name, (outgoing, requests)) = (&self.node.name, mpsc::channel(4));
         let send = |message| outgoing.send(pb::AttachRequest { message: Some(message) });
         send(attach_request::Message::Hello(pb::AgentHello {
+            checkpoint_format: weir_proto::CHECKPOINT_FORMAT,
             id: name.clone(),
             name: name.clone(),
             site: self.node.site.clone(),
@@ -116,7 +127,16 @@ impl Agent {
         let mut client =
             ControlServiceClient::new(analyzer.for_streams()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let mut incoming = client.attach(ReceiverStream::new(requests)).await?.into_inner();
-        while let Some(pb::AttachResponse { message }) = incoming.message().await? {
+        let mut beats = tokio::time::interval(HEARTBEAT);
+        loop {
+            let response = tokio::select! {
+                response = incoming.message() => response?,
+                _ = beats.tick() => {
+                    send(attach_request::Message::Heartbeat(pb::Heartbeat { next_seconds: HEARTBEAT.as_secs_f64() })).await?;
+                    continue;
+                }
+            };
+            let Some(pb::AttachResponse { message }) = response else { return Ok(()) };
             match message {
                 Some(attach_response::Message::Assignment(assignment)) => {
                     let status = fake_reports::status(name, &assignment);
@@ -133,10 +153,9 @@ impl Agent {
                 _ => {}
             }
         }
-        Ok(())
     }
 
-    async fn report(self: Arc<Self>, monitor: Channel, interval: Duration) {
+    async fn report(self: Arc<Self>, monitor: Channel, interval: Duration, is_steady: bool) {
         tokio::time::sleep(interval.mul_f64(rand::random())).await;
         let (mut client, mut ticks, started) =
             (MonitorServiceClient::new(monitor), tokio::time::interval(interval), Instant::now());
@@ -145,7 +164,7 @@ impl Agent {
             let report = fake_reports::report(
                 &self.node,
                 &self.assignment.lock(),
-                started.elapsed().as_secs_f64(),
+                if is_steady { 0.0 } else { started.elapsed().as_secs_f64() },
                 interval.as_secs_f64(),
             );
             if let Err(status) =

@@ -49,8 +49,11 @@ pub struct Restore {
     /// A file from `weir backup`
     file: PathBuf,
     /// The analyzer's data directory, which must have no store yet; under `weir up`, DIR/.weir/analyzer
-    #[arg(long, value_name = "DIR")]
-    data_dir: PathBuf,
+    #[arg(long, value_name = "DIR", required_unless_present = "store")]
+    data_dir: Option<PathBuf>,
+    /// A PostgreSQL database that has no store yet, in place of a data directory
+    #[arg(long, value_name = "URL", env = "WEIR_STORE", hide_env_values = true)]
+    store: Option<String>,
     /// Take the pipelines that were applied after the backup from the agents that run them
     #[arg(long)]
     trust_agents: bool,
@@ -58,12 +61,25 @@ pub struct Restore {
 
 impl Restore {
     pub fn run(self) -> Outcome {
-        let restored = weir_analyzer::backup::restore(&self.file, &self.data_dir, self.trust_agents)?;
+        let restored = match (&self.store, &self.data_dir) {
+            (Some(_), Some(_)) => {
+                return Err(Failure::BadInput("pass either --data-dir, or --store or WEIR_STORE".to_owned()));
+            }
+            (Some(url), None) => {
+                weir_analyzer::backup::restore_to_postgres(&self.file, url, self.trust_agents)?
+            }
+            (None, directory) => weir_analyzer::backup::restore(
+                &self.file,
+                &directory.clone().unwrap_or_default(),
+                self.trust_agents,
+            )?,
+        };
         let (directory, pipelines, nodes) =
-            (self.data_dir.to_string_lossy(), restored.pipelines, restored.nodes);
+            (self.data_dir.map(|own| own.display().to_string()), restored.pipelines, restored.nodes);
         Report::done(
             format!(
-                "{directory} has the store again (pipelines: {}, nodes: {nodes}); start the analyzer on it",
+                "{} has the store again (pipelines: {}, nodes: {nodes}); start the analyzer on it",
+                directory.as_deref().unwrap_or("the database"),
                 pipelines.len()
             ),
             json!({"data_dir": directory, "pipelines": pipelines, "nodes": nodes}),

@@ -34,7 +34,8 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Issue {
-    #[arg(value_parser = ["admin", "viewer", "service", "agent"])]
+    /// `service` is one identity for all four services, any of which can then pose as the analyzer
+    #[arg(value_parser = Role::WORDS)]
     role: String,
     /// Whose it is; for an agent, the node's name
     name: String,
@@ -47,6 +48,8 @@ pub struct Issue {
     /// A host name or address that it serves at, for clients other than Weir's own
     #[arg(long)]
     host: Vec<String>,
+    #[command(flatten)]
+    limits: super::access::Limits,
     #[arg(long, value_name = "DURATION", value_parser = parse_lifetime, default_value = "365d")]
     valid_for: Duration,
 }
@@ -77,8 +80,13 @@ fn init(directory: &Path, valid_for: Duration) -> anyhow::Result<Report> {
 
 impl Issue {
     fn run(self) -> anyhow::Result<Report> {
-        let Issue { role, name, dir, out, host, valid_for } = self;
-        let mut problems = Problems::default();
+        let Issue { role, name, dir, out, host, limits, valid_for } = self;
+        let (limits, mut problems) = (limits.grant(&role), Problems::default());
+        if limits.right() != weir_proto::v1::Right::Unspecified {
+            weir_control::rights::check_grant("limits", &limits, &mut problems);
+        } else if limits != Default::default() {
+            problems.add("ROLE", "only an admin or a viewer can be limited", "leave out --team and --sites");
+        }
         check_name("NAME", &name, &mut problems);
         problems.or(()).map_err(|problems| Usage(problems.to_string()))?;
         let out = out.unwrap_or_else(|| dir.join(&name));
@@ -89,7 +97,7 @@ impl Issue {
         }
         let old = TlsArgs { tls_dir: Some(out.clone()), ..TlsArgs::default() }.credentials().ok().flatten();
         let wanted = Role::parse(&role, &name).ok_or_else(|| Usage(format!("`{role}` is no role")))?;
-        if let Some(old) = old.filter(|old| old.role != wanted) {
+        if let Some(old) = old.filter(|old| !old.role.can_be(&wanted)) {
             return Err(Usage(format!(
                 "{} is the identity of {}; choose another --out",
                 out.display(),
@@ -98,7 +106,7 @@ impl Issue {
             .into());
         }
         let (issuer, key) = (Authority::open(&dir)?, authority::new_key()?);
-        let subject = Subject { role: &wanted, name: &name, hosts: host, site: None, valid_for };
+        let subject = Subject { role: &wanted, name: &name, hosts: host, site: None, valid_for, limits };
         let certificate =
             issuer.certify(&Applicant::from_request(&authority::signing_request(&key)?)?, subject)?;
         authority::write_files(
@@ -106,10 +114,13 @@ impl Issue {
             &[(CA_FILE, &issuer.certificates), (KEY_FILE, &key), (CERT_FILE, &certificate)],
         )?;
         let (shown, expires) = (out.display().to_string(), date_after(valid_for));
-        let text = format!("{name} has the role {role} until {expires}; use it with --tls-dir {shown}");
+        let key = weir_mesh::tls::holder_of(certificate.as_bytes()).unwrap_or_default().key;
+        let text = format!(
+            "{name} has the role {role} until {expires}; use it with --tls-dir {shown}\nIts key, for `weir revoke`, is {key}"
+        );
         Ok(Report {
             text,
-            json: json!({"dir": shown, "role": role, "name": name, "expires": expires}),
+            json: json!({"dir": shown, "role": role, "name": name, "expires": expires, "key": key}),
             succeeded: true,
         })
     }

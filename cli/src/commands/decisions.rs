@@ -156,8 +156,16 @@ pub fn actions(decision: &pb::Decision) -> Vec<String> {
         .iter()
         .map(limit)
         .chain(decision.migrations.iter().map(describe_migration))
+        .chain(decision.replicas.iter().map(describe_replicas))
         .chain(shedding)
         .collect()
+}
+
+fn describe_replicas(pb::ReplicaChange { operator, from, nodes, error }: &pb::ReplicaChange) -> String {
+    match error.as_str() {
+        "" => format!("replicas of `{operator}`: {from} -> {} ({})", nodes.len(), nodes.join(", ")),
+        error => format!("`{operator}` was not scaled: {error}"),
+    }
 }
 
 pub fn describe_migration(migration: &pb::Migration) -> String {
@@ -170,7 +178,7 @@ pub fn describe_migration(migration: &pb::Migration) -> String {
         Some(pause) => {
             let (pause, carried) = (show_duration(pause), show_bytes(migration.transferred_bytes as f64));
             let overrun = if migration.over_budget { ", over its budget," } else { "" };
-            format!("{pipeline}/{operator}: {from} -> {to}, paused {pause}{overrun} to carry {carried}")
+            format!("{pipeline}/{operator}: {from} -> {to}, paused {pause}{overrun} and carried {carried}")
         }
     }
 }
@@ -226,6 +234,13 @@ pub fn decision_json(decision: &pb::Decision) -> Value {
         "trace_id": decision.trace_id,
         "limits": decision.limits.iter().map(limit).collect::<Value>(),
         "migrations": decision.migrations.iter().map(migration_json).collect::<Value>(),
+        "replicas": decision.replicas.as_ref().map(|change| json!({
+            "operator": change.operator,
+            "from": change.from,
+            "to": change.nodes.len(),
+            "nodes": change.nodes,
+            "error": Some(&change.error).filter(|error| !error.is_empty()),
+        })),
         "shedding": decision.shedding,
         "dropped_state": decision.dropped_state,
         "finding": decision.finding.as_ref().map(finding_json),
@@ -235,6 +250,7 @@ pub fn decision_json(decision: &pb::Decision) -> Value {
         "predicted": decision.predicted.as_ref().map(figures_json),
         "alternatives": decision.alternatives.iter().map(alternative).collect::<Value>(),
         "effect": decision.effect.as_ref().map(effect),
+        "planned_with": decision.planned_with,
         "approves": link(decision.approves),
         "approved_by": link(decision.approved_by),
         "undoes": link(decision.undoes),

@@ -46,7 +46,9 @@ pub fn figures(evaluations: &[&pb::Evaluation], header: Option<Vec<String>>) -> 
     let row = |(index, name): (usize, &str)| {
         std::iter::once(name.to_owned()).chain(columns.iter().map(|cells| cells[index].clone())).collect()
     };
-    table("", header.into_iter().chain(FIGURE_NAMES.into_iter().enumerate().map(row)))
+    let detour = |own: &pb::Detour| format!("{} -> {} goes by {}\n", own.from, own.to, own.sites.join(", "));
+    let detours: String = evaluations.last().iter().flat_map(|last| &last.detours).map(detour).collect();
+    table("", header.into_iter().chain(FIGURE_NAMES.into_iter().enumerate().map(row))) + &detours
 }
 
 fn kind(violation: &pb::Violation) -> String {
@@ -71,6 +73,7 @@ pub fn evaluation_json(evaluation: &pb::Evaluation) -> Value {
         "feasible": evaluation.feasible,
         "violations": violations_json(&evaluation.violations),
         "cost": evaluation.cost,
+        "detours": evaluation.detours.iter().map(|own| json!({"from": own.from, "to": own.to, "sites": own.sites})).collect::<Value>(),
         "metrics": {
             "latency_s": metrics.latency_s,
             "wan_bytes_per_s": metrics.wan_bytes_per_s,

@@ -34,9 +34,10 @@ impl Args {
             (Some(node), _) | (None, Some(Role::Agent(node))) => Role::Agent(node.clone()),
             _ => Role::Service,
         };
-        let channel = dialer.channel_to(role, address).map_err(anyhow::Error::from)?;
-        let mut client = HealthClient::new(channel.with_deadline(self.timeout));
-        let answer = client.check(HealthCheckRequest::default()).await.map_err(|status| {
+        let channel =
+            dialer.channel_to(role, address).map_err(anyhow::Error::from)?.with_deadline(self.timeout);
+        let check = |own| async { HealthClient::new(own).check(HealthCheckRequest::default()).await };
+        let answer = channel.until_answered(check).await.map_err(|status| {
             let flaw = dialer.tls.as_ref().and_then(|own| own.flaw());
             let flaw = flaw.map(|flaw| format!("; {flaw}")).unwrap_or_default();
             Failure::Failed(format!("cannot check {address}: {}{flaw}", weir_mesh::describe(&status)))

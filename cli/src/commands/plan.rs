@@ -27,7 +27,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 pub struct Args {
     /// A scenario file, in YAML or JSON
     scenario: PathBuf,
-    #[arg(long, default_value = "auto", value_parser = ["auto", "mcts", "mcts-uct", "tdts-sarsa", "cloud-only", "tcep"])]
+    #[arg(long, default_value = "auto", value_parser = weir_model::scenario::algorithm::NAMES.map(|(name, _)| name))]
     algorithm: String,
     /// Stop after this many iterations [default: 10000 or more, unless there is a time limit]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
@@ -44,7 +44,7 @@ pub struct Args {
     /// List the plans that no other beats on all four metrics
     #[arg(long)]
     pareto: bool,
-    /// The UCT constant of mcts-uct and tdts-sarsa [default: 0.005]
+    /// The UCT constant [default: 0.08 under auto, and 0.005 under mcts-uct and tdts-sarsa]
     #[arg(long, value_name = "C")]
     exploration: Option<f64>,
     /// The reward discount of tdts-sarsa [default: 1]
@@ -120,10 +120,7 @@ impl Stopwatch {
 
 impl Args {
     pub fn run(self) -> Outcome {
-        let algorithm = pb::Algorithm::from_str_name(&format!(
-            "ALGORITHM_{}",
-            self.algorithm.to_uppercase().replace('-', "_")
-        ));
+        let algorithm = weir_model::scenario::algorithm::parse(&self.algorithm);
         let request = pb::PlanRequest {
             scenario: None,
             algorithm: algorithm.unwrap_or_default().into(),

@@ -122,6 +122,7 @@ fn answer_json(decision: &pb::Decision) -> Value {
         "reason",
         "limits",
         "migrations",
+        "replicas",
         "shedding",
         "finding",
         "seed",

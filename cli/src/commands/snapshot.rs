@@ -27,7 +27,7 @@ impl Args {
         let response = self.client.connect(server).await?.get_scenario(request).await?.into_inner();
         response.warnings.iter().for_each(|warning| note(&format!("warning: {warning}")));
         let document = writer::scenario(&response.scenario.unwrap_or_default());
-        let comment = "# Rates, costs, sizes, speeds and latencies are measured. Bandwidths are the fleet file's, or defaults.";
+        let comment = "# The figures are measured. A bandwidth that is not known is the fleet file's, or else 1 Gbit/s.";
         let yaml = format!("{comment}\n{}", writer::yaml(&document));
         let Some(path) = self.output else { return Report::done(yaml, document) };
         let text = if path.extension().is_some_and(|kind| kind == "json") {

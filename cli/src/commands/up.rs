@@ -45,6 +45,9 @@ pub struct Args {
     /// How long a node may be disconnected before it counts as lost
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "1min")]
     lost_after: Duration,
+    /// How the planner searches
+    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = weir_model::scenario::algorithm::NAMES.map(|(name, _)| name))]
+    planner_algorithm: String,
     /// Allow listening in plaintext beyond loopback
     #[arg(long, env = "WEIR_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
     insecure: bool,
@@ -66,6 +69,7 @@ impl Args {
             interval,
             lost_after,
             insecure,
+            planner_algorithm,
         } = self;
         let cgroups = allow_cgroup.into_iter().flat_map(|path| ["--allow-cgroup".into(), path.into()]);
         let units = allow_unit.into_iter().flat_map(|unit| ["--allow-unit".into(), unit]);
@@ -83,6 +87,7 @@ impl Args {
             lost_after,
             insecure,
             quiet: false,
+            analyzer_flags: vec!["--planner-algorithm".into(), planner_algorithm.into()],
         };
         let cluster = LocalCluster::start(options).await?;
 

@@ -3,4 +3,5 @@
 pub mod bundle;
 pub mod carried;
 pub mod client;
+pub mod logins;
 pub mod output;

@@ -35,6 +35,7 @@ pub struct Options {
     pub allow_program: Vec<String>,
     /// Flags that every agent gets as they are.
     pub agent_flags: Vec<OsString>,
+    pub analyzer_flags: Vec<OsString>,
     /// Where each agent makes its engine socket, as NODE.sock.
     pub engine_sockets: Option<PathBuf>,
     pub interval: Duration,
@@ -134,6 +135,7 @@ impl LocalCluster {
             arguments([&"analyzer", &"--data-dir", &data_dir, &"--fleet", &fleet, &"--interval", &interval]);
         analyzer.extend(arguments([&"--lost-after", &format!("{}s", options.lost_after.as_secs_f64())]));
         analyzer.extend(options.insecure.then(|| "--insecure".into()));
+        analyzer.extend(options.analyzer_flags.iter().cloned());
         for role in ["monitor", "planner", "tuner"] {
             let mut own = arguments([&role]);
             if role == "tuner" {
@@ -216,7 +218,9 @@ impl LocalCluster {
 
     async fn wait_until_ready(&mut self, insecure: bool) -> Result<(), Failure> {
         let mut client =
-            client::Args { tls: TlsArgs { insecure, ..TlsArgs::default() } }.connect(&self.server).await?;
+            client::Args { tls: TlsArgs { insecure, ..TlsArgs::default() }, ..Default::default() }
+                .connect(&self.server)
+                .await?;
         let ready = async {
             loop {
                 self.nodes = client.get_status(pb::GetStatusRequest::default()).await?.into_inner().nodes;

@@ -73,7 +73,7 @@ impl Recipe {
         // On one machine, probes cost nothing.
         command.args(["--keepalive", "5s"]);
         // They name the certificate of a client, which is no use to a service.
-        TlsArgs::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+        TlsArgs::VARIABLES.iter().chain(&["WEIR_STORE"]).for_each(|name| _ = command.env_remove(name));
         self.name_in_traces(&mut command);
         if self.quiet && std::env::var_os("WEIR_LOG").is_none() {
             command.env("WEIR_LOG", "error");

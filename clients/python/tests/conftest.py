@@ -66,7 +66,13 @@ class Program:
         """For each record (a string is sent as it is), its outputs or the reason it was refused."""
         texts = [record if isinstance(record, str) else json.dumps(record) for record in records]
         request = pb.ProcessRequest(inputs=[{"record": text, "sender": sender} for text in texts])
-        response = self._call("unary_unary", "Process", request)
+        return self.outcomes(self.exchange(request))
+
+    def exchange(self, request):
+        return self._call("unary_unary", "Process", request)
+
+    @staticmethod
+    def outcomes(response):
         return [
             result.rejection or [json.loads(text) for text in result.records]
             for result in response.results
@@ -112,3 +118,8 @@ def start(launch):
 @pytest.fixture
 def peak_source():
     return (Path(__file__).parents[3] / "examples/python/peak.py").read_text()
+
+
+@pytest.fixture
+def silence_source():
+    return (Path(__file__).parents[3] / "examples/python/silence.py").read_text()

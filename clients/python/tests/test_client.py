@@ -257,6 +257,27 @@ def test_a_release_tells_whether_the_operator_was_held(serve):
     assert [analyzer.release_operator("p", name) for name in "ab"] == [True, False]
 
 
+def test_state_is_asked_for_by_key_and_comes_by_replica(serve):
+    asked = []
+
+    def get_state(request, _):
+        query = request.query
+        asked.append((request.pipeline, query.operator, list(query.key), query.limit))
+        return pb.GetStateResponse(replicas=[{"operator": "n.1of2"}, {"operator": "n.2of2"}])
+
+    analyzer = serve(GetState=get_state)
+    assert [replica.operator for replica in analyzer.get_state("p", "n")] == ["n.1of2", "n.2of2"]
+    analyzer.get_state("p", "n", key="dock")
+    analyzer.get_state("p", "n", key="")
+    analyzer.get_state("p", "n", key=("lyon", "dock"), limit=5)
+    assert asked == [
+        ("p", "n", [], 0),
+        ("p", "n", ["dock"], 0),
+        ("p", "n", [""], 0),
+        ("p", "n", ["lyon", "dock"], 5),
+    ]
+
+
 def test_apply_uploads_only_what_the_analyzer_lacks(serve, tmp_path):
     large = os.urandom(5 << 20)
     for name, data in {"run": b"#!", "lib/model": large, "lib/.env": b"secret"}.items():

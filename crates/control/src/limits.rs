@@ -7,7 +7,7 @@ use std::{
 
 use weir_model::{
     ids::{Millicores, NodeName, PipelineName},
-    pipeline::{self, LEAST_MILLICORES, fit_to_capacity, tuning::LARGEST_GROWTH},
+    pipeline::{self, LEAST_MILLICORES, fit_to_capacity, fit_to_quotas, slo, tuning::LARGEST_GROWTH},
 };
 use weir_proto::v1 as pb;
 
@@ -58,32 +58,33 @@ pub fn crowded(state: &State, tuned: &pb::TuneResponse) -> BTreeSet<NodeName> {
         .collect()
 }
 
-/// Works out the limits in force from the wanted ones: within each pipeline's bounds, fitted to
+/// Works out the limits in force from the wanted ones: within each pipeline's bounds and its team's quota, fitted to
 /// each node's capacity, and lifted at both ends of a move, whose pause is mostly CPU time.
 pub fn settle(state: &mut State) {
-    settle_on(state, |_| true);
+    let used = state.deployments.values().flat_map(|own| own.hosts().into_iter().chain(own.limits.keys()));
+    let nodes = used.cloned().collect();
+    state.refresh_indexes();
+    settle_on(state, &nodes);
 }
 
-/// Does what [`settle`] does, on the nodes that `is_affected` picks.
-/// They must include every node that a worker has left.
-pub fn settle_on(state: &mut State, is_affected: impl Fn(&NodeName) -> bool) {
-    let mut by_node: BTreeMap<&NodeName, Vec<(&PipelineName, &Deployment)>> = BTreeMap::new();
-    // Each pipeline maps to its wanted limits and its limits in force.
-    let mut settled: BTreeMap<PipelineName, [Limits; 2]> = BTreeMap::new();
-    for (name, deployment) in &state.deployments {
-        let mut nodes = deployment.operators.values().flat_map(Ownership::nodes);
-        if nodes.any(&is_affected) || deployment.limits.keys().any(&is_affected) {
-            let mut limits = [&deployment.wanted_limits, &deployment.limits].map(Clone::clone);
-            limits.iter_mut().for_each(|limits| limits.retain(|node, _| !is_affected(node)));
-            settled.insert(name.clone(), limits);
-            deployment
-                .hosts()
-                .into_iter()
-                .filter(|node| is_affected(node))
-                .for_each(|node| by_node.entry(node).or_default().push((name, deployment)));
+/// Does what [`settle`] does, on these nodes. They must include every node that a worker has left.
+pub fn settle_on(state: &mut State, nodes: &BTreeSet<NodeName>) {
+    // Each pipeline maps to its wanted limits, its limits in force and its team's quotas.
+    let mut settled: BTreeMap<PipelineName, [Limits; 3]> = BTreeMap::new();
+    for node in nodes {
+        let mut workers: Vec<(&PipelineName, &Deployment)> = Vec::new();
+        for deployment in state.deployments_at(node) {
+            let is_host = deployment.operators.values().flat_map(Ownership::nodes).any(|own| own == node);
+            if is_host || deployment.limits.contains_key(node) || deployment.wanted_limits.contains_key(node)
+            {
+                let present =
+                    || [&deployment.wanted_limits, &deployment.limits, &deployment.quotas].map(Clone::clone);
+                let own = settled.entry(deployment.name.clone()).or_insert_with(present);
+                own.iter_mut().for_each(|limits| _ = limits.remove(node));
+            }
+            workers.extend(is_host.then_some((&deployment.name, &**deployment)));
         }
-    }
-    for (node, workers) in by_node {
+        let quota = |own: &Deployment| state.access.quota(own.team(), state.nodes.get(node)?);
         let in_force = workers.iter().filter_map(|(_, deployment)| deployment.limits.get(node));
         let left = in_force.fold(capacity(state, node), |left, limit| left - *limit);
         let starting = left.clamp(CROWDED_STARTING_LIMIT, STARTING_LIMIT);
@@ -101,30 +102,50 @@ pub fn settle_on(state: &mut State, is_affected: impl Fn(&NodeName) -> bool) {
         };
         let bounded =
             workers.iter().map(|(_, own)| wanted(own).clamp(*bounds(own).start(), *bounds(own).end()).0);
-        let fitted = fit_to_capacity(&bounded.collect::<Vec<_>>(), capacity(state, node).0);
+        let teams: Vec<_> = workers.iter().map(|(_, own)| Some((own.team(), quota(own)?.0))).collect();
+        let within_quotas = fit_to_quotas(bounded.collect(), &teams);
+        let fitted = fit_to_capacity(&within_quotas, capacity(state, node).0);
+        let mut quotas_left: BTreeMap<&str, Millicores> = BTreeMap::new();
+        for ((team, quota), limit) in
+            teams.iter().zip(&fitted).filter_map(|(team, limit)| Some(((*team)?, limit)))
+        {
+            let left = quotas_left.entry(team).or_insert(Millicores(quota));
+            *left = *left - Millicores(*limit);
+        }
         let fitted: Vec<_> = fitted.into_iter().map(Millicores).collect();
         let mut spare = capacity(state, node) - fitted.iter().copied().sum();
         for ((name, deployment), limit) in workers.into_iter().zip(fitted) {
             let restarts_all = deployment.has_engine();
             let moving = deployment
                 .moves()
-                .any(|(_, pending)| restarts_all || pending.from == *node || pending.to == *node);
+                .any(|(_, pending)| restarts_all || pending.from == *node || pending.to == *node)
+                || is_rescaling_on(deployment, node);
             let headroom = if moving { *bounds(deployment).end() - limit } else { Millicores(0) };
-            let lift = spare.min(MOVE_LIFT).min(headroom);
+            let mut lift = spare.min(MOVE_LIFT).min(headroom);
+            if let Some(left) = quotas_left.get_mut(deployment.team()) {
+                lift = lift.min(*left);
+                *left = *left - lift;
+            }
             spare = spare - lift;
-            let [all_wanted, in_force] = settled.entry(name.clone()).or_default();
+            let [all_wanted, in_force, quotas] = settled.entry(name.clone()).or_default();
+            quotas.extend(quota(deployment).map(|quota| (node.to_owned(), quota)));
             all_wanted.insert(node.to_owned(), wanted(deployment));
             in_force.insert(node.to_owned(), (limit + lift).max(Millicores(LEAST_MILLICORES)));
         }
     }
-    for (name, [wanted, in_force]) in settled {
+    for (name, [wanted, in_force, quotas]) in settled {
         let old = &state.deployments[&name];
-        if (&old.wanted_limits, &old.limits) != (&wanted, &in_force)
+        if (&old.wanted_limits, &old.limits, &old.quotas) != (&wanted, &in_force, &quotas)
             && let Some(deployment) = state.deployment_mut(&name)
         {
-            (deployment.wanted_limits, deployment.limits) = (wanted, in_force);
+            (deployment.wanted_limits, deployment.limits, deployment.quotas) = (wanted, in_force, quotas);
         }
     }
+}
+
+fn is_rescaling_on(deployment: &Deployment, node: &NodeName) -> bool {
+    let rescale = pipeline::replicas::rescale(&deployment.pipeline);
+    rescale.is_some_and(|own| deployment.replicas_of(&own.operator).any(|(_, owner)| owner.node == *node))
 }
 
 /// Raises the target's wanted limit when a move commits, since it was tuned for less work. The target keeps
@@ -146,7 +167,7 @@ pub fn are_enforced(deployment: &Deployment, health: &Health) -> bool {
 
 /// Scales a worker's CPU use by the work offered to its operators over the work that they did. Returns `None`
 /// if too few events got through to tell.
-fn demand(metrics: &pb::PipelineMetrics, worker: &pb::WorkerMetrics) -> Option<f64> {
+pub fn demand(metrics: &pb::PipelineMetrics, worker: &pb::WorkerMetrics) -> Option<f64> {
     let (mut offered, mut done) = (0.0, 0.0);
     for operator in metrics.operators.iter().filter(|operator| operator.node == worker.node) {
         let load = operator.offered_per_second?;
@@ -154,6 +175,23 @@ fn demand(metrics: &pb::PipelineMetrics, worker: &pb::WorkerMetrics) -> Option<f
         (offered, done) = (offered + load * cost, done + operator.processed_per_second * cost);
     }
     Some(worker.used_millicores * if done > 0.0 { (offered / done).min(LARGEST_GROWTH) } else { 1.0 })
+}
+
+/// Returns a worker's part of its node's `spare` CPU, if it may borrow. All workers may need theirs at once.
+fn lendable(state: &State, deployment: &Deployment, node: &NodeName, spare: Millicores) -> Option<f64> {
+    // The tuner sees one objective, and could not tell whether a loan comes in time for a tighter one.
+    let (tightest, loosest) = slo::range(&slo::objectives(&deployment.pipeline), |_, _| true);
+    let lends = state.nodes.get(node)?.agent.lends && pipeline::may_borrow(&deployment.pipeline);
+    let (own, all) = (deployment.limits.get(node)?.0, (capacity(state, node) - spare).0.max(1));
+    (lends && tightest == loosest && !deployment.quotas.contains_key(node))
+        .then(|| f64::from(spare.0) * f64::from(own) / f64::from(all))
+}
+
+/// Returns the most that any of its workers can get. One on a node without a quota can get all of its `cpu_limit`.
+fn most_for(deployment: &Deployment) -> Millicores {
+    let most = *bounds(deployment).end();
+    let on = |node: &NodeName| deployment.quotas.get(node).map_or(most, |quota| most.min(*quota));
+    deployment.limits.keys().map(on).max().unwrap_or(most)
 }
 
 /// Builds the tuner's request. Other pipelines keep their limits, so their CPU is not offered to the tuner.
@@ -176,6 +214,10 @@ pub fn tune_request(
                 .unwrap_or(worker.limit_millicores),
             assigned_millicores: deployment.limits.get(&worker.node).map(|limit| limit.0),
             lent_millicores: Some(worker.lent_millicores),
+            lendable_millicores: {
+                let node = NodeName::of(&worker.node);
+                lendable(state, deployment, node, unassigned(node))
+            },
             throttled_share: Some(worker.throttled_share),
             demand_millicores: demand(health.metrics, worker),
             used_millicores: worker.used_millicores,
@@ -192,8 +234,11 @@ pub fn tune_request(
             tuning: deployment.pipeline.tuning,
             events_per_second: health.metrics.offered_per_second,
             processed_per_second: Some(health.metrics.processed_per_second),
-            min_millicores: Some(bounds(deployment).start().0),
-            max_millicores: Some(bounds(deployment).end().0),
+            min_millicores: (deployment.pipeline.cpu_limit.and_then(|limit| limit.min_millicores))
+                .or_else(|| deployment.has_engine().then(|| bounds(deployment).start().0))
+                .map(|least| least.min(most_for(deployment).0)),
+            max_millicores: Some(most_for(deployment).0),
+            end_time: None,
             workers: workers(deployment, health.metrics).map(worker).collect(),
         }
     };

@@ -1,34 +1,25 @@
-//! The stack under every outgoing call: trace context, a deadline, keepalive, and reconnection.
+//! Opens connections: plain or secured, directly or through a proxy or a relay.
 
-use std::{
-    error::Error,
-    io,
-    sync::Arc,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{io, sync::Arc, time::Duration};
 
-use futures_util::future::BoxFuture;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, DuplexStream},
     net::TcpStream,
     time::Instant,
 };
 use tokio_util::either::Either;
-use tonic::{Status, body::Body, transport::Endpoint};
-use tower::{Service, ServiceExt};
+use tonic::transport::Endpoint;
 
 use crate::{
-    Backoff, FRAME_BYTES, Proxy, WINDOW_BYTES,
+    Backoff, Channel, FRAME_BYTES, Proxy, WINDOW_BYTES,
     settings::{KEEPALIVE, Usage},
-    telemetry::Call,
-    tls::{self, Credentials, TlsArgs, access::Role},
+    tls::{self, Credentials, Role, TlsArgs},
 };
 
-const DEFAULT_DEADLINE: Duration = Duration::from_secs(10);
 const CONNECT_WAIT: Duration = Duration::from_secs(5);
+const MOST_ADDRESSES: usize = 16;
 
 /// Makes channels.
 #[derive(Clone, Debug, Default)]
@@ -36,12 +27,12 @@ pub struct Dialer {
     pub tls: Option<Arc<Credentials>>,
     /// Allows plaintext beyond loopback.
     pub insecure: bool,
-
     pub proxy: Option<Proxy>,
     /// After how long a silent connection is probed. Default: [`KEEPALIVE`].
     pub keepalive: Option<Duration>,
 }
 
+#[derive(Clone)]
 enum Security {
     Plaintext,
     /// With the role that must answer.
@@ -58,13 +49,9 @@ pub fn authority_of(address: &str) -> &str {
         .trim_end_matches('/')
 }
 
-/// A lazy connection for generated clients. Its server need not be up yet.
-#[derive(Clone, Debug)]
-pub struct Channel {
-    transport: tonic::transport::Channel,
-    server: http::Uri,
-    deadline: Duration,
-    streaming: bool,
+/// Splits a list of addresses that has commas between them.
+pub fn addresses(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|address| !address.is_empty())
 }
 
 impl Dialer {
@@ -72,24 +59,44 @@ impl Dialer {
         Ok(Dialer { tls: args.credentials()?, insecure: args.insecure, ..Dialer::default() })
     }
 
-    /// To one of the four services. `address` is `HOST:PORT`, with or without a scheme.
-    pub fn channel(&self, address: &str) -> Result<Channel, Usage> {
-        self.channel_to(Role::Service, address)
+    /// To any of the four services. See [`Dialer::channel_to`].
+    pub fn channel(&self, list: &str) -> Result<Channel, Usage> {
+        self.channel_to(Role::Service, list)
     }
 
-    pub fn channel_to(&self, role: Role, address: &str) -> Result<Channel, Usage> {
-        if address.starts_with("https://") && self.tls.is_none() {
+    /// `list` has the addresses of one or more replicas. Each is `HOST:PORT`, with or without a scheme.
+    pub fn channel_to(&self, role: Role, list: &str) -> Result<Channel, Usage> {
+        if let Some(address) = addresses(list).find(|own| own.starts_with("https://") && self.tls.is_none()) {
             return Err(Usage(format!("{address} needs a certificate; pass --tls-dir")));
         }
-        self.open(address, self.tls.clone().map_or(Security::Plaintext, |own| Security::Mutual(own, role)))
+        self.open(list, self.security(role))
     }
 
-    /// To a service, over TLS but without a certificate. Without authorities, anyone may be answering.
-    pub fn visit(address: &str, authorities_pem: Option<&str>) -> anyhow::Result<Channel> {
-        Ok(Dialer::default().open(address, Security::Visitor(tls::visitor(authorities_pem)?))?)
+    /// To whoever is at the other end of `stream`. The channel is of no use once that has ended.
+    pub fn channel_over(&self, role: Role, stream: DuplexStream) -> Result<Channel, Usage> {
+        let connector = self.connector("localhost:1", self.security(role))?;
+        Ok(Channel::new(vec![Connector { stream: Some(Mutex::new(Some(stream))), ..connector }]))
     }
 
-    fn open(&self, address: &str, security: Security) -> Result<Channel, Usage> {
+    /// To an analyzer, over TLS but without a certificate. Without authorities, anyone may be answering.
+    pub fn visit(list: &str, authorities_pem: Option<&str>) -> anyhow::Result<Channel> {
+        Ok(Dialer::default().open(list, Security::Visitor(tls::visitor(authorities_pem)?))?)
+    }
+
+    fn security(&self, role: Role) -> Security {
+        self.tls.clone().map_or(Security::Plaintext, |own| Security::Mutual(own, role))
+    }
+
+    fn open(&self, list: &str, security: Security) -> Result<Channel, Usage> {
+        if !(1..=MOST_ADDRESSES).contains(&addresses(list).count()) {
+            let fix = format!("write 1 to {MOST_ADDRESSES} as HOST:PORT, with commas between them");
+            return Err(Usage(format!("`{list:.200}` is not an address; {fix}")));
+        }
+        let connectors = addresses(list).map(|address| self.connector(address, security.clone()));
+        Ok(Channel::new(connectors.collect::<Result<_, _>>()?))
+    }
+
+    fn connector(&self, address: &str, security: Security) -> Result<Connector, Usage> {
         let authority = authority_of(address).to_owned();
         let endpoint = Endpoint::from_shared(format!("http://{authority}"))
             .ok()
@@ -100,41 +107,38 @@ impl Dialer {
             .max_frame_size(FRAME_BYTES)
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(WINDOW_BYTES);
-        let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
+        let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
         let local = host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback());
         if !local && !self.insecure && matches!(security, Security::Plaintext) {
             return Err(Usage(format!(
                 "{address} is beyond loopback, and the call would be plaintext; pass --tls-dir, or --insecure to allow that"
             )));
         }
-        let connector = Arc::new(Connector {
-            authority,
-            host: host.to_owned(),
-            security,
-            proxy: self.proxy.clone(),
-            schedule: Mutex::new((Backoff::default(), Instant::now())),
-        });
-        let transport =
-            endpoint.connect_with_connector_lazy(tower::service_fn(move |_| connector.clone().connect()));
-        Ok(Channel {
-            transport,
-            server: endpoint.uri().clone(),
-            deadline: DEFAULT_DEADLINE,
-            streaming: false,
-        })
+        let (proxy, schedule) = (self.proxy.clone(), Mutex::new((Backoff::default(), Instant::now())));
+        Ok(Connector { endpoint, authority, host, security, proxy, stream: None, schedule })
     }
 }
 
-struct Connector {
-    authority: String,
+/// It makes the connections to one address.
+pub(crate) struct Connector {
+    pub endpoint: Endpoint,
+    pub authority: String,
     host: String,
     security: Security,
     proxy: Option<Proxy>,
+    /// If there is one, it takes the place of a socket, once.
+    stream: Option<Mutex<Option<DuplexStream>>>,
     /// With the earliest time of the next attempt.
     schedule: Mutex<(Backoff, Instant)>,
 }
 
 impl Connector {
+    /// The transport connects at its first call, and again whenever its connection has ended.
+    pub fn transport(self: &Arc<Self>) -> tonic::transport::Channel {
+        let own = self.clone();
+        self.endpoint.connect_with_connector_lazy(tower::service_fn(move |_| own.clone().connect()))
+    }
+
     async fn connect(self: Arc<Self>) -> io::Result<TokioIo<impl AsyncRead + AsyncWrite + use<>>> {
         let not_before = self.schedule.lock().1;
         tokio::time::sleep_until(not_before).await;
@@ -160,102 +164,35 @@ impl Connector {
     }
 
     async fn open(&self) -> io::Result<impl AsyncRead + AsyncWrite + Unpin + use<>> {
+        if let Some(stream) = &self.stream {
+            return stream.lock().take().map(Either::Right).ok_or(io::ErrorKind::NotConnected.into());
+        }
         let first_hop = self.proxy.as_ref().map_or(&self.authority, |proxy| &proxy.address);
         let stream = TcpStream::connect(first_hop).await?;
         stream.set_nodelay(true)?;
-        Ok(match &self.proxy {
+        Ok(Either::Left(match &self.proxy {
             None => Either::Left(stream),
             Some(proxy) => {
                 Either::Right(proxy.tunnel(stream, &self.authority).await.map_err(io::Error::other)?)
             }
-        })
+        }))
     }
-}
-
-impl Channel {
-    /// The same connection, with another deadline on each call.
-    pub fn with_deadline(&self, deadline: Duration) -> Channel {
-        Channel { deadline, ..self.clone() }
-    }
-
-    /// The same connection, for calls that stay open: the deadline bounds only their opening.
-    pub fn for_streams(&self) -> Channel {
-        Channel { streaming: true, ..self.clone() }
-    }
-}
-
-impl Service<http::Request<Body>> for Channel {
-    type Response = http::Response<Body>;
-    type Error = Status;
-    type Future = BoxFuture<'static, Result<Self::Response, Status>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Status>> {
-        // The wait for the transport happens inside the call, where the deadline covers it.
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
-        let Channel { transport, server, deadline, streaming } = self.clone();
-        let call = Call::outgoing(&mut request, &server);
-        // The header takes eight digits at most.
-        if !streaming && let Ok(value) = format!("{}m", deadline.as_millis().min(99_999_999)).parse() {
-            request.headers_mut().insert("grpc-timeout", value);
-        }
-        Box::pin(async move {
-            let late = || Status::deadline_exceeded(format!("no answer within {deadline:?}"));
-            let expires = Instant::now() + deadline;
-            let outcome = match tokio::time::timeout_at(expires, transport.oneshot(request)).await {
-                Ok(Ok(response)) => Ok(response),
-                Ok(Err(error)) if Instant::now() < expires => {
-                    let mut status =
-                        Status::unavailable(format!("the connection failed: {}", root_cause(&error)));
-                    status.set_source(Arc::new(error));
-                    Err(status)
-                }
-                _ => Err(late()),
-            };
-            call.conclude(&outcome);
-            outcome
-        })
-    }
-}
-
-/// Whether a call failed because nothing listens at the address.
-pub fn is_connection_refused(status: &Status) -> bool {
-    let mut causes = std::iter::successors(status.source(), |cause| (*cause).source());
-    causes.any(|cause| cause.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::ConnectionRefused))
-}
-
-fn root_cause(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string()
-}
-
-/// A status as a person should read it.
-pub fn describe(status: &Status) -> &str {
-    if status.message().is_empty() { status.code().description() } else { status.message() }
 }
 
 #[cfg(test)]
 mod tests {
-    use weir_proto::v1::{TuneRequest, tuner_service_client::TunerServiceClient};
-
     use super::*;
-
-    #[tokio::test]
-    async fn a_server_that_never_answers_meets_the_deadline() {
-        let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let channel = Dialer::default().channel(&silent.local_addr().unwrap().to_string()).unwrap();
-        let mut client = TunerServiceClient::new(channel.with_deadline(Duration::from_millis(50)));
-        let status = client.tune(TuneRequest::default()).await.unwrap_err();
-        assert_eq!(status.code(), tonic::Code::DeadlineExceeded, "{status}");
-    }
 
     #[tokio::test]
     async fn plaintext_stays_on_loopback_unless_allowed() {
         // Channels are lazy, so nothing is dialled here.
-        assert!(Dialer::default().channel("gateway.invalid:7700").unwrap_err().0.contains("--insecure"));
+        assert!(
+            Dialer::default().channel("[::1]:1, gateway.invalid:7700").unwrap_err().0.contains("--insecure")
+        );
         assert!(Dialer { insecure: true, ..Dialer::default() }.channel("gateway.invalid:7700").is_ok());
-        assert!(Dialer::default().channel("http://[::1]:7700").is_ok());
-        assert!(Dialer::default().channel("localhost").unwrap_err().0.contains("HOST:PORT"));
+        assert!(Dialer::default().channel("http://[::1]:7700,").is_ok());
+        for list in ["localhost", "", " , "] {
+            assert!(Dialer::default().channel(list).unwrap_err().0.contains("HOST:PORT"));
+        }
     }
 }

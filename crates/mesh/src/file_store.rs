@@ -20,17 +20,14 @@ use weir_proto::v1::{self as pb, file_service_server::FileService};
 
 use crate::{
     private,
-    tls::{
-        access::{Caller, Role},
-        hex,
-    },
+    tls::{Role, access::Caller, hex},
 };
 
 pub const LARGEST_FILE: u64 = 256 << 20;
 const PIECE_BYTES: u64 = 64 << 10;
 const PIECE_WAIT: Duration = Duration::from_secs(60);
 /// An operator that comes back, or a revision that is put back, finds its files still there.
-const KEPT_UNUSED: Duration = Duration::from_secs(86_400);
+pub const KEPT_UNUSED: Duration = Duration::from_secs(86_400);
 
 #[derive(Clone, Debug, Default)]
 pub struct FileStore {
@@ -181,7 +178,7 @@ impl<F: Fn(&str, &str) -> bool + Send + Sync + 'static> FileService for FileServ
 
     async fn get_file(&self, request: Request<pb::GetFileRequest>) -> Reply<Self::GetFileStream> {
         let sha256 = &request.get_ref().sha256;
-        if let Some(Caller(Ok(Role::Agent(node)), ..)) = Caller::of(&request)
+        if let Some(Caller { role: Ok(Role::Agent(node)), .. }) = Caller::of(&request)
             && !(self.may_fetch)(&node, sha256)
         {
             return Err(Status::permission_denied(format!("{node} runs no pipeline that carries this file")));

@@ -19,6 +19,13 @@ use crate::{telemetry::Call, tls::access::Caller};
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
                               connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
+/// All that lies behind a server's [`Front`], the gate first.
+pub type Handler = tower::util::BoxCloneService<http::Request<Body>, http::Response<Body>, Infallible>;
+/// It sees each request before the gate does. It may say who the caller is, or answer in the server's place.
+pub type Front = std::sync::Arc<
+    dyn Fn(http::Request<Body>, Handler) -> BoxFuture<'static, http::Response<Body>> + Send + Sync,
+>;
+
 /// What keeps strangers out.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Guard {
@@ -36,7 +43,7 @@ pub(crate) struct Gate<S> {
 
 /// A web page can have a browser post to any port, but not over plain HTTP/2, nor with this content
 /// type unless the server agrees.
-fn is_grpc<B>(request: &http::Request<B>) -> bool {
+pub fn is_grpc<B>(request: &http::Request<B>) -> bool {
     let content_type = request.headers().get(header::CONTENT_TYPE);
     request.version() == Version::HTTP_2
         && content_type.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
@@ -45,7 +52,7 @@ fn is_grpc<B>(request: &http::Request<B>) -> bool {
 /// A site could otherwise point its own name at loopback, and read pages from there as its own.
 fn names_this_machine<B>(request: &http::Request<B>) -> bool {
     let written = || Authority::try_from(request.headers().get(header::HOST)?.as_bytes()).ok();
-    request.uri().authority().cloned().or_else(written).is_some_and(|authority| {
+    written().or_else(|| request.uri().authority().cloned()).is_some_and(|authority| {
         let host = authority.host().trim_matches(['[', ']']);
         host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok()
     })
@@ -65,7 +72,7 @@ impl<S> Gate<S> {
     }
 
     fn refuse_page<B>(&self, request: &http::Request<B>) -> Option<(StatusCode, String)> {
-        match self.admit(request, Caller::may_view) {
+        match self.admit(request, |caller| caller.may_view(request.uri().path())) {
             Err(refusal) => Some((StatusCode::FORBIDDEN, refusal.message().to_owned())),
             Ok(()) if self.guard == Guard::Loopback && !names_this_machine(request) => Some((
                 StatusCode::FORBIDDEN,

@@ -1,6 +1,7 @@
 //! What every Weir program shares: the gRPC stacks, telemetry, and how it starts and stops.
 
 mod backoff;
+mod channel;
 mod client;
 mod data_dir;
 pub mod file_store;
@@ -8,6 +9,7 @@ mod gate;
 mod lifecycle;
 pub mod private;
 mod proxy;
+mod revocation;
 pub mod sealed;
 mod server;
 mod settings;
@@ -16,13 +18,15 @@ pub mod tls;
 pub mod versioned;
 
 pub use backoff::Backoff;
-pub use client::{Channel, Dialer, authority_of, describe, is_connection_refused};
+pub use channel::{Channel, describe, is_connection_refused};
+pub use client::{Dialer, addresses, authority_of};
 pub use data_dir::DataDir;
+pub use gate::{Front, Handler, is_grpc};
 pub use lifecycle::{Shutdown, allow_many_connections, on_signal, run};
 pub use proxy::Proxy;
 pub use server::{Listener, READY_PREFIX, ServeArgs, with_health_and_reflection};
 pub use settings::{KEEPALIVE, Usage};
-pub use tls::access::{Caller, Role};
+pub use tls::{Role, access::Caller};
 pub use weir_proto::MAX_MESSAGE_BYTES;
 
 /// Where the programs listen unless told otherwise.

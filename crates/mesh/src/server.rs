@@ -12,14 +12,16 @@ use tonic::{
     transport::{Server, server::TcpIncoming},
 };
 use tonic_health::{ServingStatus, server::HealthReporter};
-use tower::Service;
+use tower::{Service, ServiceExt};
+use weir_proto::v1::revocation_service_server::{self, RevocationServiceServer};
 
 use crate::{
     Dialer, FRAME_BYTES, Shutdown, WINDOW_BYTES,
-    gate::{Gate, Guard},
+    gate::{Front, Gate, Guard, Handler},
+    revocation::Revocations,
     settings::{KEEPALIVE, Usage},
     telemetry::metrics::Readings,
-    tls::{self, Credentials, TlsArgs, access::Role},
+    tls::{self, Credentials, Role, TlsArgs},
 };
 
 /// Starts the one line that a program prints to standard output. Its address follows.
@@ -31,8 +33,8 @@ const LONGEST_CALL: Duration = Duration::from_secs(3600);
 /// How long calls in flight may take to finish after a signal.
 const DRAIN_WAIT: Duration = Duration::from_secs(10);
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(5);
-/// Probes are most of what an idle gateway sends. NATs forget a connection after a minute or more.
-const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(20);
+/// Probes are most of what an idle gateway sends, and some clouds' NATs forget a connection after four minutes.
+const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(220);
 const MOST_HANDSHAKES: usize = 512;
 const MOST_CALLS_ON_A_CONNECTION: u32 = 1024;
 
@@ -41,7 +43,7 @@ const MOST_CALLS_ON_A_CONNECTION: u32 = 1024;
 pub struct ServeArgs {
     #[command(flatten)]
     pub tls: TlsArgs,
-    /// After how long a silent connection is probed; it ends 5 s later. Shorter costs more traffic [default: 20s]
+    /// After how long a silent connection is probed; it ends 5 s later. Shorten it behind a NAT that forgets sooner [default: 220s]
     #[arg(long, value_name = "DURATION", env = "WEIR_KEEPALIVE", value_parser = weir_model::units::parse_duration)]
     pub keepalive: Option<Duration>,
     /// Stop when standard input closes
@@ -54,19 +56,20 @@ impl ServeArgs {
         self.keepalive.unwrap_or(DEFAULT_KEEPALIVE).clamp(Duration::from_secs(1), Duration::from_secs(3600))
     }
 
-    /// For one of the four services.
-    pub fn dialer(&self) -> Result<Dialer, Usage> {
+    /// `service` is the one that this program is.
+    pub fn dialer(&self, service: Role) -> Result<Dialer, Usage> {
         let dialer = Dialer { keepalive: Some(self.keepalive()), ..Dialer::new(&self.tls)? };
-        match dialer.tls.as_ref().map(|own| &own.role).filter(|role| **role != Role::Service) {
-            Some(role) => {
-                Err(Usage(format!("its certificate is that of {role}; issue one for the role `service`")))
-            }
+        match dialer.tls.as_ref().map(|own| &own.role).filter(|role| !role.can_be(&service)) {
+            Some(role) => Err(Usage(format!(
+                "its certificate is that of {role}; issue one for the role `{}`",
+                service.word()
+            ))),
             None => Ok(dialer),
         }
     }
 
-    pub async fn bind(&self, address: &str) -> anyhow::Result<Listener> {
-        Listener::bind(address, &self.dialer()?).await
+    pub async fn bind(&self, address: &str, service: Role) -> anyhow::Result<Listener> {
+        Listener::bind(address, &self.dialer(service)?).await
     }
 }
 
@@ -74,7 +77,7 @@ pub struct Listener {
     pub address: SocketAddr,
     socket: tokio::net::TcpListener,
     pub tls: Option<Arc<Credentials>>,
-    takes_visitors: bool,
+    front: Option<Front>,
     keepalive: Duration,
     guard: Guard,
     pages: Router,
@@ -141,21 +144,12 @@ impl Listener {
         };
         let (address, tls) = (socket.local_addr()?, dialer.tls.clone());
         let (keepalive, pages) = (dialer.keepalive.unwrap_or(KEEPALIVE), Router::new());
-        Ok(Listener {
-            address,
-            socket,
-            tls,
-            takes_visitors: false,
-            keepalive,
-            guard,
-            pages,
-            read: Arc::new(|_| {}),
-        })
+        Ok(Listener { address, socket, tls, front: None, keepalive, guard, pages, read: Arc::new(|_| {}) })
     }
 
-    /// Callers without a certificate may connect, to enrol.
-    pub fn with_visitors(self, takes_visitors: bool) -> Listener {
-        Listener { takes_visitors, ..self }
+    /// With a front, callers without a certificate may connect, to enrol or to show a token.
+    pub fn with_front(self, front: Front) -> Listener {
+        Listener { front: Some(front), ..self }
     }
 
     /// What a browser gets on the same port.
@@ -186,14 +180,16 @@ impl Listener {
         self.pages.clone().route("/metrics", get(scrape))
     }
 
-    /// Serves one service. See [`Listener::serve_routes`].
+    /// Serves one service, and takes the list of revoked keys. See [`Listener::serve_routes`].
     pub async fn serve<S>(self, service: S, shutdown: Shutdown) -> anyhow::Result<()>
     where
         S: Service<http::Request<Body>, Response = http::Response<Body>, Error = Infallible>,
         S: NamedService + Clone + Send + Sync + 'static,
         S::Future: Send + 'static,
     {
-        self.serve_routes(Routes::new(service), &[S::NAME], shutdown).await
+        let routes =
+            Routes::new(service).add_service(RevocationServiceServer::new(Revocations(self.tls.clone())));
+        self.serve_routes(routes, &[S::NAME, revocation_service_server::SERVICE_NAME], shutdown).await
     }
 
     /// Serves until `shutdown`, then lets the calls in flight finish. Calls that stay open must
@@ -211,7 +207,13 @@ impl Listener {
                 health.set_service_status(name, ServingStatus::NotServing).await;
             }
         };
-        let (pages, guard) = (self.all_pages(), self.guard);
+        let (pages, guard, takes_visitors) = (self.all_pages(), self.guard, self.front.is_some());
+        let front = self.front;
+        let guarded = move |calls: Routes| {
+            let gate = Handler::new(Gate { calls, pages: pages.clone(), guard });
+            let Some(front) = front.clone() else { return gate };
+            tower::service_fn(move |request| front(request, gate.clone()).map(Ok)).boxed_clone()
+        };
         let server = Server::builder()
             .accept_http1(true)
             .max_concurrent_streams(MOST_CALLS_ON_A_CONNECTION)
@@ -221,12 +223,12 @@ impl Listener {
             .max_frame_size(FRAME_BYTES)
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(WINDOW_BYTES)
-            .layer(tower::layer::layer_fn(move |calls| Gate { calls, pages: pages.clone(), guard }))
+            .layer(tower::layer::layer_fn(guarded))
             .add_routes(routes);
         let sockets = TcpIncoming::from(self.socket).with_nodelay(Some(true));
         let server = match self.tls {
             Some(own) => server
-                .serve_with_incoming_shutdown(secure(sockets, own, self.takes_visitors), draining)
+                .serve_with_incoming_shutdown(secure(sockets, own, takes_visitors), draining)
                 .left_future(),
             None => server.serve_with_incoming_shutdown(sockets, draining).right_future(),
         };

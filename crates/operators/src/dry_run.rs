@@ -17,8 +17,9 @@ fn run(
     mut each: impl FnMut(&[Record], Option<String>),
 ) -> anyhow::Result<Duration> {
     let paths = PathPolicy { allowed: vec![directory.canonicalize()?], denied: Vec::new() };
-    let (context, mut out) = (OperatorContext::alone(Host { paths, ..Host::default() }), Out::default());
-    let build = |config: &Config| BuiltOperator::new(&OperatorSpec::of(config.clone()), &[], &context, 0);
+    let (host, mut out) = (Host { paths, ..Host::default() }, Out::default());
+    let context = || OperatorContext::alone(host.clone());
+    let build = |config: &Config| BuiltOperator::new(&OperatorSpec::of(config.clone()), &[], &context(), 0);
     let mut chain = chain.iter().map(build).collect::<Result<Vec<_>, _>>()?;
     let Some((BuiltOperator::Source(source), operators)) = chain.split_first_mut() else {
         anyhow::bail!("a chain starts with a source")

@@ -16,7 +16,11 @@ use weir_record::{
 
 use crate::{
     CATALOG,
-    api::{BuiltOperator, Config, Input, OperatorContext, OperatorSpec, Out, host::Host},
+    api::{
+        BuiltOperator, Config, Input, OperatorContext, OperatorSpec, Out,
+        host::Host,
+        state::{Entry, TABLES},
+    },
     transforms::expression,
 };
 
@@ -50,7 +54,7 @@ pub fn any(data: &[u8]) {
         (6, text) => document(&text),
         (7, text) => evaluate(&text),
         (8, _) => write(&Record::from_bytes(input)),
-        (kind, _) => drop(CONFIGS.get(kind - 9).map(|config| restore(config, input))),
+        (kind, _) => CONFIGS.get(kind - 9).into_iter().for_each(|config| restore(config, input)),
     }
 }
 
@@ -116,21 +120,43 @@ fn evaluate(text: &str) {
     }
 }
 
-/// An operator must be able to work with any state that it accepts. Returns the state after one record.
-fn restore(config: &Config, state: &[u8]) -> Option<Vec<u8>> {
+/// An operator must be able to work with any bytes that it accepts: as its own state, as a key's value in its store, and
+/// as state of the format before.
+fn restore(config: &Config, bytes: &[u8]) {
+    let [own, stored, old] = [(); 3].map(|()| OperatorContext::alone(Host::default()));
+    for table in 0..TABLES {
+        stored
+            .store
+            .lock()
+            .put(Entry { table, key: b"a\xff", value: bytes, alarm: Some(1), touched_at: 0 }, true);
+    }
+    handle_a_record(config, bytes, &own);
+    handle_a_record(config, &[], &stored);
+    config.upgrade(bytes, &old.store).into_iter().for_each(|state| handle_a_record(config, &state, &old));
+}
+
+fn handle_a_record(config: &Config, state: &[u8], context: &OperatorContext) {
     let spec =
         OperatorSpec { senders: vec!["left".into(), "right".into()], ..OperatorSpec::of(config.clone()) };
-    let Ok(BuiltOperator::Operator(mut operator)) =
-        BuiltOperator::new(&spec, state, &OperatorContext::alone(Host::default()), 0)
-    else {
-        return None;
+    let Ok(BuiltOperator::Operator(mut operator)) = BuiltOperator::new(&spec, state, context, 0) else {
+        return;
     };
     let (record, mut out) = (json::parse(RECORD).unwrap(), Out::default());
+    operator.tend();
     if operator.next_timer().is_some_and(|due| due <= 1) {
         operator.on_timer(1, &mut out);
     }
     let _ = operator.process(&Input { record: &record, sender: "left", time: 1 }, &mut out);
-    Some(operator.state())
+    let _ = operator.show(&weir_proto::v1::StateQuery { limit: 9, ..Default::default() });
+    operator.state();
+}
+
+/// Returns what an operator keeps for the key of one record.
+fn stored_value(config: &Config) -> Vec<u8> {
+    let (context, mut value) = (OperatorContext::alone(Host::default()), Vec::new());
+    handle_a_record(config, &[], &context);
+    context.store.lock().scan(0, &mut |entry| value = entry.value.to_vec()).unwrap();
+    value
 }
 
 /// Returns valid inputs for [`any`], as seeds for the fuzzer.
@@ -157,7 +183,7 @@ pub fn samples() -> Vec<Vec<u8>> {
         ),
     ];
     let texts = texts.map(|(choice, text)| (choice, text.as_bytes().to_vec()));
-    let states = CONFIGS.iter().zip(9..).map(|(config, choice)| (choice, restore(config, &[]).unwrap()));
+    let states = CONFIGS.iter().zip(9..).map(|(config, choice)| (choice, stored_value(config)));
     let all = texts.into_iter().chain([(8, json::parse(RECORD).unwrap().bytes().to_vec())]).chain(states);
     all.map(|(choice, input)| [vec![choice], input].concat()).collect()
 }

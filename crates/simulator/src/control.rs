@@ -32,7 +32,8 @@ pub(crate) fn run(simulation: &Simulation, tuning: pb::Tuning) -> Result<Outcome
 
         let now = SystemTime::UNIX_EPOCH + Duration::from_secs_f64(world.now);
         review::forgive(&mut state, now);
-        let mut round = memory.begin(&state, &scenario.fleet, Ok(&snapshot), interval);
+        let mut round =
+            memory.begin(&state, (&scenario.fleet, scenario.overheads.into()), Ok(&snapshot), interval);
         let request = round.tune_request(settings.interval);
         let request =
             request.map(|request| if settings.tuner_only { only_required_fields(request) } else { request });
@@ -67,6 +68,11 @@ fn decide(round: &mut Round, tuned: &pb::TuneResponse, reviews: &mut Reviews) ->
         let planned = round.plan_request(case).and_then(|request| {
             weir_planner::plan_untimed(&request).map(|plan| (request, plan)).map_err(refused)
         });
+        if let Some((group, request)) = round.joint_request(case, &planned) {
+            let together = request.and_then(|request| weir_planner::plan_untimed(&request).ok());
+            let alone = || planned.clone().map(|(_, plan)| plan).unwrap_or_default();
+            round.settle_joint(case, &group, &together.unwrap_or_else(alone));
+        }
         decisions.extend(round.conclude(case, planned));
     }
     decisions
@@ -121,7 +127,8 @@ fn carry_out(state: &mut State, world: &mut World, decision: &pb::Decision, now:
         change(state, &|deployment| {
             limits::make_room(deployment, from, to);
             let owner = deployment.operators.entry(operator.clone().into()).or_default();
-            (owner.node, owner.epoch, owner.moving) = (to.clone(), epoch, None);
+            owner.go_to(to.clone(), epoch);
+            owner.moving = None;
         });
     }
     limits::settle(state);

@@ -83,6 +83,7 @@ impl World<'_> {
             let sample = pb::WorkerSample {
                 pipeline: name.clone(),
                 uid: name.clone(),
+                memory_bytes: 0,
                 seconds: settings.interval,
                 // Work is booked when it starts, so a little of it can belong to the next interval.
                 cpu_seconds: cpu_seconds.min(granted_cpu_seconds),
@@ -120,6 +121,7 @@ impl World<'_> {
                         links,
                         workers,
                         interval_seconds: settings.interval,
+                        unchanged: false,
                     },
                 )?;
             }
@@ -145,7 +147,8 @@ impl World<'_> {
                 histogram: Some(histogram.take()?.to_message()),
             })
         };
-        let offered = std::mem::take(&mut self.counts.offered[operator]);
+        let (offered, own) =
+            (std::mem::take(&mut self.counts.offered[operator]), &scenario.operators[operator]);
         pb::OperatorSample {
             timing: None,
             output_events: Vec::new(),
@@ -167,7 +170,9 @@ impl World<'_> {
             shed_events: std::mem::take(&mut self.counts.shed[operator]).round() as u64,
             levels: Some(pb::OperatorLevels {
                 backlog_events: self.counts.waiting[operator].round() as u64,
-                state_bytes: (scenario.operators[operator].bytes - given.memory_bytes) as u64,
+                state_bytes: (own.paused_bytes + own.copied_bytes - given.memory_bytes) as u64,
+                keyed_state_bytes: own.copied_bytes as u64,
+                cached_state_bytes: (own.bytes - own.paused_bytes).max(0.0) as u64,
                 ..Default::default()
             }),
         }
@@ -178,11 +183,21 @@ impl World<'_> {
 fn probes(fleet: &Fleet) -> Vec<pb::LinkLatency> {
     let speakers: BTreeMap<usize, usize> =
         fleet.nodes.iter().enumerate().rev().map(|(index, node)| (node.site, index)).collect();
-    let within = fleet.nodes.iter().enumerate().map(|(index, node)| (speakers[&node.site], index));
+    let within = fleet
+        .nodes
+        .iter()
+        .enumerate()
+        .flat_map(|(index, node)| [(speakers[&node.site], index), (index, speakers[&node.site])]);
     let between = speakers.values().flat_map(|&from| speakers.values().map(move |&to| (from, to)));
     let probe = |(from, to): (usize, usize)| {
         let mut hops = Vec::new();
-        (from < to && fleet.network.route(from, to, &mut hops)).then(|| pb::LinkLatency {
+        (from != to && fleet.network.route(from, to, &mut hops)).then(|| pb::LinkLatency {
+            bandwidth: hops
+                .iter()
+                .map(|&hop| fleet.network.hops[hop].bandwidth_bps)
+                .reduce(f64::min)
+                .map(|bps| pb::Bandwidth { bps, ..Default::default() }),
+            sent_bps: 0.0,
             from: fleet.nodes[from].name.clone(),
             to: fleet.nodes[to].name.clone(),
             latency_seconds: hops.iter().map(|&hop| fleet.network.hops[hop].latency_seconds).sum(),

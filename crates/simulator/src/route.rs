@@ -60,6 +60,23 @@ impl Route {
         route
     }
 
+    /// Returns the reference CPU seconds that so many events take beside their own work, if they come in at most so many batches.
+    pub fn overhead(
+        &self,
+        scenario: &weir_model::scenario::Scenario,
+        events: f64,
+        most_batches: f64,
+        has_crossed: bool,
+    ) -> f64 {
+        let batches = |share: &f64| (events * share).min(most_batches);
+        let crossings = self.exits.iter().map(|(_, share)| share).chain(has_crossed.then_some(&1.0));
+        let visit = |(operator, share): &(usize, f64)| {
+            scenario.operators[*operator].batch_cpu_seconds * batches(share)
+        };
+        self.visits.iter().map(visit).sum::<f64>()
+            + scenario.overheads.crossing_cpu_seconds * crossings.map(batches).sum::<f64>()
+    }
+
     /// `seconds` is each operator's CPU time for an event.
     pub fn cost(&self, simulation: &Simulation, seconds: &[f64], node_cores: f64) -> Cost {
         let (mut cost, mut busiest, mut arrivals) = (Cost::default(), 0.0, BTreeMap::new());
@@ -90,7 +107,7 @@ impl Crossing {
         Some(Crossing {
             hop,
             seconds_per_event: transmission(&hop),
-            delay: passage - transmission(&hop),
+            delay: passage - transmission(&hop) + simulation.scenario.overheads.crossing_seconds,
             between_sites: fleet.nodes[placement[from]].site != fleet.nodes[placement[to]].site,
         })
     }

@@ -31,6 +31,8 @@ pub struct Simulation {
     /// The operators of each pipeline, and the pipeline of each operator.
     pub(crate) members: Vec<Vec<OperatorIndex>>,
     pub(crate) pipeline_of: Vec<usize>,
+    /// The sources of each pipeline let events gather for this long at most.
+    pub(crate) gather_seconds: Vec<f64>,
     pub(crate) state: State,
 }
 
@@ -49,9 +51,22 @@ impl Simulation {
             scenario = Scenario::new(&written)?;
         }
         check(&scenario, &settings)?;
-        let (members, pipeline_of) = components(&scenario);
-        let mut simulation =
-            Simulation { written, scenario, settings, members, pipeline_of, state: State::new(CATALOG) };
+        let pipeline_of: Vec<usize> = scenario.operators.iter().map(|operator| operator.pipeline).collect();
+        let mut members = vec![Vec::new(); pipeline_of.iter().max().map_or(0, |last| last + 1)];
+        pipeline_of.iter().enumerate().for_each(|(operator, pipeline)| members[*pipeline].push(operator));
+        let longest = |own: &Vec<usize>| {
+            own.iter().map(|&index| written.operators[index].gather_seconds).fold(0.0, f64::max)
+        };
+        let gather_seconds = members.iter().map(longest).collect();
+        let mut simulation = Simulation {
+            written,
+            scenario,
+            settings,
+            members,
+            pipeline_of,
+            gather_seconds,
+            state: State::new(CATALOG),
+        };
         simulation.state = simulation.first_state();
         Ok(simulation)
     }
@@ -69,18 +84,23 @@ impl Simulation {
         let fleet = &self.scenario.fleet;
         let node = |node: &weir_model::scenario::fleet::Node| {
             let agent = pb::AgentHello {
+                checkpoint_format: weir_proto::CHECKPOINT_FORMAT,
                 name: node.name.clone(),
                 site: fleet.sites[node.site].name.clone(),
                 capacity_millicores: ((node.cores * 1000.0).round() as u32).max(1),
+                lends: true,
                 ..Default::default()
             };
             let labels = labels::layered(&agent.site, [&fleet.sites[node.site].labels, &node.labels]);
             let known =
                 Node { agent, labels, unschedulable: !node.schedulable, connected: true, ..Node::default() };
-            (node.name.as_str().into(), Arc::new(known))
+            (weir_model::ids::NodeName::from(node.name.as_str()), Arc::new(known))
         };
         let deployments = (0..self.members.len()).map(|pipeline| {
-            (self.pipeline_name(pipeline).as_str().into(), Arc::new(self.deployment(pipeline)))
+            (
+                weir_model::ids::PipelineName::from(self.pipeline_name(pipeline).as_str()),
+                Arc::new(self.deployment(pipeline)),
+            )
         });
         let mut state = State {
             nodes: fleet.nodes.iter().map(node).collect(),
@@ -123,7 +143,11 @@ impl Simulation {
             operators: self.members[pipeline].iter().map(operator).collect(),
             streams: streams.map(|(stream, _)| stream.clone()).collect(),
             objective: written.objective,
-            prices: written.prices,
+            // A scenario has prices even if it names none, and a live pipeline does not.
+            prices: Some(written.prices.unwrap_or_default()).map(|own| match own.tariff() {
+                pb::Tariff::Unspecified => pb::Prices { tariff: pb::Tariff::AwsIotCore.into(), ..own },
+                _ => own,
+            }),
             pause_budget_seconds: written.pause_budget_seconds,
             cpu_limit: Some(pb::CpuLimit { lend: Some(settings.reflex), ..Default::default() }),
             scheduling: Some(settings.scheduling),
@@ -139,24 +163,6 @@ impl Simulation {
             ..Default::default()
         }
     }
-}
-
-fn components(scenario: &Scenario) -> (Vec<Vec<OperatorIndex>>, Vec<usize>) {
-    let graph = &scenario.graph;
-    let (mut members, mut pipeline_of) = (Vec::new(), vec![usize::MAX; graph.names.len()]);
-    for first in 0..graph.names.len() {
-        let (mut found, mut frontier) = (Vec::new(), vec![first]);
-        while let Some(operator) = frontier.pop() {
-            if pipeline_of[operator] == usize::MAX {
-                pipeline_of[operator] = members.len();
-                found.push(operator);
-                frontier.extend(graph.upstream(operator).chain(graph.downstream(operator)));
-            }
-        }
-        found.sort_unstable();
-        members.extend(Some(found).filter(|found| !found.is_empty()));
-    }
-    (members, pipeline_of)
 }
 
 fn check(scenario: &Scenario, settings: &Settings) -> Result<(), Problems> {

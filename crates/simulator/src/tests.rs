@@ -51,6 +51,41 @@ fn simulate(edits: &[(&str, &str)], strategy: &str, adjust: impl FnOnce(&mut Set
     simulation.run(tuning::parse(strategy).map_or(Strategy::Hindsight, Strategy::Tuner)).unwrap()
 }
 
+/// Two pipelines overfill `gw`. The one that can move may go only to `gw2`, which `third` fills.
+fn crowd(third: &str) -> Outcome {
+    let operators = format!(
+        "  - {{name: gw2, site: plant, cores: 1, memory: 1GiB}}
+operators:
+  - {{name: first, rate: 700, event_size: 200B, cpu: 1ms, pin: gw}}
+  - {{name: third, rate: 700, event_size: 200B, pin: gw2}}
+  - {{name: heavy, cpu: 1ms, {third}}}
+  - {{name: end, pin: gw2}}"
+    );
+    let streams = "streams: [{from: third, to: heavy}, {from: heavy, to: end}, ";
+    let edits = [
+        ("operators:", &*operators),
+        ("streams: [", streams),
+        ("{work: gw}", "{work: gw, heavy: gw2}"),
+        ("work, cpu", "work, allow: plant, cpu"),
+    ];
+    simulate(&edits, "safe-bo", |settings| settings.duration = 900.0)
+}
+
+#[test]
+fn a_neighbour_makes_room_first_for_a_pipeline_that_is_stuck() {
+    let outcome = crowd("");
+    assert_eq!((moves(&outcome), findings(&outcome)), (vec!["vm", "gw2"], vec![]));
+    assert!(outcome.pipelines.iter().all(|own| !own.points.last().unwrap().late));
+}
+
+#[test]
+fn a_fleet_is_too_small_only_if_no_joint_plan_exists_and_then_by_an_amount() {
+    let outcome = crowd("allow: plant");
+    let finding = outcome.decisions.iter().find_map(|(_, decision)| decision.finding.clone()).unwrap();
+    assert!(moves(&outcome).is_empty() && finding.kind() == FindingKind::FleetTooSmall);
+    assert!(finding.message.contains("with 2 neighbours, gw lacks 3"), "{}", finding.message);
+}
+
 fn last(outcome: &Outcome) -> Point {
     *outcome.pipelines[0].points.last().unwrap()
 }
@@ -103,7 +138,7 @@ fn a_seed_repeats_and_hindsight_is_a_floor() {
     );
     let [tuned, least] =
         [tuned, simulate(&[], "hindsight", |_| {})].map(|outcome| Totals::of(&outcome.pipelines));
-    assert!(least.late == 0.0 && (650.0..690.0).contains(&least.limit_millicores), "{least:?}");
+    assert!(least.late == 0.0 && (505.0..540.0).contains(&least.limit_millicores), "{least:?}");
     assert!(tuned.late == 0.0 && tuned.limit_millicores > least.limit_millicores, "{tuned:?}");
 }
 

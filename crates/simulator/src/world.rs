@@ -266,6 +266,16 @@ impl<'a> World<'a> {
     }
 
     fn account_for_limits(&mut self) {
+        let scenario = &self.simulation.scenario;
+        for (index, worker) in
+            self.workers.iter_mut().enumerate().filter(|_| scenario.overheads.worker_cores > 0.0)
+        {
+            if self.worker_of.contains(&index) {
+                let work = TICK * scenario.overheads.worker_cores / scenario.fleet.nodes[worker.node].speed;
+                worker.buckets[1].charge(self.now, work);
+                worker.sums[0] += work;
+            }
+        }
         let mut any_loan = false;
         for Worker { assigned, lent, sums, own_balance, .. } in &mut self.workers {
             (sums[1], sums[2]) = (sums[1] + (*assigned + *lent) * TICK, sums[2] + *lent * TICK);
@@ -283,6 +293,8 @@ impl<'a> World<'a> {
         let (source, end) = (&mut self.sources[source], self.now + TICK);
         let (operator, mut events, mut born) = (source.operator, source.tick(), end);
         self.counts.offered[operator] += events;
+        // Those that make the 95th percentile have waited for nearly twice the mean.
+        born -= 1.9 * self.simulation.scenario.operators[operator].gather_seconds;
         let scheduler = self.services[self.simulation.pipeline_of[operator]].scheduler;
         if let Scheduler::MicroBatch(size) = scheduler {
             let (held, since) =
@@ -380,9 +392,22 @@ impl<'a> World<'a> {
         }
     }
 
+    /// Returns the CPU seconds that a tick's events take beside their own work.
+    fn overhead(&self, entry: OperatorIndex, batch: &Batch) -> f64 {
+        let Simulation { scenario, settings, gather_seconds, pipeline_of, .. } = self.simulation;
+        if scenario.overheads == Default::default() && scenario.operators[entry].batch_cpu_seconds == 0.0 {
+            return 0.0;
+        }
+        let most_batches = settings.mix[batch.priority] * TICK / gather_seconds[pipeline_of[entry]];
+        let has_crossed = !scenario.graph.inputs[entry].is_empty();
+        let seconds = self.routes[entry].overhead(scenario, batch.events, most_batches, has_crossed);
+        seconds / scenario.fleet.nodes[self.placement[entry]].speed
+    }
+
     fn process(&mut self, station: usize, entry: OperatorIndex, batch: Batch) {
         let (cost, index) = (self.costs[entry], self.worker_of[entry]);
-        let (work, own) = (batch.events * cost.work, station - self.first_station_of(index));
+        let (work, own) =
+            (batch.events * cost.work + self.overhead(entry, &batch), station - self.first_station_of(index));
         let worker = &mut self.workers[index];
         let throttled_before = worker.buckets[own].throttled_seconds;
         let free_at = worker.buckets[own].run(self.now, work, cost.cores);

@@ -5,10 +5,10 @@ use std::{collections::VecDeque, time::SystemTime};
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::{mpsc, watch};
-use weir_model::catalog::REJECTED;
+use weir_model::{catalog::REJECTED, pipeline::replicas};
 use weir_proto::{
     v1::{self as pb, watch::Subject},
-    worker::Tapped,
+    worker::{Inspected, Tapped},
 };
 
 const MOST_LINES: usize = 1000;
@@ -39,6 +39,7 @@ struct Recent<T> {
 }
 
 struct Watcher {
+    id: u64,
     subject: Subject,
     sender: mpsc::Sender<pb::ShowRequest>,
     /// This counts the bytes sent since the watcher was last seen to have caught up.
@@ -69,7 +70,9 @@ impl Watcher {
 }
 
 fn covers(wanted: &pb::Tap, operator: &str, output: &str) -> bool {
-    wanted.output == output && (wanted.operator.is_empty() || wanted.operator == operator)
+    wanted.output == output
+        && (wanted.operator.is_empty()
+            || [operator, replicas::operator_of(operator)].contains(&&*wanted.operator))
 }
 
 impl WatchBuffer {
@@ -112,6 +115,13 @@ impl WatchBuffer {
             .for_each(|message| state.dead_letters.add(message, MOST_DEAD_LETTERS));
     }
 
+    /// Answers the watcher that asked for an operator's state, which ends its watch.
+    pub fn add_state(&self, Inspected { id, state }: Inspected) {
+        for mut watcher in self.state.lock().watchers.extract_if(.., |watcher| watcher.id == id) {
+            watcher.offer(pb::ShowRequest { state: state.clone(), ..Default::default() });
+        }
+    }
+
     /// Adds a watcher, whose first message has the recent history. Returns `None` if too many are watching.
     /// Call [`WatchBuffer::tidy`] after dropping the receiver.
     pub fn watch(&self, id: u64, subject: Subject) -> Option<mpsc::Receiver<pb::ShowRequest>> {
@@ -128,6 +138,7 @@ impl WatchBuffer {
                     .filter(|message| covers(wanted, &message.operator, REJECTED))
                     .cloned(),
             ),
+            Subject::State(_) => {}
             Subject::Logs(logs) => past.lines.extend(
                 state
                     .lines
@@ -139,7 +150,7 @@ impl WatchBuffer {
         }
         sender.try_send(past).ok()?;
         if !matches!(subject, Subject::Logs(pb::LogWatch { follow: false, .. })) {
-            state.watchers.push(Watcher { subject, sender, bytes: 0, missed: 0 });
+            state.watchers.push(Watcher { id, subject, sender, bytes: 0, missed: 0 });
         }
         drop(state);
         self.tidy();

@@ -155,6 +155,7 @@ impl Sampler {
             steps.iter().filter_map(|(name, steps)| operator(deployment, name, steps)).collect();
         share_out(cpu_seconds / seconds, &mut operators);
         Some(pb::WorkerSample {
+            memory_bytes: 0,
             pipeline: deployment.pipeline.as_ref()?.name.clone(),
             uid: deployment.uid.clone(),
             seconds,

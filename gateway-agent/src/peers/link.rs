@@ -1,7 +1,10 @@
 //! One link between two agents, from either end.
 
 use std::{
-    sync::{Arc, atomic::Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -19,13 +22,20 @@ use weir_proto::v1::{
     peer_service_server::PeerService,
 };
 
-use super::{IDLE_INTERVALS, Peer, Peers, fragments::Reassembler, pacer::Pacer, probe::Probe};
+use super::{
+    IDLE_INTERVALS, Peer, Peers, fragments::Reassembler, pacer::Pacer, probe::Probe, relay::Meetings,
+};
 
 /// The agent whose name sorts first dials. The other does too, if it has heard nothing for this long.
 const SECOND_DIALLER_WAIT: Duration = Duration::from_secs(2);
 const HELLO_WAIT: Duration = Duration::from_secs(10);
 /// A new link is probed quickly at first, so that ages are right from its start.
 const FIRST_PROBE_GAP: Duration = Duration::from_millis(50);
+
+/// A link is dead if nothing has come for this long after a probe.
+const SILENCE: Duration = Duration::from_secs(25);
+/// While a link goes through a relay, a direct one is tried this often.
+const DIRECT_RETRY: Duration = Duration::from_secs(1800);
 
 fn wrap(message: Message) -> pb::PeerMessage {
     pb::PeerMessage { message: Some(message) }
@@ -34,11 +44,16 @@ fn wrap(message: Message) -> pb::PeerMessage {
 async fn next_message(peers: &Peers, peer: &Peer) -> pb::PeerMessage {
     let paced = || peers.paced.load(Ordering::Relaxed);
     let message = peer.queue.pop(|| if paced() { peer.pacer.lock().ration() } else { Ration::All }).await;
-    if let Some(Message::Packet(packet)) = &message.message
-        && paced()
-        && let Some(number) = peer.pacer.lock().on_sent(prost::Message::encoded_len(packet), clock::now())
-    {
-        peer.queue.push_control(wrap(Message::Mark(pb::Mark { number })));
+    if let Some(Message::Packet(packet)) = &message.message {
+        let (bytes, now) = (prost::Message::encoded_len(packet), clock::now());
+        if paced()
+            && let Some(number) = peer.pacer.lock().on_sent(bytes, now)
+        {
+            peer.queue.push_control(wrap(Message::Mark(pb::Mark { number })));
+        }
+        if let Some(number) = peer.meter.lock().on_sent(bytes, now) {
+            peer.queue.push_control(wrap(Message::Gauge(pb::Gauge { number, ..Default::default() })));
+        }
     }
     message
 }
@@ -49,6 +64,10 @@ struct Link {
     name: String,
     peer: Arc<Peer>,
     closed: Arc<CancellationToken>,
+    /// Something has come since the last look.
+    has_heard: AtomicBool,
+    /// This end has not probed for so long that it does so when the other end does, which saves packets.
+    is_probe_due: AtomicBool,
 }
 
 impl Link {
@@ -58,6 +77,8 @@ impl Link {
             name: name.to_owned(),
             peer: peer.clone(),
             closed: Arc::new(peers.local.stopping.child_token()),
+            has_heard: AtomicBool::new(true),
+            is_probe_due: AtomicBool::new(false),
         }
     }
 
@@ -92,6 +113,7 @@ impl Link {
         // The estimates start afresh, since the peer may have rebooted and reset its clock.
         *self.peer.probe.lock() = Probe::default();
         *self.peer.pacer.lock() = Pacer::default();
+        self.peer.meter.lock().on_connected();
         self.peer.link.send_replace(Some(self.closed.clone())).inspect(|older| older.cancel());
         let receive = async {
             let mut joiner = Reassembler::default();
@@ -109,18 +131,35 @@ impl Link {
         }
     }
 
+    fn ping(&self) {
+        self.peer.queue.push_control(wrap(Message::Ping(pb::Ping { sent_at: clock::now() })));
+    }
+
+    /// Returns when the link is dead.
     async fn keep_probing(&self) {
         let (mut gap, mut skipped, interval) = (FIRST_PROBE_GAP, 0, self.peers.probe_interval);
+        // This adds up the gaps and reads no clock, so that time in which this node stood still does not count.
+        let mut unanswered = None;
         loop {
+            unanswered =
+                unanswered.filter(|_| !self.has_heard.swap(false, Ordering::Relaxed)).map(|time| time + gap);
+            if unanswered > Some(SILENCE) {
+                return self.peer.dialled.lock().iter().for_each(Channel::reconnect);
+            }
+            if skipped >= IDLE_INTERVALS / 2 && !self.is_probe_due.load(Ordering::Relaxed) {
+                skipped = 0;
+            }
             skipped += 1;
             if gap < interval
                 || skipped >= IDLE_INTERVALS
                 || self.peer.is_in_use.swap(false, Ordering::Relaxed)
                 || self.peer.probe.lock().latency().is_none()
             {
-                self.peer.queue.push_control(wrap(Message::Ping(pb::Ping { sent_at: clock::now() })));
-                skipped = 0;
+                self.has_heard.store(false, Ordering::Relaxed);
+                self.ping();
+                (skipped, unanswered) = (0, unanswered.or(Some(Duration::ZERO)));
             }
+            self.is_probe_due.store(skipped >= IDLE_INTERVALS / 2, Ordering::Relaxed);
             tokio::time::sleep(gap).await;
             gap = (gap * 2).min(interval);
         }
@@ -128,6 +167,7 @@ impl Link {
 
     fn on_message(&self, message: Message, joiner: &mut Reassembler) {
         let now = clock::now();
+        self.has_heard.store(true, Ordering::Relaxed);
         match message {
             Message::Packet(piece) => {
                 self.peer.is_in_use.store(true, Ordering::Relaxed);
@@ -136,14 +176,43 @@ impl Link {
                 (self.peers.local.deliver)(&self.name, pb::Packet { sent_at, ..packet });
             }
             Message::Ping(ping) => {
-                self.peer
-                    .queue
-                    .push_control(wrap(Message::Pong(pb::Pong { ping_sent_at: ping.sent_at, sent_at: now })));
+                let is_queued = self.peer.meter.lock().is_queued(now);
+                self.peer.queue.push_control(wrap(Message::Pong(pb::Pong {
+                    ping_sent_at: ping.sent_at,
+                    sent_at: now,
+                    is_queued,
+                })));
+                if self.is_probe_due.swap(false, Ordering::Relaxed) {
+                    self.ping();
+                }
+            }
+            Message::Gauge(pb::Gauge { number, .. }) => self
+                .peer
+                .queue
+                .push_control(wrap(Message::GaugeAck(pb::GaugeAck { number, arrived_at: now }))),
+            Message::GaugeAck(pb::GaugeAck { number, arrived_at }) => {
+                let probe = self.peer.probe.lock();
+                let (arrived_at, Some(latency)) = (probe.to_local(arrived_at, now), probe.latency()) else {
+                    return;
+                };
+                drop(probe);
+                // A peer's clock is not trusted to be sane.
+                let numbers = self.peer.meter.lock().on_answer(
+                    number,
+                    arrived_at.max(now - 3600 * clock::SECOND),
+                    latency,
+                );
+                self.peer.send_padded(numbers);
             }
             Message::Pong(pong) => {
+                let is_queued = pong.is_queued || self.peer.meter.lock().is_queued(now);
                 let mut probe = self.peer.probe.lock();
                 let first = probe.latency().is_none();
-                probe.observe(pong.ping_sent_at, pong.sent_at, now);
+                if !is_queued
+                    || probe.latency().is_none_or(|known| now.saturating_sub(pong.ping_sent_at) < 2 * known)
+                {
+                    probe.observe(pong.ping_sent_at, pong.sent_at, now);
+                }
                 // It counts as a link once it has worked both ways.
                 if first {
                     self.publish(true);
@@ -173,19 +242,28 @@ impl Drop for Link {
 }
 
 /// Dials whenever there is no link. It ends only for an address that cannot be used.
-pub(super) async fn keep_dialling(peers: Arc<Peers>, name: String, address: String, peer: Arc<Peer>) {
-    let channel = match peers.channel(&peers.local.name, &name, &address) {
+pub(super) async fn keep_dialling(peers: &Arc<Peers>, name: &str, address: &str, peer: &Arc<Peer>) {
+    let channel = match peers.channel(&peers.local.name, name, address) {
         Ok(channel) => channel.for_streams(),
         Err(error) => return tracing::warn!("cannot dial {name}: {error}"),
     };
     let (mut link, mut backoff, mut failures) = (peer.link.subscribe(), Backoff::default(), 0);
     loop {
-        let _ = link.wait_for(Option::is_none).await;
-        if peers.local.name > name && tokio::time::timeout(SECOND_DIALLER_WAIT, link.changed()).await.is_ok()
+        let is_unlinked =
+            tokio::time::timeout(DIRECT_RETRY, link.wait_for(Option::is_none).map(drop)).await.is_ok();
+        if !is_unlinked && !peer.is_relayed.load(Ordering::Relaxed) {
+            continue;
+        }
+        if *peers.local.name > *name
+            && tokio::time::timeout(SECOND_DIALLER_WAIT, link.changed()).await.is_ok()
         {
             continue;
         }
-        match dial(Link::new(&peers, &name, &peer), &channel).await {
+        let is_through = || {
+            peer.is_relayed.store(false, Ordering::Relaxed);
+            *peer.dialled.lock() = Some(channel.clone());
+        };
+        match dial(peers, name, peer, &channel, is_through).await {
             Ok(()) => (failures, _) = (0, backoff.reset()),
             Err(status) => {
                 failures += 1;
@@ -199,7 +277,15 @@ pub(super) async fn keep_dialling(peers: Arc<Peers>, name: String, address: Stri
     }
 }
 
-async fn dial(link: Link, channel: &Channel) -> Result<(), Status> {
+/// Makes a link, and returns when that has ended. It calls `is_through` once the peer has answered.
+pub(super) async fn dial(
+    peers: &Arc<Peers>,
+    name: &str,
+    peer: &Arc<Peer>,
+    channel: &Channel,
+    is_through: impl FnOnce(),
+) -> Result<(), Status> {
+    let link = Link::new(peers, name, peer);
     let hello =
         wrap(Message::Hello(pb::PeerHello { from: link.peers.local.name.clone(), to: link.name.clone() }));
     let outgoing = stream::iter([hello])
@@ -209,21 +295,48 @@ async fn dial(link: Link, channel: &Channel) -> Result<(), Status> {
     let mut client = PeerServiceClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
     // The future is boxed, since the compiler cannot otherwise prove that this call is `Send`.
     let incoming = client.exchange(outgoing).boxed().await?.into_inner();
+    is_through();
     link.run(incoming.map(|response| Ok(response?.message)).boxed()).await;
     Ok(())
 }
 
-pub struct Service(pub Arc<Peers>);
+pub struct Service {
+    peers: Arc<Peers>,
+    /// It is absent on a node that relays for nobody.
+    meetings: Option<Meetings>,
+}
+
+impl Service {
+    pub fn new(peers: Arc<Peers>, relays: bool) -> Service {
+        Service { peers, meetings: relays.then(Meetings::default) }
+    }
+}
 
 #[tonic::async_trait]
 impl PeerService for Service {
     type ExchangeStream = BoxStream<'static, Result<pb::ExchangeResponse, Status>>;
 
+    type RelayStream = BoxStream<'static, Result<pb::RelayResponse, Status>>;
+
+    async fn relay(
+        &self,
+        request: Request<Streaming<pb::RelayRequest>>,
+    ) -> Result<Response<Self::RelayStream>, Status> {
+        let meetings = self
+            .meetings
+            .as_ref()
+            .ok_or_else(|| Status::failed_precondition("this node relays for nobody"))?;
+        meetings
+            .accept(Caller::of(&request), request.into_inner(), &self.peers.local.stopping)
+            .await
+            .map(Response::new)
+    }
+
     async fn exchange(
         &self,
         request: Request<Streaming<pb::ExchangeRequest>>,
     ) -> Result<Response<Self::ExchangeStream>, Status> {
-        let (peers, caller, mut incoming) = (&self.0, Caller::of(&request), request.into_inner());
+        let (peers, caller, mut incoming) = (&self.peers, Caller::of(&request), request.into_inner());
         let first = tokio::time::timeout(HELLO_WAIT, incoming.message()).await.unwrap_or(Ok(None))?;
         let Some(Message::Hello(hello)) = first.and_then(|request| request.message?.message) else {
             return Err(Status::invalid_argument("the first message must be a hello"));

@@ -1,9 +1,11 @@
 //! Links to other agents. One link to each carries all pipelines' frames, both ways.
 
+mod bandwidth;
 mod fragments;
 mod link;
 mod pacer;
 mod probe;
+mod relay;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -31,7 +33,9 @@ const MOST_PEERS: usize = 4096;
 const LINK_WAIT: Nanos = 5 * SECOND;
 
 /// An idle node reports, and an idle link is probed, once in this many intervals, since traffic costs money.
-pub const IDLE_INTERVALS: u32 = 12;
+pub const IDLE_INTERVALS: u32 = 40;
+/// Besides the fleet's relays, a peer is sought at so many of the nodes that this one has dialled.
+const MOST_OWN_RELAYS: usize = 4;
 
 /// The callback takes the sender's name and the packet.
 type Deliver = Box<dyn Fn(&str, pb::Packet) + Send + Sync>;
@@ -41,6 +45,7 @@ pub struct LocalEnd {
     pub name: String,
     /// Links keep its list of linked nodes up to date.
     pub status: watch::Sender<pb::AgentStatus>,
+    pub address: std::net::SocketAddr,
     pub deliver: Deliver,
     pub stopping: weir_mesh::Shutdown,
     pub tasks: tokio_util::task::TaskTracker,
@@ -51,6 +56,8 @@ pub struct Peers {
     dialer: Dialer,
     probe_interval: Duration,
     known: Mutex<HashMap<String, Entry>>,
+    /// Each of the fleet's relays maps to its address, and a channel to that.
+    relays: Mutex<BTreeMap<String, (String, Channel)>>,
     /// Pacing costs some CPU and speed, so it is on only while a pipeline here has priorities.
     pub paced: AtomicBool,
 }
@@ -67,17 +74,41 @@ struct Peer {
     queue: Queue<pb::PeerMessage>,
     probe: Mutex<Probe>,
     pacer: Mutex<Pacer>,
+    meter: Mutex<bandwidth::Meter>,
     /// Packets have found no link since this time.
     unlinked_since: Mutex<Option<Nanos>>,
     /// A packet has gone either way since the last probe.
     is_in_use: AtomicBool,
+    /// The last link that was made went through a relay.
+    is_relayed: AtomicBool,
+    /// This node has got through to the peer on this channel.
+    dialled: Mutex<Option<Channel>>,
     /// Cancelling the token closes the link.
     link: watch::Sender<Option<Arc<CancellationToken>>>,
 }
 
+impl Peer {
+    fn send_padded(&self, numbers: std::ops::Range<u64>) {
+        for number in numbers {
+            // Random bytes cannot be compressed on the way.
+            let padding = rand::random::<[u8; bandwidth::PROBE_PIECE_BYTES]>().to_vec().into();
+            self.queue.push_control(pb::PeerMessage {
+                message: Some(Message::Gauge(pb::Gauge { number, padding })),
+            });
+        }
+    }
+}
+
 impl Peers {
     pub fn new(local: LocalEnd, dialer: Dialer, probe_interval: Duration) -> Peers {
-        Peers { local, dialer, probe_interval, known: Mutex::default(), paced: AtomicBool::default() }
+        Peers {
+            local,
+            dialer,
+            probe_interval,
+            known: Mutex::default(),
+            relays: Mutex::default(),
+            paced: AtomicBool::default(),
+        }
     }
 
     pub fn revoke(&self, keys: Vec<String>) {
@@ -93,6 +124,18 @@ impl Peers {
             proxy.headers = vec![("weir-from", from.to_owned()), ("weir-to", to.to_owned())]
         });
         dialer.channel_to(Role::Agent(to.to_owned()), address)
+    }
+
+    /// Returns the nodes at which to seek a peer.
+    fn relays_to(&self, peer: &str) -> BTreeMap<String, Channel> {
+        let is_other = |(name, _): &(String, Channel)| name != peer && *name != self.local.name;
+        let dialled =
+            |(name, entry): (&String, &Entry)| Some((name.clone(), entry.peer.dialled.lock().clone()?));
+        let own: BTreeMap<_, _> = self.known.lock().iter().filter_map(dialled).filter(is_other).collect();
+        let relays = self.relays.lock();
+        let of_fleet =
+            relays.iter().map(|(name, (_, channel))| (name.clone(), channel.clone())).filter(is_other);
+        of_fleet.chain(own.into_iter().take(MOST_OWN_RELAYS)).collect()
     }
 
     /// Queues a packet. If the link has been down for long, the packet is dropped and its operator sends it
@@ -111,10 +154,27 @@ impl Peers {
         if self.paced.load(Ordering::Relaxed) { fragments::cut(packet).for_each(push) } else { push(packet) }
     }
 
+    /// Measures the bandwidth to a peer, if there is a link and the budget allows.
+    pub fn probe(&self, to: &str) {
+        let peer = self.known.lock().get(to).map(|entry| entry.peer.clone());
+        if let Some(peer) = peer.filter(|peer| peer.link.borrow().is_some()) {
+            let numbers = peer.meter.lock().probe(clock::now());
+            peer.send_padded(numbers);
+        }
+    }
+
     pub fn latencies(&self, from: &str) -> Vec<pb::LinkLatency> {
         let latency = |(name, entry): (&String, &Entry)| {
             let latency_seconds = clock::seconds(entry.peer.probe.lock().latency()?);
-            Some(pb::LinkLatency { from: from.to_owned(), to: name.clone(), latency_seconds })
+            let (meter, now) = (entry.peer.meter.lock(), clock::now());
+            let (bandwidth, sent_bps) = (meter.bandwidth(now), meter.sent_bps(now));
+            Some(pb::LinkLatency {
+                from: from.to_owned(),
+                to: name.clone(),
+                latency_seconds,
+                bandwidth,
+                sent_bps,
+            })
         };
         self.known.lock().iter().filter_map(latency).collect()
     }
@@ -128,7 +188,15 @@ impl Peers {
 }
 
 /// Keeps links to exactly the peers of an assignment, and to those who call.
-pub fn connect(peers: &Arc<Peers>, addresses: BTreeMap<String, String>) {
+pub fn connect(peers: &Arc<Peers>, addresses: BTreeMap<String, String>, relays: BTreeMap<String, String>) {
+    let mut old = peers.relays.lock();
+    let relay = |(name, address): (String, String)| {
+        let kept = old.remove(&name).filter(|(known, _)| *known == address).map(|(_, channel)| channel);
+        let channel = kept.or_else(|| peers.channel(&peers.local.name, &name, &address).ok())?;
+        Some((name, (address, channel)))
+    };
+    *old = relays.into_iter().filter_map(relay).collect();
+    drop(old);
     let mut known = peers.known.lock();
     known.retain(|name, entry| {
         let link = entry.peer.link.borrow().clone();
@@ -141,7 +209,13 @@ pub fn connect(peers: &Arc<Peers>, addresses: BTreeMap<String, String>) {
         if entry.dialling.as_ref().is_none_or(|(dialled, _)| *dialled != address) {
             let stop = peers.local.stopping.child_token();
             entry.dialling = Some((address.clone(), stop.clone().drop_guard()));
-            let dialling = link::keep_dialling(peers.clone(), name, address, entry.peer.clone());
+            let (own, peer) = (peers.clone(), entry.peer.clone());
+            let dialling = async move {
+                tokio::join!(
+                    link::keep_dialling(&own, &name, &address, &peer),
+                    relay::keep_meeting(&own, &name, &peer)
+                )
+            };
             peers.local.tasks.spawn(async move { stop.run_until_cancelled(dialling).await });
         }
     }

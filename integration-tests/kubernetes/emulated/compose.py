@@ -30,7 +30,8 @@ class Compose:
             source.mkdir()
             source.chmod(0o1777)
             mounts.append((source, target, False))
-        command, env = image.entrypoint + service["command"], service.get("environment", {})
+        command = image.entrypoint + (service.get("command") or [])
+        env = service.get("environment", {})
         spec = runtime.Spec(command, env, image.user, image.directory, mounts)
         log = self.directory / f"{name}.log"
         return runtime.Container(spec, self.sandboxes[name], self.hosts, log)

@@ -29,8 +29,9 @@ class Kubelet:
         root = self.directory / name
         (root / "sys/fs/cgroup").mkdir(parents=True)
         self.nodes[name] = Node(name, millicores, root, self.api, self.cgroups, self.hosts)
+        labels = {"kubernetes.io/os": "linux", "kubernetes.io/hostname": name}
         node = {
-            "metadata": {"name": name, "labels": {"kubernetes.io/os": "linux"}},
+            "metadata": {"name": name, "labels": labels},
             "status": {
                 "capacity": {"cpu": f"{millicores}m", "memory": "16Gi", "pods": "110"},
                 "conditions": [{"type": "Ready", "status": "True"}],

@@ -100,11 +100,10 @@ class Pod:
         pod, image = self.latest["spec"], runtime.image(container["image"])
         security = pod.get("securityContext", {}) | container.get("securityContext", {})
         env = {"KUBERNETES_SERVICE_HOST": GATEWAY, "KUBERNETES_SERVICE_PORT": str(PORT)}
-        for variable in container.get("env", []):
-            if "valueFrom" in variable:
-                assert variable["valueFrom"]["fieldRef"]["fieldPath"] == "spec.nodeName"
-            env[variable["name"]] = variable.get("value", self.node.name)
+        env |= {variable["name"]: self._value(variable) for variable in container.get("env", [])}
         command = container.get("command", image.entrypoint) + container.get("args", [])
+        for name, value in env.items():
+            command = [word.replace(f"$({name})", value) for word in command]
         assert not any("$(" in word or "$$" in word for word in command), "a kubelet expands these"
         user = security.get("runAsUser", image.user[0]), security.get("runAsGroup", image.user[1])
         assert user[0] or not security.get("runAsNonRoot"), "a kubelet would not start it as root"
@@ -118,6 +117,17 @@ class Pod:
         spec.groups = [security["fsGroup"]] if "fsGroup" in security else []
         spec.capabilities = security.get("capabilities", {}).get("add", [])
         return runtime.Container(spec, self.sandbox, self.node.hosts, self.log)
+
+    def _value(self, variable: Json) -> str:
+        match variable.get("valueFrom"):
+            case None:
+                return str(variable["value"])
+            case {"fieldRef": {"fieldPath": path}}:
+                return str({"spec.nodeName": self.node.name, "metadata.name": self.name}[path])
+            case {"secretKeyRef": {"name": name, "key": key}}:
+                return self.volumes.secret({"secretName": name})[key]
+            case other:
+                raise NotImplementedError(other)
 
     def probe(self, container: Json, kind: str) -> bool:
         match container.get(kind):

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from emulated import postgres
 from emulated.network import Sandbox
 from support import CHECKOUT, WEIR, attempt
 
@@ -28,6 +29,8 @@ class Image:
 def image(name: str) -> Image:
     if name.startswith("prom/prometheus:"):
         return Image(["prometheus"], (65534, 65534), "/prometheus", ["/prometheus"])
+    if name.startswith("postgres:"):
+        return Image(postgres.entrypoint(), (65534, 65534), "/", [postgres.DATA])
     if name.startswith("python:"):
         return Image()
     dockerfile = (CHECKOUT / "deploy/Dockerfile").read_text()
@@ -73,6 +76,8 @@ class Container:
             root += ["--symlink", f"usr/{name}", f"/{name}"]
         root += ["--tmpfs", "/usr/local", "--dir", spec.directory, "--chdir", spec.directory]
         files = [(WEIR, "/usr/local/bin/weir", True), (hosts, "/etc/hosts", True)]
+        # PostgreSQL needs a name for its user.
+        files.append((Path("/etc/passwd"), "/etc/passwd", True))
         for outside, inside, is_read_only in sorted(files + spec.mounts, key=lambda own: own[1]):
             root += ["--dir", str(Path(inside).parent)]
             root += ["--ro-bind" if is_read_only else "--bind", str(outside), inside]
@@ -81,7 +86,8 @@ class Container:
             self.process = subprocess.Popen(
                 [
                     *["nsenter", f"--net={sandbox.namespace}"],
-                    *["bwrap", "--unshare-pid", "--as-pid-1", "--cap-add", "ALL", *root],
+                    *["bwrap", "--unshare-ipc", "--unshare-pid", "--as-pid-1"],
+                    *["--cap-add", "ALL", *root],
                     *["--remount-ro", "/", "--info-fd", str(writing)],
                     *spec.confined(spec.command),
                 ],

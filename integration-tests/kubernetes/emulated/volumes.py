@@ -46,7 +46,7 @@ class Volumes:
                 path.chmod(0o777)
                 self._give_to_group(path)
             case {"secret": source}:
-                self._write(path, self._secret(source), source["defaultMode"])
+                self._write(path, self.secret(source), source["defaultMode"])
             case {"configMap": source}:
                 data = self.api.call("GET", f"{self.namespace}/configmaps/{source['name']}")["data"]
                 self._write(path, data, source["defaultMode"])
@@ -57,7 +57,7 @@ class Volumes:
                 raise NotImplementedError(volume)
         return path
 
-    def _secret(self, source: Json) -> dict[str, str]:
+    def secret(self, source: Json) -> dict[str, str]:
         try:
             secret = self.api.call("GET", f"{self.namespace}/secrets/{source['secretName']}")
         except Refusal:

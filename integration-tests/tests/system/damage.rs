@@ -66,13 +66,11 @@ fn a_damaged_checkpoint_falls_back_and_the_counts_go_on() {
     }
     ledger::settle(&ledger::parse(&fleet.read("in.jsonl")), || fleet.read("p.jsonl"));
 
-    // Without its twin it has only the one before, and says what that costs.
+    // Without its twin it has only the other one, and says what that may cost.
     fleet.crash("edge-2");
-    for path in fleet
-        .files_in(fleet.own("edge-2/snapshots"))
-        .iter()
-        .filter(|path| !path.ends_with("checkpoint.previous"))
-    {
+    let is_hit =
+        |path: &&std::path::PathBuf| path.ends_with("checkpoint") || path.ends_with("checkpoint.twin");
+    for path in fleet.files_in(fleet.own("edge-2/snapshots")).iter().filter(is_hit) {
         flip(path, |bytes| bytes.len() / 2);
     }
     fleet.start("edge-2");
@@ -214,18 +212,20 @@ fn a_store_error_at_any_step_of_a_move_leaves_nothing_paused_held_or_unrecorded(
     fleet.write("in.jsonl", &readings(1000, 7));
     fleet.apply(&counts_pipeline("p", "loop: true, rate: 200")).ok();
     for steps in 1..=3 {
-        fleet.wait_for_lines("p.jsonl", fleet.lines_of("p.jsonl") + 100);
+        // The fault counts generations, so the commits that follow the last change must be over.
+        fleet.wait_for_lines("p.jsonl", fleet.lines_of("p.jsonl") + 600);
         let fault = Fault::new(&fleet, "UPDATE ON store", |generation| {
             format!(
                 "NEW.generation > {generation} + {steps} OR OLD.generation = NEW.generation AND OLD.generation > {generation}"
             )
         });
-        let has_moved = fleet.weir(&["migrate", "p/count", "--to", "edge-2"]).code == 0;
-        assert_eq!(has_moved, steps == 3);
+        // From the second step on, the agents finish the move, and only the record of that has to wait.
+        let (to, has_moved) = (if steps == 3 { "cloud-2" } else { "edge-2" }, steps > 1);
+        assert_eq!(fleet.weir(&["migrate", "p/count", "--to", to]).code == 0, steps == 3);
         drop(fault);
         let count =
             fleet.operator_when("p", "count", "the move has ended", |count| count["moving_to"].is_null());
-        assert_eq!((count["node"] == "edge-2", &count["held"]), (has_moved, &json!(has_moved)));
+        assert_eq!((count["node"] == to, &count["held"]), (has_moved, &json!(has_moved)));
         assert_eq!(fleet.weir(&["release", "p/count"]).ok()["was_held"], has_moved);
     }
     eventually("each has its outcome", || {

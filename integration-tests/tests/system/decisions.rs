@@ -119,8 +119,8 @@ fn advice_is_approved_once_measured_afterwards_and_replayed_without_an_analyzer(
 
     // A record that its inputs do not bear out is found out.
     let mut forged = std::fs::read(&backup).unwrap();
-    while let Some(at) = forged.windows(9).position(|bytes| bytes == b"% cheaper") {
-        forged[at..at + 9].copy_from_slice(b"% CHEAPER");
+    while let Some(at) = forged.windows(9).position(|bytes| bytes == b"plan take") {
+        forged[at..at + 9].copy_from_slice(b"PLAN TAKE");
     }
     std::fs::write(&backup, forged).unwrap();
     let again = weir(&["replay", &id(&advice), "--store", &backup]);

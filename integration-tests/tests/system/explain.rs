@@ -94,7 +94,9 @@ fn a_snapshot_plans_like_the_live_system_and_status_can_be_watched() {
 
 #[test]
 fn bash_completes_commands_and_flags() {
-    let script = weir(&["completions", "bash"]).ok()["script"].as_str().unwrap().to_owned();
+    let script = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&script, weir(&["completions", "bash"]).ok()["script"].as_str().unwrap()).unwrap();
+    let script = format!("source {}", script.path().display());
     for (typed, completed) in [("weir expl", "explain"), ("weir status --wa", "--watch")] {
         let ask = format!(
             "COMP_WORDS=({typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); _weir weir ${{COMP_WORDS[COMP_CWORD]}} x; echo $COMPREPLY"

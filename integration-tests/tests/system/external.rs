@@ -148,18 +148,40 @@ fn a_record_that_a_program_dies_or_hangs_on_costs_only_itself() {
     }
 }
 
-#[test]
-fn the_python_example_is_ten_lines_and_moves_with_its_state() {
+/// Returns `None` after saying that the test is skipped.
+fn with_python() -> Option<Cluster> {
     let python = std::env::var("WEIR_TEST_PYTHON").unwrap_or_default();
     if !Command::new(&python).args(["-c", "import weir"]).status().is_ok_and(|status| status.success()) {
-        return skip("it needs WEIR_TEST_PYTHON to name a python3 that has clients/python installed");
+        skip("it needs WEIR_TEST_PYTHON to name a python3 that has clients/python installed");
+        return None;
     }
-    let _machine = machine();
     let path =
         format!("{}:{}", Path::new(&python).parent().unwrap().display(), std::env::var("PATH").unwrap());
-    let cluster = Cluster::start_in(Workspace::new(), |up| {
+    Some(Cluster::start_in(Workspace::new(), |up| {
         _ = up.args(["--allow-program", "python3"]).env("PATH", path)
-    });
+    }))
+}
+
+#[test]
+fn the_keyed_python_example_reports_each_sensor_that_falls_silent() {
+    let _machine = machine();
+    let Some(cluster) = with_python() else { return };
+    cluster.write("readings.jsonl", &readings(6, 3));
+    cluster.weir(&["apply", repository().join("examples/python/silence.yaml").to_str().unwrap()]).ok();
+    cluster.weir(&["migrate", "silences/silence", "--to", "edge-2"]).ok();
+    let mut silent = cluster.records("silences.jsonl", 9);
+    silent.retain(|record| record["silent"] == true);
+    silent.sort_by_key(Value::to_string);
+    assert_eq!(
+        silent,
+        ["s0", "s1", "s2"].map(|sensor| serde_json::json!({"sensor": sensor, "silent": true, "n": 2}))
+    );
+}
+
+#[test]
+fn the_python_example_is_ten_lines_and_moves_with_its_state() {
+    let _machine = machine();
+    let Some(cluster) = with_python() else { return };
     let example = repository().join("examples/python");
     assert!(std::fs::read_to_string(example.join("peak.py")).unwrap().lines().count() <= 10);
     // Only the state knows of the first reading.

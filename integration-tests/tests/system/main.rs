@@ -1,7 +1,9 @@
 //! Weir, tested through its real binaries. They share one test program, since linking is slow.
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
+mod access;
 mod adoption;
+mod availability;
 mod brokers;
 mod chaos;
 mod crashes;
@@ -29,13 +31,19 @@ mod mqtt;
 mod observability;
 mod offline;
 mod outages;
+mod planning;
 mod priorities;
+mod relays;
 mod released;
+mod replicas;
 mod rollouts;
+mod savings;
 mod security;
 mod services;
 mod simulate;
+mod state;
 mod stored;
+mod teams;
 mod time;
 mod tuning;
 mod tutorial;

@@ -4,7 +4,9 @@ use std::thread;
 
 use rustix::process::Signal;
 
-use crate::harness::{Answer, Cluster, counts_pipeline, eventually, machine, readings, signal};
+use crate::harness::{
+    Answer, Cluster, counts_pipeline, eventually, fleet::Fleet, machine, readings, signal, wan::CONTROL,
+};
 
 #[test]
 fn fifty_moves_under_load_give_the_output_of_an_unmoved_run() {
@@ -103,56 +105,98 @@ fn state_above_the_largest_message_moves_whole() {
     cluster.assert_counted("big", 4000);
 }
 
-/// Starts a move to cloud-2 that takes seconds, does `harm` while the operator is paused, and
-/// checks that the pipeline then runs on where it was, with nothing missing.
-fn interrupt_a_move(harm: impl FnOnce(&Cluster)) -> Answer {
+/// Starts a move to cloud-2 that takes seconds, does `harm` while the state is on its way, and checks that the
+/// pipeline runs on with nothing missing. Returns the answer, and whether the operator has moved.
+fn interrupt_a_move(mode: &str, harm: impl FnOnce(&Cluster)) -> (Answer, bool) {
     let _machine = machine();
-    let cluster = Cluster::with_link("latency: 5ms, bandwidth: 800Kbps");
-    let local = |settings| counts_pipeline("p", settings).replace("cloud-1", "edge-2");
+    let cluster = Cluster::with_link("latency: 5ms, bandwidth: 1600Kbps");
+    let local =
+        |settings| counts_pipeline("p", settings).replace("cloud-1", "edge-2") + &format!("moves: {mode}");
     cluster.write("in.jsonl", &readings(60_000, 60_000));
     cluster.apply(&local("")).ok();
     cluster.wait_for_lines("p.jsonl", 60_000);
-    cluster.apply(&local("loop: true, rate: 2000, limit: 70000")).ok();
+    cluster.apply(&local("loop: true, rate: 1000, limit: 70000")).ok();
 
     let answer = thread::scope(|scope| {
         let workspace = &cluster.workspace;
         let migrate = scope.spawn(|| workspace.weir(&["migrate", "p/count", "--to", "cloud-2"]));
-        eventually("the operator is paused", || {
-            (cluster.pipeline("p")["operators"][1]["state"] == "paused").then_some(())
+        eventually("some state has arrived", || {
+            let arrived = cluster.files_in(".weir/agents/cloud-2");
+            arrived.iter().any(|path| path.parent().unwrap().ends_with("state")).then_some(())
         });
+        assert_eq!(
+            cluster.pipeline("p")["operators"][1]["state"],
+            if mode == "live" { "running" } else { "paused" }
+        );
         harm(&cluster);
         migrate.join().unwrap()
     });
     cluster.assert_counted("p", 70_000);
-    let count = &cluster.pipeline("p")["operators"][1];
-    assert!(count["node"] == "edge-1" && count["moving_to"].is_null(), "{count}");
-    assert!(
-        cluster
-            .decisions()
+    let decision = eventually("the move has ended", || {
+        let decisions = cluster.weir(&["decisions", "--only", "moves"]).json;
+        decisions["decisions"]
+            .as_array()?
             .iter()
-            .any(|decision| decision["trigger"] == "manual" && decision["outcome"] == "failed")
-    );
-    answer
+            .find(|own| own["trigger"] == "manual" && own["outcome"] != "in-progress")
+            .cloned()
+    });
+    let count = cluster.operator_when("p", "count", "it is at rest", |count| count["moving_to"].is_null());
+    assert_eq!(count["node"], if decision["outcome"] == "done" { "cloud-2" } else { "edge-1" });
+    (answer, decision["outcome"] == "done")
 }
 
 #[test]
 fn a_move_whose_target_dies_is_undone() {
-    interrupt_a_move(|cluster| signal(cluster.pid("cloud-2"), Signal::KILL)).fails(1, "was undone");
+    interrupt_a_move("live", |cluster| signal(cluster.pid("cloud-2"), Signal::KILL)).0.fails(1, "was undone");
 }
 
 #[test]
 fn a_move_whose_source_agent_dies_is_undone() {
-    interrupt_a_move(|cluster| signal(cluster.pid("edge-1"), Signal::KILL)).fails(1, "was undone");
+    interrupt_a_move("paused", |cluster| signal(cluster.pid("edge-1"), Signal::KILL))
+        .0
+        .fails(1, "was undone");
 }
 
 #[test]
-fn a_move_whose_analyzer_dies_is_undone_when_it_returns() {
-    assert_eq!(interrupt_a_move(|cluster| signal(cluster.pid("analyzer"), Signal::KILL)).code, 1);
+fn a_move_outlives_an_analyzer_that_is_killed_or_stopped() {
+    for (mode, with) in [("paused", Signal::KILL), ("live", Signal::TERM)] {
+        let (answer, has_moved) = interrupt_a_move(mode, |cluster| signal(cluster.pid("analyzer"), with));
+        assert_eq!((answer.code, has_moved), (1, true));
+    }
 }
 
 #[test]
-fn an_analyzer_that_is_stopped_undoes_its_move_first() {
-    interrupt_a_move(|cluster| signal(cluster.pid("analyzer"), Signal::TERM)).fails(1, "was undone");
+fn while_the_analyzer_is_down_the_agents_finish_a_move_or_undo_it() {
+    let _machine = machine();
+    let mut fleet = Fleet::running("");
+    fleet.write("in.jsonl", &readings(1000, 10));
+    // A live move with much unacknowledged output sends a round first, and never pauses while its link is held.
+    let settings = "placement: {count: edge-2}\nmoves: paused";
+    fleet.apply(&(counts_pipeline("p", "loop: true, rate: 500") + settings)).ok();
+    let workspace = &fleet.workspace.clone();
+    for (from, to, finishes) in [("edge-2", "cloud-2", true), ("cloud-2", "edge-2", false)] {
+        fleet.wan.hold(to, CONTROL);
+        thread::scope(|scope| {
+            scope.spawn(|| workspace.weir(&["migrate", "p/count", "--to", to]));
+            eventually("the target has a worker", || fleet.workers(to).pop());
+            // For the link between the two, which nobody reports while the target is held.
+            thread::sleep(std::time::Duration::from_secs(1));
+            fleet.wan.mend(to, CONTROL, (from, to));
+            workspace.operator_when("p", "count", "it is paused", |count| count["state"] == "paused");
+            fleet.crash(CONTROL);
+        });
+        if finishes {
+            fleet.wan.heal(None);
+        }
+        fleet.wait_for_lines("p.jsonl", fleet.lines_of("p.jsonl") + 2000);
+        fleet.wan.heal(None);
+        fleet.start_all();
+        let count = fleet.operator_when("p", "count", "it is at rest", |count| count["moving_to"].is_null());
+        assert_eq!(count["node"], "cloud-2");
+    }
+    let rows = fleet.lines_of("p.jsonl") + 5000;
+    fleet.apply(&counts_pipeline("p", &format!("loop: true, limit: {rows}"))).ok();
+    fleet.assert_counted("p", rows);
 }
 
 #[test]

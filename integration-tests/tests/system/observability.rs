@@ -128,7 +128,7 @@ scrape_configs:
         let identities = [Some("prometheus"), Some("ops"), Some("edge-1"), Some("tuner"), None];
         assert_eq!(
             identities.map(|identity| status_for(identity, path)),
-            ["200", "200", "403", "403", "000"],
+            ["200", "200", "403", "403", "403"],
             "{path}"
         );
     }
@@ -159,7 +159,7 @@ fn a_browser_can_only_read_and_only_from_this_machines_name() {
     // That helper calls the server `test`.
     assert_eq!(post(server, "GET /api/GetStatus HTTP/1.1", ""), Some(403));
     let call = format!(
-        "POST http://{server}/weir.v1.AnalyzerService/DrainNode HTTP/1.1\r\nContent-Type: application/grpc"
+        "POST /weir.v1.AnalyzerService/DrainNode HTTP/1.1\r\nHost: {server}\r\nContent-Type: application/grpc"
     );
     assert_eq!(post(server, &call, "\0\0\0\0\x08\n\x06edge-1"), Some(405));
     assert_eq!(cluster.weir(&["status"]).ok()["nodes"][1]["state"], "ready");

@@ -64,7 +64,7 @@ fn a_site_whose_wan_falls_silent_works_on_spools_and_catches_up_urgent_first() {
     assert_eq!(fleet.lines_of("p.jsonl"), 100);
 
     fleet.wan.heal(None);
-    assert_eq!(ledger::settle(&ledger::parse(&rows(0..40_000)), || fleet.read("p.jsonl")), 0);
+    ledger::settle(&ledger::parse(&rows(0..40_000)), || fleet.read("p.jsonl"));
     let last_urgent =
         ledger::parse(&fleet.read("p.jsonl")).iter().rposition(|row| row["priority"] == "high").unwrap();
     assert!(last_urgent < 15_000, "the last urgent event was line {last_urgent}");
@@ -166,9 +166,21 @@ fn a_full_disk_holds_the_source_back_says_so_and_loses_nothing() {
     // Someone else takes the rest.
     assert!(std::fs::write(fleet.own("edge-1/filler"), vec![0; 4 << 20]).is_err());
     fleet.wan.heal(None);
-    fleet.wait_for_problem("p", Some("has no checkpoints, so its sources wait"));
+    // The spool gives room back as it drains, so that is taken too, and events keep coming until a checkpoint needs some.
+    let (mut filler, mut total) =
+        (std::fs::File::options().append(true).open(fleet.own("edge-1/filler")).unwrap(), 25_000);
+    crate::harness::eventually("it says that it has no checkpoints", || {
+        assert!(std::io::Write::write_all(&mut filler, &vec![0; 4 << 20]).is_err());
+        fleet.append("in.jsonl", &rows(total..total + 100));
+        total += 100;
+        fleet.pipeline("p")["problems"]
+            .to_string()
+            .contains("has no checkpoints, so its sources wait")
+            .then_some(())
+    });
+    drop(filler);
     fleet.kill_workers("edge-1");
     std::fs::remove_file(fleet.own("edge-1/filler")).unwrap();
-    assert_eq!(ledger::settle(&ledger::parse(&rows(0..25_000)), || fleet.read("p.jsonl")), 0);
+    ledger::settle(&ledger::parse(&rows(0..total)), || fleet.read("p.jsonl"));
     fleet.wait_for_problem("p", None);
 }

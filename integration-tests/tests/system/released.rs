@@ -28,21 +28,23 @@ fn generated_pipelines_give_the_same_on_released_agents_and_on_a_mix() {
 
 #[test]
 #[ignore = "it needs the first release"]
-fn events_and_state_cross_between_releases_and_survive_an_upgrade_in_place() {
+fn events_cross_between_releases_and_state_survives_an_upgrade_in_place() {
     let _machine = machine();
     let mut fleet = with_released_agents(&["edge-1", "cloud-1"]);
     fleet.write("in.jsonl", "");
     let pipeline = counts_pipeline("p", "follow: true");
-    fleet.apply(&pipeline.replace("mode: advise", "mode: advise\nplacement: {count: edge-2}")).ok();
+    fleet.apply(&pipeline.replace("mode: advise", "mode: advise\nplacement: {count: cloud-1}")).ok();
     let rows = readings(6000, 50);
     let rows: Vec<&str> = rows.split_inclusive('\n').collect();
     for (step, part) in rows.chunks(1000).enumerate() {
         fleet.append("in.jsonl", &part.concat());
         match step {
-            0 | 2 => drop(fleet.weir(&["migrate", "p/count", "--to", "cloud-1"]).ok()),
-            1 => drop(fleet.weir(&["migrate", "p/count", "--to", "edge-2"]).ok()),
-            3 | 4 => {
-                let node = ["cloud-1", "edge-1"][step - 3];
+            0 => fleet
+                .weir(&["migrate", "p/count", "--to", "edge-2"])
+                .fails(1, "the agent on cloud-1 is too old"),
+            2 => drop(fleet.weir(&["migrate", "p/count", "--to", "edge-2"]).ok()),
+            1 | 3 => {
+                let node = ["cloud-1", "edge-1"][step / 2];
                 fleet.end(node, Signal::TERM);
                 fleet.other_agents.remove(node);
                 fleet.start(node);

@@ -48,7 +48,9 @@ fn every_instance_s_events_are_counted_once_through_moves_updates_and_crashes() 
     let (mut fleet, rows) = (Fleet::running(""), 8000);
     fleet.write("in.jsonl", &readings(rows, 7));
     apply(&fleet, &[("sites/all.yaml", SITES), ("t.yaml", TEMPLATE)], &[]).ok();
-    let flows = |fleet: &Fleet| _ = fleet.records("t.jsonl", fleet.records("t.jsonl", 0).len() + 300);
+    // On a slow machine, the files end before the last step.
+    let flows =
+        |fleet: &Fleet| _ = fleet.records("t.jsonl", (fleet.records("t.jsonl", 0).len() + 300).min(2 * rows));
     for (operator, to) in
         [("t/total", "cloud-2"), ("t@a/tag", "cloud-2"), ("t@a/tag", "edge-1"), ("t/total", "cloud-1")]
     {

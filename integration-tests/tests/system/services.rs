@@ -89,7 +89,7 @@ fn programs_started_backwards_find_each_other_and_one_trace_holds_a_decision() {
         "weir-analyzer",
         &analyzer,
         &peers,
-        &["AnalyzerService", "ControlService", "FileService", "EnrolmentService"],
+        &["AccessService", "AnalyzerService", "ControlService", "FileService", "EnrolmentService"],
     ));
 
     // Events flow before the other three exist.
@@ -98,9 +98,9 @@ fn programs_started_backwards_find_each_other_and_one_trace_holds_a_decision() {
     workspace.apply(&misplaced_pipeline("")).ok();
     workspace.wait_for_lines("p.jsonl", 10);
     assert!(workspace.weir(&["status"]).ok()["warnings"][0].as_str().unwrap().contains("monitor"));
-    processes.push(start("weir-tuner", &tuner, "", &["TunerService"]));
-    processes.push(start("weir-planner", &planner, "", &["PlannerService"]));
-    processes.push(start("weir-monitor", &monitor, "", &["MonitorService"]));
+    processes.push(start("weir-tuner", &tuner, "", &["TunerService", "RevocationService"]));
+    processes.push(start("weir-planner", &planner, "", &["PlannerService", "RevocationService"]));
+    processes.push(start("weir-monitor", &monitor, "", &["MonitorService", "RevocationService"]));
 
     let done = |kind: &str| {
         workspace

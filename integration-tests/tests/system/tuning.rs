@@ -93,6 +93,68 @@ fn a_tuner_that_restarts_keeps_its_models_and_reports_damage_while_limits_hold()
     );
 }
 
+fn with_program(name: &str, slo: &str, rate: u32, settings: &str) -> String {
+    let operators: [&str; 3] = [
+        &format!("in, kind: file-source, pin: edge-1, config: {{path: in.jsonl, loop: true, rate: {rate}}}"),
+        &format!(
+            "job, kind: external, pin: edge-1, config: {{command: [test-operator], files: [data], key: sensor, settings: {{{settings}}}}}"
+        ),
+        &format!("out, kind: file-sink, pin: edge-1, config: {{path: {name}.jsonl}}"),
+    ];
+    crate::harness::chain(name, &format!("slo: {{p95: {slo}}}"), &operators).replace("mode: advise", "")
+}
+
+#[test]
+fn light_and_bursty_pipelines_settle_near_what_they_need() {
+    let _machine = whole_machine();
+    let cluster = Cluster::with_program(Workspace::new(), |_| {});
+    cluster.write("in.jsonl", &readings(100, 10));
+    cluster.apply(&local("slo: {p95: 500ms}", "rate: 20")).ok();
+    cluster.apply(&with_program("job", "500ms", 1, "spin: 0.03")).ok();
+    let mut seen: Vec<[Value; 2]> = Vec::new();
+    let range = |seen: &[[Value; 2]], index: usize, figure: &str| {
+        let values = seen.iter().map(|own| own[index]["workers"][0][figure].as_f64().unwrap_or(f64::MAX));
+        values.fold((f64::MAX, 0f64), |(least, most), value| (least.min(value), most.max(value)))
+    };
+    eventually("both have had a low and steady limit for fifteen intervals", || {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        seen.push(["p", "job"].map(|name| cluster.pipeline(name)));
+        let last = &seen[seen.len().checked_sub(15)?..];
+        let ([light, job], used) =
+            ([0, 1].map(|index| range(last, index, "limit_millicores")), range(last, 0, "used_millicores"));
+        let is_on_time = last.iter().flatten().all(|own| own["late"] == false);
+        (is_on_time && light.1 <= 2.0 * used.1 + 20.0 && job.1 <= 250.0 && job.1 <= 1.6 * job.0).then_some(())
+    });
+}
+
+#[test]
+fn a_program_that_waits_is_named_and_no_explanation_denies_its_backlog() {
+    let _machine = machine();
+    let cluster = Cluster::with_program(Workspace::new(), |_| {});
+    cluster.write("in.jsonl", &readings(100, 10));
+    cluster
+        .apply(&with_program("p", "500ms", 60, "sleep: 0.02").replace("external, pin: edge-1", "external"))
+        .ok();
+    let finding = eventually("there is a finding", || {
+        Some(cluster.pipeline("p")["finding"].clone()).filter(Value::is_object)
+    });
+    let message = finding["message"].as_str().unwrap();
+    // Two are enough for 20 ms an event, and a busy machine adds to that.
+    let wanted: u32 = message.rsplit("max: ").next().unwrap().trim_end_matches("}`").parse().unwrap();
+    assert!(
+        finding["kind"] == "too-few-replicas" && message.contains("`job` mostly waits") && wanted >= 2,
+        "{finding}"
+    );
+    worker(&cluster, |worker| worker["backlog_events"].as_u64() > Some(300));
+    for decision in cluster.decisions() {
+        let reason = decision["reason"].as_str().unwrap();
+        assert!(!reason.contains("shrinks") && !reason.contains("too small"), "{decision}");
+        let is_behind = reason.contains("events waiting") && decision["predicted"].is_object();
+        assert!(!is_behind || decision["predicted"]["chance_late"] == 1.0, "{decision}");
+    }
+    cluster.assert_replayed();
+}
+
 #[test]
 fn nothing_is_decided_while_an_agent_is_silent() {
     let _machine = machine();

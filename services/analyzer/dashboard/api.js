@@ -2,6 +2,10 @@
 
 const TIMEOUT_MS = 8000;
 const UNREACHABLE = "Unreachable";
+const REFUSALS = new Map([
+  [401, "Unauthenticated"],
+  [403, "PermissionDenied"],
+]);
 
 export class ApiError extends Error {
   /**
@@ -19,6 +23,10 @@ export class ApiError extends Error {
 
   get isNotFound() {
     return this.code === "NotFound";
+  }
+
+  get isRefusal() {
+    return [...REFUSALS.values()].includes(this.code);
   }
 }
 
@@ -42,7 +50,23 @@ export async function call(method, request, signal) {
   const body = parse(text);
   if (response.ok && body) return body;
   if (body?.code) throw new ApiError(String(body.code), String(body.message));
+  // Who may not read pages at all is told so in plain text.
+  const refusal = REFUSALS.get(response.status);
+  const isPlain = response.headers.get("content-type")?.startsWith("text/plain");
+  if (refusal) throw new ApiError(refusal, (isPlain && text.trim()) || `HTTP status ${response.status}`);
   throw new ApiError(UNREACHABLE, `something else answered, with HTTP status ${response.status}`);
+}
+
+/** Whether the analyzer has a provider to sign in with. Then `/login` redirects, which begins nothing unless followed. */
+export async function offersSignIn() {
+  try {
+    const signal = AbortSignal.timeout(TIMEOUT_MS);
+    const { type, status } = await fetch("login", { cache: "no-store", redirect: "manual", signal });
+    if (status < 500) return type === "opaqueredirect";
+  } catch {
+    // It is asked again, as after a status of 5xx.
+  }
+  throw new ApiError(UNREACHABLE, "it does not answer");
 }
 
 /**

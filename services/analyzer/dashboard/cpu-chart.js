@@ -20,13 +20,14 @@ const workerOn = (point, node) => point.workers.find((worker) => worker.node ===
 
 /** @type {import("./views.js").View} */
 export function cpuView({ width, redraw }) {
-  const feed = store.selection.history;
+  const { charted: feed, chartPeriod } = store.selection;
   const header = cardHeader("CPU", "limit against use, for each worker");
   const nodes = nodesOf(feed?.value?.points ?? []);
   if (!feed?.value || nodes.length === 0) return [header, placeholder(feed, "No worker has been measured yet.")];
 
   const shown = showsAll ? nodes : nodes.slice(0, MOST_UNFOLDED);
-  const chart = new TimeChart(feed.value, width, Math.max(LEAST_HEIGHT, shown.length * STRIP.height + AXES_HEIGHT));
+  const height = Math.max(LEAST_HEIGHT, shown.length * STRIP.height + AXES_HEIGHT);
+  const chart = new TimeChart(feed.value, chartPeriod, width, height);
   // The first strip's title shares the top margin with the marks for moves.
   const top = chart.box.top - STRIP.title + 12;
   const stripHeight = (chart.box.bottom - top) / shown.length;
@@ -85,7 +86,8 @@ function strip(chart, node, top, height) {
   const y = linearScale([0, most], [box.bottom, box.top]);
   const limit = chart.runs((point) => workerOn(point, node)?.limitMillicores, y).map(stepped);
   const used = chart.runs((point) => workerOn(point, node)?.usedMillicores, y).map(stepped);
-  const now = workers.at(-1);
+  const { latest } = store.selection;
+  const now = latest && workerOn(latest, node);
   const reading = now ? useOfLimit(now.usedMillicores, now.limitMillicores) : "not measured now";
   return h(
     "g",

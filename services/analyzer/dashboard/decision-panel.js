@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { UNKNOWN, moment } from "./format.js";
 import { TRIGGERS } from "./health.js";
-import { linkToDecision, linkToPart } from "./route.js";
+import { linkTo, linkToDecision, linkToPart } from "./route.js";
 import { store } from "./store.js";
 import { decisionBadges } from "./timeline.js";
 import { waterfall } from "./waterfall.js";
@@ -11,6 +11,7 @@ import { empty, icon, placeholder, prose } from "./widgets.js";
 
 const LONGEST_UNFOLDED = 4;
 const KEPT_WHEN_FOLDED = 2;
+const MOST_NAMED = 8;
 
 /** @type {["approves" | "approvedBy" | "undoes" | "undoneBy", string][]} */
 const RELATIONS = [
@@ -54,6 +55,7 @@ function article({ decision, explanation, spans }, redraw) {
     h("p", { class: "badges" }, decisionBadges(decision)),
     subject(decision),
     relations(decision),
+    jointPlan(decision),
     passages.map(({ title, sentences }, index) => section(title, passage(sentences, index > 0))),
     explanation?.comparison.length ? comparison(explanation.comparison) : undefined,
     section(
@@ -113,6 +115,20 @@ function relations(decision) {
       h("a", { href: linkToDecision(decision[field]) }, `decision ${decision[field]}`),
       ".",
     ),
+  );
+}
+
+/** @param {Api.Decision} decision */
+function jointPlan({ plannedWith }) {
+  if (plannedWith.length === 0) return undefined;
+  const named = plannedWith.slice(0, MOST_NAMED);
+  return h(
+    "p",
+    { key: "plan", class: "relation" },
+    "Planned together with ",
+    named.map((name, index) => [index > 0 && ", ", h("a", { href: linkTo(name) }, name)]),
+    plannedWith.length > named.length && ` and ${plannedWith.length - named.length} more`,
+    ".",
   );
 }
 

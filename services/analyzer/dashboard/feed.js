@@ -18,6 +18,7 @@ export class Feed {
 
   #fetchValue;
   #pauseMs;
+  #retryMs;
   #stopped = new AbortController();
   #isFetching = false;
   /** @type {number | undefined} */
@@ -26,10 +27,12 @@ export class Feed {
   /**
    * @param {(signal: AbortSignal) => Promise<Value>} fetchValue
    * @param {(value: Value | undefined) => number} pauseMs
+   * @param {number} [retryMs] The longest pause after a failure.
    */
-  constructor(fetchValue, pauseMs) {
+  constructor(fetchValue, pauseMs, retryMs = LONGEST_RETRY_MS) {
     this.#fetchValue = fetchValue;
     this.#pauseMs = pauseMs;
+    this.#retryMs = retryMs;
     document.addEventListener("visibilitychange", () => this.refresh(), { signal: this.#stopped.signal });
     queueMicrotask(() => this.refresh());
   }
@@ -48,7 +51,7 @@ export class Feed {
       this.error = error;
     } finally {
       this.#isFetching = false;
-      const pause = Math.min(this.#pauseMs(this.value), this.error ? LONGEST_RETRY_MS : Infinity);
+      const pause = Math.min(this.#pauseMs(this.value), this.error ? this.#retryMs : Infinity);
       this.#timer = setTimeout(() => this.refresh(), pause);
       redrawAll();
     }

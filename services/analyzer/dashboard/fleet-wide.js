@@ -13,12 +13,13 @@ import { appliedRevision } from "./standing.js";
 export function fleetWideStatus(brief, revisions, history) {
   const { deployment } = brief;
   const revision = revisions.find(({ number }) => Number(number) === appliedRevision(deployment)) ?? revisions.at(-1);
-  const { mode = "", operators = [], streams = [] } = revision?.pipeline ?? {};
+  const { mode = "", team = "", operators = [], streams = [] } = revision?.pipeline ?? {};
   /** @param {string} operator */
   const isOwn = (operator) => entry(deployment.operators, operator) !== undefined;
   const pipeline = {
     ...deployment.pipeline,
     mode,
+    team,
     operators: Object.keys(deployment.operators).map(
       (name) => operators.find((written) => written.name === name) ?? { name, kind: "", pin: "" },
     ),

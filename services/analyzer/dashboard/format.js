@@ -5,6 +5,7 @@ export const UNKNOWN = "–";
 const threeDigits = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 const inFull = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
 const clockTime = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
+const hourAndMinute = new Intl.DateTimeFormat("en-GB", { timeStyle: "short" });
 const calendarDay = new Intl.DateTimeFormat("en-GB", { day: "numeric", month: "short" });
 
 /**
@@ -42,6 +43,7 @@ export const duration = inUnits(
 );
 export const bytes = inUnits(
   [
+    [1e12, " TB"],
     [1e9, " GB"],
     [1e6, " MB"],
     [1e3, " kB"],
@@ -81,6 +83,18 @@ export function millicores(value) {
   return isKnown(value) ? `${Math.round(value)}m` : UNKNOWN;
 }
 
+/** @param {number | undefined} seconds Of one core. */
+export function coreTime(seconds) {
+  if (!isKnown(seconds)) return UNKNOWN;
+  return seconds < 3600 ? `${seconds.toFixed(1)} core-seconds` : `${(seconds / 3600).toFixed(2)} core-hours`;
+}
+
+/** @param {number | undefined} usd */
+export function dollars(usd) {
+  if (!isKnown(usd)) return UNKNOWN;
+  return usd > 0 && usd < 0.00005 ? "<$0.0001" : `$${usd.toFixed(usd > 0 && usd < 1 ? 4 : 2)}`;
+}
+
 /**
  * Another engine's worker may have no limit.
  * @param {number | undefined} used
@@ -106,6 +120,20 @@ export function plural(amount, noun) {
 /** @param {string | number | Date} time */
 export function clock(time) {
   return clockTime.format(new Date(time));
+}
+
+/** @param {number} time */
+export function dayAndMinute(time) {
+  return `${calendarDay.format(time)}, ${hourAndMinute.format(time)}`;
+}
+
+/**
+ * For an axis that spans days: the date at midnight, and else the time of day.
+ * @param {number} time
+ */
+export function dayOrMinute(time) {
+  const isMidnight = new Date(time).setHours(0, 0, 0, 0) === time;
+  return (isMidnight ? calendarDay : hourAndMinute).format(time);
 }
 
 /**

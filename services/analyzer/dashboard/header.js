@@ -1,14 +1,25 @@
-// The state of the whole fleet, and of this page's connection to it.
+// The choice of view, the state of the whole fleet, who looks at it, and the state of this page's connection to it.
 
 import { h } from "./dom.js";
 import { moment, plural } from "./format.js";
 import { nodeHealth, tallyNodes } from "./health.js";
+import { identity } from "./identity.js";
 import { overview } from "./overview.js";
+import { linkTo, linkToSavings } from "./route.js";
 import { needsAttention } from "./standing.js";
-import { failingFeed } from "./store.js";
+import { failingFeed, store } from "./store.js";
 import { dot, icon, prose } from "./widgets.js";
 
+export function viewsView() {
+  const { selection, savings } = store;
+  return [
+    h("a", { href: linkTo(selection.name), "aria-current": !savings && "page" }, "Status"),
+    h("a", { href: linkToSavings(selection.name, savings?.period), "aria-current": savings && "page" }, "Savings"),
+  ];
+}
+
 export function fleetView() {
+  if (overview.error?.isRefusal) return reading("connection", "bad", "No access");
   if (failingFeed()) return reading("connection", "bad", "Offline");
   if (!overview.value) return reading("connection", "quiet", "Connecting…");
   const { pipelines, nodes } = overview.value;
@@ -21,23 +32,35 @@ export function fleetView() {
   ];
 }
 
+export function identityView() {
+  if (!identity.value || overview.error?.isRefusal) return undefined;
+  const { name, expiresAt, signedIn } = identity.value;
+  return [
+    h("strong", { title: expiresAt && `${name}, until ${moment(expiresAt)}` }, name),
+    signedIn && h("a", { href: "logout" }, "Sign out"),
+  ];
+}
+
 export function connectionView() {
   const { error, updated } = failingFeed() ?? {};
   if (!error) return undefined;
+  const age = updated && `What you see is from ${moment(updated)}. `;
+  // Everybody with a role may see the overview, so only its refusal means that the role is gone.
+  const isShutOut = overview.error?.isRefusal;
+  if (isShutOut && identity.value?.hasProvider !== false) {
+    return banner("Your sign-in has ended", ". ", age, h("a", { href: "login" }, "Sign in again"));
+  }
   const headline = error.isUnreachable ? "The analyzer cannot be reached" : "The analyzer gave no status";
-  return h(
-    "p",
-    { class: "banner" },
-    icon("alert"),
-    h(
-      "span",
-      {},
-      h("strong", {}, headline),
-      prose(`: ${error.message}. `),
-      updated && `What you see is from ${moment(updated)}. `,
-      "This page keeps trying.",
-    ),
-  );
+  const cause = prose(`: ${error.message}. `);
+  return banner(isShutOut ? "The analyzer refuses this browser" : headline, cause, age, "This page keeps trying.");
+}
+
+/**
+ * @param {string} headline
+ * @param {import("./dom.js").Content[]} rest
+ */
+function banner(headline, ...rest) {
+  return h("p", { class: "banner" }, icon("alert"), h("span", {}, h("strong", {}, headline), rest));
 }
 
 /**

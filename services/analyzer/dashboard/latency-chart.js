@@ -22,18 +22,17 @@ const measured = (point, priority) => point.priorities.find((other) => priorityO
 
 /** @type {import("./views.js").View} */
 export function latencyView({ width, redraw }) {
-  const feed = store.selection.history;
+  const { charted: feed, chartPeriod, latest } = store.selection;
   const header = cardHeader("Latency", "p95 by priority against its objective, log scale");
   const all = feed?.value?.points.flatMap((point) => point.priorities) ?? [];
   if (!feed?.value || all.length === 0) return [header, placeholder(feed, "No event has reached a sink yet.")];
 
-  const chart = new TimeChart(feed.value, width, HEIGHT);
+  const chart = new TimeChart(feed.value, chartPeriod, width, HEIGHT);
   const seconds = all.flatMap((point) => [point.p95Seconds, point.objectiveSeconds]).filter(isKnown);
   const bounded = seconds.map((value) => Math.max(LEAST_SECONDS, value));
   const ticks = logTicks([Math.min(...bounded) / HEADROOM, Math.max(...bounded) * HEADROOM]);
   const y = logScale([ticks[0], ticks[ticks.length - 1]], [chart.box.bottom, chart.box.top]);
   const priorities = PRIORITIES.filter((priority) => all.some((point) => priorityOf(point) === priority));
-  const latest = chart.points[chart.points.length - 1];
 
   const series = [
     lateBands(chart),
@@ -54,7 +53,7 @@ export function latencyView({ width, redraw }) {
     legend([
       ...priorities.map((priority) => ({
         swatch: `stroke ${priority}`,
-        label: [priority, h("strong", {}, duration(measured(latest, priority)?.p95Seconds))],
+        label: [priority, h("strong", {}, duration(latest && measured(latest, priority)?.p95Seconds))],
       })),
       ...(chart.points.some((point) => point.figures?.late) ? [{ swatch: "block late", label: "late" }] : []),
       { swatch: "diamond", label: "move" },

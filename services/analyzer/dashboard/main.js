@@ -1,8 +1,9 @@
 import { attentionView } from "./attention-list.js";
 import { breakdownView } from "./breakdown.js";
+import { chartPeriodView } from "./chart-period.js";
 import { cpuView } from "./cpu-chart.js";
 import { decisionView } from "./decision-panel.js";
-import { connectionView, fleetView } from "./header.js";
+import { connectionView, fleetView, identityView, viewsView } from "./header.js";
 import { instancesView } from "./instance-grid.js";
 import { latencyView } from "./latency-chart.js";
 import { mapView } from "./map.js";
@@ -11,6 +12,7 @@ import { pickerView } from "./picker.js";
 import { revisionsView } from "./revision-list.js";
 import { rolloutView } from "./rollout-card.js";
 import { addressOf, currentRoute, linkToDecision } from "./route.js";
+import { savingsView } from "./savings.js";
 import { failingFeed, show, store } from "./store.js";
 import { summaryView } from "./summary.js";
 import { timelineView } from "./timeline.js";
@@ -18,7 +20,9 @@ import { tunerView } from "./tuner-chart.js";
 import { afterEachUpdate, mount } from "./views.js";
 
 mount("picker", pickerView);
+mount("views", viewsView);
 mount("fleet", fleetView);
+mount("identity", identityView);
 mount("connection", connectionView);
 mount("summary", summaryView);
 mount("rollout", rolloutView);
@@ -26,10 +30,12 @@ mount("revisions", revisionsView);
 mount("attention", attentionView);
 mount("instances", instancesView);
 mount("map", mapView);
+mount("chart-period", chartPeriodView);
 mount("latency", latencyView);
 mount("cpu", cpuView);
 mount("breakdown", breakdownView);
 mount("tuner", tunerView);
+mount("savings", savingsView);
 mount("timeline", timelineView);
 const panel = mount("decision", decisionView);
 
@@ -44,7 +50,7 @@ function followRoute() {
   show(route);
   // A link far down in one view leads to the top of the next.
   if (store.selection !== selection) for (const pane of [window, document.querySelector("main")]) pane?.scrollTo(0, 0);
-  document.title = route.pipeline ? `${route.pipeline} · Weir` : "Weir";
+  document.title = [route.period && "Savings", route.pipeline, "Weir"].filter(Boolean).join(" · ");
   panel.hidden = !route.decision;
   if (route.decision === previous) return;
   if (route.decision) {
@@ -58,8 +64,9 @@ function followRoute() {
 
 /** An address without a pipeline gets that of its decision, or else the one that most needs a look. */
 function chooseMissingPipeline() {
-  const { pipeline, decision } = currentRoute();
-  if (pipeline) return;
+  const { pipeline, decision, period } = currentRoute();
+  // Savings without a pipeline are those of the fleet.
+  if (pipeline || period) return;
   const chosen =
     decision && !store.opened?.feed.error
       ? store.opened?.feed.value?.decision.pipeline
@@ -72,6 +79,7 @@ function chooseMissingPipeline() {
 afterEachUpdate(() => {
   chooseMissingPipeline();
   document.body.classList.toggle("is-stale", failingFeed() !== undefined);
+  document.body.classList.toggle("shows-savings", store.savings !== undefined);
   document.body.classList.toggle("is-stamped", store.selection.stamped !== undefined);
   document.body.classList.toggle("has-pipeline", store.selection.pipeline !== undefined);
 });

@@ -4,7 +4,7 @@
 import { h } from "./dom.js";
 import { duration, plural } from "./format.js";
 import { overview } from "./overview.js";
-import { linkTo, splitName } from "./route.js";
+import { addressOf, splitName } from "./route.js";
 import { mostUrgentFirst } from "./standing.js";
 import { store } from "./store.js";
 import { badge, icon } from "./widgets.js";
@@ -57,7 +57,7 @@ export function pickerView({ element, redraw }) {
   };
   /** @param {string} [name] */
   const finish = (name) => {
-    if (name) location.hash = linkTo(name);
+    if (name) location.hash = addressOf({ pipeline: name, period: store.savings?.period });
     element.querySelector("button")?.focus();
     close();
   };
@@ -77,7 +77,7 @@ export function pickerView({ element, redraw }) {
       onclick: () => (search ? finish() : open()),
     },
     h("span", { class: "muted" }, "Pipeline"),
-    h("strong", {}, store.selection.name || "none"),
+    h("strong", {}, store.selection.name || (store.savings ? "all" : "none")),
     icon("chevron"),
   );
   return h("div", { onfocusout: closeOnLeaving }, button, search && popover(search, finish, redraw));

@@ -7,7 +7,8 @@ import { h } from "./dom.js";
 /** @typedef {(value: number) => number} Scale */
 /** @typedef {{left: number, right: number, top: number, bottom: number}} Box */
 
-const TIME_STEPS_SECONDS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 10_800, 21_600, 86_400];
+const TIME_STEPS_SECONDS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600];
+const CALENDAR_STEPS_HOURS = [3, 6, 12, 24, 2 * 24, 4 * 24, 7 * 24, 14 * 24];
 
 /** @type {(domain: Extent, range: Extent) => Scale} */
 export const linearScale =
@@ -59,10 +60,26 @@ export function logTicks([low, high]) {
  */
 export function timeTicks([start, end], most) {
   const least = (end - start) / Math.max(1, most) / 1000;
-  const step = 1000 * (TIME_STEPS_SECONDS.find((seconds) => seconds >= least) ?? least);
+  const step = 1000 * (TIME_STEPS_SECONDS.find((seconds) => seconds >= least) ?? 0);
+  if (!step) return calendarTicks([start, end], least / 3600);
   const ticks = [];
   for (let time = Math.ceil(start / step) * step; time <= end; time += step) ticks.push(time);
   return ticks;
+}
+
+/**
+ * Counts hours on the local clock from a midnight, so that a day's tick is at its start even after the clocks change.
+ * @param {Extent} extent In milliseconds.
+ * @param {number} leastHours
+ */
+function calendarTicks([start, end], leastHours) {
+  const step = CALENDAR_STEPS_HOURS.find((hours) => hours >= leastHours) ?? 24 * Math.ceil(leastHours / 24);
+  const ticks = [];
+  for (let hours = 0; ; hours -= step) {
+    const time = new Date(end).setHours(hours + (step < 24 ? 24 : 0), 0, 0, 0);
+    if (!(time >= start)) return ticks;
+    if (time <= end) ticks.unshift(time);
+  }
 }
 
 /**

@@ -12,6 +12,9 @@ import { redrawAll } from "./views.js";
 
 export const STATUS_MS = 1000;
 const ROLLOUT_MS_PER_INSTANCE = 5;
+// A long period is read from the store, and gains a point only every five minutes or every hour.
+const PAST_PAUSE_MS = { most: 300_000, least: 60_000, untilMeasured: 10_000, afterFailure: 10_000 };
+const PAST_POLLS_PER_STEP = 5;
 
 /**
  * A pipeline with `for_each` has only its rollout and `revisions` here. How its parts run is in the overview.
@@ -26,8 +29,12 @@ const ROLLOUT_MS_PER_INSTANCE = 5;
 let chosenFilter;
 
 export class Selection {
-  /** @type {Feed<Api.History> | undefined} */
+  /** @type {Feed<Api.History> | undefined} The last 240 intervals, whatever the charts show. */
   history;
+  /** @type {import("./route.js").Period | undefined} */
+  chartPeriod;
+  /** @type {Feed<Api.History> | undefined} That of `chartPeriod`. */
+  #past;
   /** @type {Feed<Api.PipelineExplanation> | undefined} */
   explanation;
 
@@ -83,6 +90,16 @@ export class Selection {
     return partOf(name, place, pipeline, this.nodes);
   }
 
+  /** What the charts over time show. */
+  get charted() {
+    return this.chartPeriod ? this.#past : this.history;
+  }
+
+  /** The last interval, since the last point of a long period sums up many. */
+  get latest() {
+    return this.history?.value?.points.at(-1);
+  }
+
   /** All nodes, of which the nearby ones are the most up to date. */
   get nodes() {
     const nodes = new Map(overview.value?.nodes);
@@ -127,6 +144,15 @@ export class Selection {
     redrawAll();
   }
 
+  /** @param {import("./route.js").Period | undefined} period */
+  setChartPeriod(period) {
+    if (period === this.chartPeriod) return;
+    this.chartPeriod = period;
+    this.#past?.stop();
+    this.#past = undefined;
+    if (this.history) this.#startMeasurements();
+  }
+
   stop() {
     for (const feed of [this.status, this.moves.feed, this.timeline.feed]) feed.stop();
     this.#stopMeasurements();
@@ -165,13 +191,32 @@ export class Selection {
     const intervalMs = () => Math.max(STATUS_MS, 1000 * (this.history?.value?.intervalSeconds ?? 0));
     this.history ??= new Feed((signal) => call("GetHistory", request, signal), intervalMs);
     this.explanation ??= new Feed((signal) => call("ExplainPipeline", request, signal), intervalMs);
+    if (this.chartPeriod) this.#past ??= followPast(this.name, this.chartPeriod);
   }
 
   #stopMeasurements() {
     this.history?.stop();
     this.explanation?.stop();
-    this.history = this.explanation = undefined;
+    this.#past?.stop();
+    this.history = this.explanation = this.#past = undefined;
   }
+}
+
+/**
+ * @param {string} pipeline
+ * @param {import("./route.js").Period} period
+ * @returns {Feed<Api.History>}
+ */
+function followPast(pipeline, { seconds }) {
+  const { most, least, untilMeasured, afterFailure } = PAST_PAUSE_MS;
+  return new Feed(
+    (signal) => call("GetHistory", { pipeline, sinceSeconds: seconds }, signal),
+    (past) =>
+      past?.points.some(({ figures }) => figures)
+        ? Math.min(most, Math.max(least, (1000 * past.intervalSeconds) / PAST_POLLS_PER_STEP))
+        : untilMeasured,
+    afterFailure,
+  );
 }
 
 /**

@@ -42,6 +42,7 @@ function stampedTitle({ name, standing, parts, instances, revisions }) {
     { class: "title" },
     h("h2", {}, name),
     badge(standing),
+    teamLabel(revisions.at(-1)?.pipeline),
     h("span", { class: "muted" }, `${plural(instances.length, "instance")} · one for `, sites),
     fleetWide &&
       h("a", { class: "part-link", href: linkToPart(name) }, "Fleet-wide part", " ", badge(fleetWide.standing)),
@@ -62,6 +63,7 @@ function partTitle({ name, site, standing, revision, status }, isFleetWide) {
     { class: "title" },
     h("h2", {}, site ? [back, `@${site}`] : isFleetWide ? [back, " · fleet-wide part"] : name),
     badge(standing),
+    teamLabel(definition),
     h(
       "span",
       { class: "muted" },
@@ -70,6 +72,11 @@ function partTitle({ name, site, standing, revision, status }, isFleetWide) {
         : "not deployed yet",
     ),
   );
+}
+
+/** @param {Api.Pipeline | undefined} pipeline */
+function teamLabel(pipeline) {
+  return pipeline?.team && h("span", { class: "team muted" }, "team ", h("strong", {}, pipeline.team));
 }
 
 /** @param {string} name */

@@ -1,7 +1,7 @@
 // What the charts over time share: the time axis, marks for moves, and a cursor with a read-out.
 
 import { h } from "./dom.js";
-import { clock } from "./format.js";
+import { clock, dayAndMinute, dayOrMinute, moment } from "./format.js";
 import { linearScale, runsOf, timeTicks, xAxis } from "./plot.js";
 import { linkToDecision } from "./route.js";
 import { store } from "./store.js";
@@ -15,6 +15,8 @@ const FEWEST_INTERVALS_SHOWN = 20;
 const PIXELS_PER_TIME_LABEL = 80;
 // Points further apart than this many intervals have a gap between them.
 const GAP_INTERVALS = 2.5;
+// The steps of a long period are exact, so a single one that is missing shows.
+const GAP_STEPS = 1.5;
 
 /** The time that a chart's pointer or arrow keys have picked, which outlives each drawing. */
 export class Cursor {
@@ -25,10 +27,12 @@ export class Cursor {
 export class TimeChart {
   /**
    * @param {Api.History} history With at least one point.
+   * @param {import("./route.js").Period | undefined} period It is shown whole, even if only its end was measured.
    * @param {number} width
    * @param {number} height
    */
-  constructor({ points, intervalSeconds }, width, height) {
+  constructor({ points, intervalSeconds }, period, width, height) {
+    this.isLong = period !== undefined;
     this.points = points;
     this.width = width;
     this.height = height;
@@ -36,8 +40,9 @@ export class TimeChart {
     this.times = points.map(({ time }) => Date.parse(time));
     this.box = { left: MARGIN.left, right: width - MARGIN.right, top: MARGIN.top, bottom: height - MARGIN.bottom };
     const end = this.times[this.times.length - 1];
+    const leastMs = period ? 1000 * period.seconds : FEWEST_INTERVALS_SHOWN * this.intervalMs;
     /** @type {import("./plot.js").Extent} */
-    this.extent = [Math.min(this.times[0], end - FEWEST_INTERVALS_SHOWN * this.intervalMs), end];
+    this.extent = [Math.min(this.times[0], end - leastMs), end];
     this.x = linearScale(this.extent, [this.box.left, this.box.right]);
   }
 
@@ -47,13 +52,14 @@ export class TimeChart {
    * @param {Scale} y
    */
   runs(valueOf, y) {
+    const gapMs = (this.isLong ? GAP_STEPS : GAP_INTERVALS) * this.intervalMs;
     return runsOf(
       this.points.flatMap((point, index) => {
         const value = valueOf(point);
         if (value === undefined || !Number.isFinite(value)) return [undefined];
         /** @type {import("./plot.js").Point} */
         const position = [this.x(this.times[index]), y(value)];
-        const followsGap = this.times[index] - this.times[index - 1] > GAP_INTERVALS * this.intervalMs;
+        const followsGap = this.times[index] - this.times[index - 1] > gapMs;
         return followsGap ? [undefined, position] : [position];
       }),
     );
@@ -106,7 +112,7 @@ export class TimeChart {
       h(
         "svg",
         { width, height },
-        xAxis(box, this.x, ticks, clock),
+        xAxis(box, this.x, ticks, this.isLong ? dayOrMinute : clock),
         h("g", { class: "series" }, series),
         cursorX !== undefined && h("line", { class: "cursor", x1: cursorX, x2: cursorX, y1: box.top, y2: box.bottom }),
         h("g", { class: "moves" }, this.#moveMarks()),
@@ -125,7 +131,7 @@ export class TimeChart {
     const [start, end] = this.extent;
     const moves = store.selection.ownMoves.filter((move) => Date.parse(move.time) >= start);
     return moves.reverse().map(({ id, time, headline }) => {
-      const label = `${clock(time)}: ${headline.replaceAll("`", "")}`;
+      const label = `${moment(time)}: ${headline.replaceAll("`", "")}`;
       const x = this.x(Math.min(end, Date.parse(time)));
       return h(
         "a",
@@ -150,11 +156,12 @@ export class TimeChart {
    */
   #readout(index, rows) {
     const x = this.x(this.times[index]);
+    const when = (this.isLong ? dayAndMinute : clock)(this.times[index]);
     const style = x > this.width / 2 ? { right: `${this.width - x + 10}px` } : { left: `${x + 10}px` };
     return h(
       "div",
       { class: "readout", style },
-      h("p", { class: "muted" }, clock(this.times[index]), this.points[index].figures?.late && " · late"),
+      h("p", { class: "muted" }, when, this.points[index].figures?.late && " · late"),
       rows.length === 0 && h("p", {}, "Not measured"),
       rows.map(({ swatch, label, value }) =>
         h("p", {}, h("span", { class: `swatch ${swatch}` }), h("span", {}, label), h("strong", {}, value)),

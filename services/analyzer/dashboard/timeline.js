@@ -60,8 +60,8 @@ function filters() {
 }
 
 /** @param {Api.Decision} decision */
-function kindOf({ migrations, finding, shedding, limits, droppedState }) {
-  if (migrations.length > 0) return "move";
+function kindOf({ migrations, replicas, finding, shedding, limits, droppedState }) {
+  if (migrations.length > 0 || replicas) return "move";
   if (finding || droppedState.length > 0) return "alert";
   if (shedding !== undefined) return "shed";
   return limits.length > 0 ? "limit" : "idle";

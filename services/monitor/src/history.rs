@@ -41,28 +41,39 @@ impl History {
         Ok(())
     }
 
+    /// Returns a node's last report as it would read now.
+    pub fn repeat(&self, now: f64, node: &str) -> Option<pb::ReportRequest> {
+        let (at, mut report) = self.nodes.get(node)?.back()?.clone();
+        report
+            .links
+            .iter_mut()
+            .flat_map(|link| &mut link.bandwidth)
+            .for_each(|own| own.age_seconds += now - at);
+        Some(report)
+    }
+
     /// Those that have reported and are not silent.
     pub fn nodes(&self, now: f64) -> usize {
         self.nodes.iter().filter(|reports| !is_silent(reports, now)).count()
     }
 
     pub fn snapshot(&self, now: f64, window_seconds: f64) -> Result<pb::Snapshot, Problems> {
-        self.snapshot_of(now, window_seconds, &BTreeSet::new())
+        self.snapshot_of(now, window_seconds, Default::default())
     }
 
-    /// Of all nodes, if `only` is empty.
+    /// Of only these nodes and these pipelines. An empty set means all.
     pub fn snapshot_of(
         &self,
         now: f64,
         window_seconds: f64,
-        only: &BTreeSet<String>,
+        [only, pipelines]: [BTreeSet<String>; 2],
     ) -> Result<pb::Snapshot, Problems> {
         let mut problems = Problems::default();
         problems.non_negative("", "window_seconds", window_seconds);
         problems.or(())?;
         let window =
             if window_seconds == 0.0 { DEFAULT_WINDOW_SECONDS } else { window_seconds.min(KEPT_SECONDS) };
-        let mut summary = Summary::default();
+        let mut summary = Summary::of(pipelines);
         let mut add = |reports: &VecDeque<(f64, pb::ReportRequest)>| {
             let in_window = reports.iter().rev().take_while(|(at, _)| now - at <= window).count();
             summary.add_node(reports.iter().rev().take(in_window.max(1)).map(|(_, report)| report));
@@ -104,7 +115,13 @@ fn validate(report: &pb::ReportRequest) -> Result<(), Problems> {
     }
     problems.positive("capacity", "speed", report.capacity.unwrap_or_default().speed);
     for (index, link) in report.links.iter().enumerate() {
-        problems.non_negative(&format!("links[{index}]"), "latency_seconds", link.latency_seconds);
+        let at = format!("links[{index}]");
+        problems.non_negative(&at, "latency_seconds", link.latency_seconds);
+        problems.non_negative(&at, "sent_bps", link.sent_bps);
+        if let Some(bandwidth) = link.bandwidth {
+            problems.positive(&at, "bandwidth.bps", bandwidth.bps);
+            problems.non_negative(&at, "bandwidth.age_seconds", bandwidth.age_seconds);
+        }
     }
     for (index, worker) in report.workers.iter().enumerate() {
         let at = format!("workers[{index}]");
@@ -119,7 +136,12 @@ fn validate(report: &pb::ReportRequest) -> Result<(), Problems> {
             problems.non_negative(&at, "cpu_seconds", operator.cpu_seconds);
             problems.non_negative(&at, "offered_events", operator.offered_events());
             if let Some(timing) = &operator.timing {
-                let own = [timing.queued_seconds, timing.handling_seconds, timing.unsent_seconds];
+                let own = [
+                    timing.queued_seconds,
+                    timing.handling_seconds,
+                    timing.unsent_seconds,
+                    timing.busy_seconds,
+                ];
                 for seconds in timing.transits.values().map(|transit| transit.seconds).chain(own) {
                     problems.non_negative(&at, "timing", seconds);
                 }
@@ -169,7 +191,7 @@ mod tests {
             capacity,
             workers: vec![worker],
             interval_seconds: 1.0,
-            links: vec![],
+            ..Default::default()
         }
     }
 

@@ -23,7 +23,7 @@ pub struct Args {
 
 pub fn main(args: Args) -> ExitCode {
     weir_mesh::run("weir-monitor", &args.serve, async |shutdown| {
-        let listener = args.serve.bind(&args.listen).await?;
+        let listener = args.serve.bind(&args.listen, weir_mesh::Role::Monitor).await?;
         let monitor = Arc::new(service::Monitor::new(listener.tls.clone()));
         let service =
             MonitorServiceServer::from_arc(monitor.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);

@@ -32,7 +32,14 @@ impl MonitorService for Monitor {
         request: Request<pb::ReportRequest>,
     ) -> Result<Response<pb::ReportResponse>, Status> {
         Caller::speaks_for(Caller::of(&request), &request.get_ref().node)?;
-        self.history.record(self.started.elapsed().as_secs_f64(), request.into_inner())?;
+        let (now, report) = (self.started.elapsed().as_secs_f64(), request.into_inner());
+        let unknown = || Status::failed_precondition("the monitor has no earlier report; send a whole one");
+        let report = if report.unchanged {
+            self.history.repeat(now, &report.node).ok_or_else(unknown)?
+        } else {
+            report
+        };
+        self.history.record(now, report)?;
         Ok(Response::new(pb::ReportResponse {}))
     }
 
@@ -40,9 +47,13 @@ impl MonitorService for Monitor {
         &self,
         request: Request<pb::GetSnapshotRequest>,
     ) -> Result<Response<pb::GetSnapshotResponse>, Status> {
-        let pb::GetSnapshotRequest { window_seconds, nodes } = request.into_inner();
+        let pb::GetSnapshotRequest { window_seconds, nodes, pipelines } = request.into_inner();
         let now = self.started.elapsed().as_secs_f64();
-        let snapshot = self.history.snapshot_of(now, window_seconds, &nodes.into_iter().collect())?;
+        let snapshot = self.history.snapshot_of(
+            now,
+            window_seconds,
+            [nodes, pipelines].map(|names| names.into_iter().collect()),
+        )?;
         Ok(Response::new(pb::GetSnapshotResponse { snapshot: Some(snapshot) }))
     }
 

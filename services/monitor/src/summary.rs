@@ -1,12 +1,14 @@
 //! Adds reports up into a snapshot.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use weir_model::latency::LatencyHistogram;
 use weir_proto::v1 as pb;
 
 #[derive(Default)]
 pub(crate) struct Summary {
+    /// Only these pipelines are wanted, unless it is empty.
+    only: BTreeSet<String>,
     nodes: BTreeMap<String, pb::NodeMetrics>,
     links: Vec<pb::LinkLatency>,
     /// By name and uid.
@@ -28,6 +30,7 @@ struct WorkerSums {
     lent_cpu_seconds: f64,
     limit_millicores: u32,
     backlog_events: u64,
+    memory_bytes: u64,
 }
 
 #[derive(Default)]
@@ -56,17 +59,49 @@ fn ratio(amount: f64, per: f64) -> Option<f64> {
     (per > 0.0).then(|| amount / per)
 }
 
+/// Copies an operator's levels. A fleet-wide one has totals for thousands of instances, of which `only` may want few.
+fn copy_levels(levels: &pb::OperatorLevels, only: &BTreeSet<String>) -> pb::OperatorLevels {
+    let Some(all) =
+        levels.totals.as_ref().filter(|all| !only.is_empty() && all.from_instances.len() > only.len())
+    else {
+        return levels.clone();
+    };
+    let totals = pb::OperatorTotals {
+        from_instances: only
+            .iter()
+            .filter_map(|name| Some((name.clone(), all.from_instances.get(name)?.clone())))
+            .collect(),
+        last_rejection: all.last_rejection.clone(),
+        last_unclassified: all.last_unclassified.clone(),
+        shed: all.shed.clone(),
+        faults: all.faults.clone(),
+        ..*all
+    };
+    pb::OperatorLevels {
+        totals: Some(totals),
+        absent_fields: levels.absent_fields.clone(),
+        awaited_input: levels.awaited_input.clone(),
+        hot_key: levels.hot_key.clone(),
+        ..*levels
+    }
+}
+
 impl Summary {
+    pub fn of(only: BTreeSet<String>) -> Summary {
+        Summary { only, ..Summary::default() }
+    }
     pub fn add_node<'a>(&mut self, newest_first: impl Iterator<Item = &'a pb::ReportRequest>) {
         for report in newest_first {
             self.nodes.entry(report.node.clone()).or_insert_with(|| {
-                self.links.extend(report.links.iter().cloned());
+                self.links.extend_from_slice(if self.only.is_empty() { &report.links } else { &[] });
                 pb::NodeMetrics { name: report.node.clone(), capacity: report.capacity }
             });
-            for worker in &report.workers {
+            for worker in
+                report.workers.iter().filter(|own| self.only.is_empty() || self.only.contains(&own.pipeline))
+            {
                 let pipeline =
                     self.pipelines.entry((worker.pipeline.clone(), worker.uid.clone())).or_default();
-                pipeline.add(&report.node, report.capacity.unwrap_or_default().speed, worker);
+                pipeline.add(&report.node, report.capacity.unwrap_or_default().speed, worker, &self.only);
             }
         }
     }
@@ -83,11 +118,12 @@ impl Summary {
 }
 
 impl PipelineSums {
-    fn add(&mut self, node: &str, speed: f64, sample: &pb::WorkerSample) {
+    fn add(&mut self, node: &str, speed: f64, sample: &pb::WorkerSample, only: &BTreeSet<String>) {
         let backlogs =
             sample.operators.iter().filter_map(|operator| Some(operator.levels.as_ref()?.backlog_events));
         let worker = self.workers.entry(node.to_owned()).or_insert_with(|| WorkerSums {
             limit_millicores: sample.limit_millicores,
+            memory_bytes: sample.memory_bytes,
             backlog_events: backlogs.fold(0, u64::saturating_add),
             ..WorkerSums::default()
         });
@@ -97,7 +133,7 @@ impl PipelineSums {
         worker.granted_cpu_seconds += sample.granted_cpu_seconds;
         worker.lent_cpu_seconds += sample.lent_cpu_seconds;
         for operator in &sample.operators {
-            self.operators.entry(operator.name.clone()).or_default().add(node, speed, operator);
+            self.operators.entry(operator.name.clone()).or_default().add(node, speed, operator, only);
         }
     }
 
@@ -155,6 +191,7 @@ impl PipelineSums {
             used_millicores: 1000.0 * sums.cpu_seconds / sums.seconds,
             throttled_share: sums.throttled_seconds / sums.seconds,
             backlog_events: sums.backlog_events,
+            memory_bytes: sums.memory_bytes,
             mean_limit_millicores: 1000.0 * sums.granted_cpu_seconds / sums.seconds,
             lent_millicores: 1000.0 * sums.lent_cpu_seconds / sums.seconds,
         };
@@ -177,10 +214,11 @@ impl PipelineSums {
 }
 
 impl OperatorSums {
-    fn add(&mut self, node: &str, speed: f64, sample: &pb::OperatorSample) {
+    fn add(&mut self, node: &str, speed: f64, sample: &pb::OperatorSample, only: &BTreeSet<String>) {
         if self.epoch < Some(sample.epoch) {
             (self.epoch, self.node) = (Some(sample.epoch), node.to_owned());
-            (self.outputs, self.levels) = (sample.outputs.clone(), sample.levels.clone());
+            (self.outputs, self.levels) =
+                (sample.outputs.clone(), sample.levels.as_ref().map(|levels| copy_levels(levels, only)));
             self.output_shares = sample.output_shares.clone();
         }
         self.seconds += sample.seconds;
@@ -201,7 +239,11 @@ impl OperatorSums {
             sums.queued_seconds += timing.queued_seconds;
             sums.handling_seconds += timing.handling_seconds;
             sums.unsent_seconds += timing.unsent_seconds;
-            for (sender, transit) in &timing.transits {
+            sums.busy_seconds += timing.busy_seconds;
+            let is_wanted = |sender: &str| {
+                sender.split_once('/').is_none_or(|(of, _)| only.is_empty() || only.contains(of))
+            };
+            for (sender, transit) in timing.transits.iter().filter(|(sender, _)| is_wanted(sender)) {
                 let sum = sums.transits.entry(sender.clone()).or_default();
                 (sum.events, sum.seconds) =
                     (sum.events.saturating_add(transit.events), sum.seconds + transit.seconds);
@@ -228,6 +270,7 @@ impl OperatorSums {
             queued_seconds: ratio(sums.queued_seconds, self.events_in)?,
             handling_seconds: ratio(sums.handling_seconds, self.events_in)?,
             unsent_seconds: ratio(sums.unsent_seconds, sent).unwrap_or_default(),
+            busy_seconds: ratio(sums.busy_seconds, self.events_in)?,
             transits: sums.transits.iter().filter_map(transit).collect(),
         })
     }

@@ -36,8 +36,11 @@ pub fn main(args: Args) -> ExitCode {
     weir_mesh::run("weir-planner", &args.serve, async |shutdown| {
         let planner = Arc::new(service::Planner::new(shutdown.clone()));
         let service = PlannerServiceServer::from_arc(planner.clone());
-        let listener =
-            args.serve.bind(&args.listen).await?.with_readings(move |readings| planner.read(readings));
+        let listener = args
+            .serve
+            .bind(&args.listen, weir_mesh::Role::Planner)
+            .await?
+            .with_readings(move |readings| planner.read(readings));
         listener.serve(service.max_decoding_message_size(MAX_MESSAGE_BYTES), shutdown).await
     })
 }

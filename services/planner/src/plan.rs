@@ -64,7 +64,9 @@ pub(crate) fn search(
     watcher: &dyn ProgressReporter,
 ) -> (Placement, u64) {
     let (mut placement, iterations) = match options.algorithm {
-        Algorithm::Auto | Algorithm::Unspecified => auto::search(scenario, options, watcher),
+        Algorithm::Auto | Algorithm::Annealing | Algorithm::Unspecified => {
+            auto::search(scenario, options, watcher)
+        }
         Algorithm::Mcts | Algorithm::MctsUct | Algorithm::TdtsSarsa => {
             mcts::search(scenario, options, watcher)
         }

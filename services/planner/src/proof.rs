@@ -38,6 +38,12 @@ struct Prover<'a> {
 pub(crate) fn examine(scenario: &Scenario, attempt: &Placement) -> Finding {
     let placement = vec![None; scenario.operators.len()];
     let mut prover = Prover { scenario, evaluator: Evaluator::new(scenario), placement, effort_left: EFFORT };
+    // Where routes are chosen, one more stream can send another a better way.
+    if scenario.chooses_routes {
+        return Some(fleet_too_small(scenario))
+            .filter(|blockers| !blockers.is_empty())
+            .map_or(Finding::Unknown, Finding::Impossible);
+    }
     let (mut blockers, mut free) = (Vec::new(), Vec::new());
     let mut forced = prover.placement.clone();
     for &operator in &scenario.graph.order {
@@ -86,8 +92,7 @@ impl Prover<'_> {
         let (scenario, guest) = (self.scenario, &self.scenario.operators[operator]);
         let strain = |&node: &NodeIndex| {
             let host = &scenario.fleet.nodes[node];
-            let cpu = guest.rate * guest.cpu_seconds
-                / (host.speed * host.cores.min(1.0) * scenario.max_utilisation);
+            let cpu = guest.cores / (host.speed * host.cores.min(1.0) * scenario.max_utilisation);
             let pause =
                 scenario.pause_seconds(operator, node) / scenario.pause_budget_seconds.unwrap_or(f64::MAX);
             cpu.max(guest.bytes / host.memory_bytes).max(pause)
@@ -127,7 +132,7 @@ fn fleet_too_small(scenario: &Scenario) -> Vec<pb::Violation> {
     let usable =
         |&(node, _): &(usize, _)| (0..operators.len()).any(|operator| scenario.permits(operator, node));
     let hosts: Vec<_> = fleet.nodes.iter().enumerate().filter(usable).map(|(_, host)| host).collect();
-    let cpu: f64 = operators.iter().map(|operator| operator.rate * operator.cpu_seconds).sum();
+    let cpu: f64 = operators.iter().map(|operator| operator.cores).sum();
     let cores: f64 = hosts.iter().map(|host| host.speed * host.cores).sum();
     let bytes: f64 = operators.iter().map(|operator| operator.bytes).sum();
     let memory: f64 = hosts.iter().map(|host| host.memory_bytes).sum();

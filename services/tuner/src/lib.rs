@@ -2,6 +2,7 @@
 //!
 //! [`Tuner::tune`] reads no clock and takes no seed: the same requests give the same limits.
 
+mod autothrottle;
 mod baselines;
 mod memory;
 mod proposal;
@@ -35,7 +36,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     /// For pipelines that name none: safe-bo, queueing, vrebalance[:ei|pi|lcb], static[:MILLICORES],
-    /// hill-climb[:MILLICORES] or usage-percentile
+    /// hill-climb[:MILLICORES], usage-percentile or autothrottle
     #[arg(long, value_parser = weir_model::pipeline::tuning::parse, default_value = "safe-bo")]
     strategy: pb::Tuning,
     #[command(flatten)]
@@ -52,7 +53,11 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
     let service = Arc::new(Service::new(tuner.unwrap_or_else(|| Tuner::new(args.strategy)), store));
     let server = TunerServiceServer::from_arc(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let scraped = service.clone();
-    let listener = args.serve.bind(&args.listen).await?.with_readings(move |readings| scraped.read(readings));
+    let listener = args
+        .serve
+        .bind(&args.listen, weir_mesh::Role::Tuner)
+        .await?
+        .with_readings(move |readings| scraped.read(readings));
     let outcome = tokio::select! {
         outcome = listener.serve(server, shutdown) => outcome,
         () = service.keep_saving() => Ok(()),

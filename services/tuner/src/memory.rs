@@ -26,6 +26,8 @@ pub(crate) struct Memory {
     /// For so many more intervals, limits are not cut, and raised only if it is late.
     #[prost(uint32, tag = "6")]
     holding: u32,
+    #[prost(message, optional, tag = "7")]
+    autothrottle: Option<crate::autothrottle::Autothrottle>,
 }
 
 impl Memory {
@@ -55,6 +57,7 @@ impl Memory {
             Strategy::Vrebalance => {
                 plain(self.vrebalance.get_or_insert_default().propose(measured, self.tuning.acquisition()))
             }
+            Strategy::Autothrottle => plain(self.autothrottle.get_or_insert_default().propose(measured)),
             Strategy::Static => plain(baselines::fixed(measured, millicores)),
             Strategy::HillClimb => plain(baselines::hill_climb(measured, millicores)),
             Strategy::UsagePercentile => plain(self.usage.get_or_insert_default().propose(measured)),

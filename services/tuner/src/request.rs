@@ -54,6 +54,7 @@ pub(crate) fn validate(request: &pb::TuneRequest) -> Result<(), Problems> {
             problems.non_negative(&at, "used_millicores", worker.used_millicores);
             problems.non_negative(&at, "backlog_events", worker.backlog_events);
             problems.non_negative(&at, "lent_millicores", worker.lent_millicores());
+            problems.non_negative(&at, "lendable_millicores", worker.lendable_millicores());
             problems.non_negative(&at, "demand_millicores", worker.demand_millicores());
             problems.non_negative(&at, "throttled_share", worker.throttled_share());
         }

@@ -1,10 +1,18 @@
 //! The tuner's gRPC face, and the saving of its models behind the calls.
 
-use std::time::Instant;
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Instant,
+};
+
+use futures_util::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 
 use parking_lot::Mutex;
 use tokio::{sync::Notify, task::block_in_place};
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 use weir_mesh::telemetry::metrics::Readings;
 use weir_model::refusal;
 use weir_proto::v1::{self as pb, tuner_service_server::TunerService};
@@ -15,7 +23,7 @@ use crate::{Tuner, store::Store};
 const REST_FACTOR: u32 = 20;
 
 pub(crate) struct Service {
-    tuner: Tuner,
+    tuner: Arc<Tuner>,
     store: Option<Store>,
     learned: Notify,
     save_failure: Mutex<Option<String>>,
@@ -23,7 +31,7 @@ pub(crate) struct Service {
 
 impl Service {
     pub fn new(tuner: Tuner, store: Option<Store>) -> Service {
-        Service { tuner, store, learned: Notify::new(), save_failure: Mutex::default() }
+        Service { tuner: tuner.into(), store, learned: Notify::new(), save_failure: Mutex::default() }
     }
 
     pub fn read(&self, readings: &mut Readings) {
@@ -60,6 +68,34 @@ impl Service {
 
 #[tonic::async_trait]
 impl TunerService for Service {
+    type ExportModelsStream = BoxStream<'static, Result<pb::ExportModelsResponse, Status>>;
+
+    async fn export_models(
+        &self,
+        _: Request<pb::ExportModelsRequest>,
+    ) -> Result<Response<Self::ExportModelsStream>, Status> {
+        let tuner = self.tuner.clone();
+        let names: Vec<String> = tuner.memories.iter().map(|memory| memory.key().clone()).collect();
+        let export = move |pipeline: String| {
+            Some(Ok(pb::ExportModelsResponse { model: tuner.export(&pipeline)?, pipeline }))
+        };
+        Ok(Response::new(stream::iter(names.into_iter().filter_map(export)).boxed()))
+    }
+
+    async fn import_models(
+        &self,
+        request: Request<Streaming<pb::ImportModelsRequest>>,
+    ) -> Result<Response<pb::ImportModelsResponse>, Status> {
+        let (mut models, mut calls) = (request.into_inner(), 0);
+        while let Some(pb::ImportModelsRequest { pipeline, model }) = models.message().await? {
+            let damaged = |_| refusal::bad_field("model", "this is not a model that a tuner has exported");
+            calls = self.tuner.import(pipeline, model).map_err(damaged)?.max(calls);
+        }
+        // This comes last, so that an import that was cut off is made again.
+        self.tuner.calls.fetch_max(calls, Ordering::Relaxed);
+        self.learned.notify_one();
+        Ok(Response::new(pb::ImportModelsResponse {}))
+    }
     async fn tune(&self, request: Request<pb::TuneRequest>) -> Result<Response<pb::TuneResponse>, Status> {
         let mut response = block_in_place(|| self.tuner.tune(request.get_ref()))?;
         response.warnings.extend(self.save_failure.lock().clone());

@@ -52,13 +52,13 @@ pub(crate) struct Contention {
 }
 
 impl Step {
-    pub fn new(before: Memory, &Measured { pipeline, seconds }: &Measured) -> Step {
+    pub fn new(before: Memory, &Measured { pipeline, seconds, .. }: &Measured) -> Step {
         let seats = vec![NodeShare::default(); pipeline.workers.len()];
         Step { format_version: FORMAT, before, pipeline: pipeline.clone(), seconds, seats }
     }
 
     fn measured(&self) -> Measured<'_> {
-        Measured { pipeline: &self.pipeline, seconds: self.seconds }
+        Measured { pipeline: &self.pipeline, seconds: self.seconds, strategy: self.before.tuning.strategy() }
     }
 
     /// The memory after it, what that asks for, and what each worker gets.
@@ -115,7 +115,7 @@ impl Step {
 pub fn replay(recorded: &[u8]) -> anyhow::Result<pb::TuneResponse> {
     let step = Step::decode(recorded)?;
     ensure!(step.format_version <= FORMAT, "it was recorded by a newer tuner; upgrade Weir");
-    let ((memory, proposal, granted), mut response) = (step.take(), pb::TuneResponse::default());
-    answer(&step.measured(), memory.tuning.strategy(), &proposal, &granted, &mut response);
+    let ((_, proposal, granted), mut response) = (step.take(), pb::TuneResponse::default());
+    answer(&step.measured(), &proposal, &granted, &mut response);
     Ok(response)
 }

@@ -57,18 +57,26 @@ impl Tuner {
                 *memory = fresh();
             }
             memory.call = call;
-            let measured = Measured { pipeline, seconds: request.interval_seconds };
+            let measured =
+                Measured { pipeline, seconds: request.interval_seconds, strategy: tuning.strategy() };
             (Step::new(memory.clone(), &measured), memory.propose(&measured))
         };
         let (mut steps, proposals): (Vec<Step>, Vec<Proposal>) =
             request.pipelines.iter().map(propose).unzip();
 
-        let mut response =
-            pb::TuneResponse { warnings: damage.cloned().into_iter().collect(), ..Default::default() };
+        let mut response = pb::TuneResponse {
+            warnings: damage.cloned().into_iter().collect(),
+            calls: call + 1,
+            ..Default::default()
+        };
         let grants = grant(request, &proposals, &mut steps);
         for ((pipeline, proposal), granted) in request.pipelines.iter().zip(&proposals).zip(grants) {
-            let measured = Measured { pipeline, seconds: request.interval_seconds };
-            answer(&measured, self.tuning_of(pipeline).strategy(), proposal, &granted, &mut response);
+            let measured = Measured {
+                pipeline,
+                seconds: request.interval_seconds,
+                strategy: self.tuning_of(pipeline).strategy(),
+            };
+            answer(&measured, proposal, &granted, &mut response);
         }
         for (pipeline, step) in request.pipelines.iter().zip(steps) {
             self.steps.insert(pipeline.name.clone(), step);
@@ -81,6 +89,19 @@ impl Tuner {
     pub fn model(&self, request: &pb::GetModelRequest) -> Option<pb::TunerModel> {
         let step = self.steps.get(&request.pipeline)?.clone();
         Some(step.model(request))
+    }
+
+    pub(crate) fn export(&self, pipeline: &str) -> Option<Bytes> {
+        Some(self.memories.get(pipeline)?.encode_to_vec().into())
+    }
+
+    /// Returns the number of calls that the model's own tuner had had.
+    pub(crate) fn import(&self, pipeline: String, model: Bytes) -> Result<u64, prost::DecodeError> {
+        let memory = Memory::decode(model)?;
+        let call = memory.call.min(u64::MAX / 2);
+        self.memories.insert(pipeline, memory);
+        self.forget_oldest(call);
+        Ok(call + 1)
     }
 
     fn tuning_of(&self, pipeline: &pb::TunePipeline) -> pb::Tuning {
@@ -105,18 +126,19 @@ impl Tuner {
 /// Adds one pipeline's part to a response.
 pub(crate) fn answer(
     measured: &Measured,
-    strategy: Strategy,
     proposal: &Proposal,
     granted: &[u32],
     response: &mut pb::TuneResponse,
 ) {
     let pb::TunePipeline { name, workers, .. } = measured.pipeline;
+    let strategy = measured.strategy;
     let (obstacle, message) = diagnose(measured, strategy, proposal, granted).unwrap_or_default();
     response.diagnoses.push(pb::Diagnosis {
         pipeline: name.clone(),
         strategy: strategy.into(),
         obstacle: obstacle.into(),
         message,
+        counts_on_loans: proposal.counts_on_loans,
     });
     for ((pb::TuneWorker { node, .. }, claim), &millicores) in
         workers.iter().zip(&proposal.claims).zip(granted)

@@ -172,8 +172,8 @@ impl Input {
             json!({"name": "read", "kind": "file-source", "pin": "edge-1", "config": source}),
             json!({"name": "parse", "kind": "senml-parse"}),
             json!({"name": "filter", "kind": "range-filter", "config": {"ranges": {field: {"min": min, "max": max}}}}),
-            json!({"name": "count", "kind": "running-count", "config": {"key": key, "into": COUNT_FIELD, "max_keys": 1e9}}),
-            json!({"name": "average", "kind": "window-average", "config": {"key": key, "fields": [field], "size": WINDOW, "max_keys": 1e9}}),
+            json!({"name": "count", "kind": "running-count", "config": {"key": key, "into": COUNT_FIELD}}),
+            json!({"name": "average", "kind": "window-average", "config": {"key": key, "fields": [field], "size": WINDOW}}),
             json!({"name": "store", "kind": "file-sink", "pin": "cloud-1", "config": {"path": OUTPUT_FILE}}),
         ];
         operators.retain(|operator| format == "lines" || operator["name"] != "parse");

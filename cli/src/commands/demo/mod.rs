@@ -77,6 +77,7 @@ impl Args {
             allow_path: Vec::new(),
             secret_path: Vec::new(),
             allow_program: Vec::new(),
+            analyzer_flags: Vec::new(),
             agent_flags: Vec::new(),
             engine_sockets: None,
             interval,

@@ -27,7 +27,7 @@ use crate::common::output::{Failure, Outcome, Report};
 
 const DAY_SECONDS: f64 = 86_400.0;
 const MOST_STRATEGIES: usize = 16;
-const ALL_STRATEGIES: &str = "safe-bo,queueing,vrebalance,hill-climb:50,hill-climb:200,usage-percentile,static:400,static:4000,hindsight";
+const ALL_STRATEGIES: &str = "safe-bo,queueing,vrebalance,hill-climb:50,hill-climb:200,usage-percentile,autothrottle,static:400,static:4000,hindsight";
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -53,9 +53,11 @@ impl Args {
         }
         if self.watch {
             let interrupted = weir_mesh::on_signal().map_err(anyhow::Error::from)?;
-            interrupted.run_until_cancelled(self.keep_showing(&mut client, self.text(&status))).await;
+            interrupted
+                .run_until_cancelled(self.keep_showing(&mut client, self.text(&status, server), server))
+                .await;
         } else {
-            let _ = writeln!(std::io::stdout(), "{}", painted(&self.text(&status)));
+            let _ = writeln!(std::io::stdout(), "{}", painted(&self.text(&status, server)));
         }
         Report::done(String::new(), Value::Null)
     }
@@ -73,7 +75,7 @@ impl Args {
         Ok(client.get_status(request).await?.into_inner())
     }
 
-    fn text(&self, status: &pb::GetStatusResponse) -> String {
+    fn text(&self, status: &pb::GetStatusResponse, server: &str) -> String {
         let pipelines: Vec<Pipeline> = status.pipelines.iter().map(Pipeline::new).collect();
         let mut text = format!(
             "Nodes: {}. Pipelines: {}.\n",
@@ -83,8 +85,12 @@ impl Args {
                 "on time"
             )
         );
+        if weir_mesh::addresses(server).count() > 1 && !status.leader.is_empty() {
+            text += &format!("The analyzer at {} leads.\n", status.leader);
+        }
         text.extend(status.warnings.iter().map(|warning| format!("warning: {warning}\n")));
         text += &node_table(&status.nodes);
+        text += &link_table(&status.links);
         let running = pipelines.iter().map(|pipeline| (pipeline.name(), pipeline)).collect();
         text.extend(status.rollouts.iter().map(|own| rollout::text(own, &running, self.pipeline.is_some())));
         let has_a_row = |pipeline: &Pipeline| {
@@ -107,12 +113,12 @@ impl Args {
     }
 
     /// Until its reader goes. It outlasts an analyzer that is away.
-    async fn keep_showing(&self, client: &mut Client, mut page: String) {
+    async fn keep_showing(&self, client: &mut Client, mut page: String, server: &str) {
         let before = if std::io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
         while writeln!(std::io::stdout(), "{before}{}\n", painted(&page)).is_ok() {
             tokio::time::sleep(self.every.max(Duration::from_millis(100))).await;
             let failure = |status| format!("problem: there is no status: {}", weir_mesh::describe(&status));
-            page = self.fetch(client, true).await.map_or_else(failure, |status| self.text(&status));
+            page = self.fetch(client, true).await.map_or_else(failure, |status| self.text(&status, server));
         }
     }
 }
@@ -147,6 +153,29 @@ fn node_table(nodes: &[pb::NodeStatus]) -> String {
     format!("\n{}{rest}", table("", [columns].into_iter().chain(rows)))
 }
 
+/// Lists the narrowest of the links whose bandwidth has been measured.
+fn link_table(links: &[pb::LinkLatency]) -> String {
+    let mut measured: Vec<_> = links.iter().filter_map(|link| Some((link, link.bandwidth?))).collect();
+    measured.sort_by(|a, b| a.1.bps.total_cmp(&b.1.bps));
+    let row = |(link, bandwidth): &(&pb::LinkLatency, pb::Bandwidth)| {
+        let amount = format!(
+            "{}{}",
+            if bandwidth.at_least { "at least " } else { "" },
+            weir_model::units::show_bandwidth(bandwidth.bps)
+        );
+        let [latency, age] =
+            [link.latency_seconds, bandwidth.age_seconds.round()].map(weir_model::units::show_duration);
+        vec![format!("{} -> {}", link.from, link.to), latency, amount, format!("{age} ago")]
+    };
+    let columns = header(&["LINK", "LATENCY", "BANDWIDTH", "MEASURED"]);
+    match measured.is_empty() {
+        true => String::new(),
+        false => {
+            format!("\n{}", table("", [columns].into_iter().chain(measured.iter().take(MOST_NODES).map(row))))
+        }
+    }
+}
+
 /// On a terminal, the lines that need attention get a colour.
 fn painted(text: &str) -> String {
     let has_colour =
@@ -177,13 +206,20 @@ fn painted(text: &str) -> String {
 }
 
 fn json(status: &pb::GetStatusResponse) -> Value {
-    let link = |link: &pb::LinkLatency| json!({"from": link.from, "to": link.to, "latency_ms": link.latency_seconds * 1e3});
+    let link = |link: &pb::LinkLatency| {
+        json!({"from": link.from, "to": link.to, "latency_ms": link.latency_seconds * 1e3,
+            "bandwidth_bps": link.bandwidth.map(|own| own.bps),
+            "bandwidth_is_at_least": link.bandwidth.map(|own| own.at_least),
+            "bandwidth_age_s": link.bandwidth.map(|own| own.age_seconds),
+        })
+    };
     json!({
         "nodes": status.nodes.iter().map(node_json).collect::<Value>(),
         "pipelines": status.pipelines.iter().map(|status| Pipeline::new(status).json()).collect::<Value>(),
         "rollouts": status.rollouts.iter().map(rollout::json).collect::<Value>(),
         "links": status.links.iter().map(link).collect::<Value>(),
         "warnings": status.warnings,
+        "leader": Some(&status.leader).filter(|leader| !leader.is_empty()),
     })
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 use weir_model::{
-    pipeline::{engine, priority::NAMES},
+    pipeline::{engine, priority::NAMES, replicas},
     units::{show_bytes, show_duration, show_number},
 };
 use weir_proto::v1 as pb;
@@ -181,9 +181,11 @@ impl<'a> Pipeline<'a> {
             })
         };
         let placed = |operator: &Operator| (operator.name.clone(), operator.ownership.node.clone().into());
+        let count = |own: &pb::Operator| (own.name.clone(), replicas::count(&self.written, &own.name).into());
         let metrics = self.status.metrics.as_ref();
         json!({
             "name": self.written.name,
+            "team": weir_model::pipeline::team(&self.written),
             "instance_of": self.written.part.as_ref().map(|part| &part.of),
             "site": weir_model::pipeline::template::site_of(&self.written),
             "state": self.state(),
@@ -197,6 +199,7 @@ impl<'a> Pipeline<'a> {
                 "restart_ms": abilities.restart_seconds * 1e3,
             })),
             "placement": self.operators.iter().map(placed).collect::<Map<_, _>>(),
+            "replicas": replicas::undivided(&self.written).operators.iter().map(count).collect::<Map<_, _>>(),
             "slo_p95_ms": self.written.slo.and_then(|slo| Some(slo.p95_seconds? * 1e3)),
             "p95_ms": self.p95_seconds().map(|seconds| seconds * 1e3),
             "latency": self.latencies().map(|latencies| latencies.json()),
@@ -265,6 +268,8 @@ impl Operator<'_> {
             "selectivity": metrics.and_then(|metrics| metrics.selectivity),
             "cpu_seconds_per_event": metrics.and_then(|metrics| metrics.cpu_seconds_per_event),
             "state_bytes": levels.map(|levels| levels.state_bytes),
+            "keyed_state_bytes": levels.map(|levels| levels.keyed_state_bytes),
+            "cached_state_bytes": levels.map(|levels| levels.cached_state_bytes),
             "backlog_events": levels.map(|levels| levels.backlog_events),
             "spooled_events": levels.map(|levels| levels.spooled_events),
             "spooled_bytes": levels.map(|levels| levels.spooled_bytes),

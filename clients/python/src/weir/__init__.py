@@ -1,18 +1,23 @@
-"""Weir in Python. To write an operator, start at `weir.operator`; to call the API, at
-`weir.Analyzer`."""
+"""Weir in Python. To write an operator, start at `weir.operator` or `weir.keyed`; to call the
+API, at `weir.Analyzer`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from weir._codec import Codec
+from weir._key import Key
+from weir._keyed import KeyedOperator, keyed
 from weir._operator import Operator, operator
 from weir._records import Output, Record
 from weir._rejections import Reject
 
 __all__ = [
+    "Access",
     "Analyzer",
     "Codec",
     "DecisionWatch",
+    "Key",
+    "KeyedOperator",
     "Monitor",
     "Operator",
     "Output",
@@ -21,12 +26,13 @@ __all__ = [
     "Reject",
     "Tuner",
     "errors",
+    "keyed",
     "operator",
 ]
 
 if TYPE_CHECKING:
     from weir import errors
-    from weir._client import Analyzer, DecisionWatch, Monitor, Planner, Tuner
+    from weir._client import Access, Analyzer, DecisionWatch, Monitor, Planner, Tuner
 else:
     # An operator has no use for the clients, so they are loaded when first named.
     def __getattr__(name: str) -> object:

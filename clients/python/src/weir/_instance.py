@@ -4,6 +4,7 @@ import inspect
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import redirect_stdout
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -90,8 +91,7 @@ class Instance:
             self._handle(record, sender, MAX_RESPONSE_BYTES)
 
     def _initial(self) -> object:
-        make_state = self._operator.make_state
-        state = make_state(settings=self._settings) if _takes_settings(make_state) else make_state()
+        state = bind_settings(self._operator.make_state, self._settings)()
         if isinstance(state, _IMMUTABLE):
             raise TypeError(
                 f"state is changed in place, which {type(state).__name__} does not allow:"
@@ -114,8 +114,10 @@ def _join_snapshot(pieces: Iterable[bytes]) -> bytes | None:
     return data.getvalue()
 
 
-def _takes_settings(function: Callable[..., object]) -> bool:
+def bind_settings(function: Callable[..., object], settings: object) -> Callable[[], object]:
+    """Gives the function `settings`, if it has that parameter."""
     try:
-        return "settings" in inspect.signature(function).parameters
+        takes_settings = "settings" in inspect.signature(function).parameters
     except ValueError:  # Built-in types such as dict have no signature.
-        return False
+        return function
+    return partial(function, settings=settings) if takes_settings else function

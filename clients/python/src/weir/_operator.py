@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import update_wrapper
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
@@ -12,29 +12,16 @@ from weir._records import Output
 P = ParamSpec("P")
 R = TypeVar("R", bound=Output)
 
-_SUPPLIED = ("state", "settings", "sender")
+_USAGE = "an operator takes a record, then any of `state`, `settings` and `sender`"
 
 
-class Operator(Generic[P, R]):
-    """A function that Weir can run. Calling it calls the plain function."""
+class Servable(Generic[P, R]):
+    """What operators share, keyed or not."""
 
-    def __init__(
-        self,
-        function: Callable[P, R],
-        initial: Callable[..., object] | None,
-        settings: Callable[..., object],
-        codec: Codec | None,
-        undo: bool,
-    ) -> None:
+    def __init__(self, function: Callable[P, R], settings: Callable[..., object]) -> None:
         update_wrapper(self, function, updated=())
         self.function = function
-        self.parameters = _supplied_parameters(function)
-        if "state" not in self.parameters and (initial is not None or codec is not None):
-            raise TypeError("`initial` and `codec` need an operator with a `state` parameter")
-        self.make_state: Callable[..., object] = dict if initial is None else initial
         self.make_settings = settings
-        self.codec = codec or PICKLE
-        self.undo = undo
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -52,6 +39,26 @@ class Operator(Generic[P, R]):
         from weir._program import run
 
         run(self)
+
+
+class Operator(Servable[P, R]):
+    """A function that Weir can run. Calling it calls the plain function."""
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        initial: Callable[..., object] | None,
+        settings: Callable[..., object],
+        codec: Codec | None,
+        undo: bool,
+    ) -> None:
+        super().__init__(function, settings)
+        self.parameters = supplied_parameters(function, ("state", "settings", "sender"), _USAGE)
+        if "state" not in self.parameters and (initial is not None or codec is not None):
+            raise TypeError("`initial` and `codec` need an operator with a `state` parameter")
+        self.make_state: Callable[..., object] = dict if initial is None else initial
+        self.codec = codec or PICKLE
+        self.undo = undo
 
 
 class _Decorator(Protocol):
@@ -98,16 +105,16 @@ def operator(
     return decorate if function is None else decorate(function)
 
 
-def _supplied_parameters(function: Callable[..., object]) -> frozenset[str]:
+def supplied_parameters(
+    function: Callable[..., object], offered: Iterable[str], usage: str
+) -> frozenset[str]:
     """Checks the signature now, since a wrong one would otherwise reject every record."""
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError("an operator cannot be an async function")
     signature = inspect.signature(function)
-    supplied = frozenset(signature.parameters).intersection(_SUPPLIED)
+    supplied = frozenset(signature.parameters).intersection(offered)
     try:
-        signature.bind("record", **dict.fromkeys(supplied))
+        signature.bind("first", **dict.fromkeys(supplied))
     except TypeError as error:
-        raise TypeError(
-            f"an operator takes a record, then any of `state`, `settings` and `sender`: {error}"
-        ) from None
+        raise TypeError(f"{usage}: {error}") from None
     return supplied

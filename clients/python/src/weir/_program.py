@@ -14,7 +14,9 @@ import grpc
 
 from weir._executor import CallerThreadExecutor
 from weir._instance import Instance
-from weir._operator import Operator
+from weir._keyed import KeyedOperator
+from weir._keyed_instance import KeyedInstance
+from weir._operator import Operator, Servable
 from weir._records import MAX_RESPONSE_BYTES
 from weir._service import OperatorService
 
@@ -30,18 +32,18 @@ _SERVER_OPTIONS = [
 ]
 
 
-def run(operator: Operator[..., Any]) -> NoReturn:
+def run(operator: Servable[..., Any]) -> NoReturn:
     """Serves until standard input closes. SIGTERM keeps its default action, which ends the
     process at once even inside native code, where a Python handler would have to wait."""
     socket = os.environ.get("WEIR_SOCKET")
     if not socket:
         sys.exit(
             "This program is a Weir operator, and WEIR_SOCKET is not set. Run it as the `command`"
-            " of an `external` operator in a pipeline, or try it with weir.testing.Harness."
+            " of an `external` operator in a pipeline, or try it with weir.testing."
         )
     _log_by_line()
     threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
-    service = OperatorService(Instance(operator, _read_settings()))
+    service = OperatorService(_start(operator, _read_settings()))
 
     executor = CallerThreadExecutor()
     # gRPC asks for a thread pool, but needs only `submit`.
@@ -57,6 +59,13 @@ def run(operator: Operator[..., Any]) -> NoReturn:
     except KeyboardInterrupt:
         # Ctrl-C in Weir's terminal may reach its operators too, and is no cause for a traceback.
         sys.exit(128 + signal.SIGINT)
+
+
+def _start(operator: Servable[..., Any], settings: dict[str, Any]) -> Instance | KeyedInstance:
+    if isinstance(operator, KeyedOperator):
+        return KeyedInstance(operator, settings)
+    assert isinstance(operator, Operator)
+    return Instance(operator, settings)
 
 
 def _read_settings() -> dict[str, Any]:

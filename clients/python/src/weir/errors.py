@@ -65,8 +65,12 @@ class Aborted(ApiError):
     """A change began, failed, and was undone."""
 
 
+class Unauthenticated(ApiError):
+    """The token is unknown, expired or revoked, or the provider refused a sign-in."""
+
+
 class PermissionDenied(ApiError):
-    """The role in the certificate may not call this method."""
+    """The role of the certificate or the token may not call this method."""
 
 
 class ResourceExhausted(ApiError):
@@ -95,6 +99,7 @@ _BY_CODE: dict[grpc.StatusCode, type[ApiError]] = {
     grpc.StatusCode.FAILED_PRECONDITION: FailedPrecondition,
     grpc.StatusCode.ALREADY_EXISTS: AlreadyExists,
     grpc.StatusCode.ABORTED: Aborted,
+    grpc.StatusCode.UNAUTHENTICATED: Unauthenticated,
     grpc.StatusCode.PERMISSION_DENIED: PermissionDenied,
     grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhausted,
     grpc.StatusCode.OUT_OF_RANGE: OutOfRange,

@@ -1,6 +1,8 @@
 //! Tells the instances of a pipeline and its fleet-wide operators where each other's operators are.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
+
+use imbl::OrdMap;
 
 use weir_model::{
     ids::{NodeName, OperatorName, PipelineName},
@@ -29,27 +31,49 @@ fn partner(deployment: &Deployment, streams: &[pb::Stream], end: fn(&pb::Stream)
     }
 }
 
-/// Updates the partners of the `changed` pipelines, which have had a part moved, added or removed.
-pub fn settle<'a>(state: &mut State, changed: impl IntoIterator<Item = &'a PipelineName>) {
+fn set(state: &mut State, name: &PipelineName, partners: OrdMap<String, Partner>) {
+    if state.deployments.get(name).is_some_and(|deployment| deployment.partners != partners)
+        && let Some(deployment) = state.deployment_mut(name)
+    {
+        deployment.partners = partners;
+    }
+}
+
+/// Gives an instance its fleet-wide partner, and enters it among that one's `senders`.
+fn connect(state: &mut State, name: &PipelineName, senders: &mut OrdMap<String, Partner>) {
+    let Some(instance) = state.deployments.get(name).filter(|own| site_of(&own.pipeline).is_some()) else {
+        return;
+    };
+    let shared = state.deployments.get(&name.applied_as()).filter(|shared| shared.pipeline.part.is_some());
+    let (mut streams, mut own) = (crossings(&instance.pipeline).to_vec(), OrdMap::new());
+    streams.retain(|stream| shared.is_some_and(|shared| shared.operators.contains_key(&stream.to)));
+    if let Some(shared) = shared.filter(|_| !streams.is_empty()) {
+        own.insert(shared.uid.clone(), partner(shared, &streams, |stream| &stream.to));
+        senders.insert(instance.uid.clone(), partner(instance, &streams, |stream| &stream.from));
+    }
+    set(state, name, own);
+}
+
+/// Works out the partners of a pipeline and of all its instances.
+pub fn settle_whole(state: &mut State, name: &PipelineName) {
+    let (parts, mut senders) =
+        (Vec::from_iter(state.parts(name).map(|part| part.name.clone())), OrdMap::new());
+    parts.iter().for_each(|part| connect(state, part, &mut senders));
+    set(state, name, senders);
+}
+
+/// Updates the partners of the deployments that have been `changed` since `settled`.
+pub fn settle(settled: &State, state: &mut State, changed: &BTreeSet<PipelineName>) {
     for name in changed {
-        let shared = state.deployments.get(name).filter(|shared| shared.pipeline.part.is_some());
-        let mut wanted: BTreeMap<PipelineName, BTreeMap<String, Partner>> =
-            [(name.to_owned(), BTreeMap::new())].into();
-        for instance in state.parts(name).filter(|part| site_of(&part.pipeline).is_some()) {
-            let mut streams = crossings(&instance.pipeline).to_vec();
-            streams.retain(|stream| shared.is_some_and(|shared| shared.operators.contains_key(&stream.to)));
-            let own = wanted.entry(instance.name.clone()).or_default();
-            let Some(shared) = shared.filter(|_| !streams.is_empty()) else { continue };
-            own.insert(shared.uid.clone(), partner(shared, &streams, |stream| &stream.to));
-            let sender = partner(instance, &streams, |stream| &stream.from);
-            wanted.entry(name.to_owned()).or_default().insert(instance.uid.clone(), sender);
-        }
-        for (name, partners) in wanted {
-            if state.deployments.get(&name).is_some_and(|deployment| deployment.partners != partners)
-                && let Some(deployment) = state.deployment_mut(&name)
-            {
-                deployment.partners = partners;
-            }
+        let whole = name.applied_as();
+        if whole == *name {
+            settle_whole(state, name);
+        } else if !changed.contains(&whole) {
+            let mut senders =
+                state.deployments.get(&whole).map(|own| own.partners.clone()).unwrap_or_default();
+            settled.deployments.get(name).into_iter().for_each(|old| _ = senders.remove(&old.uid));
+            connect(state, name, &mut senders);
+            set(state, &whole, senders);
         }
     }
 }

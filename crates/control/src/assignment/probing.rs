@@ -1,6 +1,6 @@
-//! Chooses the links to probe though no events cross them. Each node adds a few, however large the fleet.
+//! Chooses the links to probe though no events cross them, and the relays. Each node adds a few links, however large the fleet.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use weir_model::ids::NodeName;
 
@@ -10,6 +10,32 @@ use crate::state::{Node, State};
 const FEW_SITES: usize = 4;
 const SITES_PROBED: usize = 2;
 const MOST_COMPARED: usize = 16;
+const MOST_RELAYS: usize = 3;
+
+/// A plan takes a look at every node, so it is made now and then, and not for every change.
+#[derive(Default)]
+pub struct Plan {
+    pub(super) pairs: BTreeSet<(NodeName, NodeName)>,
+    /// Each relay maps to its address.
+    pub(super) relays: BTreeMap<String, String>,
+}
+
+impl Plan {
+    pub fn of(state: &State) -> Plan {
+        // A node that is only away stays a relay, since every node has to hear of a change.
+        let mut relays: Vec<&Node> = state.nodes.values().map(|node| &**node).collect();
+        let label = |node: &Node| node.labels.get("relay").map(|value| value.eq_ignore_ascii_case("true"));
+        relays.retain(|node| {
+            node.has_attached() && !node.lost && !node.is_outdated() && label(node) != Some(false)
+        });
+        relays.sort_by_key(|node| (label(node).is_none(), !node.is_in_cloud()));
+        let relay = |node: &Node| (node.agent.name.clone(), node.agent.address.clone());
+        Plan {
+            pairs: pairs(state).into_iter().map(|(a, b)| (a.clone(), b.clone())).collect(),
+            relays: relays.into_iter().take(MOST_RELAYS).map(relay).collect(),
+        }
+    }
+}
 
 /// Returns the pairs of nodes that probe each other. One node speaks for each site: it probes the other nodes
 /// there, and the speakers of the sites that are likeliest to take its work.

@@ -5,7 +5,11 @@ use std::{collections::BTreeSet, sync::Arc};
 use weir_model::ids::{NodeName, PipelineName};
 
 use super::{copies, partners};
-use crate::{limits, membership::roster, state::State};
+use crate::{
+    limits,
+    membership::roster,
+    state::{State, changes},
+};
 
 /// These are the nodes and deployments in which two states differ. They decide who talks to whom.
 pub struct Differences {
@@ -14,51 +18,27 @@ pub struct Differences {
     pub deployments: BTreeSet<PipelineName>,
 }
 
-impl Differences {
-    pub fn between(old: &State, new: &State) -> Differences {
-        let is_same_node = |(name, node): &(&NodeName, &Arc<_>)| {
-            old.nodes.get(*name).is_some_and(|was| Arc::ptr_eq(was, node))
-        };
-        let is_same = |name: &&PipelineName| {
-            old.deployments.get(*name).zip(new.deployments.get(*name)).is_some_and(|(old, new)| {
-                Arc::ptr_eq(old, new)
-                    || (&old.uid, old.revision, &old.operators) == (&new.uid, new.revision, &new.operators)
-            })
-        };
-        Differences {
-            nodes: new
-                .nodes
-                .iter()
-                .filter(|node| !is_same_node(node))
-                .map(|(name, _)| name.clone())
-                .collect(),
-            deployments: old
-                .deployments
-                .keys()
-                .chain(new.deployments.keys())
-                .filter(|name| !is_same(name))
-                .cloned()
-                .collect(),
-        }
-    }
-}
-
 /// Updates the derived parts of `state`. `settled` is the last state that went through this function.
 pub fn settle(settled: &State, state: &mut State) {
-    let differences = Differences::between(settled, state);
-    let mut affected: BTreeSet<NodeName> = differences.nodes.clone();
-    for (one, other) in [(settled, &*state), (&*state, settled)] {
-        let is_changed = |(name, own): &(&PipelineName, &Arc<_>)| {
-            other.deployments.get(*name).is_none_or(|twin| !Arc::ptr_eq(own, twin))
-        };
-        for (_, deployment) in one.deployments.iter().filter(is_changed) {
+    let nodes: BTreeSet<_> = changes(&settled.nodes, &state.nodes).map(|(name, ..)| name.clone()).collect();
+    let (mut affected, mut deployments) = (nodes.clone(), BTreeSet::new());
+    for (name, old, new) in changes(&settled.deployments, &state.deployments) {
+        let [before, after] = [old, new].map(|own| own.map(|own| (&own.uid, own.revision, &own.operators)));
+        deployments.extend((before != after).then(|| name.clone()));
+        for deployment in old.into_iter().chain(new) {
             let limited = deployment.wanted_limits.keys().chain(deployment.limits.keys());
             affected.extend(deployment.hosts().into_iter().chain(limited).cloned());
         }
     }
-    limits::settle_on(state, |node| affected.contains(node));
+    if !Arc::ptr_eq(&settled.access, &state.access) && settled.access.quotas != state.access.quotas {
+        affected.extend(state.nodes.keys().cloned());
+    }
+    let differences = Differences { nodes, deployments };
+    state.refresh_indexes();
+    limits::settle_on(state, &affected);
+    state.refresh_indexes();
     copies::settle(state, &differences);
-    let changed: BTreeSet<_> = differences.deployments.iter().map(PipelineName::applied_as).collect();
-    partners::settle(state, &changed);
+    partners::settle(settled, state, &differences.deployments);
+    state.refresh_indexes();
     roster::forget_removed(state);
 }

@@ -193,7 +193,12 @@ mod tests {
             ..Default::default()
         };
         let metrics = &pb::PipelineMetrics { workers: vec![worker], ..Default::default() };
-        let links = &[pb::LinkLatency { from: "cloud".into(), to: "edge".into(), latency_seconds: 20.0 }];
+        let links = &[pb::LinkLatency {
+            from: "cloud".into(),
+            to: "edge".into(),
+            latency_seconds: 20.0,
+            ..Default::default()
+        }];
         let stage = Measurements { metrics, links }.stage(&receiver, Some(&sender)).unwrap();
         assert_eq!(parts(&stage.delays.unwrap()), [12.0, 1.0, 42.0, 21.0]);
     }

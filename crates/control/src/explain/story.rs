@@ -66,6 +66,11 @@ pub fn headline(decision: &pb::Decision) -> String {
             )
         });
     }
+    if let Some(pb::ReplicaChange { operator, from, nodes, .. }) = &decision.replicas {
+        let verb = tense(["scale", "scaling", "scaled"]);
+        let noun = if nodes.len() == 1 { "replica" } else { "replicas" };
+        parts.push(format!("{verb} `{operator}` from {from} to {} {noun}", nodes.len()));
+    }
     if !decision.limits.is_empty() {
         let raises =
             decision.limits.iter().filter(|change| change.to_millicores > change.from_millicores).count();
@@ -92,6 +97,11 @@ pub fn headline(decision: &pb::Decision) -> String {
         parts.push(match decision.finding.as_ref().map(pb::Finding::kind) {
             Some(pb::FindingKind::FleetTooSmall) => "found that the fleet is too small".to_owned(),
             Some(pb::FindingKind::LimitTooLow) => "found that its CPU limit is too low".to_owned(),
+            Some(pb::FindingKind::SlowOperator) => "found that an operator cannot keep up".to_owned(),
+            Some(pb::FindingKind::HotKey) => "found that one key has too many events".to_owned(),
+            Some(pb::FindingKind::TooFewReplicas) => {
+                "found that an operator may have too few replicas".to_owned()
+            }
             Some(_) => "found that its objective is out of reach".to_owned(),
             None => format!("no move: {}", decision.reason.rsplit("; ").next().unwrap_or_default()),
         });
@@ -153,7 +163,7 @@ fn cost(decision: &pb::Decision) -> Vec<String> {
         match (migration.pause_seconds, predicted) {
             _ if !error.is_empty() => Some(format!("`{operator}` did not move: {error}")),
             (Some(pause), predicted) => Some(format!(
-                "`{operator}` stood still for {}{}{}, while {} of state and queued events went with it",
+                "`{operator}` stood still for {}{}{}, and {} of state and queued events went with it",
                 show_duration(pause),
                 predicted.map(|predicted| format!(" ({predicted} predicted)")).unwrap_or_default(),
                 if migration.over_budget { ", which is over its budget" } else { "" },
@@ -169,8 +179,12 @@ fn cost(decision: &pb::Decision) -> Vec<String> {
         .iter()
         .map(|change| i64::from(change.to_millicores) - i64::from(change.from_millicores))
         .sum();
+    let is_on_loan = decision.reason.contains(crate::health::ON_LOAN);
     let cpu = match more_cpu {
         0 => None,
+        1.. if is_on_loan => {
+            Some(format!("it reserves {more_cpu}m more CPU in place of a loan, and pauses nothing"))
+        }
         1.. => Some(format!("it reserves {more_cpu}m more CPU, and pauses nothing")),
         _ => Some(format!("it frees {}m of CPU, and pauses nothing", -more_cpu)),
     };
@@ -185,7 +199,25 @@ fn cost(decision: &pb::Decision) -> Vec<String> {
         risk.map(|chance| format!("the tuner put the chance of a late interval at {}", show_chance(chance)));
     let drops = (decision.shedding == Some(true))
         .then(|| "stale events are dropped, as the pipeline's `shedding` allows, and counted".to_owned());
-    decision.migrations.iter().filter_map(of_move).chain(cpu).chain(room).chain(risk).chain(drops).collect()
+    let replicas =
+        decision.replicas.iter().map(|pb::ReplicaChange { operator, nodes, error, .. }| {
+            match error.as_str() {
+                "" => {
+                    format!("the keys of `{operator}` are copied to {} while it runs", listed(nodes.clone()))
+                }
+                error => format!("`{operator}` was not scaled: {error}"),
+            }
+        });
+    decision
+        .migrations
+        .iter()
+        .filter_map(of_move)
+        .chain(replicas)
+        .chain(cpu)
+        .chain(room)
+        .chain(risk)
+        .chain(drops)
+        .collect()
 }
 
 fn effect(decision: &pb::Decision) -> Vec<String> {

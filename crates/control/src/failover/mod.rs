@@ -73,7 +73,7 @@ pub fn replacements<'a>(
         let preferred = neighbours(pipeline, name, &placement).chain(deployment.hosts());
         let holder = deployment.copy_holders.get(node);
         let to = candidates(state, pipeline, operator, preferred.chain(holder))
-            .find(|to| !is_unfit(name, to))
+            .find(|to| !is_unfit(name, to) && state.can_read(to, node))
             .cloned();
         // Once a user gives the node up, another that the same selector picks will do.
         let has_other_match = forced && to.is_some() && is_portable(operator, state.catalog);
@@ -82,7 +82,7 @@ pub fn replacements<'a>(
         let replacement =
             match anchor(operator, state.catalog).filter(|_| operator.pin.is_empty() || is_pinned_here) {
                 Some(reason) => Err(reason),
-                None if owner.moving.is_some() => Err("its move is being undone".to_owned()),
+                None if owner.moving.is_some() => Err("its move has yet to end".to_owned()),
                 None => recovery.and_then(|recovery| {
                     Ok(Replacement {
                         to: to.ok_or("no other node that it may run on is ready, and allows its program")?,
@@ -136,9 +136,10 @@ pub fn replace(
     let (decision, mut migrations, mut sources) = (deployment.decision(), Vec::new(), Vec::new());
     for (name, owner) in &mut deployment.operators {
         let Some(Ok(Replacement { to, recovery })) = replacements.get(name) else { continue };
-        let from = std::mem::replace(&mut owner.node, to.clone());
+        let from = owner.node.clone();
+        owner.go_to(to.clone(), epoch);
         deployment.replaced_at.insert(from.clone(), epoch);
-        (owner.epoch, owner.recovery, owner.held) = (epoch, recovery.clone(), owner.held && from == *to);
+        (owner.recovery, owner.held) = (recovery.clone(), owner.held && from == *to);
         migrations.push(pb::Migration {
             pipeline: decision.pipeline.clone(),
             operator: name.to_string(),
@@ -170,7 +171,8 @@ pub fn replace(
 /// Restores the operators of a node whose agent was replaced. They stay there, and start from their copies.
 pub fn restore_in_place(state: &mut State, node: &NodeName) -> Vec<(pb::Decision, pb::DecisionInputs)> {
     let (epoch, mut decisions) = (Epoch(state.generation), Vec::new());
-    for deployment in state.deployments.values_mut() {
+    for name in state.deployments_at(node).into_iter().map(|own| own.name.clone()).collect::<Vec<_>>() {
+        let Some(deployment) = state.deployments.get_mut(&name) else { continue };
         if deployment.copy_holders.values().any(|holder| holder == node) {
             // A new generation makes the deployment's workers send new copies.
             std::sync::Arc::make_mut(deployment).generation = epoch.0;

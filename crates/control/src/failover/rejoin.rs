@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use weir_model::{
     ids::{Epoch, NodeName},
-    pipeline::validate,
+    pipeline::{replicas, validate},
 };
 use weir_proto::v1 as pb;
 
@@ -28,7 +28,7 @@ pub fn catch_up(state: &mut State, node: &NodeName, running: pb::Assignment) -> 
     let is_news =
         |restored: &state::Restored| is_first_call && running.generation > restored.backup_generation;
     let Some(restored) = state.restored.filter(is_news) else { return Ok(()) };
-    for deployment in state.deployments.values_mut() {
+    for deployment in state.deployments_mut() {
         let has_stopped = running.deployments.iter().all(|theirs| theirs.uid != deployment.uid);
         let is_from_backup =
             |owner: &Ownership| owner.node == *node && owner.epoch <= Epoch(restored.backup_generation);
@@ -52,7 +52,7 @@ fn is_own_past(state: &State, assignment: &pb::Assignment) -> bool {
 fn adopt(state: &mut State, mut theirs: Deployment, restored: state::Restored) -> Result<(), String> {
     crate::rollout::update::take_back(&mut theirs);
     let (name, now) = (theirs.name.clone(), state.generation);
-    if theirs.operators.values().any(|owner| owner.epoch >= Epoch(now))
+    if theirs.operators.values().any(|owner| owner.standing().0 >= Epoch(now))
         || validate(&theirs.pipeline, state.catalog).is_err()
     {
         return Err(format!("this agent runs a pipeline `{name:.63}` that this store cannot have given it"));
@@ -71,7 +71,7 @@ fn adopt(state: &mut State, mut theirs: Deployment, restored: state::Restored) -
                 "this agent runs a revision of `{name}` that is newer than the backup; {fix}"
             ));
         }
-        theirs.operators.values_mut().for_each(Ownership::drop_uncommitted_move);
+        theirs.operators.values_mut().for_each(Ownership::drop_unbegun_move);
         let is_part = theirs.pipeline.part.is_some();
         let revision = theirs.applied_revision();
         state.deployments.insert(name.clone(), Arc::new(Deployment { quiesce_round: 0, ..theirs }));
@@ -87,19 +87,38 @@ fn adopt(state: &mut State, mut theirs: Deployment, restored: state::Restored) -
     let Some(mut ours) = ours.filter(|ours| ours.uid == theirs.uid).map(Arc::unwrap_or_clone) else {
         return Ok(());
     };
+    // A rescale changes the operators and not the revision. Its id is the incarnation of its new replicas.
+    let rescaled = |own: &Deployment| {
+        let step = replicas::rescale(&own.pipeline).map_or(2, |rescale| u8::from(rescale.switches));
+        (own.operators.values().map(|owner| owner.incarnation).max(), step)
+    };
+    let has_other_replicas =
+        ours.pipeline != theirs.pipeline && ours.applied() == theirs.applied() && !ours.has_engine();
+    if has_other_replicas && rescaled(&theirs) > rescaled(&ours) {
+        let (counts, rescale) =
+            (replicas::counts(&theirs.pipeline), replicas::rescale(&theirs.pipeline).cloned());
+        ours.pipeline = Arc::new(replicas::divide(ours.applied(), counts, rescale));
+        let mut known = std::mem::take(&mut ours.operators);
+        for (name, owner) in &theirs.operators {
+            let own = known.remove(name).filter(|own| own.incarnation == owner.incarnation);
+            ours.operators.insert(name.clone(), own.unwrap_or_else(|| owner.clone()));
+        }
+    }
     for operator in &ours.pipeline.operators {
         let Some((own, mut owner)) =
             ours.operators.get_mut(&operator.name).zip(theirs.operators.remove(&operator.name))
         else {
             continue;
         };
-        let may_be_there = state
-            .nodes
-            .get(&owner.node)
-            .filter(|node| !node.agent.name.is_empty())
-            .map_or(operator.pin.is_empty(), |node| permits(&ours.pipeline, operator, node));
-        if owner.epoch > own.epoch && owner.incarnation == own.incarnation && may_be_there {
-            Ownership::drop_uncommitted_move(&mut owner);
+        let may_be_on = |node: &NodeName| {
+            let known = state.nodes.get(node).filter(|node| !node.agent.name.is_empty());
+            known.map_or(operator.pin.is_empty(), |node| permits(&ours.pipeline, operator, node))
+        };
+        let target =
+            owner.moving.iter().filter(|pending| pending.is_under_way()).map(|pending| &pending.to).next();
+        let may_be_there = may_be_on(target.unwrap_or(&owner.node));
+        if owner.standing() > own.standing() && owner.incarnation == own.incarnation && may_be_there {
+            owner.drop_unbegun_move();
             *own = owner;
         }
     }

@@ -10,6 +10,7 @@ use weir_model::{
 use weir_proto::v1::{self as pb, Trigger, decision_inputs::Occasion, relocation_inputs::Cause};
 
 use crate::{
+    calibration::Overheads,
     failover,
     health::{assess, figures},
     placement::{candidates, is_free, neighbours, place, pricing::Pricing, scenario, topology::Topology},
@@ -28,7 +29,10 @@ pub fn evacuation<'a>(
     let target = |operator: &'a pb::Operator| {
         let preferred =
             neighbours(pipeline, OperatorName::of(&operator.name), &placement).chain(deployment.hosts());
-        (operator, candidates(state, pipeline, operator, preferred).next().cloned())
+        (
+            operator,
+            candidates(state, pipeline, operator, preferred).find(|to| state.can_read(to, node)).cloned(),
+        )
     };
     pipeline.operators.iter().filter(is_there).map(target).collect()
 }
@@ -54,6 +58,7 @@ pub fn decide(state: &State, deployment: &Deployment, cause: &Cause) -> Option<p
             let reason = format!("revision {} rules out the old placement", deployment.applied_revision());
             (Trigger::Apply, reason, placement.into_iter().collect())
         }
+        Cause::Replicas(_) => return crate::placement::rescale::into_bounds(state, deployment),
         Cause::Lost(lost) => {
             let found = failover::replacements_from(state, deployment, lost);
             return failover::replace(
@@ -78,18 +83,20 @@ pub fn decide(state: &State, deployment: &Deployment, cause: &Cause) -> Option<p
 }
 
 /// Adds what the last interval and the cost model say of the moves, as far as they can.
-pub fn annotate(decision: &mut pb::Decision, state: &State, snapshot: &pb::Snapshot) -> Option<()> {
+pub fn annotate(
+    decision: &mut pb::Decision,
+    state: &State,
+    snapshot: &pb::Snapshot,
+    overheads: Overheads,
+) -> Option<()> {
     let mut deployment = Deployment::clone(state.deployments.get(&decision.pipeline)?);
     decision.observed = figures::measure(state, &deployment, snapshot);
     for migration in &decision.migrations {
         let owner = deployment.operators.get_mut(&migration.operator)?;
         (owner.held, owner.avoids) = Default::default();
     }
-    let scenario = scenario::build(
-        &Topology::of(state, snapshot),
-        &deployment,
-        assess(&deployment, snapshot).ok()?.metrics,
-    );
+    assess(&deployment, snapshot).ok()?;
+    let scenario = scenario::build(&Topology::of(state, snapshot, overheads), &deployment);
     Pricing::new(&scenario.ok()?, &deployment).map(|pricing| pricing.annotate(decision))
 }
 
@@ -103,6 +110,8 @@ pub fn inputs(state: &State, deployment: &Deployment, cause: Cause) -> pb::Decis
         labels: node.labels.clone(),
         in_cloud: node.is_in_cloud(),
         unschedulable: node.unschedulable && !node.drained,
+        outdated: node.is_outdated(),
+        capacity_millicores: node.agent.capacity_millicores,
     };
     let chooses_nodes = !matches!(cause, Cause::Manual(_) | Cause::NewDisk(_));
     let nodes = state.nodes.iter().filter(|_| chooses_nodes).map(known).collect();
@@ -121,6 +130,8 @@ pub fn recall(
             name: known.name.clone(),
             site: known.site.clone(),
             site_kind: kind.into(),
+            capacity_millicores: known.capacity_millicores,
+            checkpoint_format: if known.outdated { 0 } else { weir_proto::CHECKPOINT_FORMAT },
             ..Default::default()
         };
         let node = Node {
@@ -132,10 +143,10 @@ pub fn recall(
             lost: known.lost,
             ..Node::default()
         };
-        (known.name.as_str().into(), Arc::new(node))
+        (NodeName::from(known.name.as_str()), Arc::new(node))
     };
     State {
-        deployments: [(deployment.name.clone(), deployment.clone().into())].into(),
+        deployments: crate::state::Table::unit(deployment.name.clone(), deployment.clone().into()),
         nodes: inputs.nodes.iter().map(node).collect(),
         ..State::new(catalog)
     }

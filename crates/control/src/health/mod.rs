@@ -12,6 +12,8 @@ use weir_proto::v1 as pb;
 
 use crate::state::Deployment;
 
+pub const ON_LOAN: &str = "of CPU on loan";
+
 #[derive(Clone, Debug)]
 pub struct Health<'a> {
     pub metrics: &'a pb::PipelineMetrics,
@@ -66,6 +68,16 @@ pub fn workers<'a>(
     metrics.workers.iter().filter(move |worker| hosts.contains(NodeName::of(&worker.node)))
 }
 
+/// Returns how long an event keeps an operator busy, with its waits but not those for its CPU limit.
+pub fn busy_seconds(metrics: &pb::PipelineMetrics, operator: &pb::OperatorMetrics) -> f64 {
+    let throttled = metrics
+        .workers
+        .iter()
+        .find(|worker| worker.node == operator.node)
+        .map_or(0.0, |worker| worker.throttled_share);
+    operator.timing.as_ref().map_or(0.0, |timing| timing.busy_seconds * (1.0 - throttled).max(0.0))
+}
+
 impl Health<'_> {
     pub fn trigger(&self) -> pb::Trigger {
         if self.late { pb::Trigger::Late } else { pb::Trigger::OnTime }
@@ -74,6 +86,13 @@ impl Health<'_> {
     /// Returns whether the pipeline cannot handle all the load that is offered.
     pub fn overloaded(&self) -> bool {
         self.behind || self.metrics.shed_per_second > 0.0
+    }
+
+    /// Finds an operator that could not keep up with its load even if no limit held it back. Returns it with the time
+    /// that each event takes it.
+    pub fn outpaced(&self) -> Option<(&pb::OperatorMetrics, f64)> {
+        let mut paces = self.metrics.operators.iter().map(|own| (own, busy_seconds(self.metrics, own)));
+        paces.find(|(own, seconds)| own.offered_per_second() * seconds > 1.0)
     }
 
     pub fn summary(&self) -> String {
@@ -91,7 +110,7 @@ impl Health<'_> {
             self.behind.then(|| format!("{} events waiting", self.backlog_events)),
             (self.metrics.shed_per_second > 0.0)
                 .then(|| format!("{} events/s shed", show_number(self.metrics.shed_per_second))),
-            (lent > 0.0).then(|| format!("{}m of CPU on loan", lent.ceil())),
+            (lent > 0.0).then(|| format!("{}m {ON_LOAN}", lent.ceil())),
         ];
         for (note, joint) in notes.into_iter().flatten().zip([", with ", " and ", " and "]) {
             summary.extend([joint, &note]);

@@ -8,7 +8,7 @@ use weir_model::{
     labels::{self, Labels},
 };
 
-use crate::state::{Node, State};
+use crate::state::{Node, State, Tag};
 
 /// Works out a node's site and labels. What is declared comes first, then its enrolment, then its hello.
 pub fn refresh(state: &mut State, name: &NodeName) {
@@ -32,25 +32,24 @@ pub fn refresh(state: &mut State, name: &NodeName) {
 /// Refreshes every node, after the declared fleet has changed or been loaded.
 pub fn refresh_all(state: &mut State) {
     let fleet = state.fleet.clone();
-    state.nodes.retain(|name, node| node.has_attached() || node.is_member() || fleet.node(name).is_some());
+    let is_known = |(name, node): &(NodeName, Arc<Node>)| {
+        node.has_attached() || node.is_member() || fleet.node(name).is_some()
+    };
+    state.nodes = std::mem::take(&mut state.nodes).into_iter().filter(is_known).collect();
     let names = state.nodes.keys().chain(fleet.message.nodes.iter().map(|node| NodeName::of(&node.name)));
     names.cloned().collect::<Vec<_>>().iter().for_each(|name| refresh(state, name));
 }
 
 /// Forgets the removed nodes that nothing refers to any more.
 pub fn forget_removed(state: &mut State) {
-    let State { nodes, deployments, fleet, .. } = state;
-    let is_needed = |name: &NodeName| {
-        deployments.values().any(|deployment| {
-            let mut recoveries = deployment.operators.values().flat_map(|owner| &owner.recovery);
-            deployment.hosts().contains(name)
-                || deployment.copy_holders.values().any(|holder| holder == name)
-                || recoveries.any(|recovery| recovery.holder == *name || recovery.from == *name)
-        })
+    let is_unneeded = |node: &&Arc<Node>| {
+        !node.connected
+            && state.fleet.node(node.name()).is_none()
+            && state.deployments_at(node.name()).is_empty()
     };
-    nodes.retain(|name, node| {
-        !node.identity.removed || node.connected || fleet.node(name).is_some() || is_needed(name)
-    });
+    let unneeded =
+        state.nodes_with(&Tag::Removed).into_iter().filter(is_unneeded).map(|node| node.name().clone());
+    unneeded.collect::<Vec<_>>().iter().for_each(|name| _ = state.nodes.remove(name));
 }
 
 /// Returns the sites that are declared or have a node, each with its labels.
@@ -63,8 +62,7 @@ pub fn sites(state: &State) -> BTreeMap<String, Labels> {
 
 /// Checks that no node shares a name with a site, since `allow` takes the names of both.
 pub fn check_apart(state: &State, node: &NodeName, site: &str, fix: &str, problems: &mut Problems) {
-    let is_a_site =
-        state.fleet.site(node).is_some() || state.nodes.values().any(|other| other.agent.site == *node);
+    let is_a_site = state.fleet.site(node).is_some() || !state.nodes_at(node).is_empty();
     if *node == site || is_a_site || state.nodes.contains_key(site) {
         problems.add("name", "a node and a site would have the same name", fix);
     }

@@ -41,6 +41,7 @@ pub fn annotate_limits(decision: &mut pb::Decision, deployment: &Deployment, mod
     let scale = decision.observed.unwrap_or_default().objective_seconds() / model.slo_p95_ms;
     (predicted.p95_seconds, predicted.chance_late) =
         (chosen.p95_ms.map(|p95| p95 * scale), Some(chosen.chance_late));
+    predicted.used_millicores = chosen.used_millicores;
     let alternative = |other: &pb::LimitForecast| {
         let limits: Vec<_> =
             other.limits_millicores.iter().map(|(node, limit)| format!("{limit}m on {node}")).collect();
@@ -51,6 +52,7 @@ pub fn annotate_limits(decision: &mut pb::Decision, deployment: &Deployment, mod
                 "it scores better for now, but a limit leaves room for a backlog, and falls only to what several intervals in a row have asked for".to_owned()
             }
             _ if other.score < chosen.score => "it scores better, but by too little, or its node has no room".to_owned(),
+            _ if chosen.chance_late >= 1.0 => "it would be late either way".to_owned(),
             ..0.0 => format!("the chance of a late interval would be {theirs}, against {ours}"),
             extra if theirs == ours => format!("{extra}m more would buy nothing: the chance of a late interval is {ours} either way"),
             extra => format!("{extra}m more would only take the chance of a late interval from {ours} to {theirs}"),

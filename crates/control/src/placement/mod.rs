@@ -1,10 +1,16 @@
 //! Decides where operators may run, and where they go when nothing has been measured.
 
 pub mod alternatives;
+pub mod demand;
+pub mod joint;
+pub mod links;
+mod order;
 pub mod pricing;
+pub mod rescale;
 pub mod scenario;
 pub mod steering;
 pub mod topology;
+mod view;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,14 +24,14 @@ use weir_model::{
     ids::{NodeName, OperatorName},
     labels::{self, is_selector},
     pipeline::{
-        CheckedPipeline, engine, streams,
+        CheckedPipeline, engine, replicas, streams,
         template::{has_variable, site_of},
     },
     suggest,
 };
 use weir_proto::v1 as pb;
 
-use crate::state::{Deployment, Node, Ownership, Placement, State};
+use crate::state::{Deployment, Node, Ownership, Placement, State, Tag};
 
 /// Returns whether `pin` and `allow` let the operator run on the node.
 pub fn permits(pipeline: &pb::Pipeline, operator: &pb::Operator, node: &Node) -> bool {
@@ -50,6 +56,9 @@ fn home<'a>(pipeline: &'a pb::Pipeline, operator: &pb::Operator) -> Option<&'a s
 pub fn allows(pipeline: &pb::Pipeline, operator: &pb::Operator, node: &Node) -> bool {
     let is_allowed = |allow: &&Vec<String>| allow.is_empty() || allow.iter().any(|place| node.is_in(place));
     [&pipeline.allow, &operator.allow].iter().all(is_allowed)
+        && pipeline.within.iter().all(|(key, value)| node.labels.get(key) == Some(value))
+        // An agent of the first release would not keep teams' files apart.
+        && (pipeline.team.is_empty() || !node.has_attached() || !node.is_outdated())
         && pipeline.steering.as_ref().is_none_or(|steering| steering.nodes.contains(&node.agent.name))
 }
 
@@ -95,14 +104,35 @@ pub fn candidates<'a>(
     operator: &'a pb::Operator,
     preferred: impl Iterator<Item = &'a NodeName>,
 ) -> impl Iterator<Item = &'a NodeName> {
-    let (all, site) = (|| state.nodes.values(), site_of(pipeline));
-    let at_home = all().filter(move |node| Some(node.agent.site.as_str()) == site);
-    let in_clouds = all().filter(move |node| site.is_some() && node.is_in_cloud());
-    let nodes =
-        preferred.filter_map(|name| state.nodes.get(name)).chain(at_home).chain(in_clouds).chain(all());
+    let site = site_of(pipeline).into_iter();
+    let at_home = site.clone().flat_map(|site| state.nodes_at(site));
+    let in_clouds = site.flat_map(|_| state.nodes_with(&Tag::InCloud));
+    let preferred = preferred.filter_map(|name| state.nodes.get(name));
+    let nodes = preferred.chain(at_home).chain(in_clouds).chain(state.nodes.values());
     let can_take = nodes
         .filter(|node| node.connected && permits(pipeline, operator, node) && is_open_to(operator, node));
     can_take.map(|node| node.name())
+}
+
+/// Picks the first of the `candidates`, unless the replicas that have `taken` it leave no core for another. It then
+/// picks the node at the same site that has the most to spare.
+pub fn spread<'a>(
+    state: &State,
+    mut candidates: impl Iterator<Item = &'a NodeName>,
+    taken: &[&NodeName],
+) -> Option<&'a NodeName> {
+    let (first, agent) = (candidates.next()?, |node: &NodeName| &state.nodes[node].agent);
+    let share = |node: &NodeName| {
+        let replicas = taken.iter().filter(|other| **other == node).count() as u32;
+        (agent(node).capacity_millicores / (replicas + 1)).min(1000)
+    };
+    let near = candidates
+        .take(if taken.contains(&first) { usize::MAX } else { 0 })
+        .filter(|node| agent(node).site == agent(first).site);
+    Some(near.fold(
+        first,
+        |best, node| if share(node) > share(best) && state.can_read(node, first) { node } else { best },
+    ))
 }
 
 /// Returns the nodes of the operators that feed this one, and then of those that it feeds.
@@ -162,7 +192,12 @@ pub fn check_names(state: &State, pipeline: &pb::Pipeline) -> Result<(), Problem
                 Some((node, Some(host))) if is_sound && !permits(pipeline, operator, host) => {
                     problems.add(
                         path,
-                        format!("the `pin` or `allow` of `{name}` rules out {node}"),
+                        match pipeline.within.is_empty() && pipeline.team.is_empty() {
+                            true => format!("the `pin` or `allow` of `{name}` rules out {node}"),
+                            false => {
+                                format!("`{name}` may not run on {node}: {}", constraints(pipeline, operator))
+                            }
+                        },
                         "make them agree",
                     );
                 }
@@ -183,6 +218,9 @@ pub fn constraints(pipeline: &pb::Pipeline, operator: &pb::Operator) -> String {
         home(pipeline, operator).map(|site| format!("it belongs at {site}")),
         listed("its", &operator.allow),
         listed("the pipeline's", &pipeline.allow),
+        (!pipeline.within.is_empty())
+            .then(|| format!("the pipeline's `within` is {}", labels::selector(&pipeline.within))),
+        (!pipeline.team.is_empty()).then(|| "a team's pipeline needs an agent of this release".to_owned()),
         pipeline.steering.as_ref().map(|steering| match steering.nodes.join(", ") {
             nodes if nodes.is_empty() => "its engine has no workers".to_owned(),
             nodes => format!("its engine has workers on {nodes}"),
@@ -210,9 +248,16 @@ pub fn place(state: &State, pipeline: &pb::Pipeline, shape: &CheckedPipeline) ->
     }
     for operator in shape.graph.order.iter().map(|&index| &pipeline.operators[index]) {
         let name = OperatorName::of(&operator.name);
-        let node = placement
-            .get(name)
-            .or_else(|| candidates(state, pipeline, operator, neighbours(pipeline, name, &placement)).next());
+        let node = placement.get(name).or_else(|| {
+            let is_sibling =
+                |(other, _): &(&OperatorName, _)| replicas::operator_of(other) == replicas::operator_of(name);
+            let taken: Vec<_> = placement.iter().filter(is_sibling).map(|(_, node)| node).collect();
+            spread(
+                state,
+                candidates(state, pipeline, operator, neighbours(pipeline, name, &placement)),
+                &taken,
+            )
+        });
         match node.cloned() {
             Some(node) if state.is_connected(&node) || (state.is_given_up(&node) && runs_on(name, &node)) => {
                 placement.insert(name.clone(), node)

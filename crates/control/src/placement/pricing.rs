@@ -9,6 +9,8 @@ use weir_proto::v1 as pb;
 use super::alternatives::rejected;
 use crate::state::Deployment;
 
+use weir_model::scenario::cost::Evaluator;
+
 /// These limits keep pricing cheap, since each alternative takes a pass over the whole scenario.
 const MOST_OPERATORS_VARIED: usize = 8;
 const MOST_NODES_TRIED: usize = 32;
@@ -64,6 +66,7 @@ impl<'a> Pricing<'a> {
 
     /// Adds the prediction, and the alternatives that differ from the decision in one operator.
     pub fn annotate(&self, decision: &mut pb::Decision) {
+        self.predict(decision);
         let Some((chosen, plan)) = self.after(&decision.migrations).zip(self.as_plan(&decision.migrations))
         else {
             return;
@@ -83,10 +86,6 @@ impl<'a> Pricing<'a> {
         alternatives.truncate(MOST_LISTED);
         if !decision.migrations.is_empty() {
             alternatives.insert(0, compare("move nothing".to_owned(), before.clone()));
-            decision.predicted = Some(self.predict(decision.observed.unwrap_or_default(), &before, &after));
-        }
-        for (migration, planned) in decision.migrations.iter_mut().zip(plan.migrations) {
-            migration.predicted_pause_seconds = planned.pause_seconds;
         }
         decision.alternatives.extend(alternatives.into_iter().chain(self.avoided()));
     }
@@ -131,20 +130,55 @@ impl<'a> Pricing<'a> {
         })
     }
 
-    /// The model knows mean latencies, so p95 is taken to change as the mean path does.
-    fn predict(&self, observed: pb::Figures, before: &pb::Evaluation, after: &pb::Evaluation) -> pb::Figures {
-        let Scenario { graph, operators, window_wait_seconds, .. } = &self.scenario;
-        let sinks = operators.iter().zip(&graph.outputs).filter(|(_, outputs)| outputs.is_empty());
-        let paths = sinks.map(|(sink, _)| sink.paths).sum::<f64>().max(1.0);
-        let [old, new] =
-            [before, after].map(|price| Some((price.metrics?.latency_s? - window_wait_seconds) / paths));
-        let beyond_the_model = observed.p95_seconds.zip(old).map_or(0.0, |(p95, old)| (p95 - old).max(0.0));
-        pb::Figures {
-            p95_seconds: new.map(|new| new + beyond_the_model),
-            wan_bytes_per_second: after.metrics.and_then(|metrics| metrics.wan_bytes_per_s),
+    /// Adds what a decision's moves are expected to bring. The model knows mean latencies, so p95 is taken to change
+    /// as the slowest path does.
+    pub fn predict(&self, decision: &mut pb::Decision) {
+        let Some(chosen) = self.after(&decision.migrations).filter(|_| !decision.migrations.is_empty())
+        else {
+            return;
+        };
+        let Scenario { graph, current, .. } = &self.scenario;
+        let [(old, _, _), (new, cores, wan)] = [current, &chosen].map(|placement| {
+            let mut evaluator = Evaluator::new(&self.scenario);
+            evaluator.cost(placement);
+            let slowest =
+                (0..placement.len()).map(|operator| evaluator.seconds_through(operator)).fold(0.0, f64::max);
+            (slowest, evaluator.cores, evaluator.metrics.wan)
+        });
+        let beyond_the_model =
+            decision.observed.and_then(|own| own.p95_seconds).map_or(0.0, |p95| (p95 - old).max(0.0));
+        let finite = |value: f64| value.is_finite().then_some(value);
+        decision.predicted = Some(pb::Figures {
+            p95_seconds: finite(new + beyond_the_model),
+            wan_bytes_per_second: finite(wan),
+            used_millicores: finite(1e3 * cores),
             ..Default::default()
+        });
+        for migration in &mut decision.migrations {
+            let operator = graph.find(&migration.operator);
+            migration.predicted_pause_seconds =
+                operator.and_then(|index| finite(self.scenario.pause_seconds(index, chosen[index]?)));
         }
     }
+}
+
+/// Yields each metric that differs clearly, with its value in the one and in the other.
+pub fn differences(
+    one: &pb::Metrics,
+    other: &pb::Metrics,
+) -> impl Iterator<Item = (&'static str, String, String)> {
+    type Metric = (&'static str, fn(&pb::Metrics) -> f64, fn(f64) -> String);
+    let metrics: [Metric; 4] = [
+        ("WAN traffic", pb::Metrics::wan_bytes_per_s, |rate| show_bytes(rate) + "/s"),
+        ("path latency", pb::Metrics::latency_s, show_duration),
+        ("fees", pb::Metrics::usd_per_month, |usd| format!("${usd:.2}/month")),
+        ("pause", pb::Metrics::downtime_s, show_duration),
+    ];
+    metrics.into_iter().filter_map(|(name, figure, show)| {
+        let (one, other) = (figure(one), figure(other));
+        ((one - other).abs() > 0.01 * other && show(one) != show(other))
+            .then(|| (name, show(one), show(other)))
+    })
 }
 
 fn why_not(other: &pb::Evaluation, chosen: &pb::Evaluation, trigger: pb::Trigger) -> String {
@@ -154,28 +188,16 @@ fn why_not(other: &pb::Evaluation, chosen: &pb::Evaluation, trigger: pb::Trigger
             (None, _) => format!("it would be feasible, but {}", why_anyway(trigger)),
         };
     };
-    let percent = 100.0 * (cost / chosen_cost.max(f64::MIN_POSITIVE) - 1.0);
     let [theirs, ours] = [other, chosen].map(|price| price.metrics.unwrap_or_default());
-    let difference = |name: &str, figure: fn(&pb::Metrics) -> f64, show: &dyn Fn(f64) -> String| {
-        let [theirs, ours] = [theirs, ours].map(|metrics| figure(&metrics));
-        ((theirs - ours).abs() > 0.01 * ours && show(theirs) != show(ours))
-            .then(|| format!("{name} {} against {}", show(theirs), show(ours)))
-    };
-    let differences = [
-        difference("WAN traffic", pb::Metrics::wan_bytes_per_s, &|rate| show_bytes(rate) + "/s"),
-        difference("path latency", pb::Metrics::latency_s, &show_duration),
-        difference("messaging fees", pb::Metrics::usd_per_month, &|usd| format!("${usd:.2}/month")),
-        difference("pause", pb::Metrics::downtime_s, &show_duration),
-    ];
-    let differences: Vec<String> = differences.into_iter().flatten().collect();
+    let differences: Vec<_> = differences(&theirs, &ours)
+        .map(|(name, theirs, ours)| format!("{name} {theirs} against {ours}"))
+        .collect();
     let differences =
         if differences.is_empty() { String::new() } else { format!(" ({})", differences.join(", ")) };
-    match percent {
-        ..-0.5 => format!("it would cost {:.0}% less{differences}, but {}", -percent, why_anyway(trigger)),
-        ..0.5 => format!("it would cost about the same{differences}"),
-        ..200.0 => format!("it would cost {percent:.0}% more{differences}"),
-        ..1e5 => format!("it would cost {:.0} times as much{differences}", 1.0 + percent / 100.0),
-        _ => format!("it would cost far more{differences}"),
+    match cost / chosen_cost.max(f64::MIN_POSITIVE) {
+        ..0.995 => format!("it would suit the objective better{differences}, but {}", why_anyway(trigger)),
+        ..1.005 => format!("it would do about the same{differences}"),
+        _ => format!("it would do worse{differences}"),
     }
 }
 

@@ -18,29 +18,54 @@ use crate::{
     state::{Deployment, Ownership, State, to_message},
 };
 
+use super::{
+    demand::OperatorDemand,
+    topology::{Resource, Tenant, prices_of},
+    view::View,
+};
+use weir_model::{pipeline::prices, scenario::DEFAULT_MAX_UTILISATION};
+
+/// A live move sends about this much of the keyed state and the queues while the operator is paused.
+const LAST_ROUND_BYTES: f64 = (32 << 10) as f64;
+
 type Terms = (Option<pb::Objective>, Option<pb::Prices>, Option<f64>, f64);
 
-fn terms(state: &State, deployment: &Deployment) -> Terms {
-    let pb::Pipeline { objective, prices, pause_budget_seconds, .. } = *deployment.pipeline;
+pub(super) fn terms(state: &State, deployment: &Deployment) -> Terms {
+    let pb::Pipeline { objective, pause_budget_seconds, .. } = *deployment.pipeline;
     let restart_seconds = engine::abilities(&deployment.pipeline).map_or(0.0, |own| own.restart_seconds);
-    (objective, prices.or(state.fleet.message.prices), pause_budget_seconds, restart_seconds)
+    (objective, Some(prices_of(state, deployment)), pause_budget_seconds, restart_seconds)
+}
+
+/// Returns the fleet as these tenants see it, on the terms of the first. It has no operators yet.
+pub(super) fn begin<'a>(
+    topology: &Topology<'a>,
+    view: &View<'a>,
+    tenants: &[&Tenant<'a>],
+    share: f64,
+) -> pb::Scenario {
+    let mut scenario = topology.left_to(view, tenants, share);
+    (scenario.objective, scenario.prices, scenario.pause_budget_seconds, scenario.restart_seconds) =
+        terms(topology.state, tenants[0].deployment);
+    scenario.overheads = Some(tenants[0].demand.overheads).filter(|own| *own != pb::Overheads::default());
+    scenario
+        .prices
+        .iter_mut()
+        .for_each(|own| own.other_messages_per_second += topology.load_beside(Resource::Hub, tenants));
+    scenario
 }
 
 /// Builds the scenario of one deployment. The error says what has not been measured.
-pub fn build(
-    topology: &Topology,
-    deployment: &Deployment,
-    metrics: &pb::PipelineMetrics,
-) -> Result<pb::Scenario, String> {
-    let mut scenario = topology.around(deployment, metrics);
-    (scenario.objective, scenario.prices, scenario.pause_budget_seconds, scenario.restart_seconds) =
-        terms(topology.state, deployment);
-    add_pipeline(&mut scenario, topology.state, deployment, metrics, "").map(|()| scenario)
+pub fn build(topology: &Topology, deployment: &Deployment) -> Result<pb::Scenario, String> {
+    let tenant = topology.tenants.get(deployment.name.as_str()).ok_or("no worker has reported")?;
+    let mut scenario = begin(topology, &topology.view(tenant), &[tenant], DEFAULT_MAX_UTILISATION);
+    add_pipeline(&mut scenario, topology.state, deployment, tenant, "").map(|()| scenario)
 }
 
 /// Builds a scenario of every pipeline on the whole fleet, with warnings about what was left out.
-pub fn whole(state: &State, snapshot: &pb::Snapshot) -> (pb::Scenario, Vec<String>) {
-    let (mut scenario, mut all_terms) = (Topology::of(state, snapshot).whole(), Vec::new());
+pub fn whole(topology: &Topology, snapshot: &pb::Snapshot) -> (pb::Scenario, Vec<String>) {
+    let (state, mut scenario, mut all_terms) = (topology.state, topology.whole(), Vec::new());
+    scenario.overheads = Some(topology.overheads.fleet).filter(|own| *own != pb::Overheads::default());
+    scenario.prices = Some(prices::as_declared(state.fleet.message.prices));
     let is_absent = |name: &&NodeName| scenario.nodes.iter().all(|node| node.name != **name);
     let mut warnings: Vec<_> = state
         .nodes
@@ -49,8 +74,14 @@ pub fn whole(state: &State, snapshot: &pb::Snapshot) -> (pb::Scenario, Vec<Strin
         .map(|name| format!("{name} is left out, since it does not report"))
         .collect();
     for (name, deployment) in &state.deployments {
-        let added = assess(deployment, snapshot).and_then(|health| {
-            add_pipeline(&mut scenario, state, deployment, health.metrics, &format!("{name}/"))
+        let added = assess(deployment, snapshot).and_then(|_| {
+            add_pipeline(
+                &mut scenario,
+                state,
+                deployment,
+                &topology.tenants[name.as_str()],
+                &format!("{name}/"),
+            )
         });
         match added {
             Ok(()) => all_terms.push(terms(state, deployment)),
@@ -62,7 +93,7 @@ pub fn whole(state: &State, snapshot: &pb::Snapshot) -> (pb::Scenario, Vec<Strin
         [] => {}
         [shared] => (scenario.objective, scenario.prices, scenario.pause_budget_seconds, scenario.restart_seconds) = shared,
         _ => warnings.push(
-            "the pipelines differ in `objective`, `prices`, `pause_budget` or `engine`, so the defaults stand"
+            "the pipelines differ in `objective`, `prices`, `pause_budget` or `engine`, so the fleet's prices and the defaults stand"
                 .to_owned(),
         ),
     }
@@ -70,11 +101,11 @@ pub fn whole(state: &State, snapshot: &pb::Snapshot) -> (pb::Scenario, Vec<Strin
 }
 
 /// Adds the whole pipeline, with `prefix` before its operators' names. On an error it adds nothing.
-fn add_pipeline(
+pub(super) fn add_pipeline(
     scenario: &mut pb::Scenario,
     state: &State,
     deployment: &Deployment,
-    metrics: &pb::PipelineMetrics,
+    Tenant { metrics, demand, .. }: &Tenant,
     prefix: &str,
 ) -> Result<(), String> {
     let (pipeline, nodes) = (&*deployment.pipeline, &scenario.nodes);
@@ -110,11 +141,16 @@ fn add_pipeline(
     let operators =
         pipeline.operators.iter().filter(|written| flow.contains(written.name.as_str())).map(|written| {
             let measured = measured(&written.name);
-            let is_source = streams::is_source(pipeline, &written.name);
+
             let mut operator = measured
-                .and_then(|measured| operator(written, measured, is_source))
+                .and_then(|measured| {
+                    operator(pipeline, written, measured, demand.operators.get(written.name.as_str())?)
+                })
                 .ok_or(format!("the load on `{}` is not known", written.name))?;
             let owner = deployment.operators.get(&written.name);
+            if operator.rate.is_some() && demand.overheads != pb::Overheads::default() {
+                operator.gather_seconds = slo::gather_seconds(&objectives);
+            }
             operator.allow = allowed(state, pipeline, written, owner, nodes);
             // The planner does not see the streams from all instances,
             // so it cannot price moving their receiver.
@@ -123,7 +159,13 @@ fn add_pipeline(
             let has_nowhere =
                 operator.allow.is_empty() && !(written.allow.is_empty() && pipeline.allow.is_empty());
             let fixed = owner.filter(|owner| {
-                owner.held || is_fed_from_afar || has_nowhere || !is_free(pipeline, written, state.catalog)
+                let is_stuck = !deployment.has_engine()
+                    && state.nodes.get(&owner.node).is_some_and(|node| node.is_outdated());
+                owner.held
+                    || is_stuck
+                    || is_fed_from_afar
+                    || has_nowhere
+                    || !is_free(pipeline, written, state.catalog)
             });
             (operator.name, operator.pin) =
                 (renamed(&written.name), fixed.map(|owner| owner.node.to_string()).unwrap_or_default());
@@ -182,21 +224,36 @@ fn allowed(
 }
 
 /// Describes an operator by its measurements. The pipeline's file fills in only what could not be measured.
-fn operator(written: &pb::Operator, measured: &pb::OperatorMetrics, is_source: bool) -> Option<pb::Operator> {
+fn operator(
+    pipeline: &pb::Pipeline,
+    written: &pb::Operator,
+    measured: &pb::OperatorMetrics,
+    demand: &OperatorDemand,
+) -> Option<pb::Operator> {
+    let is_source = streams::is_source(pipeline, &written.name);
     let offered = measured.offered_per_second?;
     let levels = measured.levels.clone().unwrap_or_default();
     let size = measured.input_size_bytes.or(written.event_size_bytes).unwrap_or_default();
     let size_ratio = measured.output_size_bytes.filter(|_| size > 0.0).map(|output| output / size);
+    // A move carries the queue too. A source's backlog is still in its file.
+    let queue_bytes = if is_source { 0.0 } else { levels.backlog_events as f64 * size };
+    let (state_bytes, in_memory) =
+        (levels.state_bytes as f64 + queue_bytes, demand.memory_bytes + queue_bytes);
+    let is_live = pipeline.engine.is_none() && pipeline.move_mode() != pb::MoveMode::Paused;
+    let copied_ahead =
+        if is_live { levels.keyed_state_bytes as f64 + queue_bytes - LAST_ROUND_BYTES } else { 0.0 };
     Some(pb::Operator {
         rate: is_source.then_some(offered),
         event_size_bytes: is_source.then_some(size),
-        cpu_seconds: measured.cpu_seconds_per_event.unwrap_or(written.cpu_seconds),
+        cpu_seconds: demand.cpu_seconds.unwrap_or(written.cpu_seconds),
+        batch_cpu_seconds: demand.batch_cpu_seconds,
+        pause_seconds: written.pause_seconds.or(demand.pause_seconds),
         selectivity: measured.selectivity.or(written.selectivity),
         size_ratio: size_ratio.or(written.size_ratio),
-        // A move carries the queue too. A source's backlog is still in its file.
-        state_bytes: Some(
-            levels.state_bytes as f64 + if is_source { 0.0 } else { levels.backlog_events as f64 * size },
-        ),
+        state_bytes: Some(state_bytes),
+        paused_state_bytes: (copied_ahead > 0.0).then_some((state_bytes - copied_ahead).max(0.0)),
+        cached_state_bytes: (in_memory != state_bytes).then_some(in_memory),
+        replicas: None,
         config: None,
         files: BTreeMap::new(),
         fleet_wide: false,

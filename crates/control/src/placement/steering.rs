@@ -93,7 +93,8 @@ pub fn follow(state: &State, deployment: &Deployment, status: &pb::EngineStatus,
     let has_succeeded = status.outcome.as_ref().is_some_and(|outcome| outcome.error.is_empty());
     for owner in next.operators.values_mut() {
         if let Some(pending) = owner.moving.take().filter(|_| has_succeeded) {
-            (owner.node, owner.epoch, owner.held) = (pending.to, epoch, pending.holds);
+            owner.go_to(pending.to, epoch);
+            owner.held = pending.holds;
         }
     }
     for (_, moved) in deployment.moves().filter(|_| has_succeeded) {

@@ -1,203 +1,245 @@
-//! Indexes the measured fleet, so that a pipeline's part of it is found without reading the rest.
+//! Keeps account of what every pipeline takes of the measured fleet's nodes and links.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use weir_model::{
-    ids::NodeName,
-    pipeline::{bounds, template::site_of},
-    scenario::{
-        fleet::{DEFAULT_LAN_BPS, Fleet},
-        network::Hop,
-    },
+    Problems,
+    pipeline::prices::{self, Prices},
+    scenario::fleet::{DEFAULT_LAN_BPS, Fleet},
 };
 use weir_proto::v1 as pb;
 
-use super::allows;
+use super::{
+    demand::{self, Demand, Hosts, Work},
+    links::{Channel, Links},
+};
+use crate::calibration::Overheads;
 use crate::state::{Deployment, Node, State};
 
-/// Bandwidth is not probed, so this stands in where no link is declared.
-const DEFAULT_WAN_BPS: f64 = 1e8;
-/// A node that other pipelines have filled keeps this much, so that it stays in the scenario.
-const LEAST_CORES: f64 = 0.01;
-/// In a larger fleet, the planner sees only about this many nodes, those nearest to the pipeline.
-const NODES_SEEN: usize = 32;
-const NODES_CONSIDERED: usize = 256;
+/// The names are those of nodes, or for a WAN link of sites. CPU is in the node's own cores, memory in bytes, and a
+/// link in bits per second.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Resource<'a> {
+    Cpu(&'a str),
+    Memory(&'a str),
+    Uplink(&'a str),
+    Downlink(&'a str),
+    Wan(&'a str, &'a str),
+    /// These are the messages each second that a tariff with tiers bills together.
+    Hub,
+}
+
+pub type Footprint<'a> = BTreeMap<Resource<'a>, f64>;
+
+/// A tenant is a deployment with measurements.
+pub struct Tenant<'a> {
+    pub deployment: &'a Deployment,
+    pub metrics: &'a pb::PipelineMetrics,
+    pub demand: Demand<'a>,
+    pub hosts: Hosts<'a>,
+    pub prices: Prices,
+    /// While it moves or is about to, this covers both ends.
+    pub footprint: Footprint<'a>,
+    pub is_booked: bool,
+}
 
 pub struct Topology<'a> {
     pub state: &'a State,
-    declared: &'a Fleet,
+    pub(super) declared: &'a Fleet,
+    pub overheads: Overheads,
+    pub links: Links<'a>,
     /// These are the nodes that are connected and have reported their capacity.
-    nodes: BTreeMap<&'a str, (&'a Node, pb::Capacity)>,
-    sites: HashMap<&'a str, Vec<&'a str>>,
-    /// This holds the lowest probed latency between two sites, in either order, and within each site.
-    latencies: HashMap<&'a str, BTreeMap<&'a str, f64>>,
-    /// This holds what all pipelines together use of each node.
-    usage: HashMap<&'a str, Usage>,
+    pub(super) nodes: BTreeMap<&'a str, (&'a Node, pb::Capacity)>,
+    pub(super) sites: HashMap<&'a str, Vec<&'a str>>,
+    /// The key is the deployment's name.
+    pub tenants: BTreeMap<&'a str, Tenant<'a>>,
+    /// Each resource has its whole load, and the tenants that have a part in that.
+    loads: HashMap<Resource<'a>, (f64, BTreeSet<&'a str>)>,
+    pub work: Vec<Work>,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Usage {
-    millicores: f64,
-    state_bytes: f64,
+/// Returns the prices that hold for a deployment.
+pub fn prices_of(state: &State, deployment: &Deployment) -> pb::Prices {
+    prices::as_declared(deployment.pipeline.prices.or(state.fleet.message.prices))
 }
 
-fn usage<'a>(pipelines: impl IntoIterator<Item = &'a pb::PipelineMetrics>) -> HashMap<&'a str, Usage> {
-    let mut usage: HashMap<&str, Usage> = HashMap::new();
-    for pb::PipelineMetrics { workers, operators, .. } in pipelines {
-        workers
-            .iter()
-            .for_each(|worker| usage.entry(&worker.node).or_default().millicores += worker.used_millicores);
-        for (operator, levels) in
-            operators.iter().filter_map(|operator| Some((operator, operator.levels.as_ref()?)))
-        {
-            usage.entry(&operator.node).or_default().state_bytes += levels.state_bytes as f64;
-        }
-    }
-    usage
+/// Yields by how much `after` exceeds `before`, for each resource where it does.
+pub fn increases<'a>(
+    before: &Footprint<'a>,
+    after: &Footprint<'a>,
+) -> impl Iterator<Item = (Resource<'a>, f64)> {
+    let differences =
+        after.iter().map(|(resource, amount)| (*resource, amount - before.get(resource).unwrap_or(&0.0)));
+    differences.filter(|(_, more)| *more > 1e-9)
 }
 
 impl<'a> Topology<'a> {
-    pub fn of(state: &'a State, snapshot: &'a pb::Snapshot) -> Topology<'a> {
-        Topology::new(state, &state.fleet.checked, snapshot)
+    pub fn of(state: &'a State, snapshot: &'a pb::Snapshot, overheads: Overheads) -> Topology<'a> {
+        Topology::new(state, &state.fleet.checked, snapshot, overheads)
     }
 
-    pub fn new(state: &'a State, declared: &'a Fleet, snapshot: &'a pb::Snapshot) -> Topology<'a> {
+    pub fn new(
+        state: &'a State,
+        declared: &'a Fleet,
+        snapshot: &'a pb::Snapshot,
+        overheads: Overheads,
+    ) -> Topology<'a> {
         let known = |measured: &'a pb::NodeMetrics| {
             let node = state.nodes.get(&measured.name).filter(|node| node.connected)?;
             Some((measured.name.as_str(), (&**node, measured.capacity?)))
         };
         let nodes: BTreeMap<_, _> = snapshot.nodes.iter().filter_map(known).collect();
-        let (mut sites, mut latencies) = (HashMap::<_, Vec<_>>::new(), HashMap::<_, BTreeMap<_, _>>::new());
+        let mut sites = HashMap::<_, Vec<_>>::new();
         nodes
             .iter()
             .for_each(|(name, (node, _))| sites.entry(node.agent.site.as_str()).or_default().push(*name));
-        for link in &snapshot.links {
-            let [a, b] = [&link.from, &link.to]
-                .map(|name| nodes.get(name.as_str()).map(|(node, _)| node.agent.site.as_str()));
-            for (from, to) in a.zip(b).into_iter().flat_map(|(a, b)| [(a, b), (b, a)]) {
-                let least: &mut f64 = latencies.entry(from).or_default().entry(to).or_insert(f64::INFINITY);
-                *least = least.min(link.latency_seconds);
+        let (links, (tenants, loads, work)) =
+            (Links::new(state, declared, &snapshot.links), Default::default());
+        let mut topology = Topology { state, declared, overheads, links, nodes, sites, tenants, loads, work };
+        snapshot.pipelines.iter().for_each(|metrics| topology.add(metrics));
+        topology
+    }
+
+    fn add(&mut self, metrics: &'a pb::PipelineMetrics) {
+        let Some(deployment) = self.state.deployments.get(&metrics.name).filter(|own| own.uid == metrics.uid)
+        else {
+            for worker in &metrics.workers {
+                self.loads.entry(Resource::Cpu(&worker.node)).or_default().0 += worker.used_millicores / 1e3;
             }
-        }
-        Topology { state, declared, nodes, sites, latencies, usage: usage(&snapshot.pipelines) }
-    }
-
-    /// Returns a scenario with all sites, links and nodes of the fleet.
-    pub fn whole(&self) -> pb::Scenario {
-        self.with_network(
-            self.nodes.keys().filter_map(|name| self.node(name, Usage::default(), u32::MAX)).collect(),
-        )
-    }
-
-    /// Returns the fleet as one pipeline sees it. Each node lacks what other pipelines use, and has no more
-    /// CPU than a worker of this pipeline may have.
-    pub fn around(&self, deployment: &Deployment, metrics: &pb::PipelineMetrics) -> pb::Scenario {
-        let (own, most) = (usage([metrics]), *bounds(&deployment.pipeline).end());
-        let node = |name: &str| {
-            let [all, own] = [&self.usage, &own].map(|usage| usage.get(name).copied().unwrap_or_default());
-            let others = Usage {
-                millicores: all.millicores - own.millicores,
-                state_bytes: all.state_bytes - own.state_bytes,
-            };
-            self.node(name, others, most)
+            return;
         };
-        self.with_network(self.nearest(deployment).into_iter().filter_map(node).collect())
+        let (demand, work) = Demand::measure(deployment, metrics, &self.overheads, |node| self.speed(node));
+        self.work.extend(work);
+        let prices = Prices::check(Some(prices_of(self.state, deployment)), &mut Problems::default());
+        let (hosts, footprint) = (demand::hosts(self.state, deployment), Footprint::new());
+        self.tenants.insert(
+            &metrics.name,
+            Tenant { deployment, metrics, demand, hosts, prices, footprint, is_booked: false },
+        );
+        self.book(&metrics.name, []);
+        self.book(
+            &metrics.name,
+            deployment.moves().map(|(operator, pending)| (operator.as_str(), pending.to.as_str())),
+        );
     }
 
-    fn nearest<'b>(&'b self, deployment: &'b Deployment) -> BTreeSet<&'b str> {
-        let pipeline = &*deployment.pipeline;
-        let home = site_of(pipeline);
-        if home.is_none() && self.nodes.len() <= NODES_SEEN {
-            return self.nodes.keys().copied().collect();
-        }
-        let receivers = deployment
-            .partners
-            .values()
-            .filter(|_| home.is_some())
-            .take(1)
-            .flat_map(|partner| partner.operators.values());
-        let mut seen: BTreeSet<&str> = deployment.hosts().into_iter().map(NodeName::as_str).collect();
-        seen.extend(receivers.map(|owner| owner.node.as_str()));
-        let used =
-            seen.iter().filter_map(|name| self.nodes.get(name)).map(|(node, _)| node.agent.site.as_str());
-        let own_sites: BTreeSet<&str> = used.chain(home).collect();
-        let probed = || {
-            own_sites
-                .iter()
-                .filter_map(|site| self.latencies.get(site))
-                .flat_map(|others| others.keys().take(NODES_SEEN))
+    /// Sets aside what a tenant takes after these operators have gone to these nodes, so that no other plan counts on it.
+    pub fn book<'b>(&mut self, name: &str, moves: impl IntoIterator<Item = (&'b str, &'b str)>) {
+        let mut moves = moves.into_iter().peekable();
+        let is_moving = moves.peek().is_some();
+        let Some((&name, tenant)) =
+            self.tenants.get_key_value(name).filter(|(_, own)| is_moving || own.footprint.is_empty())
+        else {
+            return;
         };
-        let is_cloud =
-            |site: &&&str| self.sites.get(*site).is_some_and(|names| self.nodes[names[0]].0.is_in_cloud());
-        // An instance gets only its own sites and clouds, so one factory's work stays off another's gateways.
-        let sites = home
-            .iter()
-            .chain(&own_sites)
-            .chain(probed().filter(is_cloud))
-            .chain(probed().filter(|_| home.is_none()));
-        for name in sites.filter_map(|site| self.sites.get(site)).flatten().take(NODES_CONSIDERED) {
-            if seen.len() < NODES_SEEN
-                && pipeline.operators.iter().any(|operator| allows(pipeline, operator, self.nodes[name].0))
+        let after = self.footprint(tenant, &demand::moved(self.state, &tenant.hosts, moves));
+        let more: Vec<_> = increases(&tenant.footprint, &after).collect();
+        let Some(tenant) = self.tenants.get_mut(name) else { return };
+        tenant.is_booked |= is_moving;
+        for (resource, amount) in more {
+            *tenant.footprint.entry(resource).or_default() += amount;
+            let (load, users) = self.loads.entry(resource).or_default();
+            *load += amount;
+            users.insert(name);
+        }
+    }
+
+    /// Returns what the tenant's offered load takes if its operators are on these hosts.
+    pub fn footprint(&self, Tenant { demand, prices, .. }: &Tenant<'a>, hosts: &Hosts<'a>) -> Footprint<'a> {
+        let (mut footprint, mut workers) = (Footprint::new(), BTreeSet::new());
+        let mut add = |resource, amount: f64| *footprint.entry(resource).or_default() += amount;
+        for (name, own) in &demand.operators {
+            let Some(node) = hosts.get(name).map(|&node| node.name().as_str()) else { continue };
+            let worker = if workers.insert(node) { demand.overheads.worker_cores } else { 0.0 };
+            add(Resource::Cpu(node), (own.cores + worker) / self.speed(node));
+            add(Resource::Memory(node), own.memory_bytes);
+        }
+        demand.unattributed.iter().for_each(|&(node, cores)| add(Resource::Cpu(node), cores));
+        for (flow, from, to) in demand.crossings(hosts) {
+            let bps = 8.0 * flow.offered * flow.size_bytes;
+            add(Resource::Uplink(from.name()), bps);
+            add(Resource::Downlink(to.name()), bps);
+            self.links
+                .route(&from.agent.site, &to.agent.site)
+                .into_iter()
+                .for_each(|(a, b)| add(Resource::Wan(a, b), bps));
+            // A fleet-wide receiver's end is in its own footprint.
+            for (_, node) in [(flow.from, from), (flow.to, to)]
+                .into_iter()
+                .filter(|(end, _)| demand.operators.contains_key(end))
             {
-                seen.insert(name);
+                add(
+                    Resource::Cpu(node.name()),
+                    demand.overheads.crossing_cpu_seconds * flow.batches / self.speed(node.name()),
+                );
+            }
+            if prices.has_tiers() && self.is_billed(from, to) {
+                add(Resource::Hub, prices.messages_per_second(flow.offered, flow.size_bytes));
             }
         }
-        seen
+        footprint
     }
 
-    fn node(&self, name: &str, taken: Usage, most_millicores: u32) -> Option<pb::Node> {
-        let (known, capacity) = self.nodes.get(name)?;
-        let millicores = (f64::from(capacity.millicores) - taken.millicores).min(most_millicores.into());
-        let bandwidth_bps = self.declared.node(name).map(|node| self.declared.nodes[node].lan.bandwidth_bps);
-        Some(pb::Node {
-            name: name.to_owned(),
-            site: known.agent.site.clone(),
-            cores: Some((millicores / 1000.0).max(LEAST_CORES)),
-            speed: Some(capacity.speed),
-            memory_bytes: Some((capacity.memory_bytes as f64 - taken.state_bytes).max(0.0)),
-            lan: Some(pb::Lan { latency_seconds: None, bandwidth_bps }),
-            schedulable: Some(known.is_open()),
-            labels: BTreeMap::new(),
-        })
+    pub fn is_billed(&self, from: &Node, to: &Node) -> bool {
+        self.kind_of(&from.agent.site) != self.kind_of(&to.agent.site)
     }
 
-    /// Builds a scenario of these nodes. Two sites have a link only if a probe has crossed it.
-    fn with_network(&self, nodes: Vec<pb::Node>) -> pb::Scenario {
-        let latency = |a: &str, b: &str| self.latencies.get(a)?.get(b).copied();
-        // A probe crosses two access links, and between sites the WAN as well.
-        let access = |site: &str| latency(site, site).map_or(0.0, |latency| latency / 2.0);
-        let members: BTreeMap<&str, &str> =
-            nodes.iter().map(|node| (node.site.as_str(), node.name.as_str())).collect();
-        let site = |(&name, node): (&&str, &&str)| {
-            let written = self.declared.site(name).map(|site| &self.declared.sites[site]);
-            let reported =
-                if self.nodes[node].0.is_in_cloud() { pb::SiteKind::Cloud } else { pb::SiteKind::Edge };
-            let bandwidth_bps = Some(written.map_or(DEFAULT_LAN_BPS, |site| site.lan.bandwidth_bps));
-            let lan = Some(pb::Lan { latency_seconds: Some(access(name)), bandwidth_bps });
-            let kind = written.map_or(reported, |site| site.kind).into();
-            pb::Site { name: name.to_owned(), kind, lan, labels: BTreeMap::new() }
-        };
-        let link = |(&a, &b): (&&str, &&str)| {
-            let (latency, route) = (latency(a, b).filter(|_| a < b)?, self.route(a, b));
-            Some(pb::Link {
-                between: vec![a.to_owned(), b.to_owned()],
-                latency_seconds: (latency - access(a) - access(b)).max(0.0),
-                bandwidth_bps: route.map_or(DEFAULT_WAN_BPS, |route| route.bandwidth_bps),
-                price_per_gb: route.map_or(0.0, |route| route.price_per_gb),
-            })
-        };
-        let pairs = members.keys().flat_map(|a| members.keys().map(move |b| (a, b)));
-        let (sites, links) = (members.iter().map(site).collect(), pairs.filter_map(link).collect());
-        pb::Scenario { sites, links, nodes, ..Default::default() }
+    pub(super) fn kind_of(&self, site: &str) -> pb::SiteKind {
+        let is_reported = || self.sites.get(site).is_some_and(|names| self.nodes[names[0]].0.is_in_cloud());
+        let reported = || if is_reported() { pb::SiteKind::Cloud } else { pb::SiteKind::Edge };
+        self.declared.site(site).map_or_else(reported, |site| self.declared.sites[site].kind)
     }
 
-    /// Looks the route up from the site with more links, since routes are cached by origin and hubs are few.
-    fn route(&self, a: &str, b: &str) -> Option<Hop> {
-        let (a, b, network) = (self.declared.site(a)?, self.declared.site(b)?, &self.declared.network);
-        if network.adjacent(a).len() >= network.adjacent(b).len() {
-            network.between(a, b)
-        } else {
-            network.between(b, a)
+    pub(super) fn speed(&self, node: &str) -> f64 {
+        self.nodes.get(node).map_or(1.0, |(_, capacity)| capacity.speed)
+    }
+
+    pub fn channel(&self, resource: Resource) -> Option<Channel<'a>> {
+        match resource {
+            Resource::Uplink(node) => Some(self.links.access(self.nodes.get(node)?.0, 0)),
+            Resource::Downlink(node) => Some(self.links.access(self.nodes.get(node)?.0, 1)),
+            Resource::Wan(from, to) => Some(self.links.wan(from, to)?.channel),
+            _ => None,
         }
+    }
+
+    pub fn capacity(&self, resource: Resource) -> f64 {
+        let of = |node, figure: fn(&pb::Capacity) -> f64| {
+            self.nodes.get(node).map_or(f64::INFINITY, |(_, own)| figure(own))
+        };
+        match resource {
+            Resource::Cpu(node) => of(node, |capacity| f64::from(capacity.millicores) / 1e3),
+            Resource::Memory(node) => of(node, |capacity| capacity.memory_bytes as f64),
+            Resource::Hub => f64::INFINITY,
+            link => self.channel(link).map_or(DEFAULT_LAN_BPS, |channel| channel.bps()),
+        }
+    }
+
+    /// Returns how much a plan may use, if it is to fill no more than this share of CPU and links.
+    pub fn usable(&self, resource: Resource, share: f64) -> f64 {
+        self.capacity(resource) * if matches!(resource, Resource::Memory(_)) { 1.0 } else { share }
+    }
+
+    pub fn load(&self, resource: Resource<'a>) -> f64 {
+        self.loads.get(&resource).map_or(0.0, |(load, _)| *load)
+    }
+
+    /// Returns the node of a tenant whose CPU is the most loaded, and by what share.
+    pub fn fullest_node(&self, tenant: &Tenant<'a>) -> Option<(&'a str, f64)> {
+        let rate = |&resource: &Resource<'a>| match resource {
+            Resource::Cpu(node) => Some((node, self.load(resource) / self.capacity(resource))),
+            _ => None,
+        };
+        tenant.footprint.keys().filter_map(rate).max_by(|a, b| a.1.total_cmp(&b.1))
+    }
+
+    pub fn users(&self, resource: Resource<'a>) -> impl Iterator<Item = &Tenant<'a>> {
+        self.loads.get(&resource).into_iter().flat_map(|(_, names)| names).map(|name| &self.tenants[name])
+    }
+
+    /// Returns the load that comes from all but these tenants.
+    pub fn load_beside(&self, resource: Resource<'a>, tenants: &[&Tenant<'a>]) -> f64 {
+        let own: f64 = tenants.iter().filter_map(|tenant| tenant.footprint.get(&resource)).sum();
+        (self.load(resource) - own).max(0.0)
     }
 }

@@ -49,7 +49,7 @@ pub fn judge(
     before: &pb::Figures,
     planned: Option<&pb::Figures>,
     after: &[pb::Figures],
-    moved: bool,
+    (moved, freed_millicores): (bool, u32),
 ) -> pb::Effect {
     let (measured, planned) = (median(after), planned.copied().unwrap_or_default());
     let growth = |figures: &pb::Figures| {
@@ -62,7 +62,6 @@ pub fn judge(
     let [old_traffic, new_traffic] = [before, &measured].map(pb::Figures::wan_bytes_per_second);
     let traffic =
         format!("WAN traffic went from {}/s to {}/s", show_bytes(old_traffic), show_bytes(new_traffic));
-    let [old_limit, new_limit] = [before, &measured].map(pb::Figures::limit_millicores);
 
     // Behind a backlog, latency goes on rising whatever is done.
     let was_behind =
@@ -90,8 +89,8 @@ pub fn judge(
         (_, false) if moved && sends_less => {
             (EffectKind::Helped, "it sends less between sites, and is on time".to_owned())
         }
-        (_, false) if !moved && new_limit < old_limit => {
-            (EffectKind::Helped, format!("it stayed on time with {}m less CPU", old_limit - new_limit))
+        (_, false) if !moved && freed_millicores > 0 => {
+            (EffectKind::Helped, format!("it stayed on time with {freed_millicores}m less CPU"))
         }
         _ if is_faster => (EffectKind::Helped, "events arrive sooner".to_owned()),
         _ if moved && !was_behind && always(&is_slower) => {
@@ -108,7 +107,7 @@ pub fn judge(
         EffectKind::Worse => load > SAME_LOAD,
         EffectKind::Helped => {
             load < 1.0 / SAME_LOAD
-                && (before.late() || if moved { !sends_less } else { new_limit >= old_limit })
+                && (before.late() || if moved { !sends_less } else { freed_millicores == 0 })
         }
         _ => false,
     };

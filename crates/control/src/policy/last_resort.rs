@@ -34,12 +34,14 @@ impl LastResort {
     }
 
     /// Takes in one interval. `hold` says why no move is made, and `recovering` that it may yet catch up.
+    /// `of_replicas` says why more replicas are not made, if they are what it lacks.
     pub fn step(
         &mut self,
         deployment: &Deployment,
         health: &Health,
         diagnosis: &pb::Diagnosis,
         (hold, recovering): (Option<&NoMoveReason>, bool),
+        of_replicas: Option<pb::Finding>,
     ) -> Option<Step> {
         let pipeline = &*deployment.pipeline;
         let advises = deployment.advises();
@@ -52,12 +54,15 @@ impl LastResort {
                 NoMoveReason::NothingMovable
                     | NoMoveReason::NoBetterPlacement
                     | NoMoveReason::NothingFits(_)
+                    | NoMoveReason::Shortage(_)
                     | NoMoveReason::WouldBeLate
                     | NoMoveReason::Unavailable(_)
             )
         );
         self.stuck = match () {
-            () if health.late && no_move && !recovering => self.stuck.saturating_add(1),
+            () if health.late && (no_move && !recovering || of_replicas.is_some()) => {
+                self.stuck.saturating_add(1)
+            }
             // A starved worker reports fitfully, so its backlog seems to shrink now and then.
             () if health.late && diagnosis.obstacle() == Obstacle::MaxMillicores => {
                 self.stuck.min(PATIENCE - 1)
@@ -82,6 +87,7 @@ impl LastResort {
         let finding = hold
             .filter(|hold| !matches!(hold, NoMoveReason::Unavailable(_)))
             .and_then(|hold| find(health, diagnosis, hold));
+        let finding = of_replicas.or(finding);
         let kind_before = self.finding.as_ref().map(|finding| finding.kind);
         let is_new = finding.as_ref().is_some_and(|finding| Some(finding.kind) != kind_before);
         self.finding = finding.or(self.finding.take());
@@ -97,10 +103,17 @@ impl LastResort {
 
 fn find(health: &Health, diagnosis: &pb::Diagnosis, hold: &NoMoveReason) -> Option<pb::Finding> {
     let (cpu, moves) = (&diagnosis.message, hold.explain());
+    let is_short = matches!(hold, NoMoveReason::Shortage(_));
     let (kind, message) = match diagnosis.obstacle() {
-        Obstacle::NodeFull => (
+        Obstacle::NodeFull | Obstacle::NotCpu if is_short => (
             FindingKind::FleetTooSmall,
-            format!("this fleet is too small: {cpu}, and {moves}; add CPU or lower the load"),
+            format!("this fleet is too small: {moves}; add that, or lower the load"),
+        ),
+        Obstacle::NodeFull => (
+            FindingKind::LimitTooLow,
+            format!(
+                "its node's CPU is assigned, though not all is used: {cpu}, and {moves}; lower the limits of its neighbours"
+            ),
         ),
         Obstacle::MaxMillicores => (
             FindingKind::LimitTooLow,
@@ -108,12 +121,22 @@ fn find(health: &Health, diagnosis: &pb::Diagnosis, hold: &NoMoveReason) -> Opti
                 "its CPU limit is too low: {cpu}, and {moves}; raise `cpu_limit` or the static limit, or lower the load"
             ),
         ),
-        Obstacle::NotCpu if health.overloaded() => (
-            FindingKind::FleetTooSmall,
-            format!(
-                "this fleet is too small: a link, a disk or a single core cannot carry the load, since {cpu}, and {moves}"
-            ),
-        ),
+        Obstacle::NotCpu if health.overloaded() => {
+            let waiting =
+                |own: &&pb::OperatorMetrics| own.levels.as_ref().map_or(0, |levels| levels.backlog_events);
+            let what = match health.outpaced() {
+                Some((own, seconds)) => format!(
+                    "`{}` takes {} for each event, which is too long for its load",
+                    own.name,
+                    weir_model::units::show_duration(seconds)
+                ),
+                None => format!(
+                    "events pile up at `{}`, or behind it",
+                    health.metrics.operators.iter().max_by_key(waiting)?.name
+                ),
+            };
+            (FindingKind::SlowOperator, format!("{what}, and not for want of CPU, since {cpu}; {moves}"))
+        }
         Obstacle::NotCpu => (
             FindingKind::ObjectiveOutOfReach,
             format!(

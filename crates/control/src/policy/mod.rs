@@ -4,20 +4,20 @@
 pub mod budget;
 pub mod effect;
 pub mod last_resort;
+mod neighbours;
 pub mod pipeline_round;
+mod programme;
 pub mod replay;
 pub mod review;
 pub mod round;
+pub mod scaling;
 pub mod staleness;
+mod worth;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use staleness::is_same_limit;
-use weir_model::{
-    catalog::Catalog,
-    ids::NodeName,
-    units::{show_bytes, show_duration},
-};
+use weir_model::{catalog::Catalog, ids::NodeName};
 use weir_proto::v1 as pb;
 
 use crate::{health::Health, placement::is_free, state::Deployment};
@@ -27,14 +27,12 @@ pub(super) const PATIENCE: u32 = 3;
 /// A limit is cut once so many intervals in a row have asked for this share of it or less. Noise
 /// often asks for a slight cut a few times over, so that takes longer.
 const CUTS: [(usize, f64); 2] = [(PATIENCE as usize, 0.75), (12, 0.9)];
+/// A cut that goes too far costs only a loan, where the limits count on loans.
+const CUTS_ON_LOANS: [(usize, f64); 3] = [(1, 0.82), (PATIENCE as usize, 0.92), (12, 0.95)];
 /// After a move, or an attempt at one, no other move is planned for this many intervals.
 const COOLDOWN: u32 = 6;
 /// A new pipeline's first intervals, with cold caches and empty windows, are no guide to its costs.
 const WARM_UP: u32 = 3;
-/// A move must save this share of the cost, and this much of it, with its pause priced in.
-const LEAST_GAIN: (f64, f64) = (0.05, 0.002);
-/// A saving may use latency up to this share of the objective.
-const LATENCY_HEADROOM: f64 = 0.8;
 
 /// This says why no move was made.
 #[derive(Clone, Debug, PartialEq)]
@@ -51,6 +49,12 @@ pub enum NoMoveReason {
     NothingFits(String),
     WouldBeLate,
     Watching,
+    OnlyFaster,
+    Probing(String),
+    /// It waits for the neighbours that it is planned with.
+    Neighbours(String),
+    /// No plan carries the load, even with its neighbours.
+    Shortage(String),
 }
 
 impl NoMoveReason {
@@ -69,6 +73,10 @@ impl NoMoveReason {
             NoMoveReason::NothingFits(_) => 10,
             NoMoveReason::WouldBeLate => 11,
             NoMoveReason::Watching => 12,
+            NoMoveReason::OnlyFaster => 13,
+            NoMoveReason::Probing(_) => 14,
+            NoMoveReason::Neighbours(_) => 15,
+            NoMoveReason::Shortage(_) => 16,
         }
     }
 
@@ -80,6 +88,13 @@ impl NoMoveReason {
             NoMoveReason::Unavailable(why) => return format!("it stays where it is: {why}"),
             NoMoveReason::NothingFits(why) => {
                 return format!("no placement was found that carries the load: {why}");
+            }
+            NoMoveReason::Probing(links) => {
+                return format!("a better placement waits for a probe of {links}");
+            }
+            NoMoveReason::Neighbours(why) | NoMoveReason::Shortage(why) => return why.clone(),
+            NoMoveReason::OnlyFaster => {
+                "it is well within its objective, so a faster placement is not worth more traffic or money"
             }
             NoMoveReason::Moving => "a move is under way, or has only just ended",
             NoMoveReason::Idle => "no load is offered, so there is nothing to place by",
@@ -165,7 +180,13 @@ impl Policy {
         match &health {
             Ok(health) => {
                 let before = std::mem::replace(&mut self.backlog_events, health.backlog_events);
-                self.draining = health.behind && health.backlog_events < before;
+                // Events are handled in batches, so a backlog dips now and then even while it grows.
+                let is_short = |worker: &pb::WorkerMetrics| {
+                    let demand = crate::limits::demand(health.metrics, worker);
+                    worker.limit_millicores > 0 && demand > Some(worker.limit_millicores.into())
+                };
+                let keeps_up = health.outpaced().is_none() && !health.metrics.workers.iter().any(is_short);
+                self.draining = health.behind && health.backlog_events < before && keeps_up;
             }
             Err(_) => {
                 (self.gainful_intervals, self.cuts, self.backlog_events) = (0, BTreeMap::new(), u64::MAX)
@@ -200,7 +221,8 @@ impl Policy {
                 let mut wanted = cuts.remove(&tuned.node).unwrap_or_default().millicores;
                 wanted.drain(..wanted.len().saturating_sub(CUTS[1].0));
                 wanted.push(to_millicores);
-                let Some(mildest) = lasting_cut(&wanted, from_millicores) else {
+                let rules: &[_] = if diagnosis.counts_on_loans { &CUTS_ON_LOANS } else { &CUTS };
+                let Some(mildest) = lasting_cut(&wanted, from_millicores, rules) else {
                     self.cuts.insert(tuned.node.clone(), Cuts { millicores: wanted });
                     return None;
                 };
@@ -226,30 +248,46 @@ impl Policy {
             is_free(pipeline, operator, catalog)
                 && deployment.operators.get(&operator.name).is_some_and(|owner| !owner.held)
         };
-        let hold = match () {
-            () if !pipeline.operators.iter().any(free) => NoMoveReason::NothingMovable,
-            () if health.metrics.offered_per_second == 0.0 => NoMoveReason::Idle,
-            () if self.draining => NoMoveReason::Draining,
-            () if health.late && self.raised && pipeline.mode() != pb::Mode::Advise => {
-                NoMoveReason::MoreCpuFirst
-            }
-            () if self.cooldown > 0 => NoMoveReason::Cooldown,
-            () => return Ok(()),
-        };
-        self.gainful_intervals = 0;
-        Err(hold)
+        let is_movable = pipeline.operators.iter().any(free);
+        let outcome =
+            if is_movable { self.is_settled(deployment, health) } else { Err(NoMoveReason::NothingMovable) };
+        outcome.inspect_err(|_| self.gainful_intervals = 0)
     }
 
-    /// Returns the reason to carry the plan out, or the reason not to.
+    /// Checks that the interval shows what the placement can do.
+    pub fn is_settled(&self, deployment: &Deployment, health: &Health) -> Result<(), NoMoveReason> {
+        Err(match () {
+            () if health.metrics.offered_per_second == 0.0 => NoMoveReason::Idle,
+            () if self.draining => NoMoveReason::Draining,
+            () if health.late && self.raised && !deployment.advises() => NoMoveReason::MoreCpuFirst,
+            () if self.cooldown > 0 => NoMoveReason::Cooldown,
+            () => return Ok(()),
+        })
+    }
+
+    /// Yields each operator that it has been advised to move, with its node.
+    pub fn advised_moves(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.advice
+            .iter()
+            .flat_map(|advice| &advice.moves)
+            .map(|(operator, to)| (operator.as_str(), to.as_str()))
+    }
+
+    /// Returns the reason to carry the plan out, or the reason not to. It relies on the links that are `unprobed`.
     pub fn judge(
         &mut self,
+        deployment: &Deployment,
         health: &Health,
         plan: Result<&pb::PlanResponse, NoMoveReason>,
+        unprobed: &[String],
     ) -> Result<String, NoMoveReason> {
-        let reason = plan.and_then(|plan| worth_it(health, plan));
+        let reason = plan.and_then(|plan| worth::worth_it(deployment, health, plan));
         self.gainful_intervals = if reason.is_ok() { self.gainful_intervals.saturating_add(1) } else { 0 };
         if self.gainful_intervals < PATIENCE {
             return reason.and(Err(NoMoveReason::Watching));
+        }
+        if !unprobed.is_empty() {
+            return Err(NoMoveReason::Probing(unprobed.join(" and ")));
         }
         // Advice moves nothing, and stands for as long as it is good.
         if self.advice.is_none() {
@@ -264,7 +302,7 @@ impl Policy {
     }
 
     pub fn found_no_move(&self) -> bool {
-        [NoMoveReason::NoBetterPlacement, NoMoveReason::WouldBeLate]
+        [NoMoveReason::NoBetterPlacement, NoMoveReason::WouldBeLate, NoMoveReason::OnlyFaster]
             .iter()
             .any(|hold| hold.kind() == self.last_hold)
     }
@@ -302,51 +340,9 @@ impl Policy {
     }
 }
 
-fn lasting_cut(wanted: &[u32], limit: u32) -> Option<u32> {
-    CUTS.iter().find_map(|&(intervals, share)| {
+fn lasting_cut(wanted: &[u32], limit: u32, rules: &[(usize, f64)]) -> Option<u32> {
+    rules.iter().find_map(|&(intervals, share)| {
         let mildest = *wanted[wanted.len().checked_sub(intervals)?..].iter().max()?;
         (f64::from(mildest) <= share * f64::from(limit)).then_some(mildest)
     })
-}
-
-pub fn worth_it(health: &Health, plan: &pb::PlanResponse) -> Result<String, NoMoveReason> {
-    let [before, after] =
-        [&plan.before, &plan.after].map(|evaluation| evaluation.clone().unwrap_or_default());
-    let fault = |evaluation: &pb::Evaluation| {
-        evaluation.violations.first().map(|first| first.message.clone()).unwrap_or_default()
-    };
-    let (cost_before, cost_after) = match (before.cost, after.cost) {
-        (_, None) => {
-            let blocker = plan.blockers.first().map(|first| first.message.clone());
-            return Err(NoMoveReason::NothingFits(blocker.unwrap_or_default()));
-        }
-        _ if plan.migrations.is_empty() => return Err(NoMoveReason::NoBetterPlacement),
-        (None, Some(_)) => return Ok(format!("where it runs now, {}", fault(&before))),
-        (Some(before), Some(after)) => (before, after),
-    };
-    if cost_before - cost_after < (LEAST_GAIN.0 * cost_before).max(LEAST_GAIN.1) {
-        return Err(NoMoveReason::NoBetterPlacement);
-    }
-    let [old, new] = [before, after].map(|evaluation| evaluation.metrics.unwrap_or_default());
-    // The model sums over all paths, so no single path gains more latency than this.
-    let added = new.latency_s() - old.latency_s();
-    let (objective, p95) = health
-        .worst
-        .as_ref()
-        .map_or((health.loosest_seconds, old.latency_s()), |(objective, p95)| (objective.seconds, *p95));
-    if added > (LATENCY_HEADROOM * objective - p95).max(LEAST_GAIN.0 * p95.min(objective)) {
-        return Err(NoMoveReason::WouldBeLate);
-    }
-    let changes = [
-        ("WAN traffic", [old, new].map(|metrics| show_bytes(metrics.wan_bytes_per_s()) + "/s")),
-        ("path latency", [old, new].map(|metrics| show_duration(metrics.latency_s()))),
-    ];
-    let changed = changes.into_iter().filter(|(_, [old, new])| old != new);
-    let changes =
-        changed.zip([": ", ", "]).map(|((what, [old, new]), joint)| format!("{joint}{what} {old} -> {new}"));
-    Ok(format!(
-        "the plan is {:.0}% cheaper{}",
-        100.0 * (1.0 - cost_after / cost_before),
-        String::from_iter(changes)
-    ))
 }

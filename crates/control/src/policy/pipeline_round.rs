@@ -12,12 +12,15 @@ use weir_proto::v1::{self as pb, decision_inputs::Occasion, interval_inputs::Pla
 use super::{
     NoMoveReason, Policy,
     last_resort::{LastResort, Step},
+    scaling::{Scaling, Verdict},
 };
 use crate::{
     health::{Health, assess, metrics_of},
     placement::{alternatives::rejected, pricing::Pricing},
     state::Deployment,
 };
+
+use weir_proto::v1::joint_inputs::Outcome;
 
 /// This type and all that it holds are a stored format.
 #[derive(Clone, Message)]
@@ -26,6 +29,8 @@ pub struct PipelineMemory {
     pub policy: Policy,
     #[prost(message, required, tag = "2")]
     pub last_resort: LastResort,
+    #[prost(message, required, tag = "3")]
+    scaling: Scaling,
 }
 
 pub struct PipelineRound<'a> {
@@ -34,7 +39,7 @@ pub struct PipelineRound<'a> {
     /// The figures are present even while a move keeps the pipeline from being judged.
     pub figures: Option<pb::Figures>,
     pub metrics: Option<&'a pb::PipelineMetrics>,
-    diagnosis: pb::Diagnosis,
+    pub(super) diagnosis: pb::Diagnosis,
     memory: &'a mut PipelineMemory,
     /// These inputs lack the metrics, which are copied only when a decision is recorded.
     pub inputs: pb::IntervalInputs,
@@ -80,9 +85,40 @@ impl<'a> PipelineRound<'a> {
 
     /// Returns whether the pipeline is on time, has nothing under way, and had no move in its last plan.
     pub fn is_content(&self) -> bool {
-        let PipelineMemory { policy, last_resort } = &*self.memory;
+        let PipelineMemory { policy, last_resort, .. } = &*self.memory;
         let is_well = self.health.as_ref().is_ok_and(|health| !health.late);
         is_well && !self.deployment.shedding && policy.found_no_move() && last_resort.is_at_rest()
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        self.health
+            .as_ref()
+            .is_ok_and(|health| self.memory.policy.is_settled(self.deployment, health).is_ok())
+    }
+
+    pub(crate) fn is_cooling_down(&self) -> bool {
+        self.memory.policy.cooldown > 0
+    }
+
+    pub(super) fn gainful_intervals(&self) -> u32 {
+        self.memory.policy.gainful_intervals
+    }
+
+    pub fn advised_moves(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.memory.policy.advised_moves()
+    }
+
+    /// Returns the step of a plan for several pipelines that it is due to take.
+    pub fn step(&self) -> Option<&pb::JointStep> {
+        match self.inputs.joint.as_ref()?.outcome.as_ref()? {
+            Outcome::Step(step) => self.health.is_ok().then_some(step),
+            _ => None,
+        }
+    }
+
+    /// Puts that step off until the next interval.
+    pub fn postpone(&mut self, why: String) {
+        self.inputs.joint = Some(pb::JointInputs { outcome: Some(Outcome::Waits(why)) });
     }
 
     pub fn limits(&mut self, tuned: &pb::TuneResponse, crowded: &BTreeSet<NodeName>) -> Option<pb::Decision> {
@@ -95,7 +131,7 @@ impl<'a> PipelineRound<'a> {
                 .filter(|diagnosis| diagnosis.pipeline == *name)
                 .cloned()
                 .collect(),
-            warnings: Vec::new(),
+            ..Default::default()
         });
         self.inputs.crowded =
             own.limits.iter().filter_map(|limit| crowded.get(&limit.node).map(ToString::to_string)).collect();
@@ -123,18 +159,39 @@ impl<'a> PipelineRound<'a> {
         &mut self,
         planned: Result<(pb::PlanRequest, pb::PlanResponse), NoMoveReason>,
     ) -> Option<pb::Decision> {
-        let PipelineMemory { policy, last_resort } = &mut *self.memory;
+        let joint_step = self.step().cloned();
+        let PipelineMemory { policy, last_resort, scaling } = &mut *self.memory;
+        let Verdict { change, is_watching, obstacle } =
+            scaling.step(self.deployment, self.health.as_ref().ok(), &self.inputs.rooms);
         let (health, plan) =
             (self.health.as_ref(), planned.as_ref().map(|(_, plan)| plan).map_err(NoMoveReason::clone));
-        let verdict =
-            health.map_err(NoMoveReason::clone).and_then(|health| policy.judge(health, plan.clone()));
+        let judge = |health| match self.inputs.joint.as_ref().and_then(|joint| joint.outcome.as_ref()) {
+            None => policy.judge(self.deployment, health, plan.clone(), &self.inputs.unprobed),
+            Some(Outcome::Step(step)) => Ok(step.reason.clone()),
+            Some(Outcome::Waits(why)) => Err(NoMoveReason::Neighbours(why.clone())),
+            Some(Outcome::Shortage(what)) => Err(NoMoveReason::Shortage(what.clone())),
+        };
+        let verdict = health.map_err(NoMoveReason::clone).and_then(judge);
         let is_news = policy.is_news(verdict.as_ref().err());
-        let remedies = (verdict.as_ref().err(), policy.is_recovering());
-        let step = health
-            .ok()
-            .and_then(|health| last_resort.step(self.deployment, health, &self.diagnosis, remedies));
+        // It is planned with its neighbours only once it has settled, and until then nothing is known to be short.
+        let unsettled = health
+            .is_ok_and(|health| policy.is_settled(self.deployment, health).is_err())
+            .then(|| NoMoveReason::Unavailable(String::new()))
+            .filter(|_| verdict == Err(NoMoveReason::NothingMovable));
+        let remedies = (unsettled.as_ref().or(verdict.as_ref().err()), policy.is_recovering() || is_watching);
+        let step = health.ok().and_then(|health| {
+            last_resort.step(self.deployment, health, &self.diagnosis, remedies, obstacle)
+        });
         let mut decision = match (&verdict, plan, &step) {
-            (Ok(reason), Ok(plan), _) if policy.is_new_move(&plan.migrations) => self.moves(reason, plan),
+            _ if let Some(pb::JointStep { moves, reason, others }) = joint_step => {
+                pb::Decision { planned_with: others, ..self.moves(&reason, &moves) }
+            }
+            _ if let Some((change, reason)) = change => {
+                pb::Decision { replicas: Some(change), ..self.action(&reason) }
+            }
+            (Ok(reason), Ok(plan), _) if policy.is_new_move(&plan.migrations) => {
+                self.moves(reason, &plan.migrations)
+            }
             (_, _, Some(Step { shedding: Some(_), reason })) => self.action(reason),
             (_, _, Some(Step { reason, .. })) => self.decision(pb::Outcome::NoAction, reason),
             (Err(hold), _, None) if is_news => self.decision(pb::Outcome::NoAction, &hold.explain()),
@@ -147,6 +204,7 @@ impl<'a> PipelineRound<'a> {
         }
         self.inputs.concluded = true;
         self.inputs.planning = match planned {
+            Ok(_) if !decision.planned_with.is_empty() => None,
             Ok((request, plan)) => {
                 Some(Planning::PlanRequest(self.weigh(&mut decision, request, plan, verdict.err())))
             }
@@ -193,11 +251,11 @@ impl<'a> PipelineRound<'a> {
         self.decision(self.deployment.outcome_of_action(), reason)
     }
 
-    fn moves(&self, reason: &str, plan: &pb::PlanResponse) -> pb::Decision {
+    fn moves(&self, reason: &str, moves: &[pb::PlannedMove]) -> pb::Decision {
         let migration = |planned: &pb::PlannedMove| pb::Migration {
             predicted_pause_seconds: planned.pause_seconds,
             ..self.deployment.migration(OperatorName::of(&planned.operator), NodeName::of(&planned.to))
         };
-        pb::Decision { migrations: plan.migrations.iter().map(migration).collect(), ..self.action(reason) }
+        pb::Decision { migrations: moves.iter().map(migration).collect(), ..self.action(reason) }
     }
 }

@@ -54,14 +54,18 @@ fn replay_interval(
     if !inputs.concluded {
         return Ok(on_limits);
     }
+    case.inputs.rooms.clone_from(&inputs.rooms);
+    (case.inputs.unprobed, case.inputs.joint) = (inputs.unprobed.clone(), inputs.joint.clone());
     let planned = match (case.may_plan(backends.catalog), inputs.planning.clone()) {
+        (_, Some(Planning::Unavailable(why))) => Err(NoMoveReason::Unavailable(why)),
         (Err(hold), _) => Err(hold),
         (Ok(_), Some(Planning::Unmeasured(what))) => Err(NoMoveReason::Unknown(what)),
-        (Ok(_), Some(Planning::Unavailable(why))) => Err(NoMoveReason::Unavailable(why)),
+
         (Ok(_), Some(Planning::PlanRequest(request))) => {
             let plan = (backends.plan)(&request).context("the planner's part cannot be replayed")?;
             Ok((request, plan))
         }
+        (Ok(_), None) if inputs.joint.is_some() => Err(NoMoveReason::Watching),
         (Ok(_), None) => {
             return Err(anyhow!("this release would ask the planner, and no scenario was recorded"));
         }
@@ -87,6 +91,10 @@ pub fn answer(decision: &pb::Decision) -> pb::Decision {
         reason,
         limits,
         migrations: migrations.into_iter().map(chosen).collect(),
+        replicas: decision
+            .replicas
+            .clone()
+            .map(|change| pb::ReplicaChange { error: String::new(), ..change }),
         plan: plan.map(|plan| pb::PlanRecord { scenario: None, ..plan }),
         shedding,
         finding,

@@ -42,6 +42,11 @@ pub struct Reviewed {
     pub undo: Option<(pb::Decision, pb::DecisionInputs)>,
 }
 
+/// Returns whether the decision moves operators, or their keys.
+pub fn moves_state(decision: &pb::Decision) -> bool {
+    !decision.migrations.is_empty() || decision.replicas.is_some()
+}
+
 /// Returns whether the decision has an effect to measure.
 pub fn changed_something(decision: &pb::Decision) -> bool {
     match decision.outcome() {
@@ -54,8 +59,8 @@ pub fn changed_something(decision: &pb::Decision) -> bool {
 impl Reviews {
     /// Starts to review a decision. It must have been carried out before the next measured interval ends.
     pub fn add(&mut self, decision: pb::Decision) {
-        let began_on_the_tick = decision.migrations.is_empty() && decision.trigger() != Trigger::Approval;
-        let epoch = decision.migrations.is_empty().then_some(Epoch(decision.epoch));
+        let began_on_the_tick = !moves_state(&decision) && decision.trigger() != Trigger::Approval;
+        let epoch = (!moves_state(&decision)).then_some(Epoch(decision.epoch));
         self.0.push(Review {
             decision,
             epoch,
@@ -96,7 +101,7 @@ impl Review {
     }
 
     fn step(&mut self, case: &PipelineRound) -> Option<pb::Effect> {
-        let (moved, deployment) = (!self.decision.migrations.is_empty(), case.deployment);
+        let (moved, deployment) = (moves_state(&self.decision), case.deployment);
         let Some(before) = self.decision.observed else {
             return Some(unclear("nothing was measured before it"));
         };
@@ -119,12 +124,22 @@ impl Review {
         }
         if self.samples.len() >= if moved { PATIENCE as usize } else { 1 } {
             let planned = self.decision.predicted.as_ref().filter(|_| self.is_planned());
-            return Some(judge(&before, planned, &self.samples, moved));
+            // The figures count loans too, so only the decision says whether it was a cut.
+            let total = |end: fn(&pb::LimitChange) -> u32| {
+                self.decision.limits.iter().map(end).fold(0, u32::saturating_add)
+            };
+            let freed =
+                total(|change| change.from_millicores).saturating_sub(total(|change| change.to_millicores));
+            return Some(judge(&before, planned, &self.samples, (moved, freed)));
         }
         (self.waited >= 2 * LONGEST_RECOVERY).then(|| unclear("its measurements did not come"))
     }
 
     fn undo(&self, deployment: &Deployment) -> Option<(pb::Decision, pb::DecisionInputs)> {
+        // Other pipelines have taken the room that such a move has left.
+        if !self.decision.planned_with.is_empty() {
+            return None;
+        }
         let made = self
             .decision
             .migrations
@@ -149,7 +164,7 @@ impl Review {
 /// move some of those operators.
 pub fn undo(deployment: &Deployment, inputs: &pb::ReviewInputs) -> Option<pb::Decision> {
     let before = inputs.before?;
-    let effect = judge(&before, inputs.predicted.as_ref(), &inputs.after, true);
+    let effect = judge(&before, inputs.predicted.as_ref(), &inputs.after, (true, 0));
     let back = |made: &pb::PlannedMove| {
         deployment.operators.get(&made.operator).filter(|owner| owner.node == made.to && !owner.held)?;
         let migration = deployment.migration(OperatorName::of(&made.operator), NodeName::of(&made.from));
@@ -188,7 +203,7 @@ pub fn may_forgive(deployment: &Deployment, now: SystemTime) -> bool {
 }
 
 pub fn forgive(state: &mut State, now: SystemTime) {
-    for deployment in state.deployments.values_mut().filter(|deployment| may_forgive(deployment, now)) {
+    for deployment in state.deployments_mut().filter(|deployment| may_forgive(deployment, now)) {
         let owners = Arc::make_mut(deployment).operators.values_mut();
         owners.for_each(|owner| owner.avoids.retain(|_, until| *until > now));
     }

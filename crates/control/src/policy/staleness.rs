@@ -3,8 +3,9 @@
 use weir_model::ids::{Epoch, Millicores};
 use weir_proto::v1 as pb;
 
-use super::worth_it;
+use super::worth::worth_it;
 use crate::{
+    calibration::Overheads,
     health::assess,
     placement::{pricing::Pricing, scenario, topology::Topology},
     state::{Deployment, State},
@@ -22,7 +23,7 @@ pub fn check(
     advice: &pb::Decision,
     state: &State,
     snapshot: &pb::Snapshot,
-    tuned: &pb::TuneResponse,
+    (tuned, overheads): (&pb::TuneResponse, Overheads),
 ) -> Result<(), String> {
     let deployment =
         state.deployments.get(&advice.pipeline).filter(|deployment| deployment.uid == advice.uid);
@@ -44,6 +45,15 @@ pub fn check(
         Some(false) if health.late => return Err("the pipeline is late again".to_owned()),
         _ => {}
     }
+    match advice.replicas.as_ref().map(|change| change.nodes.len() > change.from as usize) {
+        Some(true) if !health.late => return Err("the pipeline is on time now".to_owned()),
+        Some(false) if health.late => return Err("the pipeline is late now".to_owned()),
+        _ => {}
+    }
+    let mut replicas = advice.replicas.iter().flat_map(|change| deployment.replicas_of(&change.operator));
+    if let Some((name, _)) = replicas.find(|(_, owner)| owner.held) {
+        return Err(format!("a user holds `{name}` where it is"));
+    }
     let is_held = |migration: &&pb::Migration| {
         deployment.operators.get(&migration.operator).is_some_and(|owner| owner.held)
     };
@@ -54,10 +64,22 @@ pub fn check(
     if advice.migrations.is_empty() || advice.undoes > 0 {
         return Ok(());
     }
-    let scenario = scenario::build(&Topology::of(state, snapshot), deployment, health.metrics)?;
+    let scenario = scenario::build(&Topology::of(state, snapshot, overheads), deployment)?;
     let plan = Pricing::new(&scenario, deployment).and_then(|pricing| pricing.as_plan(&advice.migrations));
     let plan = plan.ok_or("a node that it names is not connected")?;
-    match (worth_it(&health, &plan), plan.blockers.first()) {
+    // A step of a plan for several does not pay alone, and may leave faults for later steps to mend.
+    if !advice.planned_with.is_empty() {
+        let before = plan.before.iter().flat_map(|before| &before.violations);
+        let is_new = |new: &&pb::Violation| {
+            before.clone().all(|old| (old.kind, &old.subject) != (new.kind, &new.subject))
+        };
+        return plan
+            .blockers
+            .iter()
+            .find(is_new)
+            .map_or(Ok(()), |new| Err(format!("by today's measurements, {}", new.message)));
+    }
+    match (worth_it(deployment, &health, &plan), plan.blockers.first()) {
         (Ok(_), _) => Ok(()),
         (Err(_), Some(blocker)) => Err(format!("by today's measurements, {}", blocker.message)),
         (Err(_), None) => Err("by today's measurements the move is no longer worth it".to_owned()),

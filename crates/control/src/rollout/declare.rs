@@ -51,6 +51,16 @@ pub fn apply(
     request: &pb::ApplyRequest,
     now: SystemTime,
 ) -> Result<pb::ApplyResponse, Refusal> {
+    apply_within(state, request, now, |_, _| true)
+}
+
+/// Does what [`apply`] does, but prunes only the pipelines that `may_prune` picks.
+pub fn apply_within(
+    state: &mut State,
+    request: &pb::ApplyRequest,
+    now: SystemTime,
+    may_prune: impl Fn(&State, &PipelineName) -> bool,
+) -> Result<pb::ApplyResponse, Refusal> {
     let (old_fleet, old_sites) = (state.fleet.clone(), roster::sites(state));
     if let Some(applied) = &request.fleet {
         apply_fleet(state, applied, request.prune).map_err(|problems| within("fleet", problems))?;
@@ -69,7 +79,7 @@ pub fn apply(
                     .map_err(|found| problems.0.extend(within(&format!("pipelines[{index}]"), found).0))
                     .ok()
             }
-            (None, _) if request.prune => Some(delete(state, &name)),
+            (None, _) if request.prune && may_prune(state, &name) => Some(delete(state, &name)),
             (None, Some(definition)) if old_fleet != state.fleet => {
                 let unfit = |found: Problems| {
                     Refusal::NotReady(format!(
@@ -186,10 +196,12 @@ fn resume(state: &mut State, name: &PipelineName) {
     let silent: BTreeSet<String> = silent.map(|part| part.name.to_string()).collect();
     if let Some(definition) = state.definition_mut(name) {
         let failures = std::mem::take(&mut definition.failures);
-        let watches = &definition.watches;
-        definition.trials.retain(|name, _| {
-            !silent.contains(name) || failures.contains_key(name) || watches.contains_key(name)
-        });
+        for name in silent
+            .iter()
+            .filter(|name| !failures.contains_key(*name) && !definition.watches.contains_key(*name))
+        {
+            definition.trials.remove(name);
+        }
         definition.resume();
     }
 }

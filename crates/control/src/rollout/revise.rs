@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use weir_model::{
+    catalog::Settings,
     ids::NodeName,
-    pipeline::{CheckedPipeline, engine, validate},
+    pipeline::{CheckedPipeline, engine, replicas, template::crossings, validate},
     refusal::Refusal,
 };
 use weir_proto::v1 as pb;
@@ -13,7 +14,7 @@ use super::update::Update;
 use crate::{
     assignment::check_room,
     placement::{constraints, deploy, permits, place, steering},
-    state::{Deployment, Placement, State},
+    state::{Deployment, Placement, State, Tag},
 };
 
 pub const MOST_DEPLOYMENTS: usize = 10_000;
@@ -30,7 +31,20 @@ pub struct UpdatePlan {
 
 /// Plans the change. A [`Refusal::NotReady`] says which node it has to wait for.
 pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<UpdatePlan, Refusal> {
-    let (shape, old) = (validate(pipeline, state.catalog)?, state.deployments.get(&pipeline.name));
+    let old = state.deployments.get(&pipeline.name);
+    let counts = first_counts(state, old.map(Arc::as_ref), pipeline, &validate(pipeline, state.catalog)?);
+    let crosses =
+        |name: &String| crossings(pipeline).iter().any(|stream| stream.from == *name || stream.to == *name);
+    if let Some((name, _)) = counts.iter().find(|(name, count)| **count > 1 && crosses(name)) {
+        return Err(Refusal::Failed(format!(
+            "`{name}` still has several replicas, and would be at one end of a stream between instances and fleet-wide \
+         operators; first apply `replicas: 1` alone"
+        )));
+    }
+    // A rescale that cannot be undone may be waiting for this very update, as for the mending of a receiver.
+    let rescale = old.and_then(|old| replicas::rescale(&old.pipeline)).filter(|own| own.switches).cloned();
+    let pipeline = &replicas::divide(pipeline, counts, rescale);
+    let shape = validate(pipeline, state.catalog)?;
     if old.is_some_and(|old| kind(&old.pipeline) != kind(pipeline)) {
         return Err(Refusal::Invalid(
             "its state cannot go to another engine; delete it first, or give this one another name"
@@ -54,6 +68,12 @@ pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<UpdatePlan, Refusa
             "an analyzer takes at most {MOST_DEPLOYMENTS} pipelines and instances"
         )));
     }
+    let is_outdated = |node: &&NodeName| {
+        pipeline.replication.is_some() && state.nodes.get(*node).is_some_and(|node| node.is_outdated())
+    };
+    if let Some(node) = placement.values().find(is_outdated) {
+        return Err(Refusal::NotReady(format!("the agent on {node} is too old for replicas; upgrade it")));
+    }
     let new = deploy(old.map(Arc::as_ref), pipeline, &shape, &placement, u64::MAX);
     new.hosts()
         .into_iter()
@@ -62,6 +82,11 @@ pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<UpdatePlan, Refusa
     let update = old
         .map(|old| Update::between(old, &new, state.catalog, |node| state.is_given_up(node)))
         .unwrap_or_default();
+    if replicas::rescale(pipeline).is_some() && update.needs_emptying {
+        return Err(Refusal::NotReady(
+            "its replicas are being changed, and this change needs the pipeline empty".to_owned(),
+        ));
+    }
     if let Some(old) = old {
         check_present(state, old, &new, &update).map_err(Refusal::NotReady)?;
     }
@@ -74,8 +99,26 @@ pub fn plan(state: &State, pipeline: &pb::Pipeline) -> Result<UpdatePlan, Refusa
     Ok(UpdatePlan { pipeline: pipeline.clone(), shape, old: old.cloned(), placement, update, is_unchanged })
 }
 
-fn client_id(operator: &pb::Operator) -> Option<&prost_types::Value> {
-    operator.config.as_ref()?.fields.get("client_id")
+/// An operator keeps its replicas for as long as they can go on with their keys. A rescale then brings their number
+/// within its bounds.
+fn first_counts(
+    state: &State,
+    old: Option<&Deployment>,
+    written: &pb::Pipeline,
+    shape: &CheckedPipeline,
+) -> replicas::Counts {
+    let count = |(operator, config): (&pb::Operator, &Arc<dyn Settings>)| {
+        let kept = old.and_then(|old| {
+            let before = state
+                .catalog
+                .settings(old.applied().operators.iter().find(|own| own.name == operator.name)?)?;
+            let goes_on = if before.has_state() { config.continues(&*before) } else { !config.has_state() };
+            (goes_on && config.role() == before.role())
+                .then(|| replicas::count(&old.pipeline, &operator.name))
+        });
+        (operator.name.clone(), kept.unwrap_or(*replicas::bounds(operator).start()))
+    };
+    written.operators.iter().zip(&shape.configs).map(count).collect()
 }
 
 /// Refuses a `client_id` that is in use, since two clients with one id would evict each other at the broker.
@@ -92,20 +135,25 @@ fn check_sessions(
         .zip(&shape.configs)
         .filter_map(|(name, config)| Some((name, config.broker()?)));
     for (name, broker) in brokers.filter(|(_, broker)| broker.client_id.is_some()) {
-        let own_id = pipeline.operators.iter().find(|operator| operator.name == *name).and_then(client_id);
-        for (other, deployment) in state.deployments.iter().filter(|(other, _)| **other != pipeline.name) {
+        let own_id =
+            pipeline.operators.iter().find(|operator| operator.name == *name).and_then(Tag::client_id);
+        let others = own_id.iter().flat_map(|id| state.deployments_with(id));
+        for deployment in others.filter(|other| other.name != pipeline.name) {
             let is_rival = |operator: &&pb::Operator| {
                 let on_one_node =
                     deployment.operators.get(&operator.name).map(|owner| &owner.node) == placement.get(name);
-                client_id(operator) == own_id
+                Tag::client_id(operator) == own_id
                     && state.catalog.settings(operator).is_some_and(|config| {
                         config.broker().is_some_and(|theirs| broker.shares_session(theirs, on_one_node))
                     })
             };
             if let Some(rival) = deployment.pipeline.operators.iter().find(is_rival) {
+                let other = match deployment.pipeline.team == pipeline.team {
+                    true => format!("{}/{}", deployment.name, rival.name),
+                    false => "another team's operator".to_owned(),
+                };
                 return Err(format!(
-                    "`{name}` has the `client_id` of {other}/{}, and the broker allows one client for each; give it another",
-                    rival.name
+                    "`{name}` has the `client_id` of {other}, and the broker allows one client for each; give it another"
                 ));
             }
         }
@@ -137,7 +185,7 @@ fn kind(pipeline: &pb::Pipeline) -> Option<&String> {
 /// revision, and waiting will not help.
 fn stranded(state: &State, old: &Deployment, pipeline: &pb::Pipeline) -> Option<String> {
     let is_whole = old.hosts().iter().all(|node| state.is_connected(node));
-    if pipeline.part.is_none() || &*old.pipeline == pipeline || !is_whole {
+    if pipeline.part.is_none() || old.applied() == engine::written(pipeline) || !is_whole {
         return None;
     }
     let fits_none =

@@ -1,7 +1,7 @@
 //! Decides which instances of a pipeline to change next, and when to stop.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
 };
 
@@ -78,6 +78,8 @@ pub struct Tracker {
     newest: ExpandedRevision,
     good: ExpandedRevision,
     attempts: BTreeMap<PipelineName, Attempts>,
+    /// In the round of the last pass, these instances only lacked room to start.
+    queued: (u64, VecDeque<PipelineName>),
 }
 
 #[derive(Default)]
@@ -94,8 +96,7 @@ pub struct Pass {
 /// This is what one pass knows of the fleet.
 pub struct FleetView<'a> {
     state: &'a State,
-    sites: Sites,
-    connected_sites: HashSet<&'a str>,
+    sites: std::cell::OnceCell<Sites>,
     /// These nodes have not had time to reconnect since the analyzer started.
     expected: &'a BTreeSet<NodeName>,
     /// The time is in seconds, on the caller's clock.
@@ -104,9 +105,11 @@ pub struct FleetView<'a> {
 
 impl FleetView<'_> {
     pub fn new<'a>(state: &'a State, expected: &'a BTreeSet<NodeName>, now: f64) -> FleetView<'a> {
-        let connected = state.nodes.values().filter(|node| node.connected);
-        let connected_sites = connected.map(|node| node.agent.site.as_str()).collect();
-        FleetView { state, sites: crate::membership::roster::sites(state), connected_sites, expected, now }
+        FleetView { state, sites: Default::default(), expected, now }
+    }
+
+    fn sites(&self) -> &Sites {
+        self.sites.get_or_init(|| crate::membership::roster::sites(self.state))
     }
 
     /// Returns whether a node of the instance may yet reconnect.
@@ -147,7 +150,7 @@ impl FleetView<'_> {
             }
             None => site_of(pipeline)
                 .filter(|site| {
-                    !self.connected_sites.contains(site)
+                    !self.state.nodes_at(site).iter().any(|node| node.connected)
                         && pipeline.engine.is_none()
                         && pipeline
                             .operators
@@ -215,9 +218,9 @@ impl Tracker {
     pub fn pass(&mut self, fleet_view: &FleetView, definition: &Definition) -> Pass {
         let (state, written_now) = (fleet_view.state, definition.pipeline());
         let halt = definition.halt.clone().or_else(|| why_halt(fleet_view, definition));
-        self.newest.refresh(written_now, &fleet_view.sites, state.catalog);
+        self.newest.refresh(written_now, fleet_view.sites(), state.catalog);
         match definition.last_good().filter(|_| halt.is_some()) {
-            Some(good) => self.good.refresh(written(good), &fleet_view.sites, state.catalog),
+            Some(good) => self.good.refresh(written(good), fleet_view.sites(), state.catalog),
             None => self.good = ExpandedRevision::default(),
         }
         let running = state.parts(PipelineName::of(&written_now.name)).map(|part| &part.name);
@@ -248,6 +251,7 @@ impl Tracker {
         let mut pass = Pass::default();
         let mut room = self.room(fleet_view, definition);
         let mut earlier_are_done = true;
+        self.queued = (definition.round, VecDeque::new());
         for stage in needs.chunk_by(|a, b| stage(a) == stage(b)) {
             for (name, need) in stage {
                 let (own, reason) = self.schedule(
@@ -257,6 +261,9 @@ impl Tracker {
                     earlier_are_done.then_some(&mut room),
                     &mut pass.tasks,
                 );
+                self.queued
+                    .1
+                    .extend((earlier_are_done && own == InstanceState::Queued).then(|| name.clone()));
                 let revision = state.deployments.get(name).map_or(0, |part| part.applied_revision());
                 let is_current = own == InstanceState::Current;
                 pass.renumbered.extend((is_current && revision != definition.number()).then(|| name.clone()));
@@ -271,6 +278,39 @@ impl Tracker {
             earlier_are_done = !pass.has(InstanceState::Queued) && !pass.has(InstanceState::Updating);
         }
         pass.conclude(definition, halt)
+    }
+
+    /// Starts the instances that are next in line, in the room that these `ended` tasks have left. It takes no look
+    /// at the others, so it returns `None` if anything has happened that calls for a whole pass. The caller has
+    /// checked that no node has changed since the last pass.
+    pub fn go_on(
+        &mut self,
+        fleet_view: &FleetView,
+        definition: &Definition,
+        ended: &[PipelineName],
+    ) -> Option<Vec<Task>> {
+        let state = fleet_view.state;
+        let is_done = |name: &PipelineName| {
+            let need = self.need(state, definition, name, false);
+            need.target.is_none() && need.state != InstanceState::Failed
+        };
+        let is_smooth = self.queued.0 == definition.round
+            && definition.halt.is_none()
+            && definition.failures.is_empty()
+            && ended.iter().all(is_done);
+        is_smooth.then_some(())?;
+        ended.iter().for_each(|name| _ = self.attempts.remove(name));
+        let (mut room, mut tasks) = (self.room(fleet_view, definition), Vec::new());
+        while let Some(name) = self.queued.1.pop_front() {
+            let need = self.need(state, definition, &name, false);
+            let (own, _) =
+                self.schedule(fleet_view, (&name, definition.round), &need, Some(&mut room), &mut tasks);
+            if own == InstanceState::Queued {
+                self.queued.1.push_front(name);
+                break;
+            }
+        }
+        self.attempts.values().any(|own| own.running.is_some()).then_some(tasks)
     }
 
     fn need(&self, state: &State, definition: &Definition, name: &PipelineName, is_halted: bool) -> Need {
@@ -352,9 +392,8 @@ impl Tracker {
     /// Returns how many more tasks may start outside the batch and in it.
     /// One that waits for a node is not counted.
     fn room(&self, fleet_view: &FleetView, definition: &Definition) -> [usize; 2] {
-        let resuming = definition
-            .trials
-            .keys()
+        let resuming = (definition.trials.keys())
+            .take_while(|_| !fleet_view.expected.is_empty())
             .filter(|name| definition.is_soaking(name) && fleet_view.is_expected(name))
             .count();
         let mut room = [MOST_AT_ONCE, rollout::batch(definition.pipeline()).saturating_sub(resuming)];

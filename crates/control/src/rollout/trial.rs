@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use weir_model::pipeline::replicas::{operator_of, undivided};
 use weir_model::{
     catalog::{Catalog, REJECTED},
     faults,
@@ -85,18 +86,38 @@ pub fn record(
     let troubled = operators(deployment, statuses).filter(|(_, _, status)| !status.error.is_empty());
     TrialStats {
         errors: troubled
-            .map(|(name, node, status)| (name.to_string(), format!("on {node}: {}", status.error)))
+            .map(|(name, node, status)| {
+                (operator_of(name).to_owned(), format!("on {node}: {}", status.error))
+            })
             .collect(),
         ..measurements(state, deployment, snapshot)
+    }
+}
+
+/// Adds up the totals of two replicas. The faults are those of the one that has rejected more.
+fn add_up(one: pb::OperatorTotals, other: pb::OperatorTotals) -> pb::OperatorTotals {
+    pb::OperatorTotals {
+        events_in: one.events_in.saturating_add(other.events_in),
+        rejected: one.rejected.saturating_add(other.rejected),
+        revised_at_event: one.revised_at_event.saturating_add(other.revised_at_event),
+        definition: if one.definition == other.definition { one.definition } else { 0 },
+        ..if one.rejected >= other.rejected { one } else { other }
     }
 }
 
 /// Measures the deployment's own operators, and the fleet-wide ones that an instance feeds.
 fn measurements(state: &State, deployment: &Deployment, snapshot: &pb::Snapshot) -> TrialStats {
     let levels = || symptoms::levels(deployment, snapshot);
-    let own = levels().filter_map(|(name, levels)| Some((name.clone(), levels.totals.clone()?)));
-    let absent = levels()
-        .flat_map(|(name, levels)| levels.absent_fields.iter().map(move |field| format!("{name}/{field}")));
+    let mut by_operator: BTreeMap<&str, Vec<&pb::OperatorLevels>> = BTreeMap::new();
+    levels().for_each(|(name, levels)| by_operator.entry(operator_of(name)).or_default().push(levels));
+    let totals = |replicas: &[&pb::OperatorLevels]| {
+        replicas.iter().filter_map(|own| own.totals.clone()).reduce(add_up)
+    };
+    let own = by_operator.iter().filter_map(|(name, replicas)| Some((name.to_string(), totals(replicas)?)));
+    let absent = by_operator.iter().flat_map(|(name, replicas)| {
+        let fields: BTreeSet<_> = replicas.iter().flat_map(|own| &own.absent_fields).collect();
+        fields.into_iter().map(move |field| format!("{name}/{field}"))
+    });
     TrialStats {
         totals: own.chain(symptoms::reception(state, deployment, snapshot)).collect(),
         absent_fields: absent.collect(),
@@ -212,6 +233,7 @@ pub fn judge(
     after: &TrialStats,
     catalog: &dyn Catalog,
 ) -> Verdict {
+    let pipeline = undivided(pipeline);
     let changed = changed(pipeline, back.map(|back| &back.pipeline));
     // A watch can last long, and a fault upstream of every change is not the update's doing.
     let affected = with_followers(pipeline, changed.clone());
@@ -272,7 +294,12 @@ pub fn review(
     let back =
         definition.trials.get(name.as_str()).filter(|back| crossings(&back.pipeline).iter().all(is_there));
     let was_rejecting = definition.watches.get(name.as_str()).is_some_and(|known| !known.is_empty());
-    match judge(&deployment.pipeline, back, &measurements(state, deployment, snapshot), state.catalog) {
+    match judge(
+        &deployment.pipeline,
+        back.map(|back| &**back),
+        &measurements(state, deployment, snapshot),
+        state.catalog,
+    ) {
         Verdict::Unmeasured => None,
         Verdict::TooFewEvents if !was_rejecting => None,
         Verdict::Rejecting(_) if was_rejecting => None,

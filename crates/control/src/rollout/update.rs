@@ -5,7 +5,7 @@ use std::sync::Arc;
 use weir_model::{
     catalog::{Catalog, Settings},
     ids::NodeName,
-    pipeline::{priority::Scheduler, template::crossings},
+    pipeline::{priority::Scheduler, replicas, template::crossings, validate},
 };
 use weir_proto::v1 as pb;
 
@@ -63,17 +63,31 @@ impl Update {
             old.zip(new).is_some_and(|(old, new)| old.holds_events() && !new.continues(&*old))
         };
         let pb::Pipeline { operators, streams, .. } = &*old.pipeline;
+        let (before, after) = (old.applied(), new.applied());
+        let replicas_survive = |name: &str| old.replicas_of(name).all(|(replica, _)| survives(replica));
         Update {
             needs_emptying: !streams.iter().all(stream_survives)
                 || old.partners.values().flat_map(|partner| &partner.crossings).any(is_cut)
                 || operators.iter().any(|operator| !has_gone(&operator.name) && loses_events(operator))
+                || is_divided_anew(&old.pipeline, &new.pipeline, catalog)
                 || Scheduler::of(&old.pipeline) != Scheduler::of(&new.pipeline),
-            reset_operators: reset(&old.pipeline, &new.pipeline, catalog, survives)
+            reset_operators: reset(before, after, catalog, replicas_survive)
                 .map(|(name, _)| name.clone())
                 .collect(),
-            dropped: dropped(&old.pipeline, &new.pipeline, catalog),
+            dropped: dropped(before, after, catalog),
         }
     }
+}
+
+/// Returns whether some replica would get other events than before, so that those of a key could overtake each other.
+fn is_divided_anew(old: &pb::Pipeline, new: &pb::Pipeline, catalog: &dyn Catalog) -> bool {
+    let divisions = |pipeline: &pb::Pipeline| {
+        let written = replicas::undivided(pipeline);
+        let shape = validate(written, catalog).ok()?;
+        let division = |name: &String| Some(replicas::division(written, &shape, shape.graph.find(name)?));
+        Some(replicas::counts(old).keys().map(division).collect::<Vec<_>>())
+    };
+    old.replication.is_some() && divisions(old) != divisions(new)
 }
 
 type Config = Arc<dyn Settings>;

@@ -1,32 +1,84 @@
 //! Holds a pipeline as users have applied it, revision by revision. These are stored formats.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
+
+use imbl::OrdMap;
 
 use weir_proto::v1::{self as pb, RevisionState};
 
 const REVISIONS_KEPT: usize = 10;
 
-#[derive(Clone, PartialEq, prost::Message)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Definition {
     /// The oldest revision comes first.
-    #[prost(message, repeated, tag = "1")]
     pub revisions: Vec<pb::Revision>,
     /// Each failed instance maps to the reason why it could not be given the newest revision.
-    #[prost(btree_map = "string, string", tag = "2")]
-    pub failures: BTreeMap<String, String>,
+    pub failures: OrdMap<String, String>,
     /// Each instance on trial maps to what it goes back to if it fails.
-    #[prost(btree_map = "string, message", tag = "3")]
-    pub trials: BTreeMap<String, Fallback>,
+    pub trials: OrdMap<String, Arc<Fallback>>,
     /// This says why the rollout has halted, if it has.
-    #[prost(string, optional, tag = "4")]
     pub halt: Option<String>,
     /// The round rises whenever a user gives the rollout a new start.
-    #[prost(uint64, tag = "5")]
     pub round: u64,
     /// These instances run the newest revision and have yet to handle events well with it. Each maps to what
     /// it rejects, or to an empty string. One that also has a trial can still go back.
+    pub watches: OrdMap<String, String>,
+}
+
+/// No checked pipeline holds a NaN. With these, two `Arc`s of one value are equal without a look inside.
+impl Eq for Definition {}
+impl Eq for Fallback {}
+
+/// A definition is stored as one of these for its revisions, and one for each instance, so that an instance's
+/// change writes only its own.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct StoredDefinition {
+    #[prost(message, repeated, tag = "1")]
+    revisions: Vec<pb::Revision>,
+    #[prost(btree_map = "string, string", tag = "2")]
+    failures: BTreeMap<String, String>,
+    #[prost(btree_map = "string, message", tag = "3")]
+    trials: BTreeMap<String, Fallback>,
+    #[prost(string, optional, tag = "4")]
+    halt: Option<String>,
+    #[prost(uint64, tag = "5")]
+    round: u64,
     #[prost(btree_map = "string, string", tag = "6")]
-    pub watches: BTreeMap<String, String>,
+    watches: BTreeMap<String, String>,
+}
+
+impl Definition {
+    pub fn stored_head(&self) -> StoredDefinition {
+        let Definition { revisions, halt, round, .. } = self.clone();
+        StoredDefinition { revisions, halt, round, ..Default::default() }
+    }
+
+    pub fn stored_instance(&self, name: &str) -> StoredDefinition {
+        let own = |all: &OrdMap<String, String>| all.get(name).map(|text| (name.to_owned(), text.clone()));
+        let trial = self.trials.get(name).map(|back| (name.to_owned(), Fallback::clone(back)));
+        StoredDefinition {
+            failures: own(&self.failures).into_iter().collect(),
+            trials: trial.into_iter().collect(),
+            watches: own(&self.watches).into_iter().collect(),
+            ..Default::default()
+        }
+    }
+
+    /// Takes in one of the stored parts. They may come in any order.
+    pub fn add_stored(&mut self, part: StoredDefinition) {
+        self.revisions.extend(part.revisions);
+        self.failures.extend(part.failures);
+        self.trials.extend(part.trials.into_iter().map(|(name, back)| (name, Arc::new(back))));
+        self.watches.extend(part.watches);
+        (self.halt, self.round) = (self.halt.take().or(part.halt), self.round.max(part.round));
+    }
+
+    /// Yields the instances about which the two say different things, some of them more than once.
+    pub fn changed_instances<'a>(&'a self, new: &'a Definition) -> impl Iterator<Item = &'a String> {
+        let texts =
+            super::changes(&self.failures, &new.failures).chain(super::changes(&self.watches, &new.watches));
+        texts.map(|change| change.0).chain(super::changes(&self.trials, &new.trials).map(|change| change.0))
+    }
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -117,7 +169,7 @@ impl Definition {
     }
 
     pub fn resume(&mut self) {
-        (self.failures, self.halt, self.round) = (BTreeMap::new(), None, self.round + 1);
+        (self.failures, self.halt, self.round) = (OrdMap::new(), None, self.round + 1);
         self.advance(RevisionState::Halted, RevisionState::OnTrial);
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use weir_model::{
     ids::{Epoch, Millicores, NodeName, OperatorName, PipelineName},
-    pipeline::engine,
+    pipeline::{engine, replicas},
 };
 use weir_proto::v1::{self as pb, MovePhase};
 
@@ -35,12 +35,17 @@ pub struct Deployment {
     pub withheld_from: Vec<NodeName>,
     pub replaced_at: BTreeMap<NodeName, Epoch>,
     /// The key is the partner's uid.
-    pub partners: BTreeMap<String, Partner>,
+    pub partners: imbl::OrdMap<String, Partner>,
     pub applied_revision: u64,
     pub steered_at: u64,
     pub limited_nodes: Vec<NodeName>,
     pub previous: Option<Box<Deployment>>,
+    /// Its team has this quota on these of its nodes.
+    pub quotas: Limits,
 }
+
+/// No checked pipeline holds a NaN. With this, two `Arc`s of one deployment are equal without a look inside.
+impl Eq for Deployment {}
 
 /// This is as much of another deployment as it takes to exchange events with it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -62,6 +67,8 @@ pub struct Ownership {
     pub copied: bool,
     pub recovery: Option<Recovery>,
     pub avoids: BTreeMap<NodeName, SystemTime>,
+    /// It started on this node. `None` means that it has never left `node`.
+    pub first_node: Option<NodeName>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -82,10 +89,27 @@ pub struct Recovery {
     pub optional: bool,
 }
 
+impl Move {
+    /// Returns whether its agents may have handed the operator over, so that only they can tell how it ends.
+    pub fn is_under_way(&self) -> bool {
+        matches!(self.phase, MovePhase::Copy | MovePhase::Undo | MovePhase::Committed)
+    }
+}
+
 impl Ownership {
     /// Returns the ownership of an operator that starts afresh in this generation.
     pub fn fresh(node: NodeName, generation: u64) -> Ownership {
         Ownership { node, epoch: Epoch(generation), incarnation: generation, ..Ownership::default() }
+    }
+
+    /// Makes another node the owner.
+    pub fn go_to(&mut self, node: NodeName, epoch: Epoch) {
+        self.first_node = Some(self.started_on().clone());
+        (self.node, self.epoch) = (node, epoch);
+    }
+
+    pub fn started_on(&self) -> &NodeName {
+        self.first_node.as_ref().unwrap_or(&self.node)
     }
 
     /// Returns the operator's node, and both ends of its move.
@@ -93,8 +117,18 @@ impl Ownership {
         std::iter::once(&self.node).chain(self.moving.iter().flat_map(|pending| [&pending.from, &pending.to]))
     }
 
-    pub fn drop_uncommitted_move(&mut self) {
-        self.moving.take_if(|pending| pending.phase != MovePhase::Committed);
+    /// Drops a move, unless its agents may have acted on it.
+    pub fn drop_unbegun_move(&mut self) {
+        self.moving.take_if(|pending| !pending.is_under_way());
+    }
+
+    /// Returns a value that rises with every step in the operator's history of owners.
+    pub fn standing(&self) -> (Epoch, u8) {
+        match self.moving.as_ref().map(|pending| (pending.phase, Epoch(pending.id))) {
+            Some((MovePhase::Copy, id)) => (id, 0),
+            Some((MovePhase::Undo, id)) => (id, 1),
+            _ => (self.epoch, 2),
+        }
     }
 }
 
@@ -125,15 +159,26 @@ impl Deployment {
         self.operators.iter().filter_map(|(name, ownership)| Some((name, ownership.moving.as_ref()?)))
     }
 
+    /// Returns whether an operator moves, or its keys do.
     pub fn is_moving(&self) -> bool {
-        self.moves().next().is_some()
+        self.moves().next().is_some() || replicas::rescale(&self.pipeline).is_some()
+    }
+
+    /// Returns the replicas of an operator, or the one replica of that name.
+    pub fn replicas_of<'a>(
+        &'a self,
+        name: &'a str,
+    ) -> impl Iterator<Item = (&'a OperatorName, &'a Ownership)> + Clone {
+        self.operators
+            .iter()
+            .filter(move |(own, _)| own.as_str() == name || replicas::operator_of(own) == name)
     }
 
     pub fn placement(&self) -> Placement {
         self.operators.iter().map(|(name, ownership)| (name.clone(), ownership.node.clone())).collect()
     }
 
-    /// Returns the pipeline as it was applied, without what its engine has added.
+    /// Returns the pipeline as it was applied, without its replicas and what its engine has added.
     pub fn applied(&self) -> &pb::Pipeline {
         engine::written(&self.pipeline)
     }
@@ -154,6 +199,10 @@ impl Deployment {
         };
         let mut files = self.pipeline.operators.iter().flat_map(|operator| operator.files.values());
         self.operators.values().any(is_there) && files.any(|file| file.sha256 == sha256)
+    }
+
+    pub fn team(&self) -> &str {
+        weir_model::pipeline::team(&self.pipeline)
     }
 
     pub fn advises(&self) -> bool {

@@ -16,6 +16,7 @@ impl Deployment {
         pb::Decision {
             pipeline: self.name.to_string(),
             uid: self.uid.clone(),
+            team: self.pipeline.team.clone(),
             revision: self.revision,
             epoch: self.epoch().0,
             ..Default::default()

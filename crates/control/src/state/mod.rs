@@ -6,19 +6,22 @@ mod definition;
 mod deployment;
 mod diff;
 mod drafts;
+mod index;
 mod node;
 mod wire;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     sync::{Arc, LazyLock},
 };
 
 pub use access::{Access, Invitation, Revocation};
 pub use declared::FleetSpec;
-pub use definition::{Definition, Fallback, TrialStats, written};
+pub use definition::{Definition, Fallback, StoredDefinition, TrialStats, written};
 pub use deployment::{Deployment, Limits, Move, Ownership, Partner, Placement, Recovery};
 pub use diff::{CONTRACTS, differences};
+use index::Index;
+pub use index::{Table, Tag, changes};
 pub use node::{Identity, Node};
 use weir_model::{
     catalog::Catalog,
@@ -30,7 +33,7 @@ pub use wire::to_message;
 
 static NO_PIPELINE: LazyLock<pb::Pipeline> = LazyLock::new(pb::Pipeline::default);
 
-/// The state's parts are shared, so that a copy is cheap and a comparison of pointers shows what has changed.
+/// The state's parts are shared, so that a copy is cheap, and so is finding out what has changed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct State {
     /// The catalog says what the kinds in the pipelines can do. It is not stored.
@@ -40,15 +43,25 @@ pub struct State {
     /// Epochs, operators' incarnations and move ids are drawn from it.
     pub generation: u64,
     /// The key is the name of a pipeline or an instance.
-    pub deployments: BTreeMap<PipelineName, Arc<Deployment>>,
+    pub deployments: Table<PipelineName, Deployment>,
     /// These are the pipelines as users applied them. Rollouts bring the deployments in line with them.
-    pub definitions: BTreeMap<PipelineName, Arc<Definition>>,
-    pub nodes: BTreeMap<NodeName, Arc<Node>>,
+    pub definitions: Table<PipelineName, Definition>,
+    pub nodes: Table<NodeName, Node>,
     pub fleet: Arc<FleetSpec>,
     pub access: Arc<Access>,
     pub restored: Option<Restored>,
     /// Each recent start of the analyzer has its id and the generation that it found. The oldest comes first.
     pub runs: Arc<Vec<(u64, u64)>>,
+    pub derived: Derived,
+}
+
+/// This follows from the rest of the state, and is not stored.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Derived {
+    deployments: Index<PipelineName, Deployment>,
+    nodes: Index<NodeName, Node>,
+    /// These deployments would take a better holder for a copy, if one turned up.
+    pub(crate) wanting_holders: imbl::OrdSet<(String, PipelineName)>,
 }
 
 /// This describes a store that was restored from a backup.
@@ -67,14 +80,42 @@ impl State {
             catalog,
             store_id: String::new(),
             generation: 0,
-            deployments: BTreeMap::new(),
-            definitions: BTreeMap::new(),
-            nodes: BTreeMap::new(),
+            deployments: Table::new(),
+            definitions: Table::new(),
+            nodes: Table::new(),
             fleet: Arc::default(),
             access: Arc::default(),
             restored: None,
             runs: Arc::default(),
+            derived: Derived::default(),
         }
+    }
+
+    pub fn refresh_indexes(&mut self) {
+        self.derived.deployments.refresh(&self.deployments);
+        self.derived.nodes.refresh(&self.nodes);
+    }
+
+    pub fn deployments_with(&self, tag: &Tag) -> Vec<&Arc<Deployment>> {
+        self.derived.deployments.find(&self.deployments, tag)
+    }
+
+    /// Returns the deployments that have a worker, a limit or a copy on the node.
+    pub fn deployments_at(&self, node: &NodeName) -> Vec<&Arc<Deployment>> {
+        self.deployments_with(&Tag::Involves(node.clone()))
+    }
+
+    pub fn nodes_with(&self, tag: &Tag) -> Vec<&Arc<Node>> {
+        self.derived.nodes.find(&self.nodes, tag)
+    }
+
+    pub fn nodes_at(&self, site: &str) -> Vec<&Arc<Node>> {
+        self.nodes_with(&Tag::AtSite(site.to_owned()))
+    }
+
+    /// Yields every deployment for a change. It takes time for the whole fleet.
+    pub fn deployments_mut(&mut self) -> impl Iterator<Item = &mut Arc<Deployment>> {
+        self.deployments.iter_mut().map(|(_, deployment)| deployment)
     }
     pub fn deployment_mut(&mut self, name: &PipelineName) -> Option<&mut Deployment> {
         self.deployments.get_mut(name).map(Arc::make_mut)
@@ -98,6 +139,12 @@ impl State {
 
     pub fn is_given_up(&self, node: &NodeName) -> bool {
         self.nodes.get(node).is_some_and(|node| node.is_given_up())
+    }
+
+    /// Returns whether the agent of `reader` knows the format of the state that `writer` makes.
+    pub fn can_read(&self, reader: &NodeName, writer: &NodeName) -> bool {
+        let is_outdated = |node| self.nodes.get(node).is_some_and(|node: &Arc<Node>| node.is_outdated());
+        !is_outdated(reader) || is_outdated(writer)
     }
 
     /// Returns a node of the deployment that is disconnected and may return.

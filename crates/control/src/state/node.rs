@@ -27,6 +27,9 @@ pub struct Node {
     pub out_of_reach: BTreeSet<NodeName>,
 }
 
+/// With this, two `Arc`s of one node are equal without a look inside.
+impl Eq for Node {}
+
 /// This is a stored format.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Identity {
@@ -70,6 +73,11 @@ impl Node {
     /// Returns whether operators that are not pinned to the node may arrive.
     pub fn is_open(&self) -> bool {
         !self.drained && !self.unschedulable
+    }
+
+    /// Returns whether its agent is too old to take part in a move, or to read a current agent's state.
+    pub fn is_outdated(&self) -> bool {
+        self.agent.checkpoint_format < weir_proto::CHECKPOINT_FORMAT
     }
 
     pub fn is_in_cloud(&self) -> bool {

@@ -39,7 +39,8 @@ impl From<pb::Deployment> for Deployment {
             copy_holders: from_message(message.copy_holders, Into::into),
             withheld_from: message.withheld_from.into_iter().map(Into::into).collect(),
             replaced_at: from_message(message.replaced_at, Epoch),
-            partners: from_message(message.partners, Partner::from),
+            partners: message.partners.into_iter().map(|(uid, own)| (uid, Partner::from(own))).collect(),
+            quotas: from_message(message.quota_millicores, Millicores),
             applied_revision: message.applied_revision,
             steered_at: message.steered_at,
             limited_nodes: message.limited_nodes.into_iter().map(Into::into).collect(),
@@ -64,7 +65,8 @@ impl Deployment {
             copy_holders: to_message(&self.copy_holders, ToString::to_string),
             withheld_from: self.withheld_from.iter().map(ToString::to_string).collect(),
             replaced_at: to_message(&self.replaced_at, |epoch| epoch.0),
-            partners: to_message(&self.partners, Partner::to_message),
+            partners: self.partners.iter().map(|(uid, own)| (uid.clone(), own.to_message())).collect(),
+            quota_millicores: to_message(&self.quotas, |quota| quota.0),
             applied_revision: self.applied_revision,
             steered_at: self.steered_at,
             limited_nodes: self.limited_nodes.iter().map(ToString::to_string).collect(),
@@ -96,6 +98,7 @@ impl From<pb::Ownership> for Ownership {
             epoch: Epoch(message.epoch),
             incarnation: message.instance,
             held: message.held,
+            first_node: Some(message.first_node).filter(|node| !node.is_empty()).map(Into::into),
             moving: message.r#move.map(|pending| Move {
                 id: pending.id,
                 phase: pending.phase(),
@@ -122,6 +125,7 @@ impl Ownership {
             epoch: self.epoch.0,
             instance: self.incarnation,
             held: self.held,
+            first_node: self.first_node.as_ref().map(ToString::to_string).unwrap_or_default(),
             r#move: self.moving.clone().map(|Move { id, from, to, phase, traceparent, holds }| pb::Move {
                 id,
                 from: from.into(),
@@ -148,6 +152,7 @@ mod tests {
     #[test]
     fn a_deployment_comes_back_from_its_message_whole() {
         let owner = pb::Ownership {
+            first_node: "first".into(),
             node: "a".into(),
             epoch: 1,
             instance: 2,
@@ -186,6 +191,7 @@ mod tests {
             steered_at: 13,
             limited_nodes: vec!["m".into()],
             previous: None,
+            quota_millicores: [("n".into(), 14)].into(),
         };
         message.previous = Some(message.clone().into());
         let deployment = Deployment::from(message.clone());

@@ -176,7 +176,7 @@ fn a_node_that_is_given_up_hands_the_engine_to_another() {
     let (mut state, mut deployment) = adopted(&view(["cloud"; 3]));
     let anywhere = written(&JOB.replace("pin: edge", "pin: {role: any}"));
     deployment.pipeline = Arc::new(engine::complete(&anywhere, "edge", &view(["cloud"; 3])));
-    for node in state.nodes.values_mut() {
+    for node in state.nodes.iter_mut().map(|(_, node)| node) {
         Arc::make_mut(node).labels.insert("role".into(), "any".into());
     }
     let edge = Arc::make_mut(state.nodes.get_mut("edge").unwrap());

@@ -7,8 +7,12 @@ use weir_operators::CATALOG;
 
 use super::*;
 use crate::{
-    assignment::{probing, settle::settle, shares},
+    assignment::{Shares, probing, settle::settle},
     membership::{self, roster},
+    placement::{
+        joint::{Group, Standing},
+        topology::Tenant,
+    },
     policy::round::Memory,
     rollout::{declare, instances::ExpandedRevision, revise},
     state::Deployment,
@@ -48,9 +52,10 @@ pub fn factories(count: usize) -> State {
         Document::parse("test", &format!("sites:\n{sites}nodes:\n{nodes}")).unwrap().fleet_message().unwrap();
     let mut state = State::new(CATALOG);
     declare::start(&mut state, Some(file)).unwrap();
-    for node in state.nodes.values_mut().map(Arc::make_mut) {
+    for node in state.nodes.iter_mut().map(|(_, node)| node).map(Arc::make_mut) {
         (node.connected, node.agent.id, node.agent.capacity_millicores) =
             (true, node.agent.name.clone(), 1000);
+        node.agent.checkpoint_format = weir_proto::CHECKPOINT_FORMAT;
     }
     state
 }
@@ -97,7 +102,8 @@ fn instances_and_their_copies_stay_in_their_regions_and_know_their_partners() {
         assert_eq!(instance.partners["v"].operators["total"].node, "vm-eu");
     }
     assert_eq!(state.deployments["v"].partners.len(), 6);
-    let peers = |node: &str| shares(&state)[node].assignment(&state).peers.into_keys().collect::<Vec<_>>();
+    let peers =
+        |node: &str| Shares::of(&state).assignment(&node.into()).peers.into_keys().collect::<Vec<_>>();
     assert_eq!(peers("f01-a"), ["vm-eu", "vm-us"]);
     assert_eq!(peers("vm-eu").len(), 7);
 }
@@ -140,12 +146,12 @@ fn probes_and_the_planner_s_view_do_not_grow_with_the_fleet() {
                     from: from.to_string(),
                     to: to.to_string(),
                     latency_seconds: 0.01,
+                    ..Default::default()
                 })
                 .collect(),
             ..super::snapshot(instance, 0.01, 0)
         };
-        let built =
-            scenario::build(&Topology::of(&state, &snapshot), instance, &snapshot.pipelines[0]).unwrap();
+        let built = scenario::build(&Topology::of(&state, &snapshot, Default::default()), instance).unwrap();
         assert_eq!(
             built.nodes.iter().map(|node| &node.name).collect::<Vec<_>>(),
             ["f03-a", "vm-eu", "vm-us"]
@@ -153,6 +159,29 @@ fn probes_and_the_planner_s_view_do_not_grow_with_the_fleet() {
         let [_, count, total] = &built.operators[..] else { panic!("{:?}", built.operators) };
         assert_eq!((&count.allow[..], &*total.pin), (&["f03-a".to_owned(), "vm-us".to_owned()][..], "vm-eu"));
         Scenario::new(&built).unwrap();
+    }
+}
+
+#[test]
+fn instances_that_are_planned_together_stay_off_each_other_s_gateways() {
+    let mut state = factories(2);
+    let anywhere = TEMPLATE.replace("allow: {region: '${labels.region}'}", "placement: {count: vm-eu}");
+    for part in ExpandedRevision::of(&parse(&anywhere), &roster::sites(&state), CATALOG).by_name.into_values()
+    {
+        run(&mut state, &part.unwrap(), 1);
+    }
+    let pairs = [("f00-a", "vm-eu", None), ("f01-a", "vm-eu", None)];
+    let mut snapshot = super::planning::measure(&state, 1 << 30, &pairs);
+    let counts =
+        snapshot.pipelines.iter_mut().flat_map(|own| &mut own.operators).filter(|own| own.name == "count");
+    counts.for_each(|count| count.cpu_seconds_per_event = Some(6e-4));
+    let topology = Topology::of(&state, &snapshot, Default::default());
+    let standing =
+        |own: &Tenant| if own.deployment.name == "v" { Standing::Apart } else { Standing::Free(1.0) };
+    let group = Group::gather(&topology, &topology.tenants["v@f00"], (true, 0.9), standing).unwrap();
+    for site in ["f00", "f01"] {
+        let count = group.request.operators.iter().find(|own| own.name == format!("v@{site}/count")).unwrap();
+        assert_eq!(count.allow, [format!("{site}-a"), "vm-eu".to_owned()]);
     }
 }
 
@@ -235,13 +264,14 @@ fn in_a_large_fleet_content_instances_take_turns_with_the_planner_and_a_late_one
         };
         let pipelines = state.deployments.iter().map(metrics).collect();
         let snapshot = pb::Snapshot { pipelines, ..super::snapshot(&state.deployments["v"], 0.01, 0) };
-        let mut round = memory.begin(&state, &state.fleet.checked, Ok(&snapshot), seed);
+        let mut round = memory.begin(&state, (&state.fleet.checked, Default::default()), Ok(&snapshot), seed);
         let due = round.due();
         due.iter().for_each(|&case| drop(round.conclude(case, Ok((Default::default(), stay.clone())))));
         let name = |&case: &usize| round.cases[case].deployment.name.to_string();
         asked.push(due.iter().map(name).collect::<Vec<_>>());
     }
     let [first, .., one, other] = &asked[..] else { unreachable!() };
-    assert_eq!((first.len(), one.len() + other.len()), (201, 202));
-    assert_eq!(one.iter().filter(|name| other.contains(name)).collect::<Vec<_>>(), ["v@f07"]);
+    assert_eq!([first, one, other].map(Vec::len), [201, 129, 129]);
+    assert!(one[0] == "v@f07" && other[0] == "v@f07");
+    assert!(first.iter().all(|name| one.contains(name) || other.contains(name)));
 }

@@ -1,7 +1,10 @@
 //! Tests the policy, placement and CPU limits, and holds the fixtures that the other tests share.
 mod engines;
 mod fleets;
+mod planning;
+mod replicas;
 mod reviews;
+mod rights;
 mod rollouts;
 mod survival;
 
@@ -40,14 +43,15 @@ fn hosts(deployment: &Deployment) -> Vec<&str> {
 fn fleet() -> State {
     let node = |name: &str| {
         let agent = pb::AgentHello {
+            checkpoint_format: weir_proto::CHECKPOINT_FORMAT,
             name: name.into(),
             site: format!("{name}-site"),
             capacity_millicores: 1000,
             ..Default::default()
         };
-        (name.into(), Arc::new(Node { agent, connected: true, ..Node::default() }))
+        (weir_model::ids::NodeName::from(name), Arc::new(Node { agent, connected: true, ..Node::default() }))
     };
-    State { nodes: ["edge", "cloud"].map(node).into(), generation: 1, ..State::new(CATALOG) }
+    State { nodes: ["edge", "cloud"].map(node).into_iter().collect(), generation: 1, ..State::new(CATALOG) }
 }
 
 fn apply(state: &mut State, text: &str) -> Arc<Deployment> {
@@ -89,7 +93,13 @@ fn snapshot(deployment: &Deployment, p95_seconds: f64, backlog_events: u64) -> p
     let capacity = Some(pb::Capacity { millicores: 1000, memory_bytes: 1 << 30, speed: 3.0 });
     pb::Snapshot {
         nodes: ["edge", "cloud"].map(|name| pb::NodeMetrics { name: name.into(), capacity }).into(),
-        links: vec![pb::LinkLatency { from: "edge".into(), to: "cloud".into(), latency_seconds: 0.04 }],
+        links: vec![pb::LinkLatency {
+            from: "edge".into(),
+            to: "cloud".into(),
+            latency_seconds: 0.04,
+            bandwidth: Some(pb::Bandwidth { bps: 1e8, ..Default::default() }),
+            sent_bps: 0.0,
+        }],
         pipelines: vec![pb::PipelineMetrics {
             name: deployment.name.to_string(),
             uid: deployment.uid.clone(),
@@ -106,7 +116,7 @@ fn snapshot(deployment: &Deployment, p95_seconds: f64, backlog_events: u64) -> p
 fn plan(cost_after: f64, added_latency: f64) -> pb::PlanResponse {
     let priced = |cost, latency| {
         let metrics = Some(pb::Metrics { latency_s: Some(latency), ..Default::default() });
-        Some(pb::Evaluation { feasible: true, cost: Some(cost), metrics, violations: vec![] })
+        Some(pb::Evaluation { feasible: true, cost: Some(cost), metrics, ..Default::default() })
     };
     let migrations = vec![pb::PlannedMove::default()];
     pb::PlanResponse {
@@ -153,7 +163,7 @@ impl Loop {
             limit,
             policy
                 .may_plan(deployment, &health, CATALOG)
-                .and_then(|()| policy.judge(&health, Ok(plan)))
+                .and_then(|()| policy.judge(deployment, &health, Ok(plan), &[]))
                 .map(drop),
         )
     }
@@ -228,17 +238,30 @@ fn no_saving_is_bought_with_lateness() {
 }
 
 #[test]
+fn speed_is_bought_with_traffic_only_near_the_objective_or_where_a_user_has_said_so() {
+    let mut faster = plan(0.1, -0.005);
+    faster.after.as_mut().unwrap().metrics.as_mut().unwrap().wan_bytes_per_s = Some(5000.0);
+    let verdict = |run: &mut Loop, p95| run.interval(&snapshot(&run.1, p95, 0), 1000, &faster).1;
+    let mut run = Loop::new();
+    assert_eq!(
+        [0.05, 0.19].map(|p95| verdict(&mut run, p95)),
+        [Err(NoMoveReason::OnlyFaster), Err(NoMoveReason::Watching)]
+    );
+    Arc::make_mut(&mut run.1.pipeline).objective = Some(pb::Objective { latency: 1.0, ..Default::default() });
+    assert_eq!(verdict(&mut run, 0.05), Err(NoMoveReason::Watching));
+}
+
+#[test]
 fn the_scenario_is_made_of_measurements() {
     let mut state = fleet();
     let deployment = apply(&mut state, &PIPELINE.replace("name: count,", "name: count, cpu: 1s,"));
     let mut snapshot = snapshot(&deployment, 0.05, 0);
     let neighbour = pb::WorkerMetrics { node: "edge".into(), used_millicores: 400.0, ..Default::default() };
     snapshot.pipelines.push(pb::PipelineMetrics { workers: vec![neighbour], ..Default::default() });
-    let built =
-        scenario::build(&Topology::of(&state, &snapshot), &deployment, &snapshot.pipelines[0]).unwrap();
+    let built = scenario::build(&Topology::of(&state, &snapshot, Default::default()), &deployment).unwrap();
     assert_eq!(
-        (built.nodes[1].cores(), built.nodes[1].speed(), built.links[0].latency_seconds),
-        (0.6, 3.0, 0.04)
+        ((1e3 * built.nodes[1].cores()).round(), built.nodes[1].speed(), built.links[0].latency_seconds),
+        (556.0, 3.0, 0.04)
     );
     assert_eq!((built.operators[1].cpu_seconds, built.operators[2].max_latency_seconds), (1e-5, Some(0.2)));
     let scenario = Scenario::new(&built).unwrap();

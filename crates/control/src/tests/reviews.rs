@@ -34,7 +34,8 @@ fn figures(p95_ms: f64, load: f64, wan: f64) -> pb::Figures {
 fn only_a_lasting_loss_that_the_load_and_the_plan_do_not_explain_is_worse() {
     let calm = figures(30.0, 1000.0, 1e5);
     let kind = |before, planned: Option<pb::Figures>, after: [(f64, f64, f64); 3]| {
-        judge(&before, planned.as_ref(), &after.map(|(p95, load, wan)| figures(p95, load, wan)), true).kind()
+        judge(&before, planned.as_ref(), &after.map(|(p95, load, wan)| figures(p95, load, wan)), (true, 0))
+            .kind()
     };
     let thrice = |before, planned, after| kind(before, planned, [after; 3]);
     assert_eq!(thrice(calm, None, (300.0, 1000.0, 1e4)), Worse, "no saving makes up for lateness");
@@ -82,7 +83,9 @@ impl AfterAMove {
         intervals.iter().fold(None, |earlier: Option<Reviewed>, &(p95, backlog)| {
             assert!(earlier.is_none());
             let snapshot = snapshot(&state.deployments["p"], p95, backlog);
-            reviews.step(&memory.begin(state, &state.fleet.checked, Ok(&snapshot), 0)).pop()
+            reviews
+                .step(&memory.begin(state, (&state.fleet.checked, Default::default()), Ok(&snapshot), 0))
+                .pop()
         })
     }
 }
@@ -99,11 +102,10 @@ fn a_planned_move_that_makes_it_late_is_undone_and_avoided_for_an_hour() {
     let allowed = [3599, 3600].map(|seconds| {
         review::forgive(&mut run.0, now + Duration::from_secs(seconds));
         let (deployment, snapshot) = (&run.0.deployments["p"], snapshot(&run.0.deployments["p"], 0.03, 0));
-        scenario::build(&Topology::of(&run.0, &snapshot), deployment, &snapshot.pipelines[0])
-            .unwrap()
-            .operators[1]
-            .allow
-            .clone()
+        scenario::build(&Topology::of(&run.0, &snapshot, Default::default()), deployment).unwrap().operators
+            [1]
+        .allow
+        .clone()
     });
     assert_eq!(allowed, [vec!["edge"], vec![]]);
 }
@@ -145,7 +147,7 @@ fn advice_is_given_once_and_again_for_a_new_revision() {
         let deployment = apply(&mut state, &format!("{PIPELINE}{settings}"));
         let calm = snapshot(&deployment, 0.05, 0);
         let interval = |seed| {
-            let mut round = memory.begin(&state, &state.fleet.checked, Ok(&calm), seed);
+            let mut round = memory.begin(&state, (&state.fleet.checked, Default::default()), Ok(&calm), seed);
             let planned = round.plan_request(0).map(|request| (request, plan(0.3, 0.0)));
             round.conclude(0, planned)
         };
@@ -166,9 +168,14 @@ fn advice_is_stale_once_its_grounds_are_gone() {
             millicores,
             ..Default::default()
         }];
-        staleness::check(advice, &state, snapshot, &pb::TuneResponse { limits, ..Default::default() })
-            .err()
-            .unwrap_or_default()
+        staleness::check(
+            advice,
+            &state,
+            snapshot,
+            (&pb::TuneResponse { limits, ..Default::default() }, Default::default()),
+        )
+        .err()
+        .unwrap_or_default()
     };
     let moving = pb::Decision {
         migrations: vec![deployment.migration(&"count".into(), &"edge".into())],

@@ -70,7 +70,7 @@ impl Bench {
                     .unwrap()
                     .trials
                     .entry(name.to_string())
-                    .or_insert(back);
+                    .or_insert(Arc::new(back));
             }
         }
         self.running.extend(pass.tasks);

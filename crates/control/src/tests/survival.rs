@@ -4,7 +4,7 @@ use weir_operators::CATALOG;
 
 use super::*;
 use crate::{
-    assignment::{settle::settle, shares},
+    assignment::{Shares, settle::settle},
     failover::{self, rejoin},
     membership::liveness::Liveness,
     policy::budget::MoveBudget,
@@ -16,7 +16,7 @@ fn three_nodes(more: &str) -> State {
     let mut state = fleet();
     let agent = pb::AgentHello { name: "spare".into(), ..state.nodes["edge"].agent.clone() };
     state.nodes.insert("spare".into(), Node { agent, connected: true, ..Node::default() }.into());
-    state.nodes.values_mut().for_each(|node| Arc::make_mut(node).agent.id = "id".into());
+    state.nodes.iter_mut().map(|(_, node)| node).for_each(|node| Arc::make_mut(node).agent.id = "id".into());
     let more = format!(
         "  - {{name: more, kind: running-count, config: {{key: k}}, {more}}}\nstreams: [{{from: more, to: out}}, "
     );
@@ -30,6 +30,20 @@ fn set(state: &mut State, node: &str, connected: bool, lost: bool) {
     let node = state.node_mut(&node.into()).unwrap();
     (node.connected, node.lost) = (connected, lost);
     settle(&before, state);
+}
+
+#[test]
+fn a_copy_that_may_not_leave_its_site_gets_a_holder_when_a_node_there_attaches() {
+    let mut state = three_nodes("");
+    set(&mut state, "spare", false, true);
+    let text =
+        PIPELINE.replace("name: p", "name: q").replace("pin: cloud", "pin: edge") + "\nallow: edge-site";
+    let before = state.clone();
+    apply(&mut state, &text);
+    settle(&before, &mut state);
+    assert!(state.deployments["q"].copy_holders.is_empty());
+    set(&mut state, "spare", true, false);
+    assert_eq!(state.deployments["q"].copy_holders["edge"], "spare");
 }
 
 #[test]
@@ -122,7 +136,7 @@ fn after_a_restore_the_newest_owner_wins_in_any_order_and_only_once() {
         [([0, 1], true, "cloud"), ([1, 0], true, "cloud"), ([0, 1], false, "edge")]
     {
         let mut state = backup.clone();
-        state.nodes.values_mut().for_each(|node| Arc::make_mut(node).awaited = awaited);
+        state.nodes.iter_mut().map(|(_, node)| node).for_each(|node| Arc::make_mut(node).awaited = awaited);
         order.into_iter().for_each(|index| {
             rejoin::catch_up(&mut state, &views[index].0.into(), views[index].1.clone()).unwrap()
         });
@@ -135,7 +149,7 @@ fn after_a_restore_the_newest_owner_wins_in_any_order_and_only_once() {
 fn a_store_that_was_put_back_refuses_what_it_never_gave_out_however_far_it_gets() {
     let state = State { generation: 500, runs: vec![(11, 0), (22, 8)].into(), ..three_nodes("") };
     for (run, generation, is_taken) in [(11, 8, true), (11, 9, false), (33, 9, false), (22, 499, true)] {
-        let running = pb::Assignment { run, generation, ..shares(&state)["edge"].assignment(&state) };
+        let running = pb::Assignment { run, generation, ..Shares::of(&state).assignment(&"edge".into()) };
         assert_eq!(
             rejoin::catch_up(&mut state.clone(), &"edge".into(), running).is_ok(),
             is_taken,

@@ -14,7 +14,9 @@ use rcgen::{
     ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
 };
 
-use super::{CA_FILE, CA_KEY_FILE, UNIT_PREFIX, access::Role, certificate::ENROLLED_AT, fingerprint};
+use super::{
+    CA_FILE, CA_KEY_FILE, Role, UNIT_PREFIX, certificate::ENROLLED_AT, fingerprint, role::write_limits,
+};
 use crate::settings::Usage;
 
 /// A gateway's clock may be behind.
@@ -35,6 +37,8 @@ pub struct Subject<'a> {
     /// Only for a node that has enrolled.
     pub site: Option<&'a str>,
     pub valid_for: Duration,
+    /// Only its teams and its sites count.
+    pub limits: weir_proto::v1::Grant,
 }
 
 /// A public key whose holder has shown that it has the private one.
@@ -96,13 +100,14 @@ impl Authority {
 
     /// In PEM.
     pub fn certify(&self, applicant: &Applicant, subject: Subject) -> anyhow::Result<String> {
-        let Subject { role, name, mut hosts, site, valid_for } = subject;
-        let serves = matches!(role, Role::Service | Role::Agent(_));
+        let Subject { role, name, mut hosts, site, valid_for, limits } = subject;
+        let serves = role.right().is_none();
         hosts.extend(["localhost", "127.0.0.1"].map(str::to_owned).into_iter().filter(|_| serves));
         let mut settings = settings(name, hosts, valid_for)?;
-        settings
-            .distinguished_name
-            .push(DnType::OrganizationalUnitName, format!("{UNIT_PREFIX}{}", role.word()));
+        settings.distinguished_name.push(
+            DnType::OrganizationalUnitName,
+            format!("{UNIT_PREFIX}{}{}", role.word(), write_limits(&limits)),
+        );
         if let Some(site) = site {
             settings.distinguished_name.push(DnType::LocalityName, format!("{ENROLLED_AT}{site}"));
         }

@@ -26,7 +26,7 @@ use rustls::{
     server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier, danger::ClientCertVerifier},
 };
 
-use super::{Holder, access::Role, certificate};
+use super::{Holder, Role, certificate};
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const LARGEST_FILE: u64 = 1 << 20;
@@ -111,6 +111,22 @@ fn for_grpc(mut client: ClientConfig) -> Arc<ClientConfig> {
     // A resumed session would skip the check of a certificate that has expired since.
     (client.alpn_protocols, client.resumption) = (vec![b"h2".to_vec()], Resumption::disabled());
     client.into()
+}
+
+/// For a server that is not Weir's, and so is known by its host name. Without `authorities`, the system's count.
+pub fn to_other_server(authorities: Option<&Path>) -> anyhow::Result<ClientConfig> {
+    let roots = match authorities {
+        Some(path) => {
+            roots(path, &std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?)?
+        }
+        None => {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            roots.into()
+        }
+    };
+    let client = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    Ok(client.with_root_certificates(roots).with_no_client_auth())
 }
 
 /// For a caller without a certificate. Without authorities either, it takes any server.
@@ -206,7 +222,7 @@ impl Credentials {
         *self.revoked_keys.lock() = keys.into_iter().collect();
     }
 
-    pub(super) fn is_revoked(&self, key: &str) -> bool {
+    pub fn is_revoked(&self, key: &str) -> bool {
         self.revoked_keys.lock().contains(key)
     }
 
@@ -214,7 +230,7 @@ impl Credentials {
     pub fn flaw(&self) -> Option<String> {
         let (settings, now) = (self.settings(), UnixTime::now());
         let (own, others) = settings.chain.split_first()?;
-        let serves = matches!(self.role, Role::Service | Role::Agent(_));
+        let serves = self.role.right().is_none();
         let as_server = || if serves { settings.servers.verify(own, others, now) } else { Ok(()) };
         let error = settings.clients.verify_client_cert(own, others, now).and_then(|_| as_server()).err()?;
         Some(format!(
@@ -233,7 +249,7 @@ impl Credentials {
             let seen = contents.as_ref().cloned().unwrap_or_default();
             if std::mem::replace(&mut loaded.contents, seen) != loaded.contents {
                 match contents.and_then(|contents| Settings::new(&self.files, &contents)) {
-                    Ok(new) if new.role == self.role => {
+                    Ok(new) if new.role.can_be(&self.role) => {
                         tracing::info!("its TLS files have changed, and are in force");
                         loaded.settings = new.into();
                     }

@@ -4,6 +4,7 @@ pub mod access;
 pub mod authority;
 mod certificate;
 mod credentials;
+mod role;
 mod stream;
 mod token;
 
@@ -11,9 +12,10 @@ use std::{path::PathBuf, sync::Arc};
 
 use crate::settings::Usage;
 use certificate::UNIT_PREFIX;
-pub use certificate::{Holder, fingerprint};
+pub use certificate::{Holder, fingerprint, holder_of};
 pub(crate) use credentials::visitor;
-pub use credentials::{Credentials, provider};
+pub use credentials::{Credentials, provider, to_other_server};
+pub use role::Role;
 pub(crate) use stream::{Secured, accept, connect, visit};
 pub use token::Token;
 

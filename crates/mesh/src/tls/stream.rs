@@ -3,7 +3,7 @@
 use std::{
     io,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     task::{Context, Poll},
     time::{Duration, Instant},
 };
@@ -21,13 +21,13 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use tonic::transport::server::Connected;
 
 use super::{
-    access::{Caller, REVOKED, Role},
-    certificate::{self, Claims},
+    Role,
+    access::Caller,
     credentials::{Credentials, Settings},
 };
 use crate::settings::KEEPALIVE;
 
-/// How long a caller without a certificate may stay.
+/// How long a caller may stay that has no certificate, and has shown no token.
 const VISIT: Duration = Duration::from_secs(20);
 
 /// TLS runs over a TCP connection, or over a tunnel through a proxy.
@@ -40,7 +40,7 @@ pub struct Secured<S = TcpStream> {
     credentials: Arc<Credentials>,
     /// Those under which the peer was last found good.
     settings: Arc<Settings>,
-    peer: Claims,
+    peer: Caller,
     checked_at: Instant,
     /// Only for a caller without a certificate.
     visit_ends: Option<Pin<Box<Sleep>>>,
@@ -64,9 +64,12 @@ async fn greet<S: Socket>(socket: S, host: &str, client: Arc<ClientConfig>) -> i
     stream.map(Into::into).map_err(|error| io::Error::other(format!("the TLS handshake failed: {error}")))
 }
 
-fn expect(peer: &Claims, wanted: &Role) -> io::Result<()> {
+fn expect(peer: &Caller, wanted: &Role) -> io::Result<()> {
     match &peer.role {
-        Ok(role) if role == wanted => Ok(()),
+        Ok(_) if peer.holder.is_revoked => {
+            Err(io::Error::other("at the other end, its certificate is revoked"))
+        }
+        Ok(role) if role.can_be(wanted) => Ok(()),
         Ok(role) => Err(io::Error::other(format!("its certificate is that of {role}, not of {wanted}"))),
         Err(why) => Err(io::Error::other(format!("at the other end, {why}"))),
     }
@@ -83,16 +86,14 @@ pub async fn connect<S: Socket>(
     expect(&secured.peer, wanted).map(|()| secured)
 }
 
-/// To a service, without a certificate.
+/// To the analyzer, without a certificate.
 pub async fn visit<S: Socket>(socket: S, host: &str, client: Arc<ClientConfig>) -> io::Result<TlsStream<S>> {
     let stream = greet(socket, host, client).await?;
-    expect(&claims(&stream), &Role::Service).map(|()| stream)
+    expect(&peer(&stream, |_| false), &Role::Analyzer).map(|()| stream)
 }
 
-fn claims<S: Socket>(stream: &TlsStream<S>) -> Claims {
-    let none =
-        || Claims { role: Err("the caller has no certificate".to_owned()), holder: Default::default() };
-    chain(stream).first().map_or_else(none, |own| certificate::read(own))
+fn peer<S: Socket>(stream: &TlsStream<S>, is_revoked: impl Fn(&str) -> bool) -> Caller {
+    Caller::new(chain(stream).first().map_or(&[], |own| own), None, is_revoked)
 }
 
 fn chain<S: Socket>(stream: &TlsStream<S>) -> &[CertificateDer<'static>] {
@@ -101,18 +102,15 @@ fn chain<S: Socket>(stream: &TlsStream<S>) -> &[CertificateDer<'static>] {
 
 impl<S: Socket> Secured<S> {
     fn new(stream: TlsStream<S>, credentials: Arc<Credentials>, settings: Arc<Settings>) -> Secured<S> {
-        let mut peer = claims(&stream);
-        if credentials.is_revoked(&peer.holder.key) {
-            (peer.role, peer.holder.is_revoked) = (Err(REVOKED.to_owned()), true);
-        }
+        let peer = peer(&stream, |key| credentials.is_revoked(key));
         let visit_ends = chain(&stream).is_empty().then(|| Box::pin(tokio::time::sleep(VISIT)));
         Secured { stream, credentials, settings, peer, checked_at: Instant::now(), visit_ends }
     }
 
-    /// Keepalive pings see to it that this is called.
+    /// It is called before every read, so nothing gets through from a peer that has long been unwelcome.
     fn check_peer(&mut self, context: &mut Context) -> io::Result<()> {
         if let Some(end) = &mut self.visit_ends {
-            return if end.as_mut().poll(context).is_ready() {
+            return if !self.peer.stays.load(Ordering::Relaxed) && end.as_mut().poll(context).is_ready() {
                 Err(io::ErrorKind::TimedOut.into())
             } else {
                 Ok(())
@@ -140,7 +138,7 @@ impl Connected for Secured {
 
     fn connect_info(&self) -> Caller {
         let address = self.stream.get_ref().0.peer_addr().ok().map(|address| address.ip());
-        Caller(self.peer.role.clone(), self.peer.holder.clone(), address)
+        Caller { address, ..self.peer.clone() }
     }
 }
 

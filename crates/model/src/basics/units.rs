@@ -130,6 +130,12 @@ pub fn show_duration(seconds: f64) -> String {
     }
 }
 
+pub fn show_bandwidth(bps: f64) -> String {
+    let units = [(1e9, "Gbit/s"), (1e6, "Mbit/s"), (1e3, "kbit/s")];
+    let (factor, unit) = units.into_iter().find(|(factor, _)| bps >= *factor).unwrap_or((1.0, "bit/s"));
+    format!("{} {unit}", show_number(bps / factor))
+}
+
 pub fn show_bytes(bytes: f64) -> String {
     let steps = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
     match steps.into_iter().find(|(step, _)| bytes >= *step) {

@@ -30,11 +30,24 @@ pub struct Kind<T> {
     pub summary: &'static str,
     pub read: fn(&Fields) -> Option<T>,
     pub has_expression_tables: bool,
+    pub takes_any_key: bool,
 }
 
 impl<T> Kind<T> {
     pub const fn new(name: &'static str, summary: &'static str, read: fn(&Fields) -> Option<T>) -> Kind<T> {
-        Kind { name, summary, read, has_expression_tables: false }
+        Kind { name, summary, read, has_expression_tables: false, takes_any_key: false }
+    }
+
+    /// Such a kind has no state. It takes a `key` all the same, which then only divides its events among replicas.
+    pub const fn stateless(self) -> Kind<T> {
+        Kind { takes_any_key: true, ..self }
+    }
+
+    pub fn read_config(&self, fields: &Fields) -> Option<T> {
+        if self.takes_any_key {
+            super::settings::names(fields, "key");
+        }
+        (self.read)(fields)
     }
 
     /// Compiling is slow, so the entries of such a kind's tables are counted before its settings are read.
@@ -58,7 +71,7 @@ pub fn read_kind<T>(
         return Err(problems);
     };
     let tree = Tree::from_struct(&config.cloned().unwrap_or_default());
-    match reader::read(&tree, &format!("{at}.config"), kind.read) {
+    match reader::read(&tree, &format!("{at}.config"), |fields| kind.read_config(fields)) {
         (Some(config), problems) => problems.or(config),
         (None, problems) => Err(problems),
     }
@@ -110,6 +123,16 @@ pub trait Settings: Any + Debug + Send + Sync {
     /// Returns whether the operator's state can hold events that are only passing through.
     fn holds_events(&self) -> bool {
         self.role() != Role::Transform && self.path().is_none()
+    }
+
+    /// Such a source reads several files at once, so the order of its rows depends on when they grow.
+    fn merges_files(&self) -> bool {
+        false
+    }
+
+    /// Such a sink commits its position with its output, and so delivers each event once.
+    fn is_transactional(&self) -> bool {
+        false
     }
 
     /// Returns the path of the file that the operator reads or writes on its node.

@@ -14,6 +14,8 @@ use crate::{
     reader::{Field, Fields},
 };
 
+use crate::pipeline::prices::TARIFFS;
+
 pub(super) fn scenario(fields: &Fields) -> pb::Scenario {
     version(fields);
     let queueing = [("shared", pb::Queueing::Shared), ("isolated", pb::Queueing::Isolated)];
@@ -30,6 +32,8 @@ pub(super) fn scenario(fields: &Fields) -> pb::Scenario {
         max_utilisation: fields.quantity("max_utilisation", &NUMBER),
         prices: fields.mapping("prices", prices),
         queueing: choice(fields, "queueing", &queueing),
+        overheads: fields.mapping("overheads", overheads),
+        routing: choice(fields, "routing", &[("fixed", pb::Routing::Fixed), ("chosen", pb::Routing::Chosen)]),
     }
 }
 
@@ -61,6 +65,14 @@ pub(super) fn pipeline(fields: &Fields) -> pb::Pipeline {
         part: None,
         engine: fields.mapping("engine", engine),
         steering: None,
+        move_mode: choice(fields, "moves", &[("live", pb::MoveMode::Live), ("paused", pb::MoveMode::Paused)]),
+        allow_changed_repeats: fields
+            .get("allow_changed_repeats")
+            .and_then(|field| field.flag())
+            .unwrap_or_default(),
+        replication: None,
+        team: fields.get("team").and_then(|field| field.text()).unwrap_or_default(),
+        within: fields.texts("within"),
     };
     if let Some(field) = fields.get("dead_letters")
         && let Some(name) = field.text()
@@ -151,6 +163,7 @@ fn link(fields: &Fields) -> pb::Link {
         latency_seconds: required("latency", "75ms", &DURATION).unwrap_or_default(),
         bandwidth_bps: required("bandwidth", "1Gbps", &BANDWIDTH).unwrap_or_default(),
         price_per_gb: fields.quantity("price_per_gb", &NUMBER).unwrap_or_default(),
+        reverse_bandwidth_bps: fields.quantity("reverse_bandwidth", &BANDWIDTH),
     }
 }
 
@@ -198,7 +211,30 @@ fn operator(fields: &Fields) -> pb::Operator {
         slo: fields.mapping("slo", slo),
         files: Default::default(),
         id_field: fields.text("id_field"),
+        replicas: fields.get("replicas").and_then(|field| replicas(&field)),
+        paused_state_bytes: fields.quantity("paused_state", &SIZE),
+        cached_state_bytes: fields.quantity("cached_state", &SIZE),
+        gather_seconds: fields.quantity("gather", &DURATION).unwrap_or_default(),
+        batch_cpu_seconds: fields.quantity("batch_cpu", &DURATION),
+        pause_seconds: fields.quantity("pause", &DURATION),
         fleet_wide: fields.get("fleet_wide").and_then(|field| field.flag()).unwrap_or_default(),
+    }
+}
+
+fn replicas(field: &Field) -> Option<pb::Replicas> {
+    field.one_or_mapping(
+        |field| count(field).map(|count| pb::Replicas { min: Some(count), max: Some(count) }),
+        |fields| {
+            let [min, max] = ["min", "max"].map(|key| count(&fields.get(key)?));
+            Some(pb::Replicas { min, max })
+        },
+    )
+}
+
+fn count(field: &Field) -> Option<u32> {
+    match field.quantity(&NUMBER)? {
+        number if number >= 0.0 && number.fract() == 0.0 => Some(number as u32),
+        _ => field.fail("expected a count", "write it like 3"),
     }
 }
 
@@ -223,15 +259,7 @@ fn allow(fields: &Fields) -> Vec<String> {
 }
 
 fn rollout(fields: &Fields) -> pb::RolloutPolicy {
-    let count = |key| {
-        let field = fields.get(key)?;
-        let number = field.quantity(&NUMBER)?;
-        if number >= 0.0 && number.fract() == 0.0 {
-            Some(number as u32)
-        } else {
-            field.fail("expected a count", "write it like 3")
-        }
-    };
+    let count = |key| count(&fields.get(key)?);
     pb::RolloutPolicy {
         batch: count("batch"),
         soak_seconds: fields.quantity("soak", &DURATION),
@@ -264,7 +292,17 @@ fn prices(fields: &Fields) -> pb::Prices {
         million_messages: fields.quantity("million_messages", &NUMBER),
         million_connection_minutes: fields.quantity("million_connection_minutes", &NUMBER),
         message_size_bytes: fields.quantity("message_size", &SIZE),
+        tariff: choice(fields, "tariff", &TARIFFS),
+        other_messages_per_second: fields.quantity("other_messages", &NUMBER).unwrap_or_default(),
     }
+}
+
+fn overheads(fields: &Fields) -> pb::Overheads {
+    let worker_cores = fields.quantity("worker", &CORES).unwrap_or_default();
+    let [batch_cpu_seconds, crossing_cpu_seconds, crossing_seconds, pause_seconds] =
+        ["batch_cpu", "crossing_cpu", "crossing", "pause"]
+            .map(|key| fields.quantity(key, &DURATION).unwrap_or_default());
+    pb::Overheads { worker_cores, batch_cpu_seconds, crossing_cpu_seconds, crossing_seconds, pause_seconds }
 }
 
 fn cpu_limit(fields: &Fields) -> pb::CpuLimit {

@@ -32,7 +32,7 @@ fn with_kinds<T>(schema: &mut Value, kinds: &[Kind<T>], required: &[&str]) {
     schema["properties"]["kind"] = json!({"oneOf": names.collect::<Value>()});
     schema["required"] = required.into();
     let configs = kinds.iter().map(|kind| {
-        let config = reader::schema(kind.read);
+        let config = reader::schema(|fields| kind.read_config(fields));
         let required: &[&str] = if config["required"] == json!([]) { &[] } else { &["config"] };
         json!({
             "if": {"properties": {"kind": {"const": kind.name}}, "required": ["kind"]},

@@ -5,6 +5,8 @@ use weir_proto::v1 as pb;
 
 use crate::basics::units::word;
 
+use crate::pipeline::prices::TARIFFS;
+
 /// Measurements have no more significant digits than this.
 const SIGNIFICANT_DIGITS: usize = 5;
 
@@ -59,9 +61,14 @@ fn operator(operator: &pb::Operator) -> Value {
         "memory": size(unless_zero(operator.memory_bytes)),
         "window": number(unless_zero(operator.window)),
         "state": size(operator.state_bytes),
+        "paused_state": size(operator.paused_state_bytes),
+        "cached_state": size(operator.cached_state_bytes),
         "selectivity": number(operator.selectivity),
         "size_ratio": number(operator.size_ratio),
         "max_latency": duration(operator.max_latency_seconds),
+        "gather": duration(unless_zero(operator.gather_seconds)),
+        "batch_cpu": duration(operator.batch_cpu_seconds),
+        "pause": duration(operator.pause_seconds),
     })
 }
 
@@ -72,6 +79,7 @@ pub fn scenario(scenario: &pb::Scenario) -> Value {
             "between": link.between,
             "latency": duration(link.latency_seconds),
             "bandwidth": bandwidth(link.bandwidth_bps),
+            "reverse_bandwidth": bandwidth(link.reverse_bandwidth_bps),
             "price_per_gb": number(unless_zero(link.price_per_gb)),
         })
     };
@@ -94,6 +102,17 @@ pub fn scenario(scenario: &pb::Scenario) -> Value {
             "million_messages": number(prices.million_messages),
             "million_connection_minutes": number(prices.million_connection_minutes),
             "message_size": prices.message_size_bytes,
+            "tariff": TARIFFS.iter().find(|(_, tariff)| *tariff == prices.tariff()).map(|(name, _)| name),
+            "other_messages": number(unless_zero(prices.other_messages_per_second)),
+        })
+    };
+    let overheads = |overheads: pb::Overheads| {
+        json!({
+            "worker": number(unless_zero(overheads.worker_cores)),
+            "batch_cpu": duration(unless_zero(overheads.batch_cpu_seconds)),
+            "crossing_cpu": duration(unless_zero(overheads.crossing_cpu_seconds)),
+            "crossing": duration(unless_zero(overheads.crossing_seconds)),
+            "pause": duration(unless_zero(overheads.pause_seconds)),
         })
     };
     let whole = json!({
@@ -109,6 +128,8 @@ pub fn scenario(scenario: &pb::Scenario) -> Value {
         "pause_budget": duration(scenario.pause_budget_seconds),
         "restart": duration(unless_zero(scenario.restart_seconds)),
         "max_utilisation": number(scenario.max_utilisation),
+        "overheads": scenario.overheads.map(overheads),
+        "routing": (scenario.routing() == pb::Routing::Chosen).then_some("chosen"),
         "queueing": (scenario.queueing() == pb::Queueing::Isolated).then_some("isolated"),
     });
     without_blanks(whole).unwrap_or_default()

@@ -15,7 +15,11 @@ use crate::{
 
 /// Returns the pipeline as the user applied it.
 pub fn written(pipeline: &pb::Pipeline) -> &pb::Pipeline {
-    pipeline.steering.as_ref().and_then(|steering| steering.written.as_deref()).unwrap_or(pipeline)
+    pipeline
+        .steering
+        .as_ref()
+        .and_then(|steering| steering.written.as_deref())
+        .unwrap_or(super::replicas::undivided(pipeline))
 }
 
 /// Returns the node whose agent talks to the pipeline's engine.
@@ -100,6 +104,8 @@ pub(crate) fn check(pipeline: &pb::Pipeline, engine: &pb::Engine, problems: &mut
     refuse("scheduler".into(), pipeline.scheduling.is_some());
     refuse("shedding".into(), pipeline.shedding.is_some());
     refuse("failover".into(), pipeline.failover);
+    refuse("move_mode".into(), pipeline.move_mode != 0);
+    refuse("allow_changed_repeats".into(), pipeline.allow_changed_repeats);
     refuse("checkpoint_interval_seconds".into(), pipeline.checkpoint_interval_seconds.is_some());
     refuse("memory_limit_bytes".into(), pipeline.memory_limit_bytes.is_some());
     refuse("cpu_limit.lend".into(), pipeline.cpu_limit.is_some_and(|limit| limit.lend()));

@@ -1,14 +1,8 @@
-//! Checks the figures that pipelines and scenarios have in common: weights, prices, costs and bounds.
+//! Checks the figures that pipelines and scenarios have in common: weights, costs and bounds.
 
 use weir_proto::v1 as pb;
 
 use crate::basics::problem::Problems;
-
-pub(crate) struct Prices {
-    pub million_messages: f64,
-    pub million_connection_minutes: f64,
-    pub message_size_bytes: f64,
-}
 
 pub(crate) fn check_weights(objective: Option<pb::Objective>, problems: &mut Problems) -> Terms {
     let given = objective.unwrap_or(pb::Objective { latency: 0.4, wan: 0.2, money: 0.2, downtime: 0.2 });
@@ -26,22 +20,19 @@ pub(crate) fn check_weights(objective: Option<pb::Objective>, problems: &mut Pro
     Terms { latency, wan, money, downtime }
 }
 
-pub(crate) fn check_prices(prices: Option<pb::Prices>, problems: &mut Problems) -> Prices {
-    let given = prices.unwrap_or_default();
-    let connection = given.million_connection_minutes.unwrap_or(0.08);
-    Prices {
-        million_messages: problems.non_negative(
-            "prices",
-            "million_messages",
-            given.million_messages.unwrap_or(1.0),
-        ),
-        million_connection_minutes: problems.non_negative("prices", "million_connection_minutes", connection),
-        message_size_bytes: problems.positive(
-            "prices",
-            "message_size_bytes",
-            given.message_size_bytes.unwrap_or(5120.0),
-        ),
+pub(crate) fn check_overheads(overheads: Option<pb::Overheads>, problems: &mut Problems) -> pb::Overheads {
+    let given = overheads.unwrap_or_default();
+    let figures = [
+        ("worker_cores", given.worker_cores),
+        ("batch_cpu_seconds", given.batch_cpu_seconds),
+        ("crossing_cpu_seconds", given.crossing_cpu_seconds),
+        ("crossing_seconds", given.crossing_seconds),
+        ("pause_seconds", given.pause_seconds),
+    ];
+    for (field, value) in figures {
+        problems.non_negative("overheads", field, value);
     }
+    given
 }
 
 pub(crate) fn check_figures(at: &str, operator: &pb::Operator, problems: &mut Problems) {
@@ -52,8 +43,13 @@ pub(crate) fn check_figures(at: &str, operator: &pb::Operator, problems: &mut Pr
         ("memory_bytes", Some(operator.memory_bytes)),
         ("window", Some(operator.window)),
         ("state_bytes", operator.state_bytes),
+        ("paused_state_bytes", operator.paused_state_bytes),
+        ("cached_state_bytes", operator.cached_state_bytes),
         ("selectivity", operator.selectivity),
         ("size_ratio", operator.size_ratio),
+        ("gather_seconds", Some(operator.gather_seconds)),
+        ("batch_cpu_seconds", operator.batch_cpu_seconds),
+        ("pause_seconds", operator.pause_seconds),
         ("max_latency_seconds", operator.max_latency_seconds),
     ];
     for (field, value) in figures {

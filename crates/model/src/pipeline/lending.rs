@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use weir_proto::v1 as pb;
 
-use super::{bounds, fit_to_capacity, may_borrow};
+use super::{bounds, fit_to_capacity, fit_to_quotas, may_borrow, team};
 
 /// An event that has used this share of its objective before it is handled is in danger.
 pub const DANGER: f64 = 0.4;
@@ -14,10 +14,12 @@ pub const STRAIN_REPORT_SECONDS: f64 = 0.05;
 /// A loan ends when its worker has not needed it for this long.
 const TERM_SECONDS: f64 = 1.0;
 /// Each call for help doubles a worker's limit, and raises it by this much at least.
-const LEAST_RAISE_MILLICORES: u32 = 250;
+const LEAST_RAISE_MILLICORES: u32 = 100;
 
 /// A worker keeps twice what it uses, and enough to wake up and ask for the rest.
 const LEAST_KEPT_MILLICORES: u32 = 30;
+/// A worker may have this much while it starts.
+const START_MILLICORES: u32 = 300;
 
 /// A lender manages one node's loans. Times are seconds on any monotonic clock.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +27,8 @@ pub struct Lender {
     spare_millicores: u32,
     /// The key is the deployment's uid.
     accounts: BTreeMap<String, Account>,
+    /// Each deployment whose team has a quota here maps to that team, and to what its limits leave of the quota.
+    quotas: BTreeMap<String, (String, u32)>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -50,8 +54,16 @@ impl Lender {
     ) {
         let mut before = std::mem::take(&mut self.accounts);
         self.spare_millicores = capacity;
+        let (mut left, mut teams) = (BTreeMap::new(), Vec::new());
         for deployment in deployments {
             let Some(&assigned) = deployment.limits_millicores.get(node) else { continue };
+            if let Some((quota, pipeline)) =
+                deployment.quota_millicores.get(node).zip(deployment.pipeline.as_ref())
+            {
+                let left = left.entry(team(pipeline)).or_insert(*quota);
+                *left = left.saturating_sub(assigned);
+                teams.push((&deployment.uid, team(pipeline)));
+            }
             let borrower = deployment.pipeline.as_ref().filter(|pipeline| may_borrow(pipeline));
             let most_lent = borrower.map_or(0, |pipeline| bounds(pipeline).end().saturating_sub(assigned));
             // A minimum limit that the user has set is a promise, so none of it is lent.
@@ -64,6 +76,8 @@ impl Lender {
                 .insert(deployment.uid.clone(), Account { assigned, most_lent, asked, gives, ..old });
             self.spare_millicores = self.spare_millicores.saturating_sub(assigned);
         }
+        self.quotas =
+            teams.into_iter().map(|(uid, team)| (uid.clone(), (team.to_owned(), left[team]))).collect();
         self.share_out();
     }
 
@@ -78,6 +92,16 @@ impl Lender {
             account.asked = account.lent.saturating_add(raise).min(account.most_lent);
         }
         starved && self.share_out()
+    }
+
+    /// Lends a worker that is throttled while it starts enough to do so quickly. Returns true if a loan changed.
+    pub fn on_start(&mut self, uid: &str, now: f64) -> bool {
+        let Some(account) = self.accounts.get_mut(uid).filter(|own| own.assigned < START_MILLICORES) else {
+            return false;
+        };
+        account.asked = account.asked.max(START_MILLICORES - account.assigned).min(account.most_lent);
+        account.ends_at = now + TERM_SECONDS;
+        self.share_out()
     }
 
     /// Records a sample of a worker's CPU use. Returns true if any loan changed.
@@ -109,7 +133,9 @@ impl Lender {
     }
 
     fn share_out(&mut self) -> bool {
-        let asked: Vec<u32> = self.accounts.values().map(|account| account.asked).collect();
+        let quota = |uid: &String| self.quotas.get(uid).map(|(team, left)| (team.as_str(), *left));
+        let teams: Vec<_> = self.accounts.keys().map(quota).collect();
+        let asked = fit_to_quotas(self.accounts.values().map(|account| account.asked).collect(), &teams);
         let unused = |account: &Account| {
             let used = account.used.filter(|_| account.gives && account.asked == 0);
             used.map_or(0, |used| {
@@ -152,7 +178,7 @@ mod tests {
         lender.assign("gw", 2000, all.iter());
         let lent = |lender: &Lender| ["a", "b", "c"].map(|uid| lender.loan(uid).map_or(0, |(lent, _)| lent));
         let growth = [0.0, 0.1, 0.2].map(|now| (lender.on_strain("a", true, now), lent(&lender)[0]).1);
-        assert_eq!(growth, [250, 650, 1000]);
+        assert_eq!(growth, [150, 450, 1000]);
         lender.on_strain("b", true, 0.5);
         assert!(!lender.on_strain("c", true, 0.5));
         assert_eq!(lent(&lender), [700, 300, 0]);
@@ -163,6 +189,16 @@ mod tests {
         lender.on_strain("b", false, 1.0);
         assert!(lender.end_loans(1.9) && lent(&lender) == [0, 300, 0]);
         assert!(lender.end_loans(2.0) && lent(&lender) == [0; 3]);
+    }
+
+    #[test]
+    fn a_team_s_limits_and_loans_stay_within_its_quota() {
+        let mut all = [deployment("a", 100, None), deployment("b", 200, None), deployment("c", 100, None)];
+        all[..2].iter_mut().for_each(|own| own.quota_millicores = [("gw".into(), 500)].into());
+        let mut lender = Lender::default();
+        lender.assign("gw", 4000, all.iter());
+        (0..3).for_each(|_| ["a", "b", "c"].into_iter().for_each(|uid| _ = lender.on_strain(uid, true, 0.0)));
+        assert_eq!(["a", "b", "c"].map(|uid| lender.loan(uid).unwrap().0), [100, 100, 700]);
     }
 
     #[test]

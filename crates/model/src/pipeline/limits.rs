@@ -6,9 +6,8 @@ use weir_proto::v1 as pb;
 
 use crate::{Problems, catalog::Catalog};
 
-/// Operators are bounded because each has a thread.
 pub const MOST_OPERATORS: usize = 512;
-const MOST_STREAMS: usize = 4096;
+pub const MOST_STREAMS: usize = 4096;
 const MOST_EXPRESSIONS: usize = 4096;
 /// Protobuf decoders stop at 100 levels. A mapping takes three, and the enclosing messages take some more.
 const DEEPEST_CONFIG: usize = 24;

@@ -6,7 +6,9 @@ pub mod engine;
 pub mod figures;
 pub mod lending;
 mod limits;
+pub mod prices;
 pub mod priority;
+pub mod replicas;
 pub mod rollout;
 pub mod shedding;
 pub mod slo;
@@ -29,7 +31,9 @@ use crate::{
     catalog::{self, Catalog, Role, Settings},
 };
 
-pub const DEFAULT_MILLICORES: RangeInclusive<u32> = 150..=4000;
+pub const DEFAULT_MILLICORES: RangeInclusive<u32> = LEAST_MILLICORES..=4000;
+/// This is the least limit where nothing learns what a worker needs.
+pub const PLAIN_FLOOR_MILLICORES: u32 = 150;
 /// The kernel refuses a quota under 1 ms in a period of 100 ms.
 pub const LEAST_MILLICORES: u32 = 10;
 const MOST_MILLICORES: u32 = 1_000_000;
@@ -47,12 +51,34 @@ pub struct CheckedPipeline {
     pub classifiers: Vec<Option<Classifier>>,
 }
 
+/// In a deployed pipeline, each replica has the settings of its operator.
 pub fn validate(pipeline: &pb::Pipeline, catalog: &dyn Catalog) -> Result<CheckedPipeline, Problems> {
+    let (written, mut problems) = (replicas::undivided(pipeline), Problems::default());
+    let shape = validate_undivided(written, catalog)?;
+    replicas::check(written, &shape, &mut problems);
+    if pipeline.replication.is_none() || !problems.is_empty() {
+        return problems.or(shape);
+    }
+    let graph = Graph::check(&pipeline.operators, &pipeline.streams, &mut problems).unwrap_or_default();
+    let original =
+        |name: &String| shape.graph.require("replication".into(), replicas::operator_of(name), &mut problems);
+    let originals = graph.names.iter().filter_map(original);
+    let settings = |index: usize| Some((shape.configs.get(index)?.clone(), shape.classifiers[index].clone()));
+    let (configs, classifiers) = originals.filter_map(settings).unzip();
+    problems.or(CheckedPipeline { graph, configs, classifiers })
+}
+
+fn validate_undivided(pipeline: &pb::Pipeline, catalog: &dyn Catalog) -> Result<CheckedPipeline, Problems> {
     let mut problems = Problems::default();
+    if pb::MoveMode::try_from(pipeline.move_mode).is_err() {
+        problems.add("move_mode", "unknown mode", "use live or paused");
+    }
     match &pipeline.part {
         None => check_name("name", &pipeline.name, &mut problems),
         Some(_) => pipeline.name.splitn(2, '@').for_each(|half| check_name("name", half, &mut problems)),
     }
+    check_name("team", team(pipeline), &mut problems);
+    crate::labels::check("within", &pipeline.within, &mut problems);
     rollout::check(pipeline, &mut problems);
     check_allow("allow", &pipeline.allow, &mut problems);
     pipeline.slo.iter().for_each(|slo| slo::check("slo", slo, &mut problems));
@@ -63,7 +89,7 @@ pub fn validate(pipeline: &pb::Pipeline, catalog: &dyn Catalog) -> Result<Checke
         problems.add("mode", "unknown mode", "use auto or advise");
     }
     figures::check_weights(pipeline.objective, &mut problems);
-    figures::check_prices(pipeline.prices, &mut problems);
+    prices::Prices::check(pipeline.prices, &mut problems);
     problems.non_negative("", "pause_budget_seconds", pipeline.pause_budget_seconds.unwrap_or_default());
     let limit = pipeline.cpu_limit.unwrap_or_default();
     check_millicores("cpu_limit", limit.min_millicores, limit.max_millicores, &mut problems);
@@ -137,6 +163,25 @@ fn check_priority(
     Classifier::check(&priority_at, rule, problems)
 }
 
+pub const DEFAULT_TEAM: &str = "default";
+
+pub fn team(pipeline: &pb::Pipeline) -> &str {
+    if pipeline.team.is_empty() { DEFAULT_TEAM } else { &pipeline.team }
+}
+
+/// Cuts amounts so that those of each team add up to no more than its quota. `teams` has the team and the quota of
+/// each amount that is under one.
+pub fn fit_to_quotas(mut amounts: Vec<u32>, teams: &[Option<(&str, u32)>]) -> Vec<u32> {
+    let mut by_team = std::collections::BTreeMap::<_, Vec<usize>>::new();
+    (teams.iter().enumerate())
+        .for_each(|(index, team)| team.iter().for_each(|own| by_team.entry(own).or_default().push(index)));
+    for ((_, quota), members) in by_team {
+        let fitted = fit_to_capacity(&Vec::from_iter(members.iter().map(|&index| amounts[index])), *quota);
+        members.into_iter().zip(fitted).for_each(|(index, amount)| amounts[index] = amount);
+    }
+    amounts
+}
+
 /// Returns whether agents may lend spare CPU to the pipeline's workers.
 pub fn may_borrow(pipeline: &pb::Pipeline) -> bool {
     let by_default = pipeline.mode() != pb::Mode::Advise && pipeline.engine.is_none();
@@ -145,7 +190,12 @@ pub fn may_borrow(pipeline: &pb::Pipeline) -> bool {
 
 pub fn bounds(pipeline: &pb::Pipeline) -> RangeInclusive<u32> {
     let limit = pipeline.cpu_limit.unwrap_or_default();
-    millicore_bounds(limit.min_millicores, limit.max_millicores)
+    // Nothing lends CPU to another engine's workers, which stop to collect garbage and to compile.
+    let for_engine = pipeline
+        .engine
+        .as_ref()
+        .map(|_| PLAIN_FLOOR_MILLICORES.min(limit.max_millicores.unwrap_or(u32::MAX)));
+    millicore_bounds(limit.min_millicores.or(for_engine), limit.max_millicores)
 }
 
 /// Returns the bounds on a worker's CPU limit. A default gives way to a bound that was set.
@@ -238,5 +288,5 @@ pub fn fit_to_capacity(wanted: &[u32], capacity: u32) -> Vec<u32> {
 
 /// Hashes the pipeline, to tell which revision a worker's report is about.
 pub fn fingerprint(pipeline: &pb::Pipeline) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(&prost::Message::encode_to_vec(pipeline))
+    xxhash_rust::xxh3::xxh3_64(&prost::Message::encode_to_vec(replicas::undivided(pipeline)))
 }

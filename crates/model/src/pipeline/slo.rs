@@ -11,6 +11,9 @@ use crate::basics::{latency::LatencyHistogram, problem::Problems};
 /// Events without an objective get this loose one, which only keeps them from falling behind.
 pub const DEFAULT_SECONDS: f64 = 1.0;
 const LONGEST_SECONDS: f64 = 30.0 * 86_400.0;
+/// Gathering takes this share of the tightest objective, within these bounds.
+const GATHER_SHARE: f64 = 0.04;
+const GATHER_SECONDS: (f64, f64) = (0.002, 0.008);
 
 /// An objective bounds the 95th percentile of the latency of some events.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,6 +64,11 @@ pub fn range(objectives: &[Objective], wanted: impl Fn(&str, Rank) -> bool) -> (
         objectives.iter().filter(|objective| objective.covers.iter().any(|(sink, rank)| wanted(sink, *rank)));
     let bounds = covering.map(|objective| (objective.seconds, objective.seconds));
     bounds.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((DEFAULT_SECONDS, DEFAULT_SECONDS))
+}
+
+/// Returns how long a source lets rows gather, since waking every operator costs more than most events do.
+pub fn gather_seconds(objectives: &[Objective]) -> f64 {
+    (GATHER_SHARE * range(objectives, |_, _| true).0).clamp(GATHER_SECONDS.0, GATHER_SECONDS.1)
 }
 
 /// Merges the latencies of the sinks and priorities for which `wanted` holds.

@@ -59,7 +59,7 @@ pub fn site_of(pipeline: &pb::Pipeline) -> Option<&str> {
 
 pub fn is_for(template: &pb::Pipeline, site_labels: &Labels) -> bool {
     let has = |(key, value): (&String, &String)| site_labels.get(key) == Some(value);
-    template.for_each.as_ref().is_some_and(|for_each| for_each.labels.iter().all(has))
+    template.for_each.as_ref().is_some_and(|for_each| for_each.labels.iter().chain(&template.within).all(has))
 }
 
 /// Returns the whole pipeline with its variables filled in. Fleet-wide operators are left as they are.
@@ -168,6 +168,9 @@ pub fn check(written: &pb::Pipeline, catalog: &dyn Catalog) -> Result<(), Proble
     let mut problems = Problems::default();
     if written.part.is_some() {
         problems.add("part", "only the analyzer sets `part`", "apply the pipeline that this was made of");
+    }
+    if written.replication.is_some() {
+        problems.add("replication", "only the analyzer sets `replication`", "apply its `written`");
     }
     if written.steering.is_some() {
         problems.add("steering", "only the analyzer sets `steering`", "apply its `written`");

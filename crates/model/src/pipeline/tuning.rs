@@ -8,13 +8,14 @@ use crate::basics::problem::{Problems, suggest};
 /// The cost of an event at one rate is a poor guide to a rate more than this many times higher.
 pub const LARGEST_GROWTH: f64 = 8.0;
 
-const STRATEGIES: [(&str, Strategy); 6] = [
+const STRATEGIES: [(&str, Strategy); 7] = [
     ("safe-bo", Strategy::SafeBo),
     ("queueing", Strategy::Queueing),
     ("vrebalance", Strategy::Vrebalance),
     ("static", Strategy::Static),
     ("hill-climb", Strategy::HillClimb),
     ("usage-percentile", Strategy::UsagePercentile),
+    ("autothrottle", Strategy::Autothrottle),
 ];
 const ACQUISITIONS: [(&str, Acquisition); 3] = [
     ("ei", Acquisition::ExpectedImprovement),

@@ -4,21 +4,19 @@ use std::collections::{HashMap, HashSet};
 
 use weir_proto::v1 as pb;
 
-use super::{
-    check_prices,
-    network::{Hop, Network, WanLink},
-};
+use super::network::{Hop, Network, WanLink};
 use crate::basics::{
     labels::{self, Labels},
     problem::Problems,
 };
+use crate::pipeline::prices::Prices;
 
 /// Routes between all sites take time and memory by the square of their number.
 const MOST_SITES: usize = 4096;
 const MOST_LINKS: usize = 32_768;
 const MOST_NODES: usize = 20_000;
 
-/// Bandwidth is not probed, so this is assumed where the user has not stated it.
+/// This stands in for a bandwidth that is neither declared nor measured.
 pub const DEFAULT_LAN_BPS: f64 = 1e9;
 
 pub type NodeIndex = usize;
@@ -77,7 +75,7 @@ impl Fleet {
             lan.bandwidth_bps.get_or_insert(DEFAULT_LAN_BPS);
         }
         nodes.iter_mut().for_each(|node| _ = node.memory_bytes.get_or_insert(0.0));
-        check_prices(prices, &mut problems);
+        Prices::check(prices, &mut problems);
         let fleet =
             Fleet::check_parts(&pb::Scenario { sites, links, nodes, ..Default::default() }, &mut problems);
         problems.or(fleet)
@@ -258,7 +256,10 @@ impl Fleet {
                 let fix = "remove one: a link carries both directions";
                 problems.add(path, format!("`{first}` and `{second}` have two links"), fix);
             }
-            Some(WanLink { ends: [a, b], hop })
+            let reverse_bps = link
+                .reverse_bandwidth_bps
+                .map_or(hop.bandwidth_bps, |bps| problems.positive(&at, "reverse_bandwidth_bps", bps));
+            Some(WanLink { ends: [a, b], hop, reverse_bps })
         };
         links.iter().enumerate().filter_map(&mut check).collect()
     }

@@ -1,5 +1,6 @@
 //! A validated scenario, with everything worked out that no placement changes.
 
+pub mod algorithm;
 pub mod cost;
 pub mod fleet;
 pub mod network;
@@ -13,12 +14,16 @@ use crate::{
         labels,
         problem::Problems,
     },
-    pipeline::figures::{Prices, check_figures, check_latency_bounds, check_prices, check_weights},
+    pipeline::{
+        figures::{check_figures, check_latency_bounds, check_overheads, check_weights},
+        prices::Prices,
+    },
 };
 use fleet::{Fleet, NodeIndex, Place};
 
-pub(crate) const SECONDS_PER_MONTH: f64 = 2_592_000.0;
-const MINUTES_PER_MONTH: f64 = 43_200.0;
+pub const SECONDS_PER_MONTH: f64 = 2_592_000.0;
+pub const DEFAULT_MAX_UTILISATION: f64 = 0.9;
+
 /// Downtime is scaled by this many seconds when there is no pause budget.
 const DEFAULT_DOWNTIME_SCALE: f64 = 10.0;
 
@@ -37,6 +42,10 @@ pub struct Scenario {
     pub scales: Terms,
     pub pause_budget_seconds: Option<f64>,
     pub restart_seconds: f64,
+    pub overheads: pb::Overheads,
+    pub prices: Prices,
+    /// If this is set, a stream goes round links that have no room for it.
+    pub chooses_routes: bool,
     pub max_utilisation: f64,
     /// If this is set, neighbours on a node or link slow each other.
     pub shared: bool,
@@ -49,8 +58,22 @@ pub struct Operator {
     /// This many events reach the operator each second.
     pub rate: f64,
     pub cpu_seconds: f64,
-    /// The size covers both code and state.
+    /// They come in this many batches each second.
+    pub batches: f64,
+    pub batch_cpu_seconds: f64,
+    /// A move pauses it for this long beside a restart and the time on the route.
+    pub pause_seconds: f64,
+    /// It keeps this many reference cores busy, wherever it runs.
+    pub cores: f64,
+    /// An event waits this long in a source, on average, for its batch to gather.
+    pub gather_seconds: f64,
+    /// Operators that streams join have the same number.
+    pub pipeline: usize,
+    /// It needs this much memory, for both code and state.
     pub bytes: f64,
+    /// A move carries the first while the operator is paused, and the second before.
+    pub paused_bytes: f64,
+    pub copied_bytes: f64,
     /// This many source-to-sink paths pass through the operator.
     pub paths: f64,
     pub max_latency_seconds: Option<f64>,
@@ -63,6 +86,9 @@ pub struct Operator {
 pub struct Stream {
     pub rate: f64,
     pub size_bytes: f64,
+    pub batches: f64,
+    /// A provider counts this many messages each second.
+    pub messages: f64,
     pub paths: f64,
     /// The stream costs this much if it crosses between edge and cloud.
     pub usd_per_month: f64,
@@ -87,12 +113,13 @@ impl Scenario {
             check_share(&format!("streams[{index}]"), "share", stream.share.unwrap_or(1.0), &mut problems);
         }
         let weights = check_weights(message.objective, &mut problems);
-        let prices = check_prices(message.prices, &mut problems);
+        let prices = Prices::check(message.prices, &mut problems);
+        let overheads = check_overheads(message.overheads, &mut problems);
         let budget = message
             .pause_budget_seconds
             .map(|value| problems.non_negative("", "pause_budget_seconds", value));
         let restart_seconds = problems.non_negative("", "restart_seconds", message.restart_seconds);
-        let max_utilisation = message.max_utilisation.unwrap_or(0.9);
+        let max_utilisation = message.max_utilisation.unwrap_or(DEFAULT_MAX_UTILISATION);
         if max_utilisation == 0.0 {
             problems.positive("", "max_utilisation", max_utilisation);
         }
@@ -116,12 +143,16 @@ impl Scenario {
             scales: Terms::default(),
             pause_budget_seconds: budget,
             restart_seconds,
+            overheads,
+            prices,
+            chooses_routes: message.routing() == pb::Routing::Chosen,
             max_utilisation,
             shared: message.queueing() != pb::Queueing::Isolated,
             window_wait_seconds: 0.0,
         })?;
         scenario.count_paths();
-        scenario.follow_flows(message, &prices);
+        scenario.number_pipelines();
+        scenario.follow_flows(message);
         scenario.set_scales()?;
         Ok(scenario)
     }
@@ -160,18 +191,64 @@ impl Scenario {
         }
     }
 
-    fn follow_flows(&mut self, message: &pb::Scenario, prices: &Prices) {
+    fn number_pipelines(&mut self) {
+        let (graph, mut is_numbered, mut number) = (&self.graph, vec![false; self.operators.len()], 0);
+        for first in 0..is_numbered.len() {
+            let (is_new, mut frontier) = (!is_numbered[first], vec![first]);
+            while let Some(operator) = frontier.pop() {
+                if !std::mem::replace(&mut is_numbered[operator], true) {
+                    self.operators[operator].pipeline = number;
+                    frontier.extend(graph.upstream(operator).chain(graph.downstream(operator)));
+                }
+            }
+            number += usize::from(is_new);
+        }
+    }
+
+    /// Returns the reference cores that an operator takes on `node`, with its ends of the streams that leave there.
+    pub fn cores_on(
+        &self,
+        operator: OperatorIndex,
+        node: NodeIndex,
+        node_of: impl Fn(OperatorIndex) -> Option<NodeIndex>,
+    ) -> f64 {
+        let (graph, own) = (&self.graph, self.operators[operator].cores);
+        if self.overheads.crossing_cpu_seconds == 0.0 {
+            return own;
+        }
+        let crosses = |&&stream: &&usize| {
+            let (from, to) = graph.streams[stream];
+            node_of(if from == operator { to } else { from }).is_some_and(|other| other != node)
+        };
+        let crossing = graph.inputs[operator].iter().chain(&graph.outputs[operator]).filter(crosses);
+        own + self.overheads.crossing_cpu_seconds
+            * crossing.map(|&stream| self.streams[stream].batches).sum::<f64>()
+    }
+
+    fn follow_flows(&mut self, message: &pb::Scenario) {
         for &index in &self.graph.order {
             let given = &message.operators[index];
             let inputs = self.graph.inputs[index].iter().map(|&stream| &self.streams[stream]);
             let rate = given.rate.unwrap_or_else(|| inputs.clone().map(|stream| stream.rate).sum());
+            let gathered = given.rate.map(|rate| rate.min(given.gather_seconds.recip()));
+            let batches =
+                gathered.unwrap_or_else(|| inputs.clone().map(|stream| stream.batches).fold(0.0, f64::max));
             let mean_size = || inputs.map(|stream| stream.rate * stream.size_bytes).sum::<f64>() / rate;
             let size = given.event_size_bytes.unwrap_or_else(|| if rate > 0.0 { mean_size() } else { 0.0 });
 
             let operator = &mut self.operators[index];
             operator.rate = rate;
             operator.cpu_seconds = given.cpu_seconds;
-            operator.bytes = given.memory_bytes + given.state_bytes.unwrap_or(given.window * size);
+            operator.batch_cpu_seconds = given.batch_cpu_seconds.unwrap_or(self.overheads.batch_cpu_seconds);
+            operator.pause_seconds = given.pause_seconds.unwrap_or(self.overheads.pause_seconds);
+            (operator.batches, operator.cores) =
+                (batches, rate * given.cpu_seconds + batches * operator.batch_cpu_seconds);
+            // A slow source sends each event as it falls due.
+            operator.gather_seconds = if gathered < given.rate { given.gather_seconds / 2.0 } else { 0.0 };
+            let state = given.state_bytes.unwrap_or(given.window * size);
+            let paused = given.paused_state_bytes.unwrap_or(state).min(state);
+            operator.bytes = given.memory_bytes + given.cached_state_bytes.unwrap_or(state);
+            (operator.paused_bytes, operator.copied_bytes) = (given.memory_bytes + paused, state - paused);
             if rate > 0.0 {
                 self.window_wait_seconds += operator.paths * given.window / rate;
             }
@@ -180,7 +257,9 @@ impl Scenario {
                 stream.rate =
                     rate * given.selectivity.unwrap_or(1.0) * message.streams[output].share.unwrap_or(1.0);
                 stream.size_bytes = size * given.size_ratio.unwrap_or(1.0);
-                stream.usd_per_month = prices.monthly(stream.rate, stream.size_bytes);
+                stream.batches = stream.rate.min(batches);
+                stream.messages = self.prices.messages_per_second(stream.rate, stream.size_bytes);
+                stream.usd_per_month = self.prices.for_stream(stream.messages);
             }
         }
     }
@@ -188,11 +267,15 @@ impl Scenario {
     fn set_scales(&mut self) -> Result<(), Problems> {
         let sources = self.operators.iter().zip(&self.graph.inputs).filter(|(_, inputs)| inputs.is_empty());
         let paths: f64 = sources.map(|(source, _)| source.paths).sum();
-        let work: f64 = self.operators.iter().map(|operator| operator.paths * operator.cpu_seconds).sum();
+        // Without the overheads, latency would outweigh all else on a fleet whose links are short.
+        let work: f64 =
+            self.operators.iter().map(|own| own.paths * (own.cpu_seconds + own.gather_seconds)).sum();
+        let span = self.fleet.network.span_seconds() + self.overheads.crossing_seconds;
         self.scales = Terms {
-            latency: 2.0 * self.fleet.network.span_seconds() * paths + work,
+            latency: 2.0 * span * paths + work,
             wan: self.streams.iter().map(|stream| stream.rate * stream.size_bytes).sum(),
-            money: self.streams.iter().map(|stream| stream.usd_per_month).sum(),
+            money: self.streams.iter().map(|stream| stream.usd_per_month).sum::<f64>()
+                + self.prices.for_hub(self.streams.iter().map(|stream| stream.messages).sum()),
             downtime: self.pause_budget_seconds.unwrap_or(DEFAULT_DOWNTIME_SCALE),
         };
         // The scale assumes that every stream also takes the most expensive link.
@@ -205,14 +288,6 @@ impl Scenario {
             problems.add("streams", message, "check its selectivities and size ratios, or split it");
         }
         problems.or(())
-    }
-}
-
-impl Prices {
-    fn monthly(&self, rate: f64, size_bytes: f64) -> f64 {
-        let messages_per_event = (size_bytes / self.message_size_bytes - 1e-9).ceil().max(1.0);
-        let messages = rate * messages_per_event * SECONDS_PER_MONTH * self.million_messages;
-        (messages + MINUTES_PER_MONTH * self.million_connection_minutes) / 1e6
     }
 }
 

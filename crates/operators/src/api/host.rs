@@ -1,6 +1,6 @@
 //! What pipelines may use on this node: files, secrets, programs and addresses.
 
-use std::{fs::File, io::Read, path::PathBuf};
+use std::{fs::File, io::Read, path::PathBuf, time::SystemTime};
 
 use anyhow::{Context, ensure};
 use weir_mesh::file_store::FileStore;
@@ -9,10 +9,13 @@ use weir_proto::worker::Setup;
 
 use super::{
     clock::{self, Nanos, SECOND},
+    fsync::Disk,
     paths::PathPolicy,
 };
 
 const LARGEST_SECRET_FILE: u64 = 1 << 20;
+/// Below each directory that an agent allows, this one has a directory for each team but the default one.
+const TEAMS: &str = "teams";
 /// This is enough time for a new worker to reach the point where the last one crashed.
 const WARINESS: Nanos = 60 * SECOND;
 
@@ -22,6 +25,10 @@ pub struct Host {
     /// Secrets may also be read from these directories. File sources and sinks may not use them.
     pub secret_paths: Vec<PathBuf>,
     pub programs: Vec<String>,
+    /// Programs may neither read nor change what is in these directories, apart from their own files.
+    pub closed_to_programs: Vec<PathBuf>,
+    /// It is empty for the default team.
+    pub team: String,
     /// If this is set, operators may listen beyond loopback without TLS and authentication.
     pub insecure: bool,
     pub files: FileStore,
@@ -31,9 +38,51 @@ pub struct Host {
     pub scratch: PathBuf,
     /// After a crash, the worker looks for a record that is to blame until this time.
     pub wary_until: Option<Nanos>,
+    pub disk: Disk,
+    pub boot: Boot,
+    /// The worker's last checkpoint was damaged, so what came after the one before may not come again.
+    pub is_set_back: bool,
+}
+
+/// What was written and not synced is certain to be there only within one boot.
+#[derive(Clone, Debug, Default)]
+pub struct Boot {
+    pub id: String,
+    pub time: Option<SystemTime>,
+}
+
+impl Boot {
+    fn current() -> Boot {
+        let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let time = SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(sysinfo::System::boot_time());
+        Boot { id: if id.is_empty() { format!("{time:?}") } else { id.trim().to_owned() }, time: Some(time) }
+    }
 }
 
 impl Host {
+    /// Narrows what the agent allows to what one team's pipelines may use.
+    pub fn for_team(&self, team: &str) -> Host {
+        let (mut host, all) = (
+            Host { team: team.to_owned(), ..self.clone() },
+            [&self.paths.allowed[..], &self.secret_paths].concat(),
+        );
+        if team.is_empty() {
+            let others = all.iter().map(|directory| directory.join(TEAMS));
+            host.paths.denied.extend(others.clone());
+            host.closed_to_programs.extend(others);
+        } else {
+            let own = |directories: &[PathBuf]| {
+                directories.iter().map(|own| own.join(TEAMS).join(team)).collect::<Vec<_>>()
+            };
+            (host.paths.allowed, host.secret_paths) = (own(&self.paths.allowed), own(&self.secret_paths));
+            host.paths.denied.retain(|denied| !self.secret_paths.contains(denied));
+            host.paths.denied.extend(host.secret_paths.clone());
+            host.closed_to_programs.extend([&self.paths.allowed[..], &self.paths.denied].concat());
+        }
+        host.closed_to_programs.extend(self.secret_paths.clone());
+        host
+    }
+
     pub fn to_setup(&self, node: &str, snapshot_directory: PathBuf) -> Setup {
         let texts = |paths: &[PathBuf]| paths.iter().map(|path| path.display().to_string()).collect();
         Setup {
@@ -43,6 +92,8 @@ impl Host {
             denied_paths: texts(&self.paths.denied),
             secret_paths: texts(&self.secret_paths),
             allowed_programs: self.programs.clone(),
+            closed_to_programs: texts(&self.closed_to_programs),
+            team: self.team.clone(),
             insecure: self.insecure,
             file_directory: self.files.directory.display().to_string(),
             ..Setup::default()
@@ -55,11 +106,16 @@ impl Host {
             paths: PathPolicy { allowed: paths(&setup.allowed_paths), denied: paths(&setup.denied_paths) },
             secret_paths: paths(&setup.secret_paths),
             programs: setup.allowed_programs.clone(),
+            closed_to_programs: paths(&setup.closed_to_programs),
+            team: setup.team.clone(),
             insecure: setup.insecure,
             files: FileStore { directory: setup.file_directory.clone().into(), ..FileStore::default() },
             unpacked_files: None,
             wary_until: setup.after_crash.then(|| clock::now() + WARINESS),
             scratch: setup.snapshot_directory.clone().into(),
+            disk: Disk::default(),
+            boot: Boot::current(),
+            is_set_back: false,
         }
     }
 
@@ -82,6 +138,10 @@ impl Host {
         let (value, place) = match secret {
             Secret::Plain(text) => return Ok(text.clone()),
             Secret::Variable(name) => {
+                ensure!(
+                    self.team.is_empty(),
+                    "the agent's environment is no team's; put {name} in a secret file"
+                );
                 let value = std::env::var_os(name)
                     .with_context(|| format!("{name} is not set in the agent's environment"))?;
                 (value.into_string().ok(), name)

@@ -5,7 +5,7 @@ use std::{fmt, ops::Deref, path::PathBuf, sync::Arc};
 use weir_model::catalog::{self, Role, Settings};
 use weir_proto::v1 as pb;
 
-use super::{BuiltOperator, OperatorContext, OperatorSpec, clock::Nanos, host::Host};
+use super::{BuiltOperator, OperatorContext, OperatorSpec, clock::Nanos, host::Host, state::State};
 use crate::api::{Operator, Source};
 
 /// Each kind's file has one of these, which the registry lists.
@@ -41,10 +41,15 @@ pub trait Build: Settings {
         if self.carried_files().is_empty() { Ok(()) } else { self.build(args).map(drop) }
     }
 
-    /// Converts state that was built under `old`, which these settings continue. Returns `None` if the state
-    /// needs no change.
-    fn carry_over(&self, _old: &dyn Settings, _state: &[u8]) -> Option<anyhow::Result<Vec<u8>>> {
+    /// Fills the second store from the first, whose keys were built under `old`, which these settings continue.
+    /// Returns `None` if they need no change.
+    fn carry_over(&self, _old: &dyn Settings, _stores: [&State; 2]) -> Option<anyhow::Result<()>> {
         None
+    }
+
+    /// Takes state of snapshot format 2, puts what belongs to keys into the empty store, and returns the rest.
+    fn upgrade(&self, state: &[u8], _: &State) -> anyhow::Result<Vec<u8>> {
+        Ok(state.to_vec())
     }
 }
 
@@ -62,15 +67,6 @@ impl Config {
 
     pub fn settings(&self) -> Arc<dyn Settings> {
         self.settings.clone()
-    }
-
-    /// Converts state that was built under `old` for use under this config. Returns `None` if it needs no
-    /// change, or if it cannot be read, which the operator then reports.
-    pub fn carry_over(&self, old: &Config, state: &[u8]) -> Option<Vec<u8>> {
-        match self.continues(&**old) {
-            true => self.settings.carry_over(&**old, state)?.ok(),
-            false => Some(Vec::new()),
-        }
     }
 }
 

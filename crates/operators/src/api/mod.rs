@@ -7,6 +7,9 @@ pub mod host;
 mod kind;
 pub mod output;
 pub mod paths;
+pub mod ring;
+pub mod sandbox;
+pub mod state;
 
 use std::{collections::BTreeMap, fs::File, path::PathBuf, sync::Arc};
 
@@ -25,6 +28,8 @@ pub struct OperatorSpec {
     pub name: String,
     /// This is the deployment's uid.
     pub uid: String,
+    /// This is the generation in which the operator last started afresh.
+    pub incarnation: u64,
     pub config: Config,
     pub files: BTreeMap<String, pb::CarriedFile>,
     /// A join gets the operators that feed it here, in the order of their streams.
@@ -38,6 +43,7 @@ pub struct OperatorContext {
     pub wake: Arc<dyn Fn() + Send + Sync>,
     /// This is cancelled when the operator must stop, so that it does not keep waiting for a program.
     pub stopping: Shutdown,
+    pub store: state::State,
 }
 
 /// A condition is what users are told about a running operator.
@@ -50,6 +56,8 @@ pub struct Condition {
     pub warning: String,
     /// This is set if the operator's external program has no state to save.
     pub stateless: bool,
+    /// It has state that belongs to no key, so its keys cannot go to other replicas.
+    pub is_indivisible: bool,
 }
 
 pub struct Input<'a> {
@@ -113,8 +121,10 @@ pub trait Operator: Send {
         None
     }
 
-    /// Does a small part of what is due by `time`.
-    fn on_timer(&mut self, _time: Nanos, _: &mut Out) {}
+    /// Does a small part of what is due by `time`. Returns whether that has changed its state or made output.
+    fn on_timer(&mut self, _time: Nanos, _: &mut Out) -> bool {
+        false
+    }
 
     fn condition(&self) -> Condition {
         Condition::default()
@@ -126,25 +136,53 @@ pub trait Operator: Send {
     /// Makes the state quicker to restore, ahead of a move.
     fn compact(&mut self) {}
 
-    /// Returns what [`Operator::restore`] takes to carry on from here. This is a stored format.
+    /// Puts its changes into its store, and returns what else [`Operator::restore`] takes to carry on from here.
+    /// Both are stored formats.
     fn state(&mut self) -> Vec<u8> {
         Vec::new()
     }
 
-    /// Returns the output file that the state counts as written, which a checkpoint therefore has to sync.
-    fn written_file(&self) -> Option<File> {
-        None
-    }
-
-    /// This runs at most once, before any input. A sink never moves, and gets its state when built.
+    /// Carries on from `state` and from what its store holds now. This runs before any input. A sink never moves,
+    /// and gets its state when built.
     fn restore(&mut self, _state: &[u8]) -> anyhow::Result<()> {
         Ok(())
+    }
+
+    /// Runs after every turn. Keeps what it has at hand of its store within bounds, and returns the size of that.
+    fn tend(&mut self) -> u64 {
+        0
     }
 
     /// Estimates the length of [`Operator::state`] without encoding it.
     fn state_bytes(&self) -> u64 {
         0
     }
+
+    /// Describes what it holds for some keys.
+    fn show(&mut self, _: &pb::StateQuery) -> anyhow::Result<Vec<pb::StateEntry>> {
+        Ok(Vec::new())
+    }
+
+    /// Returns the operator as a [`Transactional`] sink, if it is one.
+    fn transactional(&mut self) -> Option<&mut dyn Transactional> {
+        None
+    }
+}
+
+/// Such a sink delivers each event exactly once, by committing its position with its output.
+///
+/// Its position is its state at the last checkpoint, and the [`Cause::receipt`] of each event that it has delivered
+/// since. Whatever crashes, it must find a receipt if and only if the target has that event. The worker then gives
+/// it those events no second time, in whatever order they come again.
+pub trait Transactional {
+    /// Returns, once, the receipts that were committed after the state that the sink was built from.
+    fn take_receipts(&mut self) -> Vec<u64>;
+
+    /// The sink's state is about to go into a checkpoint. Returns a file that has to be synced with it.
+    fn on_cut(&mut self) -> Option<File>;
+
+    /// That checkpoint is on disk, so the receipts from before it can go.
+    fn on_written(&mut self);
 }
 
 pub struct Row {
@@ -243,7 +281,7 @@ pub enum BuiltOperator {
 impl OperatorSpec {
     pub fn of(config: Config) -> OperatorSpec {
         let (name, uid) = Default::default();
-        OperatorSpec { name, uid, config, files: BTreeMap::new(), senders: Vec::new() }
+        OperatorSpec { name, uid, incarnation: 0, config, files: BTreeMap::new(), senders: Vec::new() }
     }
 
     /// Returns the path of one of the operator's carried files.
@@ -259,14 +297,15 @@ impl OperatorSpec {
 impl OperatorContext {
     /// Makes a context for an operator that runs outside a worker.
     pub fn alone(host: Host) -> OperatorContext {
-        OperatorContext { host: Arc::new(host), wake: Arc::new(|| {}), stopping: Shutdown::new() }
+        let store = state::MemoryStore::default().shared();
+        OperatorContext { host: Arc::new(host), wake: Arc::new(|| {}), stopping: Shutdown::new(), store }
     }
 }
 
 impl BuiltOperator {
     pub fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
         match self {
-            _ if state.is_empty() => Ok(()),
+            BuiltOperator::Source(_) if state.is_empty() => Ok(()),
             BuiltOperator::Source(_) => anyhow::bail!("a source cannot move"),
             BuiltOperator::Operator(operator) => {
                 operator.restore(state).context("its state cannot be restored")

@@ -40,6 +40,7 @@ pub struct Out {
     pub cause: Cause,
     index: usize,
     passes: bool,
+    is_timed: bool,
 }
 
 /// This is the stored form of a record that an operator has taken and not yet finished.
@@ -88,6 +89,12 @@ impl Cause {
     pub fn id(&self) -> String {
         format!("{:016x}-{}", self.origin, self.offset)
     }
+
+    /// Returns the event's id in the short form that sinks store.
+    #[inline]
+    pub fn receipt(&self) -> u64 {
+        self.origin.wrapping_add(self.offset.wrapping_mul(0x9e37_79b9_7f4a_7c15))
+    }
 }
 
 impl Default for Out {
@@ -97,6 +104,7 @@ impl Default for Out {
             cause: Cause { origin: 0, offset: 0, born: 0, priority: MEDIUM, branch: 0 },
             index: 0,
             passes: false,
+            is_timed: false,
         }
     }
 }
@@ -128,6 +136,15 @@ impl Out {
     #[inline(always)]
     pub fn pass(&mut self) {
         self.passes = true;
+    }
+
+    /// Says that a clock has had a part in what the operator did, so that the same input might give another result.
+    pub fn depends_on_time(&mut self) {
+        self.is_timed = true;
+    }
+
+    pub fn take_is_timed(&mut self) -> bool {
+        std::mem::take(&mut self.is_timed)
     }
 
     /// Returns whether the operator has passed its input. Whoever called it must then emit that.

@@ -37,7 +37,11 @@ impl PathPolicy {
             resolved.display(),
             base.display()
         );
-        ensure!(!inside(&self.denied), "{} is among Weir's own files, or its secrets", resolved.display());
+        ensure!(
+            !inside(&self.denied),
+            "{} is among Weir's own files, its secrets, or another team's files",
+            resolved.display()
+        );
         Ok(resolved)
     }
 }

@@ -216,7 +216,7 @@ fn a_window_has_one_id_whether_a_timer_or_an_event_closes_it() {
         for (offset, text) in [r#"{"t":5}"#, r#"{"t":1005}"#].into_iter().enumerate() {
             out.caused_by(Cause { origin: 7, offset: offset as u64, born: 0, branch: 0, priority: MEDIUM });
             match closed_by_timer && offset == 1 {
-                true => (out.cause.origin = 8, window.on_timer(2 * SECOND, &mut out)).1,
+                true => assert!((out.cause.origin = 8, window.on_timer(2 * SECOND, &mut out)).1),
                 false => window
                     .process(&Input { record: &json::parse(text).unwrap(), sender: "", time: 0 }, &mut out)
                     .unwrap(),

@@ -22,7 +22,8 @@ use crate::{
     transforms::settings::Otherwise,
 };
 
-pub const KIND: Kind = Kind::new("bloom-filter", "Drops or clears records whose id is not listed", read);
+pub const KIND: Kind =
+    Kind::new("bloom-filter", "Drops or clears records whose id is not listed", read).stateless();
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct BloomFilterSettings {

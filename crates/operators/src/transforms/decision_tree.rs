@@ -12,7 +12,7 @@ use weir_record::Value;
 
 use crate::api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out};
 
-pub const KIND: Kind = Kind::new("decision-tree", "Scores records with a decision tree", read);
+pub const KIND: Kind = Kind::new("decision-tree", "Scores records with a decision tree", read).stateless();
 
 #[derive(Clone, Debug, PartialEq)]
 struct ScorerSettings {

@@ -9,17 +9,18 @@ use weir_model::{
 use weir_record::{Record, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{per_key::Step, settings::series};
+use super::{
+    keyed::{Kept, convert},
+    per_key::Step,
+    settings::series,
+};
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out, state::State},
     transforms::{per_key::PerKey, settings::Series},
 };
 
 pub const KIND: Kind =
     Kind::new("distinct-count", "Estimates how many different values a field has had", read);
-
-/// This default is lower than for other keys, because each sketch takes kilobytes.
-const DEFAULT_MAX_SKETCHES: u64 = 10_000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct DistinctCount {
@@ -30,7 +31,7 @@ pub struct DistinctCount {
 
 fn read(fields: &Fields) -> Option<Config> {
     let precision = count_or(fields, "precision", 7..=16, 12) as u32;
-    let series = series(fields, "distinct", DEFAULT_MAX_SKETCHES)?;
+    let series = series(fields, "distinct")?;
     Some(Config::of(DistinctCount { series, precision }))
 }
 
@@ -54,8 +55,12 @@ impl Settings for DistinctCount {
 }
 
 impl Build for DistinctCount {
-    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::operator(PerKey::new(&self.series.keys, self.clone())))
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(PerKey::new(&self.series.keys, self.clone(), args)))
+    }
+
+    fn upgrade(&self, state: &[u8], store: &State) -> anyhow::Result<Vec<u8>> {
+        convert::upgrade::<Sketch>(state, store, 0, |_| {}).map(|()| Vec::new())
     }
 }
 
@@ -68,6 +73,8 @@ pub struct Sketch {
     #[prost(uint32, repeated, tag = "2")]
     tally: Vec<u32>,
 }
+
+impl Kept for Sketch {}
 
 impl Sketch {
     fn estimate(&self) -> f64 {
@@ -114,5 +121,9 @@ impl Step for DistinctCount {
             }
         }
         out.push(record.with(&[(&self.series.into, Value::Integer(sketch.estimate().round() as i64))]));
+    }
+
+    fn describe(&self, sketch: &Sketch) -> serde_json::Value {
+        serde_json::json!({"distinct": sketch.estimate().round() as i64})
     }
 }

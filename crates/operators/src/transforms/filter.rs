@@ -11,7 +11,8 @@ use crate::{
     transforms::expression::holds,
 };
 
-pub const KIND: Kind = Kind::new("filter", "Keeps the records for which a CEL expression is true", read);
+pub const KIND: Kind =
+    Kind::new("filter", "Keeps the records for which a CEL expression is true", read).stateless();
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Filter(pub Expression);

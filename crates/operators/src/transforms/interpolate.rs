@@ -13,15 +13,15 @@ use weir_model::{
 use weir_record::{Record, Value};
 
 use super::{
-    keyed::{Keyed, bounded_reading},
+    keyed::{Kept, bounded_reading, convert},
     per_key::Step,
     settings::keys,
 };
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out, state::State},
     transforms::{
         per_key::PerKey,
-        settings::{DEFAULT_MAX_KEYS, Keys, LONGEST_HISTORY},
+        settings::{Keys, LONGEST_HISTORY},
     },
 };
 
@@ -37,7 +37,7 @@ pub struct Interpolate {
 }
 
 fn read(fields: &Fields) -> Option<Config> {
-    let (keys, default) = (keys(fields, DEFAULT_MAX_KEYS), fields.quantity("default", &NUMBER));
+    let (keys, default) = (keys(fields), fields.quantity("default", &NUMBER));
     let history = count_or(fields, "history", 1..=LONGEST_HISTORY, 5) as usize;
     let filled = fields.require("fields", "[temperature]").and_then(distinct_names)?;
     Some(Config::of(Interpolate { keys, fields: filled, history, default }))
@@ -62,12 +62,16 @@ impl Settings for Interpolate {
 }
 
 impl Build for Interpolate {
-    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::operator(PerKey::new(&self.keys, self.clone())))
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(PerKey::new(&self.keys, self.clone(), args)))
     }
 
-    fn carry_over(&self, old: &dyn Settings, state: &[u8]) -> Option<anyhow::Result<Vec<u8>>> {
-        carry_over(old.get()?, self, state)
+    fn carry_over(&self, old: &dyn Settings, stores: [&State; 2]) -> Option<anyhow::Result<()>> {
+        carry_over(old.get()?, self, stores)
+    }
+
+    fn upgrade(&self, state: &[u8], store: &State) -> anyhow::Result<Vec<u8>> {
+        convert::upgrade::<Histories>(state, store, 0, |_| {}).map(|()| Vec::new())
     }
 }
 
@@ -78,13 +82,15 @@ pub struct Histories {
     readings: Vec<f64>,
 }
 
+impl Kept for Histories {}
+
 fn mean(history: &[f64]) -> Option<f64> {
     let known = &history[history.partition_point(|reading| reading.is_nan())..];
     (!known.is_empty()).then(|| known.iter().sum::<f64>() / known.len() as f64)
 }
 
 /// Each field keeps as much of its history as still fits.
-pub fn carry_over(old: &Interpolate, new: &Interpolate, state: &[u8]) -> Option<anyhow::Result<Vec<u8>>> {
+fn carry_over(old: &Interpolate, new: &Interpolate, stores: [&State; 2]) -> Option<anyhow::Result<()>> {
     let rearrange = |histories: &mut Histories| {
         let before = std::mem::take(&mut histories.readings);
         for field in &new.fields {
@@ -94,7 +100,7 @@ pub fn carry_over(old: &Interpolate, new: &Interpolate, state: &[u8]) -> Option<
             histories.readings.extend(std::iter::repeat_n(&f64::NAN, new.history - known.len()).chain(known));
         }
     };
-    ((&old.fields, old.history) != (&new.fields, new.history)).then(|| Keyed::rewrite(state, rearrange))
+    ((&old.fields, old.history) != (&new.fields, new.history)).then(|| convert::rewrite(stores, rearrange))
 }
 
 impl Step for Interpolate {
@@ -124,5 +130,11 @@ impl Step for Interpolate {
             }
         }
         if filled.is_empty() { out.pass() } else { out.push(record.with(&filled)) }
+    }
+
+    fn describe(&self, histories: &Histories) -> serde_json::Value {
+        let known =
+            |history: &[f64]| history.iter().copied().filter(|reading| !reading.is_nan()).collect::<Vec<_>>();
+        self.fields.iter().zip(histories.readings.chunks(self.history).map(known)).collect()
     }
 }

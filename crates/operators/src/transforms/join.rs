@@ -12,25 +12,31 @@ use weir_model::{
     reader::Fields,
     suggest,
 };
+use weir_proto::v1 as pb;
 use weir_record::Record;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
-    keyed::{Keyed, write_key},
+    keyed::{Kept, Keyed, convert, write_key},
     settings::max_keys,
 };
 use crate::{
     api::{
         Build, BuildArgs, BuiltOperator, Cause, Config, Input, Kind, Operator, Out,
         clock::{self, Nanos},
+        state::State,
         stored_rank,
     },
-    transforms::{rejoin::JoinTimeout, settings::DEFAULT_MAX_KEYS},
+    transforms::rejoin::JoinTimeout,
 };
 
 pub const KIND: Kind = Kind::new("join", "Merges records of several streams by key, or undoes a split", read);
 
 const DEFAULT_WAIT_SECONDS: f64 = 10.0;
+/// A key's records are stored as one value, which has to fit in memory.
+const MOST_WAITING_FOR_A_KEY: usize = 100_000;
+const WAITING: usize = 0;
+const LATEST: usize = 1;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct JoinSettings {
@@ -46,7 +52,7 @@ fn read(fields: &Fields) -> Option<Config> {
         fields.get("incomplete").and_then(|field| field.choice(&[("reject", false), ("emit", true)]));
     let patience = JoinTimeout {
         within_seconds: fields.get("within").and_then(duration).unwrap_or(DEFAULT_WAIT_SECONDS),
-        max_keys: max_keys(fields, DEFAULT_MAX_KEYS),
+        max_keys: max_keys(fields),
         emit_incomplete: incomplete.unwrap_or(false),
     };
     let undoes_a_split = key.is_empty() && latest.is_empty();
@@ -94,7 +100,14 @@ impl Settings for JoinSettings {
 
 impl Build for JoinSettings {
     fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::operator(Join::new(self, &args.spec.senders)))
+        Ok(BuiltOperator::operator(Join::new(self, &args.spec.senders, &args.context.store)))
+    }
+
+    fn upgrade(&self, state: &[u8], store: &State) -> anyhow::Result<Vec<u8>> {
+        let (Format2 { waiting, latest }, mut records) = (Format2::decode(state)?, 0);
+        convert::upgrade(&waiting, store, WAITING, |sides: &Sides| records += sides.records() as u64)?;
+        convert::upgrade::<Sides>(&latest, store, LATEST, |_| {})?;
+        Ok(records.encode_to_vec())
     }
 }
 
@@ -128,9 +141,11 @@ struct Sides {
     sides: Vec<Side>,
 }
 
-/// This is the stored form of a join.
+impl Kept for Sides {}
+
+/// This is how snapshot format 2 stores a join.
 #[derive(Message)]
-struct State {
+struct Format2 {
     #[prost(bytes = "vec", tag = "1")]
     waiting: Vec<u8>,
     #[prost(bytes = "vec", tag = "2")]
@@ -161,20 +176,31 @@ impl Sides {
         self.sides.iter().find(|side| side.sender == sender)?.records.first()
     }
 
+    fn records(&self) -> usize {
+        self.sides.iter().map(|side| side.records.len()).sum()
+    }
+
+    fn describe(&self, label: &str) -> serde_json::Value {
+        let json = |held: &Held| serde_json::from_str(&Record::from_bytes(&held.record).json()).ok();
+        let side = |side: &Side| side.records.iter().filter_map(json).collect::<Vec<serde_json::Value>>();
+        let sides: serde_json::Value = self.sides.iter().map(|own| (&own.sender, side(own))).collect();
+        serde_json::json!({label: sides})
+    }
+
     fn oldest(&self) -> Option<Nanos> {
         self.sides.iter().filter_map(|side| Some(side.records.first()?.since)).min()
     }
 }
 
 impl Join {
-    pub fn new(config: &JoinSettings, senders: &[String]) -> Join {
+    fn new(config: &JoinSettings, senders: &[String], store: &State) -> Join {
         Join {
             config: config.clone(),
             partners: senders.iter().filter(|sender| !config.latest.contains(sender)).cloned().collect(),
             key: Vec::new(),
-            waiting: Keyed::new(u64::MAX, Some(config.patience.within_seconds)),
+            waiting: Keyed::new(store, WAITING, u64::MAX, Some(config.patience.within_seconds)),
             waiting_records: 0,
-            latest: Keyed::new(config.patience.max_keys, None),
+            latest: Keyed::new(store, LATEST, config.patience.max_keys, None),
         }
     }
 
@@ -185,14 +211,15 @@ impl Join {
         let firsts: Vec<Held> = firsts.map(|side| side.records.remove(0)).collect();
         sides.sides.retain(|side| !side.records.is_empty());
         self.waiting_records = self.waiting_records.saturating_sub(firsts.len() as u64);
-        let latest = self.config.latest.iter().filter_map(|sender| self.latest.get(key)?.first(sender));
+        let kept = self.latest.get(key).ok().flatten();
+        let latest = self.config.latest.iter().filter_map(|sender| kept?.first(sender));
         let records = firsts.iter().chain(latest).map(|held| Record::from_bytes(&held.record));
         let merged = records.reduce(|merged, next| merged.completed_by(&next));
         let priority = firsts.iter().map(|held| held.priority).min().unwrap_or_default();
         (stored_rank(priority), merged.unwrap_or_else(|| Record::from_iter([])))
     }
 
-    fn put_back(&mut self, key: Vec<u8>, sides: Sides) {
+    fn put_back(&mut self, key: &[u8], sides: Sides) {
         if let Some(oldest) = sides.oldest() {
             self.waiting.put(key, sides, oldest);
         }
@@ -209,23 +236,29 @@ impl Operator for Join {
             *self.latest.touch(&self.key, time)?.of(sender) = vec![held];
             return Ok(());
         }
+        // If the store cannot be read, that shows here, before anything has changed.
+        self.latest.get(&self.key)?;
+        let waiting = self.waiting.get(&self.key)?;
         let has = |partner: &String| {
-            partner == sender
-                || self.waiting.get(&self.key).is_some_and(|sides| sides.first(partner).is_some())
+            partner == sender || waiting.is_some_and(|sides| sides.first(partner).is_some())
         };
         let (complete, most) = (self.partners.iter().all(has), self.config.patience.max_keys);
         if !complete && self.waiting_records >= most {
             return Err(format!("{most} records are already waiting; raise `max_keys`"));
         }
-        let (key, mut sides) =
-            self.waiting.take(&self.key).unwrap_or_else(|| (self.key.clone(), Sides::default()));
+        if !complete && waiting.is_some_and(|sides| sides.records() >= MOST_WAITING_FOR_A_KEY) {
+            return Err(format!("{MOST_WAITING_FOR_A_KEY} records with its key are already waiting"));
+        }
+        let key = std::mem::take(&mut self.key);
+        let mut sides = self.waiting.take(&key)?.unwrap_or_default();
         sides.of(sender).push(held);
         self.waiting_records += 1;
         if complete {
             let (priority, merged) = self.merge(&key, &mut sides);
             out.push_as(priority, merged);
         }
-        self.put_back(key, sides);
+        self.put_back(&key, sides);
+        self.key = key;
         Ok(())
     }
 
@@ -233,8 +266,12 @@ impl Operator for Join {
         self.waiting.next_timer()
     }
 
-    fn on_timer(&mut self, time: Nanos, out: &mut Out) {
-        let Some((key, mut sides)) = self.waiting.take_silent(time) else { return };
+    fn on_timer(&mut self, time: Nanos, out: &mut Out) -> bool {
+        let due = self.waiting.next_due(time).filter(|(key, _)| self.latest.get(key).is_ok());
+        let Some((key, Ok(Some(mut sides)))) = due.map(|(key, _)| (key.clone(), self.waiting.take(&key)))
+        else {
+            return false;
+        };
         let expired = time - clock::nanos(self.config.patience.within_seconds);
         while sides.oldest().is_some_and(|since| since <= expired) {
             let firsts = sides.sides.iter().filter_map(|side| side.records.first());
@@ -248,25 +285,28 @@ impl Operator for Join {
                 (_, merged) => out.reject(reason, merged),
             }
         }
-        self.put_back(key, sides);
+        self.put_back(&key, sides);
+        true
     }
 
     fn state(&mut self) -> Vec<u8> {
-        State { waiting: self.waiting.state(), latest: self.latest.state() }.encode_to_vec()
+        [&mut self.waiting, &mut self.latest].into_iter().for_each(Keyed::save);
+        self.waiting_records.encode_to_vec()
     }
 
+    /// A new replica does not know how many records wait, and counts one for each key.
     fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
-        let State { waiting, latest } = State::decode(state)?;
-        self.waiting.restore(&waiting)?;
-        let sides = self.waiting.values().flat_map(|sides| &sides.sides);
-        self.waiting_records = sides.map(|side| side.records.len() as u64).sum();
-        self.latest.restore(&latest)
+        [&mut self.waiting, &mut self.latest].into_iter().for_each(|table| table.reload(false));
+        self.waiting_records = u64::decode(state)?.max(self.waiting.len());
+        Ok(())
     }
 
-    fn state_bytes(&self) -> u64 {
-        let sample =
-            self.waiting.values().flat_map(|sides| &sides.sides).find_map(|side| side.records.first());
-        self.waiting_records * sample.map_or(0, |held| held.encoded_len() as u64 + 32)
-            + self.latest.state_bytes()
+    fn tend(&mut self) -> u64 {
+        self.waiting.tend() + self.latest.tend()
+    }
+
+    fn show(&mut self, query: &pb::StateQuery) -> anyhow::Result<Vec<pb::StateEntry>> {
+        let waiting = self.waiting.show(query, |sides| sides.describe("waiting"))?;
+        Ok([waiting, self.latest.show(query, |sides| sides.describe("latest"))?].concat())
     }
 }

@@ -8,13 +8,14 @@ use weir_model::{
 };
 use weir_record::{Record, Value};
 
-use super::{keyed::bounded_reading, per_key::Step, settings::series};
+use super::{
+    keyed::{Kept, bounded_reading, convert},
+    per_key::Step,
+    settings::series,
+};
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out},
-    transforms::{
-        per_key::PerKey,
-        settings::{DEFAULT_MAX_KEYS, Series},
-    },
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out, state::State},
+    transforms::{per_key::PerKey, settings::Series},
 };
 
 pub const KIND: Kind = Kind::new("kalman", "Smooths a reading", read);
@@ -34,7 +35,7 @@ fn read(fields: &Fields) -> Option<Config> {
     let sensor_noise = number(fields, "sensor_noise", 1e-18..=1e18).unwrap_or(0.32);
     let initial_error = number(fields, "initial_error", 0.0..=1e18).unwrap_or(30.0);
     let initial_estimate = fields.quantity("initial_estimate", &NUMBER);
-    let series = series(fields, "estimate", DEFAULT_MAX_KEYS)?;
+    let series = series(fields, "estimate")?;
     Some(Config::of(Kalman { series, process_noise, sensor_noise, initial_error, initial_estimate }))
 }
 
@@ -57,8 +58,12 @@ impl Settings for Kalman {
 }
 
 impl Build for Kalman {
-    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::operator(PerKey::new(&self.series.keys, self.clone())))
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(PerKey::new(&self.series.keys, self.clone(), args)))
+    }
+
+    fn upgrade(&self, state: &[u8], store: &State) -> anyhow::Result<Vec<u8>> {
+        convert::upgrade::<Belief>(state, store, 0, |_| {}).map(|()| Vec::new())
     }
 }
 
@@ -69,6 +74,8 @@ pub struct Belief {
     #[prost(double, optional, tag = "2")]
     error: Option<f64>,
 }
+
+impl Kept for Belief {}
 
 impl Step for Kalman {
     type State = Belief;
@@ -89,5 +96,9 @@ impl Step for Kalman {
         }
         *belief = Belief { estimate, error: Some(error) };
         out.push(record.with(&[(&self.series.into, estimate.map_or(Value::Null, Value::float))]));
+    }
+
+    fn describe(&self, belief: &Belief) -> serde_json::Value {
+        serde_json::json!({"estimate": belief.estimate, "error": belief.error})
     }
 }

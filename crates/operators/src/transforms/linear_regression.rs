@@ -12,7 +12,7 @@ use weir_record::Value;
 
 use crate::api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out};
 
-pub const KIND: Kind = Kind::new("linear-regression", "Scores records with a linear model", read);
+pub const KIND: Kind = Kind::new("linear-regression", "Scores records with a linear model", read).stateless();
 
 #[derive(Clone, Debug, PartialEq)]
 struct ScorerSettings {

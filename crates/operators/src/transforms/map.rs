@@ -13,7 +13,8 @@ use weir_record::{RawField, RecordBuilder, formats::lines::LONGEST_ROW};
 use crate::api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out};
 
 pub const KIND: Kind = Kind::new("map", "Sets fields by CEL expressions, and keeps or drops others", read)
-    .with_expression_tables();
+    .with_expression_tables()
+    .stateless();
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Map {

@@ -22,6 +22,6 @@ pub mod running_count;
 pub mod senml_parse;
 mod settings;
 pub mod split;
-mod tallies;
+
 pub mod window;
 pub mod window_average;

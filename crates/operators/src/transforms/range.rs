@@ -19,7 +19,8 @@ use crate::{
     transforms::settings::Otherwise,
 };
 
-pub const KIND: Kind = Kind::new("range-filter", "Drops or clears readings that are out of range", read);
+pub const KIND: Kind =
+    Kind::new("range-filter", "Drops or clears readings that are out of range", read).stateless();
 
 /// The range includes both ends.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -7,12 +7,16 @@ use weir_model::{
 };
 use weir_record::{Record, Value};
 
-use super::{keyed::bounded_reading, per_key::Step, settings::series};
+use super::{
+    keyed::{Kept, bounded_reading, convert},
+    per_key::Step,
+    settings::series,
+};
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out, state::State},
     transforms::{
         per_key::PerKey,
-        settings::{DEFAULT_MAX_KEYS, LONGEST_HISTORY, Series},
+        settings::{LONGEST_HISTORY, Series},
     },
 };
 
@@ -28,7 +32,7 @@ pub struct SlidingRegression {
 fn read(fields: &Fields) -> Option<Config> {
     let size = count_or(fields, "size", 2..=LONGEST_HISTORY, 10) as usize;
     let horizon = count_or(fields, "horizon", 1..=1000, 10) as usize;
-    let series = series(fields, "forecast", DEFAULT_MAX_KEYS)?;
+    let series = series(fields, "forecast")?;
     Some(Config::of(SlidingRegression { series, size, horizon }))
 }
 
@@ -51,8 +55,12 @@ impl Settings for SlidingRegression {
 }
 
 impl Build for SlidingRegression {
-    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::operator(PerKey::new(&self.series.keys, self.clone())))
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(PerKey::new(&self.series.keys, self.clone(), args)))
+    }
+
+    fn upgrade(&self, state: &[u8], store: &State) -> anyhow::Result<Vec<u8>> {
+        convert::upgrade::<Recent>(state, store, 0, |_| {}).map(|()| Vec::new())
     }
 }
 
@@ -62,6 +70,8 @@ pub struct Recent {
     #[prost(double, repeated, tag = "1")]
     readings: Vec<f64>,
 }
+
+impl Kept for Recent {}
 
 impl Step for SlidingRegression {
     type State = Recent;
@@ -85,5 +95,9 @@ impl Step for SlidingRegression {
         let into = &self.series.into;
         let (list, slope_into) = (serde_json::Value::from(forecast).to_string(), format!("{into}_slope"));
         out.push(record.with(&[(into, Value::Json(&list)), (&slope_into, Value::float(slope))]));
+    }
+
+    fn describe(&self, recent: &Recent) -> serde_json::Value {
+        serde_json::json!({"readings": recent.readings})
     }
 }

@@ -4,13 +4,14 @@ use bytes::Bytes;
 use prost::Message;
 use smallvec::SmallVec;
 use weir_model::catalog::Settings;
+use weir_proto::v1 as pb;
 use weir_record::{Record, RecordBuilder, Value, text_of};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Input, Operator, Out, clock::Nanos, stored_rank},
+    api::{Build, BuildArgs, BuiltOperator, Input, Operator, Out, clock::Nanos, state::State, stored_rank},
     transforms::{
-        keyed::Keyed,
+        keyed::{Kept, Keyed, convert},
         split::{FIELD, ID, ITEM, MOST_BYTES_OF_PARTS, PARTS, VALUE, is_of_a_part},
     },
 };
@@ -39,8 +40,12 @@ impl Settings for JoinTimeout {
 }
 
 impl Build for JoinTimeout {
-    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::operator(Rejoin::new(self)))
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(Rejoin::new(self, &args.context.store)))
+    }
+
+    fn upgrade(&self, state: &[u8], store: &State) -> anyhow::Result<Vec<u8>> {
+        convert::upgrade::<Gathered>(state, store, 0, |_| {}).map(|()| Vec::new())
     }
 }
 
@@ -68,10 +73,10 @@ struct Latest {
 }
 
 impl Rejoin {
-    pub fn new(patience: &JoinTimeout) -> Rejoin {
+    fn new(patience: &JoinTimeout, store: &State) -> Rejoin {
         Rejoin {
             emit_incomplete: patience.emit_incomplete,
-            waiting: Keyed::new(patience.max_keys, Some(patience.within_seconds)),
+            waiting: Keyed::new(store, 0, patience.max_keys, Some(patience.within_seconds)),
             latest: Latest::default(),
         }
     }
@@ -80,13 +85,15 @@ impl Rejoin {
         let Latest { id, parts, priority, time } = &mut self.latest;
         if !parts.is_empty() {
             let parts = parts.drain(..).map(|part| part.to_shared()).collect();
-            self.waiting.put(id.clone(), Gathered { parts, priority: *priority }, *time);
+            self.waiting.put(id, Gathered { parts, priority: *priority }, *time);
         }
     }
 }
 
+impl Kept for Gathered {}
+
 impl Gathered {
-    fn merge(self) -> Record {
+    fn merge(&self) -> Record {
         merge(&self.parts.iter().map(|part| Record::from_bytes(part)).collect::<SmallVec<[_; 8]>>())
     }
 }
@@ -136,7 +143,7 @@ impl Operator for Rejoin {
             self.latest.priority = priority;
             id.clone_into(&mut self.latest.id);
         }
-        if !self.latest.parts.is_empty() || (!self.waiting.is_full() && self.waiting.get(id).is_none()) {
+        if !self.latest.parts.is_empty() || (!self.waiting.is_full() && self.waiting.get(id)?.is_none()) {
             let latest = &mut self.latest;
             (latest.priority, latest.time) = (latest.priority.min(priority), *time);
             latest.parts.push((*record).clone());
@@ -151,21 +158,22 @@ impl Operator for Rejoin {
             if gathered.parts.is_empty() { priority } else { gathered.priority.min(priority) };
         if gathered.parts.len() as f64 + 1.0 < parts {
             gathered.parts.push(record.to_shared());
-        } else if let Some((_, mut gathered)) = self.waiting.take(id) {
+        } else if let Some(mut gathered) = self.waiting.take(id)? {
             gathered.parts.push(record.to_shared());
             out.push_as(stored_rank(gathered.priority), gathered.merge());
         }
         Ok(())
     }
 
-    fn on_timer(&mut self, time: Nanos, out: &mut Out) {
-        let Some((id, gathered)) = self.waiting.take_silent(time) else { return };
+    fn on_timer(&mut self, time: Nanos, out: &mut Out) -> bool {
+        let Some((id, gathered)) = self.waiting.take_silent(time) else { return false };
         let parts = gathered.parts.iter().fold(0, |all, part| all ^ xxh3_64(part));
         out.given_up_on((xxh3_64(&id) ^ parts, gathered.parts.len() as u64));
         match self.emit_incomplete {
             true => out.push_as(stored_rank(gathered.priority), gathered.merge()),
             false => out.reject("its other parts did not come in time".to_owned(), gathered.merge()),
         }
+        true
     }
 
     fn flush(&mut self, _: &mut Out) -> anyhow::Result<()> {
@@ -179,14 +187,23 @@ impl Operator for Rejoin {
 
     fn state(&mut self) -> Vec<u8> {
         self.put_latest_away();
-        self.waiting.state()
+        self.waiting.save();
+        Vec::new()
     }
 
-    fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
-        self.waiting.restore(state)
+    fn restore(&mut self, _: &[u8]) -> anyhow::Result<()> {
+        self.waiting.reload(false);
+        Ok(())
     }
 
-    fn state_bytes(&self) -> u64 {
-        self.waiting.state_bytes()
+    fn tend(&mut self) -> u64 {
+        self.waiting.tend()
+    }
+
+    fn show(&mut self, query: &pb::StateQuery) -> anyhow::Result<Vec<pb::StateEntry>> {
+        self.waiting.show(query, |gathered| {
+            let so_far = serde_json::from_str::<serde_json::Value>(&gathered.merge().json()).ok();
+            serde_json::json!({"parts": gathered.parts.len(), "record": so_far})
+        })
     }
 }

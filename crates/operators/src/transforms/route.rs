@@ -12,7 +12,8 @@ use crate::{
 };
 
 pub const KIND: Kind = Kind::new("route", "Sends a record to each output whose CEL expression is true", read)
-    .with_expression_tables();
+    .with_expression_tables()
+    .stateless();
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {

@@ -7,12 +7,16 @@ use weir_model::{
     },
     reader::Fields,
 };
+use weir_proto::v1 as pb;
 use weir_record::Value;
 
-use super::{settings::max_keys, tallies::Tallies};
-use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out},
-    transforms::settings::DEFAULT_MAX_TALLIES,
+use super::{
+    keyed::{Kept, Keyed, convert, state_is_in},
+    settings::max_keys,
+};
+use crate::api::{
+    Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out,
+    state::{State, write_key},
 };
 
 pub const KIND: Kind = Kind::new("running-count", "Numbers the records of each key", read);
@@ -26,7 +30,7 @@ pub struct RunningCountSettings {
 
 fn read(fields: &Fields) -> Option<Config> {
     let (key, into) = (required_text(fields, "key", "sensor"), text_or(fields, "into", "count"));
-    let max_keys = max_keys(fields, DEFAULT_MAX_TALLIES);
+    let max_keys = max_keys(fields);
     Some(Config::of(RunningCountSettings { key: key?, into, max_keys }))
 }
 
@@ -41,41 +45,42 @@ impl Settings for RunningCountSettings {
 }
 
 impl Build for RunningCountSettings {
-    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::operator(RunningCount::new(self)))
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        let counts = Keyed::new(&args.context.store, 0, self.max_keys, None);
+        Ok(BuiltOperator::operator(RunningCount { config: self.clone(), key: Vec::new(), counts }))
+    }
+
+    fn upgrade(&self, state: &[u8], store: &State) -> anyhow::Result<Vec<u8>> {
+        convert::upgrade_columns(state, store, |count, _, _| Count { count }).map(|()| Vec::new())
     }
 }
 
-pub struct RunningCount {
+#[derive(prost::Message)]
+struct Count {
+    #[prost(uint64, tag = "1")]
+    count: u64,
+}
+
+impl Kept for Count {}
+
+struct RunningCount {
     config: RunningCountSettings,
-    counts: Tallies,
-}
-
-impl RunningCount {
-    pub fn new(config: &RunningCountSettings) -> RunningCount {
-        RunningCount { config: config.clone(), counts: Tallies::new(config.max_keys, 0) }
-    }
+    key: Vec<u8>,
+    counts: Keyed<Count>,
 }
 
 impl Operator for RunningCount {
     fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
-        let count = self.counts.update(&record.require(&self.config.key)?.key(), |tally| {
-            *tally.count += 1;
-            *tally.count
-        })?;
-        out.push(record.with(&[(&self.config.into, Value::Integer(count as i64))]));
+        write_key(std::slice::from_ref(&self.config.key), record, &mut self.key)?;
+        let Count { count } = self.counts.touch(&self.key, 0)?;
+        *count = count.wrapping_add(1);
+        out.push(record.with(&[(&self.config.into, Value::Integer(*count as i64))]));
         Ok(())
     }
 
-    fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
-        self.counts.restore(state)
+    fn show(&mut self, query: &pb::StateQuery) -> anyhow::Result<Vec<pb::StateEntry>> {
+        self.counts.show(query, |Count { count }| serde_json::json!({"count": count}))
     }
 
-    fn state(&mut self) -> Vec<u8> {
-        self.counts.state()
-    }
-
-    fn state_bytes(&self) -> u64 {
-        self.counts.state_bytes()
-    }
+    state_is_in!(counts);
 }

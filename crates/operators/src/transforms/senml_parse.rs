@@ -8,7 +8,7 @@ use weir_record::{Value, formats::senml};
 
 use crate::api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out};
 
-pub const KIND: Kind = Kind::new("senml-parse", "Parses the SenML text in a field", read);
+pub const KIND: Kind = Kind::new("senml-parse", "Parses the SenML text in a field", read).stateless();
 
 #[derive(Clone, Debug, PartialEq)]
 struct SenmlParse {

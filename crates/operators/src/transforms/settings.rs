@@ -5,9 +5,6 @@ use weir_model::{
     reader::Fields,
 };
 
-/// This default is sized for a small gateway.
-pub const DEFAULT_MAX_KEYS: u64 = 100_000;
-
 /// These settings say how an operator groups records, and how it bounds the groups.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Keys {
@@ -18,17 +15,15 @@ pub struct Keys {
     pub forget_after_seconds: Option<f64>,
 }
 
-pub fn keys(fields: &Fields, default_max: u64) -> Keys {
+pub fn keys(fields: &Fields) -> Keys {
     let forget_after_seconds = fields.get("forget_after").and_then(duration);
-    Keys { fields: names(fields, "key"), max: max_keys(fields, default_max), forget_after_seconds }
+    Keys { fields: names(fields, "key"), max: max_keys(fields), forget_after_seconds }
 }
 
-pub fn max_keys(fields: &Fields, default: u64) -> u64 {
-    fields.get("max_keys").and_then(count).unwrap_or(default)
+pub fn max_keys(fields: &Fields) -> u64 {
+    fields.get("max_keys").and_then(count).unwrap_or(u64::MAX)
 }
 
-/// `window-average` and `running-count` keep only a few numbers for a key, so they allow more keys.
-pub const DEFAULT_MAX_TALLIES: u64 = 1_000_000;
 pub const LONGEST_HISTORY: u64 = 10_000;
 
 /// A series names one field of each key's records, and the field that takes the result.
@@ -45,8 +40,8 @@ impl Series {
     }
 }
 
-pub fn series(fields: &Fields, default_into: &str, default_max_keys: u64) -> Option<Series> {
-    let (keys, into) = (keys(fields, default_max_keys), text_or(fields, "into", default_into));
+pub fn series(fields: &Fields, default_into: &str) -> Option<Series> {
+    let (keys, into) = (keys(fields), text_or(fields, "into", default_into));
     Some(Series { keys, field: required_text(fields, "field", "temperature")?, into })
 }
 

@@ -14,7 +14,7 @@ use weir_record::{RawField, Record, RecordBuilder, Value, formats::json};
 use crate::api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out};
 
 pub const KIND: Kind =
-    Kind::new("split", "Makes a record of each of some fields, or of each item of a list", read);
+    Kind::new("split", "Makes a record of each of some fields, or of each item of a list", read).stateless();
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Split {

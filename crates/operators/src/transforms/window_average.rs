@@ -7,12 +7,17 @@ use weir_model::{
     },
     reader::Fields,
 };
+use weir_proto::v1 as pb;
 use weir_record::Value;
 
-use super::{settings::max_keys, tallies::Tallies};
-use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out},
-    transforms::settings::DEFAULT_MAX_TALLIES,
+use super::{
+    keyed::{Kept, Keyed, convert, state_is_in},
+    settings::max_keys,
+};
+use crate::api::{
+    Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out,
+    state::{State, write_key},
+    stored_rank,
 };
 
 pub const KIND: Kind =
@@ -30,7 +35,7 @@ fn read(fields: &Fields) -> Option<Config> {
     let key = required_text(fields, "key", "sensor");
     let averaged = fields.require("fields", "[temperature]").and_then(distinct_names);
     let size = fields.require("size", "10").and_then(count);
-    let max_keys = max_keys(fields, DEFAULT_MAX_TALLIES);
+    let max_keys = max_keys(fields);
     Some(Config::of(WindowAverageSettings { key: key?, fields: averaged?, size: size?, max_keys }))
 }
 
@@ -49,92 +54,94 @@ impl Settings for WindowAverageSettings {
 }
 
 impl Build for WindowAverageSettings {
-    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::operator(WindowAverage::new(self)))
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        let open = Keyed::new(&args.context.store, 0, self.max_keys, None);
+        Ok(BuiltOperator::operator(WindowAverage { config: self.clone(), key: Vec::new(), open }))
     }
 
-    fn carry_over(&self, old: &dyn Settings, state: &[u8]) -> Option<anyhow::Result<Vec<u8>>> {
-        carry_over(old.get()?, self, state)
+    fn carry_over(&self, old: &dyn Settings, stores: [&State; 2]) -> Option<anyhow::Result<()>> {
+        let old = &old.get::<Self>()?.fields;
+        let places: Vec<_> =
+            self.fields.iter().map(|field| old.iter().position(|known| known == field)).collect();
+        let rearrange = |Tally { sums, .. }: &mut Tally| {
+            sums.resize(2 * old.len(), 0.0);
+            let gaps = places.iter().map(|place| place.map_or(f64::NAN, |place| sums[old.len() + place]));
+            *sums = places.iter().map(|place| place.map_or(0.0, |place| sums[place])).chain(gaps).collect();
+        };
+        (*old != self.fields).then(|| convert::rewrite(stores, rearrange))
+    }
+
+    fn upgrade(&self, state: &[u8], store: &State) -> anyhow::Result<Vec<u8>> {
+        let tally =
+            |count, sums: &[f64], priority: u8| Tally { count, sums: sums.into(), priority: priority.into() };
+        convert::upgrade_columns(state, store, tally).map(|()| Vec::new())
     }
 }
 
-pub struct WindowAverage {
+/// This is a key's open window.
+#[derive(prost::Message)]
+struct Tally {
+    #[prost(uint64, tag = "1")]
+    count: u64,
+    /// These are the sum of each field, and then the number of gaps in each. That number is NaN for a field that
+    /// an update has added since the window began.
+    #[prost(double, repeated, tag = "2")]
+    sums: Vec<f64>,
+    #[prost(uint32, tag = "3")]
+    priority: u32,
+}
+
+impl Kept for Tally {}
+
+impl Tally {
+    fn means<'a>(&'a self, fields: &'a [String]) -> impl Iterator<Item = (&'a str, f64)> {
+        let (sums, gaps) = self.sums.split_at(fields.len().min(self.sums.len()));
+        let means = sums.iter().zip(gaps).map(|(sum, gaps)| sum / (self.count as f64 - gaps));
+        fields.iter().map(String::as_str).zip(means)
+    }
+}
+
+struct WindowAverage {
     config: WindowAverageSettings,
-    /// A key has the sum of each field, and then the number of gaps in each. That number is NaN for a
-    /// field that an update has added since the window began.
-    open: Tallies,
-}
-
-impl WindowAverage {
-    pub fn new(config: &WindowAverageSettings) -> WindowAverage {
-        WindowAverage { config: config.clone(), open: Tallies::new(config.max_keys, 2 * config.fields.len()) }
-    }
-}
-
-pub fn carry_over(
-    old: &WindowAverageSettings,
-    new: &WindowAverageSettings,
-    state: &[u8],
-) -> Option<anyhow::Result<Vec<u8>>> {
-    let places: Vec<_> =
-        new.fields.iter().map(|field| old.fields.iter().position(|known| known == field)).collect();
-    let rearrange = |before: &[f64]| {
-        let sums = places.iter().map(|place| place.map_or(0.0, |place| before[place]));
-        sums.chain(
-            places.iter().map(|place| place.map_or(f64::NAN, |place| before[old.fields.len() + place])),
-        )
-        .collect()
-    };
-    (old.fields != new.fields).then(|| {
-        let mut open = WindowAverage::new(old).open;
-        open.restore(state).map(|()| open.with_sums(2 * places.len(), rearrange).state())
-    })
+    key: Vec<u8>,
+    open: Keyed<Tally>,
 }
 
 impl Operator for WindowAverage {
     fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
         let WindowAverageSettings { key, fields, size, .. } = &self.config;
-        let key = record.require(key)?.key();
+        write_key(std::slice::from_ref(key), record, &mut self.key)?;
         let readings = fields.iter().map(|field| record.reading(field)).collect::<Result<Vec<_>, _>>()?;
-        self.open.update(&key, |window| {
-            if *window.count == 0 {
-                window.sums.fill(0.0);
-            }
-            if window
-                .sums
-                .iter()
-                .zip(&readings)
-                .any(|(sum, reading)| !(sum + reading.unwrap_or_default()).is_finite())
-            {
-                return Err("a reading is too large to add up".to_owned());
-            }
-            *window.count += 1;
-            // An urgent reading makes its window urgent.
-            *window.priority = window.rank().min(out.cause.priority) as u8;
-            for (index, reading) in readings.into_iter().enumerate() {
-                window.sums[if reading.is_some() { index } else { fields.len() + index }] +=
-                    reading.unwrap_or(1.0);
-            }
-            if *window.count >= *size {
-                let count = std::mem::take(window.count) as f64;
-                let (sums, gaps) = window.sums.split_at(fields.len());
-                let means = sums.iter().zip(gaps).map(|(sum, gaps)| Value::float(sum / (count - gaps)));
-                let changes: Vec<_> = fields.iter().map(String::as_str).zip(means).collect();
-                out.push_as(window.rank(), record.with(&changes));
-            }
-            Ok(())
-        })?
+        let check = |window: &Tally| {
+            let mut sums =
+                window.sums.iter().zip(&readings).map(|(sum, reading)| sum + reading.unwrap_or_default());
+            if sums.all(f64::is_finite) { Ok(()) } else { Err("a reading is too large to add up".to_owned()) }
+        };
+        let window = self.open.touch_if(&self.key, 0, check)?;
+        window.sums.resize(2 * fields.len(), 0.0);
+        // An urgent reading makes its window urgent.
+        let priority = out.cause.priority as u32;
+        window.priority = if window.count == 0 { priority } else { window.priority.min(priority) };
+        window.count = window.count.saturating_add(1);
+        for (index, reading) in readings.into_iter().enumerate() {
+            window.sums[if reading.is_some() { index } else { fields.len() + index }] +=
+                reading.unwrap_or(1.0);
+        }
+        if window.count >= *size {
+            let changes: Vec<_> =
+                window.means(fields).map(|(field, mean)| (field, Value::float(mean))).collect();
+            out.push_as(stored_rank(window.priority), record.with(&changes));
+            self.open.take(&self.key)?;
+        }
+        Ok(())
     }
 
-    fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
-        self.open.restore(state)
+    fn show(&mut self, query: &pb::StateQuery) -> anyhow::Result<Vec<pb::StateEntry>> {
+        self.open.show(query, |window| {
+            let means: serde_json::Value = window.means(&self.config.fields).collect();
+            serde_json::json!({"count": window.count, "means": means})
+        })
     }
 
-    fn state(&mut self) -> Vec<u8> {
-        self.open.state()
-    }
-
-    fn state_bytes(&self) -> u64 {
-        self.open.state_bytes()
-    }
+    state_is_in!(open);
 }

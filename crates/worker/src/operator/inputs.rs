@@ -5,15 +5,22 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use hashbrown::HashMap;
 use weir_model::pipeline::{
     priority::{LaneScheduler, MEDIUM, RANKS, Rank, Ration},
+    replicas::operator_of,
     template::split_far_name,
 };
 use weir_operators::api::clock::Nanos;
 
 use super::survey::Survey;
-use crate::stream::{event::Event, inbox::Inbox};
+use crate::stream::{
+    event::{Event, origin_of},
+    inbox::Inbox,
+};
 
 pub struct Input {
     pub sender: String,
+    /// This is the sender as users know it, whichever of its replicas it is.
+    pub operator: String,
+    pub hash: u64,
     /// This is the instance that the sender belongs to, if it is in another deployment.
     pub instance: Option<String>,
     pub inbox: Inbox,
@@ -26,7 +33,10 @@ pub struct Input {
 pub struct Inputs {
     /// The inputs are sorted by sender.
     all: Vec<Input>,
-    by_sender: HashMap<String, usize>,
+    /// The key is the hash of the sender's name.
+    by_sender: HashMap<u64, usize>,
+    /// Replicas that replace others send to it beside those.
+    has_successors: bool,
     /// These inputs have events, or may have changed since [`Inputs::rest`].
     active: Vec<usize>,
     /// The inputs at rest are summed up here, with the times at which they need attention.
@@ -40,6 +50,12 @@ pub struct Inputs {
     pub survey: Survey,
 }
 
+impl Input {
+    fn precedes(&self, other: &Input) -> bool {
+        self.operator == other.operator && self.inbox.sender.incarnation < other.inbox.sender.incarnation
+    }
+}
+
 impl Inputs {
     /// Lets `change` add and remove inputs.
     pub fn reconnect(&mut self, change: impl FnOnce(&mut BTreeMap<String, Inbox>)) {
@@ -48,17 +64,26 @@ impl Inputs {
         change(&mut inboxes);
         let input = |(sender, inbox): (String, Inbox)| Input {
             instance: split_far_name(&sender).map(|(instance, _)| instance.to_owned()),
+            operator: operator_of(&sender).to_owned(),
+            hash: origin_of(&sender),
             sender,
             inbox,
             is_active: true,
             in_line: [false; RANKS],
         };
         let all: Vec<Input> = inboxes.into_iter().map(input).collect();
-        let by_sender = all.iter().map(|input| input.sender.clone()).zip(0..).collect();
+        let by_sender = all.iter().map(|input| input.hash).zip(0..).collect();
+        let mut incarnations = HashMap::new();
+        let differs = |input: &Input| {
+            let own = input.inbox.sender.incarnation;
+            incarnations.insert(input.operator.clone(), own).is_some_and(|other| other != own)
+        };
+        let has_successors = all.iter().any(differs);
         *self = Inputs {
             active: (0..all.len()).collect(),
             all,
             by_sender,
+            has_successors,
             lanes,
             has_used_other_lanes,
             ..Inputs::default()
@@ -66,11 +91,15 @@ impl Inputs {
     }
 
     pub fn get(&self, sender: &str) -> Option<&Inbox> {
-        Some(&self.all[*self.by_sender.get(sender)?].inbox)
+        Some(&self.all[self.index_of(sender)?].inbox)
+    }
+
+    fn index_of(&self, sender: &str) -> Option<usize> {
+        self.by_sender.get(&origin_of(sender)).copied().filter(|index| self.all[*index].sender == sender)
     }
 
     pub fn get_mut(&mut self, sender: &str) -> Option<&mut Inbox> {
-        let index = *self.by_sender.get(sender)?;
+        let index = self.index_of(sender)?;
         self.activate(index);
         Some(&mut self.all[index].inbox)
     }
@@ -154,26 +183,75 @@ impl Inputs {
             .min()
     }
 
-    /// Brings the lines up to date with what has arrived or been shed. It must precede [`Inputs::next`].
-    pub fn line_up(&mut self) {
+    /// After a crash during a rescale, a new replica may make an event that an old one had sent. This lets the input
+    /// of the new one recognize it.
+    pub fn inherit_fingerprints(&mut self, sender: &str) {
+        let Some(index) = self
+            .index_of(sender)
+            .filter(|index| self.has_successors && !self.all[*index].inbox.has_inherited)
+        else {
+            return;
+        };
+        let own = &self.all[index];
+        let earlier: Vec<_> = self
+            .all
+            .iter()
+            .filter(|other| other.precedes(own))
+            .map(|other| other.inbox.fingerprints())
+            .collect();
+        self.activate(index);
+        earlier.iter().for_each(|fingerprints| self.all[index].inbox.expect(fingerprints));
+        self.all[index].inbox.has_inherited = true;
+    }
+
+    /// A key's events stay in order only if those from its old replica come before those from its new one.
+    fn waits_for_predecessor(&self, index: usize) -> bool {
+        let own = &self.all[index];
+
+        self.has_successors
+            && self.all.iter().any(|other| other.precedes(own) && other.inbox.queued_events() > 0)
+    }
+
+    /// Brings the lines up to date with what has arrived or been shed. It must precede [`Inputs::next`]. Returns
+    /// whether some input has been left out for now.
+    pub fn line_up(&mut self) -> bool {
         for (lane, line) in self.lines.iter_mut().enumerate() {
             line.retain(|index| {
                 let input = &mut self.all[*index];
                 input.in_line[lane] = input.inbox.has(lane);
                 input.in_line[lane]
             });
-            for index in &self.active {
-                let Input { inbox, in_line, .. } = &mut self.all[*index];
+        }
+        let mut is_any_left_out = false;
+        for &index in &self.active {
+            if self.waits_for_predecessor(index) {
+                is_any_left_out = true;
+                continue;
+            }
+            let Input { inbox, in_line, .. } = &mut self.all[index];
+            for (lane, line) in self.lines.iter_mut().enumerate() {
                 if inbox.has(lane) && !std::mem::replace(&mut in_line[lane], true) {
-                    line.push_back(*index);
+                    line.push_back(index);
                 }
             }
         }
+        is_any_left_out
+    }
+
+    pub fn knows(&self, sender: u64) -> bool {
+        self.by_sender.contains_key(&sender)
+    }
+
+    /// Takes the next event of one lane of one input. The lines must be brought up to date afterwards.
+    pub fn next_of(&mut self, sender: u64, lane: Rank) -> Option<(&mut Input, Rank, Event)> {
+        let input = &mut self.all[*self.by_sender.get(&sender)?];
+        let event = input.inbox.pop(lane)?;
+        Some((input, lane, event))
     }
 
     /// Takes the event whose turn it is, from the lanes that are `open`.
     #[inline(always)]
-    pub fn next(&mut self, open: [bool; RANKS], ration: Ration) -> Option<(&Input, Event)> {
+    pub fn next(&mut self, open: [bool; RANKS], ration: Ration) -> Option<(&mut Input, Rank, Event)> {
         let waiting = std::array::from_fn(|lane| open[lane] && !self.lines[lane].is_empty());
         // Most pipelines have only the middle lane, and so nothing to choose from.
         let mut lane: Rank = MEDIUM;
@@ -191,6 +269,6 @@ impl Inputs {
         } else if line.len() > 1 {
             line.rotate_left(1);
         }
-        Some((input, event))
+        Some((input, lane, event))
     }
 }

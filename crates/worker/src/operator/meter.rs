@@ -131,10 +131,13 @@ impl Meter {
                 (self.sample.levels, self.overdue) = (Some(levels), overdue);
             }
         }
-        self.running_since = Some(now);
+        // `now` is when the turn began, and a sample may have counted part of the turn already.
+        self.running_since = self.running_since.max(Some(now));
         self.waiting = activity.left_waiting;
         self.timing.queued_seconds += activity.read_late_nanos / 1e9;
         self.timing.handling_seconds += activity.events_in as f64 * clock::seconds(activity.elapsed);
+        self.timing.busy_seconds +=
+            if activity.events_in > 0 { clock::seconds(activity.elapsed) } else { 0.0 };
         self.sample.events_in += activity.events_in;
         self.sample.bytes_in += activity.bytes_in;
         self.sample.events_out += activity.events_out;
@@ -191,6 +194,16 @@ mod tests {
     use weir_operators::api::clock::SECOND;
 
     use super::*;
+
+    #[test]
+    fn a_turn_that_spans_a_sample_has_its_time_counted_once() {
+        let mut meter = Meter::default();
+        meter.record(0, Activity::default(), 0, Levels::Unchanged);
+        assert_eq!(meter.take(SECOND).unwrap().seconds, 1.0);
+        let turn = Activity { events_in: 4, elapsed: SECOND, ..Activity::default() };
+        meter.record(SECOND / 4, turn, 0, Levels::Unchanged);
+        assert_eq!(meter.take(2 * SECOND).unwrap().seconds, 1.0);
+    }
 
     #[test]
     fn waits_are_summed_over_events_and_start_anew_with_each_sample() {

@@ -2,12 +2,17 @@
 
 pub mod cut;
 pub mod dead_letter;
+mod delivered;
 pub mod health;
 pub mod inputs;
 pub mod meter;
+pub mod order_log;
+mod ordering;
 pub mod outputs;
+mod partition;
 pub mod poison;
 pub mod progress_tracker;
+pub mod rescaling;
 pub mod running;
 pub mod slice;
 pub mod slot;

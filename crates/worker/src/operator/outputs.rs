@@ -1,9 +1,10 @@
 //! What an operator's records go through on their way out: they get a priority, and then a lane.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
-use weir_model::pipeline::priority::{
-    self, Classifier, HIGH, LONGEST_BATCH_WAIT_SECONDS, RANKS, Rank, Scheduler,
+use weir_model::pipeline::{
+    priority::{self, Classifier, HIGH, LONGEST_BATCH_WAIT_SECONDS, RANKS, Rank, Scheduler},
+    replicas::{self, Division},
 };
 use weir_operators::{
     api::{
@@ -15,14 +16,21 @@ use weir_operators::{
 use weir_proto::v1 as pb;
 use weir_record::{Record, Value};
 
-use super::meter::Activity;
+use super::{meter::Activity, partition};
 use crate::{
-    plan::{Plan, ServiceLevel},
+    plan::{Plan, ServiceLevel, Side},
     stream::{
         event::{Event, derive_origin, origin_of},
         outbox::Outbox,
     },
 };
+
+/// This says which of its ports' events a stream takes.
+struct Share {
+    /// The receiver has these groups of that one of the divisions.
+    keys: Option<(usize, Range<u32>)>,
+    side: Option<Side>,
+}
 
 pub struct Outputs {
     origin: u64,
@@ -30,6 +38,13 @@ pub struct Outputs {
     /// The streams are sorted by receiver.
     pub streams: Vec<(String, Outbox)>,
     port_names: Vec<Arc<str>>,
+    /// There is one share for each stream.
+    shares: Vec<Share>,
+    /// Each division comes with the group of the event at hand.
+    divisions: Vec<(Division, u32)>,
+    /// During a rescale, the streams to this side take nothing.
+    closed_side: Side,
+    key: Vec<u8>,
     /// In this turn, the main output's records go to this stream alone, and nobody holds or watches them.
     sole_stream: Option<usize>,
     /// This is the total weight of the events that it has given to its streams.
@@ -46,9 +61,16 @@ impl Outputs {
             plan.port_names.iter().position(|name| **name == event.output).unwrap_or(MAIN)
         };
         Outputs {
-            origin: derive_origin(origin_of(&plan.spec.name), origin_of(&plan.spec.uid)),
+            origin: derive_origin(
+                origin_of(replicas::operator_of(&plan.spec.name)),
+                origin_of(&plan.spec.uid),
+            ),
             service: plan.service.clone(),
             streams: Vec::new(),
+            shares: Vec::new(),
+            divisions: Vec::new(),
+            closed_side: Side::New,
+            key: Vec::new(),
             port_names: plan.port_names.clone(),
             held: held.into_iter().map(|event| (port(&event), Event::from_message(event, cut_at))).collect(),
             release_at: None,
@@ -63,6 +85,26 @@ impl Outputs {
             self.release(&mut Activity::default());
         }
         (self.service, self.port_names) = (plan.service.clone(), plan.port_names.clone());
+    }
+
+    /// Notes which events each stream takes. It must run after the streams have changed.
+    pub fn divide(&mut self, plan: &Plan) {
+        self.divisions.clear();
+        let mut index_of = |division: &Division| {
+            self.divisions.iter().position(|(known, _)| known == division).unwrap_or_else(|| {
+                self.divisions.push((division.clone(), 0));
+                self.divisions.len() - 1
+            })
+        };
+        let shares = plan.outputs.iter().map(|(receiver, output)| Share {
+            keys: output.division.as_ref().map(|division| (index_of(division), replicas::groups(receiver))),
+            side: output.side,
+        });
+        self.shares = shares.collect();
+    }
+
+    pub fn switch(&mut self, has_switched: bool) {
+        self.closed_side = if has_switched { Side::Old } else { Side::New };
     }
 
     pub fn held_messages(&self, now: Nanos) -> Vec<pb::Event> {
@@ -142,7 +184,8 @@ impl Outputs {
         let sole = takers.next().filter(|_| takers.next().is_none()).map(|(index, _)| index);
         drop(takers);
         let is_batching = matches!(self.service.scheduler, Scheduler::MicroBatch(_));
-        self.sole_stream = sole.filter(|_| activity.watched.is_empty() && !is_batching);
+        self.sole_stream =
+            sole.filter(|_| activity.watched.is_empty() && !is_batching && self.divisions.is_empty());
     }
 
     /// `index` tells the records of one cause apart.
@@ -185,12 +228,14 @@ impl Outputs {
         }
     }
 
-    pub fn release_if_due(&mut self, now: Nanos, activity: &mut Activity) {
-        if !self.held.is_empty()
-            && *self.release_at.get_or_insert(now + clock::nanos(LONGEST_BATCH_WAIT_SECONDS)) <= now
-        {
+    /// Returns whether a micro-batch has gone before it was full.
+    pub fn release_if_due(&mut self, now: Nanos, activity: &mut Activity) -> bool {
+        let is_due = !self.held.is_empty()
+            && *self.release_at.get_or_insert(now + clock::nanos(LONGEST_BATCH_WAIT_SECONDS)) <= now;
+        if is_due {
             self.release(activity);
         }
+        is_due
     }
 
     fn release(&mut self, activity: &mut Activity) {
@@ -205,12 +250,24 @@ impl Outputs {
         let lane = self.service.scheduler.lane(event.priority);
         self.pushed_weight += event.weight();
         activity.stream_events.resize(self.streams.len(), 0);
-        let takers = self
+        for (division, group) in &mut self.divisions {
+            *group = partition::group_of(division, &event, &mut self.key);
+        }
+        let takes = |Share { keys, side }: &Share| {
+            *side != Some(self.closed_side)
+                && keys
+                    .as_ref()
+                    .is_none_or(|(division, groups)| groups.contains(&self.divisions[*division].1))
+        };
+        let all = self
             .streams
             .iter_mut()
             .map(|(_, outbox)| outbox)
             .zip(&mut activity.stream_events)
-            .filter(|(outbox, _)| outbox.ports.contains(&port));
+            .zip(&self.shares);
+        let takers = all
+            .filter(|((outbox, _), share)| outbox.ports.contains(&port) && takes(share))
+            .map(|(taker, _)| taker);
         // The last stream gets the event itself, which saves a clone.
         let mut last: Option<&mut Outbox> = None;
         for (outbox, events) in takers {

@@ -46,6 +46,10 @@ impl ProgressTracker {
         }
     }
 
+    pub fn set(&mut self, time: u64, now: Nanos) {
+        (self.clock, self.running_since) = (LiveClock::new(time, now), None);
+    }
+
     /// Returns the operator's time as of its last turn, or as of `now` if its clock runs by itself.
     pub fn time(&self, now: Nanos) -> Nanos {
         self.clock.vouched + self.running_since.map_or(0, |since| now - since)
@@ -69,7 +73,14 @@ impl ProgressTracker {
         now: Nanos,
     ) -> LiveTime {
         let interval = self.own_interval.filter(|_| !plan.quiesced);
+        let is_free = self.own_interval.is_none() && !plan.quiesced;
+        if is_free && !operator.watches_each_input() {
+            self.clock.run_freely(now);
+        }
         let of_input = |inbox: &mut Inbox| {
+            if is_free {
+                inbox.clock.run_freely(now);
+            }
             let stretch = inbox.vouched();
             (stretch, inbox.clock.read(stretch, interval, now))
         };

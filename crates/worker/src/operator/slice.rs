@@ -1,5 +1,6 @@
 //! One slice of an operator's work: which events get their turn, and what becomes of them.
 
+use parking_lot::Mutex;
 use weir_model::{
     faults,
     pipeline::priority::{HIGH, MEDIUM, RANKS, Rank, Ration},
@@ -13,13 +14,19 @@ use weir_record::{Record, Value};
 
 use super::{
     dead_letter,
+    delivered::Delivered,
     health::{self, Health},
     inputs::{self, Inputs},
     meter::Activity,
+    ordering::Ordering,
     outputs::Outputs,
+    partition::HotKey,
     poison::PoisonDetector,
 };
-use crate::stream::event::{Event, derive_origin, origin_of};
+use crate::{
+    state::Store,
+    stream::event::{Event, derive_origin},
+};
 
 /// With the rest of its batch, a record has to fit in one message between two agents.
 const LARGEST_RECORD: usize = 15 << 20;
@@ -38,6 +45,15 @@ pub struct Slice<'a> {
     pub time: Nanos,
     /// If this is set, each output event is marked with the input that it came from.
     pub marks_branches: bool,
+    /// The logic tells the replicas of a sender apart, since each has its own order and its own outages.
+    pub sees_replicas: bool,
+    pub store: &'a Mutex<Store>,
+    pub ordering: &'a mut Ordering,
+    pub delivered: &'a mut Delivered,
+    /// These are the fields of its key, and what is known of the keys that they give.
+    pub hot_key: Option<(&'a [String], &'a mut HotKey)>,
+    /// This is the series of a source's last row.
+    pub series: &'a mut u64,
     pub health: &'a mut Health,
     pub poison: Option<&'a PoisonDetector>,
     pub is_sink: bool,
@@ -60,7 +76,8 @@ impl Slice<'_> {
     ) -> anyhow::Result<bool> {
         // Asking every lane before every event would take a twentieth of a light pipeline's CPU.
         let (mut handled, roomy_until) = (0, self.outputs.roomy_until());
-        inputs.line_up();
+        let (is_any_left_out, replays) = (inputs.line_up(), !self.ordering.replay.is_empty());
+        let is_slow = operator.may_block();
         while handled < self.allowance.events && operator.has_room() {
             let open = if self.outputs.pushed_weight < roomy_until {
                 [true; RANKS]
@@ -68,20 +85,62 @@ impl Slice<'_> {
                 self.outputs.open_lanes()
             };
             debug_assert_eq!(open, self.outputs.open_lanes());
-            let Some((input, event)) = inputs.next(open, self.allowance.ration) else { break };
+            let next = if replays {
+                self.next_again(inputs, open)
+            } else {
+                inputs.next(open, self.allowance.ration)
+            };
+            let Some((input, lane, event)) = next else { break };
+            if let Some((fields, hot_key)) = &mut self.hot_key {
+                hot_key.sample(fields, &event, is_slow);
+            }
+            if let Some(event) = self.handle(operator, input, event, out) {
+                input.inbox.put_back(lane, event);
+                break;
+            }
+            self.ordering.on_taken(input.hash, lane);
             handled += 1;
-            self.handle(operator, input, event, out);
         }
+        let has_changed = (is_any_left_out && handled > 0) || (replays && self.ordering.replay.is_empty());
         self.notice_waiting(inputs.active().filter_map(|(_, inbox)| inbox.oldest()).min());
         let was_full = !operator.has_room();
         let flushed = operator.flush(out);
         self.pass_on(out);
-        flushed.map(|()| handled == self.allowance.events || (was_full && operator.has_room()))
+        self.ordering.is_timed |= out.take_is_timed();
+        flushed.map(|()| has_changed || handled == self.allowance.events || (was_full && operator.has_room()))
     }
 
+    /// Takes the event that was next before the crash, if it is here and may have its turn.
+    #[cold]
+    fn next_again<'i>(
+        &mut self,
+        inputs: &'i mut Inputs,
+        open: [bool; RANKS],
+    ) -> Option<(&'i mut inputs::Input, Rank, Event)> {
+        let pb::Take { sender, lane, .. } = *self.ordering.replay.front()?;
+        if !inputs.knows(sender) || lane as usize >= RANKS {
+            self.ordering.give_up();
+            return None;
+        }
+        let lane =
+            Some(lane as Rank).filter(|lane| open[*lane] && self.allowance.ration != Ration::Nothing)?;
+        inputs.next_of(sender, lane)
+    }
+
+    /// Gives the event back if the operator's store cannot be read.
     #[inline(always)]
-    fn handle(&mut self, operator: &mut dyn Operator, from: &inputs::Input, mut event: Event, out: &mut Out) {
-        let sender = from.sender.as_str();
+    fn handle(
+        &mut self,
+        operator: &mut dyn Operator,
+        from: &inputs::Input,
+        mut event: Event,
+        out: &mut Out,
+    ) -> Option<Event> {
+        if self.delivered.take(|| event.cause().receipt()) {
+            self.count_input(event.wire_bytes());
+            return None;
+        }
+        let (sender, branch) = (if self.sees_replicas { &from.sender } else { &from.operator }, event.branch);
         if let Some(field) = self.id_field {
             event.record = event.record.with(&[(field, Value::Text(&event.cause().id()))]);
         }
@@ -95,7 +154,7 @@ impl Slice<'_> {
         self.notice(event.cause());
         self.health.look_at(&event.record);
         if self.marks_branches {
-            event.branch = derive_origin(origin_of(sender), event.branch.into()) as u32;
+            event.branch = derive_origin(from.hash, event.branch.into()) as u32;
         }
         out.caused_by(event.cause());
         let (rejected_before, input) =
@@ -108,6 +167,12 @@ impl Slice<'_> {
         let passes = out.take_pass();
         // Most operators pass their input or make one record of it, and that is spared the general loop.
         if let Err(reason) = outcome {
+            if self.store.lock().failure.is_some() {
+                self.poison.inspect(|poison| poison.end());
+                (self.totals.events_in, self.activity.events_in) =
+                    (self.totals.events_in - 1, self.activity.events_in - 1);
+                return Some(Event { branch, ..event });
+            }
             out.reject(reason, event.record);
             self.pass_on(out);
         } else if passes && event.record.size() <= LARGEST_RECORD {
@@ -145,18 +210,19 @@ impl Slice<'_> {
                 );
             }
         }
+        None
     }
 
     /// Fires the timers that are due by `time`, and returns whether more may be due.
     pub fn fire_timers(&mut self, operator: &mut dyn Operator, time: Nanos, out: &mut Out) -> bool {
         for _ in 0..self.allowance.events {
             let may = self.allowance.ration == Ration::All && self.outputs.room() == [true; RANKS];
-            if !may || operator.next_timer().is_none_or(|due| due > time) {
+            if !may || !operator.has_room() || operator.next_timer().is_none_or(|due| due > time) {
                 return false;
             }
             // A timer's output takes its ids from the events that timed out, so they are the same in any run.
             out.caused_by(Cause { born: self.now, ..Out::default().cause });
-            operator.on_timer(time, out);
+            self.ordering.is_timed |= operator.on_timer(time, out);
             self.pass_on(out);
         }
         true
@@ -220,6 +286,7 @@ impl Slice<'_> {
             let Some(row) = source.next(self.now, &mut records)? else { break };
             let cause = cause(&row, MEDIUM);
             read += 1;
+            self.ordering.is_timed |= std::mem::replace(self.series, row.series) != row.series;
             self.count_input(row.bytes);
             self.activity.read_late_nanos += clock::age(row.due, self.now) as f64;
             if let Some(bad) = row.rejection {

@@ -1,17 +1,23 @@
 //! What a deployment asks of each operator on one node.
 
+pub mod order;
 pub mod partners;
+mod roles;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
+use order::{Hold, Order};
+pub use roles::{MoveRole, Rescale, Side};
 use weir_model::{
     Problems,
+    catalog::Role,
     pipeline::{
         self, DEFAULT_BUFFER_BYTES, durability, lending,
         priority::{self, Classifier, RANKS, Scheduler},
+        replicas::{self, Division},
         shedding, slo, streams,
     },
 };
@@ -22,17 +28,18 @@ use weir_operators::{
         clock::{self, Nanos},
     },
 };
-use weir_proto::v1::{self as pb, MovePhase};
+use weir_proto::v1 as pb;
 
-/// Waking every operator costs more than most events do, so a source spends this share of the
-/// tightest objective, within these bounds, on letting rows gather.
-const TICK_SHARE: f64 = 0.04;
-const TICK_SECONDS: (f64, f64) = (0.002, 0.008);
 /// Within a node there is no round trip to cover, and events that wait in short queues are still in the
 /// CPU's cache when their turn comes. Priorities and shedding need long ones, to have something to choose from.
 const LOCAL_BUFFER_BYTES: f64 = (256 << 10) as f64;
 /// A fused stream does not even wait for credit.
 const FUSED_BUFFER_BYTES: f64 = (64 << 10) as f64;
+/// Output that is held back waits for a sync or a checkpoint, and those are this share of its objective apart, within
+/// these bounds. More of them would wear the disk, but while an operator changes owners they decide the pause.
+const HOLD_SHARE: f64 = 0.1;
+const HOLD_SECONDS: (f64, f64) = (0.002, 0.1);
+const HOLD_SECONDS_IN_A_MOVE: f64 = 0.02;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -46,8 +53,11 @@ pub struct Plan {
     pub outputs: BTreeMap<String, Output>,
     pub port_names: Vec<Arc<str>>,
     pub role: MoveRole,
-    /// This identifies the move that the operator is in, whatever its phase.
-    pub move_id: Option<u64>,
+    pub is_moved_live: bool,
+    pub rescale: Option<Rescale>,
+    /// If it may have several replicas, this says how its events are divided among them.
+    pub division: Option<Division>,
+    pub order: Order,
     pub recovery: Option<pb::Recovery>,
     /// The operator could be restored from its copy, so its checkpoint is safe only once it is copied.
     pub guarded: bool,
@@ -60,7 +70,7 @@ pub struct Plan {
     pub is_on_trial: bool,
     pub is_held: bool,
     pub is_parked: bool,
-    pub written_before: Option<Arc<pb::Operator>>,
+
     /// It merges streams, and a time window may need to tell them apart.
     pub marks_branches: bool,
     /// These refer to this deployment only. An instance's latency ends where its events leave for fleet-wide
@@ -80,6 +90,8 @@ pub struct ServiceLevel {
     pub staleness: [Option<Staleness>; RANKS],
     /// A fast source wakes no more often than this, and sends what has fallen due together.
     pub source_tick: Nanos,
+    /// For each lane, this is how often a sync may be made to let its held events go.
+    pub hold_interval: [Nanos; RANKS],
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -111,41 +123,10 @@ pub struct Output {
     /// The stream takes the events of these ports.
     pub ports: Vec<Port>,
     pub limits: [Limits; RANKS],
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum MoveRole {
-    Run,
-    /// The operator stops and sends a snapshot.
-    Send {
-        move_id: u64,
-        to: String,
-    },
-    /// The operator stays stopped: the move is committed, but could still have to be undone.
-    Keep,
-    Receive {
-        move_id: u64,
-        from: String,
-    },
-    /// The operator runs from the snapshot. It releases no input, so the old owner could take over again.
-    TakeOver,
-}
-
-impl MoveRole {
-    pub fn of(ownership: &pb::Ownership, node: &str) -> Option<MoveRole> {
-        let Some(pending) = &ownership.r#move else {
-            return (ownership.node == node).then_some(MoveRole::Run);
-        };
-        let move_id = pending.id;
-        Some(match pending.phase() {
-            MovePhase::Committed if pending.to == node => MoveRole::TakeOver,
-            _ if pending.to == node => MoveRole::Receive { move_id, from: pending.from.clone() },
-            _ if pending.from != node => return None,
-            MovePhase::Committed => MoveRole::Keep,
-            MovePhase::Transfer => MoveRole::Send { move_id, to: pending.to.clone() },
-            MovePhase::Prepare | MovePhase::Unspecified => MoveRole::Run,
-        })
-    }
+    pub hold: Option<Hold>,
+    /// The receiver is one of several replicas, and takes only its own keys.
+    pub division: Option<Division>,
+    pub side: Option<Side>,
 }
 
 impl Neighbour {
@@ -174,10 +155,21 @@ impl Neighbour {
     /// the owner changes.
     pub fn update(&mut self, assigned: &Neighbour) -> bool {
         let known = std::mem::replace(self, assigned.clone());
-        if assigned.speakers.len() > 1 && assigned.speakers.contains(&known.node) {
-            self.follow(&known.node, known.epoch);
-        }
+        self.recall(&known.node, known.epoch);
         (&self.node, self.epoch) != (&known.node, known.epoch)
+    }
+
+    /// Goes back to what frames have shown of a move that the assignment still has as under way.
+    pub fn recall(&mut self, node: &str, epoch: u64) {
+        if self.speakers.len() > 1 && self.speakers.iter().any(|speaker| speaker == node) {
+            self.follow(node, epoch);
+        }
+    }
+
+    /// Returns what a checkpoint must keep for [`Neighbour::recall`]. Without it, a restart on an old assignment would
+    /// listen to an owner that has been replaced.
+    pub fn heard(&self) -> (String, u64) {
+        if self.speakers.len() > 1 { (self.node.clone(), self.epoch) } else { Default::default() }
     }
 
     pub fn may_speak(&self, node: &str, epoch: u64) -> bool {
@@ -199,11 +191,10 @@ pub fn plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
         let is_same =
             |old: &Plan| (&old.written, &old.spec, ports(old)) == (&plan.written, &plan.spec, ports(plan));
         (plan.is_on_trial, plan.is_held) = (true, !old.as_ref().is_some_and(is_same));
-        plan.written_before = old.map(|old| old.written);
     }
     let generation = deployment.generation;
     let park = |(name, old)| {
-        (name, Plan { generation, role: MoveRole::Keep, is_on_trial: true, is_parked: true, ..old })
+        (name, Plan { generation, role: MoveRole::Parked, is_on_trial: true, is_parked: true, ..old })
     };
     Ok(before.into_iter().map(park).chain(plans).collect())
 }
@@ -219,11 +210,14 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
         .map(|operator| &operator.name)
         .filter(|name| deployment.operators.get(*name).is_some_and(|owner| owner.copied))
         .collect();
+    let rescale = Rescale::of(&pipeline);
+    let side_of = |name: &str| rescale.as_ref()?.side_of(name);
     let neighbour = |stream: &pb::Stream, name: &String| {
         let [from, to, own] = [&stream.from, &stream.to, name].map(|name| deployment.operators.get(name));
         let (from, to) = (from?, to?);
         let is_short = from.node == to.node && !sorts_or_sheds;
-        let at_rest = [from, to].iter().all(|end| end.r#move.is_none() && end.recovery.is_none());
+        let at_rest = [from, to].iter().all(|end| end.r#move.is_none() && end.recovery.is_none())
+            && [&stream.from, &stream.to].iter().all(|end| side_of(end).is_none());
         let shares_fate =
             from.node == to.node && at_rest && guarded.contains(&stream.from) == guarded.contains(&stream.to);
         let default = match (is_short, shares_fate) {
@@ -246,12 +240,23 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
     let stale_after = shedding::stale_after(&pipeline);
     let objectives = slo::objectives(&pipeline);
     let tightest = |priority| slo::range(&objectives, |_, rank| rank == priority).0;
+    let is_here =
+        |name: &str| deployment.operators.get(name).is_some_and(|own| MoveRole::of(own, node).is_some());
+    let orders = order::rules(&pipeline, &shape, is_here);
+    let divisions = divisions(&pipeline, &shape);
+    let is_changing = replicas::rescale(&pipeline).is_some()
+        || deployment.operators.values().any(|owner| owner.r#move.is_some());
+    let longest_hold = if is_changing { HOLD_SECONDS_IN_A_MOVE } else { HOLD_SECONDS.1 };
+    let lane_objective = |lane| {
+        if priority::uses_lanes(&pipeline) { tightest(lane) } else { slo::range(&objectives, |_, _| true).0 }
+    };
     let service = ServiceLevel {
+        hold_interval: std::array::from_fn(|lane| {
+            clock::nanos((HOLD_SHARE * lane_objective(lane)).clamp(HOLD_SECONDS.0, longest_hold))
+        }),
         scheduler: Scheduler::of(&pipeline),
         classifier: None,
-        source_tick: clock::nanos(
-            (TICK_SHARE * slo::range(&objectives, |_, _| true).0).clamp(TICK_SECONDS.0, TICK_SECONDS.1),
-        ),
+        source_tick: clock::nanos(slo::gather_seconds(&objectives)),
         endangered_after: std::array::from_fn(|priority| clock::nanos(lending::DANGER * tightest(priority))),
         staleness: stale_after.map(|seconds| {
             let age = clock::nanos(seconds.filter(|_| deployment.shedding)?);
@@ -260,7 +265,8 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
         }),
     };
     let plan = |((name, config), classifier): ((String, Config), Option<Classifier>)| {
-        let ownership = deployment.operators.get(&name)?;
+        let (ownership, order) = (deployment.operators.get(&name)?, orders[shape.graph.find(&name)?]);
+        let role = MoveRole::of(ownership, node)?;
         let streams = || pipeline.streams.iter();
         let port_names: Vec<Arc<str>> = [weir_model::catalog::MAIN, weir_model::catalog::REJECTED]
             .into_iter()
@@ -276,17 +282,30 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
                 when_full: stream.when_full(),
                 sheddable: stale_after.is_some() && pipeline.mode() != pb::Mode::Advise,
             });
-            (name, Output { receiver, ports: (0..port_names.len()).filter(is_taken).collect(), limits })
+            let settings =
+                shape.graph.find(&name).map(|index| &shape.configs[index]).filter(|_| receiver.shares_fate);
+            let hold = match settings {
+                Some(settings) if settings.is_transactional() => Some(Hold::Written),
+                Some(settings) if settings.role() != Role::Sink => None,
+                _ => Some(Hold::Synced),
+            };
+            let (hold, side) = (hold.filter(|_| order.is_uncertain), side_of(&name));
+            let (operator, _, count) = replicas::parse(&name);
+            let division = divisions.get(operator).filter(|_| count > 1).cloned();
+            let ports = (0..port_names.len()).filter(is_taken).collect();
+            (name, Output { receiver, ports, limits, hold, division, side })
         };
         let receivers = streams().filter(|stream| stream.from == name).filter_map(|stream| {
             neighbour(stream, &stream.to).map(|(name, receiver)| (stream, name, receiver))
         });
         let tells_senders_apart = config.tells_senders_apart();
-        let senders = streams().filter(|stream| stream.to == name && tells_senders_apart);
+        let (operator, undivided) = (replicas::operator_of(&name), replicas::undivided(&pipeline));
+        let senders = undivided.streams.iter().filter(|stream| stream.to == operator && tells_senders_apart);
         let written = pipeline.operators.iter().find(|operator| operator.name == name)?;
         let spec = OperatorSpec {
             name: name.clone(),
             uid: deployment.uid.clone(),
+            incarnation: ownership.instance,
             files: written.files.clone(),
             senders: senders.map(|stream| stream.from.clone()).collect(),
             config,
@@ -303,10 +322,13 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
             is_on_trial: false,
             is_held: false,
             is_parked: false,
-            written_before: None,
+
             marks_branches: may_have_windows && merges && !spec.config.uses_event_time(),
-            role: MoveRole::of(ownership, node)?,
-            move_id: ownership.r#move.as_ref().map(|pending| pending.id),
+            role,
+            is_moved_live: pipeline.move_mode() != pb::MoveMode::Paused,
+            rescale: rescale.as_ref().map(|rescale| rescale.seen_by(&name, deployment)),
+            division: divisions.get(operator).cloned(),
+            order,
             recovery: ownership.recovery.clone(),
             guarded: guarded.contains(&name),
             written: Arc::new(written.clone()),
@@ -324,9 +346,28 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
         };
         Some((name, plan))
     };
-    let mut plans: Vec<_> =
-        shape.graph.names.into_iter().zip(configs).zip(shape.classifiers).map(plan).collect();
+    let mut plans: Vec<_> = shape
+        .graph
+        .names
+        .iter()
+        .cloned()
+        .zip(configs)
+        .zip(shape.classifiers.iter().cloned())
+        .map(plan)
+        .collect();
     Ok(shape.graph.order.iter().rev().filter_map(|index| plans[*index].take()).collect())
+}
+
+/// Returns the division of each operator that may have several replicas, or has.
+fn divisions(pipeline: &pb::Pipeline, shape: &pipeline::CheckedPipeline) -> BTreeMap<String, Division> {
+    let mut divisions = BTreeMap::new();
+    for (index, operator) in pipeline.operators.iter().enumerate().take(shape.configs.len()) {
+        let (name, _, count) = replicas::parse(&operator.name);
+        if count > 1 || *replicas::bounds(operator).end() > 1 {
+            divisions.entry(name.to_owned()).or_insert_with(|| replicas::division(pipeline, shape, index));
+        }
+    }
+    divisions
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

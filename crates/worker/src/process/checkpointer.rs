@@ -15,21 +15,14 @@ use std::{
 use anyhow::Context;
 use parking_lot::{Condvar, Mutex, RwLock};
 use weir_model::pipeline::durability;
-use weir_operators::api::{
-    clock::{self, MILLISECOND, Nanos, SECOND},
-    fsync::sync_or_exit,
-};
-use weir_proto::v1 as pb;
+use weir_operators::api::clock::{self, MILLISECOND, Nanos, SECOND};
+use weir_proto::v1::{self as pb, frame::Body};
 
-use super::{
-    Shared,
-    copier::{Contents, Copier},
-    pool::OperatorHandle,
-};
+use super::{Shared, pool::OperatorHandle};
 use crate::{
     operator::cut::Cut,
-    storage::CheckpointWriter,
-    task::{CheckpointAck, CheckpointUrgency, SnapshotPart},
+    storage::{CheckpointWriter, copier::Copier, round::Round},
+    task::{CheckpointAck, CheckpointUrgency, Envelope, SnapshotPart},
 };
 
 /// The wait is long because an operator may be waiting for its program to start.
@@ -48,7 +41,7 @@ const EARLY_SHARE: f64 = 0.25;
 const MUCH_UNRELEASED_BYTES: u64 = 512 << 10;
 const LONGEST_RELEASE_WAIT: Nanos = 300 * MILLISECOND;
 const RELEASE_POLL: Duration = Duration::from_millis(10);
-const MOST_ACKS: usize = 1024;
+const MOST_FRAMES: usize = 1024;
 
 pub struct SnapshotRequest {
     pub round: u64,
@@ -82,7 +75,8 @@ struct Requests {
     deployment: Arc<pb::Deployment>,
     /// Each operator comes before those that feed it.
     members: Arc<Vec<(String, OperatorHandle)>>,
-    acks: Vec<(String, pb::ChunkAck)>,
+    /// These have come from the holder of the copy, or from another node.
+    frames: Vec<(String, Body)>,
     /// `Some` stops the thread, and says whether to write a last checkpoint first.
     stop: Option<bool>,
 }
@@ -107,8 +101,10 @@ impl CheckpointMailbox {
         });
     }
 
-    pub fn on_ack(&self, node: String, ack: pb::ChunkAck) {
-        self.note(|requests| requests.acks.extend((requests.acks.len() < MOST_ACKS).then_some((node, ack))));
+    pub fn on_frame(&self, node: String, body: Body) {
+        self.note(|requests| {
+            requests.frames.extend((requests.frames.len() < MOST_FRAMES).then_some((node, body)))
+        });
     }
 
     pub fn stop(&self, save: bool) {
@@ -123,7 +119,7 @@ impl CheckpointMailbox {
 pub struct Checkpointer {
     shared: Arc<Shared>,
     store: Box<dyn CheckpointWriter>,
-    copier: Copier,
+    copier: Copier<PendingAck>,
     rounds: u64,
     /// These are the earliest starts for a checkpoint that is needed now, early and soon.
     rested_at: Nanos,
@@ -135,9 +131,9 @@ pub struct Checkpointer {
 impl Checkpointer {
     pub fn new(shared: Arc<Shared>, store: Box<dyn CheckpointWriter>) -> Checkpointer {
         Checkpointer {
+            copier: Copier::new(shared.files.clone()),
             shared,
             store,
-            copier: Copier::default(),
             rounds: 0,
             rested_at: 0,
             early_at: 0,
@@ -157,12 +153,12 @@ impl Checkpointer {
                 CheckpointUrgency::Early => Some(self.early_at.max(self.rested_at)),
                 CheckpointUrgency::Now => Some(self.rested_at),
             };
-            if requests.stop.is_none() && requests.acks.is_empty() {
+            if requests.stop.is_none() && requests.frames.is_empty() {
                 let wake_at = start_at(&requests).into_iter().chain(copier_at).chain(self.spare_at).min();
                 let wait = wake_at.map_or(3600 * SECOND as u64, |at| clock::age(clock::now(), at));
                 mailbox.changed.wait_for(&mut requests, Duration::from_nanos(wait));
             }
-            let (acks, stop) = (std::mem::take(&mut requests.acks), requests.stop);
+            let (frames, stop) = (std::mem::take(&mut requests.frames), requests.stop);
             let is_due = start_at(&requests).is_some_and(|at| at <= clock::now());
             if is_due {
                 requests.need = CheckpointUrgency::None;
@@ -175,7 +171,10 @@ impl Checkpointer {
                 }
                 return;
             }
-            acks.iter().for_each(|(node, ack)| self.copier.on_ack(node, ack));
+            frames
+                .iter()
+                .flat_map(|(node, body)| self.copier.on_frame(node, body))
+                .for_each(PendingAck::deliver);
             if is_due {
                 self.attempt(false);
             }
@@ -184,7 +183,16 @@ impl Checkpointer {
             {
                 self.store.write_spare();
             }
-            copier_at = self.copier.step(&self.store.path(), clock::now(), |frame| shared.send([frame]));
+            let sent_at = clock::now();
+            copier_at = self.copier.step(&*self.store, sent_at, |node, frame| {
+                shared.send([Envelope {
+                    node: node.to_owned(),
+                    frame,
+                    sent_at,
+                    for_copies: true,
+                    ..Default::default()
+                }])
+            });
         }
     }
 
@@ -216,7 +224,8 @@ impl Checkpointer {
         last: bool,
         started: Nanos,
     ) -> anyhow::Result<bool> {
-        let (mailbox, earlier) = (&self.shared.checkpoints, self.store.files_so_far());
+        let Shared { checkpoints: mailbox, node, order_log, host, .. } = &*self.shared;
+        let round = Round::begin(&*self.store, order_log);
         let mut cuts = Vec::new();
         for (name, member) in members.iter() {
             let (reply, cut) = mpsc::sync_channel(1);
@@ -238,17 +247,14 @@ impl Checkpointer {
             }
             requests => requests.deployment.clone(),
         };
-        let mut checkpoint =
-            pb::Checkpoint { deployment: Some(pb::Deployment::clone(&deployment)), ..Default::default() };
-        let mut receipts = Vec::new();
-        for ((name, member), SnapshotPart { cut, file, receipt, .. }) in members.iter().zip(cuts) {
-            file.inspect(|file| sync_or_exit(file, &format_args!("the file of `{name}`")));
-            checkpoint.operators.extend(cut.map(|cut| (name.clone(), cut.into_snapshot())));
-            receipts.extend(receipt.map(|receipt| PendingAck(member.clone(), receipt)));
-        }
-        let contents = self.contents(&deployment, &checkpoint);
-        let written = self.store.write(checkpoint, earlier);
-        let bytes = written.with_context(|| format!("cannot write {}", self.store.path().display()))?;
+        let receipt = |((_, member), cut): (&(String, OperatorHandle), &mut SnapshotPart)| {
+            Some(PendingAck(member.clone(), cut.receipt.take()?))
+        };
+        let mut receipts: Vec<_> = members.iter().zip(&mut cuts).filter_map(receipt).collect();
+        let parts = members.iter().map(|(name, _)| name).zip(cuts.into_iter().map(|cut| cut.part));
+        let written = round.write(parts, (&deployment, node), &mut *self.store, order_log, &host.disk);
+        let (contents, bytes) =
+            written.with_context(|| format!("cannot write {}", self.store.path().display()))?;
 
         let pipeline = deployment.pipeline.clone().unwrap_or_default();
         let interval = durability::checkpoint_seconds(&pipeline);
@@ -262,7 +268,9 @@ impl Checkpointer {
         let oldest =
             receipts.iter().map(|PendingAck(_, receipt)| receipt.generation).min().unwrap_or_default();
         receipts.iter_mut().for_each(|PendingAck(_, receipt)| receipt.generation = oldest);
-        receipts.iter().for_each(|PendingAck(member, _)| member.order(|orders| orders.written = true));
+        receipts
+            .iter()
+            .for_each(|PendingAck(member, _)| member.order(|orders| orders.written = Some(oldest)));
         let (guarded, safe): (Vec<_>, _) =
             receipts.into_iter().partition(|PendingAck(_, receipt)| receipt.guarded);
         safe.into_iter().for_each(PendingAck::deliver);
@@ -277,29 +285,13 @@ impl Checkpointer {
         // This thread also sends the copy, which would stand still meanwhile.
         let is_awaited = self.copier.is_sending() || parts.iter().any(|part| part.is_awaited);
         loop {
-            let unreleased: u64 = parts.iter_mut().flat_map(|part| &mut part.cut).map(Cut::catch_up).sum();
+            let unreleased: u64 = parts.iter_mut().flat_map(|own| &mut own.part.cut).map(Cut::catch_up).sum();
             let mut requests = mailbox.requests.lock();
             let is_pressed = is_awaited || requests.need == CheckpointUrgency::Now || requests.stop.is_some();
             if unreleased <= MUCH_UNRELEASED_BYTES || is_pressed || clock::now() >= give_up {
                 return;
             }
             mailbox.changed.wait_for(&mut requests, RELEASE_POLL);
-        }
-    }
-
-    fn contents(&self, deployment: &pb::Deployment, checkpoint: &pb::Checkpoint) -> Contents {
-        let node = &self.shared.node;
-        let own = || deployment.operators.iter().filter(|(_, owner)| owner.node == *node);
-        // The copy that an operator is still to be restored from may be this node's own.
-        let is_restoring =
-            own().any(|(name, owner)| owner.recovery.is_some() && !checkpoint.operators.contains_key(name));
-        let copied = own().filter(|(_, owner)| owner.copied && !is_restoring);
-        let operators =
-            copied.filter_map(|(name, _)| Some((name.clone(), checkpoint.operators.get(name)?.epoch)));
-        Contents {
-            holder: deployment.copy_holders.get(node).cloned().unwrap_or_default(),
-            replaced_at: deployment.replaced_at.get(node).copied().unwrap_or_default(),
-            operators: operators.collect(),
         }
     }
 }

@@ -28,8 +28,16 @@ pub fn enter(setup: &Setup) -> anyhow::Result<()> {
     if can_read_key() || (setup.user.is_none() && !setup.hidden_file.is_empty()) {
         let kept = [&setup.snapshot_directory, &setup.file_directory].map(Path::new);
         let closed: Vec<&Path> = setup.hidden_directories.iter().map(Path::new).collect();
-        let is_hidden = system::hide(&closed, &kept).context("cannot hide the agent's key")?;
+        let is_hidden =
+            weir_operators::api::sandbox::hide(&closed, &kept).context("cannot hide the agent's key")?;
         ensure!(is_hidden && !can_read_key(), "it could read the agent's key, so it does not run; {fix}");
+    }
+    if !setup.team.is_empty() {
+        let own = [&setup.snapshot_directory, &setup.file_directory];
+        let kept = own.into_iter().chain(&setup.allowed_paths).chain(&setup.secret_paths).map(Path::new);
+        let closed: Vec<&Path> = setup.closed_to_programs.iter().map(Path::new).collect();
+        weir_operators::api::sandbox::confine_worker(&closed, &Vec::from_iter(kept))
+            .context("cannot close other teams' directories")?;
     }
     Ok(())
 }
@@ -46,9 +54,7 @@ pub fn limit_memory(bytes: u64, operators: usize) {
 
 #[cfg(target_os = "linux")]
 mod system {
-    use std::path::{Path, PathBuf};
 
-    use landlock::{AccessFs, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus};
     use rustix::{
         process::{Gid, Uid},
         thread::{set_no_new_privs, set_thread_groups, set_thread_res_gid, set_thread_res_uid},
@@ -62,43 +68,14 @@ mod system {
         set_thread_res_uid(uid, uid, uid)?;
         Ok(set_no_new_privs(true)?)
     }
-
-    /// Landlock can only allow, so this allows everything beside the path to the key's directory. That
-    /// directory is closed whole, since a renewed key is a new file. Returns false on a kernel without
-    /// Landlock.
-    pub fn hide(closed: &[&Path], kept: &[&Path]) -> anyhow::Result<bool> {
-        let is_on_the_way = |path: &Path| closed.iter().any(|closed| closed.starts_with(path));
-        let is_closed = |path: &Path| closed.iter().any(|closed| path.starts_with(closed));
-        let above = closed.iter().flat_map(|closed| closed.ancestors()).filter(|path| !is_closed(path));
-        let beside = above.flat_map(|directory| directory.read_dir().into_iter().flatten().flatten());
-        // Symlinks are skipped, since a rule on one would open its target, which may be closed.
-        let beside = beside.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink()));
-        let open = beside.map(|entry| entry.path()).chain(kept.iter().map(PathBuf::from));
-        // Moving a file between directories is refused unless a rule allows it.
-        let rights = AccessFs::ReadFile | AccessFs::Refer;
-        let mut rules = Ruleset::default().handle_access(rights)?.create()?;
-        for path in open.filter(|path| !is_on_the_way(path)) {
-            let Ok(handle) = PathFd::new(&path) else { continue };
-            rules = rules.add_rule(PathBeneath::new(
-                handle,
-                if path.is_dir() { rights } else { AccessFs::ReadFile.into() },
-            ))?;
-        }
-        Ok(rules.restrict_self()?.ruleset != RulesetStatus::NotEnforced)
-    }
 }
 
 #[cfg(not(target_os = "linux"))]
 mod system {
-    use std::path::Path;
 
     use weir_proto::worker::User;
 
     pub fn become_user(_: &User) -> anyhow::Result<()> {
         anyhow::bail!("that takes Linux; start the agent as that user")
-    }
-
-    pub fn hide(_: &[&Path], _: &[&Path]) -> anyhow::Result<bool> {
-        Ok(false)
     }
 }

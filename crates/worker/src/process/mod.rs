@@ -6,13 +6,13 @@
 mod bookkeeping;
 mod checkpointer;
 mod confinement;
-mod copier;
 mod pool;
 mod run_queue;
 mod runner;
 mod sessions;
 mod signals;
 pub mod socket;
+mod syncer;
 #[cfg(test)]
 mod tests;
 mod throttle;
@@ -34,8 +34,15 @@ use runner::Member;
 use sessions::Sessions;
 use signals::UntilSignalled;
 use socket::Outgoing;
+use syncer::Syncer;
 use throttle::Throttle;
-use weir_model::pipeline::priority::{self, HIGH, LOW, MEDIUM, PRIORITIES, Rank};
+use weir_model::{
+    catalog::Role,
+    pipeline::{
+        priority::{self, HIGH, LOW, MEDIUM, PRIORITIES, Rank},
+        replicas,
+    },
+};
 use weir_operators::api::{
     clock::{self, Nanos},
     fsync::FAILURE_PREFIX,
@@ -47,7 +54,9 @@ use weir_proto::{
 };
 
 use crate::{
+    operator::order_log::OrderLog,
     plan::{self, partners::Partners},
+    state::files::Files,
     storage::CheckpointStore,
     stream::packed,
     task::Envelope,
@@ -56,10 +65,16 @@ use crate::{
 /// This first argument makes a Weir binary a worker. The pipeline's name follows, for `ps`.
 pub const SUBCOMMAND: &str = "worker";
 
+/// Keyed state gets one part in this many of a worker's memory. The rest is for queues, checkpoints and programs.
+const STATE_SHARE: u64 = 3;
+
 /// All of a worker's threads share this.
 struct Shared {
     node: String,
     host: Arc<Host>,
+    files: Arc<Files>,
+    order_log: Arc<OrderLog>,
+    syncer: Arc<Syncer>,
     taps: RwLock<Vec<pb::Tap>>,
     checkpoints: CheckpointMailbox,
     throttle: Mutex<Throttle>,
@@ -81,9 +96,17 @@ enum Rest {
 }
 
 impl Shared {
-    fn new(node: String, host: Host, agent: impl Write + Send + 'static, setback: Option<String>) -> Shared {
+    fn new(
+        node: String,
+        (host, files, order_log): (Host, Arc<Files>, OrderLog),
+        agent: impl Write + Send + 'static,
+        setback: Option<String>,
+    ) -> Shared {
         Shared {
             node,
+            files,
+            order_log: Arc::new(order_log),
+            syncer: Arc::default(),
             host: Arc::new(host),
             taps: RwLock::default(),
             checkpoints: CheckpointMailbox::default(),
@@ -137,16 +160,17 @@ impl Shared {
     }
 
     fn deliver(&self, addressed: Envelope) {
-        if let ("", Some(Body::ChunkAck(ack))) = (addressed.frame.to.as_str(), &addressed.frame.body) {
-            self.checkpoints.on_ack(addressed.node, *ack);
-        } else {
-            self.pool.deliver(addressed);
+        match addressed.frame.body {
+            Some(body) if addressed.frame.to.is_empty() => self.checkpoints.on_frame(addressed.node, body),
+            _ => self.pool.deliver(addressed),
         }
     }
 
     /// Returns the outputs of an operator that someone is watching.
     fn watched(&self, operator: &str) -> Vec<String> {
-        self.taps.read().iter().filter(|tap| tap.operator == operator).map(|tap| tap.output.clone()).collect()
+        let is_on_it =
+            |tap: &&pb::Tap| tap.operator == operator || tap.operator == replicas::operator_of(operator);
+        self.taps.read().iter().filter(is_on_it).map(|tap| tap.output.clone()).collect()
     }
 
     fn report(&self, operator: &str, status: pb::OperatorStatus) {
@@ -184,6 +208,7 @@ fn lane_of(frame: &pb::Frame) -> Rank {
             sync.lanes.iter().rposition(|lane| lane.sent > lane.retained).unwrap_or(HIGH)
         }
         Some(Body::Chunk(_) | Body::Progress(_)) => MEDIUM,
+        Some(Body::FilePiece(_)) => LOW,
         _ => HIGH,
     }
 }
@@ -197,8 +222,11 @@ struct Worker {
     farewells: Vec<std::thread::JoinHandle<()>>,
     /// No limit lets the worker use more cores than the node has.
     cores: u32,
-    /// Where no cgroup limits memory, these are the limit for any pipeline and the limit for this one.
-    memory_bytes: Option<(u64, u64)>,
+    /// These are the memory limit for any pipeline and the limit for this one.
+    memory_bytes: (u64, u64),
+    /// No cgroup sees to that limit.
+    limits_own_memory: bool,
+    stateful_operators: usize,
     sessions: Sessions,
     /// This is the checkpoint found at the start, or why it cannot be read. Operators take their parts out.
     stored: Result<pb::Checkpoint, String>,
@@ -233,11 +261,17 @@ fn run() -> anyhow::Result<()> {
         anyhow::bail!("the agent sent no setup")
     };
     confinement::enter(&setup)?;
-    let store = CheckpointStore::open(setup.snapshot_directory.clone().into());
+    let (mut host, files) =
+        (Host::from_setup(&setup), Arc::new(Files::new(setup.snapshot_directory.clone().into())));
+    let store = CheckpointStore::open(files.clone(), &host);
     let mut store = store.with_context(|| format!("as the user {}", rustix::process::geteuid().as_raw()))?;
     let stored = store.read();
+    host.is_set_back = store.setback.is_some();
+    let covered = stored.as_ref().map_or(0, |stored| stored.order_covered);
+    let order_log =
+        OrderLog::open(&files.directory, covered, host.disk.clone()).context("cannot read its order log")?;
     let shared =
-        Arc::new(Shared::new(setup.node.clone(), Host::from_setup(&setup), socket, store.setback.take()));
+        Arc::new(Shared::new(setup.node.clone(), (host, files, order_log), socket, store.setback.take()));
     let checkpointer = Checkpointer::new(shared.clone(), Box::new(store));
     // A checkpoint that cannot be read is left as it is, so no writer is started.
     *shared.checkpoints.failure.write() = stored.as_ref().err().cloned().unwrap_or_default();
@@ -246,7 +280,9 @@ fn run() -> anyhow::Result<()> {
     let mut worker = Worker {
         shared,
         stored,
-        memory_bytes: setup.memory_bytes.map(|most| (most, most)),
+        memory_bytes: (setup.most_memory_bytes, setup.most_memory_bytes),
+        limits_own_memory: setup.memory_bytes.is_some(),
+        stateful_operators: 0,
         sessions: Sessions::default(),
         members: HashMap::new(),
         farewells: Vec::new(),
@@ -307,6 +343,11 @@ impl Worker {
                     self.limit_memory(request.memory_share_bytes, self.members.len());
                     self.sample()
                 }
+                to_worker::Message::Inspect(inspect) => {
+                    let member = inspect.query.as_ref().and_then(|query| self.members.get(&query.operator));
+                    member
+                        .inspect(|member| member.handle.order(|commands| commands.inspections.push(inspect)));
+                }
                 to_worker::Message::Stop(stop) => return Ok(stop),
                 to_worker::Message::Setup(_) => anyhow::bail!("the agent sent a second setup"),
             }
@@ -322,7 +363,10 @@ impl Worker {
         let reserves = deployment.pipeline.as_ref().is_some_and(priority::uses_lanes);
         self.shared.throttle.lock().reserve(reserves, clock::now(), clock::process_cpu());
         let plans = plan::plans(&deployment, &self.shared.node)?;
-        self.memory_bytes = self.memory_bytes.map(|(most, _)| (most, plan::memory_limit(most, &deployment)));
+        self.memory_bytes.1 = plan::memory_limit(self.memory_bytes.0, &deployment);
+        let is_stateful =
+            |config: &weir_operators::api::Config| config.role() == Role::Transform && config.has_state();
+        self.stateful_operators = plans.iter().filter(|(_, plan)| is_stateful(&plan.spec.config)).count();
         self.limit_memory(desired.memory_share_bytes, plans.len());
         self.farewells.retain(|thread| !thread.is_finished());
         self.farewells.extend(self.sessions.follow(&deployment, &plans, &self.shared.host));
@@ -348,7 +392,11 @@ impl Worker {
     }
 
     fn limit_memory(&self, share_bytes: u64, operators: usize) {
-        self.memory_bytes.inspect(|(_, own)| confinement::limit_memory(share_bytes.min(*own), operators));
+        let bytes = share_bytes.min(self.memory_bytes.1);
+        self.shared.files.set_memory_bytes(bytes / STATE_SHARE / self.stateful_operators.max(1) as u64);
+        if self.limits_own_memory {
+            confinement::limit_memory(bytes, operators);
+        }
     }
 
     fn sample(&mut self) {

@@ -11,8 +11,12 @@ use weir_model::pipeline::priority::Ration;
 use weir_operators::api::{
     OperatorContext,
     clock::{self, MILLISECOND, Nanos},
+    state::MemoryStore,
 };
-use weir_proto::{v1 as pb, worker::from_worker};
+use weir_proto::{
+    v1 as pb,
+    worker::{self as wire, from_worker},
+};
 
 use super::{
     Shared, bookkeeping::Bookkeeping, checkpointer::SnapshotRequest, pool::OperatorHandle,
@@ -26,8 +30,9 @@ use crate::{
         tap::Taps,
     },
     plan::Plan,
+    storage::round::Part,
     stream::outbox::SYNC_DELAY,
-    task::{CheckpointAck, CheckpointUrgency, Envelope, Saved, SnapshotPart, Task},
+    task::{CheckpointAck, CheckpointUrgency, Envelope, Saved, SnapshotPart, Task, TaskContext},
 };
 
 const PROGRESS_REPORTS: Nanos = 200 * MILLISECOND;
@@ -35,6 +40,7 @@ const PROGRESS_REPORTS: Nanos = 200 * MILLISECOND;
 const FILE_POLL: Nanos = 10 * MILLISECOND;
 /// A slice's length bounds how long an urgent event or a move waits for each operator.
 const SLICE_CPU: Nanos = MILLISECOND;
+const LONGEST_SLICE: Nanos = 100 * MILLISECOND;
 const FEWEST_EVENTS: usize = 16;
 const MOST_EVENTS: usize = 1024;
 /// While urgent events take all of a worker's CPU, each operator still gets a slice this often.
@@ -47,8 +53,9 @@ const LITTLE_MAIL_BYTES: usize = 4 << 10;
 pub struct Commands {
     plan: Option<Box<Plan>>,
     stop: bool,
-    /// The operator's last cut is on disk.
-    pub written: bool,
+    /// The operator's last cut is on disk, in a checkpoint of this generation.
+    pub written: Option<u64>,
+    pub inspections: Vec<wire::Inspect>,
     pub receipts: Vec<CheckpointAck>,
     pub cut: Option<SnapshotRequest>,
 }
@@ -67,7 +74,7 @@ impl Member {
         let (meter, stopping) = (Arc::default(), Shutdown::new());
         let handle = shared.pool.add(|handle| {
             let woken = Arc::new(AtomicBool::new(false));
-            let is_woken = woken.clone();
+            let (is_woken, own_handle) = (woken.clone(), handle.clone());
             // One call is enough until the next turn, and more would contend for the pool's lock.
             let wake = move || {
                 if !is_woken.swap(true, Ordering::AcqRel) {
@@ -75,11 +82,19 @@ impl Member {
                 }
             };
             Runner {
-                context: OperatorContext {
-                    host: shared.host.clone(),
-                    wake: Arc::new(wake),
-                    stopping: stopping.clone(),
+                context: TaskContext {
+                    node: shared.node.clone(),
+                    operator: OperatorContext {
+                        host: shared.host.clone(),
+                        wake: Arc::new(wake),
+                        stopping: stopping.clone(),
+                        // The operator's slot gives it its own.
+                        store: MemoryStore::default().shared(),
+                    },
+                    files: shared.files.clone(),
+                    order_log: shared.order_log.clone(),
                 },
+                handle: own_handle,
                 woken,
                 name: name.to_owned(),
                 shared: shared.clone(),
@@ -144,7 +159,8 @@ impl SliceSizer {
 pub struct Runner {
     name: String,
     shared: Arc<Shared>,
-    context: OperatorContext,
+    context: TaskContext,
+    handle: OperatorHandle,
     woken: Arc<AtomicBool>,
     meter: Arc<Mutex<Meter>>,
     task: Option<Task>,
@@ -210,8 +226,8 @@ impl Runner {
         now: Nanos,
         timer: &mut TurnTimer,
     ) -> bool {
-        let Commands { plan, stop, written, receipts, cut } = commands;
-        let has_commands = plan.is_some() || written || !receipts.is_empty() || cut.is_some();
+        let Commands { plan, stop, written, inspections, receipts, cut } = commands;
+        let has_commands = plan.is_some() || written.is_some() || !receipts.is_empty() || cut.is_some();
         let mail_bytes: usize = mail.iter().map(|envelope| envelope.events.bytes.len()).sum();
         self.woken.swap(false, Ordering::AcqRel);
         if plan.is_some() {
@@ -228,10 +244,12 @@ impl Runner {
             return false;
         }
         if let Some(task) = &mut self.task {
-            if written {
-                task.on_written();
+            written.inspect(|generation| task.on_written(*generation, now));
+            receipts.iter().for_each(|receipt| task.on_safe(receipt, now));
+            for wire::Inspect { id, query } in inspections {
+                let state = Some(task.inspect(&query.unwrap_or_default()));
+                self.shared.tell_agent(from_worker::Message::Inspected(wire::Inspected { id, state }));
             }
-            receipts.iter().for_each(|receipt| task.on_safe(receipt));
             for envelope in mail {
                 if envelope.events.count > 0 {
                     let transit = clock::age(envelope.sent_at, now);
@@ -267,7 +285,9 @@ impl Runner {
             .or_else(|| Some(pb::OperatorStatus { checkpoint_error, ..self.task.as_ref()?.status() }));
         status.into_iter().for_each(|status| self.report(status));
         let levels = self.task.as_ref().and_then(|task| task.levels(self.stepped_at));
-        self.has_large_state = levels.as_ref().is_some_and(|(own, _)| own.state_bytes > LARGE_STATE_BYTES);
+        self.has_large_state = levels
+            .as_ref()
+            .is_some_and(|(own, _)| own.state_bytes - own.keyed_state_bytes > LARGE_STATE_BYTES);
         levels.map_or(Levels::Absent, |(own, overdue)| Levels::New(own, overdue))
     }
 
@@ -281,12 +301,16 @@ impl Runner {
         let mut activity = Activity::watching(shared.watched(&self.name));
         let (ration, throttled_until) = shared.throttle.lock().ration(&self.name, now, clock::process_cpu);
         // Sources wait while checkpoints fail, or a crash would repeat more and more events.
-        let waits = task.is_source() && !shared.checkpoints.failure.read().is_empty();
+        task.disk_fails = !shared.checkpoints.failure.read().is_empty();
+        let waits = task.is_source() && task.disk_fails;
         let allowance = self.sizer.allowance(now, if waits { Ration::Nothing } else { ration });
         let mut frames = Vec::new();
         let wake_at = task.step(now, allowance, holding, &mut activity, &mut frames);
         self.wake_at = throttled_until.into_iter().chain(wake_at.filter(|_| ration != Ration::Nothing)).min();
         shared.throttle.lock().set_behind(&self.name, task.behind());
+        if task.take_wants_sync() {
+            shared.syncer.ask(&shared.order_log, self.handle.clone());
+        }
         activity.elapsed = clock::now() - now;
         shared.send(frames);
         activity
@@ -299,7 +323,8 @@ impl Runner {
             shared.tell_agent(from_worker::Message::Tapped(tapped));
         }
         shared.report_strain(now, activity.endangered);
-        self.sizer.learn(activity.events_in, cpu);
+        // A program's calls take little of this thread's CPU, and a move must not wait long for one.
+        self.sizer.learn(activity.events_in, cpu.max(activity.elapsed / (LONGEST_SLICE / SLICE_CPU)));
         shared.stir(|| self.meter.lock().record(now, activity, cpu, levels));
     }
 
@@ -335,13 +360,10 @@ impl Runner {
     fn cut(&mut self, order: Option<SnapshotRequest>) {
         let mut task = self.task.as_mut();
         if let Some(SnapshotRequest { round, last, reply }) = order {
-            let unused = || SnapshotPart {
-                cut: self
-                    .saved
-                    .clone()
-                    .unwrap_or_default()
-                    .map(|snapshot| Cut { snapshot, ..Cut::default() }),
-                ..SnapshotPart::default()
+            let unused = || {
+                let cut =
+                    self.saved.clone().unwrap_or_default().map(|snapshot| Cut { snapshot, ..Cut::default() });
+                SnapshotPart { part: Part { cut, ..Part::default() }, ..SnapshotPart::default() }
             };
             let _ = reply.try_send(task.as_mut().map_or_else(unused, |task| task.cut(clock::now(), last)));
             (self.cut_round, self.asked) = (round, CheckpointUrgency::None);

@@ -50,6 +50,14 @@ pub struct Inbox {
     reports: VecDeque<(Vec<u64>, LiveInterval)>,
     /// This is how often the inbox wants progress reports, and when to ask again if none comes.
     wanted: Option<(Nanos, Nanos)>,
+    /// The sender has switched to other replicas, and its lanes end at these numbers.
+    ends: Option<Vec<u64>>,
+    /// Credit tells the sender that others have switched.
+    pub tells_of_switch: bool,
+    /// Credit tells the sender not to switch yet.
+    pub tells_of_recovery: bool,
+    /// It has been given the fingerprints of what the replicas before its sender had sent.
+    pub has_inherited: bool,
 }
 
 #[derive(Default)]
@@ -140,7 +148,8 @@ impl Lane {
 }
 
 impl Inbox {
-    pub fn new(sender: Neighbour, snapshot: pb::StreamSnapshot, cut_at: Nanos) -> Inbox {
+    pub fn new(mut sender: Neighbour, snapshot: pb::StreamSnapshot, cut_at: Nanos) -> Inbox {
+        sender.recall(&snapshot.heard_from, snapshot.heard_epoch);
         let mut saved = snapshot.lanes.into_iter();
         Inbox {
             sender,
@@ -158,6 +167,10 @@ impl Inbox {
             vouched: None,
             reports: VecDeque::new(),
             wanted: None,
+            ends: None,
+            tells_of_switch: false,
+            tells_of_recovery: false,
+            has_inherited: false,
         }
     }
 
@@ -174,12 +187,16 @@ impl Inbox {
 
     pub fn snapshot(&self, now: Nanos) -> pb::StreamSnapshot {
         let lanes = self.lanes.iter().map(|lane| lane.snapshot(now)).collect();
+        let (heard_from, heard_epoch) = self.sender.heard();
         pb::StreamSnapshot {
+            heard_from,
+            heard_epoch,
             series: self.series,
             run: self.run,
             unconfirmed: false,
             lanes,
             live_nanos: self.clock.vouched as u64,
+            shared_fate: false,
         }
     }
 
@@ -282,7 +299,10 @@ impl Inbox {
                 self.lost = self.lost.saturating_add(position.retained.saturating_sub(lane.received));
             }
             if sync.run != self.run {
-                lane.go_back(position.settled);
+                // A checkpoint cannot say what it has settled itself, but the run after it has told this inbox. Events
+                // without fingerprints came while both ends shared their checkpoints, so they stand too.
+                let settled = lane.settled.max(lane.received.saturating_sub(lane.repeats.remembered()));
+                lane.go_back(position.settled.max(settled.min(position.never_sent)));
             }
             if lane.received < position.retained {
                 lane.repeats.keep_last(0);
@@ -294,9 +314,49 @@ impl Inbox {
         }
         if (self.series, self.run) != (sync.series, sync.run) {
             self.reports.clear();
+            self.ends = None;
         }
         (self.series, self.run) = (sync.series, sync.run);
         self.announce(missing);
+    }
+
+    pub fn on_end(&mut self, end: pb::End) {
+        match (end.series, end.run) == (self.series, self.run) {
+            true => self.ends = Some(end.ends),
+            false => self.announce(false),
+        }
+    }
+
+    pub fn has_switched(&self) -> bool {
+        self.ends.is_some()
+    }
+
+    /// Returns whether the sender has switched, and all that it sent before has been handled.
+    pub fn has_ended(&self) -> bool {
+        let is_over = |(lane, end): (&Lane, &u64)| lane.queue.is_empty() && lane.received >= *end;
+        self.ends.as_ref().is_some_and(|ends| self.lanes.iter().zip(ends).all(is_over))
+    }
+
+    /// Returns, for each lane, the fingerprints of the events that it has had and that a crash could bring again.
+    pub fn fingerprints(&self) -> [Vec<u64>; RANKS] {
+        self.lanes.each_ref().map(|lane| <[_; 2]>::from(lane.repeats.snapshot()).concat())
+    }
+
+    /// Drops the events with these fingerprints, whether they wait already or are yet to come.
+    pub fn expect<'a>(&mut self, fingerprints: impl IntoIterator<Item = &'a Vec<u64>>) {
+        for (lane, fingerprints) in self.lanes.iter_mut().zip(fingerprints).filter(|(_, own)| !own.is_empty())
+        {
+            let mut earlier = Deduplicator::new(Vec::new(), fingerprints.clone());
+            lane.queue.retain(|event| !earlier.is_repeat(event, false));
+            lane.bytes = lane.queue.iter().map(Event::weight).sum();
+            lane.repeats.expect(fingerprints);
+        }
+    }
+
+    /// Undoes [`Inbox::pop`], for an event that could not be handled.
+    pub fn put_back(&mut self, lane: Rank, event: Event) {
+        self.lanes[lane].bytes += event.weight();
+        self.lanes[lane].queue.push_front(event);
     }
 
     pub fn on_progress(&mut self, progress: pb::Progress, sent_at: Nanos) {
@@ -410,6 +470,8 @@ impl Inbox {
             run_is_safe: self.safe_run == Some((self.series, self.run)),
             lanes: self.lanes.iter().map(|lane| self.position(lane)).collect(),
             rewind: std::mem::take(&mut self.rewind),
+            switch: self.tells_of_switch,
+            is_recovering: self.tells_of_recovery,
             progress_interval_nanos: self.wanted.map_or(0, |(interval, _)| interval as u64),
         }))
     }
@@ -438,5 +500,18 @@ mod tests {
         }
         assert_eq!((served, shed + inbox.queued_events()), (1000, 1000));
         assert!(inbox.queued_events() <= 40);
+    }
+
+    #[test]
+    fn what_came_while_checkpoints_were_shared_does_not_come_again() {
+        let event = |offset| Event::from_message(pb::Event { offset, ..Default::default() }, 0);
+        let mut inbox = Inbox::new(Neighbour::default(), Default::default(), 0);
+        inbox.lanes[LOW].take_in((0..2).map(event), true);
+        inbox.lanes[LOW].take_in((2..3).map(event), false);
+        let lanes = vec![pb::SenderPosition { never_sent: 3, ..Default::default() }; RANKS];
+        inbox.on_sync(&pb::Sync { series: 0, run: 1, lanes });
+        let next = inbox.lanes[LOW].received;
+        inbox.lanes[LOW].take_in((next..4).map(event), false);
+        assert_eq!(Vec::from_iter(inbox.lanes[LOW].queue.iter().map(|event| event.offset)), [0, 1, 2, 3]);
     }
 }

@@ -72,7 +72,12 @@ impl LiveClock {
         LiveClock { vouched: stored.min(1 << 61) as Nanos, until: now }
     }
 
-    /// Without an `interval` no timer is set, so nobody reports and there is nothing to count.
+    /// While no timer is set, nobody reports. The clock runs all the same, so that replicas' clocks stay close.
+    pub fn run_freely(&mut self, now: Nanos) {
+        self.vouched += (now - std::mem::replace(&mut self.until, now)).max(0);
+    }
+
+    /// Without an `interval`, nothing is counted.
     pub fn read(&mut self, stretch: Option<LiveInterval>, interval: Option<Nanos>, now: Nanos) -> LiveTime {
         let gap = interval.map_or(0, longest_gap);
         match stretch.filter(|stretch| stretch.until > self.until) {

@@ -1,6 +1,6 @@
 //! The sending end of a stream. It keeps each event until that is safe with the receiver.
 
-use std::{path::Path, sync::Arc};
+use std::{collections::VecDeque, path::Path, sync::Arc};
 
 use weir_model::pipeline::priority::{PRIORITIES, RANKS, Rank};
 use weir_operators::api::{
@@ -18,7 +18,7 @@ use super::{
     send_lane::Lane,
     spool::Spool,
 };
-use crate::plan::{Neighbour, Output};
+use crate::plan::{Neighbour, Output, order::Hold};
 
 /// A silence this long, with events waiting, may mean that a frame was lost.
 pub const SYNC_DELAY: Nanos = 500 * MILLISECOND;
@@ -27,9 +27,21 @@ const RELEASE_WAIT: Nanos = 3000 * MILLISECOND;
 /// An operator may overfill one lane by this much with what it makes from the input of another.
 const OVERFLOW_BYTES: i64 = 2 << 20;
 
+const MOST_NOTED: usize = 256;
+
 pub struct Outbox {
     pub receiver: Neighbour,
     pub ports: Vec<Port>,
+    /// Its events may go only once they can no longer change, in this sense.
+    pub hold: Option<Hold>,
+    /// Each entry has a position in the order log, and the events that depend on nothing later.
+    noted: VecDeque<(u64, [u64; RANKS])>,
+    /// The receiver is a new replica, and a crash could still undo the switch to it.
+    pub is_gated: bool,
+    /// The receiver is a replica that is being replaced, and has said that another sender has switched.
+    pub hears_of_switch: bool,
+    hears_of_recovery: bool,
+    shared_fate: bool,
     series: u64,
     run: u64,
     /// Until the receiver has this run safe, it may have to go back to where the run began, so nothing settles.
@@ -47,6 +59,8 @@ pub struct Outbox {
 /// A mark says which events a checkpoint settles, once the checkpoint is safe.
 #[derive(Clone, Debug)]
 pub struct Mark {
+    /// A copy may be safe only after a rescale has replaced the stream by another to the same name.
+    series: u64,
     run: u64,
     never_sent: [u64; RANKS],
 }
@@ -60,15 +74,22 @@ pub struct HandOver {
 
 impl Outbox {
     pub fn new(
-        receiver: Neighbour,
+        mut receiver: Neighbour,
         snapshot: pb::StreamSnapshot,
         spools: &Arc<Path>,
         cut_at: Nanos,
     ) -> Outbox {
+        receiver.recall(&snapshot.heard_from, snapshot.heard_epoch);
         let mut saved = snapshot.lanes.into_iter();
         Outbox {
             receiver,
             ports: Vec::new(),
+            hold: None,
+            noted: VecDeque::new(),
+            is_gated: false,
+            hears_of_switch: false,
+            hears_of_recovery: false,
+            shared_fate: snapshot.shared_fate,
             series: if snapshot.series == 0 { rand::random_range(1..=u64::MAX) } else { snapshot.series },
             run: snapshot.run,
             confirmed: !snapshot.unconfirmed,
@@ -83,8 +104,12 @@ impl Outbox {
         }
     }
 
-    pub fn configure(&mut self, Output { receiver, ports, limits }: &Output) {
+    pub fn configure(&mut self, Output { receiver, ports, limits, hold, .. }: &Output) {
         self.unfuse();
+        if std::mem::replace(&mut self.hold, *hold).is_some() != hold.is_some() {
+            self.noted.clear();
+            self.lanes.iter_mut().for_each(|lane| lane.cleared = if hold.is_some() { 0 } else { u64::MAX });
+        }
         self.ports.clone_from(ports);
         self.lanes.iter_mut().for_each(Lane::stop_noting_releases);
         self.lanes.iter_mut().zip(limits).for_each(|(lane, limits)| lane.limits = *limits);
@@ -100,30 +125,86 @@ impl Outbox {
     /// The snapshot lacks the events that are [`Outbox::unreleased`].
     pub fn snapshot(&self, now: Nanos) -> pb::StreamSnapshot {
         let lanes = self.lanes.iter().map(|lane| lane.snapshot(now)).collect();
+        let (heard_from, heard_epoch) = self.receiver.heard();
         pb::StreamSnapshot {
+            heard_from,
+            heard_epoch,
             series: self.series,
             run: self.run,
             unconfirmed: !self.confirmed,
             lanes,
             live_nanos: 0,
+            shared_fate: self.receiver.shares_fate,
         }
     }
 
     pub fn mark(&self) -> Option<Mark> {
-        self.confirmed
-            .then(|| Mark { run: self.run, never_sent: self.lanes.each_ref().map(|lane| lane.never_sent) })
+        self.confirmed.then(|| Mark {
+            series: self.series,
+            run: self.run,
+            never_sent: self.lanes.each_ref().map(|lane| lane.never_sent),
+        })
     }
 
     pub fn settle(&mut self, mark: &Mark) {
-        for (lane, never_sent) in self.lanes.iter_mut().zip(mark.never_sent).filter(|_| mark.run == self.run)
+        for (lane, never_sent) in self
+            .lanes
+            .iter_mut()
+            .zip(mark.never_sent)
+            .filter(|_| (mark.series, mark.run) == (self.series, self.run))
         {
             lane.settled = lane.settled.max(never_sent);
         }
     }
 
-    /// Starts a new run after a restore, since an earlier run may have gone beyond the checkpoint.
-    pub fn recover(&mut self) {
-        self.mark().inspect(|mark| self.settle(mark));
+    pub fn series(&self) -> u64 {
+        self.series
+    }
+
+    pub fn pushed(&self) -> [u64; RANKS] {
+        self.lanes.each_ref().map(Lane::pushed)
+    }
+
+    /// Returns the most urgent lane that holds events back.
+    pub fn held_back(&self) -> Option<Rank> {
+        self.hold.and_then(|_| self.lanes.iter().position(Lane::holds_back))
+    }
+
+    /// Lets the events before these numbers go. Returns whether any had been held back.
+    pub fn clear(&mut self, ends: [u64; RANKS]) -> bool {
+        let raise = |(lane, end): (&mut Lane, u64)| {
+            lane.holds_back() & (std::mem::replace(&mut lane.cleared, end) < end)
+        };
+        let ends = std::array::from_fn::<_, RANKS, _>(|lane| ends[lane].max(self.lanes[lane].cleared));
+        self.lanes.iter_mut().zip(ends).map(raise).fold(false, |any, raised| any | raised)
+    }
+
+    /// Notes that its events depend on the order log up to `last`, and clears those that need it only up to `safe`.
+    pub fn clear_by_log(&mut self, last: u64, safe: u64) -> bool {
+        let pushed = self.pushed();
+        if self.noted.back().is_none_or(|(_, noted)| *noted != pushed) {
+            self.noted.truncate(MOST_NOTED - 1);
+            self.noted.push_back((last, pushed));
+        }
+        let ends = std::iter::from_fn(|| self.noted.pop_front_if(|(needed, _)| *needed <= safe)).last();
+        ends.is_some_and(|(_, ends)| self.clear(ends))
+    }
+
+    /// Returns whether the receiver, or an operator behind it, may be waiting for events that a crash has undone.
+    pub fn is_recovering(&self) -> bool {
+        self.hears_of_recovery || !self.confirmed
+    }
+
+    /// Returns the frame that tells a replica that no more events will come, once all have their numbers.
+    pub fn end(&self) -> Option<Body> {
+        let (series, run, ends) = (self.series, self.run, self.pushed().into());
+        self.spools().all(Spool::is_empty).then_some(Body::End(pb::End { series, run, ends }))
+    }
+
+    /// Starts a new run after a restore, since an earlier run may have gone beyond the checkpoint. Unless that `is_safe`,
+    /// the operator may yet go back further on another node.
+    pub fn recover(&mut self, is_safe: bool) {
+        self.mark().filter(|_| is_safe || self.shared_fate).inspect(|mark| self.settle(mark));
         self.rerun();
     }
 
@@ -221,10 +302,6 @@ impl Outbox {
         self.lanes.iter().map(|lane| &lane.spool)
     }
 
-    pub fn load_spools(&mut self, now: Nanos) {
-        self.lanes.iter_mut().for_each(|lane| lane.spool.load_all(now));
-    }
-
     /// Returns how many events it has ever sent.
     pub fn sent_events(&self) -> u64 {
         self.lanes.iter().map(|lane| lane.never_sent).sum()
@@ -261,6 +338,7 @@ impl Outbox {
     }
 
     pub fn on_credit(&mut self, credit: &pb::Credit) {
+        self.hears_of_switch |= credit.switch;
         // The receiver has heard from a run that no checkpoint here knows of, and ignores lower ones.
         if credit.series == self.series && credit.run > self.run {
             self.run = credit.run;
@@ -273,6 +351,7 @@ impl Outbox {
             Some(credit.progress_interval_nanos.min(1 << 61) as Nanos).filter(|interval| *interval > 0);
         self.progress_interval = wanted.map(liveness::bounded);
         (self.paused, self.confirmed) = (false, self.confirmed || credit.run_is_safe);
+        self.hears_of_recovery = credit.is_recovering;
         for (lane, position) in self.lanes.iter_mut().zip(&credit.lanes).filter(|_| !self.is_fused) {
             // Only progress puts the next sync off: credit alone does not show that nothing was lost.
             let progress = lane.on_position(*position);
@@ -305,6 +384,7 @@ impl Outbox {
                 retained: lane.first(),
                 sent: lane.sent(),
                 settled: lane.settled,
+                never_sent: lane.never_sent,
             };
             send(
                 &self.receiver,
@@ -312,7 +392,7 @@ impl Outbox {
             );
         }
         for (lane, priority) in
-            self.lanes.iter_mut().zip(PRIORITIES).filter(|_| !self.paused && !self.is_fused)
+            self.lanes.iter_mut().zip(PRIORITIES).filter(|_| !self.paused && !self.is_fused && !self.is_gated)
         {
             while let Some((first_sequence, events)) = lane.next_batch(now) {
                 let (settled, lane) = (lane.settled, priority.into());
@@ -383,11 +463,44 @@ mod tests {
     }
 
     #[test]
+    fn a_restart_on_an_old_assignment_listens_to_no_owner_that_was_replaced() {
+        let speakers = vec!["a".into(), "c".into()];
+        let assigned = Neighbour { node: "c".into(), epoch: 5, speakers, ..Neighbour::default() };
+        let open = |snapshot| Outbox::new(assigned.clone(), snapshot, &Path::new("").into(), 0);
+        let (mut outbox, mut inbox) =
+            (open(Default::default()), Inbox::new(assigned.clone(), Default::default(), 0));
+        outbox.follow("a", 7);
+        inbox.sender.follow("a", 7);
+        for other in
+            [open(outbox.snapshot(0)).receiver, Inbox::new(assigned.clone(), inbox.snapshot(0), 0).sender]
+        {
+            assert!(other.may_speak("a", 7) && !other.may_speak("c", 5) && !other.may_speak("c", 6));
+        }
+    }
+
+    #[test]
+    fn a_mark_settles_nothing_of_a_later_stream_to_the_same_name() {
+        let open = || Outbox::new(Neighbour::default(), Default::default(), &Path::new("").into(), 0);
+        let (mut earlier, mut later) = (open(), open());
+        earlier.lanes[MEDIUM].never_sent = 9;
+        let mark = earlier.mark().unwrap();
+        [&mut earlier, &mut later].into_iter().for_each(|outbox| outbox.settle(&mark));
+        assert_eq!([earlier, later].map(|outbox| outbox.lanes[MEDIUM].settled), [9, 0]);
+    }
+
+    #[test]
     fn a_checkpoint_leaves_out_only_what_the_receiver_of_its_cut_has_released() {
         assert_eq!(kept_after(|_| {}), 0);
         assert_eq!(kept_after(|outbox| outbox.follow("here", 1)), 10);
         let receiver = Neighbour { node: "far".into(), shares_fate: true, ..Neighbour::default() };
-        let output = Output { receiver, ports: Vec::new(), limits: [Limits::default(); RANKS] };
+        let output = Output {
+            receiver,
+            ports: Vec::new(),
+            limits: [Limits::default(); RANKS],
+            hold: None,
+            division: None,
+            side: None,
+        };
         assert_eq!(kept_after(|outbox| outbox.configure(&output)), 10);
     }
 }

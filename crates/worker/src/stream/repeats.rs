@@ -33,6 +33,11 @@ impl Deduplicator {
         (self.recent.iter().copied().collect(), self.repeatable.iter().copied().collect())
     }
 
+    /// Returns how many of the last events it would recognize.
+    pub fn remembered(&self) -> u64 {
+        self.recent.len() as u64
+    }
+
     pub fn is_empty(&self) -> bool {
         self.recent.is_empty() && self.repeatable.is_empty()
     }
@@ -57,6 +62,13 @@ impl Deduplicator {
             self.repeatable = HashSet::new();
         }
         is_repeat
+    }
+
+    /// Expects events that have come by another way.
+    pub fn expect(&mut self, fingerprints: &[u64]) {
+        self.repeatable
+            .extend(fingerprints.iter().take(MOST_FINGERPRINTS.saturating_sub(self.repeatable.len())));
+        self.misses = 0;
     }
 
     pub fn keep_last(&mut self, count: u64) {

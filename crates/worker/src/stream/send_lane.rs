@@ -28,6 +28,8 @@ const LARGEST_BATCH_BYTES: u64 = 512 << 10;
 const MOST_UNSAFE_BYTES: u64 = 32 << 20;
 /// An elastic stream has this much ready for when credit comes.
 const READY_BYTES: u64 = 512 << 10;
+/// A lane has this much more room while it holds events back, so that its operator works on during a sync.
+const HELD_BYTES: u64 = 4 << 20;
 /// A receiver that takes nothing for this long is not merely slow.
 const STALL: Nanos = SECOND;
 
@@ -42,6 +44,8 @@ pub struct Lane {
     /// This is the number of the first event that was never sent. A rewind does not lower it.
     pub never_sent: u64,
     pub settled: u64,
+    /// Events from this number on are held back, since a crash could still change them.
+    pub cleared: u64,
     pub receiver: pb::ReceiverPosition,
     pub spool: Spool,
     /// The spool may hold this much for now.
@@ -49,6 +53,8 @@ pub struct Lane {
     /// Events have waited since this time, and the receiver has taken none.
     waiting_since: Option<Nanos>,
     stalled: bool,
+    /// At the start of this turn, the next event to send was held back.
+    is_held_up: bool,
     /// The last events went straight to the receiver, so none are in flight. They left this many in its queue.
     fused_queue: Option<usize>,
     /// This counts the events that the lane's policy dropped, until they are reported.
@@ -66,11 +72,13 @@ impl Lane {
             released: Arc::default(),
             never_sent: 0,
             settled: saved.settled,
+            cleared: u64::MAX,
             receiver: saved.receiver.unwrap_or_default(),
             ceiling: spool.weight,
             spool,
             waiting_since: None,
             stalled: false,
+            is_held_up: false,
             fused_queue: None,
             dropped: 0,
         };
@@ -125,6 +133,20 @@ impl Lane {
         self.sent() + self.unsent.len() as u64
     }
 
+    /// Returns the number that the next event will get, once those in the spool have theirs.
+    pub fn pushed(&self) -> u64 {
+        self.end() + self.spool.events
+    }
+
+    pub fn holds_back(&self) -> bool {
+        self.cleared.max(self.never_sent) < self.pushed()
+    }
+
+    /// Counts the unsent events that may go.
+    fn sendable(&self) -> usize {
+        self.cleared.max(self.never_sent).saturating_sub(self.sent()).try_into().unwrap_or(usize::MAX)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.unsent.is_empty() && self.retained.is_empty() && self.spool.is_empty()
     }
@@ -135,7 +157,11 @@ impl Lane {
 
     /// Returns whether [`Lane::tend`] would have nothing to do.
     pub fn is_at_rest(&self) -> bool {
-        self.is_empty() && self.waiting_since.is_none() && !self.stalled && self.spool.failure.is_none()
+        self.is_empty()
+            && self.waiting_since.is_none()
+            && !self.stalled
+            && !self.is_held_up
+            && self.spool.failure.is_none()
     }
 
     /// Returns the weight of the events in memory that the receiver does not have yet.
@@ -177,7 +203,8 @@ impl Lane {
         } else if self.is_spooling() {
             self.ceiling as i64 - self.spool.weight as i64
         } else {
-            self.capacity() as i64 - self.waiting_weight() as i64
+            let extra = if self.is_held_up { HELD_BYTES } else { 0 };
+            (self.capacity() + extra) as i64 - self.waiting_weight() as i64
         }
     }
 
@@ -227,6 +254,7 @@ impl Lane {
     /// Moves events between memory and the spool, as the receiver's pace asks.
     pub fn tend(&mut self, now: Nanos) {
         let waits = self.waiting_weight() > 0;
+        self.is_held_up = !self.unsent.is_empty() && self.sendable() == 0;
         self.waiting_since = waits.then(|| self.waiting_since.unwrap_or(now));
         let stalled = self.waiting_since.is_some_and(|since| now - since >= STALL);
         let (was_stalled, before) = (std::mem::replace(&mut self.stalled, stalled), self.spool.weight);
@@ -308,7 +336,7 @@ impl Lane {
             self.receiver.free_bytes.saturating_sub(self.retained.weight_from(self.receiver.received));
         let room =
             credit.min(LARGEST_BATCH_BYTES).min(MOST_UNSAFE_BYTES.saturating_sub(self.retained.weight()));
-        let (first, (count @ 1.., weight)) = (self.sent(), self.leading(usize::MAX, room)) else {
+        let (first, (count @ 1.., weight)) = (self.sent(), self.leading(self.sendable(), room)) else {
             return None;
         };
         let packed = self.retain_copies(count, weight, now);
@@ -339,7 +367,7 @@ impl Lane {
             true if self.unsent_weight > position.free_bytes && !self.limits.sheddable => 0,
             true => position.free_bytes,
         };
-        let (count, weight) = self.leading(usize::MAX, room);
+        let (count, weight) = self.leading(self.sendable(), room);
         if !keep {
             self.retained = Retained::starting_at(self.sent() + count as u64);
         } else if count > 0 {

@@ -27,6 +27,17 @@ pub fn path(directory: &Path, id: u64) -> PathBuf {
     directory.join(format!("{id:016x}"))
 }
 
+/// Fails unless the disk has room for `bytes` beside what is left free.
+pub fn check_room(directory: &Path, bytes: u64) -> io::Result<()> {
+    let disk = rustix::fs::statvfs(directory)?;
+    match disk.f_bavail.saturating_mul(disk.f_frsize)
+        < bytes + RESERVED_BYTES.min(disk.f_blocks * disk.f_frsize / 4)
+    {
+        true => Err(io::Error::other("the disk is nearly full")),
+        false => Ok(()),
+    }
+}
+
 pub struct Spool {
     directory: Arc<Path>,
     /// The oldest file comes first, and each has the moment at which it was written.
@@ -103,11 +114,7 @@ impl Spool {
 
     fn write_file(&mut self, now: Nanos) -> io::Result<()> {
         weir_mesh::private::create_directory(&self.directory)?;
-        let disk = rustix::fs::statvfs(&*self.directory)?;
-        if disk.f_bavail.saturating_mul(disk.f_frsize) < RESERVED_BYTES.min(disk.f_blocks * disk.f_frsize / 4)
-        {
-            return Err(io::Error::other("the disk is nearly full"));
-        }
+        check_room(&self.directory, 0)?;
         let mut weight = 0;
         let fits = |event: &&Event| (weight < FILE_WEIGHT).then(|| weight += event.weight()).is_some();
         let events: Vec<_> = self.newest.iter().take_while(fits).map(|event| event.to_message(now)).collect();
@@ -162,15 +169,5 @@ impl Spool {
     /// Drops the oldest file, or else the oldest event, and counts what went.
     pub fn drop_oldest(&mut self) -> u64 {
         self.pop_file().map_or_else(|| self.pop_newest().is_some().into(), |(file, _)| file.events)
-    }
-
-    /// Loads all events into memory for a move, which carries no files.
-    pub fn load_all(&mut self, now: Nanos) {
-        let mut all = Vec::new();
-        while self.take(now, |event| all.push(event)) {}
-        // A file that cannot be read now is lost with all later files, since the order could not be kept.
-        all.extend(std::iter::from_fn(|| self.pop_newest()));
-        self.lost += std::iter::from_fn(|| self.pop_file()).map(|(file, _)| file.events).sum::<u64>();
-        all.into_iter().for_each(|event| self.push(event));
     }
 }

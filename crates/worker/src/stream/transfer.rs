@@ -1,11 +1,10 @@
-//! Carries a snapshot between nodes, in checksummed chunks.
+//! Carries an offer or a checkpoint between nodes, in checksummed chunks. The files that it names follow it.
 
 use bytes::Bytes;
 use weir_operators::api::clock::{self, MILLISECOND, Nanos};
 use weir_proto::v1 as pb;
 
-const CHUNK_BYTES: u64 = 64 << 10;
-pub const WINDOW_BYTES: u64 = 8 << 20;
+const CHUNK_BYTES: u64 = 16 << 10;
 pub const LARGEST_SNAPSHOT: u64 = 1 << 30;
 /// After this much silence the sender asks where the receiver stands.
 const ASK_DELAY: Nanos = 500 * MILLISECOND;
@@ -13,6 +12,10 @@ const ASK_DELAY: Nanos = 500 * MILLISECOND;
 pub struct Upload {
     pub move_id: u64,
     pub acknowledged: u64,
+    pub round: u64,
+    /// The receiver has yet to say that it has the files too.
+    pub awaits_files: bool,
+    names_files: bool,
     data: Bytes,
     crc32: u32,
     stopped_at: Nanos,
@@ -27,6 +30,9 @@ impl Upload {
             window_bytes,
             move_id,
             acknowledged: 0,
+            round: 0,
+            awaits_files: false,
+            names_files: false,
             crc32: crc32fast::hash(&data),
             data,
             stopped_at,
@@ -35,12 +41,18 @@ impl Upload {
         }
     }
 
+    /// It is then done only once the receiver has fetched them.
+    pub fn naming_files(self, names_files: bool) -> Upload {
+        Upload { awaits_files: names_files, names_files, ..self }
+    }
+
     pub fn is_done(&self) -> bool {
-        self.acknowledged == self.data.len() as u64
+        self.acknowledged == self.data.len() as u64 && !self.awaits_files
     }
 
     pub fn on_ack(&mut self, ack: &pb::ChunkAck) {
-        if ack.move_id == self.move_id {
+        if (ack.move_id, ack.round) == (self.move_id, self.round) {
+            self.awaits_files = self.names_files && !ack.has_files;
             self.acknowledged = ack.received_bytes.min(self.data.len() as u64);
             self.sent = if ack.rewind { self.acknowledged } else { self.sent.max(self.acknowledged) };
             self.ask_at = None;
@@ -64,15 +76,16 @@ impl Upload {
                 total_crc32: self.crc32,
                 paused_nanos: clock::age(self.stopped_at, now),
                 replaced_at: 0,
+                round: self.round,
             });
         }
-        if self.acknowledged < total_bytes {
+        if !self.is_done() {
             self.ask_at.get_or_insert(now + ASK_DELAY);
         }
     }
 
     pub fn wake_at(&self) -> Option<Nanos> {
-        self.ask_at
+        self.ask_at.filter(|_| !self.is_done())
     }
 }
 
@@ -122,7 +135,12 @@ impl Download {
         let rewind = missing
             && (self.asked_from.replace(self.received) != Some(self.received) || chunk.data.is_empty());
         let rewind = rewind || self.ack.is_some_and(|ack| ack.rewind);
-        self.ack = Some(pb::ChunkAck { move_id: self.move_id, received_bytes: self.received, rewind });
+        self.ack = Some(pb::ChunkAck {
+            move_id: self.move_id,
+            received_bytes: self.received,
+            rewind,
+            ..Default::default()
+        });
 
         if !fits || chunk.data.is_empty() || self.received < whole.0 {
             Ok(None)
@@ -145,7 +163,7 @@ mod tests {
     #[test]
     fn lost_and_damaged_chunks_are_sent_again() {
         let data: Bytes = (0..9_000_000u32).map(|n| (n % 251) as u8).collect();
-        let (mut upload, mut download) = (Upload::new(1, data.clone(), WINDOW_BYTES, 0), Download::new(1));
+        let (mut upload, mut download) = (Upload::new(1, data.clone(), 8 << 20, 0), Download::new(1));
         let (mut chunks, mut whole) = (0, None);
         for round in 0..20 {
             upload.flush(round * ASK_DELAY, |mut chunk| {

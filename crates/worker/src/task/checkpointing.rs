@@ -1,23 +1,23 @@
 //! A task's part in checkpoints: when it needs one, what it puts in, and what that lets it promise.
 
-use std::fs::File;
-
 use weir_operators::api::clock::Nanos;
-use weir_proto::v1 as pb;
 
-use super::Task;
+use super::{Moving, Task, arrival, intake::Intake};
 use crate::{
     operator::{
         cut::Cut,
-        running::{Burden, Marks, RunningOperator},
+        rescaling::Steps,
+        running::{Burden, Clearance, Marks, RunningOperator},
     },
-    plan::MoveRole,
+    state::files::FileId,
+    storage::round::Part,
 };
 
 /// This is well below what a sender keeps before it waits.
 const MOST_BURDEN_BYTES: u64 = 12 << 20;
 /// Above this, the memory that a checkpoint frees is worth writing it ahead of its time.
 const LARGE_BURDEN_BYTES: u64 = 1 << 20;
+const LARGEST_UNSYNCED_BYTES: u64 = 4 << 20;
 
 /// An acknowledgement comes back to the task once its checkpoint is safe.
 #[derive(Clone, Debug)]
@@ -29,6 +29,7 @@ pub struct CheckpointAck {
     version: [u64; 4],
     /// There are no marks while another node might still take over from an earlier state.
     marks: Option<Marks>,
+    clearance: Clearance,
 }
 
 #[derive(Default)]
@@ -38,8 +39,15 @@ pub struct CheckpointStatus {
     /// These are the generation and version of the last safe checkpoint.
     pub safe_generation: u64,
     safe_version: Option<[u64; 4]>,
-    /// The task was restored from disk during this move, so it may have sent a snapshot and forgotten it.
-    pub doubtful_move: Option<u64>,
+    /// This is the generation of the last checkpoint on this node's disk.
+    pub written_generation: u64,
+    /// The last cut had the operator, with this move committed.
+    cut_move: Option<u64>,
+    cut_steps: Steps,
+    /// This much of its state had arrived by the last cut.
+    received_bytes: u64,
+    /// A neighbour waits for the next checkpoint.
+    pub is_asked: bool,
 }
 
 impl CheckpointStatus {
@@ -49,13 +57,33 @@ impl CheckpointStatus {
 }
 
 impl Task {
+    fn intakes(&self) -> impl Iterator<Item = &Intake> {
+        let arriving = if let Moving::In(arrival) = &self.moving { Some(&arrival.intake) } else { None };
+        arriving.into_iter().chain(self.exchange.intakes())
+    }
+
     pub fn need(&self) -> CheckpointUrgency {
-        let Some(running) = self.running.as_ref().filter(|_| self.runs()) else {
+        // What arrives is synced as it comes, so that the first checkpoint with it is quick.
+        let received: u64 = self.intakes().map(Intake::received_bytes).sum();
+        if received.saturating_sub(self.checkpointing.received_bytes) > LARGEST_UNSYNCED_BYTES {
+            return CheckpointUrgency::Now;
+        }
+        let Some(running) = self.running.as_ref().filter(|_| !self.fenced) else {
             return CheckpointUrgency::None;
         };
         let Some((generation, version, burden)) = self.checkpointing.cut else {
             return CheckpointUrgency::Now;
         };
+        if self.checkpointing.is_asked
+            || running.ordering.wants_checkpoint
+            || self.checkpointing.cut_move != Some(running.committed_move)
+            || self.checkpointing.cut_steps != running.rescaling.steps
+        {
+            return CheckpointUrgency::Now;
+        }
+        if !self.is_placed() {
+            return CheckpointUrgency::None;
+        }
         let plan = &self.plan;
         let (is_behind, Burden { received_bytes, sent_bytes }) =
             (generation != plan.generation, running.burden());
@@ -78,60 +106,77 @@ impl Task {
 
     /// Returns whether the analyzer is waiting for a checkpoint.
     pub(super) fn is_awaited(&self) -> bool {
-        self.plan.quiesced || self.plan.move_id.is_some() || self.plan.recovery.is_some()
+        self.plan.quiesced
+            || self.plan.role.pending().is_some()
+            || self.plan.rescale.is_some()
+            || self.plan.recovery.is_some()
     }
 
     /// Takes the task's part of a checkpoint. With `last`, it closes the logic first. An operator that is
     /// still arriving gives nothing, since the sender keeps its state.
     pub fn cut(&mut self, now: Nanos, last: bool) -> SnapshotPart {
         let is_awaited = last || self.is_awaited() || self.checkpointing.cut.is_none();
+        let is_final = self.is_owner() && self.plan.recovery.is_none();
+        let mut unfinished: Vec<FileId> = self.intakes().flat_map(Intake::unfinished_files).collect();
+        self.checkpointing.received_bytes = self.intakes().map(Intake::received_bytes).sum();
         let Task { plan, checkpointing, .. } = self;
-        let Some(running) = self.running.as_mut().filter(|_| !matches!(plan.role, MoveRole::Receive { .. }))
-        else {
-            return SnapshotPart::default();
+        checkpointing.cut_move = self.running.as_ref().map(|running| running.committed_move);
+        let Some(running) = &mut self.running else {
+            let cut =
+                self.unopened.as_ref().map(|own| Cut { snapshot: own.snapshot.clone(), ..Cut::default() });
+            return SnapshotPart { part: Part { cut, file: None, unfinished }, ..SnapshotPart::default() };
         };
-        let is_awaited = is_awaited || running.slot.awaits_checkpoint() || running.has_remote_inputs();
+        let is_awaited = is_awaited
+            | running.slot.awaits_checkpoint()
+            | running.has_remote_inputs()
+            | std::mem::take(&mut running.ordering.wants_checkpoint);
+        (checkpointing.is_asked, checkpointing.cut_steps) = (false, running.rescaling.steps);
         if last {
             running.slot.close(now);
         }
-        let (version, file) = (running.version(), running.slot.on_cut());
+        let (file, cut) = (running.slot.on_cut(), running.cut(plan, now));
+        let (version, marks) = (running.version(), is_final.then(|| running.marks()));
         checkpointing.cut = Some((plan.generation, version, running.burden()));
-        let is_final =
-            plan.role == MoveRole::Run && plan.recovery.is_none() && checkpointing.doubtful_move.is_none();
-        let marks = is_final.then(|| running.marks());
-        let mut cut = running.cut(plan, now);
-        cut.snapshot.operator = Some(pb::Operator::clone(&plan.written));
-        // The state from before the trial is saved, so the update can still go either way after a crash.
-        if let Some(((_, state), written)) = running.slot.before.as_ref().zip(plan.written_before.as_ref()) {
-            (cut.snapshot.state, cut.snapshot.operator) =
-                (state.clone().into(), Some(pb::Operator::clone(written)));
-        }
+        unfinished.extend(running.slot.store.lock().unfinished_files());
         SnapshotPart {
-            cut: Some(cut),
+            part: Part { cut: Some(cut), file, unfinished },
             is_awaited,
-            file,
             receipt: Some(CheckpointAck {
                 generation: plan.generation,
                 guarded: plan.guarded,
                 epoch: plan.epoch,
                 version,
                 marks,
+                clearance: running.clearance(),
             }),
         }
     }
 
-    /// Tells the logic that its last cut is on this node's disk.
-    pub fn on_written(&mut self) {
-        self.running.iter_mut().for_each(|running| running.slot.on_written());
+    /// Notes that its last cut is on this node's disk, in a checkpoint whose operators all knew of this generation.
+    pub fn on_written(&mut self, generation: u64, now: Nanos) {
+        let Some((running, committed)) = self.running.as_mut().zip(self.checkpointing.cut_move) else {
+            return;
+        };
+        running.slot.on_written();
+        self.checkpointing.written_generation = generation;
+        match &mut self.moving {
+            Moving::Out(departure) if committed == departure.id => departure.on_commit_written(),
+            Moving::In(arrival) if arrival.stage == arrival::Stage::Restored => {
+                arrival.enter(arrival::Stage::Written)
+            }
+            _ => {}
+        }
+        self.settle_move(now);
     }
 
-    pub fn on_safe(&mut self, receipt: &CheckpointAck) {
+    pub fn on_safe(&mut self, receipt: &CheckpointAck, now: Nanos) {
         let Some(running) = self.running.as_mut().filter(|_| receipt.epoch == self.plan.epoch) else {
             return;
         };
         (self.checkpointing.safe_generation, self.checkpointing.safe_version) =
             (receipt.generation, Some(receipt.version));
         receipt.marks.iter().for_each(|marks| running.commit(marks));
+        running.clear(&receipt.clearance, now);
     }
 }
 
@@ -147,10 +192,9 @@ pub enum CheckpointUrgency {
 /// This is one operator's part of a checkpoint round.
 #[derive(Default)]
 pub struct SnapshotPart {
-    pub cut: Option<Cut>,
+    pub part: Part,
     /// The analyzer, a source or a sender may wait for this checkpoint, so it must not wait for receivers in turn.
     pub is_awaited: bool,
-    /// The snapshot counts this output file as written, so it must be synced first.
-    pub file: Option<File>,
+
     pub receipt: Option<CheckpointAck>,
 }

@@ -3,38 +3,50 @@
 //! A task has no thread, socket or clock of its own, so tests can drive many through any order
 //! of assignments and any loss of frames.
 
+mod arrival;
 mod checkpointing;
+mod departure;
 mod fetch;
 mod fusion;
+mod intake;
+mod moving;
+mod offering;
+mod overlap;
+mod rescale;
+mod restoring;
+
+use std::sync::Arc;
 
 use checkpointing::CheckpointStatus;
 pub use checkpointing::{CheckpointAck, CheckpointUrgency, SnapshotPart};
 use fetch::Fetch;
-use prost::Message;
-use weir_model::pipeline::template::split_far_name;
-use weir_operators::api::{
-    BuiltOperator, Condition, Config, OperatorContext,
-    clock::{self, Nanos},
+use moving::Moving;
+use rescale::Exchange;
+use restoring::Unopened;
+use weir_model::pipeline::{
+    priority::Ration,
+    replicas::{self, Division},
+    template::split_far_name,
 };
-use weir_proto::v1::{self as pb, OperatorState, frame::Body};
+use weir_operators::api::{
+    BuiltOperator, Condition, OperatorContext,
+    clock::{MILLISECOND, Nanos},
+    state::{StateStore, TABLES},
+};
+use weir_proto::v1::{self as pb, MovePhase, OperatorState, frame::Body};
 
 use crate::{
     operator::{
-        meter::Activity,
-        running::{RunningOperator, SNAPSHOT_FORMAT},
-        slice::WorkBudget,
-        slot::OperatorSlot,
+        meter::Activity, order_log::OrderLog, running::RunningOperator, slice::WorkBudget, slot::OperatorSlot,
     },
-    plan::{MoveRole, Plan},
-    stream::{
-        packed::{Packed, Payload},
-        transfer::{Download, Upload, WINDOW_BYTES},
-    },
+    plan::{MoveRole, Plan, Side},
+    state::files::Files,
+    stream::packed::{Packed, Payload},
 };
 
-/// Spools above this size are reported as large, since a move holds them in memory.
-const LARGEST_MOVING_SPOOL: u64 = 64 << 20;
 const MOST_FENCES: usize = 16;
+/// An operator that is slowed down for its move takes its events in steps this far apart.
+const PACED_TICK: Nanos = 5 * MILLISECOND;
 
 /// This is a frame with the node that it goes to or came from.
 #[derive(Clone, Default)]
@@ -52,22 +64,57 @@ pub struct Envelope {
 /// This is an operator's part of the checkpoint on disk, or why that cannot be read.
 pub type Saved = Result<Option<pb::OperatorSnapshot>, String>;
 
+#[derive(Clone)]
+pub struct TaskContext {
+    pub node: String,
+    pub operator: OperatorContext,
+    pub files: Arc<Files>,
+    pub order_log: Arc<OrderLog>,
+}
+
+/// Gathers the frames of one step.
+struct Sender<'a> {
+    from: Arc<str>,
+    now: Nanos,
+    for_copies: bool,
+    out: &'a mut Vec<Envelope>,
+}
+
+impl Sender<'_> {
+    fn send(&mut self, epoch: u64, to: &str, node: &str, Payload(body, events): Payload) {
+        let frame = pb::Frame { from: self.from.to_string(), to: to.to_owned(), epoch, body: Some(body) };
+        self.out.push(Envelope {
+            node: node.to_owned(),
+            frame,
+            events,
+            sent_at: self.now,
+            for_copies: self.for_copies,
+        });
+    }
+}
+
 pub struct Task {
-    name: String,
-    context: OperatorContext,
+    name: Arc<str>,
+    context: TaskContext,
+    /// Its epoch is the one that the task runs under, which a move can raise before the analyzer knows.
     plan: Plan,
     /// An arriving operator is absent until its snapshot is here.
     running: Option<RunningOperator>,
     /// This is built before the snapshot arrives, so that its files and program add nothing to the pause.
     standby: Option<OperatorSlot>,
-    upload: Option<Upload>,
-    download: Option<Download>,
+    moving: Moving,
+    /// This is whether it was to run here, and under which epoch, when that was last looked at.
+    placed: (bool, u64),
+    /// This is when it next tells its neighbours where it runs, and how long it then waits.
+    presence: Option<(Nanos, Nanos)>,
+    exchange: Exchange,
     fetch: Option<Fetch>,
+    unopened: Option<Unopened>,
     /// This says why a snapshot could not be used.
     refusal: Option<String>,
-    pause: Option<Nanos>,
-    pause_inputs: bool,
     checkpointing: CheckpointStatus,
+    /// The worker's last checkpoint could not be written.
+    pub disk_fails: bool,
     /// A neighbour has said that this operator was replaced.
     fenced: bool,
     /// These replaced neighbours must be told so. Each entry has an operator, its old node and its new epoch.
@@ -75,197 +122,104 @@ pub struct Task {
 }
 
 impl Task {
-    pub fn new(plan: Plan, saved: Saved, context: OperatorContext, now: Nanos) -> Task {
+    pub fn new(plan: Plan, saved: Saved, context: TaskContext, now: Nanos) -> Task {
         let mut task = Task {
-            name: plan.spec.name.clone(),
+            name: plan.spec.name.as_str().into(),
             context,
+            placed: (false, plan.epoch),
             plan: plan.clone(),
             running: None,
             standby: None,
-            upload: None,
-            download: None,
+            moving: Moving::No,
+            presence: None,
+            exchange: Exchange::default(),
             fetch: None,
+            unopened: None,
             refusal: None,
-            pause: None,
-            pause_inputs: false,
             checkpointing: CheckpointStatus::default(),
+            disk_fails: false,
             fenced: false,
             fences: Vec::new(),
         };
         // An arriving operator must not take the state that an earlier stay has left here.
-        let is_arriving =
-            plan.recovery.is_some() || matches!(plan.role, MoveRole::Receive { .. } | MoveRole::TakeOver);
+        let arrival = if let MoveRole::Arrive(pending) = &plan.role { Some(pending.id) } else { None };
+        let epoch = arrival.map(|id| id.max(plan.epoch)).or(plan.recovery.as_ref().map(|_| plan.epoch));
         let is_own = |saved: &pb::OperatorSnapshot| {
-            saved.instance == plan.incarnation && (!is_arriving || saved.epoch == plan.epoch)
+            saved.instance == plan.incarnation && epoch.is_none_or(|own| saved.epoch == own)
         };
-        if let Some(saved) = saved.map(|saved| saved.filter(is_own)).transpose() {
-            task.recover(saved, now);
-            task.checkpointing.doubtful_move = plan.move_id;
+        match saved.map(|saved| saved.filter(is_own)) {
+            Ok(Some(saved)) => {
+                let is_safe = !plan.guarded && arrival.is_none_or(|id| saved.committed_move == id);
+                task.recover(saved, is_safe, now);
+            }
+            Ok(None) => {}
+            Err(cause) => task.refusal = Some(cause),
         }
+        task.placed.0 = false;
+        task.remember_move(now);
         task.converge(plan, now);
         task
     }
 
     pub fn converge(&mut self, plan: Plan, now: Nanos) {
-        let (was_running, is_new_epoch) = (self.runs(), plan.epoch != self.plan.epoch);
-        self.checkpointing.doubtful_move.take_if(|id| plan.move_id != Some(*id));
-        (self.plan, self.fenced) = (plan, false);
-        if let MoveRole::Receive { move_id, .. } = self.plan.role {
-            if self.download.as_ref().is_none_or(|download| download.move_id != move_id) {
-                self.forget();
-                (self.download, self.standby) =
-                    (Some(Download::new(move_id)), Some(self.slot(Vec::new(), now)));
-            }
-        } else if self.plan.recovery.is_some() && (is_new_epoch || self.is_blank()) {
-            self.forget();
-            self.fetch = Some(Fetch::new());
-        } else if self.plan.recovery.is_none()
-            && self.running.is_none()
-            && self.refusal.is_none()
-            && matches!(self.plan.role, MoveRole::Run | MoveRole::Send { .. })
-        {
-            self.start_afresh(now);
-        }
-        let Some(running) = &mut self.running else { return };
-        running.reconfigure(&self.plan, now);
-        if is_new_epoch && self.download.is_none() {
-            running.rerun();
-        }
+        let before = std::mem::replace(&mut self.plan, plan);
+        self.fenced = false;
+        self.follow_move(now);
+        let is_blank = self.running.is_none() && self.refusal.is_none();
         match &self.plan.role {
-            MoveRole::Send { move_id, .. }
-                if self.upload.as_ref().is_some_and(|upload| upload.move_id == *move_id) => {}
-            MoveRole::Send { move_id, .. } => {
-                let snapshot = running.freeze(&self.plan, now).encode_to_vec().into();
-                (self.upload, self.pause_inputs) =
-                    (Some(Upload::new(*move_id, snapshot, WINDOW_BYTES, now)), true);
+            MoveRole::Arrive(_) | MoveRole::Parked => {}
+            _ if self.plan.recovery.is_some()
+                && (self.plan.epoch != before.epoch || is_blank && self.fetch.is_none()) =>
+            {
+                self.forget();
+                self.fetch = Some(Fetch::new(self.context.files.clone()));
             }
-            MoveRole::TakeOver if !was_running => {
-                self.pause =
-                    self.download.as_ref().map(|download| clock::age(download.stopped_at, now) as Nanos);
-            }
-            MoveRole::Run => {
-                if !was_running {
-                    running.thaw();
-                }
-                (self.upload, self.download) = (None, None);
-            }
-            MoveRole::Keep => self.upload = None,
-            MoveRole::TakeOver | MoveRole::Receive { .. } => {}
+            MoveRole::Leave(pending) if pending.phase() == MovePhase::Committed => {}
+            _ if self.plan.recovery.is_none() && is_blank => self.start_afresh(now),
+            _ => {}
         }
-    }
-
-    fn is_blank(&self) -> bool {
-        self.running.is_none() && self.refusal.is_none() && self.fetch.is_none()
+        self.running.iter_mut().for_each(|running| running.reconfigure(&self.plan, now));
+        self.settle_move(now);
+        self.follow_rescale(before.rescale.as_ref());
     }
 
     fn forget(&mut self) {
-        (self.running, self.standby, self.refusal, self.pause) = (None, None, None, None);
-        (self.upload, self.download, self.fetch, self.checkpointing) =
-            (None, None, None, CheckpointStatus::default());
-    }
-
-    fn start_afresh(&mut self, now: Nanos) {
-        (self.standby, self.fetch) = (None, None);
-        self.running =
-            Some(RunningOperator::new(&self.plan, self.slot(Vec::new(), now), Default::default(), now));
-    }
-
-    fn slot(&self, state: Vec<u8>, now: Nanos) -> OperatorSlot {
-        OperatorSlot::new(self.plan.spec.clone(), state, self.context.clone(), now)
+        (self.running, self.standby, self.refusal, self.unopened, self.fetch) =
+            (None, None, None, None, None);
+        (self.checkpointing, self.exchange) = Default::default();
     }
 
     fn runs(&self) -> bool {
-        self.running.is_some() && !self.fenced && matches!(self.plan.role, MoveRole::Run | MoveRole::TakeOver)
-    }
-
-    /// Goes back to a checkpoint.
-    fn recover(&mut self, saved: Result<pb::OperatorSnapshot, String>, now: Nanos) {
-        self.restore(saved, now);
-        self.running.iter_mut().for_each(RunningOperator::recover);
-    }
-
-    fn restore(&mut self, snapshot: Result<pb::OperatorSnapshot, String>, cut_at: Nanos) {
-        match snapshot {
-            Ok(snapshot) if snapshot.format_version > SNAPSHOT_FORMAT => {
-                self.refusal =
-                    Some(format!("its snapshot has format {}; upgrade this agent", snapshot.format_version));
-            }
-            Ok(snapshot) if snapshot.instance != self.plan.incarnation => {
-                self.refusal = Some("the snapshot is of another operator".to_owned());
-            }
-            Ok(mut snapshot) => {
-                let state = std::mem::take(&mut snapshot.state);
-                // The pipeline may have been updated since a checkpoint was made.
-                let old = snapshot.operator.as_ref().and_then(|old| Config::new(old).ok());
-                let slot = match (self.standby.take(), old) {
-                    (Some(mut slot), _) => (slot.restore(state, cut_at), slot).1,
-                    (None, Some(old)) => OperatorSlot::carrying_over(
-                        &self.plan,
-                        (old, state.into()),
-                        self.context.clone(),
-                        cut_at,
-                    ),
-                    (None, None) => self.slot(state.into(), cut_at),
-                };
-                self.running = Some(RunningOperator::new(&self.plan, slot, snapshot, cut_at))
-            }
-            Err(reason) => self.refusal = Some(reason),
-        }
-    }
-
-    fn on_copy(&mut self, copy: Result<pb::Checkpoint, String>, now: Nanos) {
-        let pb::Recovery { from, holder, optional } = self.plan.recovery.clone().unwrap_or_default();
-        let own = copy.map(|mut copy| {
-            copy.operators.remove(&self.name).filter(|own| own.instance == self.plan.incarnation)
-        });
-        self.fetch = None;
-        match own.transpose() {
-            None if optional => {
-                tracing::warn!(
-                    operator = self.name,
-                    "it starts afresh, since {holder} has no copy of its state"
-                );
-                self.start_afresh(now);
-            }
-            own => {
-                let own = own.unwrap_or(Err("it is not in it".to_owned()));
-                self.recover(
-                    own.map_err(|cause| {
-                        format!("cannot restore it from the copy of {from} on {holder}: {cause}")
-                    }),
-                    now,
-                )
-            }
-        }
+        !self.fenced && self.is_placed()
     }
 
     pub fn on_frame(&mut self, Envelope { node, frame, events, sent_at, .. }: Envelope, now: Nanos) {
-        match (&frame.body, &self.plan.role) {
-            (Some(Body::Chunk(chunk)), MoveRole::Receive { from, .. }) if node == *from => {
-                let Some(download) = &mut self.download else { return };
-                if let Some(whole) = download.on_chunk(chunk, sent_at).transpose() {
-                    let decode = |bytes| {
-                        pb::OperatorSnapshot::decode(bytes)
-                            .map_err(|error| format!("its snapshot cannot be read: {error}"))
-                    };
-                    let stopped_at = download.stopped_at;
-                    self.restore(whole.and_then(decode), stopped_at);
-                }
-            }
-            (Some(Body::Chunk(chunk)), _)
-                if self.plan.recovery.as_ref().is_some_and(|at| at.holder == node) =>
-            {
-                if let Some(copy) = self.fetch.as_mut().and_then(|fetch| fetch.on_chunk(chunk, sent_at)) {
+        match &frame.body {
+            Some(
+                body @ (Body::Chunk(_)
+                | Body::ChunkAck(_)
+                | Body::FileRequest(_)
+                | Body::FilePiece(_)
+                | Body::Handover(_)),
+            ) => {
+                if *frame.from == *self.name {
+                    self.on_move_frame(&node, body, sent_at, now);
+                } else if !frame.from.is_empty() {
+                    self.on_rescale_frame(&node, &frame.from, body, sent_at, now);
+                } else if let Some(fetch) = &mut self.fetch
+                    && self.plan.recovery.as_ref().is_some_and(|recovery| recovery.holder == node)
+                    && let Some(copy) =
+                        fetch.on_frame(body, (&self.name, self.plan.incarnation), sent_at, now)
+                {
                     self.on_copy(copy, now);
                 }
             }
-            (Some(Body::ChunkAck(ack)), MoveRole::Send { to, .. }) if node == *to => {
-                self.upload.iter_mut().for_each(|upload| upload.on_ack(ack))
+            // The state of a stopped operator must stay what its snapshot says. A target that waits for the commit
+            // queues what comes.
+            _ if self.is_placed() || matches!(self.moving, Moving::In(_)) => {
+                self.on_stream_frame(node, frame, &events, sent_at)
             }
-            // Frames are ignored, since the state must stay what the snapshot says.
-            (_, MoveRole::Send { .. } | MoveRole::Keep) => {}
-            // A restored target queues the frames of neighbours that heard of the commit first.
-            _ => self.on_stream_frame(node, frame, &events, sent_at),
+            _ => {}
         }
     }
 
@@ -278,7 +232,14 @@ impl Task {
             }
             // A quiesce stops instances' batches as it stops sources. The instances will send them again.
             (Some(Body::Batch(_)), _) if self.plan.quiesced && split_far_name(&frame.from).is_some() => {}
-            (_, true) => running.on_frame(&node, frame, events, sent_at),
+            (body, true) => {
+                // An old replica can retire only when its events are in a checkpoint here.
+                let is_old =
+                    self.plan.rescale.as_ref().is_some_and(|own| own.side_of(&frame.from) == Some(Side::Old));
+                self.checkpointing.is_asked |= is_old
+                    && matches!(body, Some(Body::Sync(sync)) if sync.lanes.iter().any(|lane| lane.sent > lane.retained));
+                running.on_frame(&node, frame, events, sent_at)
+            }
             _ if frame.epoch < neighbour.epoch
                 && node != neighbour.node
                 && self.fences.len() < MOST_FENCES =>
@@ -299,93 +260,161 @@ impl Task {
         activity: &mut Activity,
         out: &mut Vec<Envelope>,
     ) -> Option<Nanos> {
-        let for_copies = self.fetch.is_some();
-        let Task { name, plan, .. } = self;
-        let mut send = |to: &str, node: &str, Payload(body, events)| {
-            let frame =
-                pb::Frame { from: name.clone(), to: to.to_owned(), epoch: plan.epoch, body: Some(body) };
-            out.push(Envelope { node: node.to_owned(), frame, events, sent_at: now, for_copies });
-        };
-        self.fences
-            .drain(..)
-            .for_each(|(to, node, epoch)| send(&to, &node, Body::Fence(pb::Fence { epoch }).into()));
-        if let Some((fetch, recovery)) = self.fetch.as_mut().zip(plan.recovery.as_ref()) {
-            fetch
-                .request(now)
-                .into_iter()
-                .for_each(|request| send(&recovery.from, &recovery.holder, request.into()));
-            return Some(fetch.ask_at);
+        let out = &mut Sender { from: self.name.clone(), now, for_copies: false, out };
+        for (to, node, epoch) in self.fences.drain(..) {
+            out.send(self.plan.epoch, &to, &node, Body::Fence(pb::Fence { epoch }).into());
         }
-        match (&plan.role, &mut self.running) {
-            (MoveRole::Run | MoveRole::TakeOver, Some(running)) if !self.fenced => {
-                running.tend(now, holding);
-                // Shedding waits until the move is final, since the old owner would not drop the same events.
-                if plan.role == MoveRole::Run {
-                    running.shed(now, activity);
-                }
-                let more = running.work(plan, now, allowance, activity);
-                // A source that is behind reads rows that are stale already.
-                if plan.role == MoveRole::Run && plan.inputs.is_empty() {
-                    running.shed(now, activity);
-                }
-                running.flush(now, activity, |to, neighbour, body| send(to, &neighbour.node, body));
-                if more { Some(now) } else { running.wake_at(now) }
-            }
-            (MoveRole::Send { to, .. }, Some(running)) => {
-                if std::mem::take(&mut self.pause_inputs) {
-                    running.pause_inputs(|to, neighbour, body| send(to, &neighbour.node, body));
-                }
-                let upload = self.upload.as_mut()?;
-                upload.flush(now, |chunk| send(name, to, Body::Chunk(chunk).into()));
-                upload.wake_at()
-            }
-            (MoveRole::Receive { from, .. }, _) => {
-                send(name, from, Body::ChunkAck(self.download.as_mut()?.take_ack()?).into());
-                None
-            }
-            _ => None,
+        if let Some((fetch, recovery)) = self.fetch.as_mut().zip(self.plan.recovery.as_ref()) {
+            out.for_copies = true;
+            return fetch.flush(now, |request| {
+                out.send(self.plan.epoch, &recovery.from, &recovery.holder, request.into())
+            });
         }
+        self.retry_opening(now);
+        let working = if self.runs() { self.work(now, allowance, holding, activity, out) } else { None };
+        let (ran, moving) = (self.runs(), self.step_move(now, out));
+        let rescaling = if self.runs() { self.step_rescale(now, out) } else { None };
+        let resuming = (self.runs() && !ran).then_some(now);
+        [working, moving, rescaling, resuming, self.unopened.as_ref().map(|own| own.retry_at)]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    fn work(
+        &mut self,
+        now: Nanos,
+        mut allowance: WorkBudget,
+        holding: bool,
+        activity: &mut Activity,
+        out: &mut Sender,
+    ) -> Option<Nanos> {
+        // Shedding waits until the move is final, since the old owner would not drop the same events.
+        let (is_owner, plan, running) = (self.is_owner(), &self.plan, self.running.as_mut()?);
+        let mut paced_at = None;
+        if let Moving::Out(departure) = &self.moving {
+            allowance.events = allowance
+                .events
+                .min(departure.allowance(running.ordering.taken, now).try_into().unwrap_or(usize::MAX));
+            if allowance.events == 0 {
+                (allowance, paced_at) =
+                    (WorkBudget { ration: Ration::Nothing, events: 1 }, Some(now + PACED_TICK));
+            }
+        }
+        running.tend(now, holding);
+        if is_owner {
+            running.shed(now, activity);
+        }
+        let more = running.work(plan, is_owner, now, allowance, activity);
+        // A source that is behind reads rows that are stale already.
+        if is_owner && plan.inputs.is_empty() {
+            running.shed(now, activity);
+        }
+        running.flush(plan, now, activity, |to, neighbour, body| {
+            out.send(plan.epoch, to, &neighbour.node, body)
+        });
+        if more { Some(now) } else { running.wake_at(now).into_iter().chain(paced_at).min() }
+    }
+
+    /// Returns, once, that its output is waiting for the order log to be synced.
+    pub fn take_wants_sync(&mut self) -> bool {
+        self.running.as_mut().is_some_and(|running| std::mem::take(&mut running.ordering.wants_sync))
     }
 
     pub fn status(&self) -> pb::OperatorStatus {
         let slot = self.running.as_ref().map(|running| &running.slot).or(self.standby.as_ref());
         let failure = slot.and_then(|slot| slot.failure.as_ref());
-        let Condition { trouble, address, warning, stateless } =
+        let Condition { trouble, address, mut warning, stateless, is_indivisible } =
             slot.and_then(OperatorSlot::logic).map(BuiltOperator::condition).unwrap_or_default();
+        if is_indivisible
+            && replicas::parse(&self.name).2 > 1
+            && !self.plan.written.config.iter().any(|own| own.fields.contains_key("key"))
+        {
+            warning =
+                "each of its replicas has state of its own, and sees only some events; set `config.key`"
+                    .to_owned();
+        }
+        if let Some(Division::ByKey(fields)) =
+            self.plan.division.as_ref().filter(|_| replicas::parse(&self.name).2 > 1)
+            && self.running.as_ref().is_some_and(RunningOperator::lacks_keys)
+        {
+            warning = match fields.join("`, `") {
+                none if none.is_empty() => {
+                    "the state behind it has no key, so one replica gets all events; set `config.key`"
+                        .to_owned()
+                }
+                key => format!(
+                    "its events lack `{key}`, so one replica gets them all; set `config.key` to a field that they have"
+                ),
+            };
+        }
         let fenced = self.fenced.then(|| "it has been replaced on another node".to_owned());
         let error = self.refusal.as_ref().or(fenced.as_ref()).or(failure.map(|(error, _)| error));
-        let spools = || self.running.iter().flat_map(RunningOperator::spools);
-        let trouble = spools().find_map(|spool| Some(spool.failure.clone()?.0)).unwrap_or(trouble);
-        let state = match (&self.plan.role, self.running.is_some()) {
+        let mut spools = self.running.iter().flat_map(RunningOperator::spools);
+        let of_store = || slot?.store.lock().trouble().map(str::to_owned);
+        let trouble =
+            spools.find_map(|spool| Some(spool.failure.clone()?.0)).or_else(of_store).unwrap_or(trouble);
+        let is_committed = self.plan.role.pending().is_some_and(|own| own.phase() == MovePhase::Committed);
+        let state = match (&self.moving, self.running.is_some()) {
             _ if error.is_some() => OperatorState::Failed,
             _ if self.fetch.is_some() => OperatorState::Fetching,
-            (MoveRole::Receive { .. }, false) => OperatorState::Prepared,
-            (MoveRole::Receive { .. }, true) => OperatorState::Restored,
-            (MoveRole::Run | MoveRole::TakeOver, true) => OperatorState::Running,
-            (MoveRole::Send { .. } | MoveRole::Keep, true) => OperatorState::Paused,
+            _ if self.awaits_keys() && self.exchange.has_caught_up() => OperatorState::Restored,
+            _ if self.awaits_keys() => OperatorState::Prepared,
+            _ if self.is_placed() => OperatorState::Running,
+            (Moving::In(_), true) => OperatorState::Restored,
+            (Moving::In(_), false) if !is_committed => OperatorState::Prepared,
+            (_, true) => OperatorState::Paused,
             (_, false) => OperatorState::Empty,
         };
-        let download = self.download.as_ref().or(self.fetch.as_ref().map(|fetch| &fetch.download));
-        let received = download.map(|download| download.received);
-        pb::OperatorStatus {
+        let fetched = self.fetch.iter().map(Fetch::received_bytes);
+        let mut status = pb::OperatorStatus {
             state: state.into(),
             generation: self.plan.generation,
             error: error.cloned().unwrap_or(trouble),
             address,
-            transferred_bytes: received
-                .or(self.upload.as_ref().map(|upload| upload.acknowledged))
-                .unwrap_or_default(),
+            transferred_bytes: fetched
+                .chain(self.exchange.intakes().map(|intake| intake.received_bytes()))
+                .sum(),
             idle: self.plan.quiesced
                 && self
                     .running
                     .as_ref()
                     .is_some_and(|running| running.is_idle() && self.checkpointing.covers(running)),
             checkpoint_generation: self.checkpointing.safe_generation,
-            checkpoint_error: String::new(),
             warning,
             stateless,
-            spool_is_large: spools().map(|spool| spool.weight).sum::<u64>() > LARGEST_MOVING_SPOOL,
-            pause_seconds: self.pause.map(clock::seconds),
+            move_error: self.exchange.error.clone(),
+            ..Default::default()
+        };
+        if self.plan.role.pending().is_some() {
+            self.report_move(&mut status);
+        }
+        status
+    }
+
+    /// Describes what the operator holds.
+    pub fn inspect(&mut self, query: &pb::StateQuery) -> pb::ReplicaState {
+        let mut state = pb::ReplicaState {
+            operator: self.name.to_string(),
+            node: self.context.node.clone(),
+            ..Default::default()
+        };
+        let Some(slot) = self.running.as_mut().map(|running| &mut running.slot) else {
+            return pb::ReplicaState { error: "it does not run there now".to_owned(), ..state };
+        };
+        match slot.operator().map(|operator| operator.show(query)) {
+            Some(Ok(entries)) => state.entries = entries,
+            Some(Err(error)) => state.error = format!("{error:#}"),
+            None => state.error = slot.failure.clone().unwrap_or_default().0,
+        }
+        let own_bytes = slot.operator().map_or(0, |operator| (operator.state(), operator.state_bytes()).1);
+        let mut store = slot.store.lock();
+        // A key that cannot be read for show must not stop the operator.
+        store.failure = None;
+        pb::ReplicaState {
+            keys: (0..TABLES).map(|table| store.keys(table)).sum(),
+            bytes: own_bytes + store.bytes(),
+            ..state
         }
     }
 
@@ -411,9 +440,9 @@ impl Task {
 
     /// Returns whether its status and levels can wait for a later turn.
     pub fn is_steady(&self) -> bool {
-        self.runs()
-            && !self.is_awaited()
-            && !self.running.as_ref().is_some_and(RunningOperator::has_made_a_rare_survey)
+        let is_pressed =
+            |running: &RunningOperator| running.has_made_a_rare_survey() || running.ordering.wants_checkpoint;
+        self.runs() && !self.is_awaited() && !self.running.as_ref().is_some_and(is_pressed)
     }
 
     pub fn is_source(&self) -> bool {

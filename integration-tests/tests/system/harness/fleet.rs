@@ -13,9 +13,14 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use super::{Process, Workspace, binary, eventually, free_port, is_running, program_after, wan::Wan, weir};
+use super::{
+    Postgres, Process, Workspace, binary, eventually, free_port, is_running, program_after,
+    wan::{CONTROL, Wan},
+    weir,
+};
 
 pub const SERVICES: [&str; 4] = ["monitor", "planner", "tuner", "analyzer"];
+pub const ANALYZERS: [&str; 2] = [CONTROL, "analyzer2"];
 pub const NODES: [&str; 4] = ["edge-1", "edge-2", "cloud-1", "cloud-2"];
 
 pub struct Fleet {
@@ -27,6 +32,9 @@ pub struct Fleet {
     pub commands: BTreeMap<String, (Vec<String>, String)>,
     /// These nodes run a `weir-agent` of another build.
     pub other_agents: BTreeMap<String, PathBuf>,
+    pub postgres: Option<Postgres>,
+    /// Every process gets these variables.
+    pub variables: BTreeMap<&'static str, &'static str>,
     /// Data directories, certificates and logs, apart from the files of pipelines.
     own: tempfile::TempDir,
 }
@@ -78,7 +86,55 @@ impl Fleet {
         };
         let commands = addresses.iter().map(command).collect();
         let (processes, other_agents, wan) = Default::default();
-        Fleet { processes, workspace, wan, addresses, commands, other_agents, own }
+        // A link that a test has cut is to stay cut.
+        let variables = [("WEIR_NO_RELAY", "true")].into();
+        Fleet { processes, workspace, wan, addresses, commands, other_agents, own, postgres: None, variables }
+    }
+
+    /// Adds another replica of a service, such as `tuner2`, and tells those who call it. Do it before `use_tls`.
+    pub fn replicate(&mut self, service: &str, name: &str) {
+        let (first, own) = (self.addresses[service].clone(), format!("127.0.0.1:{}", free_port()));
+        let flag = format!("--{service} ");
+        for (caller, (_, flags)) in self.commands.iter_mut() {
+            let reached = if service == CONTROL && NODES.contains(&&**caller) {
+                self.wan.relay(caller, &own)
+            } else {
+                own.clone()
+            };
+            if let Some(list) = flags.split_once(&flag).and_then(|(_, rest)| rest.split(' ').next()) {
+                *flags = flags.replace(&format!("{flag}{list}"), &format!("{flag}{list},{reached}"));
+            }
+        }
+        let flags = self.commands[service]
+            .1
+            .replace(&first, &own)
+            .replace("--data-dir store", &format!("--data-dir {name}"));
+        self.commands.insert(name.into(), (Vec::new(), flags));
+        if service == CONTROL {
+            self.workspace.server += &format!(",{own}");
+        }
+        self.addresses.insert(name.into(), own);
+    }
+
+    /// Puts two analyzers on a PostgreSQL server. Returns false after saying that the test is skipped.
+    pub fn use_postgres(&mut self) -> bool {
+        self.postgres = Postgres::start(Some(free_port()));
+        let Some(url) = self.postgres.as_ref().map(Postgres::url) else { return false };
+        self.add_flags(CONTROL, &format!("--store {url}"));
+        self.replicate(CONTROL, ANALYZERS[1]);
+        true
+    }
+
+    /// Waits until an analyzer leads, and returns it and the other.
+    pub fn leader(&self) -> [&'static str; 2] {
+        let leader =
+            eventually("one leads", || self.weir(&["status"]).json["leader"].as_str().map(str::to_owned));
+        if leader == self.addresses[CONTROL] { ANALYZERS } else { [ANALYZERS[1], CONTROL] }
+    }
+
+    /// Returns a client that knows only this analyzer.
+    pub fn client_of(&self, analyzer: &str) -> Workspace {
+        Workspace { server: self.addresses[analyzer].clone(), ..self.workspace.clone() }
     }
 
     pub fn add_flags(&mut self, name: &str, flags: &str) {
@@ -89,18 +145,22 @@ impl Fleet {
         self.own.path().join(name)
     }
 
-    /// Returns the identity's directory.
+    /// Returns the identity's directory. Flags may follow the role.
     pub fn issue(&self, role: &str, name: &str) -> PathBuf {
-        weir(&["certs", "issue", role, name, "--dir", self.own("ca").to_str().unwrap()]).ok();
+        let words: Vec<&str> = ["certs", "issue"].into_iter().chain(role.split(' ')).chain([name]).collect();
+        weir(&[&words[..], &["--dir", self.own("ca").to_str().unwrap()]].concat()).ok();
         self.own("ca").join(name)
     }
 
     pub fn use_tls(&mut self) {
         weir(&["certs", "init", "--dir", self.own("ca").to_str().unwrap()]).ok();
-        for (name, role) in
-            SERVICES.map(|name| (name, "service")).into_iter().chain(NODES.map(|name| (name, "agent")))
-        {
-            self.add_flags(name, &format!("--tls-dir {}", self.issue(role, name).display()));
+        for (name, (_, flags)) in self.commands.clone() {
+            // An agent of the first release knows only the role that all services share.
+            let role = flags.split(' ').next().filter(|own| *own == "agent" || self.other_agents.is_empty());
+            self.add_flags(
+                &name,
+                &format!("--tls-dir {}", self.issue(role.unwrap_or("service"), &name).display()),
+            );
         }
         self.workspace.identity = Some(self.issue("admin", "ops"));
     }
@@ -114,7 +174,7 @@ impl Fleet {
             .current_dir(self.own.path())
             .env_remove("WEIR_WORKER_USER");
         // An agent that is killed for good would leave its cgroup behind.
-        command.env("WEIR_ENFORCEMENT", "cooperative").env("NO_COLOR", "1");
+        command.env("WEIR_ENFORCEMENT", "cooperative").env("NO_COLOR", "1").envs(&self.variables);
         command
     }
 
@@ -129,9 +189,10 @@ impl Fleet {
     }
 
     pub fn start_all(&mut self) {
-        for name in SERVICES.into_iter().chain(NODES) {
-            if !self.processes.contains_key(name) {
-                self.start(name);
+        let replicas = self.commands.keys().filter(|name| name.ends_with("r2")).cloned();
+        for name in replicas.chain(SERVICES.into_iter().chain(NODES).map(str::to_owned)).collect::<Vec<_>>() {
+            if !self.processes.contains_key(&name) {
+                self.start(&name);
             }
         }
         NODES.into_iter().for_each(|node| self.wait_for_state(node, "ready"));
@@ -214,6 +275,11 @@ impl Deref for Fleet {
 impl Drop for Fleet {
     fn drop(&mut self) {
         self.wan.heal(None);
+        // One that a test has frozen could not end.
+        self.processes
+            .values()
+            .for_each(|process| _ = kill_process(Pid::from_child(&process.0), Signal::CONT));
+        self.postgres.iter().for_each(|postgres| postgres.signal(Signal::CONT));
         if std::thread::panicking() {
             for name in self.commands.keys() {
                 let log = self.log(name);

@@ -26,6 +26,7 @@ pub use cluster::{Cluster, Workspace, chain, counts_pipeline, misplaced_pipeline
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 use serde_json::Value;
+pub use weir_integration_tests::{Postgres, skip};
 
 /// Cargo builds a package's binaries only for that package's own tests, so they are asked for here.
 static BINARIES: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
@@ -124,6 +125,8 @@ pub fn program_after(before: &[String], program: &Path) -> Command {
     // Tests' files are their own user's.
     command.env("WEIR_WORKER_USER", rustix::process::geteuid().as_raw().to_string());
     command.env("WEIR_KEEPALIVE", "5s");
+    // No sign-in of the user's own is to count.
+    command.env("XDG_CONFIG_HOME", "/nonexistent");
     command
 }
 
@@ -137,16 +140,6 @@ pub fn machine() -> RwLockReadGuard<'static, ()> {
 /// Lets a test run alone, because it measures CPU time or latency that another's load would spoil.
 pub fn whole_machine() -> RwLockWriteGuard<'static, ()> {
     MACHINE.write()
-}
-
-/// Says so past the test runner's capture. CI must not skip anything.
-pub fn skip(reason: &str) {
-    assert!(std::env::var("CI").map_or(true, |ci| ci.is_empty() || ci == "false"), "skipped in CI: {reason}");
-    let _ = writeln!(
-        std::io::stderr(),
-        "SKIPPED {}: {reason}",
-        std::thread::current().name().unwrap_or_default()
-    );
 }
 
 pub struct Answer {

@@ -11,6 +11,7 @@ use tonic::{Code, Status};
 use weir_control::{
     membership::roster,
     placement::{check_names, place, steering},
+    rights::Rights,
     rollout::{
         declare::{self, within},
         instances::ExpandedRevision,
@@ -45,6 +46,7 @@ fn check(executor: &Executor, pipeline: &pb::Pipeline, dry_run: bool) -> Result<
 /// Applies one pipeline, and returns once it runs.
 pub async fn pipeline(
     executor: Arc<Executor>,
+    rights: Rights,
     request: pb::ApplyPipelineRequest,
 ) -> Result<pb::ApplyPipelineResponse, Status> {
     let pb::ApplyPipelineRequest { pipeline, dry_run, drop_state } = request;
@@ -54,27 +56,29 @@ pub async fn pipeline(
     if rollout::is_gradual(&pipeline)
         || state.parts(PipelineName::of(&pipeline.name)).any(|part| part.pipeline.part.is_some())
     {
-        return gradually(&executor, pipeline, dry_run, drop_state).await;
+        return gradually(&executor, &rights, pipeline, dry_run, drop_state).await;
     }
-    executor.spawn(at_once(executor.clone(), pipeline, dry_run, drop_state)).await
+    executor.spawn(at_once(executor.clone(), rights, pipeline, dry_run, drop_state)).await
 }
 
 /// Applies a pipeline without a rollout. A revision that does not start leaves no trace.
 async fn at_once(
     executor: Arc<Executor>,
+    rights: Rights,
     pipeline: pb::Pipeline,
     dry_run: bool,
     drop_state: bool,
 ) -> Result<pb::ApplyPipelineResponse, Status> {
     let (name, lock) =
         (PipelineName::of(&pipeline.name), lock_at_rest(&executor, PipelineName::of(&pipeline.name)).await?);
+    rights.may_apply(&executor.desired.state(), &pipeline)?;
     check_names(&executor.desired.state(), &pipeline)?;
     let shape = weir_model::pipeline::validate(&pipeline, executor.desired.state().catalog)?;
     let has_nodes = |state: &State| match pipeline.engine {
         Some(_) => steering::driver(state, &pipeline).is_ok(),
         None => place(state, &pipeline, &shape).is_ok(),
     };
-    executor.cluster().until(AGENTS_WAIT, |state, _| has_nodes(state).then_some(())).await;
+    executor.cluster().until(name, AGENTS_WAIT, |state, _| has_nodes(state).then_some(())).await;
     let unchanged = |refusal: Status| match refusal.code() {
         Code::FailedPrecondition => {
             Status::failed_precondition(format!("{}; nothing was changed", refusal.message()))
@@ -117,6 +121,7 @@ async fn at_once(
             ..declare::new_revision(&pipeline, SystemTime::now())
         };
         response.revision = executor.desired.commit(|state| {
+            rights.may_apply(state, &pipeline)?;
             let definition = Arc::make_mut(state.definitions.entry(name.clone()).or_default());
             if is_new {
                 definition.add(revision)
@@ -129,7 +134,7 @@ async fn at_once(
             Ok(definition.number())
         })?;
     }
-    executor.files.sweep(executor.desired.state().pipelines());
+    executor.files.sweep(&executor.desired.state());
     let deployment = match converge::start(&executor, &revised, response.revision).await {
         Ok(deployment) => deployment,
         Err(failure) => {
@@ -158,6 +163,7 @@ async fn at_once(
 
 async fn gradually(
     executor: &Executor,
+    rights: &Rights,
     pipeline: pb::Pipeline,
     dry_run: bool,
     drop_state: bool,
@@ -165,6 +171,7 @@ async fn gradually(
     let name = pipeline.name.clone();
     let applied = all(
         executor,
+        rights,
         pb::ApplyRequest { pipelines: vec![pipeline], dry_run, drop_state, ..Default::default() },
     )
     .await;
@@ -214,7 +221,11 @@ async fn gradually(
 }
 
 /// Applies a fleet and its pipelines, and returns once they are stored.
-pub async fn all(executor: &Executor, request: pb::ApplyRequest) -> Result<pb::ApplyResponse, Status> {
+pub async fn all(
+    executor: &Executor,
+    rights: &Rights,
+    request: pb::ApplyRequest,
+) -> Result<pb::ApplyResponse, Status> {
     let (mut problems, mut names) = (Problems::default(), HashSet::new());
     for (index, pipeline) in request.pipelines.iter().enumerate() {
         let mut found = check(executor, pipeline, request.dry_run).err().unwrap_or_default();
@@ -224,7 +235,12 @@ pub async fn all(executor: &Executor, request: pb::ApplyRequest) -> Result<pb::A
         problems.0.extend(within(&format!("pipelines[{index}]"), found).0);
     }
     problems.or(())?;
-    let change = |state: &mut State| declare::apply(state, &request, SystemTime::now()).map_err(Status::from);
+    let change = |state: &mut State| {
+        request.pipelines.iter().try_for_each(|pipeline| rights.may_apply(state, pipeline))?;
+        let may_prune =
+            |state: &State, name: &PipelineName| rights.over_pipeline(pb::Right::Admin, state, name);
+        declare::apply_within(state, &request, SystemTime::now(), may_prune).map_err(Status::from)
+    };
     if !request.dry_run {
         let allowed = |state: &mut State| {
             let mut response = change(state)?;
@@ -233,10 +249,7 @@ pub async fn all(executor: &Executor, request: pb::ApplyRequest) -> Result<pb::A
             })?;
             Ok(response)
         };
-        return executor
-            .desired
-            .commit(allowed)
-            .inspect(|_| executor.files.sweep(executor.desired.state().pipelines()));
+        return executor.desired.commit(allowed).inspect(|_| executor.files.sweep(&executor.desired.state()));
     }
     let mut state = State::clone(&executor.desired.state());
     let mut response = tokio::task::block_in_place(|| change(&mut state))?;
@@ -248,6 +261,7 @@ pub async fn all(executor: &Executor, request: pb::ApplyRequest) -> Result<pb::A
 
 pub async fn roll_back(
     executor: &Executor,
+    rights: &Rights,
     request: pb::RollbackRequest,
 ) -> Result<pb::RollbackResponse, Status> {
     if let Some((pipeline, _)) = request.name.split_once('@') {
@@ -255,8 +269,17 @@ pub async fn roll_back(
         return Err(weir_model::refusal::bad_field("name", why));
     }
     executor.desired.definition(PipelineName::of(&request.name))?;
-    let change =
-        |state: &mut State| declare::roll_back(state, &request, SystemTime::now()).map_err(Status::from);
+    let change = |state: &mut State| {
+        let before = state.clone();
+        let response = declare::roll_back(state, &request, SystemTime::now())?;
+        // The old revision may be another team's, or free to run at other sites.
+        state
+            .definitions
+            .get(&request.name)
+            .iter()
+            .try_for_each(|own| rights.may_apply(&before, own.pipeline()))?;
+        Ok::<_, Status>(response)
+    };
     if !request.dry_run {
         return executor.desired.commit(|state| {
             let mut response = change(state)?;
@@ -333,9 +356,11 @@ async fn preview(cluster: Cluster<'_>, state: &State, change: &mut pb::PipelineC
 pub async fn delete(
     executor: Arc<Executor>,
     name: PipelineName,
+    is_allowed: impl FnOnce(&State) -> Result<(), Status>,
 ) -> Result<pb::DeletePipelineResponse, Status> {
     let _lock = executor.lock(&name).await?;
     let removed = executor.desired.commit(|state| {
+        is_allowed(state)?;
         let parts: Vec<_> = state.parts(&name).cloned().collect();
         if parts.is_empty() && !state.definitions.contains_key(&name) {
             return Err(no_such("pipeline", &name, state.names()));

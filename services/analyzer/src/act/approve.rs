@@ -33,7 +33,7 @@ pub async fn approve(executor: Arc<Executor>, services: Services, id: u64) -> Re
     let snapshot = snapshot
         .map_err(|why| Status::unavailable(format!("decision {id} cannot be checked, since {why}")))?;
     let (state, tuned) = (executor.desired.state(), executor.observations.tuned());
-    staleness::check(&advice, &state, &snapshot, &tuned)
+    staleness::check(&advice, &state, &snapshot, (&tuned, executor.ledger.overheads()))
         .map_err(|why| refuse("STALE", format!("is stale: {why}")))?;
 
     let mut decision = pb::Decision {
@@ -59,8 +59,13 @@ pub async fn approve(executor: Arc<Executor>, services: Services, id: u64) -> Re
     if changed_something(&decision) {
         executor.journal.amend(id, |advice| advice.approved_by = decision.id)?;
     }
-    match decision.migrations.iter().find(|migration| !migration.error.is_empty()) {
-        Some(failed) => Err(Status::aborted(failed.error.clone())),
+    let errors = decision
+        .migrations
+        .iter()
+        .map(|own| &own.error)
+        .chain(decision.replicas.iter().map(|own| &own.error));
+    match errors.into_iter().find(|error| !error.is_empty()) {
+        Some(error) => Err(Status::aborted(error.clone())),
         None if decision.outcome() == Outcome::Failed => {
             Err(Status::aborted("the change could not be stored"))
         }

@@ -14,16 +14,16 @@ use weir_control::{
         revise::{self, UpdatePlan},
         update,
     },
-    state::{Deployment, Ownership, Placement, State},
+    state::{Deployment, Ownership, Placement, State, to_message},
 };
 use weir_model::{
     Problems,
     ids::{NodeName, OperatorName, PipelineName},
-    pipeline::{streams, validate},
+    pipeline::{replicas, streams, validate},
 };
 use weir_proto::v1::{self as pb, OperatorState};
 
-use super::{engines, failover, migrate, quiesce};
+use super::{engines, failover, migrate, quiesce, rescale};
 use crate::{
     act::executor::Executor,
     cluster::{
@@ -54,7 +54,19 @@ pub async fn lock_at_rest<'a>(
             "`{name}` is in the middle of a move; try again when it has ended"
         ))
     };
-    executor.cluster().until(MOVES_WAIT, at_rest).await.map(|()| lock).ok_or_else(moving)
+    executor.cluster().until(name, MOVES_WAIT, at_rest).await;
+    // A rescale that cannot be undone may be waiting for an update, or for a lost node to be given up.
+    let may_change = |own: &Deployment| {
+        !own.is_moving() || replicas::rescale(&own.pipeline).is_some_and(|own| own.switches)
+    };
+    executor
+        .desired
+        .state()
+        .deployments
+        .get(name)
+        .is_none_or(|own| may_change(own))
+        .then_some(lock)
+        .ok_or_else(moving)
 }
 
 /// Words a refusal for a reader who has the pipeline's name, and not its file.
@@ -71,10 +83,9 @@ pub fn may_have_state<'a>(
 ) -> bool {
     let statuses = cluster.agents.statuses();
     let is_stateless = |deployment: &Arc<Deployment>| {
-        Some(
-            operator_status(&statuses, &deployment.operators.get(operator)?.node, &deployment.uid, operator)?
-                .stateless,
-        )
+        let status =
+            |(name, owner): (_, &Ownership)| operator_status(&statuses, &owner.node, &deployment.uid, name);
+        deployment.replicas_of(operator).filter_map(status).map(|status| status.stateless).min()
     };
     deployments.filter_map(is_stateless).min() != Some(true)
 }
@@ -158,6 +169,10 @@ pub async fn take_places(
         );
     }
     relocate(executor, lock, deployment, &wanted).await?;
+    if rescale::into_bounds(executor, &deployment.name).await? {
+        response.placement =
+            to_message(&executor.desired.deployment(&deployment.name)?.placement(), ToString::to_string);
+    }
     for (name, node) in &response.placement {
         let status = operator_status(
             &executor.agents.statuses(),
@@ -239,7 +254,7 @@ async fn check_on_nodes(
     let ask = |node: &&NodeName| {
         let hosted = pipeline.operators.iter().filter(|operator| placement.get(&operator.name) == Some(node));
         let (node, operators) = (NodeName::clone(node), hosted.cloned().collect());
-        async move { cluster.agents.check(&node, operators).await }
+        async move { cluster.agents.check(&node, &pipeline.team, operators).await }
     };
     let mut found = pb::CheckResult::default();
     for result in try_join_all(nodes.iter().map(ask).collect::<Vec<_>>()).await? {
@@ -259,14 +274,20 @@ async fn check_on_nodes(
             );
         }
     }
-    let mut problems = Problems::default();
+    let (mut problems, mut said) = (Problems::default(), BTreeSet::new());
     for (index, operator) in pipeline.operators.iter().enumerate() {
         if let Some((problem, node)) = found.problems.get(&operator.name).zip(placement.get(&operator.name)) {
             let (setting, fix) = match shape.configs[index].path() {
                 Some(_) => ("config.path", format!("correct the path, or the file on {node}")),
                 None => ("config", format!("correct the setting, or provide for it on {node}")),
             };
-            problems.add(format!("operators[{index}].{setting}"), format!("on {node}: {problem}"), fix);
+            let mut written = replicas::undivided(pipeline).operators.iter();
+            let index =
+                written.position(|own| own.name == replicas::operator_of(&operator.name)).unwrap_or(index);
+            let (at, message) = (format!("operators[{index}].{setting}"), format!("on {node}: {problem}"));
+            if said.insert((at.clone(), message.clone())) {
+                problems.add(at, message, fix);
+            }
         }
     }
     Ok(problems.or(())?)
@@ -284,6 +305,9 @@ fn store(
             return Err(Status::aborted("the pipeline was deleted"));
         }
         let old = state.deployments.get(&pipeline.name).map(Arc::as_ref);
+        if old.and_then(|old| replicas::rescale(&old.pipeline)) != replicas::rescale(pipeline) {
+            return Err(Status::unavailable("its replicas have changed meanwhile; try again"));
+        }
         let uid = old.map_or_else(|| format!("{:012x}", rand::random::<u64>() >> 16), |old| old.uid.clone());
         let deployment = Deployment {
             uid,
@@ -329,6 +353,9 @@ async fn until_running(cluster: Cluster<'_>, deployment: &Deployment) -> Result<
                 .filter(|status| status.generation >= deployment.generation);
             match status.map(|status| (status.state(), &status.error)) {
                 Some((OperatorState::Running, _)) => {}
+                // A new replica may wait for its keys until an update has been confirmed.
+                Some((OperatorState::Restored | OperatorState::Prepared, _))
+                    if replicas::rescale(&deployment.pipeline).is_some() => {}
                 Some((OperatorState::Failed, error)) => {
                     return Err((format!("`{name}` failed on {node}: {error}"), true));
                 }
@@ -367,7 +394,7 @@ async fn until_running(cluster: Cluster<'_>, deployment: &Deployment) -> Result<
     // The wait is extended while the transfer of files makes progress.
     let mut before = 0;
     for _ in 0..MOST_START_WAITS {
-        if cluster.until(START_WAIT, settled).await.is_some()
+        if cluster.until(&deployment.name, START_WAIT, settled).await.is_some()
             || std::mem::replace(&mut before, fetched()) == before
         {
             break;
@@ -409,6 +436,6 @@ pub async fn until_stopped(cluster: Cluster<'_>, removed: &[Arc<Deployment>]) ->
             .retain(|(node, uid)| statuses.get(*node).is_none_or(|status| status.workers.contains_key(*uid)));
         workers.iter().all(|(node, _)| !statuses.contains_key(*node)).then_some(())
     };
-    cluster.until(STOP_WAIT, has_stopped).await;
+    cluster.until(&PipelineName::default(), STOP_WAIT, has_stopped).await;
     workers.into_iter().map(|(node, _)| node.to_string()).collect::<BTreeSet<_>>().into_iter().collect()
 }

@@ -36,6 +36,7 @@ pub fn settings<'a>(
             drafts.push(pb::Decision {
                 outcome: Outcome::Done.into(),
                 migrations: Vec::new(),
+                replicas: None,
                 ..pb::Decision::clone(decision)
             });
             Some(drafts.len() - 1)
@@ -45,7 +46,7 @@ pub fn settings<'a>(
     for (index, (decision, _)) in decisions.into_iter().enumerate() {
         let id = stored.as_ref().ok().and_then(|(drafts, ids)| Some(ids[drafts[index]?]));
         let is_stored = id.inspect(|id| decision.id = *id).is_some();
-        if !is_stored || decision.migrations.is_empty() {
+        if !is_stored || !review::moves_state(decision) {
             decision.set_outcome(if is_stored { Outcome::Done } else { Outcome::Failed });
         }
     }
@@ -58,6 +59,9 @@ pub async fn moves(
     decision: pb::Decision,
     inputs: Option<pb::DecisionInputs>,
 ) -> Result<pb::Decision, Status> {
+    if decision.replicas.is_some() {
+        return super::rescale::carry_out(executor, lock, decision, inputs).await;
+    }
     if decision.undoes > 0 {
         executor.desired.commit(|state| {
             let deployment = state.deployment_mut(PipelineName::of(&decision.pipeline));

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tonic::Status;
 use weir_control::{
     placement::steering,
-    state::{Deployment, Move, State},
+    state::{Deployment, Move, State, Tag},
 };
 use weir_mesh::telemetry;
 use weir_model::{
@@ -69,11 +69,11 @@ pub async fn keep_following(cluster: Cluster<'_>) {
 fn catch_up(cluster: Cluster<'_>) {
     let changes = |state: &State, epoch: Epoch| -> Vec<(PipelineName, Arc<Deployment>)> {
         let statuses = cluster.agents.statuses();
-        let change = |(name, own): (&PipelineName, &Arc<Deployment>)| {
+        let change = |own: &Arc<Deployment>| {
             let next = steering::follow(state, own, answer(own, &statuses)?, epoch);
-            (next != **own).then(|| (name.clone(), Arc::new(next)))
+            (next != **own).then(|| (own.name.clone(), Arc::new(next)))
         };
-        state.deployments.iter().filter_map(change).collect()
+        state.deployments_with(&Tag::HasEngine).into_iter().filter_map(change).collect()
     };
     if !changes(&cluster.desired.state(), Epoch(0)).is_empty() {
         let _ = cluster.desired.commit(|state| {
@@ -95,7 +95,7 @@ async fn outcome(cluster: Cluster<'_>, asked: &Deployment) -> Option<pb::EngineO
         Some(now) if now.uid == asked.uid => answer(asked, statuses)?.outcome.clone(),
         _ => Some(failure("the pipeline was deleted".to_owned())),
     };
-    let answered = cluster.shutdown.run_until_cancelled(cluster.until(RESTART_WAIT, look)).await?;
+    let answered = cluster.shutdown.run_until_cancelled(cluster.until(name, RESTART_WAIT, look)).await?;
     Some(answered.unwrap_or_else(|| failure("its engine did not finish in time".to_owned())))
 }
 
@@ -111,7 +111,7 @@ pub async fn until_running(cluster: Cluster<'_>, deployment: &Deployment) -> Res
         let worker = |node: &NodeName| statuses.get(node)?.workers.get(&deployment.uid);
         deployment.hosts().into_iter().all(|node| worker(node).is_some_and(has_news)).then_some(())
     };
-    cluster.until(REPORT_WAIT, have_looked).await;
+    cluster.until(&deployment.name, REPORT_WAIT, have_looked).await;
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! Gathers what it takes to carry a change out.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,14 +11,17 @@ use tokio_util::task::TaskTracker;
 use tonic::Status;
 use tracing::Instrument;
 use weir_control::policy::budget::MoveBudget;
-use weir_mesh::{Shutdown, file_store::FileStore};
+use weir_mesh::Shutdown;
 use weir_model::ids::{NodeName, OperatorName, PipelineName};
 
 use crate::cluster::{
     Cluster,
     agents::Agents,
     desired::DesiredState,
+    files::Files,
+    history::History,
     journal::Journal,
+    ledger::Ledger,
     locks::{PipelineLock, PipelineLocks},
     observations::Observations,
     rollout_reports::Rollouts,
@@ -34,21 +37,38 @@ pub struct Executor {
     pub desired: Arc<DesiredState>,
     pub agents: Agents,
     pub journal: Arc<Journal>,
+    pub ledger: Ledger,
+    pub history: History,
     pub observations: Observations,
     pub rollouts: Rollouts,
     pub shutdown: Shutdown,
-    pub(super) files: FileStore,
+    pub files: Files,
     pub(super) budget: Mutex<MoveBudget>,
     pub(super) unfit: Unfit,
     pub(super) tasks: TaskTracker,
     locks: PipelineLocks,
+    claims: Claims,
+}
+
+/// The key is a deployment's uid and the operator that moves, or nothing for a rescale.
+type Claims = Mutex<HashSet<(String, String)>>;
+
+/// Only the holder of a claim takes a move or a rescale through its steps.
+pub struct Claim<'a>(&'a Claims, (String, String));
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        self.0.lock().remove(&self.1);
+    }
 }
 
 impl Executor {
     pub fn new(
         desired: Arc<DesiredState>,
         journal: Arc<Journal>,
-        files: FileStore,
+        ledger: Ledger,
+        history: History,
+        files: Files,
         budget: MoveBudget,
         shutdown: Shutdown,
     ) -> Executor {
@@ -56,6 +76,8 @@ impl Executor {
             desired,
             agents: Agents::default(),
             journal,
+            ledger,
+            history,
             observations: Observations::default(),
             rollouts: Rollouts::default(),
             shutdown,
@@ -64,6 +86,7 @@ impl Executor {
             unfit: Unfit::default(),
             tasks: TaskTracker::new(),
             locks: PipelineLocks::default(),
+            claims: Claims::default(),
         }
     }
 
@@ -76,6 +99,12 @@ impl Executor {
         // What is left of the last change must not land in the middle of the next.
         self.retry_writes();
         Ok(lock)
+    }
+
+    pub(super) fn claim(&self, uid: &str, operator: &str) -> Option<Claim<'_>> {
+        let key = (uid.to_owned(), operator.to_owned());
+        let is_free = self.claims.lock().insert(key.clone());
+        is_free.then(|| Claim(&self.claims, key))
     }
 
     fn retry_writes(&self) {

@@ -11,7 +11,7 @@ use tracing::Instrument;
 use weir_control::{
     failover::{Replacement, Replacements, lost, relocation, replace, replacements_from},
     membership::liveness::{Liveness, suspicion},
-    state::{Deployment, Ownership, Recovery, State},
+    state::{Deployment, Ownership, Recovery, State, Tag},
 };
 use weir_model::ids::{Epoch, NodeName, OperatorName, PipelineName};
 use weir_proto::v1::{self as pb, relocation_inputs::Cause};
@@ -28,13 +28,25 @@ use crate::{
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 /// This is several times the longest that an agent waits before it calls, or dials, again.
 const PATIENCE_SECONDS: f64 = 20.0;
+/// A look at all nodes is followed by a rest this many times as long, in which only moves are seen to.
+const REST: u32 = 100;
 const MOST_ROUNDS_OF_CHECKS: usize = 16;
 
 /// Watches for lost nodes, and never returns. A change that the store refuses is tried again.
 pub async fn watch(executor: &Arc<Executor>, lost_after: Duration) {
     let (mut liveness, mut unlinked) = (Liveness::default(), HashMap::new());
+    let mut next_look = Instant::now();
     loop {
         tokio::time::sleep(LOOK_INTERVAL).await;
+        let state = executor.desired.state();
+        for deployment in state.deployments_with(&Tag::Unsettled) {
+            let _ = end_recoveries(executor.cluster(), &state, deployment);
+            super::unattended::advance(executor, deployment);
+        }
+        let started = Instant::now();
+        if started < next_look {
+            continue;
+        }
         for node in liveness.newly_lost(&executor.desired.state(), uptime(), lost_after.as_secs_f64()) {
             let _ =
                 mark_lost(executor.cluster(), &node, false).inspect(|()| tracing::warn!("{node} is lost"));
@@ -48,11 +60,12 @@ pub async fn watch(executor: &Arc<Executor>, lost_after: Duration) {
         executor.unfit.lock().retain(|_, at| at.elapsed().as_secs_f64() < PATIENCE_SECONDS);
         replace_unreachable_holders(executor.cluster(), &state, &mut unlinked);
         let suspects_itself = suspicion(&state).is_some();
-        for (name, deployment) in &state.deployments {
-            let _ = end_recoveries(executor.cluster(), &state, deployment);
-            if deployment.pipeline.failover && !suspects_itself {
-                for node in deployment.hosts().into_iter().filter(|node| state.is_lost(node)) {
-                    let _ = replace_operators(executor, name, node, false).await;
+        let lost: Vec<_> = state.nodes.iter().filter(|(_, node)| node.lost && !suspects_itself).collect();
+        next_look = started + (REST * started.elapsed()).min(Duration::from_secs(3));
+        for (node, _) in lost {
+            for deployment in state.deployments_at(node) {
+                if deployment.pipeline.failover && deployment.hosts().contains(node) {
+                    let _ = replace_operators(executor, &deployment.name, node, false).await;
                 }
             }
         }
@@ -138,7 +151,7 @@ async fn all_fit(executor: &Executor, deployment: &Deployment, found: &Replaceme
         let Some(Ok(Replacement { to, .. })) = found.get(&operator.name) else { continue };
         if !executor
             .agents
-            .check(to, vec![operator.clone()])
+            .check(to, &deployment.pipeline.team, vec![operator.clone()])
             .await
             .is_ok_and(|result| result.problems.is_empty())
         {
@@ -240,7 +253,7 @@ pub fn give_up_copies(cluster: Cluster<'_>, node: &NodeName) -> Result<(), Statu
         let is_recovering =
             |own: &&mut Arc<Deployment>| own.operators.values().any(|owner| owner.recovery.is_some());
         for Deployment { uid, operators, .. } in
-            state.deployments.values_mut().filter(is_recovering).map(Arc::make_mut)
+            state.deployments_mut().filter(is_recovering).map(Arc::make_mut)
         {
             for (name, owner) in operators {
                 let status = operator_status(&statuses, &owner.node, uid, name);

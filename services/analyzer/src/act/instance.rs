@@ -135,7 +135,7 @@ impl Job<'_> {
             let (pipeline, revision) = (old.applied().clone(), old.applied_revision());
             let back = Fallback { pipeline, revision, record: self.record().await? };
             self.amend(|definition, _| {
-                _ = definition.trials.entry(name.to_string()).or_insert(back.clone())
+                _ = definition.trials.entry(name.to_string()).or_insert(back.clone().into())
             })?;
         }
         let deployment = match revised.old.clone().filter(|_| revised.is_unchanged) {
@@ -158,7 +158,9 @@ impl Job<'_> {
         let shared = shared.filter(|shared| deployment.partners.contains_key(&shared.uid));
         let mut nodes = deployment.hosts();
         nodes.extend(shared.iter().flat_map(|shared| shared.hosts()));
-        let snapshot = self.services.snapshot_of(nodes, self.services.deadline()).await.unwrap_or_default();
+        let pipelines = shared.iter().chain([&deployment]).map(|own| own.name.to_string()).collect();
+        let snapshot =
+            self.services.snapshot_for(nodes, pipelines, self.services.deadline()).await.unwrap_or_default();
         Ok(trial::record(
             &self.executor.desired.state(),
             &deployment,
@@ -179,7 +181,7 @@ impl Job<'_> {
         let restarts = trial::restarts(&first, &executor.agents.statuses());
         let present: Vec<NodeName> =
             first.hosts().into_iter().filter(|node| !state.is_given_up(node)).cloned().collect();
-        let interruption = executor.cluster().until(duration, |state, statuses| {
+        let interruption = executor.cluster().until(name, duration, |state, statuses| {
             let Some(deployment) = self.definition(state).and(state.deployments.get(name)) else {
                 return Some(Ok(None));
             };
@@ -201,9 +203,10 @@ impl Job<'_> {
         // A node that has died looks connected for longer than a soak may last.
         let (state, deployment) = (executor.desired.state(), executor.desired.deployment(name)?);
         let present = deployment.hosts().into_iter().filter(|node| !state.is_given_up(node));
-        try_join_all(present.map(|node| executor.agents.check(node, Vec::new())).collect::<Vec<_>>()).await?;
+        try_join_all(present.map(|node| executor.agents.check(node, "", Vec::new())).collect::<Vec<_>>())
+            .await?;
         let after = self.record().await?;
-        let judge = || trial::judge(&deployment.pipeline, Some(&back), &after, state.catalog);
+        let judge = || trial::judge(&deployment.pipeline, Some(&*back), &after, state.catalog);
         Ok(Some(trial::stuck(&back.record, &after).map_or_else(judge, Verdict::Worse)))
     }
 

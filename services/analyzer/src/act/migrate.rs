@@ -9,19 +9,22 @@ use weir_control::{
     assignment::check_room,
     failover::relocation,
     placement::{anchor, constraints, is_open_to, is_pinned_to, is_portable, permits},
-    rollout::update,
-    state::{Deployment, Move, Ownership, State},
+    state::{Ownership, State},
 };
 use weir_model::{
     ids::{NodeName, OperatorName, PipelineName},
-    pipeline::engine,
+    pipeline::{engine, replicas},
 };
 use weir_proto::v1::{self as pb, relocation_inputs::Cause};
 
 use super::{engines, transfer::Transfer};
 use crate::{
     act::executor::Executor,
-    cluster::{Cluster, desired::no_such, locks::PipelineLock},
+    cluster::{
+        Cluster,
+        desired::{no_such, no_such_deployment},
+        locks::PipelineLock,
+    },
 };
 
 /// Describes a move of an operator from wherever it is now. The error says why it may not be made.
@@ -31,12 +34,15 @@ pub fn propose(
     operator: &OperatorName,
     to: &NodeName,
 ) -> Result<pb::Migration, Status> {
-    let deployment = state
-        .deployments
-        .get(pipeline)
-        .ok_or_else(|| no_such("pipeline", pipeline, state.deployments.keys()))?;
+    let deployment = state.deployments.get(pipeline).ok_or_else(|| no_such_deployment(state, pipeline))?;
     let written = deployment.pipeline.operators.iter().find(|written| written.name == *operator);
     let Some((written, ownership)) = written.zip(deployment.operators.get(operator)) else {
+        if let Some((first, _)) = deployment.replicas_of(operator).next() {
+            let message = format!(
+                "`{operator}` has several replicas, which move one by one; name one, such as `{first}`"
+            );
+            return Err(Status::failed_precondition(message));
+        }
         return Err(no_such(&format!("operator of `{pipeline}`"), operator, deployment.operators.keys()));
     };
     let target = state.nodes.get(to).ok_or_else(|| no_such("node", to, state.nodes.keys()))?;
@@ -47,6 +53,9 @@ pub fn propose(
         _ if engine::cannot_move(whole).is_some() => engine::cannot_move(whole).map(str::to_owned),
         _ if whole.engine.is_some() && deployment.is_moving() => {
             Some("its job is being restarted for another move".to_owned())
+        }
+        _ if replicas::rescale(whole).is_some() => {
+            Some("an operator's replicas are being changed".to_owned())
         }
         _ if ownership.recovery.is_some() => Some("it is being restored from its copy".to_owned()),
         Some(reason) if !(is_pinned_to(written, target) && is_portable(written, state.catalog)) => {
@@ -59,6 +68,15 @@ pub fn propose(
             .chain(deployment.driver())
             .find(|node| !state.is_connected(node))
             .map(|node| format!("{node} is disconnected"))
+            .or_else(|| {
+                let is_outdated = |node: &&NodeName| {
+                    whole.engine.is_none() && state.nodes.get(*node).is_some_and(|node| node.is_outdated())
+                };
+                Some(format!(
+                    "the agent on {} is too old for that; upgrade it",
+                    [to, from].into_iter().find(is_outdated)?
+                ))
+            })
             .or_else(|| check_room(state, to, deployment).err()),
     };
     if let Some(reason) = refusal {
@@ -90,29 +108,24 @@ pub async fn carry_out(
     let begin = |migration: &pb::Migration| {
         let pb::Migration { pipeline, operator, from, to, .. } = migration.clone();
         let span = info_span!("migration", pipeline, operator, from, to, otel.status_code = Empty);
-        let transfer = Transfer {
-            pipeline: pipeline.into(),
-            uid: deployment.uid.clone(),
-            operator: operator.into(),
-            from: from.into(),
-            to: to.into(),
-        };
+        let transfer = Transfer::of(&deployment, &operator.into(), &from.into(), &to.into());
+        let claim = executor.claim(&transfer.uid, &transfer.operator);
         let preparing = info_span!(parent: &span, "migration.prepare");
         let begun = preparing.in_scope(|| {
             executor.desired.commit(|state| {
                 if propose(state, &transfer.pipeline, &transfer.operator, &transfer.to)?.from != transfer.from
+                    || claim.is_none()
                 {
                     return Err(Status::aborted("it was moved by someone else meanwhile"));
                 }
                 transfer.begin(state, hold);
-                Ok(state.generation)
+                Ok(())
             })
         });
         let steps = async move {
-            let committed = transfer
-                .run(executor.cluster(), begun.map_err(|status| status.message().to_owned())?, preparing)
-                .await?;
-            transfer.finish(executor.cluster(), committed).await
+            let _running = claim;
+            begun.map_err(|status| status.message().to_owned())?;
+            transfer.run(executor.cluster(), preparing).await
         };
         steps.instrument(span.clone()).inspect_err(move |_| _ = span.record("otel.status_code", "ERROR"))
     };
@@ -140,7 +153,10 @@ pub async fn carry_out(
     }
     let failed = decision.migrations.iter().any(|migration| !migration.error.is_empty());
     decision.set_outcome(if failed { pb::Outcome::Failed } else { pb::Outcome::Done });
-    let _ = executor.journal.record(&mut decision, None);
+    // The next run of the analyzer sees how the moves end.
+    if !(failed && executor.shutdown.is_cancelled()) {
+        let _ = executor.journal.record(&mut decision, None);
+    }
     Ok(decision)
 }
 
@@ -154,7 +170,7 @@ pub async fn relocate(
     let (state, deployment) = (executor.desired.state(), executor.desired.deployment(pipeline)?);
     let Some(mut decision) = relocation::decide(&state, &deployment, &cause) else { return Ok(Vec::new()) };
     let snapshot = executor.observations.snapshot();
-    relocation::annotate(&mut decision, &state, &snapshot);
+    relocation::annotate(&mut decision, &state, &snapshot, executor.ledger.overheads());
     let inputs = relocation::inputs(&state, &deployment, cause);
     Ok(carry_out(executor, lock, decision, Some(inputs)).await?.migrations)
 }
@@ -176,7 +192,7 @@ pub async fn by_hand(
     if migration.error.is_empty() { Ok(migration) } else { Err(Status::aborted(migration.error)) }
 }
 
-/// Holds or releases an operator. Returns whether it was held, or was to be held after its move.
+/// Holds or releases an operator, or all its replicas. Returns whether it was held, or was to be held after its move.
 pub fn set_held(
     cluster: Cluster<'_>,
     pipeline: &PipelineName,
@@ -185,75 +201,17 @@ pub fn set_held(
 ) -> Result<bool, Status> {
     let known = cluster.desired.deployment(pipeline)?;
     cluster.desired.commit(|state| {
-        let ownership =
-            state.deployment_mut(pipeline).and_then(|deployment| deployment.operators.get_mut(operator));
-        let ownership = ownership
-            .ok_or_else(|| no_such(&format!("operator of `{pipeline}`"), operator, known.operators.keys()))?;
-        let would_be =
-            ownership.moving.as_mut().is_some_and(|pending| std::mem::replace(&mut pending.holds, held));
-        Ok(std::mem::replace(&mut ownership.held, held) || would_be)
+        let owners =
+            state.deployment_mut(pipeline).into_iter().flat_map(|deployment| &mut deployment.operators);
+        let set = |(_, owner): (_, &mut Ownership)| {
+            let would_be =
+                owner.moving.as_mut().is_some_and(|pending| std::mem::replace(&mut pending.holds, held));
+            std::mem::replace(&mut owner.held, held) || would_be
+        };
+        let own =
+            owners.filter(|(name, _)| *name == operator || replicas::operator_of(name) == operator.as_str());
+        own.map(set)
+            .max()
+            .ok_or_else(|| no_such(&format!("operator of `{pipeline}`"), operator, known.operators.keys()))
     })
-}
-
-/// Runs at start. It resumes paused sources, undoes the updates and moves that an earlier run had not
-/// committed, and finishes those that it had. An engine goes on with its moves, so they are waited for.
-pub fn recover(executor: &Arc<Executor>) -> Result<(), Status> {
-    executor.desired.commit(|state| {
-        for deployment in state.deployments.values_mut().filter(|own| !own.has_engine()).map(Arc::make_mut) {
-            deployment.quiesce_round = 0;
-            update::take_back(deployment);
-            deployment.operators.values_mut().for_each(Ownership::drop_uncommitted_move);
-        }
-        Ok(())
-    })?;
-    finish_committed(executor, &State::new(executor.desired.state().catalog));
-    let state = executor.desired.state();
-    for mut decision in executor.journal.read(|store| store.decisions_in_progress())? {
-        let is_restarting = |own: &&Arc<Deployment>| own.has_engine() && own.is_moving();
-        if let Some(asked) = state.deployments.get(&decision.pipeline).filter(is_restarting).cloned() {
-            let shared = executor.clone();
-            executor.tasks.spawn(async move { engines::finish(&shared, Ok(asked), decision).await });
-            continue;
-        }
-        let owners = state
-            .deployments
-            .get(&decision.pipeline)
-            .map(|deployment| deployment.placement())
-            .unwrap_or_default();
-        decision.outcome = pb::Outcome::Done.into();
-        for migration in decision
-            .migrations
-            .iter_mut()
-            .filter(|migration| owners.get(&migration.operator) != Some(NodeName::of(&migration.to)))
-        {
-            migration.error = "the analyzer restarted; the move was undone".to_owned();
-            decision.outcome = pb::Outcome::Failed.into();
-        }
-        executor.journal.record(&mut decision, None)?;
-    }
-    Ok(())
-}
-
-/// Finishes the committed moves that this run of the analyzer did not begin: those that `known` lacks.
-pub fn finish_committed(executor: &Arc<Executor>, known: &State) {
-    for (pipeline, deployment) in &executor.desired.state().deployments {
-        for (operator, pending @ Move { id, from, to, .. }) in deployment.moves() {
-            let is_known = |known: &Arc<Deployment>| known.moves().any(|(_, other)| other.id == *id);
-            if pending.phase != pb::MovePhase::Committed
-                || known.deployments.get(pipeline).is_some_and(is_known)
-            {
-                continue;
-            }
-            let (uid, committed) = (deployment.uid.clone(), deployment.operators[operator].epoch.0);
-            let transfer = Transfer {
-                pipeline: pipeline.clone(),
-                uid,
-                operator: operator.clone(),
-                from: from.clone(),
-                to: to.clone(),
-            };
-            let shared = executor.clone();
-            executor.tasks.spawn(async move { transfer.finish(shared.cluster(), committed).await });
-        }
-    }
 }

@@ -13,6 +13,8 @@ mod instance;
 pub mod migrate;
 mod quiesce;
 pub mod remove;
+mod rescale;
 pub mod rollouts;
 mod transfer;
+pub mod unattended;
 pub mod watches;

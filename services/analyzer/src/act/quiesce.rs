@@ -51,7 +51,7 @@ pub async fn empty(cluster: Cluster<'_>, deployment: &Deployment) -> Result<(), 
             })
         };
         let idle = |_: &State, statuses: &Statuses| busy(statuses).is_none().then_some(());
-        let wait = cluster.until(deadline.saturating_duration_since(Instant::now()), idle);
+        let wait = cluster.until(&deployment.name, deadline.saturating_duration_since(Instant::now()), idle);
         if cluster.shutdown.run_until_cancelled(wait).await.flatten().is_none() {
             let name = busy(&cluster.agents.statuses()).cloned().unwrap_or_default();
             let fix = "try again, or delete the pipeline and lose them";

@@ -40,7 +40,10 @@ pub async fn remove(
     tracing::info!("{name} is removed");
     executor.agents.dismiss(name);
     services.revoke(&executor.desired.state().access).await;
-    executor.cluster().until(DETACH_WAIT, |state, _| (!state.is_connected(name)).then_some(())).await;
+    executor
+        .cluster()
+        .until(&Default::default(), DETACH_WAIT, |state, _| (!state.is_connected(name)).then_some(()))
+        .await;
     let replaced = drain::replace_all(&executor, name).await?;
     migrations.extend(replaced.migrations);
     Ok(pb::RemoveNodeResponse { migrations, staying: replaced.staying })

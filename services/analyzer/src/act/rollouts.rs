@@ -3,15 +3,15 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
-use tokio::task::block_in_place;
+use tokio::{task::block_in_place, time::Instant};
 use tracing::Instrument;
 use weir_control::{
     rollout::tracker::{FleetView, Pass, Task, TaskError, Tracker},
-    state::State,
+    state::{Definition, State, changes},
 };
 use weir_model::ids::{NodeName, PipelineName};
 use weir_proto::v1 as pb;
@@ -22,8 +22,9 @@ use crate::{
     cluster::{clock::uptime, rollout_reports::Report, services::Services},
 };
 
-/// After a pass the loop rests this many times as long, so that it takes a large fleet's changes in batches.
-const REST: u32 = 4;
+/// A pass looks at every instance, so the next comes only after this many times as long, or for a user's change.
+/// In between, instances start as others end.
+const REST: u32 = 30;
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 /// After a start, a node that has not called in this time is offline.
 const RETURN_SECONDS: f64 = 30.0;
@@ -39,12 +40,15 @@ pub async fn keep_rolling(executor: &Arc<Executor>, services: &Services) {
         .filter(|(_, node)| !node.lost)
         .map(|(name, _)| name.clone())
         .collect();
+    let early_until = uptime() + RETURN_SECONDS;
     loop {
-        let (state, started) = (states.borrow_and_update().clone(), Instant::now());
-        let is_early = uptime() < RETURN_SECONDS;
-        expected.retain(|node| is_early && !state.is_connected(node));
-        let passes = block_in_place(|| look(&state, &expected, &mut trackers, uptime()));
-        let rest = REST * started.elapsed();
+        let (state, passed_at) = (states.borrow_and_update().clone(), uptime());
+        expected.retain(|node| passed_at < early_until && !state.is_connected(node));
+        let (passes, took) = block_in_place(|| {
+            let started = thread_time();
+            (look(&state, &expected, &mut trackers, uptime()), thread_time() - started)
+        });
+        let rested = Instant::now() + REST * took;
         if passes.iter().any(Pass::has_news) {
             let _ = executor.desired.commit(|current| {
                 passes.iter().filter(|pass| pass.has_news()).for_each(|pass| pass.store(&state, current));
@@ -57,28 +61,54 @@ pub async fn keep_rolling(executor: &Arc<Executor>, services: &Services) {
             announce(before.by_name.get(&rollout.name), &rollout);
             by_name.insert(PipelineName::from(rollout.name.clone()), rollout);
         }
-        executor.rollouts.publish(Report { generation: state.generation, by_name });
-        tokio::time::sleep(rest).await;
-
-        let now = uptime();
-        let retries = trackers
-            .values()
-            .filter_map(|tracker: &Tracker| tracker.next_retry(now - started.elapsed().as_secs_f64()))
-            .chain((!expected.is_empty()).then_some(RETURN_SECONDS));
-        let sleep =
-            retries.map(|at| Duration::from_secs_f64((at - now).max(0.0))).fold(LONGEST_SLEEP, Duration::min);
-        let mut ended = tokio::select! {
-            Some(ended) = running.next() => Some(ended),
-            _ = states.changed() => None,
-            () = tokio::time::sleep(sleep) => None,
-        };
-        while let Some((task, outcome)) = ended.take().or_else(|| running.next().now_or_never().flatten()) {
-            trackers
-                .get_mut(&task.name.applied_as())
-                .into_iter()
-                .for_each(|tracker| tracker.finish(&task, outcome.clone(), uptime()));
+        executor.rollouts.publish(Report {
+            generation: state.generation,
+            definitions: state.definitions.clone(),
+            by_name,
+        });
+        let retries = trackers.values().filter_map(|tracker: &Tracker| tracker.next_retry(passed_at));
+        let retries = retries.chain((!expected.is_empty()).then_some(early_until));
+        let sleep = retries
+            .map(|at| Duration::from_secs_f64((at - uptime()).max(0.0)))
+            .fold(LONGEST_SLEEP, Duration::min);
+        let mut next_pass = rested.max(Instant::now() + sleep);
+        while Instant::now() < next_pass {
+            let mut ended = tokio::select! {
+                Some(ended) = running.next() => Some(ended),
+                _ = states.changed() => None,
+                () = tokio::time::sleep_until(next_pass) => None,
+            };
+            let mut finished = BTreeMap::<PipelineName, Vec<PipelineName>>::new();
+            while let Some((task, outcome)) = ended.take().or_else(|| running.next().now_or_never().flatten())
+            {
+                if let Some(tracker) = trackers.get_mut(&task.name.applied_as()) {
+                    tracker.finish(&task, outcome, uptime());
+                    finished.entry(task.name.applied_as()).or_default().push(task.name);
+                }
+            }
+            let now = states.borrow_and_update().clone();
+            let round = |own: Option<&Arc<Definition>>| own.map(|own| own.round);
+            let is_users =
+                changes(&state.definitions, &now.definitions).any(|(_, old, new)| round(old) != round(new));
+            next_pass = if is_users { rested - (REST - 1) * took } else { next_pass.min(rested) };
+            // Only a pass can tell whether nodes that have come or gone should halt a rollout.
+            for (name, ended) in
+                finished.iter().filter(|_| now.nodes.ptr_eq(&state.nodes) && Instant::now() < next_pass)
+            {
+                let Some((tracker, definition)) = trackers.get_mut(name).zip(now.definitions.get(name))
+                else {
+                    continue;
+                };
+                let tasks = tracker.go_on(&FleetView::new(&now, &expected, uptime()), definition, ended);
+                running.extend(tasks.into_iter().flatten().map(|task| begin(executor, services, task)));
+            }
         }
     }
+}
+
+/// Time in which a busy machine ran something else is no reason for a longer rest.
+fn thread_time() -> Duration {
+    Duration::from_nanos(weir_operators::api::clock::thread_cpu().unsigned_abs())
 }
 
 fn look(

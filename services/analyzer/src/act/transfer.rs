@@ -1,10 +1,14 @@
-//! Takes one move through its phases. The commit at the start of the last one transfers ownership.
+//! Takes one move through its phases.
+
+mod steps;
 
 use std::time::Duration;
 
+use steps::{Standing, Step};
+use tokio::time::Instant;
 use tonic::Status;
 use tracing::{Instrument, Span, info_span};
-use weir_control::state::{Deployment, Move, Ownership, State};
+use weir_control::state::{Deployment, Move, State};
 use weir_mesh::telemetry;
 use weir_model::ids::{Epoch, NodeName, OperatorName, PipelineName};
 use weir_proto::v1::{self as pb, MovePhase, OperatorState};
@@ -12,13 +16,14 @@ use weir_proto::v1::{self as pb, MovePhase, OperatorState};
 use crate::cluster::{
     Cluster,
     agents::{Statuses, operator_status},
-    desired::DesiredState,
 };
 
-/// A phase that shows no progress for this long has failed.
+/// A phase may show no progress for this long. Agents give a copy up sooner than this, if they run at all.
 const STALL: Duration = Duration::from_secs(10);
-const LONGEST_STALL: Duration = Duration::from_secs(60);
+const LONG_STALL: Duration = Duration::from_secs(60);
+const COPY_STALL: Duration = Duration::from_secs(90);
 const THAW_WAIT: Duration = Duration::from_secs(5);
+const STORE_RETRY: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
 pub struct Transfer {
@@ -33,295 +38,206 @@ pub struct Transfer {
 pub type Arrival = pb::OperatorStatus;
 
 impl Transfer {
-    /// Changes the operator's ownership, given the new generation, and returns that generation.
-    fn commit(&self, cluster: Cluster<'_>, change: impl FnOnce(&mut Ownership, u64)) -> Result<u64, String> {
-        self.store(cluster.desired, change).map_err(|status| status.message().to_owned())
+    pub fn of(deployment: &Deployment, operator: &OperatorName, from: &NodeName, to: &NodeName) -> Transfer {
+        let (pipeline, uid) = (deployment.name.clone(), deployment.uid.clone());
+        Transfer { pipeline, uid, operator: operator.clone(), from: from.clone(), to: to.clone() }
     }
 
-    /// Makes the commit that ends a move, and retries if the store fails, since the operator may be paused.
-    fn conclude(&self, cluster: Cluster<'_>, change: fn(&mut Ownership, u64)) -> Result<u64, String> {
-        let transfer = self.clone();
-        cluster
-            .desired
-            .insist(move |desired| transfer.store(desired, change))
-            .map_err(|status| status.message().to_owned())
+    /// Stores the move. The caller has checked that it may be made, and calls [`Transfer::run`] next.
+    pub fn begin(&self, state: &mut State, holds: bool) {
+        let (from, to, traceparent) = (self.from.clone(), self.to.clone(), telemetry::traceparent());
+        let pending = Move { id: state.generation, from, to, phase: MovePhase::Prepare, traceparent, holds };
+        if let Some(owner) =
+            state.deployment_mut(&self.pipeline).and_then(|own| own.operators.get_mut(&self.operator))
+        {
+            owner.moving = Some(pending);
+        }
     }
 
-    fn store(&self, desired: &DesiredState, change: impl FnOnce(&mut Ownership, u64)) -> Result<u64, Status> {
-        desired.commit(|state| {
-            let generation = state.generation;
+    fn standing<'a>(&'a self, state: &'a State, statuses: &'a Statuses) -> Option<Standing<'a>> {
+        let deployment = state.deployments.get(&self.pipeline).filter(|own| own.uid == self.uid)?;
+        let owner = deployment.operators.get(&self.operator)?;
+        Some(Standing {
+            state,
+            statuses,
+            deployment,
+            operator: &self.operator,
+            owner,
+            pending: owner.moving.as_ref()?,
+        })
+    }
+
+    fn look<T>(&self, cluster: Cluster<'_>, look: impl FnOnce(Standing) -> T) -> Option<T> {
+        self.standing(&cluster.desired.state(), &cluster.agents.statuses()).map(look)
+    }
+
+    /// Stores a step, and returns its generation.
+    fn take(&self, cluster: Cluster<'_>, step: &Step) -> Result<u64, Status> {
+        cluster.desired.commit(|state| {
+            let (generation, deleted) = (state.generation, || Status::aborted("the pipeline was deleted"));
             let deployment =
-                state.deployment_mut(&self.pipeline).filter(|deployment| deployment.uid == self.uid);
-            let deleted = || Status::aborted("the pipeline was deleted");
-            let deployment = deployment.ok_or_else(deleted)?;
-            let ownership = deployment.operators.get_mut(&self.operator).ok_or_else(deleted)?;
-            change(ownership, generation);
-            if ownership.epoch == Epoch(generation) && ownership.node == self.to {
-                weir_control::limits::make_room(deployment, &self.from, &self.to);
+                state.deployment_mut(&self.pipeline).filter(|own| own.uid == self.uid).ok_or_else(deleted)?;
+            let owner = deployment.operators.get_mut(&self.operator).ok_or_else(deleted)?;
+            let pending = owner.moving.take().ok_or_else(deleted)?;
+            let enter =
+                |phase| Some(Move { phase, traceparent: telemetry::traceparent(), ..pending.clone() });
+            match step {
+                Step::Copy => owner.moving = enter(MovePhase::Copy),
+                Step::Undo(_) => owner.moving = enter(MovePhase::Undo),
+                Step::Commit => {
+                    owner.go_to(self.to.clone(), Epoch(pending.id));
+                    owner.moving = enter(MovePhase::Committed);
+                    weir_control::limits::make_room(deployment, &self.from, &self.to);
+                }
+                // The new epoch fences the target, which may have started.
+                Step::Drop(_) if pending.is_under_way() => {
+                    (owner.node, owner.epoch) = (self.from.clone(), Epoch(generation))
+                }
+                Step::Drop(_) => {}
+                Step::Finish => owner.held = pending.holds,
             }
             Ok(generation)
         })
     }
 
-    /// Stores the move. The caller has checked that it may be made, and calls [`Transfer::run`] next.
-    pub fn begin(&self, state: &mut State, holds: bool) {
-        let pending = Move {
-            id: state.generation,
-            from: self.from.clone(),
-            to: self.to.clone(),
-            phase: MovePhase::Prepare,
-            traceparent: telemetry::traceparent(),
-            holds,
-        };
-        let ownership = state
-            .deployment_mut(&self.pipeline)
-            .and_then(|deployment| deployment.operators.get_mut(&self.operator));
-        ownership
-            .into_iter()
-            .zip([pending])
-            .for_each(|(ownership, pending)| ownership.moving = Some(pending));
-    }
-
-    /// Runs the move up to its commit, and returns the commit's generation. If it fails, the move has been
-    /// undone. `preparing` is the span in which the move was begun.
-    pub async fn run(&self, cluster: Cluster<'_>, begun: u64, preparing: Span) -> Result<u64, String> {
-        let steps = async {
-            self.wait_for(cluster, begun, OperatorState::Prepared).instrument(preparing).await?;
-            let transfer = async {
-                let generation =
-                    self.commit(cluster, |ownership, _| enter(ownership, MovePhase::Transfer))?;
-                self.wait_for(cluster, generation, OperatorState::Restored).await
-            };
-            transfer.instrument(info_span!("migration.transfer")).await?;
-            info_span!("migration.commit").in_scope(|| {
-                self.commit(cluster, |ownership, generation| {
-                    (ownership.node, ownership.epoch) = (self.to.clone(), Epoch(generation));
-                    enter(ownership, MovePhase::Committed);
-                })
-            })
-        };
-        let outcome = cluster
-            .shutdown
-            .run_until_cancelled(steps)
-            .await
-            .unwrap_or(Err("the analyzer is stopping".to_owned()));
-        match outcome {
-            Ok(generation) => Ok(generation),
-            Err(cause) => Err(self.undo(cluster, cause).await),
+    /// Takes the next step of a move that nobody runs, if one is due.
+    pub fn advance(&self, cluster: Cluster<'_>) {
+        if let Some(step) = self.look(cluster, |standing| standing.next(true)).flatten() {
+            let _ = self.take(cluster, &step);
         }
     }
 
-    async fn wait_for(
-        &self,
-        cluster: Cluster<'_>,
-        generation: u64,
-        wanted: OperatorState,
-    ) -> Result<(), String> {
-        let (mut transferred, mut stalled) = (0, Duration::ZERO);
+    /// Runs the move to its end. If that is slow to come, or the analyzer stops, it leaves the move to
+    /// [`Transfer::advance`]. `span` is the one in which the move was begun.
+    pub async fn run(&self, cluster: Cluster<'_>, mut span: Span) -> Result<Arrival, String> {
+        let mut cause = None;
         loop {
-            // This gives `Ok(None)` when the phase is done,
-            // and `Ok(Some(bytes))` when more bytes have arrived.
-            let look = |state: &State, statuses: &Statuses| {
-                let deployment =
-                    state.deployments.get(&self.pipeline).filter(|deployment| deployment.uid == self.uid);
-                let Some(deployment) = deployment else {
-                    return Some(Err("the pipeline was deleted".to_owned()));
-                };
-                if let Some(node) = [&self.from, &self.to].into_iter().find(|node| !state.is_connected(node))
-                {
-                    return Some(Err(format!("{node} is disconnected")));
-                }
-                let source = self.status(statuses, &self.from, generation);
-                if wanted == OperatorState::Prepared && source.is_some_and(|source| source.spool_is_large) {
-                    return Some(Err(
-                        "more than 64 MiB of its output is spooled; wait until that has been sent".to_owned(),
+            let steps = async {
+                let step = self.wait_for_step(cluster).await?;
+                let arrival =
+                    self.look(cluster, |own| own.status(&self.to).cloned()).flatten().unwrap_or_default();
+                Ok::<_, String>((step, arrival))
+            };
+            let stopped =
+                || Err("the analyzer is stopping; the agents finish the move or undo it".to_owned());
+            let outcome =
+                cluster.shutdown.run_until_cancelled(steps.instrument(span)).await.unwrap_or_else(stopped);
+            let (step, arrival) =
+                outcome.map_err(|why| cause.iter().chain([&why]).cloned().collect::<Vec<_>>().join("; "))?;
+            span = match step {
+                Step::Copy => info_span!("migration.transfer"),
+                Step::Commit => info_span!("migration.commit"),
+                Step::Undo(_) | Step::Drop(_) => info_span!("migration.undo"),
+                Step::Finish => Span::current(),
+            };
+            let generation = self.insist(cluster, &step).instrument(span.clone()).await;
+            match step {
+                // The operator has arrived, whether or not the store takes this write at once.
+                Step::Finish => return Ok(arrival),
+                Step::Drop(why) => {
+                    let generation = generation?;
+                    let thawed = |state: &State, statuses: &Statuses| {
+                        let status = operator_status(statuses, &self.from, &self.uid, &self.operator);
+                        (!state.is_connected(&self.from)
+                            || status.is_some_and(|own| own.generation >= generation))
+                        .then_some(())
+                    };
+                    cluster.until(&self.pipeline, THAW_WAIT, thawed).instrument(span).await;
+                    let why = cause
+                        .or(Some(why).filter(|why| !why.is_empty()))
+                        .unwrap_or(format!("{} gave up", self.from));
+                    return Err(format!(
+                        "{why}; the move was undone, and `{}` stays on {}",
+                        self.operator, self.from
                     ));
                 }
-                if let Some(unread) = source.filter(|source| has_unreadable_checkpoint(source)) {
-                    return Some(Err(format!("on {}, {}", self.from, unread.error)));
+                Step::Undo(why) => cause = Some(why),
+                Step::Commit => span = info_span!("migration.resume"),
+                Step::Copy => {}
+            }
+            generation?;
+        }
+    }
+
+    async fn insist(&self, cluster: Cluster<'_>, step: &Step) -> Result<u64, String> {
+        let give_up = Instant::now() + STALL;
+        loop {
+            match self.take(cluster, step) {
+                Ok(generation) => return Ok(generation),
+                Err(status) if status.code() == tonic::Code::Aborted => {
+                    return Err(status.message().to_owned());
                 }
-                let is_safe =
-                    wanted != OperatorState::Prepared || self.source_remembers(statuses, generation);
-                let target = self.status(statuses, &self.to, generation)?;
-                match target.state() {
-                    OperatorState::Failed => Some(Err(format!("on {}, {}", self.to, target.error))),
-                    _ if !target.checkpoint_error.is_empty() => {
-                        Some(Err(format!("on {}, {}", self.to, target.checkpoint_error)))
-                    }
-                    reached
-                        if reached == wanted && is_safe && self.unlinked(deployment, statuses).is_none() =>
-                    {
-                        Some(Ok(None))
-                    }
-                    _ => {
-                        (target.transferred_bytes > transferred).then_some(Ok(Some(target.transferred_bytes)))
-                    }
+                Err(status) if Instant::now() >= give_up || cluster.shutdown.is_cancelled() => {
+                    return Err(format!("{}; the move ends as soon as it works again", status.message()));
                 }
-            };
-            let outcome = cluster.until(STALL, look).await.transpose()?;
-            // Making and reading a snapshot show no progress, and are slow on a starved worker.
-            let encoding = match wanted {
-                OperatorState::Restored => {
-                    self.status(&cluster.agents.statuses(), &self.from, generation).is_none()
-                }
-                _ => !self.source_remembers(&cluster.agents.statuses(), generation),
-            };
-            // Starting a program or reading a large file shows no progress either.
-            let target =
-                self.status(&cluster.agents.statuses(), &self.to, generation).map(|target| target.state());
-            let loading = matches!(target, None | Some(OperatorState::Fetching | OperatorState::Prepared))
-                && self.has_much_to_load(cluster);
-            let patience = if encoding || loading {
-                LONGEST_STALL
-            } else {
-                LONGEST_STALL.min(Duration::from_micros(transferred.saturating_mul(4)))
-            };
-            match outcome {
-                Some(Some(bytes)) => (transferred, stalled) = (bytes, Duration::ZERO),
-                Some(None) => return Ok(()),
-                None if stalled + STALL < patience => stalled += STALL,
-                None => return Err(self.explain_stall(cluster, stalled + STALL)),
+                Err(_) => tokio::time::sleep(STORE_RETRY).await,
             }
         }
     }
 
-    /// Returns whether the old owner would know of the move after a crash. An owner whose checkpoints fail
-    /// also passes, since an operator must be able to leave a broken disk.
-    fn source_remembers(&self, statuses: &Statuses, begun: u64) -> bool {
-        self.status(statuses, &self.from, begun).is_some_and(|source| {
-            source.checkpoint_generation >= begun || !source.checkpoint_error.is_empty()
-        })
-    }
-
-    fn has_much_to_load(&self, cluster: Cluster<'_>) -> bool {
-        let is_heavy = |operator: &pb::Operator| {
-            !operator.files.is_empty()
-                || cluster.desired.state().catalog.settings(operator).is_some_and(|own| own.is_program())
-        };
-        cluster.desired.deployment(&self.pipeline).is_ok_and(|deployment| {
-            deployment
-                .pipeline
-                .operators
-                .iter()
-                .any(|operator| operator.name == self.operator && is_heavy(operator))
-        })
-    }
-
-    fn status<'a>(
-        &self,
-        statuses: &'a Statuses,
-        node: &NodeName,
-        generation: u64,
-    ) -> Option<&'a pb::OperatorStatus> {
-        operator_status(statuses, node, &self.uid, &self.operator)
-            .filter(|status| status.generation >= generation)
-    }
-
-    /// Finds a node that the target needs a link to and cannot reach.
-    fn unlinked(&self, deployment: &Deployment, statuses: &Statuses) -> Option<NodeName> {
-        let placement = deployment.placement();
-        let neighbours =
-            weir_control::placement::neighbours(&deployment.pipeline, &self.operator, &placement);
-        let linked = |node: &NodeName| {
-            *node == self.to
-                || statuses.get(&self.to).is_some_and(|status| status.linked.iter().any(|peer| peer == node))
-        };
-        // A neighbour that is down holds events up wherever this operator is.
-        let is_up = |node: &&NodeName| statuses.contains_key(*node);
-        let own = std::iter::once(&self.from).chain(neighbours.filter(is_up));
-        let partners = weir_control::assignment::partners::nodes(deployment, &self.operator).filter(is_up);
-        own.filter(|node| deployment.hosts().contains(node))
-            .chain(partners)
-            .find(|node| !linked(node))
-            .cloned()
-    }
-
-    fn explain_stall(&self, cluster: Cluster<'_>, stalled: Duration) -> String {
-        let (deployment, statuses) =
-            (cluster.desired.deployment(&self.pipeline).ok(), cluster.agents.statuses());
-        let worker_error = statuses
-            .get(&self.to)
-            .and_then(|status| status.workers.get(&self.uid))
-            .map(|worker| &worker.error);
-        match (deployment.and_then(|deployment| self.unlinked(&deployment, &statuses)), worker_error) {
-            (_, Some(error)) if !error.is_empty() => format!("the worker on {} failed: {error}", self.to),
-            (Some(node), _) => format!("{} cannot reach {node}", self.to),
-            _ => format!("the move to {} made no progress for {stalled:?}", self.to),
-        }
-    }
-
-    /// Gives the operator back to its old owner, which still has its state. Returns what to report.
-    async fn undo(&self, cluster: Cluster<'_>, cause: String) -> String {
-        let undo = async {
-            let generation = self.conclude(cluster, |ownership, generation| {
-                if let Some(committed) =
-                    ownership.moving.take().filter(|pending| pending.phase == MovePhase::Committed)
-                {
-                    (ownership.node, ownership.epoch) = (committed.from, Epoch(generation));
-                }
-            })?;
-            let thawed = |state: &State, statuses: &Statuses| {
-                (!state.is_connected(&self.from) || self.status(statuses, &self.from, generation).is_some())
-                    .then_some(())
+    async fn wait_for_step(&self, cluster: Cluster<'_>) -> Result<Step, String> {
+        let (mut transferred, mut stalled) = (0, Duration::ZERO);
+        let deleted = || "the pipeline was deleted".to_owned();
+        loop {
+            // This gives `None` when more bytes have arrived.
+            let look = |state: &State, statuses: &Statuses| {
+                let Some(standing) = self.standing(state, statuses) else { return Some(Err(deleted())) };
+                let bytes = standing.status(&self.to).map_or(0, |target| target.transferred_bytes);
+                let has_grown = std::mem::replace(&mut transferred, bytes) < bytes;
+                standing.next(false).map(Some).or(has_grown.then_some(None)).map(Ok)
             };
-            cluster.until(THAW_WAIT, thawed).await;
-            Ok::<(), String>(())
-        };
-        match undo.instrument(info_span!("migration.undo")).await {
-            Ok(()) => format!("{cause}; the move was undone, and `{}` stays on {}", self.operator, self.from),
-            Err(_) if cluster.desired.deployment(&self.pipeline).is_err() => cause,
-            Err(_) => format!("{cause}; the move is undone as soon as the analyzer's store works again"),
+            match cluster.until(&self.pipeline, STALL, look).await.transpose()? {
+                Some(Some(step)) => return Ok(step),
+                Some(None) => stalled = Duration::ZERO,
+                None => stalled += STALL,
+            }
+            if let Some(outcome) =
+                self.look(cluster, |standing| on_stall(&standing, stalled)).ok_or_else(deleted)?
+            {
+                return outcome;
+            }
         }
-    }
-
-    /// Sees a committed move to its end, which is the target's first checkpoint. Until then nothing has
-    /// been released to the target, so the old owner can take over again.
-    #[tracing::instrument(name = "migration.resume", skip_all)]
-    pub async fn finish(&self, cluster: Cluster<'_>, committed: u64) -> Result<Arrival, String> {
-        let look = |state: &State, statuses: &Statuses| match state.deployments.get(&self.pipeline) {
-            Some(deployment) if deployment.uid == self.uid && state.is_lost(&self.to) => {
-                Some(Err(format!("{} is lost", self.to)))
-            }
-            Some(deployment) if deployment.uid == self.uid => {
-                match self.status(statuses, &self.to, committed)? {
-                    safe if safe.checkpoint_generation >= committed => Some(Ok(safe.clone())),
-                    empty if empty.state() == OperatorState::Empty => {
-                        Some(Err(format!("the worker on {} restarted and lost the snapshot", self.to)))
-                    }
-                    other => Some(&other.checkpoint_error)
-                        .filter(|error| !error.is_empty())
-                        .map(|error| Err(format!("on {}, {error}", self.to))),
-                }
-            }
-            _ => Some(Err("the pipeline was deleted".to_owned())),
-        };
-        let arrival = loop {
-            match cluster.until(Duration::from_secs(1), look).await {
-                Some(Ok(arrival)) => break arrival,
-                Some(Err(cause)) => return Err(self.undo(cluster, cause).await),
-                None if cluster.shutdown.is_cancelled() => {
-                    return Err("the analyzer stopped; it finishes the move when it starts again".to_owned());
-                }
-                None => {}
-            }
-        };
-        // The operator has arrived, whether or not the store takes this write at once.
-        let _ = self.conclude(cluster, |ownership, _| {
-            ownership.held = ownership.moving.take().map_or(ownership.held, |pending| pending.holds)
-        });
-        Ok(arrival)
     }
 }
 
-/// An operator whose checkpoint cannot be read reports that one fault in both fields, and has no state to send.
-fn has_unreadable_checkpoint(status: &pb::OperatorStatus) -> bool {
-    !status.error.is_empty() && status.error == status.checkpoint_error
-}
-
-fn enter(ownership: &mut Ownership, phase: MovePhase) {
-    if let Some(pending) = &mut ownership.moving {
-        (pending.phase, pending.traceparent) = (phase, telemetry::traceparent());
+/// Decides what to do about a phase that has shown no progress for this long. `None` means to wait on.
+fn on_stall(standing: &Standing, stalled: Duration) -> Option<Result<Step, String>> {
+    let Standing { state, statuses, deployment, operator, pending: Move { from, to, phase, .. }, .. } =
+        standing;
+    let is_heavy = |own: &pb::Operator| {
+        own.name == **operator
+            && (!own.files.is_empty() || state.catalog.settings(own).is_some_and(|own| own.is_program()))
+    };
+    // Starting a program or reading a large file shows no progress, and neither does a starved worker.
+    let is_loading = standing
+        .status(to)
+        .is_none_or(|own| matches!(own.state(), OperatorState::Fetching | OperatorState::Prepared))
+        && deployment.pipeline.operators.iter().any(is_heavy);
+    let away = [to, from].into_iter().find(|node| !state.is_connected(node));
+    let patience = match phase {
+        MovePhase::Copy => COPY_STALL,
+        MovePhase::Undo | MovePhase::Committed if away.is_none() => LONG_STALL,
+        MovePhase::Prepare if is_loading || standing.status(from).is_none() => LONG_STALL,
+        _ => STALL,
+    };
+    if stalled < patience {
+        return None;
     }
+    let worker = statuses.get(to).and_then(|status| status.workers.get(&deployment.uid));
+    let why = match (standing.unlinked(), worker.map(|worker| &worker.error), away) {
+        (_, _, Some(node)) => format!("{node} is disconnected"),
+        (_, Some(error), _) if !error.is_empty() => format!("the worker on {to} failed: {error}"),
+        (Some(node), ..) => format!("{to} cannot reach {node}"),
+        _ => format!("the move to {to} made no progress for {stalled:?}"),
+    };
+    Some(match phase {
+        MovePhase::Copy => Ok(Step::Undo(why)),
+        MovePhase::Undo | MovePhase::Committed => Err(format!(
+            "it is not known yet whether `{operator}` has arrived, since {why}; the move ends when {to} says so, \
+             or is given up with `weir drain {to} --lost`"
+        )),
+        _ => Ok(Step::Drop(why)),
+    })
 }
 
 #[cfg(test)]

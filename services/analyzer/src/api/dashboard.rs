@@ -15,7 +15,10 @@ use serde_json::{Value, json};
 use tonic::{Code, Request, Status};
 use weir_control::state::CONTRACTS;
 use weir_mesh::Caller;
-use weir_proto::v1::analyzer_service_server::{AnalyzerService, SERVICE_NAME};
+use weir_proto::v1::{
+    access_service_server::{self, AccessService},
+    analyzer_service_server::{self, AnalyzerService},
+};
 
 use super::Api;
 
@@ -23,7 +26,7 @@ use super::Api;
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/dashboard.rs"));
 
 pub fn pages(api: Api) -> Router {
-    Router::new()
+    super::sign_in::pages()
         .route("/", get(async || file("index.html")))
         .route("/{name}", get(async |Path(name): Path<String>| file(&name)))
         .route("/api/{method}", get(answer))
@@ -50,27 +53,29 @@ async fn answer(
     Query(query): Query<HashMap<String, String>>,
     caller: Option<Extension<Caller>>,
 ) -> Response {
-    let answer = async {
-        caller.iter().try_for_each(|caller| caller.may_call(&format!("/{SERVICE_NAME}/{method}")))?;
-        call(&api, &method, query.get("request").map_or("{}", String::as_str)).await
-    };
-    let (status, body) = match answer.await {
-        Ok(body) => (StatusCode::OK, body),
-        Err(refusal) => (
-            http_status(refusal.code()),
-            json!({"code": format!("{:?}", refusal.code()), "message": refusal.message()}),
-        ),
-    };
-    (status, [(CONTENT_TYPE, "application/json")], body.to_string()).into_response()
+    let json = query.get("request").map_or("{}", String::as_str);
+    match call(&api, caller.as_deref(), &method, json).await {
+        Ok(body) => ([(CONTENT_TYPE, "application/json")], body.to_string()).into_response(),
+        Err(refusal) => refuse(&refusal),
+    }
+}
+
+pub fn refuse(refusal: &Status) -> Response {
+    let body = json!({"code": format!("{:?}", refusal.code()), "message": refusal.message()});
+    (http_status(refusal.code()), [(CONTENT_TYPE, "application/json")], body.to_string()).into_response()
 }
 
 /// Calls an API method by name. Only methods that change nothing are offered.
-async fn call(api: &Api, name: &str, json: &str) -> Result<Value, Status> {
+async fn call(api: &Api, caller: Option<&Caller>, name: &str, json: &str) -> Result<Value, Status> {
     let unknown = || Status::not_found(format!("the dashboard has no method `{name:.63}`"));
-    let method = CONTRACTS
-        .get_service_by_name(SERVICE_NAME)
-        .and_then(|service| service.methods().find(|method| method.name() == name));
-    let method = &method.ok_or_else(unknown)?;
+    let services = [analyzer_service_server::SERVICE_NAME, access_service_server::SERVICE_NAME];
+    let find =
+        |service| CONTRACTS.get_service_by_name(service)?.methods().find(|method| method.name() == name);
+    let method = &services.into_iter().find_map(find).ok_or_else(unknown)?;
+    caller.iter().try_for_each(|caller| {
+        caller.may_call(&format!("/{}/{name}", method.parent_service().full_name()))
+    })?;
+    let json = (json, caller);
     match name {
         "GetStatus" => to_json(method, api.get_status(from_json(method, json)?).await?),
         "ListNodes" => to_json(method, api.list_nodes(from_json(method, json)?).await?),
@@ -79,21 +84,28 @@ async fn call(api: &Api, name: &str, json: &str) -> Result<Value, Status> {
         "GetDecision" => to_json(method, api.get_decision(from_json(method, json)?).await?),
         "ExplainPipeline" => to_json(method, api.explain_pipeline(from_json(method, json)?).await?),
         "GetRollout" => to_json(method, api.get_rollout(from_json(method, json)?).await?),
+        "GetSavings" => to_json(method, api.get_savings(from_json(method, json)?).await?),
         "GetHistory" => to_json(method, api.get_history(from_json(method, json)?).await?),
+        "GetIdentity" => to_json(method, api.get_identity(from_json(method, json)?).await?),
         _ => Err(unknown()),
     }
 }
 
-fn from_json<M: Message + Default>(method: &MethodDescriptor, json: &str) -> Result<Request<M>, Status> {
+fn from_json<M: Message + Default>(
+    method: &MethodDescriptor,
+    (json, caller): (&str, Option<&Caller>),
+) -> Result<Request<M>, Status> {
     let read = || {
         anyhow::Ok(
             DynamicMessage::deserialize(method.input(), serde_json::from_str::<Value>(json)?)?
                 .transcode_to()?,
         )
     };
-    read()
-        .map(Request::new)
-        .map_err(|error| Status::invalid_argument(format!("`request` cannot be read: {error}")))
+    let message =
+        read().map_err(|error| Status::invalid_argument(format!("`request` cannot be read: {error}")))?;
+    let mut request = Request::new(message);
+    caller.map(|caller| request.extensions_mut().insert(caller.clone()));
+    Ok(request)
 }
 
 fn to_json(method: &MethodDescriptor, response: tonic::Response<impl Message>) -> Result<Value, Status> {
@@ -111,6 +123,8 @@ fn http_status(code: Code) -> StatusCode {
         Code::InvalidArgument | Code::FailedPrecondition => StatusCode::BAD_REQUEST,
         Code::NotFound => StatusCode::NOT_FOUND,
         Code::PermissionDenied => StatusCode::FORBIDDEN,
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
         Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     }

@@ -9,9 +9,12 @@ use weir_mesh::Shutdown;
 use weir_model::refusal;
 use weir_proto::v1::{self as pb, decision_inputs::Occasion, interval_inputs::Planning};
 
-use super::paging;
+use super::{actor::Actor, paging};
 use crate::{
-    cluster::{desired::DesiredState, journal::Journal},
+    cluster::{
+        desired::DesiredState,
+        journal::{Journal, no_such_decision},
+    },
     store::Selection,
 };
 
@@ -32,7 +35,18 @@ pub fn brief(mut decision: pb::Decision) -> pb::Decision {
     pb::Decision { headline: explain::headline(&decision), ..decision }
 }
 
-fn selection(log: &DecisionLog, pipeline: String, filter: i32) -> Result<Selection, Status> {
+fn is_visible(log: &DecisionLog, actor: &Actor, decision: &pb::Decision) -> bool {
+    actor.rights.over_record(&log.desired.state(), &decision.team, &decision.pipeline.as_str().into())
+}
+
+/// A decision that the caller may not see is refused as if there were none.
+pub fn find(log: &DecisionLog, actor: &Actor, id: u64) -> Result<pb::Decision, Status> {
+    Some(log.journal.decision(id)?)
+        .filter(|own| is_visible(log, actor, own))
+        .ok_or_else(|| no_such_decision(id))
+}
+
+fn selection(log: &DecisionLog, actor: &Actor, pipeline: String, filter: i32) -> Result<Selection, Status> {
     let filter = filter
         .try_into()
         .map_err(|_| refusal::bad_field("filter", "this release does not have that `filter`"))?;
@@ -42,17 +56,18 @@ fn selection(log: &DecisionLog, pipeline: String, filter: i32) -> Result<Selecti
         .definitions
         .get(&pipeline)
         .is_some_and(|found| found.pipeline().for_each.is_some());
-    Ok(Selection { pipeline, with_instances, filter })
+    Ok(Selection { pipeline, with_instances, filter, teams: actor.rights.teams() })
 }
 
 pub fn list(
     log: &DecisionLog,
+    actor: &Actor,
     request: pb::ListDecisionsRequest,
 ) -> Result<pb::ListDecisionsResponse, Status> {
     let pb::ListDecisionsRequest { pipeline, page_size, page_token, filter } = request;
     let before = if page_token.is_empty() { Ok(i64::MAX) } else { page_token.parse() };
     let (before, wanted) =
-        (before.map_err(|_| paging::bad_token("page_token"))?, selection(log, pipeline, filter)?);
+        (before.map_err(|_| paging::bad_token("page_token"))?, selection(log, actor, pipeline, filter)?);
     let size = paging::size(page_size);
     let (mut decisions, change) =
         log.journal.read(|store| Ok((store.decisions(&wanted, before, size + 1)?, store.last_change()?)))?;
@@ -64,16 +79,22 @@ pub fn list(
             .filter(|_| more)
             .map(|last| last.id.to_string())
             .unwrap_or_default(),
-        decisions: decisions.into_iter().map(brief).collect(),
+        decisions: decisions.into_iter().filter(|own| is_visible(log, actor, own)).map(brief).collect(),
         resume_token: format!("{CHANGE}{change}"),
     })
 }
 
 pub fn get(
     log: &DecisionLog,
+    actor: &Actor,
     pb::GetDecisionRequest { id, with_inputs }: pb::GetDecisionRequest,
 ) -> Result<pb::GetDecisionResponse, Status> {
-    let stored = log.journal.decision(id)?;
+    let stored = find(log, actor, id)?;
+    if with_inputs && actor.is_limited() {
+        let why =
+            "a decision's inputs may describe other teams' pipelines, so a limited role may not read them";
+        return Err(Status::permission_denied(why));
+    }
     // A store that cannot be written may still be read.
     let _ = log.journal.gather_spans();
     let (spans, inputs) = log
@@ -99,10 +120,13 @@ pub fn get(
 /// Streams decisions as they change. It reads from the store, so a slow caller needs no queue.
 pub fn watch(
     log: DecisionLog,
+    actor: Actor,
     request: pb::WatchDecisionsRequest,
 ) -> Result<stream::BoxStream<'static, Result<pb::WatchDecisionsResponse, Status>>, Status> {
-    let (wanted, latest) =
-        (selection(&log, request.pipeline, request.filter)?, log.journal.read(|store| store.last_change())?);
+    let (wanted, latest) = (
+        selection(&log, &actor, request.pipeline, request.filter)?,
+        log.journal.read(|store| store.last_change())?,
+    );
     let seen = match request.resume_token.as_str() {
         "" => Some(latest),
         token => token
@@ -131,6 +155,9 @@ pub fn watch(
             resume_token: format!("{CHANGE}{change}"),
         })
     };
-    let batches = stream::try_unfold((log, wanted, seen), next);
+    let batches = stream::try_unfold((log.clone(), wanted, seen), next).map_ok(move |mut changed| {
+        changed.retain(|(decision, _)| is_visible(&log, &actor, decision));
+        changed
+    });
     Ok(batches.map_ok(move |changed| stream::iter(changed).map(response)).try_flatten().boxed())
 }

@@ -4,7 +4,10 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tonic::{Request, Response, Status};
-use weir_control::membership::{self, token_attempts::TokenAttempts};
+use weir_control::{
+    membership::{self, token_attempts::TokenAttempts},
+    state::State,
+};
 use weir_mesh::{
     Caller, Role, Usage,
     tls::{
@@ -12,12 +15,13 @@ use weir_mesh::{
         authority::{self, Applicant, Authority, Subject},
     },
 };
-use weir_model::refusal;
+use weir_model::{labels::Labels, refusal};
 use weir_proto::v1::{self as pb, enrolment_service_server::EnrolmentService};
 
 use crate::cluster::{
     clock::{unix_time, uptime},
     desired::DesiredState,
+    journal::Journal,
 };
 
 pub struct CertificateIssuer {
@@ -67,6 +71,7 @@ impl CertificateIssuer {
             hosts: Vec::new(),
             site: Some(site),
             valid_for: self.lifetime,
+            limits: Default::default(),
         };
         Ok(self.authority.certify(applicant, subject)? + &self.intermediates)
     }
@@ -75,11 +80,15 @@ impl CertificateIssuer {
         &self,
         desired: &DesiredState,
         request: pb::InviteNodeRequest,
+        may_join: impl Fn(&State, &str, &Labels) -> Result<(), Status>,
     ) -> Result<pb::InviteNodeResponse, Status> {
         let token = Token::generate(&self.own.authorities_pem());
         let hash = Token::parse(&token).map(|token| token.hash()).unwrap_or_default();
-        let invitation =
-            desired.commit(|state| Ok(membership::invite(state, request, hash, unix_time())?))?;
+        let invitation = desired.commit(|state| {
+            let (before, invitation) =
+                (state.clone(), membership::invite(state, request, hash, unix_time())?);
+            may_join(&before, &invitation.site, &invitation.labels).map(|()| invitation)
+        })?;
         let expires_at = Some(prost_types::Timestamp { seconds: invitation.expires_at, nanos: 0 });
         let warnings = membership::doubt_site(&desired.state(), &invitation.site).into_iter().collect();
         Ok(pb::InviteNodeResponse { token, site: invitation.site, expires_at, warnings })
@@ -92,6 +101,7 @@ pub fn without_authority() -> Status {
 
 pub struct Enrolment {
     pub desired: Arc<DesiredState>,
+    pub journal: Arc<Journal>,
     pub issuer: Option<Arc<CertificateIssuer>>,
     pub attempts: Mutex<TokenAttempts>,
 }
@@ -107,7 +117,7 @@ impl EnrolmentService for Enrolment {
     }
 
     async fn enrol(&self, request: Request<pb::EnrolRequest>) -> Result<Response<pb::EnrolResponse>, Status> {
-        let address = Caller::of(&request).and_then(|Caller(_, _, address)| address);
+        let address = Caller::of(&request).and_then(|caller| caller.address);
         let (issuer, request) = (self.issuer.as_ref().ok_or_else(without_authority)?, request.into_inner());
         let applicant = Applicant::from_request(&request.signing_request_pem).map_err(|error| {
             refusal::bad_field("signing_request_pem", format!("the signing request cannot be used: {error}"))
@@ -136,6 +146,11 @@ impl EnrolmentService for Enrolment {
         let (name, site) = self
             .desired
             .commit(|state| Ok(membership::enrol(state, hash.as_deref(), &key, (now, expires_at))?))?;
+        if is_new {
+            let entry = super::audit::done(&name, "agent --join", &name, &format!("at {site}"));
+            let _ =
+                self.journal.audit(&mut [pb::AuditEntry { credential: format!("key {key}"), ..entry }], &[]);
+        }
         let certificate_pem = issuer
             .certify(&applicant, &name, &site)
             .map_err(|error| Status::internal(format!("{error:#}")))?;

@@ -10,7 +10,9 @@ use weir_model::ids::PipelineName;
 use weir_proto::v1 as pb;
 
 use super::{
-    Api, paging,
+    Api,
+    actor::Actor,
+    paging,
     status::{self, Scope, View},
 };
 use crate::{
@@ -22,13 +24,19 @@ async fn measure(api: &Api) -> Result<pb::Snapshot, String> {
     api.services.snapshot(BRIEF_WAIT).await
 }
 
-pub async fn status(api: &Api, request: pb::GetStatusRequest) -> Result<pb::GetStatusResponse, Status> {
+pub async fn status(
+    api: &Api,
+    actor: &Actor,
+    request: pb::GetStatusRequest,
+) -> Result<pb::GetStatusResponse, Status> {
     let (executor, name) = (&api.executor, PipelineName::of(&request.pipeline));
-    let (rollouts, state) = (executor.rollouts.fresh(executor.cluster()).await, executor.desired.state());
-    let is_awaited = rollouts
-        .by_name
-        .get(&name.applied_as())
-        .is_some_and(|own| own.instances.iter().any(|part| part.name == *name));
+    let rollouts = executor.rollouts.fresh(executor.cluster()).await;
+    let state = actor.rights.narrow(&executor.desired.state());
+    let is_awaited = state.definitions.contains_key(&name.applied_as())
+        && rollouts
+            .by_name
+            .get(&name.applied_as())
+            .is_some_and(|own| own.instances.iter().any(|part| part.name == *name));
     if !name.is_empty()
         && !state.definitions.contains_key(name)
         && !state.deployments.contains_key(name)
@@ -47,24 +55,40 @@ pub async fn status(api: &Api, request: pb::GetStatusRequest) -> Result<pb::GetS
             .into(),
     };
     let scope = Scope { pipeline: name.clone(), nodes, brief: request.brief };
-    Ok(View::new(api, &snapshot).describe(&scope))
+    Ok(tokio::task::block_in_place(|| View::new(api, state.clone(), &snapshot).describe(&scope)))
 }
 
-pub async fn rollout(executor: &Executor, name: &PipelineName) -> Result<pb::GetRolloutResponse, Status> {
+pub async fn rollout(
+    executor: &Executor,
+    actor: &Actor,
+    name: &PipelineName,
+) -> Result<pb::GetRolloutResponse, Status> {
+    if name.contains('@') {
+        return Err(no_such(
+            "pipeline",
+            name,
+            actor.rights.narrow(&executor.desired.state()).definitions.keys(),
+        ));
+    }
     executor.desired.definition(name)?;
     let rollout = executor.rollouts.fresh(executor.cluster()).await.by_name.get(name).cloned();
     let rollout = rollout.ok_or_else(|| {
         Status::unavailable(format!("`{name}` has only just been applied or deleted; try again"))
     })?;
-    Ok(pb::GetRolloutResponse {
-        rollout: Some(rollout),
-        revisions: executor.desired.definition(name)?.revisions.clone(),
-    })
+    let (mut revisions, state) =
+        (executor.desired.definition(name)?.revisions.clone(), executor.desired.state());
+    // Earlier revisions may have been another team's.
+    revisions.retain(|own| actor.rights.over_record(&state, &weir_control::state::written(own).team, name));
+    Ok(pb::GetRolloutResponse { rollout: Some(rollout), revisions })
 }
 
-pub async fn nodes(api: &Api, request: pb::ListNodesRequest) -> Result<pb::ListNodesResponse, Status> {
+pub async fn nodes(
+    api: &Api,
+    actor: &Actor,
+    request: pb::ListNodesRequest,
+) -> Result<pb::ListNodesResponse, Status> {
     let snapshot = measure(api).await.unwrap_or_default();
-    let view = View::new(api, &snapshot);
+    let view = View::new(api, actor.rights.narrow(&api.executor.desired.state()), &snapshot);
     let (nodes, next_page_token) =
         paging::by_name(&view.state.nodes, request.page_size, &request.page_token, |name, node| {
             view.node(name, node)
@@ -74,10 +98,11 @@ pub async fn nodes(api: &Api, request: pb::ListNodesRequest) -> Result<pb::ListN
 
 pub async fn pipelines(
     api: &Api,
+    actor: &Actor,
     request: pb::ListPipelinesRequest,
 ) -> Result<pb::ListPipelinesResponse, Status> {
     let snapshot = measure(api).await.unwrap_or_default();
-    let view = View::new(api, &snapshot);
+    let view = View::new(api, actor.rights.narrow(&api.executor.desired.state()), &snapshot);
     let (pipelines, next_page_token) =
         paging::by_name(&view.state.deployments, request.page_size, &request.page_token, |_, deployment| {
             view.pipeline(deployment)
@@ -109,20 +134,54 @@ pub async fn explain(api: &Api, pipeline: String) -> Result<pb::ExplainPipelineR
     Ok(response)
 }
 
-pub fn history(api: &Api, pipeline: &PipelineName) -> Result<pb::GetHistoryResponse, Status> {
-    let deployment = api.executor.desired.deployment(pipeline)?;
-    let points = api.executor.observations.points(&deployment.uid);
-    Ok(pb::GetHistoryResponse { points, interval_seconds: api.services.interval.as_secs_f64() })
+fn period(seconds: f64) -> Result<std::time::Duration, Status> {
+    let period = std::time::Duration::try_from_secs_f64(seconds).ok().filter(|own| !own.is_zero());
+    period.ok_or_else(|| weir_model::refusal::bad_field("since_seconds", "the period must be above 0"))
 }
 
-pub async fn scenario(api: &Api, pipeline: &PipelineName) -> Result<pb::GetScenarioResponse, Status> {
+pub fn history(api: &Api, request: pb::GetHistoryRequest) -> Result<pb::GetHistoryResponse, Status> {
+    let deployment = api.executor.desired.deployment(PipelineName::of(&request.pipeline))?;
+    api.executor.history.get(&deployment.uid, request.since_seconds.map(period).transpose()?)
+}
+
+pub fn savings(
+    api: &Api,
+    actor: &Actor,
+    request: pb::GetSavingsRequest,
+) -> Result<pb::GetSavingsResponse, Status> {
+    let (name, state) =
+        (PipelineName::of(&request.pipeline), actor.rights.narrow(&api.executor.desired.state()));
+    let mut savings =
+        api.executor.ledger.savings(name, period(request.since_seconds.unwrap_or(86_400.0))?)?;
+    if actor.is_limited() {
+        savings.pipelines.retain(|own| state.deployments.contains_key(&own.pipeline));
+        savings.total = Some(weir_control::savings::total(&savings.pipelines));
+    }
+    match savings.pipelines.is_empty() && !name.is_empty() && !state.names().contains(name) {
+        true => Err(no_such("pipeline", name, state.names())),
+        false => Ok(savings),
+    }
+}
+
+pub async fn scenario(
+    api: &Api,
+    actor: &Actor,
+    pipeline: &PipelineName,
+) -> Result<pb::GetScenarioResponse, Status> {
+    if pipeline.is_empty() && actor.is_limited() {
+        return Err(Status::permission_denied(
+            "a role that is limited to teams or sites has to name a pipeline",
+        ));
+    }
+    actor.reach(pb::Right::Viewer, &api.executor.desired.state(), pipeline)?;
     let only = (!pipeline.is_empty()).then(|| api.executor.desired.deployment(pipeline)).transpose()?;
     let snapshot = api.services.snapshot(api.services.deadline()).await.map_err(Status::unavailable)?;
     let state = api.executor.desired.state();
+    let topology = Topology::of(&state, &snapshot, api.executor.ledger.overheads());
     let (scenario, warnings) = match only {
-        None => scenario::whole(&state, &snapshot),
+        None => scenario::whole(&topology, &snapshot),
         Some(deployment) => assess(&deployment, &snapshot)
-            .and_then(|health| scenario::build(&Topology::of(&state, &snapshot), &deployment, health.metrics))
+            .and_then(|_| scenario::build(&topology, &deployment))
             .map(|scenario| (scenario, Vec::new()))
             .map_err(|why| Status::failed_precondition(format!("`{pipeline}` is not measured: {why}")))?,
     };

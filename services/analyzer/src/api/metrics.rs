@@ -14,7 +14,8 @@ use crate::api::Api;
 /// Measurements are those of the loop's last interval, so a scrape calls no other service.
 pub fn read(api: &Api, readings: &mut Readings) {
     let snapshot = api.executor.observations.snapshot();
-    let status = View::new(api, &snapshot).describe(&Scope::default());
+    let status = View::new(api, weir_control::state::State::clone(&api.executor.desired.state()), &snapshot)
+        .describe(&Scope::default());
     for node in &status.nodes {
         let site = node.agent.as_ref().map_or("", |agent| &agent.site);
         let labels = [
@@ -32,6 +33,12 @@ pub fn read(api: &Api, readings: &mut Readings) {
         );
     }
     status.rollouts.iter().for_each(|rollout| read_rollout(rollout, readings));
+    api.executor.ledger.totals().iter().for_each(|savings| read_savings(savings, readings));
+    for link in &snapshot.links {
+        let (labels, bps) =
+            ([("from", link.from.as_str()), ("to", &link.to)], link.bandwidth.map(|own| own.bps / 8.0));
+        readings.add("weir_link_bandwidth_bytes_per_second", "As last measured", &labels, bps);
+    }
     for service in ["monitor", "planner", "tuner"] {
         let is_failing = f64::from(api.services.warnings.current().contains_key(service));
         readings.add(
@@ -43,6 +50,44 @@ pub fn read(api: &Api, readings: &mut Readings) {
     }
     for pipeline in &status.pipelines {
         pipeline.deployment.iter().for_each(|own| read_pipeline(pipeline, &own.clone().into(), readings));
+    }
+}
+
+fn read_savings(savings: &pb::Savings, readings: &mut Readings) {
+    let name = ("pipeline", savings.pipeline.as_str());
+    readings.add(
+        "weir_savings_measured_seconds_total",
+        "Time in which a pipeline was measured",
+        &[name],
+        savings.seconds,
+    );
+    readings.add(
+        "weir_savings_cpu_used_seconds_total",
+        "CPU that it used",
+        &[name],
+        savings.cpu_used_core_seconds,
+    );
+    for (case, usage) in
+        [("actual", savings.actual), ("baseline", savings.baseline), ("advised", savings.advised)]
+    {
+        let Some(usage) = usage else { continue };
+        let mut add = |metric, help, value: f64| readings.add(metric, help, &[name, ("case", case)], value);
+        add(
+            "weir_savings_cpu_reserved_seconds_total",
+            "CPU limits over time; only `actual` is measured",
+            usage.cpu_reserved_core_seconds,
+        );
+        add(
+            "weir_savings_wan_bytes_total",
+            "Events sent between sites; only `actual` is measured",
+            usage.wan_bytes,
+        );
+        add("weir_savings_cost_dollars_total", "What that costs at the declared prices", usage.usd);
+        add(
+            "weir_savings_on_time_seconds_total",
+            "Time within the objective; only `actual` is measured",
+            usage.on_time_seconds,
+        );
     }
 }
 

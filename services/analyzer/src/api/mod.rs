@@ -1,42 +1,81 @@
 //! Serves the analyzer's gRPC services, its dashboard and its metrics.
 
+mod access;
+mod actor;
 pub mod agents;
+pub mod audit;
+mod changes;
 pub mod dashboard;
 pub mod decisions;
 pub mod enrolment;
 mod fleet;
 pub mod metrics;
 mod paging;
+pub mod provider;
+pub mod sign_in;
+mod state;
 pub mod status;
 pub mod tail;
 
-use std::{path::PathBuf, sync::Arc};
+use std::sync::Arc;
 
-use enrolment::CertificateIssuer;
+use actor::Actor;
 use futures_util::{StreamExt, stream::BoxStream};
+use parking_lot::Mutex;
 use tonic::{Request, Response, Status};
-use weir_mesh::file_store::pieces;
-use weir_model::{
-    ids::{OperatorName, PipelineName},
-    refusal,
-};
-use weir_proto::v1::{self as pb, analyzer_service_server::AnalyzerService};
+use weir_mesh::{Shutdown, file_store::pieces};
+use weir_model::{ids::PipelineName, refusal};
+use weir_proto::v1::{self as pb, Right, analyzer_service_server::AnalyzerService};
 
 use crate::{
-    act::{apply, approve, drain, executor::Executor, migrate, remove},
+    act::executor::Executor,
     api::{decisions::DecisionLog, tail::TailSessions},
     cluster::services::Services,
+    lead::Setting,
     store::backup,
 };
 
+/// It answers for one term.
 #[derive(Clone)]
 pub struct Api {
     pub executor: Arc<Executor>,
     pub services: Services,
     pub decisions: DecisionLog,
     pub tails: Arc<TailSessions>,
-    pub data_dir: PathBuf,
-    pub issuer: Option<Arc<CertificateIssuer>>,
+    pub setting: Arc<Setting>,
+    /// It is cancelled when the term is over, and `trouble` then says why no other has begun.
+    pub lost: Shutdown,
+    pub trouble: Arc<Mutex<String>>,
+}
+
+impl Api {
+    pub fn is_retired(&self) -> bool {
+        self.lost.is_cancelled()
+    }
+
+    fn leader(&self) -> String {
+        if self.is_retired() { String::new() } else { self.setting.address.clone() }
+    }
+
+    /// Checks that the caller may see the pipeline that a request names.
+    fn viewer<T>(&self, request: &Request<T>, field: &str, name: &str) -> Result<Actor, Status> {
+        require([(field, name)])?;
+        let actor = Actor::of(request);
+        actor.reach(Right::Viewer, &self.executor.desired.state(), &name.into()).map(|()| actor)
+    }
+
+    /// Ends a stream once its pipeline is no longer the caller's to see.
+    fn while_visible(
+        &self,
+        actor: Actor,
+        name: String,
+        shown: tail::Shown,
+    ) -> BoxStream<'static, Result<pb::ShowRequest, Status>> {
+        let desired = self.executor.desired.clone();
+        shown
+            .map(move |next| actor.reach(Right::Viewer, &desired.state(), PipelineName::of(&name)).and(next))
+            .boxed()
+    }
 }
 
 /// Refuses a request with an empty field. Each pair is a field's name and its value.
@@ -55,10 +94,11 @@ impl AnalyzerService for Api {
     type WatchDecisionsStream = BoxStream<'static, Result<pb::WatchDecisionsResponse, Status>>;
 
     async fn get_backup(&self, _: Request<pb::GetBackupRequest>) -> Reply<Self::GetBackupStream> {
-        let data_dir = self.data_dir.clone();
-        let made = tokio::task::spawn_blocking(move || backup::make(&data_dir))
-            .await
-            .unwrap_or_else(|error| Err(error.into()));
+        let setting = self.setting.clone();
+        let made =
+            tokio::task::spawn_blocking(move || backup::make(&setting.data_dir, setting.server.as_ref()))
+                .await
+                .unwrap_or_else(|error| Err(error.into()));
         let file =
             made.map_err(|error| Status::internal(format!("the analyzer cannot make a backup: {error:#}")))?;
         Ok(Response::new(pieces(file.into()).map(|data| Ok(pb::GetBackupResponse { data: data? })).boxed()))
@@ -68,32 +108,32 @@ impl AnalyzerService for Api {
         &self,
         request: Request<pb::ApplyPipelineRequest>,
     ) -> Reply<pb::ApplyPipelineResponse> {
-        apply::pipeline(self.executor.clone(), request.into_inner()).await.map(Response::new)
+        changes::apply_pipeline(self, Actor::of(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn apply(&self, request: Request<pb::ApplyRequest>) -> Reply<pb::ApplyResponse> {
-        apply::all(&self.executor, request.into_inner()).await.map(Response::new)
+        changes::apply(self, Actor::of(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn get_rollout(&self, request: Request<pb::GetRolloutRequest>) -> Reply<pb::GetRolloutResponse> {
-        require([("name", &request.get_ref().name)])?;
-        fleet::rollout(&self.executor, PipelineName::of(&request.get_ref().name)).await.map(Response::new)
+        let actor = self.viewer(&request, "name", &request.get_ref().name)?;
+        fleet::rollout(&self.executor, &actor, PipelineName::of(&request.get_ref().name))
+            .await
+            .map(Response::new)
     }
 
     async fn rollback(&self, request: Request<pb::RollbackRequest>) -> Reply<pb::RollbackResponse> {
         require([("name", &request.get_ref().name)])?;
-        apply::roll_back(&self.executor, request.into_inner()).await.map(Response::new)
+        changes::roll_back(self, Actor::of(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn invite_node(&self, request: Request<pb::InviteNodeRequest>) -> Reply<pb::InviteNodeResponse> {
-        let issuer = self.issuer.as_ref().ok_or_else(enrolment::without_authority)?;
-        issuer.invite(&self.executor.desired, request.into_inner()).map(Response::new)
+        changes::invite(self, Actor::of(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn remove_node(&self, request: Request<pb::RemoveNodeRequest>) -> Reply<pb::RemoveNodeResponse> {
         require([("name", &request.get_ref().name)])?;
-        let removal = remove::remove(self.executor.clone(), self.services.clone(), request.into_inner());
-        self.executor.spawn(removal).await.map(Response::new)
+        changes::remove(self, Actor::of(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn delete_pipeline(
@@ -101,42 +141,45 @@ impl AnalyzerService for Api {
         request: Request<pb::DeletePipelineRequest>,
     ) -> Reply<pb::DeletePipelineResponse> {
         require([("name", &request.get_ref().name)])?;
-        self.executor
-            .spawn(apply::delete(self.executor.clone(), request.into_inner().name.into()))
-            .await
-            .map(Response::new)
+        changes::delete(self, Actor::of(&request), request.into_inner().name).await.map(Response::new)
     }
 
     async fn get_status(&self, request: Request<pb::GetStatusRequest>) -> Reply<pb::GetStatusResponse> {
-        fleet::status(self, request.into_inner()).await.map(Response::new)
+        fleet::status(self, &Actor::of(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn list_nodes(&self, request: Request<pb::ListNodesRequest>) -> Reply<pb::ListNodesResponse> {
-        fleet::nodes(self, request.into_inner()).await.map(Response::new)
+        fleet::nodes(self, &Actor::of(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn list_pipelines(
         &self,
         request: Request<pb::ListPipelinesRequest>,
     ) -> Reply<pb::ListPipelinesResponse> {
-        fleet::pipelines(self, request.into_inner()).await.map(Response::new)
+        fleet::pipelines(self, &Actor::of(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn explain_pipeline(
         &self,
         request: Request<pb::ExplainPipelineRequest>,
     ) -> Reply<pb::ExplainPipelineResponse> {
-        require([("pipeline", &request.get_ref().pipeline)])?;
+        self.viewer(&request, "pipeline", &request.get_ref().pipeline)?;
         fleet::explain(self, request.into_inner().pipeline).await.map(Response::new)
     }
 
     async fn get_history(&self, request: Request<pb::GetHistoryRequest>) -> Reply<pb::GetHistoryResponse> {
-        require([("pipeline", &request.get_ref().pipeline)])?;
-        fleet::history(self, PipelineName::of(&request.get_ref().pipeline)).map(Response::new)
+        self.viewer(&request, "pipeline", &request.get_ref().pipeline)?;
+        fleet::history(self, request.into_inner()).map(Response::new)
+    }
+
+    async fn get_savings(&self, request: Request<pb::GetSavingsRequest>) -> Reply<pb::GetSavingsResponse> {
+        fleet::savings(self, &Actor::of(&request), request.into_inner()).map(Response::new)
     }
 
     async fn get_scenario(&self, request: Request<pb::GetScenarioRequest>) -> Reply<pb::GetScenarioResponse> {
-        fleet::scenario(self, PipelineName::of(&request.get_ref().pipeline)).await.map(Response::new)
+        fleet::scenario(self, &Actor::of(&request), PipelineName::of(&request.get_ref().pipeline))
+            .await
+            .map(Response::new)
     }
 
     async fn migrate_operator(
@@ -145,8 +188,7 @@ impl AnalyzerService for Api {
     ) -> Reply<pb::MigrateOperatorResponse> {
         let pb::MigrateOperatorRequest { pipeline, operator, to } = request.get_ref();
         require([("pipeline", pipeline), ("operator", operator), ("to", to)])?;
-        let migration =
-            self.executor.spawn(migrate::by_hand(self.executor.clone(), request.into_inner())).await?;
+        let migration = changes::migrate(self, Actor::of(&request), request.into_inner()).await?;
         Ok(Response::new(pb::MigrateOperatorResponse { migration: Some(migration) }))
     }
 
@@ -154,61 +196,69 @@ impl AnalyzerService for Api {
         &self,
         request: Request<pb::ReleaseOperatorRequest>,
     ) -> Reply<pb::ReleaseOperatorResponse> {
-        let pb::ReleaseOperatorRequest { pipeline, operator } = request.get_ref();
-        require([("pipeline", pipeline), ("operator", operator)])?;
-        let was_held = migrate::set_held(
-            self.executor.cluster(),
-            PipelineName::of(pipeline),
-            OperatorName::of(operator),
-            false,
-        )?;
+        require([("pipeline", &request.get_ref().pipeline), ("operator", &request.get_ref().operator)])?;
+        let was_held = changes::release(self, Actor::of(&request), request.into_inner()).await?;
         Ok(Response::new(pb::ReleaseOperatorResponse { was_held }))
     }
 
     async fn drain_node(&self, request: Request<pb::DrainNodeRequest>) -> Reply<pb::DrainNodeResponse> {
         require([("node", &request.get_ref().node)])?;
-        self.executor
-            .spawn(drain::drain(self.executor.clone(), request.into_inner()))
-            .await
-            .map(Response::new)
+        changes::drain(self, Actor::of(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn tail_events(&self, request: Request<pb::TailEventsRequest>) -> Reply<Self::TailEventsStream> {
-        require([("pipeline", &request.get_ref().pipeline)])?;
-        let shown = tail::events(&self.executor, &self.tails, request.into_inner())?;
+        let (actor, request) =
+            (self.viewer(&request, "pipeline", &request.get_ref().pipeline)?, request.into_inner());
+        let shown = self.while_visible(
+            actor,
+            request.pipeline.clone(),
+            tail::events(&self.executor, &self.tails, request)?,
+        );
         Ok(Response::new(shown.map(|shown| Ok(pb::TailEventsResponse { events: shown?.events })).boxed()))
     }
 
     async fn get_logs(&self, request: Request<pb::GetLogsRequest>) -> Reply<Self::GetLogsStream> {
-        require([("pipeline", &request.get_ref().pipeline)])?;
-        let shown = tail::logs(&self.executor, &self.tails, request.into_inner())?;
+        let (actor, request) =
+            (self.viewer(&request, "pipeline", &request.get_ref().pipeline)?, request.into_inner());
+        let shown = self.while_visible(
+            actor,
+            request.pipeline.clone(),
+            tail::logs(&self.executor, &self.tails, request)?,
+        );
         Ok(Response::new(shown.map(|shown| Ok(pb::GetLogsResponse { lines: shown?.lines })).boxed()))
+    }
+
+    async fn get_state(&self, request: Request<pb::GetStateRequest>) -> Reply<pb::GetStateResponse> {
+        let pb::GetStateRequest { pipeline, query } = request.get_ref();
+        self.viewer(&request, "pipeline", pipeline)?;
+        require([("query.operator", &query.clone().unwrap_or_default().operator)])?;
+        state::get(self, request.into_inner()).await.map(Response::new)
     }
 
     async fn list_decisions(
         &self,
         request: Request<pb::ListDecisionsRequest>,
     ) -> Reply<pb::ListDecisionsResponse> {
-        decisions::list(&self.decisions, request.into_inner()).map(Response::new)
+        decisions::list(&self.decisions, &Actor::of(&request), request.into_inner()).map(Response::new)
     }
 
     async fn get_decision(&self, request: Request<pb::GetDecisionRequest>) -> Reply<pb::GetDecisionResponse> {
-        decisions::get(&self.decisions, request.into_inner()).map(Response::new)
+        decisions::get(&self.decisions, &Actor::of(&request), request.into_inner()).map(Response::new)
     }
 
     async fn watch_decisions(
         &self,
         request: Request<pb::WatchDecisionsRequest>,
     ) -> Reply<Self::WatchDecisionsStream> {
-        decisions::watch(self.decisions.clone(), request.into_inner()).map(Response::new)
+        decisions::watch(self.decisions.clone(), Actor::of(&request), request.into_inner()).map(Response::new)
     }
 
     async fn approve_decision(
         &self,
         request: Request<pb::ApproveDecisionRequest>,
     ) -> Reply<pb::ApproveDecisionResponse> {
-        let approval = approve::approve(self.executor.clone(), self.services.clone(), request.get_ref().id);
-        let decision = decisions::brief(self.executor.spawn(approval).await?);
+        let decision =
+            decisions::brief(changes::approve(self, Actor::of(&request), request.get_ref().id).await?);
         Ok(Response::new(pb::ApproveDecisionResponse { decision: Some(decision) }))
     }
 }

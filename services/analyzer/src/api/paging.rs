@@ -1,6 +1,6 @@
 //! Splits lists into pages. A token names the last item seen, so items that come and go shift no others.
 
-use std::{borrow::Borrow, collections::BTreeMap, fmt::Display, ops::Bound};
+use std::{borrow::Borrow, fmt::Display, ops::Bound};
 
 use tonic::Status;
 use weir_model::refusal;
@@ -19,7 +19,7 @@ pub fn bad_token(field: &str) -> Status {
 
 /// Returns one page of `all`, and the token of the next page.
 pub fn by_name<K: Borrow<str> + Display + Ord, V, T>(
-    all: &BTreeMap<K, V>,
+    all: &imbl::OrdMap<K, V>,
     page_size: u32,
     token: &str,
     describe: impl Fn(&K, &V) -> T,
@@ -28,7 +28,7 @@ pub fn by_name<K: Borrow<str> + Display + Ord, V, T>(
         "" => Bound::Unbounded,
         token => Bound::Excluded(token.strip_prefix(AFTER).ok_or_else(|| bad_token("page_token"))?),
     };
-    let mut rest = all.range::<str, _>((start, Bound::Unbounded));
+    let mut rest = all.range::<_, str>((start, Bound::Unbounded));
     let page: Vec<_> = rest.by_ref().take(size(page_size) as usize).collect();
     let next = rest.next().and(page.last()).map(|(name, _)| format!("{AFTER}{name}"));
     Ok((page.into_iter().map(|(name, item)| describe(name, item)).collect(), next.unwrap_or_default()))

@@ -21,10 +21,7 @@ use weir_proto::v1::{self as pb, NodeState, OperatorState, PipelineState};
 use crate::{
     act::{engines, executor::Executor, failover},
     api::Api,
-    cluster::{
-        agents::{Statuses, operator_status},
-        services::Warnings,
-    },
+    cluster::agents::{Statuses, operator_status},
 };
 
 /// A worker that has run for this long since it died is well again.
@@ -57,34 +54,32 @@ pub fn nearby<'a>(state: &'a State, pipeline: &PipelineName) -> BTreeSet<&'a Nod
         .into_iter()
         .flat_map(|own| own.partners.values());
     let receivers = partners.flat_map(|partner| partner.operators.values()).map(|owner| &owner.node);
-    state
-        .nodes
-        .iter()
-        .filter(|(_, node)| sites.contains(node.agent.site.as_str()))
-        .map(|(name, _)| name)
-        .chain(receivers)
-        .collect()
+    sites.into_iter().flat_map(|site| state.nodes_at(site)).map(|node| node.name()).chain(receivers).collect()
 }
 
 /// A view holds the state and the measurements that one status is made from.
 pub struct View<'a> {
     executor: &'a Executor,
-    warnings: &'a Warnings,
-    pub state: Arc<State>,
+    api: &'a Api,
+    /// It has only what the caller may see.
+    pub state: State,
     snapshot: &'a pb::Snapshot,
 }
 
 impl<'a> View<'a> {
-    pub fn new(Api { executor, services, .. }: &'a Api, snapshot: &'a pb::Snapshot) -> View<'a> {
-        View { executor, warnings: &services.warnings, state: executor.desired.state(), snapshot }
+    pub fn new(api: &'a Api, state: State, snapshot: &'a pb::Snapshot) -> View<'a> {
+        View { executor: &api.executor, api, state, snapshot }
     }
 
     pub fn describe(&self, scope: &Scope) -> pb::GetStatusResponse {
-        let (state, warnings) = (&self.state, self.warnings.current());
+        let (state, warnings) = (&self.state, self.api.services.warnings.current());
+        let stale = || format!("{}; nodes and workers are shown as they last were", self.api.trouble.lock());
         let refusal = |(name, node): (&NodeName, &Arc<Node>)| {
             Some(format!("{name} is refused: {}", node.refusal.as_ref()?.0))
         };
-        let is_shown = |node: &NodeName| scope.nodes.as_ref().is_none_or(|nodes| nodes.contains(node));
+        let is_shown = |node: &NodeName| {
+            state.nodes.contains_key(node) && scope.nodes.as_ref().is_none_or(|nodes| nodes.contains(node))
+        };
         let links = self.snapshot.links.iter().filter(|link| {
             !scope.brief && is_shown(NodeName::of(&link.from)) && is_shown(NodeName::of(&link.to))
         });
@@ -104,7 +99,9 @@ impl<'a> View<'a> {
                 .into_iter()
                 .chain(state.nodes.iter().filter_map(refusal))
                 .chain(warnings.into_values())
+                .chain(self.api.is_retired().then(stale))
                 .collect(),
+            leader: self.api.leader(),
         }
     }
 
@@ -132,8 +129,10 @@ impl<'a> View<'a> {
     /// For an instance, that is its pipeline's rollout, narrowed to that instance.
     fn rollouts(&self, pipeline: &PipelineName) -> Vec<pb::Rollout> {
         let report = self.executor.rollouts.latest();
-        let is_asked_for =
-            |rollout: &&pb::Rollout| pipeline.is_empty() || rollout.name == pipeline.applied_as();
+        let is_asked_for = |rollout: &&pb::Rollout| {
+            (pipeline.is_empty() || rollout.name == pipeline.applied_as())
+                && self.state.definitions.contains_key(&rollout.name)
+        };
         let is_news = |rollout: &&pb::Rollout| {
             rollout.has_for_each
                 || rollout.instances.iter().any(|own| own.state() != pb::InstanceState::Current)
@@ -173,11 +172,16 @@ impl<'a> View<'a> {
                 ..status
             };
         }
-        let (pb::Pipeline { name, part, .. }, operators) =
+        let (pb::Pipeline { name, part, team, .. }, operators) =
             (&*deployment.pipeline, to_message(&deployment.operators, Ownership::to_message));
         let outline = pb::Deployment {
             uid: deployment.uid.clone(),
-            pipeline: Some(pb::Pipeline { name: name.clone(), part: part.clone(), ..Default::default() }),
+            pipeline: Some(pb::Pipeline {
+                name: name.clone(),
+                part: part.clone(),
+                team: team.clone(),
+                ..Default::default()
+            }),
             revision: deployment.revision,
             applied_revision: deployment.applied_revision,
             shedding: deployment.shedding,

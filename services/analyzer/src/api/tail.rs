@@ -18,6 +18,7 @@ use weir_control::state::Deployment;
 use weir_model::{
     catalog::{MAIN, REJECTED},
     ids::{NodeName, PipelineName},
+    pipeline::replicas,
     refusal,
 };
 use weir_proto::v1::{self as pb, attach_response, watch::Subject};
@@ -67,6 +68,18 @@ impl TailSessions {
     }
 }
 
+/// Asks a node what one replica holds.
+pub async fn inspect(
+    agents: &Agents,
+    tails: &TailSessions,
+    node: &NodeName,
+    uid: &str,
+    query: pb::StateQuery,
+) -> Option<pb::ReplicaState> {
+    let Answer { mut live, _call, .. } = ask(agents, tails, node, uid, &Subject::State(query)).await?;
+    timeout(ANSWER_WAIT, live.message()).await.ok()?.ok()??.state
+}
+
 async fn ask(
     agents: &Agents,
     tails: &TailSessions,
@@ -110,13 +123,15 @@ pub fn events(
     }
     if !operator.is_empty() {
         let all = || parts.iter().flat_map(|part| &part.pipeline.operators);
-        let written = all().find(|written| written.name == operator).ok_or_else(|| {
-            no_such(
-                &format!("operator of `{}`", request.pipeline),
-                &operator,
-                all().map(|own| &own.name).collect::<BTreeSet<_>>(),
-            )
-        })?;
+        let written = all()
+            .find(|written| [&written.name, replicas::operator_of(&written.name)].contains(&&*operator))
+            .ok_or_else(|| {
+                no_such(
+                    &format!("operator of `{}`", request.pipeline),
+                    &operator,
+                    all().map(|own| &own.name).collect::<BTreeSet<_>>(),
+                )
+            })?;
         let config = executor.desired.state().catalog.read("", written)?;
         let outputs = [vec![MAIN, REJECTED], config.routes()].concat();
         if !outputs.contains(&output.as_str()) {
@@ -208,8 +223,8 @@ async fn follow(
         worker
     };
     let has_it = |part: &&Arc<Deployment>| match subject {
-        Subject::Tap(tap) => tap.operator.is_empty() || part.operators.contains_key(&tap.operator),
-        Subject::Logs(_) => true,
+        Subject::Tap(tap) => tap.operator.is_empty() || part.replicas_of(&tap.operator).next().is_some(),
+        Subject::Logs(_) | Subject::State(_) => true,
     };
     let (mut states, mut relays) = (cluster.desired.watch_state(), FuturesUnordered::new());
     let (mut watched, mut seen) = (BTreeSet::new(), BTreeSet::new());

@@ -16,6 +16,8 @@ use weir_model::{
 };
 use weir_proto::v1::{self as pb, attach_response};
 
+use super::topics::Topics;
+
 pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
 
 /// This wait is long because an engine may have to load a job's code.
@@ -29,6 +31,7 @@ pub struct Agents {
     /// Each node maps to its open call, and the token that ends the call.
     open: Mutex<HashMap<NodeName, (Outgoing, Shutdown)>>,
     waiting: Mutex<HashMap<u64, oneshot::Sender<pb::CheckResult>>>,
+    nodes: Topics<NodeName>,
 }
 
 impl Agents {
@@ -37,13 +40,36 @@ impl Agents {
         self.open.lock().insert(node.to_owned(), (call, end));
     }
 
-    pub fn detach(&self, node: &NodeName) {
+    /// Lets go of a node's call, and keeps its status.
+    pub fn hang_up(&self, node: &NodeName) {
         self.open.lock().remove(node);
+    }
+
+    pub fn detach(&self, node: &NodeName) {
+        self.hang_up(node);
         self.statuses.send_modify(|statuses| drop(statuses.remove(node)));
     }
 
     pub fn report(&self, node: &NodeName, status: pb::AgentStatus) {
         self.statuses.send_modify(|statuses| drop(statuses.insert(node.clone(), status)));
+        self.announce(node);
+    }
+
+    /// Wakes those who wait for news of a node.
+    pub fn announce(&self, node: &NodeName) {
+        self.nodes.notify(node);
+    }
+
+    pub fn watch_node(&self, node: &NodeName) -> watch::Receiver<()> {
+        self.nodes.subscribe(node)
+    }
+
+    /// Ends a node's call unless its agent still answers on it.
+    pub async fn verify(&self, node: &NodeName) {
+        let end = self.open.lock().get(node).map(|(_, end)| end.clone());
+        if self.ask(node, pb::Check::default(), weir_mesh::KEEPALIVE).await.is_err() {
+            end.iter().for_each(Shutdown::cancel);
+        }
     }
 
     /// No agent can report while the result is held.
@@ -68,6 +94,13 @@ impl Agents {
         call.send(Ok(pb::AttachResponse { message: Some(message) })).await.ok()
     }
 
+    /// Sends a message that may be lost, without waiting for an agent that is slow to read.
+    pub fn try_send(&self, node: &NodeName, message: attach_response::Message) {
+        if let Some((call, _)) = self.open.lock().get(node) {
+            let _ = call.try_send(Ok(pb::AttachResponse { message: Some(message) }));
+        }
+    }
+
     /// Tells a node's agent that the node is removed, and ends its call.
     pub fn dismiss(&self, node: &NodeName) {
         if let Some((call, end)) = self.open.lock().get(node) {
@@ -76,13 +109,15 @@ impl Agents {
         }
     }
 
-    /// Asks a node's agent whether these operators could run there.
+    /// Asks a node's agent whether these operators of a team could run there.
     pub async fn check(
         &self,
         node: &NodeName,
+        team: &str,
         operators: Vec<pb::Operator>,
     ) -> Result<pb::CheckResult, Status> {
-        self.ask(node, pb::Check { operators, ..Default::default() }, ANSWER_WAIT).await
+        self.ask(node, pb::Check { operators, team: team.to_owned(), ..Default::default() }, ANSWER_WAIT)
+            .await
     }
 
     /// Asks a node's agent what the pipeline's engine says of its job.

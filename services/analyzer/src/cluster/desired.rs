@@ -1,13 +1,13 @@
 //! Holds the desired state. A change is stored before anyone sees it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 use tokio::{sync::watch, task::block_in_place};
 use tonic::Status;
 use weir_control::{
-    assignment::{NodeAssignment, NodeAssignments, settle::settle, shares},
-    state::{Definition, Deployment, Node, State},
+    assignment::{Shares, probing, settle::settle},
+    state::{Definition, Deployment, Node, State, changes},
 };
 use weir_mesh::telemetry;
 use weir_model::{
@@ -19,7 +19,11 @@ use weir_proto::v1 as pb;
 use super::{
     database::{StateStore, store_failure},
     retries::Retries,
+    topics::Topics,
 };
+
+/// After it has planned the probes, the planning rests this many times as long.
+const REST: u32 = 20;
 
 pub struct DesiredState {
     store: Arc<dyn StateStore>,
@@ -27,17 +31,22 @@ pub struct DesiredState {
     /// This is the state as it was last stored, without what [`DesiredState::note`] has changed since. Its
     /// lock puts changes in order.
     committed: Mutex<Arc<State>>,
-    assignments: Mutex<(Arc<State>, NodeAssignments)>,
+    shares: Mutex<Shares>,
+    assignments: Topics<NodeName>,
+    deployments: Topics<PipelineName>,
     retries: Retries<DesiredState>,
 }
 
 impl DesiredState {
-    pub fn new(state: State, store: Arc<dyn StateStore>) -> DesiredState {
-        let (assignments, state) = (shares(&state), Arc::new(state));
+    pub fn new(mut state: State, store: Arc<dyn StateStore>) -> DesiredState {
+        state.refresh_indexes();
+        let state = Arc::new(state);
         DesiredState {
             store,
             committed: Mutex::new(state.clone()),
-            assignments: Mutex::new((state.clone(), assignments)),
+            shares: Mutex::new(Shares::of(&state)),
+            assignments: Topics::default(),
+            deployments: Topics::default(),
             state: watch::Sender::new(state),
             retries: Retries::default(),
         }
@@ -82,13 +91,33 @@ impl DesiredState {
             .ok_or_else(|| no_such("pipeline", name, state.definitions.keys()))
     }
 
-    /// Returns the newest state, and the node's part of it if the node is connected.
-    pub fn assignment(&self, node: &NodeName) -> (Arc<State>, Option<Arc<NodeAssignment>>) {
-        let (mut cached, state) = (self.assignments.lock(), self.state());
-        if !Arc::ptr_eq(&cached.0, &state) {
-            *cached = (state.clone(), shares(&state));
+    pub fn watch_deployment(&self, name: &PipelineName) -> watch::Receiver<()> {
+        self.deployments.subscribe(name)
+    }
+
+    pub fn watch_assignment(&self, node: &NodeName) -> watch::Receiver<()> {
+        self.assignments.subscribe(node)
+    }
+
+    /// Returns a node's assignment, and the state that it is a part of.
+    pub fn assignment(&self, node: &NodeName) -> (State, pb::Assignment) {
+        let shares = self.shares.lock();
+        (shares.state().clone(), shares.assignment(node))
+    }
+
+    /// Keeps the probed links and the relays in line with the nodes, and never returns.
+    pub async fn keep_planning_probes(&self) {
+        let mut states = self.watch_state();
+        loop {
+            let (state, started) = (states.borrow_and_update().clone(), Instant::now());
+            let plan = block_in_place(|| probing::Plan::of(&state));
+            let touched = self.shares.lock().follow(plan);
+            touched.iter().for_each(|node| self.assignments.notify(node));
+            tokio::time::sleep(REST * started.elapsed()).await;
+            let has_changed =
+                |now: &Arc<State>| !now.nodes.ptr_eq(&state.nodes) || !Arc::ptr_eq(&now.fleet, &state.fleet);
+            let _ = states.wait_for(has_changed).await;
         }
-        (state, cached.1.get(node).cloned())
     }
 
     /// Stores a change and only then lets agents see it. `change` finds the new generation in the
@@ -109,20 +138,24 @@ impl DesiredState {
             let mut new = State { generation: old.generation + 1, ..State::clone(&old) };
             let value = change(&mut new, &mut drafts)?;
             settle(&committed, &mut new);
-            for (name, deployment) in &mut new.deployments {
-                let old = old.deployments.get(name);
-                if old.is_none_or(|old| !Arc::ptr_eq(old, deployment) && old != deployment) {
-                    let deployment = Arc::make_mut(deployment);
-                    deployment.generation = new.generation;
-                    // A change may have named a span of its own.
-                    if old.is_none_or(|old| old.traceparent == deployment.traceparent) {
-                        deployment.traceparent = telemetry::traceparent();
-                    }
+            let changed: Vec<_> =
+                changes(&old.deployments, &new.deployments).map(|(name, ..)| name.clone()).collect();
+            let generation = new.generation;
+            for name in &changed {
+                let Some(deployment) = new.deployment_mut(name) else { continue };
+                deployment.generation = generation;
+                // A change may have named a span of its own.
+                if old.deployments.get(name).is_none_or(|old| old.traceparent == deployment.traceparent) {
+                    deployment.traceparent = telemetry::traceparent();
                 }
             }
+            new.refresh_indexes();
             self.store.save(&old, &new, &mut drafts).map_err(store_failure)?;
             *committed = Arc::new(new);
+            let touched = self.shares.lock().update(&committed);
             self.state.send_replace(committed.clone());
+            touched.iter().for_each(|node| self.assignments.notify(node));
+            changed.iter().for_each(|name| self.deployments.notify(name));
             Ok((value, drafts.iter().map(|draft| draft.id).collect()))
         })
     }
@@ -131,7 +164,10 @@ impl DesiredState {
     pub fn note(&self, name: &NodeName, change: impl FnOnce(&mut Node)) {
         block_in_place(|| {
             let _in_order = self.committed.lock();
-            self.state.send_modify(|state| _ = Arc::make_mut(state).node_mut(name).map(change));
+            let mut state = State::clone(&self.state());
+            state.node_mut(name).map(change);
+            state.refresh_indexes();
+            self.state.send_replace(state.into());
         });
     }
 
@@ -145,6 +181,14 @@ impl DesiredState {
 
     pub fn retry_writes(&self) {
         self.retries.run(self)
+    }
+}
+
+/// A caller who has named a pipeline that exists may have a limited role, and is told only of that one's parts.
+pub fn no_such_deployment(state: &State, name: &PipelineName) -> Status {
+    match state.definitions.contains_key(&name.applied_as()) {
+        true => no_such("pipeline", name, state.parts(&name.applied_as()).map(|part| &part.name)),
+        false => no_such("pipeline", name, state.deployments.keys()),
     }
 }
 

@@ -79,10 +79,16 @@ impl Journal {
         }
     }
 
-    /// Removes the decisions that are older than `kept`, and never returns.
-    pub async fn keep_pruning(&self, kept: Duration) {
+    /// Adds entries to the audit log or completes them, and removes those in `void`.
+    pub fn audit(&self, entries: &mut [pb::AuditEntry], void: &[u64]) -> Result<(), Status> {
+        self.database.with(|store| store.audit(entries, void))
+    }
+
+    /// Removes the decisions and the audit entries that are older than they are kept, and never returns.
+    pub async fn keep_pruning(&self, kept: Duration, audit_kept: Duration) {
         loop {
-            let _ = self.database.with(|store| store.prune(kept));
+            let _ =
+                self.database.with(|store| store.prune(kept).and_then(|()| store.prune_audit(audit_kept)));
             tokio::time::sleep(PRUNE_INTERVAL.min(kept).max(Duration::from_secs(1))).await;
         }
     }

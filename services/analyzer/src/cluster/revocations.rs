@@ -1,6 +1,7 @@
 //! Keeps the revoked keys beside the certificate authority too, so that a restore cannot undo a revocation.
 
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
     sync::{Arc, Once},
 };
@@ -9,6 +10,7 @@ use anyhow::Context;
 use prost::Message;
 use weir_control::{
     membership,
+    rights::tokens,
     state::{Access, Revocation, State},
 };
 use weir_mesh::versioned;
@@ -23,6 +25,8 @@ const FORMAT: u32 = 1;
 struct Stored {
     #[prost(message, repeated, tag = "2")]
     revocations: Vec<Revocation>,
+    #[prost(btree_map = "string, int64", tag = "3")]
+    tokens: BTreeMap<String, i64>,
 }
 
 #[derive(Clone)]
@@ -41,12 +45,14 @@ impl RevocationList {
         let listed = self.read().with_context(|| format!("cannot read {}", self.0.display()))?;
         let keys = listed.revocations.iter().flat_map(|revocation| &revocation.keys);
         membership::revoke_keys(state, keys.map(|(key, expiry)| (key.as_str(), Some(*expiry))), unix_time());
+        tokens::keep_revoked(Arc::make_mut(&mut state.access), listed.tokens.into_iter());
         Ok(())
     }
 
     pub fn update(&self, access: &Access) {
-        let listed = Stored { revocations: access.revocations.clone() };
-        if !listed.revocations.is_empty()
+        let listed =
+            Stored { revocations: access.revocations.clone(), tokens: access.revoked_tokens.clone() };
+        if listed != Stored::default()
             && !self.read().is_ok_and(|stored| stored == listed)
             && let Err(error) = versioned::write(&self.0, &listed, FORMAT)
         {

@@ -4,10 +4,14 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::sync::watch;
 use tonic::Status;
-use weir_model::{ids::PipelineName, pipeline::rollout::is_settled};
+use weir_control::state::{Definition, Table};
+use weir_model::{ids::PipelineName, pipeline::rollout::is_settled, refusal};
 use weir_proto::v1 as pb;
 
-use crate::cluster::{Cluster, desired::no_such};
+use crate::cluster::Cluster;
+
+/// A large fleet's passes are far apart. After this time, a report will do that covers what users have applied.
+const NEWEST_WAIT: Duration = Duration::from_secs(1);
 
 const REPORT_WAIT: Duration = Duration::from_secs(30);
 
@@ -17,6 +21,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(3000);
 pub struct Report {
     /// This is the generation of the state that the report was made from.
     pub generation: u64,
+    pub definitions: Table<PipelineName, Definition>,
     pub by_name: BTreeMap<PipelineName, pb::Rollout>,
 }
 
@@ -48,7 +53,19 @@ impl Rollouts {
 
     /// Waits for a report that covers all that is stored by now. If none comes, it returns the latest.
     pub async fn fresh(&self, cluster: Cluster<'_>) -> Arc<Report> {
-        self.first(cluster, REPORT_WAIT, |_| true).await.unwrap_or_else(|| self.latest())
+        let state = cluster.desired.state();
+        if let Some(report) = self.first(cluster, NEWEST_WAIT, |_| true).await {
+            return report;
+        }
+        let covers = |report: &Arc<Report>| {
+            let round = |name| report.definitions.get(name).map(|own| own.round);
+            report.generation >= state.generation
+                || state.definitions.iter().all(|(name, own)| round(name) == Some(own.round))
+        };
+        let mut reports = self.0.subscribe();
+        let covered = tokio::time::timeout(REPORT_WAIT, reports.wait_for(covers));
+        drop(cluster.shutdown.run_until_cancelled(covered).await);
+        self.latest()
     }
 
     pub async fn until_settled(
@@ -59,6 +76,10 @@ impl Rollouts {
         let report =
             self.first(cluster, LONGEST_WAIT, |report| report.by_name.get(name).is_none_or(is_settled)).await;
         let report = report.ok_or_else(|| Status::unavailable("it is stored, and its rollout goes on"))?;
-        report.by_name.get(name).cloned().ok_or_else(|| no_such("pipeline", name, report.by_name.keys()))
+        report
+            .by_name
+            .get(name)
+            .cloned()
+            .ok_or_else(|| refusal::not_found("pipeline", name, format!("`{name}` has been deleted")))
     }
 }

@@ -9,10 +9,10 @@ use weir_mesh::{Channel, MAX_MESSAGE_BYTES, tls::Credentials};
 use weir_model::ids::NodeName;
 use weir_proto::v1::{
     self as pb, monitor_service_client::MonitorServiceClient, planner_service_client::PlannerServiceClient,
-    tuner_service_client::TunerServiceClient,
+    revocation_service_client::RevocationServiceClient, tuner_service_client::TunerServiceClient,
 };
 
-use super::revocations::RevocationList;
+use super::{revocations::RevocationList, tuners::Tuners};
 
 const LONGEST_CALL: Duration = Duration::from_secs(10);
 const LARGEST_SNAPSHOT: usize = 16 * MAX_MESSAGE_BYTES;
@@ -24,7 +24,7 @@ pub const BRIEF_WAIT: Duration = Duration::from_secs(1);
 pub struct Services {
     pub monitor: Channel,
     pub planner: Channel,
-    pub tuner: Channel,
+    pub tuners: Tuners,
     pub interval: Duration,
     pub tls: Option<Arc<Credentials>>,
     pub revocation_list: Option<RevocationList>,
@@ -73,32 +73,60 @@ impl Services {
         nodes: impl IntoIterator<Item = &NodeName>,
         deadline: Duration,
     ) -> Result<pb::Snapshot, String> {
-        let mut monitor = MonitorServiceClient::new(self.monitor.with_deadline(deadline))
-            .max_decoding_message_size(LARGEST_SNAPSHOT);
+        self.snapshot_for(nodes, Vec::new(), deadline).await
+    }
+
+    /// Does what [`Services::snapshot_of`] does, but only for these pipelines if it names any.
+    pub async fn snapshot_for(
+        &self,
+        nodes: impl IntoIterator<Item = &NodeName>,
+        pipelines: Vec<String>,
+        deadline: Duration,
+    ) -> Result<pb::Snapshot, String> {
         let nodes = nodes.into_iter().map(ToString::to_string).collect();
-        let outcome = monitor
-            .get_snapshot(pb::GetSnapshotRequest { window_seconds: self.interval.as_secs_f64(), nodes })
-            .await;
+        let request =
+            &pb::GetSnapshotRequest { window_seconds: self.interval.as_secs_f64(), nodes, pipelines };
+        let ask = |monitor| async move {
+            MonitorServiceClient::new(monitor)
+                .max_decoding_message_size(LARGEST_SNAPSHOT)
+                .get_snapshot(request.clone())
+                .await
+        };
+        let outcome = self.monitor.with_deadline(deadline).until_answered(ask).await;
         Ok(self.warnings.note("monitor", outcome)?.snapshot.unwrap_or_default())
     }
 
-    /// Tells the analyzer's listener and the monitor which keys to refuse. Agents get them in assignments.
+    /// Tells the analyzer's listener and the other services which keys to refuse. Agents get them in assignments.
     pub async fn revoke(&self, access: &Access) {
         let Some(own) = &self.tls else { return };
         let keys = access.revoked_keys();
         own.revoke(keys.clone());
         self.revocation_list.iter().for_each(|list| list.update(access));
-        if !keys.is_empty() {
-            let _ = MonitorServiceClient::new(self.monitor.with_deadline(BRIEF_WAIT))
-                .set_revoked_keys(pb::SetRevokedKeysRequest { keys })
-                .await;
+        if keys.is_empty() {
+            return;
         }
+        let mut calls = tokio::task::JoinSet::new();
+        for monitor in self.monitor.with_deadline(BRIEF_WAIT).replicas() {
+            let request = pb::SetRevokedKeysRequest { keys: keys.clone() };
+            calls.spawn(
+                async move { drop(MonitorServiceClient::new(monitor).set_revoked_keys(request).await) },
+            );
+        }
+        for other in [&self.planner, self.tuners.channel()]
+            .map(|own| own.with_deadline(BRIEF_WAIT).replicas())
+            .concat()
+        {
+            let request = pb::ReplaceRevokedKeysRequest { keys: keys.clone() };
+            calls.spawn(async move {
+                drop(RevocationServiceClient::new(other).replace_revoked_keys(request).await)
+            });
+        }
+        calls.join_all().await;
     }
 
     pub async fn tune(&self, request: pb::TuneRequest) -> pb::TuneResponse {
-        let mut tuner = TunerServiceClient::new(self.tuner.with_deadline(self.deadline()))
-            .max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let tuned = self.warnings.note("tuner", tuner.tune(request).await).unwrap_or_default();
+        let tuned =
+            self.warnings.note("tuner", self.tuners.tune(request, self.deadline()).await).unwrap_or_default();
         if !tuned.warnings.is_empty() {
             self.warnings.0.lock().insert("tuner", tuned.warnings.join("; "));
         }
@@ -106,7 +134,7 @@ impl Services {
     }
 
     pub async fn model(&self, request: pb::GetModelRequest) -> Result<pb::TunerModel, Status> {
-        let mut tuner = TunerServiceClient::new(self.tuner.with_deadline(BRIEF_WAIT));
+        let mut tuner = TunerServiceClient::new(self.tuners.channel().with_deadline(BRIEF_WAIT));
         Ok(tuner.get_model(request).await?.into_inner().model.unwrap_or_default())
     }
 
@@ -116,9 +144,12 @@ impl Services {
         request: pb::PlanRequest,
         failure: &mut Option<String>,
     ) -> Result<pb::PlanResponse, NoMoveReason> {
+        failure.clone().map_or(Ok(()), |why| Err(NoMoveReason::Unavailable(why)))?;
         let request =
-            pb::PlanRequest { time_limit_seconds: Some(self.deadline().as_secs_f64() / 4.0), ..request };
-        match PlannerServiceClient::new(self.planner.with_deadline(self.deadline())).plan(request).await {
+            pb::PlanRequest { time_limit_seconds: Some(self.deadline().as_secs_f64() / 8.0), ..request };
+        let request = &request;
+        let ask = |planner| async move { PlannerServiceClient::new(planner).plan(request.clone()).await };
+        match self.planner.with_deadline(self.deadline()).until_answered(ask).await {
             Err(refusal) if refusal.code() == tonic::Code::InvalidArgument => Err(NoMoveReason::Unavailable(
                 format!("the planner refused its scenario: {}", refusal.message()),
             )),

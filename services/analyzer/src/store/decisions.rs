@@ -8,10 +8,16 @@ use std::{
 
 use anyhow::{Context, ensure};
 use prost::Message;
-use rusqlite::{Connection, OpenFlags, params};
+use rusqlite::{Connection, OpenFlags};
+use weir_model::pipeline::DEFAULT_TEAM;
 use weir_proto::v1::{self as pb, DecisionFilter};
 
-use super::{FILE, Store, check_version, decode};
+use super::{
+    FILE, Store,
+    sql::{Row, Sql, Value, blob, of_teams, values},
+    sqlite::check_version,
+};
+use crate::cluster::clock::unix_time;
 
 /// These limits apply to each kind of decision, so that idle ones push out no action, and actions no move.
 const DECISIONS_KEPT: i64 = 100_000;
@@ -34,18 +40,24 @@ pub struct Selection {
     /// This includes the decisions about the pipeline's instances.
     pub with_instances: bool,
     pub filter: DecisionFilter,
+    /// `None` means all teams.
+    pub teams: Option<Vec<String>>,
 }
 
 impl Selection {
-    /// Returns an SQL condition with the pipeline as `?1`.
-    /// Each case has its own text, so SQLite can pick an index.
-    fn condition(&self) -> String {
+    /// Returns an SQL condition and its values, of which the second and the third are `others`. Each case has its own
+    /// text, so that the database can pick an index. `pipeline` is how to name that column.
+    fn condition(&self, pipeline: &str, others: [i64; 2]) -> (String, Vec<Value>) {
         let of_pipeline = match self.pipeline.is_empty() {
-            true => "?1 = ''",
-            false if self.with_instances => "(pipeline = ?1 OR instr(pipeline, ?1 || '@') = 1)",
-            false => "pipeline = ?1",
+            true => "?1 = ''".to_owned(),
+            false if self.with_instances => {
+                "(pipeline = ?1 OR substr(pipeline, 1, length(?1) + 1) = ?1 || '@')".to_owned()
+            }
+            false => format!("{pipeline} = ?1"),
         };
-        format!("{of_pipeline} AND kind >= {}", self.filter as i32)
+        let mut values = values![&*self.pipeline, others[0], others[1]];
+        let of_teams = of_teams(self.teams.as_deref(), &mut values);
+        (format!("{of_pipeline} AND {of_teams} AND kind >= {}", self.filter as i32), values)
     }
 }
 
@@ -55,45 +67,52 @@ fn kind(decision: &pb::Decision) -> i32 {
         || decision.shedding.is_some()
         || decision.finding.is_some()
         || !decision.dropped_state.is_empty();
-    match decision.migrations.is_empty() {
-        false => DecisionFilter::Moves,
-        true if is_action => DecisionFilter::Actions,
-        true => DecisionFilter::Unspecified,
+    match weir_control::policy::review::moves_state(decision) {
+        true => DecisionFilter::Moves,
+        false if is_action => DecisionFilter::Actions,
+        false => DecisionFilter::Unspecified,
     }
     .into()
 }
 
-fn decision(row: &rusqlite::Row) -> anyhow::Result<pb::Decision> {
-    Ok(pb::Decision { id: row.get::<_, i64>(0)? as u64, ..decode(row, 1)? })
+fn decision(row: &Row) -> anyhow::Result<pb::Decision> {
+    Ok(pb::Decision { id: row.integer(0)? as u64, ..row.message(1)? })
 }
 
-/// Writes a decision's row, and returns its id.
-fn write(connection: &Connection, decision: &pb::Decision, kind: i32) -> anyhow::Result<u64> {
-    let change: i64 =
-        connection
-            .query_row("UPDATE store SET changes = changes + 1 RETURNING changes", [], |row| row.get(0))?;
-    let id = (decision.id > 0).then_some(decision.id as i64);
-    let time = decision.time.unwrap_or_default().seconds;
-    let is_pending = decision.effect.as_ref().is_some_and(|effect| effect.kind() == pb::EffectKind::Pending);
-    let row = params![
-        id,
-        decision.pipeline,
-        decision.outcome,
-        decision.encode_to_vec(),
-        time,
-        kind,
-        is_pending,
-        change
-    ];
-    connection.execute("REPLACE INTO decisions VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)", row)?;
-    Ok(connection.last_insert_rowid() as u64)
+/// Writes the decisions' rows, and returns their ids. A draft's kind is negative.
+fn write(sql: &dyn Sql, decisions: &[pb::Decision], are_drafts: bool) -> anyhow::Result<Vec<u64>> {
+    let (all, new) = (decisions.len() as i64, decisions.iter().filter(|own| own.id == 0).count() as i64);
+    let query = "UPDATE store SET changes = changes + ?1, last_decision = last_decision + ?2 RETURNING changes, last_decision";
+    let counts = sql.one(query, values![all, new])?;
+    let (mut last_id, mut ids) = ((counts.integer(1)? - new) as u64, Vec::new());
+    for (decision, change) in decisions.iter().zip(counts.integer(0)? - all + 1..) {
+        last_id += u64::from(decision.id == 0);
+        let id = if decision.id == 0 { last_id } else { decision.id };
+        let row = values![
+            id,
+            &*decision.pipeline,
+            i64::from(decision.outcome),
+            blob(decision),
+            decision.time.unwrap_or_default().seconds,
+            i64::from(if are_drafts { -1 - kind(decision) } else { kind(decision) }),
+            decision.effect.as_ref().is_some_and(|effect| effect.kind() == pb::EffectKind::Pending),
+            change,
+            if decision.team.is_empty() { DEFAULT_TEAM } else { &decision.team }
+        ];
+        let columns = ["id", "pipeline", "outcome", "decision", "time", "kind", "pending", "change", "team"];
+        sql.put("decisions", (1, &columns), row)?;
+        ids.push(id);
+    }
+    Ok(ids)
 }
 
 /// A draft is stored with the change that it makes, so that no crash leaves a change without a record.
-/// Its kind is negative, which hides it until the full record replaces it or is given up on.
-pub(super) fn add_draft(connection: &Connection, draft: &mut pb::Decision) -> anyhow::Result<()> {
-    draft.time = Some(SystemTime::now().into());
-    draft.id = write(connection, draft, -1 - kind(draft))?;
+/// It is hidden until the full record replaces it or is given up on.
+pub(super) fn add_drafts(sql: &dyn Sql, drafts: &mut [pb::Decision]) -> anyhow::Result<()> {
+    if !drafts.is_empty() {
+        drafts.iter_mut().for_each(|draft| draft.time = Some(SystemTime::now().into()));
+        write(sql, drafts, true)?.into_iter().zip(drafts).for_each(|(id, draft)| draft.id = id);
+    }
     Ok(())
 }
 
@@ -108,7 +127,7 @@ impl Store {
                 OpenFlags::SQLITE_OPEN_READ_ONLY,
             )?;
             ensure!(check_version(&connection)? > 0, "it is not a store");
-            Ok(Store(connection))
+            Ok(Store(Box::new(connection)))
         };
         open().with_context(|| format!("cannot read {}", path.display()))
     }
@@ -119,76 +138,75 @@ impl Store {
         decision: &mut pb::Decision,
         inputs: Option<&pb::DecisionInputs>,
     ) -> anyhow::Result<()> {
-        let transaction = self.0.transaction()?;
-        let id = write(&transaction, decision, kind(decision))?;
-        if let Some(inputs) = inputs {
-            transaction.execute(
-                "REPLACE INTO details VALUES (?1, x'', ?2)",
-                params![id as i64, inputs.encode_to_vec()],
-            )?;
-        }
-        transaction.commit()?;
-        decision.id = id;
+        let sql = &*self.0;
+        decision.id = sql.write(|| {
+            let id = write(sql, std::slice::from_ref(decision), false)?[0];
+            let details = |inputs| values![id, Value::Blob(Vec::new()), blob(inputs)];
+            inputs.into_iter().try_for_each(|inputs| {
+                sql.put("details", (1, &["id", "spans", "inputs"]), details(inputs))
+            })?;
+            Ok(id)
+        })?;
         Ok(())
     }
 
     pub fn show_drafts(&mut self, older_than: Duration) -> anyhow::Result<()> {
-        let query = "UPDATE decisions SET kind = -1 - kind WHERE kind < 0 AND time <= unixepoch() - ?1";
-        self.0.execute(query, [older_than.as_secs() as i64])?;
-        Ok(())
+        let query = "UPDATE decisions SET kind = -1 - kind WHERE kind < 0 AND time <= ?1";
+        // Another analyzer's clock may have been ahead.
+        let before = if older_than.is_zero() { i64::MAX } else { unix_time() - older_than.as_secs() as i64 };
+        self.0.write(|| self.0.execute(query, values![before]))
     }
 
     /// Stores the spans of several decisions, each given by its id.
     pub fn record_spans(&mut self, all: Vec<(u64, Vec<pb::Span>)>) -> anyhow::Result<()> {
-        let transaction = self.0.transaction()?;
-        for (id, spans) in all {
-            let query = "INSERT INTO details VALUES (?1, ?2, x'') ON CONFLICT DO UPDATE SET spans = ?2";
-            transaction.execute(query, params![id as i64, Spans { spans }.encode_to_vec()])?;
-        }
-        Ok(transaction.commit()?)
+        let query = "INSERT INTO details VALUES (?1, ?2, ?3) ON CONFLICT (id) DO UPDATE SET spans = ?2";
+        let add =
+            |(id, spans)| self.0.execute(query, values![id, blob(&Spans { spans }), Value::Blob(Vec::new())]);
+        self.0.write(|| all.into_iter().try_for_each(add))
     }
 
     /// Deletes old decisions. Age counts back from the newest one, so a quiet fleet keeps its last ones.
     pub fn prune(&mut self, older_than: Duration) -> anyhow::Result<()> {
-        let query = "DELETE FROM decisions WHERE time < min(unixepoch(), (SELECT max(time) FROM decisions)) - ?1 AND outcome != ?2";
-        self.0.execute(query, params![older_than.as_secs() as i64, pb::Outcome::InProgress as i32])?;
+        let newest =
+            self.0.one("SELECT max(time) FROM decisions", values![])?.optional(0)?.unwrap_or_default();
+        let before = newest.min(unix_time()).saturating_sub_unsigned(older_than.as_secs());
+        let query = "DELETE FROM decisions WHERE time < ?1 AND outcome != ?2";
+        self.0.write(|| self.0.execute(query, values![before, pb::Outcome::InProgress as i64]))?;
         self.show_drafts(DRAFT_WAIT)?;
         self.prune_to(DECISIONS_KEPT, DETAILS_KEPT_BYTES)
     }
 
     pub(super) fn prune_to(&mut self, kept: i64, kept_bytes: i64) -> anyhow::Result<()> {
-        let of_its_kind = "OVER (PARTITION BY kind ORDER BY id DESC)";
+        let (sql, of_its_kind) = (&*self.0, "OVER (PARTITION BY kind ORDER BY id DESC)");
         let ranks = format!("SELECT id, outcome, count(*) {of_its_kind} AS rank FROM decisions");
-        self.0.execute(
-&format!("DELETE FROM decisions WHERE id IN (SELECT id FROM ({ranks}) WHERE rank > ?1 AND outcome != ?2)"),
-params![kept, pb::Outcome::InProgress as i32],
-)?;
-        self.0.execute("DELETE FROM details WHERE id NOT IN (SELECT id FROM decisions)", [])?;
         let each =
             "SELECT id, kind, length(spans) + length(inputs) AS size FROM details JOIN decisions USING (id)";
-        let sizes = format!("SELECT id, sum(size) {of_its_kind} AS bytes FROM ({each})");
-        self.0.execute(
-            &format!("DELETE FROM details WHERE id IN (SELECT id FROM ({sizes}) WHERE bytes > ?1)"),
-            [kept_bytes],
-        )?;
-        Ok(())
+        let sizes = format!("SELECT id, sum(size) {of_its_kind} AS bytes FROM ({each}) AS sized");
+        sql.write(|| {
+            sql.execute(
+                &format!("DELETE FROM decisions WHERE id IN (SELECT id FROM ({ranks}) AS ranks WHERE rank > ?1 AND outcome != ?2)"),
+                values![kept, pb::Outcome::InProgress as i64],
+            )?;
+            sql.execute("DELETE FROM details WHERE NOT EXISTS (SELECT 1 FROM decisions WHERE id = details.id)", values![])?;
+            sql.execute(
+                &format!("DELETE FROM details WHERE id IN (SELECT id FROM ({sizes}) AS sizes WHERE bytes > ?1)"),
+                values![kept_bytes],
+            )
+        })
     }
 
     pub fn decision(&self, id: u64) -> anyhow::Result<Option<pb::Decision>> {
-        Ok(self.rows("SELECT id, decision FROM decisions WHERE id = ?1", [id as i64], decision)?.pop())
+        Ok(self.0.rows("SELECT id, decision FROM decisions WHERE id = ?1", values![id], decision)?.pop())
     }
 
     pub fn inputs(&self, id: u64) -> anyhow::Result<Option<pb::DecisionInputs>> {
-        Ok(self
-            .rows("SELECT inputs FROM details WHERE id = ?1 AND inputs != x''", [id as i64], |row| {
-                decode(row, 0)
-            })?
-            .pop())
+        let query = "SELECT inputs FROM details WHERE id = ?1 AND length(inputs) > 0";
+        Ok(self.0.rows(query, values![id], |row| row.message(0))?.pop())
     }
 
     pub fn spans(&self, id: u64) -> anyhow::Result<Vec<pb::Span>> {
         let found =
-            self.rows("SELECT spans FROM details WHERE id = ?1", [id as i64], |row| decode(row, 0))?.pop();
+            self.0.rows("SELECT spans FROM details WHERE id = ?1", values![id], |row| row.message(0))?.pop();
         Ok(found.map(|Spans { spans }| spans).unwrap_or_default())
     }
 
@@ -199,15 +217,15 @@ params![kept, pb::Outcome::InProgress as i32],
         before: i64,
         count: u32,
     ) -> anyhow::Result<Vec<pb::Decision>> {
+        let (condition, values) = wanted.condition("pipeline", [before, count.into()]);
         let query = format!(
-            "SELECT id, decision FROM decisions WHERE {} AND id < ?2 ORDER BY id DESC LIMIT ?3",
-            wanted.condition()
+            "SELECT id, decision FROM decisions WHERE {condition} AND id < ?2 ORDER BY id DESC LIMIT ?3"
         );
-        self.rows(&query, params![wanted.pipeline, before, count], decision)
+        self.0.rows(&query, values, decision)
     }
 
     pub fn last_change(&self) -> anyhow::Result<i64> {
-        Ok(self.0.query_row("SELECT changes FROM store", [], |row| row.get(0))?)
+        self.0.one("SELECT changes FROM store", values![])?.integer(0)
     }
 
     /// Returns decisions in the order in which they last changed, each with the number of that change.
@@ -217,21 +235,24 @@ params![kept, pb::Outcome::InProgress as i32],
         change: i64,
         count: u32,
     ) -> anyhow::Result<Vec<(pb::Decision, i64)>> {
-        let from = "SELECT id, decision, change FROM decisions INDEXED BY decisions_by_change";
-        let query = format!("{from} WHERE {} AND change > ?2 ORDER BY change LIMIT ?3", wanted.condition());
-        self.rows(&query, params![wanted.pipeline, change, count], |row| Ok((decision(row)?, row.get(2)?)))
+        // The expression keeps the database from the index by pipeline, with which it would read all of one's decisions.
+        let (condition, values) = wanted.condition("pipeline || ''", [change, count.into()]);
+        let query = format!(
+            "SELECT id, decision, change FROM decisions WHERE {condition} AND change > ?2 ORDER BY change LIMIT ?3"
+        );
+        self.0.rows(&query, values, |row| Ok((decision(row)?, row.integer(2)?)))
     }
 
     pub fn decisions_in_progress(&self) -> anyhow::Result<Vec<pb::Decision>> {
-        self.rows(
+        self.0.rows(
             "SELECT id, decision FROM decisions WHERE outcome = ?1",
-            [pb::Outcome::InProgress as i32],
+            values![pb::Outcome::InProgress as i64],
             decision,
         )
     }
 
     /// Returns the decisions whose effect has yet to be measured.
     pub fn decisions_pending(&self) -> anyhow::Result<Vec<pb::Decision>> {
-        self.rows("SELECT id, decision FROM decisions WHERE pending", [], decision)
+        self.0.rows("SELECT id, decision FROM decisions WHERE pending = 1 ORDER BY id", values![], decision)
     }
 }

@@ -5,6 +5,9 @@ use weir_model::{
     scenario::{Scenario, Terms, fleet::NodeIndex, network::HopIndex},
 };
 
+use std::collections::HashMap;
+use weir_model::scenario::fleet::Fleet;
+
 /// A queue over its limit is priced as if at it. Its violation is counted apart, and the sums stay
 /// small enough to subtract from exactly.
 const HIGHEST_UTILISATION: f64 = 0.9999;
@@ -44,17 +47,24 @@ pub(super) struct IncrementalCost<'a> {
     nodes: Vec<NodeLoad>,
     hops: Vec<HopLoad>,
     ceiling: f64,
+    /// This many messages pass between edge and cloud each second.
+    messages: f64,
+    /// These are the routes of the streams that go round full links.
+    detours: HashMap<StreamIndex, Vec<HopIndex>>,
     journal: Journal,
     /// Reused between calls.
     route: Vec<HopIndex>,
     streams: Vec<StreamIndex>,
     touched: Vec<NodeIndex>,
+    pipelines: Vec<usize>,
     path_seconds: Vec<f64>,
 }
 
 /// What the last change overwrote. Most changes are taken back, and copying beats pricing again.
 #[derive(Default)]
 struct Journal {
+    messages: f64,
+    detours: Vec<(StreamIndex, Option<Vec<HopIndex>>)>,
     total: Account,
     operators: Vec<(OperatorIndex, NodeIndex, f64)>,
     nodes: Vec<(NodeIndex, f64, Account)>,
@@ -86,6 +96,9 @@ impl<'a> IncrementalCost<'a> {
             hops: vec![HopLoad::default(); scenario.fleet.network.hops.len()],
             ceiling: scenario.max_utilisation.min(HIGHEST_UTILISATION),
             journal: Journal::default(),
+            messages: 0.0,
+            detours: HashMap::new(),
+            pipelines: Vec::new(),
             route: Vec::new(),
             streams: Vec::new(),
             touched: Vec::new(),
@@ -102,7 +115,8 @@ impl<'a> IncrementalCost<'a> {
 
     /// No operator may be listed twice.
     pub fn apply(&mut self, changes: &[Change]) {
-        self.journal.total = self.total;
+        (self.journal.total, self.journal.messages) = (self.total, self.messages);
+        self.journal.detours.clear();
         self.journal.operators.clear();
         self.journal.nodes.clear();
         self.journal.hops.clear();
@@ -133,7 +147,11 @@ impl<'a> IncrementalCost<'a> {
 
     /// Takes back the last [`IncrementalCost::apply`].
     pub fn undo(&mut self) {
-        self.total = self.journal.total;
+        (self.total, self.messages) = (self.journal.total, self.journal.messages);
+        while let Some((stream, before)) = self.journal.detours.pop() {
+            self.detours.remove(&stream);
+            self.detours.extend(before.map(|route| (stream, route)));
+        }
         while let Some((operator, node, pause)) = self.journal.operators.pop() {
             self.rehouse(operator, node);
             self.pauses[operator] = pause;
@@ -154,8 +172,9 @@ impl<'a> IncrementalCost<'a> {
 
     fn book_move(&mut self, operator: OperatorIndex, sign: f64) {
         let (scenario, node) = (self.scenario, self.placement[operator]);
-        if sign > 0.0 {
+        if sign > 0.0 || scenario.operators[operator].copied_bytes > 0.0 {
             self.pauses[operator] = scenario.pause_with(operator, node, &mut self.route);
+            self.total.cost += sign * scenario.copy_cost(operator, node, &self.route);
         }
         let (moved, pause) =
             (scenario.current[operator].is_some_and(|home| home != node), self.pauses[operator]);
@@ -169,25 +188,33 @@ impl<'a> IncrementalCost<'a> {
         let (guest, host) = (&self.scenario.operators[operator], &self.scenario.fleet.nodes[node]);
         let service = guest.cpu_seconds / (host.speed * host.cores.min(1.0));
         let neighbours = if self.scenario.shared { self.nodes[node].busy } else { 0.0 };
-        service / (1.0 - neighbours.max(guest.rate * service).min(self.ceiling))
+        guest.gather_seconds + service / (1.0 - neighbours.max(guest.rate * service).min(self.ceiling))
     }
 
     fn price_node(&mut self, node: NodeIndex) {
         let (Scenario { operators, max_utilisation: limit, .. }, host) =
             (self.scenario, &self.scenario.fleet.nodes[node]);
         self.journal.nodes.push((node, self.nodes[node].busy, self.nodes[node].account));
-        let (mut demand, mut heaviest, mut bytes, mut work) = (0.0, 0f64, 0.0, 0.0);
-        for guest in self.nodes[node].guests.iter().map(|&guest| &operators[guest]) {
-            let own = guest.rate * guest.cpu_seconds;
-            (demand, heaviest) = (demand + own, heaviest.max(own));
+        let (mut demand, mut heaviest, mut bytes, mut work, mut gathering) = (0.0, 0f64, 0.0, 0.0, 0.0);
+        for &index in &self.nodes[node].guests {
+            let guest = &operators[index];
+            demand += self.scenario.cores_on(index, node, |other| Some(self.placement[other]));
+            (heaviest, gathering) =
+                (heaviest.max(guest.cores), gathering + guest.paths * guest.gather_seconds);
             (bytes, work) = (bytes + guest.bytes, work + guest.paths * guest.cpu_seconds);
+        }
+        if self.scenario.overheads.worker_cores > 0.0 {
+            self.pipelines.extend(self.nodes[node].guests.iter().map(|&guest| operators[guest].pipeline));
+            self.pipelines.sort_unstable();
+            self.pipelines.dedup();
+            demand += self.scenario.overheads.worker_cores * self.pipelines.drain(..).len() as f64;
         }
         let (busy, one_core, pace) =
             (demand / (host.speed * host.cores), heaviest / host.speed, host.speed * host.cores.min(1.0));
         self.nodes[node].busy = busy;
         let latency = if self.scenario.shared && heaviest <= busy * pace {
             // All wait alike, so one division serves.
-            work / (pace * (1.0 - busy.min(self.ceiling)))
+            gathering + work / (pace * (1.0 - busy.min(self.ceiling)))
         } else {
             self.nodes[node]
                 .guests
@@ -210,13 +237,23 @@ impl<'a> IncrementalCost<'a> {
             return;
         }
         let (stream, [from_site, to_site]) = (&streams[index], [from, to].map(|node| fleet.nodes[node].site));
-        let (traffic, mut latency) = (stream.rate * stream.size_bytes, 0.0);
+        let (traffic, mut latency) =
+            (stream.rate * stream.size_bytes, self.scenario.overheads.crossing_seconds);
         let wan = if from_site == to_site { 0.0 } else { traffic };
-        let mut money =
-            if fleet.sites[from_site].kind == fleet.sites[to_site].kind { 0.0 } else { stream.usd_per_month };
+        let is_billed = fleet.sites[from_site].kind != fleet.sites[to_site].kind;
+        let mut money = if is_billed { stream.usd_per_month } else { 0.0 };
+        if is_billed && self.scenario.prices.has_tiers() {
+            let before = self.scenario.prices.for_hub(self.messages);
+            self.messages += sign * stream.messages;
+            self.total.cost += self.units.money * (self.scenario.prices.for_hub(self.messages) - before);
+        }
+
         self.route.clear();
         if !fleet.network.route(from, to, &mut self.route) {
             self.total.strain += sign * 2.0;
+        }
+        if self.scenario.chooses_routes {
+            self.choose_route(index, sign);
         }
         for &index in &self.route {
             let (hop, booked) = (&fleet.network.hops[index], &mut self.hops[index]);
@@ -240,6 +277,21 @@ impl<'a> IncrementalCost<'a> {
             * (self.units.latency * stream.paths * latency + self.units.wan * wan + self.units.money * money);
     }
 
+    /// Turns `route` into the one that a stream takes, or with a `sign` of -1 into the one that it took.
+    fn choose_route(&mut self, index: StreamIndex, sign: f64) {
+        let Scenario { fleet: Fleet { network, .. }, streams, max_utilisation, .. } = self.scenario;
+        let has_room = |hop: HopIndex| {
+            let own = streams[index].rate * network.hops[hop].transmission_seconds(streams[index].size_bytes);
+            self.hops[hop].load + own < *max_utilisation
+        };
+        if sign > 0.0 && network.go_round(&mut self.route, 0, has_room) {
+            self.journal.detours.push((index, self.detours.insert(index, self.route.clone())));
+        } else if let Some(detour) = self.detours.remove(&index) {
+            self.route.clone_from(&detour);
+            self.journal.detours.push((index, Some(detour)));
+        }
+    }
+
     fn stream_seconds(&mut self, index: StreamIndex) -> f64 {
         let Scenario { fleet, graph, streams, shared, .. } = self.scenario;
         self.route.clear();
@@ -248,12 +300,14 @@ impl<'a> IncrementalCost<'a> {
             self.placement[graph.streams[index].1],
             &mut self.route,
         );
+        let route = self.detours.get(&index).unwrap_or(&self.route);
         let seconds = |&hop: &HopIndex| {
             let service = fleet.network.hops[hop].transmission_seconds(streams[index].size_bytes);
             let load = if *shared { self.hops[hop].load } else { streams[index].rate * service };
             service / (1.0 - load.min(self.ceiling)) + fleet.network.hops[hop].latency_seconds
         };
-        self.route.iter().map(seconds).sum()
+        let crossing = if route.is_empty() { 0.0 } else { self.scenario.overheads.crossing_seconds };
+        crossing + route.iter().map(seconds).sum::<f64>()
     }
 
     /// The strain of latency ceilings. They do not add up by parts, so this walks `operators`, which

@@ -98,7 +98,7 @@ pub(crate) fn search(
         }
     };
     offer(&start);
-    let mut tree = SearchTree::new(&precomputed, &start);
+    let mut tree = SearchTree::new(&precomputed, &start, options);
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let (mut iterations, mut rollouts) = (0, 0);
     for round in (0..).take_while(|_| !precomputed.movable.is_empty()) {

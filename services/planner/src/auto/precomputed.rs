@@ -29,8 +29,6 @@ pub(super) struct Precomputed<'a> {
     pub movable: Vec<OperatorIndex>,
     /// The operators that lead to a latency ceiling, each after all that feed it.
     pub watched: Vec<OperatorIndex>,
-    /// Operators that streams join, through pinned ones too, have the same number.
-    pipeline_of: Vec<usize>,
 }
 
 #[derive(Clone)]
@@ -64,7 +62,7 @@ impl<'a> Precomputed<'a> {
             leads_to_ceiling[operator] = operators[operator].max_latency_seconds.is_some()
                 || graph.downstream(operator).any(|next| leads_to_ceiling[next]);
         }
-        let mut precomputed = Precomputed {
+        Precomputed {
             scenario,
             neighbours: all()
                 .map(|operator| graph.upstream(operator).chain(graph.downstream(operator)).collect())
@@ -76,27 +74,18 @@ impl<'a> Precomputed<'a> {
                 .collect(),
             movable: all().filter(|&operator| operators[operator].pin.is_none()).collect(),
             watched: graph.order.iter().copied().filter(|&operator| leads_to_ceiling[operator]).collect(),
-            pipeline_of: vec![0; operators.len()],
-        };
-        let mut taken = vec![false; operators.len()];
-        for first in all() {
-            precomputed
-                .grow(first, &mut taken, usize::MAX)
-                .into_iter()
-                .for_each(|member| precomputed.pipeline_of[member] = first);
         }
-        precomputed
     }
 
     /// Breadth first through operators that are not taken, which it takes.
-    fn grow(&self, first: OperatorIndex, taken: &mut [bool], most: usize) -> Vec<OperatorIndex> {
+    fn grow(&self, first: OperatorIndex, taken: &mut [bool]) -> Vec<OperatorIndex> {
         let mut members: Vec<OperatorIndex> =
             (!std::mem::replace(&mut taken[first], true)).then_some(first).into_iter().collect();
         let mut visited = 0;
         while let Some(&member) = members.get(visited) {
             visited += 1;
             for &next in &self.neighbours[member] {
-                if members.len() < most && !std::mem::replace(&mut taken[next], true) {
+                if members.len() < LARGEST_REGION && !std::mem::replace(&mut taken[next], true) {
                     members.push(next);
                 }
             }
@@ -113,10 +102,10 @@ impl<'a> Precomputed<'a> {
             self.scenario.operators.iter().map(|operator| operator.pin.is_some()).collect();
         let (before, after) = self.movable.split_at(random.random_range(0..self.movable.len()));
         let region = |&first: &OperatorIndex| {
-            let operators =
-                Some(self.grow(first, &mut taken, LARGEST_REGION)).filter(|members| !members.is_empty())?;
+            let operators = Some(self.grow(first, &mut taken)).filter(|members| !members.is_empty())?;
             let near = |&other: &OperatorIndex| {
-                self.pipeline_of.len() <= SMALL_GRAPH || self.pipeline_of[other] == self.pipeline_of[first]
+                let all = &self.scenario.operators;
+                all.len() <= SMALL_GRAPH || all[other].pipeline == all[first].pipeline
             };
             Some(Region { operators, watched: self.watched.iter().copied().filter(near).collect() })
         };

@@ -13,12 +13,13 @@ use super::{
     rollout::Outcome,
 };
 
+use crate::Options;
+use weir_proto::v1::Algorithm;
+
 /// A power of two. With the ratio, the allowances span a hundredfold, and the last is 0.
 const LEAVES: usize = 64;
 const RATIO: f64 = 0.93;
 const MIXING_REACH: usize = 4;
-/// As a share of the gain found so far.
-const EXPLORATION: f64 = 0.08;
 
 #[derive(Clone)]
 pub(super) struct Leaf {
@@ -34,10 +35,12 @@ pub(super) struct SearchTree<'a> {
     visits: Vec<f64>,
     downtime_unit: f64,
     first_cost: f64,
+    /// This is a share of the gain found so far.
+    exploration: f64,
 }
 
 impl<'a> SearchTree<'a> {
-    pub fn new(precomputed: &'a Precomputed<'a>, start: &[NodeIndex]) -> Self {
+    pub fn new(precomputed: &'a Precomputed<'a>, start: &[NodeIndex], options: &Options) -> Self {
         let scenario = precomputed.scenario;
         let (standing, downtime_unit) = (
             Quality::of(&mut IncrementalCost::new(scenario, start), precomputed),
@@ -52,7 +55,11 @@ impl<'a> SearchTree<'a> {
         // No pause is worth more than the whole cost.
         let worthwhile = if standing.strain < 0.5 { standing.cost / downtime_unit } else { f64::INFINITY };
         let highest = longest.min(worthwhile).min(scenario.pause_budget_seconds.unwrap_or(f64::INFINITY));
-        let count = if downtime_unit > 0.0 && highest > 0.0 { LEAVES } else { 1 };
+        let count = if downtime_unit > 0.0 && highest > 0.0 && options.algorithm != Algorithm::Annealing {
+            LEAVES
+        } else {
+            1
+        };
         let leaf = |index: usize| {
             let allowance = if index + 1 == count { 0.0 } else { highest * RATIO.powi(index as i32) };
             Leaf { allowance, placement: start.to_vec(), standing }
@@ -63,6 +70,7 @@ impl<'a> SearchTree<'a> {
             visits: vec![0.0; 2 * count],
             downtime_unit,
             first_cost: standing.cost,
+            exploration: options.exploration,
         }
     }
 
@@ -87,7 +95,7 @@ impl<'a> SearchTree<'a> {
             let middle = range.start + range.len() / 2;
             let bound = |child: usize, leaves| {
                 let bonus = (2.0 * self.visits[state].ln().max(1.0) / self.visits[child]).sqrt();
-                (least - self.least_energy(leaves)) / scale + EXPLORATION * bonus
+                (least - self.least_energy(leaves)) / scale + self.exploration * bonus
             };
             let (upper, lower) = (range.start..middle, middle..range.end);
             let go_up = bound(2 * state, upper.clone()) >= bound(2 * state + 1, lower.clone());

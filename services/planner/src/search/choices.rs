@@ -28,7 +28,7 @@ pub(crate) fn can_take(scenario: &Scenario, operator: OperatorIndex, node: NodeI
     };
     scenario.permits(operator, node)
         && guest.bytes <= host.memory_bytes
-        && guest.rate * guest.cpu_seconds / (host.speed * host.cores.min(1.0)) < scenario.max_utilisation
+        && guest.cores / (host.speed * host.cores.min(1.0)) < scenario.max_utilisation
         && (scenario.current[operator].is_none_or(|home| home == node) || reachable())
 }
 

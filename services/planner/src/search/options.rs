@@ -11,6 +11,7 @@ const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(60);
 const LONGEST_TIME_LIMIT: Duration = Duration::from_secs(3600);
 /// Rewards are differences of costs near 1, so little exploration goes a long way.
 const DEFAULT_EXPLORATION: f64 = 0.005;
+const DEFAULT_AUTO_EXPLORATION: f64 = 0.08;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -72,8 +73,9 @@ impl Options {
                     Duration::ZERO
                 }
             });
-        let exploration =
-            problems.non_negative("", "exploration", request.exploration.unwrap_or(DEFAULT_EXPLORATION));
+        let anneals = matches!(algorithm, Algorithm::Auto | Algorithm::Annealing);
+        let usual = if anneals { DEFAULT_AUTO_EXPLORATION } else { DEFAULT_EXPLORATION };
+        let exploration = problems.non_negative("", "exploration", request.exploration.unwrap_or(usual));
         let [gamma, lambda] =
             [("gamma", request.gamma.unwrap_or(1.0)), ("lambda", request.lambda.unwrap_or(0.9))].map(
                 |(name, rate)| {
@@ -83,11 +85,7 @@ impl Options {
                     rate
                 },
             );
-        let by_size = if algorithm == Algorithm::Auto {
-            DEFAULT_AUTO_ITERATIONS_PER_OPERATOR * operators as u64
-        } else {
-            0
-        };
+        let by_size = if anneals { DEFAULT_AUTO_ITERATIONS_PER_OPERATOR * operators as u64 } else { 0 };
         let default_iterations = by_size.max(DEFAULT_ITERATIONS) * if request.pareto { 4 } else { 1 };
         problems.or(Options {
             algorithm,

@@ -80,6 +80,7 @@ pub fn check(scenario: &pb::Scenario, placement: &BTreeMap<String, String>) -> R
             "allow",
         )?;
         if let Some(home) = scenario.placement.get(&operator.name) {
+            let bytes = if operator.paused_state_bytes.is_some() { operator.memory_bytes } else { bytes };
             let pause: f64 =
                 route(scenario, home, &host.name)?.iter().map(|hop| hop.1 + 8.0 * bytes / hop.2).sum();
             require(scenario.pause_budget_seconds.is_none_or(|budget| pause <= budget), "downtime")?;

@@ -1,4 +1,5 @@
 mod checker;
+mod extensions;
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -35,6 +36,7 @@ pub fn random_scenario(seed: u64, operators: usize, nodes: usize) -> pb::Scenari
             latency_seconds: random.random_range(0.01..0.08),
             bandwidth_bps: random.random_range(2e6..3e7),
             price_per_gb: if random.random_bool(0.3) { 5.0 } else { 0.0 },
+            reverse_bandwidth_bps: None,
         };
         scenario.links.extend(random.random_bool(0.85).then_some(link));
     }
@@ -72,6 +74,7 @@ pub fn random_scenario(seed: u64, operators: usize, nodes: usize) -> pb::Scenari
             cpu_seconds: random.random_range(0.0..4e-4),
             memory_bytes: random.random_range(0.0..4e5),
             window: f64::from(random.random_range(0..50)),
+            paused_state_bytes: (index % 3 == 1).then_some(0.0),
             selectivity: Some(random.random_range(0.2..1.2)),
             max_latency_seconds: (index + 1 == operators && random.random_bool(0.3))
                 .then(|| random.random_range(0.001..0.15)),

@@ -12,11 +12,14 @@ use capacity::Claim;
 
 /// With no event to judge by, a pipeline is kept ready for this many a second.
 const IDLE_RATE: f64 = 100.0;
+/// A worker needs this much to wake up and ask for a loan in time.
+const WAKING_MILLICORES: u32 = 20;
 
 /// One pipeline in one interval.
 pub(crate) struct Measured<'a> {
     pub pipeline: &'a pb::TunePipeline,
     pub seconds: f64,
+    pub strategy: pb::Strategy,
 }
 
 impl Measured<'_> {
@@ -52,7 +55,13 @@ impl Measured<'_> {
     }
 
     pub fn bounds(&self) -> RangeInclusive<u32> {
-        millicore_bounds(self.pipeline.min_millicores, self.pipeline.max_millicores)
+        let floor = match self.strategy {
+            pb::Strategy::Unspecified | pb::Strategy::SafeBo | pb::Strategy::Queueing => WAKING_MILLICORES,
+            pb::Strategy::Autothrottle => weir_model::pipeline::LEAST_MILLICORES,
+            _ => weir_model::pipeline::PLAIN_FLOOR_MILLICORES,
+        };
+        let pb::TunePipeline { min_millicores, max_millicores, .. } = *self.pipeline;
+        millicore_bounds(min_millicores.or(Some(floor.min(max_millicores.unwrap_or(floor)))), max_millicores)
     }
 
     /// Rounded up, and within the bounds.
@@ -81,6 +90,7 @@ pub(crate) struct Proposal {
     pub claims: Vec<Claim>,
     /// Likewise, from the strategies that work it out: the millicores that the load needs.
     pub demands: Vec<f64>,
+    pub counts_on_loans: bool,
     /// The evidence that the pipeline is late for another cause than CPU.
     pub not_cpu: Option<String>,
 }

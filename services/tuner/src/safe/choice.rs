@@ -15,6 +15,8 @@ const COARSEST: f64 = 0.03;
 const FINENESS: f64 = 1.01;
 /// Limits in force are kept if they cost at most this much more than the best, so that they settle.
 const INERTIA: f64 = 0.025;
+/// Limits that count on loans still have this much over the demand, so that a backlog drains.
+const LEAST_RATIO_ON_LOANS: f64 = 1.08;
 
 pub(super) struct Choice {
     /// Limit over demand: the least that is likely to do if demand stays as it is, and the chosen.
@@ -31,6 +33,8 @@ pub(super) struct Chooser<'a> {
     shares: Vec<f64>,
     /// The distribution of the utilisation at which it turns late: rising values, each with its chance.
     edges: Vec<(f64, f64)>,
+    /// No total below this multiple of the demand is chosen.
+    least_ratio: f64,
 }
 
 /// With the busiest worker at this utilisation.
@@ -42,6 +46,12 @@ pub(super) fn condition_at(measured: &Measured, demands: &[f64], busy: f64) -> C
     Condition::new(demands.iter().map(of_worker), measured.queueing_rate(total), total)
 }
 
+fn shares(demands: &[f64]) -> Vec<f64> {
+    let total: f64 = demands.iter().sum();
+    let share = |demand: &f64| if total > 0.0 { demand / total } else { 1.0 / demands.len() as f64 };
+    demands.iter().map(share).collect()
+}
+
 impl<'a> Chooser<'a> {
     pub fn new(
         measured: &'a Measured,
@@ -49,8 +59,6 @@ impl<'a> Chooser<'a> {
         load_forecast: &'a LoadForecast,
         chance_late: impl Fn(&Condition) -> f64,
     ) -> Chooser<'a> {
-        let total: f64 = demands.iter().sum();
-        let share = |demand: &f64| if total > 0.0 { demand / total } else { 1.0 / demands.len() as f64 };
         let ask = |busy: f64| (busy, chance_late(&condition_at(measured, demands, busy)));
         let mut curve: Vec<(f64, f64)> =
             STEPS.map(|step| ask(1.0 / (1.0 + (-STEP * f64::from(step)).exp()))).collect();
@@ -71,7 +79,18 @@ impl<'a> Chooser<'a> {
             below = (busy, chance);
         }
         edges.retain(|(_, chance)| *chance > 1e-5);
-        Chooser { measured, load_forecast, shares: demands.iter().map(share).collect(), edges }
+        Chooser { measured, load_forecast, shares: shares(demands), edges, least_ratio: 1.0 }
+    }
+
+    /// Here a miss is a loan, which is needed beyond the utilisation `edge`.
+    pub fn on_loans(
+        measured: &'a Measured,
+        demands: &[f64],
+        load_forecast: &'a LoadForecast,
+        edge: f64,
+    ) -> Chooser<'a> {
+        let edges = vec![(edge, 1.0)];
+        Chooser { measured, load_forecast, shares: shares(demands), edges, least_ratio: LEAST_RATIO_ON_LOANS }
     }
 
     /// The expected cost of these limits, and their chance of being late.
@@ -93,7 +112,8 @@ impl<'a> Chooser<'a> {
             self.shares.iter().map(|share| self.measured.limit(share * total)).collect::<Vec<_>>()
         };
         let largest_share = self.shares.iter().copied().fold(0.0, f64::max);
-        let mut total = demand.max(f64::from(*self.measured.bounds().start()) / largest_share);
+        let mut total =
+            (self.least_ratio * demand).max(f64::from(*self.measured.bounds().start()) / largest_share);
         let (mut best, mut least) = (limits_for(total), (f64::INFINITY, 1.0));
         // No more is worth trying once the CPU alone costs more than the best so far.
         while total < least.0 {
@@ -112,14 +132,15 @@ impl<'a> Chooser<'a> {
             .map(|worker| self.measured.limit(assigned(worker).into()))
             .collect();
         let unchanged = self.weigh(&in_force, price);
-        let (limits, chance_late) =
-            if unchanged.0 <= least.0 * (1.0 + INERTIA) { (in_force, unchanged.1) } else { (best, least.1) };
+        let keeps_up = in_force.iter().copied().map(f64::from).sum::<f64>() >= demand;
+        let stays = keeps_up && unchanged.0 <= least.0 * (1.0 + INERTIA);
+        let (limits, chance_late) = if stays { (in_force, unchanged.1) } else { (best, least.1) };
 
         let mut chance = 0.0;
         let median = self.edges.iter().find(|(_, more)| {
             chance += more;
             chance >= 0.5
         });
-        Choice { essential_ratio: median.map_or(1.0, |(busy, _)| busy.recip()), limits, chance_late }
+        Choice { essential_ratio: median.map_or(1.0, |(busy, _)| busy.recip().max(1.0)), limits, chance_late }
     }
 }

@@ -39,6 +39,11 @@ impl CpuProbe {
         self.late > LATE_BEFORE_A_TRIAL
     }
 
+    /// Whether more CPU has been found not to help.
+    pub fn has_verdict(&self) -> bool {
+        self.evidence.is_some()
+    }
+
     /// `recovering`: the interval worked off a backlog, which explains its latency.
     pub fn observe(&mut self, measured: &Measured, recovering: bool) -> Verdict {
         let workers = &measured.pipeline.workers;

@@ -3,6 +3,8 @@
 //! Several smoothers compete to give its centre, and several more its spread. Its tail is that of
 //! the rises that really came, each measured in the spread of its own time.
 
+use super::season::{Echo, Season};
+
 /// Keeps the noise of a worker that is all but idle from counting as large rises.
 const OFFSET_MILLICORES: f64 = 20.0;
 /// The share of an error that goes into the level, and into the trend.
@@ -33,6 +35,8 @@ const RISES_KEPT: usize = 720;
 const UNSEEN_RISES: f64 = 30.0;
 /// In spreads: how far each remembered rise is smeared.
 const SMEAR: f64 = 0.8;
+/// A change that came one period ago is expected again if it was larger than this, and than so many spreads.
+const LEAST_ECHO: (f64, f64) = (0.15, 5.0);
 
 #[derive(Clone, prost::Message)]
 pub(super) struct Forecast {
@@ -48,6 +52,8 @@ pub(super) struct Forecast {
     /// The size of recent errors, with no prior in it.
     #[prost(double, tag = "5")]
     pub unrest: f64,
+    #[prost(message, required, tag = "6")]
+    season: Season,
 }
 
 /// Levels, trends, errors and spreads are all in logarithms.
@@ -98,21 +104,45 @@ impl Forecast {
         leader(&self.spreads, |spread| spread.loss / 3.0).map_or(FIRST_SPREAD, |best| best.size)
     }
 
-    pub fn observe(&mut self, millicores: f64) {
+    /// Yields the echoes of the changes that came around this time one period ago.
+    fn echoes(&self, seconds: f64) -> impl Iterator<Item = Echo> {
+        let least = LEAST_ECHO.0.max(LEAST_ECHO.1 * self.spread());
+        self.season.echoes(seconds).filter(move |echo| echo.most - echo.before.min(echo.least) > least)
+    }
+
+    /// Returns the echo of a rise that is due.
+    fn peak(&self, seconds: f64) -> Option<Echo> {
+        let is_rise = |echo: &Echo| echo.most - echo.before > LEAST_ECHO.0 && echo.most > self.centre();
+        self.echoes(seconds).filter(is_rise).max_by(|a, b| a.most.total_cmp(&b.most))
+    }
+
+    /// Returns the demand of a peak that is due, and the seconds after which it repeats.
+    pub fn coming_peak(&self, seconds: f64) -> Option<(f64, f64)> {
+        self.peak(seconds).map(|echo| (echo.most.exp() - OFFSET_MILLICORES, echo.period_seconds))
+    }
+
+    pub fn observe(&mut self, millicores: f64, seconds: f64, end_time: Option<f64>) {
+        self.season.catch_up(end_time, seconds);
         let value = (millicores + OFFSET_MILLICORES).ln();
+        let (centre, peak) = (self.centre(), self.peak(seconds));
+        // What was foretold is no surprise, and must not widen the spread between the peaks.
+        let least = self.echoes(seconds).map(|echo| echo.least).fold(centre, f64::min);
+        let most = peak.map_or(centre, |echo| echo.most);
+        self.season.observe(value, seconds);
         self.intervals += 1;
         if self.smoothers.is_empty() {
             self.smoothers = vec![Smoother { level: value, ..Smoother::default() }; SMOOTHERS.len()];
             self.spreads = vec![Spread { size: FIRST_SPREAD, loss: 0.0 }; SPREAD_RATES.len()];
             return;
         }
-        let (error, spread) = (value - self.centre(), self.spread());
-        self.rises.push((error / spread) as f32);
+        let (error, spread) = (value - value.max(least).min(most), self.spread());
+        let is_foretold = least < most && error == 0.0;
+        self.rises.extend((!is_foretold).then_some((error / spread) as f32));
         self.rises.drain(..self.rises.len().saturating_sub(RISES_KEPT));
         self.unrest = error.abs().max(0.98 * self.unrest);
         // At first, everything is a plain mean.
         let young = 1.0 / self.intervals as f64;
-        for (estimate, rate) in self.spreads.iter_mut().zip(SPREAD_RATES) {
+        for (estimate, rate) in self.spreads.iter_mut().zip(SPREAD_RATES).filter(|_| !is_foretold) {
             // Under a t distribution, so that one jump does not decide.
             let surprise = estimate.size.ln() + 2.5 * (error / estimate.size / 2.0).powi(2).ln_1p();
             fade(&mut estimate.loss, surprise, RECORD_RATE.max(young));
@@ -130,10 +160,14 @@ impl Forecast {
         }
     }
 
-    pub fn load_forecast(&self) -> LoadForecast {
+    pub fn load_forecast(&self, seconds: f64) -> LoadForecast {
         let mut rises: Vec<f64> = self.rises.iter().copied().map(f64::from).collect();
         rises.sort_unstable_by(|a, b| b.total_cmp(a));
-        LoadForecast { centre: self.centre(), spread: self.spread(), rises }
+        LoadForecast {
+            centre: self.peak(seconds).map_or(self.centre(), |echo| echo.most),
+            spread: self.spread(),
+            rises,
+        }
     }
 }
 

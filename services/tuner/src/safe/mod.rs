@@ -7,13 +7,16 @@ mod cpu_probe;
 mod demand;
 mod forecast;
 mod latency;
+mod loans;
 mod model_view;
+mod season;
 
 use choice::{Choice, Chooser};
 use cpu_probe::{CpuProbe, Verdict};
 use demand::Demand;
-use forecast::Forecast;
+use forecast::{Forecast, LoadForecast};
 use latency::{Belief, Condition, Latency};
+use loans::Loans;
 use weir_proto::v1 as pb;
 
 use crate::proposal::{Measured, Proposal, assigned, capacity::Claim, utilisation};
@@ -22,6 +25,8 @@ use crate::proposal::{Measured, Proposal, assigned, capacity::Claim, utilisation
 const PRICE_OF_LATENESS: f64 = 10.0;
 /// Or of this much, for a pipeline so small that saving on it is worth little.
 const LEAST_USUAL_MILLICORES: f64 = 300.0;
+/// A loan doubles a limit for part of an interval, so one is worth this many intervals of the pipeline's demand.
+const PRICE_OF_A_LOAN: f64 = 0.75;
 const USUAL_INTERVALS: f64 = 300.0;
 /// With nothing known of latency, waits are taken to be as if this much of the objective were gone.
 const UNKNOWN_FLOOR: f64 = 0.5;
@@ -33,6 +38,11 @@ const FLAT: f64 = 0.005;
 const UNNOTICED: f64 = 0.04;
 /// A larger one makes the next interval late anyway, and is cleared in this share of it.
 const CLEARING: f64 = 0.6;
+/// A loan raises a limit by no more than its own mean, and this share. Load that has risen counts apart from that.
+const MOST_FOR_A_LOAN: f64 = 0.25;
+
+/// The room that loans have shown a need for fades by this share in each interval without one.
+const ROOM_FADING: f64 = 0.03;
 
 #[derive(Clone, prost::Message)]
 pub(crate) struct Safe {
@@ -46,6 +56,11 @@ pub(crate) struct Safe {
     cpu_probe: CpuProbe,
     #[prost(double, tag = "5")]
     usual_millicores: f64,
+    /// Each node maps to the millicores above its mean demand that its worker has needed for its bursts.
+    #[prost(btree_map = "string, double", tag = "6")]
+    rooms: std::collections::BTreeMap<String, f64>,
+    #[prost(message, required, tag = "7")]
+    loans: Loans,
 }
 
 impl Safe {
@@ -70,32 +85,53 @@ impl Safe {
         {
             self.sample_latency(measured, &demands, learns);
         }
+
         self.follow_demand(measured, &demands);
 
-        let (load_forecast, belief) = (self.forecast.load_forecast(), self.belief(measured, learns));
-        let chooser =
-            Chooser::new(measured, &demands, &load_forecast, |condition| belief.chance_late(condition));
-        let choice = chooser.choose(self.price_of_lateness());
+        self.loans.observe(measured, &demands, self.latency.least_ms().unwrap_or(self.floor_ms(measured)));
+
+        let load_forecast = self.forecast.load_forecast(measured.seconds);
+        let (chooser, price) = self.chooser(measured, &demands, &load_forecast, learns);
+        let choice = chooser.choose(price);
         let claims =
             (0..workers.len()).map(|index| self.claim(measured, &choice, &verdict, index, demands[index]));
         let claims = claims.collect();
         Proposal {
             claims,
             demands,
+            counts_on_loans: self.loans.are_counted_on,
             not_cpu: if let Verdict::NotCpu(evidence) = verdict { Some(evidence) } else { None },
         }
     }
 
-    fn belief(&self, measured: &Measured, learns: bool) -> Belief {
-        let slo_ms = measured.pipeline.slo_p95_ms;
-        let floor_ms =
-            self.latency.least_ms().map_or(UNKNOWN_FLOOR * slo_ms, |least| least.min(0.8 * slo_ms));
-        let posterior = learns.then(|| self.latency.posterior(slo_ms, self.forecast.intervals)).flatten();
-        posterior.map_or(Belief::Prior { floor_ms, slo_ms }, Belief::Learned)
+    /// Returns what weighs limits, and the price of an interval in which they fall short.
+    fn chooser<'a>(
+        &self,
+        measured: &'a Measured,
+        demands: &[f64],
+        load_forecast: &'a LoadForecast,
+        learns: bool,
+    ) -> (Chooser<'a>, f64) {
+        if self.loans.are_counted_on {
+            let edge = loans::utilisation_that_borrows(measured, self.floor_ms(measured));
+            let chooser = Chooser::on_loans(measured, demands, load_forecast, edge);
+            return (chooser, PRICE_OF_A_LOAN * load_forecast.millicores());
+        }
+        let belief = self.belief(measured, learns);
+        let chooser =
+            Chooser::new(measured, demands, load_forecast, |condition| belief.chance_late(condition));
+        (chooser, PRICE_OF_LATENESS * self.usual_millicores.max(LEAST_USUAL_MILLICORES))
     }
 
-    fn price_of_lateness(&self) -> f64 {
-        PRICE_OF_LATENESS * self.usual_millicores.max(LEAST_USUAL_MILLICORES)
+    fn floor_ms(&self, measured: &Measured) -> f64 {
+        let slo_ms = measured.pipeline.slo_p95_ms;
+        self.latency.least_ms().map_or(UNKNOWN_FLOOR * slo_ms, |least| least.min(0.8 * slo_ms))
+    }
+
+    fn belief(&self, measured: &Measured, learns: bool) -> Belief {
+        let (slo_ms, floor_ms) = (measured.pipeline.slo_p95_ms, self.floor_ms(measured));
+        let posterior = learns.then(|| self.latency.posterior(slo_ms, self.forecast.intervals)).flatten();
+        posterior.map_or(Belief::Prior { floor_ms, slo_ms }, Belief::Learned)
     }
 
     fn sample_latency(&mut self, measured: &Measured, demands: &[f64], learns: bool) {
@@ -118,14 +154,21 @@ impl Safe {
     }
 
     fn follow_demand(&mut self, measured: &Measured, demands: &[f64]) {
-        // A worker that needed a loan wanted all of its own limit at some moment, whatever its mean.
-        let peak = |(worker, demand): (&pb::TuneWorker, &f64)| {
-            demand.max(if worker.lent_millicores() > 0.0 { assigned(worker).into() } else { 0.0 })
-        };
-        let total: f64 = measured.pipeline.workers.iter().zip(demands).map(peak).sum();
+        let mut known = std::mem::take(&mut self.rooms);
+        for (worker, demand) in measured.pipeline.workers.iter().zip(demands) {
+            let (limit, before) =
+                (f64::from(assigned(worker)), known.remove(&worker.node).unwrap_or_default());
+            // A loan that was counted on shows no need for room.
+            let shown = (worker.lent_millicores() > 0.0 && !self.loans.are_counted_on)
+                .then(|| limit + worker.lent_millicores().min(MOST_FOR_A_LOAN * limit) - demand);
+            self.rooms.insert(worker.node.clone(), shown.unwrap_or((1.0 - ROOM_FADING) * before).max(0.0));
+        }
+        let total: f64 = demands.iter().sum();
         // Far more than could ever be granted is all the same, and must not be remembered for long.
         let total = total.min(2.0 * f64::from(*measured.bounds().end()) * demands.len() as f64);
-        self.forecast.observe(total);
+        let end_time =
+            measured.pipeline.end_time.map(|time| time.seconds as f64 + 1e-9 * f64::from(time.nanos));
+        self.forecast.observe(total, measured.seconds, end_time);
         self.usual_millicores +=
             (total - self.usual_millicores) / USUAL_INTERVALS.min(self.forecast.intervals as f64);
     }
@@ -140,10 +183,15 @@ impl Safe {
     ) -> Claim {
         let worker = &measured.pipeline.workers[index];
         let (in_force, mut prudent) = (measured.limit(assigned(worker).into()), choice.limits[index]);
+        prudent = prudent.max(measured.limit(demand + self.rooms.get(&worker.node).unwrap_or(&0.0)));
+        if self.loans.are_counted_on {
+            prudent = measured.limit(loans::stepped(in_force, prudent).into());
+        }
+        let peak = self.forecast.coming_peak(measured.seconds);
         let debt = self.demand.debt(measured, worker) / measured.seconds;
         let keeping_up = measured.limit(demand / UTILISATION_WHILE_NOT_CPU);
         // Where no limit looks likely to do, the least would be the cheapest way to be late.
-        if choice.chance_late > 0.5 && !matches!(verdict, Verdict::NotCpu(_)) {
+        if choice.chance_late > 0.5 && !self.loans.are_counted_on && !matches!(verdict, Verdict::NotCpu(_)) {
             prudent = prudent.max(in_force).max(keeping_up);
         }
         let load_forecast = match verdict {
@@ -153,6 +201,16 @@ impl Safe {
                 format!("CPU is not why it is late: {evidence}")
             }
             Verdict::Trial => "it is late though not full, so twice the limit is tried".to_owned(),
+            Verdict::None if let Some((peak, period)) = peak => {
+                format!(
+                    "a peak of {peak:.0}m in all is due, which comes every {}",
+                    weir_model::units::show_duration(period)
+                )
+            }
+            // The chance is that of an interval which starts with no backlog.
+            Verdict::None if measured.late() || debt > 0.0 => {
+                "it gets room for queueing and recent rises".to_owned()
+            }
             Verdict::None
                 if prudent > in_force
                     && !measured.late()
@@ -163,6 +221,11 @@ impl Safe {
                 prudent = in_force;
                 "it is on time, and its demand is flat".to_owned()
             }
+            Verdict::None if self.loans.are_counted_on => format!(
+                "it gets room for usual rises, and {} has {:.0}m to lend it for larger ones",
+                worker.node,
+                worker.lendable_millicores()
+            ),
             Verdict::None => {
                 let chance = (1000.0 * (1.0 - choice.chance_late)).floor().min(999.0) / 10.0;
                 format!("with room for queueing and recent rises it is on time with {chance:.1}% chance")

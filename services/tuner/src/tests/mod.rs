@@ -1,6 +1,8 @@
 mod gateway;
+mod loans;
 mod published;
 mod safe;
+mod seasons;
 
 use proptest::prelude::*;
 use weir_proto::v1 as pb;
@@ -8,8 +10,15 @@ use weir_proto::v1 as pb;
 use crate::store::Store;
 use gateway::{Worker, pipeline, request, tuner};
 
-const STRATEGIES: [&str; 6] =
-    ["safe-bo", "queueing", "vrebalance", "static:4000", "hill-climb:200", "usage-percentile"];
+const STRATEGIES: [&str; 7] = [
+    "safe-bo",
+    "queueing",
+    "vrebalance",
+    "static:4000",
+    "hill-climb:200",
+    "usage-percentile",
+    "autothrottle",
+];
 
 #[test]
 fn capacity_beats_demand_and_the_floor() {
@@ -21,8 +30,19 @@ fn capacity_beats_demand_and_the_floor() {
         let response = tuner("safe-bo").tune(&request(capacity, pipelines)).unwrap();
         response.limits.iter().map(|limit| limit.millicores).collect::<Vec<_>>()
     };
-    assert_eq!(limits(600), [450, 150]);
-    assert_eq!(limits(200), [100, 100]);
+    assert!(matches!(limits(600)[..], [big, small @ 20..100] if big + small == 600), "{:?}", limits(600));
+    assert_eq!(limits(30), [15, 15]);
+}
+
+#[test]
+fn autothrottle_grows_with_throttling_and_takes_back_a_cut_that_went_too_far() {
+    let tuner = tuner("autothrottle");
+    let next = |limit, throttled| {
+        let mut measured = pipeline("p", 100.0, 20.0, (limit, 200.0, 0.0));
+        measured.workers[0].throttled_share = Some(throttled);
+        tuner.tune(&request(4000, vec![measured])).unwrap().limits[0].millicores
+    };
+    assert_eq!([next(1000, 0.0), next(500, 0.25), next(200, 0.25)], [500, 1500, 250]);
 }
 
 #[test]

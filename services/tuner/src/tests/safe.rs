@@ -113,8 +113,9 @@ fn a_hiccup_of_the_link_costs_nothing_that_was_learned() {
 #[test]
 fn idle_rare_and_uncounted_loads_are_cut_too_and_no_limit_means_the_node() {
     for (offered, p95_ms, used, first, expected) in [
-        (0.0, 0.0, 10.0, 1000, 150..=150),
-        (0.1, 1.0, 10.0, 1000, 150..=150),
+        (0.0, 0.0, 1.0, 1000, 20..=20),
+        (0.1, 1.0, 10.0, 1000, 20..=40),
+        (100.0, 5.0, 19.0, 1000, 20..=45),
         (0.0, 40.0, 300.0, 1000, 301..=600),
         (500.0, 40.0, 300.0, 0, 301..=600),
     ] {
@@ -125,6 +126,35 @@ fn idle_rare_and_uncounted_loads_are_cut_too_and_no_limit_means_the_node() {
             assert!(f64::from(limit) > used);
         }
         assert!(expected.contains(&limit), "{limit}m at {offered} events/s");
+    }
+}
+
+#[test]
+fn a_tiny_loan_brings_a_tiny_raise() {
+    let mut worker = Worker::new("safe-bo", 480, |busy| 70.0 / (1.0 - busy));
+    worker.noise = 0.02;
+    let before = *worker.limits(60, 288.0).last().unwrap();
+    let mut borrowed = pipeline("p", 288.0, 170.0, (before + 1, 288.0, 0.0));
+    (borrowed.workers[0].assigned_millicores, borrowed.workers[0].lent_millicores) =
+        (Some(before), Some(1.0));
+    let after = worker.tuner.tune(&request(4000, vec![borrowed])).unwrap().limits[0].millicores;
+    assert!((before + 1..before + 15).contains(&after), "{before} to {after}");
+}
+
+#[test]
+fn a_pipeline_that_waits_is_not_forecast_to_be_on_time() {
+    let tuner = tuner("safe-bo");
+    for interval in 1..10 {
+        let mut waiting =
+            pipeline("p", 60.0, 1000.0 * f64::from(interval), (550, 20.0, 600.0 * f64::from(interval)));
+        waiting.workers[0].throttled_share = Some(0.0);
+        assert!(!tuner.tune(&request(4000, vec![waiting])).unwrap().limits[0].reason.contains("on time"));
+        assert!(
+            super::model(&tuner, "p")
+                .forecasts
+                .iter()
+                .all(|own| own.chance_late == 1.0 && own.p95_ms.is_none())
+        );
     }
 }
 

@@ -2,22 +2,20 @@
 
 import os
 import tempfile
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, TypeVar
 
 from weir._client import carried
-from weir._client.base import READ_SECONDS, Client, OpenStream
-from weir._client.channel import StrPath
+from weir._client.base import CHANGE_SECONDS, READ_SECONDS, Client, OpenStream
 from weir._client.decision_watch import DecisionWatch
 from weir._client.messages import Json, to_message
+from weir._client.tls import StrPath
 from weir.v1 import analyzer_pb2 as pb
 from weir.v1 import files_pb2, fleet_pb2
 from weir.v1.pipeline_pb2 import Pipeline
-from weir.v1.watch_pb2 import LogLine, Tap, TappedEvent
-
-# For changes and transfers. The analyzer gives up much sooner on one that makes no progress.
-_CHANGE_SECONDS = 900.0
+from weir.v1.savings_pb2 import GetSavingsRequest, GetSavingsResponse
+from weir.v1.watch_pb2 import LogLine, ReplicaState, StateQuery, Tap, TappedEvent
 
 _Only = Literal["actions", "moves"] | None
 _PageRequest = pb.ListNodesRequest | pb.ListPipelinesRequest | pb.ListDecisionsRequest
@@ -28,6 +26,7 @@ class Analyzer(Client):
     """Runs pipelines, and tells what was decided. Its default address is WEIR_SERVER."""
 
     _SERVICE = "AnalyzerService"
+    _ROLE = "analyzer"
     _DEFAULT_ADDRESS = "127.0.0.1:7700"
 
     def apply_pipeline(
@@ -47,7 +46,7 @@ class Analyzer(Client):
         """
         [message] = self._with_files([pipeline], files_from, dry_run)
         request = pb.ApplyPipelineRequest(pipeline=message, dry_run=dry_run, drop_state=drop_state)
-        return self._call("ApplyPipeline", request, pb.ApplyPipelineResponse, _CHANGE_SECONDS)
+        return self._call("ApplyPipeline", request, pb.ApplyPipelineResponse, CHANGE_SECONDS)
 
     def apply(
         self,
@@ -74,7 +73,7 @@ class Analyzer(Client):
             retry=retry,
             drop_state=drop_state,
         )
-        return self._call("Apply", request, pb.ApplyResponse, _CHANGE_SECONDS)
+        return self._call("Apply", request, pb.ApplyResponse, CHANGE_SECONDS)
 
     def get_rollout(self, name: str) -> pb.GetRolloutResponse:
         """How far a pipeline's newest revision has got, and the revisions that are kept."""
@@ -93,18 +92,18 @@ class Analyzer(Client):
         request = pb.RollbackRequest(
             name=name, to_revision=to_revision, dry_run=dry_run, drop_state=drop_state
         )
-        return self._call("Rollback", request, pb.RollbackResponse, _CHANGE_SECONDS)
+        return self._call("Rollback", request, pb.RollbackResponse, CHANGE_SECONDS)
 
     def delete_pipeline(self, name: str) -> pb.DeletePipelineResponse:
         """Stops a pipeline and its instances, and drops their state and the events on their way."""
         request = pb.DeletePipelineRequest(name=name)
-        return self._call("DeletePipeline", request, pb.DeletePipelineResponse, _CHANGE_SECONDS)
+        return self._call("DeletePipeline", request, pb.DeletePipelineResponse, CHANGE_SECONDS)
 
     def migrate_operator(self, pipeline: str, operator: str, *, to: str) -> pb.Migration:
         """Moves an operator to a node, and holds it there until it is released."""
         request = pb.MigrateOperatorRequest(pipeline=pipeline, operator=operator, to=to)
         response = pb.MigrateOperatorResponse
-        return self._call("MigrateOperator", request, response, _CHANGE_SECONDS).migration
+        return self._call("MigrateOperator", request, response, CHANGE_SECONDS).migration
 
     def release_operator(self, pipeline: str, operator: str) -> bool:
         """Lets the control loop move an operator again. Returns whether it was held."""
@@ -116,7 +115,7 @@ class Analyzer(Client):
     ) -> pb.DrainNodeResponse:
         """Closes a node and moves operators off it. A move that failed carries an `error`."""
         request = pb.DrainNodeRequest(node=node, undo=undo, lost=lost)
-        return self._call("DrainNode", request, pb.DrainNodeResponse, _CHANGE_SECONDS)
+        return self._call("DrainNode", request, pb.DrainNodeResponse, CHANGE_SECONDS)
 
     def invite_node(
         self,
@@ -130,12 +129,12 @@ class Analyzer(Client):
         request = fleet_pb2.InviteNodeRequest(
             name=name, site=site, labels=labels, valid_for_seconds=valid_for_seconds
         )
-        return self._call("InviteNode", request, fleet_pb2.InviteNodeResponse, _CHANGE_SECONDS)
+        return self._call("InviteNode", request, fleet_pb2.InviteNodeResponse, CHANGE_SECONDS)
 
     def remove_node(self, name: str, *, force: bool = False) -> pb.RemoveNodeResponse:
         """Revokes a node and frees its name. A connected one is drained first, unless `force`."""
         request = pb.RemoveNodeRequest(name=name, force=force)
-        return self._call("RemoveNode", request, pb.RemoveNodeResponse, _CHANGE_SECONDS)
+        return self._call("RemoveNode", request, pb.RemoveNodeResponse, CHANGE_SECONDS)
 
     def get_status(
         self, pipeline: str = "", *, brief: bool = False, nearby: bool = False
@@ -165,10 +164,19 @@ class Analyzer(Client):
         request = pb.ExplainPipelineRequest(pipeline=pipeline)
         return self._call("ExplainPipeline", request, pb.ExplainPipelineResponse)
 
-    def get_history(self, pipeline: str) -> pb.GetHistoryResponse:
-        """A pipeline's recent intervals, oldest first."""
-        request = pb.GetHistoryRequest(pipeline=pipeline)
+    def get_history(
+        self, pipeline: str, since_seconds: float | None = None
+    ) -> pb.GetHistoryResponse:
+        """A pipeline's recent intervals, oldest first. A longer time comes at a coarser step."""
+        request = pb.GetHistoryRequest(pipeline=pipeline, since_seconds=since_seconds)
         return self._call("GetHistory", request, pb.GetHistoryResponse)
+
+    def get_savings(
+        self, pipeline: str = "", since_seconds: float | None = None
+    ) -> GetSavingsResponse:
+        """What one pipeline or all have taken, beside static limits. The default is a day."""
+        request = GetSavingsRequest(pipeline=pipeline, since_seconds=since_seconds)
+        return self._call("GetSavings", request, GetSavingsResponse)
 
     def get_scenario(self, pipeline: str = "") -> pb.GetScenarioResponse:
         """One pipeline or all, as measured, in a `scenario` for `weir.Planner`."""
@@ -220,7 +228,7 @@ class Analyzer(Client):
     def approve_decision(self, id: int) -> pb.Decision:
         """Carries out advice, and returns the new decision once that is done."""
         request, response = pb.ApproveDecisionRequest(id=id), pb.ApproveDecisionResponse
-        return self._call("ApproveDecision", request, response, _CHANGE_SECONDS).decision
+        return self._call("ApproveDecision", request, response, CHANGE_SECONDS).decision
 
     def tail_events(
         self, pipeline: str, operator: str = "", *, output: str = "", timeout: float | None = None
@@ -247,9 +255,28 @@ class Analyzer(Client):
         for response in self._read_stream("GetLogs", request, pb.GetLogsResponse, timeout):
             yield from response.lines
 
+    def get_state(
+        self,
+        pipeline: str,
+        operator: str,
+        *,
+        key: str | Sequence[str] = (),
+        limit: int | None = None,
+    ) -> list[ReplicaState]:
+        """What a running operator holds, by replica. `operator` may also name one replica.
+
+        `key` picks one key: its text, or a text for each of its fields. `limit` is the most
+        entries of all replicas together, by default 20. A replica that cannot be shown carries an
+        `error`.
+        """
+        values = [key] if isinstance(key, str) else key
+        query = StateQuery(operator=operator, key=values, limit=limit)
+        request = pb.GetStateRequest(pipeline=pipeline, query=query)
+        return list(self._call("GetState", request, pb.GetStateResponse).replicas)
+
     def get_backup(self, path: StrPath) -> None:
         """Saves a file for `weir restore`. An older one is replaced only once this one is whole."""
-        request, timeout = pb.GetBackupRequest(), self._deadline(_CHANGE_SECONDS)
+        request, timeout = pb.GetBackupRequest(), self._deadline(CHANGE_SECONDS)
         with tempfile.TemporaryDirectory(dir=Path(path).parent) as directory:
             partial = Path(directory, "backup")
             partial.touch(0o600)
@@ -259,9 +286,6 @@ class Analyzer(Client):
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
-
-    def _default_address(self) -> str:
-        return os.environ.get("WEIR_SERVER") or self._DEFAULT_ADDRESS
 
     def _pages(self, method: str, request: _PageRequest, response: type[_Page]) -> Iterator[_Page]:
         while True:
@@ -293,7 +317,7 @@ class Analyzer(Client):
                     "PutFile",
                     (files_pb2.PutFileRequest(data=piece) for piece in carried.pieces(file)),
                     files_pb2.PutFileResponse,
-                    _CHANGE_SECONDS,
+                    CHANGE_SECONDS,
                     service="FileService",
                 )
             if stored.sha256 != sha256:

@@ -8,6 +8,7 @@ class Monitor(Client):
     """Reads what the agents have measured."""
 
     _SERVICE = "MonitorService"
+    _ROLE = "monitor"
     _DEFAULT_ADDRESS = "127.0.0.1:7701"
 
     def get_snapshot(self, *, window_seconds: float | None = None) -> pb.Snapshot:

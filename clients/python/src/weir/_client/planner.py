@@ -14,6 +14,7 @@ class Planner(Client):
     """Prices placements and searches for cheaper ones. It needs no other service."""
 
     _SERVICE = "PlannerService"
+    _ROLE = "planner"
     _DEFAULT_ADDRESS = "127.0.0.1:7702"
 
     def evaluate(self, scenario: Scenario | Json) -> Evaluation:

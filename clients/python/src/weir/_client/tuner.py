@@ -11,6 +11,7 @@ class Tuner(Client):
     """Picks CPU limits for any workload. It needs no other service."""
 
     _SERVICE = "TunerService"
+    _ROLE = "tuner"
     _DEFAULT_ADDRESS = "127.0.0.1:7703"
 
     def tune(

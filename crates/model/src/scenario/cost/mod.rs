@@ -6,9 +6,16 @@ use std::ops::Range;
 
 use weir_proto::v1 as pb;
 
-use super::{Scenario, Terms, fleet::NodeIndex, network::HopIndex};
+use super::{
+    Scenario, Terms,
+    fleet::NodeIndex,
+    network::{HopEnds, HopIndex},
+};
 use crate::basics::graph::OperatorIndex;
 pub use breach::Breach;
+
+/// What a move copies ahead is priced as traffic that is spread over this long.
+const PAYBACK_SECONDS: f64 = 86_400.0;
 
 /// Prices placements of one scenario, and reuses its memory between them.
 pub struct Evaluator<'a> {
@@ -25,6 +32,11 @@ pub struct Evaluator<'a> {
     /// Window waits are left out of latency here. A metric that has no value is infinite.
     pub metrics: Terms,
     pub breaches: Vec<Breach>,
+    /// The operators keep this many cores busy, summed over their nodes.
+    pub cores: f64,
+    /// Each pair is a node and a pipeline with an operator there.
+    workers: Vec<(NodeIndex, usize)>,
+    detours: Vec<usize>,
 }
 
 /// Returns the time to serve one event in a queue that is busy for `utilisation` of the time.
@@ -43,6 +55,7 @@ impl Scenario {
             feasible,
             violations: evaluator.breaches.iter().map(|breach| breach.describe(self, placement)).collect(),
             cost: finite(cost).filter(|_| feasible),
+            detours: evaluator.detours.iter().map(|&stream| evaluator.describe_detour(stream)).collect(),
             metrics: Some(pb::Metrics {
                 latency_s: finite(latency + self.window_wait_seconds),
                 wan_bytes_per_s: finite(wan),
@@ -76,10 +89,21 @@ impl Scenario {
         if !network.route(from, to, route) {
             return f64::INFINITY;
         }
-        let bytes = self.operators[operator].bytes;
+        let bytes = self.operators[operator].paused_bytes;
         let hops = route.iter().map(|&hop| network.hops[hop]);
-        let restart = if from == to { 0.0 } else { self.restart_seconds };
+        let restart =
+            if from == to { 0.0 } else { self.restart_seconds + self.operators[operator].pause_seconds };
         hops.fold(restart, |sum, hop| sum + hop.transmission_seconds(bytes) + hop.latency_seconds)
+    }
+
+    /// Returns what the state that a move copies ahead adds to the cost. `route` is the move's.
+    pub fn copy_cost(&self, operator: OperatorIndex, to: NodeIndex, route: &[HopIndex]) -> f64 {
+        let (rate, fleet) = (self.operators[operator].copied_bytes / PAYBACK_SECONDS, &self.fleet);
+        let Some(from) = self.current[operator].filter(|_| rate > 0.0) else { return 0.0 };
+        let wan = if fleet.nodes[from].site == fleet.nodes[to].site { 0.0 } else { rate };
+        let money: f64 = route.iter().map(|&hop| fleet.network.hops[hop].usd_per_month(rate)).sum();
+        let units = self.unit_costs();
+        units.wan * wan + units.money * money
     }
 
     /// Returns whether a move with this pause fits the budget. A budget of 0 forbids every move.
@@ -101,19 +125,44 @@ impl<'a> Evaluator<'a> {
             stream_seconds: vec![0.0; scenario.streams.len()],
             metrics: Terms::default(),
             breaches: Vec::new(),
+            cores: 0.0,
+            workers: Vec::new(),
+            detours: Vec::new(),
         }
+    }
+
+    /// Returns how long the slowest path through an operator takes in the last placement.
+    pub fn seconds_through(&self, operator: OperatorIndex) -> f64 {
+        self.operator_seconds[operator]
+    }
+
+    /// Returns the hops that a stream takes in the last placement.
+    fn route(&self, stream: usize) -> &[HopIndex] {
+        &self.hops[self.routes[stream].clone()]
+    }
+
+    fn describe_detour(&self, stream: usize) -> pb::Detour {
+        let Scenario { graph, fleet, .. } = self.scenario;
+        let site = |&hop: &HopIndex| match fleet.network.ends(hop) {
+            HopEnds::Up(node) => Some(fleet.nodes[node].site),
+            HopEnds::Wan { to, .. } => Some(to),
+            HopEnds::Down(_) => None,
+        };
+        let [from, to] = <[_; 2]>::from(graph.streams[stream]).map(|operator| graph.names[operator].clone());
+        let sites = self.route(stream).iter().filter_map(site).map(|site| fleet.sites[site].name.clone());
+        pb::Detour { from, to, sites: sites.collect() }
     }
 
     /// Fills in `metrics` and `breaches`. The cost means something only without breaches.
     pub fn cost(&mut self, placement: &[Option<NodeIndex>]) -> f64 {
-        self.metrics = Terms::default();
+        (self.metrics, self.cores) = (Terms::default(), 0.0);
         self.breaches.clear();
         self.operator_seconds.fill(0.0);
         self.stream_seconds.fill(0.0);
         self.price_operators(placement);
         self.route_streams(placement);
         self.price_hops();
-        self.price_moves(placement);
+        let copies = self.price_moves(placement);
         self.check_ceilings();
         let (units, metrics) = (self.scenario.unit_costs(), self.metrics);
         let term = |unit: f64, metric: f64| if unit > 0.0 { unit * metric } else { 0.0 };
@@ -121,16 +170,25 @@ impl<'a> Evaluator<'a> {
             + term(units.wan, metrics.wan)
             + term(units.money, metrics.money)
             + term(units.downtime, metrics.downtime)
+            + copies
     }
 
     fn price_operators(&mut self, placement: &[Option<NodeIndex>]) {
-        let Scenario { operators, fleet, shared, max_utilisation, .. } = self.scenario;
-        for (operator, node) in operators.iter().zip(placement) {
-            let Some(node) = *node else { continue };
+        let Scenario { operators, fleet, shared, max_utilisation, overheads, .. } = self.scenario;
+        let mut take = |node: NodeIndex, cores: f64| {
             let host = &fleet.nodes[node];
-            self.busy[node] += operator.rate * operator.cpu_seconds / (host.speed * host.cores);
+            self.busy[node] += cores / (host.speed * host.cores);
+            self.cores += cores / host.speed;
+        };
+        for (index, (operator, node)) in operators.iter().zip(placement).enumerate() {
+            let Some(node) = *node else { continue };
+            take(node, self.scenario.cores_on(index, node, |other| placement[other]));
             self.memory[node] += operator.bytes;
+            self.workers.extend((overheads.worker_cores > 0.0).then_some((node, operator.pipeline)));
         }
+        self.workers.sort_unstable();
+        self.workers.dedup();
+        self.workers.drain(..).for_each(|(node, _)| take(node, overheads.worker_cores));
         for (index, (operator, node)) in operators.iter().zip(placement).enumerate() {
             let Some(node) = *node else {
                 self.breaches.push(Breach::Undeployed(index));
@@ -141,13 +199,14 @@ impl<'a> Evaluator<'a> {
                 self.breaches.push(Breach::Forbidden(index, node));
             }
             let host = &fleet.nodes[node];
-            let utilisation = operator.rate * operator.cpu_seconds / host.speed;
+            let utilisation = operator.cores / host.speed;
             if utilisation >= *max_utilisation {
                 self.breaches.push(Breach::OperatorCpu { operator: index, node, utilisation });
             }
             let service = operator.cpu_seconds / (host.speed * host.cores.min(1.0));
             let neighbours = if *shared { self.busy[node] } else { 0.0 };
-            self.operator_seconds[index] = queued_seconds(service, neighbours.max(operator.rate * service));
+            self.operator_seconds[index] =
+                operator.gather_seconds + queued_seconds(service, neighbours.max(operator.rate * service));
             self.metrics.latency += operator.paths * self.operator_seconds[index];
         }
         // Taking each total checks a node once, and leaves it clear for the next placement.
@@ -164,7 +223,9 @@ impl<'a> Evaluator<'a> {
     }
 
     fn route_streams(&mut self, placement: &[Option<NodeIndex>]) {
-        let Scenario { streams, graph, fleet, .. } = self.scenario;
+        let Scenario { streams, graph, fleet, prices, chooses_routes, max_utilisation, .. } = self.scenario;
+        let mut messages = 0.0;
+        self.detours.clear();
         self.hops.clear();
         self.routes.clear();
         for (index, (stream, &(from, to))) in streams.iter().zip(&graph.streams).enumerate() {
@@ -174,12 +235,24 @@ impl<'a> Evaluator<'a> {
                     self.breaches.push(Breach::NoStreamRoute(index));
                     self.metrics.latency = f64::INFINITY;
                 }
+                let has_room = |hop: HopIndex| {
+                    self.load[hop]
+                        + stream.rate * fleet.network.hops[hop].transmission_seconds(stream.size_bytes)
+                        < *max_utilisation
+                };
+                if *chooses_routes && fleet.network.go_round(&mut self.hops, start, has_room) {
+                    self.detours.push(index);
+                }
+                if from != to {
+                    self.stream_seconds[index] = self.scenario.overheads.crossing_seconds;
+                }
                 let (from, to) = (fleet.nodes[from].site, fleet.nodes[to].site);
                 if from != to {
                     self.metrics.wan += stream.rate * stream.size_bytes;
                 }
                 if fleet.sites[from].kind != fleet.sites[to].kind {
                     self.metrics.money += stream.usd_per_month;
+                    messages += stream.messages;
                 }
             } else {
                 (self.metrics.wan, self.metrics.money) = (f64::INFINITY, f64::INFINITY);
@@ -191,6 +264,7 @@ impl<'a> Evaluator<'a> {
             }
             self.routes.push(start..self.hops.len());
         }
+        self.metrics.money += prices.for_hub(messages);
     }
 
     fn price_hops(&mut self) {
@@ -227,10 +301,13 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    fn price_moves(&mut self, placement: &[Option<NodeIndex>]) {
+    /// Returns the cost of what the moves copy ahead.
+    fn price_moves(&mut self, placement: &[Option<NodeIndex>]) -> f64 {
+        let (mut copies, mut route) = (0.0, Vec::new());
         for (operator, (from, to)) in self.scenario.current.iter().zip(placement).enumerate() {
             let Some(to) = to.filter(|to| from.is_some_and(|from| from != *to)) else { continue };
-            let seconds = self.scenario.pause_seconds(operator, to);
+            let seconds = self.scenario.pause_with(operator, to, &mut route);
+            copies += self.scenario.copy_cost(operator, to, &route);
             self.metrics.downtime = self.metrics.downtime.max(seconds);
             if seconds.is_infinite() {
                 self.breaches.push(Breach::NoMoveRoute(operator));
@@ -238,6 +315,7 @@ impl<'a> Evaluator<'a> {
                 self.breaches.push(Breach::Downtime { operator, seconds });
             }
         }
+        copies
     }
 }
 

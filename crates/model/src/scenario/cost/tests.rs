@@ -46,6 +46,21 @@ fn metrics_match_a_calculation_on_paper() {
 }
 
 #[test]
+fn a_live_move_is_priced_by_its_short_pause_and_by_the_bytes_that_it_copies() {
+    let moved = |state: &str| {
+        let text =
+            LINE.replace("window: 10,", state) + "objective: {latency: 0, wan: 1, money: 0, downtime: 0}";
+        scenario(&text).evaluate(&[Some(0), Some(0), Some(1)])
+    };
+    let (small, large) =
+        (moved("state: 10kB,"), moved("state: 86410kB, paused_state: 10kB, cached_state: 500kB,"));
+    assert_eq!(large.metrics, small.metrics);
+    // The other 86.4 MB are 1,000 bytes a second over a day, and all streams together have 550,000.
+    assert_close(large.cost, small.cost.unwrap() + 1000.0 / 550_000.0);
+    assert_eq!(moved("state: 86410kB, paused_state: 10kB,").violations[0].kind(), ViolationKind::Memory);
+}
+
+#[test]
 fn each_constraint_is_reported_by_its_kind() {
     use ViolationKind::*;
     let kinds = |from: &str, to: &str, node: Option<NodeIndex>| {

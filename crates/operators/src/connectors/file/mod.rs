@@ -4,6 +4,7 @@ mod alarm;
 mod file_set;
 pub mod load_trace;
 mod reader;
+mod receipts;
 pub mod settings;
 mod single_file;
 pub mod sink;

@@ -89,6 +89,10 @@ impl Settings for FileSource {
         Role::Source
     }
 
+    fn merges_files(&self) -> bool {
+        self.pattern().is_some()
+    }
+
     fn path(&self) -> Option<&str> {
         Some(&self.path)
     }

@@ -1,15 +1,16 @@
-//! Appends one record a line.
+//! Appends one record a line, and each only once.
 
 use std::{
     fs::{self, File},
     io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write},
     os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, ensure};
+use prost::Message;
 use rustix::fs::{Access, access};
-use weir_mesh::sealed;
 use weir_model::{
     catalog::{Encoding, Role, Settings, formats::encoding, settings::required_text},
     reader::Fields,
@@ -17,8 +18,11 @@ use weir_model::{
 use weir_proto::v1 as pb;
 use weir_record::formats::{encode, lines::LONGEST_ROW};
 
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::receipts::{Extent, Found, Receipts, Rows, whole_rows_in};
 use crate::api::{
-    Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out, fsync::sync_or_exit, host::Host,
+    Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out, Transactional, host::Host,
 };
 
 pub const KIND: Kind = Kind::new("file-sink", "Appends a record a line to a file", read);
@@ -43,6 +47,10 @@ impl Settings for FileSinkSettings {
         Some(&self.path)
     }
 
+    fn is_transactional(&self) -> bool {
+        true
+    }
+
     fn optional_fields(&self) -> Vec<&str> {
         self.encoding.columns()
     }
@@ -54,11 +62,31 @@ impl Settings for FileSinkSettings {
 
 impl Build for FileSinkSettings {
     fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::operator(FileSink::open(
-            args.context.host.paths.resolve(&self.path)?,
-            &self.encoding,
-            args.state,
-        )?))
+        let (host, spec) = (&args.context.host, args.spec);
+        // A sink that starts afresh must not find the receipts of one that it replaces.
+        let settings = xxh3_64(&[self.path.as_bytes(), &encode::header(&self.encoding)].concat());
+        let receipts =
+            host.scratch.join(format!("{}.{}.{settings:016x}.receipts", spec.name, spec.incarnation));
+        let path = host.paths.resolve(&self.path)?;
+        let sink = FileSink::open(&path, &self.encoding, args.state, receipts, host);
+        Ok(BuiltOperator::operator(sink.with_context(|| format!("cannot write {}", path.display()))?))
+    }
+
+    /// Format 2 has a mark, the file's length, its inode and the unwritten rows.
+    fn upgrade(&self, state: &[u8], _: &crate::api::state::State) -> anyhow::Result<Vec<u8>> {
+        let parts = state.strip_prefix(&[0xff]).and_then(|rest| rest.split_first_chunk());
+        let Some((length, (inode, rows))) =
+            parts.and_then(|(length, rest)| Some((length, rest.split_first_chunk()?)))
+        else {
+            return Ok(Vec::new());
+        };
+        let [length, inode] = [*length, *inode].map(u64::from_le_bytes);
+        // It kept no receipts, so nothing is known of what follows.
+        let extent = Some(Extent { length, inode, is_closed: true, ..Extent::default() });
+        let bytes = rows.strip_prefix(&encode::header(&self.encoding)[..]).unwrap_or(rows).to_vec();
+        let lengths = Vec::from_iter((!bytes.is_empty()).then_some(bytes.len() as u32));
+        let unwritten = Rows { receipts: vec![0; lengths.len()], bytes, lengths };
+        Ok(State { extent, unwritten, position: 0 }.encode_to_vec())
     }
 
     fn check_on_node(&self, _: &pb::Operator, host: &Host) -> anyhow::Result<()> {
@@ -66,27 +94,47 @@ impl Build for FileSinkSettings {
     }
 }
 
-/// The stored form starts with this byte. The file's length, its inode and the unwritten rows follow.
-const STATE_MARK: u8 = 0xff;
+/// This is the stored form of the sink.
+#[derive(Message)]
+struct State {
+    #[prost(message, optional, tag = "1")]
+    extent: Option<Extent>,
+    #[prost(message, required, tag = "2")]
+    unwritten: Rows,
+    /// This is the number of its last note of receipts.
+    #[prost(uint64, tag = "3")]
+    position: u64,
+}
 
 pub struct FileSink {
     path: PathBuf,
     file: File,
     encoding: Encoding,
+    host: Arc<Host>,
+    /// This is the file as the sink has left it.
+    extent: Extent,
     /// These rows are not written yet, as when the disk is full.
-    unwritten: Vec<u8>,
+    unwritten: Rows,
+    receipts: Receipts,
+    delivered: Vec<u64>,
 }
 
-/// Opens the file, and also returns what must be written before the first record.
-fn open_for_append(path: &Path, encoding: &Encoding) -> io::Result<(File, Vec<u8>)> {
+/// Opens the file so that the next row starts a line, after any header. All of it has been synced on return.
+fn open_for_append(path: &Path, encoding: &Encoding, host: &Host) -> io::Result<(File, Extent)> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let file = File::options().read(true).append(true).create(true).open(path)?;
-    let Some(end) = file.metadata()?.len().checked_sub(1) else {
-        return sealed::sync(path).map(|()| (file, encode::header(encoding)));
+    let mut file = File::options().read(true).append(true).create(true).open(path)?;
+    let (length, mut last) = (file.metadata()?.len(), [0]);
+    let start = match length.checked_sub(1) {
+        None => host.disk.sync_name(path).map(|()| encode::header(encoding))?,
+        Some(end) => {
+            file.read_exact_at(&mut last, end).map(|()| Vec::from_iter((last != *b"\n").then_some(b'\n')))?
+        }
     };
-    let mut last = [0];
-    file.read_exact_at(&mut last, end)?;
-    Ok((file, if last == *b"\n" { Vec::new() } else { b"\n".to_vec() }))
+    file.write_all(&start).inspect_err(|_| drop(file.set_len(length)))?;
+    host.disk.sync_or_exit(&file, &path.display());
+    let (length, inode, boot_id) =
+        (length + start.len() as u64, file.metadata()?.ino(), host.boot.id.clone());
+    Ok((file, Extent { length, inode, boot_id, ..Extent::default() }))
 }
 
 /// Returns where the last whole row ends. A power cut can leave zeros in place of what was being written.
@@ -167,85 +215,120 @@ pub fn check_writable(path: &Path, encoding: &Encoding) -> anyhow::Result<()> {
 }
 
 impl FileSink {
-    pub fn open(path: PathBuf, encoding: &Encoding, state: &[u8]) -> anyhow::Result<FileSink> {
-        let stored = state.strip_prefix(&[STATE_MARK]).and_then(|rest| {
-            let ((known, rest), number) = (rest.split_first_chunk()?, u64::from_le_bytes);
-            rest.split_first_chunk().map(|(inode, rows)| ([number(*known), number(*inode)], rows))
-        });
-        let opened = stored
-            .map_or(Ok(()), |(known, _)| mend(&path, known, encoding))
-            .and_then(|()| open_for_append(&path, encoding));
-        let (file, start) = opened.with_context(|| format!("cannot write {}", path.display()))?;
-        let unwritten = match stored {
-            None => start,
-            // The file may have got its header since, or lost it.
-            Some((_, rows)) => {
-                [&start, rows.strip_prefix(&encode::header(encoding)[..]).unwrap_or(rows)].concat()
+    pub fn open(
+        path: &Path,
+        encoding: &Encoding,
+        state: &[u8],
+        receipts: PathBuf,
+        host: &Arc<Host>,
+    ) -> io::Result<FileSink> {
+        let State { extent, mut unwritten, position } = State::decode(state)?;
+        let Rows { bytes, receipts: waiting, lengths } = &unwritten;
+        if waiting.len() != lengths.len() || whole_rows_in(lengths, u64::MAX).1 != bytes.len() as u64 {
+            return Err(io::Error::other("its state is damaged"));
+        }
+        let mut found = Found::read(receipts, path, extent, position, host)?;
+        match &found.extent {
+            Some(Extent { length, .. }) if found.must_go_back => {
+                let file = File::options().write(true).open(path)?;
+                file.set_len(file.metadata()?.len().min(*length))?;
             }
-        };
-        Ok(FileSink { path, file, encoding: encoding.clone(), unwritten })
+            Some(Extent { length, inode, .. }) => mend(path, [*length, *inode], encoding)?,
+            None => {}
+        }
+        let (file, mut extent) = open_for_append(path, encoding, host)?;
+        extent.is_shared = found.extent.as_ref().is_some_and(|old| old.is_shared);
+        let mut receipts = found.carry_on(&host.disk)?;
+        receipts.synced(extent.clone(), &host.disk)?;
+        // The rows that were waiting at the checkpoint were the first to be written after it.
+        let written = waiting.iter().zip(&found.receipts).take_while(|(own, found)| own == found).count();
+        unwritten.drop_first(written);
+        let delivered = found.receipts.split_off(written);
+        let (path, encoding, host) = (path.to_owned(), encoding.clone(), host.clone());
+        Ok(FileSink { path, file, encoding, host, extent, unwritten, receipts, delivered })
     }
 
     /// Writes the pending rows. If the disk fills, a partly written row is removed again.
     fn write(&mut self) -> io::Result<()> {
-        let mut done = 0;
-        while done < self.unwritten.len() {
-            match self.file.write(&self.unwritten[done..]) {
+        self.follow_rotation()?;
+        self.receipts.will_write(&self.unwritten, self.extent.length)?;
+        let (mut done, mut outcome) = (0, Ok(()));
+        while done < self.unwritten.bytes.len() && outcome.is_ok() {
+            match self.file.write(&self.unwritten.bytes[done..]) {
                 Ok(written @ 1..) => done += written,
-                failed => {
-                    let whole = whole_rows(&self.unwritten[..done], &self.encoding)?;
-                    self.unwritten.drain(..whole as usize);
-                    self.file.set_len(self.file.metadata()?.len().saturating_sub(done as u64 - whole))?;
-                    return Err(failed.err().unwrap_or(io::ErrorKind::WriteZero.into()));
-                }
+                failed => outcome = Err(failed.err().unwrap_or(io::ErrorKind::WriteZero.into())),
             }
         }
-        self.unwritten.clear();
-        Ok(())
+        let (rows, whole) = whole_rows_in(&self.unwritten.lengths, done as u64);
+        self.unwritten.drop_first(rows);
+        self.extent.length += whole;
+        let noted = self.receipts.has_written(rows);
+        if whole < done as u64 {
+            self.file.set_len(self.file.metadata()?.len().saturating_sub(done as u64 - whole))?;
+        }
+        outcome.and(noted)
     }
 
-    /// Starts anew if the file has been renamed, removed or emptied.
+    /// Starts anew if the file has been renamed, removed or emptied, and notices when others write to it.
     fn follow_rotation(&mut self) -> io::Result<()> {
         let own = self.file.metadata()?;
-        if own.len() == 0
-            || !self.path.metadata().is_ok_and(|named| (named.dev(), named.ino()) == (own.dev(), own.ino()))
-        {
-            let start;
-            sync_or_exit(&self.file, &self.path.display());
-            (self.file, start) = open_for_append(&self.path, &self.encoding)?;
-            if !self.unwritten.starts_with(&start) {
-                self.unwritten.splice(..0, start);
-            }
+        let is_named =
+            self.path.metadata().is_ok_and(|named| (named.dev(), named.ino()) == (own.dev(), own.ino()));
+        let is_shared = self.extent.is_shared || own.len() > self.extent.length;
+        if is_named && own.len() >= self.extent.length && is_shared == self.extent.is_shared {
+            self.extent.length = own.len();
+            return Ok(());
         }
-        Ok(())
+        self.host.disk.sync_or_exit(&self.file, &self.path.display());
+        (self.file, self.extent) = open_for_append(&self.path, &self.encoding, &self.host)?;
+        self.extent.is_shared = is_shared;
+        self.receipts.synced(self.extent.clone(), &self.host.disk)
     }
 }
 
 impl Operator for FileSink {
-    fn process(&mut self, input: &Input, _: &mut Out) -> Result<(), String> {
-        encode::write_row(&self.encoding, input.record, &mut self.unwritten)?;
-        self.unwritten.push(b'\n');
+    fn process(&mut self, input: &Input, out: &mut Out) -> Result<(), String> {
+        let Rows { bytes, receipts, lengths } = &mut self.unwritten;
+        let start = bytes.len();
+        encode::write_row(&self.encoding, input.record, bytes)?;
+        bytes.push(b'\n');
+        lengths.push((bytes.len() - start) as u32);
+        receipts.push(out.cause.receipt());
         Ok(())
     }
 
     fn flush(&mut self, _: &mut Out) -> anyhow::Result<()> {
-        if !self.unwritten.is_empty() {
-            self.follow_rotation().with_context(|| format!("cannot write {}", self.path.display()))?;
-        }
-        self.write().with_context(|| format!("cannot write {}", self.path.display()))
-    }
-
-    fn written_file(&self) -> Option<File> {
-        self.file.try_clone().ok()
+        let written = if self.unwritten.bytes.is_empty() { Ok(()) } else { self.write() };
+        written.with_context(|| format!("cannot write {}", self.path.display()))
     }
 
     fn close(&mut self) {
-        sync_or_exit(&self.file, &self.path.display());
+        self.host.disk.sync_or_exit(&self.file, &self.path.display());
+        self.extent.is_closed = true;
+        let _ = self.receipts.synced(self.extent.clone(), &self.host.disk);
     }
 
     fn state(&mut self) -> Vec<u8> {
-        let known =
-            self.file.metadata().map_or([0; 2], |file| [file.len(), file.ino()]).map(u64::to_le_bytes);
-        [&[STATE_MARK][..], known.as_flattened(), &self.unwritten].concat()
+        let (extent, unwritten) = (Some(self.extent.clone()), self.unwritten.clone());
+        State { extent, unwritten, position: self.receipts.position() }.encode_to_vec()
+    }
+
+    fn transactional(&mut self) -> Option<&mut dyn Transactional> {
+        Some(self)
+    }
+}
+
+impl Transactional for FileSink {
+    fn take_receipts(&mut self) -> Vec<u64> {
+        std::mem::take(&mut self.delivered)
+    }
+
+    fn on_cut(&mut self) -> Option<File> {
+        self.receipts.on_cut();
+        self.file.try_clone().ok()
+    }
+
+    fn on_written(&mut self) {
+        self.receipts.on_written();
     }
 }

@@ -4,7 +4,7 @@ use std::{fs, io::Write, path::Path};
 use weir_model::catalog::{Decoding, Format};
 use weir_record::Record;
 
-use super::{reader::Reader, *};
+use super::reader::Reader;
 use crate::{
     api::clock::{Nanos, SECOND},
     connectors::file::{
@@ -14,6 +14,76 @@ use crate::{
         source::schedule,
     },
 };
+
+fn open_sink(path: &Path, encoding: &weir_model::catalog::Encoding, state: &[u8]) -> FileSink {
+    let receipts = path.with_added_extension(if state.is_empty() { "first" } else { "later" });
+    FileSink::open(path, encoding, state, receipts, &Default::default()).unwrap()
+}
+
+#[test]
+fn a_sink_that_starts_afresh_skips_the_rows_of_one_that_crashed_but_not_of_one_that_ended() {
+    use crate::api::{Input, Operator, Out};
+    for (has_ended, skipped) in [(false, 1), (true, 0)] {
+        let directory = tempfile::tempdir().unwrap();
+        let open = |notes: &str| {
+            let (path, notes) = (directory.path().join("out"), directory.path().join(notes));
+            FileSink::open(&path, &weir_model::catalog::Encoding::Jsonl, &[], notes, &Default::default())
+                .unwrap()
+        };
+        let (mut sink, mut out) = (open("s.1.a.receipts"), Out::default());
+        sink.process(
+            &Input { record: &weir_record::formats::json::parse("{}").unwrap(), sender: "", time: 0 },
+            &mut out,
+        )
+        .unwrap();
+        sink.flush(&mut out).unwrap();
+        has_ended.then(|| sink.close());
+        assert_eq!(open("s.1.a.receipts").transactional().unwrap().take_receipts().len(), skipped);
+        open("s.1.b.receipts").transactional().unwrap().on_written();
+        assert_eq!(
+            ["s.1.a.receipts.a", "s.1.b.receipts.a"].map(|name| directory.path().join(name).exists()),
+            [false, true]
+        );
+    }
+}
+
+#[test]
+fn a_sink_knows_which_rows_it_wrote_wherever_a_crash_cuts_a_write_short() {
+    use crate::api::{Input, Operator, Out};
+    let directory = tempfile::tempdir().unwrap();
+    let (path, notes) = (directory.path().join("out"), directory.path().join("notes.a"));
+    let open = |state: &[u8]| {
+        FileSink::open(
+            &path,
+            &weir_model::catalog::Encoding::Jsonl,
+            state,
+            notes.with_extension(""),
+            &Default::default(),
+        )
+        .unwrap()
+    };
+    let (mut sink, mut out, mut receipts) = (open(&[]), Out::default(), Vec::new());
+    let checkpoint = sink.state();
+    for offset in 0..3 {
+        out.cause.offset = offset;
+        receipts.push(out.cause.receipt());
+        let record = weir_record::formats::json::parse(r#"{"a":1}"#).unwrap();
+        sink.process(&Input { record: &record, sender: "", time: 0 }, &mut out).unwrap();
+    }
+    sink.flush(&mut out).unwrap();
+    let (rows, noted) = (fs::read(&path).unwrap(), fs::read(&notes).unwrap());
+    for length in 0..=rows.len() {
+        // The note that the write has ended is torn.
+        fs::write(&notes, &noted[..noted.len() - 1]).unwrap();
+        fs::write(&path, &rows[..length]).unwrap();
+        assert_eq!(
+            open(&checkpoint).transactional().unwrap().take_receipts(),
+            receipts[..length / 8],
+            "{length}"
+        );
+        assert_eq!(fs::read(&path).unwrap(), rows[..length / 8 * 8]);
+    }
+}
 
 fn config(format: Format) -> FileSource {
     FileSource {
@@ -187,12 +257,12 @@ fn a_csv_sink_writes_its_header_once_a_file_and_refuses_a_file_with_another() {
     let record: Record = weir_record::formats::json::parse(r#"{"a":1,"b":"x,y"}"#).unwrap();
     for _ in 0..2 {
         check_writable(&path, &encoding).unwrap();
-        let (mut sink, mut out) = (FileSink::open(path.clone(), &encoding, &[]).unwrap(), Out::default());
+        let (mut sink, mut out) = (open_sink(&path, &encoding, &[]), Out::default());
         sink.process(&Input { record: &record, sender: "", time: 0 }, &mut out).unwrap();
         sink.flush(&mut out).unwrap();
     }
     assert_eq!(fs::read_to_string(&path).unwrap(), "b,a\n\"x,y\",1\n\"x,y\",1\n");
-    let (mut sink, mut out) = (FileSink::open(path.clone(), &encoding, &[]).unwrap(), Out::default());
+    let (mut sink, mut out) = (open_sink(&path, &encoding, &[]), Out::default());
     let rotations: [&dyn Fn() -> std::io::Result<()>; 2] =
         [&|| fs::remove_file(&path), &|| fs::write(&path, "")];
     for rotate in rotations {
@@ -235,11 +305,9 @@ fn after_a_crash_a_rotated_file_is_finished_and_rows_keep_their_ids() {
 #[test]
 fn a_sink_takes_no_whole_line_off_a_file_that_someone_has_edited() {
     use crate::api::Operator;
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let open = |state: &[u8]| {
-        sink::FileSink::open(file.path().into(), &weir_model::catalog::Encoding::Csv(vec!["a".into()]), state)
-            .unwrap()
-    };
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("out.csv");
+    let open = |state: &[u8]| open_sink(&file, &weir_model::catalog::Encoding::Csv(vec!["a".into()]), state);
     fs::write(&file, "a\n12\" pipe\n1\n2\n").unwrap();
     let state = open(&[]).state();
     for (found, kept) in

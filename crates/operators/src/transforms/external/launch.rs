@@ -22,8 +22,8 @@ use crate::{
 };
 
 /// A program inherits only these variables, since the rest of the agent's environment may hold secrets.
-const INHERITED: [&str; 10] =
-    ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "PYTHONPATH", "VIRTUAL_ENV", "JAVA_HOME"];
+const INHERITED: [&str; 9] =
+    ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "PYTHONPATH", "VIRTUAL_ENV", "JAVA_HOME"];
 
 pub struct Launcher {
     name: String,
@@ -109,6 +109,9 @@ impl Launcher {
             command.env(name, self.context.host.secret(secret)?);
         }
         command.env("WEIR_SETTINGS", &self.config.settings);
+        let temporary = self.directory.path().join(".tmp");
+        fs::create_dir_all(&temporary).context("cannot make a directory for its temporary files")?;
+        command.env("TMPDIR", temporary);
         Program::start(
             command,
             &self.name,

@@ -3,6 +3,7 @@
 use std::{
     io::{self, BufRead, BufReader, Read},
     os::unix::{fs::PermissionsExt, process::CommandExt},
+    path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     sync::Arc,
     time::Duration,
@@ -12,7 +13,7 @@ use anyhow::{Context, anyhow, bail};
 use bytes::Bytes;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, geteuid, getpgid, kill_process_group};
 use tempfile::TempDir;
 use tokio::{net::UnixStream, time::timeout};
 use tonic::{
@@ -26,6 +27,8 @@ use crate::api::{
     OperatorContext,
     background::runtime,
     clock::{self, Nanos, SECOND},
+    host::Host,
+    sandbox,
 };
 
 /// A small CPU limit makes an interpreter slow to start.
@@ -71,6 +74,44 @@ fn relay(
     wake();
 }
 
+/// Starts a program apart from the node's other pipelines. Landlock binds a thread, so one is spent on that.
+fn spawn_confined(command: &mut Command, host: &Host, sockets: &Path) -> anyhow::Result<Child> {
+    let mut spawn = || {
+        let own = command.get_current_dir().map(Path::to_owned);
+        let shared = host.paths.allowed.iter().filter(|_| !host.team.is_empty());
+        let kept: Vec<&Path> = own.iter().chain(shared).map(PathBuf::as_path).chain([sockets]).collect();
+        // A directory on the way to a closed one takes no new files, so only those that exist are closed.
+        let closed: Vec<&Path> =
+            host.closed_to_programs.iter().map(PathBuf::as_path).filter(|own| own.exists()).collect();
+        if !host.team.is_empty() {
+            sandbox::write_only_in(&kept).context("cannot confine its program")?;
+        }
+        if !closed.is_empty()
+            && !sandbox::confine_program(&closed, &kept, sockets).context("cannot confine its program")?
+        {
+            const LACK: &str = "this kernel cannot keep its program from other pipelines, which takes Linux 6.12 with Landlock";
+            anyhow::ensure!(host.team.is_empty(), "{LACK}, so no team's program runs here");
+            tracing::warn!("{LACK}");
+        }
+        command.spawn().with_context(|| format!("cannot start {}", command.get_program().display()))
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, &mut spawn)?;
+        thread.join().map_err(|_| anyhow!("the thread that starts its program has failed"))?
+    })
+}
+
+/// Another pipeline's program has the same user, and could have made the socket first.
+async fn connect_to_own(socket: PathBuf, group: Pid) -> io::Result<TokioIo<UnixStream>> {
+    let stream = UnixStream::connect(socket).await?;
+    let peer = stream.peer_cred()?;
+    let is_in_group = |pid| getpgid(Some(pid)).is_ok_and(|own| own == group);
+    match peer.uid() != geteuid().as_raw() || peer.pid().and_then(Pid::from_raw).is_some_and(is_in_group) {
+        true => Ok(TokioIo::new(stream)),
+        false => Err(io::ErrorKind::PermissionDenied.into()),
+    }
+}
+
 impl Process {
     fn check_alive(&mut self) -> anyhow::Result<()> {
         let Some(status) = self.child.try_wait()? else { return Ok(()) };
@@ -93,15 +134,14 @@ impl Process {
     }
 
     async fn connect(&mut self) -> anyhow::Result<Channel> {
-        let socket = self.directory.path().join("socket");
-        let connector = tower::service_fn(move |_| {
-            let socket = socket.clone();
-            async move { UnixStream::connect(socket).await.map(TokioIo::new) }
-        });
+        let (socket, group) = (self.directory.path().join("socket"), Pid::from_child(&self.child));
+        let connector = tower::service_fn(move |_| connect_to_own(socket.clone(), group));
         loop {
             if let Ok(channel) =
                 Endpoint::from_static("http://localhost").connect_with_connector(connector.clone()).await
             {
+                // Nobody else is to call the program, and ask it for its state.
+                let _ = std::fs::remove_file(self.directory.path().join("socket"));
                 return Ok(channel);
             }
             self.check_alive()?;
@@ -130,14 +170,14 @@ impl Program {
         // The socket is not in the agent's directory, whose path may be too long for a socket.
         let private = std::fs::Permissions::from_mode(0o700);
         let directory = tempfile::Builder::new()
-            .prefix("weir-")
+            .prefix("weir-socket-")
             .permissions(private)
             .tempdir()
             .context("cannot make a directory for its socket")?;
         let (output, writer) = io::pipe()?;
         command.process_group(0).env("WEIR_SOCKET", directory.path().join("socket"));
-        let child = command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).spawn();
-        let child = child.with_context(|| format!("cannot start {}", command.get_program().display()))?;
+        command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer);
+        let child = spawn_confined(&mut command, &context.host, directory.path())?;
         drop(command);
         let mut process = Process { child, last_line: Arc::default(), charged: 0, directory };
         let (name, last_line, wake) = (name.to_owned(), process.last_line.clone(), context.wake.clone());
@@ -184,9 +224,9 @@ impl Program {
         )
     }
 
-    pub fn process(&mut self, batch: pb::ProcessRequest) -> anyhow::Result<Vec<pb::OperatorResult>> {
+    pub fn process(&mut self, batch: pb::ProcessRequest) -> anyhow::Result<pb::ProcessResponse> {
         let mut client = self.client.clone();
-        Ok(self.call("Process", self.timeout, client.process(batch))?.into_inner().results)
+        Ok(self.call("Process", self.timeout, client.process(batch))?.into_inner())
     }
 
     /// State can be large, so a snapshot or a restore may take as long as a start.

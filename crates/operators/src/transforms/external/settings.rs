@@ -29,6 +29,8 @@ pub struct ExternalSettings {
     /// The key is the environment variable in which the program gets the secret.
     pub secrets: BTreeMap<String, Secret>,
     pub timeout_seconds: f64,
+    /// Weir holds a state and a timer for each key that these fields give.
+    pub key: Vec<String>,
 }
 
 impl ExternalSettings {
@@ -92,7 +94,7 @@ fn named_secret(name: &str, field: &Field) -> Option<Secret> {
 }
 
 pub fn external(fields: &Fields) -> Option<ExternalSettings> {
-    let files = names(fields, "files");
+    let (files, key) = (names(fields, "files"), names(fields, "key"));
     if let Some(file) = files.iter().find(|file| file.is_empty() || !stays_inside(file)) {
         let fix = "put it beside the pipeline's file or below that, and name it from there";
         fields.refuse("files", &format!("`{file}` has no place in the program's directory"), fix);
@@ -109,7 +111,7 @@ pub fn external(fields: &Fields) -> Option<ExternalSettings> {
         command if command.first().is_none_or(String::is_empty) => {
             field.fail("no program is named", "write it like [python3, operator.py]")
         }
-        command => Some(ExternalSettings { command, files, settings, secrets, timeout_seconds }),
+        command => Some(ExternalSettings { command, files, settings, secrets, timeout_seconds, key }),
     }
 }
 
@@ -122,6 +124,11 @@ impl Settings for ExternalSettings {
         true
     }
 
+    /// A program's timers may have any length, so they are kept as exact as one of a second would be.
+    fn timeout_seconds(&self) -> Option<f64> {
+        (!self.key.is_empty()).then_some(1.0)
+    }
+
     fn holds_events(&self) -> bool {
         true
     }
@@ -131,7 +138,8 @@ impl Settings for ExternalSettings {
     }
 
     fn continues(&self, old: &dyn Settings) -> bool {
-        old.get::<Self>().is_some_and(|old| self.command == old.command)
+        old.get::<Self>()
+            .is_some_and(|old| self.command == old.command && (old.key.is_empty() || self.key == old.key))
     }
 
     fn admit(&self, own: &Admission, problems: &mut Problems) {

@@ -5,12 +5,14 @@ use weir_model::{
     reader::Fields,
 };
 
+use weir_proto::v1 as pb;
+
 use super::panes::carry_over;
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out, clock::Nanos},
+    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out, clock::Nanos, state::State},
     transforms::{
-        keyed::{Keyed, state_is_in, write_key},
-        settings::{DEFAULT_MAX_KEYS, keys},
+        keyed::{Keyed, convert, state_is_in, write_key},
+        settings::keys,
         window::{
             panes::{Layout, Panes},
             settings::{Window, window},
@@ -26,7 +28,7 @@ pub struct CountWindow {
 }
 
 fn read(fields: &Fields) -> Option<Config> {
-    Some(Config::of(CountWindow { window: window(fields, keys(fields, DEFAULT_MAX_KEYS), "10", count)? }))
+    Some(Config::of(CountWindow { window: window(fields, keys(fields), "10", count)? }))
 }
 
 impl Settings for CountWindow {
@@ -48,12 +50,18 @@ impl Settings for CountWindow {
 }
 
 impl Build for CountWindow {
-    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::operator(ByCount::new(self)))
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        let (window, keys) = (&self.window, &self.window.keys);
+        let open = Keyed::new(&args.context.store, 0, keys.max, keys.forget_after_seconds);
+        Ok(BuiltOperator::operator(ByCount { layout: Layout::new(window, false), key: Vec::new(), open }))
     }
 
-    fn carry_over(&self, old: &dyn Settings, state: &[u8]) -> Option<anyhow::Result<Vec<u8>>> {
-        carry_over(&old.get::<Self>()?.window, &self.window, state)
+    fn carry_over(&self, old: &dyn Settings, stores: [&State; 2]) -> Option<anyhow::Result<()>> {
+        carry_over(&old.get::<Self>()?.window, &self.window, stores)
+    }
+
+    fn upgrade(&self, state: &[u8], store: &State) -> anyhow::Result<Vec<u8>> {
+        convert::upgrade::<Panes>(state, store, 0, |_| {}).map(|()| Vec::new())
     }
 }
 
@@ -61,13 +69,6 @@ pub struct ByCount {
     layout: Layout,
     key: Vec<u8>,
     open: Keyed<Panes>,
-}
-
-impl ByCount {
-    pub fn new(CountWindow { window }: &CountWindow) -> ByCount {
-        let open = Keyed::new(window.keys.max, window.keys.forget_after_seconds);
-        ByCount { layout: Layout::new(window, false), key: Vec::new(), open }
-    }
 }
 
 impl Operator for ByCount {
@@ -81,13 +82,17 @@ impl Operator for ByCount {
         panes.add(&self.layout, position, record, &readings, out.cause);
         panes.close(&self.layout, position + 1, out);
         if panes.is_empty() {
-            self.open.take(&self.key);
+            self.open.take(&self.key)?;
         }
         Ok(())
     }
 
-    fn on_timer(&mut self, time: Nanos, _: &mut Out) {
-        self.open.take_silent(time);
+    fn on_timer(&mut self, time: Nanos, _: &mut Out) -> bool {
+        self.open.take_silent(time).is_some()
+    }
+
+    fn show(&mut self, query: &pb::StateQuery) -> anyhow::Result<Vec<pb::StateEntry>> {
+        self.open.show(query, |panes| panes.describe(&self.layout))
     }
 
     state_is_in!(open);

@@ -1,8 +1,6 @@
 //! Windows of event time. Each key has its own watermark, so a sensor whose clock is wrong makes no other
 //! late, and one odd reading does not move it.
 
-use std::collections::BTreeSet;
-
 use jiff::tz::TimeZone;
 use weir_model::{
     catalog::{
@@ -12,6 +10,7 @@ use weir_model::{
     reader::{Field, Fields},
     units::DURATION,
 };
+use weir_proto::v1 as pb;
 use weir_record::Record;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -24,10 +23,11 @@ use crate::{
     api::{
         Build, BuildArgs, BuiltOperator, Cause, Config, Input, Kind, LiveTime, Operator, Out, StoredEvent,
         clock::{self, MILLISECOND, Nanos, SECOND},
+        state::State,
     },
     transforms::{
-        keyed::{Keyed, write_key},
-        settings::{DEFAULT_MAX_KEYS, Keys, max_keys},
+        keyed::{Due, Kept, Keyed, convert, write_key},
+        settings::{Keys, max_keys},
         window::{
             event_time::{time_format, time_zone},
             settings::{TimeWindow, window},
@@ -40,11 +40,7 @@ pub const KIND: Kind = Kind::new("time-window", "Aggregates tumbling or sliding 
 const LEAST_DEFAULT_IDLE_SECONDS: f64 = 5.0;
 
 fn read(fields: &Fields) -> Option<Config> {
-    let keys = Keys {
-        fields: names(fields, "key"),
-        max: max_keys(fields, DEFAULT_MAX_KEYS),
-        forget_after_seconds: None,
-    };
+    let keys = Keys { fields: names(fields, "key"), max: max_keys(fields), forget_after_seconds: None };
     let (window, time) = (window(fields, keys, "1min", millis), text_or(fields, "time", "timestamp"));
     let units = [("s", 1e3), ("ms", 1.0), ("us", 1e-3), ("ns", 1e-6)];
     let time_unit = fields.get("time_unit").and_then(|field| field.choice(&units));
@@ -96,12 +92,20 @@ impl Settings for TimeWindow {
 }
 
 impl Build for TimeWindow {
-    fn build(&self, _: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::operator(ByTime::new(self)))
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        Ok(BuiltOperator::operator(ByTime::new(self, &args.context.store)))
     }
 
-    fn carry_over(&self, old: &dyn Settings, state: &[u8]) -> Option<anyhow::Result<Vec<u8>>> {
-        carry_over(&old.get::<Self>()?.window, &self.window, state)
+    fn carry_over(&self, old: &dyn Settings, stores: [&State; 2]) -> Option<anyhow::Result<()>> {
+        carry_over(&old.get::<Self>()?.window, &self.window, stores)
+    }
+
+    fn upgrade(&self, state: &[u8], store: &State) -> anyhow::Result<Vec<u8>> {
+        let mut clocks = Clocks::default();
+        convert::upgrade(state, store, 0, |panes: &Panes| {
+            panes.feeds.iter().for_each(|own| clocks.learn_from(own))
+        })?;
+        Ok(clocks.state())
     }
 }
 
@@ -125,8 +129,6 @@ pub struct ByTime {
     rules: Rules,
     key: Vec<u8>,
     open: Keyed<Panes>,
-    /// Each entry says when to look at a key again, because of an odd reading or an input that it waits for.
-    reviews: BTreeSet<(Nanos, Vec<u8>)>,
 }
 
 struct Rules {
@@ -149,22 +151,16 @@ struct Key<'a> {
 }
 
 impl ByTime {
-    pub fn new(config: &TimeWindow) -> ByTime {
+    fn new(config: &TimeWindow, store: &State) -> ByTime {
         let (layout, idle) = (Layout::new(&config.window, true), clock::nanos(config.idle_seconds));
         let mut clocks = Clocks::default();
         clocks.keys_are_shared = config.window.keys.fields.is_empty();
         ByTime {
             rules: Rules { config: config.clone(), layout, idle, clocks },
             key: Vec::new(),
-            open: Keyed::new(config.window.keys.max, Some(config.idle_seconds)),
-            reviews: BTreeSet::new(),
+            open: Keyed::new(store, 0, config.window.keys.max, Some(config.idle_seconds)),
         }
     }
-}
-
-fn next_review(panes: &Panes) -> Option<Nanos> {
-    let feeds = panes.feeds.as_ref()?;
-    feeds.all.iter().filter_map(|feed| feed.odd.first()?.believed_at).chain(feeds.recheck_at).min()
 }
 
 fn wall_millis() -> Option<i64> {
@@ -219,7 +215,7 @@ impl Key<'_> {
 
     /// Returns `None` for a reading in line with those before it. Otherwise it says whether the reading is
     /// ahead of them, and whether it may be believed by itself.
-    fn oddness(&self, feed: usize, millis: i64) -> Option<(bool, bool)> {
+    fn oddness(&self, feed: usize, millis: i64, since_last: Nanos) -> Option<(bool, bool)> {
         let (Rules { layout, .. }, feed) = (self.rules, &self.feeds.all[feed]);
         let is_borne_out = self.feeds.last_odd.is_some_and(|odd| (1..DAY_MILLIS).contains(&(millis - odd)));
         let Some(latest) = feed.latest.or(self.panes.latest) else {
@@ -234,7 +230,7 @@ impl Key<'_> {
             let may_follow = self.feeds.all.len() == 1 && !self.panes.has_emitted(millis, millis + 1);
             return (may_follow && self.panes.is_too_late(layout, millis)).then_some((false, false));
         }
-        let is_explained = jump <= lateness + 2 * (self.time - feed.taken_at) / MILLISECOND;
+        let is_explained = jump <= lateness + 2 * since_last / MILLISECOND;
         if is_explained
             || is_borne_out
             || layout.first_start(latest - lateness) + layout.size > millis - lateness
@@ -255,7 +251,13 @@ impl Key<'_> {
         millis: i64,
         cause: Cause,
     ) -> Result<(), String> {
-        let Some((is_ahead, is_likely)) = self.oddness(feed, millis) else {
+        // In a replay no time passes between readings, so one that only the time since the last explains is in doubt.
+        let (in_replay, own) = (self.oddness(feed, millis, 0), &self.feeds.all[feed]);
+        if in_replay.is_some() || !own.odd.is_empty() || self.feeds.went_back_at.is_some() {
+            self.out.depends_on_time();
+        }
+        let oddness = in_replay.and_then(|_| self.oddness(feed, millis, self.time - own.taken_at));
+        let Some((is_ahead, is_likely)) = oddness else {
             self.take(feed, (record, readings), millis, cause)?;
             self.set_aside(feed, |_| true);
             return Ok(());
@@ -420,9 +422,9 @@ impl Key<'_> {
 
 impl Operator for ByTime {
     fn process(&mut self, &Input { record, time, sender }: &Input, out: &mut Out) -> Result<(), String> {
-        let ByTime { rules, key, open, reviews } = self;
+        let ByTime { rules, key, open } = self;
         write_key(&rules.layout.window.keys.fields, record, key)?;
-        let millis = event_time::read(&rules.config, record, || open.get(key)?.latest)?;
+        let millis = event_time::read(&rules.config, record, || open.get(key).ok()??.latest)?;
         let readings = rules.layout.read(record)?;
         // A record that is plainly late does not keep its key from being forgotten.
         let is_late = |panes: &Panes| {
@@ -430,8 +432,12 @@ impl Operator for ByTime {
             panes.is_too_late(&rules.layout, millis) && (is_near() || panes.has_emitted(millis, millis + 1))
         };
         let check = |panes: &Panes| if is_late(panes) { Err(LATE.to_owned()) } else { Ok(()) };
-        let (panes, cause) = (open.touch_if(key, time, check)?, out.cause);
-        let (due, sender) = (next_review(panes), xxh3_64(sender.as_bytes()));
+        let (touched, made) = (open.touch_if(key, time, check), out.items.len());
+        if touched.is_err() && rules.clocks.has_several_feeds(out.cause.branch) {
+            out.depends_on_time();
+        }
+        let (panes, cause) = (touched?, out.cause);
+        let (due, sender) = (panes.alarm(), xxh3_64(sender.as_bytes()));
         let (feed, is_new) = rules.with_key(panes, time, out, |own| {
             let feed = own.hear(sender, cause.branch);
             (feed, own.feeds.all[feed].latest.is_none())
@@ -439,7 +445,11 @@ impl Operator for ByTime {
         panes.feeds.iter().filter(|_| is_new).for_each(|feeds| rules.clocks.learn_from(feeds));
         let outcome =
             rules.with_key(panes, time, out, |own| own.offer(feed, (record, &readings), millis, cause));
-        reviews.extend(next_review(panes).filter(|at| Some(*at) != due).map(|at| (at, key.clone())));
+        let alarm = panes.alarm();
+        open.move_alarm(key, due, alarm);
+        if (out.items.len() > made || outcome.is_err()) && rules.clocks.has_several_feeds(out.cause.branch) {
+            out.depends_on_time();
+        }
         outcome
     }
 
@@ -452,40 +462,42 @@ impl Operator for ByTime {
     }
 
     fn next_timer(&self) -> Option<Nanos> {
-        self.reviews.first().map(|(at, _)| *at).into_iter().chain(self.open.next_timer()).min()
+        self.open.next_timer()
     }
 
-    fn on_timer(&mut self, time: Nanos, out: &mut Out) {
-        if self.reviews.first().is_some_and(|(at, _)| *at <= time) {
-            let Some((_, key)) = self.reviews.pop_first() else { return };
-            if let Some(panes) = self.open.get_mut(&key) {
+    fn on_timer(&mut self, time: Nanos, out: &mut Out) -> bool {
+        let Some((key, due)) = self.open.next_due(time) else { return false };
+        let alarm = match due {
+            Due::Alarm => self.open.get_mut(&key).ok().flatten().and_then(|panes| {
                 self.rules.with_key(panes, time, out, |own| own.review());
-                self.reviews.extend(next_review(panes).map(|at| (at, key)));
-            }
-        } else if let Some((key, mut panes)) = self.open.take_silent(time)
-            && let Some(wait) = self.rules.with_key(&mut panes, time, out, |own| own.on_silence())
-        {
-            self.reviews.extend(next_review(&panes).map(|at| (at, key.clone())));
-            self.open.put(key, panes, time + wait - self.rules.idle);
-        }
+                panes.alarm()
+            }),
+            Due::Silence => self.open.take(&key).ok().flatten().and_then(|mut panes| {
+                let wait = self.rules.with_key(&mut panes, time, out, |own| own.on_silence())?;
+                let alarm = panes.alarm();
+                self.open.put(&key, panes, time + wait - self.rules.idle);
+                alarm
+            }),
+        };
+        self.open.move_alarm(&key, None, alarm);
+        true
     }
 
     fn state(&mut self) -> Vec<u8> {
-        self.open.state()
+        self.open.save();
+        self.rules.clocks.state()
     }
 
     fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
-        self.open.restore(state)?;
-        self.open
-            .entries()
-            .filter_map(|(_, panes)| panes.feeds.as_ref())
-            .for_each(|feeds| self.rules.clocks.learn_from(feeds));
-        self.reviews =
-            self.open.entries().filter_map(|(key, panes)| Some((next_review(panes)?, key.clone()))).collect();
-        Ok(())
+        self.open.reload(true);
+        self.rules.clocks.restore(state)
     }
 
-    fn state_bytes(&self) -> u64 {
-        self.open.state_bytes()
+    fn tend(&mut self) -> u64 {
+        self.open.tend()
+    }
+
+    fn show(&mut self, query: &pb::StateQuery) -> anyhow::Result<Vec<pb::StateEntry>> {
+        self.open.show(query, |panes| panes.describe(&self.rules.layout))
     }
 }

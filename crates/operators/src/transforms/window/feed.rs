@@ -78,6 +78,17 @@ pub struct Clocks {
     pub keys_are_shared: bool,
 }
 
+#[derive(Message)]
+struct Learned {
+    #[prost(fixed64, repeated, tag = "1")]
+    senders: Vec<u64>,
+    /// There is one for each of `senders`.
+    #[prost(fixed32, repeated, tag = "2")]
+    branches: Vec<u32>,
+    #[prost(bool, tag = "3")]
+    keys_are_shared: bool,
+}
+
 impl Clocks {
     pub fn set(&mut self, read_at: Nanos, clocks: &mut dyn Iterator<Item = (&str, LiveTime)>) {
         self.by_sender.clear();
@@ -95,13 +106,37 @@ impl Clocks {
         }
     }
 
-    /// Learns the feeds of a key that has gained one or has been restored.
+    /// Returns what has been learned of the keys, which would otherwise take reading them all.
+    pub fn state(&self) -> Vec<u8> {
+        let branches =
+            self.branches.iter().flat_map(|(sender, own)| own.iter().map(|branch| (*sender, *branch)));
+        let mut branches: Vec<_> = branches.collect();
+        branches.sort_unstable();
+        let (senders, branches) = branches.into_iter().unzip();
+        Learned { senders, branches, keys_are_shared: self.keys_are_shared }.encode_to_vec()
+    }
+
+    pub fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
+        let Learned { senders, branches, keys_are_shared } = Learned::decode(state)?;
+        self.keys_are_shared |= keys_are_shared;
+        senders.into_iter().zip(branches).for_each(|(sender, branch)| self.learn(sender, branch));
+        Ok(())
+    }
+
+    /// Returns whether a key may have several feeds, whose silence then decides when its windows close.
+    pub fn has_several_feeds(&self, branch: u32) -> bool {
+        self.by_sender.len() > 1 || branch != 0
+    }
+
+    fn learn(&mut self, sender: u64, branch: u32) {
+        let branches = self.branches.entry(sender).or_default();
+        branches.extend((!branches.contains(&branch)).then_some(branch));
+    }
+
+    /// Learns the feeds of a key that has gained one.
     pub fn learn_from(&mut self, feeds: &Feeds) {
         self.keys_are_shared |= feeds.all.len() > 1;
-        for feed in &feeds.all {
-            let branches = self.branches.entry(feed.sender).or_default();
-            branches.extend((!branches.contains(&feed.branch)).then_some(feed.branch));
-        }
+        feeds.all.iter().for_each(|feed| self.learn(feed.sender, feed.branch));
     }
 
     /// Returns whether a stream that has not fed the key may have readings of it on their way: it is cut off

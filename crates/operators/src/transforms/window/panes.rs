@@ -10,9 +10,9 @@ use super::{
     summary::{Reading, Summary},
 };
 use crate::{
-    api::{Cause, Out, stored_rank},
+    api::{Cause, Emitted, Item, Out, clock::Nanos, state::State, stored_rank},
     transforms::{
-        keyed::{Keyed, bounded},
+        keyed::{Kept, bounded, convert},
         window::settings::{WINDOW_BOUNDS, Window},
     },
 };
@@ -132,7 +132,29 @@ impl Layout {
     }
 }
 
+impl Kept for Panes {
+    /// A key is looked at again because of an odd reading, or of an input that it waits for.
+    fn alarm(&self) -> Option<Nanos> {
+        let feeds = self.feeds.as_ref()?;
+        feeds.all.iter().filter_map(|feed| feed.odd.first()?.believed_at).chain(feeds.recheck_at).min()
+    }
+}
+
 impl Panes {
+    /// Gives the aggregates of each open window so far.
+    pub fn describe(&self, layout: &Layout) -> serde_json::Value {
+        let mut out = Out::default();
+        if let Ok(mut copy) = Panes::decode(&self.encode_to_vec()[..]) {
+            copy.close(layout, i64::MAX, &mut out);
+        }
+        let window = |item: &Item| match &item.made {
+            Emitted::Record(_, record) | Emitted::Rejection(_, record) => {
+                serde_json::from_str(&record.json()).ok()
+            }
+        };
+        let windows: Vec<serde_json::Value> = out.items.iter().filter_map(window).collect();
+        serde_json::json!({"open_windows": windows})
+    }
     pub fn is_empty(&self) -> bool {
         self.panes.is_empty()
     }
@@ -331,7 +353,7 @@ impl Panes {
 }
 
 /// Each field keeps its summaries. A new field is null in open windows, since it saw only part of them.
-pub fn carry_over(old: &Window, new: &Window, state: &[u8]) -> Option<anyhow::Result<Vec<u8>>> {
+pub fn carry_over(old: &Window, new: &Window, stores: [&State; 2]) -> Option<anyhow::Result<()>> {
     let (before, after) = (old.inputs(), new.inputs());
-    (before != after).then(|| Keyed::rewrite(state, |panes: &mut Panes| panes.rearrange(&before, &after)))
+    (before != after).then(|| convert::rewrite(stores, |panes: &mut Panes| panes.rearrange(&before, &after)))
 }

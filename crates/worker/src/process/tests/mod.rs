@@ -42,6 +42,11 @@ use crate::{
     task::Saved,
 };
 
+use crate::{
+    operator::order_log::OrderLog,
+    state::files::{FileId, Files},
+};
+
 const PIPELINE: &str = "name: p
 checkpoint_interval: 100ms
 operators:
@@ -147,11 +152,15 @@ impl CheckpointWriter for FakeDisk {
         "checkpoint".into()
     }
 
-    fn files_so_far(&self) -> Vec<PathBuf> {
+    fn last(&self) -> Result<pb::Checkpoint, String> {
+        self.0.checkpoints.lock().last().cloned().ok_or("there is none".into())
+    }
+
+    fn files_so_far(&self) -> Vec<FileId> {
         Vec::new()
     }
 
-    fn write(&mut self, checkpoint: pb::Checkpoint, _: Vec<PathBuf>) -> io::Result<u64> {
+    fn write(&mut self, checkpoint: pb::Checkpoint, _: Vec<FileId>, _: &[FileId]) -> io::Result<u64> {
         if self.0.disk_fails.load(SeqCst) {
             self.0.failed_writes.fetch_add(1, SeqCst);
             return Err(io::Error::other("the disk is full"));
@@ -194,7 +203,9 @@ impl TestWorker {
         let (world, directory) = (Arc::new(world), tempfile::tempdir().unwrap());
         let mut host = Host { scratch: directory.path().into(), ..Host::default() };
         host.files.directory = directory.path().into();
-        let shared = Arc::new(Shared::new("gw".into(), host, FakeAgent(world.clone()), None));
+        let order_log = OrderLog::open(directory.path(), 0, Default::default()).unwrap();
+        let storage = (host, Arc::new(Files::new(directory.path().into())), order_log);
+        let shared = Arc::new(Shared::new("gw".into(), storage, FakeAgent(world.clone()), None));
         let spawn = |name: &str| (name.to_owned(), Member::start(name, 1, saved(name), &shared));
         let runners: BTreeMap<_, _> = ["in", "out"].map(spawn).into();
 

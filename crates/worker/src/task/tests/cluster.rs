@@ -1,381 +1,315 @@
-//! Tasks on three simulated nodes. Assignments arrive late or are skipped, frames are lost,
-//! repeated and overtaken, and moves overlap and are undone at every phase. Nodes crash in the
-//! middle of checkpoints, and are replaced while they still run.
+//! Workers on three simulated nodes, and a fourth that holds their copies. Assignments arrive late or are skipped, and
+//! frames are lost, repeated and overtaken. Workers are killed, nodes lose their power or their links, and some are
+//! replaced while they still run.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    path::PathBuf,
+};
 
-use rand::{RngExt, SeedableRng};
+use rand::{RngExt, SeedableRng, seq::IndexedRandom};
 use rand_chacha::ChaCha8Rng;
-use weir_model::{files::Document, pipeline::priority::Ration};
+use weir_model::files::Document;
 use weir_operators::{
     CATALOG,
-    api::{clock::MILLISECOND, host::Host, paths::PathPolicy},
-};
-use weir_proto::v1::MovePhase;
-
-use crate::{
-    operator::cut::Cut,
-    plan::plans,
-    task::{CheckpointUrgency, *},
+    api::{
+        clock::SECOND,
+        host::{Boot, Host},
+        paths::PathPolicy,
+    },
 };
 
-const NODES: [&str; 3] = ["a", "b", "c"];
-pub const ROWS: usize = 2000;
+use super::{disk::SimulatedDisk, worker::Worker};
+use crate::{CopyStore, task::*};
 
-/// A round has the operators still to be cut, the cuts so far, and their receipts.
-type Round = (VecDeque<String>, Vec<(String, Cut)>, Vec<(String, CheckpointAck)>);
+pub const NODES: [&str; 3] = ["a", "b", "c"];
+pub const HOLDER: &str = "holder";
 
-#[derive(Default)]
-struct Machine {
-    /// Each operator comes before those that feed it.
-    members: Vec<String>,
-    round: Option<Round>,
-    disk: pb::Checkpoint,
-    copy: pb::Checkpoint,
-    /// The machine gets no assignment before this time.
-    deaf_until: Nanos,
-    replaced_at: u64,
+pub struct Machine {
+    directory: PathBuf,
+    disk: SimulatedDisk,
+    boots: u32,
+    worker: Option<Worker>,
+    assigned: Option<pb::Deployment>,
+    /// This is what the analyzer has last heard of its operators.
+    pub reported: BTreeMap<String, pb::OperatorStatus>,
+    /// It gets no assignment before the first time, and no frame before the second.
+    pub deaf_until: Nanos,
+    pub cut_until: Nanos,
 }
 
 pub struct Cluster {
-    seed: u64,
-    random: ChaCha8Rng,
+    pub seed: u64,
+    pub random: ChaCha8Rng,
     pub now: Nanos,
-    context: OperatorContext,
+    directory: tempfile::TempDir,
     pub deployment: pb::Deployment,
-    /// Machines are keyed by node, and tasks by node and operator.
-    machines: BTreeMap<String, Machine>,
-    pub tasks: BTreeMap<(String, String), Task>,
+    pub machines: BTreeMap<&'static str, Machine>,
+    pub copies: CopyStore,
     /// The key is the sending node and the receiving node.
     links: BTreeMap<(String, String), VecDeque<Envelope>>,
-    faults: f64,
-    /// These are the chances, in each tick, of a crash and of the replacement of a node.
-    pub harm: [f64; 2],
-    pub handed_over: u64,
-    pub moves: usize,
-    pub undone: usize,
-    pub crashes: usize,
-    pub restored: usize,
+    /// These are the chance that a frame goes astray, and that of a fault on each node in a tick.
+    pub frame_faults: f64,
+    pub harm: f64,
+    /// So little memory makes a store merge all the time.
+    pub memory_bytes: u64,
+    pub analyzer_down_until: Nanos,
+    pub tally: BTreeMap<&'static str, u64>,
 }
 
 impl Cluster {
-    pub fn new(directory: &std::path::Path, seed: u64, buffer: &str, faults: f64) -> Cluster {
-        let rows: String =
-            (0..ROWS).map(|i| format!("{{\"i\":{i},\"k\":{},\"v\":{}}}\n", i % 7, i * 31 % 101)).collect();
-        std::fs::write(directory.join("in.jsonl"), rows).unwrap();
-        let text = format!(
-            "name: p
-operators:
-  - {{name: in, kind: file-source, config: {{path: in.jsonl, rate: 200}}}}
-  - {{name: count, kind: running-count, config: {{key: k}}}}
-  - {{name: mean, kind: window-average, config: {{key: k, fields: v, size: 3}}}}
-  - {{name: counts, kind: file-sink, config: {{path: counts-{seed}}}}}
-  - {{name: means, kind: file-sink, config: {{path: means-{seed}}}}}
-streams:
-  - {{from: in, to: count, buffer: {buffer}}}
-  - {{from: count, to: mean, buffer: {buffer}}}
-  - {{from: count, to: counts, buffer: {buffer}}}
-  - {{from: mean, to: means, buffer: {buffer}}}"
-        );
-        let pipeline = Document::parse("test", &text).unwrap().pipeline(CATALOG).unwrap();
+    /// Every node has the files in `inputs`. Operators are dealt out to the nodes in turn.
+    pub fn new(seed: u64, pipeline: &str, inputs: &[(&str, String)]) -> Cluster {
+        let directory = tempfile::tempdir().unwrap();
+        let machine = |(node, number): (&'static str, u64)| {
+            let directory = directory.path().canonicalize().unwrap().join(node);
+            ["worker", "data"].iter().for_each(|own| std::fs::create_dir_all(directory.join(own)).unwrap());
+            inputs
+                .iter()
+                .for_each(|(name, text)| std::fs::write(directory.join("data").join(name), text).unwrap());
+            let disk = SimulatedDisk::new(&directory, 4 * seed + number);
+            let (worker, assigned, reported) = Default::default();
+            (
+                node,
+                Machine {
+                    directory,
+                    disk,
+                    boots: 0,
+                    worker,
+                    assigned,
+                    reported,
+                    deaf_until: 0,
+                    cut_until: 0,
+                },
+            )
+        };
+        let machines: BTreeMap<_, _> = NODES.into_iter().chain([HOLDER]).zip(0..).map(machine).collect();
+        let pipeline = Document::parse("test", pipeline).unwrap().pipeline(CATALOG).unwrap();
         let owner = |(operator, node): (&pb::Operator, &&str)| {
             (
                 operator.name.clone(),
-                pb::Ownership { node: (*node).into(), epoch: 1, instance: 1, ..Default::default() },
+                pb::Ownership {
+                    node: (*node).into(),
+                    epoch: 1,
+                    instance: 1,
+                    copied: true,
+                    ..Default::default()
+                },
             )
         };
-        let operators = pipeline.operators.iter().zip(NODES.iter().cycle()).map(owner).collect();
+        let deployment = pb::Deployment {
+            uid: "u".into(),
+            operators: pipeline.operators.iter().zip(NODES.iter().cycle()).map(owner).collect(),
+            pipeline: Some(pipeline),
+            copy_holders: NODES.map(|node| (node.into(), HOLDER.into())).into(),
+            generation: 1,
+            ..Default::default()
+        };
         Cluster {
-            random: ChaCha8Rng::seed_from_u64(seed),
             seed,
+            random: ChaCha8Rng::seed_from_u64(seed),
             now: 0,
-            context: OperatorContext::alone(Host {
-                paths: PathPolicy { allowed: vec![directory.canonicalize().unwrap()], denied: vec![] },
-                scratch: directory.join(format!("scratch-{seed}")),
-                ..Host::default()
-            }),
-            deployment: pb::Deployment {
-                pipeline: Some(pipeline),
-                operators,
-                generation: 1,
-                ..Default::default()
-            },
-            machines: NODES.map(|node| (node.to_owned(), Machine::default())).into(),
-            harm: [0.0; 2],
-            crashes: 0,
-            restored: 0,
-            tasks: BTreeMap::new(),
+            directory,
+            deployment,
+            copies: machines[HOLDER].copy_store(),
+            machines,
             links: BTreeMap::new(),
-            faults,
-            handed_over: 0,
-            moves: 0,
-            undone: 0,
+            frame_faults: 0.0,
+            harm: 0.0,
+            memory_bytes: u64::MAX,
+            analyzer_down_until: 0,
+            tally: BTreeMap::new(),
         }
+    }
+
+    pub fn count(&mut self, what: &'static str, times: u64) {
+        *self.tally.entry(what).or_default() += times;
+    }
+
+    pub fn pipeline(&mut self) -> &mut pb::Pipeline {
+        self.deployment.pipeline.as_mut().unwrap()
+    }
+
+    pub fn tasks(&self) -> impl Iterator<Item = &Task> {
+        self.machines.values().flat_map(|machine| &machine.worker).flat_map(|worker| worker.tasks.values())
+    }
+
+    pub fn task(&mut self, name: &str) -> &mut Task {
+        let machine = self.machines.get_mut(self.deployment.operators[name].node.as_str()).unwrap();
+        machine.worker.as_mut().unwrap().tasks.get_mut(name).unwrap()
+    }
+
+    pub fn totals(&self) -> impl Iterator<Item = pb::OperatorTotals> {
+        self.tasks().filter_map(|task| task.levels(self.now)?.0.totals)
+    }
+
+    /// Reads the file that has the sink's name.
+    pub fn output(&self, sink: &str) -> String {
+        let path = self.directory.path().join(&self.deployment.operators[sink].node).join("data").join(sink);
+        String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into()
     }
 
     pub fn assign(&mut self, node: &str) {
-        let plans = plans(&self.deployment, node).unwrap();
-        self.tasks.retain(|(host, name), _| host != node || plans.iter().any(|(planned, _)| planned == name));
-        let (machine, members) =
-            (self.machines.get_mut(node).unwrap(), plans.iter().map(|(name, _)| name.clone()).collect());
-        if std::mem::replace(&mut machine.members, members) != machine.members {
-            machine.round = None;
-        }
-        let is_starting = self.tasks.keys().all(|(host, _)| host != node);
-        for (name, plan) in plans {
-            let saved = machine.disk.operators.get(&name).filter(|_| is_starting).cloned();
-            match self.tasks.get_mut(&(node.into(), name.clone())) {
-                Some(task) => task.converge(plan, self.now),
-                None => drop(self.tasks.insert(
-                    (node.into(), name.clone()),
-                    Task::new(plan, Ok(saved), self.context.clone(), self.now),
-                )),
-            }
-        }
-    }
-
-    /// Takes the next step of a move, as the analyzer would, or undoes it.
-    pub fn steer(&mut self, name: &str, start_more: bool) {
-        let mut ownership = self.deployment.operators[name].clone();
-        let generation = self.deployment.generation + 1;
-        let Some(mut pending) = ownership.r#move.take() else {
-            let to = NODES[self.random.random_range(0..NODES.len())].to_owned();
-            let status = self.tasks.get(&(ownership.node.clone(), name.to_owned())).map(Task::status);
-            if ownership.recovery.is_some() {
-                if status.is_some_and(|status| status.checkpoint_generation >= ownership.epoch) {
-                    self.restored += 1;
-                    self.commit(name, pb::Ownership { recovery: None, ..ownership });
-                }
-            } else if start_more && to != ownership.node {
-                let (from, phase) = (ownership.node.clone(), MovePhase::Prepare.into());
-                ownership.r#move = Some(pb::Move { id: generation, from, to, phase, ..Default::default() });
-                self.commit(name, ownership);
-            }
-            return;
-        };
-        let target = (pending.to.clone(), name.to_owned());
-        let status =
-            self.tasks.get(&target).map(Task::status).filter(|status| status.generation >= pending.id);
-        let is_safe = |node: &String, generation| {
-            let task = self.tasks.get(&(node.clone(), name.to_owned()));
-            task.is_some_and(|task| task.status().checkpoint_generation >= generation)
-        };
-        let (source_remembers, has_arrived) =
-            (is_safe(&pending.from, pending.id), is_safe(&pending.to, ownership.epoch));
-        match (pending.phase(), status.map(|status| status.state())) {
-            (MovePhase::Prepare | MovePhase::Transfer, _) if self.random.random_bool(0.02) => {
-                self.undone += 1
-            }
-            (MovePhase::Prepare, Some(OperatorState::Prepared)) if source_remembers => {
-                pending.set_phase(MovePhase::Transfer);
-                ownership.r#move = Some(pending);
-            }
-            (MovePhase::Transfer, Some(OperatorState::Restored)) => {
-                pending.set_phase(MovePhase::Committed);
-                (ownership.node, ownership.epoch, ownership.r#move) =
-                    (pending.to.clone(), generation, Some(pending));
-            }
-            // The target has lost the snapshot, or is given up though it runs. What it has sent by
-            // then may be shed by the old owner, and would count twice.
-            (MovePhase::Committed, Some(state))
-                if state == OperatorState::Empty
-                    || (!self.deployment.shedding && self.random.random_bool(0.02)) =>
-            {
-                (ownership.node, ownership.epoch) = (pending.from, generation);
-                self.undone += 1;
-            }
-            (MovePhase::Committed, Some(OperatorState::Running)) if has_arrived => self.moves += 1,
-            _ => return,
-        }
-        self.commit(name, ownership);
-    }
-
-    fn commit(&mut self, name: &str, ownership: pb::Ownership) {
-        self.deployment.generation += 1;
-        self.deployment.operators.insert(name.into(), ownership);
-    }
-
-    /// Takes one step of a round: it begins the round, cuts an operator, or writes the checkpoint.
-    fn checkpoint(&mut self, node: &str) {
         let machine = self.machines.get_mut(node).unwrap();
-        let key = |name: &str| (node.to_owned(), name.to_owned());
-        let Some((uncut, cuts, receipts)) = &mut machine.round else {
-            let need =
-                self.tasks.iter().filter(|((host, _), _)| host == node).map(|(_, task)| task.need()).max();
-            if need == Some(CheckpointUrgency::Now)
-                || (need >= Some(CheckpointUrgency::Soon) && self.random.random_bool(0.05))
-            {
-                machine.round = Some((machine.members.clone().into(), Default::default(), Vec::new()));
-            }
-            return;
-        };
-        if let Some(name) = uncut.pop_front() {
-            let cut = self.tasks.get_mut(&key(&name)).unwrap().cut(self.now, false);
-            cuts.extend(cut.cut.map(|cut| (name.clone(), cut)));
-            return receipts.extend(cut.receipt.map(|receipt| (name, receipt)));
-        }
-        // Now and then a checkpoint waits for receivers to release what it would otherwise hold.
-        if cuts.iter_mut().map(|(_, cut)| cut.catch_up()).sum::<u64>() > 0 && self.random.random_bool(0.7) {
-            return;
-        }
-        let (_, cuts, mut receipts) = machine.round.take().unwrap();
-        let operators = cuts.into_iter().map(|(name, cut)| (name, cut.into_snapshot())).collect();
-        let checkpoint = pb::Checkpoint { operators, ..Default::default() };
-        let oldest = receipts.iter().map(|(_, receipt)| receipt.generation).min();
-        let mut recoveries = self.deployment.operators.values().flat_map(|owner| &owner.recovery);
-        if recoveries.any(|recovery| recovery.from == node) || oldest < Some(machine.replaced_at) {
-            receipts.retain(|(_, receipt)| !receipt.guarded);
-        } else {
-            machine.copy = checkpoint.clone();
-        }
-        machine.disk = checkpoint;
-        for (name, mut receipt) in receipts {
-            receipt.generation = oldest.unwrap();
-            self.tasks.get_mut(&key(&name)).unwrap().on_safe(&receipt);
-        }
+        machine.assigned = Some(self.deployment.clone());
+        machine.converge(node, self.memory_bytes, self.now);
     }
 
-    fn crash(&mut self, node: &str) {
-        self.tasks.retain(|(host, _), _| host != node);
-        self.links.remove(&(node.into(), node.into()));
+    fn harm(&mut self, node: &'static str) {
+        let (machine, later) =
+            (self.machines.get_mut(node).unwrap(), self.now + self.random.random_range(0..7 * SECOND));
+        let kind = match self.random.random_range(0..20) {
+            0..6 if node != HOLDER => ("workers killed", machine.worker = None, machine.reported.clear()).0,
+            6 => ("nodes cut off", machine.cut_until = later).0,
+            7 => ("analyzer outages", self.analyzer_down_until = later).0,
+            8..11 => return self.replace(node),
+            _ => return machine.disk.cut_power(*[0, 0, 1, 1, 2, 3, 5].choose(&mut self.random).unwrap()),
+        };
+        self.count(kind, 1);
+    }
+
+    fn reboot(&mut self, node: &'static str) {
         let machine = self.machines.get_mut(node).unwrap();
-        (machine.round, machine.members) = (None, Vec::new());
-        self.crashes += 1;
-    }
-
-    /// Restores a node's operators elsewhere, while it goes on for some time unaware.
-    fn replace(&mut self, from: &str) {
-        let (owners, machine) = (self.deployment.operators.clone(), self.machines.get_mut(from).unwrap());
-        let lost: Vec<&str> =
-            ["count", "mean"].into_iter().filter(|name| owners[*name].node == from).collect();
-        let is_copied = |name: &&str| {
-            machine.copy.operators.get(*name).is_some_and(|copy| copy.epoch == owners[*name].epoch)
-        };
-        let is_at_rest = owners.values().all(|owner| owner.r#move.is_none() && owner.recovery.is_none());
-        if is_at_rest && !lost.is_empty() && lost.iter().all(is_copied) {
-            machine.deaf_until = self.now + 2000 * MILLISECOND;
-            let (epoch, others) =
-                (self.deployment.generation + 1, NODES.into_iter().filter(|node| *node != from));
-            machine.replaced_at = epoch;
-            for (name, node) in lost.into_iter().zip(others) {
-                let recovery =
-                    Some(pb::Recovery { from: from.into(), holder: "holder".into(), optional: false });
-                self.commit(
-                    name,
-                    pb::Ownership { node: node.into(), epoch, recovery, ..owners[name].clone() },
-                );
+        if machine.disk.has_failed() {
+            (machine.worker, machine.reported, machine.boots) = (None, BTreeMap::new(), machine.boots + 1);
+            machine.disk.power_on();
+            if node == HOLDER {
+                self.copies = machine.copy_store();
             }
+            self.count("power cuts", 1);
         }
     }
 
     pub fn tick(&mut self) {
         self.now += 10 * MILLISECOND;
+        for node in NODES.into_iter().chain([HOLDER]) {
+            if self.random.random_bool(self.harm) {
+                self.harm(node);
+            }
+            self.reboot(node);
+        }
+        self.copies.assign(self.duties());
         for node in NODES {
-            if self.random.random_bool(self.harm[0]) {
-                self.crash(node);
+            let machine = self.machines.get_mut(node).unwrap();
+            let is_heard =
+                machine.deaf_until.max(machine.cut_until).max(self.analyzer_down_until) <= self.now;
+            if machine.worker.is_none() {
+                self.links.remove(&(node.into(), node.into()));
             }
-            if self.random.random_bool(0.3) && self.machines[node].deaf_until <= self.now {
-                self.assign(node);
+            if is_heard && machine.assigned.as_ref() != Some(&self.deployment) && self.random.random_bool(0.3)
+            {
+                machine.assigned = Some(self.deployment.clone());
+                machine.converge(node, self.memory_bytes, self.now);
+            } else if machine.worker.is_none() && self.random.random_bool(0.3) {
+                machine.converge(node, self.memory_bytes, self.now);
             }
-            self.checkpoint(node);
-        }
-        if self.random.random_bool(self.harm[1]) {
-            let node = NODES[self.random.random_range(0..NODES.len())];
-            self.replace(node);
-        }
-        for ((node, name), task) in &mut self.tasks {
-            let mut out = Vec::new();
-            let ration = [Ration::Nothing, Ration::Urgent, Ration::All, Ration::All, Ration::All]
-                [self.random.random_range(0..5)];
-            let holding = self.machines[node].round.as_ref().is_some_and(|(uncut, ..)| uncut.contains(name));
-            task.step(
-                self.now,
-                WorkBudget { ration, events: 256 },
-                holding,
-                &mut Activity::default(),
-                &mut out,
-            );
-            for Envelope { node: to, frame, events, sent_at, for_copies } in out {
-                if for_copies {
-                    let data = self.machines[&frame.to].copy.encode_to_vec();
-                    let (crc32, total_bytes) = (crc32fast::hash(&data), data.len() as u64);
-                    let chunk = pb::Chunk {
-                        data: data.into(),
-                        crc32,
-                        total_bytes,
-                        total_crc32: crc32,
-                        ..Default::default()
-                    };
-                    let frame = pb::Frame { body: Some(Body::Chunk(chunk)), ..Default::default() };
-                    task.on_frame(Envelope { node: to, frame, events, sent_at, for_copies }, self.now);
-                    continue;
-                }
-                let link = self.links.entry((node.clone(), to)).or_default();
-                let copies =
-                    if self.random.random_bool(self.faults) { self.random.random_range(0..2) * 2 } else { 1 };
-                for _ in 0..copies {
-                    let place = if self.random.random_bool(self.faults) { 0 } else { link.len() };
-                    link.insert(
-                        place,
-                        Envelope {
-                            node: node.clone(),
-                            frame: frame.clone(),
-                            events: events.clone(),
-                            sent_at,
-                            for_copies,
-                        },
-                    );
-                }
+            let Some(worker) = &mut machine.worker else { continue };
+            let (out, handed_over) = worker.step(self.now, &mut self.random);
+            if is_heard && !machine.disk.has_failed() && self.random.random_bool(0.5) {
+                machine.reported =
+                    worker.tasks.iter().map(|(name, task)| (name.clone(), task.status())).collect();
             }
+            out.into_iter().for_each(|envelope| self.send(node, envelope));
+            self.count("fused events", handed_over);
         }
-        self.hand_over();
+        let mut arrived = Vec::new();
         for ((_, to), link) in &mut self.links {
-            for arrived in link.drain(..self.random.random_range(0..=link.len())) {
-                self.tasks
-                    .get_mut(&(to.clone(), arrived.frame.to.clone()))
-                    .into_iter()
-                    .zip([arrived])
-                    .for_each(|(task, arrived)| task.on_frame(arrived, self.now));
+            arrived.extend(
+                link.drain(..self.random.random_range(0..=link.len())).map(|envelope| (to.clone(), envelope)),
+            );
+        }
+        for (to, envelope) in arrived {
+            match self.machines.get_mut(to.as_str()) {
+                Some(_) if envelope.for_copies => self.answer(envelope),
+                Some(Machine { worker: Some(worker), .. }) => worker.deliver(envelope, self.now),
+                _ => {}
             }
         }
     }
 
-    /// Fuses neighbours on one node, but only now and then, as when one of them is having its turn.
-    fn hand_over(&mut self) {
-        let streams = self.deployment.pipeline.iter().flat_map(|pipeline| &pipeline.streams);
-        for (stream, node) in streams.flat_map(|stream| NODES.map(|node| (stream, node))) {
-            let [from, to] = [&stream.from, &stream.to].map(|name| (node.to_owned(), name.clone()));
-            let Some(mut sender) = self.random.random_bool(0.6).then(|| self.tasks.remove(&from)).flatten()
-            else {
-                continue;
-            };
-            let holding =
-                self.machines[node].round.as_ref().is_some_and(|(uncut, ..)| uncut.contains(&from.1));
-            self.handed_over +=
-                self.tasks.get_mut(&to).map_or(0, |receiver| sender.hand_over(receiver, holding).events);
-            self.tasks.insert(from, sender);
+    fn answer(&mut self, Envelope { node, frame, .. }: Envelope) {
+        let to = frame.from.clone();
+        for body in self.copies.answer("u", &node, frame, self.now).unwrap_or_default() {
+            let frame = pb::Frame { to: to.clone(), body: Some(body), ..Default::default() };
+            self.send(
+                HOLDER,
+                Envelope { node: node.clone(), frame, sent_at: self.now, ..Default::default() },
+            );
         }
     }
 
-    pub fn written(&self, sink: &str) -> usize {
-        let task = self.tasks.iter().find(|((_, name), _)| name == sink);
-        task.and_then(|(_, task)| task.levels(self.now)?.0.totals)
-            .map_or(0, |totals| totals.events_in as usize)
+    fn send(&mut self, from: &str, mut envelope: Envelope) {
+        let to = std::mem::replace(&mut envelope.node, from.into());
+        let is_cut = |node: &str| self.machines.get(node).is_none_or(|machine| machine.cut_until > self.now);
+        if self.machines[from].disk.has_failed() || (from != to && (is_cut(from) || is_cut(&to))) {
+            return;
+        }
+        let link = self.links.entry((from.into(), to)).or_default();
+        let copies =
+            if self.random.random_bool(self.frame_faults) { self.random.random_range(0..2) * 2 } else { 1 };
+        for _ in 0..copies {
+            let place = if self.random.random_bool(self.frame_faults) { 0 } else { link.len() };
+            link.insert(place, envelope.clone());
+        }
     }
 
-    pub fn run(&mut self, moving: bool) {
-        for tick in 0..20_000 {
-            self.harm = self.harm.map(|chance| if tick < 2000 { chance } else { 0.0 });
+    /// Runs with faults and changes for a while, and then until every event has been handled.
+    pub fn run(&mut self, ticks: u32) {
+        for tick in 0..ticks + 30_000 {
+            self.harm = if tick < ticks { self.harm } else { 0.0 };
             self.tick();
-            // Nodes are replaced only between moves.
-            let moves_now = moving && tick < 2000 && (self.harm[1] == 0.0 || tick % 200 < 20);
-            ["count", "mean"].into_iter().for_each(|name| self.steer(name, moves_now));
-            if self.written("counts") >= ROWS && self.written("means") >= ROWS / 21 * 7 {
-                return;
+            self.steer(tick < ticks);
+            if tick >= ticks && tick % 50 == 0 && self.is_done() {
+                return assert!(
+                    self.totals().all(|totals| totals.lost == 0),
+                    "seed {} lost events",
+                    self.seed
+                );
             }
         }
-        let describe =
-            |(key, task): (_, &Task)| format!("{key:?}: {:?}, {:?}\n", task.status(), task.levels(self.now));
-        panic!("seed {} stalled:\n{}", self.seed, self.tasks.iter().map(describe).collect::<String>());
+        let describe = |task: &Task| {
+            let levels = task
+                .levels(self.now)
+                .map(|(own, _)| (own.backlog_events, own.totals.map(|totals| totals.events_in)));
+            format!("{} on {}: {:?}, {levels:?}\n", task.name, task.context.node, task.status())
+        };
+        panic!(
+            "seed {} stalled:\n{}{:?}",
+            self.seed,
+            self.tasks().map(describe).collect::<String>(),
+            self.deployment.operators
+        );
+    }
+
+    fn is_done(&mut self) -> bool {
+        let is_empty = |task: &Task| {
+            let is_finished =
+                task.levels(self.now).is_some_and(|(levels, _)| levels.finished || !task.is_source());
+            is_finished
+                && task.plan.generation == self.deployment.generation
+                && task.running.as_ref().is_some_and(RunningOperator::is_idle)
+        };
+        let is_up = self.machines.values().all(|machine| !machine.disk.has_failed());
+        is_up
+            && self.tasks().filter(|task| is_empty(task)).count() == self.deployment.operators.len()
+            && self.is_at_rest()
+    }
+}
+
+impl Machine {
+    fn copy_store(&self) -> CopyStore {
+        CopyStore::new(self.directory.join("copies"), self.disk.disk())
+    }
+
+    fn converge(&mut self, node: &str, memory_bytes: u64, now: Nanos) {
+        let Some(assigned) = &self.assigned else { return };
+        let host = Host {
+            paths: PathPolicy { allowed: vec![self.directory.join("data")], denied: vec![] },
+            scratch: self.directory.join("worker"),
+            disk: self.disk.disk(),
+            boot: Boot { id: self.boots.to_string(), time: None },
+            ..Host::default()
+        };
+        self.worker.get_or_insert_with(|| Worker::start(node, host, memory_bytes)).assign(assigned, now);
     }
 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use OperatorState::{Empty, Failed, Paused, Prepared, Restored, Running};
+use OperatorState::{Empty, Failed, Paused, Prepared, Running};
 use parking_lot::Mutex;
-use weir_control::state::{Deployment, Node};
+use weir_control::state::{Node, Ownership};
 use weir_mesh::Shutdown;
+use weir_proto::v1::MoveOutcome;
 
 use super::*;
-use crate::cluster::{agents::Agents, database::StateStore};
+use crate::cluster::{agents::Agents, database::StateStore, desired::DesiredState};
 
 /// The store refuses to save the states for which this function holds.
 struct FakeStore(Mutex<fn(&Ownership) -> bool>);
@@ -35,13 +36,13 @@ fn phase(owner: &Ownership) -> Option<MovePhase> {
 
 impl Fleet {
     fn new() -> Fleet {
-        let node = |name: &str| (name.into(), Arc::new(Node { connected: true, ..Node::default() }));
+        let node = |name: &str| (NodeName::from(name), Arc::new(Node { connected: true, ..Node::default() }));
         let operators = [("count".into(), Ownership::fresh("a".into(), 1))].into();
         let deployment = Deployment { name: "p".into(), uid: "u".into(), operators, ..Default::default() };
         let state = State {
             generation: 1,
-            nodes: ["a", "b"].map(node).into(),
-            deployments: [("p".into(), deployment.into())].into(),
+            nodes: ["a", "b"].map(node).into_iter().collect(),
+            deployments: weir_control::state::Table::unit("p".into(), deployment.into()),
             ..State::new(weir_operators::CATALOG)
         };
         let store = Arc::new(FakeStore(Mutex::new(|_| false)));
@@ -61,39 +62,49 @@ impl Fleet {
             let Some(deployment) = states.borrow_and_update().deployments.get("p").cloned() else { continue };
             let (generation, phase) = (deployment.generation, phase(&deployment.operators["count"]));
             let reached = match phase {
-                Some(MovePhase::Prepare) => [Running, Prepared],
-                Some(MovePhase::Transfer) => [Paused, Restored],
-                Some(_) => [Paused, Running],
-                None => [Running, Empty],
+                Some(MovePhase::Prepare) => ([Running, Prepared], MoveOutcome::Unspecified),
+                Some(MovePhase::Undo) => ([Running, Prepared], MoveOutcome::Undone),
+                Some(_) => ([Paused, Running], MoveOutcome::Committed),
+                None => ([Running, Empty], MoveOutcome::Unspecified),
             };
-            let mut statuses = reached.map(|state| pb::OperatorStatus {
+            let mut statuses = reached.0.map(|state| pb::OperatorStatus {
+                move_outcome: reached.1.into(),
                 state: state.into(),
                 generation,
                 checkpoint_generation: generation,
                 ..Default::default()
             });
+            // The target's checkpoint is safe only a little after the commit.
+            statuses[1].checkpoint_generation *= u64::from(phase != Some(MovePhase::Copy));
             phase.into_iter().for_each(|phase| mishap(phase, &mut statuses));
             for ((node, peer), status) in [("a", "b"), ("b", "a")].into_iter().zip(statuses) {
                 let worker =
                     pb::WorkerStatus { operators: [("count".into(), status)].into(), ..Default::default() };
                 let (workers, linked) = ([("u".into(), worker)].into(), vec![peer.into()]);
-                self.agents.report(&node.into(), pb::AgentStatus { workers, linked, ..Default::default() });
+                self.agents.report(
+                    &node.into(),
+                    pb::AgentStatus { generation, workers, linked, ..Default::default() },
+                );
             }
         }
     }
 
+    fn cluster(&self) -> Cluster<'_> {
+        Cluster { desired: &self.desired, agents: &self.agents, shutdown: &self.shutdown }
+    }
+
+    fn transfer(&self) -> Transfer {
+        Transfer::of(&self.desired.state().deployments["p"], &"count".into(), &"a".into(), &"b".into())
+    }
+
     async fn migrate(&self, mishap: impl Fn(MovePhase, &mut [pb::OperatorStatus; 2])) -> Result<(), String> {
-        let cluster = Cluster { desired: &self.desired, agents: &self.agents, shutdown: &self.shutdown };
-        let (from, to) = ("a".into(), "b".into());
-        let transfer = Transfer { pipeline: "p".into(), uid: "u".into(), operator: "count".into(), from, to };
-        let begun = self.desired.commit(|state| {
+        let transfer = self.transfer();
+        let begin = |state: &mut State| {
             transfer.begin(state, true);
-            Ok(state.generation)
-        });
-        let steps = async {
-            let committed = transfer.run(cluster, begun.unwrap(), Span::none()).await?;
-            transfer.finish(cluster, committed).await.map(drop)
+            Ok(())
         };
+        self.desired.commit(begin).unwrap();
+        let steps = async { transfer.run(self.cluster(), Span::none()).await.map(drop) };
         tokio::select! {
             outcome = steps => outcome,
             () = self.follow(mishap) => unreachable!(),
@@ -112,24 +123,34 @@ impl Fleet {
 async fn a_move_goes_through_its_phases_and_raises_the_epoch() {
     let (fleet, phases) = (Fleet::new(), Mutex::new(Vec::new()));
     fleet.migrate(|phase, _| phases.lock().push(phase)).await.unwrap();
-    assert_eq!(*phases.lock(), [MovePhase::Prepare, MovePhase::Transfer, MovePhase::Committed]);
-    assert_eq!(fleet.owner(), Ownership { epoch: Epoch(4), held: true, ..Ownership::fresh("b".into(), 1) });
+    assert_eq!(*phases.lock(), [MovePhase::Prepare, MovePhase::Copy, MovePhase::Committed]);
+    assert_eq!(
+        fleet.owner(),
+        Ownership {
+            epoch: Epoch(2),
+            held: true,
+            first_node: Some("a".into()),
+            ..Ownership::fresh("b".into(), 1)
+        }
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_target_that_fails_or_leaves_before_the_commit_changes_no_owner() {
-    for at in [MovePhase::Prepare, MovePhase::Transfer] {
+    for (at, epoch) in [(MovePhase::Prepare, 1), (MovePhase::Copy, 5)] {
         let fleet = Fleet::new();
-        let fail = |phase, [_, target]: &mut [pb::OperatorStatus; 2]| {
+        let fail = |phase, [source, target]: &mut [pb::OperatorStatus; 2]| {
             if phase == at {
+                (source.move_outcome, target.move_outcome) = (0, 0);
                 (target.state, target.error) = (Failed.into(), "it has no room".into());
             }
         };
         fleet.assert_undone(fleet.migrate(fail).await, "on b, it has no room");
-        assert_eq!(fleet.owner().epoch, Epoch(1));
+        assert_eq!(fleet.owner().epoch, Epoch(epoch));
 
         let fleet = Fleet::new();
-        let leave = |phase, _: &mut _| {
+        let leave = |phase, statuses: &mut [pb::OperatorStatus; 2]| {
+            statuses.iter_mut().filter(|_| phase == at).for_each(|status| status.move_outcome = 0);
             if phase == at && fleet.desired.state().is_connected(&"b".into()) {
                 fleet.desired.note(&"b".into(), |node| node.connected = false);
             }
@@ -164,35 +185,62 @@ async fn an_operator_leaves_a_disk_that_cannot_be_written_but_not_one_that_canno
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_commit_that_the_store_refuses_undoes_the_move() {
+async fn a_commit_that_the_store_refuses_or_a_stop_prevents_is_made_later() {
     let fleet = Fleet::new();
     *fleet.store.0.lock() = |owner| phase(owner) == Some(MovePhase::Committed);
-    fleet.assert_undone(fleet.migrate(|_, _| {}).await, "the analyzer's store failed: the disk is full");
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_paused_operator_is_resumed_once_the_store_works_again() {
-    let fleet = Fleet::new();
-    *fleet.store.0.lock() = |owner| matches!(phase(owner), None | Some(MovePhase::Committed));
-    assert!(
-        fleet.migrate(|_, _| {}).await.unwrap_err().ends_with("as soon as the analyzer's store works again")
-    );
-    fleet.desired.retry_writes();
-    assert_eq!(phase(&fleet.owner()), Some(MovePhase::Transfer));
-
-    *fleet.store.0.lock() = |_| false;
-    fleet.desired.retry_writes();
-    assert_eq!(fleet.owner(), Ownership::fresh("a".into(), 1));
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn an_analyzer_that_stops_undoes_a_move_that_is_not_committed() {
-    let fleet = Fleet::new();
-    let stop = |phase, [_, target]: &mut [pb::OperatorStatus; 2]| {
-        if phase == MovePhase::Transfer {
-            target.set_state(Prepared);
+    let stop = |phase, _: &mut _| {
+        if phase == MovePhase::Copy {
             fleet.shutdown.cancel();
         }
     };
-    fleet.assert_undone(fleet.migrate(stop).await, "the analyzer is stopping");
+    assert!(!fleet.migrate(stop).await.unwrap_err().contains("was undone"));
+    fleet.transfer().advance(fleet.cluster());
+    assert_eq!(phase(&fleet.owner()), Some(MovePhase::Copy));
+
+    *fleet.store.0.lock() = |_| false;
+    fleet.transfer().advance(fleet.cluster());
+    assert_eq!((fleet.owner().node.as_str(), phase(&fleet.owner())), ("b", Some(MovePhase::Committed)));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn once_an_undo_is_asked_for_only_the_target_can_say_that_it_came_too_late() {
+    for (target_says, owner) in [(MoveOutcome::Committed, "b"), (MoveOutcome::Undone, "a")] {
+        let fleet = Fleet::new();
+        let race = |phase, [source, target]: &mut [pb::OperatorStatus; 2]| match phase {
+            MovePhase::Copy => {
+                (source.move_outcome, target.move_outcome, target.checkpoint_error) = (0, 0, "slow".into())
+            }
+            MovePhase::Undo => {
+                (source.move_outcome, target.move_outcome) =
+                    (MoveOutcome::Committed.into(), target_says.into())
+            }
+            _ => {}
+        };
+        assert_eq!(fleet.migrate(race).await.is_ok(), owner == "b");
+        assert_eq!((fleet.owner().node.as_str(), fleet.owner().moving), (owner, None));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_lost_target_that_may_have_released_input_keeps_the_operator_until_it_is_given_up() {
+    let fleet = Fleet::new();
+    let vanish = |phase, [_, target]: &mut [pb::OperatorStatus; 2]| {
+        if phase == MovePhase::Committed {
+            *target = pb::OperatorStatus::default();
+            fleet.shutdown.cancel();
+        }
+    };
+    let _ = fleet.migrate(vanish).await;
+    let fail_over = |state: &mut State| {
+        Arc::make_mut(&mut state.deployment_mut(&"p".into()).unwrap().pipeline).failover = true;
+        Ok(())
+    };
+    fleet.desired.commit(fail_over).unwrap();
+    for (is_given_up, owner) in [(false, "b"), (true, "a")] {
+        fleet
+            .desired
+            .note(&"b".into(), |node| (node.connected, node.lost, node.drained) = (false, true, is_given_up));
+        fleet.transfer().advance(fleet.cluster());
+        assert_eq!((fleet.owner().node.as_str(), fleet.owner().moving.is_none()), (owner, is_given_up));
+    }
 }
