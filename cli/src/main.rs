@@ -57,6 +57,9 @@ enum Command {
     Tail(watch::Tail),
     /// Show what a running operator holds for its keys
     State(commands::state::Args),
+    /// List the nodes of an OPC UA server
+    #[cfg(feature = "opcua")]
+    Browse(commands::browse::Args),
     /// Show what a pipeline's workers and programs have printed
     Logs(watch::Logs),
     /// List recent decisions and their reasons
@@ -160,6 +163,8 @@ fn main() -> ExitCode {
         Command::Health(args) => block_on(args.run(&server)),
         Command::Tail(args) => block_on(args.run(&server, json)),
         Command::State(args) => block_on(args.run(&server)),
+        #[cfg(feature = "opcua")]
+        Command::Browse(args) => block_on(args.run()),
         Command::Logs(args) => block_on(args.run(&server, json)),
         Command::Decisions(args) => block_on(args.run(&server, json)),
         Command::Explain(args) => block_on(args.run(&server)),

@@ -95,6 +95,10 @@ impl Confinement {
         let own = host.for_team(team);
         for directory in own.paths.allowed.iter().filter(|own| !team.is_empty() && !own.exists()) {
             let is_first = directory.parent().is_some_and(|teams| !teams.exists());
+            // A default-team program could have planted a link, to have a directory made and handed over elsewhere.
+            if directory.ancestors().take(2).any(Path::is_symlink) {
+                continue;
+            }
             // If this fails, the operator that needs the directory says so.
             let made = fs::create_dir_all(directory)
                 .and_then(|()| self.user.as_ref().map_or(Ok(()), |user| hand_over(directory, user, 0)));

@@ -196,6 +196,7 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         enforcement_note: enforcer.note.clone(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
         checkpoint_format: weir_proto::CHECKPOINT_FORMAT,
+        connectors: weir_operators::CONNECTORS.iter().map(ToString::to_string).collect(),
         ..Default::default()
     };
     let interval = args.report_interval.max(Duration::from_millis(50));

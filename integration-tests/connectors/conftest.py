@@ -11,6 +11,7 @@ from certificates import Certificates
 from children import free_ports
 from cluster import Cluster
 from kafka_server import Kafka
+from pipelines import Flow
 from postgres_server import Postgres
 from servers import InfluxDB, Link, Mosquitto
 
@@ -61,6 +62,11 @@ def session_influxdb(directory: Path) -> Iterator[InfluxDB]:
 def cluster(session_cluster: Cluster) -> Iterator[Cluster]:
     yield session_cluster
     session_cluster.reset()
+
+
+@pytest.fixture
+def flow(cluster: Cluster) -> Flow:
+    return Flow(cluster)
 
 
 @pytest.fixture

@@ -4,6 +4,8 @@ pub mod access;
 pub mod apply;
 pub mod audit;
 pub mod backup;
+#[cfg(feature = "opcua")]
+pub mod browse;
 pub mod certs;
 pub mod decisions;
 pub mod demo;

@@ -12,4 +12,4 @@ mod registry;
 mod tests;
 pub mod transforms;
 
-pub use registry::{CATALOG, KINDS};
+pub use registry::{CATALOG, CONNECTORS, KINDS};

@@ -19,10 +19,15 @@ pub const KINDS: &[Kind] = &[
     connectors::mqtt::source::KIND,
     connectors::http_source::KIND,
     connectors::grpc_source::KIND,
+    connectors::kafka::SOURCE,
+    connectors::opcua::KIND,
+    connectors::modbus::KIND,
     connectors::file::sink::KIND,
     connectors::mqtt::sink::KIND,
     connectors::http_sink::KIND,
     connectors::grpc_sink::KIND,
+    connectors::kafka::SINK,
+    connectors::postgres::SINK,
     transforms::senml_parse::KIND,
     transforms::filter::KIND,
     transforms::map::KIND,
@@ -43,6 +48,22 @@ pub const KINDS: &[Kind] = &[
     transforms::decision_tree::KIND,
     transforms::linear_regression::KIND,
     transforms::external::KIND,
+];
+
+/// This build can run these of the connectors that are optional.
+pub const CONNECTORS: &[&str] = &[
+    #[cfg(feature = "influx")]
+    "influx",
+    #[cfg(feature = "kafka")]
+    "kafka",
+    #[cfg(feature = "modbus")]
+    "modbus",
+    #[cfg(feature = "opcua")]
+    "opcua",
+    #[cfg(feature = "postgres")]
+    "postgres",
+    #[cfg(feature = "sparkplug")]
+    "sparkplug",
 ];
 
 /// Validation and the control plane see the kinds through this catalog.

@@ -164,7 +164,7 @@ impl Input {
         let format = match self.format {
             Format::Jsonl => "jsonl",
             Format::Csv => "csv",
-            Format::Senml | Format::Lines | Format::Value => "lines",
+            Format::Senml | Format::Lines | Format::Value | Format::Influx | Format::Sparkplug => "lines",
         };
         let source =
             json!({"path": INPUT_FILE, "format": format, "loop": true, "rate": rate, "limit": limit});

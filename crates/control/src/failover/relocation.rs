@@ -112,6 +112,7 @@ pub fn inputs(state: &State, deployment: &Deployment, cause: Cause) -> pb::Decis
         unschedulable: node.unschedulable && !node.drained,
         outdated: node.is_outdated(),
         capacity_millicores: node.agent.capacity_millicores,
+        connectors: node.agent.connectors.clone(),
     };
     let chooses_nodes = !matches!(cause, Cause::Manual(_) | Cause::NewDisk(_));
     let nodes = state.nodes.iter().filter(|_| chooses_nodes).map(known).collect();
@@ -131,6 +132,7 @@ pub fn recall(
             site: known.site.clone(),
             site_kind: kind.into(),
             capacity_millicores: known.capacity_millicores,
+            connectors: known.connectors.clone(),
             checkpoint_format: if known.outdated { 0 } else { weir_proto::CHECKPOINT_FORMAT },
             ..Default::default()
         };

@@ -20,7 +20,7 @@ use std::{
 pub use weir_model::pipeline::durability::anchor;
 use weir_model::{
     Problems,
-    catalog::Catalog,
+    catalog::{Catalog, connectors},
     ids::{NodeName, OperatorName},
     labels::{self, is_selector},
     pipeline::{
@@ -33,10 +33,25 @@ use weir_proto::v1 as pb;
 
 use crate::state::{Deployment, Node, Ownership, Placement, State, Tag};
 
-/// Returns whether `pin` and `allow` let the operator run on the node.
+/// Returns whether `pin`, `allow` and the agent's connectors let the operator run on the node.
 pub fn permits(pipeline: &pb::Pipeline, operator: &pb::Operator, node: &Node) -> bool {
     let is_home = || home(pipeline, operator).is_none_or(|site| node.agent.site == site);
-    (operator.pin.is_empty() || is_pinned_to(operator, node)) && is_home() && allows(pipeline, operator, node)
+    (operator.pin.is_empty() || is_pinned_to(operator, node))
+        && is_home()
+        && allows(pipeline, operator, node)
+        && lacking_connector(pipeline, operator, node).is_none()
+}
+
+/// Returns a connector that the node's agent would need to run the operator, and was built without.
+pub fn lacking_connector(
+    pipeline: &pb::Pipeline,
+    operator: &pb::Operator,
+    node: &Node,
+) -> Option<&'static str> {
+    // An agent of the first release cannot even read a pipeline that has one.
+    let read = if node.is_outdated() { &pipeline.operators[..] } else { std::slice::from_ref(operator) };
+    let mut needed = read.iter().flat_map(connectors::needed_by).filter(|_| node.has_attached());
+    needed.find(|name| !node.agent.connectors.iter().any(|own| own == name))
 }
 
 pub fn is_pinned_to(operator: &pb::Operator, node: &Node) -> bool {
@@ -189,6 +204,13 @@ pub fn check_names(state: &State, pipeline: &pb::Pipeline) -> Result<(), Problem
                 Some((node, None)) => {
                     problems.add(path, format!("no node is called `{node}`"), suggest(node, nodes()))
                 }
+                Some((node, Some(host))) if lacking_connector(pipeline, operator, host).is_some() => {
+                    let lacking = lacking_connector(pipeline, operator, host).unwrap_or_default();
+                    let fix = format!(
+                        "give it an agent that is built with the feature `{lacking}`, or choose another node"
+                    );
+                    problems.add(path, format!("the agent on {node} lacks the connector `{lacking}`"), fix)
+                }
                 Some((node, Some(host))) if is_sound && !permits(pipeline, operator, host) => {
                     problems.add(
                         path,
@@ -221,6 +243,9 @@ pub fn constraints(pipeline: &pb::Pipeline, operator: &pb::Operator) -> String {
         (!pipeline.within.is_empty())
             .then(|| format!("the pipeline's `within` is {}", labels::selector(&pipeline.within))),
         (!pipeline.team.is_empty()).then(|| "a team's pipeline needs an agent of this release".to_owned()),
+        Some(Vec::from_iter(connectors::needed_by(operator)).join("` and `"))
+            .filter(|needed| !needed.is_empty())
+            .map(|needed| format!("it needs an agent with the connector `{needed}`")),
         pipeline.steering.as_ref().map(|steering| match steering.nodes.join(", ") {
             nodes if nodes.is_empty() => "its engine has no workers".to_owned(),
             nodes => format!("its engine has workers on {nodes}"),

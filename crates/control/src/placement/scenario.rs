@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use weir_model::{
+    catalog::connectors,
     ids::NodeName,
     labels::is_selector,
     pipeline::{
@@ -12,7 +13,7 @@ use weir_model::{
 };
 use weir_proto::v1 as pb;
 
-use super::{allows, is_free, topology::Topology};
+use super::{allows, is_free, lacking_connector, topology::Topology};
 use crate::{
     health::assess,
     state::{Deployment, Ownership, State, to_message},
@@ -210,7 +211,17 @@ fn allowed(
 ) -> Vec<String> {
     let avoids =
         |node: &String| owner.is_some_and(|owner| *node != owner.node && owner.avoids.contains_key(node));
+    // The cost model does not see the traffic to a connector's server, so it would drag the connector across the WAN.
+    let is_an_end = streams::is_source(pipeline, &written.name) || streams::is_sink(pipeline, &written.name);
+    let stays = is_an_end
+        && written.allow.is_empty()
+        && pipeline.engine.is_none()
+        && is_free(pipeline, written, state.catalog);
+    let site =
+        owner.filter(|_| stays).and_then(|owner| state.nodes.get(&owner.node)).map(|node| &node.agent.site);
     let is_plain = pipeline.allow.is_empty()
+        && site.is_none()
+        && pipeline.operators.iter().all(|operator| connectors::needed_by(operator).next().is_none())
         && pipeline.engine.is_none()
         && !written.allow.iter().any(|place| is_selector(place));
     if is_plain && owner.is_none_or(|owner| owner.avoids.is_empty()) {
@@ -218,7 +229,12 @@ fn allowed(
         return written.allow.iter().filter(exists).cloned().collect();
     }
     let is_allowed = |name: &&String| {
-        !avoids(name) && state.nodes.get(*name).is_some_and(|node| allows(pipeline, written, node))
+        !avoids(name)
+            && state.nodes.get(*name).is_some_and(|node| {
+                allows(pipeline, written, node)
+                    && lacking_connector(pipeline, written, node).is_none()
+                    && site.is_none_or(|site| node.agent.site == *site)
+            })
     };
     nodes.iter().map(|node| &node.name).filter(is_allowed).cloned().collect()
 }

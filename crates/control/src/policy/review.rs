@@ -191,9 +191,14 @@ pub fn undo(deployment: &Deployment, inputs: &pb::ReviewInputs) -> Option<pb::De
 /// If `decision` takes moves back, this keeps the loop from repeating them.
 pub fn avoid(deployment: &mut Deployment, decision: &pb::Decision, now: SystemTime) {
     for pb::Migration { operator, from, .. } in decision.migrations.iter().filter(|_| decision.undoes > 0) {
-        if let Some(owner) = deployment.operators.get_mut(operator) {
-            owner.avoids.insert(from.clone().into(), now + AVOIDED_FOR);
-        }
+        keep_off(deployment, operator, from, now);
+    }
+}
+
+/// Keeps the loop from moving the operator to this node for a while.
+pub fn keep_off(deployment: &mut Deployment, operator: &str, node: &str, now: SystemTime) {
+    if let Some(owner) = deployment.operators.get_mut(operator) {
+        owner.avoids.insert(node.into(), now + AVOIDED_FOR);
     }
 }
 

@@ -1,6 +1,6 @@
 //! How sources read records, and how sinks write them.
 
-use super::settings::{flag, names, optional_text};
+use super::settings::{distinct_names, flag, names, optional_text, text_or};
 use crate::reader::Fields;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -13,6 +13,32 @@ pub enum Format {
     Lines,
     /// Each line becomes the field `value`, typed like a CSV cell.
     Value,
+    /// This is InfluxDB's line protocol.
+    Influx,
+    /// Its messages are binary, and depend on earlier ones.
+    Sparkplug,
+}
+
+/// Numbers count this unit since the Unix epoch. The value is its length in nanoseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TimeUnit {
+    Seconds = 1_000_000_000,
+    Millis = 1_000_000,
+    Micros = 1000,
+    Nanos = 1,
+}
+
+impl TimeUnit {
+    pub const NAMES: [(&str, TimeUnit); 4] = [
+        ("s", TimeUnit::Seconds),
+        ("ms", TimeUnit::Millis),
+        ("us", TimeUnit::Micros),
+        ("ns", TimeUnit::Nanos),
+    ];
+}
+
+pub fn time_unit(fields: &Fields) -> Option<TimeUnit> {
+    fields.get("time_unit").and_then(|field| field.choice(&TimeUnit::NAMES))
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -27,6 +53,8 @@ pub struct Decoding {
     pub decimal: Option<Decimal>,
     /// If this is set, SenML's units are kept.
     pub units: bool,
+    /// This is the unit of the line protocol's times. If unset, it is inferred from their size.
+    pub time_unit: Option<TimeUnit>,
     /// A network source puts each message's arrival time in this field.
     pub arrival_field: Option<String>,
 }
@@ -43,13 +71,31 @@ pub enum Encoding {
     Csv(Vec<String>),
     Senml,
     RiotBench,
+    Influx(LineProtocol),
+}
+
+/// This says how a record becomes a point of InfluxDB's line protocol.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LineProtocol {
+    /// If unset, the record's field `measurement` has it.
+    pub measurement: Option<String>,
+    /// If unset, every text is a tag.
+    pub tags: Option<Vec<String>>,
+    /// Other numbers are written as floats, since JSON does not tell 21 from 21.0 and a field has one type.
+    pub integers: Vec<String>,
+    pub time: String,
+    pub time_unit: Option<TimeUnit>,
 }
 
 impl Encoding {
-    /// Lists the fields that are written as CSV columns.
+    /// Lists the fields that are written as CSV columns, or as tags.
     pub fn columns(&self) -> Vec<&str> {
-        let Encoding::Csv(columns) = self else { return Vec::new() };
-        columns.iter().map(String::as_str).collect()
+        match self {
+            Encoding::Csv(names) | Encoding::Influx(LineProtocol { tags: Some(names), .. }) => {
+                names.iter().map(String::as_str).collect()
+            }
+            _ => Vec::new(),
+        }
     }
 }
 
@@ -64,6 +110,14 @@ impl Format {
 }
 
 pub fn decoding(fields: &Fields, default: Format) -> Decoding {
+    let decoding = any_decoding(fields, default);
+    if decoding.format == Format::Sparkplug {
+        fields.refuse("format", "only an `mqtt-source` reads Sparkplug", "use one, or another format");
+    }
+    decoding
+}
+
+fn any_decoding(fields: &Fields, default: Format) -> Decoding {
     use Format::*;
     let formats = [
         ("jsonl", Jsonl),
@@ -72,6 +126,8 @@ pub fn decoding(fields: &Fields, default: Format) -> Decoding {
         ("senml", Senml),
         ("lines", Lines),
         ("value", Value),
+        ("influx", Influx),
+        ("sparkplug", Sparkplug),
     ];
     let format = fields.get("format").and_then(|field| field.choice(&formats));
     let (columns, text, units) = (names(fields, "columns"), names(fields, "text"), flag(fields, "units"));
@@ -91,7 +147,38 @@ pub fn decoding(fields: &Fields, default: Format) -> Decoding {
     if format != Senml {
         fields.refuse("units", "only SenML has `units`", "remove it, or use `format: senml`");
     }
-    Decoding { format, columns, text, separator, decimal, units, arrival_field: None }
+    if format != Influx {
+        fields.refuse("time_unit", "only `influx` has `time_unit`", "remove it, or use `format: influx`");
+    }
+    Decoding {
+        format,
+        columns,
+        text,
+        separator,
+        decimal,
+        units,
+        time_unit: time_unit(fields),
+        arrival_field: None,
+    }
+}
+
+pub fn mqtt_decoding(fields: &Fields) -> Decoding {
+    Decoding { arrival_field: optional_text(fields, "arrival_field"), ..any_decoding(fields, Format::Jsonl) }
+}
+
+fn line_protocol(fields: &Fields) -> LineProtocol {
+    // An empty list says that no text is a tag.
+    let tags = |field: crate::reader::Field| match field.json().as_array().is_some_and(Vec::is_empty) {
+        true => Some(Vec::new()),
+        false => distinct_names(field),
+    };
+    LineProtocol {
+        measurement: optional_text(fields, "measurement"),
+        tags: fields.get("tags").and_then(tags),
+        integers: names(fields, "integers"),
+        time: text_or(fields, "time", "timestamp"),
+        time_unit: time_unit(fields),
+    }
 }
 
 pub fn message_decoding(fields: &Fields) -> Decoding {
@@ -99,9 +186,14 @@ pub fn message_decoding(fields: &Fields) -> Decoding {
 }
 
 pub fn encoding(fields: &Fields) -> Encoding {
-    let formats = ["jsonl", "json", "csv", "senml", "riotbench"].map(|name| (name, name));
+    let formats = ["jsonl", "json", "csv", "senml", "riotbench", "influx"].map(|name| (name, name));
     let format = fields.get("format").and_then(|field| field.choice(&formats));
-    let columns = names(fields, "columns");
+    let (columns, points) = (names(fields, "columns"), line_protocol(fields));
+    for key in ["measurement", "tags", "integers", "time", "time_unit"] {
+        if format != Some("influx") {
+            fields.refuse(key, &format!("only `influx` has `{key}`"), "remove it, or use `format: influx`");
+        }
+    }
     let encoding = match format.unwrap_or(if columns.is_empty() { "jsonl" } else { "csv" }) {
         "csv" => {
             if columns.is_empty() {
@@ -111,6 +203,7 @@ pub fn encoding(fields: &Fields) -> Encoding {
         }
         "senml" => Encoding::Senml,
         "riotbench" => Encoding::RiotBench,
+        "influx" => Encoding::Influx(points),
         _ => Encoding::Jsonl,
     };
     fields.refuse("columns", "only CSV has `columns`", "remove it, or use `format: csv`");

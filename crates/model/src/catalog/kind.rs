@@ -125,12 +125,12 @@ pub trait Settings: Any + Debug + Send + Sync {
         self.role() != Role::Transform && self.path().is_none()
     }
 
-    /// Such a source reads several files at once, so the order of its rows depends on when they grow.
-    fn merges_files(&self) -> bool {
+    /// Such a source reads several files or partitions at once, so the order of its rows depends on when they grow.
+    fn merges_inputs(&self) -> bool {
         false
     }
 
-    /// Such a sink commits its position with its output, and so delivers each event once.
+    /// Such a sink delivers each event once, and takes back what a power cut has undone.
     fn is_transactional(&self) -> bool {
         false
     }
@@ -140,7 +140,7 @@ pub trait Settings: Any + Debug + Send + Sync {
         None
     }
 
-    /// Says what ties the operator to its node. Paths, addresses and secrets mean something else on another.
+    /// Says what ties the operator to its node. Files, ports and journals cannot go to another.
     fn anchor(&self) -> Option<String> {
         Some(format!("it uses the file {} on its node", self.path()?))
     }

@@ -2,6 +2,7 @@
 //!
 //! The kinds themselves are in `weir-operators`, which hands them to this crate as a [`Catalog`].
 
+pub mod connectors;
 mod engines;
 pub mod formats;
 mod kind;
@@ -10,7 +11,7 @@ pub mod settings;
 
 pub use self::{
     engines::*,
-    formats::{Decimal, Decoding, Encoding, Format},
+    formats::{Decimal, Decoding, Encoding, Format, LineProtocol, TimeUnit},
     kind::{Admission, Catalog, Kind, MAIN, REJECTED, Role, Settings, read_kind},
     network::{Broker, SECRET_PREFIX, Secret, Tls},
     settings::stays_inside,

@@ -49,7 +49,7 @@ impl Broker {
 
     /// A loopback address names a different broker on each node.
     pub fn is_local(&self) -> bool {
-        self.host == "localhost" || self.host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
+        is_loopback(&self.host)
     }
 
     /// Returns whether the broker would take the two for one client.
@@ -61,6 +61,29 @@ impl Broker {
             && self.client_id.is_some()
             && self.client_id == other.client_id
     }
+}
+
+pub fn is_loopback(host: &str) -> bool {
+    host.eq_ignore_ascii_case("localhost")
+        || host.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
+}
+
+/// Reads `HOST` or `HOST:PORT`. The host comes back without the brackets of an IPv6 address.
+pub fn host_and_port(text: &str, default_port: u16) -> Option<(String, u16)> {
+    let authority = text.parse::<http::uri::Authority>().ok().filter(|_| !text.contains(['@', '%']))?;
+    let port = if authority.host() == text { default_port } else { authority.port_u16()? };
+    let host = authority.host().trim_matches(['[', ']']).to_lowercase();
+    (!host.is_empty()).then_some((host, port))
+}
+
+/// Reads `username` and `password`.
+pub fn login(fields: &Fields) -> (Option<Secret>, Option<Secret>) {
+    let username = fields.get("username").and_then(|field| text_or_secret(&field));
+    let password = fields.get("password").and_then(|field| secret(&field));
+    if password.is_some() && username.is_none() {
+        fields.refuse("password", "a password needs a `username`", "add one");
+    }
+    (username, password)
 }
 
 fn secret_place(fields: &Fields) -> Option<Secret> {
@@ -143,11 +166,7 @@ pub fn broker(fields: &Fields) -> Option<Broker> {
     let version_5 = fields.get("version").and_then(|field| field.choice(&[("3.1.1", false), ("5", true)]));
     let (acknowledged, client_id) =
         (count_or(fields, "qos", 0..=1, 1) == 1, optional_text(fields, "client_id"));
-    let username = fields.get("username").and_then(|field| text_or_secret(&field));
-    let password = fields.get("password").and_then(|field| secret(&field));
-    if password.is_some() && username.is_none() {
-        fields.refuse("password", "a password needs a `username`", "add one");
-    }
+    let (username, password) = login(fields);
     let (url, tls) = address?;
     if url.path() != "/" || url.query().is_some() {
         fields.refuse("broker", "a broker's URL ends with its host or port", "put the topic in `topic`");

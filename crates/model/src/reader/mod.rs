@@ -217,9 +217,18 @@ impl<'a> Field<'a> {
         one: impl FnOnce(&Field) -> Option<T>,
         mapping: impl FnOnce(&Fields) -> Option<T>,
     ) -> Option<T> {
+        self.one_or_table(one, |field| field.mapping(mapping)?)
+    }
+
+    /// Reads a value that is either a mapping whose keys the user chooses, or something else.
+    pub fn one_or_table<T>(
+        &self,
+        one: impl FnOnce(&Field) -> Option<T>,
+        table: impl FnOnce(&Field) -> Option<T>,
+    ) -> Option<T> {
         match self.tree.value {
-            _ if self.sketch.is_some() => one(self).or(self.mapping(mapping)?),
-            Value::Map(_) => self.mapping(mapping)?,
+            _ if self.sketch.is_some() => one(self).or(table(self)),
+            Value::Map(_) => table(self),
             _ => one(self),
         }
     }

@@ -119,18 +119,34 @@ impl Host {
         }
     }
 
-    pub fn read_secret_file(&self, path: &str) -> anyhow::Result<Vec<u8>> {
+    /// Finds a file that holds a secret or a certificate.
+    pub fn secret_file(&self, path: &str) -> anyhow::Result<PathBuf> {
         let allowed = [&self.secret_paths[..], &self.paths.allowed].concat();
         ensure!(!allowed.is_empty(), "the agent has no place for {path}; start it with --secret-path DIR");
         let denied =
             self.paths.denied.iter().filter(|denied| !self.secret_paths.contains(denied)).cloned().collect();
-        let (path, mut contents) = (PathPolicy { allowed, denied }.resolve(path)?, Vec::new());
+        PathPolicy { allowed, denied }.resolve(path)
+    }
+
+    pub fn read_secret_file(&self, path: &str) -> anyhow::Result<Vec<u8>> {
+        let (path, mut contents) = (self.secret_file(path)?, Vec::new());
         let mut read = || {
             ensure!(path.metadata()?.is_file(), "it is not a regular file");
             Ok(File::open(&path)?.take(LARGEST_SECRET_FILE).read_to_end(&mut contents)?)
         };
         read().with_context(|| format!("cannot read {}", path.display()))?;
         Ok(contents)
+    }
+
+    /// Looks up a user's name and password, if there is a name.
+    pub fn login(
+        &self,
+        name: &Option<Secret>,
+        password: &Option<Secret>,
+    ) -> anyhow::Result<Option<(String, String)>> {
+        let Some(name) = name else { return Ok(None) };
+        let password = password.as_ref().map(|secret| self.secret(secret)).transpose()?;
+        Ok(Some((self.secret(name)?, password.unwrap_or_default())))
     }
 
     /// Looks up a secret. No error message contains its value.

@@ -5,7 +5,9 @@ use std::{fmt, ops::Deref, path::PathBuf, sync::Arc};
 use weir_model::catalog::{self, Role, Settings};
 use weir_proto::v1 as pb;
 
-use super::{BuiltOperator, OperatorContext, OperatorSpec, clock::Nanos, host::Host, state::State};
+use super::{
+    BuiltOperator, OperatorContext, OperatorSpec, clock::Nanos, host::Host, probe::Probe, state::State,
+};
 use crate::api::{Operator, Source};
 
 /// Each kind's file has one of these, which the registry lists.
@@ -34,6 +36,11 @@ pub trait Build: Settings {
     /// Checks that the operator could run on this node. It changes nothing and makes no connection.
     fn check_on_node(&self, _: &pb::Operator, _: &Host) -> anyhow::Result<()> {
         Ok(())
+    }
+
+    /// Asks the operator's server what can be known in advance. For a move, it also matters that the server answers.
+    fn probe(&self, _: &Host, _is_for_move: bool) -> Option<Probe> {
+        None
     }
 
     /// Reads the operator's carried files as it would itself, before they are sent anywhere.

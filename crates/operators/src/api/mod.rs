@@ -2,11 +2,13 @@
 
 pub mod background;
 pub mod clock;
+pub mod delivered;
 pub mod fsync;
 pub mod host;
 mod kind;
 pub mod output;
 pub mod paths;
+pub mod probe;
 pub mod ring;
 pub mod sandbox;
 pub mod state;
@@ -26,6 +28,8 @@ use weir_record::{Record, formats::BadRow};
 #[derive(Clone, Debug, PartialEq)]
 pub struct OperatorSpec {
     pub name: String,
+    /// This is the deployment's name.
+    pub pipeline: String,
     /// This is the deployment's uid.
     pub uid: String,
     /// This is the generation in which the operator last started afresh.
@@ -44,6 +48,8 @@ pub struct OperatorContext {
     /// This is cancelled when the operator must stop, so that it does not keep waiting for a program.
     pub stopping: Shutdown,
     pub store: state::State,
+    /// The operator is built ahead of a move, so it must not reach out before it has a turn.
+    pub is_standby: bool,
 }
 
 /// A condition is what users are told about a running operator.
@@ -130,6 +136,17 @@ pub trait Operator: Send {
         Condition::default()
     }
 
+    /// Runs before every turn with the operator's epoch, and with `None` while another node might have it too.
+    fn on_ownership(&mut self, _epoch: Option<u64>) {}
+
+    /// Returns how far its output had got in the last [`Operator::state`].
+    fn saved_position(&self) -> u64 {
+        0
+    }
+
+    /// No node will ever take it back before this [`Operator::saved_position`].
+    fn on_safe(&mut self, _position: u64) {}
+
     /// Ends what it does in the background, so that its state stays as it is.
     fn close(&mut self) {}
 
@@ -142,8 +159,8 @@ pub trait Operator: Send {
         Vec::new()
     }
 
-    /// Carries on from `state` and from what its store holds now. This runs before any input. A sink never moves,
-    /// and gets its state when built.
+    /// Carries on from `state` and from what its store holds now. This runs before any input. A sink gets its
+    /// state when it is built.
     fn restore(&mut self, _state: &[u8]) -> anyhow::Result<()> {
         Ok(())
     }
@@ -209,6 +226,11 @@ pub trait Source: Send {
 
     /// Makes the source check that it is not cut off, if it has to ask a peer to know that.
     fn probe(&self) {}
+
+    /// Returns whether the order of its rows is left to chance, so that a crash could change it.
+    fn interleaves(&self) -> bool {
+        false
+    }
 
     /// Reports each loss of input once: how many events were lost, if that is known, and why.
     fn take_loss(&mut self) -> Option<(u64, String)> {
@@ -280,8 +302,16 @@ pub enum BuiltOperator {
 
 impl OperatorSpec {
     pub fn of(config: Config) -> OperatorSpec {
-        let (name, uid) = Default::default();
-        OperatorSpec { name, uid, incarnation: 0, config, files: BTreeMap::new(), senders: Vec::new() }
+        let (name, pipeline, uid) = Default::default();
+        OperatorSpec {
+            name,
+            pipeline,
+            uid,
+            incarnation: 0,
+            config,
+            files: BTreeMap::new(),
+            senders: Vec::new(),
+        }
     }
 
     /// Returns the path of one of the operator's carried files.
@@ -298,15 +328,20 @@ impl OperatorContext {
     /// Makes a context for an operator that runs outside a worker.
     pub fn alone(host: Host) -> OperatorContext {
         let store = state::MemoryStore::default().shared();
-        OperatorContext { host: Arc::new(host), wake: Arc::new(|| {}), stopping: Shutdown::new(), store }
+        OperatorContext {
+            host: Arc::new(host),
+            wake: Arc::new(|| {}),
+            stopping: Shutdown::new(),
+            store,
+            is_standby: false,
+        }
     }
 }
 
 impl BuiltOperator {
     pub fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
         match self {
-            BuiltOperator::Source(_) if state.is_empty() => Ok(()),
-            BuiltOperator::Source(_) => anyhow::bail!("a source cannot move"),
+            BuiltOperator::Source(_) => anyhow::bail!("a source gets its state when it is built"),
             BuiltOperator::Operator(operator) => {
                 operator.restore(state).context("its state cannot be restored")
             }

@@ -4,7 +4,7 @@ use std::{fs::File, sync::Arc, thread::JoinHandle};
 
 use anyhow::Context;
 use prost::Message as _;
-use weir_model::catalog::Decoding;
+use weir_model::catalog::{Decoding, TimeUnit};
 use weir_record::{
     Record, Value,
     formats::{BadRow, message::Message},
@@ -20,6 +20,20 @@ use crate::api::{
     background::{Job, JobStatus},
     clock::{self, Nanos},
 };
+
+pub const JOURNAL_ANCHOR: &str = "it keeps what it has accepted in a journal on its node";
+
+/// Such a decoder reads a message by what earlier ones have put into the operator's store. A message is one row.
+pub trait Decoder: Send {
+    /// Appends the message's records, and returns why it is rejected, in whole or in part. An error means that the
+    /// store cannot be read, and that nothing has changed.
+    fn decode(
+        &mut self,
+        _: &Arrival,
+        _: &SourceBuffer,
+        out: &mut Vec<Record>,
+    ) -> Result<Option<BadRow>, String>;
+}
 
 /// This is the stored form of the source.
 #[derive(prost::Message)]
@@ -71,6 +85,7 @@ pub struct BufferedSource {
     written: u64,
     separator: Option<u8>,
     decoding: Decoding,
+    decoder: Option<Box<dyn Decoder>>,
     topic_field: Option<String>,
     reading: Option<Reading>,
     series: u64,
@@ -81,6 +96,17 @@ impl BufferedSource {
     pub fn start(
         name: &str,
         decoding: &Decoding,
+        topic_field: Option<String>,
+        state: &[u8],
+        context: &OperatorContext,
+        job: impl FnOnce(&Arc<SourceBuffer>) -> anyhow::Result<Job>,
+    ) -> anyhow::Result<BufferedSource> {
+        BufferedSource::start_with(name, (decoding, None), topic_field, state, context, job)
+    }
+
+    pub fn start_with(
+        name: &str,
+        (decoding, decoder): (&Decoding, Option<Box<dyn Decoder>>),
         topic_field: Option<String>,
         state: &[u8],
         context: &OperatorContext,
@@ -132,12 +158,15 @@ impl BufferedSource {
             written: 0,
             separator: separator.map(|separator| separator as u8),
             decoding: decoding.clone(),
+            decoder,
             topic_field,
             reading: None,
             series,
             rows,
         };
-        if let Some(mut reading) = source.open_next() {
+        if source.decoder.is_none()
+            && let Some(mut reading) = source.open_next()
+        {
             reading.rows =
                 (0..rows_of_first).map_while(|_| reading.message.next(&mut Vec::new())).count() as u64;
             source.reading = Some(reading);
@@ -147,52 +176,93 @@ impl BufferedSource {
         Ok(source)
     }
 
-    fn open_next(&mut self) -> Option<Reading> {
+    fn take_next(&mut self) -> Option<(Nanos, Arrival)> {
         let (mut at, mut arrival) = self.buffer.take()?;
         while let Some(series) = arrival.new_series {
             self.series = series;
             (at, arrival) = self.buffer.take()?;
         }
-        let message = if arrival.too_large {
-            Message::One(Some(Err(BadRow::new(
-                "the message is larger than 4 MiB".to_owned(),
-                &arrival.payload,
-            ))))
-        } else {
-            Message::new(
+        Some((at, arrival))
+    }
+
+    fn open_next(&mut self) -> Option<Reading> {
+        let (at, arrival) = self.take_next()?;
+        let mut units = TimeUnit::NAMES.into_iter().map(|(_, unit)| unit);
+        let named = units.find(|unit| Some(*unit as u32) == arrival.time_unit);
+        let named = named.map(|unit| Decoding { time_unit: Some(unit), ..self.decoding.clone() });
+        let decoding = named.as_ref().unwrap_or(&self.decoding);
+        let message = match arrival.too_large {
+            true => Message::One(Some(Err(too_large(&arrival)))),
+            false => Message::new(
                 arrival.payload.clone(),
-                &self.decoding,
+                decoding,
                 Some(arrival.unix_millis),
                 &mut self.separator,
-            )
+            ),
         };
         Some(Reading { at, arrival, message, rows: 0 })
     }
+
+    /// Completes the records of a message's row with this index.
+    fn row(
+        &mut self,
+        (at, arrival): (Nanos, &Arrival),
+        index: u64,
+        records: &mut [Record],
+        bad: Option<BadRow>,
+    ) -> Row {
+        let Arrival { payload, topic, unix_millis, .. } = arrival;
+        let extras = [
+            (&self.topic_field, Value::Text(topic)),
+            (&self.decoding.arrival_field, Value::Integer(*unix_millis)),
+        ];
+        for (name, value) in extras {
+            let Some(name) = name else { continue };
+            records.iter_mut().for_each(|record| *record = record.with(&[(name, value)]));
+        }
+        let rejection = bad.map(|bad| if topic.is_empty() { bad } else { bad.at(topic) });
+        let bytes = if index == 0 { payload.len() as u64 } else { 0 };
+        // A message's ids do not depend on earlier messages, since damage may destroy one of those.
+        let (series, number) = match arrival.number {
+            Some(number) => (xxh3_64_with_seed(&index.to_le_bytes(), self.series), number),
+            None => (self.series, self.rows),
+        };
+        self.rows += 1;
+        Row { series, number, due: at, bytes, rejection }
+    }
+
+    fn decode_next(&mut self, out: &mut Vec<Record>) -> anyhow::Result<Option<Row>> {
+        let Some((at, arrival)) = self.take_next() else { return Ok(None) };
+        let before = out.len();
+        let decoded = match self.decoder.as_mut().filter(|_| !arrival.too_large) {
+            Some(decoder) => decoder.decode(&arrival, &self.buffer, out),
+            None => Ok(Some(too_large(&arrival))),
+        };
+        match decoded {
+            Ok(bad) => Ok(Some(self.row((at, &arrival), 0, &mut out[before..], bad))),
+            Err(failure) => {
+                self.buffer.put_back(at, arrival);
+                anyhow::bail!(failure)
+            }
+        }
+    }
+}
+
+fn too_large(arrival: &Arrival) -> BadRow {
+    BadRow::new("the message is larger than 4 MiB".to_owned(), &arrival.payload)
 }
 
 impl Source for BufferedSource {
     fn next(&mut self, _: Nanos, out: &mut Vec<Record>) -> anyhow::Result<Option<Row>> {
+        if self.decoder.is_some() {
+            self.reading = None;
+            return self.decode_next(out);
+        }
         while let Some(mut reading) = self.reading.take().or_else(|| self.open_next()) {
             let before = out.len();
             let Some(row) = reading.message.next(out) else { continue };
-            let Arrival { payload, topic, unix_millis, .. } = &reading.arrival;
-            let extras = [
-                (&self.topic_field, Value::Text(topic)),
-                (&self.decoding.arrival_field, Value::Integer(*unix_millis)),
-            ];
-            for (name, value) in extras {
-                let Some(name) = name else { continue };
-                out[before..].iter_mut().for_each(|record| *record = record.with(&[(name, value)]));
-            }
-            let rejection = row.err().map(|bad| if topic.is_empty() { bad } else { bad.at(topic) });
-            let bytes = if reading.rows == 0 { payload.len() as u64 } else { 0 };
-            // A message's ids do not depend on earlier messages, since damage may destroy one of those.
-            let (series, number) = match reading.arrival.number {
-                Some(number) => (xxh3_64_with_seed(&reading.rows.to_le_bytes(), self.series), number),
-                None => (self.series, self.rows),
-            };
-            let row = Row { series, number, due: reading.at, bytes, rejection };
-            (self.rows, reading.rows) = (self.rows + 1, reading.rows + 1);
+            let row = self.row((reading.at, &reading.arrival), reading.rows, &mut out[before..], row.err());
+            reading.rows += 1;
             self.reading = Some(reading);
             return Ok(Some(row));
         }

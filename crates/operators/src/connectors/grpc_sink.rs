@@ -52,9 +52,13 @@ impl Settings for GrpcSink {
 
 impl Build for GrpcSink {
     fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::operator(BufferedSink::start(KEPT_BYTES, args.state, args.context, |buffer| {
-            listen::start(&self.endpoint, &args.context.host, &buffer.notice, routes(buffer.clone())?)
-        })?))
+        let (endpoint, host) = (self.endpoint.clone(), args.context.host.clone());
+        Ok(BuiltOperator::operator(BufferedSink::start(
+            KEPT_BYTES,
+            args.state,
+            args.context,
+            move |buffer| listen::start(&endpoint, &host, &buffer.notice, routes(buffer.clone())?),
+        )?))
     }
 
     fn check_on_node(&self, _: &pb::Operator, host: &Host) -> anyhow::Result<()> {

@@ -25,7 +25,12 @@ use super::{
     tls,
 };
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind, background::Job, host::Host},
+    api::{
+        Build, BuildArgs, BuiltOperator, Config, Kind,
+        background::Job,
+        host::Host,
+        probe::{self, Probe},
+    },
     connectors::sink_buffer::BufferedSink,
 };
 
@@ -60,8 +65,20 @@ fn read(fields: &Fields) -> Option<Config> {
     let token = fields.get("token").and_then(|field| secret(&field));
     let headers = fields.get("headers").and_then(|field| field.named_table(named_header)).unwrap_or_default();
     let query = fields.get("query").and_then(|field| field.named_table(named_value)).unwrap_or_default();
-    let (batch, encoding) = (count_or(fields, "batch", 1..=10_000, 1) as usize, encoding(fields));
+    let encoding = encoding(fields);
+    let writes_points = matches!(encoding, Encoding::Influx(_));
+    let batch = count_or(fields, "batch", 1..=10_000, if writes_points { 5000 } else { 1 }) as usize;
     let (url, tls) = address?;
+    let in_url = url
+        .query()
+        .into_iter()
+        .flat_map(|query| query.split('&'))
+        .filter_map(|pair| pair.strip_prefix("precision="));
+    let in_query =
+        query.get("precision").map(|value| if let Secret::Plain(text) = value { text } else { "" });
+    if writes_points && in_url.chain(in_query).any(|unit| !["n", "ns"].contains(&unit)) {
+        fields.refuse("url", "points are written in nanoseconds", "remove `precision`");
+    }
     Some(Config::of(HttpSink { url, tls, token, headers, query, batch, encoding }))
 }
 
@@ -71,7 +88,8 @@ impl Settings for HttpSink {
     }
 
     fn anchor(&self) -> Option<String> {
-        Some(format!("it reaches {} from its node", self.url))
+        let is_local = self.url.host().is_some_and(network::is_loopback);
+        is_local.then(|| format!("it reaches {} on its own node", self.url))
     }
 
     fn optional_fields(&self) -> Vec<&str> {
@@ -81,9 +99,14 @@ impl Settings for HttpSink {
 
 impl Build for HttpSink {
     fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::operator(BufferedSink::start(0, args.state, args.context, |buffer| {
-            start(self, &args.context.host, buffer)
-        })?))
+        let (config, host) = (self.clone(), args.context.host.clone());
+        let start = move |buffer: &Arc<SinkBuffer>| start(&config, &host, buffer);
+        Ok(BuiltOperator::operator(BufferedSink::start(0, args.state, args.context, start)?))
+    }
+
+    fn probe(&self, _: &Host, is_for_move: bool) -> Option<Probe> {
+        let port = self.url.port_u16().unwrap_or(if self.tls.is_some() { 443 } else { 80 });
+        self.url.host().filter(|_| is_for_move).map(|host| probe::dial(host, port))
     }
 
     fn check_on_node(&self, _: &pb::Operator, host: &Host) -> anyhow::Result<()> {
@@ -135,7 +158,7 @@ impl Poster {
             (Encoding::Senml, 1) => "application/senml+json",
             (Encoding::Jsonl | Encoding::Senml, _) => "application/x-ndjson",
             (Encoding::Csv(_), _) => "text/csv",
-            (Encoding::RiotBench, _) => "text/plain",
+            (Encoding::RiotBench | Encoding::Influx(_), _) => "text/plain",
         };
         let mut headers =
             HeaderMap::from_iter([(header::CONTENT_TYPE, HeaderValue::from_static(content_type))]);

@@ -1,6 +1,6 @@
 //! Takes the body of any POST or PUT as one message.
 
-use std::{sync::Arc, time::Duration};
+use std::{io::Read, sync::Arc, time::Duration};
 
 use axum::{
     Router,
@@ -11,7 +11,7 @@ use http::{Method, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use tokio::{sync::Semaphore, time::timeout};
 use weir_model::{
-    catalog::{Decoding, Role, Settings, formats::message_decoding},
+    catalog::{Decoding, Format, Role, Settings, TimeUnit, formats::message_decoding},
     reader::Fields,
 };
 use weir_proto::v1 as pb;
@@ -58,7 +58,12 @@ impl Build for HttpSource {
             args.state,
             args.context,
             |buffer| {
-                listen::start(&self.endpoint, &args.context.host, &buffer.notice, routes(buffer.clone()))
+                listen::start(
+                    &self.endpoint,
+                    &args.context.host,
+                    &buffer.notice,
+                    routes(buffer.clone(), self.decoding.format),
+                )
             },
         )?))
     }
@@ -72,12 +77,36 @@ impl Build for HttpSource {
 const MOST_BYTES_IN_HAND: usize = 4 * LARGEST_MESSAGE;
 const BODY_WAIT: Duration = Duration::from_secs(30);
 
-pub fn routes(buffer: Arc<SourceBuffer>) -> Router {
-    Router::new().fallback(receive).with_state((buffer, Arc::new(Semaphore::new(MOST_BYTES_IN_HAND))))
+fn routes(buffer: Arc<SourceBuffer>, format: Format) -> Router {
+    // Clients of InfluxDB 1 first ask for their database to be made.
+    let nothing_to_do = async || ([(header::CONTENT_TYPE, "application/json")], r#"{"results":[{}]}"#);
+    let router = match format {
+        Format::Influx => Router::new().route("/query", axum::routing::any(nothing_to_do)),
+        _ => Router::new(),
+    };
+    router.fallback(receive).with_state((buffer, Arc::new(Semaphore::new(MOST_BYTES_IN_HAND)), format))
+}
+
+/// Returns the unit that a client of InfluxDB names for its times. The error is for one that is unknown.
+fn precision(request: &Request) -> Result<Option<u32>, ()> {
+    let mut pairs = request.uri().query().unwrap_or_default().split('&');
+    let Some(name) = pairs.find_map(|pair| pair.strip_prefix("precision=")).filter(|name| !name.is_empty())
+    else {
+        return Ok(None);
+    };
+    let mut units = TimeUnit::NAMES.into_iter().chain([("n", TimeUnit::Nanos), ("u", TimeUnit::Micros)]);
+    units.find(|(known, _)| *known == name).map(|(_, unit)| Some(unit as u32)).ok_or(())
+}
+
+/// Stops one byte past the limit, so that a small body cannot fill the memory.
+fn unpack(body: &[u8]) -> std::io::Result<Vec<u8>> {
+    let mut text = Vec::new();
+    flate2::read::MultiGzDecoder::new(body).take(LARGEST_MESSAGE as u64 + 1).read_to_end(&mut text)?;
+    Ok(text)
 }
 
 async fn receive(
-    State((buffer, in_hand)): State<(Arc<SourceBuffer>, Arc<Semaphore>)>,
+    State((buffer, in_hand, format)): State<(Arc<SourceBuffer>, Arc<Semaphore>, Format)>,
     request: Request,
 ) -> Response {
     let busy = |why: &str| {
@@ -89,27 +118,42 @@ async fn receive(
         return (StatusCode::METHOD_NOT_ALLOWED, [(header::ALLOW, "POST, PUT")], "send records with POST\n")
             .into_response();
     }
-    if request.headers().get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
-        return (StatusCode::UNSUPPORTED_MEDIA_TYPE, "send it uncompressed\n").into_response();
-    }
+    let is_packed = match request.headers().get(header::CONTENT_ENCODING).map(|name| name.as_bytes()) {
+        None | Some(b"identity") => false,
+        Some(b"gzip") => true,
+        Some(_) => {
+            return (StatusCode::UNSUPPORTED_MEDIA_TYPE, "send it uncompressed, or with gzip\n")
+                .into_response();
+        }
+    };
+    let takes_points = format == Format::Influx;
+    let Ok(time_unit) = (if takes_points { precision(&request) } else { Ok(None) }) else {
+        return (StatusCode::BAD_REQUEST, "`precision` must be s, ms, us or ns\n").into_response();
+    };
     let length =
         request.headers().get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
     let length = length.unwrap_or(LARGEST_MESSAGE);
     if length > LARGEST_MESSAGE {
         return too_large();
     }
-    let Ok(Ok(_share)) = timeout(ROOM_WAIT, in_hand.acquire_many(length as u32)).await else {
+    let share = if is_packed { LARGEST_MESSAGE } else { length };
+    let Ok(Ok(_share)) = timeout(ROOM_WAIT, in_hand.acquire_many(share as u32)).await else {
         return busy("the pipeline has no room");
     };
     let dedup_key = DedupKey::of_key(request.headers().get("idempotency-key").map(|key| key.as_bytes()));
     let arrival = match timeout(BODY_WAIT, Limited::new(request.into_body(), LARGEST_MESSAGE).collect()).await
     {
+        Ok(Ok(body)) if is_packed => match unpack(&body.to_bytes()) {
+            Ok(text) if text.len() > LARGEST_MESSAGE => return too_large(),
+            Ok(text) => Arrival::new(&text, String::new()),
+            Err(_) => return (StatusCode::BAD_REQUEST, "the body is not gzip\n").into_response(),
+        },
         Ok(Ok(body)) => Arrival::new(&body.to_bytes(), String::new()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => return too_large(),
         _ => return (StatusCode::BAD_REQUEST, "the body did not arrive whole\n").into_response(),
     };
-    buffer
-        .accept(vec![arrival], dedup_key)
-        .await
-        .map_or_else(|why| busy(&why), |()| StatusCode::ACCEPTED.into_response())
+    // Clients of InfluxDB take only this status for a success.
+    let success = if takes_points { StatusCode::NO_CONTENT } else { StatusCode::ACCEPTED };
+    let accepted = buffer.accept(vec![Arrival { time_unit, ..arrival }], dedup_key).await;
+    accepted.map_or_else(|why| busy(&why), |()| success.into_response())
 }

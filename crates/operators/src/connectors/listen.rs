@@ -173,7 +173,10 @@ async fn serve(socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, rou
 async fn check_token(State(token): State<Option<Arc<str>>>, request: Request, next: Next) -> Response {
     let [shown, content_type] = [header::AUTHORIZATION, header::CONTENT_TYPE]
         .map(|name| request.headers().get(name).map_or(&[][..], |value| value.as_bytes()));
-    let shown = shown.split_at_checked(7).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "));
+    // Clients of InfluxDB call the scheme `Token`.
+    let shown = [&b"Bearer "[..], b"Token "].into_iter().find_map(|scheme| {
+        shown.split_at_checked(scheme.len()).filter(|(own, _)| own.eq_ignore_ascii_case(scheme))
+    });
     let refusal = "send the pipeline's token as `Authorization: Bearer TOKEN`";
     if token.is_none_or(|token| shown.is_some_and(|(_, shown)| shown.ct_eq(token.as_bytes()).into())) {
         next.run(request).await

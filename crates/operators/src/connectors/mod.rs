@@ -7,8 +7,35 @@ pub mod grpc_source;
 pub mod http_sink;
 pub mod http_source;
 mod journal;
+pub mod kafka;
 mod listen;
+pub mod modbus;
 pub mod mqtt;
+pub mod opcua;
+pub mod postgres;
 mod sink_buffer;
 mod source_buffer;
+#[cfg(feature = "sparkplug")]
+mod sparkplug;
 pub mod tls;
+#[cfg(any(feature = "kafka", feature = "postgres"))]
+mod transactional_sink;
+
+/// Implements [`Build`](crate::api::Build) for settings whose connector this build leaves out.
+macro_rules! unless_built {
+    ($feature:literal, $settings:ty) => {
+        #[cfg(not(feature = $feature))]
+        impl crate::api::Build for $settings {
+            fn build(&self, _: &crate::api::BuildArgs) -> anyhow::Result<crate::api::BuiltOperator> {
+                anyhow::bail!("its agent was built without the connector `{}`", $feature)
+            }
+        }
+    };
+}
+pub(crate) use unless_built;
+
+/// Keeps the digits that a 32-bit float has, so that 21.3 does not become 21.299999237.
+#[cfg(any(feature = "modbus", feature = "opcua", feature = "sparkplug"))]
+fn widened(number: f32) -> f64 {
+    number.to_string().parse().unwrap_or(f64::NAN)
+}

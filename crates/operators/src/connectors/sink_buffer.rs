@@ -170,8 +170,11 @@ impl SinkBuffer {
     }
 }
 
+type StartJob = Box<dyn Fn(&Arc<SinkBuffer>) -> anyhow::Result<Job> + Send>;
+
 pub struct BufferedSink {
     buffer: Arc<SinkBuffer>,
+    start_job: StartJob,
     job: Option<Job>,
     has_news: bool,
 }
@@ -181,18 +184,32 @@ impl BufferedSink {
         kept_bytes: usize,
         state: &[u8],
         context: &OperatorContext,
-        job: impl FnOnce(&Arc<SinkBuffer>) -> anyhow::Result<Job>,
+        start_job: impl Fn(&Arc<SinkBuffer>) -> anyhow::Result<Job> + Send + 'static,
     ) -> anyhow::Result<BufferedSink> {
         let records = Mutex::new(QueuedRecords::restore(state).context("its state cannot be read")?);
         let notice = JobStatus::new(context.wake.clone());
         let buffer = Arc::new(SinkBuffer { records, added: Notify::new(), notice, kept_bytes });
-        let job = Some(job(&buffer)?);
-        buffer.notice.wait_for_first_word();
-        Ok(BufferedSink { buffer, job, has_news: false })
+        let job = (!context.is_standby).then(|| start_job(&buffer)).transpose()?;
+        if job.is_some() {
+            buffer.notice.wait_for_first_word()
+        } else {
+            buffer.notice.all_is_well()
+        }
+        Ok(BufferedSink { buffer, start_job: Box::new(start_job), job, has_news: false })
     }
 }
 
 impl Operator for BufferedSink {
+    /// Only one node delivers at a time, so that a move repeats nothing.
+    fn on_ownership(&mut self, epoch: Option<u64>) {
+        if epoch.is_none() {
+            self.job = None;
+        } else if self.job.is_none() {
+            let started = (self.start_job)(&self.buffer);
+            self.job = started.inspect_err(|error| self.buffer.notice.trouble(format!("{error:#}"))).ok();
+        }
+    }
+
     fn process(&mut self, input: &Input, out: &mut Out) -> Result<(), String> {
         self.buffer.records.lock().push(input.record.clone(), out.cause);
         self.has_news = true;

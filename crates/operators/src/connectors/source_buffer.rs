@@ -45,6 +45,9 @@ pub struct Arrival {
     /// stored without one have their rows numbered in turn.
     #[prost(uint64, optional, tag = "6")]
     pub number: Option<u64>,
+    /// The sender has named the unit of the message's times, which is this many nanoseconds long.
+    #[prost(uint32, optional, tag = "7")]
+    pub time_unit: Option<u32>,
 }
 
 /// A dedup key identifies a message, so that one which is resent after a lost acknowledgement is taken once.
@@ -59,7 +62,7 @@ pub enum DedupKey {
     },
 }
 
-/// These are the topic filters that a broker remembers for a source.
+/// These are the topic filters that a broker remembers for a source, or the nodes that an OPC UA server does.
 #[derive(Clone, prost::Message)]
 pub struct Subscriptions {
     /// The session is named by the broker's URL and the client's id.
@@ -80,6 +83,9 @@ pub struct SourceBuffer {
     pub subscriptions: Mutex<Subscriptions>,
     /// Notifying this asks a source that has a broker to check that the broker is still there.
     pub doubted: Notify,
+    /// The source's decoder wants these messages published.
+    replies: Mutex<VecDeque<(String, Bytes)>>,
+    replied: Notify,
 }
 
 #[derive(Default)]
@@ -194,7 +200,29 @@ impl SourceBuffer {
             notice,
             subscriptions,
             doubted: Notify::new(),
+            replies: Mutex::default(),
+            replied: Notify::new(),
         })
+    }
+
+    /// While the broker is away, the oldest replies are dropped.
+    #[cfg(feature = "sparkplug")]
+    pub fn reply(&self, topic: String, payload: Bytes) {
+        let mut replies = self.replies.lock();
+        if replies.len() >= MOST_RECEIPTS {
+            replies.pop_front();
+        }
+        replies.push_back((topic, payload));
+        self.replied.notify_one();
+    }
+
+    pub async fn next_reply(&self) -> (String, Bytes) {
+        loop {
+            if let Some(reply) = self.replies.lock().pop_front() {
+                return reply;
+            }
+            self.replied.notified().await;
+        }
     }
 
     pub fn hear(&self, at: Nanos) {
@@ -280,6 +308,12 @@ impl SourceBuffer {
             self.room.notify_waiters();
         }
         Some((at, arrival))
+    }
+
+    pub(super) fn put_back(&self, at: Nanos, arrival: Arrival) {
+        let mut waiting = self.waiting.lock();
+        waiting.bytes += weight(std::slice::from_ref(&arrival));
+        waiting.arrivals.push_front((at, arrival));
     }
 
     pub(super) fn set_shut(&self, shut: bool) {

@@ -56,6 +56,16 @@ pub fn client(tls: &Tls, host: &Host) -> anyhow::Result<ClientConfig> {
     builder.with_client_auth_cert(chain, key).context("`cert` and `key` cannot be used")
 }
 
+/// A certificate that either side does not accept will not be accepted later.
+#[cfg(any(feature = "kafka", feature = "postgres"))]
+pub fn classify(error: anyhow::Error) -> crate::api::probe::Failure {
+    let of_tls = |cause: &(dyn std::error::Error + 'static)| {
+        let inner = cause.downcast_ref::<std::io::Error>().and_then(|error| error.get_ref());
+        inner.is_some_and(|inner| inner.is::<rustls::Error>()) || cause.is::<rustls::Error>()
+    };
+    if error.chain().any(of_tls) { crate::api::probe::Failure::Refused(error) } else { error.into() }
+}
+
 /// Makes TLS settings for a client that speaks only plaintext, but whose library requires them.
 pub fn trusting_nobody() -> anyhow::Result<ClientConfig> {
     trusting(b"")

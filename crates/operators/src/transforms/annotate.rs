@@ -20,38 +20,48 @@ use weir_record::{
 use super::settings::otherwise;
 use crate::{
     api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out},
+    connectors::postgres::read_lookup,
     transforms::settings::Otherwise,
 };
 
 pub const KIND: Kind = Kind::new("annotate", "Adds the columns of a table's row", read);
 
+/// This says how a record finds its row.
 #[derive(Clone, Debug, PartialEq)]
-pub struct AnnotateSettings {
+pub struct Matching {
     pub key: String,
-    pub table: String,
     pub table_key: String,
-    pub decoding: Decoding,
-    /// This separator follows the first column, if that differs from the other separators.
-    pub key_separator: Option<String>,
     pub otherwise: Otherwise,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub struct AnnotateSettings {
+    pub matching: Matching,
+    pub table: String,
+    pub decoding: Decoding,
+    /// This separator follows the first column, if that differs from the other separators.
+    pub key_separator: Option<String>,
+}
+
 fn read(fields: &Fields) -> Option<Config> {
-    let (key, table) =
-        (required_text(fields, "key", "sensor"), required_text(fields, "table", "sensors.csv"));
+    let (key, otherwise) = (required_text(fields, "key", "sensor"), otherwise(fields, Otherwise::Clear));
+    let table_key = optional_text(fields, "table_key").or(key.clone());
+    let matching = key.zip(table_key).map(|(key, table_key)| Matching { key, table_key, otherwise });
+    let (lookup, table) = (read_lookup(fields, matching.clone()), optional_text(fields, "table"));
+    if optional_text(fields, "url").is_some() {
+        fields.refuse("table", "`table` names a file, and `url` a database", "name the table in the `query`");
+        return lookup;
+    }
+    if fields.get("table").is_none() {
+        fields.fail::<()>(
+            "`table` is missing",
+            "add `table: sensors.csv`, or a database's `url` and a `query`",
+        );
+    }
     let is_json = table.as_ref().is_some_and(|name| name.to_lowercase().contains("json"));
     let decoding = decoding(fields, if is_json { Format::Jsonl } else { Format::Csv });
-    let (key_separator, otherwise) =
-        (optional_text(fields, "key_separator"), otherwise(fields, Otherwise::Clear));
-    let table_key = optional_text(fields, "table_key").or(key.clone())?;
-    Some(Config::of(AnnotateSettings {
-        key: key?,
-        table: table?,
-        table_key,
-        decoding,
-        key_separator,
-        otherwise,
-    }))
+    let key_separator = optional_text(fields, "key_separator");
+    Some(Config::of(AnnotateSettings { matching: matching?, table: table?, decoding, key_separator }))
 }
 
 impl Settings for AnnotateSettings {
@@ -67,13 +77,15 @@ impl Build for AnnotateSettings {
 }
 
 /// The table is held in memory, where it takes a few times its size on disk.
-const LARGEST_TABLE: u64 = 32 << 20;
+pub const LARGEST_TABLE: u64 = 32 << 20;
 /// Memory has its own bound, because each row repeats the names of the columns.
 const LARGEST_IN_MEMORY: usize = 256 << 20;
 const MOST_COLUMNS: usize = 1024;
 
 pub struct Annotate {
-    config: AnnotateSettings,
+    matching: Matching,
+    /// Messages call the table this.
+    name: String,
     rows: HashMap<Vec<u8>, Record>,
     /// This record has null in every column.
     blank: Record,
@@ -100,16 +112,11 @@ impl Annotate {
         };
         // The key column is read as text, because as numbers the ids 1.1 and 1.10 would be the same.
         let decoding = Decoding {
-            text: [&config.decoding.text[..], std::slice::from_ref(&config.table_key)].concat(),
+            text: [&config.decoding.text[..], std::slice::from_ref(&config.matching.table_key)].concat(),
             ..config.decoding.clone()
         };
         let (mut table, mut records) = (Message::of_file(text.into(), &decoding), Vec::new());
-        let mut annotate = Annotate {
-            config: config.clone(),
-            rows: HashMap::default(),
-            blank: Record::from_iter([]),
-            bytes: 0,
-        };
+        let mut annotate = Annotate::empty(config.matching.clone(), config.table.clone());
         while let Some(row) = table.next(&mut records) {
             let added = row
                 .map_err(|bad| anyhow!(bad.reason))
@@ -120,29 +127,36 @@ impl Annotate {
             }
         }
         ensure!(!annotate.rows.is_empty(), "it has no rows with a key");
+        Ok(annotate.finish())
+    }
+
+    pub fn empty(matching: Matching, name: String) -> Annotate {
+        Annotate { matching, name, rows: HashMap::default(), blank: Record::from_iter([]), bytes: 0 }
+    }
+
+    pub fn finish(mut self) -> Annotate {
         // A record holds the id 7.0 as a number, whose key is `7`, so the row gets that key too.
         let as_number = |(key, row): (&Vec<u8>, &Record)| {
             let number = Some(lone_value(std::str::from_utf8(key).ok()?))
                 .filter(|value| matches!(value, Value::Float(_)))?;
             Some((number.key().as_bytes().to_vec(), row.clone()))
         };
-        let mut numbers: Vec<_> = annotate.rows.iter().filter_map(as_number).collect();
+        let mut numbers: Vec<_> = self.rows.iter().filter_map(as_number).collect();
         numbers.sort_by(|a, b| a.1.bytes().cmp(b.1.bytes()));
-        numbers.into_iter().for_each(|(key, row)| _ = annotate.rows.entry(key).or_insert(row));
-        Ok(annotate)
+        numbers.into_iter().for_each(|(key, row)| _ = self.rows.entry(key).or_insert(row));
+        self
     }
 
-    fn add(&mut self, row: &Record) -> anyhow::Result<()> {
-        let named = self.config.table_key.as_str();
+    /// A row whose key is null only shows which columns there are.
+    pub fn add(&mut self, row: &Record) -> anyhow::Result<()> {
+        let named = self.matching.table_key.as_str();
         let in_other_case =
             || row.fields().map(|(name, _)| name).find(|name| name.eq_ignore_ascii_case(named));
         let column = row.get(named).map_or_else(in_other_case, |_| None).unwrap_or(named);
         let key = row.get(column).with_context(|| {
             format!("there is no column `{column}`; name the one to match with `table_key`")
         })?;
-        if key == Value::Null {
-            return Ok(());
-        }
+
         let mut others = RecordBuilder::new(row.size());
         row.raw_fields().filter(|field| !field.is(column)).for_each(|field| others.copy(field));
         let others = others.finish();
@@ -157,6 +171,9 @@ impl Annotate {
             self.blank =
                 self.blank.completed_by(&others.fields().map(|(name, _)| (name, Value::Null)).collect());
         }
+        if key == Value::Null {
+            return Ok(());
+        }
         match self.rows.insert(key.key().as_bytes().into(), others.clone()) {
             Some(earlier) if earlier != others => bail!("`{}` has two different rows; remove one", key.key()),
             _ => Ok(()),
@@ -166,7 +183,7 @@ impl Annotate {
 
 impl Operator for Annotate {
     fn process(&mut self, Input { record, .. }: &Input, out: &mut Out) -> Result<(), String> {
-        let AnnotateSettings { key, table, otherwise, .. } = &self.config;
+        let (Matching { key, otherwise, .. }, table) = (&self.matching, &self.name);
         match (self.rows.get(&*record.key(key)?), otherwise) {
             (Some(row), _) => out.push(record.completed_by(row)),
             (None, Otherwise::Clear) => out.push(record.completed_by(&self.blank)),

@@ -15,6 +15,10 @@ pub fn write_row(encoding: &Encoding, record: &Record, out: &mut Vec<u8>) -> Res
         Encoding::Csv(columns) => write_cells(columns.iter().map(|name| record.get(name)), out),
         Encoding::Senml => senml::write_pack(record, out)?,
         Encoding::RiotBench => senml::write_riotbench(record, out)?,
+        #[cfg(feature = "influx")]
+        Encoding::Influx(settings) => super::influx::write(settings, record, out)?,
+        #[cfg(not(feature = "influx"))]
+        Encoding::Influx(_) => return Err(super::LEFT_OUT.to_owned()),
     }
     Ok(())
 }

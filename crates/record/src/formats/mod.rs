@@ -3,6 +3,8 @@
 pub mod csv;
 pub mod encode;
 mod flat_json;
+#[cfg(feature = "influx")]
+pub mod influx;
 pub mod json;
 pub mod lines;
 pub mod message;
@@ -11,6 +13,8 @@ pub mod senml;
 mod shape;
 mod text;
 pub mod time;
+
+const LEFT_OUT: &str = "this build of Weir cannot use that format here";
 
 /// This holds a row that cannot be used, and the reason.
 #[derive(Debug, PartialEq)]

@@ -18,6 +18,8 @@ pub struct Rows<R> {
     pub lines: Lines<R>,
     format: Format,
     senml: senml::Options,
+    #[cfg(feature = "influx")]
+    time_unit: Option<weir_model::catalog::TimeUnit>,
     table: Option<Table>,
     buffer: Vec<u8>,
     numbers: csv::Numbers,
@@ -52,7 +54,18 @@ impl<R: Read + Seek> Rows<R> {
         let (senml, numbers) =
             (senml::Options { units: decoding.units, now_millis }, decoding.decimal.into());
         let (buffer, shape) = Default::default();
-        Ok(Rows { lines, format: decoding.format, senml, table, buffer, numbers, has_items, shape })
+        Ok(Rows {
+            lines,
+            format: decoding.format,
+            senml,
+            #[cfg(feature = "influx")]
+            time_unit: decoding.time_unit,
+            table,
+            buffer,
+            numbers,
+            has_items,
+            shape,
+        })
     }
 
     /// Returns whether the text is CSV with numbers below its first row, which shows that row to be a header.
@@ -105,6 +118,11 @@ impl<R: Read + Seek> Rows<R> {
                 [("value", csv::Column::Unknown.read(line.trim(), self.numbers)?)].into_iter().collect(),
             ),
             Format::Lines | Format::Csv => out.push([("line", Value::Text(line))].into_iter().collect()),
+            #[cfg(feature = "influx")]
+            Format::Influx => out.extend(super::influx::parse(line, self.time_unit, self.senml.now_millis)?),
+            #[cfg(not(feature = "influx"))]
+            Format::Influx => return Err(super::LEFT_OUT.to_owned()),
+            Format::Sparkplug => return Err(super::LEFT_OUT.to_owned()),
         }
         Ok(())
     }

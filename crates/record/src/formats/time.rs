@@ -1,6 +1,47 @@
-//! Reads dates and times from text.
+//! Reads dates and times.
 
 use jiff::{Timestamp, civil::DateTime, fmt::strtime, tz::TimeZone};
+use weir_model::catalog::TimeUnit;
+
+use crate::Value;
+
+/// From 2001 on, a time has a different number of digits in each unit. Smaller numbers are milliseconds.
+fn likely_unit(number: f64) -> TimeUnit {
+    match number.abs() {
+        1e9..1e11 => TimeUnit::Seconds,
+        1e14..1e17 => TimeUnit::Micros,
+        1e17.. => TimeUnit::Nanos,
+        _ => TimeUnit::Millis,
+    }
+}
+
+/// Reads a number since the Unix epoch, or a text that is in `zone` unless it has an offset.
+pub fn of_value(value: Value, unit: Option<TimeUnit>, zone: &TimeZone) -> Option<Timestamp> {
+    let nanos_in = |number: f64| unit.unwrap_or_else(|| likely_unit(number)) as i128;
+    let nanos = match value {
+        Value::Text(text) => {
+            return parse(text, None, zone).map(|[earlier, _]| earlier);
+        }
+        Value::Integer(number) => i128::from(number) * nanos_in(number as f64),
+        // A float holds no digits below a microsecond.
+        other => {
+            let number = other.number()?;
+            let unit = nanos_in(number);
+            let micros = (number.fract() * unit as f64 / 1e3).round() as i128;
+            (number as i128).checked_mul(unit)?.checked_add(micros * 1000)?
+        }
+    };
+    let (seconds, rest) = (nanos / 1_000_000_000, nanos % 1_000_000_000);
+    Timestamp::new(seconds.try_into().ok()?, rest as i32).ok()
+}
+
+/// Returns Unix milliseconds, with a fraction only if the time has one.
+pub fn to_value(time: Timestamp) -> Value<'static> {
+    match time.subsec_nanosecond() % 1_000_000 {
+        0 => Value::Integer(time.as_millisecond()),
+        nanos => Value::Float(time.as_millisecond() as f64 + f64::from(nanos) / 1e6),
+    }
+}
 
 /// Parses other spellings that can mean only one day. Those with slashes are ambiguous, so they are left out.
 fn spelt_out(text: &str) -> Option<DateTime> {

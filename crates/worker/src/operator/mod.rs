@@ -2,7 +2,7 @@
 
 pub mod cut;
 pub mod dead_letter;
-mod delivered;
+
 pub mod health;
 pub mod inputs;
 pub mod meter;

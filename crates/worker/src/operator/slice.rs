@@ -8,13 +8,13 @@ use weir_model::{
 use weir_operators::api::{
     Cause, Emitted, Input, Item, MAIN, Operator, Out, Port, REJECTED, Row, Source,
     clock::{self, Nanos},
+    delivered::Delivered,
 };
 use weir_proto::v1 as pb;
 use weir_record::{Record, Value};
 
 use super::{
     dead_letter,
-    delivered::Delivered,
     health::{self, Health},
     inputs::{self, Inputs},
     meter::Activity,
@@ -304,6 +304,7 @@ impl Slice<'_> {
                 }
             }
         }
+        self.ordering.is_timed |= read > 0 && source.interleaves();
         self.notice_waiting(source.next_due(self.now));
         Ok(scouted == events || read == events)
     }

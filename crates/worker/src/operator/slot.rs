@@ -76,6 +76,10 @@ impl OperatorSlot {
 
     /// Gives a slot that has had no input `state`, and what has been put into its store.
     pub fn restore(&mut self, state: &[u8], now: Nanos) {
+        if self.spec.config.role() != weir_model::catalog::Role::Transform {
+            self.logic = Err(state.to_vec());
+            return self.build(now);
+        }
         match self.logic.as_mut().map(|logic| logic.restore(state)) {
             Ok(Ok(())) => return,
             Ok(Err(error)) => self.note_failure(&error, now),

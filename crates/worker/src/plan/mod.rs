@@ -304,6 +304,7 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
         let written = pipeline.operators.iter().find(|operator| operator.name == name)?;
         let spec = OperatorSpec {
             name: name.clone(),
+            pipeline: pipeline.name.clone(),
             uid: deployment.uid.clone(),
             incarnation: ownership.instance,
             files: written.files.clone(),

@@ -59,7 +59,7 @@ pub fn rules(pipeline: &pb::Pipeline, shape: &CheckedPipeline, is_here: impl Fn(
         let is_recorded =
             config.role() == Role::Transform && (has_timers || feeds_state[index] && (merges || mixes_lanes));
         let timing_matters =
-            has_timers || feeds_state[index] && (is_batching && classifies || config.merges_files());
+            has_timers || feeds_state[index] && (is_batching && classifies || config.merges_inputs());
         let follows =
             graph.upstream(index).any(|before| rules[before].is_uncertain && is_here(&graph.names[before]));
         rules[index] =

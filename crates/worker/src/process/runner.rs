@@ -85,6 +85,7 @@ impl Member {
                 context: TaskContext {
                     node: shared.node.clone(),
                     operator: OperatorContext {
+                        is_standby: false,
                         host: shared.host.clone(),
                         wake: Arc::new(wake),
                         stopping: stopping.clone(),

@@ -65,7 +65,7 @@ impl Task {
             (MoveRole::Arrive(pending), _) => {
                 self.forget();
                 (self.moving, self.standby) =
-                    (Moving::In(self.new_arrival(pending.id)), Some(self.fresh_slot(now)));
+                    (Moving::In(self.new_arrival(pending.id)), Some(self.fresh_slot(true, now)));
             }
             (MoveRole::Run | MoveRole::Parked, _) => (self.moving, self.presence) = (Moving::No, None),
         }

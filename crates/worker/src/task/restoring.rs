@@ -6,7 +6,7 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use weir_model::pipeline::replicas;
 use weir_operators::api::{
-    Config,
+    Config, OperatorContext,
     clock::{Nanos, SECOND},
     state::State,
 };
@@ -37,22 +37,24 @@ impl Task {
         (written, config): (Arc<pb::Operator>, Config),
         state: Vec<u8>,
         store: Arc<Mutex<Store>>,
+        is_standby: bool,
         now: Nanos,
     ) -> OperatorSlot {
         OperatorSlot::new(
             &self.plan,
             Kept { written, config, state, store },
-            self.context.operator.clone(),
+            OperatorContext { is_standby, ..self.context.operator.clone() },
             now,
         )
     }
 
-    pub(super) fn fresh_slot(&self, now: Nanos) -> OperatorSlot {
+    pub(super) fn fresh_slot(&self, is_standby: bool, now: Nanos) -> OperatorSlot {
         let store = Store::new(self.context.files.clone(), replicas::groups(&self.name));
         self.slot(
             (self.plan.written.clone(), self.plan.spec.config.clone()),
             Vec::new(),
             Arc::new(Mutex::new(store)),
+            is_standby,
             now,
         )
     }
@@ -66,7 +68,7 @@ impl Task {
         };
         self.running = Some(RunningOperator::new(
             &self.plan,
-            self.fresh_slot(now),
+            self.fresh_slot(false, now),
             snapshot,
             self.context.order_log.clone(),
             now,
@@ -93,7 +95,7 @@ impl Task {
                 .context("its state cannot be upgraded")?,
             _ => snapshot.state.to_vec(),
         };
-        Ok(self.slot(old, state, store, now))
+        Ok(self.slot(old, state, store, false, now))
     }
 
     /// Goes back to a checkpoint. It `is_safe` if the operator will never go back further.

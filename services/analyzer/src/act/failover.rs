@@ -149,12 +149,7 @@ async fn all_fit(executor: &Executor, deployment: &Deployment, found: &Replaceme
     let mut all_fit = true;
     for operator in &deployment.pipeline.operators {
         let Some(Ok(Replacement { to, .. })) = found.get(&operator.name) else { continue };
-        if !executor
-            .agents
-            .check(to, &deployment.pipeline.team, vec![operator.clone()])
-            .await
-            .is_ok_and(|result| result.problems.is_empty())
-        {
+        if executor.agents.check_move(to, &deployment.pipeline.team, operator).await.is_err() {
             executor
                 .unfit
                 .lock()

@@ -1,6 +1,6 @@
 //! Carries out the moves of a decision, side by side, and records how they went.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
 use futures_util::{TryFutureExt, future::join_all};
 use tonic::Status;
@@ -9,9 +9,11 @@ use weir_control::{
     assignment::check_room,
     failover::relocation,
     placement::{anchor, constraints, is_open_to, is_pinned_to, is_portable, permits},
+    policy::review::keep_off,
     state::{Ownership, State},
 };
 use weir_model::{
+    catalog::{Role, connectors},
     ids::{NodeName, OperatorName, PipelineName},
     pipeline::{engine, replicas},
 };
@@ -87,6 +89,27 @@ pub fn propose(
     Ok(deployment.migration(operator, to))
 }
 
+/// Returns why the target could not go on with the operator's server, if the operator has one.
+async fn server_refusal(
+    executor: &Executor,
+    pipeline: &pb::Pipeline,
+    migration: &pb::Migration,
+) -> Option<String> {
+    let pb::Migration { operator, from, to, .. } = migration;
+    let written = pipeline.operators.iter().find(|written| written.name == *operator)?;
+    let role = executor.desired.state().catalog.settings(written)?.role();
+    if role == Role::Transform && connectors::needed_by(written).next().is_none() {
+        return None;
+    }
+    let check = |node| executor.agents.check_move(NodeName::of(node), &pipeline.team, written);
+    match check(to).await {
+        Err(problem) => Some(problem),
+        Ok(None) => None,
+        found if found == check(from).await => None,
+        _ => Some(format!("its server's address is a loopback one, and leads to another server on {to}")),
+    }
+}
+
 /// Records the decision, makes its moves, and returns it with their outcomes. The lock on its
 /// pipeline is given up once they are stored, so that others can start beside them.
 pub async fn carry_out(
@@ -105,7 +128,9 @@ pub async fn carry_out(
         return engines::finish(executor, asked, decision).instrument(span).await;
     }
     let hold = decision.trigger() == pb::Trigger::Manual;
-    let begin = |migration: &pb::Migration| {
+    let refusal = |migration| server_refusal(executor, &deployment.pipeline, migration);
+    let refusals = join_all(decision.migrations.iter().map(refusal).collect::<Vec<_>>()).await;
+    let begin = |(migration, refusal): (&pb::Migration, Option<String>)| {
         let pb::Migration { pipeline, operator, from, to, .. } = migration.clone();
         let span = info_span!("migration", pipeline, operator, from, to, otel.status_code = Empty);
         let transfer = Transfer::of(&deployment, &operator.into(), &from.into(), &to.into());
@@ -118,18 +143,25 @@ pub async fn carry_out(
                 {
                     return Err(Status::aborted("it was moved by someone else meanwhile"));
                 }
-                transfer.begin(state, hold);
+                match (&refusal, state.deployment_mut(&transfer.pipeline)) {
+                    (None, _) => transfer.begin(state, hold),
+                    (Some(_), Some(own)) if !hold => {
+                        keep_off(own, &transfer.operator, &transfer.to, SystemTime::now())
+                    }
+                    _ => {}
+                }
                 Ok(())
             })
         });
         let steps = async move {
             let _running = claim;
             begun.map_err(|status| status.message().to_owned())?;
+            refusal.map_or(Ok(()), Err)?;
             transfer.run(executor.cluster(), preparing).await
         };
         steps.instrument(span.clone()).inspect_err(move |_| _ = span.record("otel.status_code", "ERROR"))
     };
-    let transfers: Vec<_> = decision.migrations.iter().map(begin).collect();
+    let transfers: Vec<_> = decision.migrations.iter().zip(refusals).map(begin).collect();
     drop(lock);
 
     let budget = deployment.pipeline.pause_budget_seconds;

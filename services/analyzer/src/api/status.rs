@@ -258,7 +258,9 @@ fn pipeline(
     );
     for (name, owner) in &deployment.operators {
         let avoided = |(node, until)| {
-            format!("a move of `{name}` to {node} made things worse, and is not tried again before {until}")
+            format!(
+                "a move of `{name}` to {node} made things worse or was refused, and is not tried again before {until}"
+            )
         };
         status.warnings.extend(
             owner

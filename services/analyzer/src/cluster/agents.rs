@@ -120,6 +120,24 @@ impl Agents {
             .await
     }
 
+    /// Asks whether an operator that runs elsewhere could go on there. Returns what identifies its server, if that
+    /// has a loopback address, or else why it could not.
+    pub async fn check_move(
+        &self,
+        node: &NodeName,
+        team: &str,
+        operator: &pb::Operator,
+    ) -> Result<Option<String>, String> {
+        let (operators, team) = (vec![operator.clone()], team.to_owned());
+        let check = pb::Check { operators, team, is_for_move: true, ..Default::default() };
+        let mut found =
+            self.ask(node, check, ANSWER_WAIT).await.map_err(|status| status.message().to_owned())?;
+        match found.problems.remove(&operator.name) {
+            Some(problem) => Err(format!("on {node}, {problem}")),
+            None => Ok(found.servers.remove(&operator.name)),
+        }
+    }
+
     /// Asks a node's agent what the pipeline's engine says of its job.
     pub async fn describe(
         &self,

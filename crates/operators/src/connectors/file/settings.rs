@@ -89,7 +89,7 @@ impl Settings for FileSource {
         Role::Source
     }
 
-    fn merges_files(&self) -> bool {
+    fn merges_inputs(&self) -> bool {
         self.pattern().is_some()
     }
 

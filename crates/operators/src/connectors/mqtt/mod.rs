@@ -31,11 +31,9 @@ pub struct Credentials {
 
 impl Credentials {
     pub fn read(broker: &Broker, host: &Host) -> anyhow::Result<Credentials> {
-        let [username, password] = [&broker.username, &broker.password]
-            .map(|secret| secret.as_ref().map(|secret| host.secret(secret)).transpose());
-        let password = password?.unwrap_or_default();
+        let login = host.login(&broker.username, &broker.password)?;
         let tls = broker.tls.as_ref().map(|files| tls::client(files, host)).transpose()?;
-        Ok(Credentials { login: username?.map(|username| (username, password)), tls })
+        Ok(Credentials { login, tls })
     }
 }
 

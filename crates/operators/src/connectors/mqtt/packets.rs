@@ -92,7 +92,11 @@ impl Dialect {
     }
 
     fn packet_3(self, packet: Outgoing) -> v3::Packet {
-        let qos = if self.acknowledged { v3_common::QoS::AtLeastOnce } else { v3_common::QoS::AtMostOnce };
+        let qos = if self.is_acknowledged(&packet) {
+            v3_common::QoS::AtLeastOnce
+        } else {
+            v3_common::QoS::AtMostOnce
+        };
         match packet {
             Outgoing::Connect { client_id, login, lasting } => v3::Packet::Connect(v3::Connect {
                 keep_alive: KEEPALIVE_SECONDS,
@@ -117,8 +121,17 @@ impl Dialect {
         }
     }
 
+    /// A message without an id goes out under QoS 0.
+    fn is_acknowledged(self, packet: &Outgoing) -> bool {
+        self.acknowledged && !matches!(packet, Outgoing::Publish { id: 0, .. })
+    }
+
     fn packet_5(self, packet: Outgoing) -> v5::Packet {
-        let qos = if self.acknowledged { v5_common::QoS::AtLeastOnce } else { v5_common::QoS::AtMostOnce };
+        let qos = if self.is_acknowledged(&packet) {
+            v5_common::QoS::AtLeastOnce
+        } else {
+            v5_common::QoS::AtMostOnce
+        };
         match packet {
             Outgoing::Connect { client_id, login, lasting } => {
                 // The client states no largest packet, since the broker would then drop larger ones silently.

@@ -22,7 +22,12 @@ use super::{
     session::{Connection, HungUp},
 };
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind, background::Job, host::Host},
+    api::{
+        Build, BuildArgs, BuiltOperator, Config, Kind,
+        background::Job,
+        host::Host,
+        probe::{self, Probe},
+    },
     connectors::{
         mqtt::{Credentials, is_topic},
         sink_buffer::{BufferedSink, QueuedRecord, SinkBuffer},
@@ -69,7 +74,7 @@ impl Settings for MqttSink {
     }
 
     fn anchor(&self) -> Option<String> {
-        Some(format!("it reaches {} from its node", self.broker.url))
+        self.broker.is_local().then(|| format!("it reaches {} on its own node", self.broker.url))
     }
 
     fn optional_fields(&self) -> Vec<&str> {
@@ -79,9 +84,15 @@ impl Settings for MqttSink {
 
 impl Build for MqttSink {
     fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::operator(BufferedSink::start(0, args.state, args.context, |buffer| {
-            publish(self, Dialer::of(&self.broker, args.spec, &args.context.host), buffer)
-        })?))
+        let (config, spec, host) = (self.clone(), args.spec.clone(), args.context.host.clone());
+        let start = move |buffer: &Arc<SinkBuffer>| {
+            publish(&config, Dialer::of(&config.broker, &spec, &host), buffer)
+        };
+        Ok(BuiltOperator::operator(BufferedSink::start(0, args.state, args.context, start)?))
+    }
+
+    fn probe(&self, _: &Host, is_for_move: bool) -> Option<Probe> {
+        is_for_move.then(|| probe::dial(&self.broker.host, self.broker.port))
     }
 
     fn check_on_node(&self, _: &pb::Operator, host: &Host) -> anyhow::Result<()> {

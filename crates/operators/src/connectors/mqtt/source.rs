@@ -12,7 +12,7 @@ use weir_mesh::Shutdown;
 use weir_model::{
     catalog::{
         Broker, Decoding, Role, Settings,
-        formats::message_decoding,
+        formats::mqtt_decoding,
         network::broker,
         settings::{distinct_names, optional_text},
     },
@@ -28,7 +28,7 @@ use super::{
 use crate::{
     api::{Build, BuildArgs, BuiltOperator, Condition, Config, Kind, background::Job, clock, host::Host},
     connectors::{
-        buffered_source::BufferedSource,
+        buffered_source::{BufferedSource, JOURNAL_ANCHOR},
         mqtt::{Credentials, is_topic},
         source_buffer::{Arrival, DedupKey, Pending, SourceBuffer, Subscriptions},
     },
@@ -53,7 +53,7 @@ fn is_topic_filter(text: &str) -> bool {
 }
 
 fn read(fields: &Fields) -> Option<Config> {
-    let (broker, decoding) = (broker(fields), message_decoding(fields));
+    let (broker, decoding) = (broker(fields), mqtt_decoding(fields));
     let topic_field = optional_text(fields, "topic_field");
     let topics = fields.require("topic", "\"plant/+/temperature\"").and_then(distinct_names)?;
     if let Some(topic) = topics.iter().find(|topic| !is_topic_filter(topic)) {
@@ -73,15 +73,22 @@ impl Settings for MqttSource {
     }
 
     fn anchor(&self) -> Option<String> {
-        Some(format!("it reaches {} from its node", self.broker.url))
+        Some(JOURNAL_ANCHOR.to_owned())
     }
 }
 
 impl Build for MqttSource {
     fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        Ok(BuiltOperator::source(BufferedSource::start(
+        let decoder = match self.decoding.format {
+            #[cfg(feature = "sparkplug")]
+            weir_model::catalog::Format::Sparkplug => {
+                Some(crate::connectors::sparkplug::decoder(&args.context.store))
+            }
+            _ => None,
+        };
+        Ok(BuiltOperator::source(BufferedSource::start_with(
             &args.spec.name,
-            &self.decoding,
+            (&self.decoding, decoder),
             self.topic_field.clone(),
             args.state,
             args.context,
@@ -318,6 +325,9 @@ async fn receive(
                     held_bytes -= weight(&arrival);
                     on_the_way.push_back(stored(id, pending));
                 }
+            }
+            (topic, payload) = buffer.next_reply() => {
+                connection.send(Outgoing::Publish { id: 0, topic: &topic, retain: false, payload })?
             }
             () = buffer.doubted.notified(), if !connection.awaits_pong() => drop(connection.ping()?),
             packet = connection.next(held_bytes < HELD_BYTES) => match packet? {

@@ -2,7 +2,7 @@
 
 pub mod by_count;
 pub mod by_time;
-mod event_time;
+pub mod event_time;
 mod feed;
 mod panes;
 mod settings;

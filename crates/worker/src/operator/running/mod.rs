@@ -21,11 +21,11 @@ use weir_model::{
 use weir_operators::api::{
     BuiltOperator, Out,
     clock::{MILLISECOND, Nanos},
+    delivered::Delivered,
 };
 use weir_proto::v1::{self as pb, frame::Body};
 
 use super::{
-    delivered::Delivered,
     health::{self, Health},
     inputs::Inputs,
     meter::Activity,
@@ -205,7 +205,10 @@ impl RunningOperator {
     pub fn freeze(&mut self, now: Nanos) {
         self.progress_tracker.pause(now);
         self.count_casualties(&mut Activity::default());
-        self.slot.operator().into_iter().for_each(|operator| operator.compact());
+        if let Some(operator) = self.slot.operator() {
+            operator.on_ownership(None);
+            operator.compact();
+        }
     }
 
     /// A sink may have been built since the last turn.
@@ -404,6 +407,7 @@ impl RunningOperator {
                 outcome
             }
             Some(BuiltOperator::Operator(operator)) => {
+                operator.on_ownership(is_owner.then_some(plan.epoch));
                 let has_timers = plan.spec.config.timeout_seconds().is_some();
                 if has_timers {
                     slice.time = progress_tracker.read(operator.as_mut(), inputs, plan, now).now;

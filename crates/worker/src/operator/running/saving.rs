@@ -29,6 +29,8 @@ pub struct Clearance {
     /// The key is the receiver of a stream that holds events back. The series tells it from a later stream to that name.
     ends: BTreeMap<String, (u64, [u64; RANKS])>,
     steps: Steps,
+    /// A sink's output had got this far.
+    position: u64,
 }
 
 /// These running totals grow with what must be kept until an operator's next checkpoint.
@@ -88,10 +90,15 @@ impl RunningOperator {
         Clearance {
             ends: held.map(|(name, outbox)| (name.clone(), (outbox.series(), outbox.pushed()))).collect(),
             steps: self.rescaling.steps,
+            position: match self.slot.logic() {
+                Some(BuiltOperator::Operator(operator)) => operator.saved_position(),
+                _ => 0,
+            },
         }
     }
 
-    pub fn clear(&mut self, Clearance { ends, steps }: &Clearance, now: Nanos) {
+    pub fn clear(&mut self, Clearance { ends, steps, position }: &Clearance, now: Nanos) {
+        self.slot.operator().into_iter().for_each(|operator| operator.on_safe(*position));
         self.rescaling.safe = Some(*steps);
         for (name, (series, ends)) in ends {
             if self

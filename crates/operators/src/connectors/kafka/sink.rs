@@ -1,0 +1,292 @@
+//! Writes a batch of messages, and one with their receipts, in one transaction.
+//!
+//! Sinks share the first partition of the topic of receipts. A sink's position is an offset there.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::anyhow;
+use bytes::{Bytes, BytesMut};
+use krafka::{
+    Kafka, KrafkaError,
+    admin::{AdminClient, CreateTopicsOptions, NewTopic, OffsetSpec},
+    error::ErrorCode,
+    producer::TransactionalProducer,
+};
+use prost::Message;
+use weir_proto::v1 as pb;
+use weir_record::{Record, Value, formats::encode};
+
+use super::{
+    Compression, KafkaSink,
+    client::{self, REQUEST_SECONDS},
+};
+use crate::{
+    api::{
+        Build, BuildArgs, BuiltOperator,
+        host::Host,
+        probe::{Failure, Probe, within},
+    },
+    connectors::transactional_sink::{COMMIT_SECONDS, Entry, Ledger, Server, Session, TransactionalSink},
+};
+
+/// This is well below the size that a broker takes by default.
+const BATCH_BYTES: usize = 256 << 10;
+/// A sink that knows no position reads the receipts from this long before its first start, since clocks differ.
+const CLOCK_MARGIN_MILLIS: i64 = 3_600_000;
+
+/// This is the value of a message in the topic of receipts, whose key names the sink. It is a stored format.
+#[derive(Message)]
+struct StoredEntry {
+    #[prost(uint64, tag = "1")]
+    epoch: u64,
+    #[prost(fixed64, repeated, tag = "2")]
+    receipts: Vec<u64>,
+}
+
+impl Build for KafkaSink {
+    fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
+        let server = Target { config: self.clone(), host: args.context.host.clone() };
+        Ok(BuiltOperator::operator(TransactionalSink::start(server, args)?))
+    }
+
+    fn check_on_node(&self, _: &pb::Operator, host: &Host) -> anyhow::Result<()> {
+        self.cluster.credentials(host).map(drop)
+    }
+
+    fn probe(&self, host: &Host, _: bool) -> Option<Probe> {
+        let (config, host) = (self.clone(), host.clone());
+        Some(Box::pin(async move {
+            let asked = async { config.cluster.identity(&config.connect(&host, true).await?.1).await };
+            asked
+                .await
+                .map_err(|failure| failure.context(format!("cannot write to {}", config.cluster.shown())))
+        }))
+    }
+}
+
+impl KafkaSink {
+    /// Makes the topic of receipts if it is missing, or in a `rehearsal` only asks whether it could.
+    async fn connect(&self, host: &Host, rehearsal: bool) -> Result<(Kafka, AdminClient), Failure> {
+        let kafka = self.cluster.connect(host, true).await?;
+        let admin = client::admin(&kafka);
+        if client::describe(&admin, &self.topic).await?.is_none() {
+            // A producer's question is what makes a broker create the topic.
+            let producer = kafka
+                .producer()
+                .metrics_push(false)
+                .idempotent(false)
+                .max_block(Duration::from_secs(2))
+                .build()
+                .await?;
+            let found = producer.partitions_for(&self.topic).await;
+            let _ = producer.close().await;
+            found.map_err(|_| client::no_such_topic(&self.topic))?;
+        }
+        let name = &self.receipts_topic;
+        if client::describe(&admin, name).await?.is_none() {
+            // Compaction would keep only a sink's last entry.
+            let topic = NewTopic::new(name, 1, -1)?.with_config("cleanup.policy", "delete");
+            match admin
+                .create_topics([topic], CreateTopicsOptions::default().validate_only(rehearsal))
+                .await?
+                .remove(name)
+            {
+                Some(Err(KrafkaError::Broker { code: ErrorCode::TopicAlreadyExists, .. }) | Ok(()))
+                | None => {}
+                Some(Err(error)) => {
+                    return Err(Failure::from(error)
+                        .context(format!("cannot make the topic `{name}` for its receipts")));
+                }
+            }
+        }
+        Ok((kafka, admin))
+    }
+
+    /// A new producer ends the transaction that an earlier one of its name has left open, and locks that one out.
+    async fn producer(&self, kafka: &Kafka, ledger: &Ledger) -> Result<TransactionalProducer, Failure> {
+        let compression = match self.compression {
+            Compression::None => krafka::Compression::None,
+            Compression::Gzip => krafka::Compression::Gzip,
+            Compression::Snappy => krafka::Compression::Snappy,
+            Compression::Lz4 => krafka::Compression::Lz4,
+            Compression::Zstd => krafka::Compression::Zstd,
+        };
+        let patience = Duration::from_secs(COMMIT_SECONDS);
+        let builder = kafka.producer().metrics_push(false).batch_size(BATCH_BYTES).compression(compression);
+        let builder = builder.delivery_timeout(patience).transaction_timeout(patience);
+        Ok(builder.build_transactional(format!("weir/{}", ledger.name)).await?)
+    }
+
+    async fn read_ledger(
+        &self,
+        kafka: &Kafka,
+        admin: &AdminClient,
+        ledger: &mut Ledger,
+    ) -> Result<Vec<Entry>, Failure> {
+        let (topic, partition) = (&self.receipts_topic, (self.receipts_topic.clone(), 0));
+        let end = client::offset(admin, &partition, OffsetSpec::Latest).await?;
+        let start = match ledger.position as i64 {
+            known @ 1.. if known <= end => {
+                known.max(client::offset(admin, &partition, OffsetSpec::Earliest).await?)
+            }
+            _ => match client::offset(
+                admin,
+                &partition,
+                OffsetSpec::Timestamp(ledger.since - CLOCK_MARGIN_MILLIS),
+            )
+            .await?
+            {
+                ..0 => end,
+                found => found,
+            },
+        };
+        let (consumer, mut entries) = (client::consumer(kafka).await?, Vec::new());
+        consumer.assign(topic, vec![0]).await?;
+        consumer.seek(topic, 0, start).await?;
+        let mut position = start;
+        while position < end {
+            // Another sink's open transaction holds the reading up, until the broker ends it.
+            let further = async {
+                loop {
+                    let messages = consumer.poll(Duration::from_millis(100)).await?;
+                    let now = consumer.position(topic, 0).await.unwrap_or(position);
+                    if now > position {
+                        return Ok((messages, now));
+                    }
+                }
+            };
+            let messages;
+            (messages, position) = within(2 * COMMIT_SECONDS, further).await?;
+            for message in messages.into_iter().filter(|message| message.key_str() == Some(&ledger.name)) {
+                let StoredEntry { epoch, receipts } =
+                    Message::decode(message.value.unwrap_or_default()).map_err(anyhow::Error::from)?;
+                entries.push(Entry { epoch, receipts });
+            }
+        }
+        let _ = consumer.close().await;
+        ledger.position = position as u64;
+        Ok(entries)
+    }
+}
+
+struct Target {
+    config: KafkaSink,
+    host: Arc<Host>,
+}
+
+impl Server for Target {
+    type Session = Writer;
+
+    fn name(&self) -> String {
+        format!("Kafka at {} (receipts in `{}`)", self.config.cluster.shown(), self.config.receipts_topic)
+    }
+
+    async fn open(&self, ledger: &mut Ledger) -> Result<(Writer, Vec<Entry>), Failure> {
+        let config = &self.config;
+        let (kafka, admin) = within(REQUEST_SECONDS, config.connect(&self.host, false)).await?;
+        let producer = within(COMMIT_SECONDS, config.producer(&kafka, ledger)).await?;
+        let entries = config.read_ledger(&kafka, &admin, ledger).await?;
+        Ok((
+            Writer {
+                config: config.clone(),
+                producer,
+                messages: Vec::new(),
+                row: Vec::new(),
+                arena: BytesMut::new(),
+            },
+            entries,
+        ))
+    }
+}
+
+struct Writer {
+    config: KafkaSink,
+    producer: TransactionalProducer,
+    messages: Vec<krafka::Record>,
+    row: Vec<u8>,
+    /// Keys and values are cut from this, which spares each an allocation.
+    arena: BytesMut,
+}
+
+fn is_about_a_message(error: &KrafkaError) -> bool {
+    use ErrorCode::*;
+    matches!(
+        error,
+        KrafkaError::Broker {
+            code: MessageTooLarge | RecordListTooLarge | InvalidRecord | InvalidTimestamp,
+            ..
+        }
+    )
+}
+
+impl Writer {
+    fn keep(arena: &mut BytesMut, bytes: &[u8]) -> Bytes {
+        if arena.capacity() < bytes.len() {
+            *arena = BytesMut::with_capacity(bytes.len().max(64 << 10));
+        }
+        arena.extend_from_slice(bytes);
+        arena.split().freeze()
+    }
+}
+
+impl Session for Writer {
+    fn add(&mut self, record: &Record) -> Result<(), String> {
+        let Writer { config, row, arena, .. } = self;
+        row.clear();
+        encode::write_row(&config.encoding, record, row)?;
+        let mut message = krafka::Record::new(config.topic.clone(), Writer::keep(arena, row));
+        let mut text = |name: &String| {
+            Some(Writer::keep(
+                arena,
+                record.get(name).filter(|value| *value != Value::Null)?.key().as_bytes(),
+            ))
+        };
+        message.key = config.key.as_ref().and_then(&mut text);
+        message
+            .headers
+            .extend(config.headers.iter().filter_map(|name| Some((name.clone(), Some(text(name)?)))));
+        message.validate().map_err(|error| error.to_string())?;
+        self.messages.push(message);
+        Ok(())
+    }
+
+    async fn commit(&mut self, ledger: &Ledger, entry: &Entry, _: u64) -> Result<u64, Failure> {
+        let passing = |error: KrafkaError| Failure::Passing(anyhow!("{error}"));
+        let (producer, mut answers) = (&self.producer, Vec::with_capacity(self.messages.len()));
+        producer.begin().map_err(passing)?;
+        let stored = StoredEntry { epoch: entry.epoch, receipts: entry.receipts.clone() }.encode_to_vec();
+        let receipts = krafka::Record::new(self.config.receipts_topic.clone(), stored)
+            .key(ledger.name.clone())
+            .partition(0);
+        let noted = producer.enqueue(receipts).await.map_err(passing)?;
+        let mut errors = Vec::new();
+        for message in std::mem::take(&mut self.messages) {
+            match producer.enqueue(message).await {
+                Ok(answer) => answers.push(answer),
+                Err(error) => {
+                    errors.push(error);
+                    break;
+                }
+            }
+        }
+        if errors.is_empty() {
+            match producer.commit().await {
+                Ok(()) => {
+                    return Ok(
+                        noted.await.map_err(passing)?.offset.max(ledger.position as i64 - 1) as u64 + 1
+                    );
+                }
+                Err(error) if error.requires_abort() => errors.push(error),
+                Err(error) => return Err(passing(error)),
+            }
+        }
+        producer.abort().await.map_err(passing)?;
+        for answer in answers {
+            errors.extend(answer.await.err().filter(is_about_a_message));
+        }
+        Err(match errors.iter().find(|error| is_about_a_message(error)) {
+            Some(error) => Failure::Refused(anyhow!("{error}")),
+            None => passing(errors.swap_remove(0)),
+        })
+    }
+}
