@@ -61,8 +61,10 @@ class Plant(Service):
         """Makes the table and the topic. Returns the pipeline, with these servers' addresses."""
         postgres.execute(_TABLE)
         kafka.create_topic("summaries", 3)
-        (folder / "postgres-password").write_text(postgres.password)
+        password = folder / "postgres-password"
+        password.write_text(postgres.password)
         text = Path(__file__).with_name("pipeline.yaml").read_text()
+        text = text.replace(password.name, json.dumps(str(password)))
         ports = {4840: self.line.port, 502: self.meters.port, 5432: postgres.port, 9092: kafka.port}
         for usual, own in ports.items():
             text = text.replace(f"localhost:{usual}", f"127.0.0.1:{own}")

@@ -279,12 +279,13 @@ def test_instances_that_are_made_again_have_none_of_their_predecessors_moves(
 
 
 def test_a_starved_pipeline_shows_the_worker_at_its_limit_and_why_it_is_late(page, shops, name):
-    limit = {"min": "10m", "max": "10m"}
-    shops.apply(counts(shops, name, rate=3000, cpu_limit=limit, slo={"p95": "500ms"}))
+    # The idle worker in the cloud has to stay well below it, even on a slow machine.
+    limit = {"min": "40m", "max": "40m"}
+    shops.apply(counts(shops, name, rate=30_000, cpu_limit=limit, slo={"p95": "500ms"}))
     page.goto(f"{shops.dashboard}#pipeline={name}")
 
     tile = page.locator(".tile.is-alarming", has_text="CPU")
-    expect(tile).to_contain_text(re.compile(r"nearest its limit\d+mlimit 10m on lyon-1"))
+    expect(tile).to_contain_text(re.compile(r"nearest its limit\d+mlimit 40m on lyon-1"))
     # The first is the page's own, until the analyzer has made its finding.
     reasons = re.compile("on lyon-1 is at its CPU limit|Finding: limit-too-low")
     expect(page.locator("#summary .notices")).to_contain_text(reasons)

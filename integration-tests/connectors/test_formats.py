@@ -13,7 +13,7 @@ def test_sparkplug_aliases_outlast_a_crash_and_a_gap_asks_for_births(flow, mosqu
     flow.apply(step("in", "mqtt-source", config, pin="edge-1"))
 
     def metric(value, name=None):
-        return psp.Metric(1772371800250, name, psp.DataType.INT16, value, alias=9)
+        return psp.Metric(1772371800250, name, psp.DataType.INT16, value=value, alias=9)
 
     client, commands = psp.Client(), queue.Queue()
     node = psp.EdgeNode("g", "n", [], client, lambda _, message: commands.put(message))
@@ -70,7 +70,7 @@ def test_points_pass_from_a_client_of_influxdb_to_influxdb(flow, cluster, influx
     flow.wait_until_told("cannot post")
     influxdb.start()
 
-    influxdb.write(f"{flow.name}direct", [f"{point}000000000" for point in points])
+    influxdb.write(f"{flow.name}direct", "\n".join(f"{point}000000000" for point in points))
     expected = influxdb.query(f"{flow.name}direct", 'SELECT * FROM "my disk"')
     assert len(expected) == 2
     wait_for(lambda: influxdb.query(flow.name, 'SELECT * FROM "my disk"'), until=expected.__eq__)

@@ -67,6 +67,15 @@ def test_a_dead_device_is_a_gap_and_delays_no_other(serial_cluster, transport):
         serial_cluster.delete(flow.name)
 
 
+def test_silence_between_slow_polls_counts_for_a_window(flow):
+    config = {"size": "1h", "idle_timeout": "3s", "aggregates": {"n": "count"}}
+    with Modbus() as server:
+        fill(server, 1)
+        window = step("window", "time-window", config, pin="edge-1")
+        flow.apply(source(f"tcp://{server.address}", interval="10min"), window)
+        assert flow.wait(1)[0]["n"] == 1
+
+
 def test_it_names_a_wrong_register_and_outlasts_its_device(flow):
     with Modbus() as server:
         fill(server, 1)

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import pytest
 from asyncua import ua
 
+from cluster import wait_for
 from opcua_server import NAMESPACE, OpcUa, Security
 from pipelines import step
 from servers import Link
@@ -86,6 +87,21 @@ def test_each_change_comes_once_through_a_late_start_cuts_crashes_and_a_restart(
         flow.wait_until_well()
         write(5)
         assert [own["value"] for own in flow.wait(written + 1)] == list(range(written + 1))
+
+
+def test_an_outage_is_not_silence_for_a_window(flow, server):
+    config = {"size": "1h", "idle_timeout": "4s", "aggregates": {"n": "count"}}
+    at = datetime(2026, 3, 1, tzinfo=UTC)
+    server.write("km/h", 1, source_time=at)
+    with Link(server.port) as link:
+        window = step("window", "time-window", config, pin="edge-1")
+        flow.apply(source(f"opc.tcp://{link.address}"), window)
+        wait_for(lambda: flow.operator("window")["events_in"] == 1)
+        link.cut()
+        server.write("km/h", 2, source_time=at)
+        time.sleep(7)
+        link.mend()
+        assert [own["n"] for own in flow.wait(1)] == [2]
 
 
 @pytest.mark.parametrize(("security", "is_issued"), [("sign", False), ("encrypt", True)])

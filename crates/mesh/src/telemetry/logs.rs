@@ -42,7 +42,9 @@ pub(super) fn layer<S>(service: String) -> impl Layer<S>
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
 {
-    let filter = EnvFilter::try_from_env("WEIR_LOG").unwrap_or_else(|_| EnvFilter::new("warn,weir=info"));
+    // The connectors' libraries log each attempt to connect, and the operators report the cause once.
+    let default = || EnvFilter::new("warn,weir=info,krafka=off,opcua=off,tokio_modbus=off");
+    let filter = EnvFilter::try_from_env("WEIR_LOG").unwrap_or_else(|_| default());
     // Spans are for traces. As a prefix on every line they would bury the message.
     let events_only = filter_fn(|metadata| metadata.is_event());
     let layer = tracing_subscriber::fmt::layer().log_internal_errors(false);

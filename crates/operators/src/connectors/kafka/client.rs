@@ -146,7 +146,14 @@ pub async fn offsets(
         .collect())
 }
 
-pub async fn offset(admin: &AdminClient, partition: &Partition, spec: OffsetSpec) -> Result<i64, Failure> {
-    let found = offsets(admin, [partition.clone()], (spec, false)).await?.remove(partition);
-    Ok(found.ok_or_else(|| anyhow!("the broker does not know `{}`", partition.0))??)
+/// Returns `None` if the partition has no message that late, or cannot tell yet.
+pub async fn offset(
+    admin: &AdminClient,
+    partition: &Partition,
+    spec: OffsetSpec,
+) -> Result<Option<i64>, Failure> {
+    match offsets(admin, [partition.clone()], (spec, false)).await?.remove(partition) {
+        None | Some(Err(KrafkaError::Broker { code: ErrorCode::OffsetNotAvailable, .. })) => Ok(None),
+        Some(found) => Ok(Some(found?)),
+    }
 }

@@ -207,8 +207,10 @@ impl Fetcher {
     /// Returns `Ok` when the partitions have changed, so that they are looked up anew.
     async fn connect_and_fetch(&self) -> Result<(), Failure> {
         let connecting = async {
-            let kafka = self.config.cluster.connect(&self.host, false).await?;
-            let (admin, consumer) = (client::admin(&kafka), client::consumer(&kafka).await?);
+            // A broker answers a connection's requests in turn, so questions would wait behind an idle fetch.
+            let connect = || self.config.cluster.connect(&self.host, false);
+            let (admin, consumer) =
+                (client::admin(&connect().await?), client::consumer(&connect().await?).await?);
             let partitions = self.partitions(&admin).await?;
             self.assign(&admin, &consumer, &partitions).await?;
             Ok((admin, consumer, partitions))

@@ -4,7 +4,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use bytes::{Bytes, BytesMut};
 use krafka::{
     Kafka, KrafkaError,
@@ -124,21 +124,12 @@ impl KafkaSink {
         ledger: &mut Ledger,
     ) -> Result<Vec<Entry>, Failure> {
         let (topic, partition) = (&self.receipts_topic, (self.receipts_topic.clone(), 0));
-        let end = client::offset(admin, &partition, OffsetSpec::Latest).await?;
+        let offset = |spec| client::offset(admin, &partition, spec);
+        let end =
+            offset(OffsetSpec::Latest).await?.with_context(|| format!("`{topic}` has no leader yet"))?;
         let start = match ledger.position as i64 {
-            known @ 1.. if known <= end => {
-                known.max(client::offset(admin, &partition, OffsetSpec::Earliest).await?)
-            }
-            _ => match client::offset(
-                admin,
-                &partition,
-                OffsetSpec::Timestamp(ledger.since - CLOCK_MARGIN_MILLIS),
-            )
-            .await?
-            {
-                ..0 => end,
-                found => found,
-            },
+            known @ 1.. if known <= end => known.max(offset(OffsetSpec::Earliest).await?.unwrap_or(0)),
+            _ => offset(OffsetSpec::Timestamp(ledger.since - CLOCK_MARGIN_MILLIS)).await?.unwrap_or(end),
         };
         let (consumer, mut entries) = (client::consumer(kafka).await?, Vec::new());
         consumer.assign(topic, vec![0]).await?;
@@ -208,15 +199,14 @@ struct Writer {
     arena: BytesMut,
 }
 
+/// Within a transaction, the library gives the broker's code only as the last word of its message.
 fn is_about_a_message(error: &KrafkaError) -> bool {
     use ErrorCode::*;
-    matches!(
-        error,
-        KrafkaError::Broker {
-            code: MessageTooLarge | RecordListTooLarge | InvalidRecord | InvalidTimestamp,
-            ..
-        }
-    )
+    [MessageTooLarge, RecordListTooLarge, InvalidRecord, InvalidTimestamp].iter().any(|known| match error {
+        KrafkaError::Broker { code, .. } => code == known,
+        KrafkaError::TransactionAbortable { message } => message.ends_with(&format!(" {known:?}")),
+        _ => false,
+    })
 }
 
 impl Writer {
@@ -285,6 +275,7 @@ impl Session for Writer {
             errors.extend(answer.await.err().filter(is_about_a_message));
         }
         Err(match errors.iter().find(|error| is_about_a_message(error)) {
+            Some(KrafkaError::TransactionAbortable { message }) => Failure::Refused(anyhow!("{message}")),
             Some(error) => Failure::Refused(anyhow!("{error}")),
             None => passing(errors.swap_remove(0)),
         })

@@ -181,7 +181,17 @@ impl Poller {
                 None => lines.push(vec![index]),
             }
         }
-        join_all(Vec::from_iter(lines.iter().map(|members| self.poll_line(members)))).await;
+        let polling = join_all(Vec::from_iter(lines.iter().map(|members| self.poll_line(members))));
+        futures_util::future::join(polling, self.keep_hearing()).await;
+    }
+
+    /// Timers downstream wait only while no device answers, so that one which is away holds up no other.
+    async fn keep_hearing(&self) {
+        loop {
+            self.buffer.doubted.notified().await;
+            let is_heard = self.outcomes.lock().iter().flatten().any(|outcome| !outcome.is_away);
+            self.buffer.hear(if is_heard { clock::now() } else { clock::Nanos::MIN });
+        }
     }
 
     async fn poll_line(&self, members: &[usize]) {
@@ -214,8 +224,7 @@ impl Poller {
                     .filter(|_| is_rationed)
                     .or(Some(Instant::now()))
                     .filter(|_| outcome.is_away);
-                let is_news = self.note(*index, outcome);
-                if is_news {
+                if self.note(*index, outcome) {
                     self.tell();
                 }
                 pending.push(self.buffer.offer(vec![polled.arrival(&values, at)], DedupKey::None).await);
@@ -225,9 +234,6 @@ impl Poller {
                     self.buffer.notice.loss(1, format!("a reading is dropped, since {why}"))
                 });
             }
-            // Windows wait only while no device answers, so that one which is away holds up no other.
-            let is_heard = self.outcomes.lock().iter().flatten().any(|outcome| !outcome.is_away);
-            self.buffer.hear(if is_heard { clock::now() } else { clock::Nanos::MIN });
         }
     }
 

@@ -107,7 +107,8 @@ impl Server {
             .pki_dir(directory.path())
             // `trust::check` verifies the server's certificate, and the library then accepts no other.
             .verify_server_certs(false)
-            .ignore_clock_skew(true)
+            // The library's remedy for a wrong clock would shift every source time. A long life bears some skew.
+            .channel_lifetime(3_600_000)
             .recreate_subscriptions(false)
             .session_timeout(LASTS.as_millis() as u32)
             .session_retry_limit(-1)
@@ -172,7 +173,13 @@ impl Server {
 
     async fn open(&self, host: &Host) -> Result<Connection, Failure> {
         let ((mut client, token, directory), (name, port)) = (self.client(host)?, self.host_and_port());
-        let offered = match client.get_server_endpoints_from_url(self.url.as_str()).await {
+        // The session's client tries again without end, and so would never tell of a failure here.
+        let asker = ClientBuilder::new()
+            .application_name("Weir")
+            .application_uri("urn:weir")
+            .pki_dir(directory.path());
+        let asker = asker.session_retry_limit(0).client().map_err(|faults| anyhow!(faults.join("; ")))?;
+        let offered = match asker.get_server_endpoints_from_url(self.url.as_str()).await {
             Ok(offered) => offered,
             // The library does not say why it could not connect.
             Err(error) => return Err(probe::dial(&name, port).await.err().unwrap_or(error.into())),

@@ -3,7 +3,7 @@
 //! The source asks for each notification itself. So under backpressure, and while the link is cut, changes wait in
 //! the server's queues, and what the server has sent in vain can be asked for again.
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::anyhow;
 use opcua_client::{
@@ -267,13 +267,14 @@ impl Subscriber {
         session: &Session,
         id: &mut Option<u32>,
         backoff: &mut Backoff,
-    ) -> Result<std::convert::Infallible, Failure> {
+    ) -> Result<Infallible, Failure> {
+        let mut is_first = id.is_none();
         let own = match *id {
             Some(own) => own,
             None => *id.insert(self.subscribe(session).await?),
         };
         let wait = Duration::from_secs_f64(2.0 * self.config.interval_seconds + REQUEST_SECONDS as f64);
-        let (mut retry_at, mut trouble) = (Some(Instant::now()), String::new());
+        let (mut retry_at, mut trouble, mut is_caught_up) = (Some(Instant::now()), String::new(), false);
         loop {
             if retry_at.is_some_and(|at| at <= Instant::now()) {
                 let faults = self.monitor(session, own).await.inspect_err(|_| *id = None)?;
@@ -286,10 +287,21 @@ impl Subscriber {
                     .map(|first| format!("cannot read {:#}{more}", first.into_error()))
                     .unwrap_or_default();
             }
-            let answer =
-                Publish::new(session).acks(self.acks.clone()).timeout(wait).send(session.channel()).await;
-            let answer = answer
-                .inspect_err(|error| _ = id.take_if(|_| error.status() == StatusCode::BadNoSubscription))?;
+            if std::mem::take(&mut is_first) {
+                self.buffer.notice.trouble(trouble.clone());
+            }
+            let publish = Publish::new(session).acks(self.acks.clone()).timeout(wait).send(session.channel());
+            let answer = tokio::select! {
+                answer = publish => answer,
+                never = self.keep_hearing(session), if is_caught_up => match never {},
+            };
+            match answer.as_ref().map_err(|error| error.status()) {
+                Err(StatusCode::BadNoSubscription) => *id = None,
+                // Some servers serve a subscription that has been taken over only once the session has reconnected.
+                Err(StatusCode::BadTimeout) => session.channel().close_channel().await,
+                _ => {}
+            }
+            let answer = answer?;
             self.acks.clear();
             if answer.subscription_id != own {
                 DeleteSubscriptions::new(session)
@@ -306,11 +318,24 @@ impl Subscriber {
             )
             .await?;
             self.take(own, answer.notification_message).await?;
-            if !answer.more_notifications {
+            is_caught_up = !answer.more_notifications;
+            if is_caught_up {
                 self.buffer.hear(clock::now());
             }
             self.buffer.notice.trouble(trouble.clone());
             backoff.reset();
+        }
+    }
+
+    /// Shows that the server is there whenever a timer downstream needs to know, since it may be quiet for long.
+    async fn keep_hearing(&self, session: &Session) -> Infallible {
+        loop {
+            self.buffer.doubted.notified().await;
+            let at = clock::now();
+            if nodes::value_of(session, VariableId::Server_ServerStatus_State).await.is_ok() {
+                self.buffer.hear(at);
+            }
+            tokio::time::sleep(Duration::from_millis(200)).await;
         }
     }
 

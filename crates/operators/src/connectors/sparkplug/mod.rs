@@ -37,7 +37,7 @@ struct Session {
     /// This counts the node's births and deaths. A birth from another count no longer holds.
     #[prost(uint64, tag = "1")]
     life: u64,
-    /// A death counts only if it has the number that the birth had.
+    /// A death with an earlier number than the birth had does not count.
     #[prost(uint64, optional, tag = "2")]
     birth_number: Option<u64>,
     #[prost(uint64, optional, tag = "3")]
@@ -220,11 +220,11 @@ impl Sparkplug {
             effects.needs_births = effects.has_missed || session.birth_number.is_none();
         }
         let mut metrics = Vec::new();
+        // The broker may publish the will of an old connection after the node has made a new one. Some nodes take
+        // their leave with the number of their next connection.
+        let is_stale = |(living, dead): (u64, u64)| dead.wrapping_sub(living) % 256 > 1;
         let (event, knows_all) = match topic.kind {
-            // The broker may publish the will of an old connection after the node has made a new one.
-            "NDEATH"
-                if session.birth_number.zip(birth_number).is_some_and(|(living, dead)| living != dead) =>
-            {
+            "NDEATH" if session.birth_number.zip(birth_number).is_some_and(is_stale) => {
                 return Ok(effects);
             }
             "NDEATH" => {
