@@ -307,7 +307,12 @@ impl Runner {
         let allowance = self.sizer.allowance(now, if waits { Ration::Nothing } else { ration });
         let mut frames = Vec::new();
         let wake_at = task.step(now, allowance, holding, &mut activity, &mut frames);
-        self.wake_at = throttled_until.into_iter().chain(wake_at.filter(|_| ration != Ration::Nothing)).min();
+        let is_idle = !task.is_source() && activity.left_waiting == [0; 2];
+        self.wake_at = match throttled_until {
+            // Asking for CPU costs some, so under a low limit idle operators could keep their worker in debt for ever.
+            Some(until) if ration == Ration::Nothing && is_idle => wake_at.map(|at| at.max(until)),
+            _ => throttled_until.into_iter().chain(wake_at.filter(|_| ration != Ration::Nothing)).min(),
+        };
         shared.throttle.lock().set_behind(&self.name, task.behind());
         if task.take_wants_sync() {
             shared.syncer.ask(&shared.order_log, self.handle.clone());
