@@ -83,6 +83,23 @@ def program_of_worker(fleet: MixedFleet, node: str) -> str:
     return Path(f"/proc/{worker['pid']}/exe").readlink().name
 
 
+def test_nothing_is_placed_on_an_agent_that_lacks_its_connector(fleet: MixedFleet) -> None:
+    """The aarch64 agent is the small build, which has none of the optional connectors."""
+    pipeline = """
+name: points
+operators:
+  - {name: in, kind: file-source, pin: arm, config: {path: in.jsonl, follow: true}}
+  - {name: out, kind: http-sink, config: {url: "http://127.0.0.1:9", format: influx}}
+streams: [{from: in, to: out}]
+"""
+    (fleet.files / "pinned.yaml").write_text(pipeline.replace("http-sink", "http-sink, pin: arm"))
+    with pytest.raises(AssertionError, match="the agent on arm lacks the connector `influx`"):
+        fleet.run("apply", "files/pinned.yaml")
+    (fleet.files / "free.yaml").write_text(pipeline)
+    fleet.run("apply", "files/free.yaml")
+    assert fleet.run("status")["pipelines"][0]["placement"] == {"in": "arm", "out": "x86"}
+
+
 def test_stateful_operators_move_both_ways_with_no_loss_or_duplicate(fleet: MixedFleet) -> None:
     source, counts, means = (fleet.files / f"{name}.jsonl" for name in ("in", "counts", "means"))
     (fleet.files / "pipeline.yaml").write_text(PIPELINE)

@@ -35,6 +35,32 @@ fn add_node(state: &mut State, name: &str, site: &str) {
 }
 
 #[test]
+fn a_connector_is_planned_within_its_site_or_its_allow_and_only_where_an_agent_has_it() {
+    let mut state = fleet();
+    add_node(&mut state, "spare", "cloud-site");
+    add_node(&mut state, "small", "cloud-site");
+    for name in ["edge", "cloud", "spare"] {
+        let mut node = Node::clone(&state.nodes[name]);
+        node.agent.connectors = vec!["kafka".into()];
+        state.nodes.insert(name.into(), node.into());
+    }
+    let text = PIPELINE
+        .replace("file-source, pin: edge, config: {path: in}", "kafka-source, config: {brokers: k, topic: a}")
+        .replace("file-sink, pin: cloud, config: {path: out}", "kafka-sink, config: {brokers: k, topic: b}")
+        + "placement: {in: edge, out: cloud}";
+    let mut allowed = |text: &str| {
+        let deployment = apply(&mut state, text);
+        let snapshot = measure(&state, 1 << 30, &[("edge", "cloud", None), ("edge", "spare", None)]);
+        let built = scenario::build(&Topology::of(&state, &snapshot, Default::default()), &deployment).unwrap();
+        Scenario::new(&built).unwrap();
+        assert!(built.operators.iter().all(|operator| operator.pin.is_empty()));
+        [0, 2].map(|index| built.operators[index].allow.join(" "))
+    };
+    assert_eq!(allowed(&text), ["edge", "cloud spare"]);
+    assert_eq!(allowed(&text.replace("name: out,", "name: out, allow: [edge, cloud-site],"))[1], "cloud edge spare");
+}
+
+#[test]
 fn a_link_that_two_sites_share_carries_the_traffic_of_both_and_is_as_wide_as_measured() {
     let mut state = fleet();
     add_node(&mut state, "other", "other-site");
