@@ -196,6 +196,7 @@ async fn serve(args: &Args, shutdown: Shutdown) -> anyhow::Result<()> {
         enforcement_note: enforcer.note.clone(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
         checkpoint_format: weir_proto::CHECKPOINT_FORMAT,
+        loopback_id: loopback_id().unwrap_or_default(),
         connectors: weir_operators::CONNECTORS.iter().map(ToString::to_string).collect(),
         ..Default::default()
     };
@@ -316,6 +317,12 @@ fn node_name(args: &Args, dialer: &Dialer) -> Result<String, Usage> {
             )))
         }
     }
+}
+
+/// Names the running kernel and the network namespace within it.
+fn loopback_id() -> std::io::Result<String> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    Ok(format!("{} {}", boot.trim(), std::fs::read_link("/proc/self/ns/net")?.display()))
 }
 
 fn host(args: &Args, disk: &Disk, confinement: &Confinement) -> anyhow::Result<Host> {

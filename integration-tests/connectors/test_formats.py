@@ -83,4 +83,5 @@ def test_a_point_that_influxdb_refuses_costs_no_other(flow, influxdb):
     config = {"url": f"{influxdb.url}/write?db={flow.name}", "format": "influx", "measurement": "m"}
     flow.apply(step("out", "http-sink", config, pin="cloud-1"))
     assert [letter["record"]["v"] for letter in flow.wait(2, "bad")] == [True, 3]
+    # InfluxDB takes the sound points of a batch that it refuses, so they must come again unchanged.
     assert [row["v"] for row in influxdb.query(flow.name, "SELECT * FROM m")] == [1, 2.5]

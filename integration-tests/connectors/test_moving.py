@@ -14,7 +14,9 @@ def test_a_sink_that_only_dials_moves_and_repeats_nothing(flow, cluster, mosquit
         receiver.apply(step("in", "mqtt-source", {key: url, **more}, pin="edge-1"))
 
     def apply(url):
-        flow.apply(step("out", f"{protocol}-sink", {key: url, **more}), placement={"out": "cloud-1"})
+        flow.apply(
+            step("out", f"{protocol}-sink", {key: url, **more}), placement={"out": "cloud-1"}
+        )
 
     apply(url)
     refused = cluster.run("migrate", f"{flow.name}/out", "--to", "cloud-2", check=False)

@@ -76,6 +76,20 @@ def test_a_refused_row_is_a_dead_letter_and_the_rest_go_on_in_order(flow, postgr
         assert cause in reasons[str(record)]
 
 
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_row_security_and_a_type_s_syntax_error_blame_the_row(flow, postgres, login, is_guarded):
+    postgres.execute(f"CREATE TABLE {flow.name} (n int, words tsquery)")
+    if is_guarded:
+        postgres.execute(f"""
+            ALTER TABLE {flow.name} ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
+            CREATE POLICY positive ON {flow.name} USING (n >= 0)""")
+    bad = {"n": -1} if is_guarded else {"n": 0, "words": "a & &"}
+    flow.send([*numbered(0, 100), bad, *numbered(100, 200)])
+    flow.apply(sink(login, flow.name))
+    assert len(wait_for_rows(postgres, f"SELECT n FROM {flow.name}", 200)) == 200
+    assert [letter["record"] for letter in flow.wait(1, "bad")] == [bad]
+
+
 @pytest.mark.parametrize("upsert", [True, ["k"]])
 def test_an_upsert_changes_only_the_fields_that_a_record_has(flow, postgres, login, upsert):
     postgres.execute(f"CREATE TABLE {flow.name} (k text PRIMARY KEY, a int, b int)")

@@ -39,7 +39,7 @@ impl Host {
         let answers = runtime.map(|runtime| runtime.block_on(futures_util::future::join_all(probes)));
         for (name, answer) in answers.unwrap_or_default() {
             match answer {
-                Ok(server) => result.servers.extend(server.map(|server| (name, server))),
+                Ok(()) => {}
                 // A server may start after the pipeline.
                 Err(Failure::Passing(_)) if !check.is_for_move => {}
                 Err(failure) => drop(result.problems.insert(name, format!("{:#}", failure.into_error()))),

@@ -20,7 +20,7 @@ use std::{
 pub use weir_model::pipeline::durability::anchor;
 use weir_model::{
     Problems,
-    catalog::{Catalog, connectors},
+    catalog::{Catalog, Settings, connectors},
     ids::{NodeName, OperatorName},
     labels::{self, is_selector},
     pipeline::{
@@ -80,7 +80,20 @@ pub fn allows(pipeline: &pb::Pipeline, operator: &pb::Operator, node: &Node) -> 
 /// Returns whether the operator could take its state to another node, if no pin held it.
 pub fn is_portable(operator: &pb::Operator, catalog: &dyn Catalog) -> bool {
     let is_an_engines = operator.kind.is_empty();
-    is_an_engines || catalog.settings(operator).is_some_and(|config| config.anchor().is_none())
+    is_an_engines || catalog.settings(operator).is_some_and(|config| carries_state(operator, &*config))
+}
+
+/// With a `pin`, a loopback address means the server on whichever node that names.
+fn carries_state(operator: &pb::Operator, config: &dyn Settings) -> bool {
+    config.anchor().is_none() && (operator.pin.is_empty() || !config.dials_loopback())
+}
+
+/// Returns whether the operator would find another server at its address on `to` than it has on `from`.
+pub fn changes_server(state: &State, operator: &pb::Operator, from: &str, to: &str) -> bool {
+    let id = |node| state.nodes.get(node).map(|node| &node.agent.loopback_id).filter(|id| !id.is_empty());
+    from != to
+        && (id(from).is_none() || id(from) != id(to))
+        && state.catalog.settings(operator).is_some_and(|config| config.dials_loopback())
 }
 
 /// Says why Weir does not move the operator of its own accord. An engine could move a source or a sink, but
@@ -315,7 +328,10 @@ pub fn deploy(
         let can_move = shape
             .configs
             .get(index)
-            .map_or(engine::cannot_move(pipeline).is_none(), |config| config.anchor().is_none());
+            .zip(pipeline.operators.get(index))
+            .map_or(engine::cannot_move(pipeline).is_none(), |(config, operator)| {
+                carries_state(operator, &**config)
+            });
         let kept = old.operators.remove(name).filter(|kept| kept.node == *node || can_move);
         Some((name.clone().into(), kept.unwrap_or_else(|| Ownership::fresh(node.clone(), generation))))
     };

@@ -126,7 +126,10 @@ impl<'a> Pricing<'a> {
             owner.avoids.keys().filter(|node| **node != owner.node).map(move |node| (name, node))
         });
         pairs.map(|(name, node)| {
-            rejected(&format!("move `{name}` to {node}"), "a recent move there made things worse or was refused")
+            rejected(
+                &format!("move `{name}` to {node}"),
+                "a recent move there made things worse or was refused",
+            )
         })
     }
 

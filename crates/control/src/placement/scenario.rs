@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use weir_model::{
-    catalog::connectors,
+    catalog::{Role, Settings, connectors},
     ids::NodeName,
     labels::is_selector,
     pipeline::{
@@ -13,7 +13,7 @@ use weir_model::{
 };
 use weir_proto::v1 as pb;
 
-use super::{allows, is_free, lacking_connector, topology::Topology};
+use super::{allows, changes_server, is_free, lacking_connector, topology::Topology};
 use crate::{
     health::assess,
     state::{Deployment, Ownership, State, to_message},
@@ -213,15 +213,19 @@ fn allowed(
         |node: &String| owner.is_some_and(|owner| *node != owner.node && owner.avoids.contains_key(node));
     // The cost model does not see the traffic to a connector's server, so it would drag the connector across the WAN.
     let is_an_end = streams::is_source(pipeline, &written.name) || streams::is_sink(pipeline, &written.name);
+    let dials =
+        |config: std::sync::Arc<dyn Settings>| config.role() != Role::Transform && config.anchor().is_none();
     let stays = is_an_end
         && written.allow.is_empty()
-        && pipeline.engine.is_none()
-        && is_free(pipeline, written, state.catalog);
+        && written.pin.is_empty()
+        && state.catalog.settings(written).is_some_and(dials);
     let site =
         owner.filter(|_| stays).and_then(|owner| state.nodes.get(&owner.node)).map(|node| &node.agent.site);
+    let needs_no_connector =
+        pipeline.operators.iter().all(|operator| connectors::needed_by(operator).next().is_none());
     let is_plain = pipeline.allow.is_empty()
         && site.is_none()
-        && pipeline.operators.iter().all(|operator| connectors::needed_by(operator).next().is_none())
+        && needs_no_connector
         && pipeline.engine.is_none()
         && !written.allow.iter().any(|place| is_selector(place));
     if is_plain && owner.is_none_or(|owner| owner.avoids.is_empty()) {
@@ -233,6 +237,8 @@ fn allowed(
             && state.nodes.get(*name).is_some_and(|node| {
                 allows(pipeline, written, node)
                     && lacking_connector(pipeline, written, node).is_none()
+                    && (needs_no_connector
+                        || owner.is_none_or(|owner| !changes_server(state, written, &owner.node, name)))
                     && site.is_none_or(|site| node.agent.site == *site)
             })
     };

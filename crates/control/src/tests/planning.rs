@@ -39,9 +39,10 @@ fn a_connector_is_planned_within_its_site_or_its_allow_and_only_where_an_agent_h
     let mut state = fleet();
     add_node(&mut state, "spare", "cloud-site");
     add_node(&mut state, "small", "cloud-site");
-    for name in ["edge", "cloud", "spare"] {
+    for name in ["edge", "cloud", "spare", "small"] {
         let mut node = Node::clone(&state.nodes[name]);
-        node.agent.connectors = vec!["kafka".into()];
+        (node.agent.id, node.agent.loopback_id) = (name.into(), name.into());
+        node.agent.connectors.extend((name != "small").then(|| "kafka".into()));
         state.nodes.insert(name.into(), node.into());
     }
     let text = PIPELINE
@@ -51,13 +52,18 @@ fn a_connector_is_planned_within_its_site_or_its_allow_and_only_where_an_agent_h
     let mut allowed = |text: &str| {
         let deployment = apply(&mut state, text);
         let snapshot = measure(&state, 1 << 30, &[("edge", "cloud", None), ("edge", "spare", None)]);
-        let built = scenario::build(&Topology::of(&state, &snapshot, Default::default()), &deployment).unwrap();
+        let built =
+            scenario::build(&Topology::of(&state, &snapshot, Default::default()), &deployment).unwrap();
         Scenario::new(&built).unwrap();
         assert!(built.operators.iter().all(|operator| operator.pin.is_empty()));
         [0, 2].map(|index| built.operators[index].allow.join(" "))
     };
     assert_eq!(allowed(&text), ["edge", "cloud spare"]);
-    assert_eq!(allowed(&text.replace("name: out,", "name: out, allow: [edge, cloud-site],"))[1], "cloud edge spare");
+    assert_eq!(allowed(&text.replace("brokers: k", "brokers: localhost")), ["edge", "cloud"]);
+    assert_eq!(
+        allowed(&text.replace("name: out,", "name: out, allow: [edge, cloud-site],"))[1],
+        "cloud edge spare"
+    );
 }
 
 #[test]

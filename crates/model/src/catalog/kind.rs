@@ -145,6 +145,11 @@ pub trait Settings: Any + Debug + Send + Sync {
         Some(format!("it uses the file {} on its node", self.path()?))
     }
 
+    /// Such an operator can move only between nodes that share their loopback addresses.
+    fn dials_loopback(&self) -> bool {
+        false
+    }
+
     /// Lists the files that travel with the operator, as pairs of a setting and a file name.
     fn carried_files(&self) -> Vec<(&'static str, &str)> {
         Vec::new()

@@ -2,8 +2,7 @@
 
 use futures_util::future::BoxFuture;
 
-/// A probe yields what identifies the server, if its address is a loopback one. That names another on each node.
-pub type Probe = BoxFuture<'static, Result<Option<String>, Failure>>;
+pub type Probe = BoxFuture<'static, Result<(), Failure>>;
 
 #[derive(Debug)]
 pub enum Failure {
@@ -44,6 +43,6 @@ pub fn dial(host: &str, port: u16) -> Probe {
     let host = host.trim_matches(['[', ']']).to_owned();
     Box::pin(async move {
         let dialled = tokio::net::TcpStream::connect((host.as_str(), port)).await;
-        Ok(anyhow::Context::with_context(dialled, || format!("cannot reach {host}:{port}")).map(|_| None)?)
+        Ok(anyhow::Context::with_context(dialled, || format!("cannot reach {host}:{port}")).map(drop)?)
     })
 }

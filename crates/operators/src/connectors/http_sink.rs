@@ -101,7 +101,9 @@ impl Build for HttpSink {
     fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
         let (config, host) = (self.clone(), args.context.host.clone());
         let start = move |buffer: &Arc<SinkBuffer>| start(&config, &host, buffer);
-        Ok(BuiltOperator::operator(BufferedSink::start(0, args.state, args.context, start)?))
+        Ok(BuiltOperator::operator(
+            BufferedSink::start(0, args.state, args.context, start)?.stamping(&self.encoding),
+        ))
     }
 
     fn probe(&self, _: &Host, is_for_move: bool) -> Option<Probe> {
@@ -175,16 +177,25 @@ impl Poster {
         Ok(Poster { client: tls::http_client(tls), url: url(config, host)?, headers })
     }
 
-    async fn post(&self, config: &HttpSink, records: &[QueuedRecord]) -> Result<(), Failure> {
+    /// Leaves in `records` only those before the first that cannot be written, or else that one alone.
+    async fn post(&self, config: &HttpSink, records: &mut Vec<QueuedRecord>) -> Result<(), Failure> {
         let mut body = encode::header(&config.encoding);
-        for queued in records {
-            encode::write_row(&config.encoding, &queued.record, &mut body).map_err(Failure::Refused)?;
+        let write = |(index, queued): (usize, &QueuedRecord)| {
+            encode::write_row(&config.encoding, &queued.record, &mut body)
+                .map_err(|reason| (index, reason))?;
             body.push(b'\n');
+            Ok(())
+        };
+        if let Err((index, reason)) = records.iter().enumerate().try_for_each(write) {
+            records.truncate(usize::max(index, 1));
+            if index == 0 {
+                return Err(Failure::Refused(reason));
+            }
         }
         let mut request = http::Request::new(Full::from(body));
         (*request.method_mut(), *request.uri_mut()) = (http::Method::POST, self.url.clone());
         *request.headers_mut() = self.headers.clone();
-        if let [only] = records
+        if let [only] = &records[..]
             && let Ok(id) = only.cause.id().try_into()
         {
             request.headers_mut().insert("weir-event-id", id);
@@ -219,9 +230,11 @@ pub fn start(config: &HttpSink, host: &Arc<Host>, buffer: &Arc<SinkBuffer>) -> a
         // Records before this sequence number are sent singly, to find the one that spoilt a batch.
         let mut alone_until = 0;
         let most = |alone_until: u64| if buffer.positions()[1] < alone_until { 1 } else { config.batch };
-        while let Some(records) = stop.run_until_cancelled(buffer.next(0, most(alone_until), false)).await {
+        while let Some(mut records) = stop.run_until_cancelled(buffer.next(0, most(alone_until), false)).await
+        {
+            let outcome = poster.post(&config, &mut records).await;
             let end = records.last().map_or(0, |last| last.sequence + 1);
-            match (poster.post(&config, &records).await, &records[..]) {
+            match (outcome, &records[..]) {
                 (Ok(()), _) => buffer.delivered_before(end),
                 (Err(Failure::Refused(reason)), [only]) => buffer.refuse(only.clone(), reason),
                 (Err(Failure::Refused(_)), _) => alone_until = end,

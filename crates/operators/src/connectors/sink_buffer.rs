@@ -6,7 +6,8 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::Notify;
-use weir_record::Record;
+use weir_model::catalog::Encoding;
+use weir_record::{Record, formats::encode};
 
 use crate::api::{
     Cause, Condition, Input, Operator, OperatorContext, Out, StoredEvent,
@@ -175,6 +176,8 @@ type StartJob = Box<dyn Fn(&Arc<SinkBuffer>) -> anyhow::Result<Job> + Send>;
 pub struct BufferedSink {
     buffer: Arc<SinkBuffer>,
     start_job: StartJob,
+    /// Records are stamped as this encoding needs when they are taken, so that each attempt sends the same.
+    encoding: Option<Encoding>,
     job: Option<Job>,
     has_news: bool,
 }
@@ -195,7 +198,11 @@ impl BufferedSink {
         } else {
             buffer.notice.all_is_well()
         }
-        Ok(BufferedSink { buffer, start_job: Box::new(start_job), job, has_news: false })
+        Ok(BufferedSink { buffer, start_job: Box::new(start_job), encoding: None, job, has_news: false })
+    }
+
+    pub fn stamping(self, encoding: &Encoding) -> BufferedSink {
+        BufferedSink { encoding: Some(encoding.clone()), ..self }
     }
 }
 
@@ -211,7 +218,8 @@ impl Operator for BufferedSink {
     }
 
     fn process(&mut self, input: &Input, out: &mut Out) -> Result<(), String> {
-        self.buffer.records.lock().push(input.record.clone(), out.cause);
+        let stamped = self.encoding.as_ref().and_then(|encoding| encode::stamped(encoding, input.record));
+        self.buffer.records.lock().push(stamped.unwrap_or_else(|| input.record.clone()), out.cause);
         self.has_news = true;
         Ok(())
     }

@@ -23,6 +23,13 @@ pub fn write_row(encoding: &Encoding, record: &Record, out: &mut Vec<u8>) -> Res
     Ok(())
 }
 
+/// Returns the record with the present time, if it lacks a time and the encoding would give it one.
+pub fn stamped(encoding: &Encoding, record: &Record) -> Option<Record> {
+    let Encoding::Influx(settings) = encoding else { return None };
+    let lacks_time = matches!(record.get(&settings.time), None | Some(Value::Null));
+    lacks_time.then(|| record.with(&[(&settings.time, Value::Text(&super::time::unique_now().to_string()))]))
+}
+
 /// Returns the header that a file or a request starts with. Only CSV has one.
 pub fn header(encoding: &Encoding) -> Vec<u8> {
     let mut header = Vec::new();

@@ -1,18 +1,16 @@
 //! InfluxDB's line protocol: `measurement,tag=a field=1.5,count=2i 1700000000000000000`.
 
-use std::{
-    borrow::Cow,
-    io::Write,
-    sync::atomic::{AtomicI64, Ordering},
-};
+use std::{borrow::Cow, io::Write};
 
-use jiff::{Timestamp, tz::TimeZone};
+use jiff::tz::TimeZone;
 use weir_model::catalog::{LineProtocol, TimeUnit};
 
 use super::{repeated_name, time};
 use crate::{Record, Value};
 
 const MEASUREMENT: &str = "measurement";
+/// The reason for rejecting a line ends with this if the point may go on in the next line.
+pub const UNCLOSED: &str = "has no closing quote";
 const TIMESTAMP: &str = "timestamp";
 /// These end a measurement, and a tag or a field's name, unless a backslash comes first.
 const ENDS_MEASUREMENT: &[u8] = b", ";
@@ -52,9 +50,7 @@ enum Cell<'a> {
 fn take_value<'a>(rest: &mut &'a str, name: &str) -> Result<Cell<'a>, String> {
     if skip(rest, '"') {
         let text = take(rest, b"\"", b"\"\\");
-        return skip(rest, '"')
-            .then_some(Cell::Text(text))
-            .ok_or(format!("the text of `{name}` has no closing quote"));
+        return skip(rest, '"').then_some(Cell::Text(text)).ok_or(format!("the text of `{name}` {UNCLOSED}"));
     }
     let word;
     (word, *rest) = rest.split_at(rest.find([',', ' ']).unwrap_or(rest.len()));
@@ -158,13 +154,6 @@ fn write_value(name: &str, value: Value, is_integer: bool, out: &mut Vec<u8>) ->
     Ok(())
 }
 
-/// A server gives all points of a request one time, so those of one series would overwrite each other.
-fn unique_now() -> i64 {
-    static LAST: AtomicI64 = AtomicI64::new(0);
-    LAST.fetch_max(Timestamp::now().as_nanosecond() as i64, Ordering::Relaxed);
-    LAST.fetch_add(1, Ordering::Relaxed)
-}
-
 fn write_point(settings: &LineProtocol, record: &Record, out: &mut Vec<u8>) -> Result<(), String> {
     let own = record.get(MEASUREMENT).filter(|name| *name != Value::Null).map(Value::key);
     let measurement = settings.measurement.as_deref().or(own.as_deref());
@@ -200,7 +189,7 @@ fn write_point(settings: &LineProtocol, record: &Record, out: &mut Vec<u8>) -> R
         write_value(name, value, settings.integers.iter().any(|own| own == name), out)?;
     }
     let nanos = match record.get(&settings.time) {
-        None | Some(Value::Null) => unique_now(),
+        None | Some(Value::Null) => time::unique_now().as_nanosecond() as i64,
         Some(value) => time::of_value(value, settings.time_unit, &TimeZone::UTC)
             .and_then(|moment| moment.as_nanosecond().try_into().ok())
             .ok_or_else(|| format!("`{}` is not a time between the years 1678 and 2262", settings.time))?,
@@ -259,6 +248,20 @@ mod tests {
         ] {
             assert!(read(line).contains(cause), "{line}");
         }
+    }
+
+    #[test]
+    fn a_line_break_in_a_text_starts_no_point_and_a_broken_line_costs_no_other() {
+        use weir_model::catalog::{Decoding, Format};
+        let text = "log s=\"x\ncpu v=1i\n\" 5\nlog s=\"torn\ncpu v=2i 6";
+        let decoding =
+            Decoding { format: Format::Influx, time_unit: Some(TimeUnit::Millis), ..Default::default() };
+        let (mut message, mut records) =
+            (crate::formats::message::Message::of_file(text.into(), &decoding), Vec::new());
+        let rows = Vec::from_iter(std::iter::from_fn(|| message.next(&mut records)).map(|row| row.is_ok()));
+        assert_eq!(rows, [true, false, true]);
+        assert_eq!(records[0].get("s"), Some(Value::Text("x\ncpu v=1i\n")));
+        assert_eq!(records[1].json(), r#"{"measurement":"cpu","v":2,"timestamp":6}"#);
     }
 
     #[test]

@@ -97,7 +97,35 @@ impl<R: Read + Seek> Rows<R> {
         if self.format == Format::Senml && self.read_open_pack(out)? {
             return Ok(Some(Ok(())));
         }
-        Ok(Some(self.parse_line(out).map_err(|reason| BadRow::new(reason, &self.buffer))))
+        let row = self.parse_line(out);
+        #[cfg(feature = "influx")]
+        if self.format == Format::Influx
+            && row.as_ref().is_err_and(|reason| reason.ends_with(super::influx::UNCLOSED))
+            && self.read_open_point(out)?
+        {
+            return Ok(Some(Ok(())));
+        }
+        Ok(Some(row.map_err(|reason| BadRow::new(reason, &self.buffer))))
+    }
+
+    /// Reads on while a point's text is open. Unless that gives a sound point, it goes back, as for a pack.
+    #[cfg(feature = "influx")]
+    fn read_open_point(&mut self, out: &mut Vec<Record>) -> io::Result<bool> {
+        // The point is parsed again at each line with a quote, so their number is bounded.
+        const MOST_QUOTED_LINES: usize = 256;
+        let (first, after_first_line, mut tries) = (self.buffer.len(), self.lines.position, 0);
+        let mut known = first;
+        while tries < MOST_QUOTED_LINES && known <= LONGEST_ROW && self.lines.read_ahead(&mut self.buffer)? {
+            if self.buffer[std::mem::replace(&mut known, self.buffer.len())..].contains(&b'"') {
+                match self.parse_line(out) {
+                    Ok(()) => return Ok(true),
+                    Err(reason) if reason.ends_with(super::influx::UNCLOSED) => tries += 1,
+                    Err(_) => break,
+                }
+            }
+        }
+        self.buffer.truncate(first);
+        self.lines.give_back(after_first_line).map(|()| false)
     }
 
     fn parse_line(&mut self, out: &mut Vec<Record>) -> Result<(), String> {

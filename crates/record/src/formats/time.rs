@@ -1,5 +1,7 @@
 //! Reads dates and times.
 
+use std::sync::atomic::{AtomicI64, Ordering};
+
 use jiff::{Timestamp, civil::DateTime, fmt::strtime, tz::TimeZone};
 use weir_model::catalog::TimeUnit;
 
@@ -33,6 +35,13 @@ pub fn of_value(value: Value, unit: Option<TimeUnit>, zone: &TimeZone) -> Option
     };
     let (seconds, rest) = (nanos / 1_000_000_000, nanos % 1_000_000_000);
     Timestamp::new(seconds.try_into().ok()?, rest as i32).ok()
+}
+
+/// No two calls give the same time, since points of one series and one time overwrite each other.
+pub fn unique_now() -> Timestamp {
+    static LAST: AtomicI64 = AtomicI64::new(0);
+    LAST.fetch_max(Timestamp::now().as_nanosecond() as i64, Ordering::Relaxed);
+    Timestamp::UNIX_EPOCH + jiff::SignedDuration::from_nanos(LAST.fetch_add(1, Ordering::Relaxed))
 }
 
 /// Returns Unix milliseconds, with a fraction only if the time has one.

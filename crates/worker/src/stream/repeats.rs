@@ -14,6 +14,9 @@ use super::event::{Event, derive_origin};
 /// A sender makes far fewer between two checkpoints. Forgetting one lets a repeat through, and loses nothing.
 const MOST_FINGERPRINTS: usize = 1 << 20;
 
+/// A source that reads several partitions may give this many events of the others before it repeats one.
+const MOST_MISSES: usize = 1 << 24;
+
 #[derive(Default)]
 pub struct Deduplicator {
     /// These are the fingerprints of the last events received, without a gap.
@@ -58,7 +61,7 @@ impl Deduplicator {
         let is_repeat = self.repeatable.remove(&fingerprint);
         self.misses = if is_repeat { 0 } else { self.misses + 1 };
         // What has not come again by now never will.
-        if self.misses > MOST_FINGERPRINTS / 8 || self.repeatable.is_empty() {
+        if self.misses > MOST_MISSES || self.repeatable.is_empty() {
             self.repeatable = HashSet::new();
         }
         is_repeat

@@ -228,7 +228,13 @@ impl Task {
         let Some(neighbour) = running.neighbour(&frame.from) else { return };
         match (&frame.body, neighbour.may_speak(&node, frame.epoch)) {
             (Some(Body::Fence(fence)), may_speak) => {
-                self.fenced |= may_speak && fence.epoch > self.plan.epoch
+                self.fenced |= may_speak && fence.epoch > self.plan.epoch;
+                running
+                    .slot
+                    .operator()
+                    .filter(|_| self.fenced)
+                    .into_iter()
+                    .for_each(|own| own.on_ownership(None))
             }
             // A quiesce stops instances' batches as it stops sources. The instances will send them again.
             (Some(Body::Batch(_)), _) if self.plan.quiesced && split_far_name(&frame.from).is_some() => {}

@@ -149,7 +149,9 @@ async fn all_fit(executor: &Executor, deployment: &Deployment, found: &Replaceme
     let mut all_fit = true;
     for operator in &deployment.pipeline.operators {
         let Some(Ok(Replacement { to, .. })) = found.get(&operator.name) else { continue };
-        if executor.agents.check_move(to, &deployment.pipeline.team, operator).await.is_err() {
+        let (state, from) =
+            (executor.desired.state(), deployment.operators.get(&operator.name).map_or(to, |own| &own.node));
+        if executor.agents.refusal(&state, &deployment.pipeline.team, operator, [from, to]).await.is_some() {
             executor
                 .unfit
                 .lock()

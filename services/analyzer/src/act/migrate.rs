@@ -97,17 +97,12 @@ async fn server_refusal(
 ) -> Option<String> {
     let pb::Migration { operator, from, to, .. } = migration;
     let written = pipeline.operators.iter().find(|written| written.name == *operator)?;
-    let role = executor.desired.state().catalog.settings(written)?.role();
+    let state = executor.desired.state();
+    let role = state.catalog.settings(written)?.role();
     if role == Role::Transform && connectors::needed_by(written).next().is_none() {
         return None;
     }
-    let check = |node| executor.agents.check_move(NodeName::of(node), &pipeline.team, written);
-    match check(to).await {
-        Err(problem) => Some(problem),
-        Ok(None) => None,
-        found if found == check(from).await => None,
-        _ => Some(format!("its server's address is a loopback one, and leads to another server on {to}")),
-    }
+    executor.agents.refusal(&state, &pipeline.team, written, [NodeName::of(from), NodeName::of(to)]).await
 }
 
 /// Records the decision, makes its moves, and returns it with their outcomes. The lock on its

@@ -16,6 +16,8 @@ use weir_model::{
 };
 use weir_proto::v1::{self as pb, attach_response};
 
+use weir_control::{placement::changes_server, state::State};
+
 use super::topics::Topics;
 
 pub const ANSWER_WAIT: Duration = Duration::from_secs(10);
@@ -120,21 +122,22 @@ impl Agents {
             .await
     }
 
-    /// Asks whether an operator that runs elsewhere could go on there. Returns what identifies its server, if that
-    /// has a loopback address, or else why it could not.
-    pub async fn check_move(
+    /// Returns why an operator that runs on `from` could not go on on `to`, if its agent or its server says so.
+    pub async fn refusal(
         &self,
-        node: &NodeName,
+        state: &State,
         team: &str,
         operator: &pb::Operator,
-    ) -> Result<Option<String>, String> {
+        [from, to]: [&NodeName; 2],
+    ) -> Option<String> {
+        if changes_server(state, operator, from, to) {
+            return Some(format!("its server has a loopback address, which means another server on {to}"));
+        }
         let (operators, team) = (vec![operator.clone()], team.to_owned());
         let check = pb::Check { operators, team, is_for_move: true, ..Default::default() };
-        let mut found =
-            self.ask(node, check, ANSWER_WAIT).await.map_err(|status| status.message().to_owned())?;
-        match found.problems.remove(&operator.name) {
-            Some(problem) => Err(format!("on {node}, {problem}")),
-            None => Ok(found.servers.remove(&operator.name)),
+        match self.ask(to, check, ANSWER_WAIT).await {
+            Ok(found) => found.problems.get(&operator.name).map(|problem| format!("on {to}, {problem}")),
+            Err(status) => Some(status.message().to_owned()),
         }
     }
 

@@ -10,7 +10,6 @@ use krafka::{
     consumer::{AutoOffsetReset, Consumer, IsolationLevel, TopicPartition},
     error::ErrorCode,
 };
-use weir_model::catalog::network::is_loopback;
 
 use super::{Cluster, Mechanism};
 use crate::{
@@ -19,7 +18,8 @@ use crate::{
 };
 
 pub const REQUEST_SECONDS: u64 = 15;
-const FETCH_BYTES: i32 = 2 << 20;
+const FETCH_BYTES: i32 = 1 << 20;
+const PARTITION_FETCH_BYTES: i32 = 128 << 10;
 /// A batch of records may unpack to this size.
 const LARGEST_BATCH: usize = 64 << 20;
 
@@ -90,14 +90,6 @@ impl Cluster {
         }
         Ok(builder.connect().await?)
     }
-
-    /// Returns what tells the cluster from any other, if its address does not.
-    pub async fn identity(&self, admin: &AdminClient) -> Result<Option<String>, Failure> {
-        if !self.brokers.iter().any(|(host, _)| is_loopback(host)) {
-            return Ok(None);
-        }
-        Ok(Some(admin.describe_cluster(Default::default()).await?.cluster_id))
-    }
 }
 
 pub fn admin(kafka: &Kafka) -> AdminClient {
@@ -110,7 +102,13 @@ pub async fn consumer(kafka: &Kafka) -> Result<Consumer, Failure> {
     let builder =
         builder.isolation_level(IsolationLevel::ReadCommitted).auto_offset_reset(AutoOffsetReset::None);
     let builder = builder.fetch_max_bytes(FETCH_BYTES).max_decompressed_size(LARGEST_BATCH);
-    Ok(builder.max_poll_records(2000).max_buffered_records(2000).build().await?)
+    // Under a limit on records, the library would drop the answers of all but the first partitions, which starves the rest.
+    Ok(builder
+        .max_partition_fetch_bytes(PARTITION_FETCH_BYTES)
+        .max_poll_records(-1)
+        .max_buffered_records(0)
+        .build()
+        .await?)
 }
 
 /// Returns `None` if there is no such topic.

@@ -388,9 +388,9 @@ impl Fetcher {
     }
 
     async fn commit(&self, admin: &AdminClient, positions: &[Position]) -> Result<(), KrafkaError> {
-        let offsets = Vec::from_iter(
-            positions.iter().map(|own| (TopicPartition::new(&own.topic, own.partition), own.offset)),
-        );
+        let read = positions.iter().filter(|own| self.config.topics.contains(&own.topic));
+        let offsets =
+            Vec::from_iter(read.map(|own| (TopicPartition::new(&own.topic, own.partition), own.offset)));
         admin
             .alter_consumer_group_offsets(&self.group, offsets, Default::default())
             .await?

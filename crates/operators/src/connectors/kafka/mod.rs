@@ -13,7 +13,7 @@ use weir_model::{
     catalog::{
         Decoding, Encoding, Format, Role, Secret, Settings, Tls,
         formats::{decoding, encoding},
-        network::{host_and_port, login, tls},
+        network::{host_and_port, is_loopback, login, tls},
         settings::{distinct_names, flag, names, optional_text},
     },
     reader::{Field, Fields},
@@ -161,7 +161,21 @@ fn read_sink(fields: &Fields) -> Option<Config> {
     }))
 }
 
+impl Cluster {
+    fn is_local(&self) -> bool {
+        self.brokers.iter().any(|(host, _)| is_loopback(host))
+    }
+}
+
 impl Settings for KafkaSource {
+    fn dials_loopback(&self) -> bool {
+        self.cluster.is_local()
+    }
+
+    fn has_state(&self) -> bool {
+        true
+    }
+
     fn role(&self) -> Role {
         Role::Source
     }
@@ -177,6 +191,10 @@ impl Settings for KafkaSource {
 }
 
 impl Settings for KafkaSink {
+    fn dials_loopback(&self) -> bool {
+        self.cluster.is_local()
+    }
+
     fn role(&self) -> Role {
         Role::Sink
     }

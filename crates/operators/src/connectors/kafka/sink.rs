@@ -31,8 +31,8 @@ use crate::{
 
 /// This is well below the size that a broker takes by default.
 const BATCH_BYTES: usize = 256 << 10;
-/// A sink that knows no position reads the receipts from this long before its first start, since clocks differ.
-const CLOCK_MARGIN_MILLIS: i64 = 3_600_000;
+/// A sink that knows no position reads the receipts from this long before it last did, since clocks differ.
+const CLOCK_MARGIN_MILLIS: i64 = 300_000;
 
 /// This is the value of a message in the topic of receipts, whose key names the sink. It is a stored format.
 #[derive(Message)]
@@ -56,9 +56,10 @@ impl Build for KafkaSink {
     fn probe(&self, host: &Host, _: bool) -> Option<Probe> {
         let (config, host) = (self.clone(), host.clone());
         Some(Box::pin(async move {
-            let asked = async { config.cluster.identity(&config.connect(&host, true).await?.1).await };
-            asked
+            config
+                .connect(&host, true)
                 .await
+                .map(drop)
                 .map_err(|failure| failure.context(format!("cannot write to {}", config.cluster.shown())))
         }))
     }
@@ -127,8 +128,10 @@ impl KafkaSink {
         let offset = |spec| client::offset(admin, &partition, spec);
         let end =
             offset(OffsetSpec::Latest).await?.with_context(|| format!("`{topic}` has no leader yet"))?;
+        let id = client::describe(admin, topic).await?.ok_or_else(|| client::no_such_topic(topic))?.topic_id;
+        let is_same = std::mem::replace(&mut ledger.place, id.to_vec()) == id;
         let start = match ledger.position as i64 {
-            known @ 1.. if known <= end => known.max(offset(OffsetSpec::Earliest).await?.unwrap_or(0)),
+            known if is_same && known <= end => known.max(offset(OffsetSpec::Earliest).await?.unwrap_or(0)),
             _ => offset(OffsetSpec::Timestamp(ledger.since - CLOCK_MARGIN_MILLIS)).await?.unwrap_or(end),
         };
         let (consumer, mut entries) = (client::consumer(kafka).await?, Vec::new());
@@ -169,7 +172,7 @@ impl Server for Target {
     type Session = Writer;
 
     fn name(&self) -> String {
-        format!("Kafka at {} (receipts in `{}`)", self.config.cluster.shown(), self.config.receipts_topic)
+        format!("Kafka at {}", self.config.cluster.shown())
     }
 
     async fn open(&self, ledger: &mut Ledger) -> Result<(Writer, Vec<Entry>), Failure> {

@@ -23,9 +23,8 @@ use crate::api::{
 
 impl Build for KafkaSource {
     fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        let State { mut positions, separator } =
-            State::decode(args.state).context("its state cannot be read")?;
-        positions.retain(|position| self.topics.contains(&position.topic));
+        let State { positions, separator } = State::decode(args.state).context("its state cannot be read")?;
+
         let (spec, context) = (args.spec, args.context);
         let group = self.group.clone().unwrap_or_else(|| format!("weir/{}/{}", spec.pipeline, spec.name));
         let fetched = Fetched::new(context.wake.clone());
@@ -64,7 +63,7 @@ impl Build for KafkaSource {
                 for topic in &config.topics {
                     client::describe(&admin, topic).await?.ok_or_else(|| client::no_such_topic(topic))?;
                 }
-                config.cluster.identity(&admin).await
+                Ok(())
             };
             asked.await.map_err(|failure: Failure| {
                 failure.context(format!("cannot read from {}", config.cluster.shown()))
@@ -95,7 +94,7 @@ struct Reader {
     config: KafkaSource,
     fetched: Arc<Fetched>,
     job: Option<Job>,
-    /// The keys are a topic, and then a partition.
+    /// The keys are a topic, and then a partition. Topics that it no longer reads stay, since an update may be undone.
     positions: BTreeMap<String, BTreeMap<i32, Position>>,
     reading: Option<Reading>,
     separator: Option<u8>,

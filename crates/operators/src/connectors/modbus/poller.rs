@@ -74,11 +74,7 @@ impl Build for ModbusSource {
             };
             let devices = config.devices.iter().filter(|device| matches!(device.wire, Wire::Tcp(..)));
             let faults = join_all(Vec::from_iter(devices.map(ask))).await;
-            faults
-                .into_iter()
-                .flatten()
-                .next()
-                .map_or(Ok(None), |fault| Err(Failure::Refused(anyhow!(fault))))
+            faults.into_iter().flatten().next().map_or(Ok(()), |fault| Err(Failure::Refused(anyhow!(fault))))
         }))
     }
 }

@@ -84,11 +84,15 @@ impl Settings for MqttSink {
 
 impl Build for MqttSink {
     fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
-        let (config, spec, host) = (self.clone(), args.spec.clone(), args.context.host.clone());
+        let (config, mut spec, host) = (self.clone(), args.spec.clone(), args.context.host.clone());
+        // A sink that has been replaced may still run, and the two would evict each other under one client id.
+        spec.name += &format!(" {} {}", host.boot.id, host.scratch.display());
         let start = move |buffer: &Arc<SinkBuffer>| {
             publish(&config, Dialer::of(&config.broker, &spec, &host), buffer)
         };
-        Ok(BuiltOperator::operator(BufferedSink::start(0, args.state, args.context, start)?))
+        Ok(BuiltOperator::operator(
+            BufferedSink::start(0, args.state, args.context, start)?.stamping(&self.encoding),
+        ))
     }
 
     fn probe(&self, _: &Host, is_for_move: bool) -> Option<Probe> {

@@ -31,7 +31,7 @@ use super::{
 };
 use crate::{
     api::{
-        Build, BuildArgs, BuiltOperator,
+        Build, BuildArgs, BuiltOperator, Condition,
         background::Job,
         clock,
         host::Host,
@@ -53,7 +53,14 @@ impl Build for OpcUaSource {
         let (config, host) = (self.clone(), args.context.host.clone());
         let job = |buffer: &Arc<SourceBuffer>| {
             buffer.hear(clock::Nanos::MIN);
-            let subscriber = Subscriber { config, buffer: buffer.clone(), taken: None, acks: Vec::new() };
+            let subscriber = Subscriber {
+                quiet_seconds: config.interval_seconds,
+                config,
+                buffer: buffer.clone(),
+                taken: None,
+                acks: Vec::new(),
+                warning: String::new(),
+            };
             Job::start(async move |stop| subscriber.run(&host, stop).await)
         };
         let news = Box::new(News(args.context.store.clone()));
@@ -79,7 +86,7 @@ impl Build for OpcUaSource {
                 let connection = config.server.connect(&host).await?;
                 let checked = config.check_nodes(&connection.session).await;
                 connection.leave().await;
-                checked.map(|()| None)
+                checked
             };
             asked.await.map_err(|failure: Failure| {
                 failure.context(format!("cannot read from {}", config.server.url))
@@ -122,6 +129,9 @@ struct Subscriber {
     /// This is the sequence number of the last notification that is on disk.
     taken: Option<u32>,
     acks: Vec<SubscriptionAcknowledgement>,
+    /// The server may take this long to say that nothing has changed.
+    quiet_seconds: f64,
+    warning: String,
 }
 
 impl Subscriber {
@@ -138,6 +148,11 @@ impl Subscriber {
             }
             stop.run_until_cancelled(tokio::time::sleep(backoff.next_wait())).await;
         }
+    }
+
+    fn tell(&self, trouble: &str) {
+        let (trouble, warning) = (trouble.to_owned(), self.warning.clone());
+        self.buffer.notice.tell(Condition { trouble, warning, ..Condition::default() });
     }
 
     fn note_outage(&self, failure: Failure) {
@@ -210,11 +225,16 @@ impl Subscriber {
         let intervals_in = |span: Duration| (span.as_secs_f64() / interval_seconds).ceil() as u32;
         let create = CreateSubscription::new(session)
             .publishing_interval(Duration::from_secs_f64(*interval_seconds))
-            .max_keep_alive_count(intervals_in(Duration::from_secs(1)))
+            // A server may lengthen the interval, and the count must still come to less than a request's wait.
+            .max_keep_alive_count(intervals_in(Duration::from_secs(1)).min(5))
             .max_lifetime_count(intervals_in(LASTS).max(3))
             .max_notifications_per_publish(MOST_CHANGES_IN_A_NOTIFICATION)
             .publishing_enabled(true);
-        let id = create.send(session.channel()).await?.subscription_id;
+        let created = create.send(session.channel()).await?;
+        let quiet_seconds =
+            created.revised_publishing_interval / 1e3 * f64::from(created.revised_max_keep_alive_count);
+        let id = created.subscription_id;
+        self.quiet_seconds = self.quiet_seconds.max(quiet_seconds.min(LASTS.as_secs_f64()));
         *self.buffer.subscriptions.lock() =
             Subscriptions { session: format!("{run} {id} {terms}"), ..Default::default() };
         (self.taken, self.acks) = (Some(0), Vec::new());
@@ -222,7 +242,7 @@ impl Subscriber {
     }
 
     /// Adds the nodes that the subscription lacks. Returns what is wrong with those that it still does.
-    async fn monitor(&self, session: &Session, id: u32) -> Result<Vec<Failure>, Failure> {
+    async fn monitor(&mut self, session: &Session, id: u32) -> Result<Vec<Failure>, Failure> {
         let OpcUaSource { nodes, interval_seconds, queue_size, .. } = &self.config;
         let known =
             std::collections::HashSet::<String>::from_iter(self.buffer.subscriptions.lock().filters.clone());
@@ -252,6 +272,14 @@ impl Subscriber {
             let answer =
                 create.items_to_create(some.iter().map(item).collect()).send(session.channel()).await?;
             for ((index, _), created) in some.iter().zip(answer.results) {
+                // With a queue of one, a server does not tell when it overflows.
+                if created.result.status_code.is_good()
+                    && created.result.revised_queue_size == 1
+                    && *queue_size > 1
+                {
+                    self.warning =
+                        "the server queues only a node's last change, so others can be missed".to_owned();
+                }
                 match created.result.status_code {
                     status if status.is_bad() => faults.push(about(&nodes[*index], status.into())),
                     _ => self.buffer.subscriptions.lock().filters.push(nodes[*index].name.clone()),
@@ -273,7 +301,7 @@ impl Subscriber {
             Some(own) => own,
             None => *id.insert(self.subscribe(session).await?),
         };
-        let wait = Duration::from_secs_f64(2.0 * self.config.interval_seconds + REQUEST_SECONDS as f64);
+        let wait = Duration::from_secs_f64(2.0 * self.quiet_seconds + REQUEST_SECONDS as f64);
         let (mut retry_at, mut trouble, mut is_caught_up) = (Some(Instant::now()), String::new(), false);
         loop {
             if retry_at.is_some_and(|at| at <= Instant::now()) {
@@ -288,7 +316,7 @@ impl Subscriber {
                     .unwrap_or_default();
             }
             if std::mem::take(&mut is_first) {
-                self.buffer.notice.trouble(trouble.clone());
+                self.tell(&trouble);
             }
             let publish = Publish::new(session).acks(self.acks.clone()).timeout(wait).send(session.channel());
             let answer = tokio::select! {
@@ -322,7 +350,7 @@ impl Subscriber {
             if is_caught_up {
                 self.buffer.hear(clock::now());
             }
-            self.buffer.notice.trouble(trouble.clone());
+            self.tell(&trouble);
             backoff.reset();
         }
     }

@@ -8,7 +8,6 @@ use tokio_postgres::{
     config::{SslMode, TargetSessionAttrs},
 };
 use tokio_postgres_rustls::MakeRustlsConnect;
-use weir_model::catalog::network::is_loopback;
 
 use super::Database;
 use crate::{
@@ -32,20 +31,15 @@ impl Drop for Connection {
     }
 }
 
-/// It is `Refused` if its SQLSTATE starts with one of `lasting`.
-pub fn classify(error: tokio_postgres::Error, lasting: &[&str]) -> Failure {
-    match error.as_db_error() {
-        Some(said) if lasting.iter().any(|start| said.code().code().starts_with(start)) => {
-            Failure::Refused(anyhow!("{}", said.message()))
-        }
-        Some(said) => Failure::Passing(anyhow!("{}", said.message())),
-        None => tls::classify(error.into()),
-    }
-}
-
 impl From<tokio_postgres::Error> for Failure {
     fn from(error: tokio_postgres::Error) -> Failure {
-        classify(error, ABOUT_SETTINGS)
+        match error.as_db_error() {
+            Some(said) if ABOUT_SETTINGS.iter().any(|start| said.code().code().starts_with(start)) => {
+                Failure::Refused(anyhow!("{}", said.message()))
+            }
+            Some(said) => Failure::Passing(anyhow!("{}", said.message())),
+            None => tls::classify(error.into()),
+        }
     }
 }
 
@@ -95,18 +89,5 @@ impl Database {
             refused => refused,
         })?;
         Ok(Connection { client, task: tokio::spawn(async { drop(connection.await) }) })
-    }
-
-    /// Returns what tells the server from any other, if its address does not.
-    pub async fn identity(&self, client: &Client) -> Result<Option<String>, Failure> {
-        if !self.hosts.iter().any(|(host, _)| is_loopback(host)) {
-            return Ok(None);
-        }
-        Ok(Some(
-            client
-                .query_one("SELECT extract(epoch FROM pg_postmaster_start_time())::text", &[])
-                .await?
-                .try_get(0)?,
-        ))
     }
 }

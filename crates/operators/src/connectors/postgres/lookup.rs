@@ -56,8 +56,7 @@ impl Build for Lookup {
         Some(Box::pin(async move {
             let asked = async {
                 let connection = config.database.connect(&host, false).await?;
-                config.prepare(&connection.client).await?;
-                config.database.identity(&connection.client).await
+                config.prepare(&connection.client).await.map(drop)
             };
             asked
                 .await

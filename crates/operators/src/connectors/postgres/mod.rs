@@ -158,13 +158,27 @@ pub fn read_lookup(fields: &Fields, matching: Option<Matching>) -> Option<Config
     Some(Config::of(Lookup { database: database?, query: query?, refresh_seconds, matching: matching? }))
 }
 
+impl Database {
+    fn is_local(&self) -> bool {
+        self.hosts.iter().any(|(host, _)| is_loopback(host))
+    }
+}
+
 impl Settings for PostgresSink {
+    fn dials_loopback(&self) -> bool {
+        self.database.is_local()
+    }
+
     fn role(&self) -> Role {
         Role::Sink
     }
 }
 
 impl Settings for Lookup {
+    fn dials_loopback(&self) -> bool {
+        self.database.is_local()
+    }
+
     /// A new copy takes effect as a timer does, so that a crash cannot give an event other columns.
     fn timeout_seconds(&self) -> Option<f64> {
         Some(self.refresh_seconds)

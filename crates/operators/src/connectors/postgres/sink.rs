@@ -10,6 +10,7 @@ use smallvec::{SmallVec, smallvec};
 use tokio::time::Instant;
 use tokio_postgres::{
     Client, Statement, Transaction,
+    error::DbError,
     types::{Format, IsNull, ToSql, Type, to_sql_checked},
 };
 use weir_proto::v1 as pb;
@@ -18,7 +19,7 @@ use weir_record::{Record, Value};
 use super::{
     PostgresSink,
     cells::{self, Times},
-    client::{Connection, classify},
+    client::Connection,
     table::Table,
 };
 use crate::{
@@ -41,6 +42,17 @@ const INSERTS_IN_FLIGHT: usize = 512;
 const MOST_STATEMENTS: usize = 256;
 const MOST_FIELDS_NAMED: usize = 8;
 
+/// Row security, and the parsers of some types, use codes that otherwise blame the statement.
+fn is_about_a_row(error: &DbError) -> bool {
+    let place = error.where_().and_then(|places| places.lines().next()).unwrap_or_default();
+    let is_in_a_cell =
+        (place.starts_with("COPY ") && place.contains(", column ")) || place.contains("portal parameter $");
+    let code = error.code().code();
+    ABOUT_A_ROW.iter().any(|start| code.starts_with(start))
+        || (code == "42501" && error.routine() == Some("ExecWithCheckOptions"))
+        || (is_in_a_cell && (code.starts_with("42") || code == "XX000"))
+}
+
 impl Build for PostgresSink {
     fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {
         let server = Target { config: self.clone(), host: args.context.host.clone() };
@@ -54,9 +66,10 @@ impl Build for PostgresSink {
     fn probe(&self, host: &Host, _: bool) -> Option<Probe> {
         let (config, host) = (self.clone(), host.clone());
         Some(Box::pin(async move {
-            let asked = async { config.database.identity(&config.connect(&host).await?.0.client).await };
-            asked
+            config
+                .connect(&host)
                 .await
+                .map(drop)
                 .map_err(|failure| failure.context(format!("cannot write to {}", config.database.shown())))
         }))
     }
@@ -363,8 +376,10 @@ impl Session for Inserter {
         match self.write(&rows, ledger, entry, needed_from).await {
             Ok(true) => Ok(ledger.position + 1),
             Ok(false) => Err(anyhow!("an earlier session of the sink has committed meanwhile").into()),
-            Err(error) if error.as_db_error().is_none() => Err(anyhow::Error::from(error).into()),
-            Err(error) => Err(classify(error, ABOUT_A_ROW)),
+            Err(error) => Err(match error.as_db_error() {
+                Some(said) if is_about_a_row(said) => Failure::Refused(anyhow!("{}", said.message())),
+                _ => Failure::Passing(Failure::from(error).into_error()),
+            }),
         }
     }
 

@@ -44,6 +44,9 @@ struct Session {
     seq: Option<u64>,
     #[prost(int64, tag = "4")]
     asked_at: i64,
+    /// The node is asked for its births until they come, since a request may be lost.
+    #[prost(bool, tag = "5")]
+    needs_births: bool,
 }
 
 /// This is a stored format. Its metrics have no values.
@@ -247,6 +250,7 @@ impl Sparkplug {
             }
             "NBIRTH" | "DBIRTH" => {
                 if topic.device.is_none() {
+                    session.needs_births = false;
                     (session.life, session.birth_number) = (session.life + 1, birth_number.or(Some(0)));
                 }
                 self.list_device(topic, session.life, true, &mut effects)?;
@@ -336,7 +340,8 @@ impl Decoder for Sparkplug {
                 .notice
                 .loss(0, format!("messages of the node `{group}/{node}` are missing or out of order"));
         }
-        if needs_births && now.abs_diff(session.asked_at) >= REBIRTH_MILLIS as u64 {
+        session.needs_births |= needs_births;
+        if session.needs_births && now.abs_diff(session.asked_at) >= REBIRTH_MILLIS as u64 {
             session.asked_at = now;
             buffer.reply(format!("spBv1.0/{group}/NCMD/{node}"), rebirth_request(now as u64).into());
         }

@@ -38,14 +38,16 @@ pub struct Entry {
 pub struct Ledger {
     pub name: String,
     pub position: u64,
-    /// No entry is older than this Unix time, in milliseconds.
+    /// This identifies where the ledger is kept, if a position means something else in another place.
+    pub place: Vec<u8>,
+    /// No entry past the position is older than this Unix time, in milliseconds.
     pub since: i64,
 }
 
 pub trait Server: Send + Sync + 'static {
     type Session: Session;
 
-    /// Names the server in messages. A position in its ledger means nothing under another name.
+    /// Names the server in messages.
     fn name(&self) -> String;
 
     /// Returns the entries past the ledger's position too, and moves that past them. Once a transaction of the new
@@ -84,8 +86,8 @@ pub trait Session: Send {
 struct State {
     #[prost(message, repeated, tag = "1")]
     records: Vec<StoredEvent>,
-    #[prost(string, tag = "2")]
-    server: String,
+    #[prost(bytes = "vec", tag = "2")]
+    place: Vec<u8>,
     #[prost(uint64, tag = "3")]
     position: u64,
     /// The ledger has these receipts up to that position, and their events have yet to come again.
@@ -255,6 +257,7 @@ impl<S: Server> Writer<S> {
             shared.notice.tell(Condition { warning: session.warning(), ..Condition::default() });
             let mut queue = shared.queue.lock();
             (queue.done, queue.ledger.position) = (start + events.len(), ledger.position);
+            queue.ledger.since = jiff::Timestamp::now().as_millisecond();
             queue.refused.extend(refused);
             if queue.is_drained() || !queue.refused.is_empty() {
                 (shared.notice.wake)();
@@ -265,7 +268,6 @@ impl<S: Server> Writer<S> {
 
 pub struct TransactionalSink {
     shared: Arc<Shared>,
-    server: String,
     job: Option<Job>,
     /// The first turn waits for the job's first report, so that `apply` can show it.
     awaits_first_word: bool,
@@ -280,10 +282,10 @@ impl TransactionalSink {
         BuildArgs { spec, state, context, .. }: &BuildArgs,
     ) -> anyhow::Result<TransactionalSink> {
         let stored = State::decode(*state).context("its state cannot be read")?;
-        let name = server.name();
         let ledger = Ledger {
             name: format!("{}/{}/{}.{}", spec.pipeline, spec.name, spec.uid, spec.incarnation),
-            position: if stored.server == name { stored.position } else { 0 },
+            position: stored.position,
+            place: stored.place,
             since: stored.since.unwrap_or_else(|| jiff::Timestamp::now().as_millisecond()),
         };
         let (delivered, batch, waiting, refused) = Default::default();
@@ -311,7 +313,7 @@ impl TransactionalSink {
         let (job, taken) = (Some(job), Vec::new());
         Ok(TransactionalSink {
             shared,
-            server: name,
+
             job,
             awaits_first_word: true,
             taken,
@@ -376,7 +378,6 @@ impl Operator for TransactionalSink {
     }
 
     fn state(&mut self) -> Vec<u8> {
-        let server = self.server.clone();
         let queue = self.hand_over();
         // What has been refused and not yet reported is simply tried again.
         let events = queue
@@ -386,10 +387,11 @@ impl Operator for TransactionalSink {
             .chain(&queue.batch[queue.done..])
             .chain(&queue.waiting);
         let records = events.map(|(record, cause)| StoredEvent::new(record, *cause)).collect();
-        let (Ledger { position, since, .. }, delivered) = (queue.ledger.clone(), queue.delivered.snapshot());
+        let (Ledger { position, place, since, .. }, delivered) =
+            (queue.ledger.clone(), queue.delivered.snapshot());
         drop(queue);
         self.saved_position = position;
-        State { records, server, position, delivered, since: Some(since) }.encode_to_vec()
+        State { records, place, position, delivered, since: Some(since) }.encode_to_vec()
     }
 
     fn saved_position(&self) -> u64 {

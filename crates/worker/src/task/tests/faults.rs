@@ -74,7 +74,27 @@ fn survive(
             }
         }
         let [mut left, mut right] = ["left", "right"].map(|sink| records(&cluster, sink));
-        assert_eq!(check(&left).and(check(&right)), Ok(()), "seed {seed}");
+        // A seed does not repeat a run exactly, so a failure has to tell what it can.
+        let lacks = |own: &[Value], other: &[Value]| {
+            let known = std::collections::HashSet::<String>::from_iter(own.iter().map(Value::to_string));
+            Vec::from_iter(
+                other
+                    .iter()
+                    .filter(|row| !known.contains(&row.to_string()))
+                    .take(5)
+                    .map(|row| format!("{} {} {}", row["from"], row["i"], row["n"])),
+            )
+        };
+        assert_eq!(
+            [check(&left), check(&right)],
+            [Ok(()), Ok(())],
+            "seed {seed}: left has {} rows and lacks {:?}; right has {} and lacks {:?}; {:?}",
+            left.len(),
+            lacks(&left, &right),
+            right.len(),
+            lacks(&right, &left),
+            cluster.tally
+        );
         [&mut left, &mut right].into_iter().for_each(|records| records.sort_by_cached_key(Value::to_string));
         assert!(left == right, "seed {seed}: the sinks differ");
         cluster.tally.into_iter().for_each(|(what, times)| *tally.entry(what).or_default() += times);
