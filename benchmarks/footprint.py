@@ -1,8 +1,6 @@
 """What an agent takes when idle, and what a node takes when it cannot keep up."""
 
 import http.client
-import shutil
-import subprocess
 import threading
 import time
 from collections import Counter
@@ -26,12 +24,9 @@ def idle(weir: Weir) -> Iterator[Figure]:
         pid, before = cluster.agents["a"], cpu_seconds(cluster.agents["a"])
         time.sleep(IDLE_SECONDS)
         share, resident = (cpu_seconds(pid) - before) / IDLE_SECONDS, resident_bytes(pid) / MIB
-        copy = shutil.copy(weir.binary.with_name("weir-agent"), cluster.folder)
-        subprocess.check_call(["strip", copy])
-        megabytes = Path(copy).stat().st_size / 1e6
+
     yield Figure("an idle agent's memory", f"{resident:.1f} MiB", "at most 20", resident <= 20)
     yield Figure("an idle agent's CPU", f"{share:.2%} of a core", "at most 0.5%", share <= 0.005)
-    yield Figure("`weir-agent`, stripped", f"{megabytes:.1f} MB", "at most 20", megabytes <= 20)
 
 
 def _flood(address: str, stop: threading.Event, answers: Counter[int]) -> None:

@@ -106,8 +106,10 @@ def test_an_outage_is_not_silence_for_a_window(flow, kafka, kafka_link):
     assert [own["n"] for own in flow.wait(1)] == [2]
 
 
-def test_a_sink_partitions_as_the_java_client_does(flow, kafka):
-    keys = [f"sensor-é{number}" for number in range(60)]
+# A large transaction takes another way than a small one.
+@pytest.mark.parametrize("count", [60, 6000])
+def test_a_sink_partitions_as_the_java_client_does(flow, kafka, count):
+    keys = [f"sensor-é{number}" for number in range(count)]
     for topic in (flow.name, f"{flow.name}-java"):
         kafka.create_topic(topic, 7)
     flow.send({"n": n, "id": key, "site": "a"} for n, key in enumerate(keys))
@@ -118,16 +120,16 @@ def test_a_sink_partitions_as_the_java_client_does(flow, kafka):
     text = "".join(f"{key}\tx\n" for key in keys)
     subprocess.run(command, input=text.encode(), check=True, capture_output=True, timeout=120)
 
-    ours, theirs = (wait_for_messages(kafka, own, 60) for own in (flow.name, f"{flow.name}-java"))
+    ours, theirs = (wait_for_messages(kafka, own, count) for own in (flow.name, f"{flow.name}-java"))
     assert {own.key: own.partition for own in ours} == {own.key: own.partition for own in theirs}
     assert all(own.headers == {"site": b"a"} for own in ours)
 
 
 def test_a_message_that_is_too_large_is_a_dead_letter(flow, kafka):
-    kafka.create_topic(flow.name, config={"max.message.bytes": "2000"})
-    flow.send([*numbered(0, 20), {"n": -1, "pad": "x" * 5000}, *numbered(20, 40)])
+    kafka.create_topic(flow.name, config={"max.message.bytes": "20000"})
+    flow.send([*numbered(0, 700), {"n": -1, "pad": "x" * 50_000}, *numbered(700, 1400)])
     flow.apply(sink(kafka, flow.name, compression="none"))
-    assert numbers(wait_for_messages(kafka, flow.name, 40)) == list(range(40))
+    assert numbers(wait_for_messages(kafka, flow.name, 1400)) == list(range(1400))
     (letter,) = flow.wait(1, "bad")
     assert letter["record"]["n"] == -1
     assert "TooLarge" in letter["reason"]

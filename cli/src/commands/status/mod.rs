@@ -257,6 +257,7 @@ pub fn node_json(node: &pb::NodeStatus) -> Value {
         "address": agent.address,
         "enforcement": enforcement(&agent),
         "enforcement_note": agent.enforcement_note,
+        "connectors": agent.connectors,
         "capacity_millicores": Some(agent.capacity_millicores).filter(|cpu| *cpu > 0),
         "memory_bytes": node.capacity.map(|capacity| capacity.memory_bytes),
         "speed": node.capacity.map(|capacity| capacity.speed),

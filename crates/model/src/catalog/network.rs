@@ -115,18 +115,20 @@ pub fn sounds_secret(name: &str) -> bool {
 }
 
 pub fn tls(fields: &Fields) -> Option<Tls> {
-    fields.mapping("tls", |files| {
-        let [ca, cert, key] = ["ca", "cert", "key"].map(|key| optional_text(files, key));
-        if cert.is_some() != key.is_some() {
-            files.fail::<()>("`cert` and `key` go together", "name both files");
-        }
-        if key.as_ref().is_some_and(|key| key.contains("-----BEGIN")) {
-            files
-                .get("key")
-                .and_then(|key| key.fail_as_secret::<()>("a key written here", "name its file on the node"));
-        }
-        Tls { ca, identity: cert.zip(key) }
-    })
+    fields.mapping("tls", tls_files)
+}
+
+pub fn tls_files(files: &Fields) -> Tls {
+    let [ca, cert, key] = ["ca", "cert", "key"].map(|key| optional_text(files, key));
+    if cert.is_some() != key.is_some() {
+        files.fail::<()>("`cert` and `key` go together", "name both files");
+    }
+    if key.as_ref().is_some_and(|key| key.contains("-----BEGIN")) {
+        files
+            .get("key")
+            .and_then(|key| key.fail_as_secret::<()>("a key written here", "name its file on the node"));
+    }
+    Tls { ca, identity: cert.zip(key) }
 }
 
 /// `schemes` are the plain one and the secure one. Messages never repeat the URL, which may hold a password.

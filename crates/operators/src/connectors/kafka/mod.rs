@@ -1,6 +1,8 @@
 //! The settings of Kafka's source and sink.
 
 #[cfg(feature = "kafka")]
+mod bulk;
+#[cfg(feature = "kafka")]
 mod client;
 #[cfg(feature = "kafka")]
 mod fetcher;
@@ -13,8 +15,8 @@ use weir_model::{
     catalog::{
         Decoding, Encoding, Format, Role, Secret, Settings, Tls,
         formats::{decoding, encoding},
-        network::{host_and_port, is_loopback, login, tls},
-        settings::{distinct_names, flag, names, optional_text},
+        network::{host_and_port, is_loopback, login, tls_files},
+        settings::{distinct_names, names, optional_text},
     },
     reader::{Field, Fields},
 };
@@ -84,8 +86,9 @@ struct KafkaSink {
 
 fn cluster(fields: &Fields) -> Option<Cluster> {
     // `tls: true` asks for the system's authorities.
-    let is_flag = fields.get("tls").is_some_and(|field| field.json().is_boolean());
-    let tls = if is_flag { flag(fields, "tls").then(Tls::default) } else { tls(fields) };
+    let by_flag = |field: &Field| field.flag()?.then(Tls::default);
+    let tls =
+        fields.get("tls").and_then(|field| field.one_or_mapping(by_flag, |files| Some(tls_files(files))));
     let (username, password) = login(fields);
     let mechanisms = [
         ("plain", Mechanism::Plain),

@@ -7,10 +7,11 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, anyhow};
 use bytes::{Bytes, BytesMut};
 use krafka::{
+    __private::protocol::{Record as KafkaRecord, RecordHeader},
     Kafka, KrafkaError,
     admin::{AdminClient, CreateTopicsOptions, NewTopic, OffsetSpec},
     error::ErrorCode,
-    producer::TransactionalProducer,
+    producer::{DeliveryHandle, TransactionalProducer},
 };
 use prost::Message;
 use weir_proto::v1 as pb;
@@ -18,6 +19,7 @@ use weir_record::{Record, Value, formats::encode};
 
 use super::{
     Compression, KafkaSink,
+    bulk::{BATCH_BYTES, Bulk},
     client::{self, REQUEST_SECONDS},
 };
 use crate::{
@@ -29,8 +31,8 @@ use crate::{
     connectors::transactional_sink::{COMMIT_SECONDS, Entry, Ledger, Server, Session, TransactionalSink},
 };
 
-/// This is well below the size that a broker takes by default.
-const BATCH_BYTES: usize = 256 << 10;
+/// A transaction with this many messages is sent in [`Bulk`], if the brokers allow it.
+const LEAST_FOR_BULK: usize = 500;
 /// A sink that knows no position reads the receipts from this long before it last did, since clocks differ.
 const CLOCK_MARGIN_MILLIS: i64 = 300_000;
 
@@ -103,17 +105,23 @@ impl KafkaSink {
         Ok((kafka, admin))
     }
 
-    /// A new producer ends the transaction that an earlier one of its name has left open, and locks that one out.
-    async fn producer(&self, kafka: &Kafka, ledger: &Ledger) -> Result<TransactionalProducer, Failure> {
-        let compression = match self.compression {
+    fn compression(&self) -> krafka::Compression {
+        match self.compression {
             Compression::None => krafka::Compression::None,
             Compression::Gzip => krafka::Compression::Gzip,
             Compression::Snappy => krafka::Compression::Snappy,
             Compression::Lz4 => krafka::Compression::Lz4,
             Compression::Zstd => krafka::Compression::Zstd,
-        };
+        }
+    }
+
+    /// A new producer ends the transaction that an earlier one of its name has left open, and locks that one out.
+    async fn producer(&self, kafka: &Kafka, ledger: &Ledger) -> Result<TransactionalProducer, Failure> {
         let patience = Duration::from_secs(COMMIT_SECONDS);
-        let builder = kafka.producer().metrics_push(false).batch_size(BATCH_BYTES).compression(compression);
+        let builder =
+            kafka.producer().metrics_push(false).batch_size(BATCH_BYTES).compression(self.compression());
+        // All messages of a transaction are at hand, so there are none to wait for.
+        let builder = builder.linger(Duration::ZERO);
         let builder = builder.delivery_timeout(patience).transaction_timeout(patience);
         Ok(builder.build_transactional(format!("weir/{}", ledger.name)).await?)
     }
@@ -183,6 +191,7 @@ impl Server for Target {
         Ok((
             Writer {
                 config: config.clone(),
+                kafka,
                 producer,
                 messages: Vec::new(),
                 row: Vec::new(),
@@ -195,8 +204,9 @@ impl Server for Target {
 
 struct Writer {
     config: KafkaSink,
+    kafka: Kafka,
     producer: TransactionalProducer,
-    messages: Vec<krafka::Record>,
+    messages: Vec<KafkaRecord>,
     row: Vec<u8>,
     /// Keys and values are cut from this, which spares each an allocation.
     arena: BytesMut,
@@ -220,6 +230,22 @@ impl Writer {
         arena.extend_from_slice(bytes);
         arena.split().freeze()
     }
+
+    /// Returns what has failed at once, and the answers that are yet to come.
+    async fn enqueue(&self, messages: Vec<KafkaRecord>) -> (Vec<KrafkaError>, Vec<DeliveryHandle>) {
+        let mut answers = Vec::with_capacity(messages.len());
+        for KafkaRecord { key, value, headers, .. } in messages {
+            let mut message = krafka::Record::new(self.config.topic.clone(), value.unwrap_or_default());
+            let named =
+                |header: RecordHeader| (String::from_utf8_lossy(&header.key).into_owned(), header.value);
+            (message.key, message.headers) = (key, headers.into_iter().map(named).collect());
+            match self.producer.enqueue(message).await {
+                Ok(answer) => answers.push(answer),
+                Err(error) => return (vec![error], answers),
+            }
+        }
+        (Vec::new(), answers)
+    }
 }
 
 impl Session for Writer {
@@ -227,7 +253,7 @@ impl Session for Writer {
         let Writer { config, row, arena, .. } = self;
         row.clear();
         encode::write_row(&config.encoding, record, row)?;
-        let mut message = krafka::Record::new(config.topic.clone(), Writer::keep(arena, row));
+        let mut message = KafkaRecord::new(None, Some(Writer::keep(arena, row)));
         let mut text = |name: &String| {
             Some(Writer::keep(
                 arena,
@@ -235,40 +261,41 @@ impl Session for Writer {
             ))
         };
         message.key = config.key.as_ref().and_then(&mut text);
-        message
-            .headers
-            .extend(config.headers.iter().filter_map(|name| Some((name.clone(), Some(text(name)?)))));
-        message.validate().map_err(|error| error.to_string())?;
+        message.headers.extend(
+            config.headers.iter().filter_map(|name| Some(RecordHeader::new(name.clone(), text(name)?))),
+        );
+
         self.messages.push(message);
         Ok(())
     }
 
     async fn commit(&mut self, ledger: &Ledger, entry: &Entry, _: u64) -> Result<u64, Failure> {
         let passing = |error: KrafkaError| Failure::Passing(anyhow!("{error}"));
-        let (producer, mut answers) = (&self.producer, Vec::with_capacity(self.messages.len()));
+        let (messages, producer) = (std::mem::take(&mut self.messages), &self.producer);
         producer.begin().map_err(passing)?;
         let stored = StoredEntry { epoch: entry.epoch, receipts: entry.receipts.clone() }.encode_to_vec();
         let receipts = krafka::Record::new(self.config.receipts_topic.clone(), stored)
             .key(ledger.name.clone())
             .partition(0);
         let noted = producer.enqueue(receipts).await.map_err(passing)?;
-        let mut errors = Vec::new();
-        for message in std::mem::take(&mut self.messages) {
-            match producer.enqueue(message).await {
-                Ok(answer) => answers.push(answer),
-                Err(error) => {
-                    errors.push(error);
-                    break;
-                }
-            }
-        }
+        let (noted, (mut errors, answers)) =
+            if messages.len() >= LEAST_FOR_BULK && producer.transaction_version().is_v2() {
+                let bulk = Bulk {
+                    kafka: &self.kafka,
+                    producer,
+                    topic: &self.config.topic,
+                    compression: self.config.compression(),
+                };
+                // The receipts go first, since the library waits out the end of the last transaction.
+                let batches = bulk.encode(messages).await.map_err(passing)?;
+                (noted.await.map_err(passing)?, (bulk.send(batches).await, Vec::new()))
+            } else {
+                let enqueued = self.enqueue(messages).await;
+                (noted.await.map_err(passing)?, enqueued)
+            };
         if errors.is_empty() {
             match producer.commit().await {
-                Ok(()) => {
-                    return Ok(
-                        noted.await.map_err(passing)?.offset.max(ledger.position as i64 - 1) as u64 + 1
-                    );
-                }
+                Ok(()) => return Ok(noted.offset.max(ledger.position as i64 - 1) as u64 + 1),
                 Err(error) if error.requires_abort() => errors.push(error),
                 Err(error) => return Err(passing(error)),
             }

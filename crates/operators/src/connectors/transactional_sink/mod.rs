@@ -20,7 +20,7 @@ use crate::api::{
 };
 
 /// This much waits while as much is being committed. Further events wait in the sink's input.
-const BATCH_BYTES: usize = 2 << 20;
+const BATCH_BYTES: usize = 4 << 20;
 /// Each commit costs the server a sync, so a batch that is not full waits this long after the one before.
 const COMMIT_SPACING: Duration = Duration::from_millis(25);
 pub const COMMIT_SECONDS: u64 = 30;
