@@ -43,6 +43,8 @@ class Flow:
             "operators": [*operators, self._sink("bad", "edge-1")],
             "streams": streams,
             "dead_letters": "bad",
+            # Under the usual floor, an unoptimised worker can lack the CPU to fire a timer.
+            "cpu_limit": {"min": "300m"},
             **settings,
         }
 

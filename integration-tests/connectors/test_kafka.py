@@ -120,7 +120,9 @@ def test_a_sink_partitions_as_the_java_client_does(flow, kafka, count):
     text = "".join(f"{key}\tx\n" for key in keys)
     subprocess.run(command, input=text.encode(), check=True, capture_output=True, timeout=120)
 
-    ours, theirs = (wait_for_messages(kafka, own, count) for own in (flow.name, f"{flow.name}-java"))
+    ours, theirs = (
+        wait_for_messages(kafka, own, count) for own in (flow.name, f"{flow.name}-java")
+    )
     assert {own.key: own.partition for own in ours} == {own.key: own.partition for own in theirs}
     assert all(own.headers == {"site": b"a"} for own in ours)
 

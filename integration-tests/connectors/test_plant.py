@@ -11,6 +11,7 @@ from cluster import wait_for
 
 COPY = """  - {name: copy, kind: file-sink, pin: edge-1, config: {path: signals.jsonl}}
 dead_letters: bad
+cpu_limit: {min: 300m}
 streams:
   - {from: line-signals, to: copy}
   - {from: meter-signals, to: copy}
