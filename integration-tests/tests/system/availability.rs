@@ -198,15 +198,17 @@ fn the_loop_goes_on_without_any_one_replica_and_a_new_tuner_gets_what_the_other_
         let is_done = fleet.read("p.jsonl").lines().count() == 2000;
         (is_done && fleet.pipeline("p")["p95_ms"].is_null()).then_some(())
     });
-    // The second tuner starts again with nothing, so all that it knows in the end has come from the first.
+    // The second tuner starts again with nothing, so it can have these samples only from the first.
+    let learned = eventually("the first tuner answers", || samples(&fleet));
     fleet.end("tuner2", Signal::KILL);
     let copies = |fleet: &Fleet| fleet.log("analyzer").matches("has caught up").count();
     let before = copies(&fleet);
     fleet.start("tuner2");
     eventually("it has caught up", || (copies(&fleet) > before).then_some(()));
-    let learned = eventually("the first tuner answers", || samples(&fleet));
     services.into_iter().for_each(|service| fleet.end(service, Signal::KILL));
-    assert_eq!(eventually("the other tuner answers", || samples(&fleet)), learned);
+    // A last sample may still have come, which a replica is allowed to miss.
+    let copied = eventually("the other tuner answers", || samples(&fleet));
+    assert!(learned.iter().all(|sample| copied.contains(sample)), "{copied:?} lacks some of {learned:?}");
     fleet
         .apply(
             &crate::harness::misplaced_pipeline("")

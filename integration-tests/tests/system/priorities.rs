@@ -188,12 +188,11 @@ streams: [{from: in, to: mean}, {from: mean, to: means}, {from: in, to: raw}]";
         };
         let cells: Vec<String> =
             status["latency"]["by_sink_and_priority"].as_array()?.iter().map(cell).collect();
-        (cells.len() >= 3).then_some((status, cells))
+        let has_counted = status["operators"][0]["unclassified"].as_u64() > Some(0);
+        (cells.len() >= 3 && has_counted).then_some((status, cells))
     });
     assert_eq!(cells, ["means high 300.0", "raw high 1000.0", "raw medium 1000.0"]);
-    assert!(
-        status["operators"][0]["unclassified"].as_u64() > Some(0) && status["operators"][0]["rejected"] == 0
-    );
+    assert_eq!(status["operators"][0]["rejected"], 0);
 
     cluster.apply(&text.replace("{field: level}", "{expression: 'v >'}")).fails(2, "pipeline.yaml:4:");
     cluster

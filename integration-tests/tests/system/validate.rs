@@ -84,12 +84,16 @@ fn the_schema_knows_every_key_that_the_reader_does() {
     let kinds = schema["properties"]["operators"]["items"]["allOf"].as_array().unwrap();
     assert!(kinds.len() > 20);
     for case in kinds {
-        // The answer to an unknown key lists the known ones.
-        let operator = json!({"name": "a", "kind": case["if"]["properties"]["kind"]["const"], "config": {"qqqqqqqqqqqqqqqqqqqq": 1}});
-        let answer = weir(&[
-            "validate",
-            &files.write("p.json", &json!({"name": "p", "operators": [operator]}).to_string()),
-        ]);
+        let validate = |keys: &[&str]| {
+            let config: Value = keys.iter().map(|key| (*key, 1)).collect();
+            let operator =
+                json!({"name": "a", "kind": case["if"]["properties"]["kind"]["const"], "config": config});
+            weir(&[
+                "validate",
+                &files.write("p.json", &json!({"name": "p", "operators": [operator]}).to_string()),
+            ])
+            .stderr
+        };
         let mut keys: Vec<&str> = case["then"]["properties"]["config"]["properties"]
             .as_object()
             .unwrap()
@@ -97,11 +101,13 @@ fn the_schema_knows_every_key_that_the_reader_does() {
             .map(String::as_str)
             .collect();
         keys.sort_unstable();
-        assert!(
-            answer.stderr.contains(&format!("use one of: {}\n", keys.join(", "))),
-            "{keys:?}: {}",
-            answer.stderr
-        );
+        // The answer to an unknown key lists the known ones, unless they are many.
+        match validate(&["qqqqqqqqqqqqqqqqqqqq"]) {
+            answer if keys.len() <= 16 => {
+                assert!(answer.contains(&format!("use one of: {}\n", keys.join(", "))), "{keys:?}: {answer}")
+            }
+            _ => assert!(keys.iter().all(|key| !validate(&[key]).contains("unknown key")), "{keys:?}"),
+        }
     }
 }
 
