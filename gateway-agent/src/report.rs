@@ -1,6 +1,6 @@
 //! Reports to the monitor.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::{
@@ -23,6 +23,8 @@ const LONGEST_INTERVAL_SECONDS: f64 = 86_400.0;
 
 /// Of an idle node's reports, every so many is whole, since its links' latencies drift.
 const WHOLE_EVERY: u32 = 6;
+/// An idle worker's use of CPU wavers by up to this much, which is not worth a report.
+const CPU_NOISE_CORES: f64 = 0.005;
 
 /// Reports to every replica of the monitor, for ever, and says in `is_busy` whether events flow.
 pub async fn keep_reporting(
@@ -87,6 +89,8 @@ async fn keep_sending(monitor: Channel, mut reports: mpsc::Receiver<pb::ReportRe
 struct IdleReportFilter {
     /// This is what the last report said, if the node was idle.
     said: Option<Vec<String>>,
+    /// This is the CPU that it gave for each worker. A worker's start would otherwise count for the whole lull.
+    cores: BTreeMap<String, f64>,
     skipped: u32,
     /// So many reports since have said only that it still holds.
     repeats: u32,
@@ -94,12 +98,17 @@ struct IdleReportFilter {
 
 impl IdleReportFilter {
     fn thin_out(&mut self, mut report: pb::ReportRequest) -> Option<pb::ReportRequest> {
-        let gist = gist(&report);
-        if gist.is_some() && gist == self.said && self.skipped + 1 < IDLE_INTERVALS {
+        let (gist, cores) = (gist(&report), cores(&report));
+        let is_alike = |(uid, now): (&String, &f64)| {
+            let said = self.cores.get(uid).copied().unwrap_or_default();
+            (now - said).abs() <= CPU_NOISE_CORES.max(now.max(said) / 2.0)
+        };
+        let still_holds = gist.is_some() && gist == self.said && cores.iter().all(is_alike);
+        if still_holds && self.skipped + 1 < IDLE_INTERVALS {
             self.skipped += 1;
             return None;
         }
-        if gist.is_some() && gist == self.said && self.repeats + 1 < WHOLE_EVERY {
+        if still_holds && self.repeats + 1 < WHOLE_EVERY {
             (self.skipped, self.repeats) = (0, self.repeats + 1);
             return Some(pb::ReportRequest { node: report.node, unchanged: true, ..Default::default() });
         }
@@ -107,9 +116,18 @@ impl IdleReportFilter {
             report.interval_seconds =
                 (report.interval_seconds * f64::from(IDLE_INTERVALS)).min(LONGEST_INTERVAL_SECONDS);
         }
-        *self = IdleReportFilter { said: gist, skipped: 0, repeats: 0 };
+        *self = IdleReportFilter { said: gist, cores, skipped: 0, repeats: 0 };
         Some(report)
     }
+}
+
+fn cores(report: &pb::ReportRequest) -> BTreeMap<String, f64> {
+    let mut sums = BTreeMap::<_, (f64, f64)>::new();
+    for worker in &report.workers {
+        let (used, seconds) = sums.entry(worker.uid.clone()).or_default();
+        (*used, *seconds) = (*used + worker.cpu_seconds, *seconds + worker.seconds);
+    }
+    sums.into_iter().map(|(uid, (used, seconds))| (uid, used / seconds.max(1e-3))).collect()
 }
 
 /// Summarizes an idle node's report. Returns `None` if events move or wait.
@@ -152,5 +170,18 @@ mod tests {
             [(0, 200.0), (40, 0.0), (80, 0.0), (120, 0.0), (160, 0.0), (200, 0.0), (240, 200.0)]
         );
         assert_eq!([1, 1, 0, 0].map(promised), [Some(5.0), Some(5.0), Some(200.0), None]);
+    }
+
+    #[test]
+    fn an_idle_worker_is_reported_again_when_its_use_of_cpu_has_changed() {
+        let mut lull = IdleReportFilter::default();
+        let is_sent = |cpu_seconds| {
+            let workers = vec![pb::WorkerSample { cpu_seconds, seconds: 1.0, ..Default::default() }];
+            lull.thin_out(pb::ReportRequest { workers, ..Default::default() }).is_some()
+        };
+        assert_eq!(
+            [0.058, 0.0, 0.003, 0.0, 0.3, 0.25, 0.1].map(is_sent),
+            [true, true, false, false, true, false, true]
+        );
     }
 }
