@@ -1,5 +1,6 @@
 """An OPC UA server with one object, Line1, whose variables the caller names and writes."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -175,6 +176,11 @@ def _node_id(name: str) -> ua.NodeId:
 
 
 async def _abort(server: Server) -> None:
+    # The library's own stop can hang when a connection closes at the same time.
+    if server.bserver and server.bserver._server:
+        server.bserver._server.close()
+    # A connection that has just been accepted needs some turns of the loop to be listed.
+    await asyncio.sleep(0.05)
     for transport in list(server.iserver.asyncio_transports):
         transport.abort()
-    await server.stop()
+    await asyncio.sleep(0)
