@@ -130,6 +130,11 @@ fn while_postgres_is_away_events_flow_and_changes_are_refused_with_the_reason() 
         eventually("a move works", || {
             (fleet.weir(&["migrate", "p/count", "--to", target]).code == 0).then_some(())
         });
+        // A move needs only two of the agents, and the next outage would keep the others out.
+        NODES.into_iter().for_each(|node| fleet.wait_for_state(node, "ready"));
+        eventually("all of it runs", || {
+            (fleet.weir(&["status"]).json["pipelines"][0]["state"] == "running").then_some(())
+        });
     }
     finish_and_count(&fleet);
 }
