@@ -1,5 +1,9 @@
 #!/usr/bin/env python3
-"""Shows what the tree search adds to the default planner, by taking it away at equal time."""
+"""Shows what the tree search adds to the default planner, by taking it away at equal time.
+
+The unguided variant visits the tree's leaves in turn, and the variant with no tree is the rollouts
+alone. A gap is to the best cost that any run found for the scenario.
+"""
 
 import math
 from collections import defaultdict

@@ -2,6 +2,16 @@
 """Measures the sinks beside their servers' own tools, and what the optional connectors weigh.
 
 It needs Linux, PostgreSQL, a JDK 17, Maven and `strip`.
+
+A worker reads rows of about 90 bytes of JSON from a file, and writes them to a server on the same
+machine. Its time runs from before the apply to the last row, and each figure is the median of three
+alternating rounds. The agent for --small is built with the profile `small` and no features.
+
+PostgreSQL takes 3 million rows into a table without an index, and psql copies them in one
+transaction, from text that needs no conversion. Kafka takes 10 million messages into one partition,
+under LZ4 and acks=all. Its own producer has batches of 256 KiB and no transactions, and the broker
+runs with the JVM's quick compiler alone. The published figures are from PostgreSQL 15 and Kafka
+4.3.
 """
 
 import sys

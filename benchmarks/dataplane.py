@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Measures agents and workers: throughput, migration pauses and memory. It needs Linux."""
+"""Measures agents and workers: throughput, migration pauses and memory. It needs Linux.
+
+It also needs a writable cgroup, and takes 4 minutes.
+"""
 
 import sys
 from collections.abc import Callable, Iterator

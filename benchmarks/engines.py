@@ -1,5 +1,10 @@
 #!/usr/bin/env python3
-"""Moves a step of one ETL on Weir's workers and on Flink. It needs Linux, a JDK 17 and Maven."""
+"""Moves a step of one ETL on Weir's workers and on Flink. It needs Linux, a JDK 17 and Maven.
+
+The stateful step moves 20 times on loopback at 1,000 rows a second, after 10 moves to warm up. That
+is Flink's best case, with warm JVMs and little state. Weir's gap includes the 8 ms for which its
+source gathers rows, which alone is as long as the target.
+"""
 
 import sys
 from pathlib import Path

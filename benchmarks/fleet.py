@@ -1,5 +1,19 @@
 #!/usr/bin/env python3
-"""Measures how the control plane grows with the fleet, and an idle gateway's traffic."""
+"""Measures how the control plane grows with the fleet, and an idle gateway's traffic.
+
+The four services run at their defaults, under mutual TLS. Each simulated agent has gRPC connections
+and a certificate of its own, and reports a made-up load. The pipeline is the factories' example,
+with an instance at 40 sites for every 100 agents. It is measured for 4 minutes, after 90 s to
+settle. The monitor keeps ten minutes of reports, so its memory is then still rising.
+
+A rollout changes one filter at a tenth of the sites at a time, with a soak of 1 s, while reports
+and the control loop are idle. Its CPU is the four services', and the median of three rollouts on
+SQLite. During a fourth, `weir status` is asked every second.
+
+The idle gateway is a real agent in a network namespace, which needs root and iproute2. All bytes on
+its link count for 1,000 s, both ways and with their headers, and are scaled to 30 days. The link
+loses nothing, and no certificate is renewed in that time. A whole run takes 42 minutes.
+"""
 
 import sys
 from collections.abc import Callable, Iterator

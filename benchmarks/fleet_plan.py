@@ -1,7 +1,12 @@
 #!/usr/bin/env python3
 """Lets the real control loop place a fleet of simulated agents, and compares it with `weir plan`.
 
-Exits 1 if a target is missed."""
+Exits 1 if a target is missed.
+
+Every free operator starts in a cloud, and a fifth of the factories have more work than their four
+gateways hold. The limit on moves per minute is lifted. Once the loop is at rest, `weir plan` gets
+its snapshot, the first placement, and 100 s. A run takes 25 minutes.
+"""
 
 import json
 import random

@@ -1,5 +1,16 @@
 #!/usr/bin/env python3
-"""Runs real workers under real cgroups, on emulated links. Exits 1 if a target is missed."""
+"""Runs real workers under real cgroups, on emulated links. Exits 1 if a target is missed.
+
+A pipeline reads JSON lines, counts them six times over and keeps a tenth. The objective is 200 ms,
+an interval is 1 s, and each figure covers 3 seeds.
+
+Two pipelines compete for a gateway of one core. Every 10 intervals each one's load steps between
+what needs about 100m, 250m and 550m, and they peak in turn. Under overload, a source feeds the
+operators on another gateway for 20 intervals, at twice the rate that their limit of 300m was
+measured to serve. One event in twenty is urgent.
+
+A run needs root or a delegated cgroup, and takes 30 minutes.
+"""
 
 import random
 import sys

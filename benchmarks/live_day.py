@@ -1,7 +1,16 @@
 #!/usr/bin/env python3
 """Runs a compressed day of RIoTBench and light pipelines, under each strategy at once.
 
-Exits 1 if a target is missed."""
+Exits 1 if a target is missed.
+
+Real workers run under real cgroups, which must be writable, with a checkpoint every second. Each
+strategy has a node of its own on the one machine, and starts from another hour of the day. A day
+takes 360 intervals of 1 s, after 40 to warm up, and every objective is 300 ms.
+
+RIoTBench's ETL follows a daily curve, and its PRED has unannounced bursts. Two light pipelines
+count 100 and 200 events a second. Only safe-bo has lending, and its limits include the loans. All
+strategies have the same floor of 20m. The figures are means, summed over the four pipelines.
+"""
 
 import json
 import re

@@ -2,6 +2,11 @@
 """Repeats each paper's main experiment on generated scenarios, and studies shedding.
 
 Tables go to standard output, and a plot of each experiment to papers-NAME.svg.
+
+Placement uses 11 graphs of 8 to 28 operators, with 10,000 iterations for each published algorithm
+and 2,000 for `auto`. The thesis's experiments cover 2 seeds, with 5% of the events high and 60%
+low. For shedding, a core serves 2,000 events a second, only low events may be shed, and lateness
+covers only the events that arrive. Each load lasts 30 minutes, for 3 seeds.
 """
 
 from pathlib import Path

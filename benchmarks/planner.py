@@ -1,5 +1,11 @@
 #!/usr/bin/env python3
-"""Measures the default planner against the best known answers. Exits 1 if it misses a target."""
+"""Measures the default planner against the best known answers. Exits 1 if it misses a target.
+
+SCENARIO_DIR holds FAMILY-N.json files, each with its best known answer in FAMILY-N.expected.json.
+The answers are proven for the families `paper` and `tight`. Each figure is the worst of 3 seeds.
+HiGHS solves the same problem in the same run, but cannot price `contended` scenarios, whose
+operators share queues. Times leave out the scenarios that start at their best answer.
+"""
 
 import sys
 import time

@@ -1,5 +1,15 @@
 #!/usr/bin/env python3
-"""Compares what decisions predict with what follows, on RIoTBench. Exits 1 on a miss."""
+"""Compares what decisions predict with what follows, on RIoTBench. Exits 1 on a miss.
+
+The four RIoTBench examples run at 50 to 3,000 generated rows a second on two gateways and a cloud
+node, whose link is emulated. Every 9 s, one operator of each is moved to a random node, and the
+loop makes its own moves and changes of limits. The analyzer starts with nothing learned, and every
+prediction counts. An error is relative to what was measured afterwards. Pauses within a site last a
+few milliseconds, so the machine's scheduling decides them.
+
+The simulator then gets a snapshot of that fleet. Its error grows with the load, since real events
+get cheaper as their batches grow. A run needs a writable cgroup, and takes 5 minutes.
+"""
 
 import random
 import sys

@@ -1,5 +1,15 @@
 #!/usr/bin/env python3
-"""Simulated days under each strategy. Exits 1 if the default misses a target."""
+"""Simulated days under each strategy. Exits 1 if the default misses a target.
+
+The four pipelines of examples/gateway-day.yaml share a 4-core gateway for 1,440 intervals of a
+minute, with an objective of 200 ms. One is steady, one follows the day, one has unannounced bursts,
+and one has a floor of 110 ms and a cost that grows. Only the tuner acts, with no lending, and
+learning is included.
+
+The token bucket is `weir simulate`, with events arriving ten at a time, and M/M/1 is mm1.py. With
+--traces, the daily and bursty loads are the taxi and tweet traces of the Numenta Anomaly Benchmark.
+A run takes 10 minutes.
+"""
 
 import sys
 from collections.abc import Callable, Iterable

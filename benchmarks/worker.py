@@ -2,6 +2,37 @@
 """Measures what workers cost, beside Flink, Benthos, bare tonic and the first release.
 
 It needs Linux, a writable cgroup, a JDK 17, Maven and Go.
+
+The programs run on loopback, with data files in memory and a checkpoint on disk every second. CPU
+and memory count agents and workers together. The machine's speed varies, so the rounds of a busy
+job alternate between the two sides. --riotbench names a folder with RIoTBench's city.senml.csv and
+city-metadata.txt; without it, rows are generated. A run takes 25 minutes, once the first release
+and Benthos are built.
+
+The ETL is examples/riotbench/city-etl.yaml, and every output line is compared with Flink's. Flink
+runs flink/CityEtl.java, which is written for speed, with typed objects, a parser for just these
+rows, object reuse, chaining and no Kryo. It has a parallelism of 1, state on the heap, the
+optimising compiler, the serial collector and a task heap of 128 MiB, and is warmed by 800,000 rows.
+Only its TaskManager counts, and not the JobManager or the agent that drives it.
+
+The filter and window jobs read JSON rows of eight fields from 1,000 sensors, under a limit of one
+core. Their output must equal the first release's byte for byte, and Benthos's record for record.
+Benthos runs on one thread, in batches and with no checkpoints. It is told where each window ends,
+and its start-up counts.
+
+Pass-through reads JSON lines of 200 bytes on one agent and writes them on another. The baseline
+sends 200 opaque bytes a message between two processes, from a stream that is always ready, so tonic
+packs many into each write. The output is emptied every 50 ms, since new memory can cost a virtual
+machine more than the events do.
+
+The light load is 200 events a second through six operators on one node, in both builds at once. An
+idle pipeline follows a file, counts and writes. The 1,000 inputs are 250 sources at each of four
+sites, which feed a fleet-wide running-count. Both sides get 400 events a second, and only the
+receiving node counts. At higher rates one input is cheaper, since it sends batches.
+
+The overload offers the ETL 200,000 rows a second under a limit of 200m, while an http-source in
+front of a starved operator is sent all that it will take. The figure is the peak of two agents and
+four workers in the last two minutes. Both builds run at once.
 """
 
 import subprocess
