@@ -38,6 +38,7 @@ class ControlPlane:
         self.authority = directory / "apiserver.crt"
         self.kubeconfig = directory / "kubeconfig"
         self.env = {"KUBECONFIG": str(self.kubeconfig), "KUBECACHEDIR": str(directory / "cache")}
+        self.env["HOME"] = str(directory)
         self._write_files()
         self._start_api_server()
         until(lambda: self.authority.exists() and self.try_kubectl("get", "--raw=/readyz")[0])

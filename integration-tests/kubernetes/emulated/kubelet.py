@@ -115,7 +115,8 @@ class Kubelet:
         routes = []
         for found in slices:
             name = found["metadata"]["labels"]["kubernetes.io/service-name"]
-            service = services[f"{name}.{found['metadata']['namespace']}.svc"]
+            # A slice outlasts its service for a moment.
+            service = services.get(f"{name}.{found['metadata']['namespace']}.svc", {"ports": []})
             routes += [
                 (service["clusterIP"], port["port"], endpoint["addresses"][0], target["port"])
                 for endpoint in found["endpoints"] or []
