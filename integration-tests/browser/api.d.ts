@@ -9,14 +9,15 @@ declare namespace Api {
     GetStatus: { request: { pipeline?: string; brief?: boolean; nearby?: boolean }; response: Status };
     GetRollout: { request: { name: string }; response: { rollout: Rollout; revisions: Revision[] } };
     ListDecisions: { request: PageRequest & { pipeline: string; filter: DecisionFilter }; response: DecisionPage };
-    GetDecision: { request: { id: Uint64 }; response: DecisionDetail };
+    GetDecision: { request: { id: Uint64; withInputs?: boolean }; response: DecisionDetail };
     ExplainPipeline: { request: { pipeline: string }; response: PipelineExplanation };
     GetHistory: { request: { pipeline: string; sinceSeconds?: number }; response: History };
     GetSavings: { request: { pipeline: string; sinceSeconds: number }; response: SavingsReport };
     GetIdentity: { request: Record<string, never>; response: Identity };
   }
 
-  type Identity = { name: string; expiresAt?: Timestamp; signedIn?: boolean };
+  type Identity = { name: string; expiresAt?: Timestamp; signedIn?: boolean; grants: Grant[] };
+  type Grant = { teams: string[]; sites: Record<string, string> };
 
   type Status = { nodes: NodeStatus[]; pipelines: PipelineStatus[]; rollouts: Rollout[]; warnings: string[] };
 
@@ -51,6 +52,7 @@ declare namespace Api {
     finding?: Finding;
     figures?: Figures;
     rejections?: Rejections;
+    paused?: boolean;
   }
 
   interface Rejections {
@@ -80,6 +82,7 @@ declare namespace Api {
     streams: Stream[];
     forEach?: { labels: Record<string, string> };
     rollout?: RolloutPolicy;
+    engine?: { kind: string };
     part?: { of: string; site: string; crossings: Stream[] };
   }
 
@@ -160,7 +163,7 @@ declare namespace Api {
     outcome: `OUTCOME_${"UNSPECIFIED" | "NO_ACTION" | "ADVISED" | "IN_PROGRESS" | "DONE" | "FAILED"}`;
     traceId: string;
     limits: unknown[];
-    migrations: { pauseSeconds?: number; error: string }[];
+    migrations: { operator: string; pauseSeconds?: number; error: string }[];
     replicas?: unknown;
     shedding?: boolean;
     droppedState: string[];
@@ -177,6 +180,7 @@ declare namespace Api {
     decision: Decision;
     explanation?: { headline: string; passages: { title: string; sentences: string[] }[]; comparison: ComparisonRow[] };
     spans: Span[];
+    inputs?: unknown;
   }
 
   type ComparisonRow = Record<"name" | "before" | "predicted" | "measured", string>;

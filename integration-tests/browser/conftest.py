@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import Browser, Page, expect
 
 from harness import PATIENCE_SECONDS, Cluster, chromium
+from shops import FLEET
 
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 
@@ -84,3 +85,18 @@ def cluster(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
         yield cluster
     finally:
         cluster.stop()
+
+
+@pytest.fixture(scope="module")
+def shops(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
+    cluster = Cluster(tmp_path_factory.mktemp("shops"), fleet=FLEET)
+    try:
+        yield cluster
+    finally:
+        cluster.stop()
+
+
+@pytest.fixture
+def amended_page(page: Page) -> Iterator[Page]:
+    yield page
+    page.unroute_all(behavior="ignoreErrors")

@@ -6,12 +6,12 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from playwright.sync_api import Browser, sync_playwright
+from playwright.sync_api import Browser, Page, Route, sync_playwright
 
 PATIENCE_SECONDS = 60
 QUIET_CHROMIUM = [
@@ -42,6 +42,17 @@ def chromium() -> Iterator[Browser]:
             yield browser
         finally:
             browser.close()
+
+
+def amend(page: Page, method: str, change: Callable[[dict[str, Any]], None]) -> None:
+    """Changes the analyzer's answers on their way, for a state that would not hold still."""
+
+    def handle(route: Route) -> None:
+        answer = route.fetch().json()
+        change(answer)
+        route.fulfill(json=answer)
+
+    page.route(f"**/api/{method}?*", handle)
 
 
 class Weir:
@@ -96,7 +107,11 @@ class Cluster(Weir):
     """`weir up` with its default fleet or another, and the commands that act on it."""
 
     def __init__(
-        self, directory: Path, listen: str = "127.0.0.1:0", fleet: dict[str, Any] | None = None
+        self,
+        directory: Path,
+        listen: str = "127.0.0.1:0",
+        fleet: dict[str, Any] | None = None,
+        flags: tuple[str, ...] = (),
     ) -> None:
         self.directory = directory
         options = ["--listen", listen, "--interval", "1s", "--data-dir", str(directory)]
@@ -104,7 +119,7 @@ class Cluster(Weir):
             file = directory / "fleet.json"
             file.write_text(json.dumps(fleet))
             options.append(str(file))
-        super().__init__(directory / "up.log", "up", "--json", *options)
+        super().__init__(directory / "up.log", "up", "--json", *options, *flags)
         started = json.loads(self.printed(r'^\{.*"server".*\}$'))
         self.server: str = started["server"]
         self.dashboard: str = started["dashboard"]

@@ -132,18 +132,6 @@ def test_the_keyboard_is_enough_and_polling_disturbs_nothing(page, cluster):
     expect(entry).to_be_focused()
 
 
-def test_a_phone_has_room_for_the_page_and_the_panel(page, cluster):
-    page.set_viewport_size({"width": 360, "height": 740})
-    open_alarms(page, cluster)
-    expect(page.locator("#tuner .line.mean")).to_be_visible()
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
-
-    move_count(page, cluster).click()
-    expect(page.locator("#decision h2")).to_be_in_viewport()
-    expect(page.locator(".span").first).to_be_visible()
-    assert page.locator("#decision").evaluate("panel => panel.scrollWidth <= panel.clientWidth")
-
-
 def test_older_decisions_come_a_page_at_a_time(page, cluster, traffic):
     traffic.may_fail = True
     moves = 52
@@ -164,22 +152,6 @@ def test_older_decisions_come_a_page_at_a_time(page, cluster, traffic):
     await_polls(page, "ListDecisions")
     expect(page.locator(".entry")).to_have_count(moves)
     expect(page.get_by_role("button", name="Show older")).to_be_hidden()
-
-
-def test_advice_shows_its_command_and_links_to_its_approval(page, cluster):
-    cluster.apply_misplaced()
-    page.goto(f"{cluster.dashboard}#pipeline=advised")
-    page.locator(".entry.is-move", has_text="Advised").first.click()
-    panel = page.locator("#decision")
-    command = panel.locator(".references").get_by_text("weir approve").inner_text()
-
-    cluster.run(*command.split()[1:])
-
-    panel.locator(".relation", has_text="Approved").get_by_role("link").click()
-    expect(panel.locator(".relation")).to_contain_text(f"advice in decision {command.split()[-1]}")
-    expect(page.locator(".operator[data-operator=urgent]")).to_have_attribute(
-        "data-node", re.compile("edge")
-    )
 
 
 def test_a_step_of_a_joint_plan_links_to_the_other_pipelines(page, cluster):

@@ -4,6 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
+from audits import assert_fits_phones
 from harness import Demo
 
 VERDICT = re.compile("Helped|No clear change|Made it worse|Effect unclear")
@@ -41,6 +42,7 @@ def test_a_migration_of_the_demo_says_why_what_it_cost_and_whether_it_helped(
         headline = panel.get_by_role("heading", level=2).inner_text()
         page.reload()
         expect(panel.get_by_role("heading", level=2)).to_have_text(headline)
+        assert_fits_phones(page)
         assert traffic.unexpected_errors() == []
     finally:
         # The page goes on polling.

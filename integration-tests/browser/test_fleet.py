@@ -10,6 +10,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from playwright.sync_api import expect
 
+from audits import assert_fits_phones
 from harness import PATIENCE_SECONDS
 from swarm import SimulatedFleet
 
@@ -124,14 +125,18 @@ def test_a_pipeline_shows_its_instances_and_why_some_need_attention(page, fleet,
     expect(page.locator("marquee")).to_have_count(0)
     assert status_requests(traffic) == [{"brief": True}]
 
-    page.set_viewport_size({"width": 360, "height": 740})
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert_fits_phones(page)
+    on_time = group(page, "On time")
+    expect(on_time.get_by_role("link")).to_have_count(12)
+    on_time.get_by_role("button", name="Show all").click()
+    expect(on_time.get_by_role("link", name=CONNECTED[-1])).to_have_text(CONNECTED[-1])
 
     page.get_by_role("searchbox").fill("plant-29")
     expect(group(page, "On time").get_by_role("link")).to_have_text(CONNECTED[-4:])
     for key in ("Tab", "ArrowRight", "Enter"):
         page.keyboard.press(key)
     expect(page.locator("#summary h2")).to_have_text("vibration@plant-291")
+    expect(page.locator("#summary h2")).to_be_focused()
 
 
 def test_the_picker_folds_instances_until_a_site_is_asked_for(page, fleet):

@@ -1,44 +1,16 @@
 """The dashboard of a chain of shops, where things go wrong that must not look well."""
 
-import json
 import re
-from itertools import count, pairwise
+from itertools import count
 
 import pytest
 from playwright.sync_api import expect
 
-from harness import Cluster
+from harness import amend
+from shops import SHOPS, counts, fridges, halt_fridges, send, start_fridges
 
-SHOPS = ["lille", "lyon"]
 MARKUP = "<img src=x onerror=alert(1)>"
 NAMES = (f"pipeline-{number}" for number in count(1))
-LINK = {"latency": "2ms", "bandwidth": "100Mbps"}
-FLEET = {
-    "sites": [
-        {"name": "cloud", "kind": "cloud", "lan": LINK},
-        *(
-            {"name": shop, "kind": "edge", "lan": LINK, "labels": {"kind": "shop"}}
-            for shop in SHOPS
-        ),
-    ],
-    "links": [{"between": [shop, "cloud"], **LINK} for shop in SHOPS],
-    "nodes": [
-        {"name": "cloud-1", "site": "cloud", "memory": "1GiB"},
-        *(
-            {"name": f"{shop}-1", "site": shop, "memory": "1GiB", "labels": {"role": "till"}}
-            for shop in SHOPS
-        ),
-    ],
-}
-
-
-@pytest.fixture(scope="module")
-def shops(tmp_path_factory):
-    cluster = Cluster(tmp_path_factory.mktemp("shops"), fleet=FLEET)
-    try:
-        yield cluster
-    finally:
-        cluster.stop()
 
 
 @pytest.fixture(autouse=True)
@@ -47,72 +19,6 @@ def name(shops):
     name = next(NAMES)
     yield name
     shops.run("delete", name)
-
-
-def chain(name, operators, **settings):
-    return {
-        "name": name,
-        "operators": [
-            {"name": name, "kind": kind, "config": config, **place}
-            for name, kind, place, config in operators
-        ],
-        "streams": [{"from": a[0], "to": b[0]} for a, b in pairwise(operators)],
-        **settings,
-    }
-
-
-def fridges(name, report="report.jsonl"):
-    """Each shop checks `t`, and the fleet-wide part checks `kwh`."""
-    here, central = {"pin": {"role": "till"}}, {"allow": "cloud", "fleet_wide": True}
-    operators = [
-        ("in", "file-source", here, {"path": name + "-${site}.jsonl", "follow": True}),
-        ("warm", "filter", here, {"expression": "t > 8"}),
-        ("costly", "filter", central, {"expression": "kwh > 1"}),
-        ("out", "file-sink", central, {"path": f"{name}-{report}"}),
-    ]
-    rollout = {"soak": "1s"}
-    return chain(name, operators, for_each={"kind": "shop"}, slo={"p95": "10s"}, rollout=rollout)
-
-
-def counts(shops, name, rate=10, **settings):
-    """From lyon to the cloud, which gets next to nothing."""
-    (shops.directory / "counts.jsonl").write_text(json.dumps({"fridge": "a"}) + "\n")
-    source = {"path": "counts.jsonl", "rate": rate, "loop": True}
-    operators = [
-        ("in", "file-source", {"pin": "lyon-1"}, source),
-        ("count", "running-count", {}, {"key": "fridge"}),
-        ("none", "filter", {"pin": "lyon-1"}, {"expression": "fridge == 'b'"}),
-        ("out", "file-sink", {"pin": "cloud-1"}, {"path": f"{name}.jsonl"}),
-    ]
-    return chain(name, operators, placement={"count": "lyon-1"}, pause_budget="0s", **settings)
-
-
-def send(shops, name, shop, reading, times=40):
-    with (shops.directory / f"{name}-{shop}.jsonl").open("a") as file:
-        file.write((json.dumps(reading) + "\n") * times)
-
-
-def start_fridges(shops, name):
-    for shop in SHOPS:
-        send(shops, name, shop, {"t": 9, "kwh": 2})
-    shops.apply(fridges(name))
-
-
-def amend(page, method, change):
-    """Changes the analyzer's answers on their way, for a state that would not hold still."""
-
-    def handle(route):
-        answer = route.fetch().json()
-        change(answer)
-        route.fulfill(json=answer)
-
-    page.route(f"**/api/{method}?*", handle)
-
-
-@pytest.fixture
-def amended_page(page):
-    yield page
-    page.unroute_all(behavior="ignoreErrors")
 
 
 def group(page, state):
@@ -125,7 +31,7 @@ def trouble(page, site):
 
 def rejections_of(operator):
     time = r"\d\d:\d\d:\d\d"
-    return re.compile(f"{operator} has rejected \\d+ records.*{time}. The commonest reason: \\S")
+    return re.compile(f"{operator} has rejected \\d+ records.*{time}.* The commonest reason: \\S")
 
 
 def test_a_shop_that_rejects_its_readings_is_in_trouble_until_that_is_mended(page, shops, name):
@@ -204,8 +110,7 @@ def test_a_revision_whose_fleet_wide_part_failed_is_not_rolled_out(page, shops, 
     rollout = page.locator("#rollout")
     expect(rollout).to_contain_text("Revision 1 is rolled out to 2 of 2 instances")
 
-    (shops.directory / f"{name}-folder").mkdir()
-    shops.apply(fridges(name, report="folder"), "--no-wait")
+    halt_fridges(shops, name)
 
     expect(rollout).to_contain_text("Revision 2 failed in the fleet-wide part")
     expect(rollout).not_to_contain_text("rolled out")

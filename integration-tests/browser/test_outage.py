@@ -2,6 +2,7 @@
 
 from playwright.sync_api import expect
 
+from audits import assert_fits_phones
 from harness import Cluster
 
 
@@ -21,6 +22,7 @@ def test_the_page_says_that_the_analyzer_is_gone_and_recovers(page, traffic, tmp
     expect(alert).to_contain_text("The analyzer cannot be reached")
     expect(page.locator("#fleet")).to_have_text("Offline")
     expect(page.locator(".lane")).to_have_count(3)
+    assert_fits_phones(page)
 
     cluster = Cluster(tmp_path, listen=cluster.server)
     try:

@@ -7,6 +7,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from playwright.sync_api import expect
 
+from audits import assert_fits_phones
 from harness import PATIENCE_SECONDS, Cluster, weir_binary
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -147,7 +148,7 @@ def test_a_long_list_is_sorted_bounded_and_fits_a_phone(page, cluster):
     expect(listed).to_contain_text("These 20 of 32")
     expect(page.locator("#savings")).not_to_contain_text("$")
     expect(page.locator("img[src=x], [onerror]")).to_have_count(0)
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert_fits_phones(page)
 
 
 def test_a_pipeline_with_instances_lists_them(page, cluster):

@@ -8,6 +8,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from playwright.sync_api import expect
 
+from audits import assert_fits_phones
 from harness import PATIENCE_SECONDS
 from secured import NODE, SecuredFleet, User
 
@@ -122,12 +123,15 @@ def test_a_viewer_signs_in_sees_only_its_team_and_signs_out(page, fleet):
     page.get_by_role("button", name="All", exact=True).click()
     page.locator(".entry").first.click()
     expect(page.locator("#decision .references")).to_be_visible()
+    # A limited role may not read a decision's inputs.
+    expect(page.locator("#decision .references")).not_to_contain_text("weir replay")
     page.get_by_role("button", name="7 days").click()
     expect(page.locator("#chart-period")).to_contain_text("each 1 h")
     page.goto(f"{fleet.dashboard}#view=savings")
     expect(page.locator("#savings")).to_contain_text("orders")
     expect(page.locator("body")).not_to_contain_text("billing")
     assert failures == []
+    assert_fits_phones(page)
 
     page.goto(f"{fleet.dashboard}#pipeline=billing")
     expect(page.locator("#summary")).to_contain_text("No pipeline is called billing")

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { duration, percent } from "./format.js";
 import { store } from "./store.js";
-import { cardHeader, cssPercent, legend, placeholder, prose } from "./widgets.js";
+import { cardHeader, cssPercent, empty, legend, placeholder, prose } from "./widgets.js";
 
 /** @type {{field: keyof Api.Delays, name: string}[]} In the order in which an event meets them. */
 const CAUSES = [
@@ -23,6 +23,7 @@ export function breakdownView() {
     "Where latency goes",
     latency?.sink && prose(`mean time on the way to \`${latency.sink}\``),
   );
+  if (store.selection.pipeline?.paused) return [header, empty("The pipeline is paused.")];
   if (!latency || latency.stages.length === 0) {
     return [header, placeholder(feed, prose(latency?.summary || "The pipeline is not measured at the moment."))];
   }

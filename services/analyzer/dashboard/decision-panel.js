@@ -3,11 +3,12 @@
 import { h } from "./dom.js";
 import { UNKNOWN, moment } from "./format.js";
 import { TRIGGERS } from "./health.js";
-import { linkTo, linkToDecision, linkToPart } from "./route.js";
+import { overview } from "./overview.js";
+import { linkTo, linkToDecision, linkToPart, splitName } from "./route.js";
 import { store } from "./store.js";
 import { decisionBadges } from "./timeline.js";
 import { waterfall } from "./waterfall.js";
-import { empty, icon, placeholder, prose } from "./widgets.js";
+import { code, empty, icon, placeholder, prose } from "./widgets.js";
 
 const LONGEST_UNFOLDED = 4;
 const KEPT_WHEN_FOLDED = 2;
@@ -56,7 +57,15 @@ function article({ decision, explanation, spans }, redraw) {
     subject(decision),
     relations(decision),
     jointPlan(decision),
-    passages.map(({ title, sentences }, index) => section(title, passage(sentences, index > 0))),
+    passages.map(({ title, sentences }, index) =>
+      section(
+        title,
+        passage(
+          sentences.map((text) => completed(text, decision)),
+          index > 0,
+        ),
+      ),
+    ),
     explanation?.comparison.length ? comparison(explanation.comparison) : undefined,
     section(
       "Trace",
@@ -72,6 +81,15 @@ function article({ decision, explanation, spans }, redraw) {
  */
 function section(title, content) {
   return h("section", { key: title, "aria-label": title }, h("h3", {}, title), content);
+}
+
+/**
+ * The analyzer names the command that ends a hold, but not its argument.
+ * @param {string} sentence
+ * @param {Api.Decision} decision
+ */
+function completed(sentence, { pipeline, migrations: [move] }) {
+  return move ? sentence.replace("`weir release`", `\`weir release ${pipeline}/${move.operator}\``) : sentence;
 }
 
 /**
@@ -91,18 +109,18 @@ function passage(sentences, mayFold) {
 }
 
 /**
- * Which part it is about, where the decisions of many are listed together, or that it is about none of them.
+ * The pipeline that it belongs to, which need not be the one beside the panel.
  * @param {Api.Decision} decision
  */
 function subject(decision) {
   const { pipeline } = decision;
   if (store.selection.isPredecessors(decision)) {
-    return h("p", { key: "subject", class: "relation" }, `About an earlier ${pipeline}, which was deleted.`);
+    return h("p", { key: "subject", class: "subject" }, `About an earlier ${pipeline}, which was deleted.`);
   }
-  const { name, isStamped } = store.selection;
-  if (!isStamped) return undefined;
-  const link = h("a", { href: linkToPart(pipeline) }, pipeline === name ? "the fleet-wide part" : pipeline);
-  return h("p", { key: "subject", class: "relation" }, "About ", link, ".");
+  const isFleetWide = overview.value?.pipelines.some(({ name, isStamped }) => isStamped && name === pipeline);
+  const what = isFleetWide ? "fleet-wide part of" : splitName(pipeline).site ? "instance" : "pipeline";
+  const link = h("a", { href: isFleetWide ? linkToPart(pipeline) : linkTo(pipeline) }, pipeline);
+  return h("p", { key: "subject", class: "subject" }, `About the ${what} `, link);
 }
 
 /** @param {Api.Decision} decision */
@@ -163,14 +181,16 @@ function comparison(rows) {
 }
 
 /** @param {Api.Decision} decision */
-function references({ id, traceId, outcome, approvedBy }) {
+function references(decision) {
+  const { id, traceId, outcome, approvedBy } = decision;
+  const isOpenAdvice = outcome === "OUTCOME_ADVISED" && approvedBy === "0" && !store.selection.isPredecessors(decision);
   /** @type {(label: string, text: string) => import("./dom.js").Content} */
-  const row = (label, text) => h("div", { key: label }, h("dt", {}, label), h("dd", {}, h("code", {}, text)));
+  const row = (label, text) => h("div", { key: label }, h("dt", {}, label), h("dd", {}, code(text)));
   return h(
     "dl",
     { class: "references" },
-    outcome === "OUTCOME_ADVISED" && approvedBy === "0" && row("To carry it out", `weir approve ${id}`),
-    row("To decide it again", `weir replay ${id}`),
+    isOpenAdvice && row("To carry it out", `weir approve ${id}`),
+    store.opened?.isReplayable.value && row("To decide it again", `weir replay ${id}`),
     traceId && row("Trace id", traceId),
   );
 }

@@ -4,13 +4,17 @@
 
 const AT_LIMIT_SHARE = 0.9;
 
+/** @type {Verdict} */
+export const PAUSED = { label: "Paused", tone: "info" };
+
 /**
  * @param {Api.PipelineStatus} pipeline
  * @returns {Verdict}
  */
-export function pipelineHealth({ state, problems, finding, figures, deployment, rejections }) {
+export function pipelineHealth({ state, problems, finding, figures, deployment, rejections, paused }) {
   const isDegraded = state === "PIPELINE_STATE_DEGRADED" || problems.length > 0 || rejections?.severe;
   if (isDegraded) return { label: "Degraded", tone: "bad" };
+  if (paused) return PAUSED;
   if (finding) return { label: "Stuck", tone: "bad" };
   if (deployment.shedding) return { label: "Shedding", tone: "warn" };
   if (figures?.late) return { label: "Late", tone: "warn" };

@@ -1,18 +1,24 @@
 // Every instance of a pipeline as a link, grouped by how it stands.
 
+import { withAddresses } from "./commands.js";
 import { h } from "./dom.js";
 import { duration, isKnown } from "./format.js";
 import { linkTo } from "./route.js";
 import { mostUrgentFirst } from "./standing.js";
 import { store } from "./store.js";
+import { isTouch } from "./touch.js";
 import { cardHeader, dot, empty, prose } from "./widgets.js";
 
 // A larger group has squares in the place of names.
 const MOST_NAMED = 48;
+// A finger can neither hit a square nor hover for its name, so there a larger group is folded instead.
+const KEPT_WHEN_FOLDED = 12;
 
 /** @typedef {import("./standing.js").Part} Part */
 
 let search = { pipeline: "", query: "" };
+/** @type {Set<string>} The labels of the large groups that are shown whole. */
+const unfolded = new Set();
 
 /** @type {import("./views.js").View} */
 export function instancesView({ redraw }) {
@@ -33,15 +39,24 @@ export function instancesView({ redraw }) {
   const found = mostUrgentFirst(stamped.instances.filter(({ site }) => site.toLowerCase().includes(search.query)));
   return [
     cardHeader("Instances", "by state", field),
-    [...Map.groupBy(found, ({ standing }) => standing.label).values()].map(group),
+    [...Map.groupBy(found, ({ standing }) => standing.label).values()].map((instances) => group(instances, redraw)),
     found.length === 0 && h("p", { class: "muted" }, "No site has that in its name."),
   ];
 }
 
-/** @param {Part[]} instances All with the same standing. */
-function group(instances) {
+/**
+ * @param {Part[]} instances All with the same standing.
+ * @param {() => void} redraw
+ */
+function group(instances, redraw) {
   const { label, tone } = instances[0].standing;
-  const isNamed = instances.length <= MOST_NAMED;
+  const isNamed = instances.length <= MOST_NAMED || isTouch();
+  const mayFold = isNamed && instances.length > MOST_NAMED;
+  const shown = mayFold && !unfolded.has(label) ? instances.slice(0, KEPT_WHEN_FOLDED) : instances;
+  const toggle = () => {
+    if (!unfolded.delete(label)) unfolded.add(label);
+    redraw();
+  };
   return h(
     "div",
     { key: label, class: `state-group ${tone}`, role: "group", "aria-label": label },
@@ -49,7 +64,7 @@ function group(instances) {
     h(
       "div",
       { class: isNamed ? "cells named" : "cells", onkeydown: stepWithArrows },
-      instances.map((instance, index) =>
+      shown.map((instance, index) =>
         h(
           "a",
           {
@@ -65,6 +80,12 @@ function group(instances) {
         ),
       ),
     ),
+    mayFold &&
+      h(
+        "button",
+        { class: "link", onclick: toggle },
+        unfolded.has(label) ? "Show fewer" : `Show all ${instances.length}`,
+      ),
   );
 }
 
@@ -72,7 +93,7 @@ function group(instances) {
 function facts({ site, revision, standing, status }) {
   const p95 = status?.figures?.p95Seconds;
   const first = [site, revision ? `revision ${revision}` : "not deployed", isKnown(p95) && `p95 ${duration(p95)}`];
-  return [first.filter(Boolean).join(" · "), standing.reason].filter(Boolean).join("\n");
+  return [first.filter(Boolean).join(" · "), withAddresses(standing.reason)].filter(Boolean).join("\n");
 }
 
 /** @param {KeyboardEvent & {target: Element}} event */

@@ -25,7 +25,8 @@ export function latencyView({ width, redraw }) {
   const { charted: feed, chartPeriod, latest } = store.selection;
   const header = cardHeader("Latency", "p95 by priority against its objective, log scale");
   const all = feed?.value?.points.flatMap((point) => point.priorities) ?? [];
-  if (!feed?.value || all.length === 0) return [header, placeholder(feed, "No event has reached a sink yet.")];
+  const whenEmpty = store.selection.pipeline?.paused ? "The pipeline is paused." : "No event has reached a sink yet.";
+  if (!feed?.value || all.length === 0) return [header, placeholder(feed, whenEmpty)];
 
   const chart = new TimeChart(feed.value, chartPeriod, width, HEIGHT);
   const seconds = all.flatMap((point) => [point.p95Seconds, point.objectiveSeconds]).filter(isKnown);

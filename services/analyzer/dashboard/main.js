@@ -9,7 +9,7 @@ import { latencyView } from "./latency-chart.js";
 import { mapView } from "./map.js";
 import { overview } from "./overview.js";
 import { pickerView } from "./picker.js";
-import { revisionsView } from "./revision-list.js";
+import { plainRevisionsView, revisionsView } from "./revision-list.js";
 import { rolloutView } from "./rollout-card.js";
 import { addressOf, currentRoute, linkToDecision } from "./route.js";
 import { savingsView } from "./savings.js";
@@ -35,12 +35,15 @@ mount("latency", latencyView);
 mount("cpu", cpuView);
 mount("breakdown", breakdownView);
 mount("tuner", tunerView);
+mount("plain-revisions", plainRevisionsView);
 mount("savings", savingsView);
 mount("timeline", timelineView);
 const panel = mount("decision", decisionView);
 
 /** @type {Element | null} Where focus goes back to when the panel closes. */
 let opener = null;
+/** Whether the view has changed, and may take away the element that has the focus. */
+let mayLoseFocus = false;
 
 function followRoute() {
   const route = currentRoute();
@@ -48,8 +51,11 @@ function followRoute() {
   const focused = document.activeElement;
   const { selection } = store;
   show(route);
-  // A link far down in one view leads to the top of the next.
-  if (store.selection !== selection) for (const pane of [window, document.querySelector("main")]) pane?.scrollTo(0, 0);
+  if (store.selection !== selection) {
+    // A link far down in one view leads to the top of the next.
+    for (const pane of [window, document.querySelector("main")]) pane?.scrollTo(0, 0);
+    mayLoseFocus ||= focused !== document.body;
+  }
   document.title = [route.period && "Savings", route.pipeline, "Weir"].filter(Boolean).join(" · ");
   panel.hidden = !route.decision;
   if (route.decision === previous) return;
@@ -76,12 +82,24 @@ function chooseMissingPipeline() {
   followRoute();
 }
 
+/** The keyboard goes on from the new view's heading, if the link that led there has gone with the old view. */
+function keepFocus() {
+  const heading = document.querySelector(store.savings ? "#savings h2" : "#summary h2");
+  if (!mayLoseFocus || !(heading instanceof HTMLElement)) return;
+  mayLoseFocus = false;
+  const focused = document.activeElement;
+  if (focused !== document.body && focused?.checkVisibility({ visibilityProperty: true })) return;
+  heading.tabIndex = -1;
+  heading.focus({ preventScroll: true });
+}
+
 afterEachUpdate(() => {
   chooseMissingPipeline();
   document.body.classList.toggle("is-stale", failingFeed() !== undefined);
   document.body.classList.toggle("shows-savings", store.savings !== undefined);
   document.body.classList.toggle("is-stamped", store.selection.stamped !== undefined);
   document.body.classList.toggle("has-pipeline", store.selection.pipeline !== undefined);
+  keepFocus();
 });
 addEventListener("hashchange", followRoute);
 addEventListener("keydown", (event) => {

@@ -4,6 +4,7 @@ import { entry } from "./api.js";
 import { h } from "./dom.js";
 import { byteRate, isKnown, rate, shorten } from "./format.js";
 import { bordersBetween } from "./map-layout.js";
+import { badge } from "./widgets.js";
 
 /** @typedef {{x: number, y: number}} Position */
 
@@ -61,6 +62,28 @@ export function drawStreams({ deployment, metrics }, layout, drawnAt) {
     return { line, label: isKnown(events) && h("text", { class: "rate", x: middle.x, y }, rate(events)) };
   });
   return { lines: drawn.map(({ line }) => line), labels: drawn.map(({ label }) => label) };
+}
+
+/**
+ * The same streams in words, one to an item.
+ * @param {Api.PipelineStatus} pipeline
+ * @param {import("./map-layout.js").Layout} layout
+ */
+export function streamLines({ deployment, metrics }, layout) {
+  const { streams } = deployment.pipeline;
+  const measured = new Map(metrics?.operators.map((operator) => [operator.name, operator]));
+  const inputs = Map.groupBy(streams, ({ to }) => to);
+  return streams.map((stream) => {
+    const { from, to } = stream;
+    const [fromSite, toSite] = [layout.siteOf(from), layout.siteOf(to)];
+    return h(
+      "li",
+      { key: `${from} ${to}` },
+      h("span", { class: "ends" }, `${from} → ${to}${isDeadLetters(stream) ? " (dead letters)" : ""}`),
+      fromSite && toSite && fromSite !== toSite && badge({ label: "WAN", tone: "quiet" }),
+      h("span", { class: "amount muted" }, rate(eventsPerSecond(stream, measured, inputs.get(to)?.length === 1))),
+    );
+  });
 }
 
 /** @param {Api.Stream} stream */

@@ -1,6 +1,7 @@
 // Sites and their nodes, with the selected pipeline's operators on them.
 
 import { entry } from "./api.js";
+import { withAddresses } from "./commands.js";
 import { h } from "./dom.js";
 import {
   bytes,
@@ -18,6 +19,7 @@ import {
 import { isAway, nodeHealth, tallyNodes } from "./health.js";
 import { ALL_INSTANCES, allInstancesLane, withFarEnds } from "./map-crossings.js";
 import { CHIP_HEIGHT, layOut, siteOf } from "./map-layout.js";
+import { mapList } from "./map-list.js";
 import { Motion } from "./map-motion.js";
 import { drawStreams } from "./map-streams.js";
 import { overview } from "./overview.js";
@@ -30,6 +32,7 @@ import { cardHeader, cssPercent, dot, icon, placeholder, prose } from "./widgets
 /** @typedef {{x: number, y: number}} Position */
 
 const GUTTER = 116;
+const NARROWEST_GRAPH = 480;
 const NAME_CHARACTER_WIDTH = 7;
 const NOTE_CHARACTER_WIDTH = 4.9;
 const MOST_NAMED = 8;
@@ -55,6 +58,13 @@ export function mapView({ width, redraw }) {
     return [header, placeholder(overview, site ? `No node has joined at ${site} yet.` : "No agent has connected yet.")];
   }
   const layout = layOut(nodes, pipeline?.deployment, ghosts, width - GUTTER);
+  if (width < NARROWEST_GRAPH) {
+    return [
+      header,
+      mapList(layout, pipeline, (node) => nodeCaption(node, pipeline, false), operatorState),
+      omitted(layout),
+    ];
+  }
   const drawing = pipeline && graph(pipeline, layout, arrivals);
   if (motion.isSliding) redraw();
   return [
@@ -126,9 +136,21 @@ function siteBox({ name, top, height, lanes, others }, pipeline) {
  */
 function laneBox({ node, top, height, isIdle }, siteTop, pipeline) {
   const style = { top: `${top - siteTop}px`, height: `${height}px` };
+  const caption = nodeCaption(node, pipeline, isIdle);
+  if (node.name === ALL_INSTANCES) return h("div", { key: node.name, class: "lane is-many", style }, caption);
+  const { tone } = nodeHealth(node);
+  const props = { key: node.name, class: `lane ${tone === "good" ? "" : `is-${tone}`}`, "data-node": node.name, style };
+  return h("div", props, caption);
+}
+
+/**
+ * @param {Api.NodeStatus} node
+ * @param {Api.PipelineStatus | undefined} pipeline
+ * @param {boolean} isIdle
+ */
+function nodeCaption(node, pipeline, isIdle) {
   if (node.name === ALL_INSTANCES) {
-    const caption = h("p", { class: "node-name" }, h("strong", {}, "instances"));
-    return h("div", { key: node.name, class: "lane is-many", style }, h("div", { class: "node" }, caption));
+    return h("div", { class: "node" }, h("p", { class: "node-name" }, h("strong", {}, "instances")));
   }
   const { label, tone } = nodeHealth(node);
   const capacity = node.capacity?.millicores ?? node.agent?.capacityMillicores;
@@ -141,24 +163,15 @@ function laneBox({ node, top, height, isIdle }, siteTop, pipeline) {
   ];
   return h(
     "div",
-    {
-      key: node.name,
-      class: `lane ${tone === "good" ? "" : `is-${tone}`}`,
-      "data-node": node.name,
-      style,
-    },
+    { class: "node", title: facts.filter(Boolean).join("; ") },
+    h("p", { class: "node-name" }, dot(tone), h("strong", {}, node.name)),
     h(
-      "div",
-      { class: "node", title: facts.filter(Boolean).join("; ") },
-      h("p", { class: "node-name" }, dot(tone), h("strong", {}, node.name)),
-      h(
-        "p",
-        { class: "muted" },
-        label,
-        capacity !== undefined && !isAway(node) && ` · ${plural(capacity / 1000, "core")}`,
-      ),
-      !isIdle && worker && capacity ? meter(worker, capacity) : undefined,
+      "p",
+      { class: "muted" },
+      label,
+      capacity !== undefined && !isAway(node) && ` · ${plural(capacity / 1000, "core")}`,
     ),
+    !isIdle && worker && capacity ? meter(worker, capacity) : undefined,
   );
 }
 
@@ -243,29 +256,34 @@ function ghost(key, kind, operator, outline, actual, width) {
 
 /**
  * @param {Api.PipelineStatus} pipeline
+ * @param {string} name
+ */
+function operatorState({ deployment, workers, rejections }, name) {
+  const { node = "", held, move } = entry(deployment.operators, name) ?? {};
+  const error = entry(entry(workers, node)?.operators, name)?.error;
+  const hasMoved = move !== undefined || motion.trails.some(({ operator }) => operator === name);
+  const rejecting = rejections?.operator === name && rejectionText(rejections, deployment.pipeline.name);
+  const hasProblem = error || (rejecting && rejections.severe);
+  const tag = error ? "problem" : rejecting ? "rejects" : move ? "moving" : held ? "held" : "";
+  const classes = ["operator", hasMoved && "has-moved", hasProblem && "has-problem"].filter(Boolean).join(" ");
+  return { held, move, error, rejecting, tag, classes };
+}
+
+/**
+ * @param {Api.PipelineStatus} pipeline
  * @param {Api.Operator} operator
  * @param {Position} position
  * @param {Layout} layout
  */
-function chip(
-  { deployment, workers, metrics, rejections },
-  { name, kind, pin, farLink },
-  { x, y },
-  { chipWidth: width, nodeOf },
-) {
+function chip(pipeline, { name, kind, pin, farLink }, { x, y }, { chipWidth: width, nodeOf }) {
   const node = nodeOf(name);
-  const { held, move } = entry(deployment.operators, name) ?? {};
-  const error = entry(entry(workers, node)?.operators, name)?.error;
-  const measured = metrics?.operators.find((operator) => operator.name === name);
-  const hasMoved = move !== undefined || motion.trails.some(({ operator }) => operator === name);
-  const rejecting = rejections?.operator === name && rejectionText(rejections);
-  const hasProblem = error || (rejecting && rejections.severe);
+  const { held, move, error, rejecting, tag, classes } = operatorState(pipeline, name);
+  const measured = pipeline.metrics?.operators.find((operator) => operator.name === name);
   const rejected = Number(measured?.levels?.totals?.rejected ?? 0);
-  const tag = error ? "problem" : rejecting ? "rejects" : move ? "moving" : held ? "held" : "";
   const facts = [
-    node === ALL_INSTANCES ? `${name}, ${kind}` : `${name} (${kind}) on ${node}`,
+    node === ALL_INSTANCES ? `${name}, ${kind}` : `${name}${kind && ` (${kind})`} on ${node}`,
     pin && "pinned to this node",
-    held && "held here by a user, until `weir release`",
+    held && `held here by a user, until \`weir release ${pipeline.deployment.pipeline.name}/${name}\``,
     move && `moving from ${move.from} to ${move.to}: ${enumName(move.phase, "MOVE_PHASE_")}`,
     measured && `handles ${rate(measured.processedPerSecond)}`,
     measured?.levels &&
@@ -279,16 +297,14 @@ function chip(
     farLink ? "a" : "g",
     {
       key: name,
-      class: ["operator", farLink && "is-far", hasMoved && "has-moved", hasProblem && "has-problem"]
-        .filter(Boolean)
-        .join(" "),
+      class: farLink ? `${classes} is-far` : classes,
       role: !farLink && "img",
       href: farLink,
       transform: `translate(${x} ${y - CHIP_HEIGHT / 2})`,
       "data-operator": name,
       "data-node": node,
     },
-    h("title", {}, facts.join("\n")),
+    h("title", {}, withAddresses(facts.join("\n"))),
     h("rect", { width, height: CHIP_HEIGHT, rx: 7 }),
     h("text", { class: "name", x: width / 2, y: 15 }, shorten(name, Math.floor((width - 6) / NAME_CHARACTER_WIDTH))),
     h("text", { class: "kind", x: width / 2, y: 27 }, shorten(kind, Math.floor((width - 6) / NOTE_CHARACTER_WIDTH))),

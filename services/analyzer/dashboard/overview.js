@@ -2,6 +2,7 @@
 
 import { call } from "./api.js";
 import { Feed } from "./feed.js";
+import { PAUSED } from "./health.js";
 import { splitName } from "./route.js";
 import { mostUrgentFirst, needsAttention, partOf } from "./standing.js";
 
@@ -79,6 +80,8 @@ function standingOfAll({ state }, parts) {
     const label = `${troubled.length} ${troubled.length === 1 ? "needs" : "need"} attention`;
     return { label, tone: troubled[0].standing.tone };
   }
+  const deployed = parts.filter(({ status }) => status);
+  if (deployed.length > 0 && deployed.every(({ status }) => status?.paused)) return PAUSED;
   if (state === "ROLLOUT_STATE_PROGRESSING") return { label: "Rolling out", tone: "info" };
   if (!parts.some(({ site }) => site)) return { label: "No sites", tone: "quiet" };
   const isMeasured = parts.some(({ standing }) => standing.tone === "good");

@@ -31,8 +31,12 @@ export function rolloutView() {
   const lag = INSTANCE_STATES[lagging?.state ?? ""];
   if (lag) shares.push({ label: `fleet-wide part ${lag.label.toLowerCase()}`, tone: lag.tone, amount: 1 });
   const progress = `Revision ${rollout.revision} ${reach(current, places.length, lagging)}`;
-  const watched = rollout.instances.filter(({ state, reason }) => state === "INSTANCE_STATE_CURRENT" && reason);
-  const halt = `${rollout.haltReason}. Go back with \`weir rollback ${name}\`, or go on with \`weir apply --retry\`.`;
+  // One that is paused sees no event, which is no news.
+  const paused = new Set(stamped.parts.filter(({ status }) => status?.paused).map((part) => part.name));
+  const watched = rollout.instances.filter(
+    (own) => own.state === "INSTANCE_STATE_CURRENT" && own.reason && !paused.has(own.name),
+  );
+  const halt = `${rollout.haltReason}. ${waysOut(name, revisions)}`;
   /** @type {import("./notices.js").Notice[]} */
   const notices = [];
   if (rollout.haltReason) notices.push({ tone: "bad", label: "Halted", text: halt });
@@ -62,6 +66,17 @@ export function rolloutView() {
     ),
     noticeList(notices),
   ];
+}
+
+/**
+ * The page does not know the pipeline's files, so it cannot spell out the command that applies them.
+ * @param {string} name
+ * @param {Api.Revision[]} revisions
+ */
+function waysOut(name, revisions) {
+  const retry = "Apply a fix or, if the fault was at a site, apply the same files again with `--retry`.";
+  const hasGood = revisions.slice(0, -1).some(({ state }) => state === "REVISION_STATE_GOOD");
+  return hasGood ? `${retry} To go back, run \`weir rollback ${name}\`.` : retry;
 }
 
 /**

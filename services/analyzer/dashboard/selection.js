@@ -7,10 +7,12 @@ import { fleetWideStatus } from "./fleet-wide.js";
 import { hasMoved } from "./health.js";
 import { appliedOf, overview } from "./overview.js";
 import { splitName } from "./route.js";
-import { partOf } from "./standing.js";
+import { appliedRevision, partOf } from "./standing.js";
 import { redrawAll } from "./views.js";
 
 export const STATUS_MS = 1000;
+// A new revision is fetched at once, so this is only for a change in the state of one.
+const REVISIONS_MS = 10_000;
 const ROLLOUT_MS_PER_INSTANCE = 5;
 // A long period is read from the store, and gains a point only every five minutes or every hour.
 const PAST_PAUSE_MS = { most: 300_000, least: 60_000, untilMeasured: 10_000, afterFailure: 10_000 };
@@ -37,6 +39,8 @@ export class Selection {
   #past;
   /** @type {Feed<Api.PipelineExplanation> | undefined} */
   explanation;
+  /** @type {Feed<Api.Revision[]> | undefined} Those of a pipeline without `for_each`. */
+  revisions;
 
   /**
    * @param {string} name Empty for none.
@@ -156,6 +160,7 @@ export class Selection {
   stop() {
     for (const feed of [this.status, this.moves.feed, this.timeline.feed]) feed.stop();
     this.#stopMeasurements();
+    this.revisions?.stop();
   }
 
   /** @param {Api.DecisionFilter} filter */
@@ -183,7 +188,24 @@ export class Selection {
       : detail.pipeline !== undefined;
     if (isDeployed) this.#startMeasurements();
     else this.#stopMeasurements();
+    this.#followRevisions(detail);
     return detail;
+  }
+
+  /** @param {Detail} detail */
+  #followRevisions({ pipeline, rollout }) {
+    const { name } = this;
+    const newest = Math.max(Number(rollout?.revision ?? 0), pipeline ? appliedRevision(pipeline.deployment) : 0);
+    if (!pipeline || splitName(name).site || newest < 2) {
+      this.revisions?.stop();
+      this.revisions = undefined;
+      return;
+    }
+    this.revisions ??= new Feed(
+      async (signal) => (await call("GetRollout", { name }, signal)).revisions,
+      (known) => (known?.at(-1)?.state === "REVISION_STATE_ON_TRIAL" ? 2 * STATUS_MS : REVISIONS_MS),
+    );
+    if (Number(this.revisions.value?.at(-1)?.number) < newest) this.revisions.refresh();
   }
 
   #startMeasurements() {

@@ -17,7 +17,7 @@ import { splitName } from "./route.js";
 
 const MOST_URGENT_FIRST = [
   ...["Failed", "Degraded", "Stuck", "Offline", "Shedding", "Late", "Rejecting", "Waiting"],
-  ...["Updating", "Moving", "Starting", "Queued", "Held", "Not measured", "On time"],
+  ...["Updating", "Moving", "Starting", "Queued", "Held", "Paused", "Not measured", "On time"],
 ];
 
 /** @type {Record<string, import("./widgets.js").Verdict | undefined>} */
@@ -72,7 +72,10 @@ function standingOf(place, status, nodes) {
   if (inRollout?.tone === "bad") {
     const rejections = status?.rejections;
     if (!rejections) return inRollout;
-    const reasons = [...besidesRejections([inRollout.reason], rejections), rejectionText(rejections)];
+    const reasons = [
+      ...besidesRejections([inRollout.reason], rejections),
+      rejectionText(rejections, status.deployment.pipeline.name),
+    ];
     return { ...inRollout, reason: reasons.filter(Boolean).join("; ") };
   }
   // In a halted rollout, one that waits for a node is reported as held. Its site runs nothing all the same.
@@ -82,7 +85,7 @@ function standingOf(place, status, nodes) {
   if (!status) return inRollout ?? { label: "Starting", tone: "info", reason: "" };
   const running = runningStanding(status, nodes);
   if (needsAttention({ standing: running })) return running;
-  return inRollout ?? { ...running, reason: place?.reason ?? "" };
+  return inRollout ?? { ...running, reason: status.paused ? "" : (place?.reason ?? "") };
 }
 
 /**
@@ -91,13 +94,11 @@ function standingOf(place, status, nodes) {
  * @returns {Standing}
  */
 function runningStanding(status, nodes) {
-  const { deployment, problems, finding, figures, rejections } = status;
+  const { deployment, problems, finding, figures, rejections, paused } = status;
   const isOffline = Object.values(deployment.operators).some(({ node }) => isAway(nodes.get(node)));
-  const trouble =
-    besidesRejections(problems, rejections).join("; ") ||
-    finding?.message ||
-    (deployment.shedding ? "it drops events to keep up" : figures?.late ? lateness(status) : "");
-  const rejecting = rejections && rejectionText(rejections);
+  const slowness = deployment.shedding ? "it drops events to keep up" : figures?.late ? lateness(status) : "";
+  const trouble = besidesRejections(problems, rejections).join("; ") || (paused ? "" : finding?.message || slowness);
+  const rejecting = rejections && rejectionText(rejections, deployment.pipeline.name);
   const reason = (rejections?.severe && !isOffline ? [rejecting, trouble] : [trouble, rejecting])
     .filter(Boolean)
     .join("; ");
@@ -121,10 +122,15 @@ export function lateness({ figures = {}, metrics }) {
   return `${symptom}; its worker on ${worker.node} is at its CPU limit, using ${use}`;
 }
 
-/** @param {Api.Rejections} rejections */
-export function rejectionText({ operator, count, reason, lastTime }) {
+/**
+ * @param {Api.Rejections} rejections
+ * @param {string} name Of the deployment. An instance's records may be rejected in the fleet-wide part.
+ */
+export function rejectionText({ operator, count, reason, lastTime }, name) {
   const when = lastTime ? `, most recently at ${moment(lastTime)}` : "";
-  return `\`${operator}\` has rejected ${plural(Number(count), "record")}${when}. The commonest reason: ${reason}`;
+  const what = `\`${operator}\` has rejected ${plural(Number(count), "record")}${when}`;
+  // The reason comes last, since a backtick in it would throw off the code that follows.
+  return `${what}. \`weir dead-letters ${splitName(name).pipeline}\` lists those that are kept. The commonest reason: ${reason}`;
 }
 
 /**

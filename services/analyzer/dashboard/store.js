@@ -1,6 +1,6 @@
 // All that the page knows, and the polling that keeps it current.
 
-import { call } from "./api.js";
+import { ApiError, call } from "./api.js";
 import { Feed } from "./feed.js";
 import { overview } from "./overview.js";
 import { followSavings } from "./savings-feed.js";
@@ -8,6 +8,9 @@ import { STATUS_MS, Selection } from "./selection.js";
 import { redrawAll } from "./views.js";
 
 const SETTLED_DECISION_MS = 5000;
+// Inputs can be large, and are dropped only when they are old.
+const INPUTS_MS = 3_600_000;
+const INPUTS_RETRY_MS = 10_000;
 
 /** @param {string} id */
 function followDecision(id) {
@@ -21,6 +24,34 @@ function followDecision(id) {
   return new Feed(fetchDecision, (detail) => (detail && !isPending(detail.decision) ? SETTLED_DECISION_MS : STATUS_MS));
 }
 
+/**
+ * `weir replay` needs a decision's inputs. Some never had any, and a limited role may not read them.
+ * @param {string} id
+ * @param {AbortSignal} signal
+ * @returns {Promise<boolean>}
+ */
+async function hasInputs(id, signal) {
+  const { grants } = await call("GetIdentity", {}, signal);
+  if (!grants.some(({ teams, sites }) => teams.length + Object.keys(sites).length === 0)) return false;
+  try {
+    const { decision, inputs } = await call("GetDecision", { id, withInputs: true }, signal);
+    return decision.approves === "0" ? inputs !== undefined : await hasInputs(decision.approves, signal);
+  } catch (error) {
+    if (error instanceof ApiError && error.isNotFound) return false;
+    throw error;
+  }
+}
+
+/** @param {string} id */
+function open(id) {
+  const isReplayable = new Feed(
+    (signal) => hasInputs(id, signal),
+    () => INPUTS_MS,
+    INPUTS_RETRY_MS,
+  );
+  return { id, feed: followDecision(id), isReplayable };
+}
+
 /** @param {Api.Decision} decision */
 function isPending({ outcome, effect }) {
   return outcome === "OUTCOME_IN_PROGRESS" || effect?.kind === "EFFECT_KIND_PENDING";
@@ -28,7 +59,7 @@ function isPending({ outcome, effect }) {
 
 export const store = {
   selection: new Selection("", false),
-  /** @type {{id: string, feed: Feed<Api.DecisionDetail>} | undefined} */
+  /** @type {ReturnType<typeof open> | undefined} */
   opened: undefined,
   /** @type {ReturnType<typeof followSavings> | undefined} Set while the savings view is shown. */
   savings: undefined,
@@ -54,7 +85,8 @@ export function show({ pipeline, isFleetWide, decision, period, chartPeriod }) {
   store.selection.setChartPeriod(chartPeriod);
   if (decision !== (store.opened?.id ?? "")) {
     store.opened?.feed.stop();
-    store.opened = decision ? { id: decision, feed: followDecision(decision) } : undefined;
+    store.opened?.isReplayable.stop();
+    store.opened = decision ? open(decision) : undefined;
   }
   redrawAll();
 }

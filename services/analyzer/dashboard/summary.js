@@ -2,6 +2,7 @@
 
 import { h } from "./dom.js";
 import { enumName, labelList, plural } from "./format.js";
+import { PAUSED } from "./health.js";
 import { noticeList } from "./notices.js";
 import { overview } from "./overview.js";
 import { linkTo, linkToPart, splitName } from "./route.js";
@@ -17,14 +18,18 @@ export function summaryView() {
   if (!status.value || !overview.value) return undefined;
   /** @type {Notice[]} */
   const fleetNotices = overview.value.warnings.map((text) => ({ tone: "warn", label: "Fleet", text }));
-  if (stamped) return [stampedTitle(stamped), noticeList(fleetNotices), totalTiles(stamped.parts)];
+  if (stamped) {
+    const notices = [...pauseNotices(name, stamped.parts), ...fleetNotices];
+    return [stampedTitle(stamped), noticeList(notices), totalTiles(stamped.parts)];
+  }
   if (!part) return [absence(name), noticeList(fleetNotices)];
 
   const { rollout } = status.value;
   return [
     partTitle(part, isFleetWide),
     noticeList([
-      ...(rollout && place ? rolloutNotices(rollout, place) : []),
+      ...pauseNotices(name, [part]),
+      ...(rollout && place ? rolloutNotices(rollout, place, part.status?.paused) : []),
       ...(part.status ? noticesOf(part.status) : []),
       ...fleetNotices,
     ]),
@@ -41,7 +46,10 @@ function stampedTitle({ name, standing, parts, instances, revisions }) {
     "div",
     { class: "title" },
     h("h2", {}, name),
-    badge(standing),
+    badges(
+      standing,
+      parts.some(({ status }) => status?.paused),
+    ),
     teamLabel(revisions.at(-1)?.pipeline),
     h("span", { class: "muted" }, `${plural(instances.length, "instance")} · one for `, sites),
     fleetWide &&
@@ -58,20 +66,40 @@ function partTitle({ name, site, standing, revision, status }, isFleetWide) {
   const back = h("a", { href: linkTo(pipeline), title: "All its instances" }, pipeline);
   const definition = status?.deployment.pipeline;
   const mode = definition?.mode === "MODE_ADVISE" ? "advises only" : "automatic";
+  const engine = definition?.engine ? ` · ${definition.engine.kind} engine` : "";
   return h(
     "div",
     { class: "title" },
     h("h2", {}, site ? [back, `@${site}`] : isFleetWide ? [back, " · fleet-wide part"] : name),
-    badge(standing),
+    badges(standing, status?.paused),
     teamLabel(definition),
     h(
       "span",
       { class: "muted" },
       definition
-        ? `${plural(definition.operators.length, "operator")} · revision ${revision} · ${mode}`
+        ? `${plural(definition.operators.length, "operator")}${engine} · revision ${revision} · ${mode}`
         : "not deployed yet",
     ),
   );
+}
+
+/**
+ * Trouble outranks a pause, but must not hide it.
+ * @param {import("./widgets.js").Verdict} standing
+ * @param {boolean | undefined} isPaused
+ */
+function badges(standing, isPaused) {
+  return [badge(standing), isPaused && standing.label !== PAUSED.label && badge(PAUSED)];
+}
+
+/**
+ * @param {string} name
+ * @param {import("./standing.js").Part[]} parts
+ * @returns {Notice[]}
+ */
+function pauseNotices(name, parts) {
+  if (!parts.some(({ status }) => status?.paused)) return [];
+  return [{ ...PAUSED, text: `To let it go on, run \`weir resume ${splitName(name).pipeline}\`.` }];
 }
 
 /** @param {Api.Pipeline | undefined} pipeline */
@@ -85,7 +113,7 @@ function absence(name) {
   const parent = overview.value?.pipelines.find((own) => own.isStamped && own.name === splitName(name).pipeline);
   const [title, hint] = name
     ? [`No pipeline is called \`${name}\``, "It may have been deleted. Any decisions about it are still listed."]
-    : ["No pipelines yet", "Start one with `weir apply FILE`, and it appears here."];
+    : ["No pipelines yet", "One appears here once you have applied its file. `weir apply --help` says how."];
   return h(
     "div",
     { class: "absence card" },
@@ -99,13 +127,14 @@ function absence(name) {
  * Why it does not run the newest revision, or is still watched with it.
  * @param {Api.Rollout} rollout
  * @param {Api.InstanceStatus} place
+ * @param {boolean | undefined} isPaused
  * @returns {Notice[]}
  */
-function rolloutNotices({ revision, haltReason }, { state, reason }) {
+function rolloutNotices({ revision, haltReason }, { state, reason }, isPaused) {
   const verdict = INSTANCE_STATES[state];
   if (!verdict) return [];
   if (state === "INSTANCE_STATE_CURRENT") {
-    return reason ? [{ tone: "info", label: `Revision ${revision}: on trial`, text: reason }] : [];
+    return reason && !isPaused ? [{ tone: "info", label: `Revision ${revision}: on trial`, text: reason }] : [];
   }
   const usual = {
     INSTANCE_STATE_QUEUED: "its turn has not come yet",
@@ -121,16 +150,18 @@ function rolloutNotices({ revision, haltReason }, { state, reason }) {
  * @returns {Notice[]}
  */
 function noticesOf(pipeline) {
-  const { finding, problems, warnings, figures, deployment, rejections } = pipeline;
+  const { finding, problems, warnings, figures, deployment, rejections, paused } = pipeline;
   /** @type {(tone: Notice["tone"], label: string) => (text: string) => Notice} */
   const notice = (tone, label) => (text) => ({ tone, label, text });
-  const rejecting = rejections && notice(rejections.severe ? "bad" : "warn", "Rejections")(rejectionText(rejections));
+  const rejecting =
+    rejections &&
+    notice(rejections.severe ? "bad" : "warn", "Rejections")(rejectionText(rejections, deployment.pipeline.name));
   return [
     rejections?.severe && rejecting,
-    finding && notice("bad", `Finding: ${enumName(finding.kind, "FINDING_KIND_")}`)(finding.message),
+    !paused && finding && notice("bad", `Finding: ${enumName(finding.kind, "FINDING_KIND_")}`)(finding.message),
     ...besidesRejections(problems, rejections).map(notice("bad", "Problem")),
     !rejections?.severe && rejecting,
-    figures?.late && !finding && !deployment.shedding && notice("warn", "Late")(lateness(pipeline)),
+    !paused && figures?.late && !finding && !deployment.shedding && notice("warn", "Late")(lateness(pipeline)),
     ...besidesRejections(warnings, rejections).map(notice("warn", "Warning")),
   ].filter((own) => !!own);
 }

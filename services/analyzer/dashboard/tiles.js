@@ -14,7 +14,7 @@ const SPARKLINE = { width: 100, height: 22, points: 60 };
  * @param {Api.PipelineStatus} pipeline
  * @param {Api.HistoryPoint[]} past
  */
-export function deploymentTiles({ figures = {}, metrics }, past) {
+export function deploymentTiles({ figures = {}, metrics, paused }, past) {
   // A sum would let an idle worker's limit hide that another has none to spare.
   const workers = metrics?.workers ?? [];
   const worker = tightestWorker(workers);
@@ -31,9 +31,10 @@ export function deploymentTiles({ figures = {}, metrics }, past) {
     cpu: `${limit} on ${worker?.node}`,
     backlog: metrics?.shedPerSecond ? `shedding ${rate(metrics.shedPerSecond)}` : "events waiting",
   };
-  const isStarved = figures.late && worker && isAtLimit(worker);
+  const isStarved = !paused && figures.late && worker && isAtLimit(worker);
   return tiles(
-    { ...figures, usedMillicores: worker?.usedMillicores },
+    // A paused pipeline is not held to its objective.
+    { ...figures, usedMillicores: worker?.usedMillicores, ...(paused && { objectiveSeconds: undefined }) },
     labels,
     notes,
     past.map(withWorkersUse),
@@ -50,7 +51,7 @@ export function totalTiles(parts) {
   };
   /** @param {Part} part */
   const p95Of = (part) => part.status?.figures?.p95Seconds ?? -1;
-  const [slowest] = parts.toSorted((a, b) => p95Of(b) - p95Of(a));
+  const [slowest] = parts.filter(({ status }) => !status?.paused).toSorted((a, b) => p95Of(b) - p95Of(a));
   // The fleet-wide part's load is what the instances have already counted.
   const measured = parts.filter(({ site, status }) => site && status?.figures);
   const figures = {

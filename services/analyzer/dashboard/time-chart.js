@@ -5,6 +5,7 @@ import { clock, dayAndMinute, dayOrMinute, moment } from "./format.js";
 import { linearScale, runsOf, timeTicks, xAxis } from "./plot.js";
 import { linkToDecision } from "./route.js";
 import { store } from "./store.js";
+import { FINGER, isTouch } from "./touch.js";
 
 /** @typedef {import("./dom.js").Content} Content */
 /** @typedef {import("./plot.js").Scale} Scale */
@@ -130,6 +131,7 @@ export class TimeChart {
   #moveMarks() {
     const [start, end] = this.extent;
     const moves = store.selection.ownMoves.filter((move) => Date.parse(move.time) >= start);
+    const reach = isTouch() ? FINGER : MARGIN.top;
     return moves.reverse().map(({ id, time, headline }) => {
       const label = `${moment(time)}: ${headline.replaceAll("`", "")}`;
       const x = this.x(Math.min(end, Date.parse(time)));
@@ -144,7 +146,12 @@ export class TimeChart {
         },
         h("title", {}, label),
         h("line", { x1: x, x2: x, y1: 14, y2: this.box.bottom }),
-        h("rect", { x: x - 10, y: 0, width: 20, height: MARGIN.top }),
+        h("rect", {
+          x: Math.min(x - reach / 2, this.width - reach),
+          y: MARGIN.top - reach,
+          width: reach,
+          height: reach,
+        }),
         h("path", { d: `M${x} 3l6 6-6 6-6-6z` }),
       );
     });

@@ -86,6 +86,7 @@ export function decisionBadges({ outcome, effect, undoneBy, approvedBy, droppedS
 function entry(decision) {
   const { id, time, pipeline, headline, migrations } = decision;
   const kind = kindOf(decision);
+  const site = splitName(pipeline).site ? `@${splitName(pipeline).site}` : store.selection.isStamped && " · fleet-wide";
   const pauses = migrations.map(({ pauseSeconds }) => pauseSeconds).filter(isKnown);
   return h(
     "li",
@@ -99,8 +100,7 @@ function entry(decision) {
         "span",
         { class: "meta" },
         h("time", { datetime: time }, moment(time)),
-        !store.selection.name && h("span", { key: "pipeline" }, pipeline),
-        store.selection.isStamped && h("strong", {}, splitName(pipeline).site || "fleet-wide"),
+        h("span", { class: "owner" }, splitName(pipeline).pipeline, site && h("strong", {}, site)),
         pauses.length > 0 && h("span", { key: "pause" }, `paused ${duration(Math.max(...pauses))}`),
         decisionBadges(decision),
       ),

@@ -1,5 +1,6 @@
 // Small pieces that several views share.
 
+import { addressed } from "./commands.js";
 import { h } from "./dom.js";
 
 /** @typedef {import("./dom.js").Content} Content */
@@ -28,7 +29,12 @@ export function icon(name) {
  * @returns {Content}
  */
 export function prose(text) {
-  return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", {}, part) : part));
+  return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? code(part) : part));
+}
+
+/** @param {string} text */
+export function code(text) {
+  return h("code", { class: text.startsWith("weir ") ? "command" : undefined }, addressed(text));
 }
 
 /** @param {Verdict | undefined} verdict */
