@@ -81,6 +81,8 @@ pub fn judge(
         new_traffic / growth(&measured) < (LESS_TRAFFIC * old_traffic).min(old_traffic - LEAST_TRAFFIC);
 
     let load = growth(&measured);
+    // While a pipeline is on time, a few milliseconds make up for no traffic.
+    let only_sends_more = moved && !was_behind && !before.late() && always(&sends_more);
     let (kind, verdict) = match (before.late(), measured.late()) {
         (false, _) if always(&pb::Figures::late) => {
             (EffectKind::Worse, "it was on time, and became late".to_owned())
@@ -92,7 +94,7 @@ pub fn judge(
         (_, false) if !moved && freed_millicores > 0 => {
             (EffectKind::Helped, format!("it stayed on time with {freed_millicores}m less CPU"))
         }
-        _ if is_faster => (EffectKind::Helped, "events arrive sooner".to_owned()),
+        _ if is_faster && !only_sends_more => (EffectKind::Helped, "events arrive sooner".to_owned()),
         _ if moved && !was_behind && always(&is_slower) => {
             (EffectKind::Worse, "events take much longer".to_owned())
         }
@@ -104,7 +106,8 @@ pub fn judge(
         _ => (EffectKind::Neutral, "it stayed on time".to_owned()),
     };
     let is_the_loads_doing = match kind {
-        EffectKind::Worse => load > SAME_LOAD,
+        // Traffic is compared for each event, so no load explains it.
+        EffectKind::Worse => load > SAME_LOAD && !only_sends_more,
         EffectKind::Helped => {
             load < 1.0 / SAME_LOAD
                 && (before.late() || if moved { !sends_less } else { freed_millicores == 0 })
