@@ -9,8 +9,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use commands::{
-    access, apply, audit, backup, certs, decisions, demo, evaluate, explain, health, login, manage, node,
-    plan, replay, simulate, snapshot, status, up, validate, watch,
+    access, apply, audit, backup, certs, dead_letters, decisions, demo, evaluate, explain, health, login,
+    manage, node, offline, plan, reference, replay, simulate, snapshot, status, up, validate, watch,
 };
 use common::output::{Failure, Outcome, Report};
 
@@ -34,6 +34,12 @@ enum Command {
     Demo(demo::Args),
     /// Run the four services and an agent for each node on this machine, until stopped
     Up(up::Args),
+    /// Write a pipeline and its test for a sample file
+    Init(offline::init::Args),
+    /// Run a pipeline on sample files, in simulated time, and print what its sinks would get
+    Run(offline::run::Args),
+    /// Run the tests that lie beside pipelines
+    Test(offline::test::Args),
     /// Create or update pipelines and the fleet, and wait until they run
     Apply(apply::Apply),
     /// Bring back an earlier revision of a pipeline
@@ -49,6 +55,14 @@ enum Command {
     Schema(validate::Schema),
     /// Stop a pipeline and all its instances, and forget their state and its revisions
     Delete(manage::Delete),
+    /// Stop a pipeline's sources from reading, and keep its state
+    Pause(manage::Pause),
+    /// Let the sources of a paused pipeline go on
+    Resume(manage::Pause),
+    /// List the input that a pipeline has rejected
+    DeadLetters(dead_letters::List),
+    /// Send a pipeline's dead letters through it again, once each
+    Redrive(dead_letters::Redrive),
     /// Show the fleet and its pipelines
     Status(status::Args),
     /// Check that a service or an agent is serving, as a probe does
@@ -116,6 +130,8 @@ enum Command {
     Completions {
         shell: clap_complete::Shell,
     },
+    /// Write the reference of the operators, the commands and the API, as Markdown
+    Reference(reference::Args),
     Monitor(weir_monitor::Args),
     Analyzer(Box<weir_analyzer::Args>),
     Planner(weir_planner::Args),
@@ -147,6 +163,14 @@ fn main() -> ExitCode {
         Command::Evaluate(args) => args.run(),
         Command::Validate(args) => args.run(),
         Command::Schema(args) => args.run(),
+        Command::Init(args) => args.run(),
+        Command::Run(args) => args.run(json),
+        Command::Test(args) => args.run(),
+        Command::Reference(args) => args.run(Cli::command()),
+        Command::Pause(args) => block_on(args.run(&server, false)),
+        Command::Resume(args) => block_on(args.run(&server, true)),
+        Command::DeadLetters(args) => block_on(args.run(&server)),
+        Command::Redrive(args) => block_on(args.run(&server)),
         Command::Plan(args) => args.run(),
         Command::Simulate(args) => args.run(),
         Command::Certs(command) => command.run(),

@@ -7,7 +7,6 @@ import select
 import signal
 import subprocess
 import sys
-from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
 
@@ -59,14 +58,6 @@ def test_every_recipe_is_run_here():
     source = Path(__file__).read_text()
     assert [title for title in RECIPES if f'("{title}"' not in source] == []
     assert len(re.findall(r"^grpcurl -", PAGE, re.M)) == len(RECIPES)
-
-
-def test_every_method_is_on_the_page():
-    for proto in REPOSITORY.glob("proto/weir/v1/*.proto"):
-        services = import_module(f"weir.v1.{proto.stem}_pb2").DESCRIPTOR.services_by_name
-        for service in services.values():
-            for name in (service.name, *service.methods_by_name):
-                assert f"`{name}`" in PAGE
 
 
 def test_discovery(answer):

@@ -52,6 +52,30 @@ def test_a_pipeline_from_start_to_end(analyzer):
     assert caught.value.resource.resource_name == "life"
 
 
+def test_a_file_is_applied_with_what_it_carries_and_its_faults_have_lines(analyzer, tmp_path):
+    text = """name: from-file
+operators:
+  - {name: in, kind: http-source, pin: edge-1, config: {listen: "127.0.0.1:0"}}
+  - {name: floor, kind: annotate, config: {key: sensor, table: floors.csv}}
+  - {name: out, kind: file-sink, pin: edge-1, config: {path: from-file.jsonl}}
+streams: [{from: in, to: floor}, {from: floor, to: out}]
+"""
+    file = tmp_path / "pipeline.yaml"
+    (tmp_path / "floors.csv").write_text("sensor,floor\ndock,1\n")
+    file.write_text(text.replace("annotate", "anotate"))
+    with pytest.raises(weir.errors.InvalidArgument, match=r"pipeline\.yaml:4:"):
+        analyzer.apply_file(file)
+    file.write_text(text, encoding="utf-16")
+    assert analyzer.apply_file(file).result == pb.APPLY_RESULT_CREATED
+
+    assert analyzer.pause_pipeline("from-file").changed
+    assert analyzer.get_status("from-file").pipelines[0].paused
+    assert analyzer.pause_pipeline("from-file", resume=True).changed
+    assert analyzer.list_dead_letters("from-file", "floor").count == 0
+    assert analyzer.redrive_dead_letters("from-file").redriven == 0
+    analyzer.delete_pipeline("from-file")
+
+
 def test_a_gateway_joins_gets_its_instance_and_is_removed(identities, tmp_path):
     def watching(path):
         source = {"path": path, "rate": 100, "loop": True}

@@ -235,6 +235,13 @@ async fn show(
     analyzer: Channel,
     pb::Watch { id, uid, subject }: pb::Watch,
 ) -> Option<()> {
+    let mut client = ControlServiceClient::new(analyzer.for_streams().with_deadline(LONGEST_SHOW));
+    if let Some(pb::watch::Subject::DeadLetters(query)) = subject {
+        let page =
+            tokio::task::spawn_blocking(move || workers.dead_letters.answer(&uid, &query)).await.ok()?;
+        let answer = pb::ShowRequest { id, dead_letters: Some(page), ..Default::default() };
+        return client.show(tokio_stream::once(answer)).boxed().await.ok().map(drop);
+    }
     let mut status = workers.status.subscribe();
     tokio::time::timeout(WORKER_WAIT, status.wait_for(|status| status.workers.contains_key(&uid)))
         .await
@@ -242,10 +249,13 @@ async fn show(
         .ok()?;
     let feed = workers.feed(&uid)?;
     let (mut watched, (sender, outgoing)) = (feed.watch(id, subject.clone()?)?, mpsc::channel(1));
-    if let Some(pb::watch::Subject::State(query)) = subject {
-        workers.inspect(&uid, id, query);
+    let ask = |query, redrive| workers.inspect(&uid, weir_proto::worker::Inspect { id, query, redrive });
+    match subject {
+        Some(pb::watch::Subject::State(query)) => ask(Some(query), None),
+        Some(pb::watch::Subject::Redrive(letters)) => ask(None, Some(letters)),
+        _ => {}
     }
-    let mut client = ControlServiceClient::new(analyzer.for_streams().with_deadline(LONGEST_SHOW));
+
     // The transport may hold on to its stream, so the watcher itself stays here.
     let forward = async {
         while let Some(message) = watched.recv().await

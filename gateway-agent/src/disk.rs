@@ -55,7 +55,8 @@ struct State {
 impl Disk {
     pub fn open(path: &Path) -> anyhow::Result<Disk> {
         let directory = DataDir::claim(path, "agent")?;
-        let own = ["agent.id", "agent.state", "snapshots", "copies", "engines"];
+        let own =
+            ["agent.id", "agent.state", "snapshots", "copies", "engines", crate::dead_letters::DIRECTORY];
         own.iter().for_each(|name| private::restrict(&directory.path().join(name)));
         // An agent that was killed may have left files that it had begun to remove.
         let _ = fs::remove_dir_all(directory.path().join(TRASH));

@@ -7,6 +7,7 @@ pub mod confinement;
 mod control;
 mod copies;
 pub mod cpu;
+mod dead_letters;
 mod disk;
 mod engines;
 mod enrolment;

@@ -162,8 +162,10 @@ impl Node {
             );
         }
         self.environment.disk.save(assignment.clone());
+        let deleted = assignment.deleted.clone();
         self.converge(assignment);
         self.workers.sweep();
+        self.workers.sweep_dead_letters(&deleted);
     }
 
     /// Stops all work on a node that was removed. Its operators have been given up, or run elsewhere by now.

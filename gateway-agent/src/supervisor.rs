@@ -297,7 +297,7 @@ impl Run<'_> {
             let deployment = self.supervisor.desired.borrow().clone();
             let mut operators =
                 deployment.iter().flat_map(|own| &own.pipeline).flat_map(|own| &own.operators);
-            operators.any(|operator| operator.kind == "external")
+            operators.any(|operator| operator.kind == "external" || operator.kind.starts_with("program-"))
         };
         let mut next = Some(to_worker::Message::Setup(wire::Setup {
             user: node.confinement.user.clone(),
@@ -513,6 +513,9 @@ impl Run<'_> {
                     });
                 }
                 Some(from_worker::Message::Tapped(tapped)) => self.supervisor.feed.add_events(tapped),
+                Some(from_worker::Message::DeadLetters(own)) => {
+                    self.supervisor.node.workers.keep(&self.supervisor.uid, own.letters)
+                }
                 Some(from_worker::Message::Inspected(inspected)) => self.supervisor.feed.add_state(inspected),
                 None => return,
             }

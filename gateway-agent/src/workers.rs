@@ -14,6 +14,7 @@ use weir_proto::{
 use crate::{
     channels::{queue::Queue, watch::WatchBuffer},
     confinement,
+    dead_letters::{self, DeadLetters},
     disk::{Disk, is_uid},
     engines,
 };
@@ -24,6 +25,7 @@ const MOST_SAMPLES: usize = 4096;
 pub struct Workers {
     pub status: watch::Sender<pb::AgentStatus>,
     pub lender: watch::Sender<Lender>,
+    pub dead_letters: DeadLetters,
     disk: Arc<Disk>,
     shared_memory_bytes: u64,
     /// The key is the deployment's uid.
@@ -81,6 +83,7 @@ impl Workers {
         Workers {
             status: watch::Sender::default(),
             lender: watch::Sender::default(),
+            dead_letters: DeadLetters::new(disk.path().join(dead_letters::DIRECTORY)),
             disk,
             shared_memory_bytes,
             workers: Mutex::default(),
@@ -159,9 +162,37 @@ impl Workers {
         Some(self.workers.lock().get(uid)?.feed.clone())
     }
 
-    /// Asks a worker what an operator holds. The answer goes to the watcher with this id.
-    pub fn inspect(&self, uid: &str, id: u64, query: pb::StateQuery) {
-        let request = to_worker::Message::Inspect(wire::Inspect { id, query: Some(query) });
+    /// Keeps what a worker has rejected, with the revision that it runs.
+    pub fn keep(&self, uid: &str, mut letters: Vec<pb::DeadLetter>) {
+        let Some(deployment) =
+            self.workers.lock().get(uid).and_then(|handle| handle.desired.borrow().clone())
+        else {
+            return;
+        };
+        let revision =
+            if deployment.applied_revision == 0 { deployment.revision } else { deployment.applied_revision };
+        letters.iter_mut().for_each(|letter| letter.revision = revision);
+        match tokio::task::block_in_place(|| self.dead_letters.keep(uid, letters)) {
+            Ok(()) => {
+                _ = self.status.send_if_modified(|status| {
+                    let place = status.dead_letters.binary_search_by(|own| own.as_str().cmp(uid));
+                    place.map_err(|index| status.dead_letters.insert(index, uid.to_owned())).is_err()
+                })
+            }
+            Err(error) => tracing::warn!(uid, "cannot keep dead letters: {error}"),
+        }
+    }
+
+    pub fn sweep_dead_letters(&self, deleted: &[String]) {
+        self.status.send_if_modified(|status| {
+            let kept = self.dead_letters.sweep(deleted);
+            std::mem::replace(&mut status.dead_letters, kept) != status.dead_letters
+        });
+    }
+
+    /// Passes a question on to a worker. The answer goes to the watcher with its id.
+    pub fn inspect(&self, uid: &str, request: wire::Inspect) {
+        let request = to_worker::Message::Inspect(request);
         if let Some(handle) = self.workers.lock().get(uid) {
             handle.queue.push_control(wire::ToWorker { message: Some(request) });
         }

@@ -57,6 +57,7 @@ pub fn status(node: &str, assignment: &pb::Assignment) -> pb::AgentStatus {
         )
     };
     pb::AgentStatus {
+        dead_letters: Vec::new(),
         generation: assignment.generation,
         workers: assignment.deployments.iter().map(worker).collect(),
         linked: assignment.peers.keys().cloned().collect(),

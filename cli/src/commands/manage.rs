@@ -32,6 +32,35 @@ impl Delete {
     }
 }
 
+#[derive(clap::Args)]
+pub struct Pause {
+    /// A pipeline with all its instances, or one instance
+    pipeline: String,
+    #[command(flatten)]
+    client: client::Args,
+}
+
+impl Pause {
+    pub async fn run(self, server: &str, resume: bool) -> Outcome {
+        let (name, request) =
+            (&self.pipeline, pb::PausePipelineRequest { pipeline: self.pipeline.clone(), resume });
+        let pb::PausePipelineResponse { changed, pending_nodes } =
+            self.client.connect(server).await?.pause_pipeline(request).await?.into_inner();
+        let state = match (resume, changed) {
+            (false, true) => "is paused",
+            (false, false) => "is paused already",
+            (true, true) => "is resumed",
+            (true, false) => "is not paused",
+        };
+        let waits: String =
+            pending_nodes.iter().map(|node| format!("\n{node} has yet to hear of it")).collect();
+        Report::done(
+            format!("{name} {state}{waits}"),
+            json!({"name": name, "paused": !resume, "changed": changed, "pending_nodes": pending_nodes}),
+        )
+    }
+}
+
 fn operator_path(text: &str) -> Result<(String, String), String> {
     let parts =
         text.split_once('/').filter(|(pipeline, operator)| !pipeline.is_empty() && !operator.is_empty());

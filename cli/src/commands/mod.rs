@@ -7,6 +7,7 @@ pub mod backup;
 #[cfg(feature = "opcua")]
 pub mod browse;
 pub mod certs;
+pub mod dead_letters;
 pub mod decisions;
 pub mod demo;
 pub mod evaluate;
@@ -15,7 +16,9 @@ pub mod health;
 pub mod login;
 pub mod manage;
 pub mod node;
+pub mod offline;
 pub mod plan;
+pub mod reference;
 pub mod replay;
 pub mod savings;
 pub mod simulate;

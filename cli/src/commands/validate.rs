@@ -17,6 +17,7 @@ use crate::common::{
     bundle::{Bundle, Kind},
     carried::{self, Carried},
     output::{Failure, Outcome, Report},
+    samples,
 };
 
 #[derive(clap::Args)]
@@ -54,7 +55,12 @@ impl Validate {
         let document = Document::open(file)?;
         match self.kind.or(Kind::of(&document)).unwrap_or(Kind::Pipeline) {
             Kind::Pipeline => {
-                carried::read_pipeline(&document, file, &mut Carried::default()).map(|_| "pipeline")
+                samples::warn(
+                    &document,
+                    file,
+                    &carried::read_pipeline(&document, file, &mut Carried::default())?,
+                );
+                Ok("pipeline")
             }
             Kind::Scenario => document.scenario().map(|_| "scenario"),
             Kind::Fleet => Fleet::declared(&document.fleet_message()?)

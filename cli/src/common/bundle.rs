@@ -15,6 +15,7 @@ use super::{
     carried::{self, Carried},
     output::{Failure, note},
 };
+use crate::commands::offline::cases;
 
 const FLEET_KEYS: [&str; 3] = ["sites", "links", "nodes"];
 const MOST_ENTRIES: usize = 100_000;
@@ -50,7 +51,7 @@ pub struct Bundle {
     pub carried: Carried,
 }
 
-/// YAML and JSON files, in the order of their paths. Hidden ones are left out.
+/// YAML and JSON files, in the order of their paths. Hidden ones are left out, and so are those of tests.
 fn walk(directory: &Path, depth: usize, seen: &mut usize, found: &mut Vec<PathBuf>) -> Result<(), Failure> {
     let refuse = |why: String| Failure::BadInput(format!("cannot read {}: {why}", directory.display()));
     let entries = directory.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
@@ -69,13 +70,22 @@ fn walk(directory: &Path, depth: usize, seen: &mut usize, found: &mut Vec<PathBu
         let is_document = path
             .extension()
             .is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known)));
-        if path.is_dir() {
+        let has_tests = || {
+            path.extension().is_some_and(|end| end == cases::EXTENSION)
+                && ["yaml", "yml", "json"].iter().any(|end| path.with_extension(end).is_file())
+        };
+        if path.is_dir() && !has_tests() {
             walk(&path, depth + 1, seen, found)?;
         } else if is_document && (path.is_file() || !path.exists()) {
             found.push(path);
         }
     }
     Ok(())
+}
+
+pub fn documents_in(directory: &Path) -> Result<Vec<PathBuf>, Failure> {
+    let mut files = Vec::new();
+    walk(directory, 0, &mut 0, &mut files).map(|()| files)
 }
 
 fn identity(path: &Path) -> PathBuf {
@@ -88,12 +98,8 @@ impl Bundle {
         let (mut bundle, mut errors, mut skipped, mut seen) =
             (Bundle::default(), Vec::new(), Vec::new(), HashSet::new());
         for path in paths {
-            let (mut files, is_found) = (Vec::new(), path.is_dir());
-            if is_found {
-                walk(path, 0, &mut 0, &mut files)?
-            } else {
-                files.push(path.clone())
-            }
+            let is_found = path.is_dir();
+            let files = if is_found { documents_in(path)? } else { vec![path.clone()] };
             for file in files.into_iter().filter(|file| seen.insert(identity(file))) {
                 match bundle.add(&file, is_found) {
                     Ok(true) => {}
@@ -132,6 +138,7 @@ impl Bundle {
             }
             _ => {
                 let pipeline = carried::read_pipeline(&document, file, &mut self.carried)?;
+                super::samples::warn(&document, file, &pipeline);
                 self.pipelines.push((document, pipeline));
             }
         }

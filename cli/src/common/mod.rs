@@ -5,3 +5,4 @@ pub mod carried;
 pub mod client;
 pub mod logins;
 pub mod output;
+pub mod samples;

@@ -17,5 +17,5 @@ pub mod scenario;
 pub use basics::{
     faults, graph, ids, labels, latency,
     problem::{Problem, ProblemKind, Problems, check_name, suggest},
-    refusal, text, trace, units,
+    refusal, text, time, trace, units,
 };

@@ -7,6 +7,8 @@ pub mod dry_run;
 #[cfg(any(test, fuzzing))]
 pub mod invariants;
 mod node_check;
+pub mod offline;
+pub mod reference;
 mod registry;
 #[cfg(test)]
 mod tests;

@@ -22,12 +22,14 @@ pub const KINDS: &[Kind] = &[
     connectors::kafka::SOURCE,
     connectors::opcua::KIND,
     connectors::modbus::KIND,
+    connectors::program_source::KIND,
     connectors::file::sink::KIND,
     connectors::mqtt::sink::KIND,
     connectors::http_sink::KIND,
     connectors::grpc_sink::KIND,
     connectors::kafka::SINK,
     connectors::postgres::SINK,
+    connectors::program_sink::KIND,
     transforms::senml_parse::KIND,
     transforms::filter::KIND,
     transforms::map::KIND,
@@ -36,7 +38,15 @@ pub const KINDS: &[Kind] = &[
     transforms::join::KIND,
     transforms::window::by_count::KIND,
     transforms::window::by_time::KIND,
+    transforms::window::by_session::KIND,
     transforms::window_average::KIND,
+    transforms::alarm::KIND,
+    transforms::silence::KIND,
+    transforms::deadband::KIND,
+    transforms::previous::KIND,
+    transforms::counter::KIND,
+    transforms::deduplicate::KIND,
+    transforms::throttle::KIND,
     transforms::running_count::KIND,
     transforms::range::KIND,
     transforms::bloom::KIND,
@@ -47,6 +57,7 @@ pub const KINDS: &[Kind] = &[
     transforms::distinct::KIND,
     transforms::decision_tree::KIND,
     transforms::linear_regression::KIND,
+    transforms::onnx::KIND,
     transforms::external::KIND,
 ];
 
@@ -58,6 +69,8 @@ pub const CONNECTORS: &[&str] = &[
     "kafka",
     #[cfg(feature = "modbus")]
     "modbus",
+    #[cfg(feature = "onnx")]
+    "onnx",
     #[cfg(feature = "opcua")]
     "opcua",
     #[cfg(feature = "postgres")]

@@ -148,12 +148,24 @@ impl RecordBuilder {
 
     #[inline]
     pub fn copy_all(&mut self, record: &Record) {
+        if record.bytes().last() == Some(&crate::nested::END_OF_REVEALED) {
+            return record.raw_fields().for_each(|field| self.copy(field));
+        }
         self.put_bytes(&record.buffer[1..], record.length.saturating_sub(2));
     }
 
-    #[inline(always)]
-    pub fn finish(mut self) -> Record {
+    pub(crate) fn end_map(&mut self) {
         self.put_byte(END);
+    }
+
+    #[inline(always)]
+    pub fn finish(self) -> Record {
+        self.finish_with(END)
+    }
+
+    #[inline(always)]
+    pub(crate) fn finish_with(mut self, last: u8) -> Record {
+        self.put_byte(last);
         let RecordBuilder { mut buffer, length } = self;
         if buffers::is_wasteful(&buffer, length) {
             buffer = buffers::resize(buffer, length, length);

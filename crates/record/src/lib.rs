@@ -5,6 +5,7 @@ mod buffers;
 mod builder;
 pub mod formats;
 mod json_text;
+mod nested;
 mod raw;
 mod words;
 
@@ -17,6 +18,7 @@ use smallvec::SmallVec;
 pub use builder::RecordBuilder;
 pub use json_text::write_text;
 use json_text::write_text_at;
+pub use nested::is_path;
 use raw::RawFields;
 pub use raw::{RawField, text_of};
 
@@ -102,12 +104,13 @@ impl Record {
     #[allow(clippy::manual_find)]
     #[inline(always)]
     pub fn raw(&self, name: &str) -> Option<RawField<'_>> {
-        for field in self.raw_fields() {
+        let mut fields = self.raw_fields();
+        for field in fields.by_ref() {
             if field.is(name) {
                 return Some(field);
             }
         }
-        None
+        if fields.0.len() > 1 { Record::revealed(fields.0, name) } else { None }
     }
 
     /// Returns a field's [`RawField::value`], which unlike the whole field fits in registers.
@@ -163,8 +166,18 @@ impl Record {
         }
     }
 
-    /// Returns a copy in which these fields replace those of the same name, or come last.
+    /// Returns a copy in which these fields replace those of the same name, or come last. A path leads into an
+    /// object that the record has.
+    #[inline]
     pub fn with(&self, changes: &[(&str, Value)]) -> Record {
+        if changes.iter().any(|(name, _)| is_path(name)) {
+            self.with_nested(changes)
+        } else {
+            self.with_flat(changes)
+        }
+    }
+
+    fn with_flat(&self, changes: &[(&str, Value)]) -> Record {
         let mut builder = RecordBuilder::new(self.length + 32 * changes.len());
         let mut replaced = 0;
         let change_of = |field: &RawField| changes.iter().find(|(name, _)| field.is(name));

@@ -138,7 +138,7 @@ impl WatchBuffer {
                     .filter(|message| covers(wanted, &message.operator, REJECTED))
                     .cloned(),
             ),
-            Subject::State(_) => {}
+            Subject::State(_) | Subject::DeadLetters(_) | Subject::Redrive(_) => {}
             Subject::Logs(logs) => past.lines.extend(
                 state
                     .lines

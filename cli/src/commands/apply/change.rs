@@ -184,7 +184,7 @@ fn ending(ended: &pb::Rollout, awaited: u64) -> String {
     let next = match ended.state() {
         _ if ended.revision != awaited => format!("revision {awaited} was replaced by another meanwhile\n"),
         RolloutState::Halted | RolloutState::Incomplete => format!(
-            "Apply a fix, go back with `weir rollback {name}`, or try again with `weir apply --retry`.\n"
+            "Apply a fix, go back with `weir rollback {name}`, or apply the same files again with `--retry`.\n"
         ),
         _ => String::new(),
     };

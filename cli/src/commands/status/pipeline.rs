@@ -84,6 +84,7 @@ impl<'a> Pipeline<'a> {
     /// In a word or two. What needs someone's attention is in capitals.
     pub fn verdict(&self) -> &'static str {
         match (self.status.state(), self.status.figures) {
+            _ if self.status.paused => "paused",
             (pb::PipelineState::Degraded, _) => "DEGRADED",
             (pb::PipelineState::Starting, _) => "starting",
             (_, None) => "not measured",
@@ -218,6 +219,7 @@ impl<'a> Pipeline<'a> {
                 "last_time": found.last_time.map(|time| time.to_string()),
                 "severe": found.severe,
             })),
+            "paused": self.status.paused,
             "problems": self.status.problems,
             "warnings": self.status.warnings,
         })

@@ -2,6 +2,7 @@
 
 pub mod copies;
 pub mod partners;
+pub mod pause;
 pub mod probing;
 pub mod settle;
 mod shares;

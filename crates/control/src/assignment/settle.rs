@@ -20,6 +20,7 @@ pub struct Differences {
 
 /// Updates the derived parts of `state`. `settled` is the last state that went through this function.
 pub fn settle(settled: &State, state: &mut State) {
+    super::pause::settle(settled, state);
     let nodes: BTreeSet<_> = changes(&settled.nodes, &state.nodes).map(|(name, ..)| name.clone()).collect();
     let (mut affected, mut deployments) = (nodes.clone(), BTreeSet::new());
     for (name, old, new) in changes(&settled.deployments, &state.deployments) {

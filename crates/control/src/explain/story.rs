@@ -143,7 +143,7 @@ fn why(decision: &pb::Decision) -> Vec<String> {
         *first = format!("the pipeline was {state}: {first}");
     }
     if decision.trigger() == Trigger::Manual {
-        sentences.push("the control loop leaves the operator there until `weir release`".to_owned());
+        sentences.push("the control loop leaves the operator there until it is released".to_owned());
     }
     let search = |plan: &pb::PlanRecord| {
         format!("the planner searched for {} iterations, with seed {}", plan.iterations, plan.seed)

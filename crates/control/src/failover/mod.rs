@@ -64,7 +64,7 @@ pub fn replacements<'a>(
             {
                 let holder = recovery.holder;
                 Err(format!(
-                    "its copy is on {holder}, which is not connected; if both are gone, `weir drain --lost` {holder} and then {node}"
+                    "its copy is on {holder}, which is not connected; if both are gone, run `weir drain {holder} --lost` and then `weir drain {node} --lost`"
                 ))
             }
             _ if forced => Ok(None),

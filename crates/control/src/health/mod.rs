@@ -38,6 +38,9 @@ pub fn metrics_of<'a>(
 
 /// Fails if any operator has not reported, since nothing should be decided on partial measurements.
 pub fn assess<'a>(deployment: &Deployment, snapshot: &'a pb::Snapshot) -> Result<Health<'a>, String> {
+    if deployment.paused {
+        return Err("it is paused".to_owned());
+    }
     let metrics = metrics_of(deployment, snapshot).ok_or("no worker has reported")?;
     for (name, ownership) in &deployment.operators {
         if !metrics.operators.iter().any(|operator| operator.name == *name && operator.node == ownership.node)

@@ -23,6 +23,8 @@ pub struct Definition {
     /// These instances run the newest revision and have yet to handle events well with it. Each maps to what
     /// it rejects, or to an empty string. One that also has a trial can still go back.
     pub watches: OrdMap<String, String>,
+    /// A user has paused these instances, or the whole pipeline if this has its name.
+    pub paused: imbl::OrdSet<String>,
 }
 
 /// No checked pipeline holds a NaN. With these, two `Arc`s of one value are equal without a look inside.
@@ -45,12 +47,20 @@ pub struct StoredDefinition {
     round: u64,
     #[prost(btree_map = "string, string", tag = "6")]
     watches: BTreeMap<String, String>,
+    #[prost(string, repeated, tag = "7")]
+    paused: Vec<String>,
 }
 
 impl Definition {
     pub fn stored_head(&self) -> StoredDefinition {
-        let Definition { revisions, halt, round, .. } = self.clone();
-        StoredDefinition { revisions, halt, round, ..Default::default() }
+        let Definition { revisions, halt, round, paused, .. } = self.clone();
+        StoredDefinition {
+            revisions,
+            halt,
+            round,
+            paused: paused.into_iter().collect(),
+            ..Default::default()
+        }
     }
 
     pub fn stored_instance(&self, name: &str) -> StoredDefinition {
@@ -70,6 +80,7 @@ impl Definition {
         self.failures.extend(part.failures);
         self.trials.extend(part.trials.into_iter().map(|(name, back)| (name, Arc::new(back))));
         self.watches.extend(part.watches);
+        self.paused.extend(part.paused);
         (self.halt, self.round) = (self.halt.take().or(part.halt), self.round.max(part.round));
     }
 

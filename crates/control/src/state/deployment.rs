@@ -31,6 +31,8 @@ pub struct Deployment {
     pub traceparent: String,
     pub quiesce_round: u32,
     pub shedding: bool,
+    /// It follows from the pipeline's definition.
+    pub paused: bool,
     pub copy_holders: BTreeMap<NodeName, NodeName>,
     pub withheld_from: Vec<NodeName>,
     pub replaced_at: BTreeMap<NodeName, Epoch>,

@@ -135,13 +135,14 @@ fn rule(service: &str, method: &str) -> Option<(&'static [&'static str], Need)> 
             "AnalyzerService",
             "GetStatus" | "ListNodes" | "ListPipelines" | "ExplainPipeline" | "GetHistory" | "ListDecisions"
             | "GetDecision" | "WatchDecisions" | "TailEvents" | "GetLogs" | "GetState" | "GetRollout"
-            | "GetSavings" | "GetScenario",
+            | "GetSavings" | "GetScenario" | "ListDeadLetters" | "ReadPipeline",
         )
         | ("AccessService", "GetIdentity" | "ListAccess" | "ListAudit") => (&[], Need::Some(Right::Viewer)),
         (
             "AnalyzerService",
             "ApplyPipeline" | "Apply" | "Rollback" | "DeletePipeline" | "MigrateOperator" | "ReleaseOperator"
-            | "ApproveDecision" | "DrainNode" | "InviteNode" | "RemoveNode",
+            | "ApproveDecision" | "DrainNode" | "InviteNode" | "RemoveNode" | "RedriveDeadLetters"
+            | "PausePipeline",
         )
         | ("AccessService", "CreateToken" | "Revoke")
         | ("FileService", "FindMissingFiles" | "PutFile") => (&[], Need::Some(Right::Admin)),

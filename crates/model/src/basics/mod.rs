@@ -8,5 +8,6 @@ pub mod latency;
 pub mod problem;
 pub mod refusal;
 pub mod text;
+pub mod time;
 pub mod trace;
 pub mod units;

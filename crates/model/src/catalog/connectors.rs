@@ -9,12 +9,14 @@ pub fn needed_by(operator: &pb::Operator) -> impl Iterator<Item = &'static str> 
     let (server, has_format) = match operator.kind.rsplit_once('-') {
         Some((server, "source" | "sink")) => (server, true),
         _ if operator.kind == "annotate" && setting("url").is_some() => ("postgres", false),
+        _ if operator.kind == "onnx" => ("onnx", false),
         _ => ("", false),
     };
     let format = match has_format.then(|| setting("format")).flatten() {
         Some(Kind::StringValue(format)) => format.trim(),
         _ => "",
     };
-    let servers = ["kafka", "modbus", "opcua", "postgres"].into_iter().filter(move |name| *name == server);
+    let servers =
+        ["kafka", "modbus", "onnx", "opcua", "postgres"].into_iter().filter(move |name| *name == server);
     servers.chain(["influx", "sparkplug"].into_iter().filter(|name| name.eq_ignore_ascii_case(format)))
 }

@@ -1,6 +1,7 @@
 //! How sources read records, and how sinks write them.
 
 use super::settings::{distinct_names, flag, names, optional_text, text_or};
+pub use crate::basics::time::TimeUnit;
 use crate::reader::Fields;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -17,24 +18,6 @@ pub enum Format {
     Influx,
     /// Its messages are binary, and depend on earlier ones.
     Sparkplug,
-}
-
-/// Numbers count this unit since the Unix epoch. The value is its length in nanoseconds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TimeUnit {
-    Seconds = 1_000_000_000,
-    Millis = 1_000_000,
-    Micros = 1000,
-    Nanos = 1,
-}
-
-impl TimeUnit {
-    pub const NAMES: [(&str, TimeUnit); 4] = [
-        ("s", TimeUnit::Seconds),
-        ("ms", TimeUnit::Millis),
-        ("us", TimeUnit::Micros),
-        ("ns", TimeUnit::Nanos),
-    ];
 }
 
 pub fn time_unit(fields: &Fields) -> Option<TimeUnit> {
@@ -88,6 +71,18 @@ pub struct LineProtocol {
 }
 
 impl Encoding {
+    pub fn fields(&self) -> super::FieldUse {
+        let read = super::FieldUse::default();
+        match self {
+            Encoding::Influx(LineProtocol { time, .. }) => {
+                // A record without the usual field gets the present time.
+                read.reading("tags", self.columns())
+                    .reading("time", Some(time).filter(|time| *time != "timestamp"))
+            }
+            _ => read.reading("columns", self.columns()),
+        }
+    }
+
     /// Lists the fields that are written as CSV columns, or as tags.
     pub fn columns(&self) -> Vec<&str> {
         match self {
@@ -96,6 +91,19 @@ impl Encoding {
             }
             _ => Vec::new(),
         }
+    }
+}
+
+impl Decoding {
+    /// Says which fields the records have, if the settings tell.
+    pub fn fields(&self) -> super::FieldUse {
+        let own = match self.format {
+            Format::Csv if !self.columns.is_empty() => super::FieldUse::making(&self.columns),
+            Format::Lines => super::FieldUse::making(["line"]),
+            Format::Value => super::FieldUse::making(["value"]),
+            _ => super::FieldUse::default(),
+        };
+        own.adding(&self.arrival_field)
     }
 }
 

@@ -4,7 +4,7 @@ use std::{any::Any, fmt::Debug, sync::Arc};
 
 use weir_proto::v1 as pb;
 
-use super::network::Broker;
+use super::{Decoding, FieldUse, network::Broker};
 use crate::{
     basics::problem::{Problems, suggest},
     expression::Expression,
@@ -31,11 +31,26 @@ pub struct Kind<T> {
     pub read: fn(&Fields) -> Option<T>,
     pub has_expression_tables: bool,
     pub takes_any_key: bool,
+    pub manual: &'static Manual,
+}
+
+/// This is what the reference and editors say of a kind. The texts are Markdown.
+pub struct Manual {
+    pub about: &'static str,
+    /// This is a `config`, in YAML.
+    pub example: &'static str,
+    /// Each is the path of a setting, and what it does. Those that many kinds share are described once, elsewhere.
+    pub settings: &'static [(&'static str, &'static str)],
 }
 
 impl<T> Kind<T> {
     pub const fn new(name: &'static str, summary: &'static str, read: fn(&Fields) -> Option<T>) -> Kind<T> {
-        Kind { name, summary, read, has_expression_tables: false, takes_any_key: false }
+        let manual = &Manual { about: "", example: "", settings: &[] };
+        Kind { name, summary, read, has_expression_tables: false, takes_any_key: false, manual }
+    }
+
+    pub const fn described_by(self, manual: &'static Manual) -> Kind<T> {
+        Kind { manual, ..self }
     }
 
     /// Such a kind has no state. It takes a `key` all the same, which then only divides its events among replicas.
@@ -46,6 +61,10 @@ impl<T> Kind<T> {
     pub fn read_config(&self, fields: &Fields) -> Option<T> {
         if self.takes_any_key {
             super::settings::names(fields, "key");
+        }
+        // Only validation uses a source's `fields`.
+        if self.name.ends_with("-source") {
+            super::settings::names(fields, "fields");
         }
         (self.read)(fields)
     }
@@ -169,6 +188,17 @@ pub trait Settings: Any + Debug + Send + Sync {
         None
     }
 
+    /// Says which fields its settings name, apart from those in expressions, and which its output has. The worker
+    /// makes those that are nested available to the operator.
+    fn fields(&self) -> FieldUse {
+        FieldUse::default()
+    }
+
+    /// Returns how a source reads its text.
+    fn decoding(&self) -> Option<&Decoding> {
+        None
+    }
+
     /// Lists the fields that the operator names but can do without. One that never comes is likely misspelt.
     fn optional_fields(&self) -> Vec<&str> {
         Vec::new()
@@ -213,6 +243,12 @@ impl dyn Settings {
     /// Returns the settings as the type of one kind, if they are of that kind.
     pub fn get<T: Settings>(&self) -> Option<&T> {
         (self as &dyn Any).downcast_ref()
+    }
+
+    /// Lists the fields that the operator reads and that could be nested.
+    pub fn paths(&self) -> Vec<String> {
+        let names = self.fields().reads.into_iter().map(|(_, name)| name).filter(|name| name.contains('.'));
+        names.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
     }
 
     /// Returns the broker's host and port and the client id, if a broker queues messages for the operator.

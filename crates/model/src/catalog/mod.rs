@@ -4,6 +4,7 @@
 
 pub mod connectors;
 mod engines;
+mod fields;
 pub mod formats;
 mod kind;
 pub mod network;
@@ -11,8 +12,9 @@ pub mod settings;
 
 pub use self::{
     engines::*,
+    fields::FieldUse,
     formats::{Decimal, Decoding, Encoding, Format, LineProtocol, TimeUnit},
-    kind::{Admission, Catalog, Kind, MAIN, REJECTED, Role, Settings, read_kind},
+    kind::{Admission, Catalog, Kind, MAIN, Manual, REJECTED, Role, Settings, read_kind},
     network::{Broker, SECRET_PREFIX, Secret, Tls},
     settings::stays_inside,
 };

@@ -5,6 +5,7 @@ mod budget;
 mod growth;
 mod names;
 mod scalar;
+mod time;
 
 use std::{
     collections::HashMap,
@@ -42,6 +43,7 @@ static STANDARD_LIBRARY: LazyLock<Context<'static, 'static>> = LazyLock::new(|| 
     arithmetic::declare(&mut library);
     growth::declare(&mut library);
     budget::declare(&mut library);
+    time::declare(&mut library);
     library
 });
 
@@ -54,6 +56,8 @@ pub struct Expression {
     tree: Arc<IdedExpr>,
     scalar: Option<Arc<scalar::Node>>,
     variables: Vec<String>,
+    fields: Arc<[String]>,
+    paths: Arc<[String]>,
     /// If the expression calls a function that does not exist, this holds its name and a fix.
     unknown_function: Option<(String, String)>,
 }
@@ -89,9 +93,10 @@ impl Expression {
             let prepare = |mut tree: IdedExpr| {
                 let unknown_function = names::unknown_function(&mut tree);
                 names::hide_type_names(&mut tree);
+                let fields = (names::fields(&mut tree), names::paths(&mut tree));
                 arithmetic::loosen(&mut tree);
                 budget::meter_loops(&mut tree, false);
-                (scalar::Node::compile(&tree).map(Arc::new), tree, unknown_function)
+                (scalar::Node::compile(&tree).map(Arc::new), tree, unknown_function, fields)
             };
             parsed.map(prepare).map_err(|faults| {
                 let first =
@@ -99,7 +104,7 @@ impl Expression {
                 format!("the expression cannot be read{}", first.unwrap_or_default())
             })
         };
-        let (scalar, tree, unknown_function) = std::thread::scope(|scope| {
+        let (scalar, tree, unknown_function, (fields, paths)) = std::thread::scope(|scope| {
             let thread =
                 std::thread::Builder::new().stack_size(PARSER_STACK_BYTES).spawn_scoped(scope, parse);
             let outcome =
@@ -108,7 +113,25 @@ impl Expression {
         })?;
 
         let variables = tree.references().variables().into_iter().map(str::to_owned).collect();
-        Ok(Expression { text: text.to_owned(), tree: Arc::new(tree), scalar, variables, unknown_function })
+        Ok(Expression {
+            text: text.to_owned(),
+            tree: Arc::new(tree),
+            scalar,
+            variables,
+            fields: fields.into(),
+            paths: paths.into(),
+            unknown_function,
+        })
+    }
+
+    /// Lists the names that it looks up, such as `device.id`, whether or not they are those of fields.
+    pub fn paths(&self) -> &[String] {
+        &self.paths
+    }
+
+    /// Lists the fields that it reads by their own names.
+    pub fn fields(&self) -> &[String] {
+        &self.fields
     }
 
     pub fn unknown_function(&self) -> Option<&(String, String)> {
@@ -241,6 +264,12 @@ mod tests {
             with_heat("type(heat) == double && type(1) in [int] && [1].all(type, type == 1)"),
             Ok(true.into())
         );
+    }
+
+    #[test]
+    fn its_fields_are_the_variables_that_it_does_not_bind() {
+        let text = "l.all(x, x > math.abs(d.low)) && type(type) == int && has(record.gone) && x == l";
+        assert_eq!(Expression::compile(text).unwrap().fields(), ["d", "l", "type", "x"]);
     }
 
     #[test]

@@ -13,7 +13,7 @@ const FIELD_MARK: char = '#';
 /// This list serves only for suggestions. The library itself says which functions exist.
 const COMMON_FUNCTIONS: &str = "startsWith endsWith contains matches size int double string split join replace \
     substring indexOf trim lowerAscii upperAscii math.abs math.round math.floor math.ceil math.sqrt \
-    math.greatest math.least";
+    math.greatest math.least parseTime formatTime timeParts";
 
 fn is_declared(expr: Expr) -> bool {
     !matches!(
@@ -61,6 +61,50 @@ pub(super) fn hide_type_names(node: &mut IdedExpr) {
         _ => {}
     }
     children(&mut node.expr).into_iter().for_each(hide_type_names);
+}
+
+/// Returns the variables that stand for fields, sorted. Those that are called like a type must have been marked.
+pub(super) fn fields(node: &mut IdedExpr) -> Vec<String> {
+    let mut found = match &mut node.expr {
+        Expr::Ident(name) if name.starts_with('@') || name == super::WHOLE_RECORD => Vec::new(),
+        Expr::Ident(name) if is_declared(Expr::Ident(name.clone())) => Vec::new(),
+        Expr::Ident(name) => vec![as_written(name).to_owned()],
+        Expr::Call(CallExpr { target: Some(target), args, .. }) if is_namespace(target) => {
+            args.iter_mut().flat_map(fields).collect()
+        }
+        Expr::Comprehension(each) => {
+            let bound: Vec<_> =
+                [Some(&each.iter_var), each.iter_var2.as_ref()].into_iter().flatten().cloned().collect();
+            let mut inside = fields(&mut each.loop_step);
+            inside.retain(|name| bound.iter().all(|own| as_written(own) != name));
+            [inside, fields(&mut each.iter_range)].concat()
+        }
+        other => children(other).into_iter().flat_map(fields).collect(),
+    };
+    found.sort_unstable();
+    found.dedup();
+    found
+}
+
+/// Returns each variable, with the members that are taken from it.
+pub(super) fn paths(node: &mut IdedExpr) -> Vec<String> {
+    fn path(node: &IdedExpr) -> Option<String> {
+        let (parent, member) = match &node.expr {
+            Expr::Ident(name) => return Some(as_written(name).to_owned()),
+            Expr::Select(select) => (&*select.operand, select.field.clone()),
+            Expr::Call(call) if call.func_name == operators::INDEX => match &call.args[..] {
+                [parent, IdedExpr { expr: Expr::Literal(LiteralValue::String(key)), .. }] => {
+                    (parent, key.to_string())
+                }
+                _ => return None,
+            },
+            _ => return None,
+        };
+        path(parent)
+            .map(|parent| if parent == super::WHOLE_RECORD { member } else { format!("{parent}.{member}") })
+    }
+    path(node)
+        .map_or_else(|| children(&mut node.expr).into_iter().flat_map(paths).collect(), |path| vec![path])
 }
 
 pub(super) fn as_written(variable: &str) -> &str {

@@ -65,12 +65,16 @@ impl Document {
         if bytes.len() as u64 > LARGEST_FILE {
             return Err(whole("it is larger than 16 MiB".to_owned(), "check that it is the right file"));
         }
-        match crate::basics::text::decode(&bytes) {
-            Ok(text) => Document::parse(&name, &text),
+        Document::decode(&name, &bytes)
+    }
+
+    pub fn decode(name: &str, bytes: &[u8]) -> Result<Document, FileError> {
+        match crate::basics::text::decode(bytes) {
+            Ok(text) => Document::parse(name, &text),
             Err(text) => {
                 let line =
                     text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().split('\n').count();
-                Err(FileError::one(&name, "", (line, 1), "this is not UTF-8".into(), "save it as UTF-8"))
+                Err(FileError::one(name, "", (line, 1), "this is not UTF-8".into(), "save it as UTF-8"))
             }
         }
     }

@@ -27,12 +27,17 @@ pub fn pipeline<T>(kinds: &[Kind<T>]) -> Value {
     schema
 }
 
+/// Returns the schema of one kind's `config`.
+pub fn config<T>(kind: &Kind<T>) -> Value {
+    reader::schema(|fields| kind.read_config(fields))
+}
+
 fn with_kinds<T>(schema: &mut Value, kinds: &[Kind<T>], required: &[&str]) {
     let names = kinds.iter().map(|kind| json!({"const": kind.name, "description": kind.summary}));
     schema["properties"]["kind"] = json!({"oneOf": names.collect::<Value>()});
     schema["required"] = required.into();
     let configs = kinds.iter().map(|kind| {
-        let config = reader::schema(|fields| kind.read_config(fields));
+        let config = config(kind);
         let required: &[&str] = if config["required"] == json!([]) { &[] } else { &["config"] };
         json!({
             "if": {"properties": {"kind": {"const": kind.name}}, "required": ["kind"]},

@@ -3,6 +3,7 @@
 mod admission;
 pub mod durability;
 pub mod engine;
+pub mod fields;
 pub mod figures;
 pub mod lending;
 mod limits;

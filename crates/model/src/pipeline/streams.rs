@@ -48,6 +48,11 @@ fn reach<'a>(
     reached
 }
 
+/// Returns an operator, and all that its results lead to.
+pub fn behind<'a>(pipeline: &'a pb::Pipeline, operator: &'a str) -> BTreeSet<&'a str> {
+    reach(pipeline, std::iter::once(operator), carries_results)
+}
+
 /// Returns all operators except those that only ever see dead letters.
 pub fn main_flow(pipeline: &pb::Pipeline) -> BTreeSet<&str> {
     let names = pipeline.operators.iter().map(|operator| operator.name.as_str());

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// This stand-in for a variable is valid as a name, a number or a part of a path.
-const EXAMPLE: &str = "1";
+pub(super) const EXAMPLE: &str = "1";
 
 pub fn instance_name(pipeline: &str, site: &str) -> String {
     format!("{pipeline}@{site}")
@@ -151,12 +151,21 @@ pub fn fleet_wide(template: &pb::Pipeline) -> Option<pb::Pipeline> {
 
 /// Fills each variable with a stand-in, and lists the paths that got one. Other pipelines stay as they are.
 pub fn example(template: &pb::Pipeline) -> (pb::Pipeline, Vec<String>, Problems) {
+    example_at(template, &Labels::new())
+}
+
+/// Does what [`example`] does, for a site of which these labels are known. Its name is the label `site`.
+pub fn example_at(template: &pb::Pipeline, own: &Labels) -> (pb::Pipeline, Vec<String>, Problems) {
     let (mut guessed, mut problems) = (Vec::new(), Problems::default());
     let Some(pb::ForEach { labels }) = &template.for_each else {
         return (template.clone(), guessed, problems);
     };
     let value = |path: &str, variable: Variable| {
-        let known = if let Variable::Label(key) = variable { labels.get(key) } else { None };
+        let known = if let Variable::Label(key) = variable {
+            own.get(key).or(labels.get(key))
+        } else {
+            own.get(labels::SITE)
+        };
         guessed.extend(known.is_none().then(|| path.to_owned()));
         Ok(known.map_or(EXAMPLE, String::as_str).to_owned())
     };
@@ -192,7 +201,11 @@ pub fn check(written: &pb::Pipeline, catalog: &dyn Catalog) -> Result<(), Proble
         let is_guessed = |path: &String| path.starts_with(&problem.path) && problem.path.contains(".config");
         problem.kind == ProblemKind::UnknownKey || !guessed.iter().any(is_guessed)
     };
-    let found = validate(&example, catalog).and_then(|shape| super::admission::check(written, &shape));
+    let found = validate(&example, catalog).and_then(|shape| {
+        let mut found = super::admission::check(written, &shape).err().unwrap_or_default();
+        super::fields::check((&example, &guessed), &shape, &Default::default(), &mut found);
+        found.or(())
+    });
     problems.0.extend(found.err().unwrap_or_default().0.into_iter().filter(is_sure));
     match &written.for_each {
         Some(for_each) => {

@@ -98,6 +98,11 @@ impl<'a> Field<'a> {
         sketch.schema()
     }
 
+    /// Puts words into the schema that the caller looks for by itself.
+    pub fn also_takes(&self, words: &[&str]) {
+        self.sketched_as(|| json!({"enum": words}));
+    }
+
     pub fn json(&self) -> Json {
         self.tree.to_json()
     }
@@ -275,6 +280,11 @@ impl<'a> Fields<'a> {
     /// A key with no value counts as absent.
     pub fn get(&self, key: &'static str) -> Option<Field<'a>> {
         self.ask(key, false)
+    }
+
+    /// Returns whether the key is there, without reading it.
+    pub fn has(&self, key: &str) -> bool {
+        self.entries.iter().any(|(name, tree)| name == key && !matches!(tree.value, Value::Null))
     }
 
     /// Returns a key even if it has no value, for keys where that differs from being absent.

@@ -16,6 +16,8 @@ pub const SECOND: Nanos = 1_000_000_000;
 static CHARGED_TO_PROCESS: AtomicI64 = AtomicI64::new(0);
 thread_local!(static CHARGED_TO_THREAD: Cell<Nanos> = const { Cell::new(0) });
 
+thread_local!(static SIMULATED_MILLIS: Cell<Option<i64>> = const { Cell::new(None) });
+
 fn read(clock: ClockId) -> Nanos {
     let time = clock_gettime(clock);
     time.tv_sec * SECOND + time.tv_nsec as Nanos
@@ -23,6 +25,16 @@ fn read(clock: ClockId) -> Nanos {
 
 pub fn now() -> Nanos {
     read(ClockId::Monotonic)
+}
+
+/// Returns the time of day in Unix milliseconds.
+pub fn wall_millis() -> i64 {
+    SIMULATED_MILLIS.get().unwrap_or_else(|| jiff::Timestamp::now().as_millisecond())
+}
+
+/// Sets the time of day for the operators that run on this thread, or gives them the real one again.
+pub fn simulate(millis: Option<i64>) {
+    SIMULATED_MILLIS.set(millis);
 }
 
 pub fn thread_cpu() -> Nanos {

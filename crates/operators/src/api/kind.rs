@@ -33,6 +33,11 @@ impl BuildArgs<'_> {
 pub trait Build: Settings {
     fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator>;
 
+    /// Says how the operator reads its records' own times, if it does.
+    fn event_time(&self) -> Option<&super::event_time::EventTime> {
+        None
+    }
+
     /// Checks that the operator could run on this node. It changes nothing and makes no connection.
     fn check_on_node(&self, _: &pb::Operator, _: &Host) -> anyhow::Result<()> {
         Ok(())

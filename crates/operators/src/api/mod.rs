@@ -3,6 +3,7 @@
 pub mod background;
 pub mod clock;
 pub mod delivered;
+pub mod event_time;
 pub mod fsync;
 pub mod host;
 mod kind;
@@ -21,6 +22,7 @@ use host::Host;
 pub use kind::{Build, BuildArgs, Config, Kind};
 pub use output::*;
 use weir_mesh::Shutdown;
+pub use weir_model::catalog::Manual;
 use weir_proto::v1 as pb;
 use weir_record::{Record, formats::BadRow};
 
@@ -129,6 +131,11 @@ pub trait Operator: Send {
 
     /// Does a small part of what is due by `time`. Returns whether that has changed its state or made output.
     fn on_timer(&mut self, _time: Nanos, _: &mut Out) -> bool {
+        false
+    }
+
+    /// No more input will come, so it closes a few of its windows. Returns false once none is left.
+    fn on_end(&mut self, _: &mut Out) -> bool {
         false
     }
 

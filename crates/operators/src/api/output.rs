@@ -84,7 +84,22 @@ pub fn stored_rank(priority: u32) -> Rank {
     LOW.min(priority as Rank)
 }
 
+/// The offset of a dead letter that is sent again has this in its top 16 bits, and the letter's time in the rest.
+/// What is made of an event keeps its offset, so the mark reaches every operator downstream.
+const REDRIVEN: u64 = 0xd1ea;
+
 impl Cause {
+    /// Makes the cause for a dead letter that is sent again. It was first rejected at `millis`.
+    pub fn of_redriven(letter: u64, millis: i64, born: Nanos, priority: Rank) -> Cause {
+        let offset = REDRIVEN << 48 | millis.clamp(0, (1 << 48) - 1) as u64;
+        Cause { origin: letter, offset, born, priority, branch: 0 }
+    }
+
+    /// If the event is made of a dead letter that was sent again, returns when that was first rejected.
+    pub fn redriven_from(&self) -> Option<i64> {
+        (self.offset >> 48 == REDRIVEN).then_some((self.offset & ((1 << 48) - 1)) as i64)
+    }
+
     /// Returns the event's id as users see it.
     pub fn id(&self) -> String {
         format!("{:016x}-{}", self.origin, self.offset)
@@ -119,6 +134,14 @@ impl Out {
     /// Marks what follows as the timeout of the event with this id, so its ids are the same in any run.
     pub fn given_up_on(&mut self, (origin, offset): (u64, u64)) {
         self.caused_by(Cause { origin: !origin, offset, ..self.cause });
+    }
+
+    /// Marks what follows as the timeout of a stored event, whose record it returns.
+    pub fn timed_out(&mut self, event: StoredEvent) -> Record {
+        let (record, cause) = event.into_parts();
+        self.cause.priority = cause.priority;
+        self.given_up_on((cause.origin, cause.offset));
+        record
     }
 
     #[inline(always)]

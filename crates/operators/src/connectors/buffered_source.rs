@@ -209,13 +209,17 @@ impl BufferedSource {
         (at, arrival): (Nanos, &Arrival),
         index: u64,
         records: &mut [Record],
-        bad: Option<BadRow>,
+        mut bad: Option<BadRow>,
     ) -> Row {
         let Arrival { payload, topic, unix_millis, .. } = arrival;
         let extras = [
             (&self.topic_field, Value::Text(topic)),
             (&self.decoding.arrival_field, Value::Integer(*unix_millis)),
         ];
+        if let Some(bad) = &mut bad {
+            bad.context().added =
+                Some(extras.iter().filter_map(|(name, value)| Some((name.as_deref()?, *value))).collect());
+        }
         for (name, value) in extras {
             let Some(name) = name else { continue };
             records.iter_mut().for_each(|record| *record = record.with(&[(name, value)]));

@@ -21,7 +21,7 @@ use weir_proto::v1::{
 
 use super::sink_buffer::{QueuedRecord, SinkBuffer};
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind, host::Host},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Manual, host::Host},
     connectors::{
         listen,
         listen::{Endpoint, ServerSettings, endpoint, grpc_router},
@@ -29,7 +29,21 @@ use crate::{
     },
 };
 
-pub const KIND: Kind = Kind::new("grpc-sink", "Serves weir.v1.SubscribeService", read);
+pub const KIND: Kind = Kind::new("grpc-sink", "Serves weir.v1.SubscribeService", read).described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Serves `weir.v1.SubscribeService` from [`events.proto`](../../proto/weir/v1/events.proto), with \
+        reflection and health checks, on up to 256 connections at once. It streams each event to every \
+        subscriber as JSON, with its sequence number, id and priority. The pipeline waits for the \
+        slowest subscriber, and it also waits while there is none.\n\n\
+        The sink holds the last 4 MiB that it has sent, so a subscriber that reconnects can resume with \
+        `start_at`. Asking for anything older fails with `OUT_OF_RANGE`.\n\n\
+        After a crash of the sink, sequence numbers jump far ahead, so that no number stands for two \
+        events. A `start_at` from before the jump still works, but it may bring events again, under new \
+        numbers and the same ids.",
+    example: "{listen: \"127.0.0.1:9001\"}",
+    settings: &[],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 struct GrpcSink {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Router;
 use tonic::{Request, Response, Status, service::Routes};
 use weir_model::{
-    catalog::{Decoding, Role, Settings, formats::message_decoding},
+    catalog::{Decoding, FieldUse, Role, Settings, formats::message_decoding},
     reader::Fields,
 };
 use weir_proto::{
@@ -17,7 +17,7 @@ use weir_proto::{
 };
 
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind, host::Host},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Manual, host::Host},
     connectors::{
         buffered_source::BufferedSource,
         listen,
@@ -26,7 +26,23 @@ use crate::{
     },
 };
 
-pub const KIND: Kind = Kind::new("grpc-source", "Serves weir.v1.PublishService", read);
+pub const KIND: Kind = Kind::new("grpc-source", "Serves weir.v1.PublishService", read).described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Serves `weir.v1.PublishService` from [`events.proto`](../../proto/weir/v1/events.proto), with \
+        reflection and health checks, on up to 256 connections at once.\n\n\
+        A `Publish` call may carry up to 100,000 messages and 4 MiB. It is accepted whole or not at all, \
+        and succeeds once the messages are on disk. It fails with `UNAVAILABLE` if the pipeline had no \
+        room for 5 s or the disk did not take the messages, and the caller should then try again.\n\n\
+        To make retries safe, send `idempotency-key` metadata. A call with one of the last 2,048 keys is \
+        acknowledged and dropped, also after a crash.",
+    example: "{listen: \"127.0.0.1:9000\"}",
+    settings: &[(
+        "time_unit",
+        "The unit of numeric times under the format `influx`: `s`, `ms`, `us` or `ns`. By default it \
+            is [inferred from the number's size](../connectors.md#times).",
+    )],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 struct GrpcSource {
@@ -40,6 +56,14 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for GrpcSource {
+    fn fields(&self) -> FieldUse {
+        self.decoding.fields()
+    }
+
+    fn decoding(&self) -> Option<&Decoding> {
+        Some(&self.decoding)
+    }
+
     fn role(&self) -> Role {
         Role::Source
     }

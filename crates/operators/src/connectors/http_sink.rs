@@ -9,16 +9,17 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use weir_mesh::Backoff;
 use weir_model::{
     catalog::{
-        Encoding, Role, Secret, Settings, Tls,
+        Encoding, FieldUse, Role, Secret, Settings, Tls,
         formats::encoding,
         network,
         network::{secret, sounds_secret, text_or_secret},
-        settings::count_or,
+        settings::{count_or, expression},
     },
+    expression::Expression,
     reader::{Field, Fields},
 };
 use weir_proto::v1 as pb;
-use weir_record::formats::encode;
+use weir_record::{Record, formats::encode};
 
 use super::{
     sink_buffer::{QueuedRecord, SinkBuffer},
@@ -26,15 +27,77 @@ use super::{
 };
 use crate::{
     api::{
-        Build, BuildArgs, BuiltOperator, Config, Kind,
+        Build, BuildArgs, BuiltOperator, Config, Kind, Manual,
         background::Job,
         host::Host,
         probe::{self, Probe},
     },
     connectors::sink_buffer::BufferedSink,
+    transforms::expression::{Value, evaluate, to_json},
 };
 
-pub const KIND: Kind = Kind::new("http-sink", "Posts records to a URL", read);
+pub const KIND: Kind = Kind::new("http-sink", "Posts records to a URL", read).described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Posts records to a URL over HTTP/1.1. It makes one request at a time, so the round trip bounds \
+        its rate unless you set `batch`. JSON is sent as `application/json`, or as \
+        `application/x-ndjson` if `batch` is above 1. Every CSV request starts with the header.\n\n\
+        A 2xx answer delivers the records. A 400, 409, 413 or 422 rejects the record, and a batch is \
+        first sent again one record at a time to find the bad ones. After any other answer, including a \
+        redirect, or after 30 s of silence, the sink tries again without end. Its waits grow to 10 s, \
+        and it honours `Retry-After` up to 5 minutes.\n\n\
+        A request with one record has the [event's id](../delivery.md#event-ids) in the header \
+        `Weir-Event-Id`, which stays the same when the request is repeated. For ids in a batch, give the \
+        operator an `id_field`.\n\n\
+        To write to InfluxDB, set `format: influx` and use a URL such as \
+        `https://HOST/api/v2/write?org=plant&bucket=raw`. Times are sent in nanoseconds, so the URL must \
+        name no other `precision`.",
+    example: "url: https://example.com/events\n\
+        token: {file: events-token}\n\
+        headers: {X-Site: plant}\n\
+        batch: 100",
+    settings: &[
+        ("url", "The `http://` or `https://` URL to post to. It cannot hold credentials."),
+        (
+            "batch",
+            "The most records in one request, up to 10,000; the sink sends what is waiting and never \
+            waits for more. The default is 1, or 5,000 under the format `influx`.",
+        ),
+        ("token", "A [secret](../connectors.md#secrets) to send as `Authorization: Bearer TOKEN`."),
+        (
+            "headers",
+            "A mapping from a header's name to text or a [secret](../connectors.md#secrets). A name that \
+            contains `auth`, `cookie`, `credential`, `key`, `passw`, `secret`, `signature` or `token` \
+            needs a secret.",
+        ),
+        (
+            "query",
+            "A mapping of parameters to add to the URL. The rule of `headers` says which names need a \
+            secret.",
+        ),
+        (
+            "time",
+            "The field that holds the point's [time](../connectors.md#times) under the format `influx`; \
+            the default is `timestamp`. A record without it gets the time at which the sink takes it.",
+        ),
+        (
+            "time_unit",
+            "The unit of numeric times under the format `influx`: `s`, `ms`, `us` or `ns`. By default it \
+            is [inferred from the number's size](../connectors.md#times).",
+        ),
+        (
+            "body",
+            "A CEL expression whose value is sent as JSON in place of the record, such as `\"{'text': \
+            sensor + ' is too warm'}\"`. A text is sent as it is only if `headers` sets a `Content-Type` \
+            other than JSON.",
+        ),
+        (
+            "list",
+            "With `true`, a request has its records as one JSON list. With a name, it has an object with \
+            that list under the name.",
+        ),
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct HttpSink {
@@ -47,6 +110,40 @@ pub struct HttpSink {
     /// One request carries at most this many records.
     pub batch: usize,
     pub encoding: Encoding,
+    /// If this is set, a request has its value in place of the record.
+    pub body: Option<Expression>,
+    /// If this is set, a request has its records as a JSON list, between these two texts.
+    pub list: Option<[String; 2]>,
+}
+
+/// Reads `list`, which is true for a bare list, or else the key of the object that has the list.
+fn list(field: Field) -> Option<[String; 2]> {
+    match field.text()?.as_str() {
+        "false" => None,
+        "true" => Some(["[".into(), "]".into()]),
+        key => Some([format!("{{{}:[", serde_json::Value::from(key)), "]}".into()]),
+    }
+}
+
+impl HttpSink {
+    fn write(&self, record: &Record, out: &mut Vec<u8>) -> Result<(), String> {
+        let Some(body) = &self.body else { return encode::write_row(&self.encoding, record, out) };
+        let shaped = evaluate(body, record).and_then(|value| match value {
+            Value::String(text) if self.list.is_none() && self.is_plain_text() => Ok(text.to_string()),
+            value => to_json(&value).map(|json| json.to_string()),
+        });
+        shaped
+            .map(|text| out.extend(text.bytes()))
+            .map_err(|cause| format!("cannot make the `body`: {cause}"))
+    }
+
+    /// A text is quoted unless the user has said that the body is not JSON, so that no record can forge JSON.
+    fn is_plain_text(&self) -> bool {
+        self.headers.iter().any(|(name, value)| {
+            name.eq_ignore_ascii_case("content-type")
+                && matches!(value, Secret::Plain(own) if !own.to_lowercase().contains("json"))
+        })
+    }
 }
 
 fn named_value(name: &str, field: &Field) -> Option<Secret> {
@@ -68,6 +165,13 @@ fn read(fields: &Fields) -> Option<Config> {
     let encoding = encoding(fields);
     let writes_points = matches!(encoding, Encoding::Influx(_));
     let batch = count_or(fields, "batch", 1..=10_000, if writes_points { 5000 } else { 1 }) as usize;
+    let (body, list) =
+        (fields.get("body").and_then(|field| expression(&field)), fields.get("list").and_then(list));
+    if encoding != Encoding::Jsonl {
+        ["body", "list"]
+            .into_iter()
+            .for_each(|key| fields.refuse(key, "this shapes JSON", "remove it, or remove `format`"));
+    }
     let (url, tls) = address?;
     let in_url = url
         .query()
@@ -79,10 +183,18 @@ fn read(fields: &Fields) -> Option<Config> {
     if writes_points && in_url.chain(in_query).any(|unit| !["n", "ns"].contains(&unit)) {
         fields.refuse("url", "points are written in nanoseconds", "remove `precision`");
     }
-    Some(Config::of(HttpSink { url, tls, token, headers, query, batch, encoding }))
+    Some(Config::of(HttpSink { url, tls, token, headers, query, batch, encoding, body, list }))
 }
 
 impl Settings for HttpSink {
+    fn fields(&self) -> FieldUse {
+        self.encoding.fields()
+    }
+
+    fn expressions(&self) -> Vec<(String, &Expression)> {
+        self.body.iter().map(|body| ("body".to_owned(), body)).collect()
+    }
+
     fn role(&self) -> Role {
         Role::Sink
     }
@@ -156,6 +268,7 @@ fn url(config: &HttpSink, host: &Host) -> anyhow::Result<Uri> {
 impl Poster {
     pub fn new(config: &HttpSink, host: &Host) -> anyhow::Result<Poster> {
         let content_type = match (&config.encoding, config.batch) {
+            _ if config.list.is_some() => "application/json",
             (Encoding::Jsonl, 1) => "application/json",
             (Encoding::Senml, 1) => "application/senml+json",
             (Encoding::Jsonl | Encoding::Senml, _) => "application/x-ndjson",
@@ -180,10 +293,10 @@ impl Poster {
     /// Leaves in `records` only those before the first that cannot be written, or else that one alone.
     async fn post(&self, config: &HttpSink, records: &mut Vec<QueuedRecord>) -> Result<(), Failure> {
         let mut body = encode::header(&config.encoding);
+        body.extend(config.list.iter().flat_map(|[start, _]| start.bytes()));
         let write = |(index, queued): (usize, &QueuedRecord)| {
-            encode::write_row(&config.encoding, &queued.record, &mut body)
-                .map_err(|reason| (index, reason))?;
-            body.push(b'\n');
+            config.write(&queued.record, &mut body).map_err(|reason| (index, reason))?;
+            body.push(if config.list.is_some() { b',' } else { b'\n' });
             Ok(())
         };
         if let Err((index, reason)) = records.iter().enumerate().try_for_each(write) {
@@ -191,6 +304,10 @@ impl Poster {
             if index == 0 {
                 return Err(Failure::Refused(reason));
             }
+        }
+        if let Some([_, end]) = &config.list {
+            body.pop();
+            body.extend(end.bytes());
         }
         let mut request = http::Request::new(Full::from(body));
         (*request.method_mut(), *request.uri_mut()) = (http::Method::POST, self.url.clone());

@@ -11,14 +11,14 @@ use http::{Method, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use tokio::{sync::Semaphore, time::timeout};
 use weir_model::{
-    catalog::{Decoding, Format, Role, Settings, TimeUnit, formats::message_decoding},
+    catalog::{Decoding, FieldUse, Format, Role, Settings, TimeUnit, formats::message_decoding},
     reader::Fields,
 };
 use weir_proto::v1 as pb;
 
 use super::source_buffer::{Arrival, DedupKey, LARGEST_MESSAGE, ROOM_WAIT, SourceBuffer};
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind, host::Host},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Manual, host::Host},
     connectors::{
         buffered_source::BufferedSource,
         listen,
@@ -26,7 +26,27 @@ use crate::{
     },
 };
 
-pub const KIND: Kind = Kind::new("http-source", "Takes what is posted to it", read);
+pub const KIND: Kind = Kind::new("http-source", "Takes what is posted to it", read).described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Takes the body of a POST or PUT to any path as one message, over HTTP/1.1 or HTTP/2. It ignores \
+        `Content-Type`, accepts gzip, and serves 256 connections at once.\n\n\
+        It answers 202 once the message is on disk, even if the message does not parse and becomes a \
+        dead letter. It answers 503 with `Retry-After` if the pipeline had no room for 5 s or the disk \
+        did not take the message, and the caller should then send it again. It answers 400 if the body \
+        does not arrive whole within 30 s, 401 for a wrong token, 405 for another method, 413 for a body \
+        over 4 MiB once unpacked, and 415 for another compression.\n\n\
+        To make retries safe, send an `Idempotency-Key` header. A request with one of the last 2,048 \
+        keys is acknowledged and dropped, also after a crash, and its body is not compared.\n\n\
+        With `format: influx`, the source answers 204 as InfluxDB does, so clients such as Telegraf can \
+        write to it. A request's `precision` then takes precedence over `time_unit`.",
+    example: "{listen: \"127.0.0.1:8080\", token: {env: WEIR_SECRET_INGEST}}",
+    settings: &[(
+        "time_unit",
+        "The unit of numeric times under the format `influx`: `s`, `ms`, `us` or `ns`. By default it \
+            is [inferred from the number's size](../connectors.md#times).",
+    )],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 struct HttpSource {
@@ -40,6 +60,14 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for HttpSource {
+    fn fields(&self) -> FieldUse {
+        self.decoding.fields()
+    }
+
+    fn decoding(&self) -> Option<&Decoding> {
+        Some(&self.decoding)
+    }
+
     fn role(&self) -> Role {
         Role::Source
     }

@@ -13,6 +13,8 @@ pub mod modbus;
 pub mod mqtt;
 pub mod opcua;
 pub mod postgres;
+pub mod program_sink;
+pub mod program_source;
 mod sink_buffer;
 mod source_buffer;
 #[cfg(feature = "sparkplug")]
@@ -35,7 +37,7 @@ macro_rules! unless_built {
 pub(crate) use unless_built;
 
 /// Keeps the digits that a 32-bit float has, so that 21.3 does not become 21.299999237.
-#[cfg(any(feature = "modbus", feature = "opcua", feature = "sparkplug"))]
-fn widened(number: f32) -> f64 {
+#[cfg(any(feature = "modbus", feature = "onnx", feature = "opcua", feature = "sparkplug"))]
+pub(crate) fn widened(number: f32) -> f64 {
     number.to_string().parse().unwrap_or(f64::NAN)
 }

@@ -185,6 +185,22 @@ impl Waiting {
 }
 
 impl SourceBuffer {
+    /// Says whether a source that has no broker to ask is cut off from its input.
+    pub fn set_outage(&self, is_out: bool) {
+        self.waiting.lock().heard_at = is_out.then_some(Nanos::MIN);
+    }
+
+    /// Returns once the source accepts messages.
+    pub async fn wait_until_open(&self) {
+        loop {
+            let room = self.room.notified();
+            if !self.waiting.lock().shut {
+                return;
+            }
+            room.await;
+        }
+    }
+
     /// The buffer starts shut, so senders wait until it is opened.
     pub(super) fn new(
         waiting: Waiting,

@@ -1,7 +1,10 @@
 //! Each operator is rebuilt from its state after every step, as if it moved each time.
 
+mod alarms;
 mod analytics;
+mod calendars;
 mod joins;
+mod series;
 mod transforms;
 mod windows;
 
@@ -51,7 +54,8 @@ impl Bench {
         format!("{:#}", BuiltOperator::new(&self.spec, &[], &self.context, 0).err().unwrap())
     }
 
-    /// A step is a record, perhaps after `right ` or a priority; or `wait SECONDS`. What comes out is
+    /// A step is a record, perhaps after `right ` or a priority; or `wait SECONDS`, or `end`. A record after
+    /// `old ` is a dead letter from long ago. What comes out is
     /// marked with its priority or route unless that is the default, and a rejection starts with `!`.
     fn run(&mut self, steps: &[impl AsRef<str>]) -> Vec<String> {
         let mut out = Out::default();
@@ -70,7 +74,12 @@ impl Bench {
                 born: 0,
                 priority: named(mark).unwrap_or(MEDIUM),
             });
-            if mark == "wait" {
+            if mark == "old" {
+                out.caused_by(Cause::of_redriven(self.events, 1, 0, MEDIUM));
+            }
+            if step == "end" {
+                while operator.on_end(&mut out) {}
+            } else if mark == "wait" {
                 self.time += (text.parse::<f64>().unwrap() * SECOND as f64) as Nanos;
                 while operator.next_timer().is_some_and(|due| due <= self.time) {
                     operator.on_timer(self.time, &mut out);
@@ -78,9 +87,11 @@ impl Bench {
             } else {
                 let (record, sender) =
                     (json::parse(text).unwrap(), if mark == "right" { mark } else { "left" });
-                if let Err(reason) =
-                    operator.process(&Input { record: &record, sender, time: self.time }, &mut out)
-                {
+                let revealed = record.revealing(&self.spec.config.settings().paths());
+                if let Err(reason) = operator.process(
+                    &Input { record: revealed.as_ref().unwrap_or(&record), sender, time: self.time },
+                    &mut out,
+                ) {
                     out.reject(reason, record);
                 } else if out.take_pass() {
                     out.push(record);
@@ -106,6 +117,17 @@ impl Bench {
             assert_eq!(self.run(&[step]).join(" | "), *expected, "after {step}");
         }
     }
+}
+
+/// Shows these fields of each record, and rejections as they are.
+fn picked(records: Vec<String>, fields: &[&str]) -> String {
+    let pick = |text: String| match json::parse(&text) {
+        Ok(record) => {
+            fields.iter().map(|field| record.get(field).unwrap().key()).collect::<Vec<_>>().join(" ")
+        }
+        Err(_) => text,
+    };
+    records.into_iter().map(pick).collect::<Vec<_>>().join(" | ")
 }
 
 fn numbers(records: &[String], field: &str) -> Vec<f64> {

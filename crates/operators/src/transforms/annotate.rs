@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use hashbrown::HashMap;
 use weir_model::{
     catalog::{
-        Decoding, Format, Settings,
+        Decoding, FieldUse, Format, Settings,
         formats::decoding,
         settings::{optional_text, required_text},
     },
@@ -19,12 +19,77 @@ use weir_record::{
 
 use super::settings::otherwise;
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out},
+    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Manual, Operator, Out},
     connectors::postgres::read_lookup,
     transforms::settings::Otherwise,
 };
 
-pub const KIND: Kind = Kind::new("annotate", "Adds the columns of a table's row", read);
+pub const KIND: Kind = Kind::new("annotate", "Adds the columns of a table's row", read).described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Looks up each record's `key` in a table, and adds the columns of that row which the record \
+        lacks. The table comes from a file or from a PostgreSQL query. It cannot have two different rows \
+        for one key, and rows without a key are skipped. A table can have 1,024 columns and take 256 MiB \
+        of memory, and its file can have 32 MiB.\n\n\
+        With `url`, the `query` runs in a read-only transaction for up to 60 s, and each node or replica \
+        runs it for itself. Events wait for the first result. The last result is kept on the node's disk \
+        and used while the database is away, also after a restart, and `weir status` warns of that.",
+    example: "key: sensor\n\
+        url: postgres://weir@db.example.com/plant\n\
+        password: {file: db-password}\n\
+        query: SELECT sensor, room, upper_limit FROM sensors\n\
+        refresh: 5min",
+    settings: &[
+        (
+            "key",
+            "The record's field to look up. It also divides events among \
+            [replicas](../pipelines.md#replicas).",
+        ),
+        (
+            "table",
+            "A [carried file](../pipelines.md#carried-files) that holds the table. Give either this or \
+            `url`.",
+        ),
+        (
+            "table_key",
+            "The table's column to match. The default is the column with the name that `key` gives.",
+        ),
+        (
+            "otherwise",
+            "What to do with a record that has no row: `clear` adds the columns as null, `drop` drops it, \
+            and `reject` rejects it. The default is `clear`.",
+        ),
+        (
+            "format",
+            "The [input format](../connectors.md#input-formats) of `table`. The default is `csv`, or \
+            `jsonl` if the file's name contains `json`.",
+        ),
+        (
+            "key_separator",
+            "The text that ends the key on each line, if it differs from the other separators, such as \
+            `:` for `id:block-0,optical`.",
+        ),
+        ("url", "The database to query, as `postgres://USER@HOST[:5432]/DATABASE`."),
+        ("query", "The SQL query whose result is the table. It is required with `url`."),
+        ("refresh", "How often the query runs again. The default is `1min`, and the least is `100ms`."),
+        (
+            "username",
+            "The user to log in as, given as text or as a [secret](../connectors.md#secrets). It replaces \
+            the user in the URL.",
+        ),
+        (
+            "tls",
+            "The [certificate files](../connectors.md#tls) for the database. By default the connection \
+            uses verified TLS, unless the address is a loopback address or the URL has \
+            `?sslmode=disable`.",
+        ),
+        (
+            "time_unit",
+            "The unit of numeric times under the format `influx`: `s`, `ms`, `us` or `ns`. By default it \
+            is [inferred from the number's size](../connectors.md#times).",
+        ),
+    ],
+};
 
 /// This says how a record finds its row.
 #[derive(Clone, Debug, PartialEq)]
@@ -65,6 +130,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for AnnotateSettings {
+    fn fields(&self) -> FieldUse {
+        FieldUse::default().reading("key", [&self.matching.key])
+    }
+
     fn carried_files(&self) -> Vec<(&'static str, &str)> {
         vec![("table", &self.table)]
     }

@@ -5,7 +5,7 @@ use std::{fs::File, path::Path};
 use anyhow::{Context, bail, ensure};
 use weir_model::{
     catalog::{
-        Settings,
+        FieldUse, Settings,
         settings::{number, optional_text, required_text},
     },
     reader::Fields,
@@ -18,12 +18,41 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::settings::otherwise;
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out},
+    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Manual, Operator, Out},
     transforms::settings::Otherwise,
 };
 
-pub const KIND: Kind =
-    Kind::new("bloom-filter", "Drops or clears records whose id is not listed", read).stateless();
+pub const KIND: Kind = Kind::new("bloom-filter", "Drops or clears records whose id is not listed", read)
+    .stateless()
+    .described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Passes the records whose `field` is in a list of members. It holds the list as a Bloom filter, \
+        so it also passes a small share of other values.",
+    example: "{field: sensor, members: sensors.txt, otherwise: reject}",
+    settings: &[
+        ("field", "The field to test."),
+        ("members", "A [carried file](../pipelines.md#carried-files) with one member on each line."),
+        (
+            "false_positive_rate",
+            "The share of other values that pass, from 1e-9 to 0.5. The default is 0.01.",
+        ),
+        (
+            "otherwise",
+            "What to do with a record that fails the test: `drop` it, `reject` it, or `clear` a field to \
+            null and pass it on. The default is `drop`.",
+        ),
+        (
+            "clear",
+            "The field that `otherwise: clear` sets to null. The default is the one that `field` names.",
+        ),
+        (
+            "key_separator",
+            "The text that ends the member on each line, such as `:` for `id:block-0,optical`. A list \
+            with several columns needs it.",
+        ),
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct BloomFilterSettings {
@@ -58,6 +87,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for BloomFilterSettings {
+    fn fields(&self) -> FieldUse {
+        FieldUse::passing().reading("field", [&self.field]).adding([&self.clear])
+    }
+
     fn carried_files(&self) -> Vec<(&'static str, &str)> {
         vec![("members", &self.members)]
     }

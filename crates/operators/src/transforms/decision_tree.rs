@@ -2,7 +2,7 @@
 
 use weir_model::{
     catalog::{
-        Settings,
+        FieldUse, Settings,
         settings::{required_text, text_or},
     },
     files::{Document, models::DecisionTree},
@@ -10,9 +10,24 @@ use weir_model::{
 };
 use weir_record::Value;
 
-use crate::api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out};
+use crate::api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Manual, Operator, Out};
 
-pub const KIND: Kind = Kind::new("decision-tree", "Scores records with a decision tree", read).stateless();
+pub const KIND: Kind =
+    Kind::new("decision-tree", "Scores records with a decision tree", read).stateless().described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Passes each record on with the leaf that it reaches in a decision tree. A record is rejected if \
+        a field that the tree reads is null or missing. Weir does not train models.\n\n\
+        The model has one key, `tree`. Each test in it has a `field`, a `threshold`, and the branches \
+        `at_most` and `above`. A branch is another test or a leaf, which is text, a number or a boolean. \
+        An example is `tree: {field: temperature, threshold: 30, at_most: fine, above: hot}`. A path can \
+        have 63 tests.",
+    example: "{model: tree.yaml}",
+    settings: &[
+        ("model", "A [carried file](../pipelines.md#carried-files) with the tree, in YAML or JSON."),
+        ("into", "The field that gets the leaf. The default is `class`."),
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 struct ScorerSettings {
@@ -26,6 +41,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for ScorerSettings {
+    fn fields(&self) -> FieldUse {
+        FieldUse::passing().adding([&self.into])
+    }
+
     fn carried_files(&self) -> Vec<(&'static str, &str)> {
         vec![("model", &self.model)]
     }
@@ -50,7 +69,7 @@ impl Operator for Scorer {
             match node {
                 DecisionTree::Leaf(leaf) => break leaf,
                 DecisionTree::Branch { field, threshold, at_most, above } => {
-                    node = if record.number(field)? <= *threshold { at_most } else { above }
+                    node = if super::nested_number(record, field)? <= *threshold { at_most } else { above }
                 }
             }
         };

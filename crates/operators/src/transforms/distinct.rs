@@ -3,7 +3,7 @@
 
 use prost::Message;
 use weir_model::{
-    catalog::{Settings, settings::count_or},
+    catalog::{FieldUse, Settings, settings::count_or},
     reader::Fields,
 };
 use weir_record::{Record, Value};
@@ -15,12 +15,29 @@ use super::{
     settings::series,
 };
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out, state::State},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Manual, Out, state::State},
     transforms::{per_key::PerKey, settings::Series},
 };
 
 pub const KIND: Kind =
-    Kind::new("distinct-count", "Estimates how many different values a field has had", read);
+    Kind::new("distinct-count", "Estimates how many different values a field has had", read)
+        .described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Passes each record on with a HyperLogLog estimate of how many different values a field has had \
+        for its key. Null and missing values are not counted. An update of `key`, `field` or `precision` \
+        drops the state.",
+    example: "{key: site, field: sensor}",
+    settings: &[
+        ("field", "The field whose values are counted."),
+        ("into", "The field that gets the estimate. The default is `distinct`."),
+        (
+            "precision",
+            "A number from 7 to 16, such that each key takes 2^`precision` bytes. The default is 12, \
+            which gives a standard error of 1.6%.",
+        ),
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct DistinctCount {
@@ -36,6 +53,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for DistinctCount {
+    fn fields(&self) -> FieldUse {
+        self.series.fields()
+    }
+
     fn has_state(&self) -> bool {
         true
     }

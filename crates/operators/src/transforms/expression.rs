@@ -130,7 +130,7 @@ pub fn push(record: &mut RecordBuilder, name: &str, value: &Value) -> Result<(),
     Ok(())
 }
 
-fn to_json(value: &Value) -> Result<serde_json::Value, String> {
+pub fn to_json(value: &Value) -> Result<serde_json::Value, String> {
     Ok(match value {
         Value::Null => ().into(),
         Value::Bool(value) => (*value).into(),

@@ -1,18 +1,26 @@
 //! Keeps the records for which an expression is true.
 
 use weir_model::{
-    catalog::{Settings, settings::expression},
+    catalog::{FieldUse, Settings, settings::expression},
     expression::Expression,
     reader::Fields,
 };
 
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out},
+    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Manual, Operator, Out},
     transforms::expression::holds,
 };
 
-pub const KIND: Kind =
-    Kind::new("filter", "Keeps the records for which a CEL expression is true", read).stateless();
+pub const KIND: Kind = Kind::new("filter", "Keeps the records for which a CEL expression is true", read)
+    .stateless()
+    .described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Keeps the records for which an [expression](../expressions.md) is true, and drops the others. A \
+        record is rejected if the expression fails, or gives neither true nor false.",
+    example: "{expression: \"has(record.temperature) && sensor != 'test'\"}",
+    settings: &[("expression", "The condition that a record must meet.")],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Filter(pub Expression);
@@ -22,6 +30,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for Filter {
+    fn fields(&self) -> FieldUse {
+        FieldUse::passing()
+    }
+
     fn expressions(&self) -> Vec<(String, &Expression)> {
         vec![("expression".to_owned(), &self.0)]
     }

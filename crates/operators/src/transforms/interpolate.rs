@@ -4,7 +4,7 @@ use prost::Message;
 use smallvec::SmallVec;
 use weir_model::{
     catalog::{
-        Settings,
+        FieldUse, Settings,
         settings::{count_or, distinct_names},
     },
     reader::Fields,
@@ -18,14 +18,27 @@ use super::{
     settings::keys,
 };
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out, state::State},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Manual, Out, state::State},
     transforms::{
         per_key::PerKey,
         settings::{Keys, LONGEST_HISTORY},
     },
 };
 
-pub const KIND: Kind = Kind::new("interpolate", "Fills gaps with the mean of recent readings", read);
+pub const KIND: Kind =
+    Kind::new("interpolate", "Fills gaps with the mean of recent readings", read).described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Replaces each null or missing value of `fields` with the mean of that field's recent readings \
+        for the key. An update of `key` drops the state, while an update of `fields` keeps that of the \
+        fields that stay.",
+    example: "{key: sensor, fields: [temperature], history: 5}",
+    settings: &[
+        ("fields", "The numeric fields to fill."),
+        ("history", "How many of the last readings are averaged, up to 10,000. The default is 5."),
+        ("default", "The number to use while a field has had no reading. Without it, the value is null."),
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Interpolate {
@@ -44,6 +57,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for Interpolate {
+    fn fields(&self) -> FieldUse {
+        FieldUse::passing().reading("key", &self.keys.fields).reading("fields", &self.fields)
+    }
+
     fn has_state(&self) -> bool {
         true
     }

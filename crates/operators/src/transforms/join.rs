@@ -5,7 +5,7 @@ use prost::Message;
 use weir_model::{
     Problems,
     catalog::{
-        Settings,
+        FieldUse, Settings,
         settings::{duration, names},
     },
     pipeline::priority::Rank,
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     api::{
-        Build, BuildArgs, BuiltOperator, Cause, Config, Input, Kind, Operator, Out,
+        Build, BuildArgs, BuiltOperator, Cause, Config, Input, Kind, Manual, Operator, Out,
         clock::{self, Nanos},
         state::State,
         stored_rank,
@@ -30,7 +30,44 @@ use crate::{
     transforms::rejoin::JoinTimeout,
 };
 
-pub const KIND: Kind = Kind::new("join", "Merges records of several streams by key, or undoes a split", read);
+pub const KIND: Kind = Kind::new("join", "Merges records of several streams by key, or undoes a split", read)
+    .described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "With `key`, merges one record with that key from each incoming stream. It takes the oldest first \
+        and uses each record once. Where records share a field, the stream that is listed first wins. Up \
+        to 100,000 records can wait under one key, and a further one is rejected.\n\n\
+        With `latest`, the join does not wait for the operators named there. It keeps the last record of \
+        each for a key, and adds its fields, if there is one yet, to what the other streams send.\n\n\
+        With neither, it puts the parts of a [`split`](#split) together again, with their current \
+        values. Filters between the two should use `otherwise: clear`, because a dropped part leaves its \
+        record incomplete.\n\n\
+        An update of `key` or `latest` drops the state.",
+    example: "{key: batch, within: 30s, incomplete: emit}",
+    settings: &[
+        (
+            "key",
+            "The fields whose values must be equal in the records that are merged. They are compared as \
+            text.",
+        ),
+        ("latest", "The upstream operators whose last record is kept and added to the others."),
+        (
+            "within",
+            "A [timer](../pipelines.md#timers) for how long a record waits for its partners, or parts \
+            wait for the next one. The default is `10s`.",
+        ),
+        (
+            "incomplete",
+            "Whether to `reject` or to `emit` what has come when `within` runs out. The default is \
+            `reject`.",
+        ),
+        (
+            "max_keys",
+            "The most records that may wait, and the most keys that are kept for `latest`; a further one \
+            is rejected. By default there is no bound.",
+        ),
+    ],
+};
 
 const DEFAULT_WAIT_SECONDS: f64 = 10.0;
 /// A key's records are stored as one value, which has to fit in memory.
@@ -64,6 +101,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for JoinSettings {
+    fn fields(&self) -> FieldUse {
+        FieldUse::passing().reading("key", &self.key)
+    }
+
     fn has_state(&self) -> bool {
         true
     }

@@ -2,7 +2,7 @@
 
 use prost::Message;
 use weir_model::{
-    catalog::{Settings, settings::number},
+    catalog::{FieldUse, Settings, settings::number},
     reader::Fields,
     units::NUMBER,
 };
@@ -14,11 +14,28 @@ use super::{
     settings::series,
 };
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out, state::State},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Manual, Out, state::State},
     transforms::{per_key::PerKey, settings::Series},
 };
 
-pub const KIND: Kind = Kind::new("kalman", "Smooths a reading", read);
+pub const KIND: Kind = Kind::new("kalman", "Smooths a reading", read).described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Passes each record on with a scalar Kalman filter's estimate of a drifting level. The estimate \
+        holds across a null or missing reading. An update of `key` or `field` drops the state.",
+    example: "{key: sensor, field: temperature}",
+    settings: &[
+        ("field", "The numeric field to smooth."),
+        ("into", "The field that gets the estimate. The default is `estimate`."),
+        (
+            "process_noise",
+            "The variance of the level's drift from one record to the next. The default is 0.125.",
+        ),
+        ("sensor_noise", "The variance of a reading's error. The default is 0.32."),
+        ("initial_error", "The variance of the first estimate. The default is 30."),
+        ("initial_estimate", "The estimate to start from. The default is the key's first reading."),
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kalman {
@@ -40,6 +57,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for Kalman {
+    fn fields(&self) -> FieldUse {
+        self.series.fields()
+    }
+
     fn has_state(&self) -> bool {
         true
     }

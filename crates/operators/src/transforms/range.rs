@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use smallvec::SmallVec;
 use weir_model::{
-    catalog::{Settings, settings::flag},
+    catalog::{FieldUse, Settings, settings::flag},
     reader::{Field, Fields},
     units::NUMBER,
 };
@@ -15,12 +15,36 @@ use super::{
     split::{FIELD, VALUE},
 };
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out},
+    api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Manual, Operator, Out},
     transforms::settings::Otherwise,
 };
 
-pub const KIND: Kind =
-    Kind::new("range-filter", "Drops or clears readings that are out of range", read).stateless();
+pub const KIND: Kind = Kind::new("range-filter", "Drops or clears readings that are out of range", read)
+    .stateless()
+    .described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Keeps the records whose named fields all lie within their ranges. A null or missing value is \
+        accepted only under `otherwise: clear`, and a record with any other value that is not a number \
+        is rejected.",
+    example: "ranges: {temperature: {min: -40, max: 40}}\n\
+        otherwise: reject",
+    settings: &[
+        ("ranges", "A mapping from each field to its range."),
+        ("ranges.min", "The lowest value that passes. By default there is no lower bound."),
+        ("ranges.max", "The highest value that passes. By default there is no upper bound."),
+        (
+            "otherwise",
+            "What to do with a record that is out of range: `drop` it, `reject` it, or `clear` the \
+            failing fields to null and pass it on. The default is `drop`.",
+        ),
+        (
+            "parts",
+            "Whether the records are the parts of a [`split`](#split), whose `value` is tested by the \
+            range for their `field`. The default is `false`.",
+        ),
+    ],
+};
 
 /// The range includes both ends.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,6 +78,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for RangeFilterSettings {
+    fn fields(&self) -> FieldUse {
+        FieldUse::passing().reading("ranges", self.optional_fields())
+    }
+
     fn optional_fields(&self) -> Vec<&str> {
         self.ranges.keys().filter(|_| !self.parts).map(String::as_str).collect()
     }

@@ -2,7 +2,7 @@
 
 use prost::Message;
 use weir_model::{
-    catalog::{Settings, settings::count_or},
+    catalog::{FieldUse, Settings, settings::count_or},
     reader::Fields,
 };
 use weir_record::{Record, Value};
@@ -13,14 +13,32 @@ use super::{
     settings::series,
 };
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Out, state::State},
+    api::{Build, BuildArgs, BuiltOperator, Config, Kind, Manual, Out, state::State},
     transforms::{
         per_key::PerKey,
         settings::{LONGEST_HISTORY, Series},
     },
 };
 
-pub const KIND: Kind = Kind::new("sliding-regression", "Forecasts a reading from its trend", read);
+pub const KIND: Kind =
+    Kind::new("sliding-regression", "Forecasts a reading from its trend", read).described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Fits a least-squares line through a key's last readings, which it takes to be evenly spaced, and \
+        passes the record on with the next values on that line. It emits nothing until it has `size` \
+        readings, and nothing for a null or missing one. An update of `key` or `field` drops the state.",
+    example: "{key: sensor, field: temperature, size: 20, horizon: 5}",
+    settings: &[
+        ("field", "The numeric field to forecast."),
+        (
+            "into",
+            "The field that gets the forecast; the default is `forecast`. The line's slope goes into the \
+            same name with `_slope` appended.",
+        ),
+        ("size", "How many readings the line is fitted to, from 2 to 10,000. The default is 10."),
+        ("horizon", "How many values to forecast, up to 1,000. The default is 10."),
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct SlidingRegression {
@@ -37,6 +55,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for SlidingRegression {
+    fn fields(&self) -> FieldUse {
+        self.series.fields().adding([format!("{}_slope", self.series.into)])
+    }
+
     fn has_state(&self) -> bool {
         true
     }

@@ -127,7 +127,13 @@ fn merge(parts: &[Record]) -> Record {
         let is_first = |index: &usize| values[..*index].iter().all(|(name, ..)| *name != values[*index].0);
         (0..values.len()).filter(is_first).for_each(|index| whole.push_raw(values[index].0, values[index].1));
     }
-    whole.finish()
+    // A nested field goes back into the object that it was taken from.
+    let paths = values.iter().filter(|(name, ..)| name.contains(&b'.'));
+    paths.filter_map(|(name, ..)| std::str::from_utf8(name).ok()).fold(whole.finish(), |whole, path| {
+        let is_own = |field: &weir_record::RawField| field.is(path);
+        let value = whole.raw_fields().find(is_own).and_then(|field| Value::decode(field.value));
+        value.map(|value| whole.without(path).with(&[(path, value)])).unwrap_or(whole)
+    })
 }
 
 impl Operator for Rejoin {

@@ -1,19 +1,28 @@
 //! Sends a record to each output whose expression is true.
 
 use weir_model::{
-    catalog::{MAIN, REJECTED, Settings, settings::expression},
+    catalog::{FieldUse, MAIN, REJECTED, Settings, settings::expression},
     expression::Expression,
     reader::{Field, Fields},
 };
 
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Config, FIRST_ROUTE, Input, Kind, Operator, Out},
+    api::{Build, BuildArgs, BuiltOperator, Config, FIRST_ROUTE, Input, Kind, Manual, Operator, Out},
     transforms::expression::holds,
 };
 
 pub const KIND: Kind = Kind::new("route", "Sends a record to each output whose CEL expression is true", read)
     .with_expression_tables()
-    .stateless();
+    .stateless()
+    .described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Sends a record to every named [output](../pipelines.md#outputs) whose \
+        [expression](../expressions.md) is true. Each route needs a stream that takes it. A record that \
+        matches no route goes to the output `main`, and is dropped unless a stream takes that.",
+    example: "routes: {hot: \"temperature > 60\", frozen: \"temperature < 0\"}",
+    settings: &[("routes", "A mapping from each output's name to its condition.")],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
@@ -30,6 +39,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for Route {
+    fn fields(&self) -> FieldUse {
+        FieldUse::passing()
+    }
+
     fn expressions(&self) -> Vec<(String, &Expression)> {
         self.routes.iter().map(|(name, rule)| (format!("routes.{name}"), rule)).collect()
     }

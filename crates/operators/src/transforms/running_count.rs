@@ -2,7 +2,7 @@
 
 use weir_model::{
     catalog::{
-        Settings,
+        FieldUse, Settings,
         settings::{required_text, text_or},
     },
     reader::Fields,
@@ -15,11 +15,22 @@ use super::{
     settings::max_keys,
 };
 use crate::api::{
-    Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out,
+    Build, BuildArgs, BuiltOperator, Config, Input, Kind, Manual, Operator, Out,
     state::{State, write_key},
 };
 
-pub const KIND: Kind = Kind::new("running-count", "Numbers the records of each key", read);
+pub const KIND: Kind =
+    Kind::new("running-count", "Numbers the records of each key", read).described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Passes each record on with its number among the records of its key, counting from 1. An update \
+        of `key` drops the state.",
+    example: "{key: sensor, into: n}",
+    settings: &[
+        ("key", "The one field by which records are grouped. Its values are compared as text."),
+        ("into", "The field that gets the number. The default is `count`."),
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct RunningCountSettings {
@@ -35,6 +46,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for RunningCountSettings {
+    fn fields(&self) -> FieldUse {
+        FieldUse::passing().reading("key", [&self.key]).adding([&self.into])
+    }
+
     fn has_state(&self) -> bool {
         true
     }

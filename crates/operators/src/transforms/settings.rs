@@ -1,7 +1,10 @@
 //! Settings that several transforms share.
 
 use weir_model::{
-    catalog::settings::{count, duration, names, required_text, text_or},
+    catalog::{
+        FieldUse,
+        settings::{count, duration, names, required_text, text_or},
+    },
     reader::Fields,
 };
 
@@ -35,6 +38,13 @@ pub struct Series {
 }
 
 impl Series {
+    pub fn fields(&self) -> FieldUse {
+        FieldUse::passing()
+            .reading("key", &self.keys.fields)
+            .reading("field", [&self.field])
+            .adding([&self.into])
+    }
+
     pub fn continues(&self, old: &Series) -> bool {
         (&self.keys.fields, &self.field) == (&old.keys.fields, &old.field)
     }

@@ -4,17 +4,35 @@ use serde_json::value::RawValue;
 use smallvec::SmallVec;
 use weir_model::{
     catalog::{
-        Settings,
+        FieldUse, Settings,
         settings::{names, optional_text},
     },
     reader::Fields,
 };
-use weir_record::{RawField, Record, RecordBuilder, Value, formats::json};
+use weir_record::{RawField, Record, RecordBuilder, Value, formats::json, is_path};
 
-use crate::api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out};
+use crate::api::{Build, BuildArgs, BuiltOperator, Config, Input, Kind, Manual, Operator, Out};
 
 pub const KIND: Kind =
-    Kind::new("split", "Makes a record of each of some fields, or of each item of a list", read).stateless();
+    Kind::new("split", "Makes a record of each of some fields, or of each item of a list", read)
+        .stateless()
+        .described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Makes one record, called a part, of each of several fields or of each item of a list. Give \
+        either `fields` or `list`. A part has `field` and `value`, the record's other fields, and the \
+        `_split`, `_parts` and (from a list) `_item` by which a [`join`](#join) gathers it. For example, \
+        splitting `{\"id\":\"a\",\"t\":8.5,\"h\":60}` by `t` and `h` gives two parts, of which the first \
+        has `\"field\":\"t\"`, `\"value\":8.5` and `\"id\":\"a\"`.\n\n\
+        A listed field that is missing gives a part with a null value, and an empty list gives nothing. \
+        A record is rejected if it has none of the `fields`, if another of its fields has one of those \
+        five names, or if its parts would take 16 MiB.",
+    example: "{fields: [temperature, humidity]}",
+    settings: &[
+        ("fields", "The fields that each become a part."),
+        ("list", "The field that holds a list, each of whose items becomes a part."),
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Split {
@@ -31,6 +49,14 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for Split {
+    fn fields(&self) -> FieldUse {
+        let part = FieldUse::passing().adding([FIELD, VALUE, ID, PARTS]);
+        match self {
+            Split::Fields(names) => part.reading("fields", names).dropping(names),
+            Split::List(name) => part.reading("list", [name]).dropping([name]).adding([ITEM]),
+        }
+    }
+
     fn optional_fields(&self) -> Vec<&str> {
         match self {
             Split::Fields(names) => names.iter().map(String::as_str).collect(),
@@ -61,7 +87,7 @@ pub fn is_of_a_part(field: &RawField) -> bool {
 
 /// Returns the fields that all parts of `record` have in common, which are those that `take` leaves.
 fn stem<'a>(
-    record: &'a Record,
+    (record, split): (&'a Record, &[String]),
     mut take: impl FnMut(&RawField<'a>) -> bool,
     parts: usize,
     out: &Out,
@@ -81,7 +107,8 @@ fn stem<'a>(
         }
         stem.copy(field);
     }
-    let stem = stem.finish();
+    let nested = split.iter().filter(|name| is_path(name));
+    let stem = nested.fold(stem.finish(), |stem, path| stem.without(path));
     if (stem.size() + 128) * parts > MOST_BYTES_OF_PARTS {
         return Err("its parts would take more than 16 MiB".to_owned());
     }
@@ -95,7 +122,7 @@ impl Operator for Split {
                 let mut values: SmallVec<[_; 8]> = smallvec::smallvec![None; names.len()];
                 let slots = values.as_mut_slice();
                 let stem = stem(
-                    record,
+                    (record, names),
                     |field| {
                         let index = names.iter().position(|name| field.is(name));
                         index.map(|index| slots[index] = Some(field.value)).is_some()
@@ -110,7 +137,7 @@ impl Operator for Split {
                 for (name, value) in names.iter().zip(values.iter().copied()) {
                     let mut part = RecordBuilder::new(stem.size() + 64);
                     part.push(FIELD, Value::Text(name));
-                    match value {
+                    match value.or_else(|| record.raw_value(name)) {
                         Some(value) => part.push_raw(VALUE.as_bytes(), value),
                         None => part.push(VALUE, Value::Null),
                     }
@@ -122,7 +149,8 @@ impl Operator for Split {
                 let not_a_list = || format!("the field `{name}` is not a list");
                 let Value::Json(list) = record.require(name)? else { return Err(not_a_list()) };
                 let items: Vec<&RawValue> = serde_json::from_str(list).map_err(|_| not_a_list())?;
-                let stem = stem(record, |field| field.is(name), items.len(), out)?;
+                let stem =
+                    stem((record, std::slice::from_ref(name)), |field| field.is(name), items.len(), out)?;
                 let part = |(index, item): (usize, &RawValue)| {
                     let mut part = RecordBuilder::new(stem.size() + 64);
                     part.push(FIELD, Value::Text(name));

@@ -2,7 +2,7 @@
 
 use weir_model::{
     catalog::{
-        Settings,
+        FieldUse, Settings,
         settings::{count, distinct_names, required_text},
     },
     reader::Fields,
@@ -15,13 +15,27 @@ use super::{
     settings::max_keys,
 };
 use crate::api::{
-    Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out,
+    Build, BuildArgs, BuiltOperator, Config, Input, Kind, Manual, Operator, Out,
     state::{State, write_key},
     stored_rank,
 };
 
 pub const KIND: Kind =
-    Kind::new("window-average", "Emits every Nth record of a key, with means for readings", read);
+    Kind::new("window-average", "Emits every Nth record of a key, with means for readings", read)
+        .described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "After every `size` records of a key, emits the last of them with `fields` replaced by their \
+        means. A window that has not filled emits nothing. An update of `key` or `size` drops the state.\n\n\
+        When its input ends, `weir run` also emits each window that is not full, with only the key and \
+        the means.",
+    example: "{key: sensor, fields: [temperature], size: 10}",
+    settings: &[
+        ("key", "The one field by which records are grouped. Its values are compared as text."),
+        ("fields", "The numeric fields to average. Null and missing values are passed over."),
+        ("size", "The number of records in a window."),
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct WindowAverageSettings {
@@ -40,6 +54,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for WindowAverageSettings {
+    fn fields(&self) -> FieldUse {
+        FieldUse::passing().reading("key", [&self.key]).reading("fields", &self.fields)
+    }
+
     fn has_state(&self) -> bool {
         true
     }
@@ -134,6 +152,24 @@ impl Operator for WindowAverage {
             self.open.take(&self.key)?;
         }
         Ok(())
+    }
+
+    /// The last record is not kept, so that of a window which is not full has only the key and the means.
+    fn on_end(&mut self, out: &mut Out) -> bool {
+        let Some(key) = self.open.next_of_all() else { return false };
+        if let Ok(Some(window)) = self.open.take(&key) {
+            let text = crate::api::state::texts_of(&key).concat();
+            let key = Value::parse_number(&text)
+                .filter(|number| number.key() == text)
+                .unwrap_or(Value::Text(&text));
+            let means: Vec<_> =
+                window.means(&self.config.fields).map(|(field, mean)| (field, Value::float(mean))).collect();
+            out.push_as(
+                stored_rank(window.priority),
+                weir_record::Record::from_iter([(self.config.key.as_str(), key)]).with(&means),
+            );
+        }
+        true
     }
 
     fn show(&mut self, query: &pb::StateQuery) -> anyhow::Result<Vec<pb::StateEntry>> {

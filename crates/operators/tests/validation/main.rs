@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod admission;
+mod fields;
 mod files;
 mod objectives;
 mod template;

@@ -172,6 +172,9 @@ fn write_point(settings: &LineProtocol, record: &Record, out: &mut Vec<u8>) -> R
         None => matches!(value, Value::Text(_)),
     };
     let (mut tags, fields): (Vec<_>, Vec<_>) = record.fields().filter(is_data).partition(is_tag);
+    let is_nested = |tag: &&String| crate::is_path(tag) && record.fields().all(|(name, _)| name != *tag);
+    let nested = settings.tags.iter().flatten().filter(is_nested);
+    tags.extend(nested.filter_map(|tag| Some((tag.as_str(), record.get(tag)?))).filter(is_data));
     tags.sort_unstable_by_key(|(name, _)| *name);
     for (name, value) in tags.into_iter().filter(|(_, value)| *value != Value::Text("")) {
         out.push(b',');

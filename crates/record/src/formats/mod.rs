@@ -21,6 +21,16 @@ const LEFT_OUT: &str = "this build of Weir cannot use that format here";
 pub struct BadRow {
     pub reason: String,
     pub text: String,
+    /// This is what it takes to read the row again, beside its text and its source's settings.
+    pub context: Option<Box<RowContext>>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct RowContext {
+    /// A row of CSV stood under this header.
+    pub columns: Vec<String>,
+    /// Its source would have added these fields.
+    pub added: Option<crate::Record>,
 }
 
 impl BadRow {
@@ -28,7 +38,11 @@ impl BadRow {
         let row = row.strip_suffix(b"\n").unwrap_or(row);
         // Of a row that is too long, only the start was ever read.
         let kept = if row.len() > lines::LONGEST_ROW { &row[..1024] } else { row };
-        BadRow { reason, text: String::from_utf8_lossy(kept).into_owned() }
+        BadRow { reason, text: String::from_utf8_lossy(kept).into_owned(), context: None }
+    }
+
+    pub fn context(&mut self) -> &mut RowContext {
+        self.context.get_or_insert_default()
     }
 
     /// Prefixes the reason with the place that the row came from.

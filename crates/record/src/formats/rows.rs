@@ -82,7 +82,11 @@ impl<R: Read + Seek> Rows<R> {
     pub fn read(&mut self, out: &mut Vec<Record>) -> io::Result<Option<Result<(), BadRow>>> {
         if let Some(table) = &mut self.table {
             let row = table.next(&mut self.lines)?;
-            let bad = |reason| BadRow::new(reason, table.row());
+            let bad = |reason| {
+                let mut bad = BadRow::new(reason, table.row());
+                bad.context().columns = table.columns.clone();
+                bad
+            };
             return Ok(row.map(|row| row.map(|record| out.extend(record)).map_err(bad)));
         }
         if let Some(record) = self.lines.read_in_place(|text| self.shape.fit(text))? {

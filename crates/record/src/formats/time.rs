@@ -1,21 +1,14 @@
-//! Reads dates and times.
+//! Converts between times and the values of fields.
 
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use jiff::{Timestamp, civil::DateTime, fmt::strtime, tz::TimeZone};
-use weir_model::catalog::TimeUnit;
+use jiff::{Timestamp, tz::TimeZone};
+use weir_model::{
+    catalog::TimeUnit,
+    time::{likely_unit, parse},
+};
 
 use crate::Value;
-
-/// From 2001 on, a time has a different number of digits in each unit. Smaller numbers are milliseconds.
-fn likely_unit(number: f64) -> TimeUnit {
-    match number.abs() {
-        1e9..1e11 => TimeUnit::Seconds,
-        1e14..1e17 => TimeUnit::Micros,
-        1e17.. => TimeUnit::Nanos,
-        _ => TimeUnit::Millis,
-    }
-}
 
 /// Reads a number since the Unix epoch, or a text that is in `zone` unless it has an offset.
 pub fn of_value(value: Value, unit: Option<TimeUnit>, zone: &TimeZone) -> Option<Timestamp> {
@@ -50,39 +43,4 @@ pub fn to_value(time: Timestamp) -> Value<'static> {
         0 => Value::Integer(time.as_millisecond()),
         nanos => Value::Float(time.as_millisecond() as f64 + f64::from(nanos) / 1e6),
     }
-}
-
-/// Parses other spellings that can mean only one day. Those with slashes are ambiguous, so they are left out.
-fn spelt_out(text: &str) -> Option<DateTime> {
-    let dates = ["%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"];
-    let formats =
-        dates.iter().flat_map(|date| [" %H:%M:%S%.f", " %H:%M", ""].map(|time| format!("{date}{time}")));
-    // `%Y` takes a year of two digits literally, so such years are refused.
-    formats
-        .filter_map(|format| DateTime::strptime(format, text.trim()).ok())
-        .find(|local| local.year() >= 1000)
-}
-
-/// Returns the moments that the text can stand for, the earlier first. They differ in the hour that comes
-/// twice when summer time ends. The default format is like 2026-03-01 14:30:00, with or without an offset.
-pub fn parse(text: &str, format: Option<&str>, zone: &TimeZone) -> Option<[Timestamp; 2]> {
-    let local: DateTime = match format {
-        Some(format) => {
-            let parts = strtime::parse(format, text.trim()).ok()?;
-            match parts.to_timestamp() {
-                Ok(moment) => return Some([moment; 2]),
-                Err(_) => parts.to_datetime().ok()?,
-            }
-        }
-        None => {
-            let (plain, text) = (text.trim_end_matches(" UTC").replace('/', "-"), text);
-            match plain.parse() {
-                Ok(moment) => return Some([moment; 2]),
-                Err(_) if text.ends_with(" UTC") => return parse(&plain, None, &TimeZone::UTC),
-                Err(_) => plain.parse().ok().or_else(|| spelt_out(text))?,
-            }
-        }
-    };
-    let moments = zone.to_ambiguous_timestamp(local);
-    Some([moments.compatible().ok()?, moments.later().ok()?])
 }

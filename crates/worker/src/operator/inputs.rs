@@ -50,7 +50,31 @@ pub struct Inputs {
     pub survey: Survey,
 }
 
+/// This names where an event has come from, as the fields of [`Input`] do.
+pub struct SentBy<'a> {
+    pub sender: &'a str,
+    pub operator: &'a str,
+    pub hash: u64,
+    pub instance: Option<&'a str>,
+}
+
+impl SentBy<'_> {
+    pub fn named(sender: &str) -> SentBy<'_> {
+        SentBy { sender, operator: operator_of(sender), hash: origin_of(sender), instance: None }
+    }
+}
+
 impl Input {
+    #[inline(always)]
+    pub fn sent_by(&self) -> SentBy<'_> {
+        SentBy {
+            sender: &self.sender,
+            operator: &self.operator,
+            hash: self.hash,
+            instance: self.instance.as_deref(),
+        }
+    }
+
     fn precedes(&self, other: &Input) -> bool {
         self.operator == other.operator && self.inbox.sender.incarnation < other.inbox.sender.incarnation
     }

@@ -33,6 +33,8 @@ pub struct Activity {
     /// `watched` names the outputs that someone is watching. `tapped` has their events and all dead letters.
     pub watched: Vec<String>,
     pub tapped: Vec<(Arc<str>, Event)>,
+    /// These are for the agent to keep.
+    pub dead_letters: Vec<pb::DeadLetter>,
 }
 
 impl Activity {

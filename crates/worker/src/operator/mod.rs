@@ -12,6 +12,7 @@ pub mod outputs;
 mod partition;
 pub mod poison;
 pub mod progress_tracker;
+pub mod redrive;
 pub mod rescaling;
 pub mod running;
 pub mod slice;

@@ -285,11 +285,13 @@ fn classify(rule: &Classifier, record: &Record, inherited: Rank) -> Result<Rank,
         |name: &str| priority::named(name).ok_or_else(|| format!("`{name}` is not high, medium or low"));
     match rule {
         Classifier::Fixed(priority) => Ok(*priority),
-        Classifier::Field(name) => match record.get(name) {
-            None | Some(Value::Null) => Ok(inherited),
-            Some(Value::Bool(urgent)) => Ok(if urgent { HIGH } else { inherited }),
-            Some(value) => named(&value.key()),
-        },
+        Classifier::Field(name) => {
+            match record.revealing(std::slice::from_ref(name)).as_ref().unwrap_or(record).get(name) {
+                None | Some(Value::Null) => Ok(inherited),
+                Some(Value::Bool(urgent)) => Ok(if urgent { HIGH } else { inherited }),
+                Some(value) => named(&value.key()),
+            }
+        }
         Classifier::Expression(rule) => match expression::evaluate(rule, record)? {
             expression::Value::Null => Ok(inherited),
             expression::Value::Bool(urgent) => Ok(if urgent { HIGH } else { inherited }),

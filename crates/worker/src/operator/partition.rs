@@ -15,12 +15,15 @@ fn scatter(event: &Event) -> u64 {
     key_hash(&event.cause().receipt().to_le_bytes())
 }
 
+fn key_of(fields: &[String], event: &Event, key: &mut Vec<u8>) -> Result<(), String> {
+    write_key(fields, &event.record, key)
+        .or_else(|reason| write_key(fields, &event.record.revealing(fields).ok_or(reason)?, key))
+}
+
 /// Events that lack the key all go to one replica, which keeps their order or rejects them. `key` is only a buffer.
 pub fn group_of(division: &Division, event: &Event, key: &mut Vec<u8>) -> u32 {
     match division {
-        Division::ByKey(fields) => {
-            write_key(fields, &event.record, key).map_or(0, |()| key_group(key_hash(key)))
-        }
+        Division::ByKey(fields) => key_of(fields, event, key).map_or(0, |()| key_group(key_hash(key))),
         Division::Evenly => key_group(scatter(event)),
     }
 }
@@ -39,7 +42,7 @@ impl HotKey {
             return;
         }
         let mut key = Vec::new();
-        write_key(fields, &event.record, &mut key).unwrap_or_else(|_| key.clear());
+        key_of(fields, event, &mut key).unwrap_or_else(|_| key.clear());
         key.truncate(200);
         *self.counts.entry(key).or_default() += 1;
         self.samples += 1;

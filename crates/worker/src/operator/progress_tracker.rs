@@ -27,6 +27,8 @@ pub struct ProgressTracker {
     pub stretch: Option<LiveInterval>,
     /// This is when a source must next show that it is live.
     pub probe_at: Option<Nanos>,
+    /// Its input has ended, and it has closed its windows since.
+    pub has_closed: bool,
 }
 
 /// Skips each instance that has left, and so has no node, once its last events are handled.
@@ -43,6 +45,7 @@ impl ProgressTracker {
             asked: None,
             stretch: None,
             probe_at: None,
+            has_closed: false,
         }
     }
 
@@ -90,6 +93,13 @@ impl ProgressTracker {
             self.stretch =
                 LiveInterval::common(live_inputs(inboxes).map(|(_, inbox)| of_input(inbox).0), now);
         }
+        // More instances may join a fleet-wide operator at any time.
+        let may_end = || {
+            !plan.is_first
+                && plan.inputs.keys().all(|sender| !sender.contains('/'))
+                && inboxes.queued_events() == 0
+        };
+        self.stretch.iter_mut().for_each(|own| own.has_ended = own.has_ended && is_survey && may_end());
         if !operator.watches_each_input() {
             return self.clock.read(self.stretch, interval, now);
         }
@@ -116,6 +126,8 @@ impl ProgressTracker {
         let interval = self.own_interval.into_iter().chain(downstream).min();
         self.want(interval, inboxes, now);
         self.stretch.take_if(|_| !operator.is_drained());
+        let may_emit = timeout.is_some() && !self.has_closed;
+        self.stretch.iter_mut().for_each(|own| own.has_ended &= !may_emit);
     }
 
     /// Asks for reports at this interval, or for none. An input at rest has been asked, unless that is new.
@@ -138,6 +150,7 @@ impl ProgressTracker {
         if let Some(until) = source.caught_up_until(now) {
             self.stretch.get_or_insert(LiveInterval::at(until)).extend(until, interval);
         }
+        self.stretch.iter_mut().for_each(|own| own.has_ended = source.finished());
     }
 
     /// Returns an input whose outage keeps a timer from running.

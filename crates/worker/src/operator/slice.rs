@@ -2,6 +2,7 @@
 
 use parking_lot::Mutex;
 use weir_model::{
+    catalog::Decoding,
     faults,
     pipeline::priority::{HIGH, MEDIUM, RANKS, Rank, Ration},
 };
@@ -11,21 +12,22 @@ use weir_operators::api::{
     delivered::Delivered,
 };
 use weir_proto::v1 as pb;
-use weir_record::{Record, Value};
+use weir_record::{Record, Value, formats::BadRow};
 
 use super::{
     dead_letter,
     health::{self, Health},
-    inputs::{self, Inputs},
+    inputs::{self, Inputs, SentBy},
     meter::Activity,
     ordering::Ordering,
     outputs::Outputs,
     partition::HotKey,
     poison::PoisonDetector,
+    redrive::{self, Redriven},
 };
 use crate::{
     state::Store,
-    stream::event::{Event, derive_origin},
+    stream::event::{Event, derive_origin, origin_of},
 };
 
 /// With the rest of its batch, a record has to fit in one message between two agents.
@@ -59,6 +61,7 @@ pub struct Slice<'a> {
     pub is_sink: bool,
     pub is_last: bool,
     pub id_field: Option<&'a str>,
+    pub paths: &'a [String],
 
     pub allowance: WorkBudget,
     pub outputs: &'a mut Outputs,
@@ -94,7 +97,7 @@ impl Slice<'_> {
             if let Some((fields, hot_key)) = &mut self.hot_key {
                 hot_key.sample(fields, &event, is_slow);
             }
-            if let Some(event) = self.handle(operator, input, event, out) {
+            if let Some(event) = self.handle(operator, &input.sent_by(), event, out) {
                 input.inbox.put_back(lane, event);
                 break;
             }
@@ -132,7 +135,7 @@ impl Slice<'_> {
     fn handle(
         &mut self,
         operator: &mut dyn Operator,
-        from: &inputs::Input,
+        from: &SentBy,
         mut event: Event,
         out: &mut Out,
     ) -> Option<Event> {
@@ -140,7 +143,7 @@ impl Slice<'_> {
             self.count_input(event.wire_bytes());
             return None;
         }
-        let (sender, branch) = (if self.sees_replicas { &from.sender } else { &from.operator }, event.branch);
+        let (sender, branch) = (if self.sees_replicas { from.sender } else { from.operator }, event.branch);
         if let Some(field) = self.id_field {
             event.record = event.record.with(&[(field, Value::Text(&event.cause().id()))]);
         }
@@ -152,13 +155,14 @@ impl Slice<'_> {
         }
         self.count_input(event.wire_bytes());
         self.notice(event.cause());
-        self.health.look_at(&event.record);
+        let revealed = if self.paths.is_empty() { None } else { event.record.revealing(self.paths) };
+        let record = revealed.as_ref().unwrap_or(&event.record);
+        self.health.look_at(record);
         if self.marks_branches {
             event.branch = derive_origin(from.hash, event.branch.into()) as u32;
         }
         out.caused_by(event.cause());
-        let (rejected_before, input) =
-            (self.totals.rejected, Input { record: &event.record, sender, time: self.time });
+        let (rejected_before, input) = (self.totals.rejected, Input { record, sender, time: self.time });
         let outcome = match self.poison {
             None => operator.process(&input, out),
             Some(poison) => poison.begin(&event).and_then(|()| operator.process(&input, out)),
@@ -173,8 +177,7 @@ impl Slice<'_> {
                     (self.totals.events_in - 1, self.activity.events_in - 1);
                 return Some(Event { branch, ..event });
             }
-            out.reject(reason, event.record);
-            self.pass_on(out);
+            self.reject_input(reason, event.record, sender, out);
         } else if passes && event.record.size() <= LARGEST_RECORD {
             self.emit(event.cause(), 0, MAIN, event.record);
         } else if passes {
@@ -188,7 +191,7 @@ impl Slice<'_> {
             self.pass_on(out);
         }
         self.poison.inspect(|poison| poison.end());
-        if let Some(instance) = &from.instance {
+        if let Some(instance) = from.instance {
             // The lookup comes first, so that only an instance's first event copies its name.
             let own = match self.totals.from_instances.get_mut(instance) {
                 Some(own) => own,
@@ -211,6 +214,75 @@ impl Slice<'_> {
             }
         }
         None
+    }
+
+    #[cold]
+    fn reject_input(&mut self, reason: String, record: Record, sender: &str, out: &mut Out) {
+        out.reject(reason, record);
+        self.pass_on(out);
+        self.activity
+            .dead_letters
+            .last_mut()
+            .into_iter()
+            .for_each(|letter| letter.sender = sender.to_owned());
+    }
+
+    /// Returns whether there is CPU and room for output that no event in a lane has caused.
+    fn may_go_out_of_turn(&self) -> bool {
+        self.allowance.ration == Ration::All
+            && self.outputs.room() == [true; RANKS]
+            && self.ordering.replay.is_empty()
+    }
+
+    /// Hands the operator dead letters that were sent again, and returns whether it could take more at once.
+    pub fn redrive(&mut self, operator: &mut dyn Operator, redriven: &mut Redriven, out: &mut Out) -> bool {
+        for _ in 0..self.allowance.events {
+            let may = self.may_go_out_of_turn() && operator.has_room();
+            let Some(letter) = redriven.pending.pop_front_if(|_| may) else { return false };
+            self.ordering.is_timed = true;
+            match redrive::event_of(&letter, self.now) {
+                Ok(event) => {
+                    if self.handle(operator, &SentBy::named(&letter.sender), event, out).is_some() {
+                        redriven.pending.push_front(letter);
+                        return false;
+                    }
+                }
+                Err(bad) => self.reject_row(redrive::cause_of(&letter, self.now), 0, bad),
+            }
+        }
+        true
+    }
+
+    /// Does for a source what [`Slice::redrive`] does for other operators.
+    pub fn read_again(&mut self, decoding: Option<&Decoding>, redriven: &mut Redriven) -> bool {
+        for _ in 0..self.allowance.events {
+            let may = self.may_go_out_of_turn();
+            let Some(letter) = redriven.pending.pop_front_if(|_| may) else { return false };
+            let cause = redrive::cause_of(&letter, self.now);
+            self.ordering.is_timed = true;
+            self.count_input(0);
+            for (index, row) in redrive::read(&letter, decoding).into_iter().enumerate() {
+                match row {
+                    Ok(record) => _ = self.emit(cause, index, MAIN, record),
+                    Err(bad) => self.reject_row(cause, index, bad),
+                }
+            }
+        }
+        true
+    }
+
+    /// Closes windows at the end of the input. Returns whether more can be closed at once, or `None` if all are.
+    pub fn close_windows(&mut self, operator: &mut dyn Operator, out: &mut Out) -> Option<bool> {
+        for _ in 0..self.allowance.events {
+            if !self.may_go_out_of_turn() {
+                return Some(false);
+            }
+            out.caused_by(Cause { born: self.now, ..Out::default().cause });
+            operator.on_end(out).then_some(())?;
+            self.ordering.is_timed = true;
+            self.pass_on(out);
+        }
+        Some(true)
     }
 
     /// Fires the timers that are due by `time`, and returns whether more may be due.
@@ -290,7 +362,7 @@ impl Slice<'_> {
             self.count_input(row.bytes);
             self.activity.read_late_nanos += clock::age(row.due, self.now) as f64;
             if let Some(bad) = row.rejection {
-                self.reject(cause, 0, bad.reason, Value::Text(&bad.text));
+                self.reject_row(cause, 0, bad);
             }
             for (index, record) in records.drain(..).enumerate() {
                 if !has_scouted
@@ -331,7 +403,18 @@ impl Slice<'_> {
 
     fn reject(&mut self, cause: Cause, index: usize, reason: String, evidence: Value) {
         let letter = dead_letter::write(self.totals, self.name, reason, evidence);
+        let id = derive_origin(derive_origin(cause.receipt(), origin_of(self.name)), index as u64);
+        self.activity.dead_letters.push(dead_letter::to_keep(&letter, id, cause));
         self.outputs.emit(cause, index, REJECTED, letter, self.activity);
+    }
+
+    #[cold]
+    fn reject_row(&mut self, cause: Cause, index: usize, BadRow { reason, text, context }: BadRow) {
+        self.reject(cause, index, reason, Value::Text(&text));
+        if let Some((letter, context)) = self.activity.dead_letters.last_mut().zip(context) {
+            (letter.columns, letter.added) =
+                (context.columns, context.added.map(|added| added.json()).unwrap_or_default());
+        }
     }
 
     #[cold]

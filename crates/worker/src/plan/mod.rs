@@ -63,6 +63,10 @@ pub struct Plan {
     pub guarded: bool,
     /// Sources read nothing, and timers wait.
     pub quiesced: bool,
+    /// A user holds the sources, and all else goes on.
+    pub is_paused: bool,
+    /// These are the nested fields that the operator reads.
+    pub paths: Vec<String>,
     /// This is a hash of the pipeline.
     pub definition: u64,
     /// An update is on trial until it is known to start. Meanwhile an operator that it changes is held and
@@ -335,6 +339,8 @@ fn own_plans(deployment: &pb::Deployment, node: &str) -> Result<Vec<(String, Pla
             written: Arc::new(written.clone()),
             generation: deployment.generation,
             quiesced: deployment.quiesce_round > 0,
+            is_paused: deployment.paused,
+            paths: spec.config.settings().paths(),
             incarnation: ownership.instance,
             epoch: ownership.epoch,
             spec,

@@ -191,6 +191,25 @@ impl Shared {
         self.write_to_agent(outgoing);
     }
 
+    fn answer(&self, id: u64, state: pb::ReplicaState) {
+        self.tell_agent(from_worker::Message::Inspected(wire::Inspected { id, state: Some(state) }));
+    }
+
+    /// Gives dead letters to the agent, in messages that stay well below the largest.
+    fn hand_over(&self, dead_letters: Vec<pb::DeadLetter>) {
+        let (mut letters, mut bytes, count) = (Vec::new(), 0, dead_letters.len());
+        for (letter, number) in dead_letters.into_iter().zip(1..) {
+            bytes += prost::Message::encoded_len(&letter);
+            letters.push(letter);
+            if bytes >= 1 << 20 || number == count {
+                bytes = 0;
+                self.tell_agent(from_worker::Message::DeadLetters(wire::DeadLetters {
+                    letters: std::mem::take(&mut letters),
+                }));
+            }
+        }
+    }
+
     fn write_to_agent(&self, outgoing: Outgoing) {
         // An operator with nothing to send must not wait for one that is sending.
         if !outgoing.is_empty() {
@@ -344,7 +363,12 @@ impl Worker {
                     self.sample()
                 }
                 to_worker::Message::Inspect(inspect) => {
-                    let member = inspect.query.as_ref().and_then(|query| self.members.get(&query.operator));
+                    let name = inspect
+                        .query
+                        .as_ref()
+                        .map(|own| &own.operator)
+                        .or(inspect.redrive.as_ref().map(|own| &own.operator));
+                    let member = name.and_then(|name| self.members.get(name));
                     member
                         .inspect(|member| member.handle.order(|commands| commands.inspections.push(inspect)));
                 }

@@ -108,6 +108,7 @@ impl Member {
                 sizer: SliceSizer { events: FEWEST_EVENTS, served_at: 0 },
                 reported: (pb::OperatorStatus::default(), Nanos::MIN),
                 taps: Taps::default(),
+                redrive: None,
                 bookkeeping: Bookkeeping::default(),
 
                 fusable: Default::default(),
@@ -175,6 +176,8 @@ pub struct Runner {
     sizer: SliceSizer,
     reported: (pb::OperatorStatus, Nanos),
     taps: Taps,
+    /// The question with this id is answered once its dead letters have been handled.
+    redrive: Option<u64>,
     bookkeeping: Bookkeeping,
 
     /// The rest is what the run queue asks about. It may not call the logic, so each turn leaves the answers.
@@ -228,7 +231,11 @@ impl Runner {
         timer: &mut TurnTimer,
     ) -> bool {
         let Commands { plan, stop, written, inspections, receipts, cut } = commands;
-        let has_commands = plan.is_some() || written.is_some() || !receipts.is_empty() || cut.is_some();
+        let has_commands = plan.is_some()
+            || !inspections.is_empty()
+            || written.is_some()
+            || !receipts.is_empty()
+            || cut.is_some();
         let mail_bytes: usize = mail.iter().map(|envelope| envelope.events.bytes.len()).sum();
         self.woken.swap(false, Ordering::AcqRel);
         if plan.is_some() {
@@ -247,9 +254,14 @@ impl Runner {
         if let Some(task) = &mut self.task {
             written.inspect(|generation| task.on_written(*generation, now));
             receipts.iter().for_each(|receipt| task.on_safe(receipt, now));
-            for wire::Inspect { id, query } in inspections {
-                let state = Some(task.inspect(&query.unwrap_or_default()));
-                self.shared.tell_agent(from_worker::Message::Inspected(wire::Inspected { id, state }));
+            for wire::Inspect { id, query, redrive } in inspections {
+                match redrive.map(|letters| task.redrive(letters)) {
+                    Some(Ok(())) => self.redrive = Some(id),
+                    Some(Err(error)) => {
+                        self.shared.answer(id, pb::ReplicaState { error, ..Default::default() })
+                    }
+                    None => self.shared.answer(id, task.inspect(&query.unwrap_or_default())),
+                }
             }
             for envelope in mail {
                 if envelope.events.count > 0 {
@@ -327,6 +339,10 @@ impl Runner {
         let (shared, now) = (&self.shared, self.stepped_at);
         for tapped in self.taps.show(&self.name, &shared.node, std::mem::take(&mut activity.tapped), now) {
             shared.tell_agent(from_worker::Message::Tapped(tapped));
+        }
+        shared.hand_over(std::mem::take(&mut activity.dead_letters));
+        if let Some(id) = self.redrive.take_if(|_| self.task.as_ref().is_some_and(Task::has_redriven)) {
+            shared.answer(id, pb::ReplicaState::default());
         }
         shared.report_strain(now, activity.endangered);
         // A program's calls take little of this thread's CPU, and a move must not wait long for one.

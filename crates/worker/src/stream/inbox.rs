@@ -47,6 +47,7 @@ pub struct Inbox {
     pub clock: LiveClock,
     /// `vouched` is the last report whose events are all handled. `reports` still wait behind events.
     vouched: Option<LiveInterval>,
+    vouched_ends: Vec<u64>,
     reports: VecDeque<(Vec<u64>, LiveInterval)>,
     /// This is how often the inbox wants progress reports, and when to ask again if none comes.
     wanted: Option<(Nanos, Nanos)>,
@@ -165,6 +166,7 @@ impl Inbox {
             is_fused: false,
             clock: LiveClock::new(snapshot.live_nanos, cut_at),
             vouched: None,
+            vouched_ends: Vec::new(),
             reports: VecDeque::new(),
             wanted: None,
             ends: None,
@@ -368,7 +370,7 @@ impl Inbox {
         let [since, until] =
             [progress.since_nanos, progress.until_nanos].map(|age| clock::birth(age, sent_at));
         self.reports.truncate(MOST_REPORTS - 1);
-        self.reports.push_back((progress.ends, LiveInterval { since, until }));
+        self.reports.push_back((progress.ends, LiveInterval { since, until, has_ended: progress.has_ended }));
     }
 
     /// Asks the sender for reports at that interval, or for none.
@@ -389,10 +391,13 @@ impl Inbox {
                 .zip(ends)
                 .all(|(lane, end)| lane.received.saturating_sub(lane.queue.len() as u64) >= *end)
         };
-        while let Some((_, stretch)) = self.reports.pop_front_if(has_passed) {
-            self.vouched = Some(stretch);
+        while let Some((ends, stretch)) = self.reports.pop_front_if(has_passed) {
+            (self.vouched, self.vouched_ends) = (Some(stretch), ends);
         }
-        self.vouched
+        // An update can give a source more to read.
+        let has_no_more =
+            || self.lanes.iter().zip(&self.vouched_ends).all(|(lane, end)| lane.received == *end);
+        self.vouched.map(|own| LiveInterval { has_ended: own.has_ended && has_no_more(), ..own })
     }
 
     /// Sends credit at the next chance. With `rewind`, it asks again for all that it lacks.

@@ -32,11 +32,13 @@ pub fn longest_gap(interval: Nanos) -> Nanos {
 pub struct LiveInterval {
     pub since: Nanos,
     pub until: Nanos,
+    /// No event will follow, since every source has come to the end of its input.
+    pub has_ended: bool,
 }
 
 impl LiveInterval {
     pub fn at(moment: Nanos) -> LiveInterval {
-        LiveInterval { since: moment, until: moment }
+        LiveInterval { since: moment, until: moment, has_ended: false }
     }
 
     /// Extends the live interval of a source that is probed once in each `interval`. A longer gap restarts it.
@@ -49,11 +51,12 @@ impl LiveInterval {
 
     /// Returns the time that all the stretches cover, or `None` if any is missing.
     pub fn common(mut all: impl Iterator<Item = Option<LiveInterval>>, now: Nanos) -> Option<LiveInterval> {
-        let always = LiveInterval { since: now - longest_gap(INTERVALS.1), until: now };
+        let always = LiveInterval { since: now - longest_gap(INTERVALS.1), until: now, has_ended: true };
         all.try_fold(always, |common, own| {
             own.map(|own| LiveInterval {
                 since: common.since.max(own.since),
                 until: common.until.min(own.until),
+                has_ended: common.has_ended && own.has_ended,
             })
         })
     }
@@ -82,7 +85,7 @@ impl LiveClock {
         let gap = interval.map_or(0, longest_gap);
         match stretch.filter(|stretch| stretch.until > self.until) {
             _ if interval.is_none() => self.until = now,
-            Some(LiveInterval { since, until }) => {
+            Some(LiveInterval { since, until, .. }) => {
                 if now - until <= LONGEST_LAG && until - self.until <= gap {
                     self.vouched += (until - self.until.max(since)).max(0);
                 }

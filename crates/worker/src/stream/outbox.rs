@@ -54,6 +54,7 @@ pub struct Outbox {
     /// These are how often the receiver wants progress reports, and the end of the last live interval reported.
     pub progress_interval: Option<Nanos>,
     vouched_until: Nanos,
+    has_told_of_end: bool,
 }
 
 /// A mark says which events a checkpoint settles, once the checkpoint is safe.
@@ -101,6 +102,7 @@ impl Outbox {
             sync_at: Some(Nanos::MIN),
             progress_interval: None,
             vouched_until: Nanos::MIN,
+            has_told_of_end: false,
         }
     }
 
@@ -410,16 +412,22 @@ impl Outbox {
 
     /// Returns the progress report that is due. There is none while events are spooled, since those have no
     /// numbers yet.
-    pub fn vouch(&mut self, LiveInterval { since, until }: LiveInterval, now: Nanos) -> Option<Body> {
-        let is_due = until >= self.vouched_until.saturating_add(self.progress_interval? / 2);
+    pub fn vouch(
+        &mut self,
+        LiveInterval { since, until, has_ended }: LiveInterval,
+        now: Nanos,
+    ) -> Option<Body> {
+        let is_due = until >= self.vouched_until.saturating_add(self.progress_interval? / 2)
+            || (has_ended && !self.has_told_of_end);
         (is_due && self.spools().all(Spool::is_empty)).then(|| {
-            self.vouched_until = until;
+            (self.vouched_until, self.has_told_of_end) = (until, has_ended);
             Body::Progress(pb::Progress {
                 series: self.series,
                 run: self.run,
                 since_nanos: clock::age(since, now),
                 until_nanos: clock::age(until, now),
                 ends: self.lanes.iter().map(Lane::end).collect(),
+                has_ended,
             })
         })
     }

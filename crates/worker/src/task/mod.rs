@@ -398,6 +398,22 @@ impl Task {
         status
     }
 
+    /// Takes dead letters as input. The error says why it cannot now.
+    pub fn redrive(&mut self, request: pb::Redrive) -> Result<(), String> {
+        let is_owner = self.is_owner();
+        let running = self.running.as_mut().filter(|_| is_owner).ok_or("it does not run there now")?;
+        if !running.redriven.pending.is_empty() {
+            return Err("it has yet to handle the letters that it was given before".to_owned());
+        }
+        running.redriven.accept(request, self.plan.division.as_ref());
+        self.checkpointing.is_asked = true;
+        Ok(())
+    }
+
+    pub fn has_redriven(&self) -> bool {
+        self.running.as_ref().is_some_and(|running| running.redriven.is_done())
+    }
+
     /// Describes what the operator holds.
     pub fn inspect(&mut self, query: &pb::StateQuery) -> pb::ReplicaState {
         let mut state = pb::ReplicaState {

@@ -3,7 +3,7 @@
 pub mod apply;
 pub mod approve;
 pub mod control_loop;
-mod converge;
+pub mod converge;
 pub mod drain;
 pub mod enact;
 pub mod engines;
@@ -11,6 +11,7 @@ pub mod executor;
 pub mod failover;
 mod instance;
 pub mod migrate;
+pub mod pause;
 mod quiesce;
 pub mod remove;
 mod rescale;

@@ -10,8 +10,8 @@ use weir_model::{
 };
 use weir_proto::v1::{self as pb, ApplyResult, Right};
 
-use super::{Api, actor::Actor, audit::as_asked, decisions, enrolment};
-use crate::act::{apply, approve, drain, migrate, remove};
+use super::{Api, actor::Actor, audit::as_asked, dead_letters, decisions, enrolment};
+use crate::act::{apply, approve, drain, migrate, pause, remove};
 
 const FLEET: &str = "fleet";
 
@@ -154,6 +154,25 @@ pub async fn release(api: &Api, actor: Actor, request: pb::ReleaseOperatorReques
         migrate::set_held(executor.cluster(), PipelineName::of(&pipeline), OperatorName::of(&operator), false)
     };
     api.audited(entries, as_asked, change).await
+}
+
+pub async fn pause(
+    api: &Api,
+    actor: Actor,
+    request: pb::PausePipelineRequest,
+) -> Result<pb::PausePipelineResponse, Status> {
+    let entries = reach(api, &actor, if request.resume { "resume" } else { "pause" }, &request.pipeline, "")?;
+    api.audited(entries, as_asked, pause::set(api.executor.clone(), request)).await
+}
+
+pub async fn redrive(
+    api: &Api,
+    actor: Actor,
+    request: pb::RedriveDeadLettersRequest,
+) -> Result<pb::RedriveDeadLettersResponse, Status> {
+    let entries = reach(api, &actor, "redrive", &request.pipeline, "")?;
+    let change = dead_letters::redrive(api.clone(), request);
+    api.audited(entries, |done, _| Some(format!("{} dead letters", done.redriven)), change).await
 }
 
 pub async fn approve(api: &Api, actor: Actor, id: u64) -> Result<pb::Decision, Status> {

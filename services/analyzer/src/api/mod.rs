@@ -6,6 +6,7 @@ pub mod agents;
 pub mod audit;
 mod changes;
 pub mod dashboard;
+mod dead_letters;
 pub mod decisions;
 pub mod enrolment;
 mod fleet;
@@ -24,7 +25,7 @@ use futures_util::{StreamExt, stream::BoxStream};
 use parking_lot::Mutex;
 use tonic::{Request, Response, Status};
 use weir_mesh::{Shutdown, file_store::pieces};
-use weir_model::{ids::PipelineName, refusal};
+use weir_model::{files::Document, ids::PipelineName, refusal};
 use weir_proto::v1::{self as pb, Right, analyzer_service_server::AnalyzerService};
 
 use crate::{
@@ -233,6 +234,43 @@ impl AnalyzerService for Api {
         self.viewer(&request, "pipeline", pipeline)?;
         require([("query.operator", &query.clone().unwrap_or_default().operator)])?;
         state::get(self, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn list_dead_letters(
+        &self,
+        request: Request<pb::ListDeadLettersRequest>,
+    ) -> Reply<pb::ListDeadLettersResponse> {
+        self.viewer(&request, "pipeline", &request.get_ref().pipeline)?;
+        dead_letters::list(self, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn redrive_dead_letters(
+        &self,
+        request: Request<pb::RedriveDeadLettersRequest>,
+    ) -> Reply<pb::RedriveDeadLettersResponse> {
+        require([("pipeline", &request.get_ref().pipeline)])?;
+        changes::redrive(self, Actor::of(&request), request.into_inner()).await.map(Response::new)
+    }
+
+    async fn pause_pipeline(
+        &self,
+        request: Request<pb::PausePipelineRequest>,
+    ) -> Reply<pb::PausePipelineResponse> {
+        require([("pipeline", &request.get_ref().pipeline)])?;
+        changes::pause(self, Actor::of(&request), request.into_inner()).await.map(Response::new)
+    }
+
+    async fn read_pipeline(
+        &self,
+        request: Request<pb::ReadPipelineRequest>,
+    ) -> Reply<pb::ReadPipelineResponse> {
+        let (pb::ReadPipelineRequest { file_name, contents }, catalog) =
+            (request.into_inner(), self.executor.desired.state().catalog);
+        let read = || Document::decode(&format!("{file_name:.200}"), &contents)?.pipeline(catalog);
+        // A status travels in a header, which holds a few kilobytes.
+        let pipeline = tokio::task::block_in_place(read)
+            .map_err(|error| refusal::bad_field("contents", format!("{:.1000}", error.to_string())))?;
+        Ok(Response::new(pb::ReadPipelineResponse { pipeline: Some(pipeline) }))
     }
 
     async fn list_decisions(

@@ -70,7 +70,9 @@ pub async fn get(
             Some(_) => {}
         }
         let query = pb::StateQuery { operator: name.to_string(), limit, ..query.clone() };
-        let answer = tail::inspect(&executor.agents, tails, node, &deployment.uid, query).await;
+        let answer =
+            tail::inspect(&executor.agents, tails, node, &deployment.uid, &pb::watch::Subject::State(query))
+                .await;
         answer.ok_or_else(|| Status::unavailable(format!("the worker on {node} does not answer")))
     };
     let mut replicas = try_join_all(owners.into_iter().map(ask).collect::<Vec<_>>()).await?;

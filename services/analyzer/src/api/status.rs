@@ -158,6 +158,7 @@ impl<'a> View<'a> {
             finding,
             figures,
             rejections,
+            paused: deployment.paused,
             ..pipeline(executor, state, &executor.agents.statuses(), deployment)
         };
         if !problems.is_empty() {

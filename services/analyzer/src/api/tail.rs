@@ -68,15 +68,25 @@ impl TailSessions {
     }
 }
 
-/// Asks a node what one replica holds.
+pub async fn dead_letters(
+    agents: &Agents,
+    tails: &TailSessions,
+    node: &NodeName,
+    uid: &str,
+    query: pb::DeadLetterQuery,
+) -> Option<pb::DeadLetterPage> {
+    ask(agents, tails, node, uid, &Subject::DeadLetters(query)).await?.past.dead_letters
+}
+
+/// Asks one replica something, and waits for its answer.
 pub async fn inspect(
     agents: &Agents,
     tails: &TailSessions,
     node: &NodeName,
     uid: &str,
-    query: pb::StateQuery,
+    subject: &Subject,
 ) -> Option<pb::ReplicaState> {
-    let Answer { mut live, _call, .. } = ask(agents, tails, node, uid, &Subject::State(query)).await?;
+    let Answer { mut live, _call, .. } = ask(agents, tails, node, uid, subject).await?;
     timeout(ANSWER_WAIT, live.message()).await.ok()?.ok()??.state
 }
 
@@ -99,7 +109,7 @@ async fn ask(
 }
 
 /// Returns the deployment of that name and its instances. The list is never empty.
-fn parts(executor: &Executor, name: &PipelineName) -> Result<Vec<Arc<Deployment>>, Status> {
+pub fn parts(executor: &Executor, name: &PipelineName) -> Result<Vec<Arc<Deployment>>, Status> {
     let parts: Vec<_> = executor.desired.state().parts(name).cloned().collect();
     if parts.is_empty() { Ok(vec![executor.desired.deployment(name)?]) } else { Ok(parts) }
 }
@@ -224,7 +234,7 @@ async fn follow(
     };
     let has_it = |part: &&Arc<Deployment>| match subject {
         Subject::Tap(tap) => tap.operator.is_empty() || part.replicas_of(&tap.operator).next().is_some(),
-        Subject::Logs(_) | Subject::State(_) => true,
+        _ => true,
     };
     let (mut states, mut relays) = (cluster.desired.watch_state(), FuturesUnordered::new());
     let (mut watched, mut seen) = (BTreeSet::new(), BTreeSet::new());

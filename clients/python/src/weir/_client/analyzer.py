@@ -48,6 +48,23 @@ class Analyzer(Client):
         request = pb.ApplyPipelineRequest(pipeline=message, dry_run=dry_run, drop_state=drop_state)
         return self._call("ApplyPipeline", request, pb.ApplyPipelineResponse, CHANGE_SECONDS)
 
+    def read_pipeline(self, path: StrPath) -> Pipeline:
+        """Has the analyzer read and check a pipeline's file. A fault in it raises
+        `InvalidArgument`, whose message has the line."""
+        request = pb.ReadPipelineRequest(file_name=os.fspath(path), contents=Path(path).read_bytes())
+        return self._call("ReadPipeline", request, pb.ReadPipelineResponse).pipeline
+
+    def apply_file(
+        self, path: StrPath, *, dry_run: bool = False, drop_state: bool = False
+    ) -> pb.ApplyPipelineResponse:
+        """Applies a pipeline's YAML or JSON file with its carried files, as `weir apply` does."""
+        return self.apply_pipeline(
+            self.read_pipeline(path),
+            files_from=Path(path).parent,
+            dry_run=dry_run,
+            drop_state=drop_state,
+        )
+
     def apply(
         self,
         pipelines: Iterable[Pipeline | Json] = (),
@@ -98,6 +115,26 @@ class Analyzer(Client):
         """Stops a pipeline and its instances, and drops their state and the events on their way."""
         request = pb.DeletePipelineRequest(name=name)
         return self._call("DeletePipeline", request, pb.DeletePipelineResponse, CHANGE_SECONDS)
+
+    def pause_pipeline(self, name: str, *, resume: bool = False) -> pb.PausePipelineResponse:
+        """Stops a pipeline's sources from reading, or with `resume` lets them go on."""
+        request = pb.PausePipelineRequest(pipeline=name, resume=resume)
+        return self._call("PausePipeline", request, pb.PausePipelineResponse, CHANGE_SECONDS)
+
+    def list_dead_letters(
+        self, pipeline: str, operator: str = "", *, limit: int = 20
+    ) -> pb.ListDeadLettersResponse:
+        """The newest dead letters of a pipeline, or of one of its operators."""
+        request = pb.ListDeadLettersRequest(pipeline=pipeline, operator=operator, limit=limit)
+        return self._call("ListDeadLetters", request, pb.ListDeadLettersResponse)
+
+    def redrive_dead_letters(
+        self, pipeline: str, operator: str = "", *, into: str = ""
+    ) -> pb.RedriveDeadLettersResponse:
+        """Gives each dead letter once more to the operator that rejected it, or to `into`."""
+        request = pb.RedriveDeadLettersRequest(pipeline=pipeline, operator=operator, into=into)
+        response = pb.RedriveDeadLettersResponse
+        return self._call("RedriveDeadLetters", request, response, CHANGE_SECONDS)
 
     def migrate_operator(self, pipeline: str, operator: str, *, to: str) -> pb.Migration:
         """Moves an operator to a node, and holds it there until it is released."""

@@ -18,6 +18,9 @@ _SETTING_BY_KIND = {
     "external": "files",
     "file-source": "trace",
     "linear-regression": "model",
+    "onnx": "model",
+    "program-sink": "files",
+    "program-source": "files",
 }
 _PIECE_BYTES = 1 << 20
 # Also ends a loop of links.
@@ -29,7 +32,7 @@ def attach_files(pipeline: Pipeline, directory: Path) -> dict[str, Path]:
     paths = {}
     for operator in pipeline.operators:
         operator.files.clear()
-        is_program = operator.kind == "external"
+        is_program = _SETTING_BY_KIND.get(operator.kind) == "files"
         for named in _named_files(operator):
             for name in _expand(directory, named) if is_program else [named]:
                 file = _identify(directory / name, may_execute=is_program)

@@ -78,11 +78,7 @@ fn seconds(time: Value) -> Option<f64> {
     let Value::Text(text) = time else {
         return time.number().map(|number| if number >= LEAST_EPOCH_MILLIS { number / 1e3 } else { number });
     };
-    Some(
-        weir_record::formats::time::parse(text, None, &jiff::tz::TimeZone::UTC)?[0]
-            .as_duration()
-            .as_secs_f64(),
-    )
+    Some(weir_model::time::parse(text, None, &jiff::tz::TimeZone::UTC)?[0].as_duration().as_secs_f64())
 }
 
 #[cfg(test)]

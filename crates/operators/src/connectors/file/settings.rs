@@ -5,7 +5,7 @@ use std::path::Path;
 use weir_model::{
     Problems,
     catalog::{
-        Admission, Decoding, Format, Role, Settings,
+        Admission, Decoding, FieldUse, Format, Role, Settings,
         formats::decoding,
         settings::{count, flag, number, required_text},
     },
@@ -85,6 +85,14 @@ fn trace(field: &Field) -> Option<Pace> {
 }
 
 impl Settings for FileSource {
+    fn fields(&self) -> FieldUse {
+        self.decoding.fields()
+    }
+
+    fn decoding(&self) -> Option<&Decoding> {
+        Some(&self.decoding)
+    }
+
     fn role(&self) -> Role {
         Role::Source
     }

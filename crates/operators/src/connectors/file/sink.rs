@@ -12,7 +12,7 @@ use anyhow::{Context, ensure};
 use prost::Message;
 use rustix::fs::{Access, access};
 use weir_model::{
-    catalog::{Encoding, Role, Settings, formats::encoding, settings::required_text},
+    catalog::{Encoding, FieldUse, Role, Settings, formats::encoding, settings::required_text},
     reader::Fields,
 };
 use weir_proto::v1 as pb;
@@ -22,10 +22,46 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::receipts::{Extent, Found, Receipts, Rows, whole_rows_in};
 use crate::api::{
-    Build, BuildArgs, BuiltOperator, Config, Input, Kind, Operator, Out, Transactional, host::Host,
+    Build, BuildArgs, BuiltOperator, Config, Input, Kind, Manual, Operator, Out, Transactional, host::Host,
 };
 
-pub const KIND: Kind = Kind::new("file-sink", "Appends a record a line to a file", read);
+pub const KIND: Kind =
+    Kind::new("file-sink", "Appends a record a line to a file", read).described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Appends one record a line to a file on its node, and creates the file and its directories. If \
+        the file is renamed, removed or emptied, the sink starts a new one. `weir apply` refuses a sink \
+        whose file a source of the pipeline reads, or whose CSV file has other columns.\n\n\
+        The file holds each event [exactly once](../delivery.md#exactly-once), also after a crash. Rows \
+        are written as they come and synced with each checkpoint. A row that a crash or a full disk has \
+        torn is cut off and written again whole.\n\n\
+        After a power cut, the sink cuts the file back to what it had synced and writes the rest again, \
+        so a program that follows the file may see those rows twice. It never cuts back a file that \
+        others also write to, so such a file can have repeats after a power cut.",
+    example: "{path: out.csv, columns: [sensor, temperature]}",
+    settings: &[
+        (
+            "path",
+            "The file on the operator's node, inside a directory that the agent allows with \
+            `--allow-path`.",
+        ),
+        (
+            "format",
+            "The [output format](../connectors.md#output-formats). The default is `csv` if `columns` is \
+            set and otherwise `jsonl`, whatever the file is called.",
+        ),
+        (
+            "time",
+            "The field that holds the point's [time](../connectors.md#times) under the format `influx`; \
+            the default is `timestamp`. A record without it gets the time at which the sink takes it.",
+        ),
+        (
+            "time_unit",
+            "The unit of numeric times under the format `influx`: `s`, `ms`, `us` or `ns`. By default it \
+            is [inferred from the number's size](../connectors.md#times).",
+        ),
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 struct FileSinkSettings {
@@ -39,6 +75,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for FileSinkSettings {
+    fn fields(&self) -> FieldUse {
+        self.encoding.fields()
+    }
+
     fn role(&self) -> Role {
         Role::Sink
     }

@@ -13,7 +13,7 @@ mod source;
 
 use weir_model::{
     catalog::{
-        Decoding, Encoding, Format, Role, Secret, Settings, Tls,
+        Decoding, Encoding, FieldUse, Format, Role, Secret, Settings, Tls,
         formats::{decoding, encoding},
         network::{host_and_port, is_loopback, login, tls_files},
         settings::{distinct_names, names, optional_text},
@@ -22,10 +22,114 @@ use weir_model::{
 };
 
 use super::unless_built;
-use crate::api::{Config, Kind};
+use crate::api::{Config, Kind, Manual};
 
-pub const SOURCE: Kind = Kind::new("kafka-source", "Reads topics of Kafka", read_source);
-pub const SINK: Kind = Kind::new("kafka-sink", "Writes records to a topic of Kafka", read_sink);
+pub const SOURCE: Kind =
+    Kind::new("kafka-source", "Reads topics of Kafka", read_source).described_by(&SOURCE_MANUAL);
+
+const SOURCE_MANUAL: Manual = Manual {
+    about: "Reads all partitions of one or more Kafka topics, and takes only committed messages. It finds a \
+        new partition within seconds and reads it from its start. A tombstone gives a record only if \
+        `key_field` is set. Messages that the broker deletes before they are read are counted as `lost`.\n\n\
+        The offsets are part of the source's checkpoint, so each message counts once. The exception is a \
+        source that crashes and then reads over 16 million messages before it comes back to a partition, \
+        which repeats that partition's messages since the checkpoint.\n\n\
+        The source also commits its offsets for lag monitors, but it does not join the consumer group, \
+        so no other consumer may use that group. A source that starts afresh, as when a pipeline is \
+        deleted and applied again, goes on from the group's offsets.",
+    example: "{brokers: \"kafka.example.com:9092\", topic: readings, key_field: sensor}",
+    settings: &[
+        (
+            "tls",
+            "Set this to `true` to use TLS with the system's authorities, or name [certificate \
+            files](../connectors.md#tls). By default the connection is plaintext.",
+        ),
+        ("topic", "The topic to read, or a list of topics."),
+        (
+            "group",
+            "The consumer group whose offsets the source commits. The default is \
+            `weir/PIPELINE/OPERATOR`, so it changes when the operator is renamed.",
+        ),
+        (
+            "start",
+            "Where to begin in a topic that neither the source nor its group has read, either `earliest` \
+            or `latest`. The default is `earliest`.",
+        ),
+        (
+            "key_field",
+            "The field that gets the message's key. Bytes that are not UTF-8 come as `0x` and hexadecimal \
+            digits.",
+        ),
+        (
+            "headers_field",
+            "The field that gets the message's headers, as an object. Bytes that are not UTF-8 come as \
+            `0x` and hexadecimal digits.",
+        ),
+        ("partition_field", "The field that gets the message's partition."),
+        ("offset_field", "The field that gets the message's offset."),
+        ("time_field", "The field that gets the message's time, in Unix milliseconds."),
+        (
+            "time_unit",
+            "The unit of numeric times under the format `influx`: `s`, `ms`, `us` or `ns`. By default it \
+            is [inferred from the number's size](../connectors.md#times).",
+        ),
+    ],
+};
+
+pub const SINK: Kind =
+    Kind::new("kafka-sink", "Writes records to a topic of Kafka", read_sink).described_by(&SINK_MANUAL);
+
+const SINK_MANUAL: Manual = Manual {
+    about: "Writes records to a Kafka topic in transactions. Order holds for each key. A message that the \
+        broker refuses as too large or invalid becomes a dead letter.\n\n\
+        A consumer with `isolation.level=read_committed` sees each event [exactly \
+        once](../delivery.md#exactly-once), also after a crash, a move or a failover. Each transaction \
+        adds a receipt for its events to the first partition of `receipts_topic`, and a sink that \
+        reconnects leaves out the events that have one. That topic must not be compacted, and its \
+        retention must outlast the longest time for which a crashed sink stays down.\n\n\
+        The user needs `Write` on `topic`; `Create`, `Read` and `Write` on the topic of receipts; and \
+        `Write` on transactional ids that start with `weir/`.",
+    example: "brokers: [k1.example.com:9093, k2.example.com:9093]\n\
+        tls: true\n\
+        sasl: scram-sha-512\n\
+        username: weir\n\
+        password: {env: WEIR_SECRET_KAFKA}\n\
+        topic: summaries\n\
+        key: sensor",
+    settings: &[
+        (
+            "tls",
+            "Set this to `true` to use TLS with the system's authorities, or name [certificate \
+            files](../connectors.md#tls). By default the connection is plaintext.",
+        ),
+        ("topic", "The topic to write to. It must exist, unless the broker makes topics on demand."),
+        (
+            "key",
+            "The field whose text is the message's key. The key chooses the partition as it does in the \
+            Java client.",
+        ),
+        ("headers", "The fields that also become headers of the same name."),
+        (
+            "compression",
+            "The compression to use: `none`, `gzip`, `snappy`, `lz4` or `zstd`. The default is `lz4`.",
+        ),
+        (
+            "receipts_topic",
+            "The topic for receipts, which the sink creates and which sinks can share. The default is \
+            `weir-receipts`.",
+        ),
+        (
+            "time",
+            "The field that holds the point's [time](../connectors.md#times) under the format `influx`; \
+            the default is `timestamp`. A record without it gets the time at which the sink takes it.",
+        ),
+        (
+            "time_unit",
+            "The unit of numeric times under the format `influx`: `s`, `ms`, `us` or `ns`. By default it \
+            is [inferred from the number's size](../connectors.md#times).",
+        ),
+    ],
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Mechanism {
@@ -171,6 +275,15 @@ impl Cluster {
 }
 
 impl Settings for KafkaSource {
+    fn fields(&self) -> FieldUse {
+        let Extras { key, headers, topic, partition, offset, time } = &self.extras;
+        self.decoding.fields().adding([key, headers, topic, partition, offset, time].into_iter().flatten())
+    }
+
+    fn decoding(&self) -> Option<&Decoding> {
+        Some(&self.decoding)
+    }
+
     fn dials_loopback(&self) -> bool {
         self.cluster.is_local()
     }
@@ -194,6 +307,10 @@ impl Settings for KafkaSource {
 }
 
 impl Settings for KafkaSink {
+    fn fields(&self) -> FieldUse {
+        self.encoding.fields().reading("key", &self.key).reading("headers", &self.headers)
+    }
+
     fn dials_loopback(&self) -> bool {
         self.cluster.is_local()
     }

@@ -17,9 +17,96 @@ use weir_model::{
 };
 
 use super::{buffered_source::JOURNAL_ANCHOR, unless_built};
-use crate::api::{Config, Kind};
+use crate::api::{Config, Kind, Manual};
 
-pub const KIND: Kind = Kind::new("modbus-source", "Polls the registers of Modbus devices", read);
+pub const KIND: Kind =
+    Kind::new("modbus-source", "Polls the registers of Modbus devices", read).described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Polls the registers of Modbus devices over TCP or a serial line. Each poll of a device becomes a \
+        record with `device`, `timestamp` and a field for each register. A value that could not be read \
+        is null, and `weir status` names the device or the register. Under backpressure, polls are \
+        skipped.\n\n\
+        Each TCP device has its own connection, while the devices on one serial line take turns. There, \
+        an absent device holds the others up for one `timeout` at first, and then once a minute. Timers \
+        downstream stand still only while no device answers.\n\n\
+        A serial port must be open to the workers' user and lie within an `--allow-path`, which may name \
+        the port itself. The packaged agent sees no devices until you add `PrivateDevices=no`, \
+        `DeviceAllow=char-ttyUSB rw` and `SupplementaryGroups=dialout` with `systemctl edit weir-agent`.",
+    example: "interval: 1s\n\
+        devices:\n\
+        \x20 - {name: oven, url: \"tcp://192.168.0.10:502\"}\n\
+        \x20 - {name: press, url: \"rtu:///dev/ttyUSB0\", unit: 3, baud: 19200, parity: even}\n\
+        registers:\n\
+        \x20 volts: {address: 0, type: float32}\n\
+        \x20 kilowatts: {address: 2, type: int32, scale: 0.01}\n\
+        \x20 running: {address: 7, table: coil}",
+    settings: &[
+        ("devices", "The list of devices to poll, with up to 1,024 entries."),
+        (
+            "devices.url",
+            "The device's address: `tcp://HOST[:502]`, `rtu+tcp://HOST:PORT` for a serial server, or \
+            `rtu://PATH` for a serial port.",
+        ),
+        ("devices.name", "The device's name in records. The default is `URL#UNIT`."),
+        ("devices.unit", "The device's Modbus address. The default is 1."),
+        ("devices.baud", "The speed of a serial port. The default is 9600."),
+        ("devices.parity", "The parity of a serial port: `none`, `even` or `odd`. The default is `none`."),
+        ("devices.stop_bits", "The stop bits of a serial port, either 1 or 2. The default is 1."),
+        ("devices.registers", "The device's own map, which replaces `registers` and has the same form."),
+        ("devices.registers.address", "This is the same as `registers.address`."),
+        ("devices.registers.table", "This is the same as `registers.table`."),
+        ("devices.registers.type", "This is the same as `registers.type`."),
+        ("devices.registers.bit", "This is the same as `registers.bit`."),
+        ("devices.registers.scale", "This is the same as `registers.scale`."),
+        ("devices.registers.offset", "This is the same as `registers.offset`."),
+        ("devices.registers.word_order", "This is the same as `registers.word_order`."),
+        ("devices.registers.byte_order", "This is the same as `registers.byte_order`."),
+        (
+            "registers",
+            "A mapping from a field's name to a register. It serves every device that has no map of its \
+            own.",
+        ),
+        (
+            "registers.address",
+            "The register's address, which is required. It counts from 0, so a manual's 40001 is holding \
+            register 0.",
+        ),
+        (
+            "registers.table",
+            "The register's table: `holding`, `input`, `coil` or `discrete`. The default is `holding`.",
+        ),
+        (
+            "registers.type",
+            "The value's type: `int16`, `uint16`, `int32`, `uint32`, `int64`, `uint64`, `float32` or \
+            `float64`. The default is `uint16`.",
+        ),
+        ("registers.bit", "One bit of the register, from 0 to 15, to read as a boolean."),
+        ("registers.scale", "The factor by which the value is multiplied. The default is 1."),
+        ("registers.offset", "The number that is added after scaling. The default is 0."),
+        (
+            "registers.word_order",
+            "The order of this value's words, either `big` or `little`. The default is the source's \
+            `word_order`.",
+        ),
+        (
+            "registers.byte_order",
+            "The order of the bytes in each word, either `big` or `little`. The default is `big`.",
+        ),
+        ("interval", "The time between polls. The default is `1s`."),
+        ("timeout", "The longest wait for one answer. The default is `1s`."),
+        (
+            "word_order",
+            "This is `big` if the high word of a long value comes first, and `little` otherwise. The \
+            default is `big`.",
+        ),
+        (
+            "max_gap",
+            "How many unmapped addresses in a row one request may span. The default is 0, which joins \
+            only neighbouring registers.",
+        ),
+    ],
+};
 
 const MOST_DEVICES: usize = 1024;
 const OWN_FIELDS: [&str; 2] = ["device", "timestamp"];

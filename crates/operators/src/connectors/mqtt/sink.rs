@@ -9,7 +9,9 @@ use std::{
 use anyhow::bail;
 use weir_mesh::Shutdown;
 use weir_model::{
-    catalog::{Broker, Encoding, Role, Settings, formats::encoding, network::broker, settings::flag},
+    catalog::{
+        Broker, Encoding, FieldUse, Role, Settings, formats::encoding, network::broker, settings::flag,
+    },
     reader::{Field, Fields},
 };
 use weir_proto::v1 as pb;
@@ -23,7 +25,7 @@ use super::{
 };
 use crate::{
     api::{
-        Build, BuildArgs, BuiltOperator, Config, Kind,
+        Build, BuildArgs, BuiltOperator, Config, Kind, Manual,
         background::Job,
         host::Host,
         probe::{self, Probe},
@@ -34,7 +36,37 @@ use crate::{
     },
 };
 
-pub const KIND: Kind = Kind::new("mqtt-sink", "Publishes to an MQTT broker", read);
+pub const KIND: Kind = Kind::new("mqtt-sink", "Publishes to an MQTT broker", read).described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Publishes one record a message to an MQTT broker, in order, and reconnects by itself. An event \
+        counts as delivered once the broker has acknowledged it or, under QoS 0, has answered a ping \
+        that follows it. After a crash or a broken connection the sink may \
+        [repeat](../delivery.md#repeats) its last messages.\n\n\
+        A record is rejected if the broker refuses it or, under version 5, states a size limit below it. \
+        A passing refusal, such as a quota, is tried again. If the broker hangs up on a record, the sink \
+        sends it alone and rejects it after 4 more hang-ups, or after 100 if the broker has taken a \
+        message of that topic and size before.",
+    example: "{broker: \"mqtt://localhost\", topic: \"alarms/{sensor}\"}",
+    settings: &[
+        (
+            "topic",
+            "The topic to publish to, in which `{FIELD}` stands for the record's value of that field. A \
+            record that gives no valid topic is rejected.",
+        ),
+        ("retain", "Whether to publish retained messages. The default is `false`."),
+        (
+            "time",
+            "The field that holds the point's [time](../connectors.md#times) under the format `influx`; \
+            the default is `timestamp`. A record without it gets the time at which the sink takes it.",
+        ),
+        (
+            "time_unit",
+            "The unit of numeric times under the format `influx`: `s`, `ms`, `us` or `ns`. By default it \
+            is [inferred from the number's size](../connectors.md#times).",
+        ),
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct MqttSink {
@@ -65,6 +97,10 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for MqttSink {
+    fn fields(&self) -> FieldUse {
+        self.encoding.fields().reading("topic", self.topic.iter().skip(1).step_by(2))
+    }
+
     fn role(&self) -> Role {
         Role::Sink
     }

@@ -11,7 +11,7 @@ use futures_util::{StreamExt, stream::FuturesOrdered};
 use weir_mesh::Shutdown;
 use weir_model::{
     catalog::{
-        Broker, Decoding, Role, Settings,
+        Broker, Decoding, FieldUse, Role, Settings,
         formats::mqtt_decoding,
         network::broker,
         settings::{distinct_names, optional_text},
@@ -26,7 +26,9 @@ use super::{
     session::{Connection, HungUp},
 };
 use crate::{
-    api::{Build, BuildArgs, BuiltOperator, Condition, Config, Kind, background::Job, clock, host::Host},
+    api::{
+        Build, BuildArgs, BuiltOperator, Condition, Config, Kind, Manual, background::Job, clock, host::Host,
+    },
     connectors::{
         buffered_source::{BufferedSource, JOURNAL_ANCHOR},
         mqtt::{Credentials, is_topic},
@@ -34,7 +36,53 @@ use crate::{
     },
 };
 
-pub const KIND: Kind = Kind::new("mqtt-source", "Subscribes to topics of an MQTT broker", read);
+pub const KIND: Kind =
+    Kind::new("mqtt-source", "Subscribes to topics of an MQTT broker", read).described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Subscribes to topics of an MQTT broker, and acknowledges each message once it is on the node's \
+        disk. It reconnects by itself. Retained messages are taken when it first subscribes to a filter, \
+        and skipped when it has to subscribe again. If the broker refuses one filter, the source reads \
+        the others and the pipeline is `degraded`. A message that the broker marks as sent before is \
+        dropped if it matches one of the last 2,048, unless the broker has used its packet id for \
+        several of those.\n\n\
+        Under QoS 1 the session is persistent, so the broker queues messages while the source is away or \
+        held back. Beyond its own limit the broker drops them, and Weir cannot tell; Mosquitto's \
+        `max_queued_messages` is 1,000 unless you raise it. Deleting the pipeline or removing the source \
+        ends the session, and so does an update of `client_id`, whose default follows the operator's \
+        name. If the broker cannot be reached then, the session stays for a day under version 5, and for \
+        as long as the broker decides under 3.1.1.\n\n\
+        With `format: sparkplug`, each metric of a Sparkplug B message becomes a record with `group`, \
+        `node`, `device`, `event`, `metric`, `value`, `timestamp` and `quality`. The `event` is `birth`, \
+        `data` or `history`, or `death` for a record without a metric; a node's death is also that of \
+        its devices. The `quality` is `good`, `bad` or `stale`, and only a good metric has a value. A \
+        node's own metrics have a null `device`, a template's members are called `INSTANCE/MEMBER`, a \
+        data set is `{columns, rows}`, and bytes are Base64. Commands, `STATE` and the protocol's own \
+        metrics are left out, and Weir does not act as a primary host.\n\n\
+        The source keeps Sparkplug aliases through a crash, and asks a node for its births when a \
+        sequence number is skipped or a metric is unknown. Its user must therefore be allowed to publish \
+        to `NCMD`, and `topic` must cover all of a node's messages. A compressed payload, or a message \
+        with a metric that no birth has named, becomes a dead letter; the message's other metrics go on. \
+        Sparkplug nodes publish under QoS 0, so the broker keeps nothing for an absent source unless it \
+        is set to, as with Mosquitto's `queue_qos0_messages`.",
+    example: "broker: mqtts://broker.example.com\n\
+        topic: [plant/+/temperature, \"yard/#\"]\n\
+        topic_field: topic\n\
+        username: weir\n\
+        password: {env: WEIR_SECRET_MQTT}",
+    settings: &[
+        (
+            "topic",
+            "One topic filter or a list of them, which may use `+` and `#`. A broker may send a message \
+            once for each filter that it matches.",
+        ),
+        (
+            "time_unit",
+            "The unit of numeric times under the format `influx`: `s`, `ms`, `us` or `ns`. By default it \
+            is [inferred from the number's size](../connectors.md#times).",
+        ),
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct MqttSource {
@@ -64,6 +112,14 @@ fn read(fields: &Fields) -> Option<Config> {
 }
 
 impl Settings for MqttSource {
+    fn fields(&self) -> FieldUse {
+        self.decoding.fields().adding(&self.topic_field)
+    }
+
+    fn decoding(&self) -> Option<&Decoding> {
+        Some(&self.decoding)
+    }
+
     fn role(&self) -> Role {
         Role::Source
     }

@@ -23,9 +23,63 @@ use weir_model::{
 };
 
 use super::{buffered_source::JOURNAL_ANCHOR, unless_built};
-use crate::api::{Config, Kind};
+use crate::api::{Config, Kind, Manual};
 
-pub const KIND: Kind = Kind::new("opcua-source", "Subscribes to nodes of an OPC UA server", read);
+pub const KIND: Kind =
+    Kind::new("opcua-source", "Subscribes to nodes of an OPC UA server", read).described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Subscribes to nodes of an OPC UA server. Run `weir browse opc.tcp://HOST` to list the server's \
+        paths, ids and values.\n\n\
+        Each change becomes a record such as \
+        `{\"node\":\"speed\",\"value\":118.5,\"timestamp\":1772371800250,\"quality\":\"good\"}`. The \
+        `timestamp` is the change's source time, or else the server's. The `quality` is `good`, \
+        `uncertain` or `bad`; a bad value is always null, and its `status` says why. Arrays become \
+        lists, times become Unix milliseconds, and byte strings become Base64. Structures are not read, \
+        so name their members.\n\n\
+        A node is written as an id, such as `ns=2;i=5` or `nsu=URI;s=NAME`, or as a path from the root, \
+        such as `/Objects/Line1/Speed`. In a path, `2:Name` also names the namespace, and `&/` is a \
+        slash within a name. Paths and namespace URIs are looked up again after the server restarts.\n\n\
+        The source acknowledges changes once they are on its disk. It asks the server to keep its \
+        subscription for 10 minutes, so after a cut link or a crash it gets what was queued. Many \
+        servers hand a subscription over after a crash only to a client that has a certificate or a \
+        user. If the subscription is gone or a queue has overflowed, `weir status` warns of the loss. A \
+        new subscription's first value is dropped if it only repeats the last one.",
+    example: "url: opc.tcp://plc.example.com:4840\n\
+        nodes: {speed: \"ns=2;s=Line1.Speed\", temperature: /Objects/Line1/Temperature}\n\
+        tls: {ca: plc.der, cert: weir.pem, key: weir-key.pem}",
+    settings: &[
+        ("url", "The server's address, as `opc.tcp://HOST[:4840]`."),
+        (
+            "nodes",
+            "A mapping from the name that records carry to a node. It can also be a list, in which each \
+            node is called as it is written.",
+        ),
+        ("interval", "How often the server samples and publishes. The default is `500ms`."),
+        ("queue_size", "How many changes of each node the server is asked to hold. The default is 1,000."),
+        (
+            "security",
+            "With `tls`, whether to `sign` or to `encrypt`, under the server's best policy from \
+            Basic256Sha256 on. The default is `encrypt`.",
+        ),
+        (
+            "tls",
+            "The certificates of a secure session, which needs all of `ca`, `cert` and `key`. By default \
+            the session has no security.",
+        ),
+        ("tls.ca", "The file with the server's own certificate or that of its direct issuer, in PEM or DER."),
+        (
+            "tls.cert",
+            "The file with the source's certificate, in PEM or DER. It must use RSA and have a URI among \
+            its alternative names.",
+        ),
+        (
+            "username",
+            "The user to log in as, given as text or as a [secret](../connectors.md#secrets). By default \
+            the session is anonymous.",
+        ),
+    ],
+};
 
 pub const URL_FIX: &str = "write it like opc.tcp://plc.example.com:4840";
 pub const NODE_FIX: &str = "write an id like \"ns=2;s=Line1.Speed\", or a path like /Objects/Line1/Speed";

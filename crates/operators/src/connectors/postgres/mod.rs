@@ -15,7 +15,7 @@ use jiff::tz::TimeZone;
 use percent_encoding::percent_decode_str;
 use weir_model::{
     catalog::{
-        Role, Secret, Settings, TimeUnit, Tls,
+        FieldUse, Role, Secret, Settings, TimeUnit, Tls,
         formats::time_unit,
         network::{host_and_port, is_loopback, secret, text_or_secret, tls},
         settings::{duration, names, required_text, text_or},
@@ -25,13 +25,76 @@ use weir_model::{
 
 use super::unless_built;
 use crate::{
-    api::{Config, Kind},
-    transforms::{annotate::Matching, window::event_time::time_zone},
+    api::event_time::time_zone,
+    api::{Config, Kind, Manual},
+    transforms::annotate::Matching,
 };
 
 const EXAMPLE: &str = "postgres://weir@db.example.com/plant";
 
-pub const SINK: Kind = Kind::new("postgres-sink", "Writes records to a table of PostgreSQL", read_sink);
+pub const SINK: Kind = Kind::new("postgres-sink", "Writes records to a table of PostgreSQL", read_sink)
+    .described_by(&SINK_MANUAL);
+
+const SINK_MANUAL: Manual = Manual {
+    about: "Writes records to a PostgreSQL table. Each field goes to the column of its name, in any letter \
+        case, and a column without a field gets its default. `weir status` warns of fields that have no \
+        column, and the sink notices a new column within 5 s. Columns of dates and timestamps take a \
+        [time](../connectors.md#times), `json` and `jsonb` take any value, arrays take a list, and \
+        `bytea` takes the bytes of a text. PostgreSQL reads any other type from the value's text.\n\n\
+        A row that a type, a constraint, row security or a trigger refuses becomes a dead letter. The \
+        sink finds such a row by halving its batch, so many of them slow it down. After any other error, \
+        or 30 s without an answer, it reconnects and loses nothing. Plain tables are filled with `COPY`; \
+        upserts, views and tables with row security take an `INSERT` for each row, which is slower.\n\n\
+        Each event is written [exactly once](../delivery.md#exactly-once), also after a crash, a move or \
+        a failover, and the table needs no unique key. Each transaction adds a receipt for its events to \
+        `receipts_table`, and a sink that reconnects leaves out the events that have one. The sink \
+        removes receipts after two minutes, but a deleted pipeline leaves its last ones behind; their \
+        `sink` column starts with its name. Rows that the server loses after committing them, as in a \
+        failover to an asynchronous replica, are not written again.\n\n\
+        The user needs `INSERT` on the table, and `SELECT` and `UPDATE` for an upsert. It also needs \
+        `CREATE` on the schema, or else `SELECT`, `INSERT` and `DELETE` on a table of receipts that you \
+        create as `weir apply` describes.",
+    example: "{url: \"postgres://weir@db.example.com/plant\", password: {file: db-password}, table: readings}",
+    settings: &[
+        (
+            "url",
+            "The database, as `postgres://USER@HOST[:5432]/DATABASE`. Of several hosts with commas \
+            between them, the sink takes the first that can write.",
+        ),
+        (
+            "username",
+            "The user to log in as, given as text or as a [secret](../connectors.md#secrets). It replaces \
+            the user in the URL.",
+        ),
+        (
+            "tls",
+            "The [certificate files](../connectors.md#tls) for the database. By default the connection \
+            uses verified TLS, unless the address is a loopback address or the URL has \
+            `?sslmode=disable`.",
+        ),
+        ("table", "The table or view to write to, which may be qualified by its schema."),
+        (
+            "upsert",
+            "Set this to `true` to upsert on the primary key, or name the columns of a unique index. A \
+            row that exists gets the fields that the record has.",
+        ),
+        (
+            "receipts_table",
+            "The table for receipts, which the sink creates in the schema of `table` and which sinks can \
+            share. The default is `weir_receipts`.",
+        ),
+        (
+            "time_unit",
+            "The unit of numbers that go into columns of times: `s`, `ms`, `us` or `ns`. By default it is \
+            [inferred from the number's size](../connectors.md#times).",
+        ),
+        (
+            "time_zone",
+            "The zone of text that has no offset, and of `timestamp` and `date` columns. The default is \
+            UTC.",
+        ),
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Database {
@@ -175,6 +238,10 @@ impl Settings for PostgresSink {
 }
 
 impl Settings for Lookup {
+    fn fields(&self) -> FieldUse {
+        FieldUse::default().reading("key", [&self.matching.key])
+    }
+
     fn dials_loopback(&self) -> bool {
         self.database.is_local()
     }

@@ -308,7 +308,11 @@ impl Decoder for Sparkplug {
         out: &mut Vec<Record>,
     ) -> Result<Option<BadRow>, String> {
         let bad = |reason: &str| {
-            Some(BadRow { reason: reason.to_owned(), text: BASE64_STANDARD.encode(&arrival.payload) })
+            Some(BadRow {
+                reason: reason.to_owned(),
+                text: BASE64_STANDARD.encode(&arrival.payload),
+                context: None,
+            })
         };
         let topic = match Vec::from_iter(arrival.topic.split('/'))[..] {
             _ if arrival.topic.len() > LONGEST_NAME => return Ok(bad("the topic is too long")),

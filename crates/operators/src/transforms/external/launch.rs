@@ -12,10 +12,14 @@ use std::{
 use anyhow::{Context, ensure};
 use rustix::fs::{Access, access};
 use tempfile::TempDir;
+use tokio::{
+    io::BufReader,
+    process::{ChildStdin, ChildStdout},
+};
 use weir_model::catalog::stays_inside;
 use weir_proto::v1 as pb;
 
-use super::program::Program;
+use super::program::{Process, Program};
 use crate::{
     api::{OperatorContext, OperatorSpec, host::Host},
     transforms::external::settings::ExternalSettings,
@@ -102,6 +106,30 @@ impl Launcher {
 
     /// Starts the program as the worker's child, so that it runs in the worker's cgroup.
     pub fn launch(&self) -> anyhow::Result<Program> {
+        let call_timeout = Duration::from_secs_f64(self.config.timeout_seconds);
+        Program::start(self.command()?, &self.name, call_timeout, &self.context)
+    }
+
+    /// Starts a program that talks in lines on its standard input and output.
+    pub fn launch_piped(&self) -> anyhow::Result<(Process, ChildStdin, BufReader<ChildStdout>)> {
+        let mut command = self.command()?;
+        // Python would otherwise keep its lines back until it has a few kilobytes of them.
+        command.env("PYTHONUNBUFFERED", "1");
+        let mut process = Process::spawn(command, &self.name, true, &self.context)?;
+        let (input, output) = process
+            .child
+            .stdin
+            .take()
+            .zip(process.child.stdout.take())
+            .context("its program has no pipes")?;
+        Ok((
+            process,
+            ChildStdin::from_std(input)?,
+            BufReader::with_capacity(64 << 10, ChildStdout::from_std(output)?),
+        ))
+    }
+
+    fn command(&self) -> anyhow::Result<Command> {
         let mut command = Command::new(&self.program);
         command.args(self.config.command.iter().skip(1)).current_dir(&self.directory).env_clear();
         command.envs(INHERITED.into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
@@ -112,11 +140,6 @@ impl Launcher {
         let temporary = self.directory.path().join(".tmp");
         fs::create_dir_all(&temporary).context("cannot make a directory for its temporary files")?;
         command.env("TMPDIR", temporary);
-        Program::start(
-            command,
-            &self.name,
-            Duration::from_secs_f64(self.config.timeout_seconds),
-            &self.context,
-        )
+        Ok(command)
     }
 }

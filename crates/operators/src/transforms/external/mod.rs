@@ -4,10 +4,10 @@
 //! any moment can be brought back to where it was. With a `key`, Weir also holds state for the program.
 
 mod keys;
-mod launch;
+pub(crate) mod launch;
 mod pace;
-mod program;
-mod settings;
+pub(crate) mod program;
+pub(crate) mod settings;
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -27,8 +27,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     api::{
-        Build, BuildArgs, BuiltOperator, Cause, Condition, Config, Input, Kind, Operator, OperatorContext,
-        OperatorSpec, Out, StoredEvent,
+        Build, BuildArgs, BuiltOperator, Cause, Condition, Config, Input, Kind, Manual, Operator,
+        OperatorContext, OperatorSpec, Out, StoredEvent,
         clock::{self, Nanos, SECOND},
         host::Host,
         state::{key_hash, texts_of},
@@ -40,7 +40,37 @@ use crate::{
 pub const KIND: Kind =
     Kind::new("external", "Runs a program that serves weir.v1.OperatorService", |fields| {
         settings::external(fields).map(Config::of)
-    });
+    })
+    .described_by(&MANUAL);
+
+const MANUAL: Manual = Manual {
+    about: "Runs a program of yours, in any language that has gRPC. Weir starts it, feeds it records, \
+        restarts it if it dies, and moves it with its files and its state. [External \
+        operators](../external-operators.md) explains how to write one. An agent runs only the programs \
+        that its `--allow-program` names.\n\n\
+        Only `files` travel with the operator. The interpreter, its packages and the secrets must be on \
+        every node that it may use, so confine it with `allow` if they are not. The planner does not \
+        know about them, and a move to a node that lacks them fails and is undone.\n\n\
+        An update of `files`, `settings`, `secrets` or `timeout` restores the old state into the new \
+        program, so new code must be able to read it. An update of `command`, or of a `key` that was \
+        already set, starts the program afresh, and needs `--drop-state` if it has any state.",
+    example: "command: [python3, peak.py]\n\
+        files: [peak.py]\n\
+        secrets: {API_KEY: {env: WEIR_SECRET_LOOKUP}}",
+    settings: &[
+        (
+            "key",
+            "The fields for each of whose values Weir holds [a state and a \
+            timer](../external-operators.md#keys-and-timers), and by which replicas divide the records. \
+            A record that lacks the key is rejected.",
+        ),
+        (
+            "timeout",
+            "The longest that one batch of up to 1,024 records may take. The default is `10s`, and the \
+            most is `60s`, because a move waits for the batch.",
+        ),
+    ],
+};
 
 impl Build for ExternalSettings {
     fn build(&self, args: &BuildArgs) -> anyhow::Result<BuiltOperator> {

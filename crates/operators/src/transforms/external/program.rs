@@ -44,8 +44,8 @@ pub struct Program {
     stopping: Shutdown,
 }
 
-struct Process {
-    child: Child,
+pub struct Process {
+    pub(super) child: Child,
     last_line: Arc<Mutex<String>>,
     /// This much CPU time has been counted as the operator's.
     charged: Nanos,
@@ -113,6 +113,47 @@ async fn connect_to_own(socket: PathBuf, group: Pid) -> io::Result<TokioIo<UnixS
 }
 
 impl Process {
+    /// What the program prints is logged, apart from its standard output if that `is_piped`.
+    pub(super) fn spawn(
+        mut command: Command,
+        name: &str,
+        is_piped: bool,
+        context: &OperatorContext,
+    ) -> anyhow::Result<Process> {
+        // The socket is not in the agent's directory, whose path may be too long for a socket.
+        let private = std::fs::Permissions::from_mode(0o700);
+        let directory = tempfile::Builder::new()
+            .prefix("weir-socket-")
+            .permissions(private)
+            .tempdir()
+            .context("cannot make a directory for its socket")?;
+        let (output, writer) = io::pipe()?;
+        if is_piped {
+            command.stdout(Stdio::piped());
+        } else {
+            command.stdout(writer.try_clone()?).env("WEIR_SOCKET", directory.path().join("socket"));
+        }
+        command.process_group(0).stdin(Stdio::piped()).stderr(writer);
+        let child = spawn_confined(&mut command, &context.host, directory.path())?;
+        drop(command);
+        let process = Process { child, last_line: Arc::default(), charged: 0, directory };
+        let (name, last_line, wake) = (name.to_owned(), process.last_line.clone(), context.wake.clone());
+        std::thread::Builder::new().spawn(move || relay(output, name, last_line, wake))?;
+        Ok(process)
+    }
+
+    /// Waits a moment for a program that has closed its output. The error says how it ended, unless that was well.
+    pub async fn end(&mut self) -> anyhow::Result<()> {
+        for _ in 0..500 {
+            match self.child.try_wait()? {
+                Some(status) if status.success() => return Ok(()),
+                Some(_) => return self.check_alive(),
+                None => tokio::time::sleep(Duration::from_millis(10)).await,
+            }
+        }
+        bail!("its program has closed its output")
+    }
+
     fn check_alive(&mut self) -> anyhow::Result<()> {
         let Some(status) = self.child.try_wait()? else { return Ok(()) };
         // The program's last output may still be in the pipe.
@@ -162,27 +203,12 @@ impl Drop for Process {
 
 impl Program {
     pub fn start(
-        mut command: Command,
+        command: Command,
         name: &str,
         call_timeout: Duration,
         context: &OperatorContext,
     ) -> anyhow::Result<Program> {
-        // The socket is not in the agent's directory, whose path may be too long for a socket.
-        let private = std::fs::Permissions::from_mode(0o700);
-        let directory = tempfile::Builder::new()
-            .prefix("weir-socket-")
-            .permissions(private)
-            .tempdir()
-            .context("cannot make a directory for its socket")?;
-        let (output, writer) = io::pipe()?;
-        command.process_group(0).env("WEIR_SOCKET", directory.path().join("socket"));
-        command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer);
-        let child = spawn_confined(&mut command, &context.host, directory.path())?;
-        drop(command);
-        let mut process = Process { child, last_line: Arc::default(), charged: 0, directory };
-        let (name, last_line, wake) = (name.to_owned(), process.last_line.clone(), context.wake.clone());
-        std::thread::Builder::new().spawn(move || relay(output, name, last_line, wake))?;
-
+        let mut process = Process::spawn(command, name, false, context)?;
         let connected = runtime()?.block_on(
             context.stopping.run_until_cancelled(async { timeout(START_WAIT, process.connect()).await }),
         );

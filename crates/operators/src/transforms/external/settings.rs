@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use weir_model::{
     Problems,
     catalog::{
-        Admission, Secret, Settings,
+        Admission, FieldUse, Secret, Settings,
         network::secret,
         settings::{duration, names},
         stays_inside,
@@ -94,7 +94,21 @@ fn named_secret(name: &str, field: &Field) -> Option<Secret> {
 }
 
 pub fn external(fields: &Fields) -> Option<ExternalSettings> {
-    let (files, key) = (names(fields, "files"), names(fields, "key"));
+    let (key, timeout_seconds) = (names(fields, "key"), timeout(fields));
+    Some(ExternalSettings { key, timeout_seconds, ..program(fields)? })
+}
+
+pub fn timeout(fields: &Fields) -> f64 {
+    let seconds = fields.get("timeout").and_then(duration).unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+    if seconds > LONGEST_TIMEOUT_SECONDS {
+        fields.refuse("timeout", "this is too long", "use at most 60s");
+    }
+    seconds
+}
+
+/// Reads what it takes to start any program.
+pub fn program(fields: &Fields) -> Option<ExternalSettings> {
+    let (files, key, timeout_seconds) = (names(fields, "files"), Vec::new(), DEFAULT_TIMEOUT_SECONDS);
     if let Some(file) = files.iter().find(|file| file.is_empty() || !stays_inside(file)) {
         let fix = "put it beside the pipeline's file or below that, and name it from there";
         fields.refuse("files", &format!("`{file}` has no place in the program's directory"), fix);
@@ -102,10 +116,6 @@ pub fn external(fields: &Fields) -> Option<ExternalSettings> {
     let settings = fields.get("settings").and_then(|field| field.table(|value| Some(value.json())));
     let settings = serde_json::Value::from_iter(settings.unwrap_or_default()).to_string();
     let secrets = fields.get("secrets").and_then(|field| field.named_table(named_secret)).unwrap_or_default();
-    let timeout_seconds = fields.get("timeout").and_then(duration).unwrap_or(DEFAULT_TIMEOUT_SECONDS);
-    if timeout_seconds > LONGEST_TIMEOUT_SECONDS {
-        fields.refuse("timeout", "this is too long", "use at most 60s");
-    }
     let field = fields.require("command", "[python3, operator.py]")?;
     match field.list(|word| word.code())? {
         command if command.first().is_none_or(String::is_empty) => {
@@ -116,6 +126,10 @@ pub fn external(fields: &Fields) -> Option<ExternalSettings> {
 }
 
 impl Settings for ExternalSettings {
+    fn fields(&self) -> FieldUse {
+        FieldUse::default().reading("key", &self.key)
+    }
+
     fn has_state(&self) -> bool {
         true
     }

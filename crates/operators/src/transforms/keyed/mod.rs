@@ -40,6 +40,8 @@ pub struct Keyed<T> {
     cache: Cache<T>,
     timers: Timers,
     max_keys: u64,
+    /// In a walk over all keys, these come next, and then those from this hash on.
+    walk: Option<(Vec<Key>, Option<u64>)>,
 }
 
 /// Puts the key that `fields` give a record into `key`.
@@ -66,12 +68,13 @@ pub fn bounded(reading: Option<f64>, field: &str) -> Result<Option<f64>, String>
 impl<T: Kept> Keyed<T> {
     pub fn new(store: &State, table: usize, max_keys: u64, timeout_seconds: Option<f64>) -> Keyed<T> {
         let timers = Timers::new(timeout_seconds.map(clock::nanos));
-        Keyed { cache: Cache::new(store.clone(), table), timers, max_keys }
+        Keyed { cache: Cache::new(store.clone(), table), timers, max_keys, walk: None }
     }
 
     /// Starts over from what the store holds. With `has_alarms`, its values may have some.
     pub fn reload(&mut self, has_alarms: bool) {
         self.cache.reload();
+        self.walk = None;
         self.timers = Timers::new(self.timers.timeout);
         if self.len() > 0 && (has_alarms || self.timers.timeout.is_some()) {
             self.timers.sweep_soon();
@@ -178,6 +181,19 @@ impl<T: Kept> Keyed<T> {
         self.take(&key).ok()?.map(|value| (key, value))
     }
 
+    /// Returns each key in turn, and then `None`, after which it starts over. The key may have gone meanwhile.
+    pub fn next_of_all(&mut self) -> Option<Key> {
+        let (mut keys, mut from) = self.walk.take().unwrap_or((Vec::new(), Some(0)));
+        while keys.is_empty() {
+            self.cache.write_back(0);
+            from = self.cache.scan(from?, |entry| keys.push(entry.key.into())).ok()?;
+            keys.reverse();
+        }
+        let key = keys.pop();
+        self.walk = Some((keys, from));
+        key
+    }
+
     /// Answers a query, with `describe` for the values.
     pub fn show(
         &mut self,
@@ -208,9 +224,15 @@ impl<T: Kept> Keyed<T> {
     }
 }
 
-/// Defines the methods of an operator whose state is all in one [`Keyed`], and has no alarms.
+/// Defines the methods of an operator whose state is all in one [`Keyed`].
 macro_rules! state_is_in {
     ($keyed:ident) => {
+        state_is_in!($keyed, false);
+    };
+    ($keyed:ident, with_alarms) => {
+        state_is_in!($keyed, true);
+    };
+    ($keyed:ident, $has_alarms:literal) => {
         fn next_timer(&self) -> Option<crate::api::clock::Nanos> {
             self.$keyed.next_timer()
         }
@@ -221,7 +243,7 @@ macro_rules! state_is_in {
         }
 
         fn restore(&mut self, _: &[u8]) -> anyhow::Result<()> {
-            self.$keyed.reload(false);
+            self.$keyed.reload($has_alarms);
             Ok(())
         }
 

@@ -67,7 +67,7 @@ pub struct Outlier {
 pub struct Clocks {
     by_sender: HashMap<u64, LiveTime>,
     /// The clocks were read at this time, on the operator's own clock.
-    read_at: Nanos,
+    pub read_at: Nanos,
     stalled: Vec<u64>,
     /// This is the largest gap between `now` and `vouched` among the inputs.
     longest_lag: Nanos,
@@ -164,6 +164,10 @@ impl Clocks {
             now: time,
             is_stalled: false,
         }))
+    }
+
+    pub fn is_any_stalled(&self) -> bool {
+        !self.stalled.is_empty()
     }
 
     /// Returns how long the feed is known to have been silent.

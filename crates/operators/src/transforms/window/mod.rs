@@ -1,9 +1,13 @@
-//! Tumbling and sliding windows, by count and by event time.
+//! Tumbling and sliding windows, by count and by event time, and sessions.
 
 pub mod by_count;
+pub mod by_session;
 pub mod by_time;
-pub mod event_time;
-mod feed;
+mod calendar;
+mod coverage;
+mod digest;
+pub(super) mod feed;
 mod panes;
 mod settings;
 mod summary;
+mod trace;

@@ -6,28 +6,32 @@ use weir_record::{Record, RecordBuilder, Value};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
+    coverage::Span,
     feed::Feeds,
-    summary::{Reading, Summary},
+    summary::{Needs, Reading, Summary},
 };
 use crate::{
     api::{Cause, Emitted, Item, Out, clock::Nanos, state::State, stored_rank},
     transforms::{
         keyed::{Kept, bounded, convert},
-        window::settings::{WINDOW_BOUNDS, Window},
+        window::settings::{Function, WINDOW_BOUNDS, Window},
     },
 };
 
 const MOST_RUNS: usize = 4;
 const MOST_RETIRED: usize = 256;
 
-/// Positions and lengths are in records, or in milliseconds. Windows start at multiples of `slide`.
+/// Positions and lengths are in records, or in milliseconds. Windows start at multiples of `slide`, or as their
+/// calendar says.
 pub struct Layout {
     pub window: Window,
     pub size: i64,
     slide: i64,
     pane: i64,
-    inputs: Vec<(String, bool)>,
+    inputs: Vec<(String, bool, Needs)>,
     shows_bounds: bool,
+    /// Some aggregate needs to know how the readings are spread.
+    keeps_spans: bool,
 }
 
 #[derive(Message)]
@@ -52,6 +56,20 @@ pub struct Panes {
     runs: Vec<Run>,
     #[prost(bool, tag = "7")]
     pub has_jumped: bool,
+    /// These are the last readings before the first pane, where aggregates need them.
+    #[prost(message, repeated, tag = "8")]
+    carried: Vec<Carried>,
+}
+
+/// One without a field stands for the last record.
+#[derive(Message)]
+struct Carried {
+    #[prost(string, tag = "1")]
+    field: String,
+    #[prost(sint64, tag = "2")]
+    position: i64,
+    #[prost(double, tag = "3")]
+    value: f64,
 }
 
 /// A run reaches from the start of its first window to the end of its last.
@@ -81,6 +99,8 @@ struct Pane {
     offset: u64,
     #[prost(message, repeated, tag = "7")]
     retired: Vec<Retired>,
+    #[prost(message, optional, boxed, tag = "8")]
+    span: Option<Box<Span>>,
 }
 
 /// An update has stopped aggregating this field. Its pane keeps it current, in case of a rollback.
@@ -96,21 +116,42 @@ struct Retired {
 
 /// Reads one field, and returns `None` for a gap.
 #[inline(always)]
-fn reading<'a>(record: &'a Record, name: &str, is_numeric: bool) -> Result<Option<Reading<'a>>, String> {
+fn reading<'a>(
+    record: &'a Record,
+    name: &str,
+    is_numeric: bool,
+    needs: Needs,
+) -> Result<Option<Reading<'a>>, String> {
     let field = record.raw_value(name).and_then(|raw| Some((raw, Value::decode(raw)?)));
     let Some((raw, value)) = field.filter(|(_, value)| !matches!(value, Value::Null)) else {
         return Ok(None);
     };
     let number = if is_numeric { bounded(value.reading(name)?, name)? } else { None };
-    Ok(Some(Reading { raw, number, is_integer: matches!(value, Value::Integer(_)) }))
+    Ok(Some(Reading { raw, number, is_integer: matches!(value, Value::Integer(_)), needs }))
 }
 
 impl Layout {
     pub fn new(window: &Window, shows_bounds: bool) -> Layout {
         let [size, slide, pane] =
             [window.size, window.slide, window.pane()].map(|length| length.min(1 << 60) as i64);
-        let inputs = window.inputs().into_iter().map(|(name, numeric)| (name.to_owned(), numeric)).collect();
-        Layout { window: window.clone(), size, slide, pane, inputs, shows_bounds }
+        let input = |(name, is_numeric): (&str, bool)| {
+            let mut of_field = window
+                .aggregates
+                .iter()
+                .filter(|own| own.field.as_deref() == Some(name))
+                .map(|own| own.function);
+            let digest = of_field.clone().any(|function| matches!(function, Function::Percentile(_)));
+            (
+                name.to_owned(),
+                is_numeric,
+                Needs { digest, trace: of_field.any(|function| function == Function::TimeMean) },
+            )
+        };
+        let (inputs, keeps_spans) = (
+            window.inputs().into_iter().map(input).collect(),
+            shows_bounds && window.uses(Function::Partial),
+        );
+        Layout { window: window.clone(), size, slide, pane, inputs, shows_bounds, keeps_spans }
     }
 
     /// Returns a reading for each input field, or `None` for a gap.
@@ -120,15 +161,56 @@ impl Layout {
         record: &'a Record,
     ) -> Result<smallvec::SmallVec<[Option<Reading<'a>>; 4]>, String> {
         let mut readings = smallvec::SmallVec::new();
-        for (name, is_numeric) in &self.inputs {
-            readings.push(reading(record, name, *is_numeric)?);
+        for (name, is_numeric, needs) in &self.inputs {
+            readings.push(reading(record, name, *is_numeric, *needs)?);
         }
         Ok(readings)
     }
 
     /// Returns the start of the first window that ends after `position`.
     pub fn first_start(&self, position: i64) -> i64 {
-        ((position - self.size).div_euclid(self.slide) + 1) * self.slide
+        self.on_calendar(position).map_or_else(
+            || ((position - self.size).div_euclid(self.slide) + 1) * self.slide,
+            |(start, _)| start,
+        )
+    }
+
+    pub fn end_of(&self, start: i64) -> i64 {
+        self.on_calendar(start).map_or(start + self.size, |(_, end)| end)
+    }
+
+    #[inline(always)]
+    fn on_calendar(&self, position: i64) -> Option<(i64, i64)> {
+        self.window.calendar.as_ref().map(|calendar| calendar.bounds(position))
+    }
+
+    #[inline(always)]
+    fn end_of_pane(&self, start: i64) -> i64 {
+        self.on_calendar(start).map_or(start + self.pane, |(_, end)| end)
+    }
+
+    /// Makes a window's record. `of_input` gives the value of an aggregate of the input with that index, and
+    /// `of_window` that of any other.
+    pub fn result<'a>(
+        &self,
+        (key, (start, end)): (&[u8], (i64, i64)),
+        of_input: impl Fn(Function, usize) -> Value<'a>,
+        of_window: impl Fn(Function) -> Value<'a>,
+    ) -> Record {
+        let mut result = RecordBuilder::new(160);
+        Record::from_bytes(key).raw_fields().for_each(|field| result.copy(field));
+        for (name, bound) in WINDOW_BOUNDS.into_iter().zip([start, end]).filter(|_| self.shows_bounds) {
+            result.push(name, Value::Integer(bound));
+        }
+        for aggregate in &self.window.aggregates {
+            let input = self.inputs.iter().position(|(name, ..)| Some(name) == aggregate.field.as_ref());
+            let function = aggregate.function;
+            result.push(
+                &aggregate.into,
+                input.map_or_else(|| of_window(function), |input| of_input(function, input)),
+            );
+        }
+        result.finish()
     }
 }
 
@@ -169,8 +251,10 @@ impl Panes {
 
     fn has_closed(&self, layout: &Layout, position: i64) -> bool {
         let last_start = position - position.rem_euclid(layout.slide);
+        let (last_start, end) =
+            layout.on_calendar(position).unwrap_or((last_start, last_start + layout.size));
         self.closed_until.is_some_and(|closed| position < layout.first_start(closed))
-            || self.has_emitted(last_start, last_start + layout.size)
+            || self.has_emitted(last_start, end)
     }
 
     /// Returns whether the whole range lies within windows that were emitted.
@@ -247,15 +331,7 @@ impl Panes {
         cause: Cause,
     ) {
         if self.key.is_empty() {
-            let mut key = RecordBuilder::new(48);
-            layout
-                .window
-                .keys
-                .fields
-                .iter()
-                .filter_map(|name| record.raw(name))
-                .for_each(|field| key.copy(field));
-            self.key = key.finish().to_shared();
+            self.key = record.only(&layout.window.keys.fields).to_shared();
         }
         self.latest = self.latest.max(Some(position));
         // Most readings fall in the newest pane, which spares them a division.
@@ -263,7 +339,10 @@ impl Panes {
             .panes
             .last()
             .map(|pane| pane.start)
-            .filter(|start| (0..layout.pane).contains(&(position - start)));
+            .filter(|start| {
+                layout.window.calendar.is_none() && (0..layout.pane).contains(&(position - start))
+            })
+            .or_else(|| layout.on_calendar(position).map(|(start, _)| start));
         let (start, priority) =
             (newest.unwrap_or_else(|| position - position.rem_euclid(layout.pane)), cause.priority as u32);
         let index = self.panes.binary_search_by_key(&start, |pane| pane.start).unwrap_or_else(|index| {
@@ -272,17 +351,22 @@ impl Panes {
             let (origin, offset) = if layout.shows_bounds { (cause.origin, cause.offset) } else { (0, 0) };
             self.panes.insert(
                 index,
-                Pane { start, records: 0, priority, summaries, origin, offset, retired: Vec::new() },
+                Pane { start, records: 0, priority, summaries, origin, offset, ..Pane::default() },
             );
             index
         });
         let pane = &mut self.panes[index];
         (pane.records, pane.priority) = (pane.records + 1, pane.priority.min(priority));
+        if layout.keeps_spans {
+            let span = Span::at(position);
+            let span = pane.span.as_ref().map_or(span, |known| known.with(span));
+            **pane.span.get_or_insert_default() = span;
+        }
         for (summary, reading) in pane.summaries.iter_mut().zip(readings) {
             reading.iter().for_each(|reading| summary.add(position, reading));
         }
         for Retired { field, is_numeric, summary } in &mut pane.retired {
-            reading(record, field, *is_numeric)
+            reading(record, field, *is_numeric, Needs::default())
                 .into_iter()
                 .flatten()
                 .for_each(|reading| summary.add(position, &reading));
@@ -294,24 +378,32 @@ impl Panes {
     pub fn close(&mut self, layout: &Layout, watermark: i64, out: &mut Out) {
         // No window with a record ends before the first pane does.
         let reached = self.closed_until.map_or(watermark, |closed| closed.max(watermark));
-        if self.panes.first().is_none_or(|first| first.start + layout.pane <= reached) {
+        if self.panes.first().is_none_or(|first| layout.end_of_pane(first.start) <= reached) {
             self.close_each(layout, watermark, out);
         }
     }
 
     fn close_each(&mut self, layout: &Layout, watermark: i64, out: &mut Out) {
         while let Some(first) = self.panes.first() {
-            let start = layout.first_start(self.closed_until.unwrap_or(first.start).max(first.start));
+            // A pane that was stored by UTC's days may reach beyond the local day that it starts in.
+            let is_owed = |closed: &i64| {
+                layout
+                    .on_calendar(first.start)
+                    .is_some_and(|(start, end)| start != first.start && end < *closed)
+            };
+            let closed = self.closed_until.filter(|closed| !is_owed(closed));
+            let start = layout.first_start(closed.unwrap_or(first.start).max(first.start));
+            let end = layout.end_of(start);
             if start > first.start {
-                self.panes.drain(..self.panes.partition_point(|pane| pane.start < start));
-            } else if start + layout.size <= watermark {
-                if !self.has_emitted(start, start + layout.size) {
-                    self.emit(layout, start, out);
+                self.drop_before(layout, start);
+            } else if end <= watermark {
+                if !self.has_emitted(start, end) {
+                    self.emit(layout, (start, end), out);
                     if layout.shows_bounds {
-                        self.note_emitted(start, start + layout.size);
+                        self.note_emitted(start, end);
                     }
                 }
-                self.closed_until = Some(start + layout.size);
+                self.closed_until = Some(end);
             } else {
                 return;
             }
@@ -319,35 +411,59 @@ impl Panes {
         self.panes = Vec::new();
     }
 
-    fn emit(&self, layout: &Layout, start: i64, out: &mut Out) {
-        let panes = &self.panes[..self.panes.partition_point(|pane| pane.start < start + layout.size)];
+    fn drop_before(&mut self, layout: &Layout, start: i64) {
+        for pane in self.panes.drain(..self.panes.partition_point(|pane| pane.start < start)) {
+            let of_fields = layout.inputs.iter().zip(&pane.summaries);
+            let of_fields = of_fields
+                .filter_map(|((field, ..), summary)| Some((field.as_str(), summary.trace.as_ref()?.last()?)));
+            for (field, (position, value)) in
+                of_fields.chain(pane.span.as_ref().map(|span| ("", (span.last, 0.0))))
+            {
+                self.carried.retain(|carried| carried.field != field);
+                self.carried.push(Carried { field: field.to_owned(), position, value });
+            }
+        }
+    }
+
+    fn emit(&self, layout: &Layout, (start, end): (i64, i64), out: &mut Out) {
+        let panes = &self.panes[..self.panes.partition_point(|pane| pane.start < end)];
         let mut summaries = vec![Summary::default(); layout.inputs.len()];
         for pane in panes {
             summaries.iter_mut().zip(&pane.summaries).for_each(|(whole, part)| whole.merge(part));
         }
-        let mut result = RecordBuilder::new(160);
-        Record::from_bytes(&self.key).raw_fields().for_each(|field| result.copy(field));
-        for (name, bound) in
-            WINDOW_BOUNDS.into_iter().zip([start, start + layout.size]).filter(|_| layout.shows_bounds)
-        {
-            result.push(name, Value::Integer(bound));
-        }
-        for aggregate in &layout.window.aggregates {
-            let input = layout.inputs.iter().position(|(name, _)| Some(name) == aggregate.field.as_ref());
-            let records = || Value::Integer(panes.iter().map(|pane| pane.records).sum::<u64>() as i64);
-            result.push(
-                &aggregate.into,
-                input.map_or_else(records, |input| summaries[input].value(aggregate.function)),
-            );
-        }
+        // A live key is forgotten after a longer silence, and a replay must give the same result.
+        let carried = |field: &str| {
+            let is_it =
+                |own: &&Carried| own.field == field && (start - layout.size..start).contains(&own.position);
+            self.carried.iter().find(is_it).map(|own| own.value)
+        };
+        let records = panes.iter().map(|pane| pane.records).sum::<u64>() as i64;
+        let is_partial = || {
+            let span = panes.iter().filter_map(|pane| pane.span.as_deref().copied()).reduce(Span::with);
+            let goes_on = [carried("").is_some(), self.latest >= Some(end)];
+            let max_gap = layout.window.max_gap.map(|millis| millis as i64);
+            span.filter(|span| span.readings == records)
+                .map(|span| span.is_partial((start, end), goes_on, max_gap))
+        };
+        let result = layout.result(
+            (&self.key, (start, end)),
+            |function, input| {
+                summaries[input].value(function, (start, end), carried(&layout.inputs[input].0))
+            },
+            |function| match function {
+                Function::Partial if layout.shows_bounds => is_partial().map_or(Value::Null, Value::Bool),
+                Function::Partial => Value::Bool(records < layout.size),
+                _ => Value::Integer(records),
+            },
+        );
         let priority = panes.iter().map(|pane| pane.priority).min().unwrap_or_default();
         match panes.first().filter(|_| layout.shows_bounds) {
             // The id is the window's, since after a crash an event may close what a timer closed before.
             Some(first) => {
                 let origin = xxh3_64_with_seed(&[&self.key[..], &start.to_le_bytes()].concat(), first.origin);
-                out.push_with_id((origin, first.offset), stored_rank(priority), result.finish())
+                out.push_with_id((origin, first.offset), stored_rank(priority), result)
             }
-            None => out.push_as(stored_rank(priority), result.finish()),
+            None => out.push_as(stored_rank(priority), result),
         }
     }
 }

@@ -3,7 +3,7 @@
 use prost::Message;
 use weir_record::Value;
 
-use crate::transforms::window::settings::Function;
+use super::{digest::Digest, settings::Function, trace::Trace};
 
 /// Up to here a float holds every integer.
 const EXACT_INTEGERS: f64 = (1u64 << 53) as f64;
@@ -12,6 +12,14 @@ pub struct Reading<'a> {
     pub raw: &'a [u8],
     pub number: Option<f64>,
     pub is_integer: bool,
+    pub needs: Needs,
+}
+
+/// This says what the aggregates need of a field, beyond its sums and its ends.
+#[derive(Clone, Copy, Default)]
+pub struct Needs {
+    pub digest: bool,
+    pub trace: bool,
 }
 
 #[derive(Clone, Message)]
@@ -42,6 +50,11 @@ pub struct Summary {
     pub lacks_readings: bool,
     #[prost(bool, tag = "12")]
     lacks_numbers: bool,
+    /// These two lack some readings if an update has begun to need them since the pane began.
+    #[prost(message, optional, boxed, tag = "13")]
+    digest: Option<Box<Digest>>,
+    #[prost(message, optional, boxed, tag = "14")]
+    pub trace: Option<Box<Trace>>,
 }
 
 impl Summary {
@@ -56,6 +69,12 @@ impl Summary {
     pub fn add(&mut self, position: i64, reading: &Reading) {
         self.merge_ends((position, reading.raw), (position, reading.raw));
         let (number, has_floats) = (reading.number.unwrap_or_default(), !reading.is_integer);
+        if reading.needs.digest {
+            self.digest.get_or_insert_default().add(number, 1);
+        }
+        if reading.needs.trace {
+            self.trace.get_or_insert_default().add(position, number);
+        }
         self.merge_numbers(&Summary {
             count: 1,
             sum: number,
@@ -66,7 +85,10 @@ impl Summary {
         });
     }
 
+    /// The readings of `other` must come after these.
     pub fn merge(&mut self, other: &Summary) {
+        other.digest.iter().for_each(|digest| self.digest.get_or_insert_default().absorb(digest));
+        other.trace.iter().for_each(|trace| self.trace.get_or_insert_default().absorb(trace));
         self.lacks_readings |= other.lacks_readings;
         self.lacks_numbers |= other.lacks_numbers;
         if other.count > 0 {
@@ -101,7 +123,8 @@ impl Summary {
         self.has_floats |= other.has_floats;
     }
 
-    pub fn value(&self, function: Function) -> Value<'_> {
+    /// `carried` is the value that the field had when the window began.
+    pub fn value(&self, function: Function, bounds: (i64, i64), carried: Option<f64>) -> Value<'_> {
         let as_read = |number: f64| {
             if self.has_floats || number.abs() >= EXACT_INTEGERS {
                 Value::float(number)
@@ -120,6 +143,17 @@ impl Summary {
             Function::Max => as_read(self.max),
             Function::Variance => Value::float(variance),
             Function::Stddev => Value::float(variance.sqrt()),
+            Function::Percentile(percent) => {
+                let digest = self.digest.as_ref().filter(|digest| digest.count() == self.count);
+                digest.map_or(Value::Null, |digest| {
+                    Value::float(digest.percentile(percent, (self.min, self.max)))
+                })
+            }
+            Function::TimeMean => {
+                let trace = self.trace.as_ref().filter(|trace| trace.count == self.count);
+                trace.and_then(|trace| trace.mean(bounds, carried)).map_or(Value::Null, Value::float)
+            }
+            Function::Partial => Value::Null,
             Function::First => Value::decode(&self.first).unwrap_or(Value::Null),
             Function::Last => Value::decode(&self.last).unwrap_or(Value::Null),
         }

@@ -35,6 +35,7 @@ use super::{
     partition::HotKey,
     poison::PoisonDetector,
     progress_tracker::ProgressTracker,
+    redrive::Redriven,
     rescaling::Rescaling,
     slice::{Slice, WorkBudget},
     slot::OperatorSlot,
@@ -63,6 +64,9 @@ pub struct RunningOperator {
     pub(super) progress_tracker: ProgressTracker,
     pub ordering: Ordering,
     pub rescaling: Rescaling,
+    pub redriven: Redriven,
+    /// It is a source that a user holds.
+    is_paused: bool,
     delivered: Delivered,
     hot_key: HotKey,
     /// This counts the turns in which a timer has changed something.
@@ -107,6 +111,8 @@ impl RunningOperator {
         let mut running = RunningOperator {
             ordering: Ordering::new(plan, order_log, snapshot.taken, std::mem::take(&mut snapshot.replay)),
             rescaling: Rescaling::new(&snapshot),
+            redriven: Redriven::new(&mut snapshot),
+            is_paused: false,
             delivered: Delivered::default(),
             hot_key: HotKey::default(),
             committed_move: snapshot.committed_move,
@@ -296,6 +302,7 @@ impl RunningOperator {
     pub fn is_idle(&self) -> bool {
         self.slot.logic().is_some_and(BuiltOperator::is_drained)
             && self.outputs.held.is_empty()
+            && self.redriven.pending.is_empty()
             && self.inputs.queued_events() == 0
             && self.outputs.outboxes().all(Outbox::is_empty)
     }
@@ -346,6 +353,8 @@ impl RunningOperator {
         self.poison.take_if(|poison| poison.until < now);
         let (tick, mut out) = (self.outputs.service.source_tick, Out::default());
         self.slot.retry(now, &mut out);
+        self.is_paused = plan.is_paused;
+        let redrives = is_owner && self.redriven.is_ready();
         self.take_receipts();
         let RunningOperator {
             name,
@@ -383,6 +392,7 @@ impl RunningOperator {
             is_sink,
             is_last: plan.is_last,
             id_field,
+            paths: &plan.paths,
             allowance,
             outputs,
             totals,
@@ -390,21 +400,20 @@ impl RunningOperator {
         };
         let outcome = match slot.logic_mut() {
             Some(BuiltOperator::Source(source)) => {
-                source.quiesce(plan.quiesced || plan.is_held);
+                let is_shut = plan.quiesced || plan.is_held || plan.is_paused;
+                source.quiesce(is_shut);
+                let letters_left =
+                    redrives && slice.read_again(plan.spec.config.decoding(), &mut self.redriven);
                 let due = source.next_due(now).unwrap_or(now);
                 let outcome = slice.read(source.as_mut());
                 if slice.activity.events_in > read_before {
                     *read_at = due.max(*read_at + tick).min(now);
                 }
-                progress_tracker.probe(
-                    source.as_ref(),
-                    downstream.filter(|_| !plan.quiesced && !plan.is_held),
-                    now,
-                );
+                progress_tracker.probe(source.as_ref(), downstream.filter(|_| !is_shut), now);
                 if let Some((events, reason)) = source.take_loss() {
                     note_loss(name, slice.totals, events, &reason);
                 }
-                outcome
+                outcome.map(|more| more || letters_left)
             }
             Some(BuiltOperator::Operator(operator)) => {
                 operator.on_ownership(is_owner.then_some(plan.epoch));
@@ -412,17 +421,26 @@ impl RunningOperator {
                 if has_timers {
                     slice.time = progress_tracker.read(operator.as_mut(), inputs, plan, now).now;
                 }
+                let letters_left = redrives && slice.redrive(operator.as_mut(), &mut self.redriven, &mut out);
                 let outcome = slice.process(operator.as_mut(), inputs, &mut out);
+                progress_tracker.has_closed &= slice.activity.events_in == read_before;
                 // The reports that waited behind this slice's events count now.
                 let time = (has_timers || downstream.is_some())
                     .then(|| progress_tracker.read(operator.as_mut(), inputs, plan, now));
                 // Before the crash, no timer had fired between the events that are being replayed.
                 let time = time.filter(|_| fires_timers && slice.ordering.replay.is_empty());
-                let timers_left =
+                let mut timers_left =
                     time.is_some_and(|time| slice.fire_timers(operator.as_mut(), time.vouched, &mut out));
+                let closes =
+                    time.is_some() && has_timers && slice.sees_replicas && !progress_tracker.has_closed;
+                if closes && progress_tracker.stretch.is_some_and(|own| own.has_ended) {
+                    let left = slice.close_windows(operator.as_mut(), &mut out);
+                    progress_tracker.has_closed = left.is_none();
+                    timers_left |= left == Some(true);
+                }
                 progress_tracker.ask(operator.as_ref(), inputs, plan, downstream, now);
                 self.cached_bytes = operator.tend();
-                outcome.map(|more| more || timers_left)
+                outcome.map(|more| more || timers_left || letters_left)
             }
             None => {
                 (progress_tracker.stretch, progress_tracker.probe_at) = (None, None);
@@ -497,8 +515,11 @@ impl RunningOperator {
         self.health.age(&mut self.totals, now);
         // Events that are held for a micro-batch have no numbers yet.
         let held_since = self.outputs.held.first().map_or(now, |(_, event)| event.born);
-        let stretch =
-            self.progress_tracker.stretch.map(|own| LiveInterval { until: own.until.min(held_since), ..own });
+        let stretch = self.progress_tracker.stretch.map(|own| LiveInterval {
+            until: own.until.min(held_since),
+            has_ended: own.has_ended && self.outputs.held.is_empty(),
+            ..own
+        });
         for (name, outbox) in &mut self.outputs.streams {
             outbox.flush(now, |receiver, body| send(name, receiver, body));
             stretch
@@ -525,6 +546,7 @@ impl RunningOperator {
         let reads = room == [true; RANKS] || (room[HIGH] && self.outputs.only_lane().is_none());
         let tick = if reads { self.outputs.service.source_tick } else { BLOCKED_TICK };
         let own = match self.slot.logic() {
+            Some(BuiltOperator::Source(source)) if self.is_paused && source.is_drained() => None,
             // A turn that read nothing, such as one that only took a credit, must not delay the next row.
             Some(BuiltOperator::Source(source)) => source
                 .next_due(now)
@@ -549,6 +571,7 @@ impl RunningOperator {
                 self.ordering.wake_at(),
                 self.rescaling.wake_at(),
                 self.merge_at,
+                self.redriven.is_ready().then_some(now + BLOCKED_TICK),
             ])
             .flatten()
             .min()

@@ -31,6 +31,8 @@ pub struct Clearance {
     steps: Steps,
     /// A sink's output had got this far.
     position: u64,
+    /// It had been given dead letters this often.
+    redrives: u64,
 }
 
 /// These running totals grow with what must be kept until an operator's next checkpoint.
@@ -71,6 +73,8 @@ impl RunningOperator {
             held: self.outputs.held_messages(now),
             running_nanos: self.progress_tracker.time(now) as u64,
             seen_fields: self.health.seen.clone(),
+            to_redrive: self.redriven.pending.iter().cloned().collect(),
+            redriven: self.redriven.ids.clone(),
         };
         Cut { snapshot, unreleased }
     }
@@ -90,6 +94,7 @@ impl RunningOperator {
         Clearance {
             ends: held.map(|(name, outbox)| (name.clone(), (outbox.series(), outbox.pushed()))).collect(),
             steps: self.rescaling.steps,
+            redrives: self.redriven.given,
             position: match self.slot.logic() {
                 Some(BuiltOperator::Operator(operator)) => operator.saved_position(),
                 _ => 0,
@@ -97,7 +102,8 @@ impl RunningOperator {
         }
     }
 
-    pub fn clear(&mut self, Clearance { ends, steps, position }: &Clearance, now: Nanos) {
+    pub fn clear(&mut self, Clearance { ends, steps, position, redrives }: &Clearance, now: Nanos) {
+        self.redriven.safe = self.redriven.given.min(*redrives);
         self.slot.operator().into_iter().for_each(|operator| operator.on_safe(*position));
         self.rescaling.safe = Some(*steps);
         for (name, (series, ends)) in ends {
@@ -134,7 +140,10 @@ impl RunningOperator {
     pub fn version(&self) -> [u64; 4] {
         let store = self.slot.store.lock();
         [
-            self.counted().wrapping_add(store.version).wrapping_add(self.timers_fired),
+            self.counted()
+                .wrapping_add(store.version)
+                .wrapping_add(self.timers_fired)
+                .wrapping_add(self.redriven.given),
             self.inputs.version(),
             self.outputs.outboxes().map(Outbox::version).fold(0, u64::wrapping_add),
             self.slot.logic().is_some_and(BuiltOperator::is_drained).into(),

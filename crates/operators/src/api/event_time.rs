@@ -4,10 +4,48 @@ use jiff::tz::TimeZone;
 use weir_model::{
     catalog::settings::optional_text,
     reader::{Field, Fields},
+    time,
 };
-use weir_record::{Record, Value, formats::time};
+use weir_record::{Record, Value};
 
-use crate::transforms::window::settings::TimeWindow;
+const USUAL_FIELD: &str = "timestamp";
+
+/// These settings say where a record has its time, and how that is written.
+#[derive(Clone, Debug, PartialEq)]
+pub struct EventTime {
+    pub field: String,
+    is_named: bool,
+    /// One unit of a number is this many milliseconds, if the user set a unit.
+    unit: Option<f64>,
+    /// A text has this `strftime` format, and is in `zone` unless it has an offset.
+    format: Option<String>,
+    pub zone: TimeZone,
+}
+
+pub fn event_time(fields: &Fields) -> EventTime {
+    let (field, units) =
+        (optional_text(fields, "time"), [("s", 1e3), ("ms", 1.0), ("us", 1e-3), ("ns", 1e-6)]);
+    EventTime {
+        is_named: field.is_some(),
+        field: field.unwrap_or_else(|| USUAL_FIELD.to_owned()),
+        unit: fields.get("time_unit").and_then(|field| field.choice(&units)),
+        format: time_format(fields),
+        zone: fields.get("time_zone").and_then(time_zone).unwrap_or(TimeZone::UTC),
+    }
+}
+
+impl EventTime {
+    /// Returns the field, if the user has named it.
+    pub fn named(&self) -> Option<&str> {
+        self.is_named.then_some(&self.field)
+    }
+
+    /// Returns `None` for a record without a time, unless the user has said that it has one.
+    pub fn read_if_there(&self, record: &Record, latest: Option<i64>) -> Result<Option<i64>, String> {
+        let is_absent = !self.is_named && record.raw(&self.field).is_none();
+        if is_absent { Ok(None) } else { read(self, record, || latest).map(Some) }
+    }
+}
 
 pub fn time_zone(field: Field) -> Option<TimeZone> {
     let name = field.text()?;
@@ -16,7 +54,7 @@ pub fn time_zone(field: Field) -> Option<TimeZone> {
 }
 
 /// A format is of use only if a date that is written in it can be read back.
-pub fn time_format(fields: &Fields) -> Option<String> {
+fn time_format(fields: &Fields) -> Option<String> {
     let format = optional_text(fields, "time_format")?;
     let written =
         jiff::fmt::strtime::format(&format, &jiff::Timestamp::UNIX_EPOCH.to_zoned_datetime(TimeZone::UTC));
@@ -37,11 +75,11 @@ const LAST_MILLIS: f64 = 1e14;
 /// Returns the time in Unix milliseconds. `latest` is the time of the readings before it, and tells which of
 /// two hours is meant when summer time ends.
 pub fn read(
-    config: &TimeWindow,
+    config: &EventTime,
     record: &Record,
     latest: impl FnOnce() -> Option<i64>,
 ) -> Result<i64, String> {
-    let (field, unit, format) = (&config.time, config.time_unit, config.time_format.as_deref());
+    let (field, unit, format) = (&config.field, config.unit, config.format.as_deref());
     let value = record.require(field)?;
     if let (Value::Integer(millis), None, None) = (value, unit, format)
         && (LIKELY_SECONDS.end..LAST_MILLIS).contains(&(millis as f64))
@@ -49,8 +87,7 @@ pub fn read(
         return Ok(millis);
     }
     let of_text = |text: &str| {
-        let [earlier, later] =
-            time::parse(text, format, &config.time_zone)?.map(|moment| moment.as_millisecond());
+        let [earlier, later] = time::parse(text, format, &config.zone)?.map(|moment| moment.as_millisecond());
         let has_gone_back =
             earlier != later && latest().is_some_and(|latest| latest - earlier > (later - earlier) / 4);
         Some(if has_gone_back { later } else { earlier } as f64)
