@@ -20,6 +20,7 @@ CONTROLLERS = [
     "disruption",
     "endpointslice",
     "garbage-collector",
+    "persistentvolume-binder",
     "replicaset",
     "serviceaccount",
     "statefulset",
@@ -33,7 +34,7 @@ class Refusal(Exception):
 
 
 class ControlPlane:
-    def __init__(self, directory: Path, stack: ExitStack) -> None:
+    def __init__(self, directory: Path, stack: ExitStack, *more_controllers: str) -> None:
         self.directory, self.stack, self.token = directory, stack, secrets.token_hex()
         self.authority = directory / "apiserver.crt"
         self.kubeconfig = directory / "kubeconfig"
@@ -44,9 +45,10 @@ class ControlPlane:
         until(lambda: self.authority.exists() and self.try_kubectl("get", "--raw=/readyz")[0])
         self.trust = ssl.create_default_context(cafile=self.authority)
         client = [f"--kubeconfig={self.kubeconfig}", "--secure-port=0", "--leader-elect=false"]
-        controllers = [f"{name}-controller" for name in [*CONTROLLERS, "persistentvolume-binder"]]
-        self._start("kube-controller-manager", *client, f"--controllers={','.join(controllers)}")
-        self._start("kube-scheduler", *client)
+        controllers = ",".join(f"{name}-controller" for name in [*CONTROLLERS, *more_controllers])
+        manager = [f"--controllers={controllers}", f"--root-ca-file={self.authority}"]
+        self.start("kube-controller-manager", *client, *manager)
+        self.start("kube-scheduler", *client)
 
     def _write_files(self) -> None:
         run("openssl", "genrsa", "-out", self.directory / "accounts.key", "2048")
@@ -74,14 +76,14 @@ class ControlPlane:
 
     def _start_api_server(self) -> None:
         etcd, key = "http://127.0.0.1:2379", self.directory / "accounts.key"
-        self._start(
+        self.start(
             "etcd",
             f"--data-dir={self.directory / 'etcd'}",
             f"--listen-client-urls={etcd}",
             f"--advertise-client-urls={etcd}",
             "--listen-peer-urls=http://127.0.0.1:2380",
         )
-        self._start(
+        self.start(
             "kube-apiserver",
             f"--etcd-servers={etcd}",
             f"--bind-address={GATEWAY}",
@@ -98,7 +100,7 @@ class ControlPlane:
             f"--audit-log-path={self.directory / 'audit'}",
         )
 
-    def _start(self, *command: str) -> None:
+    def start(self, *command: str) -> None:
         with (self.directory / f"{command[0]}.log").open("w") as log:
             process = subprocess.Popen(command, stdout=log, stderr=log)
         self.stack.enter_context(process)

@@ -1,4 +1,4 @@
-"""What can be said of deploy/Dockerfile without building it."""
+"""What can be said of deploy/Dockerfile without building it, which ../image/check does."""
 
 import tomllib
 from pathlib import Path

@@ -4,7 +4,6 @@ The move is for good, so this file's name puts it after the others.
 """
 
 import json
-import os
 import signal
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ import pytest
 
 from cluster import SERVICES, Cluster
 from control_plane import Refusal
-from emulated import postgres, runtime
+from database import database
 from emulated.network import Network
 from emulated.pod import Pod
 from emulated.policies import ports_of
@@ -24,24 +23,8 @@ REPLICAS = [f"{service}-{number}" for service in SERVICES for number in (0, 1)]
 
 @pytest.fixture(scope="module")
 def store(cluster: Cluster, network: Network) -> Iterator[tuple[str, Path]]:
-    """The URL and the authority of a server outside the cluster."""
-    home, sandbox = cluster.directory / "store", network.sandbox()
-    image = runtime.image("postgres:17")
-    run(WEIR, "certs", "init", "--dir", home)
-    run(WEIR, "certs", "issue", "service", "tls", "--dir", home, "--host", sandbox.address)
-    (home / "data").mkdir()
-    for path in [home / "data", home / "tls", *(home / "tls").iterdir()]:
-        os.chown(path, *image.user)
-    tls = ["--ssl=on", "--ssl_cert_file=/tls/cert.pem", "--ssl_key_file=/tls/key.pem"]
-    env = {"POSTGRES_USER": "weir", "POSTGRES_PASSWORD": "secret"}
-    mounts = [(home / "data", postgres.DATA, False), (home / "tls", "/tls", True)]
-    spec = runtime.Spec(image.entrypoint + tls, env, image.user, image.directory, mounts)
-    server = runtime.Container(spec, sandbox, cluster.kubelet.hosts, home / "store.log")
-    try:
-        until(lambda: server.execute("pg_isready", "--host=127.0.0.1").returncode == 0)
-        yield f"postgres://weir:secret@{sandbox.address}/weir", home / "ca.pem"
-    finally:
-        server.stop(0)
+    with database(cluster.directory / "store", network.sandbox(), cluster.kubelet.hosts) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
