@@ -1,5 +1,10 @@
 # Goes after compose.yaml, and gives it two of each service, with the analyzers' store in PostgreSQL.
-# Its name is another, so it shares no volume with a single analyzer.
+# Its name is another, so it shares no volume with a single analyzer. It needs Compose 2.24.4 or later.
+# To try a failover, run these commands in this directory:
+#   export COMPOSE_FILE=compose.yaml:compose.ha.yaml WEIR_STORE_PASSWORD=PASSWORD
+#   export WEIR_SERVER=127.0.0.1:7700,127.0.0.1:7710
+#   docker compose build && docker compose up --detach --wait
+#   docker compose kill analyzer && weir status
 name: weir-ha
 
 x-servers: &servers

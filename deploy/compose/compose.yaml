@@ -1,4 +1,7 @@
 # Weir on one machine, with a trace viewer and Prometheus. It is plaintext, so ports are published on loopback only.
+# The dashboard is on port 7700, traces on 16686, and Prometheus, with Weir's alerts, on 9090.
+# After `weir apply examples/counts.yaml`, see `docker compose exec cloud-1 tail /srv/weir/counts.jsonl`.
+# `docker compose down --volumes` removes everything.
 name: weir
 
 x-environment: &environment

@@ -1,4 +1,8 @@
 # Two of each service, with the analyzers' store in a PostgreSQL server that the Secret `store` names.
+# That server must be outside the namespace `weir`, whose policies would cut it off. The connection uses TLS
+# and checks the server's name, and the analyzers read the URL only when they start.
+# A third replica needs a Service of its own, and a place in each list of addresses.
+# After a move from ../kubernetes, tuner-0 keeps its claim, and the claim data-analyzer-0 is no longer used.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -1,3 +1,6 @@
+# Do not scale these workloads up; for replicas, apply ../kubernetes-ha.
+# ../helm/weir/values.yaml says what Prometheus, traces and files need, and
+# integration-tests/kubernetes/overlays/files is an overlay that adds files.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

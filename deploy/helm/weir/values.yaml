@@ -1,4 +1,5 @@
 # The defaults give what deploy/kubernetes does. Objects have fixed names, so a namespace holds one release.
+# In a namespace other than `weir`, set WEIR_NAMESPACE for make-secrets and invite-nodes.
 
 image:
   # There is no public image. Build deploy/Dockerfile, and push it to your registry.
@@ -25,12 +26,16 @@ existingSecrets:
   store: store
 
 # This gives what deploy/kubernetes-ha does. To change `enabled` later, see docs/kubernetes.md.
+# Have Prometheus scrape every replica in one job, since only the analyzer that leads has the fleet's series.
+# Kubernetes replaces a replica on a dead node only once you delete that node or taint it as out of service.
 highAvailability:
   enabled: false
   # The certificates from make-secrets name up to five replicas of each service.
   replicas: 2
 
 # Besides Weir's own, only pods in namespaces labelled weir-client=true may call the services and the agents.
+# They need an identity too. For Prometheus, use the files in weir-certs/scraper, and set `server_name` to
+# SERVICE.NAMESPACE.svc. For a job, issue one as docs/security.md says.
 networkPolicy:
   enabled: true
   # Replicated analyzers may call this port anywhere, unless `to` lists NetworkPolicy peers.
@@ -45,6 +50,8 @@ networkPolicy:
 # Each of the five workloads below takes these keys too:
 #   nodeSelector, tolerations, affinity, priorityClassName, podAnnotations, podLabels,
 #   extraArgs, extraEnv, extraVolumes and extraVolumeMounts.
+# To send traces, put OTEL_EXPORTER_OTLP_ENDPOINT in extraEnv, and the collector in networkPolicy.extraEgress.
+# To let pipelines use files, give the agent a volume, and --allow-path in extraArgs.
 
 analyzer:
   resources:
@@ -73,6 +80,7 @@ tuner:
   storage:
     size: 1Gi
 
+# The agents run Weir's own pipelines too, with cooperative CPU limits. Their workers need Landlock.
 agent:
   enabled: true
   # Host paths need the `privileged` Pod Security profile, so the agents have a namespace of their own.
