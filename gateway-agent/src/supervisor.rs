@@ -513,6 +513,8 @@ impl Run<'_> {
                     });
                 }
                 Some(from_worker::Message::Tapped(tapped)) => self.supervisor.feed.add_events(tapped),
+                Some(from_worker::Message::DeadLetters(_))
+                    if self.supervisor.node.assigned.is_deleted(&self.supervisor.uid) => {}
                 Some(from_worker::Message::DeadLetters(own)) => {
                     self.supervisor.node.workers.keep(&self.supervisor.uid, own.letters)
                 }

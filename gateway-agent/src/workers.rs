@@ -164,13 +164,10 @@ impl Workers {
 
     /// Keeps what a worker has rejected, with the revision that it runs.
     pub fn keep(&self, uid: &str, mut letters: Vec<pb::DeadLetter>) {
-        let Some(deployment) =
-            self.workers.lock().get(uid).and_then(|handle| handle.desired.borrow().clone())
-        else {
-            return;
-        };
-        let revision =
-            if deployment.applied_revision == 0 { deployment.revision } else { deployment.applied_revision };
+        // A worker that is leaving the node has no deployment any more, and its last letters count too.
+        let deployment = self.workers.lock().get(uid).and_then(|handle| handle.desired.borrow().clone());
+        let revision = deployment
+            .map_or(0, |own| if own.applied_revision == 0 { own.revision } else { own.applied_revision });
         letters.iter_mut().for_each(|letter| letter.revision = revision);
         match tokio::task::block_in_place(|| self.dead_letters.keep(uid, letters)) {
             Ok(()) => {

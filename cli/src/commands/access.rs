@@ -81,6 +81,7 @@ pub enum Token {
     List(client::Args),
     /// Revoke one token by its id, or all tokens and sign-ins of a name
     Revoke {
+        /// The token's id or name
         #[arg(value_name = "ID|NAME")]
         name: String,
         #[command(flatten)]
@@ -172,6 +173,7 @@ impl Revoke {
 pub enum Group {
     /// Give a role to all who sign in as members of one of the provider's groups, beside its other roles
     Grant {
+        /// The group's name at the provider
         group: String,
         #[arg(long, value_parser = RIGHTS)]
         role: String,
@@ -182,6 +184,7 @@ pub enum Group {
     },
     /// Take all roles from a group
     Remove {
+        /// The group's name at the provider
         group: String,
         #[command(flatten)]
         client: client::Args,
@@ -232,6 +235,7 @@ fn quota(text: &str) -> Result<Quota, String> {
 pub enum Team {
     /// Set the most CPU that a team's workers may have together on each shared node
     Quota {
+        /// The team's name
         team: String,
         /// Such as 1.5 or 500m, or `none`
         #[arg(value_parser = quota)]

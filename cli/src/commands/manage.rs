@@ -11,6 +11,7 @@ use crate::common::{
 
 #[derive(clap::Args)]
 pub struct Delete {
+    /// The pipeline's name
     pipeline: String,
     #[command(flatten)]
     client: client::Args,
@@ -71,6 +72,7 @@ fn operator_path(text: &str) -> Result<(String, String), String> {
 
 #[derive(clap::Args)]
 pub struct Migrate {
+    /// An operator, or one of its replicas
     #[arg(value_name = "PIPELINE/OPERATOR", value_parser = operator_path)]
     operator: (String, String),
     /// The node to move it to
@@ -117,6 +119,7 @@ impl Approve {
 
 #[derive(clap::Args)]
 pub struct Release {
+    /// An operator, or one of its replicas
     #[arg(value_name = "PIPELINE/OPERATOR", value_parser = operator_path)]
     operator: (String, String),
     #[command(flatten)]
@@ -138,6 +141,7 @@ impl Release {
 
 #[derive(clap::Args)]
 pub struct Drain {
+    /// The node's name
     node: String,
     /// Open the node to operators again
     #[arg(long)]

@@ -43,6 +43,7 @@ pub fn label(text: &str) -> Result<(String, String), String> {
 
 #[derive(clap::Args)]
 pub struct Invite {
+    /// The name that the node will have
     name: String,
     /// Where it is [default: as in the fleet, or as the removed node of this name]
     #[arg(long)]
@@ -82,6 +83,7 @@ impl Invite {
 
 #[derive(clap::Args)]
 pub struct Remove {
+    /// The node's name
     name: String,
     /// Revoke it at once even though it is connected, as if it were dead
     #[arg(long)]

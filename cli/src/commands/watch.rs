@@ -111,6 +111,7 @@ impl Tail {
 
 #[derive(clap::Args)]
 pub struct Logs {
+    /// A pipeline with all its instances, or one instance
     pipeline: String,
     /// Only the worker on this node
     #[arg(long)]

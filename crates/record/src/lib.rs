@@ -265,6 +265,24 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// Returns a text that is equal for equal values, however their numbers are written and their objects ordered.
+    pub fn canonical(self) -> String {
+        let Value::Json(text) = self else {
+            return format!("{}{}", if matches!(self, Value::Text(_)) { "\"" } else { "" }, self.key());
+        };
+        // As texts, numbers keep all their digits.
+        let quoted = |word: &str| {
+            Some(format!("\"\\u0000{}\"", Value::parse_number(word).map_or(word.into(), Value::key)))
+        };
+        let Ok(mut value) =
+            serde_json::from_str::<serde_json::Value>(&formats::json::replace_bare_words(text, quoted))
+        else {
+            return text.to_owned();
+        };
+        value.sort_all_objects();
+        value.to_string()
+    }
+
     /// Returns the number, or `None` for null. Any other value is an error about the field `name`.
     #[inline(always)]
     pub fn reading(self, name: &str) -> Result<Option<f64>, String> {

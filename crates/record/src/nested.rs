@@ -39,6 +39,28 @@ fn item_in(field: &RawField, path: &str) -> Option<Record> {
     Some(item.finish())
 }
 
+/// Returns a list as a record that has each item under its index.
+fn items_in(field: &RawField) -> Option<Record> {
+    let Value::Json(text) = Value::decode(field.value)? else { return None };
+    let (items, mut record) =
+        (serde_json::from_str::<Vec<&RawValue>>(text).ok()?, RecordBuilder::new(text.len()));
+    items
+        .into_iter()
+        .enumerate()
+        .try_for_each(|(index, item)| json::push(&mut record, &index.to_string(), item))
+        .ok()?;
+    Some(record.finish())
+}
+
+fn list_of(items: &Record) -> String {
+    let mut text = Vec::new();
+    for (_, item) in items.fields().filter(|(index, _)| !is_path(index)) {
+        text.extend((!text.is_empty()).then_some(b','));
+        item.write_json(&mut text);
+    }
+    format!("[{}]", String::from_utf8_lossy(&text))
+}
+
 impl Record {
     fn own(&self, name: &str) -> Option<RawField<'_>> {
         self.raw_fields().find(|field| field.is(name))
@@ -71,12 +93,15 @@ impl Record {
         RawFields(rest.get(1..rest.len() - 1)?).find(|field| field.is(name))
     }
 
-    /// Changes the object that `path` leads into, if there is one and no field has that very name.
+    /// Changes the object or the list that `path` leads into, if there is one and no field has that very name.
     fn change_inside(&self, path: &str, change: impl Fn(&Record, &str) -> Record) -> Option<Record> {
         let inside = |field: RawField| {
             let rest = below(&field, path)?;
             let name = &path[..field.name.len()];
-            Some((name, change(&object_in(&field)?, rest).json()))
+            let in_list = || {
+                Some(list_of(&change(&items_in(&field).filter(|_| item_in(&field, rest).is_some())?, rest)))
+            };
+            Some((name, object_in(&field).map(|object| change(&object, rest).json()).or_else(in_list)?))
         };
         let may_nest = is_path(path) && self.own(path).is_none();
         let (name, object) = self.raw_fields().filter(|_| may_nest).find_map(inside)?;
@@ -150,6 +175,11 @@ mod tests {
     #[test]
     fn nested_fields_are_set_dropped_and_kept_in_place() {
         let (record, one) = (json::parse(TEXT).unwrap(), Value::Integer(0));
+        let listed = record.with(&[("axes.1.z", one), ("axes.0", Value::Null)]);
+        assert_eq!(
+            [&listed, &listed.without("axes.0")].map(|own| own.get("axes").unwrap().key().into_owned()),
+            [r#"[null,{"z":0}]"#, r#"[{"z":0}]"#]
+        );
         let changed = record.with(&[("d.at.x", one), ("d.n", one), ("m.v", one), ("new.n", one)]);
         assert_eq!(
             changed.without("d.id").without("axes").json(),

@@ -55,6 +55,31 @@ fn init_writes_a_pipeline_whose_test_passes_until_its_results_change() {
 }
 
 #[test]
+fn init_finds_nested_fields_and_a_run_shows_what_would_go_wrong_on_a_fleet() {
+    let files = Workspace::new();
+    let row =
+        |n: u64| format!("{}\n", json!({"device": {"id": n % 2}, "ts": 1_700_000_000 + n, "air": {"c": n}}));
+    files.write("air.jsonl", &(0..10).map(row).collect::<String>());
+    weir_in(&files, "init air.jsonl").ok();
+    assert!(files.read("air.tests/sample/out.expected.jsonl").contains(r#""mean_air.c":4.0"#));
+    let sink = "out, kind: http-sink, config: {url: 'http://127.0.0.1:1', body: \"air.c + 'x'\"}";
+    files.write(
+        "p.yaml",
+        &chain(
+            "p",
+            "",
+            &["in, kind: file-source, config: {path: x}", "a, kind: alarm, config: {when: air.c > 1}", sink],
+        ),
+    );
+    let ran = weir_in(&files, "run p.yaml -i in=air.jsonl").ok();
+    assert!(
+        ran["warnings"][0].as_str().unwrap().ends_with("`time: ts`")
+            && ran["rejected"][0]["operator"] == "out",
+        "{ran}"
+    );
+}
+
+#[test]
 fn a_run_merges_its_inputs_by_time_and_touches_no_source_and_no_sink() {
     let files = Workspace::new();
     files.write(

@@ -15,6 +15,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Rollback {
+    /// The pipeline's name
     pipeline: String,
     /// The revision to bring back [default: the last good one]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
@@ -54,6 +55,7 @@ impl Rollback {
 
 #[derive(clap::Args)]
 pub struct Revisions {
+    /// The pipeline's name
     pipeline: String,
     #[command(flatten)]
     client: client::Args,

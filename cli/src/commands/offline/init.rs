@@ -23,6 +23,7 @@ use crate::common::output::{Failure, Outcome, Report};
 
 const MOST_RECORDS: usize = 10_000;
 const MOST_MEANS: usize = 8;
+const DEEPEST: usize = 4;
 const KEY_FIELDS: [&str; 7] = ["sensor", "device", "machine", "meter", "source", "id", "name"];
 
 #[derive(clap::Args)]
@@ -100,7 +101,10 @@ fn shape_of<'a>(records: &'a [Record]) -> Shape {
         let unit = TimeUnit::NAMES
             .into_iter()
             .find(|(_, unit)| *unit != TimeUnit::Millis && units.first() == Some(unit));
-        Some((name.to_owned(), unit.map(|(name, _)| name), times.last()?.saturating_sub(*times.first()?)))
+        // Bare dates tell no hours apart.
+        let are_dates = times.iter().all(|time| time % 86_400_000 == 0);
+        let span = if are_dates { i64::MAX } else { times.last()?.saturating_sub(*times.first()?) };
+        Some((name.to_owned(), unit.map(|(name, _)| name), span))
     };
     Shape {
         key: key.map(str::to_owned),
@@ -175,6 +179,25 @@ streams:
     )
 }
 
+/// Gives each field inside an object its path for a name.
+fn flattened(record: &Record, depth: usize) -> Record {
+    let mut flat = weir_record::RecordBuilder::new(record.size());
+    for (name, value) in record.fields() {
+        let object = if let (Value::Json(text), 1..) = (value, depth) {
+            weir_record::formats::json::parse(text).ok()
+        } else {
+            None
+        };
+        match object.map(|object| flattened(&object, depth - 1)) {
+            Some(object) => {
+                object.fields().for_each(|(member, value)| flat.push(&format!("{name}.{member}"), value))
+            }
+            None => flat.push(name, value),
+        }
+    }
+    flat.finish()
+}
+
 fn read(path: &Path) -> anyhow::Result<Vec<Record>> {
     let (mut sample, mut records, mut fault) = (Sample::open(path, None)?, Vec::new(), None);
     while let Some(row) =
@@ -183,7 +206,7 @@ fn read(path: &Path) -> anyhow::Result<Vec<Record>> {
         fault = fault.or(row
             .rejection
             .map(|bad| format!(" ({}); the name of a CSV file must end in .csv", bad.reason)));
-        records.extend(row.records);
+        records.extend(row.records.iter().map(|record| flattened(record, DEEPEST)));
     }
     anyhow::ensure!(
         records.iter().any(|record| record.fields().next().is_some()),
@@ -224,13 +247,14 @@ impl Args {
         let extension = self.sample.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         let (case, senml) =
             (tests.join("sample"), if sample.to_lowercase().contains(".senml.") { "senml." } else { "" });
+        let shape = shape_of(&records);
         let write = || {
             std::fs::create_dir_all(&case)?;
             std::fs::copy(
                 &self.sample,
                 case.join(format!("in.{senml}{}", if extension.is_empty() { "jsonl" } else { &extension })),
             )?;
-            std::fs::write(&file, pipeline(&name, &sample, &shape_of(&records)))
+            std::fs::write(&file, pipeline(&name, &sample, &shape))
         };
         write().with_context(|| format!("cannot write {}", file.display()))?;
         let case = Case::open(case)?;
@@ -239,9 +263,13 @@ impl Args {
             (outcome.outputs.iter().map(|(_, own)| own.len()).sum::<usize>(), outcome.rejected.len());
         test::update(&case, outcome)?;
         let (file, test) = (file.display().to_string(), case.directory.display().to_string());
-        let text = format!(
-            "{file} is written. From the sample it makes {made} records and rejects {rejected}.\nIts test is in {test}, and `weir test` runs it."
+        let mut text = format!(
+            "{file} is written. Its test in {test} expects {made} out and {rejected} rejected, and `weir test` runs it."
         );
+        if shape.time.is_none() {
+            text += "\nNo field has a time that can mean only one moment, so its windows count records. For dates such as \
+                03/04/2026, use a `time-window` with `time_format`.";
+        }
         Report::done(
             text,
             json!({"name": name, "file": file, "test": test, "records": made, "rejected": rejected}),

@@ -65,7 +65,10 @@ impl Trial {
     ) -> Result<(offline::Outcome, Vec<String>), Failure> {
         let outcome = offline::run(&self.pipeline, &self.directory, inputs)
             .map_err(|error| Failure::BadInput(format!("{}: {error:#}", self.document.name())))?;
-        let warnings = samples::misspelt(&self.document, &self.pipeline, &outcome.fields);
+        let mut warnings = samples::misspelt(&self.document, &self.pipeline, &outcome.fields);
+        warnings.extend(outcome.unused_times.iter().map(|(operator, field)| {
+            format!("warning: on a fleet, `{operator}` will go by when records arrive; to go by their own times, give it `time: {field}`")
+        }));
         Ok((outcome, warnings))
     }
 }

@@ -176,12 +176,7 @@ impl Args {
                         "FAILED"
                     }
                 );
-                text.extend(
-                    differences
-                        .iter()
-                        .chain(warnings.iter().filter(|_| !passed))
-                        .map(|detail| format!("  {detail}\n")),
-                );
+                text.extend(differences.iter().chain(&warnings).map(|detail| format!("  {detail}\n")));
                 failed += usize::from(!passed);
                 tests.push(json!({"pipeline": trial.pipeline.name, "name": name, "passed": passed, "differences": differences}));
             }

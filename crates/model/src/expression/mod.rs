@@ -129,7 +129,7 @@ impl Expression {
         &self.paths
     }
 
-    /// Lists the fields that it reads by their own names.
+    /// Lists the fields that it reads without testing that they are there.
     pub fn fields(&self) -> &[String] {
         &self.fields
     }
@@ -270,6 +270,8 @@ mod tests {
     fn its_fields_are_the_variables_that_it_does_not_bind() {
         let text = "l.all(x, x > math.abs(d.low)) && type(type) == int && has(record.gone) && x == l";
         assert_eq!(Expression::compile(text).unwrap().fields(), ["d", "l", "type", "x"]);
+        let guarded = "has(record.a) && a > record.b && 'c-d' in record && record['c-d'] > record['e-f']";
+        assert_eq!(Expression::compile(guarded).unwrap().fields(), ["b", "e-f"]);
     }
 
     #[test]

@@ -63,27 +63,57 @@ pub(super) fn hide_type_names(node: &mut IdedExpr) {
     children(&mut node.expr).into_iter().for_each(hide_type_names);
 }
 
-/// Returns the variables that stand for fields, sorted. Those that are called like a type must have been marked.
+/// Returns the fields that must be there, sorted. Those that are called like a type must have been marked.
 pub(super) fn fields(node: &mut IdedExpr) -> Vec<String> {
-    let mut found = match &mut node.expr {
+    let (mut found, tested) = (read(node), tested(node));
+    found.retain(|name| !tested.contains(name));
+    found.sort_unstable();
+    found.dedup();
+    found
+}
+
+fn is_record(node: &IdedExpr) -> bool {
+    matches!(&node.expr, Expr::Ident(name) if name == super::WHOLE_RECORD)
+}
+
+fn literal(node: &IdedExpr) -> Option<String> {
+    if let Expr::Literal(LiteralValue::String(text)) = &node.expr { Some(text.to_string()) } else { None }
+}
+
+/// Returns the fields whose presence is tested.
+fn tested(node: &mut IdedExpr) -> Vec<String> {
+    match &mut node.expr {
+        Expr::Select(select) if select.test && is_record(&select.operand) => vec![select.field.clone()],
+        Expr::Call(call) if call.func_name == operators::IN && call.args.last().is_some_and(is_record) => {
+            call.args.iter().filter_map(literal).collect()
+        }
+        other => children(other).into_iter().flat_map(tested).collect(),
+    }
+}
+
+fn read(node: &mut IdedExpr) -> Vec<String> {
+    match &mut node.expr {
+        Expr::Select(select) if is_record(&select.operand) => vec![select.field.clone()],
+        Expr::Call(call)
+            if call.func_name == operators::INDEX && call.args.first().is_some_and(is_record) =>
+        {
+            call.args.iter().filter_map(literal).collect()
+        }
         Expr::Ident(name) if name.starts_with('@') || name == super::WHOLE_RECORD => Vec::new(),
         Expr::Ident(name) if is_declared(Expr::Ident(name.clone())) => Vec::new(),
         Expr::Ident(name) => vec![as_written(name).to_owned()],
         Expr::Call(CallExpr { target: Some(target), args, .. }) if is_namespace(target) => {
-            args.iter_mut().flat_map(fields).collect()
+            args.iter_mut().flat_map(read).collect()
         }
         Expr::Comprehension(each) => {
             let bound: Vec<_> =
                 [Some(&each.iter_var), each.iter_var2.as_ref()].into_iter().flatten().cloned().collect();
-            let mut inside = fields(&mut each.loop_step);
+            let mut inside = read(&mut each.loop_step);
             inside.retain(|name| bound.iter().all(|own| as_written(own) != name));
-            [inside, fields(&mut each.iter_range)].concat()
+            [inside, read(&mut each.iter_range)].concat()
         }
-        other => children(other).into_iter().flat_map(fields).collect(),
-    };
-    found.sort_unstable();
-    found.dedup();
-    found
+        other => children(other).into_iter().flat_map(read).collect(),
+    }
 }
 
 /// Returns each variable, with the members that are taken from it.

@@ -72,6 +72,14 @@ const LIKELY_DAYS: std::ops::Range<f64> = 36_526.0..60_000.0;
 /// This time lies in the year 5138.
 const LAST_MILLIS: f64 = 1e14;
 
+pub const HOUR_MILLIS: i64 = 3_600_000;
+
+/// Returns what to give [`read`] as the latest time. Hourly readings show the same time twice when the clocks go
+/// back, where others step back.
+pub fn earliest_after(latest: i64, is_hourly: bool) -> i64 {
+    latest + if is_hourly { HOUR_MILLIS / 2 } else { 0 }
+}
+
 /// Returns the time in Unix milliseconds. `latest` is the time of the readings before it, and tells which of
 /// two hours is meant when summer time ends.
 pub fn read(

@@ -38,6 +38,11 @@ pub trait Build: Settings {
         None
     }
 
+    /// Returns why a sink would reject the record before it asks its server, for a run that builds no sinks.
+    fn check_record(&self, _: &weir_record::Record) -> Result<(), String> {
+        Ok(())
+    }
+
     /// Checks that the operator could run on this node. It changes nothing and makes no connection.
     fn check_on_node(&self, _: &pb::Operator, _: &Host) -> anyhow::Result<()> {
         Ok(())

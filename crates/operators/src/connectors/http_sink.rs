@@ -218,6 +218,10 @@ impl Build for HttpSink {
         ))
     }
 
+    fn check_record(&self, record: &Record) -> Result<(), String> {
+        self.write(record, &mut Vec::new())
+    }
+
     fn probe(&self, _: &Host, is_for_move: bool) -> Option<Probe> {
         let port = self.url.port_u16().unwrap_or(if self.tls.is_some() { 443 } else { 80 });
         self.url.host().filter(|_| is_for_move).map(|host| probe::dial(host, port))

@@ -6,7 +6,9 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt};
 use weir_mesh::Backoff;
 use weir_model::{
     Problems,
-    catalog::{Admission, Decoding, FieldUse, Role, Settings, formats::message_decoding, settings::duration},
+    catalog::{
+        Admission, Decoding, FieldUse, Format, Role, Settings, formats::message_decoding, settings::duration,
+    },
     reader::Fields,
 };
 use weir_proto::v1 as pb;
@@ -53,6 +55,9 @@ struct ProgramSource {
 fn read(fields: &Fields) -> Option<Config> {
     let (program, decoding, every_seconds) =
         (program(fields), message_decoding(fields), fields.get("every").and_then(duration));
+    if decoding.format == Format::Csv && decoding.columns.is_empty() {
+        fields.refuse("format", "each line is a message of its own, and has no header", "set `columns`");
+    }
     Some(Config::of(ProgramSource { program: program?, decoding, every_seconds }))
 }
 

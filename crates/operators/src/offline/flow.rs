@@ -13,7 +13,10 @@ use weir_proto::v1 as pb;
 use weir_record::{Record, Value};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Outcome, Rejection, sample::SampleRow};
+use super::{
+    Outcome, Rejection,
+    sample::{SampleRow, TIME_FIELDS},
+};
 use crate::api::{
     BuiltOperator, Cause, Config, Emitted, Input, Item, MAIN, Operator, OperatorContext, OperatorSpec, Out,
     Port, REJECTED,
@@ -38,6 +41,7 @@ struct Node {
     /// For each port, these are the operators that take it.
     receivers: Vec<Vec<usize>>,
     output: Vec<Record>,
+    unused_time: Option<String>,
 }
 
 struct Delivery {
@@ -103,7 +107,16 @@ impl Flow {
                 [catalog::MAIN, catalog::REJECTED].into_iter().chain(config.routes()).map(takers).collect();
             let (name, id_field, paths) =
                 (operator.name.clone(), operator.id_field.clone(), config.settings().paths());
-            anyhow::Ok(Node { name, config, id_field, paths, logic, receivers, output: Vec::new() })
+            anyhow::Ok(Node {
+                name,
+                config,
+                id_field,
+                paths,
+                logic,
+                receivers,
+                output: Vec::new(),
+                unused_time: None,
+            })
         };
         let nodes = pipeline.operators.iter().zip(configs).enumerate().map(node).collect::<Result<_, _>>()?;
         clock::simulate(Some(0));
@@ -166,11 +179,23 @@ impl Flow {
             let node = &mut self.nodes[to];
             if node.logic.is_none() {
                 let id = Some(node.id_field.as_str()).filter(|name| !name.is_empty());
-                node.output
-                    .push(id.map(|name| record.with(&[(name, Value::Text(&cause.id()))])).unwrap_or(record));
+                let record =
+                    id.map(|name| record.with(&[(name, Value::Text(&cause.id()))])).unwrap_or(record);
+                match node.config.check_record(record.revealing(&node.paths).as_ref().unwrap_or(&record)) {
+                    Ok(()) => node.output.push(record),
+                    Err(reason) => {
+                        self.reject(to, cause, &reason, ("record", Value::Json(&record.json())), &mut queue)
+                    }
+                }
                 continue;
             }
             let revealed = record.revealing(&node.paths);
+            let goes_by_arrival =
+                node.config.event_time().is_some_and(|time| time.read_if_there(&record, None) == Ok(None));
+            if goes_by_arrival && !sets_time && node.unused_time.is_none() {
+                let is_time = |name: &&str| TIME_FIELDS.iter().any(|usual| usual.eq_ignore_ascii_case(name));
+                node.unused_time = record.fields().map(|(name, _)| name).find(is_time).map(str::to_owned);
+            }
             let (seen, time) =
                 (revealed.as_ref().unwrap_or(&record), node.config.event_time().filter(|_| sets_time));
             if let Some(millis) = time.and_then(|time| event_time::read(time, seen, || None).ok()) {
@@ -269,10 +294,16 @@ impl Flow {
                 self.deliver(queue, false)?;
             }
         }
+        let unused_times = self
+            .nodes
+            .iter()
+            .filter_map(|node| Some((node.name.clone(), node.unused_time.clone()?)))
+            .collect();
         let sinks = self.nodes.into_iter().filter(|node| node.config.role() == Role::Sink);
         Ok(Outcome {
             outputs: sinks.map(|node| (node.name, node.output)).collect(),
             rejected: self.rejected,
+            unused_times,
             ..Outcome::default()
         })
     }

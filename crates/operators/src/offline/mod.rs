@@ -37,6 +37,8 @@ pub struct Outcome {
     pub rejected: Vec<Rejection>,
     /// These are the fields that each source's records had.
     pub fields: BTreeMap<String, FieldSet>,
+    /// Each of these operators goes by times of arrival, although its records have a time in this field.
+    pub unused_times: BTreeMap<String, String>,
 }
 
 /// The pipeline's variables must be filled in, and its carried files lie in `directory`. `inputs` has a file for each

@@ -16,7 +16,7 @@ fn an_alarm_needs_its_condition_to_hold_and_clears_only_beyond_the_hysteresis() 
     assert_eq!(run(&[at(0, "9"), at(4, "9"), at(5, "8"), at(6, "9"), at(8, "null"), at(10, "9")]), "");
     assert_eq!(
         run(&[at(3, "1"), at(12, "9")]),
-        "raised 6000 11000",
+        "!it is late: its key has had a newer reading | raised 6000 11000",
         "a late reading and a gap interrupt nothing"
     );
     assert_eq!(run(&[at(13, "7.5"), at(14, "9"), at(30, "9"), "wait 60".into()]), "");
@@ -49,9 +49,21 @@ fn one_wrong_time_or_a_clock_that_is_set_back_does_not_silence_an_alarm() {
         picked(alarm.run(&[at(100, "1"), at(999_999, "1"), at(101, "9"), at(106, "9")]), &SHOWN),
         "raised 101000 106000"
     );
-    assert!(alarm.run(&[at(1, "1"), at(2, "1")]).is_empty());
+    assert!(alarm.run(&[at(1, "1"), at(2, "1")]).iter().all(|made| made.starts_with("!it is late")));
     clock::simulate(Some(60_000));
     assert_eq!(picked(alarm.run(&[at(61, "1")]), &["alarm_state"]), "cleared");
+}
+
+#[test]
+fn a_backlog_raises_what_a_timer_would_have_and_an_old_reading_that_was_just_rejected_nothing() {
+    let raised = picked(bench("alarm", ALARM, &[]).run(&[at(0, "9"), at(30, "1")]), &SHOWN);
+    assert_eq!(raised, "raised 0 5000 | cleared 0 30000");
+    clock::simulate(Some(2));
+    let mut at_once = bench("alarm", &ALARM.replace("for: 5s,", ""), &[]);
+    assert_eq!(
+        picked(at_once.run(&[-600, -1].map(|seconds| format!("old {}", at(seconds, "9")))), &SHOWN),
+        "raised -1000 -1000"
+    );
 }
 
 #[test]

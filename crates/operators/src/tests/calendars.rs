@@ -115,6 +115,26 @@ fn a_window_is_partial_where_readings_begin_stop_or_pause_within_it() {
 }
 
 #[test]
+fn a_dead_letter_opens_no_window_that_a_forgotten_key_may_have_emitted() {
+    for (kind, length) in [("time-window", "size"), ("session-window", "gap")] {
+        let mut window =
+            bench(kind, &format!("{{time: t, time_unit: s, {length}: 5s, aggregates: {{n: count}}}}"), &[]);
+        let steps = [
+            r#"old {"t":1}"#,
+            r#"{"t":3}"#,
+            "wait 6",
+            "wait 100",
+            "wait 100",
+            r#"old {"t":2}"#,
+            r#"old {"t":50}"#,
+            "end",
+        ];
+        let made = picked(window.run(&steps), &["n"]);
+        assert!(made.starts_with("2 | !it is late") && made.ends_with("| 1"), "{made}");
+    }
+}
+
+#[test]
 fn sessions_end_by_a_gap_by_silence_or_with_the_input_and_a_straggler_can_join_two() {
     let config = "{time: t, time_unit: s, gap: 5s, allowed_lateness: 4s, aggregates: {n: count, v: sum(v)}}";
     let mut sessions = bench("session-window", config, &[]);

@@ -27,6 +27,22 @@ fn a_counter_gains_across_resets_wraps_jitter_and_glitches() {
     assert_eq!(gains("field: v", "1000.1 1000.3 null 1000.2 1000.4 3 5"), "null 0.2 null 0 0.1 3 2");
     assert_eq!(gains("field: v", "5000 0 0 5002 0 4"), "null 0 0 2 0 4");
     assert_eq!(gains("field: v, wraps_at: 65536", "65530 4 20000 7 6"), "null 10 19996 7 6");
+    assert_eq!(
+        gains("field: v, wraps_at: 65536", "50001 0 50002 -1 50003 65535 0 3"),
+        "null 0 1 null 1 15532 0 4"
+    );
+    let hourly = ["01", "02", "02", "03"]
+        .iter()
+        .zip(0..)
+        .map(|(hour, v)| format!(r#"{{"timestamp":"2026-10-25 {hour}:00","v":{v}}}"#));
+    let (hourly, zone) = (Vec::from_iter(hourly.chain(["end".into()])), "time_zone: Europe/Berlin");
+    assert_eq!(
+        picked(bench("counter", &format!("{{field: v, per: 1h, {zone}}}"), &[]).run(&hourly), &["rate"]),
+        "null | 1 | 1 | 1"
+    );
+    let hours =
+        bench("time-window", &format!("{{size: 1h, aggregates: {{n: count}}, {zone}}}"), &[]).run(&hourly);
+    assert_eq!(numbers(&hours, "n"), [1.0; 4]);
     let mut meter = series("counter", "field: v, per: 1h, into: kwh");
     let rows = [(0, 10), (900, 11), (450, 10), (900, 11), (2700, 14)]
         .map(|(t, v)| format!(r#"{{"t":{t},"v":{v}}}"#));
@@ -48,7 +64,8 @@ fn the_previous_value_passes_over_gaps_and_dead_letters() {
 
 #[test]
 fn duplicates_go_whether_time_passes_or_only_their_own_times_tell() {
-    let (one, same) = (r#"{"a":1,"timestamp":5}"#, r#"{"timestamp":5,"a":1}"#);
+    let (one, same) =
+        (r#"{"a":1,"b":{"c":2,"d":3},"timestamp":5}"#, r#"{"timestamp":5,"b":{"d":3.0,"c":2},"a":1.0}"#);
     bench("deduplicate", "{within: 10s}", &[]).check(&[
         (one, one),
         (same, ""),
@@ -108,6 +125,8 @@ fn settings_name_nested_fields() {
     ] {
         bench(kind, config, &[]).check(&[(record, expected)]);
     }
+    let dotted = r#"{"n.x":1,"n.y.z":2}"#;
+    bench("filter", "{expression: 'n.x < n.y.z'}", &[]).check(&[(dotted, dotted)]);
     let parts = bench("split", "{fields: [d.v, n]}", &[]).run(&[record]);
     assert_eq!(
         picked(parts.clone(), &["field", "value", "d"]),

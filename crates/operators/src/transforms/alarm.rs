@@ -33,10 +33,10 @@ const MANUAL: Manual = Manual {
         reading with four more fields: `alarm` has the alarm's name, `alarm_state` is `raised` or `cleared`, \
         `alarm_since` is when the condition began, and `alarm_time` is when the state changed. Times are Unix \
         milliseconds.\n\n\
-        A reading holds until the next one, so a sensor that reports only changes raises the alarm too. Time in which \
-        the input is cut off does not count. A null in a field of the condition is a gap, and changes nothing. \
-        Neither does a reading that is older than the key's latest, or a dead letter that is sent again after more \
-        than `for` or a minute, whichever is longer.",
+        A reading holds until the next one, so a sensor that reports only changes raises the alarm too, \
+        up to ten seconds later. Time in which the input is cut off does not count. A null in a field of the condition \
+        is a gap, and changes nothing. A reading that is older than the key's latest is rejected. A dead letter that \
+        is sent again changes nothing if its reading is older than that, or than both `for` and a minute.",
     example: "{key: sensor, when: \"temperature > 8\", for: 5min, clear: \"temperature < 7\"}",
     settings: &[
         ("when", "The alarm is raised once this CEL expression has been true for `for`."),
@@ -161,6 +161,10 @@ fn is_null(record: &Record, path: &String) -> bool {
     revealed.as_ref().unwrap_or(record).get(path) == Some(Value::Null)
 }
 
+fn with_grace(wait: i64) -> i64 {
+    wait + (wait / 10).min(LONGEST_GRACE_MILLIS)
+}
+
 impl Alarm {
     fn wait_millis(&self, state: &State) -> i64 {
         millis(self.seconds[usize::from(state.raised_since.is_some())])
@@ -189,9 +193,21 @@ impl Rule for Alarm {
 
     fn step(&self, state: &mut State, reading: Self::Reading, at: Moment, record: &Record, out: &mut Out) {
         let stale_after = millis(self.seconds[0]).max(LEAST_STALE_MILLIS);
-        let is_stale =
-            out.cause.redriven_from().is_some_and(|then| clock::wall_millis() - then > stale_after);
+        let is_stale = out
+            .cause
+            .redriven_from()
+            .is_some_and(|then| clock::wall_millis() - then.min(at.millis) > stale_after);
         let Some(speaks_for) = reading.filter(|_| !is_stale) else { return };
+        // In a backlog no timer runs, so the readings' own times must lead to the same result.
+        if state
+            .pending
+            .as_ref()
+            .is_some_and(|pending| at.millis > pending.since + with_grace(self.wait_millis(state)))
+        {
+            let cause = out.cause;
+            self.on_alarm(state, out);
+            out.caused_by(cause);
+        }
         let since = state.pending.take().map_or(at.millis, |pending| pending.since.min(at.millis));
         let wait = self.wait_millis(state);
         if !speaks_for[usize::from(state.raised_since.is_some())] {
@@ -200,7 +216,7 @@ impl Rule for Alarm {
         if at.millis >= since + wait {
             return self.turn(state, since, record, out);
         }
-        let due = at.clock_at(since + wait + (wait / 10).min(LONGEST_GRACE_MILLIS));
+        let due = at.clock_at(since + with_grace(wait));
         state.pending = Some(Pending { since, due, latest: StoredEvent::new(record, out.cause) });
     }
 

@@ -26,7 +26,7 @@ const MANUAL: Manual = Manual {
         give the window `time: increase_since`, so that the reading at midnight counts for the day that it ends.\n\n\
         A fall of more than a tenth is a reset, after which the whole reading is the increase. A smaller fall is \
         jitter, and gains nothing until the counter has passed its old value. A single zero between two readings that \
-        go on from each other is a glitch. The increase is null for a key's first reading, for a gap, and for a \
+        go on from each other is a glitch. The increase is null for a key's first reading, for a gap or a negative value, and for a \
         reading that is older than the key's latest. The rate is also null for records without a time.",
     example: "{key: meter, field: kwh, per: 1h, rate_into: kw}",
     settings: &[
@@ -140,8 +140,8 @@ impl Counter {
         match wrapped {
             _ if new >= old => (rounded(new - old, new), new),
             Some((gain, end)) => (rounded(gain, end), new),
-            None if new >= old - (1.0 - JITTER) * old.abs() => (0.0, old),
-            None => (new.max(0.0), new),
+            None if new >= old - (1.0 - JITTER) * old => (0.0, old),
+            None => (new, new),
         }
     }
 
@@ -156,21 +156,26 @@ impl Rule for Counter {
     type Reading = Option<f64>;
 
     fn read(&self, record: &Record) -> Result<Option<f64>, String> {
-        bounded_reading(record, &self.field)
+        // Devices send -1 and the like for a reading that has failed.
+        Ok(bounded_reading(record, &self.field)?.filter(|reading| *reading >= 0.0))
     }
 
     fn step(&self, count: &mut Count, reading: Option<f64>, at: Moment, record: &Record, out: &mut Out) {
-        let (Some(old), Some(new)) = (count.value, reading) else {
+        let (Some(old), Some(new)) = (count.value.filter(|_| !at.is_set_back), reading) else {
             if reading.is_some() {
-                (count.value, count.millis) = (reading, at.millis);
+                *count = Count { value: reading, millis: at.millis, before_zero: None };
             }
             // A window behind it has not gone beyond the last reading, and the next increase starts there.
             let since = if count.value.is_some() { count.millis } else { at.millis };
             return self.emit(record, [Value::Null; 2], since, out);
         };
-        let goes_on = |before: &f64| (JITTER * before..before / JITTER).contains(&new);
-        let (gain, value) = self.gain(count.before_zero.filter(goes_on).unwrap_or(old), new);
-        let before_zero = (new == 0.0 && gain == 0.0).then(|| count.before_zero.unwrap_or(old));
+        // Only the next reading tells whether a zero was a glitch, a reset or a wrap.
+        let before_zero = (new == 0.0).then(|| count.before_zero.unwrap_or(old));
+        let (gain, value) = match count.before_zero {
+            _ if new == 0.0 => (0.0, 0.0),
+            Some(before) if new >= before / JITTER => (new, new),
+            before => self.gain(before.unwrap_or(old), new),
+        };
         let since = std::mem::replace(count, Count { value: Some(value), millis: at.millis, before_zero })
             .millis
             .min(at.millis);
@@ -187,7 +192,7 @@ impl Rule for Counter {
         );
     }
 
-    fn on_late(&self, count: &Count, _: Option<f64>, _: Moment, record: &Record, out: &mut Out) {
+    fn on_late(&self, count: &Count, record: &Record, out: &mut Out) {
         self.emit(record, [Value::Null; 2], count.millis, out);
     }
 

@@ -24,7 +24,7 @@ pub const KIND: Kind =
 const MANUAL: Manual = Manual {
     about: "It passes a key's first record, and then each in which one of the `fields` differs from the last value \
         that was passed, so a slow drift is reported too. A change to or from null always counts. A field that a \
-        record lacks has not changed, and a reading that is older than the key's latest is dropped.",
+        record lacks has not changed, and a reading that is older than the key's latest is rejected.",
     example: "{key: sensor, fields: [temperature], by: 0.5, heartbeat: 15min}",
     settings: &[
         ("fields", "These fields are compared. They may hold any value."),
@@ -106,7 +106,7 @@ impl Deadband {
                 (new - old).abs() > band(old) + 4.0 * f64::EPSILON * old.abs().max(new.abs())
             }
             Some(_) => old.key() != new.key(),
-            None => old != new,
+            None => old.canonical() != new.canonical(),
         }
     }
 }

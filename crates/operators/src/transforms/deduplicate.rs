@@ -98,10 +98,12 @@ struct Deduplicate {
 
 /// This hash is part of the stored format.
 fn hash_of_fields(record: &Record) -> String {
-    let (mut fields, mut hash) = (Vec::from_iter(record.raw_fields()), Xxh3::new());
-    fields.sort_unstable_by_key(|field| field.name);
-    for field in fields {
-        [field.name, &[0xff], field.value].into_iter().for_each(|bytes| hash.update(bytes));
+    let (mut fields, mut hash) = (Vec::from_iter(record.fields()), Xxh3::new());
+    fields.sort_unstable_by_key(|(name, _)| *name);
+    for (name, value) in fields {
+        [name.as_bytes(), &[0xff], value.canonical().as_bytes(), &[0xff]]
+            .into_iter()
+            .for_each(|bytes| hash.update(bytes));
     }
     format!("{:032x}", hash.digest128())
 }

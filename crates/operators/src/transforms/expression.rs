@@ -10,6 +10,9 @@ pub use weir_model::expression::Value;
 use weir_model::expression::{Expression, Scalar, WHOLE_RECORD};
 use weir_record::{Record, RecordBuilder, formats::json::replace_bare_words};
 
+/// Each object that is gathered from dotted names takes a pass over the record.
+const MOST_GATHERED: usize = 256;
+
 /// Returns the expression's value if the compiled form can tell it.
 #[inline]
 fn scalar<'a>(expression: &'a Expression, record: &'a Record) -> Option<weir_record::Value<'a>> {
@@ -56,13 +59,37 @@ fn interpret(expression: &Expression, record: &Record) -> Result<Value, String> 
     let too_deep = Cell::new(false);
     let read = |value| from_field(value).unwrap_or_else(|| (too_deep.set(true), Value::Null).1);
     let whole = || record.fields().map(|(name, value)| (name, read(value))).collect::<HashMap<_, _>>().into();
-    let outcome = expression
-        .evaluate(|name| if name == WHOLE_RECORD { Some(whole()) } else { record.get(name).map(read) });
+    let outcome = expression.evaluate(|name| {
+        if name == WHOLE_RECORD {
+            Some(whole())
+        } else {
+            record.get(name).map(read).or_else(|| gathered(record, name, &read))
+        }
+    });
     if too_deep.get() {
         Err("a field is nested more than 127 deep, or has a number out of range".to_owned())
     } else {
         outcome
     }
+}
+
+/// Makes a map of the fields whose names start with `parent` and a dot, so that an expression names them as a setting does.
+fn gathered<'a>(
+    record: &'a Record,
+    parent: &str,
+    read: &impl Fn(weir_record::Value<'a>) -> Value,
+) -> Option<Value> {
+    let mut members = HashMap::new();
+    for (name, value) in record.fields().filter(|(name, _)| weir_record::is_path(name)) {
+        let Some(rest) = name.strip_prefix(parent).and_then(|rest| rest.strip_prefix('.')) else { continue };
+        match rest.split_once('.') {
+            None => _ = members.insert(rest, read(value)),
+            Some((member, _)) if members.contains_key(member) || members.len() >= MOST_GATHERED => {}
+            Some((member, _)) => members
+                .extend(gathered(record, &format!("{parent}.{member}"), read).map(|inner| (member, inner))),
+        }
+    }
+    (!members.is_empty()).then(|| members.into())
 }
 
 fn from_field(value: weir_record::Value) -> Option<Value> {

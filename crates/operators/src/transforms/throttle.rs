@@ -21,7 +21,7 @@ pub const KIND: Kind = Kind::new("throttle", "Passes each key's latest record, a
 
 const MANUAL: Manual = Manual {
     about: "A key's first record passes at once. Of those that follow within `every`, the latest is sent when that time \
-        is over, so the last value is never lost. A reading that is older than the key's latest is dropped.",
+        is over, so the last value is never lost. A reading that is older than the key's latest is rejected.",
     example: "{key: sensor, every: 1min}",
     settings: &[("every", "Each key gives at most one record in this much time.")],
 };

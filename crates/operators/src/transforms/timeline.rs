@@ -12,11 +12,12 @@ use super::{
 use crate::api::{
     BuildArgs, BuiltOperator, Input, Operator, Out,
     clock::{self, Nanos},
-    event_time::{EventTime, event_time},
+    event_time::{self, EventTime, event_time},
 };
 
-/// A key whose readings have all been late for this long has a clock that was set back.
+/// A key whose readings have all been late for this long, and this many times, has a clock that was set back.
 const LONGEST_LATE_MILLIS: i64 = 60_000;
+const MOST_LATE_READINGS: u32 = 3;
 /// A time that is this far ahead of the readings before and after it was a glitch.
 const GLITCH_MILLIS: i64 = 3_600_000;
 const DAY_MILLIS: i64 = 86_400_000;
@@ -61,6 +62,8 @@ pub struct Moment {
     /// This is the reading's own time, or else that of its arrival.
     pub millis: i64,
     pub is_own: bool,
+    /// The key's clock was set back before this reading.
+    pub is_set_back: bool,
     /// This is the time on the operator's clock, on which timers are set.
     pub clock: Nanos,
 }
@@ -92,8 +95,13 @@ pub trait Rule: Send {
         out: &mut Out,
     );
 
-    /// Takes a reading that is older than one which its key has had. By default that one has superseded it.
-    fn on_late(&self, _: &Self::State, _: Self::Reading, _: Moment, _: &Record, _: &mut Out) {}
+    /// Takes a reading that is older than one which its key has had. A dead letter has been superseded by that
+    /// one, and would otherwise stay a dead letter for good.
+    fn on_late(&self, _: &Self::State, record: &Record, out: &mut Out) {
+        if out.cause.redriven_from().is_none() {
+            out.reject("it is late: its key has had a newer reading".to_owned(), record.clone());
+        }
+    }
 
     /// Handles the state's [`Kept::alarm`], and must move it.
     fn on_alarm(&self, _: &mut Self::State, _: &mut Out) {}
@@ -117,6 +125,8 @@ struct Series<S: Kept> {
     /// Since this time of day, every reading has been late.
     #[prost(sint64, optional, tag = "4")]
     late_since: Option<i64>,
+    #[prost(uint32, tag = "5")]
+    late_readings: u32,
 }
 
 impl<S: Kept> Kept for Series<S> {
@@ -126,26 +136,38 @@ impl<S: Kept> Kept for Series<S> {
 }
 
 impl<S: Kept> Series<S> {
-    /// Returns whether a reading goes on from the last. One wrong time must not make all that follow it late.
-    fn takes(&mut self, millis: i64, out: &mut Out) -> bool {
+    /// Returns `None` for a late reading, and else whether the key's clock was set back before it. One wrong time must
+    /// not make all that follow it late.
+    fn take(&mut self, millis: i64, out: &mut Out) -> Option<bool> {
         let Some(latest) = self.latest.filter(|latest| millis < *latest) else {
-            (self.before, self.latest, self.late_since) = (self.latest, Some(millis), None);
-            return true;
+            (self.before, self.latest, self.late_since, self.late_readings) =
+                (self.latest, Some(millis), None, 0);
+            return Some(false);
         };
         if out.cause.redriven_from().is_some() {
-            return false;
+            return None;
         }
         out.depends_on_time();
         let (now, ahead) = (clock::wall_millis(), latest - millis);
         let was_glitch = ahead > GLITCH_MILLIS
             && self
                 .before
-                .map_or(latest > now + DAY_MILLIS, |before| (0..ahead / 10).contains(&(millis - before)));
-        let takes = was_glitch || now - *self.late_since.get_or_insert(now) >= LONGEST_LATE_MILLIS;
-        if takes {
-            (self.latest, self.late_since) = (Some(millis), None);
-        }
-        takes
+                .map_or(latest > now + DAY_MILLIS, |before| (1..ahead / 10).contains(&(millis - before)));
+        self.late_readings = self.late_readings.saturating_add(1);
+        let is_set_back = now - *self.late_since.get_or_insert(now) >= LONGEST_LATE_MILLIS
+            && self.late_readings >= MOST_LATE_READINGS;
+        (was_glitch || is_set_back).then(|| {
+            (self.latest, self.late_since, self.late_readings) = (Some(millis), None, 0);
+            !was_glitch
+        })
+    }
+
+    fn earliest_next(&self) -> Option<i64> {
+        let latest = self.latest?;
+        Some(event_time::earliest_after(
+            latest,
+            self.before.is_some_and(|before| latest - before >= event_time::HOUR_MILLIS),
+        ))
     }
 }
 
@@ -169,19 +191,23 @@ impl<R: Rule> Follower<R> {
 impl<R: Rule> Operator for Follower<R> {
     fn process(&mut self, &Input { record, time, .. }: &Input, out: &mut Out) -> Result<(), String> {
         write_key(&self.timeline.keys.fields, record, &mut self.key)?;
-        let (reading, latest) =
-            (self.rule.read(record)?, self.series.get(&self.key)?.and_then(|own| own.latest));
-        let own = self.timeline.time.read_if_there(record, latest)?;
+        let (reading, known) = (self.rule.read(record)?, self.series.get(&self.key)?);
+        let latest = known.and_then(|own| own.latest);
+        let own = self.timeline.time.read_if_there(record, known.and_then(Series::earliest_next))?;
         let millis = own.or(out.cause.redriven_from()).unwrap_or_else(|| {
             out.depends_on_time();
             clock::wall_millis().max(latest.unwrap_or(i64::MIN))
         });
-        let (series, at) =
-            (self.series.touch(&self.key, time)?, Moment { millis, is_own: own.is_some(), clock: time });
-        let due = series.alarm();
-        match series.takes(millis, out) {
-            true => self.rule.step(&mut series.state, reading, at, record, out),
-            false => self.rule.on_late(&series.state, reading, at, record, out),
+        let series = self.series.touch(&self.key, time)?;
+        let (due, at) = (series.alarm(), |is_set_back| Moment {
+            millis,
+            is_own: own.is_some(),
+            is_set_back,
+            clock: time,
+        });
+        match series.take(millis, out).map(at) {
+            Some(at) => self.rule.step(&mut series.state, reading, at, record, out),
+            None => self.rule.on_late(&series.state, record, out),
         }
         let alarm = series.alarm();
         self.series.move_alarm(&self.key, due, alarm);

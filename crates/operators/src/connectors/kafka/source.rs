@@ -204,9 +204,10 @@ impl Source for Reader {
                     .as_ref()
                     .filter(|_| reading.rows == 1)
                     .map_or(0, |value| value.len() as u64),
-                rejection: row
-                    .err()
-                    .map(|bad| bad.at(format_args!("{topic}, partition {partition}, offset {offset}"))),
+                rejection: row.err().map(|mut bad| {
+                    bad.context().added = reading.extras.clone();
+                    bad.at(format_args!("{topic}, partition {partition}, offset {offset}"))
+                }),
             };
             self.reading = Some(reading);
             return Ok(Some(row));

@@ -22,8 +22,9 @@ const MANUAL: Manual = Manual {
         only on such agents.\n\n\
         The model takes one tensor with all the `inputs` as one row, or one tensor for each of them. A result of one \
         value becomes a number or a text, and a larger one a list. A record with a gap in its inputs is rejected. The \
-        weights must be inside the file. From scikit-learn, export classifiers with `zipmap=False`; tract lacks some \
-        of its operators, such as `Scaler` and `TreeEnsembleRegressor`, and `weir validate` names them.",
+        weights must be inside the file. From scikit-learn, export classifiers with `zipmap=False` and \
+        whole numbers as labels. Its linear models, random forest classifiers and neural networks work, but `Scaler`, \
+        regression trees and binary gradient boosting do not. `weir validate` says if a model does not load.",
     example: "{model: bearing.onnx, inputs: [rms, peak, temperature], into: risk}",
     settings: &[
         ("model", "This is the model's file, which travels with the pipeline."),

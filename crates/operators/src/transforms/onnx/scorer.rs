@@ -128,7 +128,7 @@ fn values_of(tensor: &Tensor) -> anyhow::Result<Vec<serde_json::Value>> {
         DatumType::Bool => each(tensor, |flag: &bool| (*flag).into()),
         DatumType::F64 => each(tensor, |number: &f64| (*number).into()),
         kind if kind.is_float() => each(tensor, |number: &f32| crate::connectors::widened(*number).into()),
-        kind if kind.is_integer() => each(tensor, |number: &i64| (*number).into()),
+        kind if kind.is_integer() || kind == DatumType::TDim => each(tensor, |number: &i64| (*number).into()),
         kind => bail!("the model gives {kind:?}, which a record cannot hold"),
     }
 }

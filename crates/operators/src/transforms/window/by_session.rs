@@ -26,7 +26,7 @@ use crate::{
         stored_rank,
     },
     transforms::{
-        keyed::{Due, Kept, Keyed, convert, state_is_in, write_key},
+        keyed::{Due, Kept, Keyed, convert, write_key},
         settings::{Keys, max_keys},
     },
 };
@@ -39,7 +39,7 @@ const MANUAL: Manual = Manual {
     about: "A session is a run of one key's readings in which none is more than `gap` after the one before. It ends \
         with a later reading, after that much silence, or at the end of a file that is not followed. Its record has the \
         key's fields, the aggregates, and the times of its first and last readings as `window_start` and `window_end`. \
-        A reading that belongs to a session which has just ended is rejected as late.",
+        A reading from before the end of the last session that was emitted is rejected as late.",
     example: "{key: door, gap: 30s, aggregates: {readings: count, warmest: max(temperature)}}",
     settings: &[
         ("gap", "A longer time between two readings ends a session."),
@@ -52,6 +52,7 @@ const MANUAL: Manual = Manual {
 
 /// Beyond this many open sessions of one key, the first is closed.
 const MOST_OPEN: usize = 64;
+const LATE: &str = "it is late: its session has ended";
 
 #[derive(Clone, Debug, PartialEq)]
 struct SessionWindow {
@@ -121,6 +122,7 @@ impl Build for SessionWindow {
             config: self.clone(),
             layout: Layout::new(&self.window, true),
             key: Vec::new(),
+            forgotten: Forgotten::default(),
             open,
         }))
     }
@@ -158,9 +160,9 @@ struct Sessions {
     /// They are sorted, and more than a gap apart.
     #[prost(message, repeated, tag = "2")]
     open: Vec<Session>,
-    /// These are the bounds of the last session that was emitted.
-    #[prost(sint64, repeated, tag = "3")]
-    emitted: Vec<i64>,
+    /// This is the end of the last session that was emitted.
+    #[prost(sint64, optional, tag = "3")]
+    emitted_until: Option<i64>,
     /// If no reading comes by this time on the operator's clock, the open sessions end.
     #[prost(int64, optional, tag = "4")]
     due: Option<Nanos>,
@@ -217,12 +219,21 @@ impl Sessions {
                 stored_rank(session.priority),
                 session.result(&self.key, layout),
             );
-            self.emitted = vec![session.first, session.last];
+            self.emitted_until = Some(session.last);
         }
     }
 }
 
+/// This is a stored format.
+#[derive(Message)]
+struct Forgotten {
+    /// Keys that are forgotten have had sessions up to this time.
+    #[prost(sint64, optional, tag = "1")]
+    until: Option<i64>,
+}
+
 struct BySession {
+    forgotten: Forgotten,
     config: SessionWindow,
     layout: Layout,
     key: Vec<u8>,
@@ -240,17 +251,23 @@ impl BySession {
 
 impl Operator for BySession {
     fn process(&mut self, &Input { record, time, .. }: &Input, out: &mut Out) -> Result<(), String> {
-        let BySession { config, layout, key, open } = self;
+        let BySession { config, layout, key, open, forgotten } = self;
         write_key(&config.window.keys.fields, record, key)?;
         let millis = event_time::read(&config.time, record, || Some(open.get(key).ok()??.open.last()?.last))?;
         let (readings, gap, cause) = (layout.read(record)?, layout.size, out.cause);
         let is_near = |first: i64, last: i64| (first - gap..=last + gap).contains(&millis);
-        let check = |sessions: &Sessions| match sessions.emitted[..] {
-            [first, last] if is_near(first, last) && millis <= last => {
-                Err("it is late: its session has ended".to_owned())
-            }
+        let check = |sessions: &Sessions| match sessions.emitted_until {
+            Some(last) if millis <= last => Err(LATE.to_owned()),
             _ => Ok(()),
         };
+        // Its session may have been emitted by a key that has been forgotten since.
+        let is_open = |sessions: &Sessions| sessions.open.iter().any(|own| is_near(own.first, own.last));
+        if cause.redriven_from().is_some()
+            && forgotten.until >= Some(millis - gap)
+            && !open.get(key)?.is_some_and(is_open)
+        {
+            return Err(LATE.to_owned());
+        }
         let sessions = open.touch_if(key, time, check)?;
         if sessions.key.is_empty() {
             sessions.key = record.only(&config.window.keys.fields).to_shared();
@@ -288,7 +305,8 @@ impl Operator for BySession {
         let Some((key, due)) = self.open.next_due(time) else { return false };
         self.close_all(&key, out);
         if matches!(due, Due::Silence) {
-            drop(self.open.take(&key));
+            let sessions = self.open.take(&key).ok().flatten();
+            self.forgotten.until = self.forgotten.until.max(sessions.and_then(|own| own.emitted_until));
         }
         true
     }
@@ -304,5 +322,21 @@ impl Operator for BySession {
         })
     }
 
-    state_is_in!(open, with_alarms);
+    fn next_timer(&self) -> Option<Nanos> {
+        self.open.next_timer()
+    }
+
+    fn state(&mut self) -> Vec<u8> {
+        self.open.save();
+        self.forgotten.encode_to_vec()
+    }
+
+    fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
+        self.open.reload(true);
+        Ok(self.forgotten.merge(state)?)
+    }
+
+    fn tend(&mut self) -> u64 {
+        self.open.tend()
+    }
 }

@@ -528,7 +528,14 @@ impl Operator for ByTime {
     fn process(&mut self, &Input { record, time, sender }: &Input, out: &mut Out) -> Result<(), String> {
         let ByTime { rules, key, open } = self;
         write_key(&rules.layout.window.keys.fields, record, key)?;
-        let millis = event_time::read(&rules.config.time, record, || open.get(key).ok()??.latest)?;
+        let millis = event_time::read(&rules.config.time, record, || open.get(key).ok()??.earliest_next())?;
+        // Its window may have been emitted by a key that has been forgotten since.
+        if out.cause.redriven_from().is_some()
+            && rules.clocks.forgotten_until > Some(millis)
+            && !open.get(key)?.is_some_and(|own| own.is_open_at(&rules.layout, millis))
+        {
+            return Err(LATE.to_owned());
+        }
         let readings = rules.layout.read(record)?;
         // A record that is plainly late does not keep its key from being forgotten.
         let is_late = |panes: &Panes| {
@@ -577,7 +584,10 @@ impl Operator for ByTime {
                 panes.alarm()
             }),
             Due::Silence => self.open.take(&key).ok().flatten().and_then(|mut panes| {
-                let wait = self.rules.with_key(&mut panes, time, out, |own| own.on_silence())?;
+                let wait = self.rules.with_key(&mut panes, time, out, |own| own.on_silence());
+                let forgotten_until = &mut self.rules.clocks.forgotten_until;
+                *forgotten_until = (*forgotten_until).max(panes.closed_until.filter(|_| wait.is_none()));
+                let wait = wait?;
                 let alarm = panes.alarm();
                 self.open.put(&key, panes, time + wait - self.rules.idle);
                 alarm

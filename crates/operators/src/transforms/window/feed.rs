@@ -76,6 +76,8 @@ pub struct Clocks {
     branches: HashMap<u64, Vec<u32>>,
     /// Some key has had several feeds, so any may.
     pub keys_are_shared: bool,
+    /// Keys that are forgotten have had windows up to this time.
+    pub forgotten_until: Option<i64>,
 }
 
 #[derive(Message)]
@@ -87,6 +89,8 @@ struct Learned {
     branches: Vec<u32>,
     #[prost(bool, tag = "3")]
     keys_are_shared: bool,
+    #[prost(sint64, optional, tag = "4")]
+    forgotten_until: Option<i64>,
 }
 
 impl Clocks {
@@ -113,11 +117,18 @@ impl Clocks {
         let mut branches: Vec<_> = branches.collect();
         branches.sort_unstable();
         let (senders, branches) = branches.into_iter().unzip();
-        Learned { senders, branches, keys_are_shared: self.keys_are_shared }.encode_to_vec()
+        Learned {
+            senders,
+            branches,
+            keys_are_shared: self.keys_are_shared,
+            forgotten_until: self.forgotten_until,
+        }
+        .encode_to_vec()
     }
 
     pub fn restore(&mut self, state: &[u8]) -> anyhow::Result<()> {
-        let Learned { senders, branches, keys_are_shared } = Learned::decode(state)?;
+        let Learned { senders, branches, keys_are_shared, forgotten_until } = Learned::decode(state)?;
+        self.forgotten_until = self.forgotten_until.max(forgotten_until);
         self.keys_are_shared |= keys_are_shared;
         senders.into_iter().zip(branches).for_each(|(sender, branch)| self.learn(sender, branch));
         Ok(())

@@ -11,7 +11,7 @@ use super::{
     summary::{Needs, Reading, Summary},
 };
 use crate::{
-    api::{Cause, Emitted, Item, Out, clock::Nanos, state::State, stored_rank},
+    api::{Cause, Emitted, Item, Out, clock::Nanos, event_time, state::State, stored_rank},
     transforms::{
         keyed::{Kept, bounded, convert},
         window::settings::{Function, WINDOW_BOUNDS, Window},
@@ -59,6 +59,9 @@ pub struct Panes {
     /// These are the last readings before the first pane, where aggregates need them.
     #[prost(message, repeated, tag = "8")]
     carried: Vec<Carried>,
+    /// This is 0 if the last two steps in time were an hour or more.
+    #[prost(uint32, tag = "9")]
+    brisk_steps: u32,
 }
 
 /// One without a field stands for the last record.
@@ -237,6 +240,16 @@ impl Panes {
         let windows: Vec<serde_json::Value> = out.items.iter().filter_map(window).collect();
         serde_json::json!({"open_windows": windows})
     }
+
+    /// Returns the time that tells the next reading's hour when the clocks go back.
+    pub fn earliest_next(&self) -> Option<i64> {
+        self.latest.map(|latest| event_time::earliest_after(latest, self.brisk_steps == 0))
+    }
+
+    pub fn is_open_at(&self, layout: &Layout, position: i64) -> bool {
+        self.panes.iter().any(|pane| (pane.start..layout.end_of_pane(pane.start)).contains(&position))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.panes.is_empty()
     }
@@ -332,6 +345,13 @@ impl Panes {
     ) {
         if self.key.is_empty() {
             self.key = record.only(&layout.window.keys.fields).to_shared();
+        }
+        if let Some(latest) = self.latest.filter(|_| layout.shows_bounds) {
+            self.brisk_steps = if position - latest < event_time::HOUR_MILLIS {
+                2
+            } else {
+                self.brisk_steps.saturating_sub(1)
+            };
         }
         self.latest = self.latest.max(Some(position));
         // Most readings fall in the newest pane, which spares them a division.
@@ -440,7 +460,10 @@ impl Panes {
         let records = panes.iter().map(|pane| pane.records).sum::<u64>() as i64;
         let is_partial = || {
             let span = panes.iter().filter_map(|pane| pane.span.as_deref().copied()).reduce(Span::with);
-            let goes_on = [carried("").is_some(), self.latest >= Some(end)];
+            let goes_on = [
+                carried("").is_some(),
+                self.panes.get(panes.len()).is_some_and(|next| next.start < layout.end_of(end)),
+            ];
             let max_gap = layout.window.max_gap.map(|millis| millis as i64);
             span.filter(|span| span.readings == records)
                 .map(|span| span.is_partial((start, end), goes_on, max_gap))
