@@ -51,7 +51,9 @@ class Analyzer(Client):
     def read_pipeline(self, path: StrPath) -> Pipeline:
         """Has the analyzer read and check a pipeline's file. A fault in it raises
         `InvalidArgument`, whose message has the line."""
-        request = pb.ReadPipelineRequest(file_name=os.fspath(path), contents=Path(path).read_bytes())
+        request = pb.ReadPipelineRequest(
+            file_name=os.fspath(path), contents=Path(path).read_bytes()
+        )
         return self._call("ReadPipeline", request, pb.ReadPipelineResponse).pipeline
 
     def apply_file(
