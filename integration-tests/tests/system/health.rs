@@ -109,8 +109,8 @@ fn a_named_field_that_never_comes_is_reported_and_never_invented() {
         "",
         &[
             "in, kind: file-source, pin: edge-1, config: {path: in.jsonl, follow: true}",
-            "trim, kind: map, config: {keep: [row, value, rare, sensro]}",
             "fill, kind: interpolate, config: {fields: valeu, default: 0}",
+            "trim, kind: map, config: {keep: [row, vlaue, rare, sensro]}",
             "out, kind: file-sink, pin: edge-1, config: {path: out.csv, columns: [row, vlaue, rare]}",
         ],
     );

@@ -26,7 +26,7 @@ fn a_refused_apply_names_the_line_and_changes_nothing() {
         ("p.jsonl", "../outside.jsonl", "outside the paths that the agent allows"),
         ("p.jsonl", ".weir/analyzer/weir.db", "Weir's own files"),
         ("p.jsonl", "in.jsonl", "would feed on itself"),
-        ("running-count", "counter", "pipeline.yaml:5:19: unknown kind"),
+        ("running-count", "tally", "pipeline.yaml:5:19: unknown kind"),
     ] {
         cluster.apply(&good.replace(from, to).replace("p.jsonl", "other.jsonl")).fails(2, words);
     }
