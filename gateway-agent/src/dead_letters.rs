@@ -7,6 +7,7 @@ use std::{
     collections::{BTreeMap, HashMap},
     fs::{self, File},
     io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
     path::PathBuf,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
@@ -81,7 +82,7 @@ impl Log {
         let ((older, _), (newer, bytes)) = (older?, newer?);
         let last_number =
             older.iter().chain(&newer).flat_map(|entry| &entry.letters).map(|letter| letter.number).max();
-        let file = File::options().create(true).append(true).open(directory.join(LOGS[1]))?;
+        let file = File::options().create(true).append(true).mode(0o600).open(directory.join(LOGS[1]))?;
         file.set_len(bytes)?;
         let (last_number, allowance) =
             (last_number.unwrap_or_default(), (2.0 * LOG_BYTES as f64, Instant::now()));
