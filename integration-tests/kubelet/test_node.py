@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import pytest
 import yaml
@@ -88,8 +87,6 @@ def test_a_starved_pods_throttling_is_read_from_its_cgroup(example: Example) -> 
     container = example.first["status"]["containerStatuses"][0]["containerID"].split("//")[1]
     statistics = f"cat /host/cgroup/cpu/kubepods/*/*/{container}/cpu.stat"
     assert "throttled_time" in example.installed.execute("agent", "sh", "-c", statistics)
-    if not Path("/sys/fs/cgroup/cpu/cpuacct.usage").exists():
-        pytest.xfail("the agent reads a version 1 group only if cpu and cpuacct share a mount")
     until(example.status, lambda now: any(own["throttled_share"] for own in now["workers"]))
 
 

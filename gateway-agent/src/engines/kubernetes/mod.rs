@@ -136,13 +136,10 @@ impl Pods {
                 self.job.engines.args.allow_cgroup.iter().flat_map(|tree| cpu::tree(tree, CGROUP_DEPTH));
             // CRI-O gives a container's monitor a group with the same id in its name.
             let is_its = |name: &str| name.contains(&id) && !name.contains("conmon");
-            // Version 1 has a group in each hierarchy. Only one that counts CPU time will do, since the pod's
-            // processes cannot be seen from here.
+            // Version 1 has a group in each hierarchy, and the one that opens has the quota.
             let cgroup = tokio::task::block_in_place(|| {
                 all.filter(|path| path.file_name().is_some_and(|name| is_its(&name.to_string_lossy())))
-                    .find_map(|path| {
-                        AdoptedCgroup::open(&path).ok().filter(|own| own.used_seconds().is_some())
-                    })
+                    .find_map(|path| AdoptedCgroup::open(&path).ok())
             });
             self.cgroups.insert(id, cgroup);
         }
@@ -152,13 +149,17 @@ impl Pods {
         let (counters, series) =
             (prometheus::counters(page, &self.config.series)?, format!("{}/{}", pod.uid, pod.container_id));
         match self.cgroups.get(&pod.container_id).and_then(Option::as_ref) {
-            Some(cgroup) => reading.cpu.extend(groups::cpu_times(cgroup)),
-            None => {
+            Some(cgroup) if cgroup.used_seconds().is_some() => reading.cpu.extend(groups::cpu_times(cgroup)),
+            // The pod's processes cannot be seen from here, so only the pod itself can tell.
+            cgroup => {
                 let unknown = || {
-                    format!("its cgroup is not under an --allow-cgroup, and its page has no `{CPU_COUNTER}`")
+                    format!(
+                        "no cgroup under an --allow-cgroup has its CPU time, and its page has no `{CPU_COUNTER}`"
+                    )
                 };
+                let throttled_seconds = cgroup.map_or(0.0, AdoptedCgroup::throttled_seconds);
                 let used_seconds = prometheus::sum(page, CPU_COUNTER).with_context(unknown)?;
-                reading.cpu.insert(series.clone(), CpuTime { used_seconds, throttled_seconds: 0.0 });
+                reading.cpu.insert(series.clone(), CpuTime { used_seconds, throttled_seconds });
             }
         }
         reading.tasks.push(pb::TaskCounters {
