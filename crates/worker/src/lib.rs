@@ -4,6 +4,7 @@
 //! `process`.
 //! Only `process` has threads and sockets, so tests can drive all the rest on a simulated clock.
 
+mod id;
 mod operator;
 pub mod plan;
 pub mod process;

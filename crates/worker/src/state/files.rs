@@ -4,7 +4,7 @@
 //! is removed when no checkpoint names it and nobody has pinned it.
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     fs::{self, File},
     io,
     os::unix::fs::{FileExt, OpenOptionsExt},
@@ -77,8 +77,8 @@ pub fn of_state(snapshot: &pb::OperatorSnapshot) -> impl Iterator<Item = pb::Sto
 }
 
 /// Returns the greatest length at which each file is named, since replicas may share one.
-pub fn lengths(files: impl Iterator<Item = pb::StoredFile>) -> HashMap<FileId, u64> {
-    let mut lengths = HashMap::new();
+pub fn lengths(files: impl Iterator<Item = pb::StoredFile>) -> BTreeMap<FileId, u64> {
+    let mut lengths = BTreeMap::new();
     for file in files {
         lengths
             .entry(FileId::of(&file))
@@ -103,7 +103,7 @@ pub fn open_to_write(path: &Path) -> io::Result<File> {
 /// All of a worker's operators share this.
 pub struct Files {
     pub directory: PathBuf,
-    pins: Mutex<HashMap<FileId, Weak<()>>>,
+    pins: Mutex<BTreeMap<FileId, Weak<()>>>,
     /// Each operator may use this much memory for its keys.
     memory_bytes: AtomicU64,
 }

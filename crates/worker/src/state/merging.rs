@@ -81,7 +81,7 @@ impl Store {
 
     fn freeze_log(&mut self) {
         self.save_log();
-        let log = std::mem::replace(&mut self.log, Log::new(rand::random()));
+        let log = std::mem::replace(&mut self.log, Log::new(crate::id::fresh()));
         self.layers.extend((log.entries > 0).then(|| Layer::new(Body::Log(log), self.groups.clone())));
     }
 
@@ -158,7 +158,7 @@ impl Store {
             spool::check_room(&self.files.directory, bytes).map_err(|error| self.cannot_write(&error))?;
         }
         // A merge that reads some of these layers already gives way.
-        let id = rand::random();
+        let id = crate::id::fresh();
         self.layers[start..]
             .iter()
             .filter_map(|layer| layer.merge)
@@ -193,7 +193,7 @@ impl Store {
         let mut write = || {
             if let Some(groups) = merge.left.pop_if(|_| merge.writer.is_none()) {
                 let size = [0, 1].map(|part| layers.iter().map(|layer| layer.size_in(&groups)[part]).sum());
-                let file = files.create(rand::random(), has_twin).map_err(|error| (None, error))?;
+                let file = files.create(crate::id::fresh(), has_twin).map_err(|error| (None, error))?;
                 merge.writer = Some(Writer::new(file, groups, size, STEP_BYTES));
             }
             if let Some(writer) = &mut merge.writer

@@ -47,7 +47,7 @@ pub struct Store {
 impl Store {
     pub fn new(files: Arc<Files>, groups: Range<u32>) -> Store {
         let (layers, keys, merging, failure, bucket) = Default::default();
-        let log = Log::new(rand::random());
+        let log = Log::new(crate::id::fresh());
         Store { files, groups, layers, log, keys, merging, version: 0, written_bytes: 0, failure, bucket }
     }
 
@@ -103,7 +103,7 @@ impl Store {
 
     fn save_log(&mut self) {
         if self.log.is_worth_rewriting() {
-            let old = std::mem::replace(&mut self.log, Log::new(rand::random()));
+            let old = std::mem::replace(&mut self.log, Log::new(crate::id::fresh()));
             let is_needed = |stored: &entry::Stored| !stored.is_removed || !self.layers.is_empty();
             old.each(&(0..=u64::MAX), |hash, stored| {
                 if is_needed(&stored) {

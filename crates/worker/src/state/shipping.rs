@@ -2,7 +2,7 @@
 //! it was. It asks for only as much at a time as keeps the link's queue short, which leaves room for events.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, VecDeque},
     fs::File,
     io,
     os::unix::fs::FileExt,
@@ -56,7 +56,7 @@ pub fn read_pieces(
 
 pub struct Puller {
     /// This much of each file is here.
-    pub have: HashMap<FileId, u64>,
+    pub have: BTreeMap<FileId, u64>,
     wanted: VecDeque<pb::StoredFile>,
     has_twins: bool,
     /// These requests have no answer yet. The oldest comes first, and each has the time at which it was made.
@@ -74,7 +74,7 @@ pub struct Puller {
 impl Default for Puller {
     fn default() -> Puller {
         Puller {
-            have: HashMap::new(),
+            have: BTreeMap::new(),
             wanted: VecDeque::new(),
             has_twins: false,
             asked: VecDeque::new(),

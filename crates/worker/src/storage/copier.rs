@@ -1,6 +1,6 @@
 //! Sends a worker's last checkpoint to the agent that holds its copy, which then asks for what it lacks of the files.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use prost::Message;
 use weir_operators::api::clock::{self, Nanos, SECOND};
@@ -54,7 +54,7 @@ struct Sending<R> {
     upload: Upload,
     receipts: Vec<R>,
     /// The holder may ask for these, up to these lengths.
-    files: HashMap<FileId, (u64, Pin)>,
+    files: BTreeMap<FileId, (u64, Pin)>,
     began_at: Nanos,
     bytes: u64,
 }
@@ -131,10 +131,10 @@ impl<R> Copier<R> {
             match self.read(store) {
                 Ok(copy) => {
                     let named = super::named_by(&copy).into_iter().filter(|(id, _)| !id.is_spool);
-                    let files: HashMap<_, _> =
+                    let files: BTreeMap<_, _> =
                         named.map(|(id, length)| (id, (length, self.files.pin(id)))).collect();
                     let window = if receipts.is_empty() { IDLE_WINDOW_BYTES } else { GUARDED_WINDOW_BYTES };
-                    let upload = Upload::new(rand::random(), copy.encode_to_vec().into(), window, now)
+                    let upload = Upload::new(crate::id::fresh(), copy.encode_to_vec().into(), window, now)
                         .naming_files(!files.is_empty());
                     self.sending = Some(Sending {
                         upload,

@@ -2,7 +2,7 @@
 //! with the files of its keyed state in `UID/files.NODE`. They go straight to disk and back.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashSet},
     fs::{self, File},
     io::{self, Write},
     os::unix::fs::FileExt,
@@ -29,7 +29,7 @@ pub struct CopyStore {
     disk: Disk,
     duties: Vec<pb::CopyDuty>,
     /// The key is the deployment's uid and the sending node.
-    copies: HashMap<(String, String), Copy>,
+    copies: BTreeMap<(String, String), Copy>,
     /// The list of [`CopyStore::held`] may have changed.
     pub has_changed: bool,
 }
@@ -40,7 +40,7 @@ struct Copy {
     files: PathBuf,
     node: String,
     /// The whole copy names these files, which are synced up to these lengths.
-    named: HashMap<FileId, u64>,
+    named: BTreeMap<FileId, u64>,
     puller: Puller,
     arrival: Option<Arrival>,
 }
@@ -80,7 +80,7 @@ fn files_named_by(path: &Path) -> io::Result<Vec<pb::StoredFile>> {
 
 impl CopyStore {
     pub fn new(directory: PathBuf, disk: Disk) -> CopyStore {
-        CopyStore { directory, disk, duties: Vec::new(), copies: HashMap::new(), has_changed: false }
+        CopyStore { directory, disk, duties: Vec::new(), copies: BTreeMap::new(), has_changed: false }
     }
 
     fn duty(&self, uid: &str, node: &str) -> Option<&pb::CopyDuty> {

@@ -12,7 +12,7 @@ pub mod holder;
 pub mod round;
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     fs::{self, File},
     io,
     os::unix::fs::FileExt,
@@ -41,7 +41,7 @@ const LOCK_ATTEMPTS: u32 = 300;
 const LOCK_RETRY: Duration = Duration::from_millis(50);
 
 /// This has the length of each file, or 0 for a spool's.
-type Named = HashMap<FileId, u64>;
+type Named = BTreeMap<FileId, u64>;
 
 pub struct CheckpointStore {
     files: Arc<Files>,
@@ -255,7 +255,7 @@ impl CheckpointWriter for CheckpointStore {
         unfinished: &[FileId],
     ) -> io::Result<u64> {
         let (directory, named, mut written) = (&self.files.directory, named_by(&checkpoint), 0);
-        let mut new_names = HashMap::new();
+        let mut new_names = BTreeMap::new();
         for (id, length) in &named {
             let synced = self.named[0].get(id);
             if synced.is_none_or(|synced| synced < length) {
@@ -299,7 +299,7 @@ impl CheckpointWriter for CheckpointStore {
         if last.is_some_and(|bytes| self.overwrite(&bytes).is_ok()) {
             // A spool's file that has been written since the last checkpoint is neither named nor pinned.
             let unnamed = self.unnamed.drain(..).filter(|id| !id.is_spool);
-            let candidates = unnamed.chain(self.named[1].drain().map(|(id, _)| id)).collect();
+            let candidates = unnamed.chain(std::mem::take(&mut self.named[1]).into_keys()).collect();
             self.remove_unneeded(candidates);
         }
     }

@@ -91,7 +91,7 @@ impl Outbox {
             hears_of_switch: false,
             hears_of_recovery: false,
             shared_fate: snapshot.shared_fate,
-            series: if snapshot.series == 0 { rand::random_range(1..=u64::MAX) } else { snapshot.series },
+            series: if snapshot.series == 0 { crate::id::fresh().max(1) } else { snapshot.series },
             run: snapshot.run,
             confirmed: !snapshot.unconfirmed,
             lanes: std::array::from_fn(|_| {
@@ -213,7 +213,7 @@ impl Outbox {
     /// Starts a new run, in which events from `settled` on may differ from those that the receiver has.
     pub fn rerun(&mut self) {
         // The step is random because two runs from one checkpoint must differ too.
-        self.run = (self.run | 0xffff_ffff).saturating_add(rand::random_range(1..=0xffff_ffff));
+        self.run = (self.run | 0xffff_ffff).saturating_add((crate::id::fresh() >> 32).max(1));
         (self.confirmed, self.is_fused) = (false, false);
         for lane in &mut self.lanes {
             lane.receiver = pb::ReceiverPosition { received: lane.first(), ..Default::default() };

@@ -118,7 +118,8 @@ impl Spool {
         let mut weight = 0;
         let fits = |event: &&Event| (weight < FILE_WEIGHT).then(|| weight += event.weight()).is_some();
         let events: Vec<_> = self.newest.iter().take_while(fits).map(|event| event.to_message(now)).collect();
-        let file = pb::SpoolFile { id: rand::random(), events: events.len() as u64, weight, age_nanos: 0 };
+        let file =
+            pb::SpoolFile { id: crate::id::fresh(), events: events.len() as u64, weight, age_nanos: 0 };
         sealed::write_unsynced(
             &path(&self.directory, file.id),
             &pb::SpooledEvents { events }.encode_to_vec(),

@@ -1,6 +1,6 @@
 //! Sends an operator's state to one receiver, in rounds. Each carries what has changed since the one before.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use prost::Message;
 use weir_operators::api::clock::{self, Nanos};
@@ -27,7 +27,7 @@ pub struct Offering {
     round: u64,
     upload: Option<Upload>,
     /// These are the files of the last round, with their lengths. They must stay until the receiver has them.
-    offered: HashMap<FileId, (u64, Pin)>,
+    offered: BTreeMap<FileId, (u64, Pin)>,
     /// This is the whole snapshot of the last round, and when it was taken.
     before: Option<(pb::OperatorSnapshot, Nanos)>,
     answers: Vec<pb::FilePiece>,

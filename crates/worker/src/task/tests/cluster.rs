@@ -60,6 +60,7 @@ pub struct Cluster {
 impl Cluster {
     /// Every node has the files in `inputs`. Operators are dealt out to the nodes in turn.
     pub fn new(seed: u64, pipeline: &str, inputs: &[(&str, String)]) -> Cluster {
+        crate::id::seed(seed);
         let directory = tempfile::tempdir().unwrap();
         let machine = |(node, number): (&'static str, u64)| {
             let directory = directory.path().canonicalize().unwrap().join(node);

@@ -74,7 +74,7 @@ fn survive(
             }
         }
         let [mut left, mut right] = ["left", "right"].map(|sink| records(&cluster, sink));
-        // A seed does not repeat a run exactly, so a failure has to tell what it can.
+
         let lacks = |own: &[Value], other: &[Value]| {
             let known = std::collections::HashSet::<String>::from_iter(own.iter().map(Value::to_string));
             Vec::from_iter(
