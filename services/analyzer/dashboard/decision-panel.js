@@ -57,15 +57,7 @@ function article({ decision, explanation, spans }, redraw) {
     subject(decision),
     relations(decision),
     jointPlan(decision),
-    passages.map(({ title, sentences }, index) =>
-      section(
-        title,
-        passage(
-          sentences.map((text) => completed(text, decision)),
-          index > 0,
-        ),
-      ),
-    ),
+    passages.map(({ title, sentences }, index) => section(title, passage(sentences, index > 0))),
     explanation?.comparison.length ? comparison(explanation.comparison) : undefined,
     section(
       "Trace",
@@ -81,15 +73,6 @@ function article({ decision, explanation, spans }, redraw) {
  */
 function section(title, content) {
   return h("section", { key: title, "aria-label": title }, h("h3", {}, title), content);
-}
-
-/**
- * The analyzer names the command that ends a hold, but not its argument.
- * @param {string} sentence
- * @param {Api.Decision} decision
- */
-function completed(sentence, { pipeline, migrations: [move] }) {
-  return move ? sentence.replace("`weir release`", `\`weir release ${pipeline}/${move.operator}\``) : sentence;
 }
 
 /**

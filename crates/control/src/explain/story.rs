@@ -142,8 +142,9 @@ fn why(decision: &pb::Decision) -> Vec<String> {
     if let Some((first, state)) = sentences.first_mut().zip(state) {
         *first = format!("the pipeline was {state}: {first}");
     }
-    if decision.trigger() == Trigger::Manual {
-        sentences.push("the control loop leaves the operator there until it is released".to_owned());
+    if let (Trigger::Manual, [moved, ..]) = (decision.trigger(), &decision.migrations[..]) {
+        let release = format!("weir release {}/{}", decision.pipeline, moved.operator);
+        sentences.push(format!("the control loop leaves the operator there until `{release}`"));
     }
     let search = |plan: &pb::PlanRecord| {
         format!("the planner searched for {} iterations, with seed {}", plan.iterations, plan.seed)
