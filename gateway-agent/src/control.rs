@@ -88,7 +88,7 @@ async fn keep_attached(
         let hello = pb::AgentHello { store_id, address, running: Some(running), ..hello.clone() };
         let called = analyzers.current();
         let ended = tokio::select! {
-            ended = attach(node, analyzers, hello, attached, is_busy.subscribe()) => ended.err(),
+            ended = attach(node, analyzers, hello, attached, is_busy) => ended.err(),
             () = other_leader(&mut leader, called) => {
                 analyzers.prefer(leader.borrow().1);
                 tries_left = TRIES_AT_LEADER;
@@ -163,7 +163,7 @@ async fn attach(
     analyzer: &Channel,
     hello: pb::AgentHello,
     attached: impl FnOnce(),
-    is_busy: watch::Receiver<bool>,
+    is_busy: &watch::Sender<bool>,
 ) -> Result<(), Status> {
     let (results, outgoing_results) = mpsc::channel(16);
     // The transport may hold on to the request stream, so it is ended from here.
@@ -181,7 +181,7 @@ async fn attach(
     let (due, answers) = (watch::Sender::new(None), AtomicBool::new(false));
     let mut silence = std::pin::pin!(async {
         tokio::select! {
-            () = keep_beating(&results, is_busy, &due) => {}
+            () = keep_beating(&results, is_busy.subscribe(), &due) => {}
             () = unanswered(due.subscribe(), &answers) => {}
         }
         analyzer.reconnect();
@@ -193,7 +193,11 @@ async fn attach(
         due.send_if_modified(|due| due.take().is_some());
         match response.message {
             Some(attach_response::Message::Heartbeat(_)) => answers.store(true, Ordering::Relaxed),
-            Some(attach_response::Message::Assignment(assignment)) => node.assign(assignment),
+            Some(attach_response::Message::Assignment(assignment)) => {
+                // It may bring work, and a node that died before its next report would still pass for idle.
+                is_busy.send_replace(true);
+                node.assign(assignment)
+            }
             Some(attach_response::Message::Check(pb::Check { id, pipeline: Some(pipeline), .. })) => {
                 let (checking, results) =
                     (crate::engines::check(node.engines.clone(), id, pipeline), results.clone());

@@ -227,3 +227,14 @@ fn a_copy_goes_elsewhere_if_its_holder_cannot_be_reached() {
         eventually(holder, || (fleet.pipeline("p")["workers"][1]["copy_holder"] == holder).then_some(()));
     }
 }
+
+#[test]
+fn a_node_that_has_just_died_can_be_given_up_before_its_heartbeat_is_overdue() {
+    let _machine = machine();
+    let fleet = Fleet::running("");
+    fleet.freeze("edge-2", || {
+        assert_eq!(fleet.state_of("edge-2"), "ready");
+        fleet.weir(&["drain", "edge-2", "--lost"]).ok();
+        assert_eq!(fleet.state_of("edge-2"), "lost");
+    });
+}

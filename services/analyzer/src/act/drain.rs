@@ -22,6 +22,7 @@ pub async fn drain(
         return if request.undo {
             Err(refusal::bad_field("undo", "`lost` cannot be undone"))
         } else {
+            disconnect_if_silent(&executor, node).await;
             failover::mark_lost(executor.cluster(), node, true)?;
             replace_all(&executor, node).await
         };
@@ -58,6 +59,16 @@ pub async fn drain(
             .extend(migrate::relocate(&executor, lock, name, Cause::Drain(node.to_string())).await?);
     }
     Ok(response)
+}
+
+/// A node that has died counts as connected until its heartbeat is overdue, which can take minutes.
+async fn disconnect_if_silent(executor: &Executor, node: &NodeName) {
+    let is_connected = || executor.desired.state().nodes.get(node).is_some_and(|own| own.connected);
+    if is_connected() && !executor.agents.verify(node).await {
+        let mut states = executor.desired.watch_state();
+        let disconnected = async { while is_connected() && states.changed().await.is_ok() {} };
+        let _ = tokio::time::timeout(weir_mesh::KEEPALIVE, disconnected).await;
+    }
 }
 
 /// Gives up a node that will not return. Its operators start elsewhere, from their copies if they have any.

@@ -66,12 +66,12 @@ impl Agents {
         self.nodes.subscribe(node)
     }
 
-    /// Ends a node's call unless its agent still answers on it.
-    pub async fn verify(&self, node: &NodeName) {
+    /// Ends a node's call unless its agent still answers on it, and returns whether it does.
+    pub async fn verify(&self, node: &NodeName) -> bool {
         let end = self.open.lock().get(node).map(|(_, end)| end.clone());
-        if self.ask(node, pb::Check::default(), weir_mesh::KEEPALIVE).await.is_err() {
-            end.iter().for_each(Shutdown::cancel);
-        }
+        let answers = self.ask(node, pb::Check::default(), weir_mesh::KEEPALIVE).await.is_ok();
+        end.iter().filter(|_| !answers).for_each(Shutdown::cancel);
+        answers
     }
 
     /// No agent can report while the result is held.
