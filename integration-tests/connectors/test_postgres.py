@@ -173,7 +173,6 @@ def test_a_sink_moves_and_fails_over_with_each_row_once(flow, cluster, postgres,
     flow.send(numbered(15_000, 20_000))
     wait_for_rows(postgres, sql, 15_001)
     cluster.freeze_node("cloud-2")
-    cluster.run("drain", "cloud-2", "--lost")
     wait_for(lambda: flow.operator("db")["node"] == "cloud-1", timeout=90)
     flow.send(numbered(20_000, 21_000))
     wait_for_rows(postgres, sql, 21_000)
