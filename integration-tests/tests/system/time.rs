@@ -125,6 +125,8 @@ fn a_key_that_begins_during_an_outage_waits_for_it_only_where_sites_share_keys()
         });
         eventually("a key was shared", || fleet.read("windows.jsonl").contains("\"n\":2}").then_some(()));
         fleet.freeze("edge-2", || {
+            // On a busy machine, the site's last report may still be on its way.
+            sleep(Duration::from_secs(1));
             ["a", "b"].into_iter().for_each(|site| send(site, "shared"));
             sleep(Duration::from_secs(9));
         });
