@@ -75,16 +75,8 @@ const MANUAL: Manual = Manual {
             "A mapping of parameters to add to the URL. The rule of `headers` says which names need a \
             secret.",
         ),
-        (
-            "time",
-            "The field that holds the point's [time](../connectors.md#times) under the format `influx`; \
-            the default is `timestamp`. A record without it gets the time at which the sink takes it.",
-        ),
-        (
-            "time_unit",
-            "The unit of numeric times under the format `influx`: `s`, `ms`, `us` or `ns`. By default it \
-            is [inferred from the number's size](../connectors.md#times).",
-        ),
+        crate::connectors::INFLUX_TIME,
+        crate::connectors::INFLUX_TIME_UNIT,
         (
             "body",
             "A CEL expression whose value is sent as JSON in place of the record, such as `\"{'text': \

@@ -41,3 +41,15 @@ pub(crate) use unless_built;
 pub(crate) fn widened(number: f32) -> f64 {
     number.to_string().parse().unwrap_or(f64::NAN)
 }
+
+/// Each sink that can write the format `influx` has these two settings in its manual.
+const INFLUX_TIME: (&str, &str) = (
+    "time",
+    "The field that holds the point's [time](../connectors.md#times) under the format `influx`; \
+    the default is `timestamp`. A record without it gets the time at which the sink takes it.",
+);
+const INFLUX_TIME_UNIT: (&str, &str) = (
+    "time_unit",
+    "The unit of numeric times under the format `influx`: `s`, `ms`, `us` or `ns`. By default it \
+    is [inferred from the number's size](../connectors.md#times).",
+);

@@ -50,16 +50,8 @@ const MANUAL: Manual = Manual {
             "The [output format](../connectors.md#output-formats). The default is `csv` if `columns` is \
             set and otherwise `jsonl`, whatever the file is called.",
         ),
-        (
-            "time",
-            "The field that holds the point's [time](../connectors.md#times) under the format `influx`; \
-            the default is `timestamp`. A record without it gets the time at which the sink takes it.",
-        ),
-        (
-            "time_unit",
-            "The unit of numeric times under the format `influx`: `s`, `ms`, `us` or `ns`. By default it \
-            is [inferred from the number's size](../connectors.md#times).",
-        ),
+        crate::connectors::INFLUX_TIME,
+        crate::connectors::INFLUX_TIME_UNIT,
     ],
 };
 

@@ -118,16 +118,8 @@ const SINK_MANUAL: Manual = Manual {
             "The topic for receipts, which the sink creates and which sinks can share. The default is \
             `weir-receipts`.",
         ),
-        (
-            "time",
-            "The field that holds the point's [time](../connectors.md#times) under the format `influx`; \
-            the default is `timestamp`. A record without it gets the time at which the sink takes it.",
-        ),
-        (
-            "time_unit",
-            "The unit of numeric times under the format `influx`: `s`, `ms`, `us` or `ns`. By default it \
-            is [inferred from the number's size](../connectors.md#times).",
-        ),
+        crate::connectors::INFLUX_TIME,
+        crate::connectors::INFLUX_TIME_UNIT,
     ],
 };
 

@@ -55,16 +55,8 @@ const MANUAL: Manual = Manual {
             record that gives no valid topic is rejected.",
         ),
         ("retain", "Whether to publish retained messages. The default is `false`."),
-        (
-            "time",
-            "The field that holds the point's [time](../connectors.md#times) under the format `influx`; \
-            the default is `timestamp`. A record without it gets the time at which the sink takes it.",
-        ),
-        (
-            "time_unit",
-            "The unit of numeric times under the format `influx`: `s`, `ms`, `us` or `ns`. By default it \
-            is [inferred from the number's size](../connectors.md#times).",
-        ),
+        crate::connectors::INFLUX_TIME,
+        crate::connectors::INFLUX_TIME_UNIT,
     ],
 };
 
