@@ -37,7 +37,7 @@ pub const KINDS: &[Kind] = &[
     transforms::split::KIND,
     transforms::join::KIND,
     transforms::window::by_count::KIND,
-    transforms::window::by_time::KIND,
+    transforms::window::time_kind::KIND,
     transforms::window::by_session::KIND,
     transforms::window_average::KIND,
     transforms::alarm::KIND,

@@ -12,10 +12,10 @@ use weir_record::{Record, Value};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
-    by_time::millis,
     panes::Layout,
     settings::{Function, WINDOW_BOUNDS, Window, window},
     summary::Summary,
+    time_kind::millis,
 };
 use crate::{
     api::{

@@ -10,4 +10,5 @@ pub(super) mod feed;
 mod panes;
 mod settings;
 mod summary;
+pub mod time_kind;
 mod trace;
